@@ -1,0 +1,84 @@
+"""The broker under test: Leveret by default, or any other with --amqp-url or --rabbitmq."""
+
+import contextlib
+import uuid
+from urllib.parse import urlsplit
+
+import pika
+import pytest
+
+from tests.support.daemon import Daemon
+from tests.support.rabbitmq import RabbitMQ
+
+
+def pytest_addoption(parser):
+    parser.addoption("--amqp-url", help="test the broker that already runs at this URL")
+    parser.addoption("--rabbitmq", action="store_true", help="start a RabbitMQ and test that")
+
+
+@pytest.fixture(scope="session")
+def broker_url(request, tmp_path_factory):
+    """One broker shared by all tests, which keep apart through `unique` names."""
+    if url := request.config.getoption("--amqp-url"):
+        yield url
+        return
+    kind = RabbitMQ if request.config.getoption("--rabbitmq") else Daemon
+    with kind(tmp_path_factory.mktemp("broker")) as broker:
+        yield broker.url
+
+
+@pytest.fixture(scope="session")
+def broker_address(broker_url):
+    parts = urlsplit(broker_url)
+    return parts.hostname, parts.port or 5672
+
+
+@pytest.fixture(scope="session")
+def rabbitmq_major(broker_url):
+    """The major version of the RabbitMQ under test, or None for Leveret."""
+    with pika.BlockingConnection(pika.URLParameters(broker_url)) as connection:
+        properties = connection._impl.server_properties
+    return int(properties["version"].split(".")[0]) if properties["product"] == "RabbitMQ" else None
+
+
+@pytest.fixture(autouse=True)
+def _skip_what_the_reference_lacks(request):
+    for marker, holds_on in {"differs": None, "rabbitmq3": 3, "rabbitmq4": 4}.items():
+        mark = request.node.get_closest_marker(marker)
+        if mark and request.getfixturevalue("rabbitmq_major") not in (None, holds_on):
+            pytest.skip(mark.args[0])
+
+
+@pytest.fixture
+def unique():
+    """Makes names that no other test uses: `unique()`, `unique("dead")`."""
+    return lambda stem="t": f"{stem}-{uuid.uuid4().hex[:12]}"
+
+
+@pytest.fixture
+def connect(broker_url):
+    """Opens pika connections, and closes them after the test."""
+    opened = []
+
+    def connect(url=broker_url):
+        opened.append(pika.BlockingConnection(pika.URLParameters(url)))
+        return opened[-1]
+
+    yield connect
+    for connection in opened:
+        if connection.is_open:
+            # The test may have stopped its broker.
+            with contextlib.suppress(pika.exceptions.AMQPError):
+                connection.close()
+
+
+@pytest.fixture
+def channel(connect):
+    return connect().channel()
+
+
+@pytest.fixture
+def daemon(tmp_path):
+    """A durable Leveret of the test's own, to stop and restart."""
+    with Daemon(tmp_path) as running:
+        yield running

@@ -1,0 +1,76 @@
+"""`leveret serve` as a child process that a test can stop, kill and start again."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.support.waiting import wait_until
+
+READY = "Server startup complete"
+
+
+class Daemon:
+    """A broker with its data and log under `folder`. It keeps its port across restarts.
+
+    `config` is the text of a configuration file, and `env` adds environment variables.
+    """
+
+    def __init__(self, folder, *flags, config="", env=None):
+        self.folder = Path(folder)
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self.data_dir = self.folder / "data"
+        self.flags = flags
+        self.config = config
+        self.env = env or {}
+        self.port = 0
+        self.process = None
+
+    @property
+    def url(self):
+        return f"amqp://guest:guest@127.0.0.1:{self.port}/%2F"
+
+    @property
+    def log(self):
+        """What the latest run has printed."""
+        return (self.folder / "log").read_text()
+
+    def command(self):
+        command = [sys.executable, "-m", "leveret", "serve", "--port", str(self.port)]
+        if "--in-memory" not in self.flags:
+            command += ["--data-dir", str(self.data_dir)]
+        if self.config:
+            (self.folder / "leveret.conf").write_text(self.config)
+            command += ["--config", str(self.folder / "leveret.conf")]
+        return [*command, *self.flags]
+
+    def start(self):
+        with open(self.folder / "log", "wb") as log:
+            self.process = subprocess.Popen(
+                self.command(), stdout=log, stderr=log, cwd=self.folder, env=os.environ | self.env
+            )
+        wait_until(lambda: READY in self.log or self.process.poll() is not None, timeout=60)
+        assert READY in self.log, self.log
+        self.port = int(re.search(r"started TCP listener on \S+:(\d+)", self.log)[1])
+        return self
+
+    def stop(self, how=signal.SIGTERM):
+        """Signal the broker and return its exit status."""
+        self.process.send_signal(how)
+        return self.process.wait(timeout=30)
+
+    def kill(self):
+        self.stop(signal.SIGKILL)
+
+    def crash_and_restart(self):
+        self.kill()
+        self.start()
+
+    def __enter__(self):
+        return self.start()
+
+    def __exit__(self, *_):
+        self.kill()
+        assert "Traceback" not in self.log, self.log
