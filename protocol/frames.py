@@ -1,0 +1,122 @@
+"""Cuts a byte stream into frames, and reads the methods that come once per message.
+
+    type u8 | channel u16 | size u32 | payload | 0xCE
+
+The framer is a cursor, so that a frame costs no object.
+"""
+
+from typing import Final, final
+
+from librt.strings import read_i64_be, read_u16_be, read_u32_be
+
+from leveret.protocol.errors import frame_error
+
+PROTOCOL_HEADER: Final = b"AMQP\x00\x00\x09\x01"
+
+METHOD: Final = 1
+HEADER: Final = 2
+BODY: Final = 3
+HEARTBEAT: Final = 8
+FRAME_END: Final = 0xCE
+FRAME_OVERHEAD: Final = 8
+FRAME_MIN: Final = 4096
+
+# A method's id is its class in the high half and its number in the low half.
+BASIC_CLASS: Final = 60
+BASIC_PUBLISH: Final = 0x3C0028
+BASIC_RETURN: Final = 0x3C0032
+BASIC_DELIVER: Final = 0x3C003C
+BASIC_GET: Final = 0x3C0046
+BASIC_GET_OK: Final = 0x3C0047
+BASIC_ACK: Final = 0x3C0050
+BASIC_REJECT: Final = 0x3C005A
+BASIC_NACK: Final = 0x3C0078
+
+MANDATORY: Final = 1
+IMMEDIATE: Final = 2
+
+
+@final
+class Framer:
+    """After `advance` returns True, the frame's payload is `data[start:end]`."""
+
+    def __init__(self, frame_max: int) -> None:
+        self.frame_max = frame_max
+        self.data = b""
+        self.kind = 0
+        self.channel = 0
+        self.start = 0
+        self.end = 0
+        self.method = 0
+        self._next = 0
+
+    def feed(self, data: bytes) -> None:
+        self.data = self.data[self._next :] + data if self._next < len(self.data) else data
+        self._next = 0
+
+    def take(self, count: int) -> bytes | None:
+        """The next bytes as they are, for the protocol header."""
+        if len(self.data) - self._next < count:
+            return None
+        self._next += count
+        return self.data[self._next - count : self._next]
+
+    def advance(self) -> bool:
+        data = self.data
+        at = self._next
+        if len(data) - at >= 7:
+            size = int(read_u32_be(data, at + 3))
+            self.kind = data[at]
+            self.method = 0
+            # RabbitMQ lets the payload alone reach frame_max, and some clients rely on it.
+            if size > self.frame_max:
+                raise frame_error(
+                    f"type {self.kind}, all octets = <<>>: "
+                    f"{{frame_too_large,{size},{self.frame_max - FRAME_OVERHEAD}}}"
+                )
+            end = at + 7 + size
+            if end < len(data):
+                if data[end] != FRAME_END:
+                    raise frame_error(f"type {self.kind}: {{invalid_frame_end_marker,{data[end]}}}")
+                self.channel = int(read_u16_be(data, at + 1))
+                self.start = at + 7
+                self.end = end
+                self._next = end + 1
+                if self.kind == METHOD:
+                    if size < 4:
+                        raise frame_error("a method frame is too short to name its method")
+                    self.method = int(read_u32_be(data, at + 7))
+                return True
+        if at:
+            # An idle connection should not keep its last read alive.
+            self.data = data[at:]
+            self._next = 0
+        return False
+
+    def step_back(self) -> None:
+        """Make `advance` find the current frame again."""
+        self._next = self.start - 7
+
+    def payload(self) -> bytes:
+        return self.data[self.start : self.end]
+
+    def publish_address(self) -> bytes:
+        """The exchange and key of a `basic.publish`."""
+        data = self.data
+        start = self.start + 6
+        if start < self.end:
+            key = start + 1 + data[start]
+            if key < self.end and key + 2 + data[key] == self.end:
+                return data[start : self.end - 1]
+        raise frame_error("cannot decode basic.publish")
+
+    def delivery_tag(self) -> int:
+        """The tag of a `basic.ack`, `basic.nack` or `basic.reject`."""
+        if self.end - self.start != 13:
+            raise frame_error("cannot decode an acknowledgement")
+        tag = int(read_i64_be(self.data, self.start + 4))
+        return tag if tag >= 0 else tag + (1 << 64)
+
+    def bits(self) -> int:
+        """The flags that end a publish or an acknowledgement."""
+        return self.data[self.end - 1]

@@ -1,0 +1,95 @@
+"""Makes batches durable, in order. This is the one road by which records reach the disk."""
+
+import logging
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+
+from leveret.storage.disk import Disk
+from leveret.storage.errors import is_disk_full, is_out_of_descriptors
+from leveret.storage.index import RunIndex
+from leveret.storage.recovery import RESERVE
+from leveret.storage.segments import SegmentWriter
+from leveret.storage.worker import Job, Loop
+
+RETRY_SECONDS = 0.1
+
+log = logging.getLogger("leveret.storage")
+
+
+class Log:
+    """A step that finds the disk full is tried again until it fits; any other error is final."""
+
+    def __init__(
+        self, loop: Loop, disk: Disk, writer: SegmentWriter, on_failure: Callable[[Exception], None]
+    ) -> None:
+        self.disk_full = False
+        self._loop = loop
+        self._disk = disk
+        self._writer = writer
+        self._on_failure = on_failure
+        self._worker = disk.worker(loop, "log")
+        self._steps: deque[tuple[Job, Callable[[], None] | None]] = deque()
+
+    def append(self, batch: list[bytes], durable: Callable[[], None]) -> None:
+        self._add(lambda: self._writer.commit(batch), durable)
+
+    def roll(self, index: list[RunIndex], rolled: Callable[[int], None]) -> None:
+        """Seal the segment and start the next. `rolled` gets the sealed file's size."""
+        size = 0
+
+        def seal() -> None:
+            nonlocal size
+            self._writer.seal(index)
+            size = self._writer.end
+
+        self._add(seal, None)
+        self._add(self._next_segment, lambda: rolled(size))
+
+    def _next_segment(self) -> None:
+        old = self._writer
+        # The index is not a batch of the log's, so it gives its number back.
+        self._writer = SegmentWriter.create(self._disk, old.header.number + 1, old.next_batch - 1)
+        old.file.close()
+
+    def _add(self, job: Job, done: Callable[[], None] | None) -> None:
+        self._steps.append((job, done))
+        if len(self._steps) == 1:
+            self._start()
+
+    def _start(self) -> None:
+        self._worker.submit(partial(with_reserve, self._disk, self._steps[0][0]), self._finished)
+
+    def _finished(self, result: object) -> None:
+        if not isinstance(result, Exception):
+            self.disk_full = False
+            _, done = self._steps.popleft()
+            if self._steps:
+                self._start()
+            if done:
+                done()
+        elif is_disk_full(result) or is_out_of_descriptors(result):
+            if is_disk_full(result) and not self.disk_full:
+                self.disk_full = True
+                log.error("the disk is full; nothing is confirmed until there is room")
+            self._loop.call_later(RETRY_SECONDS, self._start)
+        else:
+            self._on_failure(result)
+
+    def close(self) -> None:
+        self._worker.stop()
+        self._writer.file.close()
+
+
+def with_reserve(disk: Disk, job: Job) -> object:
+    """Give up the reserve file for a job that finds the disk full.
+
+    Space is only freed after acknowledgements are written, so a full disk needs a way to do that.
+    """
+    try:
+        return job()
+    except OSError as error:
+        if not is_disk_full(error):
+            raise
+    disk.remove(RESERVE)
+    return job()

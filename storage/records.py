@@ -1,0 +1,182 @@
+"""The records in a batch. Integers are big-endian.
+
+    append   kind u8 (1 persistent, 2 transient) | placements u32 | envelope size u32
+             | body size u32 | stored at i64 | deadline i64 | (lane u64, position u64)...
+             | envelope | body | CRC-32 of all that u32
+    settle   kind u8 (3) | first position u64 | count u16
+    index    kind u8 (4) | see index.py; alone in the batch that seals a segment
+
+An append has a checksum of its own so that it can be read back without its whole batch.
+"""
+
+from typing import Final, final
+from zlib import crc32
+
+from librt.strings import (
+    BytesWriter,
+    read_i64_be,
+    read_u16_be,
+    read_u32_be,
+    write_i64_be,
+    write_u16_be,
+    write_u32_be,
+)
+from mypy_extensions import mypyc_attr
+
+PERSISTENT: Final = 1
+TRANSIENT: Final = 2
+SETTLE: Final = 3
+INDEX: Final = 4
+
+# The deadline of a record that has none. It is the largest integer that mypyc keeps unboxed.
+NEVER: Final = (1 << 62) - 1
+
+SETTLE_SIZE: Final = 11
+_FIXED_SIZE: Final = 29
+_PLACEMENT_SIZE: Final = 16
+_CRC_SIZE: Final = 4
+# From this size, a body goes to the disk as a piece of its own instead of being copied.
+_COPY_LIMIT: Final = 32 * 1024
+
+
+@final
+@mypyc_attr(acyclic=True)
+class Record:
+    """An appended record, as one of its lanes sees it."""
+
+    def __init__(self, position: int, data: bytes, at: int) -> None:
+        envelope = at + _FIXED_SIZE + _PLACEMENT_SIZE * placement_count(data, at)
+        body = envelope + int(read_u32_be(data, at + 5))
+        self.position = position
+        self.persistent = data[at] == PERSISTENT
+        self.stored_at = int(read_i64_be(data, at + 13))
+        self.deadline = deadline_at(data, at)
+        self.envelope = data[envelope:body]
+        self.body = data[body : body + body_size(data, at)]
+
+
+def append_size(placements: int, envelope_size: int, body_size: int) -> int:
+    return _FIXED_SIZE + _PLACEMENT_SIZE * placements + envelope_size + body_size + _CRC_SIZE
+
+
+def placement_count(data: bytes, at: int) -> int:
+    return int(read_u32_be(data, at + 1))
+
+
+def body_size(data: bytes, at: int) -> int:
+    return int(read_u32_be(data, at + 9))
+
+
+def deadline_at(data: bytes, at: int) -> int:
+    return int(read_i64_be(data, at + 21))
+
+
+def placement(data: bytes, at: int, which: int) -> tuple[int, int]:
+    """A lane, and the record's position in it."""
+    at += _FIXED_SIZE + _PLACEMENT_SIZE * which
+    return int(read_i64_be(data, at)), int(read_i64_be(data, at + 8))
+
+
+def settled_range(data: bytes, at: int) -> tuple[int, int]:
+    """The first position and the count."""
+    return int(read_i64_be(data, at + 1)), int(read_u16_be(data, at + 9))
+
+
+def record_size(data: bytes, at: int) -> int:
+    """The size of the append or settle at `at`, or 0 if there is no whole one."""
+    left = len(data) - at
+    size = 0
+    if left >= SETTLE_SIZE and data[at] == SETTLE:
+        size = SETTLE_SIZE
+    elif left >= _FIXED_SIZE and PERSISTENT <= data[at] <= TRANSIENT:
+        envelope_size = int(read_u32_be(data, at + 5))
+        size = append_size(placement_count(data, at), envelope_size, body_size(data, at))
+    return size if size <= left else 0
+
+
+def is_intact(data: bytes, at: int, size: int) -> bool:
+    """Whether an append of this size lies at `at` and matches its checksum."""
+    if size <= SETTLE_SIZE or record_size(data, at) != size:
+        return False
+    end = at + size - _CRC_SIZE
+    checked = data[at:end] if size < _COPY_LIMIT else memoryview(data)[at:end]
+    return crc32(checked) == int(read_u32_be(data, end))
+
+
+@final
+class BatchBuilder:
+    """Gathers the records of the next batch."""
+
+    def __init__(self) -> None:
+        self._buffer = BytesWriter()
+        self._scratch = BytesWriter()
+        self._pieces: list[bytes] = []
+        self._pieces_size = 0
+        # Settles mostly come in order, so the latest range stays open to grow.
+        self._settle_from = 0
+        self._settle_count = 0
+
+    def size(self) -> int:
+        """Where in the payload the next append will lie."""
+        return self._pieces_size + len(self._buffer)
+
+    def is_empty(self) -> bool:
+        return not self.size() and not self._settle_count
+
+    def append(
+        self,
+        lanes: list[int],
+        positions: list[int],
+        envelope: bytes,
+        body: bytes,
+        stored_at: int,
+        deadline: int,
+        persistent: bool,
+    ) -> None:
+        scratch = self._scratch
+        scratch.append(PERSISTENT if persistent else TRANSIENT)
+        write_u32_be(scratch, len(lanes))
+        write_u32_be(scratch, len(envelope))
+        write_u32_be(scratch, len(body))
+        write_i64_be(scratch, stored_at)
+        write_i64_be(scratch, deadline)
+        for which in range(len(lanes)):
+            write_i64_be(scratch, lanes[which])
+            write_i64_be(scratch, positions[which])
+        scratch.write(envelope)
+        copied = len(body) < _COPY_LIMIT
+        if copied:
+            scratch.write(body)
+        front = scratch.getvalue()
+        scratch.truncate(0)
+        checksum = crc32(front)
+        out = self._buffer
+        out.write(front)
+        if not copied:
+            checksum = crc32(body, checksum)
+            self._pieces += [out.getvalue(), body]
+            self._pieces_size += len(out) + len(body)
+            out.truncate(0)
+        write_u32_be(out, checksum)
+
+    def settle(self, position: int, count: int) -> None:
+        if position != self._settle_from + self._settle_count or self._settle_count >= 0x8000:
+            self._close_range()
+            self._settle_from = position
+        self._settle_count += count
+
+    def _close_range(self) -> None:
+        if self._settle_count:
+            self._buffer.append(SETTLE)
+            write_i64_be(self._buffer, self._settle_from)
+            write_u16_be(self._buffer, self._settle_count)
+            self._settle_count = 0
+
+    def take(self) -> list[bytes]:
+        self._close_range()
+        pieces = self._pieces
+        pieces.append(self._buffer.getvalue())
+        self._buffer = BytesWriter()
+        self._pieces = []
+        self._pieces_size = 0
+        return pieces

@@ -1,0 +1,190 @@
+"""Segment files: a header, batches, and at last the batch that holds the index.
+
+    header   "LEVERETS" | format version u16 | compacted u16 | segment number u64
+             | first batch number u64 | marker (8 random bytes) | CRC-32 of all that u32
+    batch    marker | batch number u64 | payload size u64 | CRC-32 of number, size and payload u32
+             | payload
+
+The marker lets a reader find the next batch after a bad one. It is random so that no message body
+can pose as a batch.
+"""
+
+import contextlib
+import os
+import re
+import struct
+from collections.abc import Iterator
+from typing import Final, NamedTuple
+from zlib import crc32
+
+from leveret.storage.disk import Disk, File, replacing
+from leveret.storage.errors import DamageError, NewerFormatError, is_disk_full
+from leveret.storage.index import RunIndex, encode_index
+from leveret.storage.records import INDEX
+
+FORMAT_VERSION: Final = 1
+
+_MAGIC = b"LEVERETS"
+_HEADER = struct.Struct(">8sHHQQ8s")
+_NUMBER_AND_SIZE = struct.Struct(">QQ")
+_BATCH = struct.Struct(">8sQQI")
+HEADER_SIZE: Final = 40
+BATCH_HEADER_SIZE: Final = 28
+
+# A sync within space that is set aside need not record a new file size, which makes it quicker.
+_ALLOCATION_STEP = 4 << 20
+_SEARCH_STEP = 1 << 20
+
+
+def segment_name(number: int) -> str:
+    return f"{number:010}.segment"
+
+
+def segment_numbers(disk: Disk) -> list[int]:
+    found = (re.fullmatch(r"([0-9]{10})\.segment", name) for name in disk.names())
+    return sorted(int(match[1]) for match in found if match)
+
+
+def with_checksum(data: bytes) -> bytes:
+    return data + crc32(data).to_bytes(4)
+
+
+def check_file_start(path: str, data: bytes, magic: bytes) -> None:
+    """Check a magic, a format version and the checksum that ends `data`."""
+    if len(data) < len(magic) + 6 or not data.startswith(magic):
+        raise DamageError(path, 0, f"it does not start with {magic.decode()}")
+    version = int.from_bytes(data[len(magic) : len(magic) + 2])
+    if version > FORMAT_VERSION:
+        raise NewerFormatError(path, version, FORMAT_VERSION)
+    if with_checksum(data[:-4]) != data:
+        raise DamageError(path, 0, "it fails its checksum")
+
+
+class Header(NamedTuple):
+    compacted: bool
+    number: int
+    first_batch: int
+    marker: bytes
+
+    def encode(self) -> bytes:
+        return with_checksum(_HEADER.pack(_MAGIC, FORMAT_VERSION, *self))
+
+
+def read_header(file: File, number: int) -> Header:
+    data = file.read(0, HEADER_SIZE)
+    check_file_start(file.path, data, _MAGIC)
+    header = Header(*_HEADER.unpack_from(data)[2:])
+    if header.number != number:
+        raise DamageError(file.path, 0, f"it holds segment {header.number}")
+    return header
+
+
+class Batch(NamedTuple):
+    offset: int
+    number: int
+    payload: bytes
+
+    @property
+    def payload_offset(self) -> int:
+        return self.offset + BATCH_HEADER_SIZE
+
+    @property
+    def end(self) -> int:
+        return self.payload_offset + len(self.payload)
+
+    @property
+    def seals(self) -> bool:
+        return self.payload[:1] == bytes([INDEX])
+
+
+def read_batch(file: File, header: Header, offset: int) -> Batch | None:
+    """The batch at `offset`, if it is whole and intact."""
+    front = file.read(offset, BATCH_HEADER_SIZE)
+    if len(front) < BATCH_HEADER_SIZE:
+        return None
+    marker, number, size, checksum = _BATCH.unpack(front)
+    if marker != header.marker or offset + BATCH_HEADER_SIZE + size > file.size():
+        return None
+    payload = file.read(offset + BATCH_HEADER_SIZE, size)
+    intact = crc32(payload, crc32(_NUMBER_AND_SIZE.pack(number, size))) == checksum
+    return Batch(offset, number, payload) if intact else None
+
+
+def _windows(file: File, offset: int, overlap: int) -> Iterator[tuple[int, bytes]]:
+    for start in range(offset, file.size(), _SEARCH_STEP):
+        yield start, file.read(start, _SEARCH_STEP + overlap)
+
+
+def find_batch(file: File, header: Header, offset: int) -> Batch | None:
+    """The first intact batch at or after `offset`."""
+    for start, window in _windows(file, offset, len(header.marker)):
+        found = -1
+        while (found := window.find(header.marker, found + 1)) >= 0:
+            if batch := read_batch(file, header, start + found):
+                return batch
+    return None
+
+
+def is_blank(file: File, offset: int) -> bool:
+    """Whether nothing but unused space lies after `offset`."""
+    return all(window == bytes(len(window)) for _, window in _windows(file, offset, 0))
+
+
+class SegmentWriter:
+    """Adds batches to a file. After an error from a write, the same call may be made again."""
+
+    def __init__(self, file: File, header: Header, end: int, next_batch: int) -> None:
+        self.file = file
+        self.header = header
+        self.end = end
+        self.next_batch = next_batch
+        self._allocated = 0
+
+    @classmethod
+    def start(cls, file: File, number: int, first_batch: int, compacted: bool) -> "SegmentWriter":
+        header = Header(compacted, number, first_batch, os.urandom(8))
+        file.write(0, [header.encode()])
+        return cls(file, header, HEADER_SIZE, first_batch)
+
+    @classmethod
+    def create(cls, disk: Disk, number: int, first_batch: int) -> "SegmentWriter":
+        """An empty segment that is there to stay."""
+        with replacing(disk, segment_name(number)) as file:
+            writer = cls.start(file, number, first_batch, compacted=False)
+        writer.file = disk.open(segment_name(number))
+        return writer
+
+    def write(self, pieces: list[bytes]) -> None:
+        size = sum(map(len, pieces))
+        checksum = crc32(_NUMBER_AND_SIZE.pack(self.next_batch, size))
+        for piece in pieces:
+            checksum = crc32(piece, checksum)
+        front = _BATCH.pack(self.header.marker, self.next_batch, size, checksum)
+        self.file.write(self.end, [front, *pieces])
+        self.end += BATCH_HEADER_SIZE + size
+        self.next_batch += 1
+
+    def commit(self, pieces: list[bytes]) -> None:
+        """Write a batch and sync it. Recovery relies on there being one unsynced batch at most."""
+        if self.end >= self._allocated:
+            self._allocated = self.end + _ALLOCATION_STEP
+            try:
+                self.file.allocate(self._allocated)
+            except OSError as error:
+                # The batch itself may still fit.
+                if not is_disk_full(error):
+                    raise
+        self.write(pieces)
+        self.file.sync()
+
+    def write_index(self, runs: list[RunIndex]) -> None:
+        self.write(encode_index(runs, self.end + BATCH_HEADER_SIZE))
+
+    def seal(self, runs: list[RunIndex]) -> None:
+        self.file.truncate(self.end)
+        self.write_index(runs)
+        self.file.sync()
+
+
+def open_segment(disk: Disk, number: int) -> contextlib.closing[File]:
+    return contextlib.closing(disk.open(segment_name(number)))
