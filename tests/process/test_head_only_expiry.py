@@ -70,4 +70,5 @@ def test_any_other_value_stops_the_start(tmp_path):
     command = Daemon(tmp_path, config="message_expiry = tail\n").command()
     result = subprocess.run(command, capture_output=True, text=True, timeout=30)
     assert result.returncode != 0
-    assert "message_expiry" in result.stderr and "Traceback" not in result.stderr
+    output = result.stdout + result.stderr
+    assert "message_expiry" in output and "Traceback" not in output

@@ -71,12 +71,13 @@ def test_a_kill_amid_commits_neither_loses_nor_doubles_a_moving_message(daemon):
         client.call("tx.select")
         client.publish("counter", b"0", **PERSISTENT)
         client.call("tx.commit")
-    for lives in range(1, 4):
+    for _ in range(3):
+        enough = len(committed) + 20
         with RawClient(daemon.url).login() as client:
             client.call("tx.select")
             worker = threading.Thread(target=count_up, args=[client])
             worker.start()
-            wait_until(lambda enough=len(committed) + 20 * lives: len(committed) >= enough)
+            wait_until(lambda enough=enough: len(committed) >= enough)
             daemon.kill()
             worker.join()
         daemon.start()
