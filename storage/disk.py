@@ -1,6 +1,7 @@
 """The few file operations that the log needs, and the real folder that provides them."""
 
 import contextlib
+import errno
 import fcntl
 import os
 import sys
@@ -16,7 +17,7 @@ UNFINISHED = ".new"
 _PIECES_PER_WRITE = 512
 
 
-class File(Protocol):
+class Readable(Protocol):
     path: str
 
     def size(self) -> int: ...
@@ -24,10 +25,12 @@ class File(Protocol):
     def read(self, offset: int, length: int) -> bytes:
         """Fewer bytes than asked for only at the end of the file."""
 
+
+class File(Readable, Protocol):
     def write(self, offset: int, pieces: Sequence[bytes]) -> None: ...
 
     def allocate(self, size: int) -> None:
-        """Set space aside, so that the file reads as zeros up to `size`."""
+        """Set space aside up to `size`, if the disk can. It reads as zeros."""
 
     def truncate(self, size: int) -> None: ...
 
@@ -106,7 +109,11 @@ class LocalFile:
         return os.fstat(self._descriptor).st_size
 
     def read(self, offset: int, length: int) -> bytes:
-        data = os.pread(self._descriptor, length, offset)
+        try:
+            data = os.pread(self._descriptor, length, offset)
+        except OSError as error:
+            error.filename = self.path
+            raise
         if 0 < len(data) < length:
             data += self.read(offset + len(data), length - len(data))
         return data
@@ -115,14 +122,23 @@ class LocalFile:
         for first in range(0, len(pieces), _PIECES_PER_WRITE):
             group = pieces[first : first + _PIECES_PER_WRITE]
             size = sum(map(len, group))
-            written = os.pwritev(self._descriptor, group, offset)
+            try:
+                written = os.pwritev(self._descriptor, group, offset)
+            except OSError as error:
+                error.filename = self.path
+                raise
             if written < size:
                 self.write(offset + written, [b"".join(group)[written:]])
             offset += size
 
     def allocate(self, size: int) -> None:
         if size > (present := self.size()):
-            _allocate(self._descriptor, present, size - present)
+            try:
+                _allocate(self._descriptor, present, size - present)
+            except OSError as error:
+                # Some file systems cannot, and the log works without.
+                if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL):
+                    raise
 
     def truncate(self, size: int) -> None:
         os.ftruncate(self._descriptor, size)
@@ -137,10 +153,12 @@ class LocalFile:
 class LocalDisk:
     """A data folder, created if need be, and locked against other processes until `close`."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, read_only: bool = False) -> None:
         self.folder = folder = folder.absolute()
+        self._access = os.O_RDONLY if read_only else os.O_RDWR
         try:
-            self._make_folder()
+            if not read_only:
+                self._make_folder()
             self._descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
         except OSError as error:
             raise StorageError(f"cannot use data folder {folder}: {error.strerror}") from error
@@ -177,7 +195,7 @@ class LocalDisk:
         return LocalFile(self.path(name), os.O_RDWR | os.O_CREAT | os.O_TRUNC)
 
     def open(self, name: str) -> File:
-        return LocalFile(self.path(name), os.O_RDWR)
+        return LocalFile(self.path(name), self._access)
 
     def rename(self, old: str, new: str) -> None:
         os.rename(self.path(old), self.path(new))

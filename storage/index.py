@@ -24,7 +24,7 @@ from librt.strings import (
 )
 from mypy_extensions import mypyc_attr
 
-from leveret.storage.disk import File
+from leveret.storage.disk import Readable
 from leveret.storage.errors import DamageError
 from leveret.storage.records import INDEX, NEVER
 
@@ -150,7 +150,7 @@ def encode_index(runs: list[RunIndex], offset: int) -> list[bytes]:
     return pieces
 
 
-def read_directory(file: File) -> dict[int, Listing]:
+def read_directory(file: Readable) -> dict[int, Listing]:
     """A sealed segment's runs, by base."""
     end = file.size() - _FOOTER_SIZE
     footer = file.read(max(end, 0), _FOOTER_SIZE)
@@ -164,7 +164,7 @@ def read_directory(file: File) -> dict[int, Listing]:
     return {listing.base: listing for listing in listings}
 
 
-def read_entries(file: File, listing: Listing) -> Entries:
+def read_entries(file: Readable, listing: Listing) -> Entries:
     data = file.read(listing.offset, listing.count * ENTRY_SIZE)
     if crc32(data) != listing.checksum:
         raise DamageError(file.path, listing.offset, "the index fails its checksum")

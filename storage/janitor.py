@@ -102,8 +102,11 @@ class Janitor:
         elif self._reserve_due:
             self._reserve_due = False
             self._run(self._keep_reserve, self._measured)
-        elif self._ripe:
-            self._compact(self._ripe.pop())
+        else:
+            # A read that began before the seal carries offsets that compaction would change.
+            self._ripe = [segment for segment in self._ripe if segment.runs and not segment.reads]
+            if self._ripe:
+                self._compact(self._ripe.pop())
 
     def _run(self, job: Job, done: Callable[..., None]) -> None:
         self._busy = True
@@ -115,8 +118,13 @@ class Janitor:
             self._busy = False
             self._next()
         elif is_disk_full(result) or is_out_of_descriptors(result):
-            # The next tick tries again.
+            # The next tick tries again. There is none at the end, but replay can do without.
             self._busy = False
+            if is_disk_full(result):
+                self.free_bytes = self._disk.free_bytes()
+            if self._on_idle:
+                self._checkpoint = None
+                self._next()
         else:
             self._on_failure(result)
 
@@ -141,14 +149,11 @@ class Janitor:
         self._run(remove, removed)
 
     def _compact(self, segment: Segment) -> None:
-        # A read that began before the seal carries offsets that compaction would change.
-        if segment.reads or not segment.runs:
-            self._next()
-            return
         settled = {base: bytes(run.settled) for base, run in segment.runs.items()}
         job = partial(self._rewrite, segment.number, settled)
         self._busy = True
-        self._when_durable(partial(self._run, job, partial(self._compacted, segment)))
+        done = partial(self._compacted, segment, segment.settles)
+        self._when_durable(partial(self._run, job, done))
 
     def _rewrite(
         self, number: int, settled: dict[int, bytes]
@@ -161,8 +166,13 @@ class Janitor:
         with open_segment(self._disk, number) as file:
             return file.size(), read_directory(file)
 
-    def _compacted(self, segment: Segment, result: tuple[int, dict[int, Listing]] | None) -> None:
+    def _compacted(
+        self, segment: Segment, settles: int, result: tuple[int, dict[int, Listing]] | None
+    ) -> None:
         self._wasteful_ticks.pop(segment.number, None)
+        self._ripe = [other for other in self._ripe if other is not segment]
+        # What was settled meanwhile is still in the file, so the next tick must count it as new.
+        self._seen_settles[segment.number] = settles
         if result is None:
             self._damaged.add(segment.number)
             return

@@ -45,25 +45,29 @@ class Ledger:
         write_entry(run.index, run.count, persistent, offset, record_size, body_size, deadline)
         run.add(body_size, record_size // placements + ENTRY_SIZE, deadline, persistent)
 
-    def settle(self, position: int, count: int, body_bytes: int) -> bool:
-        """Settle what is live in a range of one run. Returns whether the log must record it."""
+    def settle(self, position: int, count: int, body_bytes: int) -> int:
+        """Settle what is live in a range of one run. Returns how much of it the log must record."""
         segment = self.segments.get(position >> SEGMENT_SHIFT)
         if segment is None:
-            return False
+            return 0
         run = segment.runs.get(position & ~SLOT_MASK)
         if run is None:
-            return False
+            return 0
+        # On replay, a range past the run's end would take records that were appended after it.
+        count = max(min(count, run.count - (position & SLOT_MASK)), 0)
         run.settle_range(position & SLOT_MASK, count)
         run.live_bytes -= body_bytes
         segment.settles += 1
         segment.checkpointed = None
         if not run.live and (run.index is None or run.count == RUN_SLOTS):
             del segment.runs[run.base]
-        return run.has_persistent
+        return count if run.has_persistent else 0
 
 
 def close_runs(segment: Segment) -> list[RunIndex]:
     """The index for a segment that takes no more records."""
+    # Appends do not drop the cached part, so one made while the segment was open is stale.
+    segment.checkpointed = None
     segment.runs = {base: run for base, run in segment.runs.items() if run.live}
     return [
         RunIndex(run.base, run.lane, run.file_share, run.index.getvalue())

@@ -45,8 +45,8 @@ def _by_deadline(place: Place) -> tuple[int, int]:
     return place.deadline, place.position
 
 
-def _by_earliest(span: Span) -> int:
-    return span.earliest
+def _by_earliest(span: Span) -> tuple[int, int]:
+    return span.earliest, span.start
 
 
 def _within(places: list[Place], max_bytes: int) -> list[Place]:
@@ -98,21 +98,29 @@ class Reader:
         """
         by_base: dict[int, list[Span]] = {}
         due: list[Place] = []
+        records: list[Record] = []
         horizon = now
-        for span in sorted(spans, key=_by_earliest):
-            if span.earliest > horizon:
-                break
-            base = span.start & ~SLOT_MASK
-            by_base.setdefault(base, []).append(span)
-            self._collect(span, self._entries(base, unsealed), horizon, due)
-            if len(due) > 2 * limit:
-                due.sort(key=_by_deadline)
-                _put_back(due[limit:], by_base)
-                del due[limit:]
-                horizon = due[-1].deadline
-        due.sort(key=_by_deadline)
-        records = self._records(_within(due[:limit], max_bytes))
-        _put_back(due[len(records) :], by_base)
+        horizon_position = NEVER
+        try:
+            for span in sorted(spans, key=_by_earliest):
+                # Positions break ties, or records that share a deadline would all be looked at.
+                if span.earliest > horizon or (
+                    span.earliest == horizon and span.start > horizon_position
+                ):
+                    break
+                base = span.start & ~SLOT_MASK
+                by_base.setdefault(base, []).append(span)
+                self._collect(span, self._entries(base, unsealed), horizon, due)
+                if len(due) > 2 * limit:
+                    due.sort(key=_by_deadline)
+                    _put_back(due[limit:], by_base)
+                    del due[limit:]
+                    horizon, horizon_position = _by_deadline(due[-1])
+            due.sort(key=_by_deadline)
+            records = self._records(_within(due[:limit], max_bytes))
+        finally:
+            # After an error too, because the read may be tried again.
+            _put_back(due[len(records) :], by_base)
         return records
 
     def _collect(self, span: Span, entries: Entries, horizon: int, due: list[Place]) -> None:

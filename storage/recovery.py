@@ -73,10 +73,7 @@ def recover(disk: Disk) -> tuple[Ledger, SegmentWriter]:
         # The reserve goes too, in case the disk is full; it is made again when there is room.
         if name == RESERVE or name.endswith((".segment" + UNFINISHED, CHECKPOINT + UNFINISHED)):
             disk.remove(name)
-    if tail is None:
-        writer = SegmentWriter.create(disk, 1, 1)
-    else:
-        writer = _resume(disk, ledger, tail)
+    writer = SegmentWriter.create(disk, 1, 1) if tail is None else _resume(disk, ledger, tail)
     try:
         write_checkpoint(disk, writer.header.number, snapshot(list(ledger.segments.values())))
     except BaseException:

@@ -47,6 +47,7 @@ class Run:
         self.file_share = 0
         # The index entries, until the segment is sealed and holds them itself.
         self.index: BytesWriter | None = None
+        self.last_batch = 0  # The one that holds its newest record.
 
     def add(self, size: int, share: int, deadline: int, persistent: bool) -> None:
         self.count += 1

@@ -17,7 +17,7 @@ from collections.abc import Iterator
 from typing import Final, NamedTuple
 from zlib import crc32
 
-from leveret.storage.disk import Disk, File, replacing
+from leveret.storage.disk import Disk, File, Readable, replacing
 from leveret.storage.errors import DamageError, NewerFormatError, is_disk_full
 from leveret.storage.index import RunIndex, encode_index
 from leveret.storage.records import INDEX
@@ -30,6 +30,7 @@ _NUMBER_AND_SIZE = struct.Struct(">QQ")
 _BATCH = struct.Struct(">8sQQI")
 HEADER_SIZE: Final = 40
 BATCH_HEADER_SIZE: Final = 28
+MARKER_SIZE: Final = 8
 
 # A sync within space that is set aside need not record a new file size, which makes it quicker.
 _ALLOCATION_STEP = 4 << 20
@@ -54,10 +55,12 @@ def check_file_start(path: str, data: bytes, magic: bytes) -> None:
     if len(data) < len(magic) + 6 or not data.startswith(magic):
         raise DamageError(path, 0, f"it does not start with {magic.decode()}")
     version = int.from_bytes(data[len(magic) : len(magic) + 2])
+    # Every version keeps this checksum in its place, so that damage cannot pass for a newer one.
+    if with_checksum(data[:-4]) != data:
+        claim = f"claims format version {version} but " if version != FORMAT_VERSION else ""
+        raise DamageError(path, 0, f"it {claim}fails its checksum")
     if version > FORMAT_VERSION:
         raise NewerFormatError(path, version, FORMAT_VERSION)
-    if with_checksum(data[:-4]) != data:
-        raise DamageError(path, 0, "it fails its checksum")
 
 
 class Header(NamedTuple):
@@ -70,7 +73,7 @@ class Header(NamedTuple):
         return with_checksum(_HEADER.pack(_MAGIC, FORMAT_VERSION, *self))
 
 
-def read_header(file: File, number: int) -> Header:
+def read_header(file: Readable, number: int) -> Header:
     data = file.read(0, HEADER_SIZE)
     check_file_start(file.path, data, _MAGIC)
     header = Header(*_HEADER.unpack_from(data)[2:])
@@ -97,7 +100,7 @@ class Batch(NamedTuple):
         return self.payload[:1] == bytes([INDEX])
 
 
-def read_batch(file: File, header: Header, offset: int) -> Batch | None:
+def read_batch(file: Readable, header: Header, offset: int) -> Batch | None:
     """The batch at `offset`, if it is whole and intact."""
     front = file.read(offset, BATCH_HEADER_SIZE)
     if len(front) < BATCH_HEADER_SIZE:
@@ -110,12 +113,12 @@ def read_batch(file: File, header: Header, offset: int) -> Batch | None:
     return Batch(offset, number, payload) if intact else None
 
 
-def _windows(file: File, offset: int, overlap: int) -> Iterator[tuple[int, bytes]]:
+def _windows(file: Readable, offset: int, overlap: int) -> Iterator[tuple[int, bytes]]:
     for start in range(offset, file.size(), _SEARCH_STEP):
         yield start, file.read(start, _SEARCH_STEP + overlap)
 
 
-def find_batch(file: File, header: Header, offset: int) -> Batch | None:
+def find_batch(file: Readable, header: Header, offset: int) -> Batch | None:
     """The first intact batch at or after `offset`."""
     for start, window in _windows(file, offset, len(header.marker)):
         found = -1
@@ -125,7 +128,7 @@ def find_batch(file: File, header: Header, offset: int) -> Batch | None:
     return None
 
 
-def is_blank(file: File, offset: int) -> bool:
+def is_blank(file: Readable, offset: int) -> bool:
     """Whether nothing but unused space lies after `offset`."""
     return all(window == bytes(len(window)) for _, window in _windows(file, offset, 0))
 
@@ -142,7 +145,7 @@ class SegmentWriter:
 
     @classmethod
     def start(cls, file: File, number: int, first_batch: int, compacted: bool) -> "SegmentWriter":
-        header = Header(compacted, number, first_batch, os.urandom(8))
+        header = Header(compacted, number, first_batch, os.urandom(MARKER_SIZE))
         file.write(0, [header.encode()])
         return cls(file, header, HEADER_SIZE, first_batch)
 

@@ -28,6 +28,8 @@ BACKLOG_BYTES: Final = 4 << 20
 # How long records that nobody waits for may gather.
 _LINGER_SECONDS: Final = 0.02
 _TICK_SECONDS: Final = 1.0
+# A segment that is mostly garbage is sealed once the garbage is this fraction of a full one.
+_EARLY_ROLL_FRACTION: Final = 8
 
 ReadDone = Callable[[list[Record] | StorageError], None]
 
@@ -61,6 +63,7 @@ class Store:
         self._lingering = False
         self._wanted = False
         self._witnessed = True
+        self._roll_early = False
         self._closed: Callable[[], None] | None = None
         self._released = False
         self._reader = Reader(disk)
@@ -90,6 +93,7 @@ class Store:
                 run = self._open_runs[lane] = self.ledger.open_run(self._next_base, lane)
                 self._next_base += RUN_SLOTS
             positions.append(run.base + run.count)
+            run.last_batch = self.batch
             self.ledger.place(run, offset, size, len(lanes), len(body), deadline, persistent)
         self._builder.append(lanes, positions, envelope, body, stored_at, deadline, persistent)
         self._linger()
@@ -97,8 +101,8 @@ class Store:
 
     def settle(self, position: int, count: int, body_bytes: int) -> None:
         """Be done with the live records in a range of one run, whose bodies have this size."""
-        if self.ledger.settle(position, count, body_bytes):
-            self._builder.settle(position, count)
+        if recorded := self.ledger.settle(position, count, body_bytes):
+            self._builder.settle(position, recorded)
             self._linger()
 
     def is_live(self, position: int) -> bool:
@@ -170,7 +174,7 @@ class Store:
         self._active.size += BATCH_HEADER_SIZE + sum([len(piece) for piece in pieces])
         self.batch += 1
         self._log.append(pieces, self._committed)
-        if self._active.size >= self._segment_bytes or self._closed is not None:
+        if self._active.size >= self._segment_bytes or self._roll_early:
             self._roll()
 
     def _committed(self) -> None:
@@ -193,6 +197,7 @@ class Store:
         self._open_runs = {}
         self._log.roll(index, partial(self._rolled, full, checkpoint, self._closed))
         self._closed = None
+        self._roll_early = False
         self._witnessed = True
 
     def _rolled(
@@ -210,17 +215,21 @@ class Store:
     def _tick(self) -> None:
         self._ticker = self._loop.call_later(_TICK_SECONDS, self._tick)
         self._janitor.tick()
-        if not self._witnessed:
-            # An empty batch after the last one shows that one was synced, so that recovery will
-            # not mistake damage to it for a torn tail.
+        active = self._active
+        # Only a sealed segment gives space back, and a disk alarm may be waiting for this one's.
+        if active.garbage() > max(active.size // 2, self._segment_bytes // _EARLY_ROLL_FRACTION):
+            self._roll_early = True
+        # An empty batch after the last one shows that one was synced, so that recovery will not
+        # mistake damage to it for a torn tail.
+        if self._roll_early or not self._witnessed:
             self._wanted = True
             self._commit()
 
     def read(self, positions: list[int], max_bytes: int, done: ReadDone) -> None:
         """Fetch the first of these live records: one at least, and no more than fit."""
-        unsealed = self._unsealed(positions)
-        job = partial(self._reader.read, positions, unsealed, max_bytes)
-        self._start_read(positions, bool(unsealed), job, done)
+        runs = self._runs(positions)
+        job = partial(self._reader.read, positions, _unsealed(runs), max_bytes)
+        self._start_read(runs, job, done)
 
     def read_due(
         self, spans: list[Span], now: int, limit: int, max_bytes: int, done: ReadDone
@@ -230,10 +239,9 @@ class Store:
             run = self.ledger.run_at(span.start)
             assert run is not None
             span.settled = bytes(run.settled)
-        starts = [span.start for span in spans]
-        unsealed = self._unsealed(starts)
-        job = partial(self._reader.read_due, spans, unsealed, now, limit, max_bytes)
-        self._start_read(starts, bool(unsealed), job, done)
+        runs = self._runs([span.start for span in spans])
+        job = partial(self._reader.read_due, spans, _unsealed(runs), now, limit, max_bytes)
+        self._start_read(runs, job, done)
 
     def read_recovered(self, runs: list[Run]) -> list[Record]:
         """Every live record of these runs, at once. Only for use before the loop gets a turn."""
@@ -246,29 +254,23 @@ class Store:
                 positions = positions[len(found) :]
         return records
 
-    def _unsealed(self, positions: list[int]) -> dict[int, bytes]:
-        entries: dict[int, bytes] = {}
+    def _runs(self, positions: list[int]) -> list[Run]:
+        runs = []
         for base in {position & ~SLOT_MASK for position in positions}:
             run = self.ledger.run_at(base)
-            if run is not None and run.index is not None:
-                entries[base] = run.index.getvalue()
-        return entries
+            assert run is not None
+            runs.append(run)
+        return runs
 
-    def _start_read(self, positions: list[int], unsealed: bool, job: Job, done: ReadDone) -> None:
-        numbers = {position >> SEGMENT_SHIFT for position in positions}
+    def _start_read(self, runs: list[Run], job: Job, done: ReadDone) -> None:
+        numbers = {run.base >> SEGMENT_SHIFT for run in runs}
         segments = [self.ledger.segments[number] for number in numbers]
         for segment in segments:
             segment.reads += 1
         self.reads += 1
-        submit = partial(self._submit_read, segments, job, done)
-        if unsealed:
-            # Some of the records may not have reached the file yet.
-            self.after_batch(max([self._last_batch_of(s) for s in segments]), submit)
-        else:
-            submit()
-
-    def _last_batch_of(self, segment: Segment) -> int:
-        return self.latest_batch() if segment is self._active else self.batch - 1
+        # Only these runs need have reached the file: consumers go on while a full disk stalls it.
+        written = max([run.last_batch for run in runs], default=0)
+        self.after_batch(written, partial(self._submit_read, segments, job, done))
 
     def _submit_read(self, segments: list[Segment], job: Job, done: ReadDone) -> None:
         self._read_worker.submit(job, partial(self._read_done, segments, job, done))
@@ -299,17 +301,24 @@ class Store:
         """Write everything, with a checkpoint that leaves nothing to replay, and call back."""
         self._ticker.cancel()
         self._closed = closed
+        self._roll_early = True
         self._wanted = True
         self._commit()
 
     def release(self) -> None:
         """Stop the workers and close the files. Without `close` first, this is like a crash."""
+        if self._released:
+            return
         self._released = True
         self._ticker.cancel()
         self._log.close()
         self._janitor.close()
         self._read_worker.stop()
         self._reader.close()
+
+
+def _unsealed(runs: list[Run]) -> dict[int, bytes]:
+    return {run.base: run.index.getvalue() for run in runs if run.index is not None}
 
 
 def _ignore(result: object) -> None:

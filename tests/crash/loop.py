@@ -1,0 +1,79 @@
+"""An event loop and disk workers on virtual time, so that a seed replays a run exactly."""
+
+import heapq
+import itertools
+from collections import deque
+
+from leveret.storage.worker import outcome
+
+
+class Timer:
+    def __init__(self, callback, args):
+        self.callback = callback
+        self.args = args
+
+    def cancel(self):
+        self.callback = None
+
+
+class VirtualLoop:
+    def __init__(self, now=0.0):
+        self.now = now
+        self._timers = []
+        self._order = itertools.count()
+
+    def call_later(self, delay, callback, *args):
+        timer = Timer(callback, args)
+        heapq.heappush(self._timers, (self.now + max(delay, 0), next(self._order), timer))
+        return timer
+
+    def call_soon(self, callback, *args):
+        return self.call_later(0, callback, *args)
+
+    call_soon_threadsafe = call_soon
+
+    def run_for(self, seconds):
+        self._run(lambda: False, seconds)
+
+    def run_until(self, condition, timeout=60):
+        assert self._run(condition, timeout), f"still waiting after {timeout} virtual seconds"
+
+    def _run(self, condition, seconds):
+        end = self.now + seconds
+        while not condition():
+            if not self._timers or self._timers[0][0] > end:
+                self.now = end
+                return False
+            self.now, _, timer = heapq.heappop(self._timers)
+            if timer.callback:
+                timer.callback(*timer.args)
+        return True
+
+
+class VirtualWorker:
+    """Stands for a thread: time passes before a job acts, and again before the loop hears of it."""
+
+    def __init__(self, loop, latency):
+        self._loop = loop
+        self._latency = latency
+        self._jobs = deque()
+        self._stopped = False
+
+    def submit(self, job, done):
+        self._jobs.append((job, done))
+        if len(self._jobs) == 1:
+            self._loop.call_later(self._latency(), self._work)
+
+    def _work(self):
+        if not self._stopped:
+            self._loop.call_later(self._latency(), self._report, outcome(self._jobs[0][0]))
+
+    def _report(self, result):
+        _, done = self._jobs.popleft()
+        if self._jobs:
+            self._loop.call_later(self._latency(), self._work)
+        if not self._stopped:
+            done(result)
+
+    def stop(self):
+        self._stopped = True

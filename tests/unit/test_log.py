@@ -1,0 +1,227 @@
+"""Appending, reading, settling and freeing space."""
+
+import errno
+from random import Random
+
+import pytest
+
+from leveret.storage.errors import SyncError
+from leveret.storage.reader import Span
+from leveret.storage.records import NEVER
+from leveret.storage.runs import RUN_SLOTS
+from tests.crash.disk import PLENTY
+from tests.support.log import OpenLog, bodies, recovered
+
+
+def fields(record):
+    return record.envelope, record.body, record.stored_at, record.deadline, record.persistent
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_records_read_back_as_they_were_appended(seed):
+    random = Random(seed)
+    log = OpenLog(segment_bytes=100_000)
+    lanes = {lane: {} for lane in (0, 1, 2, 1 << 61)}
+    for _ in range(150):
+        chosen = random.sample(list(lanes), random.randint(1, 4))
+        record = (
+            random.randbytes(random.choice([0, 30])),
+            random.randbytes(random.choice([0, 1, 100, 32 * 1024 - 1, 32 * 1024])),
+            random.randrange(1 << 50),
+            random.choice([NEVER, 0, random.randrange(1 << 50)]),
+            random.random() < 0.7,
+        )
+        for lane, position in zip(chosen, log.store.append(chosen, *record), strict=True):
+            lanes[lane][position] = record
+        log.loop.run_for(random.choice([0, 0, 0.03]))
+
+    for records in lanes.values():
+        assert list(records) == sorted(records)
+        assert {r.position: fields(r) for r in log.read(list(records))} == records
+    log.sync()
+    persistent = {
+        lane: {position: record[1] for position, record in records.items() if record[4]}
+        for lane, records in lanes.items()
+    }
+    assert recovered(log.disk.stored_contents()) == persistent
+    assert recovered(log.close()) == persistent
+
+
+def test_a_record_in_many_lanes_is_stored_once():
+    log = OpenLog()
+    log.append(b"shared body", lanes=range(100))
+    files = log.close()
+    assert b"".join(files.values()).count(b"shared body") == 1
+    assert len(recovered(files)) == 100
+
+
+def test_a_read_brings_what_fits_and_always_one():
+    log = OpenLog()
+    positions = [log.append(bytes(1000)) for _ in range(10)]
+    assert len(log.read(positions, max_bytes=1)) == 1
+    assert len(log.read(positions, max_bytes=3500)) == 3
+
+
+def test_settles_that_cross_runs_are_replayed():
+    log = OpenLog()
+    positions = [log.append(b"%d" % n) for n in range(3 * RUN_SLOTS + 5)]
+    for position in positions[3:-2]:
+        log.store.settle(position, 1, 0)
+    log.sync()
+    assert list(recovered(log.disk.stored_contents())[1]) == positions[:3] + positions[-2:]
+
+
+def test_settling_a_whole_run_spares_what_is_appended_next():
+    log = OpenLog()
+    log.store.settle(log.append(b"old"), RUN_SLOTS, 3)
+    log.append(b"new")
+    log.sync()
+    assert bodies(log.disk.stored_contents()) == [b"new"]
+
+
+def test_records_outlive_many_clean_restarts():
+    files = None
+    for n in range(4):
+        log = OpenLog(files)
+        log.append(b"%d" % n)
+        files = log.close()
+    assert bodies(files) == [b"0", b"1", b"2", b"3"]
+
+
+def test_what_nobody_waits_for_reaches_the_disk_within_200_ms():
+    log = OpenLog()
+    position = log.append(b"unconfirmed")
+    log.loop.run_for(0.2)
+    assert bodies(log.disk.stored_contents()) == [b"unconfirmed"]
+    log.store.settle(position, 1, 11)
+    log.loop.run_for(0.2)
+    assert bodies(log.disk.stored_contents()) == []
+
+
+def filled(count=200, size=500):
+    log = OpenLog(segment_bytes=10_000)
+    positions = []
+    for n in range(count):
+        positions.append(log.append(b"%*d" % (size, n)))
+        log.sync()
+    return log, positions
+
+
+def test_consumed_segments_are_deleted():
+    log, positions = filled()
+    assert len(log.segments()) > 10
+    for position in positions:
+        log.store.settle(position, 1, 500)
+    log.loop.run_for(3)
+    assert sum(map(len, log.segments().values())) < 1000
+
+
+def test_scattered_records_do_not_pin_the_log_and_keep_their_positions():
+    log, positions = filled()
+    kept = positions[::17]
+    for position in set(positions) - set(kept):
+        log.store.settle(position, 1, 500)
+    log.loop.run_for(5)
+    assert sum(map(len, log.segments().values())) < 1000 * (len(kept) + 1)
+    expected = {positions[n]: b"%500d" % n for n in range(0, 200, 17)}
+    assert {record.position: record.body for record in log.read(kept)} == expected
+    assert recovered(log.disk.stored_contents()) == {1: expected}
+
+
+def test_what_is_settled_during_a_compaction_is_compacted_too():
+    log, positions = filled(count=18)
+    for position in positions[:10]:
+        log.store.settle(position, 1, 500)
+    log.disk.latency = lambda: 1.2 if "compaction" in log.disk.seen else 0.001
+    log.loop.run_until(lambda: "compaction" in log.disk.seen)
+    for position in positions[10:16]:
+        log.store.settle(position, 1, 500)
+    log.disk.latency = lambda: 0.001
+    log.loop.run_for(5)
+    assert len(log.segments()["0000000001.segment"]) < 3 * 500
+
+
+def test_a_start_does_not_read_checkpointed_bodies():
+    log, _ = filled()
+    files = log.close()
+    blanked = {name: data.replace(b" " * 400, bytes(400)) for name, data in files.items()}
+    assert sum(run.live for run in OpenLog(blanked).store.lanes()[1]) == 200
+
+
+def spans_of(log):
+    return [Span(run.base, run.base + run.count, run.earliest) for run in log.store.lanes()[1]]
+
+
+def read_due(log, spans, now, limit):
+    return log.wait(lambda done: log.store.read_due(spans, now, limit, 1 << 20, done))[0]
+
+
+@pytest.mark.parametrize("distinct_deadlines", [1, 5, 1000])
+@pytest.mark.parametrize("limit", [1, 7, 1000])
+def test_due_records_come_by_deadline_then_position(distinct_deadlines, limit):
+    random = Random(distinct_deadlines)
+    log = OpenLog(segment_bytes=2000)
+    deadlines = {}
+    for _ in range(150):
+        deadline = random.choice([NEVER, *random.choices(range(distinct_deadlines), k=4)])
+        deadlines[log.append(b"", deadline=deadline)] = deadline
+        log.loop.run_for(0.01)
+    for position in random.sample(list(deadlines), 30):
+        log.store.settle(position, 1, 0)
+        del deadlines[position]
+
+    now = distinct_deadlines // 2
+    spans = spans_of(log)
+    came = []
+    while spans := [span for span in spans if span.earliest <= now]:
+        records = read_due(log, spans, now, limit)
+        assert len(records) <= limit
+        for record in records:
+            came.append((record.deadline, record.position))
+            log.store.settle(record.position, 1, 0)
+        spans = [span for span in spans if log.store.live_positions(span.start, span.end)]
+    assert came == sorted((due, position) for position, due in deadlines.items() if due <= now)
+
+
+def test_a_read_is_tried_again_when_descriptors_run_out(monkeypatch):
+    log = OpenLog()
+    position = log.append(b"due", deadline=5)
+    log.sync()
+
+    def refuse_once(name):
+        monkeypatch.undo()
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    monkeypatch.setattr(log.disk, "open", refuse_once)
+    assert [record.position for record in read_due(log, spans_of(log), 5, 10)] == [position]
+
+
+def test_a_full_disk_delays_writes_but_not_reads():
+    log = OpenLog()
+    early = log.append(b"early")
+    log.sync()
+    log.disk.room = 0
+    log.append(bytes(5000), lanes=[2])
+    durable = []
+    log.store.when_durable(lambda: durable.append(True))
+    log.loop.run_for(5)
+    assert log.store.is_disk_full()
+    assert not durable
+    assert log.read([early])[0].body == b"early"
+
+    log.disk.room = PLENTY
+    log.loop.run_until(lambda: durable)
+    assert not log.store.is_disk_full()
+    assert bodies(log.disk.stored_contents(), lane=2) == [bytes(5000)]
+
+
+def test_after_a_failed_sync_nothing_becomes_durable():
+    log = OpenLog()
+    log.disk.arm("EIO", 0, lambda operation, path: operation == "sync")
+    durable = []
+    for _ in range(3):
+        log.append(b"doomed")
+        log.store.when_durable(lambda: durable.append(True))
+        log.loop.run_for(2)
+    assert not durable
+    assert [type(failure) for failure in log.failures] == [SyncError]

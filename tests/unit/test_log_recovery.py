@@ -1,0 +1,129 @@
+"""Telling a torn tail from damage, and refusing what is not ours to open."""
+
+import stat
+
+import pytest
+
+from leveret.storage.disk import LocalDisk
+from leveret.storage.errors import DamageError, NewerFormatError, StorageError
+from leveret.storage.segments import BATCH_HEADER_SIZE, HEADER_SIZE, with_checksum
+from tests.support.log import OpenLog, bodies, disk_with, flipped
+
+FIRST = "0000000001.segment"
+
+
+def three_batches():
+    """An open log, and where each of its batches starts and the last one ends."""
+    log = OpenLog()
+    ends = [HEADER_SIZE]
+    for batch in ([b"one"], [b"two"], [b"three", b"four"]):
+        for body in batch:
+            log.append(body)
+        log.sync()
+        ends.append(log.store.ledger.segments[1].size)
+    return log, ends
+
+
+@pytest.mark.parametrize("preallocated", [False, True])
+def test_a_tail_torn_at_any_byte_is_cut_and_logged(preallocated, caplog):
+    log, ends = three_batches()
+    files = log.disk.contents()
+    for cut in range(ends[2] + BATCH_HEADER_SIZE // 4, ends[3]):
+        caplog.clear()
+        torn = files[FIRST][:cut] + bytes(1000 * preallocated)
+        reopened = OpenLog(files | {FIRST: torn})
+        assert f"cut a torn tail from /simulated/{FIRST} at offset {ends[2]}" in caplog.text
+        reopened.append(b"five")
+        assert bodies(reopened.close()) == [b"one", b"two", b"five"]
+
+
+def test_damage_to_any_byte_before_the_last_batch_is_named_and_left_alone():
+    log, ends = three_batches()
+    files = log.disk.contents()
+    for offset in range(ends[2]):
+        damaged = files | {FIRST: flipped(files[FIRST], offset, 0x10)}
+        disk = disk_with(damaged)
+        with pytest.raises(DamageError) as caught:
+            OpenLog(disk=disk)
+        start = max(end for end in [0, *ends] if end <= offset)
+        assert f"/simulated/{FIRST} is damaged at offset {start}:" in str(caught.value)
+        assert disk.contents() == damaged
+
+
+def test_soon_after_the_last_batch_damage_to_it_no_longer_passes_for_a_torn_tail():
+    log, ends = three_batches()
+    log.loop.run_for(1.1)
+    files = log.disk.contents()
+    with pytest.raises(DamageError, match=f"offset {ends[2]}"):
+        OpenLog(files | {FIRST: flipped(files[FIRST], ends[3] - 10)})
+
+
+def test_no_damage_to_a_closed_log_changes_what_is_read():
+    files = three_batches()[0].close()
+    noticed = 0
+    for name, data in files.items():
+        for offset in range(len(data)):
+            try:
+                found = bodies(files | {name: flipped(data, offset)})
+            except DamageError as damage:
+                assert damage.path == f"/simulated/{name}"
+                assert damage.offset <= offset
+                noticed += 1
+            else:
+                assert found == [b"one", b"two", b"three", b"four"]
+    # Only the fronts of the four batches, and the index's kind, are not needed for reading.
+    assert noticed == sum(map(len, files.values())) - 4 * BATCH_HEADER_SIZE - 1 - BATCH_HEADER_SIZE
+
+
+def test_a_cold_read_stops_at_damage_and_names_it():
+    log, ends = three_batches()
+    positions = log.store.live_positions(1 << 32, (1 << 32) + 4)
+    files = log.close()
+    log = OpenLog(files | {FIRST: files[FIRST].replace(b"two", b"TWO")})
+    assert [record.body for record in log.read(positions)] == [b"one"]
+    damage = log.read(positions[1:])
+    assert (damage.path, damage.offset) == (f"/simulated/{FIRST}", ends[1] + BATCH_HEADER_SIZE)
+
+
+@pytest.mark.parametrize("name", ["checkpoint", FIRST, "0000000002.segment"])
+def test_a_missing_file_is_named(name):
+    files = three_batches()[0].close()
+    del files[name]
+    with pytest.raises(DamageError, match=f"{name} is damaged at offset 0: the file is missing"):
+        OpenLog(files)
+
+
+@pytest.mark.parametrize("name", ["checkpoint", FIRST, "0000000002.segment"])
+def test_a_newer_format_is_refused_untouched(name):
+    files = three_batches()[0].close() | {"checkpoint.new": b"left over", "reserve": bytes(9)}
+    files[name] = with_checksum(files[name][:8] + b"\x00\x02 laid out in some other way")
+    disk = disk_with(files)
+    with pytest.raises(NewerFormatError, match=f"{name} has format version 2, but this release"):
+        OpenLog(disk=disk)
+    assert disk.contents() == files
+
+
+def test_a_folder_has_one_user_at_a_time(tmp_path):
+    first = LocalDisk(tmp_path / "data")
+    with pytest.raises(StorageError, match="is locked by another Leveret"):
+        LocalDisk(tmp_path / "data")
+    first.close()
+    LocalDisk(tmp_path / "data").close()
+
+
+def test_a_new_folder_and_its_files_are_private(tmp_path):
+    disk = LocalDisk(tmp_path / "a" / "b")
+    disk.create("file").close()
+    disk.close()
+    assert stat.S_IMODE((tmp_path / "a/b").stat().st_mode) == 0o700
+    assert stat.S_IMODE((tmp_path / "a/b/file").stat().st_mode) == 0o600
+
+
+def test_a_real_file_takes_more_pieces_than_one_system_call_does(tmp_path):
+    disk = LocalDisk(tmp_path)
+    pieces = [b"%d," % n for n in range(3000)]
+    file = disk.create("file")
+    file.write(3, pieces)
+    assert file.read(3, 1 << 20) == b"".join(pieces)
+    file.close()
+    disk.close()
