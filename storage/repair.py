@@ -3,7 +3,7 @@
 The steps are in an order that makes it safe to stop anywhere and run again:
 
 1. Each file that will change is copied.
-2. A new last segment and a checkpoint record what is live. From here no settle is needed.
+2. A checkpoint records what is live, and a new last segment follows it. Now no settle is needed.
 3. Each damaged segment is replaced by one that has only its live records, as after compaction.
 """
 
@@ -56,8 +56,8 @@ def repair(
         live[base >> SEGMENT_SHIFT][base] = slots
     following = findings.last_segment + 1
     next_batch = max([1, *(survey.next_batch for survey in findings.surveys.values())])
-    SegmentWriter.create(disk, following, next_batch).file.close()
     write_checkpoint(disk, following, snapshot([_segment(*each) for each in live.items()]))
+    SegmentWriter.create(disk, following, next_batch).file.close()
 
     for done, survey in enumerate(rewritten, len(rewritten) + 1):
         if survey.number in live:

@@ -3,6 +3,7 @@
 from random import Random
 
 from leveret.storage.records import NEVER
+from leveret.storage.segments import HEADER_SIZE, with_checksum
 from leveret.storage.store import Store
 from tests.crash.disk import SimulatedDisk
 from tests.crash.loop import VirtualLoop
@@ -16,6 +17,11 @@ def disk_with(files=None, seed=0):
 
 def flipped(data, offset, bit=1):
     return data[:offset] + bytes([data[offset] ^ bit]) + data[offset + 1 :]
+
+
+def as_version_2(data):
+    checked = HEADER_SIZE if data.startswith(b"LEVERETS") else len(data)
+    return with_checksum(data[:8] + b"\x00\x02" + data[10 : checked - 4]) + data[checked:]
 
 
 class OpenLog:

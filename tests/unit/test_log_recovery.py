@@ -6,8 +6,8 @@ import pytest
 
 from leveret.storage.disk import LocalDisk
 from leveret.storage.errors import DamageError, NewerFormatError, StorageError
-from leveret.storage.segments import BATCH_HEADER_SIZE, HEADER_SIZE, with_checksum
-from tests.support.log import OpenLog, bodies, disk_with, flipped
+from leveret.storage.segments import BATCH_HEADER_SIZE, HEADER_SIZE
+from tests.support.log import OpenLog, as_version_2, bodies, disk_with, flipped
 
 FIRST = "0000000001.segment"
 
@@ -96,7 +96,7 @@ def test_a_missing_file_is_named(name):
 @pytest.mark.parametrize("name", ["checkpoint", FIRST, "0000000002.segment"])
 def test_a_newer_format_is_refused_untouched(name):
     files = three_batches()[0].close() | {"checkpoint.new": b"left over", "reserve": bytes(9)}
-    files[name] = with_checksum(files[name][:8] + b"\x00\x02 laid out in some other way")
+    files[name] = as_version_2(files[name])
     disk = disk_with(files)
     with pytest.raises(NewerFormatError, match=f"{name} has format version 2, but this release"):
         OpenLog(disk=disk)
