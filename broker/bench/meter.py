@@ -26,9 +26,9 @@ class Result:
 
 
 def cpu_seconds(pid: int) -> float:
-    """User and system time of all of a process's threads."""
-    after_name = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-    return (int(after_name[11]) + int(after_name[12])) / os.sysconf("SC_CLK_TCK")
+    """The time that all of a process's threads have run, finer than /proc's 10 ms ticks."""
+    # Python lacks clock_getcpuclockid, and this is the id that it gives on Linux.
+    return time.clock_gettime(~pid << 3 | 2)
 
 
 def resident_mib(pid: int) -> float:

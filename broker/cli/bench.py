@@ -12,7 +12,7 @@ import click
 
 from leveret.broker.bench.client import PATIENCE_SECONDS, Address, Dialer, parse_url
 from leveret.broker.bench.errors import BenchError
-from leveret.broker.bench.meter import Result, cpu_seconds
+from leveret.broker.bench.meter import Result, resident_mib
 from leveret.broker.bench.runs import COMPILED, Bench, explained
 from leveret.broker.bench.workloads import WORKLOADS
 
@@ -35,7 +35,7 @@ def _positive(_context: click.Context, _parameter: click.Parameter, value: float
 def _local_pid(_context: click.Context, _parameter: click.Parameter, pid: int | None) -> int | None:
     if pid is not None:
         try:
-            cpu_seconds(pid)
+            resident_mib(pid)
         except OSError:
             raise click.BadParameter(f"/proc shows no process {pid}") from None
     return pid

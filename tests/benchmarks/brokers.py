@@ -1,0 +1,146 @@
+"""Freshly started brokers with default settings, and the machine that they run on."""
+
+import contextlib
+import os
+import platform
+import re
+import resource
+import socket
+import subprocess
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from leveret.broker.bench.client import Dialer, parse_url
+from leveret.protocol.frames import PROTOCOL_HEADER
+from tests.support.daemon import Daemon
+from tests.support.rabbitmq import RabbitMQ, free_port
+
+START_SECONDS = 600
+
+
+@dataclass
+class Running:
+    url: str
+    pid: int
+    start_seconds: float
+    management_port: int | None
+    #: Where Leveret keeps its segments.
+    data_dir: Path | None = None
+
+    def dialer(self):
+        return Dialer(parse_url(self.url))
+
+
+class TimedDaemon(Daemon):
+    """Leveret from the install of `python`, timed from exec to its first AMQP reply."""
+
+    def __init__(self, folder, python, *flags):
+        super().__init__(folder, *flags)
+        self.python = python
+        self.port = free_port()
+
+    def command(self):
+        return [self.python, *super().command()[1:]]
+
+    def start(self):
+        with open(self.folder / "log", "wb") as log:
+            began = time.monotonic()
+            self.process = subprocess.Popen(self.command(), stdout=log, stderr=log, cwd=self.folder)
+        try:
+            while not self._replies():
+                if self.process.poll() is not None or time.monotonic() > began + START_SECONDS:
+                    raise RuntimeError(f"Leveret did not start:\n{self.log}")
+                time.sleep(0.002)
+        except BaseException:
+            self.kill()
+            raise
+        self.start_seconds = time.monotonic() - began
+        return self
+
+    def _replies(self):
+        try:
+            with socket.create_connection(("127.0.0.1", self.port), START_SECONDS) as probe:
+                probe.sendall(PROTOCOL_HEADER)
+                return bool(probe.recv(4096))
+        except ConnectionError:
+            return False
+
+    @property
+    def pid(self):
+        return self.process.pid
+
+    def dialer(self):
+        return Dialer(parse_url(self.url), patience=120)
+
+
+def scratch():
+    """Honours TMPDIR, which so picks the disk that is measured."""
+    return tempfile.TemporaryDirectory(prefix="leveret-bench-")
+
+
+@contextlib.contextmanager
+def leveret(python, console=False):
+    port = free_port() if console else None
+    flags = ["--management-port", str(port)] if console else []
+    with scratch() as folder, TimedDaemon(folder, python, *flags) as daemon:
+        yield Running(daemon.url, daemon.pid, daemon.start_seconds, port, daemon.data_dir)
+
+
+@contextlib.contextmanager
+def rabbitmq(console=False):
+    with scratch() as folder:
+        node = RabbitMQ(folder, plugins=("rabbitmq_management",) if console else ())
+        began = time.monotonic()
+        with node:
+            seconds = time.monotonic() - began
+            yield Running(node.url, node.pid, seconds, node.management_port if console else None)
+
+
+def allow_many_files():
+    """Raise this process's limit as far as it goes. The brokers inherit it."""
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    # Erlang sizes its port table by the limit, so a huge one would inflate RabbitMQ's memory.
+    limit = min(hard, 65536)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
+    return limit
+
+
+def machine():
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / (1 << 30)
+    mount = subprocess.run(
+        ["df", "--output=fstype", tempfile.gettempdir()], capture_output=True, text=True, check=True
+    )
+    return (
+        f"{len(os.sched_getaffinity(0))} cores of {model[1] if model else 'an unnamed CPU'} "
+        f"({platform.machine()}), {memory:.0f} GiB, {mount.stdout.split()[-1]}, "
+        f"{platform.system()} {platform.release().split('-')[0]}"
+    )
+
+
+class SegmentWatch:
+    """Counts compactions from outside: one puts a new file in place of a segment."""
+
+    def __init__(self, data_dir):
+        self._data_dir = data_dir
+        self._inodes = {}
+        self.compactions = 0
+        self.look()
+
+    def look(self):
+        for path in self._data_dir.rglob("*.segment"):
+            with contextlib.suppress(FileNotFoundError):
+                inode = path.stat().st_ino
+                self.compactions += self._inodes.get(path, inode) != inode
+                self._inodes[path] = inode
+
+
+def disk_mib(folder):
+    """The blocks in use, so that preallocated space counts."""
+    blocks = 0
+    for path in folder.rglob("*"):
+        with contextlib.suppress(FileNotFoundError):
+            blocks += path.stat().st_blocks
+    return blocks * 512 / (1 << 20)
