@@ -49,6 +49,7 @@ class Store:
         self.ledger = ledger
         self.batch: int = writer.next_batch  # The number of the batch that is gathering.
         self.durable: int = self.batch - 1
+        self.appended = 0
         self.reads = 0
         self.failed = False
         self._loop = loop
@@ -95,6 +96,7 @@ class Store:
             positions.append(run.base + run.count)
             run.last_batch = self.batch
             self.ledger.place(run, offset, size, len(lanes), len(body), deadline, persistent)
+        self.appended += 1
         self._builder.append(lanes, positions, envelope, body, stored_at, deadline, persistent)
         self._linger()
         return positions
@@ -127,6 +129,15 @@ class Store:
 
     def is_backlogged(self) -> bool:
         return self._builder.size() > BACKLOG_BYTES
+
+    def when_room(self, callback: Callable[[], None]) -> None:
+        """Call back, perhaps at once, when the batch that is gathering is on its way."""
+        self._wanted = True
+        if self._writing:
+            self.after_batch(self.batch - 1, callback)
+        else:
+            self._loop.call_soon(self._commit)
+            self._loop.call_soon(callback)
 
     def is_disk_full(self) -> bool:
         return self._log.disk_full

@@ -1,0 +1,1 @@
+"""The broker. `docs/architecture.md` gives its layers and the path of a message."""

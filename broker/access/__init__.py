@@ -1,0 +1,1 @@
+"""Users, their passwords and what they may do."""

@@ -1,0 +1,23 @@
+"""Password hashes in RabbitMQ's form: base64 of a 4-byte salt and the digest of salt + password."""
+
+import base64
+import hashlib
+import hmac
+import os
+
+ALGORITHMS = ("sha256", "sha512", "md5")
+_SALT_BYTES = 4
+
+
+def _salted(password: bytes, algorithm: str, salt: bytes) -> bytes:
+    return salt + hashlib.new(algorithm, salt + password).digest()
+
+
+def hash_password(password: bytes, algorithm: str) -> str:
+    return base64.b64encode(_salted(password, algorithm, os.urandom(_SALT_BYTES))).decode()
+
+
+def is_password(password: bytes, password_hash: str, algorithm: str) -> bool:
+    """An empty hash matches no password."""
+    stored = base64.b64decode(password_hash)
+    return hmac.compare_digest(stored, _salted(password, algorithm, stored[:_SALT_BYTES]))

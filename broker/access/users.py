@@ -1,0 +1,75 @@
+"""A user, and the checks of what one may do."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from leveret.protocol.errors import access_refused, precondition_failed
+
+Right = Literal["configure", "write", "read"]
+
+
+class Permission(NamedTuple):
+    """Patterns for the names of queues and exchanges. An empty one allows nothing."""
+
+    configure: str
+    write: str
+    read: str
+
+
+class TopicPermission(NamedTuple):
+    """Patterns for routing keys, in which `{username}` and `{vhost}` are filled in."""
+
+    write: str
+    read: str
+
+
+def check_pattern(pattern: str) -> None:
+    try:
+        re.compile(pattern)
+    except (re.error, RecursionError, OverflowError) as error:
+        raise precondition_failed(f"invalid regular expression '{pattern}': {error}") from None
+
+
+def _matches(pattern: str, name: str) -> bool:
+    return re.search(pattern or "^$", name) is not None
+
+
+@dataclass(eq=False)
+class User:
+    name: str
+    password_hash: str = field(repr=False)
+    algorithm: str
+    tags: list[str]
+    limits: dict[str, int] = field(default_factory=dict)
+    permissions: dict[str, Permission] = field(default_factory=dict)  # By virtual host.
+    # By virtual host and exchange. An exchange that has none takes any key.
+    topic_permissions: dict[tuple[str, str], TopicPermission] = field(default_factory=dict)
+    connections: int = 0
+    channels: int = 0
+
+    def check(self, right: Right, vhost: str, kind: str, name: str) -> None:
+        if kind == "exchange":
+            name = name or "amq.default"
+        permission = self.permissions.get(vhost)
+        if permission is None or not _matches(getattr(permission, right), name):
+            raise access_refused(
+                f"{right} access to {kind} '{name}' in vhost '{vhost}' "
+                f"refused for user '{self.name}'"
+            )
+
+    def check_topic(self, right: Right, vhost: str, exchange: str, key: str) -> None:
+        permission = self.topic_permissions.get((vhost, exchange))
+        if permission is None:
+            return
+        values = {"username": self.name, "vhost": vhost}
+        pattern = re.sub(
+            r"\{(username|vhost)\}",
+            lambda name: re.escape(values[name[1]]),
+            getattr(permission, right),
+        )
+        if not _matches(pattern, key):
+            raise access_refused(
+                f"{right} access to topic '{key}' in exchange '{exchange}' in vhost '{vhost}' "
+                f"refused for user '{self.name}'"
+            )

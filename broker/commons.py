@@ -1,0 +1,52 @@
+"""What all the queues and exchanges of one broker share."""
+
+from typing import Final, final
+
+from leveret.broker.clock import Clock
+from leveret.broker.settings import Settings
+from leveret.storage.runs import Run
+from leveret.storage.store import Store
+
+# A lane's number is its owner's, then nine bits: a priority, or one of the uses below.
+# Owner 0 is the catalog.
+_USE_BITS: Final = 9
+DELIVERY_COUNTS: Final = 256
+WAITING_IDS: Final = 257
+SEEN_IDS: Final = 258
+
+
+def lane_number(owner: int, use: int) -> int:
+    return owner << _USE_BITS | use
+
+
+def split_lane_number(lane: int) -> tuple[int, int]:
+    return lane >> _USE_BITS, lane & ((1 << _USE_BITS) - 1)
+
+
+# What recovery found for one owner: its runs, by use.
+Recovered = dict[int, list[Run]]
+
+
+@final
+class Commons:
+    def __init__(self, settings: Settings, clock: Clock, store: Store) -> None:
+        self.settings = settings
+        self.clock = clock
+        self.store = store
+        self.stopping = False
+        # Raised by any change that could make a remembered route or permission wrong.
+        self.epoch = 0
+        self.memory_budget: int = settings.message_memory_bytes
+        self.ready_bytes = 0  # Of waiting messages that are in memory.
+        self.unacked_bytes = 0  # Of delivered messages that are in memory.
+        self.next_owner = 1
+        # Starting from the time keeps a message's id from meaning another after a restart.
+        self.next_order = clock.real << 8
+
+    def new_owner(self) -> int:
+        self.next_owner += 1
+        return self.next_owner - 1
+
+    def take_orders(self, count: int) -> int:
+        self.next_order += count
+        return self.next_order - count

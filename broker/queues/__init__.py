@@ -1,0 +1,1 @@
+"""Where messages wait: queues, consumers, expiry, dead letters and delays."""

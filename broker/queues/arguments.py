@@ -1,0 +1,185 @@
+"""A queue's arguments: which are valid, and which must match on a redeclare."""
+
+from collections.abc import Callable
+from typing import Final
+
+from leveret.broker.queues.deduplication import check_cache_arguments
+from leveret.protocol.errors import precondition_failed
+from leveret.protocol.tables import (
+    Field,
+    Table,
+    as_bool,
+    as_int,
+    as_text,
+    comparable,
+    to_python,
+    type_name,
+)
+
+CLASSIC: Final = "classic"
+QUORUM: Final = "quorum"
+MAX_TTL_MS: Final = 315_360_000_000  # Ten years.
+OVERFLOW_MODES: Final = ("drop-head", "reject-publish", "reject-publish-dlx")
+
+# A check returns what is wrong, in RabbitMQ's words, or None.
+Check = Callable[[Field], str | None]
+
+
+def _integer(least: int | None, most: int | None = None, excess: str = "value_too_large") -> Check:
+    def check(field: Field) -> str | None:
+        number = as_int(field)
+        if number is None:
+            return f'"expected integer, got {type_name(field)}"'
+        if least is not None and number < least:
+            return f"{{value_{'negative' if number else 'zero'},{number}}}"
+        return f"{{{excess},{number}}}" if most is not None and number > most else None
+
+    return check
+
+
+def _one_of(choices: tuple[str, ...] | None, complaint: str = "") -> Check:
+    def check(field: Field) -> str | None:
+        text = as_text(field)
+        if text is None:
+            return f"{{unacceptable_type,{type_name(field)}}}"
+        return None if choices is None or text in choices else complaint.replace("%s", text)
+
+    return check
+
+
+def _boolean(field: Field) -> str | None:
+    return f"{{unacceptable_type,{type_name(field)}}}" if as_bool(field) is None else None
+
+
+def _name(field: Field) -> str | None:
+    return _one_of(None)(field) or ('"longer than 255 bytes"' if len(field) > 5 + 255 else None)
+
+
+def _version(field: Field) -> str | None:
+    known = as_int(field) in (1, 2)
+    return _integer(0)(field) or (
+        None if known else f"\"unsupported queue version '{as_int(field)}'\""
+    )
+
+
+def _anything(field: Field) -> str | None:
+    return None
+
+
+_BOTH: Final = (CLASSIC, QUORUM)
+# In the order in which they are compared: the types of queue that take each, and its check.
+_ARGUMENTS: Final[dict[str, tuple[tuple[str, ...], Check]]] = {
+    "x-expires": (_BOTH, _integer(1, MAX_TTL_MS)),
+    "x-message-ttl": (_BOTH, _integer(0, MAX_TTL_MS)),
+    "x-dead-letter-exchange": (_BOTH, _anything),
+    "x-dead-letter-routing-key": (_BOTH, _name),
+    "x-dead-letter-strategy": (
+        (QUORUM,),
+        _one_of(("at-most-once", "at-least-once"), "invalid_dlx_strategy"),
+    ),
+    "x-max-length": (_BOTH, _integer(0)),
+    "x-max-length-bytes": (_BOTH, _integer(0)),
+    "x-max-in-memory-length": ((QUORUM,), _integer(0)),
+    "x-max-in-memory-bytes": ((QUORUM,), _integer(0)),
+    "x-max-priority": ((CLASSIC,), _integer(0, 255, "max_value_exceeded")),
+    "x-overflow": (_BOTH, _one_of(OVERFLOW_MODES, "invalid_overflow")),
+    "x-queue-mode": ((CLASSIC,), _one_of(("default", "lazy"), "\"unsupported queue mode '%s'\"")),
+    "x-queue-version": ((CLASSIC,), _version),
+    "x-single-active-consumer": (_BOTH, _boolean),
+    "x-delivery-limit": ((QUORUM,), _anything),
+    "x-quorum-initial-group-size": ((QUORUM,), _integer(1)),
+    "x-queue-leader-locator": (
+        _BOTH,
+        _one_of(
+            ("balanced", "client-local", "random", "least-leaders"), "invalid_queue_locator_arg"
+        ),
+    ),
+    "x-queue-master-locator": ((CLASSIC,), _anything),
+    "x-message-deduplication": (_BOTH, _boolean),
+    "x-max-age": ((), _anything),
+    "x-stream-max-segment-size-bytes": ((), _anything),
+    "x-initial-cluster-size": ((), _anything),
+}
+
+
+def queue_type(arguments: Table, default: str, subject: str) -> str:
+    """`subject` is how errors name the queue."""
+    field = arguments.get("x-queue-type")
+    if field is None:
+        return default
+    if as_text(field) == "stream":
+        raise precondition_failed(
+            f"invalid arg 'x-queue-type' for {subject}: Leveret does not support stream queues"
+        )
+    problem = _one_of((*_BOTH, "undefined"), "\"unsupported queue type '%s'\"")(field)
+    if problem:
+        raise precondition_failed(f"invalid arg 'x-queue-type' for {subject}: {problem}")
+    return QUORUM if as_text(field) == QUORUM else CLASSIC
+
+
+def check_exchange_argument(arguments: Table, name: str, subject: str) -> None:
+    if name in arguments and as_text(arguments[name]) is None:
+        raise precondition_failed(
+            f"invalid type '{type_name(arguments[name])}' for arg '{name}' in {subject}"
+        )
+
+
+def check_arguments(arguments: Table, kind: str, subject: str) -> None:
+    known = [name for name in _ARGUMENTS if name in arguments]
+    for name in known:
+        if kind not in _ARGUMENTS[name][0]:
+            raise precondition_failed(
+                f"invalid arg '{name}' for {subject} of queue type rabbit_{kind}_queue"
+            )
+    for name in known:
+        problem = _ARGUMENTS[name][1](arguments[name])
+        if name == "x-dead-letter-routing-key" and "x-dead-letter-exchange" not in arguments:
+            problem = problem or "routing_key_but_no_dlx_defined"
+        if problem:
+            raise precondition_failed(f"invalid arg '{name}' for {subject}: {problem}")
+    if as_bool(arguments.get("x-message-deduplication")):
+        check_cache_arguments(arguments, False)
+
+
+def check_consumer_arguments(arguments: Table, kind: str, subject: str) -> None:
+    if "x-stream-offset" in arguments:
+        raise precondition_failed(
+            f"invalid arg 'x-stream-offset' for {subject} of queue type rabbit_{kind}_queue"
+        )
+    if "x-priority" in arguments and (problem := _integer(None)(arguments["x-priority"])):
+        raise precondition_failed(f"invalid arg 'x-priority' for {subject}: {problem}")
+
+
+def compared_arguments(kind: str) -> list[str]:
+    return [name for name, (kinds, _) in _ARGUMENTS.items() if kind in kinds]
+
+
+def _shown(value: object) -> str:
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def check_same(subject: str, name: str, received: object, current: object) -> None:
+    if received != current:
+        raise precondition_failed(
+            f"inequivalent arg '{name}' for {subject}: "
+            f"received '{_shown(received)}' but current is '{_shown(current)}'"
+        )
+
+
+def check_same_argument(subject: str, name: str, received: Table, current: Table) -> None:
+    ours, theirs = current.get(name), received.get(name)
+    if ours is not None and theirs is not None:
+        if comparable(ours) == comparable(theirs):
+            return
+        check_same(subject, name, to_python(theirs), to_python(ours))
+    if ours != theirs:
+        raise precondition_failed(
+            f"inequivalent arg '{name}' for {subject}: "
+            f"received {_typed(theirs)} but current is {_typed(ours)}"
+        )
+
+
+def _typed(field: Field | None) -> str:
+    if field is None:
+        return "none"
+    return f"the value '{_shown(to_python(field))}' of type '{type_name(field)}'"

@@ -1,0 +1,56 @@
+"""A message's place in one queue, and whoever it is delivered to."""
+
+from typing import final
+
+from mypy_extensions import mypyc_attr
+
+from leveret.broker.message import Message
+from leveret.protocol.errors import AmqpError
+
+
+@final
+@mypyc_attr(acyclic=True)
+class Entry:
+    def __init__(self, message: Message, position: int, order: int, level: int) -> None:
+        # None once it has been let go to save memory; the log has it then.
+        self.message: Message | None = message
+        self.position = position  # In the log, or 0.
+        self.order = order
+        self.level = level  # Which of the queue's lanes it belongs to.
+        self.size = len(message.body)
+        self.deadline = message.deadline
+        self.redelivered = False
+        self.consumer: Consumer | None = None  # While it is unacknowledged.
+        self.ack_by = 0
+
+    def identity(self) -> int:
+        """The same for as long as the message waits, whether in memory or on disk."""
+        return self.position or -self.order
+
+    def cost(self) -> int:
+        return 0 if self.message is None else self.message.cost()
+
+    def loaded(self) -> Message:
+        assert self.message is not None
+        return self.message
+
+
+class Consumer:
+    """What a queue knows of a consumer."""
+
+    def __init__(self, priority: int, exclusive: bool, no_ack: bool) -> None:
+        self.priority = priority
+        self.exclusive = exclusive
+        self.no_ack = no_ack
+        self.parked = False  # Found full. Whoever makes room must tell the queue.
+        self.following: Consumer | None = None
+
+    def has_room(self) -> bool:
+        raise NotImplementedError
+
+    def deliver(self, entry: Entry, header: bytes) -> None:
+        raise NotImplementedError
+
+    def dismiss(self, error: AmqpError | None) -> None:
+        """The queue is deleted or, with an error, cannot be read."""
+        raise NotImplementedError

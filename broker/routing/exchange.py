@@ -1,0 +1,100 @@
+"""An exchange and its bindings."""
+
+from typing import Final, final
+
+from leveret.broker.queues.deduplication import SeenIds
+from leveret.broker.routing.consistent_hash import ConsistentHashMatcher
+from leveret.broker.routing.destinations import Binding, Destination, Sink
+from leveret.broker.routing.headers import HeadersMatcher
+from leveret.broker.routing.matchers import DirectMatcher, FanoutMatcher, Matcher
+from leveret.broker.routing.topic import TopicMatcher
+from leveret.protocol.errors import precondition_failed
+from leveret.protocol.tables import Table, as_text
+
+DELAYED: Final = "x-delayed-message"
+DEDUPLICATING: Final = "x-message-deduplication"
+EXCHANGE_TYPES: Final = (
+    "direct",
+    "fanout",
+    "topic",
+    "headers",
+    "x-consistent-hash",
+    DELAYED,
+    DEDUPLICATING,
+)
+
+
+def check_type(kind: str) -> None:
+    if kind not in EXCHANGE_TYPES:
+        raise precondition_failed(f"{'unknown' if kind else 'invalid'} exchange type '{kind}'")
+
+
+def _routing_type(kind: str, arguments: Table) -> str:
+    if kind != DELAYED:
+        return kind
+    borrowed = as_text(arguments.get("x-delayed-type"))
+    if borrowed is None:
+        raise precondition_failed(
+            "Invalid argument, 'x-delayed-type' must be an existing exchange type"
+        )
+    if borrowed == DELAYED:
+        raise precondition_failed(
+            f"Invalid argument, '{DELAYED}' can't be used for 'x-delayed-type'"
+        )
+    check_type(borrowed)
+    return borrowed
+
+
+def _matcher(routes_as: str, arguments: Table) -> Matcher:
+    if routes_as == "direct":
+        return DirectMatcher()
+    if routes_as == "topic":
+        return TopicMatcher()
+    if routes_as == "headers":
+        return HeadersMatcher()
+    if routes_as == "x-consistent-hash":
+        return ConsistentHashMatcher(arguments)
+    return FanoutMatcher()
+
+
+@final
+class Exchange(Destination):
+    def __init__(
+        self,
+        name: str,
+        kind: str,
+        durable: bool,
+        auto_delete: bool,
+        internal: bool,
+        arguments: Table,
+        owner: int,
+    ) -> None:
+        super().__init__(name, durable)
+        self.kind = kind
+        self.routes_as = _routing_type(kind, arguments)
+        self.auto_delete = auto_delete
+        self.internal = internal
+        self.arguments = arguments
+        self.owner = owner  # Of its lanes in the log.
+        self.matcher = _matcher(self.routes_as, arguments)
+        self.bindings: dict[tuple[Destination, str, bytes], Binding] = {}
+        self.alternate: str | None = None
+        self.delays: Sink | None = None
+        self.seen: SeenIds | None = None
+        self.publish_in = 0
+        self.publish_out = 0
+
+    def bind(self, binding: Binding) -> bool:
+        """Returns whether the binding is new."""
+        if binding.identity() in self.bindings:
+            return False
+        self.matcher.check(binding)
+        self.matcher.add(binding)
+        self.bindings[binding.identity()] = binding
+        binding.destination.inbound[binding] = None
+        return True
+
+    def unbind(self, binding: Binding) -> None:
+        self.matcher.remove(binding)
+        del self.bindings[binding.identity()]
+        del binding.destination.inbound[binding]

@@ -1,0 +1,197 @@
+"""Finds a message's queues, through any number of exchanges, and puts it in them."""
+
+from typing import Final, final
+
+from leveret.broker.commons import Commons
+from leveret.broker.message import Message
+from leveret.broker.queues.deduplication import SeenIds
+from leveret.broker.routing.destinations import (
+    DUPLICATE,
+    KEEP,
+    PERSIST,
+    REFUSE,
+    SELF_PERSIST,
+    SPILL,
+    Binding,
+    Destination,
+    Sink,
+)
+from leveret.broker.routing.exchange import Exchange
+from leveret.protocol.properties import get_headers
+from leveret.protocol.strings import address_key
+from leveret.protocol.tables import to_python
+
+# What `Router.send` reports, as flags.
+REFUSED: Final = 1
+AWAITS_SYNC: Final = 2
+
+# Later than this, a due time would not fit the log's 62 bits. It is over 30,000 years.
+_LONGEST_DELAY_MS: Final = 10**15
+
+
+def delay_ms(message: Message) -> int:
+    """What the `x-delay` header asks for, or 0."""
+    field = get_headers(message.header).get("x-delay")
+    value = None if field is None else to_python(field)
+    if isinstance(value, bool) or not isinstance(value, int | float | str):
+        return 0
+    try:
+        return min(max(int(value), 0), _LONGEST_DELAY_MS)
+    except (ValueError, OverflowError):
+        return 0
+
+
+@final
+class Route:
+    def __init__(self, exchange: Exchange) -> None:
+        self.exchange = exchange
+        self.sinks: list[Sink] = []
+        self.by_key_alone = True  # So it holds for the next message with this address too.
+        self.duplicate = False
+        self.filters: list[SeenIds] | None = None  # They must note the message if it is taken.
+
+
+@final
+class Router:
+    """One virtual host's. Finding a route changes nothing."""
+
+    def __init__(self, commons: Commons) -> None:
+        self.exchanges: dict[str, Exchange] = {}
+        # What the default exchange reaches: queues, and consumers of direct replies.
+        self.by_name: dict[str, Sink] = {}
+        # A message that comes out of this exchange's delay has passed its deduplication before.
+        self.releasing: Exchange | None = None
+        self._commons = commons
+        self._stamp = 0
+
+    def route(self, exchange: Exchange, message: Message, mandatory: bool) -> Route:
+        route = self.trace(exchange, message, True, None)
+        if mandatory and not route.by_key_alone:
+            # A delayed message is worth holding only if it has somewhere to go.
+            held = [sink for sink in route.sinks if self._is_holder(sink)]
+            if held and not self.trace(exchange, message, False, None).sinks:
+                route.sinks = []
+        return route
+
+    def _is_holder(self, sink: Sink) -> bool:
+        exchange = self.exchanges.get(sink.name)
+        return exchange is not None and exchange.delays is sink
+
+    def trace(
+        self,
+        exchange: Exchange,
+        message: Message,
+        delaying: bool,
+        steps: list[tuple[Exchange, list[Binding]]] | None,
+    ) -> Route:
+        """`steps` gets each exchange that was asked, and its bindings that matched."""
+        route = Route(exchange)
+        key = address_key(message.address)
+        copies = message.copies
+        route.by_key_alone = copies is None
+        self._stamp += 1
+        if not exchange.name:
+            self._reach_by_name(key, route)
+            for copy in copies or []:
+                self._reach_by_name(copy, route)
+            return route
+        exchange.stamp = self._stamp
+        pending = [exchange]
+        while pending:
+            exchange = pending.pop()
+            if not self._passes(exchange, message, delaying, route):
+                continue
+            found: list[Binding] = []
+            exchange.matcher.match(key, message, found)
+            if exchange.matcher.reads_message:
+                route.by_key_alone = False
+            elif copies is not None:
+                for copy in copies:
+                    exchange.matcher.match(copy, message, found)
+            for binding in found:
+                self._reach(binding.destination, route, pending)
+            if not found and exchange.alternate:
+                self._reach(self.exchanges.get(exchange.alternate), route, pending)
+            if steps is not None:
+                steps.append((exchange, found))
+        return route
+
+    def _passes(self, exchange: Exchange, message: Message, delaying: bool, route: Route) -> bool:
+        """Whether the message gets as far as this exchange's bindings now."""
+        if exchange.seen is not None and exchange is not self.releasing:
+            route.by_key_alone = False
+            if exchange.seen.has(message):
+                route.duplicate = True
+                return False
+            route.filters = [*(route.filters or []), exchange.seen]
+        if exchange.delays is not None:
+            route.by_key_alone = False
+            if delaying and delay_ms(message):
+                route.sinks.append(exchange.delays)
+                return False
+        return True
+
+    def _reach_by_name(self, name: str, route: Route) -> None:
+        sink = self.by_name.get(name)
+        if sink is not None and sink.stamp != self._stamp:
+            sink.stamp = self._stamp
+            route.sinks.append(sink)
+
+    def _reach(self, found: Destination | None, route: Route, pending: list[Exchange]) -> None:
+        if found is not None and found.stamp != self._stamp:
+            found.stamp = self._stamp
+            if isinstance(found, Exchange):
+                pending.append(found)
+            elif isinstance(found, Sink):
+                route.sinks.append(found)
+
+    def send(self, message: Message, route: Route) -> int:
+        """Put the message in its sinks, and in the log once for all that need it there."""
+        # A duplicate's confirm vouches for the first copy, which may still be on its way to disk.
+        outcome = AWAITS_SYNC if route.duplicate else 0
+        persisted: list[Sink] | None = None
+        spilled: list[Sink] | None = None
+        for sink in route.sinks:
+            verdict = sink.admit(message)
+            if verdict == KEEP:
+                sink.put(message, 0)
+            elif verdict == PERSIST:
+                persisted = _with(persisted, sink)
+            elif verdict == SPILL:
+                spilled = _with(spilled, sink)
+            elif verdict == REFUSE:
+                outcome |= REFUSED
+            elif verdict == DUPLICATE:
+                outcome |= AWAITS_SYNC
+            elif verdict == SELF_PERSIST:
+                sink.put(message, 0)
+                outcome |= AWAITS_SYNC
+        if persisted is not None:
+            self._store(message, persisted, True)
+            outcome |= AWAITS_SYNC
+        if spilled is not None:
+            self._store(message, spilled, False)
+        # A message that was refused or had no route may be sent again, and is no duplicate then.
+        if route.filters is not None and route.sinks and not outcome & REFUSED:
+            for seen in route.filters:
+                seen.note(message)
+        return outcome
+
+    def _store(self, message: Message, sinks: list[Sink], persistent: bool) -> None:
+        positions = self._commons.store.append(
+            [sink.lane_for(message) for sink in sinks],
+            message.envelope(),
+            message.body,
+            message.stored_at,
+            message.deadline,
+            persistent,
+        )
+        for which in range(len(sinks)):
+            sinks[which].put(message, positions[which])
+
+
+def _with(sinks: list[Sink] | None, sink: Sink) -> list[Sink]:
+    if sinks is None:
+        return [sink]
+    sinks.append(sink)
+    return sinks

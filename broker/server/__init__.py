@@ -1,0 +1,1 @@
+"""AMQP over sockets: listeners, connections and channels."""

@@ -1,0 +1,227 @@
+"""A client's socket, as an asyncio protocol: takes all the frames of one read in one turn.
+
+The frames that come once per message are served here, and the rest go to `Session`.
+"""
+
+from asyncio import Transport
+from functools import partial
+from typing import TYPE_CHECKING, Final, final
+
+from leveret.broker.clock import Clock
+from leveret.broker.server.channel import Channel
+from leveret.broker.server.deliveries import ACK, REJECT, REQUEUE
+from leveret.broker.server.output import CONGESTED_BYTES, Flusher, Output
+from leveret.broker.server.pauses import BACKLOGGED, BLOCKED, NOT_READING, YIELDED
+from leveret.broker.server.session import Session
+from leveret.protocol.errors import AmqpError, Code, unexpected_frame
+from leveret.protocol.frames import (
+    BASIC_ACK,
+    BASIC_NACK,
+    BASIC_PUBLISH,
+    BASIC_REJECT,
+    BODY,
+    HEADER,
+    METHOD,
+    Framer,
+)
+from leveret.storage.store import Store
+
+if TYPE_CHECKING:
+    from leveret.broker.server.server import Server
+
+# A turn ends after this much work, counted in frames and in copies made of messages.
+_TURN_WORK: Final = 12_000
+_REQUEST_WORK: Final = 60
+# The loop reads on, without giving others a turn, for as long as a read fills its buffer.
+_FULL_READ: Final = 256_000
+_MAX_UNREAD_REPLIES: Final = 8 << 20
+
+
+@final
+class Connection:
+    def __init__(self, server: "Server") -> None:
+        self.server = server
+        self.framer = Framer(server.node.settings.frame_max)
+        self.channels: dict[int, Channel] = {}  # The open ones.
+        self.pauses = 0
+        self.alarmed = False
+        self.received_bytes = 0
+        self.greeted = False
+        self.deaf = False  # What still comes in is dropped.
+        self._clock: Clock = server.node.clock
+        self._store: Store = server.node.store
+        self._flusher: Flusher = server.flusher
+        self._channel: Channel | None = None  # That of the last frame.
+        self._half_sent = 0
+        self._max_half_sent: int = 2 * server.node.settings.max_message_size
+        self._work = 0
+
+    def connection_made(self, transport: Transport) -> None:
+        transport.set_write_buffer_limits(CONGESTED_BYTES)
+        self.transport = transport
+        self.output = Output(self._flusher, self._store, transport, self._has_room)
+        self.session = Session(self)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._clock.refresh()
+        self.deaf = True
+        self.session.lost(error)
+
+    def eof_received(self) -> None:
+        pass
+
+    def pause_writing(self) -> None:
+        self.output.set_socket_full(True)
+
+    def resume_writing(self) -> None:
+        self.output.set_socket_full(False)
+
+    def _has_room(self) -> None:
+        self._clock.soon(self._wake_consumers)
+
+    def _wake_consumers(self) -> None:
+        for channel in list(self.channels.values()):
+            channel.deliveries.wake_all()
+        self.resume(NOT_READING)
+
+    def pause(self, reason: int) -> None:
+        if not self.pauses and not self.transport.is_closing():
+            self.transport.pause_reading()
+        self.pauses |= reason
+
+    def resume(self, reason: int) -> None:
+        if not self.pauses & reason:
+            return
+        self.pauses &= ~reason
+        if not self.pauses and not self.transport.is_closing():
+            self.transport.resume_reading()
+            self._take_turn()
+
+    def forget_channel(self, channel: Channel) -> None:
+        self.channels.pop(channel.number, None)
+        self._channel = None
+        self._half_sent -= channel.received
+
+    def data_received(self, data: bytes) -> None:
+        self.received_bytes += len(data)
+        if not self.deaf:
+            self.framer.feed(data)
+            self._take_turn()
+            if len(data) >= _FULL_READ:
+                self._yield()
+
+    def _yield(self) -> None:
+        if not self.pauses:
+            self.pause(YIELDED)
+            self._clock.loop.call_soon(self.resume, YIELDED)
+
+    def _take_turn(self) -> None:
+        self._clock.refresh()
+        self._work = 0
+        self._flusher.in_turn = True
+        try:
+            while not self._take_frames():
+                pass
+        except Exception as bug:
+            self.session.crashed(bug)
+        self._flusher.in_turn = False
+        self._flusher.flush()
+
+    def _take_frames(self) -> bool:
+        """Returns False if it stopped at a frame that was refused."""
+        framer = self.framer
+        if not self.greeted and not self.session.greet():
+            return True
+        framed = False
+        try:
+            while not self.pauses and not self.deaf:
+                framed = False
+                if not framer.advance():
+                    break
+                framed = True
+                self._take_frame(framer)
+                self._work += 1
+                if self._work > _TURN_WORK:
+                    self._yield()
+        except AmqpError as error:
+            self.session.refuse(error, framed)
+            return False
+        return True
+
+    def _take_frame(self, framer: Framer) -> None:
+        channel = self._channel
+        if channel is None or channel.number != framer.channel:
+            channel = self._channel = self.channels.get(framer.channel)
+        kind = framer.kind
+        if channel is None or not METHOD <= kind <= BODY:
+            self._take_request()
+        elif kind != channel.expects:
+            raise unexpected_frame(_out_of_order(channel.expects))
+        elif kind == BODY:
+            self._take_body(channel, framer)
+        elif kind == HEADER:
+            channel.take_header(framer.payload())
+            if channel.expects == METHOD:
+                self._published(channel)
+        elif framer.method == BASIC_PUBLISH:
+            if self.alarmed:
+                self._block()
+            else:
+                channel.begin_publish(framer.publish_address(), framer.bits())
+        elif framer.method == BASIC_ACK:
+            channel.answer(framer.delivery_tag(), framer.bits() & 1 != 0, ACK)
+        elif framer.method == BASIC_NACK:
+            self._work += _REQUEST_WORK
+            verdict = REQUEUE if framer.bits() & 2 else REJECT
+            channel.answer(framer.delivery_tag(), framer.bits() & 1 != 0, verdict)
+        elif framer.method == BASIC_REJECT:
+            self._work += _REQUEST_WORK
+            channel.answer(framer.delivery_tag(), False, REQUEUE if framer.bits() & 1 else REJECT)
+        else:
+            self._take_request()
+
+    def _take_request(self) -> None:
+        self._work += _REQUEST_WORK
+        self.output.pay()
+        self.session.take_frame()
+        if self.output.overrun > _MAX_UNREAD_REPLIES:
+            self.pause(NOT_READING)
+
+    def _take_body(self, channel: Channel, framer: Framer) -> None:
+        if self.alarmed and channel.received:
+            self._block()
+            return
+        self._half_sent -= channel.received
+        try:
+            channel.take_body(framer.payload())
+        finally:
+            self._half_sent += channel.received
+        if channel.expects == METHOD:
+            self._published(channel)
+        elif self._half_sent > self._max_half_sent:
+            raise AmqpError(
+                Code.RESOURCE_ERROR,
+                f"half-sent messages take more than {self._max_half_sent} bytes, "
+                "twice max_message_size",
+            )
+
+    def _published(self, channel: Channel) -> None:
+        self._work += channel.fanout
+        if channel.stored and self._store.is_backlogged():
+            self.pause(BACKLOGGED)
+            self._store.when_room(partial(self._clock.soon, partial(self.resume, BACKLOGGED)))
+        elif self.output.overrun > _MAX_UNREAD_REPLIES:
+            self.pause(NOT_READING)
+
+    def _block(self) -> None:
+        self.framer.step_back()
+        self.pause(BLOCKED)
+        self.session.blocked()
+
+
+def _out_of_order(expected: int) -> str:
+    if expected == METHOD:
+        return "expected method frame, got non method frame instead"
+    if expected == HEADER:
+        return "expected content header for class 60, got non content header frame instead"
+    return "expected content body, got non content body frame instead"

@@ -1,0 +1,59 @@
+"""Listening sockets. They are bound first and listen last, so an open port means a ready broker."""
+
+import errno
+import socket
+
+from leveret.broker.settings import Address
+
+BACKLOG = 4096
+
+
+class ListenError(Exception):
+    pass
+
+
+def bind(address: Address) -> list[socket.socket]:
+    """One socket for each of the host's addresses, all on the same port."""
+    sockets: list[socket.socket] = []
+    try:
+        for family, host in _hosts(address.host):
+            port = sockets[0].getsockname()[1] if sockets else address.port
+            try:
+                sockets.append(_bound(family, host, port))
+            except OSError as error:
+                no_ipv6 = error.errno in (errno.EAFNOSUPPORT, errno.EADDRNOTAVAIL)
+                if not (sockets and no_ipv6):
+                    raise
+    except OSError as error:
+        for each in sockets:
+            each.close()
+        raise ListenError(f"cannot listen on {address}: {error.strerror}") from error
+    return sockets
+
+
+def _hosts(host: str) -> list[tuple[int, str]]:
+    if host in ("localhost", "::"):
+        both = ("127.0.0.1", "::1") if host == "localhost" else ("0.0.0.0", "::")
+        return list(zip((socket.AF_INET, socket.AF_INET6), both, strict=True))
+    try:
+        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    except UnicodeError:
+        raise OSError(errno.EINVAL, "not a host name") from None
+    return sorted({(family, str(name[0])) for family, _, _, _, name in found})
+
+
+def _bound(family: int, host: str, port: int) -> socket.socket:
+    listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+    try:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
+        if family == socket.AF_INET6:
+            listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, True)
+        listener.bind((host, port))
+    except OSError:
+        listener.close()
+        raise
+    return listener
+
+
+def address_of(listener: socket.socket) -> Address:
+    return Address(*listener.getsockname()[:2])

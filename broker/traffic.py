@@ -1,0 +1,57 @@
+"""Counts of what happened to messages, kept for each channel, queue and virtual host."""
+
+from typing import Final, final
+
+from mypy_extensions import mypyc_attr
+
+SIZE_BOUNDS: Final = (100, 1000, 10_000, 100_000, 1_000_000, 10_000_000, 50_000_000, 100_000_000)
+
+
+@final
+@mypyc_attr(acyclic=True)
+class Traffic:
+    """The names are those of `message_stats` in RabbitMQ's HTTP API."""
+
+    def __init__(self) -> None:
+        self.publish = 0
+        self.publish_confirm = 0  # Publishes on channels in confirm mode.
+        self.confirm = 0
+        self.routed = 0  # Copies that queues took.
+        self.return_unroutable = 0
+        self.drop_unroutable = 0
+        self.deliver = 0
+        self.deliver_no_ack = 0
+        self.get = 0
+        self.get_no_ack = 0
+        self.get_empty = 0
+        self.redeliver = 0
+        self.ack = 0
+
+    def count_delivery(self, pulled: bool, no_ack: bool, redelivered: bool) -> None:
+        if pulled and no_ack:
+            self.get_no_ack += 1
+        elif pulled:
+            self.get += 1
+        elif no_ack:
+            self.deliver_no_ack += 1
+        else:
+            self.deliver += 1
+        if redelivered:
+            self.redeliver += 1
+
+
+@final
+class Sizes:
+    """Published bodies by size: one bucket for each of `SIZE_BOUNDS`, and one for the rest."""
+
+    def __init__(self) -> None:
+        self.total_bytes = 0
+        self.buckets = [0] * (len(SIZE_BOUNDS) + 1)
+        self._bounds = list(SIZE_BOUNDS)
+
+    def count(self, size: int) -> None:
+        self.total_bytes += size
+        bucket = 0
+        while bucket < len(self._bounds) and size > self._bounds[bucket]:
+            bucket += 1
+        self.buckets[bucket] += 1

@@ -1,0 +1,67 @@
+"""Compiles the modules that a message passes through. Everything else is in pyproject.toml."""
+
+import os
+import shlex
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from pathlib import Path
+
+from setuptools import setup
+
+PACKAGE = Path("src/leveret")
+COMPILED = {
+    "protocol": "frames properties strings tables writer",
+    "storage": "checkpoint compaction index ledger reader records recovery runs store",
+    "broker": "clock commons intake message publisher traffic",
+    "broker/routing": "consistent_hash destinations exchange headers matchers router topic",
+    "broker/queues": "dead_letters deadlines deaths deduplication delays entry lane levels notes "
+    "queue rota rules",
+    "broker/server": "channel confirms connection deliveries direct_reply output transaction",
+    "broker/bench": "traffic",
+}
+
+
+def can_compile() -> bool:
+    compiler = os.environ.get("CC") or sysconfig.get_config_var("CC") or "cc"
+    with tempfile.TemporaryDirectory() as folder:
+        probe = Path(folder, "probe.c")
+        probe.write_text("#include <Python.h>\n")
+        command = [*shlex.split(compiler), "-I", sysconfig.get_path("include"), "-c", probe]
+        try:
+            return subprocess.run(command, cwd=folder, capture_output=True).returncode == 0
+        except OSError:
+            return False
+
+
+def extensions() -> list:
+    if not all((PACKAGE / name).is_dir() for name in ("broker", "protocol", "storage")):
+        sys.exit(
+            f"{PACKAGE}/broker, protocol and storage must be symbolic links, but were checked out "
+            "as plain files. Clone again with: git clone -c core.symlinks=true"
+        )
+    # An editable install, an sdist and the metadata need no build.
+    if not {"bdist_wheel", "build", "build_ext"} & set(sys.argv):
+        return []
+    if not can_compile():
+        print(
+            "warning: no C compiler with Python's headers was found, so Leveret is installed "
+            "interpreted, which is several times slower",
+            file=sys.stderr,
+        )
+        return []
+
+    from mypyc.build import mypycify
+
+    paths = [
+        f"{PACKAGE}/{folder}/{name}.py"
+        for folder, names in COMPILED.items()
+        for name in names.split()
+    ]
+    # The rest is only read for its types, and may import what the build does not install.
+    flags = ["--config-file=", "--follow-imports=silent"]
+    return mypycify([*flags, *paths], opt_level="2", debug_level="0", group_name="leveret.compiled")
+
+
+setup(ext_modules=extensions())

@@ -1,0 +1,3 @@
+from leveret.broker.cli.main import main
+
+main()
