@@ -95,11 +95,16 @@ class Operations:
 
     # Queues
 
-    def queue(self, name: str) -> Queue:
-        """Look a queue up, for a caller who has checked the right to do what comes next."""
+    def any_queue(self, name: str) -> Queue:
+        """Even another connection's exclusive one, for looking at."""
         queue = self.vhost.queues.get(name)
         if queue is None:
             raise not_found(f"no {self.subject('queue', name)}")
+        return queue
+
+    def queue(self, name: str) -> Queue:
+        """Look a queue up, for a caller who has checked the right to do what comes next."""
+        queue = self.any_queue(name)
         if queue.exclusive_to not in (None, self._connection):
             raise self._locked(name)
         return queue

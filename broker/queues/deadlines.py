@@ -85,8 +85,7 @@ class Deadlines:
             self._lane.report(result)
         else:
             for entry, record in zip(hollow, result):  # noqa: B905
-                twin = Entry(from_record(record), entry.position, entry.order, entry.level)
-                entries.append(twin)
+                entries.append(entry.twin(from_record(record)))
         self._hand_over(entries, self._lane.stretches())
 
     def _read(
@@ -109,7 +108,7 @@ class Deadlines:
             for stretch, span in by_run[record.position & ~SLOT_MASK]:
                 # One that was loaded meanwhile is found in memory instead.
                 if span.start <= record.position < span.end and record.position >= stretch.start:
-                    entries.append(self._lane.entry_of(stretch, record))
+                    entries.append(self._lane.entry_of(stretch.order, record))
         self._take(entries, until)
 
     def _take(self, entries: list[Entry], until: int) -> None:

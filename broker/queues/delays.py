@@ -65,12 +65,13 @@ class Delays(Sink):
             route = self._router.route(self._exchange, message, False)
             self._router.releasing = None
             self._router.send(message, route)
-            self.settle(entry)
+        self.cancel(entries)
         self._dead_letters.flush()
 
-    def settle(self, entry: Entry) -> None:
-        if entry.position:
-            self._commons.store.settle(entry.position, 1, entry.size)
+    def cancel(self, entries: list[Entry]) -> None:
+        for entry in entries:
+            if entry.position:
+                self._commons.store.settle(entry.position, 1, entry.size)
 
     def destroy(self) -> None:
         self.deleted = True

@@ -23,6 +23,11 @@ class Entry:
         self.consumer: Consumer | None = None  # While it is unacknowledged.
         self.ack_by = 0
 
+    def twin(self, message: Message) -> "Entry":
+        twin = Entry(message, self.position, self.order, self.level)
+        twin.redelivered = self.redelivered
+        return twin
+
     def identity(self) -> int:
         """The same for as long as the message waits, whether in memory or on disk."""
         return self.position or -self.order

@@ -4,6 +4,7 @@ import logging
 from collections import deque
 from collections.abc import Callable
 from functools import partial
+from itertools import islice
 from typing import Final, final
 
 from leveret.broker.commons import Commons
@@ -231,7 +232,7 @@ class Lane:
         cost = 0
         for record in records:
             if self._commons.store.is_live(record.position):
-                entry = self.entry_of(cold, record)
+                entry = self.entry_of(cold.order, record)
                 warm.entries.append(entry)
                 warm.add(entry.size, entry.deadline)
                 cost += entry.cost()
@@ -241,38 +242,54 @@ class Lane:
         self._account(0, 0, cost)
         self._stretches[:1] = [stretch for stretch in (warm, cold) if stretch.count]
 
-    def entry_of(self, cold: Stretch, record: Record) -> Entry:
-        order = cold.order + (record.position & SLOT_MASK)
+    def entry_of(self, run_order: int, record: Record) -> Entry:
+        order = run_order + (record.position & SLOT_MASK)
         entry = Entry(from_record(record), record.position, order, self.level)
         entry.redelivered = record.position <= self.delivered_through
         return entry
+
+    def still_waiting(self, entries: list[Entry]) -> list[Entry]:
+        """Those of `entries` that `extract` would find."""
+        wanted = {entry.identity() for entry in entries}
+        by_run = _by_run(entries)
+        found: set[int] = set()
+        for stretch in self.stretches():
+            if stretch.entries is None:
+                found.update([entry.position for entry in self._in_cold(stretch, by_run)])
+            else:
+                found.update([e.identity() for e in stretch.entries if e.identity() in wanted])
+        return [entry for entry in entries if entry.identity() in found]
+
+    def _in_cold(self, stretch: Stretch, by_run: dict[int, list[Entry]]) -> list[Entry]:
+        return [
+            entry
+            for entry in by_run.get(stretch.start & ~SLOT_MASK) or []
+            if stretch.start <= entry.position < stretch.end
+            and self._commons.store.is_live(entry.position)
+        ]
 
     def extract(self, wanted: list[Entry], among: list[Stretch]) -> list[Entry]:
         """Remove those of `wanted`, or their twins, that still wait in these stretches.
 
         The caller must settle them in this turn. They come back in the order given.
         """
-        by_identity = {entry.identity(): entry for entry in wanted}
-        by_run: dict[int, list[Entry]] = {}
-        for entry in wanted:
-            by_run.setdefault(entry.position & ~SLOT_MASK, []).append(entry)
+        identities = {entry.identity() for entry in wanted}
+        by_run = _by_run(wanted)
         found: set[int] = set()
         for stretch in among:
             if stretch.entries is not None:
                 staying: deque[Entry] = deque()
                 for entry in stretch.entries:
-                    if entry.identity() in by_identity:
+                    if entry.identity() in identities:
                         found.add(entry.identity())
                         self._forget(stretch, entry)
                     else:
                         staying.append(entry)
                 stretch.entries = staying
                 continue
-            for entry in by_run.get(stretch.start & ~SLOT_MASK) or []:
-                inside = stretch.count > 0 and stretch.start <= entry.position < stretch.end
-                if inside and self._commons.store.is_live(entry.position):
-                    found.add(entry.position)
-                    self._forget(stretch, entry)
+            for entry in self._in_cold(stretch, by_run):
+                found.add(entry.position)
+                self._forget(stretch, entry)
         self._stretches = [stretch for stretch in self._stretches if stretch.count]
         if self._returned is not None and not self._returned.count:
             self._returned = None
@@ -296,13 +313,12 @@ class Lane:
         self.damage = None
 
 
-def _first_hollow(entries: deque[Entry]) -> list[Entry]:
-    hollow: list[Entry] = []
-    looked_at = 0
+def _by_run(entries: list[Entry]) -> dict[int, list[Entry]]:
+    by_run: dict[int, list[Entry]] = {}
     for entry in entries:
-        looked_at += 1
-        if looked_at > RUN_SLOTS:
-            break
-        if entry.message is None:
-            hollow.append(entry)
-    return hollow
+        by_run.setdefault(entry.position & ~SLOT_MASK, []).append(entry)
+    return by_run
+
+
+def _first_hollow(entries: deque[Entry]) -> list[Entry]:
+    return [entry for entry in islice(entries, RUN_SLOTS) if entry.message is None]

@@ -99,7 +99,7 @@ class Queue(Sink):
         rules = self.rules
         if self._ids is not None and self._ids.has(message):
             return DUPLICATE
-        if rules.refuses and self._exceeds(1, len(message.body)):
+        if rules.refuses and self.is_full_for(message):
             if rules.buries_refused:
                 self._bury(Entry(message, 0, 0, 0), MAXLEN)
             return REFUSE
@@ -109,6 +109,9 @@ class Queue(Sink):
         if self._ids is not None or self.levels.lane_of(message).is_paging(bool(self.rota.all)):
             return SPILL
         return KEEP
+
+    def is_full_for(self, message: Message) -> bool:
+        return self._exceeds(1, len(message.body))
 
     def _persists(self, message: Message) -> bool:
         return self.durable and (message.persistent or self.quorum)

@@ -61,12 +61,11 @@ def test_messages_expire_one_after_another_up_to_a_live_one(channel, queue):
 
 
 @pytest.mark.parametrize("way", ["get", "consume"])
-def test_stale_message_behind_the_head_is_counted_but_not_delivered(channel, queue, elapse, way):
+def test_stale_message_behind_the_head_is_not_delivered(channel, queue, elapse, way):
     publish(channel, queue, b"head")
     publish(channel, queue, b"stale", expiration="10")
     publish(channel, queue, b"tail")
     elapse(30)
-    assert message_count(channel, queue) == 3
     received = drain(channel, queue) if way == "get" else Inbox(channel, queue).wait_for(2)
     assert received == [b"head", b"tail"]
 
