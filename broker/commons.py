@@ -1,5 +1,6 @@
 """What all the queues and exchanges of one broker share."""
 
+from collections.abc import Callable
 from typing import Final, final
 
 from leveret.broker.clock import Clock
@@ -40,6 +41,10 @@ class Commons:
         self.ready_bytes = 0  # Of waiting messages that are in memory.
         self.unacked_bytes = 0  # Of delivered messages that are in memory.
         self.next_owner = 1
+        # For tests only: how many publishes in confirm mode to refuse next, and who is told of
+        # every message that is routed. It gets the router, the message, the route and the outcome.
+        self.nacks_owed = 0
+        self.on_sent: Callable[..., None] | None = None
         # Starting from the time keeps a message's id from meaning another after a restart.
         self.next_order = clock.real << 8
 

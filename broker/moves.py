@@ -61,9 +61,10 @@ def _origin(message: Message) -> tuple[str, bytes]:
     queue = as_text(deaths[0].get("queue")) if deaths else None
     if queue is None:
         raise precondition_failed("it is not a dead letter")
-    keys = as_array(deaths[0].get("routing-keys")) or [None]
+    keys = as_array(deaths[0].get("routing-keys"))
+    key = as_text(keys[0]) if keys else None
     try:
-        return queue, make_address(as_text(deaths[0].get("exchange")) or "", as_text(keys[0]) or "")
+        return queue, make_address(as_text(deaths[0].get("exchange")) or "", key or "")
     except ValueError:
         raise precondition_failed("its x-death header is malformed") from None
 

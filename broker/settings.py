@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 MIB = 1 << 20
+CONTROL_SOCKET = "control.sock"  # In the data folder.
 
 
 def default_data_dir() -> Path:
@@ -28,6 +29,11 @@ class Address(NamedTuple):
 @dataclass
 class Settings:
     listeners: list[Address] = field(default_factory=lambda: [Address("localhost", 5672)])
+    management_listeners: list[Address] = field(default_factory=list)
+    metrics_listeners: list[Address] = field(default_factory=list)  # These ask for no login.
+    management_hosts: list[str] = field(default_factory=list)  # More names allowed in `Host`.
+    per_object_metrics: bool = False
+    testing: bool = False  # Puts the test controls on the HTTP API.
     data_dir: Path | None = None  # None keeps everything in memory.
     cluster_name: str = "leveret"
 

@@ -175,6 +175,8 @@ class Router:
         if route.filters is not None and route.sinks and not outcome & REFUSED:
             for seen in route.filters:
                 seen.note(message)
+        if self._commons.on_sent is not None:
+            self._commons.on_sent(self, message, route, outcome)
         return outcome
 
     def _store(self, message: Message, sinks: list[Sink], persistent: bool) -> None:

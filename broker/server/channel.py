@@ -119,6 +119,10 @@ class Channel:
         if self.transaction is not None:
             self.transaction.publish(message, route, mandatory)
             return
+        if self.commons.nacks_owed and self.confirms is not None:
+            self.commons.nacks_owed -= 1
+            self.confirms.add(0, False)
+            return
         appended = self.commons.store.appended
         outcome = self._send(message, route, mandatory)
         self.stored = self.commons.store.appended != appended

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from tests.support.amqp import Inbox, drain, message_count, publish, take, wait_for_count
+from tests.support.amqp import Inbox, drain, publish, take, wait_for_count
 
 HOUR_MS = 3_600_000
 TEN_YEARS_MS = 315_360_000_000
