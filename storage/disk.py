@@ -103,14 +103,14 @@ else:
 class LocalFile:
     def __init__(self, path: str, flags: int) -> None:
         self.path = path
-        self._descriptor = os.open(path, flags, 0o600)
+        self.descriptor = os.open(path, flags, 0o600)
 
     def size(self) -> int:
-        return os.fstat(self._descriptor).st_size
+        return os.fstat(self.descriptor).st_size
 
     def read(self, offset: int, length: int) -> bytes:
         try:
-            data = os.pread(self._descriptor, length, offset)
+            data = os.pread(self.descriptor, length, offset)
         except OSError as error:
             error.filename = self.path
             raise
@@ -123,7 +123,7 @@ class LocalFile:
             group = pieces[first : first + _PIECES_PER_WRITE]
             size = sum(map(len, group))
             try:
-                written = os.pwritev(self._descriptor, group, offset)
+                written = os.pwritev(self.descriptor, group, offset)
             except OSError as error:
                 error.filename = self.path
                 raise
@@ -134,20 +134,20 @@ class LocalFile:
     def allocate(self, size: int) -> None:
         if size > (present := self.size()):
             try:
-                _allocate(self._descriptor, present, size - present)
+                _allocate(self.descriptor, present, size - present)
             except OSError as error:
                 # Some file systems cannot, and the log works without.
                 if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL):
                     raise
 
     def truncate(self, size: int) -> None:
-        os.ftruncate(self._descriptor, size)
+        os.ftruncate(self.descriptor, size)
 
     def sync(self) -> None:
-        _sync(self._descriptor, self.path, _sync_data)
+        _sync(self.descriptor, self.path, _sync_data)
 
     def close(self) -> None:
-        os.close(self._descriptor)
+        os.close(self.descriptor)
 
 
 class LocalDisk:
@@ -192,7 +192,12 @@ class LocalDisk:
         return os.listdir(self.folder)
 
     def create(self, name: str) -> File:
-        return LocalFile(self.path(name), os.O_RDWR | os.O_CREAT | os.O_TRUNC)
+        file = LocalFile(self.path(name), os.O_RDWR | os.O_CREAT | os.O_TRUNC)
+        # After `sudo leveret storage repair`, the broker's own user must still be able to open it.
+        if os.geteuid() == 0 and (folder := os.fstat(self._descriptor)).st_uid != 0:
+            with contextlib.suppress(PermissionError):
+                os.fchown(file.descriptor, folder.st_uid, folder.st_gid)
+        return file
 
     def open(self, name: str) -> File:
         return LocalFile(self.path(name), self._access)

@@ -23,6 +23,8 @@ from leveret.storage.worker import Job, Loop
 
 # A segment that is being drained will soon go whole, so it gets this many ticks to do so.
 _PATIENCE_TICKS = 10
+# With less free space than this, the reserve itself could set the disk alarm off for good.
+_RESERVE_FROM_SEGMENTS = 8
 
 log = logging.getLogger("leveret.storage")
 
@@ -185,7 +187,10 @@ class Janitor:
 
     def _keep_reserve(self) -> int:
         free = self._disk.free_bytes()
-        if free > 3 * self._segment_bytes and RESERVE not in self._disk.names():
+        if (
+            free > _RESERVE_FROM_SEGMENTS * self._segment_bytes
+            and RESERVE not in self._disk.names()
+        ):
             with contextlib.closing(self._disk.create(RESERVE)) as file:
                 file.allocate(self._segment_bytes)
         return free

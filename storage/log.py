@@ -24,6 +24,7 @@ class Log:
         self, loop: Loop, disk: Disk, writer: SegmentWriter, on_failure: Callable[[Exception], None]
     ) -> None:
         self.disk_full = False
+        self.ran_out = False  # Of space, even if the reserve made up for it. The reader resets it.
         self._loop = loop
         self._disk = disk
         self._writer = writer
@@ -58,7 +59,15 @@ class Log:
             self._start()
 
     def _start(self) -> None:
-        self._worker.submit(partial(with_reserve, self._disk, self._steps[0][0]), self._finished)
+        job = partial(self._attempt, self._steps[0][0])
+        self._worker.submit(partial(with_reserve, self._disk, job), self._finished)
+
+    def _attempt(self, job: Job) -> None:
+        try:
+            job()
+        except OSError as error:
+            self.ran_out |= is_disk_full(error)
+            raise
 
     def _finished(self, result: object) -> None:
         if not isinstance(result, Exception):

@@ -55,6 +55,7 @@ class Store:
         self._loop = loop
         self._on_failure = on_failure
         self._segment_bytes = segment_bytes
+        self._backlog_bytes = min(BACKLOG_BYTES, segment_bytes // 2)
         self._builder = BatchBuilder()
         self._active = ledger.segment(writer.header.number)
         self._next_base = self._active.number << SEGMENT_SHIFT
@@ -128,7 +129,7 @@ class Store:
         return lanes
 
     def is_backlogged(self) -> bool:
-        return self._builder.size() > BACKLOG_BYTES
+        return self._builder.size() > self._backlog_bytes
 
     def when_room(self, callback: Callable[[], None]) -> None:
         """Call back, perhaps at once, when the batch that is gathering is on its way."""
@@ -193,6 +194,10 @@ class Store:
             return
         self._writing = False
         self.durable += 1
+        if self._log.ran_out:
+            # Publishers must not use up the reserve while the next measurement is awaited.
+            self._log.ran_out = False
+            self._janitor.free_bytes = 0
         # The next batch goes first, so that the disk works while the callbacks run.
         self._commit()
         for callback in self._waiters.pop(self.durable, []):

@@ -215,6 +215,17 @@ def test_a_full_disk_delays_writes_but_not_reads():
     assert bodies(log.disk.stored_contents(), lane=2) == [bytes(5000)]
 
 
+def test_using_the_reserve_counts_as_having_no_space_left():
+    log = OpenLog()
+    log.loop.run_until(lambda: "reserve" in log.disk.names())
+    log.loop.run_for(0.1)
+    log.disk.room = 0
+    log.append(b"fits in the reserve")
+    log.sync()
+    assert "reserve" not in log.disk.names()
+    assert log.store.free_bytes() == 0
+
+
 def test_after_a_failed_sync_nothing_becomes_durable():
     log = OpenLog()
     log.disk.arm("EIO", 0, lambda operation, path: operation == "sync")

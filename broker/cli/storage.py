@@ -1,0 +1,168 @@
+"""`leveret storage`: check and repair the data folder of a broker that is not running."""
+
+import contextlib
+import json
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import click
+
+from leveret.broker.catalog import CATALOG_OWNER, Key
+from leveret.broker.commons import DELIVERY_COUNTS, lane_number, split_lane_number
+from leveret.broker.settings import default_data_dir
+from leveret.storage import check as checking
+from leveret.storage import repair as repairing
+from leveret.storage.check import Findings, Progress
+from leveret.storage.checkpoint import CHECKPOINT
+from leveret.storage.disk import Disk, LocalDisk
+from leveret.storage.errors import StorageError
+from leveret.storage.segments import segment_name
+
+_data_dir_option = click.option(
+    "--data-dir",
+    type=click.Path(path_type=Path),
+    default=default_data_dir,
+    help="The data folder, if not the one that `serve` uses by default.",
+)
+
+
+@click.group()
+def storage() -> None:
+    """Check or repair a stopped broker's data."""
+
+
+@storage.command()
+@_data_dir_option
+def check(data_dir: Path) -> None:
+    """Verify every byte, and change nothing. Exits with 1 if there is damage."""
+    with _opened(data_dir, read_only=True) as disk:
+        findings = _examine(disk)
+    if findings.damage:
+        raise click.ClickException(f"{data_dir} is damaged; see 'leveret storage repair'")
+
+
+@storage.command()
+@_data_dir_option
+def repair(data_dir: Path) -> None:
+    """Salvage all that is intact, and keep the originals of the files that change."""
+    with _opened(data_dir, read_only=False) as disk:
+        findings = _examine(disk)
+        if findings.damage:
+            with _progress("Repairing") as progress:
+                kept = repairing.repair(disk, findings, progress)
+            click.echo("Repaired. The broker ignores these originals; delete them when you like:")
+            for name in kept:
+                click.echo(f"  {disk.path(name)}")
+
+
+@contextlib.contextmanager
+def _opened(folder: Path, read_only: bool) -> Iterator[Disk]:
+    try:
+        # A mistyped path must be neither created nor found healthy.
+        if not any(
+            path.name == CHECKPOINT or path.suffix == ".segment" for path in folder.iterdir()
+        ):
+            raise click.ClickException(f"{folder} holds no Leveret data")
+        with contextlib.closing(LocalDisk(folder, read_only)) as disk:
+            yield disk
+    except StorageError as error:
+        raise click.ClickException(str(error)) from None
+    except OSError as error:
+        raise click.ClickException(f"{error.filename or folder}: {error.strerror}") from None
+
+
+@contextlib.contextmanager
+def _progress(label: str) -> Iterator[Progress]:
+    from rich.console import Console
+    from rich.progress import Progress as Bar
+
+    with Bar(console=Console(stderr=True)) as bar:
+        task = bar.add_task(label)
+        yield lambda done, total: bar.update(task, completed=done, total=total or None)
+
+
+def _examine(disk: Disk) -> Findings:
+    """The report comes before any change, so that an interrupted repair has given it too."""
+    with _progress("Checking") as progress:
+        findings = checking.check(disk, progress)
+    surveys = findings.surveys.values()
+    click.echo(
+        f"{_count(len(surveys), 'segment')}, {_count(sum(s.size for s in surveys), 'byte')}, "
+        f"{_count(findings.live_by_lane().total(), 'intact live record')}."
+    )
+    for survey in surveys:
+        if survey.torn_at is not None:
+            click.echo(
+                f"{disk.path(segment_name(survey.number))} has a torn tail at offset "
+                f"{survey.torn_at}, as a crash leaves. It is cut at the next start."
+            )
+    for damage in findings.damage:
+        click.echo(f"{damage.path} is damaged at offset {damage.offset}: {damage.problem}")
+    if findings.damage:
+        click.echo("After a repair:")
+        for line in list(_consequences(disk, findings)) or ["Nothing is lost."]:
+            click.echo(f"  {line}")
+    else:
+        click.echo("No damage found.")
+    return findings
+
+
+def _consequences(disk: Disk, findings: Findings) -> Iterator[str]:
+    definitions: dict[Key, Any] = {}
+    for record in repairing.live_records(disk, findings, lane_number(CATALOG_OWNER, 0)):
+        key, value = json.loads(record.envelope)
+        definitions[tuple(key)] = value
+    owners = {
+        value["owner"]: f"{key[0]} {key[2]!r} in vhost {key[1]!r}"
+        for key, value in definitions.items()
+        if key[0] in ("queue", "exchange") and ("vhost", key[1]) in definitions
+    }
+
+    lost: Counter[tuple[str, str]] = Counter()
+    for lane, count in findings.lost.items():
+        lost[_contents(lane, owners)] += count
+    for (noun, whose), count in lost.items():
+        yield f"Lost: {_count(count, noun)} {whose}."
+    if findings.may_have_lost_more:
+        yield "Messages and definitions that left no trace may be lost, uncounted."
+    if findings.checkpoint_damaged:
+        yield "Without its checkpoint, the log cannot show whether a segment is missing."
+
+    orphans = 0
+    for lane, count in findings.live_by_lane().items():
+        owner, use = split_lane_number(lane or 0)
+        if owner != CATALOG_OWNER and owner not in owners and use < DELIVERY_COUNTS:
+            orphans += count
+    if orphans:
+        yield (
+            f"The next start drops {_count(orphans, 'intact message')} whose queue, exchange or "
+            "vhost has no definition left."
+        )
+    if ("seeded",) not in definitions:
+        yield "The next start creates the default vhost and user again, with the default password."
+    if findings.may_revive:
+        yield (
+            "Acknowledged messages may come back, and so may deleted queues, bindings, users and "
+            "permissions."
+        )
+    if findings.may_split_batches:
+        yield "A transaction or a move between queues may be left half done."
+
+
+def _contents(lane: int | None, owners: dict[int, str]) -> tuple[str, str]:
+    """What a lane's records are, and whose."""
+    if lane is None:
+        return "record", "of unknown queues or definitions"
+    owner, use = split_lane_number(lane)
+    if owner == CATALOG_OWNER:
+        return "definition", "(of queues, exchanges, bindings, vhosts, users or policies)"
+    whose = f"of {owners.get(owner, 'an undefined queue or exchange')}"
+    if use == DELIVERY_COUNTS:
+        return "delivery count", whose
+    return "message" if use < DELIVERY_COUNTS else "deduplication id", whose
+
+
+def _count(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
