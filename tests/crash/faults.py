@@ -22,15 +22,20 @@ def seed_groups(default, size=50):
 
 
 def run_seeds(simulation, seeds, **options):
-    """Returns all that the runs saw happen."""
-    seen = set()
     for seed in seeds:
         try:
-            seen |= simulation(seed, **options).run()
+            simulation(seed, **options).run()
         except Exception as error:
             error.add_note(f"replay with LEVERET_SEEDS={seed}:{seed + 1}")
             raise
-    return seen
+
+
+def unseen(simulation, events):
+    """Those of the events that none of the first 200 seeds brings about."""
+    for seed in range(200):
+        if not (events := events - simulation(seed).run()):
+            break
+    return events
 
 
 def arm(disk, random, within):

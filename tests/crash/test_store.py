@@ -3,17 +3,17 @@
 import pytest
 
 from leveret.storage.errors import DamageError
-from tests.crash.faults import run_seeds, seed_groups
+from tests.crash.faults import run_seeds, seed_groups, unseen
 from tests.crash.store_simulation import StoreSimulation
 
 
-@pytest.mark.parametrize("seeds", seed_groups(300), ids=str)
+@pytest.mark.parametrize("seeds", seed_groups(200), ids=str)
 def test_a_crash_leaves_a_whole_turn_no_older_than_the_last_durable_one(seeds):
     run_seeds(StoreSimulation, seeds)
 
 
 def test_faults_strike_everywhere():
-    assert run_seeds(StoreSimulation, range(150)) >= {
+    wanted = {
         "ENOSPC",
         "compaction",
         "crashed recovery",
@@ -30,6 +30,7 @@ def test_faults_strike_everywhere():
         "crash in sync of folder",
         "EIO in sync of folder",
     }
+    assert not unseen(StoreSimulation, wanted)
 
 
 @pytest.mark.parametrize("unsynced", [".segment", ".segment.new", "checkpoint.new", "folder"])

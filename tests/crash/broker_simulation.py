@@ -1,0 +1,374 @@
+"""Random AMQP traffic on the real broker, with crashes. `Promises` says what must hold.
+
+After each crash, a second broker starts from a copy of the disk and is drained, so that the first
+can go on with its backlog.
+"""
+
+import dataclasses
+from collections import defaultdict, deque
+from random import Random
+
+from leveret.broker.settings import Settings
+from leveret.storage.errors import SyncError
+from tests.crash import faults
+from tests.crash.disk import PLENTY, Crash, SimulatedDisk
+from tests.crash.machine import Machine
+from tests.crash.promises import DEAD, Promises
+
+LIVES = 4
+PUBLISHING, CONSUMING, TRANSACTING = 1, 2, 3
+
+_BURY = {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": DEAD}
+QUEUES = {
+    DEAD: {},
+    "plain": {},
+    "left": {},
+    "right": {},
+    "ranked": {"x-max-priority": 2},
+    "work": _BURY,
+    "brief": _BURY | {"x-message-ttl": 100},
+    "bounded": _BURY | {"x-max-length": 2},
+    "quorum": _BURY | {"x-queue-type": "quorum", "x-delivery-limit": 1},
+    "released": {},
+    "unique": {"x-message-deduplication": True, "x-cache-size": 1000},
+    "filtered": {},
+}
+# Each exchange's type, its arguments and its queues.
+EXCHANGES = {
+    "fan": ("fanout", {}, ["left", "right"]),
+    "later": ("x-delayed-message", {"x-delayed-type": "fanout"}, ["released"]),
+    "once": ("x-message-deduplication", {"x-cache-size": 1000}, ["filtered"]),
+}
+_TARGETS = [*(name for name in QUEUES if name not in (DEAD, "released", "filtered")), *EXCHANGES]
+_PURGEABLE = ["plain", "left", "ranked"]
+
+
+class BrokerSimulation:
+    def __init__(self, seed, **disk_options):
+        self.random = random = Random(seed)
+        self.disk = SimulatedDisk(Random(seed), **disk_options)
+        self.settings = Settings(
+            segment_bytes=random.choice([1500, 4000, 16_000]),
+            message_memory_bytes=random.choice([1000, 8000, 1 << 20]),
+            disk_free_limit_bytes=random.choice([0, 3000]),
+            memory_limit_bytes=PLENTY,
+        )
+        self.promises = Promises()
+        self.now = 0.0
+        self.seen = self.disk.seen
+
+    def run(self):
+        survivors = (set(), set())
+        for _ in range(LIVES):
+            self.machine = self.client = None
+            try:
+                self.live(survivors)
+            except Crash:
+                pass
+            finally:
+                if self.client and self.client.errors:
+                    raise self.client.errors[0]
+            if self.machine:
+                self.now = self.machine.loop.now + self.random.choice([0, 1])
+            faults.end_life(self.disk, self.random)
+            survivors = self.inspect()
+        return self.seen
+
+    def inspect(self):
+        """Drain a copy of the disk, late enough for every delay and TTL to have passed."""
+        disk = SimulatedDisk(Random(0), self.disk.contents())
+        disk.latency = lambda: 0
+        settings = dataclasses.replace(self.settings, segment_bytes=1 << 20)
+        deliveries = defaultdict(list)
+
+        def on_event(method):
+            if method.name == "basic.deliver":
+                deliveries[method.consumer_tag].append(method)
+
+        with Machine(settings, disk, _unexpected, self.now + 1000) as machine:
+            vhost = machine.node.vhosts["/"]
+            definitions = definitions_in(vhost)
+            client = machine.connect(on_event)
+            machine.loop.run_for(0.01)
+            for name, queue in vhost.queues.items():
+                if queue.depth.count:
+                    client.call("basic.consume", queue=name, consumer_tag=name, no_ack=True)
+            machine.loop.run_for(0.01)
+        return self.promises.check_restart(deliveries, definitions), definitions
+
+    def live(self, survivors):
+        random = self.random
+        if random.random() < 0.25:
+            faults.arm(self.disk, random, within=40)
+        try:
+            self.machine = Machine(self.settings, self.disk, self.failed, self.now)
+        except (OSError, SyncError, Crash):
+            self.seen.add("recovery cut short")
+            raise Crash from None
+        self.promises.restarted(*survivors)
+        with self.machine:
+            self.connect()
+            self.declare_topology()
+            faults.arm(self.disk, random, within=200)
+            actions = {
+                self.publish: 10,
+                self.resend: 1,
+                self.get: 4,
+                self.subscribe: 1,
+                self.answer: 7,
+                self.transact: 1,
+                self.purge: 0.4,
+                self.redefine: 0.7,
+                self.reconnect: 0.2,
+                self.fill_disk: 0.2,
+                self.pause: 5,
+            }
+            for action in random.choices(list(actions), actions.values(), k=random.randrange(160)):
+                action()
+            random.choice([self.pause, self.pause, self.stop, self.drain])()
+
+    def failed(self, error):
+        """The process takes a while to stop, and must confirm nothing meanwhile."""
+        assert "Input/output error" in str(error)
+        self.machine.loop.call_later(0.2, _crash)
+
+    def connect(self):
+        self.unconfirmed = deque()
+        self.last_confirmed = 0
+        self.unacked = {}  # Copies, by delivery tag.
+        self.subscribed = set()
+        self.answered = set()
+        self.on_reply = {}
+        self.client = self.machine.connect(self.on_event)
+        self.client.call("confirm.select")
+        self.client.call("channel.open", CONSUMING)
+        self.client.call("basic.qos", CONSUMING, prefetch_count=self.random.choice([0, 1, 3]))
+        self.client.call("channel.open", TRANSACTING)
+        self.client.call("tx.select", TRANSACTING)
+
+    def on_event(self, method):
+        if method.name == "basic.ack":
+            for _ in range(method.delivery_tag - self.last_confirmed):
+                self.vouched(*self.unconfirmed.popleft())
+            self.last_confirmed = method.delivery_tag
+        elif method.name in ("basic.deliver", "basic.get-ok"):
+            queue = getattr(method, "consumer_tag", None) or self.getting_from
+            copy = self.promises.copy_of(method, queue)
+            assert copy not in self.answered, f"delivered after its ack: {copy}"
+            copy.delivered_from.add(queue)
+            method.copy, method.queue = copy, queue
+            if method.channel == CONSUMING:
+                self.unacked[method.delivery_tag] = method
+            if queue in (DEAD, "released"):
+                self.seen.add(f"moved from {copy.queue}")
+        elif method.name == "connection.close":
+            assert "Input/output error" in method.reply_text, method
+            raise Crash
+        elif method.name in self.on_reply:
+            self.on_reply.pop(method.name)()
+
+    def vouched(self, request, copies):
+        for copy in copies:
+            copy.owed = True
+        if any(copy.persistent for copy in copies):
+            self.promises.durable_through(request)
+
+    def request(self, name, channel, on_reply, **arguments):
+        """A reply counts from the moment it is written, even if a crash follows at once."""
+        self.on_reply[f"{name}-ok"] = on_reply
+        self.client.call(name, channel, **arguments)
+
+    def define(self, key, exists, name, **arguments):
+        definitions = self.promises.definitions
+        if definitions[key] != {exists}:
+            definitions[key].add(exists)
+            self.request(name, 1, lambda: definitions.update({key: {exists}}), **arguments)
+
+    def declare_topology(self):
+        for queue, arguments in QUEUES.items():
+            self.declare_queue(queue, arguments)
+        for exchange, (kind, arguments, queues) in EXCHANGES.items():
+            declare = {"exchange": exchange, "type": kind, "durable": True, "arguments": arguments}
+            self.define(("exchange", exchange), True, "exchange.declare", **declare)
+            for queue in queues:
+                key = ("binding", exchange, queue)
+                self.define(key, True, "queue.bind", exchange=exchange, queue=queue)
+        # It shares records with the durable queues, and must never be there after a restart.
+        self.client.call("queue.declare", queue="scratch")
+        self.client.call("queue.bind", queue="scratch", exchange="fan")
+
+    def declare_queue(self, queue, arguments):
+        declare = {"queue": queue, "durable": True, "arguments": arguments}
+        self.define(("queue", queue), True, "queue.declare", **declare)
+
+    def redefine(self):
+        queue = self.random.choice(["plain", "ranked"])
+        if self.random.random() < 0.3 and queue not in self.subscribed:
+            self.promises.remove(self.promises.standing(queue))
+            self.unacked = {tag: m for tag, m in self.unacked.items() if m.queue != queue}
+            request = self.promises.requests
+            self.define(("queue", queue), False, "queue.delete", queue=queue)
+            self.promises.durable_through(request)
+            self.declare_queue(queue, QUEUES[queue])
+        else:
+            key = ("binding", "amq.direct", "work")
+            bound = self.promises.definitions[key] == {True}
+            name = "queue.unbind" if bound else "queue.bind"
+            self.define(key, not bound, name, exchange="amq.direct", queue="work")
+
+    def new_body(self):
+        size = self.random.choice([0, 20, 300])
+        return b"%d:" % self.promises.next_request() + self.random.randbytes(size)
+
+    def publish(self):
+        random = self.random
+        target = random.choice(_TARGETS)
+        # A quorum queue and a durable delay keep transient messages too.
+        persistent = target in ("quorum", "later") or random.random() < 0.8
+        queues = EXCHANGES[target][2] if target in EXCHANGES else [target]
+        priority = random.randrange(3) if target == "ranked" else 0
+        copies = self.promises.published(self.new_body(), queues, persistent, priority)
+        self.send(target, copies)
+
+    def resend(self):
+        """As a publisher does that is not sure. The broker must know whether it has the message."""
+        known = [
+            copy
+            for copies in self.promises.copies.values()
+            for copy in copies.values()
+            if copy.queue in ("unique", "filtered") and copy.persistent
+        ]
+        # Of one that was acknowledged but never confirmed, either outcome would be right.
+        if known := [copy for copy in known[-6:] if copy.owed or not copy.removed_at]:
+            copy = self.random.choice(known)
+            self.seen.add(f"resent a {'lost' if copy.gone and not copy.owed else 'kept'} message")
+            if copy.gone and not copy.owed:
+                [copy] = self.promises.published(copy.body, [copy.queue], True)
+            self.send("once" if copy.queue == "filtered" else "unique", [copy])
+
+    def send(self, target, copies, channel=PUBLISHING):
+        copy = copies[0]
+        properties = {"delivery_mode": 1 + copy.persistent, "priority": copy.priority}
+        if target == "later":
+            properties["headers"] = {"x-delay": self.random.choice([10, 300, 5000])}
+        elif target in ("unique", "once"):
+            properties["headers"] = {"x-deduplication-header": copy.body.split(b":")[0].decode()}
+        elif target == "work" and self.random.random() < 0.5:
+            properties["expiration"] = str(self.random.choice([0, 10, 300, 5000]))
+        exchange, key = (target, "") if target in EXCHANGES else ("", target)
+        self.client.publish(key, copy.body, exchange, channel, **properties)
+        if channel == PUBLISHING:
+            self.unconfirmed.append((self.promises.next_request(), copies))
+
+    def get(self, channel=CONSUMING):
+        holding = [copy.queue for copy in self.promises.standing()]
+        self.getting_from = self.random.choice([DEAD, DEAD, *holding[:10], *holding[-10:]])
+        return self.client.get(self.getting_from, channel, no_ack=False)
+
+    def subscribe(self):
+        queue = self.random.choice(list(QUEUES))
+        if queue in self.subscribed:
+            self.client.call("basic.cancel", CONSUMING, consumer_tag=queue)
+        else:
+            self.client.call("basic.consume", CONSUMING, queue=queue, consumer_tag=queue)
+        self.subscribed ^= {queue}
+
+    def answer(self):
+        if not self.unacked:
+            return
+        tag = self.random.choice(list(self.unacked))
+        chance = self.random.random()
+        buries = "x-dead-letter-exchange" in QUEUES[self.unacked[tag].queue]
+        if chance < 0.25 or (buries and chance < 0.7):
+            del self.unacked[tag]
+            self.client.send("basic.reject", CONSUMING, delivery_tag=tag, requeue=chance < 0.25)
+        else:
+            self.ack(tag)
+
+    def ack(self, tag):
+        copy = self.unacked.pop(tag).copy
+        self.promises.remove([copy])
+        self.answered.add(copy)
+        self.client.send("basic.ack", CONSUMING, delivery_tag=tag)
+
+    def transact(self):
+        taken = list(filter(None, [self.get(TRANSACTING) for _ in range(2)]))
+        added = []
+        for target, queues in self.random.choices(
+            [("fan", ["left", "right"]), ("work", ["work"])], k=2
+        ):
+            copies = self.promises.published(self.new_body(), queues, True)
+            self.send(target, copies, TRANSACTING)
+            added += copies
+            self.machine.loop.run_for(self.random.choice([0, 0.05]))
+        for delivery in taken:
+            self.client.send("basic.ack", TRANSACTING, delivery_tag=delivery.delivery_tag)
+        removed = [delivery.copy for delivery in taken]
+        self.promises.remove(removed)
+        self.promises.whole(added, removed)
+        request = self.promises.next_request()
+        self.request("tx.commit", TRANSACTING, lambda: self.vouched(request, added))
+
+    def purge(self):
+        queue = self.random.choice(_PURGEABLE)
+        doomed = [copy for copy in self.promises.standing(queue) if not copy.removed_at]
+        self.promises.remove(doomed)
+
+        def purged():
+            out = {delivery.copy for delivery in self.unacked.values()}
+            for copy in doomed:
+                if copy in out:
+                    copy.removed_at = None
+                else:
+                    copy.gone = True
+
+        self.request("queue.purge", 1, purged, queue=queue)
+
+    def reconnect(self):
+        # Once this is answered, the broker has read all that was sent before.
+        self.client.call("basic.qos", CONSUMING)
+        self.client.close()
+        if not self.client.errors:
+            self.connect()
+
+    def fill_disk(self):
+        faults.fill_for_a_while(self.disk, self.machine.loop, self.random)
+
+    def pause(self):
+        self.machine.loop.run_for(self.random.choice([0, 0.001, 0.01, 0.03, 0.1, 1.1]))
+
+    def stop(self):
+        self.client.call("basic.qos", CONSUMING)
+        self.machine.stop(self.client)
+        self.promises.durable_through(self.promises.requests)
+        self.seen.add("clean stop")
+
+    def drain(self):
+        """With no crash in between, all that was confirmed comes out, transient or not."""
+        if any(fault.startswith("EIO in read") for fault in self.seen):
+            return
+        self.disk.disarm()
+        for queue in sorted(QUEUES.keys() - self.subscribed):
+            self.client.send("basic.consume", CONSUMING, queue=queue, consumer_tag=queue, nowait=1)
+        loop = self.machine.loop
+        while any(copy.owed and not copy.removed_at for copy in self.promises.standing()):
+            loop.run_until(lambda: self.unacked)
+            self.ack(next(iter(self.unacked)))
+        self.seen.add("drained")
+
+
+def definitions_in(vhost):
+    keys = {("queue", name) for name in vhost.queues}
+    for name, exchange in vhost.exchanges.items():
+        if name and not name.startswith("amq."):
+            keys.add(("exchange", name))
+        keys |= {("binding", name, each.destination.name) for each in exchange.bindings.values()}
+    return keys
+
+
+def _crash():
+    raise Crash
+
+
+def _unexpected(error):
+    raise error

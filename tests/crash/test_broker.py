@@ -1,0 +1,64 @@
+"""The whole broker, driven by AMQP, on a disk that misbehaves."""
+
+import pytest
+
+from leveret.broker.settings import Settings
+from leveret.storage.errors import DamageError
+from tests.crash.broker_simulation import BrokerSimulation
+from tests.crash.faults import run_seeds, seed_groups, unseen
+from tests.crash.machine import Machine
+from tests.support.log import disk_with
+
+
+@pytest.mark.parametrize("seeds", seed_groups(200), ids=str)
+def test_every_promise_holds_across_crashes(seeds):
+    run_seeds(BrokerSimulation, seeds)
+
+
+def test_the_traffic_reaches_every_feature():
+    wanted = {
+        "ENOSPC",
+        "EIO in sync of segment",
+        "clean stop",
+        "compaction",
+        "drained",
+        "recovery cut short",
+        "resent a kept message",
+        "resent a lost message",
+        *(f"moved from {queue}" for queue in ("work", "brief", "bounded", "quorum", "released")),
+    }
+    assert not unseen(BrokerSimulation, wanted)
+
+
+@pytest.mark.parametrize("unsynced", [".segment", ".segment.new", "checkpoint.new", "folder"])
+def test_the_simulation_notices_a_missing_sync(unsynced):
+    with pytest.raises((AssertionError, DamageError)):
+        run_seeds(BrokerSimulation, range(50), ignores_sync=lambda path: path.endswith(unsynced))
+
+
+def depth_after_power_cut(disk):
+    with Machine(Settings(), disk_with(disk.stored_contents()), pytest.fail) as machine:
+        return machine.node.vhosts["/"].queues["q"].depth.count
+
+
+@pytest.mark.parametrize("busy", [False, True])
+def test_unconfirmed_messages_and_acks_reach_the_disk_within_200_ms(busy):
+    disk = disk_with()
+    with Machine(Settings(), disk, pytest.fail) as machine:
+        client = machine.connect(lambda method: None)
+        client.call("queue.declare", queue="q", durable=True)
+        client.call("queue.declare", queue="other", durable=True)
+
+        def let_200_ms_pass():
+            # Steady traffic must not keep putting the write off.
+            for _ in range(40):
+                if busy:
+                    client.publish("other", delivery_mode=2)
+                machine.loop.run_for(0.005)
+
+        client.publish("q", b"unconfirmed", delivery_mode=2)
+        let_200_ms_pass()
+        assert depth_after_power_cut(disk) == 1
+        client.send("basic.ack", delivery_tag=client.get("q", no_ack=False).delivery_tag)
+        let_200_ms_pass()
+        assert depth_after_power_cut(disk) == 0

@@ -1,0 +1,65 @@
+"""Data that format 1 wrote stays readable."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from leveret.broker.settings import Settings
+from leveret.storage.check import check
+from tests.crash.machine import Machine
+from tests.fixtures.write_format_1 import CENTURY_MS
+from tests.support.daemon import Daemon
+from tests.support.log import disk_with
+from tests.support.raw import RawClient
+from tests.support.waiting import wait_until
+
+FOLDER = Path(__file__).parents[1] / "fixtures" / "format-1"
+
+
+def fixture_disk():
+    return disk_with({path.name: path.read_bytes() for path in FOLDER.iterdir()})
+
+
+def bodies(client, queue):
+    return [message.body for message in iter(lambda: client.get(queue), None)]
+
+
+def test_it_passes_the_check():
+    findings = check(fixture_disk())
+    assert findings.live
+    assert not findings.damage
+
+
+def test_a_broker_serves_it(tmp_path):
+    daemon = Daemon(tmp_path)
+    shutil.copytree(FOLDER, daemon.data_dir)
+    with daemon, RawClient(daemon.url).login() as client:
+        client.publish("order.x", b"again", "once", headers={"x-deduplication-header": "a"})
+        client.publish("unique", b"again", headers={"x-deduplication-header": "b"})
+        client.publish("order.paid", b"routed", "events")
+        client.publish("capped", b"dropped")
+        client.publish("capped", b"newest")
+
+        first = client.get("orders")
+        assert (first.body, first.exchange, first.routing_key) == (b"shared", "events", "order.new")
+        assert (first.properties["content_type"], first.headers["n"].value) == ("text/plain", 1)
+        assert bodies(client, "orders") == [b"", b"routed"]
+        assert bodies(client, "audit") == [b"shared", b"once", b"routed"]
+        assert bodies(client, "unique") == [b"unique"]
+        assert bodies(client, "ranked") == [b"high", b"low"]
+        assert bodies(client, "capped") == [b"newest"]
+        assert client.get("quorum").headers["x-delivery-count"].value == 1
+        assert wait_until(lambda: bodies(client, "released")) == [b"due"]
+
+        with RawClient(f"amqp://clerk:secret@127.0.0.1:{daemon.port}/shop").login() as clerk:
+            clerk.call("queue.declare", queue="clerk-inbox")
+            clerk.send("queue.declare", queue="other")
+            clerk.expect_close("channel", 403)
+
+
+def test_its_long_delay_ends_in_time():
+    with Machine(Settings(), fixture_disk(), pytest.fail, now=CENTURY_MS / 1000) as machine:
+        client = machine.connect(lambda method: None)
+        machine.loop.run_for(0.1)
+        assert bodies(client, "released") == [b"due", b"held"]
