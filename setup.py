@@ -16,8 +16,8 @@ COMPILED = {
     "storage": "checkpoint compaction index ledger reader records recovery runs store",
     "broker": "clock commons intake message publisher traffic",
     "broker/routing": "consistent_hash destinations exchange headers matchers router topic",
-    "broker/queues": "dead_letters deadlines deaths deduplication delays entry lane levels notes "
-    "queue rota rules",
+    "broker/queues": "dead_letters deadlines deaths deduplication delays entry exits lane levels "
+    "notes queue rota rules undelivered",
     "broker/server": "channel confirms connection deliveries direct_reply output transaction",
     "broker/bench": "traffic",
 }
@@ -61,7 +61,12 @@ def extensions() -> list:
     ]
     # The rest is only read for its types, and may import what the build does not install.
     flags = ["--config-file=", "--follow-imports=silent"]
-    return mypycify([*flags, *paths], opt_level="2", debug_level="0", group_name="leveret.compiled")
+    return mypycify(
+        [*flags, *paths],
+        opt_level=os.environ.get("MYPYC_OPT_LEVEL", "2"),
+        debug_level="0",
+        group_name="leveret.compiled",
+    )
 
 
 setup(ext_modules=extensions())

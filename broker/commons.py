@@ -14,6 +14,7 @@ _USE_BITS: Final = 9
 DELIVERY_COUNTS: Final = 256
 WAITING_IDS: Final = 257
 SEEN_IDS: Final = 258
+UNDELIVERED: Final = 259
 
 
 def lane_number(owner: int, use: int) -> int:

@@ -91,7 +91,7 @@ async def _transfer(
                 except AmqpError as refusal:
                     outcome.skip(refusal.reason)
             for entry in lane.extract(moved, lane.stretches()):
-                source.settle(entry)
+                source.exits.settle(entry, False)
             outcome.done += len(moved)
         source.advance()
         operations.vhost.dead_letters.flush()

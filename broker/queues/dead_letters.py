@@ -7,16 +7,18 @@ stored, which puts both in one batch.
 
 import logging
 from collections import deque
-from collections.abc import Callable
 from functools import partial
 from typing import Final, final
 
 from leveret.broker.commons import Commons
-from leveret.broker.message import from_record
-from leveret.broker.queues.deaths import is_cycle, record_death
+from leveret.broker.message import Message, from_record
+from leveret.broker.queues.deaths import history, is_cycle, record_death
 from leveret.broker.queues.entry import Entry
-from leveret.broker.routing.router import Router
+from leveret.broker.queues.rules import Rules
+from leveret.broker.routing.router import Route, Router
+from leveret.protocol.properties import get_headers
 from leveret.protocol.strings import address_key, make_address
+from leveret.protocol.tables import Table
 from leveret.storage.errors import StorageError
 from leveret.storage.records import Record
 
@@ -26,23 +28,27 @@ _STEP_BYTES: Final = 2 << 20
 log: Final = logging.getLogger("leveret.queues")
 
 
+class Origin:
+    """The queue that a message died in."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def settle(self, entry: Entry, consumed: bool) -> None:
+        raise NotImplementedError
+
+    def keep(self, message: Message) -> None:
+        """Hold on to a dead letter that no queue would take."""
+        raise NotImplementedError
+
+
 @final
 class Death:
-    def __init__(
-        self,
-        entry: Entry,
-        reason: str,
-        queue: str,
-        exchange: str,
-        key: str | None,
-        settle: Callable[[Entry], None],
-    ) -> None:
+    def __init__(self, entry: Entry, reason: str, origin: Origin, rules: Rules) -> None:
         self.entry = entry
         self.reason = reason
-        self.queue = queue
-        self.exchange = exchange
-        self.key = key
-        self.settle = settle
+        self.origin = origin
+        self.rules = rules
 
 
 @final
@@ -107,8 +113,9 @@ class DeadLetters:
 
     def _read(self, hollow: list[Entry], result: list[Record] | StorageError) -> None:
         if isinstance(result, StorageError):
+            queue = self._later.popleft().origin.name
             # It stays in the log unsettled, and is back in its queue after a restart.
-            log.error("cannot dead-letter from queue '%s': %s", self._later.popleft().queue, result)
+            log.error("cannot dead-letter from queue '%s': %s", queue, result)
         else:
             for which in range(len(result)):
                 hollow[which].message = from_record(result[which])
@@ -117,17 +124,39 @@ class DeadLetters:
 
     def _republish(self, death: Death) -> None:
         # First, so that a queue that deduplicates lets the message come round again.
-        death.settle(death.entry)
-        exchange = self._router.exchanges.get(death.exchange)
-        if exchange is None:
-            return
+        death.origin.settle(death.entry, False)
         now = self._commons.clock.now
         original = death.entry.loaded()
-        header, deaths = record_death(original, death.queue, death.reason, now)
-        key = address_key(original.address) if death.key is None else death.key
-        message = original.resent(make_address(death.exchange, key), header, now)
-        if death.key is not None:
-            message.copies = None
-        route = self._router.route(exchange, message, False)
+        header, deaths = record_death(original, death.origin.name, death.reason, now)
+        message = original.resent(original.address, header, now)
+        if not self._send(message, deaths, death.rules):
+            death.origin.keep(message)
+
+    def resend(self, kept: Message, rules: Rules) -> bool:
+        """Try a kept dead letter again, under its queue's present rules."""
+        message = kept.resent(kept.address, kept.header, self._commons.clock.now)
+        return self._send(message, history(get_headers(kept.header)), rules)
+
+    def _send(self, message: Message, deaths: list[Table], rules: Rules) -> bool:
+        """Returns False if the rules ask that it be tried again."""
+        name = rules.dead_letter_exchange
+        exchange = None if name is None else self._router.exchanges.get(name)
+        if exchange is None:
+            return name is None or not rules.at_least_once
+        key = rules.dead_letter_key
+        address = make_address(exchange.name, address_key(message.address) if key is None else key)
+        letter = message.resent(address, message.header, message.stored_at)
+        if key is not None:
+            letter.copies = None
+        route = self._router.route(exchange, letter, False)
+        if rules.at_least_once and not _is_open(route, letter):
+            return False
         route.sinks = [sink for sink in route.sinks if not is_cycle(deaths, sink.name)]
-        self._router.send(message, route)
+        self._router.send(letter, route)
+        return True
+
+
+def _is_open(route: Route, message: Message) -> bool:
+    if not route.sinks:
+        return route.duplicate
+    return not any(sink.refuses(message) for sink in route.sinks)

@@ -5,16 +5,16 @@ from functools import partial
 from typing import Final, final
 
 from leveret.broker.clock import Timer
-from leveret.broker.commons import DELIVERY_COUNTS, Commons, Recovered, lane_number
+from leveret.broker.commons import Commons, Recovered
 from leveret.broker.message import Message
-from leveret.broker.queues.dead_letters import DeadLetters, Death
+from leveret.broker.queues.dead_letters import DeadLetters
 from leveret.broker.queues.deadlines import Deadlines
-from leveret.broker.queues.deaths import DELIVERY_LIMIT, EXPIRED, MAXLEN, REJECTED
+from leveret.broker.queues.deaths import EXPIRED, MAXLEN, REJECTED
 from leveret.broker.queues.deduplication import WaitingIds
 from leveret.broker.queues.entry import Consumer, Entry
+from leveret.broker.queues.exits import Exits
 from leveret.broker.queues.lane import Lane
 from leveret.broker.queues.levels import Levels
-from leveret.broker.queues.notes import Notes
 from leveret.broker.queues.rota import Rota
 from leveret.broker.queues.rules import Rules
 from leveret.broker.routing.destinations import DUPLICATE, KEEP, PERSIST, REFUSE, SPILL, Sink
@@ -52,7 +52,6 @@ class Queue(Sink):
         self.auto_delete = auto_delete
         self.exclusive_to = exclusive_to
         self.arguments = arguments
-        self.rules = Rules({}, quorum, None)
         self.rota = Rota(as_bool(arguments.get("x-single-active-consumer")) is True)
         max_priority = as_int(arguments.get("x-max-priority")) or 0
         self.levels = Levels(commons, owner, max_priority, quorum, self._resume)
@@ -70,25 +69,23 @@ class Queue(Sink):
         self._resuming = False
         self._steps = 0
         self._waiters: list[Callable[[], None]] = []
-        self._counts = Notes(commons, lane_number(owner, DELIVERY_COUNTS)) if quorum else None
         self._ids: WaitingIds | None = None
         if as_bool(arguments.get("x-message-deduplication")):
             self._ids = WaitingIds(commons, owner, self.durable, arguments)
+        self.exits = Exits(commons, dead_letters, name, owner, quorum, self._ids)
+        self.rules = self.exits.rules
 
     def recover(self, recovered: Recovered, delivered_through: dict[int, int] | None) -> None:
         for lane in self.levels.recover(recovered, delivered_through):
             self._expect(lane, min([stretch.earliest for stretch in lane.stretches()]))
-        if self._counts is not None:
-            self._counts.recover(recovered.pop(DELIVERY_COUNTS, []))
-        if self._ids is not None:
-            self._ids.recover(recovered)
+        self.exits.recover(recovered)
         if self.depth.count:
             self._resume_soon()
 
     def apply(self, rules: Rules) -> None:
         if rules.expires != self.rules.expires:
             self._used_at = self._commons.clock.now
-        self.rules = rules
+        self.rules = self.exits.rules = rules
         self._watch_idleness()
         if self.depth.count:
             self._resume_soon()
@@ -96,12 +93,11 @@ class Queue(Sink):
     # Taking messages in
 
     def admit(self, message: Message) -> int:
-        rules = self.rules
         if self._ids is not None and self._ids.has(message):
             return DUPLICATE
-        if rules.refuses and self.is_full_for(message):
-            if rules.buries_refused:
-                self._bury(Entry(message, 0, 0, 0), MAXLEN)
+        if self.refuses(message):
+            if self.rules.buries_refused:
+                self.exits.bury(Entry(message, 0, 0, 0), MAXLEN)
             return REFUSE
         if self._persists(message):
             return PERSIST
@@ -109,6 +105,9 @@ class Queue(Sink):
         if self._ids is not None or self.levels.lane_of(message).is_paging(bool(self.rota.all)):
             return SPILL
         return KEEP
+
+    def refuses(self, message: Message) -> bool:
+        return self.rules.refuses and self.is_full_for(message)
 
     def is_full_for(self, message: Message) -> bool:
         return self._exceeds(1, len(message.body))
@@ -191,7 +190,7 @@ class Queue(Sink):
                 return entry
             self._steps -= 1
             lane.pop()
-            self._bury(entry, MAXLEN)
+            self.exits.bury(entry, MAXLEN)
         return None
 
     def _expires_first(self, lane: Lane, entry: Entry | None) -> bool:
@@ -210,7 +209,7 @@ class Queue(Sink):
         if not self._take_step():
             return False
         lane.pop()
-        self._bury(entry, EXPIRED)
+        self.exits.bury(entry, EXPIRED)
         return True
 
     def _take_step(self) -> bool:
@@ -250,22 +249,17 @@ class Queue(Sink):
 
     def hand_out(self, consumer: Consumer, entry: Entry, pulled: bool) -> None:
         header = entry.loaded().header
-        if entry.redelivered and (count := self._delivery_count(entry)):
+        if entry.redelivered and (count := self.exits.delivery_count(entry)):
             header = with_headers(
                 header, get_headers(header) | {"x-delivery-count": long_field(count)}
             )
         self.traffic.count_delivery(pulled, consumer.no_ack, entry.redelivered)
         consumer.deliver(entry, header)
         if consumer.no_ack:
-            self.settle(entry, True)
+            self.exits.settle(entry, True)
         else:
             self.unacked += 1
             self.unacked_size += entry.size
-
-    def _delivery_count(self, entry: Entry) -> int:
-        if self._counts is None:
-            return 0
-        return int.from_bytes(self._counts.values.get(entry.position, b""), "big")
 
     def take(self) -> Entry | None:
         """For `basic.get`. If it gives none though the queue has some, `wait` and ask again."""
@@ -293,23 +287,16 @@ class Queue(Sink):
     def ack(self, entry: Entry) -> None:
         self._answered(entry)
         self.traffic.ack += 1
-        self.settle(entry, True)
+        self.exits.settle(entry, True)
 
     def reject(self, entry: Entry) -> None:
         self._answered(entry)
-        self._bury(entry, REJECTED)
+        self.exits.bury(entry, REJECTED)
 
     def requeue(self, entry: Entry) -> None:
         self._answered(entry)
-        if self.deleted:
-            self.settle(entry, False)
+        if not self.exits.survives_requeue(entry):
             return
-        if self._counts is not None:
-            count = self._delivery_count(entry) + 1
-            if count > self.rules.delivery_limit and not self._commons.stopping:
-                self._bury(entry, DELIVERY_LIMIT)
-                return
-            self._counts.put(entry.position, count.to_bytes(8, "big"), True)
         entry.redelivered = True
         lane = self.levels.lane(entry.level)
         lane.delivered_through = max(lane.delivered_through, entry.position)
@@ -323,30 +310,9 @@ class Queue(Sink):
         self.unacked -= 1
         self.unacked_size -= entry.size
 
-    # How messages leave
-
-    def settle(self, entry: Entry, consumed: bool = False) -> None:
-        if entry.position:
-            self._commons.store.settle(entry.position, 1, entry.size)
-            if self._counts is not None:
-                self._counts.drop(entry.position)
-            if self._ids is not None:
-                self._ids.release(entry.position, consumed)
-
-    def _bury(self, entry: Entry, reason: str) -> None:
-        exchange = self.rules.dead_letter_exchange
-        if exchange is None or self.deleted:
-            self.settle(entry, False)
-            return
-        death = Death(entry, reason, self.name, exchange, self.rules.dead_letter_key, self.settle)
-        if reason in (REJECTED, DELIVERY_LIMIT):
-            self._dead_letters.add_unhurried(death)
-        else:
-            self._dead_letters.add(death)
-
     def _expire(self, entries: list[Entry]) -> None:
         for entry in entries:
-            self._bury(entry, EXPIRED)
+            self.exits.bury(entry, EXPIRED)
         self._dead_letters.flush()
         self._resume()
 
@@ -354,10 +320,7 @@ class Queue(Sink):
         count = self.ready()
         for lane in self.levels.lanes:
             lane.purge()
-        if self._counts is not None:
-            self._counts.drop_settled()
-        if self._ids is not None:
-            self._ids.release_purged()
+        self.exits.purged()
         return count
 
     # Consumers, and the queue's own end
@@ -410,8 +373,7 @@ class Queue(Sink):
         for consumer in list(self.rota.all):
             consumer.dismiss(None)
         count = self.purge()
-        if self._ids is not None:
-            self._ids.clear_recent()
+        self.exits.destroy()
         if self._timer is not None:
             self._timer.cancel()
         for deadlines in self._deadlines.values():

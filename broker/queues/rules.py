@@ -29,6 +29,8 @@ class Rules:
         self.refuses = overflow == "reject-publish" or self.buries_refused
         self.dead_letter_exchange = as_text(arguments.get("x-dead-letter-exchange"))
         self.dead_letter_key = as_text(arguments.get("x-dead-letter-routing-key"))
+        strategy = as_text(arguments.get("x-dead-letter-strategy"))
+        self.at_least_once = quorum and self.refuses and strategy == "at-least-once"
         self.delivery_limit = _limit(arguments, "x-delivery-limit", 1)
         if quorum and as_int(arguments.get("x-delivery-limit")) is None:
             self.delivery_limit = _QUORUM_DELIVERY_LIMIT

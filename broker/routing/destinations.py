@@ -26,6 +26,9 @@ class Destination:
 class Sink(Destination):
     """Where routing ends. A message is offered to `admit` and then, if it is taken, to `put`."""
 
+    def refuses(self, message: Message) -> bool:
+        return False
+
     def admit(self, message: Message) -> int:
         return KEEP
 

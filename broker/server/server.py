@@ -43,8 +43,6 @@ class Server:
         self.channels_opened = self.channels_closed = 0
         self.certificate_name: Callable[[Transport], str | None] = lambda transport: None
         self.on_empty: Callable[[], object] | None = None
-        descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        self.max_connections = descriptors - min(_SPARE_DESCRIPTORS, descriptors // 2)
         self._refused_at = 0
         self._unvisited: list[Session] = []
         self._ticks = 0
@@ -52,6 +50,12 @@ class Server:
         node.alarms.on_change.append(self._alarms_changed)
         node.admin.on_revoked.append(self._check_rights)
         node.alarms.check()
+
+    @property
+    def max_connections(self) -> int:
+        """Read each time, since `prlimit` can change it while we run."""
+        descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        return descriptors - min(_SPARE_DESCRIPTORS, descriptors // 2)
 
     def connect(self) -> Connection:
         return Connection(self)

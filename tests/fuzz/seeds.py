@@ -1,0 +1,97 @@
+"""Valid inputs for the fuzzer to start from."""
+
+from leveret.storage.records import NEVER, BatchBuilder
+from tests.fuzz.targets import LOGIN, unframed
+from tests.support.raw import (
+    BODY,
+    METHODS,
+    Field,
+    encode_properties,
+    frame,
+    header_frame,
+    method_frame,
+    table_entries,
+)
+
+TABLE = {
+    "n": Field("b", -1),
+    "f": 1.5,
+    "d": Field("D", (2, 314)),
+    "t": Field("T", 1),
+    "a": [None, True, b"x", {"s": "text"}],
+}
+DEATH = {"count": 1, "queue": "q", "reason": "expired", "routing-keys": ["k"]}
+PROPERTIES = [
+    {"headers": TABLE, "delivery_mode": 2, "priority": 5, "timestamp": 1, "user_id": "guest"},
+    {"headers": {"CC": ["q"], "BCC": ["d"], "x-death": [DEATH]}, "expiration": "1"},
+    {"headers": {"x-delay": 5, "x-deduplication-header": "id", "x-cache-ttl": 9}},
+    {"reply_to": "amq.rabbitmq.reply-to", "correlation_id": "c"},
+]
+QUEUES = [
+    {"x-message-ttl": 5, "x-dead-letter-exchange": "", "x-dead-letter-routing-key": "d"},
+    {"x-max-length": 1, "x-overflow": "reject-publish-dlx", "x-dead-letter-exchange": "x"},
+    {"x-max-priority": 9, "x-expires": 9, "x-single-active-consumer": True},
+    {"x-queue-type": "quorum", "x-delivery-limit": 1, "x-dead-letter-exchange": "x"},
+    {"x-message-deduplication": True, "x-cache-size": 2, "x-consumer-timeout": 1},
+]
+EXCHANGES = [
+    ("topic", {"alternate-exchange": "x"}),
+    ("headers", {}),
+    ("x-delayed-message", {"x-delayed-type": "fanout"}),
+    ("x-consistent-hash", {"hash-header": "n"}),
+    ("x-message-deduplication", {"x-cache-size": 1}),
+]
+
+
+def _conversation(number):
+    kind, arguments = EXCHANGES[number % 5]
+    publishes = [
+        each
+        for properties in PROPERTIES
+        for each in (
+            method_frame("basic.publish", exchange="x", routing_key="1", mandatory=True),
+            header_frame(2, encode_properties(**properties)),
+            frame(BODY, 1, b"hi"),
+        )
+    ]
+    return b"\x04" + unframed(
+        method_frame(
+            "exchange.declare", exchange="x", type=kind, durable=True, arguments=arguments
+        ),
+        method_frame("queue.declare", queue="d"),
+        method_frame("queue.declare", queue="q", durable=True, arguments=QUEUES[number // 5]),
+        method_frame("queue.bind", queue="q", exchange="x", routing_key="1", arguments={"n": -1}),
+        method_frame("basic.consume", queue="amq.rabbitmq.reply-to", no_ack=True),
+        method_frame("tx.select" if number % 2 else "confirm.select"),
+        *publishes,
+        *([method_frame("tx.commit")] if number % 2 else []),
+        method_frame("basic.get", queue="q"),
+        method_frame("basic.consume", queue="q", consumer_tag="c"),
+        method_frame("basic.nack", multiple=True, requeue=number % 3 == 0),
+        method_frame("basic.recover", requeue=True),
+        method_frame("queue.delete", queue="q"),
+    )
+
+
+def _records():
+    builder = BatchBuilder()
+    builder.append([1, 2], [1 << 32, (1 << 32) + 1024], b"envelope", b"body", 0, NEVER, True)
+    whole = b"".join(builder.take())
+    builder.settle(1 << 32, 1)
+    return [whole[:-4], whole + b"".join(builder.take()) + whole[:-4]]
+
+
+_EVERY_METHOD = [method_frame(name, 0 if name.startswith("connection.") else 1) for name in METHODS]
+
+SEEDS = {
+    "tables": [table_entries(table) for table in (TABLE, DEATH, *QUEUES)],
+    "properties": [header_frame(1, encode_properties(**each))[7:-1] for each in PROPERTIES],
+    "framer": [b"\x05" + b"".join(LOGIN), *(b"\x00" + each for each in _EVERY_METHOD)],
+    "connection": [
+        b"\x00" + unframed(*LOGIN),
+        *map(_conversation, range(25)),
+        *(b"\x04" + unframed(each) for each in _EVERY_METHOD),
+    ],
+    "log": [b"", b"\x00", b"\x01\x00\x50\xff", b"\xff\x00\x60\x00\x00"],
+    "records": _records(),
+}

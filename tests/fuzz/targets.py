@@ -1,0 +1,163 @@
+"""What the fuzzer feeds. Each target raises only when the broker has done something wrong."""
+
+import contextlib
+import logging
+from zlib import crc32
+
+from leveret.broker.settings import Settings
+from leveret.protocol import frames, properties, tables
+from leveret.protocol.errors import AmqpError
+from leveret.protocol.methods import decode_method
+from leveret.storage.check import check
+from leveret.storage.errors import StorageError
+from leveret.storage.memory_disk import MemoryDisk
+from leveret.storage.segments import SegmentWriter
+from tests.crash.machine import Machine, Wire
+from tests.support import raw
+from tests.support.log import OpenLog, disk_with, recovered
+
+
+def fuzz_tables(data):
+    try:
+        tables.check_table(data)
+    except AmqpError:
+        return
+    table = tables.decode_table(data)
+    tables.table_to_python(table)
+    assert tables.decode_table(tables.encode_table(table)) == table
+    assert all(tables.comparable(field) == tables.comparable(field) for field in table.values())
+
+
+def fuzz_properties(data):
+    try:
+        properties.Summary().read(data)
+    except AmqpError:
+        return
+    properties.header_to_python(data)
+    edited = properties.with_headers(data, properties.get_headers(data) | {"added": b"V"})
+    properties.Summary().read(edited)
+
+
+def fuzz_framer(data):
+    """The first byte says how the stream is cut, which must make no difference."""
+
+    def read(step):
+        framer = frames.Framer(4096)
+        found = []
+        with contextlib.suppress(AmqpError):
+            for at in range(1, len(data), step):
+                framer.feed(data[at : at + step])
+                while framer.advance():
+                    found.append((framer.kind, framer.channel, framer.payload()))
+                    for parse in (framer.publish_address, framer.delivery_tag):
+                        with contextlib.suppress(AmqpError):
+                            parse()
+                    if framer.kind == frames.METHOD:
+                        decode_method(framer.payload())
+        return found
+
+    if data:
+        assert read(data[0] + 1) == read(len(data))
+
+
+class _Bugs(logging.Handler):
+    """The broker answers its own bugs with 541, and logs them as errors."""
+
+    def __init__(self):
+        super().__init__(logging.ERROR)
+        self.seen = []
+
+    def emit(self, record):
+        self.seen.append(self.format(record))
+
+
+def _framed(data):
+    """Frames from (type, channel, size, payload), which spares the fuzzer finding their ends."""
+    while len(data) >= 3:
+        yield raw.frame(data[0], data[1], data[3 : 3 + data[2]])
+        data = data[3 + data[2] :]
+
+
+def unframed(*stream):
+    """The input for `fuzz_connection` that stands for these frames."""
+    return b"".join(bytes([each[0], each[2], len(each) - 8]) + each[7:-1] for each in stream)
+
+
+LOGIN = (
+    raw.method_frame("connection.start-ok", 0, mechanism="PLAIN", response="\0guest\0guest"),
+    raw.method_frame("connection.tune-ok", 0, channel_max=8, frame_max=4096),
+    raw.method_frame("connection.open", 0, virtual_host="/"),
+    raw.method_frame("channel.open"),
+)
+
+
+def fuzz_connection(data):
+    """A whole broker. The first byte says how much of the login is done for the fuzzer."""
+    bugs = _Bugs()
+    logging.getLogger("leveret").addHandler(bugs)
+    settings = Settings(message_memory_bytes=4096, segment_bytes=4096)
+    try:
+        with Machine(settings, MemoryDisk(), bugs.seen.append) as machine:
+            bystander = machine.connect(lambda method: None)
+            bystander.frame_max = 4096
+            own = bystander.call("queue.declare", exclusive=True).queue
+            connection = machine.server.connect()
+            wire = Wire(machine.loop, connection, lambda reply: None)
+            connection.connection_made(wire)
+            wire.send(b"".join([raw.PROTOCOL_HEADER, *LOGIN[: data[0] if data else 0]]))
+            wire.send(b"".join(_framed(data[1:])))
+            machine.loop.run_for(0.06)
+            wire.close()
+            bystander.publish(own, b"unharmed")
+            assert bystander.get(own).body == b"unharmed"
+            assert not machine.node.commons.unacked_bytes
+    finally:
+        logging.getLogger("leveret").removeHandler(bugs)
+    assert not bugs.seen, bugs.seen
+
+
+def _sample_log(closed):
+    log = OpenLog(segment_bytes=400)
+    for number in range(12):
+        position = log.append(b"body %d" % number, lanes=(1, 2))
+        if number % 3 == 0:
+            log.store.settle(position, 1, 6 + (number > 9))
+        log.sync()
+    files = log.close() if closed else log.disk.contents()
+    # Without most of the blank space that is set aside for writing.
+    return {name: content[:2000] for name, content in files.items() if name != "reserve"}
+
+
+_SAMPLES = [_sample_log(closed) for closed in (False, True)]
+_BODIES = {b"body %d" % number for number in range(12)}
+
+
+def fuzz_log(data):
+    """Damage to a real log, as (file, offset, new byte). It is reported, or changes no body."""
+    files = {name: bytearray(content) for name, content in _SAMPLES[len(data) % 2].items()}
+    names = sorted(files)
+    for at in range(0, len(data) - 3, 4):
+        content = files[names[data[at] % len(names)]]
+        offset = int.from_bytes(data[at + 1 : at + 3]) % (len(content) + 1)
+        content[offset : None if data[at] > 250 else offset + 1] = data[at + 3 : at + 4]
+    files = {name: bytes(content) for name, content in files.items()}
+    with contextlib.suppress(StorageError):
+        check(disk_with(files))
+    with contextlib.suppress(StorageError):
+        for records in recovered(files).values():
+            assert set(records.values()) <= _BODIES
+
+
+def fuzz_records(data):
+    """A batch that passes its checksum, so that the fuzzer reaches the records behind it."""
+    disk = MemoryDisk()
+    writer = SegmentWriter.create(disk, 1, 1)
+    writer.commit([data + crc32(data).to_bytes(4)])
+    files = {name: disk.open(name).read(0, 1 << 20) for name in disk.names()}
+    with contextlib.suppress(StorageError):
+        check(disk_with(files))
+    with contextlib.suppress(StorageError):
+        recovered(files)
+
+
+TARGETS = {name[5:]: target for name, target in globals().items() if name.startswith("fuzz_")}

@@ -1,0 +1,54 @@
+"""What comes and goes leaves nothing behind."""
+
+import gc
+import sys
+
+from leveret.broker.settings import Settings
+from leveret.storage.memory_disk import MemoryDisk
+from tests.crash.machine import Machine
+from tests.support.raw import method_frame
+
+ARGUMENTS = {"x-expires": 10**8, "x-message-ttl": 10**8, "x-dead-letter-exchange": "amq.fanout"}
+
+
+def live_one_life(machine, number):
+    client = machine.connect(lambda method: None)
+    client.frame_max = 131072
+    name = f"name-{number}"
+    delayed = {"x-delayed-type": "topic"}
+    client.call("exchange.declare", exchange=name, type="x-delayed-message", arguments=delayed)
+    client.call("queue.declare", queue=name, durable=True, auto_delete=True, arguments=ARGUMENTS)
+    client.call("queue.declare", queue=f"own-{number}", exclusive=True)
+    for exchange in ("amq.topic", "amq.direct", "amq.headers", name):
+        key = f"a.{number}.#"
+        client.call(
+            "queue.bind", queue=name, exchange=exchange, routing_key=key, arguments={name: 1}
+        )
+    client.call("confirm.select")
+    client.publish("later", b"x", exchange=name, headers={"x-delay": 10**8})
+    for _ in range(3):
+        client.publish(name, b"x", delivery_mode=2, expiration="100000000")
+    client.call("basic.qos", prefetch_count=1)
+    client.call("basic.consume", queue=name)
+    client.call("basic.consume", queue="amq.rabbitmq.reply-to", no_ack=True)
+    client.call("exchange.delete", exchange=name)
+    client.write(method_frame("basic.publish", routing_key=name))
+    client.close()
+
+
+def test_connections_queues_and_bindings_leak_nothing():
+    with Machine(Settings(segment_bytes=16 * 1024), MemoryDisk(), print) as machine:
+
+        def blocks_after(numbers):
+            for number in numbers:
+                live_one_life(machine, number)
+            machine.loop.run_for(15)
+            gc.collect()
+            return sys.getallocatedblocks()
+
+        warm = blocks_after(range(100))
+        # Anything kept of each life would add a block for each, at least.
+        assert blocks_after(range(100, 1100)) - warm < 700
+        commons = machine.node.commons
+        assert (commons.ready_bytes, commons.unacked_bytes) == (0, 0)
+        assert not machine.server.sessions and not machine.node.vhosts["/"].queues
