@@ -76,6 +76,14 @@ class Wire:
             self._closed = True
             self._connection.connection_lost(None)
 
+    def abort(self):
+        self._loop.call_soon(self.close)
+
+    def can_write_eof(self):
+        return True
+
+    write_eof = abort  # The peer hangs up when we do.
+
     def is_closing(self):
         return self._closed
 

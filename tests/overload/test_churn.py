@@ -36,7 +36,8 @@ def live_one_life(machine, number):
     client.close()
 
 
-def test_connections_queues_and_bindings_leak_nothing():
+def test_connections_queues_and_bindings_leak_nothing(caplog):
+    caplog.set_level("ERROR", "leveret")  # Or pytest would keep a record of each life.
     with Machine(Settings(segment_bytes=16 * 1024), MemoryDisk(), print) as machine:
 
         def blocks_after(numbers):
