@@ -13,6 +13,7 @@ from tests.support.rabbitmq import RabbitMQ
 
 def pytest_addoption(parser):
     parser.addoption("--amqp-url", help="test the broker that already runs at this URL")
+    parser.addoption("--broker-config", default="", help="settings for the shared Leveret")
     parser.addoption("--rabbitmq", action="store_true", help="start a RabbitMQ and test that")
 
 
@@ -22,8 +23,12 @@ def broker_url(request, tmp_path_factory):
     if url := request.config.getoption("--amqp-url"):
         yield url
         return
-    kind = RabbitMQ if request.config.getoption("--rabbitmq") else Daemon
-    with kind(tmp_path_factory.mktemp("broker")) as broker:
+    folder = tmp_path_factory.mktemp("broker")
+    if request.config.getoption("--rabbitmq"):
+        broker = RabbitMQ(folder)
+    else:
+        broker = Daemon(folder, config=request.config.getoption("--broker-config"))
+    with broker:
         yield broker.url
 
 

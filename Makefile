@@ -1,0 +1,82 @@
+# `make run` and `make test` need only Python 3.11 or later. With a C compiler they are faster.
+
+PYTHON ?= python3
+VENV := .venv
+BIN := $(CURDIR)/$(VENV)/bin
+PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
+PYTEST := $(BIN)/python -m pytest -q
+PARALLEL := -n 3 --dist worksteal
+WHEELS := build/wheel
+SOURCES := pyproject.toml setup.py $(wildcard src/leveret/*.py) \
+	$(shell find broker protocol storage -name __pycache__ -prune -o -type f -print)
+
+# The environment holds the compiled build. This puts the source in front of it.
+INTERPRETED := PYTHONPATH=$(CURDIR)/src
+
+.PHONY: run test test-interpreted test-paged test-clients test-browser test-install test-image \
+	test-reference lint soak fuzz bench clean
+
+run: $(VENV)/installed
+	$(BIN)/leveret serve $(ARGS)
+
+test: $(VENV)/test
+	$(PYTEST) $(PARALLEL) $(ARGS)
+
+test-interpreted: $(VENV)/test
+	$(INTERPRETED) $(PYTEST) $(PARALLEL) $(ARGS)
+
+# With no memory to spare, every waiting message takes the road through the disk.
+test-paged: $(VENV)/test
+	$(PYTEST) $(PARALLEL) tests/wire tests/model --broker-config 'message_memory = 1'
+
+test-clients: $(VENV)/test $(VENV)/clients
+	$(PYTEST) -n 2 tests/clients
+
+test-browser: $(VENV)/test $(VENV)/clients
+	$(PYTEST) tests/browser
+
+test-install: $(VENV)/test
+	LEVERET_WHEEL=$(CURDIR)/$$(echo $(WHEELS)/*.whl) $(PYTEST) -n 2 tests/install
+
+test-image: $(VENV)/test
+	$(PYTEST) tests/image
+
+test-reference: $(VENV)/test
+	$(PYTEST) -n 2 tests/wire tests/model --rabbitmq
+	$(PYTEST) tests/reference
+
+lint: $(VENV)/lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(INTERPRETED) $(BIN)/lint-imports
+
+soak: $(VENV)/test
+	LEVERET_SEEDS=10000 LEVERET_KILLS=200 $(PYTEST) -n 2 --timeout 0 tests/crash
+
+fuzz: $(VENV)/test $(VENV)/fuzz
+	$(INTERPRETED) $(BIN)/python -m tests.fuzz $(ARGS)
+
+bench: $(VENV)/test
+	$(BIN)/python -m tests.benchmarks.compare $(ARGS)
+
+clean:
+	rm -rf $(VENV) build dist src/*.egg-info
+
+$(VENV)/pyvenv.cfg:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
+		"Leveret needs Python 3.11 or later. Name one with: make PYTHON=python3.12")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/installed: $(VENV)/pyvenv.cfg constraints.txt $(SOURCES)
+	@echo "Building Leveret. Compiling takes about a minute."
+	rm -rf build/lib* build/bdist* $(WHEELS)
+	$(PIP) wheel --no-deps --wheel-dir $(WHEELS) .
+	$(PIP) install --force-reinstall --no-deps $(WHEELS)/*.whl
+	$(PIP) install --constraint constraints.txt $(WHEELS)/*.whl
+	@touch $@
+
+# Each is one of the extras in pyproject.toml.
+$(VENV)/test $(VENV)/clients $(VENV)/lint $(VENV)/fuzz: $(VENV)/installed
+	$(PIP) install --constraint constraints.txt "$$(echo $(WHEELS)/*.whl)[$(@F)]"
+	@touch $@
