@@ -43,7 +43,8 @@ class Commons:
         self.unacked_bytes = 0  # Of delivered messages that are in memory.
         self.next_owner = 1
         # For tests only: how many publishes in confirm mode to refuse next, and who is told of
-        # every message that is routed. It gets the router, the message, the route and the outcome.
+        # every message that is routed. It gets the router, the message, the route, the outcome
+        # and the sinks that declined it.
         self.nacks_owed = 0
         self.on_sent: Callable[..., None] | None = None
         # Starting from the time keeps a message's id from meaning another after a restart.

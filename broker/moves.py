@@ -114,6 +114,7 @@ def _put(
         raise precondition_failed(f"{subject} takes it for a duplicate")
     route = Route(vhost.exchanges[""])
     route.sinks = [target]
+    route.cause = "move"
     vhost.router.send(message, route)
 
 

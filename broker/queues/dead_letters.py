@@ -152,6 +152,7 @@ class DeadLetters:
         if rules.at_least_once and not _is_open(route, letter):
             return False
         route.sinks = [sink for sink in route.sinks if not is_cycle(deaths, sink.name)]
+        route.cause = "dead-letter"
         self._router.send(letter, route)
         return True
 

@@ -64,6 +64,7 @@ class Delays(Sink):
             self._router.releasing = self._exchange
             route = self._router.route(self._exchange, message, False)
             self._router.releasing = None
+            route.cause = "delay"
             self._router.send(message, route)
         self.cancel(entries)
         self._dead_letters.flush()

@@ -48,6 +48,7 @@ class Route:
         self.sinks: list[Sink] = []
         self.by_key_alone = True  # So it holds for the next message with this address too.
         self.duplicate = False
+        self.cause = "publish"  # For the history that tests read.
         self.filters: list[SeenIds] | None = None  # They must note the message if it is taken.
 
 
@@ -151,6 +152,7 @@ class Router:
         outcome = AWAITS_SYNC if route.duplicate else 0
         persisted: list[Sink] | None = None
         spilled: list[Sink] | None = None
+        declined: list[Sink] | None = None
         for sink in route.sinks:
             verdict = sink.admit(message)
             if verdict == KEEP:
@@ -161,8 +163,10 @@ class Router:
                 spilled = _with(spilled, sink)
             elif verdict == REFUSE:
                 outcome |= REFUSED
+                declined = _with(declined, sink)
             elif verdict == DUPLICATE:
                 outcome |= AWAITS_SYNC
+                declined = _with(declined, sink)
             elif verdict == SELF_PERSIST:
                 sink.put(message, 0)
                 outcome |= AWAITS_SYNC
@@ -176,7 +180,7 @@ class Router:
             for seen in route.filters:
                 seen.note(message)
         if self._commons.on_sent is not None:
-            self._commons.on_sent(self, message, route, outcome)
+            self._commons.on_sent(self, message, route, outcome, declined)
         return outcome
 
     def _store(self, message: Message, sinks: list[Sink], persistent: bool) -> None:

@@ -122,6 +122,8 @@ class Channel:
         if self.commons.nacks_owed and self.confirms is not None:
             self.commons.nacks_owed -= 1
             self.confirms.add(0, False)
+            if self.commons.on_sent is not None:
+                self.commons.on_sent(self._router, message, route, REFUSED, route.sinks)
             return
         appended = self.commons.store.appended
         outcome = self._send(message, route, mandatory)
