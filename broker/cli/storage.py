@@ -10,7 +10,13 @@ from typing import Any
 import click
 
 from leveret.broker.catalog import CATALOG_OWNER, Key
-from leveret.broker.commons import DELIVERY_COUNTS, lane_number, split_lane_number
+from leveret.broker.commons import (
+    DELIVERY_COUNTS,
+    SEEN_IDS,
+    WAITING_IDS,
+    lane_number,
+    split_lane_number,
+)
 from leveret.broker.settings import default_data_dir
 from leveret.storage import check as checking
 from leveret.storage import repair as repairing
@@ -19,6 +25,12 @@ from leveret.storage.checkpoint import CHECKPOINT
 from leveret.storage.disk import Disk, LocalDisk
 from leveret.storage.errors import StorageError
 from leveret.storage.segments import segment_name
+
+_NOT_MESSAGES = {
+    DELIVERY_COUNTS: "delivery count",
+    WAITING_IDS: "deduplication id",
+    SEEN_IDS: "deduplication id",
+}
 
 _data_dir_option = click.option(
     "--data-dir",
@@ -46,7 +58,7 @@ def check(data_dir: Path) -> None:
 @storage.command()
 @_data_dir_option
 def repair(data_dir: Path) -> None:
-    """Salvage all that is intact, and keep the originals of the files that change."""
+    """Salvage all that is intact, and keep the originals."""
     with _opened(data_dir, read_only=False) as disk:
         findings = _examine(disk)
         if findings.damage:
@@ -126,14 +138,14 @@ def _consequences(disk: Disk, findings: Findings) -> Iterator[str]:
     for (noun, whose), count in lost.items():
         yield f"Lost: {_count(count, noun)} {whose}."
     if findings.may_have_lost_more:
-        yield "Messages and definitions that left no trace may be lost, uncounted."
+        yield "Whatever else the unreadable bytes held is lost: messages or definitions, uncounted."
     if findings.checkpoint_damaged:
         yield "Without its checkpoint, the log cannot show whether a segment is missing."
 
     orphans = 0
     for lane, count in findings.live_by_lane().items():
         owner, use = split_lane_number(lane or 0)
-        if owner != CATALOG_OWNER and owner not in owners and use < DELIVERY_COUNTS:
+        if owner != CATALOG_OWNER and owner not in owners and use not in _NOT_MESSAGES:
             orphans += count
     if orphans:
         yield (
@@ -159,9 +171,7 @@ def _contents(lane: int | None, owners: dict[int, str]) -> tuple[str, str]:
     if owner == CATALOG_OWNER:
         return "definition", "(of queues, exchanges, bindings, vhosts, users or policies)"
     whose = f"of {owners.get(owner, 'an undefined queue or exchange')}"
-    if use == DELIVERY_COUNTS:
-        return "delivery count", whose
-    return "message" if use < DELIVERY_COUNTS else "deduplication id", whose
+    return _NOT_MESSAGES.get(use, "message"), whose
 
 
 def _count(count: int, noun: str) -> str:

@@ -29,6 +29,14 @@ QUEUES = {
     "brief": _BURY | {"x-message-ttl": 100},
     "bounded": _BURY | {"x-max-length": 2},
     "quorum": _BURY | {"x-queue-type": "quorum", "x-delivery-limit": 1},
+    # Its dead letters wait whenever `_WAY_OUT` is unbound.
+    "careful": {
+        "x-queue-type": "quorum",
+        "x-message-ttl": 100,
+        "x-overflow": "reject-publish",
+        "x-dead-letter-exchange": "amq.fanout",
+        "x-dead-letter-strategy": "at-least-once",
+    },
     "released": {},
     "unique": {"x-message-deduplication": True, "x-cache-size": 1000},
     "filtered": {},
@@ -40,6 +48,7 @@ EXCHANGES = {
     "once": ("x-message-deduplication", {"x-cache-size": 1000}, ["filtered"]),
 }
 _TARGETS = [*(name for name in QUEUES if name not in (DEAD, "released", "filtered")), *EXCHANGES]
+_WAY_OUT = {"exchange": "amq.fanout", "queue": DEAD}
 _PURGEABLE = ["plain", "left", "ranked"]
 
 
@@ -89,7 +98,9 @@ class BrokerSimulation:
             vhost = machine.node.vhosts["/"]
             definitions = definitions_in(vhost)
             client = machine.connect(on_event)
-            machine.loop.run_for(0.01)
+            if DEAD in vhost.queues:
+                client.call("queue.bind", **_WAY_OUT)
+            machine.loop.run_for(1.1)
             for name, queue in vhost.queues.items():
                 if queue.depth.count:
                     client.call("basic.consume", queue=name, consumer_tag=name, no_ack=True)
@@ -211,10 +222,11 @@ class BrokerSimulation:
             self.promises.durable_through(request)
             self.declare_queue(queue, QUEUES[queue])
         else:
-            key = ("binding", "amq.direct", "work")
-            bound = self.promises.definitions[key] == {True}
-            name = "queue.unbind" if bound else "queue.bind"
-            self.define(key, not bound, name, exchange="amq.direct", queue="work")
+            self.set_way_out(self.random.random() < 0.5)
+
+    def set_way_out(self, bound):
+        name = "queue.bind" if bound else "queue.unbind"
+        self.define(("binding", *_WAY_OUT.values()), bound, name, **_WAY_OUT)
 
     def new_body(self):
         size = self.random.choice([0, 20, 300])
@@ -224,13 +236,16 @@ class BrokerSimulation:
         random = self.random
         target = random.choice(_TARGETS)
         # A quorum queue and a durable delay keep transient messages too.
-        persistent = target in ("quorum", "later") or random.random() < 0.8
+        persistent = target in ("quorum", "careful", "later") or random.random() < 0.8
         queues = EXCHANGES[target][2] if target in EXCHANGES else [target]
         priority = random.randrange(3) if target == "ranked" else 0
         copies = self.promises.published(self.new_body(), queues, persistent, priority)
         self.send(target, copies)
+        if target in ("unique", "once") and random.random() < 0.3:
+            self.reconnect()
+            self.resend(among=1)
 
-    def resend(self):
+    def resend(self, among=6):
         """As a publisher does that is not sure. The broker must know whether it has the message."""
         known = [
             copy
@@ -239,7 +254,7 @@ class BrokerSimulation:
             if copy.queue in ("unique", "filtered") and copy.persistent
         ]
         # Of one that was acknowledged but never confirmed, either outcome would be right.
-        if known := [copy for copy in known[-6:] if copy.owed or not copy.removed_at]:
+        if known := [copy for copy in known[-among:] if copy.owed or not copy.removed_at]:
             copy = self.random.choice(known)
             self.seen.add(f"resent a {'lost' if copy.gone and not copy.owed else 'kept'} message")
             if copy.gone and not copy.owed:
@@ -348,6 +363,7 @@ class BrokerSimulation:
         if any(fault.startswith("EIO in read") for fault in self.seen):
             return
         self.disk.disarm()
+        self.set_way_out(True)
         for queue in sorted(QUEUES.keys() - self.subscribed):
             self.client.send("basic.consume", CONSUMING, queue=queue, consumer_tag=queue, nowait=1)
         loop = self.machine.loop

@@ -19,6 +19,8 @@ SECTOR = 64
 PLENTY = 1 << 40
 # Setting megabytes aside for each tiny segment would only slow the simulation.
 _MOST_ALLOCATED = 512
+# A rare long stall lets one worker get far ahead of another.
+_LATENCIES = [0, 0.0001, 0.001, 0.001, 0.01, 0.04] * 8 + [1.5]
 
 
 class Crash(BaseException):
@@ -143,7 +145,7 @@ class SimulatedDisk:
         self.ignores_sync = ignores_sync
         self.room = PLENTY
         self.open_files = 0
-        self.latency = lambda: random.choice([0, 0.0001, 0.001, 0.001, 0.01, 0.04])
+        self.latency = lambda: random.choice(_LATENCIES)
         self.seen = set()  # The faults that struck, and where.
         self._names = {name: Inode(data) for name, data in (files or {}).items()}
         self._stored_names = dict(self._names)

@@ -26,7 +26,8 @@ class Machine:
         self.loop.run_until(lambda: done)
 
     def connect(self, on_event):
-        self.wait(self.node.store.when_durable)
+        if not self.server.connections_opened:
+            self.wait(self.node.store.when_durable)
         return Client(self.loop, self.server.connect(), on_event).login()
 
     def stop(self, client):

@@ -138,8 +138,7 @@ class StoreSimulation:
         while self.live:
             self.settle()
         self.disk.room = PLENTY
-        self.loop.run_for(5)
-        assert len([name for name in self.disk.names() if "segment" in name]) == 1
+        self.loop.run_until(lambda: sum("segment" in name for name in self.disk.names()) == 1)
         self.close()
 
 

@@ -25,7 +25,10 @@ def test_the_traffic_reaches_every_feature():
         "recovery cut short",
         "resent a kept message",
         "resent a lost message",
-        *(f"moved from {queue}" for queue in ("work", "brief", "bounded", "quorum", "released")),
+        *(
+            f"moved from {queue}"
+            for queue in ("work", "brief", "bounded", "quorum", "careful", "released")
+        ),
     }
     assert not unseen(BrokerSimulation, wanted)
 

@@ -141,6 +141,17 @@ def test_what_is_settled_during_a_compaction_is_compacted_too():
     assert len(log.segments()["0000000001.segment"]) < 3 * 500
 
 
+def test_compaction_waits_until_the_settles_are_on_the_disk():
+    log, positions = filled(count=18)
+    log.loop.run_for(2)
+    log.disk.latency = iter([30, *[0.001] * 1000]).__next__  # The next batch stalls.
+    for position in positions[:15]:
+        log.store.settle(position, 1, 500)
+    log.loop.run_for(20)
+    assert len(bodies(log.disk.stored_contents())) == 18
+    log.loop.run_until(lambda: "compaction" in log.disk.seen)
+
+
 def test_a_start_does_not_read_checkpointed_bodies():
     log, _ = filled()
     files = log.close()

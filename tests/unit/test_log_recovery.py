@@ -7,6 +7,7 @@ import pytest
 from leveret.storage.disk import LocalDisk
 from leveret.storage.errors import DamageError, NewerFormatError, StorageError
 from leveret.storage.segments import BATCH_HEADER_SIZE, HEADER_SIZE
+from tests.crash.disk import Crash
 from tests.support.log import OpenLog, as_version_2, bodies, disk_with, flipped
 
 FIRST = "0000000001.segment"
@@ -83,6 +84,25 @@ def test_a_cold_read_stops_at_damage_and_names_it():
     assert [record.body for record in log.read(positions)] == [b"one"]
     damage = log.read(positions[1:])
     assert (damage.path, damage.offset) == (f"/simulated/{FIRST}", ends[1] + BATCH_HEADER_SIZE)
+
+
+@pytest.mark.parametrize("syncs", [0, 1])
+def test_a_segment_whose_name_was_never_synced_is_not_relied_on(syncs):
+    def folder(operation, path):
+        return path == "folder"
+
+    for seed in range(30):
+        log = OpenLog(segment_bytes=50, disk=disk_with(seed=seed))
+        log.disk.arm("crash", 0, folder)
+        log.append(b"fills a segment")
+        with pytest.raises(Crash):
+            log.loop.run_for(1)
+        log.disk.restart_process()
+        log.disk.arm("crash", syncs, folder)
+        with pytest.raises(Crash):
+            OpenLog(disk=log.disk)
+        log.disk.cut_power()
+        assert bodies(log.disk.contents()) == [b"fills a segment"]
 
 
 @pytest.mark.parametrize("name", ["checkpoint", FIRST, "0000000002.segment"])
