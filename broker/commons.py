@@ -47,6 +47,8 @@ class Commons:
         # and the sinks that declined it.
         self.nacks_owed = 0
         self.on_sent: Callable[..., None] | None = None
+        # Told of a queue or exchange that is not `stirred`, just before its counters move.
+        self.on_stirred: Callable[..., None] | None = None
         # Starting from the time keeps a message's id from meaning another after a restart.
         self.next_order = clock.real << 8
 

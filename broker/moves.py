@@ -20,7 +20,7 @@ from leveret.broker.queues.lane import Lane
 from leveret.broker.queues.queue import Queue
 from leveret.broker.routing.destinations import DUPLICATE
 from leveret.broker.routing.router import Route
-from leveret.protocol.errors import AmqpError, precondition_failed
+from leveret.protocol.errors import AmqpError, Code, precondition_failed
 from leveret.protocol.properties import get_headers
 from leveret.protocol.strings import make_address
 from leveret.protocol.tables import as_array, as_text
@@ -29,6 +29,8 @@ MAX_SELECTION = 10_000
 
 # The identities of some messages, or None for all that wait now.
 Selection = Collection[int] | None
+# Asked before each batch. It gives the reason to stop, or nothing.
+Halt = Callable[[], str]
 
 
 @dataclass
@@ -42,18 +44,18 @@ class Outcome:
 
 
 async def move(
-    operations: Operations, source: str, target: str, selection: Selection = None
+    operations: Operations, source: str, target: str, selection: Selection, halt: Halt
 ) -> Outcome:
     """The messages keep their exchange, key and properties."""
     operations.queue(target)
     if source == target:
         raise precondition_failed("the source and the destination are the same queue")
-    return await _transfer(operations, source, selection, lambda message: (target, message.address))
+    return await _transfer(operations, source, selection, halt, lambda m: (target, m.address))
 
 
-async def replay(operations: Operations, source: str, selection: Selection = None) -> Outcome:
+async def replay(operations: Operations, source: str, selection: Selection, halt: Halt) -> Outcome:
     """Put dead letters back in the queue where they last died, under their old exchange and key."""
-    return await _transfer(operations, source, selection, _origin)
+    return await _transfer(operations, source, selection, halt, _origin)
 
 
 def _origin(message: Message) -> tuple[str, bytes]:
@@ -73,6 +75,7 @@ async def _transfer(
     operations: Operations,
     name: str,
     selection: Selection,
+    halt: Halt,
     destination: Callable[[Message], tuple[str, bytes]],
 ) -> Outcome:
     # This is the right that publishing straight to a queue takes.
@@ -80,7 +83,10 @@ async def _transfer(
     source = operations.readable_queue(name)
     outcome = Outcome()
     commons = operations.vhost.commons
-    async for step in _steps(commons, browse_queue(operations, name), selection, outcome):
+    async for step in _steps(commons, browse_queue(operations, name), selection, halt, outcome):
+        # Rights can be lost while a long move is under way.
+        operations.check("write", "exchange", "")
+        operations.check("read", "queue", name)
         for lane, entries in step:
             moved = []
             for entry in entries:
@@ -119,32 +125,34 @@ def _put(
 
 
 async def release_delayed(
-    operations: Operations, exchange: str, selection: Selection = None
+    operations: Operations, exchange: str, selection: Selection, halt: Halt
 ) -> Outcome:
     """Route held messages now."""
     operations.check("write", "exchange", exchange)
-    return await _take_delayed(
-        operations, exchange, selection, delays_of(operations, exchange).release
-    )
+    delays = delays_of(operations, exchange)
+    return await _take_delayed(operations, exchange, selection, halt, delays.release)
 
 
-async def cancel_delayed(
-    operations: Operations, exchange: str, selection: Selection = None
-) -> Outcome:
+async def cancel_delayed(operations: Operations, exchange: str, selection: Selection) -> Outcome:
     delays = delays_of(operations, exchange)
     if selection is None:
         outcome = Outcome(delays.depth.count)
         delays.lane.purge()
         return outcome
-    return await _take_delayed(operations, exchange, selection, delays.cancel)
+    return await _take_delayed(operations, exchange, selection, lambda: "", delays.cancel)
 
 
 async def _take_delayed(
-    operations: Operations, exchange: str, selection: Selection, act: Callable[[list[Entry]], None]
+    operations: Operations,
+    exchange: str,
+    selection: Selection,
+    halt: Halt,
+    act: Callable[[list[Entry]], None],
 ) -> Outcome:
     outcome = Outcome()
     commons = operations.vhost.commons
-    async for step in _steps(commons, browse_delayed(operations, exchange), selection, outcome):
+    pages = browse_delayed(operations, exchange)
+    async for step in _steps(commons, pages, selection, halt, outcome):
         for lane, entries in step:
             act(lane.extract(entries, lane.stretches()))
             outcome.done += len(entries)
@@ -152,7 +160,7 @@ async def _take_delayed(
 
 
 async def _steps(
-    commons: Commons, pages: AsyncIterator[Page], selection: Selection, outcome: Outcome
+    commons: Commons, pages: AsyncIterator[Page], selection: Selection, halt: Halt, outcome: Outcome
 ) -> AsyncIterator[list[Page]]:
     """Entries that still wait at this very moment. Each step must be done without a pause."""
     if selection is None:
@@ -161,20 +169,32 @@ async def _steps(
                 room = asyncio.Event()
                 commons.store.when_room(room.set)
                 await room.wait()
-            commons.clock.refresh()
+            _go_on(commons, halt, outcome)
             yield [(lane, lane.still_waiting(entries))]
         return
-    if len(selection) > MAX_SELECTION:
-        raise precondition_failed(f"at most {MAX_SELECTION} messages can be selected at once")
     wanted = set(selection)
     missing = len(wanted)
     found: dict[Lane, list[Entry]] = {}
+    room = commons.settings.max_transaction_size
     async for lane, entries in pages:
-        found.setdefault(lane, []).extend(entry for entry in entries if entry.identity() in wanted)
+        chosen = [entry for entry in entries if entry.identity() in wanted]
+        found.setdefault(lane, []).extend(chosen)
+        room -= sum(entry.cost() for entry in chosen)
+        if room < 0:
+            raise precondition_failed(
+                "the selection is larger than max_transaction_size "
+                f"({commons.settings.max_transaction_size} bytes): select fewer messages"
+            )
         if sum(map(len, found.values())) == len(wanted):
             break
-    commons.clock.refresh()
+    _go_on(commons, halt, outcome)
     step = [(lane, lane.still_waiting(entries)) for lane, entries in found.items()]
     if missing := missing - sum(len(entries) for _, entries in step):
         outcome.skip("it is no longer waiting", missing)
     yield step
+
+
+def _go_on(commons: Commons, halt: Halt, outcome: Outcome) -> None:
+    if reason := "the broker is stopping" if commons.stopping else halt():
+        raise AmqpError(Code.RESOURCE_ERROR, f"stopped after {outcome.done} messages: {reason}")
+    commons.clock.refresh()

@@ -113,6 +113,16 @@ class Operations:
         self.check("read", "queue", name)
         return self.queue(name)
 
+    def gettable_queue(self, name: str) -> Queue:
+        queue = self.readable_queue(name)
+        if queue.quorum and queue.rota.single_active:
+            raise AmqpError(
+                Code.RESOURCE_LOCKED,
+                f"cannot obtain access to locked {self.subject('queue', name)}. basic.get "
+                "operations are not supported by quorum queues with single active consumer",
+            )
+        return queue
+
     def _locked(self, name: str) -> AmqpError:
         return AmqpError(
             Code.RESOURCE_LOCKED,

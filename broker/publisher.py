@@ -107,6 +107,8 @@ class Publisher:
         self._totals.publish += 1
         self._totals.routed += len(route.sinks)
         self._sizes.count(len(message.body))
+        if not route.exchange.stirred:
+            route.exchange.stir(self._commons)
         route.exchange.publish_in += 1
         route.exchange.publish_out += len(route.sinks)
         outcome = self._router.send(message, route)

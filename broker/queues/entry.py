@@ -59,3 +59,15 @@ class Consumer:
     def dismiss(self, error: AmqpError | None) -> None:
         """The queue is deleted or, with an error, cannot be read."""
         raise NotImplementedError
+
+
+@final
+class Receiver(Consumer):
+    """Takes messages for a caller who has no channel, and who must answer for each."""
+
+    def __init__(self) -> None:
+        super().__init__(0, False, False)
+        self.header = b""  # Of the last message, as a client would get it.
+
+    def deliver(self, entry: Entry, header: bytes) -> None:
+        self.header = header

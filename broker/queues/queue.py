@@ -125,6 +125,8 @@ class Queue(Sink):
         return self.levels.lane_of(message).number
 
     def put(self, message: Message, position: int) -> None:
+        if not self.stirred:
+            self.stir(self._commons)
         self.traffic.publish += 1
         if self._ids is not None:
             self._ids.note(message, position, self._persists(message))
@@ -253,6 +255,8 @@ class Queue(Sink):
             header = with_headers(
                 header, get_headers(header) | {"x-delivery-count": long_field(count)}
             )
+        if not self.stirred:
+            self.stir(self._commons)
         self.traffic.count_delivery(pulled, consumer.no_ack, entry.redelivered)
         consumer.deliver(entry, header)
         if consumer.no_ack:
@@ -263,6 +267,8 @@ class Queue(Sink):
 
     def take(self) -> Entry | None:
         """For `basic.get`. If it gives none though the queue has some, `wait` and ask again."""
+        if not self.stirred:
+            self.stir(self._commons)
         self.touch()
         self._steps = _STEP_COUNT
         entry = self._head()
@@ -307,6 +313,8 @@ class Queue(Sink):
         self._expect(lane, entry.deadline)
 
     def _answered(self, entry: Entry) -> None:
+        if not self.stirred:
+            self.stir(self._commons)
         self.unacked -= 1
         self.unacked_size -= entry.size
 

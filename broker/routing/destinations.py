@@ -2,6 +2,7 @@
 
 from typing import Final
 
+from leveret.broker.commons import Commons
 from leveret.broker.message import Message
 from leveret.protocol.tables import Table, encode_table
 
@@ -21,6 +22,12 @@ class Destination:
         self.deleted = False
         self.inbound: dict[Binding, None] = {}  # An ordered set.
         self.stamp = 0  # Of the last routing that came here, so that none comes twice.
+        self.stirred = False  # In use lately, and so sampled for its rates.
+
+    def stir(self, commons: Commons) -> None:
+        self.stirred = True
+        if commons.on_stirred is not None:
+            commons.on_stirred(self)
 
 
 class Sink(Destination):

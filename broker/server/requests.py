@@ -218,13 +218,7 @@ def _cancel(channel: Channel, request: Any) -> None:
 
 @_handles("basic.get")
 def _get(channel: Channel, request: Any) -> Queue | None:
-    queue = channel.operations.readable_queue(_queue_name(channel, request))
-    if queue.quorum and queue.rota.single_active:
-        raise AmqpError(
-            Code.RESOURCE_LOCKED,
-            f"cannot obtain access to locked {channel.operations.subject('queue', queue.name)}. "
-            "basic.get operations are not supported by quorum queues with single active consumer",
-        )
+    queue = channel.operations.gettable_queue(_queue_name(channel, request))
     if entry := queue.take():
         receiver = Subscription(channel.deliveries, queue, "", request.no_ack, False, {})
         queue.hand_out(receiver, entry, True)

@@ -1,0 +1,131 @@
+"""JSON answers and refusals, in the forms that RabbitMQ's API gives them."""
+
+import json
+import math
+import re
+from collections.abc import AsyncIterator, Mapping
+
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from leveret.protocol.errors import AmqpError, Code
+
+JSON = "application/json"
+_CHUNK_BYTES = 64 * 1024
+_LONE_SURROGATE = re.compile("[\ud800-\udfff]")
+
+Row = dict[str, object]
+
+
+class Refusal(Exception):
+    def __init__(self, status: int, error: str, reason: str) -> None:
+        super().__init__(reason)
+        self.status = status
+        self.error = error
+        self.reason = reason
+
+
+def bad_request(reason: str) -> Refusal:
+    return Refusal(400, "bad_request", reason)
+
+
+def unauthorised(reason: str) -> Refusal:
+    """RabbitMQ says 401 for too few rights as well, and its clients expect that."""
+    return Refusal(401, "not_authorised", reason)
+
+
+def missing() -> Refusal:
+    return Refusal(404, "Object Not Found", "Not Found")
+
+
+def unavailable(reason: str) -> Refusal:
+    return Refusal(503, "service_unavailable", reason)
+
+
+def refusal_of(error: AmqpError) -> Refusal:
+    if error.code == Code.NOT_FOUND:
+        return Refusal(404, "not_found", error.reason)
+    if error.code == Code.ACCESS_REFUSED:
+        return unauthorised(error.reason)
+    if error.code == Code.RESOURCE_ERROR:
+        return unavailable(error.reason)
+    if error.code == Code.INTERNAL_ERROR:
+        return Refusal(500, "internal_error", error.reason)
+    return bad_request(error.reason)
+
+
+def _finite(value: object) -> object:
+    if isinstance(value, float) and not math.isfinite(value):
+        return json.dumps(value)
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    return [_finite(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def printable(text: str) -> str:
+    """With U+FFFD for each byte of a name that is not UTF-8."""
+    return text if text.isascii() else _LONE_SURROGATE.sub("\ufffd", text)
+
+
+_readable = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
+_exact = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
+
+
+def to_json(value: object, exact: bool = False) -> bytes:
+    """NaN and the infinities become strings.
+
+    `exact` keeps bytes that are not UTF-8 as the escapes \\udc80 to \\udcff, which strict
+    parsers refuse.
+    """
+    encode = _exact if exact else _readable
+    try:
+        text = encode(value)
+    except ValueError:
+        text = encode(_finite(value))
+    return printable(text).encode()
+
+
+def answer(value: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(to_json(value), status, headers, JSON)
+
+
+def done(created: bool = False) -> Response:
+    return Response(status_code=201 if created else 204)
+
+
+async def json_array(rows: AsyncIterator[object], exact: bool = False) -> AsyncIterator[bytes]:
+    yield b"["
+    separator = b""
+    async for row in rows:
+        yield separator + to_json(row, exact)
+        separator = b","
+    yield b"]"
+
+
+class Streamed(Response):
+    """Made as the client reads it, so that a long answer takes little memory."""
+
+    def __init__(self, pieces: AsyncIterator[bytes], media_type: str = JSON) -> None:
+        self.status_code = 200
+        self.media_type = media_type
+        self.init_headers()
+        self._pieces = pieces
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        start = {"type": "http.response.start", "status": 200, "headers": self.raw_headers}
+        started = False
+        chunk = bytearray()
+        async for piece in self._pieces:
+            chunk += piece
+            if len(chunk) >= _CHUNK_BYTES:
+                if scope["state"]["client"].transport.is_closing():
+                    return
+                if not started:
+                    await send(start)
+                    started = True
+                await send({"type": "http.response.body", "body": bytes(chunk), "more_body": True})
+                chunk.clear()
+        if not started:
+            self.headers["content-length"] = str(len(chunk))
+            await send(start)
+        await send({"type": "http.response.body", "body": bytes(chunk)})

@@ -1,0 +1,249 @@
+"""The way of every request: guards, login, routing, the body, and the wait for the disk."""
+
+import asyncio
+import logging
+import re
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+
+import uvicorn
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import BaseRoute, Route, Router
+from starlette.types import Message, Receive, Scope, Send
+from uvicorn.protocols.http.h11_impl import H11Protocol
+from uvicorn.server import ServerState
+
+from leveret.broker.management import guard, metrics
+from leveret.broker.management.answers import Refusal, answer, missing, refusal_of, unavailable
+from leveret.broker.management.calls import Call, Endpoint
+from leveret.broker.management.endpoints import API
+from leveret.broker.management.guard import Role
+from leveret.broker.management.web import Client, Web
+from leveret.broker.node import Node
+from leveret.broker.node import Node
+from leveret.broker.settings import MIB
+from leveret.protocol.errors import AmqpError
+from leveret.storage.errors import StorageError
+
+MAX_BODY_BYTES = 64 * MIB
+_ALL_BODIES_BYTES = 4 * MAX_BODY_BYTES
+_REGEX_FILTERS_AT_ONCE = 2
+
+_CONSOLE = Path(__file__).with_name("console")
+_MEDIA_TYPES = {
+    ".html": "text/html",
+    ".css": "text/css",
+    ".js": "text/javascript",
+    ".svg": "image/svg+xml",
+    ".png": "image/png",
+    ".ico": "image/x-icon",
+}
+_HEADERS = [
+    (
+        b"content-security-policy",
+        b"default-src 'self'; base-uri 'none'; form-action 'self'; frame-ancestors 'none'",
+    ),
+    (b"x-content-type-options", b"nosniff"),
+    (b"cross-origin-resource-policy", b"same-origin"),
+    (b"cache-control", b"no-store"),
+]
+
+log = logging.getLogger("leveret.http")
+
+
+class _Config(uvicorn.Config):
+    def configure_logging(self) -> None:
+        """Logging belongs to the program that the broker runs in."""
+
+
+def _console_files() -> dict[str, tuple[bytes, str]]:
+    """Read once, so that no request's path ever reaches the file system."""
+    return {
+        f"/{path.relative_to(_CONSOLE)}": (path.read_bytes(), _MEDIA_TYPES[path.suffix])
+        for path in _CONSOLE.rglob("*")
+        if path.suffix in _MEDIA_TYPES
+    }
+
+
+def _routed_path(scope: Scope) -> str:
+    """Still percent-encoded, since a name may hold a slash."""
+    path = scope["raw_path"].decode("latin-1").removesuffix("/")
+    return re.sub(r"^(/api/exchanges/[^/]+)//", r"\1/amq.default/", path)
+
+
+async def _not_found(scope: Scope, receive: Receive, send: Send) -> None:
+    raise missing()
+
+
+class Application:
+    def __init__(self, web: Web) -> None:
+        self._web = web
+        self._state = ServerState()
+        self.requests = self._state.tasks
+        self.regex_filters = asyncio.Semaphore(_REGEX_FILTERS_AT_ONCE)
+        self._body_bytes = 0
+        self._console = _console_files()
+        api = self._routes("/api", API) + self._routes("", metrics.ENDPOINTS)
+        if web.service.settings.testing:
+            from leveret.broker.management import testing
+
+            api += self._routes("/api/testing", testing.ENDPOINTS)
+        self._api = Router(api, False, _not_found)
+        self._metrics = Router(self._routes("", metrics.ENDPOINTS), False, _not_found)
+        self._config = _Config(
+            self,
+            http="h11",
+            ws="none",
+            lifespan="off",
+            interface="asgi3",
+            workers=1,
+            proxy_headers=False,
+            timeout_keep_alive=3600,  # `Client` has the timeouts.
+        )
+        self._config.load()
+
+    @property
+    def _node(self) -> Node:
+        return self._web.service.node
+
+    @property
+    def _node(self) -> Node:
+        """A test's restart replaces it."""
+        return self._web.service.node
+
+    def protocol(self, client: Client) -> asyncio.Protocol:
+        protocol = H11Protocol(self._config, self._state, {"client": client})
+        protocol.logger = log
+        protocol.access_log = False
+        return protocol
+
+    def _routes(self, prefix: str, endpoints: Iterable[Endpoint]) -> list[BaseRoute]:
+        by_path: dict[str, dict[str, Endpoint]] = {}
+        for endpoint in endpoints:
+            by_path.setdefault(prefix + endpoint.path, {})[endpoint.method] = endpoint
+        return [
+            Route(path, partial(self._call, methods), methods=list(methods))
+            for path, methods in by_path.items()
+        ]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        client: Client = scope["state"]["client"]
+        started = False
+
+        async def send_guarded(message: Message) -> None:
+            nonlocal started
+            if message["type"] == "http.response.start":
+                started = True
+                message["headers"] = [*message.get("headers", ()), *_HEADERS]
+            await send(message)
+
+        scope |= {"path": _routed_path(scope), "app": self}
+        request = Request(scope, receive)
+        client.set_busy(False)
+        try:
+            await self._serve(client, request, send_guarded)
+        except (ClientDisconnect, asyncio.CancelledError):
+            client.transport.abort()
+            # Until uvicorn has heard of it, it takes a missing answer for our bug.
+            while (await receive())["type"] != "http.disconnect":
+                pass
+        except Exception as error:
+            response = _failure(request, error)
+            if started:
+                client.transport.abort()
+            else:
+                await response(scope, receive, send_guarded)
+        finally:
+            client.set_busy(False)
+
+    async def _serve(self, client: Client, request: Request, send: Send) -> None:
+        scope = request.scope
+        path = scope["path"]
+        scope["user"] = None
+        if client.kind == "management":
+            if not path.startswith(("/api/", "/metrics")):
+                await self._console_file(request)(scope, request.receive, send)
+                return
+            guard.check_same_site(request)
+            self._node.clock.refresh()
+            scope["user"] = await guard.log_in(self._node, request)
+            controls = path.startswith("/api/testing") and self._node.settings.testing
+            (Role.ADMINISTRATOR if controls else Role.MANAGEMENT).check(scope["user"])
+        client.set_busy(True)
+        self._node.clock.refresh()
+        held = 0
+
+        async def receive() -> Message:
+            nonlocal held
+            async with asyncio.timeout_at(deadline):
+                message = await request.receive()
+            held += len(message.get("body", b""))
+            self._body_bytes += len(message.get("body", b""))
+            _check_size(held)
+            if self._body_bytes > _ALL_BODIES_BYTES:
+                raise unavailable("too many large requests at once; try again")
+            return message
+
+        _check_size(int(request.headers.get("content-length", 0)))
+        deadline = asyncio.get_running_loop().time() + client.patience_seconds
+        try:
+            await (self._metrics if client.kind == "metrics" else self._api)(scope, receive, send)
+        finally:
+            self._body_bytes -= held
+
+    def _console_file(self, request: Request) -> Response:
+        path = request.scope["path"] or "/index.html"
+        if path not in self._console or request.method not in ("GET", "HEAD"):
+            raise missing()
+        content, media_type = self._console[path]
+        return Response(content, media_type=media_type)
+
+    async def _call(self, methods: dict[str, Endpoint], request: Request) -> Response:
+        endpoint = methods["GET" if request.method == "HEAD" else request.method]
+        changes = endpoint.method != "GET"
+        user = request.scope["user"]
+        endpoint.role.check(user)
+        data = await request.body() if changes else b""
+        # A body can take long enough for its sender to lose the right.
+        if user is not None and self._node.admin.users.get(user.name) is not user:
+            raise guard.login_failure()
+        endpoint.role.check(user)
+        if changes and self._node.commons.stopping:
+            raise unavailable("the broker is stopping")
+        self._node.clock.refresh()
+        response = await endpoint.handler(Call(self._web, request, user, data))
+        if changes:
+            await self._web.service.durable()
+        return response
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        reason = f"the body is larger than {MAX_BODY_BYTES // MIB} MiB"
+        raise Refusal(413, "payload_too_large", reason)
+
+
+def _failure(request: Request, error: Exception) -> Response:
+    headers: dict[str, str] = {}
+    if isinstance(error, Refusal):
+        refusal = error
+    elif isinstance(error, AmqpError):
+        refusal = refusal_of(error)
+    elif isinstance(error, HTTPException):
+        refusal = Refusal(error.status_code, "bad_request", error.detail)
+        headers.update(error.headers or {})
+    elif isinstance(error, TimeoutError):
+        refusal = Refusal(408, "request_timeout", "the body did not arrive in time")
+        headers["connection"] = "close"
+    elif isinstance(error, StorageError):
+        refusal = Refusal(500, "internal_error", str(error))
+    else:
+        log.error("%s %s hit a bug", request.method, request.scope["path"], exc_info=error)
+        refusal = Refusal(500, "internal_error", "see the broker's log")
+    # The header makes a browser show its own login dialog.
+    if refusal.status == 401 and request.headers.get("x-requested-with") != "leveret-console":
+        headers["www-authenticate"] = 'Basic realm="Leveret"'
+    return answer({"error": refusal.error, "reason": refusal.reason}, refusal.status, headers)

@@ -1,0 +1,166 @@
+"""One request as an endpoint sees it: who asks, what the path names, and what the body says."""
+
+import json
+from collections.abc import Awaitable, Callable
+from typing import Any, NamedTuple, NoReturn, TypeVar
+from urllib.parse import unquote
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from leveret.broker.access.users import User
+from leveret.broker.management.answers import bad_request, missing, unauthorised
+from leveret.broker.management.guard import Role
+from leveret.broker.management.web import Web
+from leveret.broker.operations import Operations
+from leveret.broker.queues.queue import Queue
+from leveret.broker.routing.exchange import Exchange
+from leveret.broker.vhost import VirtualHost
+from leveret.protocol.tables import Table, table_from_python
+
+T = TypeVar("T")
+Handler = Callable[["Call"], Awaitable[Response]]
+
+_REQUIRED: Any = object()
+_TYPE_NAMES = {str: "a string", int: "an integer", bool: "true or false", dict: "an object"}
+
+
+class Endpoint(NamedTuple):
+    method: str
+    path: str
+    role: Role
+    handler: Handler
+
+
+class Endpoints(list[Endpoint]):
+    def on(
+        self, method: str, *paths: str, role: Role = Role.MANAGEMENT
+    ) -> Callable[[Handler], Handler]:
+        def register(handler: Handler) -> Handler:
+            self.extend(Endpoint(method, path, role, handler) for path in paths)
+            return handler
+
+        return register
+
+
+def found(value: T | None) -> T:
+    if value is None:
+        raise missing()
+    return value
+
+
+def _refuse_constant(name: str) -> NoReturn:
+    raise ValueError(f"{name} is not a JSON value")
+
+
+def parse_object(data: bytes) -> dict[str, Any]:
+    try:
+        value = json.loads(data, parse_constant=_refuse_constant) if data.strip() else {}
+    except (ValueError, RecursionError) as error:
+        raise bad_request(f"the body is not JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise bad_request("the body must be a JSON object")
+    return value
+
+
+def _converted(name: str, value: object, kind: type[T]) -> T:
+    """Tools send numbers and booleans as strings, and an empty object as an empty list."""
+    if kind is bool and isinstance(value, str):
+        value = {"true": True, "false": False}.get(value.lower(), value)
+    elif kind is int and isinstance(value, str) and len(value) < 20:
+        value = int(value) if value.removeprefix("-").isdecimal() else value
+    elif kind is dict and value == []:
+        value = {}
+    if type(value) is not kind:
+        raise bad_request(f"'{name}' must be {_TYPE_NAMES.get(kind, 'a list')}")
+    return value
+
+
+class Call:
+    """No user stands for the operator at the control socket, who has every right."""
+
+    def __init__(self, web: Web, request: Request, user: User | None, data: bytes) -> None:
+        self.web = web
+        self.service = web.service
+        self.node = web.service.node
+        self.admin = self.node.admin
+        self.rates = web.rates
+        self.request = request
+        self.user = user
+        self.data = data
+        self.path = {
+            name: unquote(value, errors="surrogateescape")
+            for name, value in request.path_params.items()
+        }
+        self._body: dict[str, Any] | None = None
+
+    # The body and the query
+
+    @property
+    def body(self) -> dict[str, Any]:
+        if self._body is None:
+            self._body = parse_object(self.data)
+        return self._body
+
+    def field(self, name: str, kind: type[T], default: T = _REQUIRED) -> T:
+        value = self.optional(name, kind)
+        if value is None and default is _REQUIRED:
+            raise bad_request(f"the body lacks '{name}'")
+        return default if value is None else value
+
+    def optional(self, name: str, kind: type[T]) -> T | None:
+        value = self.body.get(name)
+        return None if value is None else _converted(name, value, kind)
+
+    def table(self, name: str) -> Table:
+        try:
+            return table_from_python(self.field(name, dict, {}))
+        except ValueError as error:
+            raise bad_request(f"'{name}' is invalid: {error}") from None
+
+    def tags(self) -> list[str] | None:
+        tags = self.body.get("tags")
+        if tags is None:
+            return None
+        tags = tags.split(",") if isinstance(tags, str) else tags
+        if not isinstance(tags, list) or not all(isinstance(tag, str) for tag in tags):
+            raise bad_request("'tags' must be a list of strings, or one string with commas")
+        return [tag.strip() for tag in tags if tag.strip()]
+
+    def query(self, name: str, kind: type[T], default: T) -> T:
+        value = self.request.query_params.get(name)
+        return _converted(name, value, kind) if value else default
+
+    # What the user may see
+
+    def has(self, role: Role) -> bool:
+        return role.is_held_by(self.user)
+
+    def may_enter(self, vhost: str, unless: Role) -> bool:
+        return self.user is None or vhost in self.user.permissions or self.has(unless)
+
+    def vhost(self, unless: Role = Role.ADMINISTRATOR) -> VirtualHost:
+        """The path's. It takes permissions there, `unless` the user has that role."""
+        vhost = found(self.node.vhosts.get(self.path["vhost"]))
+        if not self.may_enter(vhost.name, unless):
+            raise unauthorised("User not authorised to access virtual host")
+        return vhost
+
+    def vhosts(self, unless: Role = Role.MONITORING) -> list[VirtualHost]:
+        """The path's, or else all that the user may see, by name."""
+        if "vhost" in self.path:
+            return [self.vhost(unless)]
+        everywhere = sorted(self.node.vhosts.items())
+        return [vhost for name, vhost in everywhere if self.may_enter(name, unless)]
+
+    def operations(self) -> Operations:
+        return self.node.operations(self.vhost().name, self.user)
+
+    def queue(self, unless: Role = Role.ADMINISTRATOR) -> Queue:
+        return found(self.vhost(unless).queues.get(self.path["queue"]))
+
+    def exchange_name(self, parameter: str = "exchange") -> str:
+        return "" if self.path[parameter] == "amq.default" else self.path[parameter]
+
+    def exchange(self, unless: Role = Role.ADMINISTRATOR, parameter: str = "exchange") -> Exchange:
+        return found(self.vhost(unless).exchanges.get(self.exchange_name(parameter)))

@@ -1,0 +1,292 @@
+"""Virtual hosts, users, permissions and limits."""
+
+from starlette.responses import Response
+
+from leveret.broker.access.users import Permission, TopicPermission, User
+from leveret.broker.management import guard
+from leveret.broker.management.answers import Row, bad_request, done, missing
+from leveret.broker.management.calls import Call, Endpoints, found
+from leveret.broker.management.endpoints.overview import queue_totals
+from leveret.broker.management.guard import Role
+from leveret.broker.management.listing import one, rows
+from leveret.broker.management.pacing import paced
+from leveret.broker.management.rates import CHANNEL_STATS
+from leveret.broker.management.views import NODE_NAME
+from leveret.broker.vhost import VirtualHost
+
+ENDPOINTS = Endpoints()
+_ADMIN = Role.ADMINISTRATOR
+_HASHING = "rabbit_password_hashing_"
+
+
+@ENDPOINTS.on("GET", "/whoami")
+async def whoami(call: Call) -> Response:
+    name, tags = (call.user.name, call.user.tags) if call.user else ("", ["administrator"])
+    return one(call, {"name": name, "tags": tags, "is_internal_user": True})
+
+
+@ENDPOINTS.on("POST", "/authenticate", role=_ADMIN)
+async def authenticate(call: Call) -> Response:
+    password = call.field("password", str).encode(errors="surrogatepass")
+    await guard.check_password(call.node, call.field("username", str), password, "127.0.0.1")
+    return done()
+
+
+# Virtual hosts
+
+
+async def _vhost_row(call: Call, vhost: VirtualHost) -> Row:
+    metadata = {
+        "description": vhost.description,
+        "tags": vhost.tags,
+        "default_queue_type": vhost.default_queue_type or call.node.settings.default_queue_type,
+    }
+    return {
+        "name": vhost.name,
+        **metadata,
+        "metadata": metadata,
+        "tracing": False,
+        "protected_from_deletion": False,
+        "cluster_state": {NODE_NAME: "running"},
+        "message_stats": call.rates.stats(vhost, CHANNEL_STATS),
+        **await queue_totals(call, [vhost]),
+    }
+
+
+@ENDPOINTS.on("GET", "/vhosts")
+async def list_vhosts(call: Call) -> Response:
+    return await rows(call, [await _vhost_row(call, each) async for each in paced(call.vhosts())])
+
+
+@ENDPOINTS.on("GET", "/vhosts/{vhost}", role=_ADMIN)
+async def show_vhost(call: Call) -> Response:
+    return one(call, await _vhost_row(call, call.vhost()))
+
+
+@ENDPOINTS.on("PUT", "/vhosts/{vhost}", role=_ADMIN)
+async def put_vhost(call: Call) -> Response:
+    name = call.path["vhost"]
+    for feature in ("tracing", "protected_from_deletion"):
+        if call.field(feature, bool, False):
+            raise bad_request(f"Leveret does not implement '{feature}'")
+    created = name not in call.node.vhosts
+    queue_type = call.field("default_queue_type", str, call.field("defaultqueuetype", str, ""))
+    call.admin.put_vhost(
+        name,
+        description=call.optional("description", str),
+        tags=call.tags(),
+        default_queue_type=None if queue_type in ("", "undefined") else queue_type,
+    )
+    if created and call.user:
+        call.admin.set_permission(name, call.user.name, Permission(".*", ".*", ".*"))
+    return done(created)
+
+
+@ENDPOINTS.on("DELETE", "/vhosts/{vhost}", role=_ADMIN)
+async def delete_vhost(call: Call) -> Response:
+    call.admin.delete_vhost(call.vhost().name)
+    return done()
+
+
+# Users
+
+
+def _user(call: Call) -> User:
+    return found(call.admin.users.get(call.path["user"]))
+
+
+def _users(call: Call) -> list[User]:
+    if "user" in call.path:
+        return [_user(call)]
+    return [user for _, user in sorted(call.admin.users.items())]
+
+
+def _user_row(user: User) -> Row:
+    return {
+        "name": user.name,
+        "password_hash": user.password_hash,
+        "hashing_algorithm": _HASHING + user.algorithm,
+        "tags": user.tags,
+        "limits": user.limits,
+    }
+
+
+@ENDPOINTS.on("GET", "/users", role=_ADMIN)
+async def list_users(call: Call) -> Response:
+    return await rows(call, map(_user_row, _users(call)))
+
+
+@ENDPOINTS.on("GET", "/users/without-permissions", role=_ADMIN)
+async def list_users_without_permissions(call: Call) -> Response:
+    return await rows(call, (_user_row(user) for user in _users(call) if not user.permissions))
+
+
+@ENDPOINTS.on("POST", "/users/bulk-delete", role=_ADMIN)
+async def delete_users(call: Call) -> Response:
+    for name in call.field("users", list):
+        if isinstance(name, str) and name in call.admin.users:
+            call.admin.delete_user(name)
+    return done()
+
+
+@ENDPOINTS.on("GET", "/users/{user}", role=_ADMIN)
+async def show_user(call: Call) -> Response:
+    return one(call, _user_row(_user(call)))
+
+
+@ENDPOINTS.on("PUT", "/users/{user}", role=_ADMIN)
+async def put_user(call: Call) -> Response:
+    name = call.path["user"]
+    created = name not in call.admin.users
+    password, password_hash = call.optional("password", str), call.optional("password_hash", str)
+    if password and password_hash:
+        raise bad_request("give either 'password' or 'password_hash', not both")
+    if created and password is None and password_hash is None:
+        raise bad_request("a new user needs 'password' or 'password_hash', which may be empty")
+    call.admin.put_user(
+        name,
+        password=None if password_hash else password,
+        password_hash=password_hash,
+        algorithm=call.field("hashing_algorithm", str, "").removeprefix(_HASHING),
+        tags=call.tags(),
+    )
+    return done(created)
+
+
+@ENDPOINTS.on("DELETE", "/users/{user}", role=_ADMIN)
+async def delete_user(call: Call) -> Response:
+    call.admin.delete_user(_user(call).name)
+    return done()
+
+
+# Permissions
+
+
+def _permission_rows(call: Call) -> list[Row]:
+    wanted = {vhost.name for vhost in call.vhosts()}
+    return [
+        {"user": user.name, "vhost": vhost, **permission._asdict()}
+        for user in _users(call)
+        for vhost, permission in sorted(user.permissions.items())
+        if vhost in wanted
+    ]
+
+
+def _topic_permission_rows(call: Call) -> list[Row]:
+    wanted = {vhost.name for vhost in call.vhosts()}
+    return [
+        {"user": user.name, "vhost": vhost, "exchange": exchange, **permission._asdict()}
+        for user in _users(call)
+        for (vhost, exchange), permission in sorted(user.topic_permissions.items())
+        if vhost in wanted and call.path.get("exchange", exchange) == exchange
+    ]
+
+
+def _some(matching: list[Row]) -> list[Row]:
+    if not matching:
+        raise missing()
+    return matching
+
+
+def _grantee(call: Call) -> User:
+    if call.path["vhost"] not in call.node.vhosts or call.path["user"] not in call.admin.users:
+        raise bad_request("vhost_or_user_not_found")
+    return _user(call)
+
+
+def _list_paths(kind: str) -> tuple[str, ...]:
+    return f"/{kind}", f"/vhosts/{{vhost}}/{kind}", f"/users/{{user}}/{kind}"
+
+
+@ENDPOINTS.on("GET", *_list_paths("permissions"), role=_ADMIN)
+async def list_permissions(call: Call) -> Response:
+    return await rows(call, _permission_rows(call))
+
+
+@ENDPOINTS.on("GET", "/permissions/{vhost}/{user}", role=_ADMIN)
+async def show_permission(call: Call) -> Response:
+    return one(call, _some(_permission_rows(call))[0])
+
+
+@ENDPOINTS.on("PUT", "/permissions/{vhost}/{user}", role=_ADMIN)
+async def set_permission(call: Call) -> Response:
+    user, vhost = _grantee(call), call.path["vhost"]
+    created = vhost not in user.permissions
+    permission = Permission(*(call.field(right, str) for right in Permission._fields))
+    call.admin.set_permission(vhost, user.name, permission)
+    return done(created)
+
+
+@ENDPOINTS.on("DELETE", "/permissions/{vhost}/{user}", role=_ADMIN)
+async def clear_permission(call: Call) -> Response:
+    _some(_permission_rows(call))
+    call.admin.clear_permission(call.path["vhost"], call.path["user"])
+    return done()
+
+
+@ENDPOINTS.on("GET", *_list_paths("topic-permissions"), role=_ADMIN)
+async def list_topic_permissions(call: Call) -> Response:
+    return await rows(call, _topic_permission_rows(call))
+
+
+_TOPIC_PERMISSIONS = "/topic-permissions/{vhost}/{user}"
+
+
+@ENDPOINTS.on("GET", _TOPIC_PERMISSIONS, f"{_TOPIC_PERMISSIONS}/{{exchange}}", role=_ADMIN)
+async def show_topic_permissions(call: Call) -> Response:
+    return await rows(call, _some(_topic_permission_rows(call)))
+
+
+@ENDPOINTS.on("PUT", _TOPIC_PERMISSIONS, role=_ADMIN)
+async def set_topic_permission(call: Call) -> Response:
+    user, vhost, exchange = _grantee(call), call.path["vhost"], call.field("exchange", str)
+    created = not _topic_permission_rows(call)
+    permission = TopicPermission(call.field("write", str), call.field("read", str))
+    call.admin.set_topic_permission(vhost, user.name, exchange, permission)
+    return done(created)
+
+
+@ENDPOINTS.on("DELETE", _TOPIC_PERMISSIONS, f"{_TOPIC_PERMISSIONS}/{{exchange}}", role=_ADMIN)
+async def clear_topic_permissions(call: Call) -> Response:
+    _some(_topic_permission_rows(call))
+    path = call.path
+    call.admin.clear_topic_permissions(path["vhost"], path["user"], path.get("exchange"))
+    return done()
+
+
+# Limits
+
+
+def _changed_limits(call: Call, limits: dict[str, int]) -> dict[str, int]:
+    name = call.path["limit"]
+    if call.request.method == "PUT":
+        return limits | {name: call.field("value", int)}
+    return {other: value for other, value in limits.items() if other != name}
+
+
+@ENDPOINTS.on("GET", "/vhost-limits", "/vhost-limits/{vhost}")
+async def list_vhost_limits(call: Call) -> Response:
+    return await rows(
+        call, ({"vhost": v.name, "value": v.limits} for v in call.vhosts() if v.limits)
+    )
+
+
+@ENDPOINTS.on("PUT", "/vhost-limits/{vhost}/{limit}", role=_ADMIN)
+@ENDPOINTS.on("DELETE", "/vhost-limits/{vhost}/{limit}", role=_ADMIN)
+async def change_vhost_limit(call: Call) -> Response:
+    vhost = call.vhost()
+    call.admin.put_vhost(vhost.name, limits=_changed_limits(call, vhost.limits))
+    return done()
+
+
+@ENDPOINTS.on("GET", "/user-limits", "/user-limits/{user}", role=_ADMIN)
+async def list_user_limits(call: Call) -> Response:
+    return await rows(call, ({"user": u.name, "value": u.limits} for u in _users(call) if u.limits))
+
+
+@ENDPOINTS.on("PUT", "/user-limits/{user}/{limit}", role=_ADMIN)
+@ENDPOINTS.on("DELETE", "/user-limits/{user}/{limit}", role=_ADMIN)
+async def change_user_limit(call: Call) -> Response:
+    user = _user(call)
+    call.admin.put_user(user.name, limits=_changed_limits(call, user.limits))
+    return done()

@@ -1,0 +1,141 @@
+"""Connections, channels and consumers. Users see their own connections, and monitors all."""
+
+from operator import attrgetter
+
+from starlette.responses import Response
+
+from leveret.broker.management.answers import done, missing, unauthorised
+from leveret.broker.management.calls import Call, Endpoints, found
+from leveret.broker.management.guard import Role
+from leveret.broker.management.listing import listing, one
+from leveret.broker.management.pacing import paced
+from leveret.broker.management.views import channel_name, channel_row, connection_row, consumer_row
+from leveret.broker.queues.queue import Queue
+from leveret.broker.server.channel import Channel
+from leveret.broker.server.deliveries import Subscription
+from leveret.broker.server.session import Session, forced
+from leveret.broker.vhost import VirtualHost
+
+ENDPOINTS = Endpoints()
+
+
+def open_sessions(call: Call) -> list[Session]:
+    return [session for session in call.service.server.sessions if session.operations]
+
+
+def visible_sessions(call: Call) -> list[Session]:
+    sessions = open_sessions(call)
+    if "vhost" in call.path:
+        vhost = call.vhost(Role.MONITORING)
+        sessions = [session for session in sessions if session.handshake.vhost is vhost]
+    if call.has(Role.MONITORING):
+        return sessions
+    return [session for session in sessions if session.handshake.user is call.user]
+
+
+def _session(call: Call, name: str, unless: Role) -> Session:
+    session = found(next((each for each in open_sessions(call) if each.name == name), None))
+    if session.handshake.user is not call.user and not call.has(unless):
+        raise unauthorised("User not authorised to access object")
+    return session
+
+
+def _sessions_of_user(call: Call, unless: Role) -> list[Session]:
+    name = call.path["user"]
+    if call.user and call.user.name != name and not call.has(unless):
+        raise unauthorised("User not authorised to access object")
+    user = call.admin.users.get(name)
+    return [session for session in open_sessions(call) if session.handshake.user is user]
+
+
+def _close(call: Call, sessions: list[Session]) -> Response:
+    # Header values arrive as Latin-1.
+    given = call.request.headers.get("x-reason", "").encode("latin-1").decode(errors="replace")
+    for session in sessions:
+        session.close(forced(given or "Closed via management plugin"))
+    return done()
+
+
+async def _connections(call: Call, sessions: list[Session]) -> Response:
+    return await listing(call, sessions, lambda s: connection_row(call, s), attrgetter("name"))
+
+
+@ENDPOINTS.on("GET", "/connections", "/vhosts/{vhost}/connections")
+async def list_connections(call: Call) -> Response:
+    return await _connections(call, visible_sessions(call))
+
+
+@ENDPOINTS.on("GET", "/connections/username/{user}")
+async def list_connections_of_user(call: Call) -> Response:
+    return await _connections(call, _sessions_of_user(call, Role.MONITORING))
+
+
+@ENDPOINTS.on("DELETE", "/connections/username/{user}")
+async def close_connections_of_user(call: Call) -> Response:
+    return _close(call, _sessions_of_user(call, Role.ADMINISTRATOR))
+
+
+@ENDPOINTS.on("GET", "/connections/{connection}")
+async def show_connection(call: Call) -> Response:
+    return one(call, connection_row(call, _session(call, call.path["connection"], Role.MONITORING)))
+
+
+@ENDPOINTS.on("DELETE", "/connections/{connection}")
+async def close_connection(call: Call) -> Response:
+    return _close(call, [_session(call, call.path["connection"], Role.ADMINISTRATOR)])
+
+
+async def _channels(call: Call, sessions: list[Session]) -> Response:
+    owners = {
+        channel: session
+        async for session in paced(sessions)
+        for channel in session.connection.channels.values()
+    }
+    return await listing(
+        call,
+        list(owners),
+        lambda channel: channel_row(call, owners[channel], channel),
+        lambda channel: channel_name(owners[channel], channel.number),
+    )
+
+
+@ENDPOINTS.on("GET", "/channels", "/vhosts/{vhost}/channels")
+async def list_channels(call: Call) -> Response:
+    return await _channels(call, visible_sessions(call))
+
+
+@ENDPOINTS.on("GET", "/connections/{connection}/channels")
+async def list_channels_of_connection(call: Call) -> Response:
+    return await _channels(call, [_session(call, call.path["connection"], Role.MONITORING)])
+
+
+@ENDPOINTS.on("GET", "/channels/{channel}")
+async def show_channel(call: Call) -> Response:
+    name = call.path["channel"]
+    session = _session(call, name.rpartition(" (")[0], Role.MONITORING)
+    for channel in session.connection.channels.values():
+        if channel_name(session, channel.number) == name:
+            subscriptions = channel.deliveries.subscriptions.values()
+            consumers = [consumer_row(session, channel, each) for each in subscriptions]
+            return one(call, channel_row(call, session, channel) | {"consumer_details": consumers})
+    raise missing()
+
+
+async def consumers_in(
+    call: Call, vhosts: list[VirtualHost], queue: Queue | None = None
+) -> list[tuple[Session, Channel, Subscription]]:
+    wanted = set(vhosts)
+    return [
+        (session, channel, subscription)
+        async for session in paced(open_sessions(call))
+        if session.handshake.vhost in wanted
+        for channel in session.connection.channels.values()
+        for subscription in channel.deliveries.subscriptions.values()
+        if queue is None or subscription.queue is queue
+    ]
+
+
+@ENDPOINTS.on("GET", "/consumers", "/consumers/{vhost}")
+async def list_consumers(call: Call) -> Response:
+    consumers = await consumers_in(call, call.vhosts())
+    return await listing(call, consumers, lambda c: consumer_row(*c), lambda c: c[2].tag)

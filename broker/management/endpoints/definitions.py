@@ -1,0 +1,75 @@
+"""Export and import of definitions."""
+
+import email
+import email.policy
+import re
+from collections.abc import AsyncIterator, Iterator
+from typing import Any
+
+from starlette.responses import Response
+
+from leveret.broker.definitions import import_definitions
+from leveret.broker.definitions.exporting import export_lazily
+from leveret.broker.management.answers import (
+    Streamed,
+    answer,
+    bad_request,
+    done,
+    json_array,
+    to_json,
+)
+from leveret.broker.management.calls import Call, Endpoints, parse_object
+from leveret.broker.management.guard import Role
+from leveret.broker.management.pacing import paced
+
+ENDPOINTS = Endpoints()
+_PATHS = ("/definitions", "/definitions/{vhost}")
+
+
+def _vhost_name(call: Call) -> str | None:
+    return call.vhost().name if "vhost" in call.path else None
+
+
+async def _pieces(document: dict[str, Any]) -> AsyncIterator[bytes]:
+    opening = b"{"
+    for name, part in document.items():
+        yield opening + to_json(name) + b":"
+        opening = b","
+        if isinstance(part, Iterator | list):
+            async for piece in json_array(paced(part), exact=True):
+                yield piece
+        else:
+            yield to_json(part, exact=True)
+    yield b"}"
+
+
+@ENDPOINTS.on("GET", *_PATHS, role=Role.ADMINISTRATOR)
+async def export(call: Call) -> Response:
+    response = Streamed(_pieces(export_lazily(call.node, _vhost_name(call))))
+    if name := re.sub(r"[^A-Za-z0-9_.@-]", "_", call.query("download", str, "")):
+        response.headers["content-disposition"] = f'attachment; filename="{name}"'
+    return response
+
+
+def _uploaded(call: Call) -> bytes:
+    """The body, or its field `file` if it is a form, as from `curl -F file=@definitions.json`."""
+    content_type = call.request.headers.get("content-type", "")
+    if not content_type.lower().startswith("multipart/form-data"):
+        return call.data
+    heading = f"Content-Type: {content_type}\r\n\r\n".encode("latin-1")
+    for part in email.message_from_bytes(heading + call.data, policy=email.policy.HTTP).walk():
+        content = part.get_payload(decode=True)
+        if part.get_param("name", header="content-disposition") == "file" and content:
+            assert isinstance(content, bytes)
+            return content
+    raise bad_request("the form has no field 'file'")
+
+
+@ENDPOINTS.on("POST", *_PATHS, role=Role.ADMINISTRATOR)
+@ENDPOINTS.on("PUT", *_PATHS, role=Role.ADMINISTRATOR)
+async def import_(call: Call) -> Response:
+    data = _uploaded(call)
+    if not data.strip():
+        raise bad_request("the body is empty")
+    notes = import_definitions(call.node, parse_object(data), _vhost_name(call), call.user)
+    return answer({"notes": notes}) if notes else done()

@@ -1,0 +1,85 @@
+"""Health checks: 200 with `status: ok`, or 503 with `status: failed` and the reason."""
+
+from starlette.responses import Response
+
+from leveret.broker.management.answers import answer, bad_request
+from leveret.broker.management.calls import Call, Endpoints
+from leveret.broker.management.endpoints.overview import listeners
+from leveret.broker.management.views import NODE_NAME
+
+ENDPOINTS = Endpoints()
+_CHECKS = "/health/checks"
+_PROTOCOL_ALIASES = {
+    "amqp091": "amqp",
+    "amqp0-9-1": "amqp",
+    "amqps": "amqp/ssl",
+    "management": "http",
+    "http_api": "http",
+    "prometheus": "http/prometheus",
+}
+
+
+def _verdict(call: Call, problem: str = "", **details: object) -> Response:
+    if call.service.failure:
+        problem = f"the disk failed: {call.service.failure}"
+    elif call.node.commons.stopping:
+        problem = "the broker is stopping"
+    if problem:
+        return answer({"status": "failed", "reason": problem, **details}, 503)
+    return answer({"status": "ok", **details})
+
+
+@ENDPOINTS.on(
+    "GET",
+    f"{_CHECKS}/is-in-service",
+    f"{_CHECKS}/virtual-hosts",
+    f"{_CHECKS}/metadata-store/initialized",
+    f"{_CHECKS}/node-is-quorum-critical",
+    "/healthchecks/node",
+    "/healthchecks/node/{node}",
+)
+async def in_service(call: Call) -> Response:
+    """Nothing listens until every virtual host has recovered."""
+    return _verdict(call)
+
+
+@ENDPOINTS.on("GET", "/aliveness-test/{vhost}")
+async def alive(call: Call) -> Response:
+    """As in RabbitMQ 4, it sends no message."""
+    call.vhost()
+    return _verdict(call)
+
+
+@ENDPOINTS.on("GET", f"{_CHECKS}/alarms", f"{_CHECKS}/local-alarms")
+async def alarms(call: Call) -> Response:
+    raised = [{"node": NODE_NAME, "resource": name} for name in sorted(call.node.alarms.raised)]
+    if raised:
+        return _verdict(call, "There are alarms in effect in the cluster", alarms=raised)
+    return _verdict(call)
+
+
+@ENDPOINTS.on("GET", f"{_CHECKS}/ready-to-serve-clients", f"{_CHECKS}/below-node-connection-limit")
+async def has_room(call: Call) -> Response:
+    server = call.service.server
+    full = 0 < server.max_connections <= len(server.sessions)
+    return _verdict(call, "node connection limit is reached" if full else "")
+
+
+@ENDPOINTS.on("GET", f"{_CHECKS}/port-listener/{{port}}")
+async def port_listener(call: Call) -> Response:
+    text = call.path["port"]
+    if not (text.isdecimal() and len(text) <= 5):
+        raise bad_request("Invalid port")
+    ports = sorted({listener.address.port for listener in listeners(call)})
+    if int(text) in ports:
+        return _verdict(call, port=int(text))
+    return _verdict(call, "No active listener", missing=int(text), ports=ports)
+
+
+@ENDPOINTS.on("GET", f"{_CHECKS}/protocol-listener/{{protocols}}")
+async def protocol_listener(call: Call) -> Response:
+    active = sorted({listener.protocol for listener in listeners(call)})
+    wanted = call.path["protocols"].lower().split(",")
+    if absent := [name for name in wanted if _PROTOCOL_ALIASES.get(name, name) not in active]:
+        return _verdict(call, "No active listener", missing=absent, protocols=active)
+    return _verdict(call, protocols=active)

@@ -1,0 +1,155 @@
+"""Policies, operator policies and parameters."""
+
+from starlette.responses import Response
+
+from leveret.broker.management.answers import Row, bad_request, done, missing
+from leveret.broker.management.calls import Call, Endpoints, found
+from leveret.broker.management.guard import Role
+from leveret.broker.management.listing import one, rows
+from leveret.broker.policies import Policy
+from leveret.broker.vhost import VirtualHost
+
+ENDPOINTS = Endpoints()
+_ADMIN = Role.ADMINISTRATOR
+_POLICYMAKER = Role.POLICYMAKER
+_PARAMETER = "/parameters/{component}/{vhost}/{name}"
+
+
+def _is_operator(call: Call) -> bool:
+    return bool(call.request.scope["path"].startswith("/api/operator-policies"))
+
+
+def _policy_fields(policy: Policy) -> Row:
+    return {
+        "pattern": policy.pattern,
+        "apply-to": policy.apply_to,
+        "definition": policy.definition,
+        "priority": policy.priority,
+    }
+
+
+def _policy_row(vhost: VirtualHost, policy: Policy) -> Row:
+    return {"vhost": vhost.name, "name": policy.name, **_policy_fields(policy)}
+
+
+@ENDPOINTS.on("GET", "/policies", "/policies/{vhost}")
+@ENDPOINTS.on("GET", "/operator-policies", "/operator-policies/{vhost}")
+async def list_policies(call: Call) -> Response:
+    listed = [
+        _policy_row(vhost, policy)
+        for vhost in call.vhosts(_ADMIN)
+        for _, policy in sorted(call.admin.policies(vhost.name, _is_operator(call)).items())
+    ]
+    return await rows(call, listed)
+
+
+def _policy(call: Call) -> Policy:
+    return found(call.admin.policies(call.vhost().name, _is_operator(call)).get(call.path["name"]))
+
+
+@ENDPOINTS.on("GET", "/policies/{vhost}/{name}", role=_POLICYMAKER)
+@ENDPOINTS.on("GET", "/operator-policies/{vhost}/{name}", role=_ADMIN)
+async def show_policy(call: Call) -> Response:
+    return one(call, _policy_row(call.vhost(), _policy(call)))
+
+
+@ENDPOINTS.on("PUT", "/policies/{vhost}/{name}", role=_POLICYMAKER)
+@ENDPOINTS.on("PUT", "/operator-policies/{vhost}/{name}", role=_ADMIN)
+async def set_policy(call: Call) -> Response:
+    vhost, operator = call.vhost().name, _is_operator(call)
+    policy = Policy(
+        call.path["name"],
+        call.field("pattern", str),
+        call.field("apply-to", str, "") or "all",
+        call.field("priority", int, 0),
+        call.field("definition", dict),
+    )
+    created = policy.name not in call.admin.policies(vhost, operator)
+    call.admin.set_policy(vhost, policy, operator)
+    return done(created)
+
+
+@ENDPOINTS.on("DELETE", "/policies/{vhost}/{name}", role=_POLICYMAKER)
+@ENDPOINTS.on("DELETE", "/operator-policies/{vhost}/{name}", role=_ADMIN)
+async def clear_policy(call: Call) -> Response:
+    call.admin.clear_policy(call.vhost().name, _policy(call).name, _is_operator(call))
+    return done()
+
+
+def _parameters(call: Call) -> list[Row]:
+    """RabbitMQ keeps a virtual host's limits as a parameter. No other component exists here."""
+    every: list[Row] = [
+        {"vhost": vhost.name, "component": "vhost-limits", "name": "limits", "value": vhost.limits}
+        for vhost in call.vhosts(_ADMIN)
+        if vhost.limits
+    ]
+    return [row for row in every if all(row[key] == value for key, value in call.path.items())]
+
+
+@ENDPOINTS.on(
+    "GET",
+    "/parameters",
+    "/parameters/{component}",
+    "/parameters/{component}/{vhost}",
+    role=_POLICYMAKER,
+)
+async def list_parameters(call: Call) -> Response:
+    return await rows(call, _parameters(call))
+
+
+@ENDPOINTS.on("GET", _PARAMETER, role=_POLICYMAKER)
+async def show_parameter(call: Call) -> Response:
+    return one(call, found(next(iter(_parameters(call)), None)))
+
+
+@ENDPOINTS.on("PUT", _PARAMETER, role=_POLICYMAKER)
+async def set_parameter(call: Call) -> Response:
+    vhost, component = call.vhost(), call.path["component"]
+    if component != "vhost-limits":
+        raise bad_request(f"Leveret does not implement the parameter component '{component}'")
+    _ADMIN.check(call.user)
+    created = not vhost.limits
+    call.admin.put_vhost(vhost.name, limits=call.field("value", dict))
+    return done(created)
+
+
+@ENDPOINTS.on("DELETE", _PARAMETER, role=_POLICYMAKER)
+async def clear_parameter(call: Call) -> Response:
+    if not _parameters(call):
+        raise missing()
+    _ADMIN.check(call.user)
+    call.admin.put_vhost(call.vhost().name, limits={})
+    return done()
+
+
+def _global_parameter(call: Call) -> str:
+    if call.path["name"] not in call.admin.global_parameters:
+        raise missing()
+    return call.path["name"]
+
+
+@ENDPOINTS.on("GET", "/global-parameters", role=_POLICYMAKER)
+async def list_global_parameters(call: Call) -> Response:
+    parameters = call.admin.global_parameters
+    return await rows(call, [{"name": n, "value": parameters[n]} for n in sorted(parameters)])
+
+
+@ENDPOINTS.on("GET", "/global-parameters/{name}", role=_POLICYMAKER)
+async def show_global_parameter(call: Call) -> Response:
+    name = _global_parameter(call)
+    return one(call, {"name": name, "value": call.admin.global_parameters[name]})
+
+
+@ENDPOINTS.on("PUT", "/global-parameters/{name}", role=_POLICYMAKER)
+async def set_global_parameter(call: Call) -> Response:
+    if "value" not in call.body:
+        raise bad_request("the body lacks 'value'")
+    created = call.path["name"] not in call.admin.global_parameters
+    call.admin.set_global_parameter(call.path["name"], call.body["value"])
+    return done(created)
+
+
+@ENDPOINTS.on("DELETE", "/global-parameters/{name}", role=_POLICYMAKER)
+async def clear_global_parameter(call: Call) -> Response:
+    call.admin.clear_global_parameter(_global_parameter(call))
+    return done()

@@ -1,0 +1,130 @@
+"""Queues: listing, declaring, changing, purging and deleting."""
+
+from operator import attrgetter
+
+from starlette.responses import Response
+
+from leveret.broker.management.answers import Row, answer, bad_request, done
+from leveret.broker.management.calls import Call, Endpoints
+from leveret.broker.management.endpoints.connections import consumers_in
+from leveret.broker.management.listing import listing, one
+from leveret.broker.management.pacing import paced, paced_sort
+from leveret.broker.management.views import consumer_row, queue_row
+from leveret.broker.queues.queue import Queue
+from leveret.broker.server.deliveries import Subscription
+from leveret.broker.vhost import VirtualHost
+from leveret.protocol.tables import table_from_python, table_to_python
+from leveret.storage.records import NEVER
+
+ENDPOINTS = Endpoints()
+_QUEUE = "/queues/{vhost}/{queue}"
+
+
+@ENDPOINTS.on("GET", "/queues", "/queues/detailed", "/queues/{vhost}")
+async def list_queues(call: Call) -> Response:
+    homes: dict[Queue, VirtualHost] = {}
+    for vhost in call.vhosts():
+        async for queue in paced(await paced_sort(list(vhost.queues.values()), attrgetter("name"))):
+            homes[queue] = vhost
+    stats = not call.query("disable_stats", bool, False)
+    return await listing(
+        call,
+        list(homes),
+        lambda queue: queue_row(call, homes[queue], queue, stats),
+        attrgetter("name"),
+        {
+            "messages": lambda queue: queue.ready() + queue.unacked,
+            "messages_ready": lambda queue: queue.ready(),
+            "messages_unacknowledged": lambda queue: queue.unacked,
+            "consumers": lambda queue: len(queue.rota.all),
+        },
+    )
+
+
+@ENDPOINTS.on("GET", _QUEUE)
+async def show_queue(call: Call) -> Response:
+    vhost, queue = call.vhost(), call.queue()
+    consumers = await consumers_in(call, [vhost], queue) if queue.rota.all else []
+    exclusive = next((each.tag for _, _, each in consumers if each.exclusive), None)
+    active = queue.rota.active
+    details = {
+        "consumer_details": [consumer_row(*consumer) async for consumer in paced(consumers)],
+        "exclusive_consumer_tag": exclusive,
+        "single_active_consumer_tag": active.tag if isinstance(active, Subscription) else None,
+        "hints": _hints(vhost, queue),
+    }
+    return one(call, queue_row(call, vhost, queue) | details)
+
+
+def _hints(vhost: VirtualHost, queue: Queue) -> list[Row]:
+    """Why messages may be piling up or getting lost."""
+    hints = {}
+    rules, rota = queue.rules, queue.rota
+    serving = [rota.active] if rota.active else list(rota.all)
+    if queue.ready() and not serving:
+        hints["no_consumers"] = "Messages are waiting, and the queue has no consumer."
+    elif queue.ready() and not any(consumer.has_room() for consumer in serving):
+        if any(isinstance(c, Subscription) and c.deliveries.output.congested for c in serving):
+            hints["consumers_not_reading"] = "A consumer is not reading its socket fast enough."
+        else:
+            hints["consumers_at_prefetch"] = (
+                "Every consumer holds as many unacknowledged messages as its prefetch allows."
+            )
+    if rules.dead_letter_exchange is not None:
+        name = rules.dead_letter_exchange
+        exchange = vhost.exchanges.get(name)
+        if exchange is None:
+            hints["missing_dead_letter_exchange"] = (
+                f"The dead-letter exchange '{name}' does not exist, so dead letters are dropped."
+            )
+        elif name and not exchange.bindings and not exchange.alternate:
+            hints["unbound_dead_letter_exchange"] = (
+                f"The dead-letter exchange '{name}' has no bindings, so dead letters are dropped."
+            )
+    if rules.max_length != NEVER and queue.ready() >= rules.max_length:
+        fate = "new messages are refused" if rules.refuses else "the oldest make room for new ones"
+        hints["full"] = f"The queue is at its length limit of {rules.max_length}, so {fate}."
+    if damage := next((lane.damage for lane in queue.levels.lanes if lane.damage), None):
+        hints["unreadable"] = f"The next message cannot be read: {damage}"
+    return [{"kind": kind, "text": text} for kind, text in hints.items()]
+
+
+@ENDPOINTS.on("PUT", _QUEUE)
+async def declare_queue(call: Call) -> Response:
+    operations = call.operations()
+    if call.field("exclusive", bool, False):
+        raise bad_request("an exclusive queue needs an AMQP connection to own it")
+    count = len(operations.vhost.queues)
+    operations.declare_queue(
+        call.path["queue"],
+        call.field("durable", bool, True),
+        False,
+        call.field("auto_delete", bool, False),
+        call.table("arguments"),
+    )
+    return done(len(operations.vhost.queues) > count)
+
+
+@ENDPOINTS.on("DELETE", _QUEUE)
+async def delete_queue(call: Call) -> Response:
+    if_unused, if_empty = call.query("if-unused", bool, False), call.query("if-empty", bool, False)
+    call.operations().delete_queue(call.queue().name, if_unused, if_empty)
+    return done()
+
+
+@ENDPOINTS.on("DELETE", f"{_QUEUE}/contents")
+async def purge_queue(call: Call) -> Response:
+    call.operations().purge_queue(call.queue().name)
+    return done()
+
+
+@ENDPOINTS.on("PATCH", f"{_QUEUE}/arguments")
+async def change_arguments(call: Call) -> Response:
+    name = call.queue().name
+    try:
+        fields = table_from_python(call.body)
+    except ValueError as error:
+        raise bad_request(f"the arguments are invalid: {error}") from None
+    changes = {key: None if call.body.get(key) is None else field for key, field in fields.items()}
+    queue = call.operations().change_queue_arguments(name, changes)
+    return answer({"arguments": table_to_python(queue.arguments)})

@@ -1,0 +1,123 @@
+"""Who is asking, and whether a web page may have put the operator's browser up to it."""
+
+import asyncio
+import base64
+import enum
+import ipaddress
+import logging
+import re
+import socket
+
+from starlette.requests import Request
+
+from leveret.broker.access.logins import LoginRefused, is_loopback
+from leveret.broker.access.users import User
+from leveret.broker.management.answers import Refusal, unauthorised
+from leveret.broker.node import Node
+from leveret.protocol.strings import to_text
+
+_FORM_TYPES = ("application/x-www-form-urlencoded", "multipart/form-data", "text/plain")
+
+log = logging.getLogger("leveret.http")
+
+
+class Role(enum.Enum):
+    """The tags that give a role, and RabbitMQ's words for a user who has none of them."""
+
+    MANAGEMENT = (
+        ("management", "policymaker", "monitoring", "administrator"),
+        "Not management user",
+    )
+    POLICYMAKER = ("policymaker", "administrator"), "User not authorised to access object"
+    MONITORING = ("monitoring", "administrator"), "Not monitor user"
+    ADMINISTRATOR = ("administrator",), "Not administrator user"
+
+    def is_held_by(self, user: User | None) -> bool:
+        """No user stands for the operator at the control socket."""
+        return user is None or any(tag in user.tags for tag in self.value[0])
+
+    def check(self, user: User | None) -> None:
+        for role in (Role.MANAGEMENT, self):
+            if not role.is_held_by(user):
+                raise unauthorised(role.value[1])
+
+
+def _host_name(authority: str) -> str:
+    return re.sub(r":\d*$", "", authority).strip("[]").removesuffix(".").lower()
+
+
+def _is_named(node: Node, name: str) -> bool:
+    return any(name == _host_name(host) for host in node.settings.management_hosts)
+
+
+def _is_own_host(node: Node, name: str) -> bool:
+    """Whether no stranger's name server can have pointed this name at us."""
+    try:
+        ipaddress.ip_address(name)
+    except ValueError:
+        own = name in ("", "localhost", socket.gethostname().lower())
+        return own or name.endswith(".localhost") or _is_named(node, name)
+    return True
+
+
+def check_same_site(request: Request) -> None:
+    """A browser sends the login it has kept along with any page's request."""
+    if request.method in ("GET", "HEAD"):
+        return
+    headers = request.headers
+    if site := headers.get("sec-fetch-site"):
+        own = site in ("same-origin", "none")
+    elif origin := headers.get("origin"):
+        # No page can add the second header to a request for another site.
+        own = origin.partition("://")[2] in (headers.get("host"), headers.get("x-forwarded-host"))
+    else:
+        # Old browsers post forms with neither header. `curl -d` uses a form's type too.
+        is_form = headers.get("content-type", "").lower().startswith(_FORM_TYPES)
+        if is_form and headers.get("user-agent", "").startswith("Mozilla/"):
+            raise Refusal(415, "unsupported_media_type", "send Content-Type: application/json")
+        own = True
+    if not own:
+        raise Refusal(403, "forbidden", "a page of another site may not make changes here")
+
+
+def _credentials(request: Request) -> tuple[str, bytes]:
+    scheme, _, token = request.headers.get("authorization", "").partition(" ")
+    try:
+        name, colon, password = base64.b64decode(token).partition(b":")
+    except ValueError:
+        raise login_failure() from None
+    if scheme.lower() != "basic" or not colon:
+        raise login_failure()
+    return to_text(name), password
+
+
+def login_failure(hint: str = "") -> Refusal:
+    return Refusal(401, "not_authorized", hint or "Not_Authorized")
+
+
+async def check_password(node: Node, name: str, password: bytes, host: str) -> User:
+    try:
+        return node.logins.with_password(name, password, host)
+    except LoginRefused as refusal:
+        log.warning("HTTP login from %s refused: %s", host, refusal)
+        await asyncio.sleep(refusal.delay_seconds)
+        raise login_failure(refusal.hint) from None
+
+
+async def log_in(node: Node, request: Request) -> User:
+    peer = request.client.host if request.client else "unknown"
+    if is_loopback(peer):
+        # A proxy on this machine must not make its clients local. The header can only take away.
+        forwarded = ",".join(request.headers.getlist("x-forwarded-for")).replace(",", " ").split()
+        if not all(map(is_loopback, forwarded)):
+            peer = f"a proxy at {peer}"
+    user = await check_password(node, *_credentials(request), peer)
+    host = _host_name(request.headers.get("host", ""))
+    if user.name in node.settings.loopback_users and not _is_own_host(node, host):
+        reason = (
+            f"user '{user.name}' can only connect via localhost, not under the name '{host}'; "
+            "use another user, or add the name to management.allowed_hosts"
+        )
+        log.warning("HTTP login from %s refused: %s", peer, reason)
+        raise login_failure(reason)
+    return user

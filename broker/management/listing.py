@@ -1,0 +1,159 @@
+"""Lists with RabbitMQ's query parameters: filters, sorting, paging and `columns`."""
+
+import asyncio
+import json
+import subprocess
+import sys
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from typing import Any, TypeVar
+
+from starlette.responses import Response
+
+from leveret.broker.management.answers import (
+    Refusal,
+    Row,
+    Streamed,
+    answer,
+    bad_request,
+    json_array,
+    to_json,
+    unavailable,
+)
+from leveret.broker.management.calls import Call
+from leveret.broker.management.pacing import paced, paced_sort
+
+DEFAULT_PAGE_SIZE = 100
+MAX_PAGE_SIZE = 500
+REGEX_SECONDS = 2  # Of processor time.
+_MAX_SORT_KEYS = 4
+
+# `re` can neither be interrupted nor be made to let go of the interpreter, and some short patterns
+# take years. So a filter runs in a process of its own, which the kernel ends.
+_REGEX_FILTER = f"""
+import json, re, signal, sys
+signal.setitimer(signal.ITIMER_PROF, {REGEX_SECONDS})
+pattern, *names = json.load(sys.stdin)
+try:
+    search = re.compile(pattern, re.IGNORECASE).search
+except (re.error, RecursionError, OverflowError) as error:
+    print(json.dumps(str(error)))
+else:
+    print(json.dumps([place for place, name in enumerate(names) if search(name)]))
+"""
+
+T = TypeVar("T")
+Columns = dict[str, "Columns | None"]  # None takes all that lies below.
+
+
+def _columns(call: Call) -> Columns | None:
+    columns: Columns = {}
+    names = [name.strip() for name in call.query("columns", str, "").split(",")]
+    for name in sorted(filter(None, names), key=len, reverse=True):
+        *parents, last = name.split(".")
+        level: Any = columns
+        for parent in parents:
+            level = level.setdefault(parent, {})
+        level[last] = None
+    return columns or None
+
+
+def _cut(value: object, columns: Columns | None) -> object:
+    if columns is not None and isinstance(value, dict):
+        return {name: _cut(value[name], below) for name, below in columns.items() if name in value}
+    if columns is not None and isinstance(value, list):
+        return [_cut(item, columns) for item in value]
+    return value
+
+
+def _sort_key(row: object, column: str) -> tuple[int, float | str]:
+    for name in column.split("."):
+        row = row.get(name) if isinstance(row, dict) else None
+    if isinstance(row, int | float):
+        return 1, row
+    return (0, 0) if row is None else (2, str(row))
+
+
+async def _matching_places(call: Call, pattern: str, names: list[str]) -> list[int]:
+    assert call.web.application is not None
+    command = [sys.executable, "-I", "-S", "-c", _REGEX_FILTER]
+    data = json.dumps([pattern, *names]).encode()
+    try:
+        async with call.web.application.regex_filters:
+            ran = await asyncio.to_thread(subprocess.run, command, input=data, capture_output=True)
+    except OSError as error:
+        raise unavailable(f"cannot run the regular expression: {error}") from None
+    if ran.returncode:
+        raise bad_request(f"the regular expression takes more than {REGEX_SECONDS} s to match")
+    places: list[int] | str = json.loads(ran.stdout)
+    if isinstance(places, str):
+        raise bad_request(f"invalid regular expression '{pattern}': {places}")
+    return places
+
+
+async def _filtered(call: Call, items: list[T], name_of: Callable[[T], str]) -> list[T]:
+    wanted = call.query("name", str, "")
+    if not wanted:
+        return items
+    if call.query("use_regex", bool, False):
+        names = [name_of(item) async for item in paced(items)]
+        return [items[place] for place in await _matching_places(call, wanted, names)]
+    wanted = wanted.lower()
+    return [item async for item in paced(items) if wanted in name_of(item).lower()]
+
+
+def one(call: Call, row: Mapping[str, object]) -> Response:
+    return answer(_cut(row, _columns(call)))
+
+
+async def rows(call: Call, ready: Iterable[Row]) -> Response:
+    """`listing` for rows that are few and cheap to make."""
+    items = [row async for row in paced(ready)]
+    return await listing(call, items, lambda row: row, lambda row: str(row.get("name", "")))
+
+
+async def listing(
+    call: Call,
+    items: list[T],
+    row_of: Callable[[T], Row],
+    name_of: Callable[[T], str],
+    shortcuts: Mapping[str, Callable[[T], Any]] | None = None,
+) -> Response:
+    """`items` are in their default order. `shortcuts` give a column without making the row."""
+    page, size = call.query("page", int, 1), call.query("page_size", int, DEFAULT_PAGE_SIZE)
+    paging = bool(call.request.query_params.get("page"))
+    if paging and not (page > 0 and 0 < size <= MAX_PAGE_SIZE):
+        reason = f"Invalid pagination parameters: page number {page}, page size {size}"
+        raise Refusal(400, "invalid_pagination_parameters", reason)
+    total = len(items)
+    items = await _filtered(call, items, name_of)
+    if sort := call.query("sort", str, ""):
+        by = sort.split(",")[:_MAX_SORT_KEYS]
+
+        def key(item: T) -> object:
+            row = row_of(item)
+            return tuple(part for column in by for part in _sort_key(row, column))
+
+        items = await paced_sort(items, {"name": name_of, **(shortcuts or {})}.get(sort, key))
+    if call.query("sort_reverse", bool, False):
+        items = items[::-1]
+    counts = {"total_count": total, "filtered_count": len(items)}
+    if paging:
+        pages = -(-len(items) // size)
+        if page > max(pages, 1):
+            reason = f"Page out of range, page: {page} page size: {size}, len: {len(items)}"
+            raise Refusal(400, "page_out_of_range", reason)
+        items = items[(page - 1) * size : page * size]
+        counts |= {"item_count": len(items), "page": page, "page_size": size, "page_count": pages}
+    columns = _columns(call)
+    array = json_array(_cut(row_of(item), columns) async for item in paced(items))
+    return Streamed(with_array(counts, "items", array) if paging else array)
+
+
+async def with_array(
+    fields: Mapping[str, object], name: str, array: AsyncIterator[bytes]
+) -> AsyncIterator[bytes]:
+    """An object with these fields, and then the array."""
+    yield to_json({**fields, name: 0}).removesuffix(b"0}")
+    async for piece in array:
+        yield piece
+    yield b"}"

@@ -1,0 +1,34 @@
+"""Long work in short slices, so that messages keep flowing meanwhile."""
+
+import asyncio
+import heapq
+import time
+from collections.abc import AsyncIterator, Callable, Iterable
+from itertools import islice
+from typing import Any, TypeVar
+
+_SLICE_SECONDS = 0.002
+_SORTED_AT_ONCE = 2048
+
+T = TypeVar("T")
+
+
+async def paced(items: Iterable[T]) -> AsyncIterator[T]:
+    """Others run between items, so `items` must not be a view of something that they change."""
+    pause_at = time.monotonic() + _SLICE_SECONDS
+    for item in items:
+        yield item
+        if time.monotonic() > pause_at:
+            await asyncio.sleep(0)
+            pause_at = time.monotonic() + _SLICE_SECONDS
+
+
+async def paced_sort(items: list[T], key: Callable[[T], Any]) -> list[T]:
+    """Each key is taken once, since it may change while others run."""
+    keys = [key(item) async for item in paced(items)]
+    places = iter(range(len(items)))
+    runs = []
+    while run := sorted(islice(places, _SORTED_AT_ONCE), key=keys.__getitem__):
+        runs.append(run)
+        await asyncio.sleep(0)
+    return [items[place] async for place in paced(heapq.merge(*runs, key=keys.__getitem__))]

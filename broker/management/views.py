@@ -1,0 +1,218 @@
+"""The broker's objects as the JSON that RabbitMQ's API gives for them."""
+
+import base64
+import hashlib
+from typing import TYPE_CHECKING
+from urllib.parse import quote_plus
+
+from leveret.broker.clock import MILLISECOND
+from leveret.broker.management.answers import Row
+from leveret.broker.management.calls import Call
+from leveret.broker.management.rates import CHANNEL_STATS, DEPTHS, QUEUE_STATS
+from leveret.broker.policies import effective_definition
+from leveret.broker.queues.delays import Delays
+from leveret.broker.queues.queue import Queue
+from leveret.broker.routing.destinations import Binding
+from leveret.broker.routing.exchange import Exchange
+from leveret.broker.server import pauses
+from leveret.broker.server.channel import Channel
+from leveret.broker.server.deliveries import Subscription
+from leveret.broker.server.session import Session
+from leveret.broker.vhost import VirtualHost, kind_of, type_of
+from leveret.protocol.strings import to_bytes
+from leveret.protocol.tables import table_to_python
+from leveret.storage.records import NEVER
+
+if TYPE_CHECKING:
+    from ssl import SSLObject
+
+NODE_NAME = "leveret@localhost"
+
+
+def _policies(vhost: VirtualHost, target: Queue | Exchange) -> Row:
+    policy, operator = vhost.policies_of(target)
+    return {
+        "policy": policy and policy.name,
+        "operator_policy": operator and operator.name,
+        "effective_policy_definition": effective_definition(policy, operator),
+    }
+
+
+def queue_row(call: Call, vhost: VirtualHost, queue: Queue, stats: bool = True) -> Row:
+    row: Row = {
+        "name": queue.name,
+        "vhost": vhost.name,
+        "type": type_of(queue),
+        "durable": queue.declared_durable,
+        "auto_delete": queue.auto_delete,
+        "exclusive": queue.exclusive_to is not None,
+        "arguments": table_to_python(queue.arguments),
+        "node": NODE_NAME,
+        "state": "running",
+        "consumers": len(queue.rota.all),
+        "message_bytes": queue.depth.size + queue.unacked_size,
+        "message_bytes_ready": queue.depth.size,
+        "message_bytes_unacknowledged": queue.unacked_size,
+        "memory": sum([lane.resident for lane in queue.levels.lanes]),
+        **_policies(vhost, queue),
+        **call.rates.stats(queue, DEPTHS),
+    }
+    # As in RabbitMQ, a queue that has never been used has none.
+    traffic = queue.traffic
+    if stats and (traffic.publish or traffic.get_empty or queue.stirred or _has_delivered(queue)):
+        row["message_stats"] = call.rates.stats(queue, QUEUE_STATS)
+    if isinstance(owner := queue.exclusive_to, Session):
+        row["owner_pid_details"] = _connection_details(owner)
+    if queue.quorum:
+        limit = queue.rules.delivery_limit
+        row["delivery_limit"] = "unlimited" if limit == NEVER else limit
+        row |= {"leader": NODE_NAME, "members": [NODE_NAME], "online": [NODE_NAME]}
+    return row
+
+
+def _has_delivered(queue: Queue) -> bool:
+    traffic = queue.traffic
+    return bool(traffic.deliver or traffic.deliver_no_ack or traffic.get or traffic.get_no_ack)
+
+
+def exchange_row(call: Call, vhost: VirtualHost, exchange: Exchange) -> Row:
+    row: Row = {
+        "name": exchange.name,
+        "vhost": vhost.name,
+        "type": exchange.kind,
+        "durable": exchange.durable,
+        "auto_delete": exchange.auto_delete,
+        "internal": exchange.internal,
+        "arguments": table_to_python(exchange.arguments),
+        **_policies(vhost, exchange),
+    }
+    if exchange.publish_in:
+        row["message_stats"] = call.rates.stats(exchange, ("publish_in", "publish_out"))
+    if isinstance(exchange.delays, Delays):
+        row["messages_delayed"] = exchange.delays.depth.count
+    return row
+
+
+def properties_key(binding: Binding) -> str:
+    """What tells a binding from the others between the same two ends."""
+    key = quote_plus(to_bytes(binding.key)).replace("~", "%7E")
+    if not binding.arguments:
+        return key or "~"
+    digest = hashlib.sha256(binding.packed_arguments).digest()[:9]
+    return f"{key}~{base64.urlsafe_b64encode(digest).decode()}"
+
+
+def binding_row(vhost: VirtualHost, binding: Binding) -> Row:
+    return {
+        "source": binding.source.name,
+        "vhost": vhost.name,
+        "destination": binding.destination.name,
+        "destination_type": kind_of(binding.destination),
+        "routing_key": binding.key,
+        "arguments": table_to_python(binding.arguments),
+        "properties_key": properties_key(binding),
+    }
+
+
+def default_binding(vhost: VirtualHost, queue: Queue) -> Binding:
+    return Binding(vhost.exchanges[""], queue, queue.name, {})
+
+
+def _connection_details(session: Session) -> Row:
+    return {"name": session.name, "peer_host": session.peer.host, "peer_port": session.peer.port}
+
+
+def _identity(session: Session) -> Row:
+    user, vhost = session.handshake.user, session.handshake.vhost
+    return {"user": user and user.name, "vhost": vhost and vhost.name, "node": NODE_NAME}
+
+
+def _state(session: Session) -> str:
+    connection = session.connection
+    if connection.alarmed:
+        return "blocked" if connection.pauses & pauses.BLOCKED else "blocking"
+    return "flow" if connection.pauses & pauses.BACKLOGGED else "running"
+
+
+def connection_row(call: Call, session: Session) -> Row:
+    handshake = session.handshake
+    properties = table_to_python(handshake.client_properties)
+    transport = session.connection.transport
+    tls: SSLObject | None = (
+        None if transport.is_closing() else transport.get_extra_info("ssl_object")
+    )
+    row: Row = {
+        **_connection_details(session),
+        **_identity(session),
+        "host": session.local.host,
+        "port": session.local.port,
+        "state": _state(session),
+        "type": "network",
+        "protocol": "AMQP 0-9-1",
+        "auth_mechanism": handshake.mechanism,
+        "ssl": tls is not None,
+        "ssl_protocol": tls and (tls.version() or "").lower(),
+        "ssl_cipher": tls and (tls.cipher() or [None])[0],
+        "channels": len(session.connection.channels),
+        "channel_max": handshake.channel_max,
+        "frame_max": handshake.frame_max,
+        "timeout": handshake.heartbeat,
+        "connected_at": session.connected_at // MILLISECOND,
+        "client_properties": properties,
+        **call.rates.stats(session, ("recv_oct", "send_oct")),
+    }
+    if isinstance(name := properties.get("connection_name"), str):
+        row["user_provided_name"] = name
+    return row
+
+
+def channel_name(session: Session, number: int) -> str:
+    return f"{session.name} ({number})"
+
+
+def channel_row(call: Call, session: Session, channel: Channel) -> Row:
+    deliveries, confirms, transaction = channel.deliveries, channel.confirms, channel.transaction
+    return {
+        "name": channel_name(session, channel.number),
+        "number": channel.number,
+        **_identity(session),
+        "connection_details": _connection_details(session),
+        "state": "flow" if _state(session) == "flow" else "running",
+        "confirm": confirms is not None,
+        "transactional": transaction is not None,
+        "consumer_count": len(deliveries.subscriptions),
+        "prefetch_count": deliveries.prefetch,
+        "global_prefetch_count": deliveries.shared_prefetch,
+        "messages_unacknowledged": len(deliveries.unacked),
+        "messages_unconfirmed": confirms.published - confirms.answered if confirms else 0,
+        "messages_uncommitted": len(transaction.publishes) if transaction else 0,
+        "acks_uncommitted": len(transaction.claimed()) if transaction else 0,
+        "message_stats": call.rates.stats(channel, CHANNEL_STATS),
+    }
+
+
+def consumer_row(session: Session, channel: Channel, subscription: Subscription) -> Row:
+    queue = subscription.queue
+    active = not queue.rota.single_active or queue.rota.active is subscription
+    status = "up" if not queue.rota.single_active else "single_active" if active else "waiting"
+    timeout = queue.rules.consumer_timeout
+    return {
+        "consumer_tag": subscription.tag,
+        "queue": {"name": queue.name, "vhost": channel.operations.vhost.name},
+        "channel_details": {
+            **_connection_details(session),
+            "name": channel_name(session, channel.number),
+            "number": channel.number,
+            "connection_name": session.name,
+            "user": _identity(session)["user"],
+            "node": NODE_NAME,
+        },
+        "ack_required": not subscription.no_ack,
+        "exclusive": subscription.exclusive,
+        "prefetch_count": subscription.prefetch,
+        "active": active,
+        "activity_status": status,
+        "arguments": table_to_python(subscription.arguments),
+        "messages_unacknowledged": subscription.unacked,
+        **({} if timeout == NEVER else {"consumer_timeout": timeout // MILLISECOND}),
+    }

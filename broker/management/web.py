@@ -1,0 +1,176 @@
+"""The HTTP listeners. They listen at once, and load the HTTP libraries for the first client."""
+
+import asyncio
+import importlib
+import logging
+import socket
+from functools import partial
+from typing import TYPE_CHECKING, Literal, cast
+
+from leveret.broker.management.rates import SAMPLE_SECONDS, Rates
+
+if TYPE_CHECKING:
+    import ssl
+
+    from leveret.broker.management.app import Application
+    from leveret.broker.service import Service
+
+# "metrics" and "control" ask for no login, and "control" has every right.
+Kind = Literal["management", "metrics", "control"]
+
+MAX_CLIENTS = 256  # Of each kind.
+# A client has the handshake's timeout for its first request. It has this many times as long for
+# each later one, for sending a body, and for going on reading an answer.
+PATIENCE = 6
+_LAST_ANSWER_SECONDS = 1
+
+log = logging.getLogger("leveret.http")
+
+
+class Web:
+    def __init__(self, service: "Service") -> None:
+        self.service = service
+        self.application: Application | None = None
+        self.clients: dict[Kind, dict[Client, None]] = {}
+        self._servers: list[asyncio.Server] = []
+        self._loading: asyncio.Task[None] | None = None
+        self._sampler: asyncio.Task[None] | None = None
+        self._rates = Rates(service.server)
+
+    @property
+    def rates(self) -> Rates:
+        if self._rates.server is not self.service.server:  # It has restarted.
+            self._rates = Rates(self.service.server)
+        return self._rates
+
+    async def _sample_forever(self) -> None:
+        while True:
+            await asyncio.sleep(SAMPLE_SECONDS)
+            await self.rates.sample()
+
+    async def serve(
+        self, sock: socket.socket, kind: Kind, ssl_context: "ssl.SSLContext | None" = None
+    ) -> None:
+        """Answer on a bound socket."""
+        loop = asyncio.get_running_loop()
+        local = sock.family == socket.AF_UNIX
+        timeout = self.service.settings.handshake_timeout_ms / 1000 if ssl_context else None
+        listen = loop.create_unix_server if local else loop.create_server
+        server = await listen(
+            partial(Client, self, kind), sock=sock, ssl=ssl_context, ssl_handshake_timeout=timeout
+        )
+        self._sampler = self._sampler or asyncio.create_task(self._sample_forever())
+        self._servers.append(server)
+
+    def load(self) -> None:
+        self._loading = self._loading or asyncio.create_task(self._load())
+
+    async def _load(self) -> None:
+        try:
+            module = await asyncio.to_thread(importlib.import_module, f"{__package__}.app")
+            self.application = await asyncio.to_thread(module.Application, self)
+        except Exception:
+            log.exception("cannot load the HTTP API")
+            self._loading = None
+        for client in self._all_clients():
+            if self.application:
+                client.attach(self.application)
+            else:
+                client.transport.abort()
+
+    def _all_clients(self) -> list["Client"]:
+        return [client for clients in self.clients.values() for client in clients]
+
+    async def close(self) -> None:
+        """Requests under way get a moment to finish."""
+        for server in self._servers:
+            server.close()
+        if self._loading:
+            await self._loading
+        requests = self.application.requests if self.application else set()
+        if requests:
+            await asyncio.wait(requests, timeout=_LAST_ANSWER_SECONDS)
+        for client in self._all_clients():
+            client.transport.abort()
+        tasks = [task for task in (*requests, self._sampler) if task]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
+class Client(asyncio.Protocol):
+    """Stands before uvicorn's protocol, which would wait for ever on a slow or silent peer."""
+
+    transport: asyncio.Transport
+
+    def __init__(self, web: Web, kind: Kind) -> None:
+        self.kind = kind
+        self.busy = False  # With a request that has logged in.
+        self.patience_seconds = PATIENCE * web.service.settings.handshake_timeout_ms / 1000
+        self._web = web
+        self._peers = web.clients.setdefault(kind, {})
+        self._http: asyncio.Protocol | None = None
+        self._early = b""
+        self._deadline: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        self._peers[self] = None
+        if len(self._peers) > MAX_CLIENTS:
+            # Silent connections must not shut the operator out. If all are busy, this one goes.
+            idlest = next(client for client in self._peers if not client.busy)
+            del self._peers[idlest]
+            idlest.transport.abort()
+            if idlest is self:
+                return
+        self._give_up_in(self.patience_seconds / PATIENCE)
+        if self._web.application:
+            self.attach(self._web.application)
+        else:
+            self._web.load()
+
+    def attach(self, application: "Application") -> None:
+        if self._http is None and not self.transport.is_closing():
+            self._http = application.protocol(self)
+            self._http.connection_made(self.transport)
+            early, self._early = self._early, b""
+            if early:
+                self.transport.resume_reading()
+                self._http.data_received(early)
+
+    def set_busy(self, busy: bool) -> None:
+        self.busy = busy
+        if self in self._peers:
+            self._peers[self] = self._peers.pop(self)
+            self._give_up_in(None if busy else self.patience_seconds)
+
+    def _give_up_in(self, seconds: float | None) -> None:
+        if self._deadline:
+            self._deadline.cancel()
+        abort = self.transport.abort
+        loop = asyncio.get_running_loop()
+        self._deadline = None if seconds is None else loop.call_later(seconds, abort)
+
+    def data_received(self, data: bytes) -> None:
+        if self._http:
+            self._http.data_received(data)
+        else:
+            self._early += data
+            self.transport.pause_reading()
+
+    def pause_writing(self) -> None:
+        self._give_up_in(self.patience_seconds)
+        if self._http:
+            self._http.pause_writing()
+
+    def resume_writing(self) -> None:
+        self.set_busy(self.busy)
+        if self._http:
+            self._http.resume_writing()
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._peers.pop(self, None)
+        if self._deadline:
+            self._deadline.cancel()
+        if self._http:
+            self._http.connection_lost(error)
