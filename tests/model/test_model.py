@@ -55,19 +55,23 @@ class Run:
         before, self.model = self.model, model
         self.history.append(f"channel {step.channel}: {step.method} {step.message or ''}")
         self.peer.send(*step)
-        self.check_events()
+        self.check_events(step)
         self.let_queues_finish(step.channel)
         self.check_deletions(before)
         self.check_queues()
         return True
 
-    def check_events(self):
+    def check_events(self, step):
         events, expected = self.peer.events, self.model.expected
         # On a timeout, the comparison says what is missing.
         with contextlib.suppress(TimeoutError):
             while sum(map(len, events.values())) < sum(map(len, expected.values())):
                 self.peer.receive()
         assert dict(events) == dict(expected)
+        # Clients rely on this: py-amqp raises if a cancel reaches it while it waits for delete-ok.
+        if isinstance(step.method, spec.Basic.Consume | spec.Queue.Delete):
+            streams = [stream for channel, stream in events if channel == step.channel]
+            assert streams[0] == "reply", "the reply must precede what the step causes"
         events.clear()
 
     def let_queues_finish(self, channel):

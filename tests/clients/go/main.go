@@ -41,7 +41,12 @@ var patterns = map[string]func(){
 func main() {
 	check(channel.Confirm(false))
 	patterns[pattern]()
+	closed := connection.NotifyClose(make(chan *amqp.Error, 1))
 	check(connection.Close())
+	// A broker that hangs up right behind its close-ok makes a clean close look like a failure.
+	if failure := <-closed; failure != nil {
+		panic(failure)
+	}
 }
 
 func helloWorld() {
