@@ -41,6 +41,7 @@ class Commons:
         self.memory_budget: int = settings.message_memory_bytes
         self.ready_bytes = 0  # Of waiting messages that are in memory.
         self.unacked_bytes = 0  # Of delivered messages that are in memory.
+        self.memory_short = False
         self.next_owner = 1
         # For tests only: how many publishes in confirm mode to refuse next, and who is told of
         # every message that is routed. It gets the router, the message, the route, the outcome

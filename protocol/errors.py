@@ -33,6 +33,16 @@ class AmqpError(Exception):
         return not 400 <= self.code < 500
 
 
+class StrayFrameError(AmqpError):
+    """One for which the close blames no method."""
+
+
+def stray_content() -> AmqpError:
+    return StrayFrameError(
+        Code.UNEXPECTED_FRAME, "expected method frame, got non method frame instead"
+    )
+
+
 def access_refused(reason: str) -> AmqpError:
     return AmqpError(Code.ACCESS_REFUSED, reason)
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from pamqp import base, commands
 
-from leveret.protocol.errors import AmqpError, Code, frame_error
+from leveret.protocol.errors import Code, StrayFrameError, frame_error
 from leveret.protocol.strings import short_string
 from leveret.protocol.tables import (
     Table,
@@ -27,7 +27,7 @@ _NOTHING = bytes(4)
 class _AccessRequest(base.Frame):
     """Dropped from the specification, and so from pamqp, but old clients still send it."""
 
-    __slots__ = ["realm", "rights"]  # noqa: RUF023
+    __slots__ = ["realm", "rights"]
     name = "Access.Request"
     index = 0x1E000A
     _realm = "shortstr"
@@ -78,7 +78,7 @@ def decode_method(payload: bytes) -> Method:
     try:
         fields.unmarshal(plain)
     except UnicodeDecodeError:
-        raise AmqpError(Code.FRAME_ERROR, "Malformed UTF-8 in shortstr") from None
+        raise StrayFrameError(Code.FRAME_ERROR, "Malformed UTF-8 in shortstr") from None
     for slot, value in own.items():
         setattr(fields, slot, value)
     return Method(name, fields)

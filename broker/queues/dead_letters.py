@@ -118,7 +118,7 @@ class DeadLetters:
             log.error("cannot dead-letter from queue '%s': %s", queue, result)
         else:
             for which in range(len(result)):
-                hollow[which].message = from_record(result[which])
+                hollow[which].take_back(from_record(result[which]))
         if self._later:
             self._commons.clock.soon(self._step)
 

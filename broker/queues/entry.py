@@ -18,6 +18,7 @@ class Entry:
         self.order = order
         self.level = level  # Which of the queue's lanes it belongs to.
         self.size = len(message.body)
+        self.cost = message.cost()  # In memory.
         self.deadline = message.deadline
         self.redelivered = False
         self.consumer: Consumer | None = None  # While it is unacknowledged.
@@ -32,8 +33,13 @@ class Entry:
         """The same for as long as the message waits, whether in memory or on disk."""
         return self.position or -self.order
 
-    def cost(self) -> int:
-        return 0 if self.message is None else self.message.cost()
+    def let_go(self) -> None:
+        self.message = None
+        self.cost = 0
+
+    def take_back(self, message: Message) -> None:
+        self.message = message
+        self.cost = message.cost()
 
     def loaded(self) -> Message:
         assert self.message is not None

@@ -134,7 +134,7 @@ class Lane:
         assert stretch.entries is not None
         stretch.entries.append(entry)
         stretch.add(entry.size, entry.deadline)
-        self._account(1, entry.size, entry.cost())
+        self._account(1, entry.size, entry.cost)
 
     def put_back(self, entry: Entry, in_order: bool) -> None:
         """Ahead of all that were never delivered: at its old place, or after those put back."""
@@ -156,7 +156,7 @@ class Lane:
                 high = middle
         entries.insert(low, entry)
         self._returned.add(entry.size, entry.deadline)
-        self._account(1, entry.size, entry.cost())
+        self._account(1, entry.size, entry.cost)
 
     def _front(self) -> Stretch:
         return self._stretches[0] if self._returned is None else self._returned
@@ -186,7 +186,7 @@ class Lane:
     def _forget(self, stretch: Stretch, entry: Entry) -> None:
         stretch.count -= 1
         stretch.size -= entry.size
-        self._account(-1, -entry.size, 0 if stretch.entries is None else -entry.cost())
+        self._account(-1, -entry.size, 0 if stretch.entries is None else -entry.cost)
 
     def _load(self, stretch: Stretch) -> None:
         commons = self._commons
@@ -208,8 +208,8 @@ class Lane:
             by_position = {record.position: record for record in result}
             for entry in _first_hollow(stretch.entries):
                 if entry.position in by_position:
-                    entry.message = from_record(by_position[entry.position])
-                    self._account(0, 0, entry.cost())
+                    entry.take_back(from_record(by_position[entry.position]))
+                    self._account(0, 0, entry.cost)
         elif stretch.count:
             self._warm(stretch, result)
         self._commons.clock.refresh()
@@ -235,7 +235,7 @@ class Lane:
                 entry = self.entry_of(cold.order, record)
                 warm.entries.append(entry)
                 warm.add(entry.size, entry.deadline)
-                cost += entry.cost()
+                cost += entry.cost
         cold.start = records[-1].position + 1
         cold.count -= warm.count
         cold.size -= warm.size

@@ -102,7 +102,12 @@ class Queue(Sink):
         if self._persists(message):
             return PERSIST
         # Ids are noted by position, so those messages need one.
-        if self._ids is not None or self.levels.lane_of(message).is_paging(bool(self.rota.all)):
+        if self._ids is not None:
+            return SPILL
+        # Only a message that is in the log can be let go while it is unacknowledged.
+        if self.unacked_size > self._commons.memory_budget >> 1:
+            return SPILL
+        if self.levels.lane_of(message).is_paging(bool(self.rota.all)):
             return SPILL
         return KEEP
 

@@ -149,14 +149,14 @@ class Channel:
 
     def answer(self, tag: int, multiple: bool, verdict: int) -> None:
         if self.transaction is not None:
-            self.transaction.answers.append((self.deliveries.claim(tag, multiple), verdict))
+            self.transaction.answer(self.deliveries.claim(tag, multiple), verdict)
             return
         self.deliveries.answer(tag, multiple, verdict)
         if self._dead_letters.pending:
             self._dead_letters.flush()
 
     def begin_transaction(self) -> None:
-        self.transaction = Transaction(self.commons.settings.max_transaction_size)
+        self.transaction = Transaction(self.commons)
 
     def commit(self, transaction: Transaction) -> None:
         """All in this turn, and so in one batch."""

@@ -13,7 +13,7 @@ from leveret.broker.server.deliveries import ACK, REJECT, REQUEUE
 from leveret.broker.server.output import CONGESTED_BYTES, Flusher, Output
 from leveret.broker.server.pauses import BACKLOGGED, BLOCKED, NOT_READING, YIELDED
 from leveret.broker.server.session import Session
-from leveret.protocol.errors import AmqpError, Code, unexpected_frame
+from leveret.protocol.errors import AmqpError, Code, stray_content, unexpected_frame
 from leveret.protocol.frames import (
     BASIC_ACK,
     BASIC_NACK,
@@ -59,7 +59,7 @@ class Connection:
     def connection_made(self, transport: Transport) -> None:
         transport.set_write_buffer_limits(CONGESTED_BYTES)
         self.transport = transport
-        self.output = Output(self._flusher, self._store, transport, self._has_room)
+        self.output = Output(self._flusher, self._store, transport, self.make_room)
         self.session = Session(self)
 
     def connection_lost(self, error: Exception | None) -> None:
@@ -76,7 +76,8 @@ class Connection:
     def resume_writing(self) -> None:
         self.output.set_socket_full(False)
 
-    def _has_room(self) -> None:
+    def make_room(self) -> None:
+        """Its consumers may be able to take more."""
         self._clock.soon(self._wake_consumers)
 
     def _wake_consumers(self) -> None:
@@ -156,7 +157,7 @@ class Connection:
         if channel is None or not METHOD <= kind <= BODY:
             self._take_request()
         elif kind != channel.expects:
-            raise unexpected_frame(_out_of_order(channel.expects))
+            raise _out_of_order(channel.expects)
         elif kind == BODY:
             self._take_body(channel, framer)
         elif kind == HEADER:
@@ -219,9 +220,11 @@ class Connection:
         self.session.blocked()
 
 
-def _out_of_order(expected: int) -> str:
+def _out_of_order(expected: int) -> AmqpError:
     if expected == METHOD:
-        return "expected method frame, got non method frame instead"
+        return stray_content()
     if expected == HEADER:
-        return "expected content header for class 60, got non content header frame instead"
-    return "expected content body, got non content body frame instead"
+        return unexpected_frame(
+            "expected content header for class 60, got non content header frame instead"
+        )
+    return unexpected_frame("expected content body, got non content body frame instead")

@@ -18,6 +18,9 @@ ACK: Final = 0
 REJECT: Final = 1
 REQUEUE: Final = 2
 
+# While memory is short, a consumer that set no limit is held to the largest that it could have set.
+_LARGEST_PREFETCH: Final = 65535
+
 
 @final
 class Subscription(Consumer):
@@ -49,6 +52,8 @@ class Subscription(Consumer):
         if self.no_ack:
             return True
         if 0 < self.prefetch <= self.unacked:
+            return False
+        if self.unacked >= _LARGEST_PREFETCH and deliveries.commons.memory_short:
             return False
         return not 0 < deliveries.shared_prefetch <= deliveries.pushed
 
@@ -84,7 +89,7 @@ class Deliveries:
         self.shared_prefetch = 0
         self.pushed = 0  # Unacknowledged deliveries that did not come from `basic.get`.
         self._channel = channel
-        self._commons = commons
+        self.commons = commons
         self._traffic = traffic
         self._totals = totals
         self._last_tag = 0
@@ -119,7 +124,7 @@ class Deliveries:
         self.output.wrote()
 
     def _await_answer(self, tag: int, subscription: Subscription, entry: Entry) -> None:
-        commons = self._commons
+        commons = self.commons
         if not self.unacked:
             self._lowest_tag = tag
         self.unacked[tag] = entry
@@ -135,8 +140,8 @@ class Deliveries:
             self._next_timeout = entry.ack_by
         # Unlimited prefetch must not pull a deep queue back into memory.
         if entry.position and commons.unacked_bytes > commons.memory_budget >> 1:
-            entry.message = None
-        commons.unacked_bytes += entry.cost()
+            entry.let_go()
+        commons.unacked_bytes += entry.cost
 
     def answer(self, tag: int, multiple: bool, verdict: int) -> None:
         if multiple or verdict != ACK:
@@ -188,7 +193,7 @@ class Deliveries:
         subscription.unacked -= 1
         if not subscription.pulled:
             self.pushed -= 1
-        self._commons.unacked_bytes -= entry.cost()
+        self.commons.unacked_bytes -= entry.cost
         if verdict == ACK:
             self._traffic.ack += 1
             self._totals.ack += 1
@@ -215,7 +220,7 @@ class Deliveries:
 
     def overdue(self) -> Subscription | None:
         """Whose delivery has gone unanswered for too long, if anyone's."""
-        now = self._commons.clock.real
+        now = self.commons.clock.real
         if self._next_timeout > now:
             return None
         self._next_timeout = NEVER

@@ -5,7 +5,6 @@ from typing import Any
 
 from leveret.broker.operations import generated_name
 from leveret.broker.queues.arguments import check_consumer_arguments
-from leveret.broker.queues.queue import Queue
 from leveret.broker.server.channel import Channel
 from leveret.broker.server.confirms import Confirms
 from leveret.broker.server.deliveries import REQUEUE, Subscription
@@ -23,14 +22,16 @@ from leveret.protocol.errors import (
 )
 from leveret.protocol.methods import Method, encode_method
 
-# A handler returns a queue if the request must be made again once that has read from the disk.
-Handler = Callable[[Channel, Any], Queue | None]
+# Calls back when a read from the disk has ended.
+Wait = Callable[[Callable[[], None]], None]
+# A handler that returns a wait has done nothing yet, and gets the request again after it.
+Handler = Callable[[Channel, Any], Wait | None]
 
 _MAX_COUNT = 0xFFFFFFFF
 _HANDLERS: dict[str, Handler] = {}
 
 
-def handle(channel: Channel, method: Method) -> Queue | None:
+def handle(channel: Channel, method: Method) -> Wait | None:
     if method.name not in _HANDLERS:
         raise AmqpError(Code.COMMAND_INVALID, "unimplemented method")
     return _HANDLERS[method.name](channel, method.fields)
@@ -217,13 +218,13 @@ def _cancel(channel: Channel, request: Any) -> None:
 
 
 @_handles("basic.get")
-def _get(channel: Channel, request: Any) -> Queue | None:
+def _get(channel: Channel, request: Any) -> Wait | None:
     queue = channel.operations.gettable_queue(_queue_name(channel, request))
     if entry := queue.take():
         receiver = Subscription(channel.deliveries, queue, "", request.no_ack, False, {})
         queue.hand_out(receiver, entry, True)
     elif queue.depth.count:
-        return queue
+        return queue.wait
     else:
         for traffic in (queue.traffic, channel.traffic, channel.totals):
             traffic.get_empty += 1
@@ -271,9 +272,13 @@ def _transaction(channel: Channel) -> Transaction:
 
 
 @_handles("tx.commit")
-def _commit(channel: Channel, request: Any) -> None:
-    channel.commit(_transaction(channel))
+def _commit(channel: Channel, request: Any) -> Wait | None:
+    transaction = _transaction(channel)
+    if transaction.needs_reading():
+        return transaction.read
+    channel.commit(transaction)
     _reply(channel, request, "tx.commit-ok")
+    return None
 
 
 @_handles("tx.rollback")

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
+from leveret.broker.alarms import MEMORY
 from leveret.broker.clock import SECOND
 from leveret.broker.node import Node
 from leveret.broker.server.connection import Connection
@@ -43,6 +44,10 @@ class Server:
         self.channels_opened = self.channels_closed = 0
         self.certificate_name: Callable[[Transport], str | None] = lambda transport: None
         self.on_empty: Callable[[], object] | None = None
+        self._limit_advice = "the limit on open files allows %d; raise 'ulimit -n'"
+        wanted = node.settings.connection_max
+        if wanted is not None and not 0 < self.max_connections < wanted:
+            self.max_connections, self._limit_advice = wanted, "connection_max allows %d"
         self._refused_at = 0
         self._unvisited: list[Session] = []
         self._ticks = 0
@@ -63,15 +68,14 @@ class Server:
     def add(self, session: Session) -> None:
         self.sessions[session] = None
         session.connection.alarmed = bool(self.node.alarms.raised)
-        if 0 < self.max_connections < len(self.sessions):
+        if self.node.commons.stopping:
+            session.drop("the broker is restarting")
+        elif 0 < self.max_connections < len(self.sessions):
             session.connection.deaf = True
             session.connection.transport.abort()
             if self.node.clock.real - self._refused_at > SECOND:
                 self._refused_at = self.node.clock.real
-                log.warning(
-                    "refusing connections: the limit on open files allows %d; raise 'ulimit -n'",
-                    self.max_connections,
-                )
+                log.warning("refusing connections: " + self._limit_advice, self.max_connections)
 
     def remove(self, session: Session) -> None:
         self.sessions.pop(session, None)
@@ -83,8 +87,10 @@ class Server:
 
     def _alarms_changed(self) -> None:
         alarmed = bool(self.node.alarms.raised)
+        self.node.commons.memory_short = MEMORY in self.node.alarms.raised
         for session in self.sessions:
             session.connection.alarmed = alarmed
+            session.connection.make_room()
             if not alarmed:
                 session.unblock()
 

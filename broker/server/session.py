@@ -18,10 +18,11 @@ from leveret.protocol import frames
 from leveret.protocol.errors import (
     AmqpError,
     Code,
+    StrayFrameError,
     frame_error,
     not_allowed,
     precondition_failed,
-    unexpected_frame,
+    stray_content,
 )
 from leveret.protocol.methods import Method, decode_method, encode_method, method_name
 from leveret.protocol.strings import clip
@@ -101,7 +102,7 @@ class Session:
             if framer.payload():
                 raise frame_error("a heartbeat must be empty")
         elif framer.kind not in (frames.METHOD, frames.HEADER, frames.BODY, frames.HEARTBEAT):
-            raise frame_error(f"unknown frame type {framer.kind}")
+            raise StrayFrameError(Code.FRAME_ERROR, f"unknown frame type {framer.kind}")
         elif self.state is State.CLOSING:
             self._take_while_closing(method_name(framer.method))
         elif framer.channel in self._closing_channels and framer.kind != frames.HEARTBEAT:
@@ -109,13 +110,15 @@ class Session:
         elif framer.kind == frames.HEARTBEAT or (
             framer.kind != frames.METHOD and not framer.channel
         ):
-            raise unexpected_frame(f"type {framer.kind}, on channel {framer.channel}")
+            raise StrayFrameError(
+                Code.UNEXPECTED_FRAME, f"type {framer.kind}, on channel {framer.channel}"
+            )
         elif framer.kind != frames.METHOD:
-            raise unexpected_frame("expected method frame, got non method frame instead")
+            raise stray_content()
         elif not framer.channel:
             self._take_connection_method(decode_method(framer.payload()))
         elif self.operations is None:
-            raise unexpected_frame("type 1, on a channel before the connection is open")
+            raise StrayFrameError(Code.UNEXPECTED_FRAME, "type 1, before the connection is open")
         else:
             self._take_channel_method(self.operations, framer.channel, framer.payload())
 
@@ -194,10 +197,10 @@ class Session:
         if method.name == "channel.close":
             self._end_channels([channel])
             self._output.method(number, encode_method("channel.close-ok"))
-        elif queue := requests.handle(channel, method):
+        elif wait := requests.handle(channel, method):
             self.connection.framer.step_back()
             self.connection.pause(pauses.WAITING)
-            queue.wait(partial(self.connection.resume, pauses.WAITING))
+            wait(partial(self.connection.resume, pauses.WAITING))
         operations.vhost.dead_letters.flush()
 
     def _open_channel(self, operations: Operations, number: int) -> None:
@@ -235,7 +238,7 @@ class Session:
             return
         channel = self.connection.channels.get(framer.channel)
         method_id = framer.method
-        if error.reason.startswith(("Malformed", "expected method", "type ", "unknown frame")):
+        if isinstance(error, StrayFrameError):
             method_id = 0
         elif channel and (framer.kind != frames.METHOD or channel.expects != frames.METHOD):
             method_id = frames.BASIC_PUBLISH

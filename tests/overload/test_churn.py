@@ -47,9 +47,9 @@ def test_connections_queues_and_bindings_leak_nothing(caplog):
             gc.collect()
             return sys.getallocatedblocks()
 
-        warm = blocks_after(range(100))
+        warm = blocks_after(range(400))
         # Anything kept of each life would add a block for each, at least.
-        assert blocks_after(range(100, 1100)) - warm < 700
+        assert blocks_after(range(400, 1000)) - warm < 400
         commons = machine.node.commons
         assert (commons.ready_bytes, commons.unacked_bytes) == (0, 0)
         assert not machine.server.sessions and not machine.node.vhosts["/"].queues
