@@ -180,11 +180,17 @@ class Administration:
         return self.vhost(vhost).operator_policies if operator else self.vhost(vhost).policies
 
     def set_policy(self, vhost: str, policy: Policy, operator: bool = False) -> None:
-        policies = self.policies(vhost, operator)
-        policy.check(operator)
-        policies[policy.name] = policy
-        self._catalog.put(_policy_key(vhost, policy.name, operator), dataclasses.asdict(policy))
-        self.vhosts[vhost].apply_all_policies()
+        self.set_policies(vhost, [(policy, operator)])
+
+    def set_policies(self, vhost: str, changes: list[tuple[Policy, bool]]) -> None:
+        """All at once, so that no queue is cut to a limit that the next of them overrides."""
+        host = self.vhost(vhost)
+        for policy, operator in changes:
+            policy.check(operator)
+        for policy, operator in changes:
+            self.policies(vhost, operator)[policy.name] = policy
+            self._catalog.put(_policy_key(vhost, policy.name, operator), dataclasses.asdict(policy))
+        host.apply_all_policies()
 
     def clear_policy(self, vhost: str, name: str, operator: bool = False) -> None:
         if self.policies(vhost, operator).pop(name, None) is None:

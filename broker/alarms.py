@@ -68,7 +68,10 @@ class Alarms:
         self.memory_limit = settings.memory_limit_bytes or int(
             settings.memory_limit_ratio * total_memory()
         )
-        self.disk_free_limit = settings.disk_free_limit_bytes
+        ratio = settings.disk_free_limit_ratio
+        self.disk_free_limit = (
+            settings.disk_free_limit_bytes if ratio is None else int(ratio * total_memory())
+        )
         self.raised: set[str] = set()
         self.forced: set[str] = set()  # Raised whatever the measurements say, for tests.
         self.on_change: list[Callable[[], None]] = []

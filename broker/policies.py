@@ -44,6 +44,18 @@ WITHOUT_EFFECT = (
     "max-in-memory-bytes",
     "target-group-size",
 )
+# They are valid in RabbitMQ, for streams and for plugins that Leveret has no match for.
+UNSUPPORTED = (
+    "federation-upstream",
+    "federation-upstream-pattern",
+    "federation-upstream-set",
+    "initial-cluster-size",
+    "max-age",
+    "routing-key",
+    "shards-per-node",
+    "stream-filter-size-bytes",
+    "stream-max-segment-size-bytes",
+)
 
 
 @dataclass(frozen=True)

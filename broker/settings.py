@@ -1,19 +1,11 @@
 """What can be set on a broker, with the defaults."""
 
-import os
-import sys
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 MIB = 1 << 20
-CONTROL_SOCKET = "control.sock"  # In the data folder.
-
-
-def default_data_dir() -> Path:
-    if sys.platform == "darwin":
-        return Path.home() / "Library/Application Support/leveret"
-    return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share") / "leveret"
+RABBITMQ_VERSION = "4.2.0"  # The level of RabbitMQ that clients may assume.
 
 
 class Address(NamedTuple):
@@ -27,10 +19,33 @@ class Address(NamedTuple):
 
 
 @dataclass
+class Tls:
+    certfile: Path
+    keyfile: Path | None = None  # None if the key is in `certfile`.
+    password: str = field(default="", repr=False)  # Of the key.
+    cacertfile: Path | None = None  # The authorities that clients' certificates must come from.
+    verify_peer: bool = False
+    require_certificate: bool = False
+    versions: tuple[str, ...] = ("tlsv1.2", "tlsv1.3")
+    ciphers: tuple[str, ...] = ()  # OpenSSL's names; none stands for Python's choice.
+
+
+class Listener(NamedTuple):
+    """An address that speaks TLS."""
+
+    address: Address
+    tls: Tls
+
+
+@dataclass
 class Settings:
     listeners: list[Address] = field(default_factory=lambda: [Address("localhost", 5672)])
     management_listeners: list[Address] = field(default_factory=list)
     metrics_listeners: list[Address] = field(default_factory=list)  # These ask for no login.
+    tls_listeners: list[Listener] = field(default_factory=list)
+    management_tls_listeners: list[Listener] = field(default_factory=list)
+    metrics_tls_listeners: list[Listener] = field(default_factory=list)
+    management_is_optional: bool = False  # If its port is taken, warn and go on without.
     management_hosts: list[str] = field(default_factory=list)  # More names allowed in `Host`.
     per_object_metrics: bool = False
     testing: bool = False  # Puts the test controls on the HTTP API.
@@ -43,15 +58,27 @@ class Settings:
     default_vhost: str = "/"
     default_user_tags: list[str] = field(default_factory=lambda: ["administrator"])
     default_permissions: tuple[str, str, str] = (".*", ".*", ".*")  # Configure, write, read.
+    # Definitions that bring users replace the default user, unless this is set.
+    keep_default_user: bool = False
+    # Imported at every start: documents, files, or folders of them.
+    definitions: list[Path | dict[str, Any]] = field(default_factory=list, repr=False)
 
     loopback_users: set[str] = field(default_factory=lambda: {"guest"})
-    auth_mechanisms: list[str] = field(default_factory=lambda: ["PLAIN", "AMQPLAIN"])
+    auth_mechanisms: list[str] = field(default_factory=lambda: ["PLAIN", "AMQPLAIN", "ANONYMOUS"])
+    anonymous_user: str = "guest"
+    anonymous_pass: str = field(default="guest", repr=False)
+    # Which part of a client's certificate names the user, for EXTERNAL.
+    certificate_login_from: str = "distinguished_name"
+    certificate_san_type: str = "dns"
+    certificate_san_index: int = 0
     password_hashing: str = "sha256"
 
     heartbeat_seconds: int = 60
     channel_max: int = 2047
     frame_max: int = 128 * 1024
     handshake_timeout_ms: int = 10_000
+    tls_handshake_timeout_ms: int = 5_000
+    connection_max: int | None = None  # The limit on open files applies as well.
     max_message_size: int = 128 * MIB
     max_transaction_size: int = 256 * MIB
     consumer_timeout_ms: int | None = 30 * 60 * 1000
@@ -62,6 +89,7 @@ class Settings:
     memory_limit_bytes: int | None = None  # Wins over the ratio.
     # Enough for what is written between two measurements, and for one compaction.
     disk_free_limit_bytes: int = 64 * MIB
+    disk_free_limit_ratio: float | None = None  # Of all memory. Wins over the bytes.
     # For waiting messages in all queues together; the rest wait on disk.
     message_memory_bytes: int = 64 * MIB
     segment_bytes: int = 32 * MIB

@@ -4,40 +4,56 @@ import asyncio
 import contextlib
 import gc
 import logging
+import os
 import resource
 import signal
+import socket
 import sys
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import click
 import uvloop
 
+from leveret.broker.cli.config import broker_options, configure
 from leveret.broker.cli.logs import start_logging
+from leveret.broker.cli.terminal import printable
+from leveret.broker.config.configuration import Configuration
+from leveret.broker.config.entries import ConfigError
 from leveret.broker.server.listeners import ListenError
 from leveret.broker.service import Service
-from leveret.broker.settings import Address, Settings, default_data_dir
+from leveret.protocol.errors import AmqpError
 from leveret.storage.errors import StorageError
 
-log = logging.getLogger("leveret")
+log = logging.getLogger("leveret.config")
+startup_log = logging.getLogger("leveret.startup")
 
 
 @click.command()
-@click.option("--bind", metavar="ADDR", default="localhost", help="Listen here, not on loopback.")
-@click.option("--port", type=click.IntRange(0, 65535), default=5672, help="The AMQP port: 5672.")
-@click.option("--data-dir", type=click.Path(path_type=Path), help="Keep the data in this folder.")
-@click.option("--in-memory", is_flag=True, help="Keep nothing on disk.")
-def serve(bind: str, port: int, data_dir: Path | None, in_memory: bool) -> None:
-    """Run the broker until SIGTERM or Ctrl-C."""
-    if in_memory and data_dir:
-        raise click.UsageError("--in-memory and --data-dir exclude each other")
-    folder = None if in_memory else data_dir or default_data_dir()
-    settings = Settings(listeners=[Address(bind, port)], data_dir=folder)
-    start_logging()
-    _tune_process()
+@broker_options
+def serve(**flags: Any) -> None:
+    """Run the broker until SIGTERM or Ctrl-C.
+
+    Flags win over RABBITMQ_* variables, which win over files. `leveret config` shows the result.
+    """
+    configuration = configure(flags)
     try:
-        uvloop.run(_run(settings))
-    except (StorageError, ListenError) as error:
-        raise click.ClickException(str(error)) from None
+        start_logging(configuration)
+        _report(configuration)
+        _tune_process()
+        uvloop.run(_run(configuration))
+    except (ConfigError, StorageError, ListenError) as error:
+        raise click.ClickException(printable(str(error))) from None
+    except AmqpError as error:
+        raise click.ClickException(printable(f"invalid definitions: {error.reason}")) from None
+
+
+def _report(configuration: Configuration) -> None:
+    for key, source in configuration.without_effect.items():
+        log.info("%s: %s has no effect in Leveret", source, key)
+    for note in configuration.notes:
+        log.warning("%s", note)
 
 
 def _tune_process() -> None:
@@ -50,12 +66,43 @@ def _tune_process() -> None:
     gc.freeze()
 
 
-async def _run(settings: Settings) -> None:
-    service = Service(settings)
+async def _run(configuration: Configuration) -> None:
+    service = Service(configuration.settings)
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, service.stop_requested.set)
     await service.start()
-    log.info("Server startup complete")
-    await service.stop_requested.wait()
-    await service.stop()
-    log.info("stopped")
+    try:
+        with _pid_file(configuration.get("pid_file")):
+            startup_log.info("Server startup complete")
+            _tell_systemd()
+            await service.stop_requested.wait()
+    finally:
+        await service.stop()
+    startup_log.info("stopped")
+
+
+@contextlib.contextmanager
+def _pid_file(path: Path | None) -> Iterator[None]:
+    if path is None:
+        yield
+        return
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(str(os.getpid()))
+    except OSError as error:
+        raise ConfigError(f"cannot write the pid file {path}: {error.strerror}") from None
+    try:
+        yield
+    finally:
+        path.unlink(missing_ok=True)
+
+
+def _tell_systemd() -> None:
+    """With `Type=notify`, units that are ordered after ours start only now."""
+    if name := os.environ.get("NOTIFY_SOCKET"):
+        address = "\0" + name[1:] if name.startswith("@") else name
+        try:
+            with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as notifier:
+                notifier.sendto(b"READY=1", address)
+        except OSError as error:
+            log.warning("cannot tell systemd that the broker is ready: %s", error)

@@ -7,6 +7,7 @@ from typing import Any
 from leveret import __version__
 from leveret.broker.access.users import User
 from leveret.broker.node import Node
+from leveret.broker.settings import RABBITMQ_VERSION as RABBITMQ_VERSION
 from leveret.broker.vhost import VirtualHost
 from leveret.protocol.errors import AmqpError, Code, access_refused, not_allowed
 from leveret.protocol.frames import FRAME_MIN, PROTOCOL_HEADER
@@ -22,8 +23,6 @@ from leveret.protocol.tables import (
     table_from_python,
 )
 
-# The level of RabbitMQ that clients may assume.
-RABBITMQ_VERSION = "4.2.0"
 # The second is how some old clients spell 0-9-1.
 ACCEPTED_HEADERS = (PROTOCOL_HEADER, b"AMQP\x01\x01\x00\x09")
 
@@ -114,6 +113,9 @@ class Handshake:
         if self.mechanism == "EXTERNAL":
             name = self._certificate_name() or ""
             self.user = self._node.logins.with_certificate(name, self._host)
+        elif self.mechanism == "ANONYMOUS":
+            name, password = settings.anonymous_user, to_bytes(settings.anonymous_pass)
+            self.user = self._node.logins.with_password(name, password, self._host)
         else:
             name, password = _credentials(self.mechanism, request.response)
             self.user = self._node.logins.with_password(name, password, self._host)
@@ -165,8 +167,6 @@ class Handshake:
 
 def _credentials(mechanism: str, response: bytes) -> tuple[str, bytes]:
     """A response that cannot be read gives a name that no user has."""
-    if mechanism == "ANONYMOUS":
-        return "guest", b"guest"
     if mechanism == "AMQPLAIN":
         check_table(response)
         table = decode_table(response)

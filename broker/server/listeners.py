@@ -1,11 +1,17 @@
 """Listening sockets. They are bound first and listen last, so an open port means a ready broker."""
 
+import contextlib
 import errno
+import os
 import socket
+from collections.abc import Iterator
+from pathlib import Path
 
 from leveret.broker.settings import Address
 
 BACKLOG = 4096
+# A Unix socket's address holds 104 bytes on macOS and 108 on Linux.
+_LONGEST_SOCKET_PATH = 100
 
 
 class ListenError(Exception):
@@ -29,6 +35,15 @@ def bind(address: Address) -> list[socket.socket]:
             each.close()
         raise ListenError(f"cannot listen on {address}: {error.strerror}") from error
     return sockets
+
+
+@contextlib.contextmanager
+def explained(address: Address) -> Iterator[None]:
+    """Two sockets can be bound to one port. It is the second `listen` that fails."""
+    try:
+        yield
+    except OSError as error:
+        raise ListenError(f"cannot listen on {address}: {error.strerror}") from error
 
 
 def _hosts(host: str) -> list[tuple[int, str]]:
@@ -57,3 +72,32 @@ def _bound(family: int, host: str, port: int) -> socket.socket:
 
 def address_of(listener: socket.socket) -> Address:
     return Address(*listener.getsockname()[:2])
+
+
+@contextlib.contextmanager
+def short_path(path: Path) -> Iterator[str]:
+    """A name for `path` that fits in a Unix socket's address, to bind or connect to."""
+    if len(os.fsencode(path)) <= _LONGEST_SOCKET_PATH:
+        yield str(path)
+        return
+    import tempfile
+
+    # Not TMPDIR, which may be too long itself.
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        os.symlink(path.absolute().parent, f"{folder}/data")
+        yield f"{folder}/data/{path.name}"
+
+
+@contextlib.contextmanager
+def private_socket(path: Path) -> Iterator[socket.socket]:
+    """A Unix socket for its owner alone. The caller's lock on the folder proves an old one dead."""
+    with socket.socket(socket.AF_UNIX) as listener:
+        path.unlink(missing_ok=True)
+        with short_path(path) as name:
+            listener.bind(name)
+        try:
+            path.chmod(0o600)  # Nobody can connect before it listens.
+            yield listener
+        finally:
+            with contextlib.suppress(OSError):
+                path.unlink()

@@ -44,10 +44,6 @@ class Server:
         self.channels_opened = self.channels_closed = 0
         self.certificate_name: Callable[[Transport], str | None] = lambda transport: None
         self.on_empty: Callable[[], object] | None = None
-        self._limit_advice = "the limit on open files allows %d; raise 'ulimit -n'"
-        wanted = node.settings.connection_max
-        if wanted is not None and not 0 < self.max_connections < wanted:
-            self.max_connections, self._limit_advice = wanted, "connection_max allows %d"
         self._refused_at = 0
         self._unvisited: list[Session] = []
         self._ticks = 0
@@ -60,7 +56,9 @@ class Server:
     def max_connections(self) -> int:
         """Read each time, since `prlimit` can change it while we run."""
         descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        return descriptors - min(_SPARE_DESCRIPTORS, descriptors // 2)
+        room = descriptors - min(_SPARE_DESCRIPTORS, descriptors // 2)
+        wanted = self.node.settings.connection_max
+        return room if wanted is None or 0 < room < wanted else wanted
 
     def connect(self) -> Connection:
         return Connection(self)
@@ -75,7 +73,10 @@ class Server:
             session.connection.transport.abort()
             if self.node.clock.real - self._refused_at > SECOND:
                 self._refused_at = self.node.clock.real
-                log.warning("refusing connections: " + self._limit_advice, self.max_connections)
+                limit = "the limit on open files allows %d; raise 'ulimit -n'"
+                if self.max_connections == self.node.settings.connection_max:
+                    limit = "connection_max allows %d"
+                log.warning("refusing connections: " + limit, self.max_connections)
 
     def remove(self, session: Session) -> None:
         self.sessions.pop(session, None)

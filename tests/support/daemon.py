@@ -13,7 +13,7 @@ READY = "Server startup complete"
 
 
 class Daemon:
-    """A broker with its data and log under `folder`. It keeps its port across restarts.
+    """A broker with its data and log under `folder`. It keeps its ports across restarts.
 
     `config` is the text of a configuration file, and `env` adds environment variables.
     """
@@ -25,12 +25,16 @@ class Daemon:
         self.flags = flags
         self.config = config
         self.env = env or {}
-        self.port = 0
+        self.port = self.management_port = 0
         self.process = None
 
     @property
     def url(self):
         return f"amqp://guest:guest@127.0.0.1:{self.port}/%2F"
+
+    @property
+    def http_url(self):
+        return f"http://127.0.0.1:{self.management_port}"
 
     @property
     def log(self):
@@ -39,6 +43,7 @@ class Daemon:
 
     def command(self):
         command = [sys.executable, "-m", "leveret", "serve", "--port", str(self.port)]
+        command += ["--management-port", str(self.management_port)]
         if "--in-memory" not in self.flags:
             command += ["--data-dir", str(self.data_dir)]
         if self.config:
@@ -47,14 +52,22 @@ class Daemon:
         return [*command, *self.flags]
 
     def start(self):
+        # The variables of whoever runs the tests must not configure their broker.
+        ours = ("RABBITMQ_", "LEVERET_")
+        env = {k: v for k, v in os.environ.items() if not k.startswith(ours)} | self.env
         with open(self.folder / "log", "wb") as log:
             self.process = subprocess.Popen(
-                self.command(), stdout=log, stderr=log, cwd=self.folder, env=os.environ | self.env
+                self.command(), stdout=log, stderr=log, cwd=self.folder, env=env
             )
         wait_until(lambda: READY in self.log or self.process.poll() is not None, timeout=60)
         assert READY in self.log, self.log
-        self.port = int(re.search(r"started TCP listener on \S+:(\d+)", self.log)[1])
+        self.port, self.management_port = self.port_of("TCP"), self.port_of("management")
         return self
+
+    def port_of(self, listener):
+        """The port that the log gives for "TLS (SSL)", "metrics" and so on, or 0."""
+        found = re.search(rf"started {re.escape(listener)} listener on \S+:(\d+)", self.log)
+        return int(found[1]) if found else 0
 
     def stop(self, how=signal.SIGTERM):
         """Signal the broker and return its exit status."""

@@ -1,0 +1,285 @@
+"""Merges the entries of all sources, and builds the Settings that they stand for."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from leveret.broker.config import values
+from leveret.broker.config.entries import ConfigError, Entry
+from leveret.broker.config.foreign import judge
+from leveret.broker.config.keys import ALIASES, KEYS, RIVALS, Key, find_key
+from leveret.broker.config.sources import HOST, PORT, Sources
+from leveret.broker.places import DATA_VARIABLES, default_data_folder
+from leveret.broker.settings import Address, Listener, Settings, Tls
+
+DEFAULT = "default"
+_OVERRIDES = {PORT: Key(values.port), HOST: Key(values.host)}
+_HTTP_PORTS = {
+    "management.tcp": 15672,
+    "management.ssl": 15671,
+    "prometheus.tcp": 15692,
+    "prometheus.ssl": 15691,
+}
+
+
+class Value(NamedTuple):
+    value: Any
+    shown: str  # Never a secret.
+    source: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Flags:
+    config: Path | None = None
+    bind: str | None = None
+    port: int | None = None
+    management_port: int | None = None
+    data_dir: Path | None = None
+    in_memory: bool = False
+    definitions: tuple[Path, ...] = ()
+    testing: bool = False
+    log_level: str | None = None
+    log_format: str | None = None
+
+    def entries(self) -> Iterable[Entry]:
+        for key, flag, value in (
+            (PORT, "--port", self.port),
+            ("management.tcp.port", "--management-port", self.management_port),
+            ("listeners.bind", "--bind", self.bind),
+            ("testing", "--testing", "true" if self.testing else None),
+            ("log.default.level", "--log-level", self.log_level),
+            ("log.console.level", "--log-level", self.log_level),
+            ("log.console.formatter", "--log-format", self.log_format),
+        ):
+            if value is not None:
+                yield Entry(key, str(value), flag)
+
+
+class Configuration:
+    """Raises ConfigError. `values` has every effective value, by key."""
+
+    def __init__(self, flags: Flags, environ: Mapping[str, str]) -> None:
+        self.values: dict[str, Value] = {}
+        self.without_effect: dict[str, str] = {}  # The source, by key.
+        self.notes: list[str] = []
+        self._flags = flags
+        self._sources = Sources(flags.config, environ, self.notes)
+        for entry in (*self._sources.entries(), *flags.entries()):
+            self._take(entry)
+        self._fill_in_defaults()
+        self.settings = self._settings()
+
+    def get(self, key: str) -> Any:
+        return self.values[key].value if key in self.values else None
+
+    def _group(self, prefix: str) -> dict[str, Any]:
+        return {
+            key.removeprefix(f"{prefix}.").replace("\\.", "."): given.value
+            for key, given in self.values.items()
+            if key.startswith(f"{prefix}.")
+        }
+
+    def _take(self, entry: Entry) -> None:
+        name = ALIASES.get(entry.key, entry.key)
+        key = _OVERRIDES.get(name) or find_key(name)
+        if key is None:
+            if judge(entry):
+                self.values[name] = Value(entry.text, entry.text, entry.source)
+            else:
+                self.without_effect[name.removeprefix("erlang.")] = entry.source
+            return
+        if key.secret and entry.text.startswith("encrypted:"):
+            raise entry.error(f"{entry.key} is encrypted, which Leveret does not implement")
+        try:
+            value = key.parse(entry.text)
+        except ValueError as expected:
+            subject = "it" if name in _OVERRIDES else entry.key
+            found = "" if key.secret else f", not {entry.text!r}"
+            raise entry.error(f"{subject} must be {expected}{found}") from None
+        shown = "(hidden)" if key.secret else entry.text
+        if isinstance(value, Path):
+            value = entry.folder / value
+            shown = str(value)
+        self._cancel_rivals(name)
+        self.values[name] = Value(value, shown, entry.source)
+
+    def _cancel_rivals(self, name: str) -> None:
+        """`listeners.tcp = none` and the like also cancel what came before under that name."""
+        rivals = {key for group in RIVALS if name in group for key in group}
+        if name in ("listeners.tcp", "listeners.ssl", "loopback_users"):
+            rivals = {key for key in self.values if key.startswith(f"{name}.")}
+        elif name.endswith(".tcp.port"):
+            rivals = {name.replace(".port", ".listener")}
+        elif name.endswith(".tcp.listener"):
+            rivals = {name.replace(".listener", ".port")}
+        for key in rivals:
+            self.values.pop(key, None)
+
+    def _default(self, key: str, text: str, source: str = DEFAULT) -> None:
+        if key not in self.values:
+            self._take(Entry(key, text, source))
+
+    def _fill_in_defaults(self) -> None:
+        standard = Settings()
+        outdone = {key for group in RIVALS if group & self.values.keys() for key in group}
+        for name, key in KEYS.items():
+            default = key.default or (getattr(standard, key.field) if key.field else None)
+            if default is not None and name not in outdone:
+                self._default(name, str(default).lower() if default is False else str(default))
+        if not self._group("listeners.tcp") and (
+            PORT in self.values or not self.get("listeners.tcp")
+        ):
+            self._default("listeners.tcp.default", "5672")
+        if not self._group("default_user_tags"):
+            self._default("default_user_tags.administrator", "true")
+        if not self._group("auth_mechanisms"):
+            for number, mechanism in enumerate(standard.auth_mechanisms, 1):
+                self._default(f"auth_mechanisms.{number}", mechanism)
+        if self._sources.variables.get("RABBITMQ_DEFAULT_USER") == "guest":
+            self._default("loopback_users.guest", "false", "RABBITMQ_DEFAULT_USER")
+        elif not self.get("loopback_users"):
+            self._default("loopback_users.guest", "true")
+        for group, port in _HTTP_PORTS.items():
+            if source := self._asks_for(group):
+                self._default(f"{group}.port", str(port), source)
+
+    def _asks_for(self, group: str) -> str | None:
+        """The source that turns an HTTP listener on without giving its port."""
+        if self.get(f"{group}.listener"):
+            return None
+        if given := self.values.get(f"{group}.ip") or self.values.get(f"{group}.certfile"):
+            return given.source
+        # As in RabbitMQ, asking only for HTTPS turns plain HTTP off.
+        if group.endswith(".ssl") or self._group(group.replace(".tcp", ".ssl")):
+            return None
+        if group == "management.tcp":
+            return DEFAULT
+        plugin = self.values.get("plugins.rabbitmq_prometheus")
+        return plugin.source if plugin else None
+
+    def _settings(self) -> Settings:
+        fields = {key.field: self.get(name) for name, key in KEYS.items() if key.field}
+        unset = {"memory_limit_ratio", "disk_free_limit_bytes"}
+        settings = Settings(**{f: v for f, v in fields.items() if v is not None or f not in unset})
+        self._add_listeners(settings)
+        self._add_access(settings)
+        settings.expire_at_head_only = self.get("message_expiry") == "head"
+        if total := self.get("total_memory_available_override_value"):
+            share = max(int(total * settings.memory_limit_ratio), 1)
+            settings.memory_limit_bytes = settings.memory_limit_bytes or share
+        if self._flags.definitions:
+            paths = list(self._flags.definitions)
+            shown = ", ".join(map(str, paths))
+            self.values["load_definitions"] = Value(paths, shown, "--definitions")
+            settings.definitions += paths
+        elif path := self.get("load_definitions"):
+            settings.definitions.append(path)
+        self.values["data_dir"] = self._data_dir()
+        settings.data_dir = self.get("data_dir")
+        return settings
+
+    def _data_dir(self) -> Value:
+        flags, variables = self._flags, self._sources.variables
+        if flags.in_memory and flags.data_dir:
+            raise ConfigError("--in-memory and --data-dir exclude each other")
+        if flags.in_memory:
+            return Value(None, "(in memory)", "--in-memory")
+        if flags.data_dir:
+            return Value(flags.data_dir, str(flags.data_dir), "--data-dir")
+        folder = Path(default_data_folder(variables))
+        source = next((name for name in DATA_VARIABLES if name in variables), DEFAULT)
+        return Value(folder, str(folder), self._sources.source_of(source))
+
+    def _add_access(self, settings: Settings) -> None:
+        settings.default_user_tags = [t for t, on in self._group("default_user_tags").items() if on]
+        settings.default_permissions = (
+            self.get("default_permissions.configure"),
+            self.get("default_permissions.write"),
+            self.get("default_permissions.read"),
+        )
+        named = {"RABBITMQ_DEFAULT_USER", "RABBITMQ_DEFAULT_PASS"} & self._sources.variables.keys()
+        settings.keep_default_user = bool(named)
+        settings.loopback_users = {u for u, on in self._group("loopback_users").items() if on}
+        mechanisms = dict(sorted(self._group("auth_mechanisms").items()))
+        settings.auth_mechanisms = [
+            name
+            for name in dict.fromkeys(mechanisms.values())
+            if name != "ANONYMOUS" or settings.anonymous_user != "none"
+        ]
+        settings.management_hosts = list(self._group("management.allowed_hosts").values())
+
+    # Listeners
+
+    def _add_listeners(self, settings: Settings) -> None:
+        settings.listeners = self._amqp("listeners.tcp", self.values.pop(HOST, None))
+        settings.tls_listeners = self._secured(self._amqp("listeners.ssl", None), "ssl_options")
+        settings.management_listeners = self._http("management.tcp")
+        settings.metrics_listeners = self._http("prometheus.tcp")
+        settings.management_tls_listeners, settings.metrics_tls_listeners = (
+            self._secured(self._http(group), group)
+            for group in ("management.ssl", "prometheus.ssl")
+        )
+        management = self.values.get("management.tcp.port")
+        settings.management_is_optional = management is not None and management.source == DEFAULT
+
+    def _amqp(self, group: str, host: Value | None) -> list[Address]:
+        port = self.values.pop(PORT, None)
+        if self._flags.bind is not None:
+            host = self.values["listeners.bind"]
+        addresses = []
+        for key, given in list(self.values.items()):
+            if key.startswith(f"{group}."):
+                address = Address(
+                    host.value if host else given.value.host or self.get("listeners.bind"),
+                    port.value if port else given.value.port,
+                )
+                sources = [each.source for each in (host, port or given) if each]
+                self.values[key] = Value(address, str(address), ", ".join(sources))
+                addresses.append(address)
+        return list(dict.fromkeys(addresses))
+
+    def _http(self, group: str) -> list[Address]:
+        if self._flags.bind is not None and f"{group}.ip" in self.values:
+            self.values[f"{group}.ip"] = self.values["listeners.bind"]
+        host, port = (
+            self.get(f"{group}.ip") or self.get("listeners.bind"),
+            self.get(f"{group}.port"),
+        )
+        return [] if port is None else [Address(host, port)]
+
+    def _secured(self, addresses: list[Address], group: str) -> list[Listener]:
+        return [Listener(address, self._tls(group)) for address in addresses]
+
+    def _tls(self, group: str) -> Tls:
+        def refusal(name: str, problem: str) -> ConfigError:
+            source = next(
+                v.source for k, v in self.values.items() if k.startswith(f"{group}.{name}")
+            )
+            return ConfigError(f"{source}: {group}.{name} {problem}")
+
+        given = self._group(group)
+        if "certfile" not in given:
+            raise ConfigError(f"a TLS listener needs {group}.certfile")
+        verify = given.get("verify") == "verify_peer"
+        if verify and "cacertfile" not in given:
+            raise refusal("verify", f"needs {group}.cacertfile")
+        if given.get("fail_if_no_peer_cert") and not verify:
+            raise refusal("fail_if_no_peer_cert", f"needs {group}.verify = verify_peer")
+        if verify and "depth" in given:
+            raise refusal("depth", "is a security setting that Leveret does not implement")
+        listed = set(self._group(f"{group}.versions").values()) or set(Tls.versions)
+        if not listed & set(Tls.versions):
+            raise refusal("versions", "must have tlsv1.2 or tlsv1.3")
+        if old := sorted(listed - set(Tls.versions)):
+            self.notes.append(f"{group}.versions: Leveret does not offer {' or '.join(old)}")
+        return Tls(
+            given["certfile"],
+            given.get("keyfile"),
+            given.get("password", ""),
+            given.get("cacertfile"),
+            verify,
+            given.get("fail_if_no_peer_cert", verify),
+            tuple(version for version in Tls.versions if version in listed),
+            tuple(self._group(f"{group}.ciphers").values()),
+        )

@@ -1,0 +1,183 @@
+"""Settings written as Erlang terms: `.config` files, `enabled_plugins` and the VM's arguments.
+
+Each is turned into the entries that rabbitmq.conf would have for it, and checked as those are.
+"""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from leveret.broker.config.entries import ConfigError, Entry, read_text
+
+_TOKEN = re.compile(
+    r"""(?P<skip>\s+|%[^\n]*)|"(?P<string>(?:\\.|[^"\\])*)"|'(?P<quoted>[^']*)'"""
+    r"""|(?P<word>[-+]?[\w@]+(?:[./-][\w@]+)*)|(?P<mark>.)""",
+    re.DOTALL,
+)
+_CLOSERS = {"[": "]", "{": "}"}
+_DEEPEST = 50
+
+_PREFIXES = {
+    "rabbit": "",
+    "rabbitmq_management": "management.",
+    "rabbitmq_management_agent": "management_agent.",
+    "rabbitmq_prometheus": "prometheus.",
+}
+_RENAMED = {
+    "tcp_listeners": "listeners.tcp",
+    "ssl_listeners": "listeners.ssl",
+    "management.tcp_config": "management.tcp",
+    "management.ssl_config": "management.ssl",
+    "prometheus.tcp_config": "prometheus.tcp",
+    "prometheus.ssl_config": "prometheus.ssl",
+}
+# They set up the Erlang runtime, which Leveret does not have.
+_RUNTIME = ("kernel", "mnesia", "ra", "aten", "lager", "sasl", "os_mon", "sysmon_handler", "ssl")
+
+
+class _Terms:
+    """Lists and tuples become Python's. Everything else becomes text."""
+
+    def __init__(self, text: str, source: str) -> None:
+        self._text = text
+        self._source = source
+        self._tokens = [token for token in _TOKEN.finditer(text) if token.lastgroup != "skip"]
+        self._at = 0
+
+    def whole(self) -> Any:
+        term = self._term(0)
+        self._takes(".")
+        if self._at < len(self._tokens):
+            raise self._error()
+        return term
+
+    def _error(self) -> ConfigError:
+        offset = self._tokens[self._at].start() if self._at < len(self._tokens) else len(self._text)
+        line = self._text.count("\n", 0, offset) + 1
+        return ConfigError(f"{self._source}: not a valid Erlang term, on line {line}")
+
+    def _takes(self, mark: str) -> bool:
+        found = self._at < len(self._tokens) and self._tokens[self._at]["mark"] == mark
+        self._at += found
+        return found
+
+    def _term(self, depth: int) -> Any:
+        if self._at == len(self._tokens) or depth > _DEEPEST:
+            raise self._error()
+        if self._takes("<") and self._takes("<"):
+            binary = self._term(depth + 1)
+            if not (self._takes(">") and self._takes(">")):
+                raise self._error()
+            return binary
+        for opener, closer in _CLOSERS.items():
+            if self._takes(opener):
+                items: list[Any] = []
+                while not self._takes(closer):
+                    if items and not self._takes(","):
+                        raise self._error()
+                    items.append(self._term(depth + 1))
+                return items if opener == "[" else tuple(items)
+        if self._at == len(self._tokens) or (token := self._tokens[self._at])["mark"]:
+            raise self._error()
+        self._at += 1
+        return re.sub(r"\\(.)", r"\1", token[token.lastgroup or 0])
+
+
+def read_plugins(path: Path) -> Iterator[Entry]:
+    text = read_text(path)
+    names = _Terms(text, str(path)).whole() if text.strip() else []
+    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+        raise ConfigError(f"{path}: expected a list such as [rabbitmq_management].")
+    for name in names:
+        yield Entry(f"plugins.{name}", "true", str(path))
+
+
+def read_config(path: Path) -> Iterator[Entry]:
+    text = read_text(path)
+    applications = _Terms(text, str(path)).whole() if text.strip() else []
+    if not _is_proplist(applications) or not all(_is_proplist(v) for _, v in applications):
+        raise ConfigError(f"{path}: expected a list such as [{{rabbit, [{{heartbeat, 30}}]}}].")
+    for application, settings in applications:
+        for name, term in settings:
+            yield from _entries(application, name, term, str(path), path.parent)
+
+
+def read_arguments(text: str, source: str) -> Iterator[Entry]:
+    """`-rabbit heartbeat 30` is a setting; `+S 2:2` and `-setcookie X` only concern Erlang."""
+    words = re.findall(r"""(?:"(?:\\.|[^"\\])*"|\S)+""", text)
+    starts = [at for at, word in enumerate(words) if re.match(r"[-+][A-Za-z]", word)]
+    if words and starts[:1] != [0]:
+        raise ConfigError(f"{source}: expected arguments such as -rabbit heartbeat 30")
+    for start, end in zip(starts, [*starts[1:], len(words)], strict=False):
+        flag, rest = words[start], words[start + 1 : end]
+        if not flag.startswith("-rabbit"):
+            yield Entry(f"erlang.{flag}", " ".join(rest), source)
+            continue
+        while rest:
+            name, value = rest.pop(0), ""
+            # A term with spaces in it lasts until its brackets are closed.
+            while rest and (not value or _open_brackets(value) > 0):
+                value += " " + rest.pop(0)
+            value = value.strip()
+            is_term = not value or value[0] in "[{\"'<"
+            term = _Terms(value, f"{source}, {flag} {name}").whole() if is_term else value
+            yield from _entries(flag[1:], name, term, source, Path())
+
+
+def _open_brackets(text: str) -> int:
+    marks = [token["mark"] for token in _TOKEN.finditer(text)]
+    return sum(marks.count(opener) - marks.count(closer) for opener, closer in _CLOSERS.items())
+
+
+def _is_proplist(term: Any) -> bool:
+    return isinstance(term, list) and all(
+        isinstance(item, tuple) and len(item) == 2 and isinstance(item[0], str) for item in term
+    )
+
+
+def _entries(application: str, name: str, term: Any, source: str, folder: Path) -> Iterator[Entry]:
+    if application in _RUNTIME:
+        yield Entry(f"erlang.{application}.{name}", "", source)
+        return
+    key = _PREFIXES.get(application, f"{application}.") + name
+    for flat_key, text in _flattened(_RENAMED.get(key, key), term):
+        yield Entry(flat_key, text, source, folder)
+
+
+def _flattened(key: str, term: Any) -> Iterator[tuple[str, str]]:
+    match key, term:
+        case "loopback_users", list():
+            yield key, "none"
+            yield from ((f"{key}.{user}", "true") for user in term)
+        case "default_user_tags", list():
+            yield f"{key}.administrator", "false"
+            yield from ((f"{key}.{tag}", "true") for tag in term)
+        case "default_permissions", [str(configure), str(write), str(read)]:
+            yield f"{key}.configure", configure
+            yield f"{key}.write", write
+            yield f"{key}.read", read
+        case "listeners.tcp" | "listeners.ssl", list():
+            yield key, "none"
+            for number, item in enumerate(term, 1):
+                yield f"{key}.{number}", item if isinstance(item, str) else ":".join(map(str, item))
+        case "log_levels" | "log.categories", list() if _is_proplist(term):
+            for category, level in term:
+                flat = isinstance(level, str)
+                yield from _flattened(f"log.{category}{'.level' if flat else ''}", level)
+        case "vm_memory_high_watermark", str():
+            yield f"{key}.relative", term
+        case "disk_free_limit", str():
+            yield f"{key}.absolute", term
+        case "vm_memory_high_watermark" | "disk_free_limit", (str(kind), str(amount)):
+            yield f"{key}.{kind.removeprefix('mem_')}", amount
+        case "log.console.enabled" | "log.file.file", str():
+            yield key.rpartition(".")[0], term
+        case _, str():
+            yield key, term
+        case _, list() if _is_proplist(term):
+            for name, inner in term:
+                yield from _flattened(f"{key}.{name}", inner)
+        case _:
+            for number, item in enumerate(term, 1):
+                yield from _flattened(f"{key}.{number}", item)

@@ -1,0 +1,133 @@
+"""The keys that Leveret implements. In a key, `*` stands for a name of the user's choice."""
+
+from typing import NamedTuple
+
+from leveret.broker.access.passwords import ALGORITHMS
+from leveret.broker.config import values
+from leveret.broker.config.values import Parser, flag, integer, one_of, or_none, ratio, size
+from leveret.broker.settings import MIB
+
+
+class Key(NamedTuple):
+    parse: Parser
+    field: str = ""  # The one in Settings that takes the value as it is, and has the default.
+    default: str | None = None  # For the other keys.
+    secret: bool = False
+
+
+_LEVEL = one_of(*values.LEVELS)
+_FORMAT = one_of("plaintext", "json")
+_NONE = one_of("none")
+_OLD_TLS = ("tlsv1.1", "tlsv1")
+TLS_GROUPS = ("ssl_options", "management.ssl", "prometheus.ssl")
+_TLS = {
+    "certfile": Key(values.path),
+    "keyfile": Key(values.path),
+    "password": Key(values.text, secret=True),
+    "cacertfile": Key(values.path),
+    "verify": Key(one_of("verify_peer", "verify_none")),
+    "fail_if_no_peer_cert": Key(flag),
+    "versions.*": Key(one_of("tlsv1.3", "tlsv1.2", *_OLD_TLS)),
+    "ciphers.*": Key(values.text),
+    "depth": Key(integer(0, 255)),
+}
+_MECHANISM = one_of("PLAIN", "AMQPLAIN", "ANONYMOUS", "EXTERNAL")
+_LOGIN_FROM = one_of("distinguished_name", "common_name", "subject_alternative_name")
+
+KEYS: dict[str, Key] = {
+    "listeners.bind": Key(values.host, default="localhost"),
+    "listeners.tcp": Key(_NONE),
+    "listeners.tcp.*": Key(values.address),
+    "listeners.ssl": Key(_NONE),
+    "listeners.ssl.*": Key(values.address),
+    **{
+        f"{plugin}.{transport}.{name}": key
+        for plugin in ("management", "prometheus")
+        for transport in ("tcp", "ssl")
+        for name, key in (("port", Key(values.port)), ("ip", Key(values.host)))
+    },
+    "management.tcp.listener": Key(_NONE),
+    "prometheus.tcp.listener": Key(_NONE),
+    "management.allowed_hosts.*": Key(values.host),
+    "prometheus.return_per_object_metrics": Key(flag, "per_object_metrics"),
+    **{f"{group}.{name}": key for group in TLS_GROUPS for name, key in _TLS.items()},
+    "ssl_cert_login_from": Key(_LOGIN_FROM, "certificate_login_from"),
+    "ssl_cert_login_san_type": Key(one_of("dns", "email", "ip", "uri"), "certificate_san_type"),
+    "ssl_cert_login_san_index": Key(integer(0, 1000), "certificate_san_index"),
+    "cluster_name": Key(values.text, "cluster_name"),
+    "default_user": Key(values.text, "default_user"),
+    "default_pass": Key(values.text, "default_pass", secret=True),
+    "default_vhost": Key(values.text, "default_vhost"),
+    "default_user_tags.*": Key(flag),
+    "default_permissions.configure": Key(values.pattern, default=".*"),
+    "default_permissions.write": Key(values.pattern, default=".*"),
+    "default_permissions.read": Key(values.pattern, default=".*"),
+    "load_definitions": Key(values.path),
+    "loopback_users": Key(_NONE),
+    "loopback_users.*": Key(flag),
+    "auth_mechanisms.*": Key(_MECHANISM),
+    "anonymous_login_user": Key(values.text, "anonymous_user"),
+    "anonymous_login_pass": Key(values.text, "anonymous_pass", secret=True),
+    "password_hashing_module": Key(
+        one_of(*ALGORITHMS, prefix="rabbit_password_hashing_"), "password_hashing"
+    ),
+    "heartbeat": Key(integer(0, 65535), "heartbeat_seconds"),
+    "channel_max": Key(integer(0, 65535), "channel_max"),
+    "frame_max": Key(size(4096, (1 << 31) - 1), "frame_max"),
+    "connection_max": Key(or_none(integer(1), "infinity"), "connection_max", "infinity"),
+    "handshake_timeout": Key(integer(1), "handshake_timeout_ms"),
+    "ssl_handshake_timeout": Key(integer(1), "tls_handshake_timeout_ms"),
+    "max_message_size": Key(size(1, 512 * MIB), "max_message_size"),
+    "max_transaction_size": Key(size(1, 2048 * MIB), "max_transaction_size"),
+    "consumer_timeout": Key(
+        or_none(integer(1), "undefined", "infinity", "false"), "consumer_timeout_ms"
+    ),
+    "default_queue_type": Key(one_of("classic", "quorum"), "default_queue_type"),
+    "message_expiry": Key(one_of("each", "head"), default="each"),
+    "vm_memory_high_watermark.relative": Key(ratio(1), "memory_limit_ratio"),
+    "vm_memory_high_watermark.absolute": Key(size(), "memory_limit_bytes"),
+    "total_memory_available_override_value": Key(size()),
+    "disk_free_limit.absolute": Key(size(0), "disk_free_limit_bytes"),
+    "disk_free_limit.relative": Key(ratio(1000), "disk_free_limit_ratio"),
+    "message_memory": Key(size(0), "message_memory_bytes"),
+    "segment_size": Key(size(4096, 1024 * MIB), "segment_bytes"),
+    "testing": Key(flag, "testing"),
+    "pid_file": Key(values.path),
+    "log.default.level": Key(_LEVEL, default="info"),
+    "log.connection.level": Key(_LEVEL),
+    "log.console": Key(flag, default="true"),
+    "log.console.level": Key(_LEVEL),
+    "log.console.formatter": Key(_FORMAT, default="plaintext"),
+    "log.console.stdio": Key(one_of("stdout", "stderr"), default="stdout"),
+    "log.dir": Key(values.path),
+    "log.file": Key(or_none(values.text, "false"), default="false"),
+    "log.file.level": Key(_LEVEL),
+    "log.file.formatter": Key(_FORMAT),
+    "log.file.rotation.size": Key(size(0)),
+    "log.file.rotation.count": Key(integer(0, 1000)),
+}
+
+# Other names that RabbitMQ has had for a key.
+ALIASES = {
+    "management.load_definitions": "load_definitions",
+    "definitions.local.path": "load_definitions",
+    "management.listener.port": "management.tcp.port",
+    "management.listener.ip": "management.tcp.ip",
+    "ranch_connection_max": "connection_max",
+}
+
+# A later setting of one of these cancels an earlier one of the other.
+RIVALS = (
+    {"vm_memory_high_watermark.relative", "vm_memory_high_watermark.absolute"},
+    {"disk_free_limit.relative", "disk_free_limit.absolute"},
+)
+
+
+def find_key(name: str) -> Key | None:
+    """A dot in the user's part is written `\\.`, but is plain enough without."""
+    if name in KEYS and "*" not in name:
+        return KEYS[name]
+    for pattern, key in KEYS.items():
+        if pattern.endswith("*") and name.startswith(pattern[:-1]) and name != pattern[:-1]:
+            return key
+    return None

@@ -1,0 +1,116 @@
+"""The kinds of value. Each parser raises ValueError with what it expected."""
+
+import ipaddress
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from leveret.broker.settings import Address
+
+Parser = Callable[[str], object]
+
+_UNITS = {"": 1} | {
+    letter + suffix: base**power
+    for power, letter in enumerate("kmgt", 1)
+    for suffix, base in (("b", 1000), ("", 1024), ("i", 1024), ("ib", 1024))
+}
+LEVELS = ("debug", "info", "notice", "warning", "error", "critical", "none")
+
+
+def text(value: str) -> str:
+    if not value or "\0" in value:
+        raise ValueError("some text")
+    return value
+
+
+def pattern(value: str) -> str:
+    try:
+        re.compile(value)
+    except (re.error, OverflowError):
+        raise ValueError("a regular expression") from None
+    return value
+
+
+def path(value: str) -> Path:
+    return Path(text(value))
+
+
+def flag(value: str) -> bool:
+    if value.lower() not in ("true", "false", "on", "off", "yes", "no", "1", "0"):
+        raise ValueError("true or false")
+    return value.lower() in ("true", "on", "yes", "1")
+
+
+def integer(least: int, most: int = (1 << 62) // 1000) -> Callable[[str], int]:
+    def parse(value: str) -> int:
+        if not re.fullmatch(r"[0-9]{1,19}", value) or not least <= int(value) <= most:
+            raise ValueError(f"a whole number from {least} to {most}")
+        return int(value)
+
+    return parse
+
+
+port = integer(0, 65535)
+
+
+def size(least: int = 1, most: int = 1 << 62) -> Parser:
+    """As in RabbitMQ, MB is 1000 kB, and M or MiB is 1024 KiB."""
+
+    def parse(value: str) -> int:
+        match = re.fullmatch(r"([0-9]{1,19}(?:\.[0-9]+(?=\s*[a-z]))?)\s*([a-z]*)", value.lower())
+        if not match or match[2] not in _UNITS:
+            raise ValueError("a size such as 1048576, 200MB or 2GiB")
+        number = int(float(match[1]) * _UNITS[match[2]])
+        if not least <= number <= most:
+            raise ValueError(f"a size from {least} to {most} bytes")
+        return number
+
+    return parse
+
+
+def ratio(most: float) -> Parser:
+    def parse(value: str) -> float:
+        if not re.fullmatch(r"[0-9]*\.?[0-9]+", value) or float(value) > most:
+            raise ValueError(f"a number from 0 to {most}, such as 0.6")
+        return float(value)
+
+    return parse
+
+
+def one_of(*choices: str, prefix: str = "") -> Parser:
+    def parse(value: str) -> str:
+        for choice in choices:
+            if value.lower().removeprefix(prefix) == choice.lower():
+                return choice
+        raise ValueError(f"one of {', '.join(choices)}")
+
+    return parse
+
+
+def or_none(parser: Parser, *words: str) -> Parser:
+    def parse(value: str) -> object:
+        try:
+            return None if value.lower() in words else parser(value)
+        except ValueError as expected:
+            raise ValueError(f"{expected}, or {words[0]}") from None
+
+    return parse
+
+
+def host(value: str) -> str:
+    name = value.removeprefix("[").removesuffix("]")
+    if not re.fullmatch(r"[\w.-]+", name):
+        try:
+            ipaddress.IPv6Address(name)
+        except ValueError:
+            raise ValueError("an IP address or a host name") from None
+    return name
+
+
+def address(value: str) -> Address:
+    """The host is empty if there is only a port."""
+    name, colon, number = value.rpartition(":")
+    try:
+        return Address(host(name) if colon else "", port(number))
+    except ValueError:
+        raise ValueError("a port, or an address and port such as 127.0.0.1:5672") from None

@@ -1,0 +1,125 @@
+"""Reads a definitions file, and the fields of its objects in the shapes that exports give them."""
+
+import contextlib
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from leveret.protocol.errors import AmqpError, precondition_failed
+from leveret.protocol.tables import Table, table_from_python
+
+# The fields that each section's objects may have.
+SECTIONS = {
+    "users": "name password password_hash hashing_algorithm tags limits",
+    "vhosts": "name description tags default_queue_type metadata limits tracing",
+    "permissions": "user vhost configure write read",
+    "topic_permissions": "user vhost exchange write read configure",
+    "global_parameters": "name value",
+    "parameters": "vhost component name value",
+    "policies": "vhost name pattern apply-to definition priority",
+    "queues": "vhost name type durable auto_delete arguments",
+    "exchanges": "vhost name type durable auto_delete internal arguments",
+    "bindings": "vhost source destination destination_type routing_key arguments properties_key",
+}
+
+
+def read_definitions(path: Path) -> dict[str, Any]:
+    """Raises AmqpError, whose reason names the file."""
+    try:
+        document = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
+    except OSError as error:
+        raise precondition_failed(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise precondition_failed(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(document, dict):
+        raise precondition_failed(f"{path} must hold a JSON object")
+    return document
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A section pasted in twice would silently lose the first one's objects."""
+    fields: dict[str, Any] = {}
+    for key, value in pairs:
+        if fields.setdefault(key, value) != value:
+            raise ValueError(f"one object has '{key}' twice")
+    return fields
+
+
+class Item:
+    """One object of a document. A field that is null counts as absent."""
+
+    def __init__(self, fields: object, label: str) -> None:
+        if not isinstance(fields, dict):
+            raise precondition_failed(f"{label} must be an object")
+        self.fields: dict[str, Any] = {k: v for k, v in fields.items() if v is not None}
+        self.label = label
+
+    @contextlib.contextmanager
+    def blamed(self) -> Iterator[None]:
+        """Says in an error which object is at fault."""
+        try:
+            yield
+        except AmqpError as error:
+            raise precondition_failed(f"{self.label}: {error.reason}") from None
+
+    def text(self, key: str, default: str | None = None) -> str:
+        value = self.fields.get(key, default)
+        if value is None:
+            raise precondition_failed(f"'{key}' is missing")
+        if not isinstance(value, str):
+            raise precondition_failed(f"'{key}' must be a string")
+        return value
+
+    def optional_text(self, key: str) -> str | None:
+        return self.text(key) if key in self.fields else None
+
+    def flag(self, key: str, default: bool) -> bool:
+        value = self.fields.get(key, default)
+        if not isinstance(value, bool) and value not in ("true", "false"):
+            raise precondition_failed(f"'{key}' must be true or false")
+        return value in (True, "true")
+
+    def integer(self, key: str, default: int) -> int:
+        value = self.fields.get(key, default)
+        if type(value) is not int:
+            raise precondition_failed(f"'{key}' must be an integer")
+        return value
+
+    def mapping(self, key: str) -> dict[str, Any]:
+        """rabbitmqctl writes some as a list of pairs, and an empty one as an empty list."""
+        value = self.fields.get(key, {})
+        if isinstance(value, list):
+            with contextlib.suppress(TypeError, ValueError):
+                value = dict(value)
+        if not isinstance(value, dict) or not all(isinstance(name, str) for name in value):
+            raise precondition_failed(f"'{key}' must be an object")
+        return dict(value)
+
+    def arguments(self) -> Table:
+        try:
+            return table_from_python(self.mapping("arguments"))
+        except ValueError as error:
+            raise precondition_failed(f"invalid arguments: {error}") from None
+
+    def tags(self) -> list[str] | None:
+        value = self.fields.get("tags")
+        if value is None:
+            return None
+        tags = value.split(",") if isinstance(value, str) else value
+        if not isinstance(tags, list) or not all(isinstance(tag, str) for tag in tags):
+            raise precondition_failed("'tags' must be a list of strings")
+        return [tag.strip() for tag in tags if tag.strip()]
+
+
+def items_of(document: dict[str, Any], section: str) -> list[Item]:
+    listed = document.get(section)
+    if listed is None:
+        return []
+    if not isinstance(listed, list):
+        raise precondition_failed(f"'{section}' must be a list")
+    items = [Item(fields, f"{section}[{index}]") for index, fields in enumerate(listed)]
+    for item in items:
+        if isinstance(name := item.fields.get("name"), str):
+            item.label += f" '{name}'"
+    return items

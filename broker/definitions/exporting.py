@@ -1,0 +1,152 @@
+"""Writes a node's definitions in a form that RabbitMQ 3.10 and 4.x both import."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from leveret import __version__
+from leveret.broker.node import Node
+from leveret.broker.policies import Policy
+from leveret.broker.queues.arguments import QUORUM
+from leveret.broker.queues.queue import Queue
+from leveret.broker.routing.destinations import Binding
+from leveret.broker.routing.exchange import Exchange
+from leveret.broker.settings import RABBITMQ_VERSION
+from leveret.broker.vhost import BUILT_IN_EXCHANGES, VirtualHost, kind_of, type_of
+from leveret.protocol.tables import table_to_python
+
+Object = dict[str, Any]
+
+
+def export_definitions(node: Node, vhost: str | None = None) -> Object:
+    """One virtual host's export has no users, and its objects do not name the host."""
+    parts = export_lazily(node, vhost).items()
+    return {name: list(part) if isinstance(part, Iterator) else part for name, part in parts}
+
+
+def export_lazily(node: Node, vhost: str | None = None) -> Object:
+    """The long sections are iterators over what exists now, to be read while the node changes."""
+    document: Object = {
+        "rabbit_version": RABBITMQ_VERSION,
+        "rabbitmq_version": RABBITMQ_VERSION,
+        "product_name": "Leveret",
+        "product_version": __version__,
+    }
+    if vhost is not None:
+        host = node.admin.vhost(vhost)
+        return document | {section: list_(host) for section, list_ in _IN_VHOST.items()}
+    document |= _access(node)
+    for section, list_ in _IN_VHOST.items():
+        listed = [(host.name, list_(host)) for host in node.vhosts.values()]
+        document[section] = ({"vhost": name, **item} for name, items in listed for item in items)
+    return document
+
+
+def _access(node: Node) -> Object:
+    users = node.admin.users.values()
+    return {
+        "users": [
+            {
+                "name": user.name,
+                "password_hash": user.password_hash,
+                "hashing_algorithm": f"rabbit_password_hashing_{user.algorithm}",
+                "tags": list(user.tags),
+                "limits": dict(user.limits),
+            }
+            for user in users
+        ],
+        "vhosts": [_vhost(host) for host in node.vhosts.values()],
+        "permissions": [
+            {"user": user.name, "vhost": vhost, **permission._asdict()}
+            for user in users
+            for vhost, permission in user.permissions.items()
+        ],
+        "topic_permissions": [
+            {"user": user.name, "vhost": vhost, "exchange": exchange, **permission._asdict()}
+            for user in users
+            for (vhost, exchange), permission in user.topic_permissions.items()
+        ],
+        "global_parameters": [
+            {"name": name, "value": value} for name, value in node.admin.global_parameters.items()
+        ],
+    }
+
+
+def _vhost(host: VirtualHost) -> Object:
+    metadata: Object = {"description": host.description, "tags": list(host.tags)}
+    if host.default_queue_type:
+        metadata["default_queue_type"] = host.default_queue_type
+    return {"name": host.name, **metadata, "metadata": metadata}
+
+
+def _policy(policy: Policy) -> Object:
+    return {
+        "pattern": policy.pattern,
+        "apply-to": policy.apply_to,
+        "definition": dict(policy.definition),
+        "priority": policy.priority,
+    }
+
+
+def _parameters(host: VirtualHost) -> Iterator[Object]:
+    for name, policy in host.operator_policies.items():
+        yield {"component": "operator_policy", "name": name, "value": _policy(policy)}
+    if host.limits:
+        yield {"component": "vhost-limits", "name": "limits", "value": dict(host.limits)}
+
+
+def _policies(host: VirtualHost) -> Iterator[Object]:
+    for name, policy in host.policies.items():
+        yield {"name": name, **_policy(policy)}
+
+
+def _queues(host: VirtualHost, queues: list[Queue]) -> Iterator[Object]:
+    default = host.default_queue_type or host.commons.settings.default_queue_type
+    for queue in queues:
+        if queue.exclusive_to is not None:
+            continue
+        arguments = table_to_python(queue.arguments)
+        if QUORUM in (type_of(queue), default):
+            # The importing broker may have another default.
+            arguments["x-queue-type"] = type_of(queue)
+        yield {
+            "name": queue.name,
+            "durable": queue.durable,
+            "auto_delete": queue.auto_delete,
+            "arguments": arguments,
+        }
+
+
+def _exchanges(exchanges: list[Exchange]) -> Iterator[Object]:
+    for exchange in exchanges:
+        if exchange.name not in BUILT_IN_EXCHANGES:
+            yield {
+                "name": exchange.name,
+                "type": exchange.kind,
+                "durable": exchange.durable,
+                "auto_delete": exchange.auto_delete,
+                "internal": exchange.internal,
+                "arguments": table_to_python(exchange.arguments),
+            }
+
+
+def _bindings(bindings: list[Binding]) -> Iterator[Object]:
+    for binding in bindings:
+        if getattr(binding.destination, "exclusive_to", None) is None:
+            yield {
+                "source": binding.source.name,
+                "destination": binding.destination.name,
+                "destination_type": kind_of(binding.destination),
+                "routing_key": binding.key,
+                "arguments": table_to_python(binding.arguments),
+            }
+
+
+_IN_VHOST: dict[str, Callable[[VirtualHost], Iterator[Object]]] = {
+    "parameters": lambda host: iter(list(_parameters(host))),
+    "policies": lambda host: iter(list(_policies(host))),
+    "queues": lambda host: _queues(host, list(host.queues.values())),
+    "exchanges": lambda host: _exchanges(list(host.exchanges.values())),
+    "bindings": lambda host: _bindings(
+        [binding for each in host.exchanges.values() for binding in each.bindings.values()]
+    ),
+}
