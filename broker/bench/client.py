@@ -151,7 +151,9 @@ def close_all(connections: Sequence[Connection]) -> None:
 class Dialer:
     """Opens connections. `server` and `frame_max` are known once one has been opened."""
 
-    def __init__(self, address: Address, patience: float = PATIENCE_SECONDS) -> None:
+    def __init__(
+        self, address: Address, patience: float = PATIENCE_SECONDS, product: str = "leveret bench"
+    ) -> None:
         self.address = address
         self.patience = patience
         self.server: dict[str, object] = {}
@@ -160,9 +162,7 @@ class Dialer:
         capabilities = {"authentication_failure_close": True, "consumer_cancel_notify": True}
         self._login = method_frame(
             "connection.start-ok",
-            client_properties=table_from_python(
-                {"product": "leveret bench", "capabilities": capabilities}
-            ),
+            client_properties=table_from_python({"product": product, "capabilities": capabilities}),
             mechanism="PLAIN",
             response=to_bytes(f"\0{address.user}\0{address.password}"),
             locale="en_US",

@@ -69,12 +69,12 @@ def stragglers_and_console(broker):
 
 
 def _open_console(console):
-    """The HTTP listener may come up after the AMQP one."""
+    """HTTP may come up after AMQP, and RabbitMQ answers 500 until it has its first statistics."""
     deadline = time.monotonic() + 30
     while True:
         try:
             return poll_console(console)
-        except ConnectionError:
+        except (ConnectionError, RuntimeError):
             console.close()
             if time.monotonic() > deadline:
                 raise

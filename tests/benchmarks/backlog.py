@@ -251,6 +251,7 @@ def prefetch(sheet):
                 while depth(daemon, "deep") < count:
                     require(time.monotonic() < deadline, "they did not all return to the queue")
                     time.sleep(0.05)
+                time.sleep(1)
             _stall(sheet, "their return to the queue", seen, f"{received:,} requeued")
 
 

@@ -6,6 +6,7 @@ import platform
 import re
 import resource
 import socket
+import statistics
 import subprocess
 import tempfile
 import time
@@ -36,18 +37,21 @@ class Running:
 class TimedDaemon(Daemon):
     """Leveret from the install of `python`, timed from exec to its first AMQP reply."""
 
-    def __init__(self, folder, python, *flags):
-        super().__init__(folder, *flags)
+    def __init__(self, folder, python):
+        super().__init__(folder)
         self.python = python
-        self.port = free_port()
+        self.port, self.management_port = free_port(), free_port()
 
     def command(self):
         return [self.python, *super().command()[1:]]
 
     def start(self):
+        env = {k: v for k, v in os.environ.items() if not k.startswith(("RABBITMQ_", "LEVERET_"))}
         with open(self.folder / "log", "wb") as log:
             began = time.monotonic()
-            self.process = subprocess.Popen(self.command(), stdout=log, stderr=log, cwd=self.folder)
+            self.process = subprocess.Popen(
+                self.command(), stdout=log, stderr=log, cwd=self.folder, env=env
+            )
         try:
             while not self._replies():
                 if self.process.poll() is not None or time.monotonic() > began + START_SECONDS:
@@ -82,9 +86,9 @@ def scratch():
 
 @contextlib.contextmanager
 def leveret(python, console=False):
-    port = free_port() if console else None
-    flags = ["--management-port", str(port)] if console else []
-    with scratch() as folder, TimedDaemon(folder, python, *flags) as daemon:
+    """Its console is on by default, whereas RabbitMQ's is a plugin."""
+    with scratch() as folder, TimedDaemon(folder, python) as daemon:
+        port = daemon.management_port if console else None
         yield Running(daemon.url, daemon.pid, daemon.start_seconds, port, daemon.data_dir)
 
 
@@ -118,6 +122,21 @@ def machine():
         f"({platform.machine()}), {memory:.0f} GiB, {mount.stdout.split()[-1]}, "
         f"{platform.system()} {platform.release().split('-')[0]}"
     )
+
+
+def sync_microseconds(writes=200):
+    """The median cost of a small write and its sync, which bounds an honest `one-confirm`."""
+    costs = []
+    with tempfile.TemporaryFile(buffering=0) as file:
+        # Overwriting is the cheapest case: no metadata changes.
+        file.write(bytes(128 * writes))
+        os.fsync(file.fileno())
+        for number in range(writes):
+            began = time.monotonic()
+            os.pwrite(file.fileno(), b"x" * 128, 128 * number)
+            os.fdatasync(file.fileno())
+            costs.append(time.monotonic() - began)
+    return 1e6 * statistics.median(costs)
 
 
 class SegmentWatch:

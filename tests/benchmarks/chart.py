@@ -13,7 +13,7 @@ WIDTH = 820
 TOP = 86
 ROW = 26
 LEFT = 150
-RIGHT = 590
+RIGHT = 560
 STYLE = """
 svg { font: 13px system-ui, sans-serif }
 .page { fill: #fff } text { fill: #1f2328 } .quiet { fill: #59636e } .title { font-size: 16px }
@@ -55,15 +55,16 @@ def chart(report):
         _box(0, 0, WIDTH, height, "page"),
         _text(16, 28, title, "title bold"),
         _text(16, 48, report["about"]["machine"], "quiet"),
-        _text(650, TOP - 8, "Ratio", "quiet", "end"),
-        _text(730, TOP - 8, "Leveret/s", "quiet", "end"),
+        _text(630, TOP - 8, "Ratio", "quiet", "end"),
+        _text(716, TOP - 8, "Leveret/s", "quiet", "end"),
         _text(WIDTH - 10, TOP - 8, "RabbitMQ/s", "quiet", "end"),
     ]
     for power in range(low, high + 1):
         x = place(2**power)
         parts.append(_upright(x, TOP, bottom, "grid" if power else "even"))
         label = f"{2**power}×" if power >= 0 else f"1/{2**-power}"
-        parts.append(_text(x, TOP - 8, label, "quiet", "middle"))
+        if high - low <= 8 or power % 2 == 0:
+            parts.append(_text(x, TOP - 8, label, "quiet", "middle"))
     for index, ((measure, ours, theirs), ratio) in enumerate(zip(rows, ratios, strict=True)):
         y = TOP + ROW * index
         target = RATE_TARGETS[measure]
@@ -72,8 +73,8 @@ def chart(report):
             _text(LEFT - 12, y + 17, measure, anchor="end"),
             _box(start, y + 6, end - start, ROW - 12, "met" if ratio >= target else "missed"),
             _upright(place(target), y + 3, y + ROW - 3, "target"),
-            _text(650, y + 17, f"{figure(ratio)}×", "bold", "end"),
-            _text(730, y + 17, rate(ours), anchor="end"),
+            _text(630, y + 17, f"{figure(ratio)}×", "bold", "end"),
+            _text(716, y + 17, rate(ours), anchor="end"),
             _text(WIDTH - 10, y + 17, rate(theirs), "quiet", "end"),
         ]
     y = bottom + 30

@@ -38,7 +38,7 @@ class Comparison:
         #: For each broker and measure, one sample a round.
         self.samples = {}
         self.failures = []
-        self.about = {"machine": brokers.machine()}
+        self.about = {"machine": brokers.machine(), "sync_us": brokers.sync_microseconds()}
         self._began = time.monotonic()
 
     def run(self):
@@ -181,7 +181,7 @@ def parse_options():
     add("--parts", nargs="+", choices=PARTS, default=PARTS, help="what to measure")
     add("--workloads", nargs="+", choices=rated, default=rated, metavar="NAME", help="for rates")
     add("--seconds", type=positive(float), default=2.0, help="per workload")
-    add("--latency-seconds", type=positive(float), default=10.0, help="per latency run")
+    add("--latency-seconds", type=positive(float), default=8.0, help="per latency run")
     add("--depth", type=positive(int), default=300_000, help="messages in the backlog")
     add("--rounds", type=positive(int), default=3, help="turns per broker")
     add("--interpreted-rounds", type=positive(int), default=1, help="turns when interpreted")

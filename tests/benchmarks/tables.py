@@ -168,6 +168,7 @@ def markdown(report):
     about = report["about"]
     opening = (
         f"RabbitMQ {about.get('rabbitmq', '(version not seen)')}, on {about['machine']}. "
+        f"A small write and its sync take {figure(about['sync_us'])} µs there. "
         f"Median of {about['rounds']}, {about['seconds']:g} s a workload, "
         f"a backlog of {about['depth']:,}.\n"
     )

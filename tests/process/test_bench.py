@@ -208,7 +208,7 @@ def test_an_interrupted_run_cleans_up(relay, connect, how):
         [name] = wire.names
         assert exists(connect, "queue", f"{name.decode()}-0")
         process.send_signal(how)
-    assert process.returncode == 1
+    assert process.returncode == 130
     assert not exists(connect, "queue", f"{name.decode()}-0")
 
 
