@@ -22,7 +22,10 @@ _HASHING = "rabbit_password_hashing_"
 @ENDPOINTS.on("GET", "/whoami")
 async def whoami(call: Call) -> Response:
     name, tags = (call.user.name, call.user.tags) if call.user else ("", ["administrator"])
-    return one(call, {"name": name, "tags": tags, "is_internal_user": True})
+    # Only an administrator may list permissions, and the console needs to know what to offer.
+    granted = call.user.permissions if call.user else {}
+    own = [{"vhost": vhost, **rights._asdict()} for vhost, rights in sorted(granted.items())]
+    return one(call, {"name": name, "tags": tags, "is_internal_user": True, "permissions": own})
 
 
 @ENDPOINTS.on("POST", "/authenticate", role=_ADMIN)
@@ -55,7 +58,8 @@ async def _vhost_row(call: Call, vhost: VirtualHost) -> Row:
 
 @ENDPOINTS.on("GET", "/vhosts")
 async def list_vhosts(call: Call) -> Response:
-    return await rows(call, [await _vhost_row(call, each) async for each in paced(call.vhosts())])
+    vhosts = call.vhosts(Role.MONITORING)
+    return await rows(call, [await _vhost_row(call, vhost) async for vhost in paced(vhosts)])
 
 
 @ENDPOINTS.on("GET", "/vhosts/{vhost}", role=_ADMIN)
@@ -141,8 +145,6 @@ async def put_user(call: Call) -> Response:
     password, password_hash = call.optional("password", str), call.optional("password_hash", str)
     if password and password_hash:
         raise bad_request("give either 'password' or 'password_hash', not both")
-    if created and password is None and password_hash is None:
-        raise bad_request("a new user needs 'password' or 'password_hash', which may be empty")
     call.admin.put_user(
         name,
         password=None if password_hash else password,
@@ -266,9 +268,8 @@ def _changed_limits(call: Call, limits: dict[str, int]) -> dict[str, int]:
 
 @ENDPOINTS.on("GET", "/vhost-limits", "/vhost-limits/{vhost}")
 async def list_vhost_limits(call: Call) -> Response:
-    return await rows(
-        call, ({"vhost": v.name, "value": v.limits} for v in call.vhosts() if v.limits)
-    )
+    vhosts = call.vhosts(Role.MONITORING)
+    return await rows(call, ({"vhost": v.name, "value": v.limits} for v in vhosts if v.limits))
 
 
 @ENDPOINTS.on("PUT", "/vhost-limits/{vhost}/{limit}", role=_ADMIN)
@@ -279,9 +280,10 @@ async def change_vhost_limit(call: Call) -> Response:
     return done()
 
 
-@ENDPOINTS.on("GET", "/user-limits", "/user-limits/{user}", role=_ADMIN)
+@ENDPOINTS.on("GET", "/user-limits", "/user-limits/{user}")
 async def list_user_limits(call: Call) -> Response:
-    return await rows(call, ({"user": u.name, "value": u.limits} for u in _users(call) if u.limits))
+    users = [user for user in _users(call) if user is call.user or call.has(Role.MONITORING)]
+    return await rows(call, ({"user": u.name, "value": u.limits} for u in users if u.limits))
 
 
 @ENDPOINTS.on("PUT", "/user-limits/{user}/{limit}", role=_ADMIN)
