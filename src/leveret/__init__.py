@@ -1,3 +1,22 @@
-"""Leveret, an AMQP 0-9-1 broker."""
+"""Leveret, an AMQP 0-9-1 broker. `Broker` runs one inside a test."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
+__all__ = ["Broker", "Message", "QueueState", "Routed", "__version__"]
+
+if TYPE_CHECKING:
+    from leveret.broker.controls.history import Message, Routed
+    from leveret.broker.controls.report import QueueState
+    from leveret.broker.testing.embedded import Broker
+else:
+
+    def __getattr__(name: str) -> object:
+        """Imports on first use, since the command line and every pytest run import this package."""
+        if name not in __all__:
+            raise AttributeError(f"module 'leveret' has no attribute '{name}'")
+        return getattr(import_module("leveret.broker.testing.embedded"), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

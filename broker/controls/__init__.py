@@ -1,0 +1,1 @@
+"""What a test can do to a broker, from Python or over HTTP."""

@@ -1,0 +1,20 @@
+import pytest
+
+from leveret import Broker
+
+
+@pytest.fixture
+def broker():
+    with Broker() as running:
+        yield running
+
+
+@pytest.fixture
+def channel(broker, connect):
+    return connect(broker.url).channel()
+
+
+@pytest.fixture
+def broker_url(broker):
+    """What `connect()` opens, in place of the broker that other folders share."""
+    return broker.url

@@ -1,0 +1,158 @@
+"""The same controls under `leveret serve --testing`."""
+
+import pika
+import pytest
+
+from tests.embedded.api import Api
+from tests.support.amqp import channel_error, drain, publish
+from tests.support.daemon import Daemon
+
+QUEUE = "testing/queues/%2F/q"
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory):
+    with Daemon(tmp_path_factory.mktemp("served"), "--testing") as daemon:
+        yield daemon
+
+
+@pytest.fixture
+def api(served):
+    api = Api(served.http_url)
+    api.ok("POST", "testing/reset")
+    return api
+
+
+@pytest.fixture
+def channel(served, api, connect):
+    channel = connect(served.url).channel()
+    channel.queue_declare("q", durable=True)
+    return channel
+
+
+def payloads(messages):
+    return [message["payload"] for message in messages]
+
+
+def test_the_clock_moves(api, channel):
+    publish(channel, "q", b"m", expiration="600000")
+    before = api.ok("GET", "testing/clock")["now"]
+    api.ok("POST", "testing/clock/advance", {"seconds": 500.5})
+    assert payloads(api.ok("GET", f"{QUEUE}/messages")) == ["m"]
+    api.ok("POST", "testing/clock/advance", {"seconds": 100})
+    assert api.ok("GET", "testing/queues/%2F") == {"q": {"ready": 0, "unacked": 0, "consumers": 0}}
+    assert api.ok("GET", "testing/clock")["now"] >= before + 600.5
+
+
+def test_the_history_runs_from_the_start_of_the_process(tmp_path, connect):
+    with Daemon(tmp_path, env={"LEVERET_TESTING": "true"}) as daemon:
+        publish(connect(daemon.url).channel(), "nowhere", b"\xff", message_id="7")
+        api = Api(daemon.http_url)
+        (message,) = api.ok("GET", "testing/history")
+        assert message.pop("at") > 0
+        assert message == {
+            "vhost": "/",
+            "exchange": "",
+            "routing_key": "nowhere",
+            "properties": {"message_id": "7"},
+            "payload": "/w==",
+            "payload_encoding": "base64",
+            "cause": "publish",
+            "outcome": "unroutable",
+            "queues": [],
+        }
+        api.ok("DELETE", "testing/history")
+        assert api.ok("GET", "testing/history") == []
+
+
+def test_waits_succeed_or_explain(api, channel):
+    publish(channel, "q", b"first", b"second")
+    wait = f"{QUEUE}/wait-for-message"
+    assert api.ok("POST", wait)["payload"] == "first"
+    assert api.ok("POST", wait, {"routing_key": "q", "contains": "con"})["payload"] == "second"
+    status, refusal = api.ask("POST", wait, {"routing_key": "other", "timeout": 0.01})
+    assert (status, refusal["error"]) == (417, "timeout")
+    assert "2 did, but none matched" in refusal["reason"]
+    assert api.ask("POST", f"{QUEUE}/wait-until-empty", {"timeout": 0})[0] == 417
+    drain(channel, "q")
+    api.ok("POST", f"{QUEUE}/wait-until-empty")
+
+
+def test_faults(api, channel):
+    api.ok("POST", "testing/block-publishers")
+    publish(channel, "q", b"held")
+    assert api.ok("GET", f"{QUEUE}/messages") == []
+    api.ok("POST", "testing/unblock-publishers")
+    assert payloads(api.ok("GET", f"{QUEUE}/messages")) == ["held"]
+    channel.confirm_delivery()
+    api.ok("POST", "testing/nack-next", {"count": 1})
+    with pytest.raises(pika.exceptions.NackError):
+        publish(channel, "q", b"nacked")
+    with channel_error(404):
+        channel.queue_purge("absent")
+    assert [error["code"] for error in api.ok("GET", "testing/errors")] == [404]
+    assert "no queue 'absent'" in api.ok("GET", "testing/report")["report"]
+    assert api.ok("POST", "testing/drop-connections") == {"dropped": 1}
+    with pytest.raises(pika.exceptions.StreamLostError):
+        channel.connection.channel()
+
+
+def test_the_whole_api_follows_a_restart(api, channel, served, connect):
+    channel.queue_declare("transient")
+    publish(channel, "q", b"kept", delivery_mode=2)
+    publish(channel, "q", b"lost")
+    api.ok("POST", "testing/restart")
+    publish(connect(served.url).channel(), "q", b"new")
+    assert payloads(api.ok("GET", f"{QUEUE}/messages")) == ["kept", "new"]
+    assert [queue["name"] for queue in api.ok("GET", "queues")] == ["q"]
+    assert api.ok("GET", "overview")["message_stats"]["publish"] == 1
+    api.ok("PUT", "users/later", {"password": "p", "tags": "management"})
+    assert Api(served.http_url, "later:p").ok("GET", "whoami")["name"] == "later"
+
+
+@pytest.mark.parametrize(
+    ("method", "path", "body", "status", "reason"),
+    [
+        ("POST", "testing/clock/advance", {}, 400, "lacks 'seconds'"),
+        ("POST", "testing/clock/advance", {"seconds": -1}, 400, "0 or more"),
+        ("POST", "testing/clock/advance", {"seconds": "soon"}, 400, "number of seconds"),
+        ("POST", "testing/clock/advance", {"seconds": 1e300}, 400, "1,000 years"),
+        ("POST", "testing/nack-next", {"cuont": 2}, 400, "unknown field 'cuont'"),
+        ("POST", "testing/nack-next", {"count": 10**30}, 400, "count"),
+        ("POST", f"{QUEUE}/wait-for-message", {"timeout": 301}, 400, "300 seconds at most"),
+        ("POST", f"{QUEUE}/wait-for-message", {"timeout": None}, 400, "number of seconds"),
+        ("GET", f"{QUEUE}/messages?limit=0", None, 400, "1 or more"),
+        ("GET", f"{QUEUE}/messages", None, 404, "no queue 'q'"),
+        ("GET", "testing/queues/absent", None, 404, "no vhost 'absent'"),
+    ],
+)
+def test_bad_requests_are_refused(api, method, path, body, status, reason):
+    got, refusal = api.ask(method, path, body)
+    assert got == status and reason in refusal["reason"], refusal
+
+
+def every_request():
+    from leveret.broker.management.testing import ENDPOINTS
+
+    return [(e.method, "testing" + e.path.format(vhost="%2F", queue="q")) for e in ENDPOINTS]
+
+
+def test_only_an_administrator_may_use_them(api, served):
+    api.ok("PUT", "users/most", {"password": "p", "tags": "monitoring,policymaker"})
+    api.ok("PUT", "permissions/%2F/most", {"configure": ".*", "write": ".*", "read": ".*"})
+    for other in (Api(served.http_url, "most:p"), Api(served.http_url, None)):
+        assert {other.ask(*request)[0] for request in every_request()} == {401}
+
+
+def test_without_the_flag_they_do_not_exist(daemon):
+    assert {Api(daemon.http_url).ask(*request)[0] for request in every_request()} == {404}
+
+
+async def test_without_the_flag_nothing_is_recorded():
+    from leveret.broker.service import Service
+    from leveret.broker.settings import Settings
+
+    service = Service(Settings(listeners=[]))
+    await service.start()
+    await service.stop()
+    assert service.controls is None and service.node.commons.on_sent is None
