@@ -1,0 +1,89 @@
+// Keeps the open page up to date. A page is `{title, load(), render()}`.
+
+import { ApiError, get } from "./api.js";
+import { redraw } from "./dom.js";
+import { forgetHistory, record } from "./history.js";
+import { endLogin, loadVhosts, session } from "./session.js";
+
+const INTERVAL_MS = 2000;
+// The broker answers on the thread that moves messages, so a slow page is asked for less often.
+const REST_PER_WORK = 5;
+const MAX_REST_MS = 15_000;
+const VHOSTS_INTERVAL_MS = 30_000;
+
+export const live = { page: null, overview: null, paused: false, lostSince: null };
+
+let vhostsDue = 0;
+
+export function open(page) {
+  if (!page) {
+    forgetHistory();
+    Object.assign(live, { overview: null, lostSince: null });
+  }
+  live.page = page && { ...page, loaded: !page.load, error: null, due: 0 };
+  document.title = page ? `${page.title} · Leveret` : "Leveret";
+  if (page) refresh();
+}
+
+/** After a change, which may have been to the virtual hosts. */
+export function refreshAll() {
+  vhostsDue = 0;
+  return refresh();
+}
+
+/** One load at a time, so that an old answer never replaces a newer one. */
+export async function refresh() {
+  const { page } = live;
+  if (!page) return;
+  page.stale = true;
+  if (page.loading) return;
+  page.loading = true;
+  while (page.stale && page === live.page) {
+    page.stale = false;
+    const started = Date.now();
+    await load(page);
+    const rest = Math.min((Date.now() - started) * REST_PER_WORK, MAX_REST_MS);
+    page.due = Date.now() + (live.lostSince ? INTERVAL_MS : Math.max(INTERVAL_MS, rest));
+    redraw();
+  }
+  page.loading = false;
+}
+
+async function load(page) {
+  const [broker, own] = await Promise.allSettled([loadBroker(page), page.load?.()]);
+  if (page !== live.page) return;
+  if (broker.reason?.status === 401) {
+    endLogin(`The broker no longer accepts your login: ${broker.reason.message}`);
+    return;
+  }
+  const error = own.reason ?? broker.reason ?? null;
+  if (error && !(error instanceof ApiError)) reportError(error);
+  // A proxy answers 502 to 504 for a broker that is gone.
+  const lost = [0, 502, 503, 504].includes(broker.reason?.status);
+  live.lostSince = lost ? (live.lostSince ?? Date.now()) : null;
+  page.error = lost ? null : error;
+  page.loaded ||= own.status === "fulfilled";
+}
+
+async function loadBroker(page) {
+  const vhostsAreDue = Date.now() >= vhostsDue;
+  const [user, overview] = await Promise.all([
+    get("whoami"),
+    get("overview"),
+    vhostsAreDue && loadVhosts(),
+  ]);
+  if (vhostsAreDue) vhostsDue = Date.now() + VHOSTS_INTERVAL_MS;
+  if (page !== live.page) return;
+  session.user = user;
+  live.overview = overview;
+  record("overview", { ...overview, ...overview.queue_totals });
+}
+
+export function startPolling() {
+  setInterval(() => {
+    const { page } = live;
+    if (page && !page.loading && !live.paused && !document.hidden && Date.now() >= page.due) {
+      refresh();
+    }
+  }, 250);
+}

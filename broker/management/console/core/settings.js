@@ -1,0 +1,94 @@
+// The arguments, properties and policy keys that forms offer by name.
+
+import { bytes, duration } from "./format.js";
+
+const number = (label, help, show) => ({ label, help, type: "number", show });
+const ms = (label, help) => number(label, `${help}, in milliseconds.`, duration);
+const text = (label, help, choices) => ({ label, help, type: "text", choices });
+const flag = (label, help) => ({ label, help, type: "boolean" });
+
+export const CHANGEABLE_ARGUMENTS = {
+  "x-message-ttl": ms("Message TTL", "How long a message may wait"),
+  "x-expires": ms("Auto expire", "How long the queue may go unused before it is deleted"),
+  "x-max-length": number("Max length", "How many ready messages the queue holds."),
+  "x-max-length-bytes": number("Max bytes", "The total size of the ready bodies.", bytes),
+  "x-overflow": text("Overflow", "What happens when the queue is full.", [
+    "drop-head",
+    "reject-publish",
+    "reject-publish-dlx",
+  ]),
+  "x-dead-letter-exchange": text("Dead-letter exchange", "Takes rejected and expired messages."),
+  "x-dead-letter-routing-key": text("Dead-letter key", "Replaces a dead letter's routing key."),
+  "x-delivery-limit": number("Delivery limit", "Redeliveries allowed, in a quorum queue."),
+};
+
+export const QUEUE_ARGUMENTS = {
+  ...CHANGEABLE_ARGUMENTS,
+  "x-max-priority": number("Max priority", "The highest priority, up to 255, in a classic queue."),
+  "x-single-active-consumer": flag("Single active consumer", "Deliver to one consumer at a time."),
+  "x-message-deduplication": flag("Deduplication", "Drop a repeated x-deduplication-header."),
+};
+
+export const EXCHANGE_ARGUMENTS = {
+  "alternate-exchange": text("Alternate exchange", "Takes the messages that match no binding."),
+  "x-cache-size": number("Deduplication cache size", "How many ids to remember."),
+  "x-cache-ttl": ms("Deduplication TTL", "How long to remember an id"),
+  "hash-header": text("Hash header", "A header to hash in place of the routing key."),
+  "hash-property": text("Hash property", "A property to hash in place of the routing key.", [
+    "message_id",
+    "correlation_id",
+    "timestamp",
+  ]),
+};
+
+export const BINDING_ARGUMENTS = {
+  "x-match": text("Match", "How many of the other arguments must equal a header.", [
+    "all",
+    "any",
+    "all-with-x",
+    "any-with-x",
+  ]),
+};
+
+export const HEADERS = {
+  "x-delay": ms("Delay", "How long a delayed-message exchange holds it"),
+  "x-deduplication-header": text("Deduplication id", "A repeat of this id is dropped."),
+};
+
+export const PROPERTIES = {
+  content_type: text("Content type"),
+  content_encoding: text("Content encoding"),
+  message_id: text("Message id"),
+  correlation_id: text("Correlation id"),
+  reply_to: text("Reply to"),
+  expiration: text("Expiration", "How long it may wait, in milliseconds."),
+  priority: number("Priority"),
+  timestamp: number("Timestamp", "Seconds since 1970."),
+  type: text("Type"),
+  app_id: text("App id"),
+};
+
+export const POLICY_KEYS = {
+  ...Object.fromEntries(Object.entries(CHANGEABLE_ARGUMENTS).map(([k, v]) => [k.slice(2), v])),
+  "consumer-timeout": ms("Consumer timeout", "How long a delivery may stay unacknowledged"),
+  "alternate-exchange": EXCHANGE_ARGUMENTS["alternate-exchange"],
+};
+
+export const OPERATOR_POLICY_KEYS = Object.fromEntries(
+  Object.entries(POLICY_KEYS).filter(([, { type }]) => type === "number"),
+);
+
+export const settingOf = (known, name) => (Object.hasOwn(known, name) ? known[name] : undefined);
+
+/** What applies to a queue or exchange: its own argument, or else its policy's. */
+export function effective(object, key) {
+  const argument = key === "alternate-exchange" ? key : `x-${key}`;
+  return object.arguments?.[argument] ?? object.effective_policy_definition?.[key];
+}
+
+/** The type whose rules an exchange routes by. */
+export function routesAs(exchange) {
+  return exchange.type === "x-delayed-message"
+    ? exchange.arguments["x-delayed-type"]
+    : exchange.type;
+}

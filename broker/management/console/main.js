@@ -1,0 +1,40 @@
+// Starts the console: the login form, or the shell around the page that the address names.
+
+import { h, mount, redraw } from "./core/dom.js";
+import { open, startPolling } from "./core/live.js";
+import { resume, session, whenLoginChanges } from "./core/session.js";
+import { pageFor } from "./routes.js";
+import { login } from "./views/login.js";
+import { shell } from "./views/shell.js";
+import { closeDialogs, dialogs } from "./widgets/dialog.js";
+import { toasts } from "./widgets/toast.js";
+
+function showPage() {
+  closeDialogs();
+  open(session.user ? pageFor(location.hash) : null);
+  redraw();
+}
+
+await resume();
+mount(document.getElementById("app"), () => [
+  session.user ? shell() : h("div", { key: "login" }, login()),
+  dialogs(),
+  toasts(),
+]);
+whenLoginChanges(showPage);
+addEventListener("hashchange", () => {
+  showPage();
+  scrollTo(0, 0);
+  document.querySelector("main")?.focus({ preventScroll: true });
+});
+addEventListener("resize", redraw);
+addEventListener("keydown", (event) => {
+  const typing = event.target.closest("input:not([type=checkbox]), textarea, select, dialog");
+  const search = document.querySelector("main input[type=search]");
+  if (event.key === "/" && search && !typing && !event.ctrlKey && !event.metaKey) {
+    event.preventDefault();
+    search.focus();
+  }
+});
+showPage();
+startPolling();

@@ -1,0 +1,153 @@
+// A virtual host as nodes and edges, and which of them to show.
+
+import { clientName, rateOf, valueText } from "../core/format.js";
+import { effective } from "../core/settings.js";
+
+// A map with more queues than this shows only some.
+export const ROOM = 30;
+
+export const nodeId = (kind, name) => `${kind}:${name}`;
+
+export function bindingId({ source, destination_type: kind, destination }) {
+  return edgeId("binding", nodeId("exchange", source), nodeId(kind, destination));
+}
+
+export const edgeId = (kind, from, to) => JSON.stringify([kind, from, to]);
+
+export function bindingLabel({ routing_key: key, arguments: args }) {
+  const { "x-match": match, ...headers } = args ?? {};
+  const tests = Object.entries(headers).map(([name, value]) => `${name}=${valueText(value)}`);
+  return tests.join(String(match).startsWith("any") ? " or " : ", ") || key;
+}
+
+/** A node that is named but does not exist has no `object`. */
+export function buildGraph({ exchanges, queues, bindings, consumers, connections }) {
+  const nodes = new Map();
+  const edges = new Map();
+
+  function node(kind, name, object) {
+    const id = nodeId(kind, name);
+    if (!nodes.has(id)) nodes.set(id, { id, kind, name, object, into: [], out: [] });
+    return nodes.get(id);
+  }
+
+  function connect(kind, from, to, label) {
+    const id = edgeId(kind, from.id, to.id);
+    if (!edges.has(id)) {
+      edges.set(id, { id, kind, from, to, labels: [] });
+      from.out.push(edges.get(id));
+      to.into.push(edges.get(id));
+    }
+    if (label) edges.get(id).labels.push(label);
+  }
+
+  for (const exchange of exchanges) node("exchange", exchange.name, exchange);
+  for (const queue of queues) node("queue", queue.name, queue);
+  for (const binding of bindings) {
+    const from = nodes.get(nodeId("exchange", binding.source));
+    const to = nodes.get(nodeId(binding.destination_type, binding.destination));
+    // The lists are fetched one by one, so an end may be newer than its list.
+    if (binding.source && from && to) connect("binding", from, to, bindingLabel(binding));
+  }
+  for (const exchange of exchanges) {
+    const alternate = effective(exchange, "alternate-exchange");
+    if (alternate)
+      connect(
+        "alternate",
+        node("exchange", exchange.name),
+        node("exchange", alternate),
+        "if unroutable",
+      );
+  }
+  for (const queue of queues) {
+    const from = node("queue", queue.name);
+    const [dead, key] = ["exchange", "routing-key"].map((part) =>
+      effective(queue, `dead-letter-${part}`),
+    );
+    if (dead != null)
+      connect("dead", from, dead === "" && key ? node("queue", key) : node("exchange", dead));
+    if (queue.consumers)
+      connect("consumer", from, node("consumers", queue.name, { ...queue, clients: new Set() }));
+  }
+  const clients = new Map(
+    connections.map((connection) => [connection.name, clientName(connection)]),
+  );
+  for (const { queue, channel_details: channel } of consumers) {
+    const client = clients.get(channel.connection_name);
+    if (client) nodes.get(nodeId("consumers", queue.name))?.object.clients.add(client);
+  }
+  // Every queue hangs on the default exchange. Drawing that for all of them would say nothing.
+  const hangOnDefault = (queue) => connect("binding", node("exchange", ""), queue);
+  for (const queue of queues.map(({ name }) => node("queue", name))) {
+    if (!queue.into.some(({ kind }) => kind === "binding")) hangOnDefault(queue);
+  }
+  return { nodes, edges, hangOnDefault };
+}
+
+function activity({ kind, object }) {
+  if (!object) return Infinity;
+  if (kind === "exchange") return rateOf(object, "publish_in");
+  return (object.messages ?? 0) + 10 * rateOf(object, "publish") + (object.consumers ?? 0);
+}
+
+const busiest = (nodes, room) =>
+  nodes.length <= room
+    ? nodes
+    : nodes
+        .map((node) => [activity(node), node])
+        .sort(([a], [b]) => b - a || 0)
+        .slice(0, room)
+        .map(([, node]) => node);
+
+const isUnused = (node) =>
+  node.kind === "exchange" && /^(amq\.|$)/.test(node.name) && !node.out.length && !node.into.length;
+
+/** Breadth first, so that the nearest get the room. */
+function reach(starts, next, room) {
+  const found = new Set(starts);
+  const limit = found.size + room;
+  for (const node of found) {
+    if (found.size >= limit) break;
+    const fresh = [...new Set(next(node))].filter((other) => !found.has(other));
+    for (const other of busiest(fresh, limit - found.size)) found.add(other);
+  }
+  return [...found];
+}
+
+const feeders = (node) => node.into.filter(({ kind }) => kind !== "dead").map(({ from }) => from);
+const targets = (node) => node.out.filter(({ kind }) => kind !== "consumer").map(({ to }) => to);
+
+/**
+ * All of a small graph. Of a large one, the neighbours of `focus`, or else the path in `lit`, or
+ * else the busiest queues.
+ */
+export function visibleNodes({ nodes }, { focus, lit, room }) {
+  const all = [...nodes.values()].filter((node) => node.kind !== "consumers" && !isUnused(node));
+  const path = busiest([...lit].map((id) => nodes.get(id)).filter(Boolean), room * 2);
+  const queues = all.filter(({ kind }) => kind === "queue");
+  const isSmall = queues.length <= room && all.length <= room * 2;
+  let shown;
+  if (focus) {
+    const upstream = reach(
+      [focus],
+      (node) =>
+        node.into
+          .filter(({ kind }) => kind !== "dead" || node === focus || feeders(focus).includes(node))
+          .map(({ from }) => from),
+      room,
+    );
+    shown = [...upstream, ...reach([focus], targets, room)];
+  } else if (isSmall) shown = all;
+  else if (path.length)
+    shown = reach(
+      path.filter(({ kind }) => kind === "exchange"),
+      targets,
+      Math.max(room / 3 - path.length, 0),
+    );
+  else shown = reach(busiest(queues.length ? queues : all, room), feeders, room);
+  const visible = new Set([...shown, ...path]);
+  for (const node of [...visible]) {
+    for (const { kind, to } of node.out) if (kind === "consumer") visible.add(to);
+  }
+  return { visible, hiddenCount: all.filter((node) => !visible.has(node)).length };
+}

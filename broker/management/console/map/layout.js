@@ -1,0 +1,148 @@
+// Places nodes in columns: exchanges by their distance from a publisher, then queues, then
+// consumers. Rows come from a walk down the bindings, so that a tree's edges never cross.
+
+export const NODE_HEIGHT = 50;
+const ROW_GAP = 12;
+const GROUP_GAP = 14;
+const PORT_GAP = 19;
+const MARGIN = 20;
+const NODE_WIDTHS = { exchange: 172, queue: 200, consumers: 164 };
+// The least and the most room to the left of a column. Labels are drawn there.
+const GAPS = { exchange: [104, 170], queue: [150, 330], consumers: [36, 80] };
+
+const collator = new Intl.Collator(undefined, { numeric: true });
+// The default exchange goes last, since it is only a home for the queues without bindings.
+const byName = (a, b) => !a.name - !b.name || collator.compare(a.name, b.name);
+
+function assignRows(boxes) {
+  let bottom = MARGIN;
+  const finished = [];
+  const seen = new Set();
+  const forward = (edge) => edge.kind !== "dead";
+
+  function visit(box) {
+    seen.add(box);
+    const children = [];
+    const next = box.out
+      .filter((edge) => forward(edge) && edge.kind !== "consumer")
+      .map(({ to }) => to);
+    next.sort((a, b) => (a.kind === "exchange") - (b.kind === "exchange") || byName(a, b));
+    const top = bottom;
+    for (const child of next) {
+      if (seen.has(child)) continue;
+      visit(child);
+      children.push(child);
+    }
+    const middle = children.length ? (children[0].y + children.at(-1).y) / 2 : 0;
+    box.y = Math.max(middle, top + box.height / 2);
+    bottom = Math.max(bottom, box.y + box.height / 2 + ROW_GAP);
+    finished.push(box);
+  }
+
+  const takesDeadLetters = (box) => box.into.some((edge) => !forward(edge));
+  const rank = (box) =>
+    box.kind === "queue" ? 3 : box.into.some(forward) ? 2 : takesDeadLetters(box) ? 1 : 0;
+  const roots = boxes
+    .filter(({ kind }) => kind !== "consumers")
+    .sort((a, b) => rank(a) - rank(b) || byName(a, b));
+  for (const root of roots) {
+    if (seen.has(root)) continue;
+    visit(root);
+    bottom += GROUP_GAP;
+  }
+  for (const box of boxes) if (box.kind === "consumers") box.y = box.into[0].from.y;
+  return { order: finished.reverse(), height: bottom - ROW_GAP - GROUP_GAP + MARGIN };
+}
+
+/** In this order, only an edge that closes a circle points backwards. */
+function assignColumns(boxes, order) {
+  const exchanges = order.filter(({ kind }) => kind === "exchange");
+  for (const box of exchanges) {
+    const before = box.into.filter(
+      ({ from }) => from.kind === "exchange" && from.column !== undefined,
+    );
+    box.column = Math.max(-1, ...before.map(({ from }) => from.column)) + 1;
+  }
+  const kinds = Array(Math.max(-1, ...exchanges.map(({ column }) => column)) + 1).fill("exchange");
+  for (const kind of ["queue", "consumers"]) {
+    const members = boxes.filter((box) => box.kind === kind);
+    for (const box of members) box.column = kinds.length;
+    if (members.length) kinds.push(kind);
+  }
+  return kinds;
+}
+
+function assignX(boxes, kinds, available) {
+  const sum = (numbers) => numbers.reduce((a, b) => a + b, 0);
+  const gaps = kinds.map((kind, column) => (column ? GAPS[kind] : [0, 0]));
+  const least =
+    2 * MARGIN + sum(kinds.map((kind) => NODE_WIDTHS[kind])) + sum(gaps.map(([low]) => low));
+  const slack = sum(gaps.map(([low, high]) => high - low));
+  const extra = Math.min(Math.max(available - least, 0), slack);
+  let x = MARGIN + Math.max(available - least - extra, 0) / 2;
+  const columns = kinds.map((kind, column) => {
+    const [low, high] = gaps[column];
+    const gap = low + (slack && ((high - low) * extra) / slack);
+    x += gap + NODE_WIDTHS[kind];
+    return { x: x - NODE_WIDTHS[kind], width: NODE_WIDTHS[kind], gap };
+  });
+  for (const box of boxes) Object.assign(box, columns[box.column]);
+  return { columns, width: Math.max(least, available) };
+}
+
+// Dead letters leave a queue on its left, back towards the exchanges.
+const leftPorts = (box) => [
+  ...box.into.filter((edge) => edge.kind !== "dead" || box.kind === "queue"),
+  ...box.out.filter(({ kind }) => kind === "dead"),
+];
+
+function assignPorts(box) {
+  const other = (edge) => (edge.to === box ? edge.from : edge.to);
+  const ports = leftPorts(box).sort((a, b) => other(a).y - other(b).y);
+  ports.forEach((edge, index) => {
+    edge[edge.to === box ? "endY" : "startY"] = box.y + (index - (ports.length - 1) / 2) * PORT_GAP;
+  });
+}
+
+function route(edge, columns) {
+  const { from, to, startY = from.y, endY = to.y } = edge;
+  const bend = (x1, y1, x2, y2) => `C${(x1 + x2) / 2},${y1} ${(x1 + x2) / 2},${y2} ${x2},${y2}`;
+  const turn = (box) => Math.min(columns[box.column + 1]?.gap * 0.45 || 40, 110);
+  if (edge.kind === "dead" && to.kind === "queue") {
+    return `M${from.x},${startY}C${from.x - 56},${startY} ${to.x - 56},${endY} ${to.x},${endY}`;
+  }
+  if (edge.kind === "dead") {
+    const [x, y] = [to.x + to.width, to.y - 15];
+    return `M${from.x},${startY}h-16${bend(from.x - 16, startY, Math.max(from.x - from.gap * 0.6, x + 12), y)}H${x}`;
+  }
+  const x = from.x + from.width;
+  if (to.column <= from.column) {
+    const over = Math.min(from.y, to.y) - NODE_HEIGHT;
+    return `M${x},${startY}C${x + 90},${over} ${to.x - 90},${over} ${to.x},${endY}`;
+  }
+  edge.labelRoom = to.column === from.column + 1 ? to.gap - turn(from) : to.gap + 60;
+  return `M${x},${startY}${bend(x, startY, x + turn(from), endY)}H${to.x}`;
+}
+
+/** `y` is a box's middle. `available` is the width to fill; the result may need more. */
+export function layOut(visible, available) {
+  const boxOf = new Map([...visible].map((node) => [node, { ...node, node, into: [], out: [] }]));
+  const edges = [];
+  for (const [node, from] of boxOf) {
+    for (const edge of node.out) {
+      const to = boxOf.get(edge.to);
+      if (!to) continue;
+      edges.push({ ...edge, from, to });
+      from.out.push(edges.at(-1));
+      to.into.push(edges.at(-1));
+    }
+  }
+  const boxes = [...boxOf.values()];
+  for (const box of boxes) box.height = Math.max(NODE_HEIGHT, leftPorts(box).length * PORT_GAP + 4);
+  const { order, height } = assignRows(boxes);
+  const { columns, width } = assignX(boxes, assignColumns(boxes, order), available);
+  boxes.forEach(assignPorts);
+  for (const edge of edges) edge.path = route(edge, columns);
+  boxes.sort((a, b) => a.column - b.column || a.y - b.y);
+  return { boxes, edges, width, height };
+}

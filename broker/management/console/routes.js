@@ -1,0 +1,63 @@
+// Which view an address names. The addresses are RabbitMQ's, so that its links work here.
+
+import { hasTag } from "./core/session.js";
+import { channel, channels } from "./views/channels.js";
+import { connection, connections } from "./views/connections.js";
+import { consumers } from "./views/consumers.js";
+import { definitions } from "./views/definitions.js";
+import { exchange } from "./views/exchange.js";
+import { exchanges } from "./views/exchanges.js";
+import { limits } from "./views/limits.js";
+import { map } from "./views/map.js";
+import { overview } from "./views/overview.js";
+import { policies } from "./views/policies.js";
+import { queue } from "./views/queue.js";
+import { queues } from "./views/queues.js";
+import { unroutable } from "./views/unroutable.js";
+import { user, users } from "./views/users.js";
+import { vhost, vhosts } from "./views/vhosts.js";
+import { empty, link } from "./widgets/parts.js";
+
+// `one` shows a single object, which takes `names` path segments to name.
+const SECTIONS = new Map([
+  ["", { all: overview }],
+  ["nodes", { all: overview }],
+  ["map", { all: map }],
+  ["queues", { all: queues, one: queue, names: 2 }],
+  ["exchanges", { all: exchanges, one: exchange, names: 2 }],
+  ["unroutable", { all: unroutable }],
+  ["connections", { all: connections, one: connection, names: 1 }],
+  ["channels", { all: channels, one: channel, names: 1 }],
+  ["consumers", { all: consumers }],
+  ["users", { all: users, one: user, names: 1, tag: "administrator" }],
+  ["vhosts", { all: vhosts, one: vhost, names: 1, tag: "administrator" }],
+  ["policies", { all: policies, tag: "policymaker" }],
+  ["limits", { all: limits, tag: "administrator" }],
+  ["definitions", { all: definitions, tag: "administrator" }],
+]);
+
+export function mayOpen(section) {
+  const { tag } = SECTIONS.get(section);
+  return !tag || hasTag(tag);
+}
+
+function deadEnd(title, advice) {
+  return { title, render: () => empty(title, advice, link("#/", "Go to the overview")) };
+}
+
+export function pageFor(hash) {
+  let section, names;
+  try {
+    [section, ...names] = hash
+      .replace(/^#\/?|\/?(\?.*)?$/g, "")
+      .split("/")
+      .map(decodeURIComponent);
+  } catch {
+    return deadEnd("No such page", "The address has a % that starts no valid escape.");
+  }
+  const route = SECTIONS.get(section);
+  if (!route) return deadEnd("No such page", "The console has no page at this address.");
+  if (!mayOpen(section)) return deadEnd("Not allowed", `This page needs the ${route.tag} tag.`);
+  const view = route.one && names.length >= route.names ? route.one : route.all;
+  return { section, ...view(...names) };
+}

@@ -1,0 +1,137 @@
+import { go, href } from "../core/address.js";
+import { get, path, remove } from "../core/api.js";
+import { h } from "../core/dom.js";
+import { bytes, clientName, count, dateTime, valueText } from "../core/format.js";
+import { live } from "../core/live.js";
+import { hasTag, inVhost, session } from "../core/session.js";
+import { confirmAction } from "../widgets/dialog.js";
+import {
+  badge,
+  badges,
+  button,
+  card,
+  empty,
+  facts,
+  heading,
+  moment,
+  muted,
+  none,
+  objectLink,
+  stateBadge,
+} from "../widgets/parts.js";
+import { actionColumn, countColumn, list, vhostColumn } from "../widgets/table.js";
+import { channelList } from "./channels.js";
+
+export function closeButton({ name, user }, label, size) {
+  const close = () =>
+    confirmAction({
+      title: "Close this connection?",
+      text: `All channels of ${name} close, its unacknowledged messages return to their queues, and its exclusive queues are deleted. Many clients reconnect by themselves.`,
+      action: "Close connection",
+      async submit() {
+        await remove(path`connections/${name}`);
+        if (["connections", "channels"].includes(live.page.section)) go(href("connections"));
+        return "Connection closed.";
+      },
+    });
+  return (
+    (hasTag("administrator") || user === session.user.name) &&
+    button(label, close, { tone: ["risky", size].join(" ") })
+  );
+}
+
+const status = (c) => badges(stateBadge(c.state), c.ssl && badge("TLS", "info"));
+
+function library({ client_properties: { product, version } = {} }) {
+  return product ? [valueText(product), " ", version && muted(valueText(version))] : none();
+}
+
+function trafficColumn(label, field) {
+  const cell = ({ [field]: details }) => (details?.rate ? `${bytes(details.rate)}/s` : none());
+  return { label, cell, minor: true, numeric: true, sort: `${field}.rate` };
+}
+
+export function connections() {
+  let found;
+  const rows = list({
+    noun: "connection",
+    // Filtered here, because the broker's filter does not look at the names that clients give.
+    text: (c) => `${c.name} ${clientName(c)} ${c.user}`,
+    whenEmpty: () =>
+      empty("No connections", "Point an AMQP 0-9-1 client at this broker, and it shows up here."),
+    columns: () => [
+      { label: "Name", sort: "label", cell: (c) => objectLink("connections", c.name, c.label) },
+      vhostColumn(),
+      { label: "User", sort: "user", cell: (c) => c.user },
+      { label: "Client", minor: true, cell: library },
+      { label: "Status", sort: "state", cell: status },
+      countColumn("Channels", "channels", true),
+      trafficColumn("From client", "recv_oct_details"),
+      trafficColumn("To client", "send_oct_details"),
+      {
+        label: "Opened",
+        minor: true,
+        numeric: true,
+        sort: "connected_at",
+        cell: (c) => moment(c.connected_at),
+      },
+      actionColumn((c) => closeButton(c, "Close", "small")),
+    ],
+  });
+  return {
+    title: "Connections",
+    load: async () =>
+      (found = (await get(inVhost("connections"))).map((c) => ({ ...c, label: clientName(c) }))),
+    render: () => [heading("Connections"), h(".card", rows.render(found))],
+  };
+}
+
+export function connection(name) {
+  const channelRows = channelList({ inner: true });
+  let connection, channels;
+
+  async function load() {
+    const target = path`connections/${name}`;
+    [connection, channels] = await Promise.all([get(target), get(`${target}/channels`)]);
+  }
+
+  function render() {
+    const traffic = (field) => [
+      bytes(connection[field]),
+      " ",
+      muted(`${bytes(connection[`${field}_details`]?.rate)}/s`),
+    ];
+    const rows = [
+      ["Address", name],
+      ["User", [connection.user, " ", muted(connection.auth_mechanism)]],
+      ["Opened", dateTime(connection.connected_at)],
+      ["TLS", connection.ssl && [connection.ssl_protocol, " ", muted(connection.ssl_cipher)]],
+      ["Heartbeat", connection.timeout ? `${connection.timeout} s` : "Off"],
+      ["Largest frame", bytes(connection.frame_max)],
+      ["Channel limit", count(connection.channel_max)],
+      ["From client", traffic("recv_oct")],
+      ["To client", traffic("send_oct")],
+    ];
+    const { capabilities, ...properties } = connection.client_properties ?? {};
+    const abilities = Object.entries(capabilities ?? {}).filter(([, has]) => has === true);
+    const client = [
+      ...Object.entries(properties).map(([key, value]) => [key, valueText(value)]),
+      [
+        "capabilities",
+        abilities.length ? badges(abilities.map(([ability]) => badge(ability))) : none(),
+      ],
+    ];
+    const about = [`Virtual host ${connection.vhost}`, status(connection)];
+    return [
+      heading(clientName(connection), {
+        parent: ["connections", "Connections"],
+        about,
+        actions: closeButton(connection, "Close"),
+      }),
+      card("Channels", channelRows.render(channels)),
+      h(".columns", card("Details", facts(rows)), card("Client properties", facts(client))),
+    ];
+  }
+
+  return { title: name, load, render };
+}

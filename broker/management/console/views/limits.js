@@ -1,0 +1,84 @@
+import { get, path, put, remove } from "../core/api.js";
+import { count } from "../core/format.js";
+import { session } from "../core/session.js";
+import { confirmAction, openForm } from "../widgets/dialog.js";
+import { input, row, select } from "../widgets/fields.js";
+import { button, card, code, empty, heading, objectLink } from "../widgets/parts.js";
+import { actionColumn, table } from "../widgets/table.js";
+
+const VHOST = { label: "Virtual host", owner: "vhost", limits: ["max-connections", "max-queues"] };
+const USER = { label: "User", owner: "user", limits: ["max-connections", "max-channels"] };
+
+const target = (kind, owner, name) => path`${kind.owner}-limits/${owner}/${name}`;
+
+function openLimitForm(kind, owners) {
+  openForm({
+    title: "Set a limit",
+    action: "Save",
+    body: () => [
+      row(select(kind.label, "owner", owners), select("Limit", "name", kind.limits)),
+      input("At most", "value", { type: "number", min: 0, required: true }),
+    ],
+    async submit({ owner, name, value }) {
+      await put(target(kind, owner, name), { value: Number(value) });
+      return "Limit saved.";
+    },
+  });
+}
+
+function clear(kind, { owner, name }) {
+  confirmAction({
+    title: "Remove this limit?",
+    text: `'${owner}' will have no ${name}.`,
+    action: "Remove",
+    async submit() {
+      await remove(target(kind, owner, name));
+      return "Limit removed.";
+    },
+  });
+}
+
+function limitCard(kind, found, owners) {
+  const rows = found.flatMap((entry) =>
+    Object.entries(entry.value).map(([name, value]) => ({ owner: entry[kind.owner], name, value })),
+  );
+  const columns = [
+    { label: kind.label, cell: ({ owner }) => objectLink(`${kind.owner}s`, owner) },
+    { label: "Limit", cell: ({ name }) => code(name) },
+    {
+      label: "At most",
+      numeric: true,
+      cell: ({ value }) => (value < 0 ? "no limit" : count(value)),
+    },
+    actionColumn((limit) => button("Remove", () => clear(kind, limit), { tone: "small risky" })),
+  ];
+  return card(
+    `${kind.label} limits`,
+    rows.length
+      ? table(columns, rows, { key: ({ owner, name }) => `${name} ${owner}` })
+      : empty("No limits", `Set ${kind.limits.join(" or ")} to contain a client that leaks them.`),
+    button("Set a limit", () => openLimitForm(kind, owners), { tone: "small" }),
+  );
+}
+
+export function limits() {
+  let ofVhosts, ofUsers, users;
+  return {
+    title: "Limits",
+    load: async () =>
+      ([ofVhosts, ofUsers, users] = await Promise.all([
+        get("vhost-limits"),
+        get("user-limits"),
+        get("users", { columns: "name" }),
+      ])),
+    render: () => [
+      heading("Limits"),
+      limitCard(VHOST, ofVhosts, session.vhosts),
+      limitCard(
+        USER,
+        ofUsers,
+        users.map(({ name }) => name),
+      ),
+    ],
+  };
+}

@@ -1,0 +1,142 @@
+import { href } from "../core/address.js";
+import { get } from "../core/api.js";
+import { h } from "../core/dom.js";
+import { bytes, count, duration, perSecond, plural, rateOf } from "../core/format.js";
+import { live } from "../core/live.js";
+import { hasTag } from "../core/session.js";
+import { FLOW, depthChart, rateChart } from "../widgets/chart.js";
+import {
+  badge,
+  card,
+  code,
+  empty,
+  facts,
+  heading,
+  link,
+  linkButton,
+  meter,
+  muted,
+  number,
+  queueLink,
+  rate,
+  tile,
+} from "../widgets/parts.js";
+import { table } from "../widgets/table.js";
+import { queueStatus } from "./queues.js";
+
+const DEEPEST = { page: 1, page_size: 6, sort: "messages", sort_reverse: true };
+
+function gauge(label, text, share, isAlarmed) {
+  const tone = isAlarmed ? "bad" : share > 0.8 && "warn";
+  return h(
+    ".gauge",
+    h("div", h("span", label, " ", isAlarmed && badge("alarm", "bad")), muted(text)),
+    meter(label, share, tone),
+  );
+}
+
+function resources(node) {
+  const { mem_used, mem_limit, disk_free, disk_free_limit, fd_used, fd_total } = node;
+  const disk = `${bytes(disk_free)} free, alarm under ${bytes(disk_free_limit)}`;
+  return [
+    gauge(
+      "Memory",
+      `${bytes(mem_used)} of ${bytes(mem_limit)}`,
+      mem_used / mem_limit,
+      node.mem_alarm,
+    ),
+    disk_free > 0 && gauge("Disk", disk, disk_free_limit / disk_free, node.disk_free_alarm),
+    gauge("Open files", `${count(fd_used)} of ${count(fd_total)}`, fd_used / fd_total),
+  ];
+}
+
+function brokerCard(summary, node) {
+  const listeners = (summary.listeners ?? []).map(({ protocol, ip_address: host, port }) =>
+    h("div", code(`${host.includes(":") ? `[${host}]` : host}:${port}`), " ", muted(protocol)),
+  );
+  return card("Broker", [
+    node && h(".gauges", resources(node)),
+    facts([
+      [
+        "Version",
+        [
+          `Leveret ${summary.leveret_version} `,
+          muted(`for clients of RabbitMQ ${summary.rabbitmq_version}`),
+        ],
+      ],
+      ["Running for", node && duration(node.uptime)],
+      ["Listening on", listeners.length > 0 && listeners],
+    ]),
+  ]);
+}
+
+function deepestCard(queues) {
+  const columns = [
+    {
+      label: "Queue",
+      cell: (q) => [queueLink(q.vhost, q.name), q.vhost !== "/" && muted(` in ${q.vhost}`)],
+    },
+    { label: "Status", cell: queueStatus },
+    { label: "Messages", numeric: true, cell: (q) => number(q.messages) },
+    { label: "In", numeric: true, minor: true, cell: (q) => rate(rateOf(q, "publish")) },
+  ];
+  const advice = "Declare one from a client, or add one here and publish a message to it.";
+  return queues.length
+    ? card("Deepest queues", table(columns, queues), link(href("queues"), "All queues"))
+    : card(
+        "Deepest queues",
+        empty("No queues yet", advice, linkButton(href("queues"), "Go to queues")),
+      );
+}
+
+export function overview() {
+  let node, deepest;
+
+  async function load() {
+    const [queues, nodes] = await Promise.all([
+      get("queues", DEEPEST),
+      hasTag("monitoring") ? get("nodes") : [],
+    ]);
+    [node, deepest] = [nodes[0], queues.items];
+  }
+
+  function render() {
+    const summary = live.overview;
+    const { queue_totals: depth, object_totals: totals } = summary;
+    const flow = (name) => perSecond(rateOf(summary, name));
+    const lost = rateOf(summary, "drop_unroutable") + rateOf(summary, "return_unroutable");
+    const unroutable = lost
+      ? link(href("unroutable"), `${perSecond(lost)} unroutable`)
+      : `${flow("confirm")} confirmed`;
+    return [
+      heading("Overview", {
+        about: summary.cluster_name,
+        actions: linkButton(href("map"), "Open the map", "map"),
+      }),
+      h(
+        ".tiles",
+        tile(
+          "Ready",
+          count(depth.messages_ready),
+          link(href("queues"), `in ${plural(totals.queues, "queue")}`),
+        ),
+        tile(
+          "Unacked",
+          count(depth.messages_unacknowledged),
+          link(href("consumers"), `with ${plural(totals.consumers, "consumer")}`),
+        ),
+        tile("Published", flow("publish"), unroutable),
+        tile("Delivered", flow("deliver_get"), `${flow("ack")} acked`),
+        tile(
+          "Connections",
+          count(totals.connections),
+          link(href("channels"), plural(totals.channels, "channel")),
+        ),
+      ),
+      h(".columns", depthChart("overview"), rateChart("overview", FLOW)),
+      h(".columns", deepestCard(deepest), brokerCard(summary, node)),
+    ];
+  }
+
+  return { title: "Overview", load, render };
+}

@@ -1,0 +1,124 @@
+import { get, path, put, refuseExisting, remove } from "../core/api.js";
+import { hasTag, inVhost, usableVhosts } from "../core/session.js";
+import { OPERATOR_POLICY_KEYS, POLICY_KEYS } from "../core/settings.js";
+import { confirmAction, openForm } from "../widgets/dialog.js";
+import { input, row, select } from "../widgets/fields.js";
+import { pairEditor } from "../widgets/pair-editor.js";
+import { button, card, code, empty, heading, pairs } from "../widgets/parts.js";
+import { actionColumn, list, vhostColumn } from "../widgets/table.js";
+
+const TARGETS = [
+  ["queues", "Queues"],
+  ["classic_queues", "Classic queues"],
+  ["quorum_queues", "Quorum queues"],
+  ["exchanges", "Exchanges"],
+  ["all", "Queues and exchanges"],
+];
+const REGULAR = {
+  resource: "policies",
+  add: "Add a policy",
+  tag: "policymaker",
+  keys: POLICY_KEYS,
+  advice:
+    "Add one to give a TTL, a length limit or a dead-letter exchange to every queue whose name matches.",
+};
+const OPERATOR = {
+  resource: "operator-policies",
+  add: "Add an operator policy",
+  tag: "administrator",
+  keys: OPERATOR_POLICY_KEYS,
+  advice: "An administrator can add one to set limits that no policy or argument can exceed.",
+};
+
+function openPolicyForm(kind, existing) {
+  const definition = pairEditor("Definition", { known: kind.keys, initial: existing?.definition });
+  const applies = (target) => (key) =>
+    target === "all" || (key === "alternate-exchange") === (target === "exchanges");
+  openForm({
+    title: existing ? `Edit ${existing.name}` : kind.add,
+    action: "Save policy",
+    body: (values) => [
+      !existing &&
+        row(
+          input("Name", "name", { required: true }),
+          select("Virtual host", "vhost", usableVhosts()),
+        ),
+      input("Pattern", "pattern", {
+        class: "mono",
+        required: true,
+        value: existing?.pattern,
+        help: "A regular expression for names, such as ^orders\\.",
+      }),
+      row(
+        select("Apply to", "apply-to", TARGETS, { value: existing?.["apply-to"] ?? "queues" }),
+        input("Priority", "priority", {
+          type: "number",
+          required: true,
+          value: existing?.priority ?? 0,
+          help: "Of those that match, only the highest applies.",
+        }),
+      ),
+      definition.render(applies(values["apply-to"])),
+    ],
+    async submit({ name = existing.name, vhost = existing.vhost, priority, ...rest }) {
+      const target = path`${kind.resource}/${vhost}/${name}`;
+      if (!existing) await refuseExisting(target, `The policy '${name}'`);
+      await put(target, { ...rest, priority: Number(priority), definition: definition.value() });
+      return `Policy '${name}' saved.`;
+    },
+  });
+}
+
+function destroy(kind, { vhost, name }) {
+  confirmAction({
+    title: `Delete ${name}?`,
+    text: "The queues and exchanges that it matches lose its settings at once.",
+    action: "Delete policy",
+    async submit() {
+      await remove(path`${kind.resource}/${vhost}/${name}`);
+      return `Policy '${name}' deleted.`;
+    },
+  });
+}
+
+function section(title, kind) {
+  const actions = (policy) => [
+    button("Edit", () => openPolicyForm(kind, policy), { tone: "small" }),
+    button("Delete", () => destroy(kind, policy), { tone: "small risky" }),
+  ];
+  const rows = list({
+    noun: "result",
+    inner: true,
+    whenEmpty: () => empty(`No ${title.toLowerCase()}`, kind.advice),
+    columns: () => [
+      { label: "Name", sort: "name", cell: (p) => p.name },
+      vhostColumn(),
+      { label: "Pattern", cell: (p) => code(p.pattern) },
+      {
+        label: "Applies to",
+        minor: true,
+        cell: (p) => new Map(TARGETS).get(p["apply-to"]) ?? p["apply-to"],
+      },
+      { label: "Definition", cell: (p) => pairs(p.definition) },
+      { label: "Priority", minor: true, numeric: true, sort: "priority", cell: (p) => p.priority },
+      hasTag(kind.tag) && actionColumn(actions),
+    ],
+  });
+  let found;
+  const add = button(kind.add, () => openPolicyForm(kind), { tone: "small" });
+  return {
+    load: async () => (found = await get(inVhost(kind.resource))),
+    render: () => card(title, rows.render(found), hasTag(kind.tag) && add),
+  };
+}
+
+export function policies() {
+  const sections = [section("Policies", REGULAR), section("Operator policies", OPERATOR)];
+  const about =
+    "Settings for all queues or exchanges whose names match, without declaring them anew.";
+  return {
+    title: "Policies",
+    load: () => Promise.all(sections.map(({ load }) => load())),
+    render: () => [heading("Policies", { about }), sections.map(({ render }) => render())],
+  };
+}

@@ -1,0 +1,83 @@
+import { path, put, refuseExisting } from "../core/api.js";
+import { h } from "../core/dom.js";
+import { rateOf } from "../core/format.js";
+import { inVhost, vhostsToConfigure } from "../core/session.js";
+import { QUEUE_ARGUMENTS } from "../core/settings.js";
+import { openForm } from "../widgets/dialog.js";
+import { featureBadges } from "../widgets/features.js";
+import { checkbox, input, row, select } from "../widgets/fields.js";
+import { pairEditor } from "../widgets/pair-editor.js";
+import { badge, button, empty, heading, queueLink } from "../widgets/parts.js";
+import { countColumn, list, rateColumn, vhostColumn } from "../widgets/table.js";
+
+const TYPES = [
+  ["", "The virtual host's default"],
+  ["classic", "Classic"],
+  ["quorum", "Quorum"],
+];
+const ONLY_FOR = { "x-max-priority": "classic", "x-delivery-limit": "quorum" };
+
+export function queueStatus(queue) {
+  if (queue.messages_ready > 0 && !queue.consumers) return badge("no consumers", "warn");
+  if (rateOf(queue, "publish") || rateOf(queue, "deliver_get")) return badge("flowing", "good");
+  return queue.messages_ready > 0 ? badge("waiting", "warn") : badge("idle");
+}
+
+function openAddQueue() {
+  const args = pairEditor("Arguments", { known: QUEUE_ARGUMENTS });
+  openForm({
+    title: "Add a queue",
+    action: "Add queue",
+    body: ({ type }) => [
+      input("Name", "name", { required: true }),
+      row(select("Virtual host", "vhost", vhostsToConfigure()), select("Type", "type", TYPES)),
+      row(
+        checkbox("Durable", "durable", { checked: true, help: "Survives a restart." }),
+        checkbox("Auto-delete", "auto_delete", { help: "Goes when its last consumer does." }),
+      ),
+      args.render((name) => !type || (ONLY_FOR[name] ?? type) === type),
+    ],
+    async submit({ vhost, name, type, durable, auto_delete }) {
+      const target = path`queues/${vhost}/${name}`;
+      const table = { ...(type && { "x-queue-type": type }), ...args.value() };
+      await refuseExisting(target, `The queue '${name}'`);
+      await put(target, {
+        durable: Boolean(durable),
+        auto_delete: Boolean(auto_delete),
+        arguments: table,
+      });
+      return `Queue '${name}' added.`;
+    },
+  });
+}
+
+export function queues() {
+  const rows = list({
+    noun: "queue",
+    source: () => inVhost("queues"),
+    whenEmpty: () =>
+      empty(
+        "No queues yet",
+        "A queue holds messages until a consumer takes them. Declare one from a client, or add one here.",
+      ),
+    columns: () => [
+      { label: "Name", sort: "name", cell: (q) => queueLink(q.vhost, q.name) },
+      vhostColumn(),
+      { label: "Features", minor: true, cell: featureBadges },
+      { label: "Status", cell: queueStatus },
+      countColumn("Ready", "messages_ready"),
+      countColumn("Unacked", "messages_unacknowledged", true),
+      countColumn("Consumers", "consumers", true),
+      rateColumn("In", "publish"),
+      rateColumn("Out", "deliver_get"),
+    ],
+  });
+  const add = () =>
+    vhostsToConfigure().length > 0 &&
+    button("Add a queue", openAddQueue, { tone: "primary", symbol: "add" });
+  return {
+    title: "Queues",
+    load: rows.load,
+    render: () => [heading("Queues", { actions: add() }), h(".card", rows.render())],
+  };
+}

@@ -1,0 +1,64 @@
+import { exchangeId, mapHref } from "../core/address.js";
+import { get } from "../core/api.js";
+import { h } from "../core/dom.js";
+import { bytes } from "../core/format.js";
+import { stringify } from "../core/json.js";
+import { inVhost } from "../core/session.js";
+import {
+  badge,
+  code,
+  empty,
+  exchangeLink,
+  heading,
+  link,
+  moment,
+  pairs,
+} from "../widgets/parts.js";
+import { actionColumn, list, vhostColumn } from "../widgets/table.js";
+
+function whyLink({ vhost, exchange, routing_key: key, properties }) {
+  const query = { exchange: exchangeId(exchange), key };
+  if (properties.headers) query.headers = stringify(properties.headers);
+  return link(mapHref(vhost, query), "Why?");
+}
+
+export function unroutable() {
+  let messages;
+  const rows = list({
+    noun: "message",
+    key: (m) => `${m.at} ${m.routing_key}`,
+    text: (m) => `${m.exchange} ${m.routing_key} ${m.user}`,
+    whenEmpty: () =>
+      empty(
+        "Nothing has gone astray",
+        "When a published message matches no binding, it is listed here.",
+      ),
+    columns: () => [
+      { label: "When", sort: "at", cell: (m) => moment(m.at) },
+      vhostColumn(),
+      { label: "Exchange", sort: "exchange", cell: (m) => exchangeLink(m.vhost, m.exchange) },
+      { label: "Routing key", sort: "routing_key", cell: (m) => code(m.routing_key) },
+      { label: "Headers", minor: true, cell: (m) => pairs(m.properties.headers) },
+      { label: "User", minor: true, sort: "user", cell: (m) => m.user },
+      {
+        label: "Fate",
+        minor: true,
+        cell: (m) => (m.returned ? badge("returned", "info") : badge("dropped", "warn")),
+      },
+      {
+        label: "Size",
+        minor: true,
+        numeric: true,
+        sort: "payload_bytes",
+        cell: (m) => bytes(m.payload_bytes),
+      },
+      actionColumn(whyLink),
+    ],
+  });
+  const about = "The latest messages that reached no queue. Their bodies are not kept.";
+  return {
+    title: "Unroutable",
+    load: async () => (messages = await get(inVhost("unroutable"))),
+    render: () => [heading("Unroutable", { about }), h(".card", rows.render(messages))],
+  };
+}

@@ -1,0 +1,110 @@
+import { go, href } from "../core/address.js";
+import { get, path, put, refuseExisting, remove } from "../core/api.js";
+import { h } from "../core/dom.js";
+import { plural } from "../core/format.js";
+import { record } from "../core/history.js";
+import { FLOW, depthChart, rateChart } from "../widgets/chart.js";
+import { confirmAction, openForm } from "../widgets/dialog.js";
+import { input, select } from "../widgets/fields.js";
+import { badge, button, empty, heading, linkButton, none, objectLink } from "../widgets/parts.js";
+import { permissionCards } from "../widgets/permissions.js";
+import { countColumn, list, rateColumn } from "../widgets/table.js";
+
+function openVhostForm(existing) {
+  openForm({
+    title: existing ? `Edit ${existing.name}` : "Add a virtual host",
+    action: existing ? "Save" : "Add virtual host",
+    body: () => [
+      !existing && input("Name", "name", { required: true }),
+      input("Description", "description", { value: existing?.description }),
+      select("Default queue type", "default_queue_type", ["classic", "quorum"], {
+        value: existing?.default_queue_type === "quorum" ? "quorum" : "classic",
+      }),
+    ],
+    async submit({ name = existing.name, ...settings }) {
+      if (!existing) await refuseExisting(path`vhosts/${name}`, `The virtual host '${name}'`);
+      await put(path`vhosts/${name}`, { tags: existing?.tags ?? [], ...settings });
+      return `Virtual host '${name}' ${existing ? "saved" : "added"}.`;
+    },
+  });
+}
+
+function destroy({ name, messages }) {
+  confirmAction({
+    title: `Delete ${name}?`,
+    text: `All its queues, exchanges, policies and permissions go with it, and so do ${plural(messages ?? 0, "message")}. This cannot be undone.`,
+    action: "Delete virtual host",
+    async submit() {
+      await remove(path`vhosts/${name}`);
+      go(href("vhosts"));
+      return `Virtual host '${name}' deleted.`;
+    },
+  });
+}
+
+export function vhosts() {
+  let found;
+  const rows = list({
+    noun: "virtual host",
+    whenEmpty: () =>
+      empty("No virtual hosts", "Add one, so that clients have somewhere to connect."),
+    columns: () => [
+      { label: "Name", sort: "name", cell: (v) => objectLink("vhosts", v.name) },
+      { label: "Description", minor: true, cell: (v) => v.description || none() },
+      countColumn("Ready", "messages_ready"),
+      countColumn("Unacked", "messages_unacknowledged"),
+      rateColumn("In", "publish"),
+      rateColumn("Out", "deliver_get"),
+    ],
+  });
+  const actions = button("Add a virtual host", () => openVhostForm(), {
+    tone: "primary",
+    symbol: "add",
+  });
+  return {
+    title: "Virtual hosts",
+    load: async () => (found = await get("vhosts")),
+    render: () => [heading("Virtual hosts", { actions }), h(".card", rows.render(found))],
+  };
+}
+
+export function vhost(name) {
+  const address = href("vhosts", name);
+  let vhost, permissions, topics, users;
+
+  async function load() {
+    const target = path`vhosts/${name}`;
+    [vhost, permissions, topics, users] = await Promise.all([
+      get(target),
+      get(`${target}/permissions`),
+      get(`${target}/topic-permissions`),
+      get("users", { columns: "name" }),
+    ]);
+    record(address, vhost);
+  }
+
+  function render() {
+    const actions = [
+      linkButton(href("map", name), "Open the map", "map"),
+      button("Edit", () => openVhostForm(vhost)),
+      button("Delete", () => destroy(vhost), { tone: "risky" }),
+    ];
+    const about = [
+      vhost.description,
+      vhost.tags.map((tag) => badge(tag)),
+      vhost.default_queue_type === "quorum" && badge("quorum by default", "queue"),
+    ];
+    return [
+      heading(name, { parent: ["vhosts", "Virtual hosts"], about, actions }),
+      h(".columns", depthChart(address), rateChart(address, FLOW)),
+      permissionCards(
+        { vhost: name },
+        users.map((user) => user.name),
+        permissions,
+        topics,
+      ),
+    ];
+  }
+
+  return { title: name, load, render };
+}

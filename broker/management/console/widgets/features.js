@@ -1,0 +1,62 @@
+// What is special about a queue or an exchange: in short for lists, and in full for its page.
+
+import { href } from "../core/address.js";
+import { count, duration, exchangeName, valueText } from "../core/format.js";
+import { hasTag } from "../core/session.js";
+import {
+  EXCHANGE_ARGUMENTS,
+  POLICY_KEYS,
+  QUEUE_ARGUMENTS,
+  effective,
+  settingOf,
+} from "../core/settings.js";
+import { badge, badges, code, exchangeLink, link, muted } from "./parts.js";
+
+const KNOWN = { ...QUEUE_ARGUMENTS, ...EXCHANGE_ARGUMENTS, ...POLICY_KEYS };
+
+export function featureBadges(object) {
+  const [ttl, length, dead, alternate] = [
+    "message-ttl",
+    "max-length",
+    "dead-letter-exchange",
+    "alternate-exchange",
+  ].map((key) => effective(object, key));
+  return badges(
+    object.type === "quorum" && badge("quorum", "queue"),
+    !object.durable && badge("transient", "", "Gone after a restart"),
+    object.exclusive && badge("exclusive", "", "Belongs to one connection"),
+    object.auto_delete && badge("auto-delete"),
+    object.internal && badge("internal", "", "Clients cannot publish to it"),
+    typeof ttl === "number" && badge(`TTL ${duration(ttl)}`),
+    typeof length === "number" && badge(`max ${count(length)}`),
+    object.arguments["x-max-priority"] > 0 && badge("priorities"),
+    object.arguments["x-single-active-consumer"] === true && badge("single active"),
+    typeof dead === "string" && badge("dead-letters", "", `To ${exchangeName(dead)}`),
+    typeof alternate === "string" && badge("alternate", "", `To ${alternate}`),
+    object.policy && badge(`policy ${object.policy}`, "info"),
+  );
+}
+
+function settingRow(vhost, [name, value], origin) {
+  const setting = settingOf(KNOWN, name);
+  let shown = code(valueText(value));
+  if (setting && name.endsWith("-exchange") && typeof value === "string")
+    shown = exchangeLink(vhost, value);
+  else if (setting?.show && typeof value === "number") shown = setting.show(value);
+  return [setting?.label ?? name, [shown, " ", setting && muted(origin ?? name)]];
+}
+
+/** Rows for `facts`. */
+export function settingRows(object) {
+  const { vhost, policy } = object;
+  const own = Object.entries(object.arguments).filter(([name]) => name !== "x-queue-type");
+  const inherited = Object.entries(object.effective_policy_definition ?? {});
+  return [
+    ["Durable", object.durable ? "Yes" : "No, it is gone after a restart"],
+    ["Auto-delete", object.auto_delete && "Yes"],
+    ...own.map((entry) => settingRow(vhost, entry)),
+    ["Policy", policy && (hasTag("policymaker") ? link(href("policies"), policy) : policy)],
+    ["Operator policy", object.operator_policy],
+    ...inherited.map((entry) => settingRow(vhost, entry, "by policy")),
+  ];
+}
