@@ -1,43 +1,33 @@
-"""The `leveret` command. A subcommand is imported only when it is used."""
+"""The `leveret` command. It imports only the subcommand that is used."""
 
-import importlib
 import sys
 
-import click
-
-from leveret import __version__
-
-# Each is the attribute of that name in the module of that name.
-_COMMANDS = ("serve", "storage", "bench")
+from leveret.broker.cli.terminal import abandon_stdout
 
 
-class _Commands(click.Group):
-    def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(_COMMANDS)
+def run(line: list[str]) -> int:
+    """`ctl` and `plugins` have RabbitMQ's syntax and exit statuses, so click is not asked."""
+    if line[:1] == ["ctl"]:
+        from leveret.broker.cli import ctl
 
-    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in _COMMANDS:
-            return None
-        module = importlib.import_module(f"leveret.broker.cli.{cmd_name}")
-        command: click.Command = getattr(module, cmd_name)
-        return command
+        return ctl.run(line[1:])
+    if line[:1] == ["plugins"]:
+        from leveret.broker.cli import plugins
 
+        return plugins.run(line[1:])
+    from leveret.broker.cli import group
 
-@click.group(cls=_Commands, invoke_without_command=True)
-@click.version_option(__version__, message="Leveret %(version)s")
-@click.pass_context
-def leveret(context: click.Context) -> None:
-    """An AMQP 0-9-1 broker that RabbitMQ's clients use unchanged."""
-    if context.invoked_subcommand is None:
-        click.echo(context.get_help())
+    return group.run(line)
 
 
 def main() -> None:
     try:
-        status = leveret.main(prog_name="leveret", standalone_mode=False)
-    except click.ClickException as error:
-        click.echo(f"leveret: {error.format_message()}", err=True)
-        status = error.exit_code
-    except click.Abort:
+        status = run(sys.argv[1:])
+        if sys.stdout:
+            sys.stdout.flush()
+    except BrokenPipeError:
+        abandon_stdout()
+        status = 141  # As if by SIGPIPE: a command may have been cut off before its work.
+    except KeyboardInterrupt:
         status = 130
     sys.exit(status)

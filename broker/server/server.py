@@ -44,6 +44,7 @@ class Server:
         self.channels_opened = self.channels_closed = 0
         self.certificate_name: Callable[[Transport], str | None] = lambda transport: None
         self.on_empty: Callable[[], object] | None = None
+        self.suspended = False  # Between `stop_app` and `start_app`.
         self._refused_at = 0
         self._unvisited: list[Session] = []
         self._ticks = 0
@@ -68,6 +69,8 @@ class Server:
         session.connection.alarmed = bool(self.node.alarms.raised)
         if self.node.commons.stopping:
             session.drop("the broker is restarting")
+        elif self.suspended:
+            session.drop("stop_app is in effect")
         elif 0 < self.max_connections < len(self.sessions):
             session.connection.deaf = True
             session.connection.transport.abort()

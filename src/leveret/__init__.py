@@ -1,11 +1,11 @@
 """Leveret, an AMQP 0-9-1 broker. `Broker` runs one inside a test."""
 
 from importlib import import_module
-from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
 __all__ = ["Broker", "Message", "QueueState", "Routed", "__version__"]
 
+TYPE_CHECKING = False  # Importing `typing` would slow down `leveret ctl ping`.
 if TYPE_CHECKING:
     from leveret.broker.controls.history import Message, Routed
     from leveret.broker.controls.report import QueueState

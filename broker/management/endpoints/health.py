@@ -24,6 +24,8 @@ def _verdict(call: Call, problem: str = "", **details: object) -> Response:
         problem = f"the disk failed: {call.service.failure}"
     elif call.node.commons.stopping:
         problem = "the broker is stopping"
+    elif call.service.server.suspended:
+        problem = "stop_app is in effect"
     if problem:
         return answer({"status": "failed", "reason": problem, **details}, 503)
     return answer({"status": "ok", **details})

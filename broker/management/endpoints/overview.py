@@ -20,6 +20,7 @@ from leveret.broker.management.pacing import paced
 from leveret.broker.management.rates import CHANNEL_STATS, DEPTHS
 from leveret.broker.management.views import NODE_NAME
 from leveret.broker.routing.exchange import EXCHANGE_TYPES
+from leveret.broker.server.session import forced
 from leveret.broker.settings import RABBITMQ_VERSION, Address
 from leveret.broker.vhost import VirtualHost
 
@@ -102,7 +103,7 @@ def _exchange_types() -> list[Row]:
 
 @ENDPOINTS.on("GET", "/overview")
 async def overview(call: Call) -> Response:
-    vhosts, sessions = call.vhosts(), visible_sessions(call)
+    vhosts, sessions = call.vhosts(Role.MONITORING), visible_sessions(call)
     channels = [channel for each in sessions for channel in each.connection.channels.values()]
     row: Row = {
         "product_name": "Leveret",
@@ -220,4 +221,17 @@ async def stop(call: Call) -> Response:
     if call.user is not None:
         raise missing()
     call.service.stop_requested.set()
+    return done()
+
+
+@ENDPOINTS.on("PUT", "/suspension", role=Role.ADMINISTRATOR)
+@ENDPOINTS.on("DELETE", "/suspension", role=Role.ADMINISTRATOR)
+async def suspend(call: Call) -> Response:
+    """For `stop_app` and `start_app`, so on the control socket only."""
+    if call.user is not None:
+        raise missing()
+    server = call.service.server
+    server.suspended = call.request.method == "PUT"
+    if server.suspended:
+        server.close_all(forced("broker forced connection closure with reason 'shutdown'"))
     return done()

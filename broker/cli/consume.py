@@ -1,0 +1,155 @@
+"""`leveret consume`: messages into a pipe, each acknowledged once it is safely out."""
+
+import contextlib
+import fcntl
+import io
+import os
+import select
+import signal
+import stat
+import sys
+from collections.abc import Callable, Iterator
+
+import click
+
+from leveret.broker.bench.client import PATIENCE_SECONDS, Address
+from leveret.broker.cli.pipeline import Link, Received, linked, short_name, to_json, url_option
+from leveret.broker.cli.terminal import abandon_stdout, printable
+
+_TAG = "leveret-consume"
+
+
+@click.command()
+@click.argument("queue", callback=short_name)
+@url_option
+@click.option("-n", "--count", type=click.IntRange(1), metavar="N", help="Stop after N messages.")
+@click.option(
+    "--idle",
+    type=float,
+    metavar="SECONDS",
+    help="Stop when no message has come for this long.",
+)
+@click.option(
+    "--prefetch",
+    type=click.IntRange(1, 65535),
+    default=100,
+    metavar="N",
+    help="Messages to hold ahead of the output: 100, and 1 with --count.",
+)
+@click.option("-0", "--null", is_flag=True, help="End each body with a NUL byte, not a line break.")
+@click.option("--raw", is_flag=True, help="Put nothing after a body.")
+@click.option("--json", "as_json", is_flag=True, help="Write JSON lines, with keys and properties.")
+def consume(
+    queue: str,
+    address: Address,
+    count: int | None,
+    idle: float | None,
+    prefetch: int,
+    null: bool,
+    raw: bool,
+    as_json: bool,
+) -> None:
+    """Write each message of a queue as a line of standard output.
+
+    A message is acknowledged after it has been written. If the reader closes the pipe, the rest
+    stay in the queue and the exit status is 0.
+    """
+    if null + raw + as_json > 1:
+        raise click.UsageError("--null, --raw and --json exclude each other")
+    if idle is not None and not 0 < idle < 10**9:
+        raise click.UsageError("--idle must be a number of seconds above 0")
+    if not queue:
+        raise click.UsageError("the queue's name is empty")
+    ending = b"\0" if null else b"" if raw else b"\n"
+    on_terminal = sys.stdout.isatty()
+    with (
+        _terminable(),
+        linked(address, "leveret consume", PATIENCE_SECONDS) as link,
+        _output() as write,
+    ):
+        # With a count, not one message more is delivered, which would mark it as redelivered.
+        link.connection.call("basic.qos", prefetch_count=1 if count else prefetch)
+        link.connection.call("basic.consume", queue=queue, consumer_tag=_TAG)
+        for number, delivery in enumerate(_deliveries(link, idle), 1):
+            data = to_json(delivery) if as_json else delivery.body
+            if not write((_for_terminal(data) if on_terminal else data) + ending):
+                break
+            if number == count:
+                link.connection.call("basic.cancel", consumer_tag=_TAG)
+            link.send("basic.ack", delivery_tag=delivery.fields.delivery_tag)
+            if number == count:
+                break
+
+
+def _for_terminal(data: bytes) -> bytes:
+    return "\n".join(map(printable, data.decode(errors="backslashreplace").split("\n"))).encode()
+
+
+@contextlib.contextmanager
+def _terminable() -> Iterator[None]:
+    """SIGTERM should close the connection in order, as Ctrl-C does."""
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def _deliveries(link: Link, idle: float | None) -> Iterator[Received]:
+    link.sock.settimeout(idle)
+    while True:
+        try:
+            received = link.receive("basic.deliver", "basic.cancel")
+        except TimeoutError as error:
+            if error.errno is not None:  # The network's, and not ours.
+                raise
+            return
+        if received.name == "basic.cancel":
+            raise click.ClickException("the broker cancelled the consumer: its queue was deleted")
+        yield received
+
+
+@contextlib.contextmanager
+def _output() -> Iterator[Callable[[bytes], bool]]:
+    """A function that writes, and returns False if the reader has left without the data."""
+    with _narrowed_pipe() as pipe:
+
+        def write(data: bytes) -> bool:
+            try:
+                sys.stdout.buffer.write(data)
+                sys.stdout.buffer.flush()
+            except OSError as error:
+                abandon_stdout()
+                if isinstance(error, BrokenPipeError):
+                    return False
+                raise click.ClickException(f"cannot write the output: {error.strerror}") from None
+            return pipe is None or bool(pipe.poll()[0][1] & select.POLLOUT)
+
+        yield write
+
+
+@contextlib.contextmanager
+def _narrowed_pipe() -> Iterator["select.poll | None"]:
+    """If the output is a pipe, a poll that reports POLLOUT once the reader has taken everything.
+
+    What still lies in a pipe is lost when its reader leaves, as `head` does, so it must not be
+    acknowledged. A pipe of one page has room only when it is empty. Only Linux can make one.
+    """
+    descriptor, size = -1, 0
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError, io.UnsupportedOperation):
+            if stat.S_ISFIFO(os.fstat(sys.stdout.fileno()).st_mode):
+                descriptor = os.dup(sys.stdout.fileno())
+                size = fcntl.fcntl(descriptor, fcntl.F_GETPIPE_SZ)
+                fcntl.fcntl(descriptor, fcntl.F_SETPIPE_SZ, 1)
+    if descriptor < 0:
+        yield None
+        return
+    poll = select.poll()
+    poll.register(descriptor, select.POLLOUT)
+    try:
+        yield poll
+    finally:
+        with contextlib.suppress(OSError):
+            fcntl.fcntl(descriptor, fcntl.F_SETPIPE_SZ, size)
+        os.close(descriptor)

@@ -1,0 +1,28 @@
+"""`leveret ctl`: rabbitmqctl's and rabbitmq-diagnostics' commands, as a client of the HTTP API.
+
+A healthcheck runs `ping` every second, so all that it needs (this module, `arguments`, `control`
+and `failure`) imports nothing but `socket`. The other commands are loaded by `commands`.
+"""
+
+from leveret.broker.cli.ctl.arguments import Arguments
+from leveret.broker.cli.ctl.control import ping
+from leveret.broker.cli.ctl.failure import Failure, report
+from leveret.broker.cli.terminal import printable
+
+
+def run(line: list[str]) -> int:
+    arguments = Arguments()
+    try:
+        arguments.read(line)
+        if arguments.words == ["ping"] and arguments.are_plain and arguments.url is None:
+            if not arguments.quiet:
+                print(printable(f"Will ping the broker in {arguments.data_folder} ..."), flush=True)
+            ping(arguments.data_folder, arguments.timeout(60))
+            print("Ping succeeded")
+        else:
+            from leveret.broker.cli.ctl.commands import execute
+
+            execute(arguments)
+    except Failure as failure:
+        return report(failure, arguments.as_json)
+    return 0

@@ -1,0 +1,175 @@
+"""Queues, exchanges, bindings, connections, channels and consumers."""
+
+from collections.abc import Iterable, Sequence
+
+from leveret.broker.cli.ctl.api import Refusal, path
+from leveret.broker.cli.ctl.call import Call, Topic, chosen_columns
+from leveret.broker.cli.ctl.failure import UNAVAILABLE, USAGE, Failure
+from leveret.broker.cli.ctl.tables import FieldTable, Row
+
+topic = Topic("Queues, exchanges and clients")
+command = topic.command
+
+_FIELD_TABLES = ("arguments", "client_properties", "effective_policy_definition")
+
+
+def _field(item: Row, dotted: str) -> object:
+    outer, _, inner = dotted.partition(".")
+    value = item.get(outer)
+    if dotted in _FIELD_TABLES:
+        return FieldTable(value or {})
+    if inner and isinstance(value, dict):
+        value = value.get(inner)
+    return "" if value is None else value
+
+
+def _list(call: Call, where: Sequence[str], columns: Sequence[str], **renamed: str) -> None:
+    """`renamed` has the API's name for a column, where that is not rabbitmqctl's."""
+    fields = {column: renamed.get(column, column) for column in columns}
+    wanted = ",".join({field.partition(".")[0] for field in fields.values()})
+    items = call.api.get(*where, columns=wanted)
+    call.table(columns, ({c: _field(item, f) for c, f in fields.items()} for item in items))
+
+
+@command("list_queues [COLUMN...] [--vhost VHOST] [--online] [--local]", "List queues")
+def list_queues(call: Call, *asked: str) -> None:
+    columns = chosen_columns(
+        asked,
+        "name messages",
+        "messages_ready messages_unacknowledged message_bytes message_bytes_ready consumers type "
+        "message_bytes_unacknowledged memory state durable auto_delete exclusive arguments policy "
+        "operator_policy effective_policy_definition",
+    )
+    # Scripts skip a fixed number of lines, so this one is kept.
+    call.banner(f"Timeout: {call.api.timeout:.1f} seconds ...")
+    call.banner(f"Listing queues for vhost {call.vhost} ...")
+    _list(call, ("queues", call.vhost), columns)
+
+
+@command("list_exchanges [COLUMN...] [--vhost VHOST]", "List exchanges")
+def list_exchanges(call: Call, *asked: str) -> None:
+    others = "durable auto_delete internal arguments policy messages_delayed"
+    columns = chosen_columns(asked, "name type", others)
+    call.banner(f"Listing exchanges for vhost {call.vhost} ...")
+    _list(call, ("exchanges", call.vhost), columns)
+
+
+@command("list_bindings [COLUMN...] [--vhost VHOST]", "List bindings")
+def list_bindings(call: Call, *asked: str) -> None:
+    usual = "source_name source_kind destination_name destination_kind routing_key arguments"
+    columns = chosen_columns(asked, usual)
+    call.banner(f"Listing bindings for vhost {call.vhost}...")
+    rows = (
+        {
+            "source_name": binding["source"],
+            "source_kind": "exchange",
+            "destination_name": binding["destination"],
+            "destination_kind": binding["destination_type"],
+            "routing_key": binding["routing_key"],
+            "arguments": FieldTable(binding["arguments"]),
+        }
+        for binding in call.api.get("bindings", call.vhost)
+    )
+    call.table(columns, rows)
+
+
+@command("list_connections [COLUMN...]", "List connections")
+def list_connections(call: Call, *asked: str) -> None:
+    columns = chosen_columns(
+        asked,
+        "user peer_host peer_port state",
+        "pid name vhost host port channels protocol auth_mechanism ssl timeout frame_max "
+        "channel_max client_properties connected_at recv_oct send_oct ssl_protocol ssl_cipher",
+    )
+    call.banner("Listing connections ...")
+    _list(call, ("connections",), columns, pid="name")
+
+
+@command("list_channels [COLUMN...]", "List channels")
+def list_channels(call: Call, *asked: str) -> None:
+    columns = chosen_columns(
+        asked,
+        "pid user consumer_count messages_unacknowledged",
+        "name connection number vhost state transactional confirm messages_unconfirmed "
+        "messages_uncommitted acks_uncommitted prefetch_count global_prefetch_count",
+    )
+    call.banner("Listing channels ...")
+    _list(call, ("channels",), columns, pid="name", connection="connection_details.name")
+
+
+@command("list_consumers [COLUMN...] [--vhost VHOST]", "List consumers")
+def list_consumers(call: Call, *asked: str) -> None:
+    usual = "queue_name channel_pid consumer_tag ack_required prefetch_count active arguments"
+    columns = chosen_columns(asked, usual, "activity_status messages_unacknowledged")
+    call.banner(f"Listing consumers in vhost {call.vhost} ...")
+    where = ("consumers", call.vhost)
+    _list(call, where, columns, queue_name="queue.name", channel_pid="channel_details.name")
+
+
+@command("purge_queue QUEUE [--vhost VHOST]", "Drop a queue's ready messages")
+def purge_queue(call: Call, queue: str) -> None:
+    call.banner(f"Purging queue '{queue}' in vhost '{call.vhost}' ...")
+    if call.api.find("queues", call.vhost, queue) is None:
+        raise Failure(UNAVAILABLE, f"No queue '{queue}' in vhost '{call.vhost}'")
+    call.api.delete("queues", call.vhost, queue, "contents")
+
+
+@command(
+    "delete_queue QUEUE [--vhost VHOST] [--if-empty|-e] [--if-unused|-u] [--force]",
+    "Delete a queue",
+)
+def delete_queue(call: Call, queue: str) -> None:
+    call.banner(f"Deleting queue '{queue}' on vhost '{call.vhost}' ...")
+    found = call.api.find("queues", call.vhost, queue)
+    if found is None:
+        raise Failure(USAGE, "Queue not found", plain=True)
+    conditions = {
+        name: "true"
+        for name, short in (("if-empty", "-e"), ("if-unused", "-u"))
+        if name in call.options or short in call.options
+    }
+    call.api.delete("queues", call.vhost, queue, **conditions)
+    ready = found.get("messages_ready", 0)
+    call.say(f"Queue was successfully deleted with {ready} ready messages")
+
+
+def _close(call: Call, connections: Iterable[Row], reason: str) -> None:
+    closed = 0
+    for connection in connections:
+        try:
+            call.api.request("DELETE", path("connections", connection["name"]), None, reason)
+            closed += 1
+        except Refusal as refusal:
+            if refusal.http_status != 404:  # It left by itself.
+                raise
+    call.say(f"Closed {closed} connections")
+
+
+@command("close_connection PID REASON", "Close a connection, by its pid or name column")
+def close_connection(call: Call, name: str, reason: str) -> None:
+    call.banner(f"Closing connection {name}, reason: {reason}...")
+    if call.api.find("connections", name) is None:
+        raise Failure(UNAVAILABLE, f"No connection '{name}'; see 'list_connections pid'")
+    call.api.request("DELETE", path("connections", name), None, reason)
+
+
+@command(
+    "close_all_connections REASON [--vhost VHOST] [--global] [--limit N]",
+    "Close the connections to one virtual host, or to all",
+)
+def close_all_connections(call: Call, reason: str) -> None:
+    limit = call.number("limit", 0) or None
+    if "global" in call.options:
+        call.banner(f"Closing all connections (across all vhosts), reason: {reason}...")
+        connections = call.api.get("connections", columns="name")
+    else:
+        call.banner(f"Closing all connections in vhost {call.vhost}, reason: {reason}...")
+        connections = call.api.get("vhosts", call.vhost, "connections", columns="name")
+    _close(call, connections[:limit], reason)
+
+
+@command("close_all_user_connections USER REASON", "Close a user's connections")
+def close_all_user_connections(call: Call, user: str, reason: str) -> None:
+    call.banner(f"Closing connections of user {user}, reason: {reason}...")
+    connections = call.api.get("connections", columns="name,user")
+    _close(call, (each for each in connections if each.get("user") == user), reason)

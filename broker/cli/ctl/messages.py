@@ -1,0 +1,178 @@
+"""The messages that wait in queues and delayed exchanges, and where a new one would go."""
+
+import math
+from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
+from typing import Any
+
+from leveret.broker.cli.ctl.api import path
+from leveret.broker.cli.ctl.call import Call, Topic, chosen_columns, json_object, piped_text
+from leveret.broker.cli.ctl.failure import UNAVAILABLE, USAGE, Failure
+from leveret.broker.cli.ctl.tables import Row, compact
+
+topic = Topic("Messages and routes")
+command = topic.command
+
+_PAGE = 100
+_BROWSING = "[--vhost VHOST] [--search TEXT] [--offset N] [--count N] [--all] [--truncate BYTES]"
+_SELECTING = "[ID...] [--all] [--vhost VHOST]"
+_DETAILS = "properties payload_bytes payload_encoding truncated stored_at"
+_TIMES = ("stored_at", "expires_at", "due_at", "at")
+
+
+def exchange_segment(name: str) -> str:
+    return name or "amq.default"
+
+
+def _with_times(call: Call, row: Row) -> Row:
+    """Programs get the API's milliseconds, and people get dates."""
+    for key in _TIMES:
+        if row.get(key) is None:
+            row[key] = None if call.arguments.as_json else ""
+        elif not call.arguments.as_json:
+            row[key] = f"{datetime.fromtimestamp(row[key] // 1000, UTC):%Y-%m-%dT%H:%M:%SZ}"
+    return row
+
+
+def _browse(call: Call, *where: str) -> Iterator[Row]:
+    offset = call.number("offset", 0)
+    left = math.inf if "all" in call.options else call.number("count", 20, least=1)
+    query = {"search": call.options.get("search"), "truncate": call.number("truncate", 50_000)}
+    while left > 0 and offset is not None:
+        page = call.api.get(*where, offset=offset, count=min(left, _PAGE), **query)
+        yield from (_with_times(call, message) for message in page["items"])
+        left -= len(page["items"])
+        offset = page["next_offset"]
+    if offset is not None:
+        call.banner(f"More may follow: go on with --offset {offset}")
+
+
+def _message_columns(call: Call, asked: Sequence[str], usual: str, others: str) -> list[str]:
+    # Without its encoding and whether it was cut, a program could not trust a payload.
+    everything = call.arguments.as_json and not asked
+    return chosen_columns(f"{usual} {others}".split() if everything else asked, usual, others)
+
+
+@command(
+    f"list_messages QUEUE [COLUMN...] {_BROWSING}",
+    "Browse or search a queue, leaving it as it is",
+)
+def list_messages(call: Call, queue: str, *asked: str) -> None:
+    usual = "id exchange routing_key payload"
+    columns = _message_columns(call, asked, usual, f"redelivered {_DETAILS} expires_at")
+    call.banner(f"Listing messages of queue '{queue}' in vhost '{call.vhost}' ...")
+    call.table(columns, _browse(call, "queues", call.vhost, queue, "messages"))
+
+
+@command(
+    f"list_delayed EXCHANGE [COLUMN...] {_BROWSING}",
+    "Browse or search what a delayed exchange holds",
+)
+def list_delayed(call: Call, exchange: str, *asked: str) -> None:
+    columns = _message_columns(call, asked, "id due_at routing_key payload", _DETAILS)
+    call.banner(f"Listing delayed messages of exchange '{exchange}' in vhost '{call.vhost}' ...")
+    where = ("exchanges", call.vhost, exchange_segment(exchange), "delayed")
+    call.table(columns, _browse(call, *where))
+
+
+def _selection(call: Call, ids: Sequence[str]) -> dict[str, Any]:
+    if bool(ids) == ("all" in call.options):
+        raise Failure(USAGE, "give either --all, or message ids, or - to read ids from a pipe")
+    if list(ids) == ["-"]:
+        return {"ids": [word for line in piped_text() for word in line.split()]}
+    return {"ids": list(ids)} if ids else {"all": True}
+
+
+def _act(call: Call, done: str, selection: dict[str, Any], *where: str) -> None:
+    outcome = call.api.post(*where, body=selection)
+    call.say(f"{done} {outcome['done']} messages", **outcome)
+    if skipped := outcome["skipped"]:
+        raise Failure(UNAVAILABLE, *(f"Skipped {s['count']}: {s['reason']}" for s in skipped))
+
+
+@command(
+    f"replay_messages QUEUE {_SELECTING}",
+    "Put dead letters back in the queue where they died",
+    timeout=math.inf,
+)
+def replay_messages(call: Call, queue: str, *ids: str) -> None:
+    selection = _selection(call, ids)
+    call.banner(f"Replaying dead letters of queue '{queue}' in vhost '{call.vhost}' ...")
+    _act(call, "Replayed", selection, "queues", call.vhost, queue, "replay")
+
+
+@command(
+    f"move_messages SOURCE DESTINATION {_SELECTING}",
+    "Move messages to another queue",
+    timeout=math.inf,
+)
+def move_messages(call: Call, source: str, destination: str, *ids: str) -> None:
+    selection = _selection(call, ids) | {"destination": destination}
+    call.banner(f"Moving messages from '{source}' to '{destination}' in vhost '{call.vhost}' ...")
+    _act(call, "Moved", selection, "queues", call.vhost, source, "move")
+
+
+@command(f"release_delayed EXCHANGE {_SELECTING}", "Route delayed messages now", timeout=math.inf)
+def release_delayed(call: Call, exchange: str, *ids: str) -> None:
+    selection = _selection(call, ids)
+    call.banner(f"Releasing delayed messages of exchange '{exchange}' in vhost '{call.vhost}' ...")
+    where = ("exchanges", call.vhost, exchange_segment(exchange), "delayed", "release")
+    _act(call, "Released", selection, *where)
+
+
+@command(f"cancel_delayed EXCHANGE {_SELECTING}", "Drop delayed messages", timeout=math.inf)
+def cancel_delayed(call: Call, exchange: str, *ids: str) -> None:
+    selection = _selection(call, ids)
+    call.banner(f"Cancelling delayed messages of exchange '{exchange}' in vhost '{call.vhost}' ...")
+    where = ("exchanges", call.vhost, exchange_segment(exchange), "delayed", "cancel")
+    _act(call, "Cancelled", selection, *where)
+
+
+@command(
+    "set_queue_arguments QUEUE JSON [--vhost VHOST]",
+    "Change a queue's TTL, length or dead-lettering in place; null removes one",
+)
+def set_queue_arguments(call: Call, queue: str, changes: str) -> None:
+    call.banner(f"Changing arguments of queue '{queue}' in vhost '{call.vhost}' ...")
+    where = path("queues", call.vhost, queue, "arguments")
+    answer = call.api.request("PATCH", where, json_object(changes, "the arguments"))
+    call.document(answer["arguments"])
+
+
+@command(
+    "explain_route EXCHANGE KEY [--vhost VHOST] [--headers JSON]",
+    "Say which queues would get a message, and why",
+)
+def explain_route(call: Call, exchange: str, key: str) -> None:
+    call.banner(f"Explaining key '{key}' on exchange '{exchange}' in vhost '{call.vhost}' ...")
+    headers = json_object(call.options.get("headers", "{}"), "the headers")
+    where = ("exchanges", call.vhost, exchange_segment(exchange), "explain")
+    route = call.api.post(*where, body={"routing_key": key, "headers": headers})
+    lines = []
+    for step in route["steps"]:
+        lines.append(f"Exchange '{step['exchange']}':")
+        for binding in step["bindings"]:
+            arguments = f" {compact(binding['arguments'])}" if binding["arguments"] else ""
+            lines.append(
+                f"  binding '{binding['routing_key']}'{arguments} leads to "
+                f"{binding['destination_type']} '{binding['destination']}'"
+            )
+        if step["reason"]:
+            lines.append(f"  {step['reason']}")
+        if step["alternate"]:
+            lines.append(f"  passes it to its alternate exchange '{step['alternate']}'")
+    if route["delay_ms"]:
+        lines.append(f"Delay: {route['delay_ms']} ms")
+    queues = ", ".join(route["queues"])
+    lines.append(f"Queues: {queues}" if queues else f"No queue would get it: {route['reason']}")
+    call.say(*lines, **route)
+
+
+@command(
+    "list_unroutable [COLUMN...] [--vhost VHOST]", "List the latest publishes that reached no queue"
+)
+def list_unroutable(call: Call, *asked: str) -> None:
+    usual = "at exchange routing_key user returned"
+    columns = chosen_columns(asked, usual, "properties payload_bytes")
+    call.banner(f"Listing unroutable publishes in vhost '{call.vhost}' ...")
+    call.table(columns, (_with_times(call, row) for row in call.api.get("unroutable", call.vhost)))

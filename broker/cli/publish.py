@@ -1,0 +1,255 @@
+"""`leveret publish`: messages from a pipe, each confirmed by the broker."""
+
+import codecs
+import io
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from typing import cast
+
+import click
+
+from leveret.broker.bench.client import CHANNEL, Address
+from leveret.broker.bench.errors import BenchError
+from leveret.broker.cli.pipeline import Link, from_json, linked, short_name, url_option
+from leveret.broker.cli.terminal import printable
+from leveret.protocol.frames import METHOD
+from leveret.protocol.methods import encode_method
+from leveret.protocol.properties import header_from_python
+from leveret.protocol.writer import FrameWriter
+
+# What is sent before waiting for confirms: little enough that returns cannot fill the socket.
+_BATCH_BYTES = 128 * 1024
+_READ_BYTES = 64 * 1024
+_LARGEST_BODY = 512 << 20  # No broker can be set to take more.
+_NUMERIC = ("delivery_mode", "priority", "timestamp")
+
+
+def _pairs(_context: click.Context, _parameter: click.Parameter, given: Iterable[str]) -> object:
+    if not all("=" in pair for pair in given):
+        raise click.BadParameter("it must look like NAME=VALUE")
+    return dict(pair.split("=", 1) for pair in given)
+
+
+@click.command()
+@click.argument("key", required=False, callback=short_name)
+@click.argument("bodies", metavar="[BODY]...", nargs=-1)
+@url_option
+@click.option(
+    "-e",
+    "--exchange",
+    default="",
+    callback=short_name,
+    help="Without it, KEY is the name of a queue.",
+)
+@click.option(
+    "-H",
+    "--header",
+    "headers",
+    metavar="NAME=VALUE",
+    multiple=True,
+    callback=_pairs,
+    help="A header; may be repeated. A whole number is sent as a number.",
+)
+@click.option(
+    "-P",
+    "--property",
+    "named",
+    metavar="NAME=VALUE",
+    multiple=True,
+    callback=_pairs,
+    help="A property such as content_type; may be repeated.",
+)
+@click.option("--transient", is_flag=True, help="The messages need not survive a restart.")
+@click.option("--allow-unroutable", is_flag=True, help="Do not fail if no queue gets a message.")
+@click.option("-0", "--null", is_flag=True, help="Bodies end with a NUL byte, not a line break.")
+@click.option("--whole", is_flag=True, help="All of the input is one body.")
+@click.option("--json", "as_json", is_flag=True, help="Lines are as `consume --json` writes them.")
+@click.option(
+    "--timeout",
+    type=click.IntRange(1, 10**6),
+    default=60,
+    metavar="SECONDS",
+    help="How long to wait for the broker: 60.",
+)
+def publish(
+    key: str | None,
+    bodies: tuple[str, ...],
+    address: Address,
+    exchange: str,
+    headers: dict[str, str],
+    named: dict[str, str],
+    transient: bool,
+    allow_unroutable: bool,
+    null: bool,
+    whole: bool,
+    as_json: bool,
+    timeout: int,
+) -> None:
+    """Publish the lines of standard input, or each BODY.
+
+    KEY is the routing key. The exit status is 0 only if the broker confirmed every message and
+    a queue took each.
+    """
+    if null + whole + as_json + bool(bodies) > 1:
+        raise click.UsageError("BODY, --null, --whole and --json exclude each other")
+    if key is None and not (exchange or as_json):
+        raise click.UsageError("name a queue, or an exchange with --exchange")
+    properties: dict[str, object] = {
+        name: _number_or_text(value) if name in _NUMERIC else value for name, value in named.items()
+    }
+    if transient:
+        properties["delivery_mode"] = 1
+    extra = {name: _number_or_text(value) for name, value in headers.items()}
+    try:
+        _header({}, properties, extra)
+    except ValueError as error:
+        raise click.UsageError(printable(str(error))) from None
+
+    if bodies:
+        reads: Iterable[list[bytes]] = [[os.fsencode(body) for body in bodies]]
+    elif whole:
+        reads = [[_bounded(sys.stdin.buffer.read(_LARGEST_BODY + 1))]]
+    else:
+        reads = _records(b"\0") if null else _lines()
+    with linked(address, "leveret publish", timeout) as link:
+        sender = _Sender(link, exchange, mandatory=not allow_unroutable)
+        try:
+            _send_all(sender, reads, as_json, key, properties, extra)
+        except (BenchError, OSError) as error:
+            error.add_note(f"{sender.confirmed} messages were confirmed")
+            raise
+
+
+def _number_or_text(value: str) -> int | str:
+    """Only what reads back the same is a number, so `007` stays text."""
+    digits = value.removeprefix("-")
+    numeric = digits.isdecimal() and len(digits) < 19 and str(int(value)) == value
+    return int(value) if numeric else value
+
+
+def _header(own: dict[str, object], given: dict[str, object], extra: dict[str, int | str]) -> bytes:
+    """A content header for an empty body. Options win over a message's own properties."""
+    properties = {"delivery_mode": 2, **own, **given}
+    headers = properties.get("headers", {})
+    if extra and isinstance(headers, dict):
+        properties["headers"] = headers | extra
+    return header_from_python(0, properties)
+
+
+def _send_all(
+    sender: "_Sender",
+    reads: Iterable[list[bytes]],
+    as_json: bool,
+    key: str | None,
+    properties: dict[str, object],
+    extra: dict[str, int | str],
+) -> None:
+    method, header = sender.method(key or ""), _header({}, properties, extra)
+    for records in reads:
+        for body in records:
+            if as_json:
+                try:
+                    own_key, own, body = from_json(body)
+                    method = sender.method((own_key or "") if key is None else key)
+                    header = _header(own, properties, extra)
+                except (ValueError, RecursionError) as error:
+                    sender.flush()
+                    raise click.ClickException(
+                        printable(f"message {sender.sent + 1} is malformed: {error}; ")
+                        + f"the {sender.confirmed} before it were confirmed"
+                    ) from None
+            sender.add(method, header, body)
+        # The next read may take long, as after `tail -f`.
+        sender.flush()
+
+
+def _bounded(body: bytes) -> bytes:
+    _check_size(len(body))
+    return body
+
+
+def _check_size(size: int) -> None:
+    if size > _LARGEST_BODY:
+        raise click.ClickException(f"a message is larger than {_LARGEST_BODY >> 20} MiB")
+
+
+def _records(separator: bytes) -> Iterator[list[bytes]]:
+    """The records that each read of standard input completes."""
+    unfinished = bytearray()
+    while data := cast(io.BufferedReader, sys.stdin.buffer).read1(_READ_BYTES):
+        *finished, rest = data.split(separator)
+        if finished:
+            finished[0] = bytes(unfinished) + finished[0]
+            unfinished.clear()
+            yield finished
+        unfinished += rest
+        _check_size(len(unfinished))
+    if unfinished:
+        yield [bytes(unfinished)]
+
+
+def _lines() -> Iterator[list[bytes]]:
+    for number, lines in enumerate(_records(b"\n")):
+        if number == 0:
+            lines[0] = lines[0].removeprefix(codecs.BOM_UTF8)
+        yield [line.removesuffix(b"\r") for line in lines if line.strip()]
+
+
+class _Sender:
+    def __init__(self, link: Link, exchange: str, mandatory: bool) -> None:
+        self.sent = 0
+        self.confirmed = 0
+        self._link = link
+        self._exchange = exchange
+        self._mandatory = mandatory
+        self._writer = FrameWriter(link.frame_max)
+        self._settled = 0  # Every message up to this one has its answer.
+        link.connection.call("confirm.select")
+
+    def method(self, key: str) -> bytes:
+        return encode_method(
+            "basic.publish", exchange=self._exchange, routing_key=key, mandatory=self._mandatory
+        )
+
+    def add(self, method: bytes, header: bytes, body: bytes) -> None:
+        self._writer.frame(METHOD, CHANNEL, method)
+        self._writer.content(CHANNEL, header[:4] + len(body).to_bytes(8) + header[12:], body)
+        self.sent += 1
+        if self._writer.size() >= _BATCH_BYTES:
+            self.flush()
+
+    def flush(self) -> None:
+        """Send what was added, and wait for the broker's answer to each."""
+        try:
+            self._link.sock.sendall(b"".join(self._writer.take()))
+            refused, returned = self._await_answers()
+        except TimeoutError:
+            raise BenchError("no confirm came in time; the broker may have an alarm") from None
+        self.confirmed = self.sent - refused - len(returned)
+        if refused:
+            problem = f"the broker refused {refused} of {self.sent} messages, as a full queue does"
+        elif returned:
+            problem = f"no queue took {len(returned)} of {self.sent} messages (key '{returned[0]}')"
+        else:
+            return
+        raise click.ClickException(printable(f"{problem}; stopped there"))
+
+    def _await_answers(self) -> tuple[int, list[str]]:
+        """How many were refused, and the keys of those that were returned."""
+        waiting = set(range(self._settled + 1, self.sent + 1))
+        refused, returned = 0, []
+        while waiting:
+            answer = self._link.receive("basic.ack", "basic.nack", "basic.return")
+            if answer.name == "basic.return":
+                returned.append(answer.fields.routing_key)
+                continue
+            before, tag = len(waiting), answer.fields.delivery_tag
+            waiting.discard(tag)
+            if answer.fields.multiple:
+                waiting.difference_update(range(self._settled + 1, tag))
+                self._settled = max(self._settled, tag)
+            if answer.name == "basic.nack":
+                refused += before - len(waiting)
+        self._settled = self.sent
+        return refused, returned

@@ -1,0 +1,167 @@
+"""`leveret publish` and `leveret consume`."""
+
+import json
+import os
+import pty
+import select
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from tests.cli.conftest import LEVERET, leveret
+from tests.support.amqp import consumer_count, drain, message_count, publish, take
+from tests.support.waiting import wait_until
+
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's pipes and devices")
+
+
+@pytest.fixture(autouse=True)
+def _aimed(monkeypatch, url, channel, _no_other_broker):
+    monkeypatch.setenv("LEVERET_AMQP_URL", url)
+    channel.queue_declare("q", durable=True)
+
+
+@pytest.mark.parametrize(
+    ("options", "piped", "bodies"),
+    [
+        ([], b"a\nb c\n", [b"a", b"b c"]),
+        ([], b"\xef\xbb\xbfa\r\n\r\n \r\nb c", [b"a", b"b c"]),
+        ([], b"x" * 300_000 + b"\n\xff", [b"x" * 300_000, b"\xff"]),
+        (["-0"], b"a\n\0\0b\0", [b"a\n", b"", b"b"]),
+        (["--whole"], b"a\r\n\0", [b"a\r\n\0"]),
+        (["one", "twö"], b"unread", [b"one", "twö".encode()]),
+        ([], b"", []),
+    ],
+    ids=["lines", "untidy", "long", "null", "whole", "arguments", "nothing"],
+)
+def test_input_becomes_messages(channel, options, piped, bodies):
+    assert leveret("publish", "q", *options, stdin=piped).lines == []
+    assert drain(channel, "q") == bodies
+
+
+def test_many_lines_come_back_in_order():
+    lines = b"".join(b"%d %s\n" % (number, b"x" * 100) for number in range(2000))
+    assert leveret("publish", "q", stdin=lines).lines == []
+    assert leveret("consume", "q", "-n", 2000).data == lines
+
+
+def test_headers_and_properties(channel):
+    options = ("-H", "n=-5", "-H", "id=007", "-P", "content_type=text/plain", "-P", "priority=3")
+    assert leveret("publish", "q", "x", *options).lines == []
+    assert leveret("publish", "q", "x", "--transient").lines == []
+    given, transient = take(channel, "q")[1], take(channel, "q")[1]
+    assert given.headers == {"n": -5, "id": "007"}
+    assert (given.content_type, given.priority) == ("text/plain", 3)
+    assert (given.delivery_mode, transient.delivery_mode) == (2, 1)
+
+
+def test_a_delayed_message_is_not_taken_for_unroutable(ctl, channel):
+    channel.exchange_declare("later", "x-delayed-message", arguments={"x-delayed-type": "fanout"})
+    channel.queue_bind("q", "later")
+    assert leveret("publish", "-e", "later", "-H", "x-delay=600000", stdin=b"soon").lines == []
+    assert ctl("-s", "list_delayed", "later", "payload").lines == ["soon"]
+
+
+def test_publishing_fails_unless_every_message_was_taken(channel, url):
+    channel.queue_declare("one", arguments={"x-max-length": 1, "x-overflow": "reject-publish"})
+    leveret("publish", "one", "a", "b", "c").assert_fails(1, "refused 2 of 3")
+    leveret("publish", "nowhere", "a").assert_fails(1, "no queue took 1 of 1")
+    assert leveret("publish", "nowhere", "a", "--allow-unroutable").lines == []
+    leveret("publish", "-e", "nowhere", "k", "a").assert_fails(1, "no exchange 'nowhere'")
+    refused = leveret("publish", "--url", url.replace(":guest", ":s3cret"), "q", "a")
+    refused.assert_fails(1, "ACCESS_REFUSED")
+    assert "s3cret" not in refused.err
+
+
+@pytest.mark.parametrize(
+    ("line", "complaint"),
+    [
+        ("publish", "name a queue"),
+        ("publish q a --json", "exclude each other"),
+        ("publish q -P colour=red", "unknown property 'colour'"),
+        ("publish q -P priority=high", "'priority' must be"),
+        ("publish q -H bare", "NAME=VALUE"),
+        ("publish " + "k" * 256, "longer than 255 bytes"),
+        ("consume q --raw --json", "exclude each other"),
+        ("consume q --idle nan", "--idle"),
+    ],
+)
+def test_bad_options(line, complaint):
+    leveret(*line.split()).assert_fails(2, complaint)
+
+
+def test_json_lines_carry_a_message_whole(channel):
+    publish(channel, "q", b"\xff\n", "é".encode(), headers={"a": [1, {"b": None}]}, message_id="m")
+    saved = leveret("consume", "q", "--json", "-n", 2).data
+    assert [json.loads(line)["payload"] for line in saved.splitlines()] == ["/wo=", "é"]
+    leveret("publish", "--json", stdin=saved + b"{}\n").assert_fails(1, "message 3 is malformed")
+    for body in (b"\xff\n", "é".encode()):
+        _, properties, taken = take(channel, "q")
+        assert (taken, properties.message_id) == (body, "m")
+        assert properties.headers == {"a": [1, {"b": None}]}
+
+
+def test_a_count_leaves_the_rest_untouched(channel):
+    publish(channel, "q", b"1", b"2", b"3", b"4", b"5")
+    assert leveret("consume", "q", "-n", 2, "-0").data == b"1\x002\x00"
+    assert leveret("consume", "q", "-n", 1, "--raw").data == b"3"
+    method, _, body = take(channel, "q")
+    assert (body, method.redelivered) == (b"4", False)
+    leveret("consume", "nothing").assert_fails(1, "no queue 'nothing'")
+
+
+def test_idle_ends_with_everything_acknowledged(channel):
+    publish(channel, "q", b"1", b"2")
+    assert leveret("consume", "q", "--idle", 0.5).lines == ["1", "2"]
+    assert message_count(channel, "q") == 0
+
+
+def start(*line, **streams):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    return subprocess.Popen([*LEVERET, *line], bufsize=0, **pipes | streams)
+
+
+@linux_only
+def test_what_the_reader_did_not_take_stays_in_the_queue(channel):
+    bodies = [b"%d" % number for number in range(200)]
+    publish(channel, "q", *bodies)
+    with start("consume", "q") as consumer:
+        assert [consumer.stdout.readline() for _ in range(3)] == [b"0\n", b"1\n", b"2\n"]
+        select.select([consumer.stdout], [], [])  # The next is in the pipe, and is never read.
+        consumer.stdout.close()
+        assert (consumer.wait(), consumer.stderr.read()) == (0, b"")
+    assert drain(channel, "q") == bodies[3:]
+
+
+@linux_only
+def test_a_full_disk_loses_nothing(channel):
+    publish(channel, "q", b"kept")
+    with open("/dev/full", "wb") as full, start("consume", "q", stdout=full) as consumer:
+        complaint = consumer.stderr.read()
+    assert consumer.returncode == 1
+    assert complaint == b"leveret: cannot write the output: No space left on device\n"
+    assert drain(channel, "q") == [b"kept"]
+
+
+def test_lines_flow_while_both_ends_stay_open(channel):
+    with start("publish", "q", stdin=subprocess.PIPE) as publisher, start("consume", "q") as taker:
+        for line in (b"first\n", b"second\n"):
+            publisher.stdin.write(line)
+            assert taker.stdout.readline() == line
+        taker.send_signal(signal.SIGTERM)
+        assert (taker.wait(), taker.stderr.read().strip()) == (130, b"")
+    assert publisher.returncode == 0
+
+
+def test_a_body_cannot_steer_the_terminal_and_a_deleted_queue_is_an_error(channel):
+    publish(channel, "q", b"\x1b[2J\xff")
+    keyboard, terminal = pty.openpty()
+    with open(keyboard, "rb") as screen, start("consume", "q", stdout=terminal) as consumer:
+        assert screen.readline() == b"\\x1b[2J\\xff\r\n"
+        wait_until(lambda: consumer_count(channel, "q"))
+        channel.queue_delete("q")
+        assert b"queue was deleted" in consumer.stderr.read()
+    os.close(terminal)
+    assert consumer.returncode == 1

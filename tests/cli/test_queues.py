@@ -1,0 +1,247 @@
+"""Listing and changing queues, clients and messages through `leveret ctl`."""
+
+import json
+import os
+import re
+import subprocess
+
+import pytest
+
+from tests.cli.conftest import LEVERET, leveret
+from tests.support.amqp import Inbox, connection_error, drain, message_count, publish, take
+
+UNRULY = "a\tb\n\x1b[2J\u202e[red]é"
+
+
+@pytest.fixture
+def queue(channel):
+    return channel.queue_declare("q").method.queue
+
+
+def test_lists_look_like_rabbitmqctls(ctl, channel, vhost):
+    channel.queue_declare("q", durable=True, arguments={"x-message-ttl": 500_000})
+    channel.queue_bind("q", "amq.topic", "a.#", {"k": "v", "n": [1, True]})
+    publish(channel, "q", b"x")
+    assert ctl("list_queues").lines == [
+        "Timeout: 60.0 seconds ...",
+        f"Listing queues for vhost {vhost} ...",
+        "name\tmessages",
+        "q\t1",
+    ]
+    columns = ("durable", "arguments", "policy")
+    assert ctl("list_queues", "-s", *columns).rows == [["true", '[{"x-message-ttl",500000}]', ""]]
+    assert ctl("list_queues", *columns, "--formatter", "json").json == [
+        {"durable": True, "arguments": [["x-message-ttl", "long", 500_000]], "policy": ""}
+    ]
+    assert ctl("list_bindings", "--no-table-headers").lines == [
+        f"Listing bindings for vhost {vhost}...",
+        "\texchange\tq\tqueue\tq\t[]",
+        'amq.topic\texchange\tq\tqueue\ta.#\t[{"k","v"},{"n",[1,true]}]',
+    ]
+    assert ctl("-q", "list_exchanges").rows[:2] == [["name", "type"], ["", "direct"]]
+
+
+def test_global_options_go_anywhere(ctl, queue):
+    for line in (
+        "-n rabbit@host -t 5 -s list_queues name",
+        "list_queues --node=rabbit@host name --timeout infinity --silent --longnames",
+    ):
+        assert ctl(*line.split()).lines == ["q"]
+
+
+@pytest.mark.parametrize("kind", ["queues", "connections", "channels", "consumers", "vhosts"])
+def test_every_column_on_offer_has_a_value(ctl, channel, queue, kind):
+    Inbox(channel, queue)
+    offered = ctl(f"list_{kind}", "bogus").err.split("Leveret has: ")[1]
+    rows = ctl(f"list_{kind}", offered, "--formatter", "json").json
+    empty = {column for column in rows[0] if all(row[column] == "" for row in rows)}
+    assert empty <= {"policy", "operator_policy", "ssl_protocol", "ssl_cipher", "description"}
+
+
+def test_names_stay_text(ctl, channel):
+    name = UNRULY.replace("\n", "")  # A broker drops line breaks from a queue's name.
+    channel.queue_declare(name)
+    publish(channel, name, UNRULY.encode())
+    assert ctl("-s", "list_queues").rows == [[r"a\tb\x1b[2J\u202e[red]é", "1"]]
+    assert ctl("list_queues", "name", "--formatter", "json").json == [{"name": name}]
+    for outcome in (
+        ctl("list_queues", "--formatter", "pretty_table"),
+        ctl("list_messages", name, "payload"),
+        ctl("purge_queue", UNRULY + "!"),
+    ):
+        assert r"\x1b[2J\u202e[red]é" in outcome.out
+        assert not re.search("[\t\x1b\u202e]", outcome.out + outcome.err)
+
+
+def test_purge_and_delete(ctl, channel, queue):
+    publish(channel, queue, b"1", b"2")
+    assert ctl("purge_queue", queue).status == 0
+    publish(channel, queue, b"3")
+    ctl("delete_queue", queue, "-e").assert_fails(69, "not empty")
+    deleted = ctl("-q", "delete_queue", queue, "--if-unused").lines
+    assert deleted == ["Queue was successfully deleted with 1 ready messages"]
+    assert ctl("-q", "list_queues").lines == []
+
+
+@pytest.mark.parametrize("command", ["close_connection", "close_all_connections"])
+def test_closing_tells_the_client_why(ctl, channel, vhost, shared, connect, command):
+    bystander = connect(shared.url)
+    [pid] = [row[0] for row in ctl("list_connections", "pid", "vhost").rows if row[-1] == vhost]
+    assert ctl(command, *([pid] if command == "close_connection" else []), "adieu ü").status == 0
+    with connection_error(320, "adieu ü"):
+        channel.connection.sleep(15)
+    assert bystander.channel().is_open
+
+
+def test_closing_a_users_connections(ctl, channel, url, connect, unique):
+    name = unique("u")
+    ctl("add_user", name, "x")
+    ctl("set_permissions", name, "", "", "")
+    theirs = connect(url.replace("guest:guest", f"{name}:x"))
+    assert ctl("-q", "close_all_user_connections", name, "bye").lines == ["Closed 1 connections"]
+    with connection_error(320, "bye"):
+        theirs.sleep(15)
+    ctl("close_connection", "nothing", "bye").assert_fails(69, "No connection")
+
+
+def test_browsing_and_searching_change_nothing(ctl, channel, queue):
+    bodies = [f"order {number}" for number in range(130)]
+    publish(channel, queue, *bodies)
+    assert ctl("-s", "list_messages", queue, "payload", "--all").lines == bodies
+    assert ctl("list_messages", queue, "payload", "--offset", "5", "--count", "2").lines[1:] == [
+        "payload",
+        "order 5",
+        "order 6",
+        "More may follow: go on with --offset 7",
+    ]
+    [found] = ctl("list_messages", queue, "--search", "der 129", "--formatter", "json").json
+    assert (found["payload"], found["payload_encoding"]) == ("order 129", "string")
+    method, _, body = take(channel, queue)
+    assert (body, method.redelivered, method.message_count) == (b"order 0", False, 129)
+
+
+def test_replay_a_selection_then_all(ctl, channel):
+    channel.queue_declare("dead")
+    arguments = {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": "dead"}
+    channel.queue_declare("work", arguments=arguments)
+    for body in (b"red", b"green"):
+        publish(channel, "work", body)
+        channel.basic_reject(take(channel, "work", auto_ack=False)[0].delivery_tag, requeue=False)
+    publish(channel, "dead", b"never died")
+    ids = ctl("-s", "list_messages", "dead", "id", "--search", "green").data
+    assert ctl("-q", "replay_messages", "dead", "-", stdin=ids).lines == ["Replayed 1 messages"]
+    assert ctl("-q", "replay_messages", "dead", "-", stdin=b"").lines == ["Replayed 0 messages"]
+    ctl("replay_messages", "dead", "--all").assert_fails(69, "Skipped 1: it is not a dead letter")
+    assert drain(channel, "work") == [b"green", b"red"]
+    assert drain(channel, "dead") == [b"never died"]
+
+
+def test_move(ctl, channel, queue):
+    channel.queue_declare("other")
+    publish(channel, queue, b"1", b"2", b"3")
+    second = ctl("-s", "list_messages", queue, "id").lines[1]
+    assert ctl("move_messages", queue, "other", second).status == 0
+    moved = ctl("move_messages", queue, "other", "--all", "--formatter", "json").json
+    assert moved == {"done": 2, "skipped": []}
+    assert drain(channel, "other") == [b"2", b"1", b"3"]
+
+
+def test_delayed_messages(ctl, channel, queue):
+    channel.exchange_declare("later", "x-delayed-message", arguments={"x-delayed-type": "fanout"})
+    channel.queue_bind(queue, "later")
+    publish(channel, "k", b"1", b"2", exchange="later", headers={"x-delay": 3_600_000})
+    first, second = ctl("-s", "list_delayed", "later").rows
+    assert re.fullmatch(r"20\d\d-\d\d-\d\dT\d\d:\d\d:\d\dZ", first[1])
+    assert (first[2:], second[2:]) == (["k", "1"], ["k", "2"])
+    assert ctl("-q", "cancel_delayed", "later", first[0]).lines == ["Cancelled 1 messages"]
+    assert ctl("-q", "release_delayed", "later", "--all").lines == ["Released 1 messages"]
+    assert drain(channel, queue) == [b"2"]
+
+
+def test_arguments_change_in_place(ctl, channel):
+    channel.queue_declare("q", arguments={"x-max-length": 1})
+    publish(channel, "q", b"1")
+    changes = json.dumps({"x-max-length": None, "x-message-ttl": 60_000})
+    assert ctl("-q", "set_queue_arguments", "q", changes).json == {"x-message-ttl": 60_000}
+    publish(channel, "q", b"2")
+    assert message_count(channel, "q") == 2
+
+
+def test_routes_are_explained(ctl, channel, queue):
+    channel.queue_bind(queue, "amq.topic", "a.#")
+    channel.queue_bind(queue, "amq.headers", "", {"kind": "x"})
+    assert ctl("-q", "explain_route", "amq.topic", "a.b").lines == [
+        "Exchange 'amq.topic':",
+        "  binding 'a.#' leads to queue 'q'",
+        "Queues: q",
+    ]
+    assert ctl("explain_route", "amq.topic", "b").lines[-1] == (
+        "No queue would get it: no binding of exchange 'amq.topic' matches the key 'b'"
+    )
+    by_headers = ctl("explain_route", "amq.headers", "", "--headers", '{"kind":"x"}')
+    assert by_headers.lines[-1] == "Queues: q"
+    assert ctl("explain_route", "", queue, "--formatter", "json").json["queues"] == [queue]
+    publish(channel, "b", b"lost", exchange="amq.topic")
+    [row] = ctl("-s", "list_unroutable").rows
+    assert row[1:] == ["amq.topic", "b", "guest", "false"]
+
+
+def test_a_closed_pipe_ends_a_list_quietly(shared):
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [*LEVERET, "ctl", "--data-dir", shared.data_dir, "-q", "list_users"]
+    done = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert (done.returncode, done.stderr) == (141, b"")
+
+
+@pytest.fixture
+def admin(shared):
+    return lambda *line: leveret("admin", "--data-dir", shared.data_dir, *line)
+
+
+def test_rabbitmqadmin_as_testcontainers_runs_it(admin, shared, connect, unique):
+    vhost, user = unique("v"), unique("u")
+    for line in (
+        f"declare vhost name={vhost} tracing=false",
+        f"--vhost={vhost} declare exchange name=x type=topic auto_delete=false internal=false "
+        "durable=true arguments={}",
+        f'--vhost={vhost} declare queue name=q queue_type=quorum arguments={{"x-max-length":5}}',
+        f"--vhost={vhost} declare binding source=x destination=q routing-key=a.* "
+        "destination-type=queue arguments={}",
+        f"declare user name={user} password=a=b tags=",
+        f"declare permission vhost={vhost} user={user} configure=.* write=.* read=.*",
+        f'declare policy --vhost={vhost} name=p pattern=q definition={{"max-length":1}} '
+        "priority=1 apply-to=queues",
+        f'declare operator_policy -V {vhost} name=p pattern=z definition={{"expires":1000}}',
+        f"declare vhost_limit vhost={vhost} name=max-queues value=9",
+    ):
+        words = line.split()
+        assert admin(*words).lines == [f"{words[words.index('declare') + 1]} declared"]
+    url = shared.url.replace("%2F", vhost)
+    channel = connect(url.replace("guest:guest", f"{user}:a%3Db")).channel()
+    channel.queue_declare(
+        "q", durable=True, arguments={"x-queue-type": "quorum", "x-max-length": 5}
+    )
+    channel.confirm_delivery()
+    publish(channel, "a.b", b"1", b"2", exchange="x")
+    assert drain(connect(url).channel(), "q") == [b"2"]
+    over_http = ("-H", "127.0.0.1", "-P", shared.management_port, "-V", vhost)
+    assert admin(*over_http, "purge", "queue", "name=q").lines == ["queue purged"]
+    assert admin(*over_http, "delete", "queue", "name=q").lines == ["queue deleted"]
+    admin(*over_http, "delete", "queue", "name=q").assert_fails(1, "Not Found")
+
+
+@pytest.mark.parametrize(
+    ("line", "complaint"),
+    [
+        ("declare parameter component=shovel", "does not implement rabbitmqadmin's"),
+        ("declare exchange name=x", '"type" is required'),
+        ("declare queue name=q durabel=true", "unknown arguments: durabel"),
+        ("declare queue name=q durable=yes", "durable must be true or false"),
+        ("declare queue name=q arguments={", "as JSON"),
+        ("declare queue q", "KEY=VALUE"),
+    ],
+)
+def test_rabbitmqadmin_refuses_clearly(admin, line, complaint):
+    admin(*line.split()).assert_fails(1, complaint)

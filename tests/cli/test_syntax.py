@@ -1,0 +1,115 @@
+"""What `leveret ctl` and `leveret plugins` do with no broker."""
+
+import inspect
+import math
+import re
+from pathlib import Path
+
+import pytest
+
+from leveret import __version__
+from leveret.broker.cli.ctl.commands import COMMANDS
+from tests.cli.conftest import leveret
+
+
+@pytest.mark.parametrize(
+    ("line", "complaint"),
+    [
+        ("", "no command was given"),
+        ("add_user", "not enough arguments"),
+        ("delete_user a b", "too many arguments"),
+        ("list_users --bogus", "Invalid options for this command: --bogus"),
+        ("list_users --priority 1", "Invalid options for this command: --priority"),
+        ("cancel_delayed x --all=false", "Invalid options"),
+        ("list_queues -p", "-p needs a value"),
+        ("list_queues name bogus", "Info key(s) bogus are not supported"),
+        ("list_queus", "Did you mean 'list_queues'?"),
+        ("join_cluster other", "does not implement 'join_cluster'"),
+        ("eval 1.", "does not implement 'eval'"),
+        ("set_parameter shovel s {}", "does not implement 'set_parameter'"),
+        ("ping -t soon", "--timeout must be"),
+        ("ping -t nan", "--timeout must be"),
+        ("ping --formatter erlang", "--formatter must be"),
+        ("ping --url http://localhost --data-dir here", "exclude each other"),
+        ("set_policy a b {} --priority high", "--priority must be a whole number"),
+        ("replay_messages q", "give either --all"),
+        ("replay_messages q 1 --all", "give either --all"),
+        ("export_definitions - --format erlang", "JSON only"),
+    ],
+)
+def test_bad_syntax_exits_with_64(line, complaint):
+    leveret("ctl", *line.split()).assert_fails(64, complaint)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "add_user u -s3cret",
+        "add_user u s3cret extra",
+        "ping --url http://u:s3cret/x@localhost",
+        "ping --url http://u:1/s3cret@localhost",
+        "ping --url u:s3cret@localhost",
+    ],
+)
+def test_a_misplaced_password_is_not_echoed(line):
+    outcome = leveret("ctl", *line.split())
+    assert outcome.status == 64
+    assert "s3cret" not in outcome.out + outcome.err
+
+
+@pytest.mark.parametrize("command", ["ping", "status", "list_users", "check_running", "stop"])
+def test_no_broker_is_69_and_names_the_folder(command):
+    leveret("ctl", command).assert_fails(69, "no-broker, or it is still starting")
+
+
+def test_waiting_gives_up_with_75():
+    leveret("ctl", "await_startup", "-t", "0.01").assert_fails(75, "Waited 0.01 s")
+
+
+def test_errors_are_json_when_asked():
+    outcome = leveret("ctl", "list_users", "--formatter=json")
+    outcome.assert_fails(69, '{"result": "error", "message": "No broker')
+
+
+def test_version_and_help():
+    assert leveret("ctl", "version").lines == leveret("ctl", "--version").lines == [__version__]
+    assert "USER [PASSWORD]" in leveret("ctl", "help", "add_user").out
+    assert leveret("ctl", "add_user", "--help") == leveret("ctl", "help", "add_user")
+    listed = re.findall(r"^  (\w+)  ", leveret("--help").out, re.MULTILINE)
+    assert listed == ["serve", "config", "ctl", "plugins", "publish", "consume", "storage", "bench"]
+
+
+def test_each_usage_fits_its_function():
+    for command in COMMANDS.values():
+        for count in command.word_counts:
+            words = ["word"] * (9 if count == math.inf else count)
+            assert inspect.signature(command.function).bind(None, *words)
+
+
+def test_the_manual_and_the_help_name_every_command():
+    manual = (Path(__file__).parents[2] / "docs/cli.md").read_text()
+    assert set(COMMANDS) - set(re.findall(r"`(\w+)", manual)) == set()
+    assert set(COMMANDS) - set(leveret("ctl", "help").out.split()) == set()
+
+
+@pytest.mark.parametrize("name", ["rabbitmq_management", "rabbitmq_delayed_message_exchange"])
+@pytest.mark.parametrize("verb", ["enable", "disable"])
+def test_built_in_plugins_succeed_and_say_so(verb, name):
+    heading, listed = leveret("plugins", "--offline", verb, name).lines
+    assert "built into Leveret" in heading
+    assert listed == f"  {name}"
+
+
+def test_other_plugins_are_refused_by_name():
+    outcome = leveret("plugins", "enable", "rabbitmq_management", "rabbitmq_shovel")
+    outcome.assert_fails(70, "does not implement rabbitmq_shovel,")
+    leveret("plugins", "is_enabled", "rabbitmq_mqtt").assert_fails(69, "rabbitmq_mqtt")
+    leveret("plugins", "enable").assert_fails(64, "not enough arguments")
+    leveret("plugins", "directories").assert_fails(64, "does not implement 'directories'")
+
+
+def test_plugins_are_listed():
+    bare = leveret("plugins", "list", "-e", "-m", "-q", "exchange$").lines
+    assert bare == ["rabbitmq_consistent_hash_exchange", "rabbitmq_delayed_message_exchange"]
+    assert f"[E*] rabbitmq_prometheus {__version__}" in leveret("plugins", "list", "prom").lines
+    leveret("plugins", "list", "(").assert_fails(64, "no regular expression")
