@@ -28,6 +28,7 @@ class Tls:
     require_certificate: bool = False
     versions: tuple[str, ...] = ("tlsv1.2", "tlsv1.3")
     ciphers: tuple[str, ...] = ()  # OpenSSL's names; none stands for Python's choice.
+    depth: int | None = None  # The most authorities between a client's certificate and the root.
 
 
 class Listener(NamedTuple):

@@ -266,8 +266,6 @@ class Configuration:
             raise refusal("verify", f"needs {group}.cacertfile")
         if given.get("fail_if_no_peer_cert") and not verify:
             raise refusal("fail_if_no_peer_cert", f"needs {group}.verify = verify_peer")
-        if verify and "depth" in given:
-            raise refusal("depth", "is a security setting that Leveret does not implement")
         listed = set(self._group(f"{group}.versions").values()) or set(Tls.versions)
         if not listed & set(Tls.versions):
             raise refusal("versions", "must have tlsv1.2 or tlsv1.3")
@@ -282,4 +280,5 @@ class Configuration:
             given.get("fail_if_no_peer_cert", verify),
             tuple(version for version in Tls.versions if version in listed),
             tuple(self._group(f"{group}.ciphers").values()),
+            given.get("depth"),
         )

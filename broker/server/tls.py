@@ -57,9 +57,31 @@ def make_context(tls: Tls) -> ssl.SSLContext:
             raise ListenError(f"{tls.cacertfile} holds no PEM certificate") from None
     if tls.verify_peer:
         context.verify_mode = ssl.CERT_REQUIRED if tls.require_certificate else ssl.CERT_OPTIONAL
+    if tls.verify_peer and tls.depth is not None:
+        _limit_depth(context, tls.depth)
     if tls.ciphers:
         _restrict_ciphers(context, tls)
     return context
+
+
+def _limit_depth(context: ssl.SSLContext, depth: int) -> None:
+    """Python has no setting for it, so the chain is counted as the handshake ends."""
+    counted: set[bytes] = set()  # A resumed session has only the certificate, and no chain.
+
+    class DepthLimited(ssl.SSLObject):
+        _sslobj: Any  # Has the chain in every Python; the public method came with 3.13.
+
+        def do_handshake(self) -> None:
+            super().do_handshake()
+            certificate = self.getpeercert(binary_form=True)
+            if not certificate or (self.session_reused and certificate in counted):
+                return
+            chain = self._sslobj.get_verified_chain()
+            if not chain or len(chain) - 2 > depth:
+                raise ssl.SSLError(0, f"the client's certificate chain is deeper than {depth}")
+            counted.add(certificate)
+
+    context.sslobject_class = DepthLimited
 
 
 def _restrict_ciphers(context: ssl.SSLContext, tls: Tls) -> None:
