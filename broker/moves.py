@@ -166,9 +166,9 @@ async def _steps(
     if selection is None:
         async for lane, entries in pages:
             if commons.store.is_backlogged():
-                room = asyncio.Event()
-                commons.store.when_room(room.set)
-                await room.wait()
+                written = asyncio.Event()
+                commons.store.when_room(written.set)
+                await written.wait()
             _go_on(commons, halt, outcome)
             yield [(lane, lane.still_waiting(entries))]
         return
@@ -179,7 +179,7 @@ async def _steps(
     async for lane, entries in pages:
         chosen = [entry for entry in entries if entry.identity() in wanted]
         found.setdefault(lane, []).extend(chosen)
-        room -= sum(entry.cost() for entry in chosen)
+        room -= sum(entry.cost for entry in chosen)
         if room < 0:
             raise precondition_failed(
                 "the selection is larger than max_transaction_size "

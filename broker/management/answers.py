@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import AsyncIterator, Mapping
 
+from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
@@ -119,7 +120,7 @@ class Streamed(Response):
             chunk += piece
             if len(chunk) >= _CHUNK_BYTES:
                 if scope["state"]["client"].transport.is_closing():
-                    return
+                    raise ClientDisconnect
                 if not started:
                     await send(start)
                     started = True

@@ -23,7 +23,6 @@ from leveret.broker.management.endpoints import API
 from leveret.broker.management.guard import Role
 from leveret.broker.management.web import Client, Web
 from leveret.broker.node import Node
-from leveret.broker.node import Node
 from leveret.broker.settings import MIB
 from leveret.protocol.errors import AmqpError
 from leveret.storage.errors import StorageError
@@ -109,11 +108,6 @@ class Application:
     def _node(self) -> Node:
         return self._web.service.node
 
-    @property
-    def _node(self) -> Node:
-        """A test's restart replaces it."""
-        return self._web.service.node
-
     def protocol(self, client: Client) -> asyncio.Protocol:
         protocol = H11Protocol(self._config, self._state, {"client": client})
         protocol.logger = log
@@ -140,20 +134,17 @@ class Application:
                 message["headers"] = [*message.get("headers", ()), *_HEADERS]
             await send(message)
 
-        scope |= {"path": _routed_path(scope), "app": self}
+        scope.update(path=_routed_path(scope), app=self)
         request = Request(scope, receive)
         client.set_busy(False)
         try:
             await self._serve(client, request, send_guarded)
         except (ClientDisconnect, asyncio.CancelledError):
-            client.transport.abort()
-            # Until uvicorn has heard of it, it takes a missing answer for our bug.
-            while (await receive())["type"] != "http.disconnect":
-                pass
+            await _cut_off(client, receive)
         except Exception as error:
             response = _failure(request, error)
             if started:
-                client.transport.abort()
+                await _cut_off(client, receive)
             else:
                 await response(scope, receive, send_guarded)
         finally:
@@ -167,11 +158,10 @@ class Application:
             if not path.startswith(("/api/", "/metrics")):
                 await self._console_file(request)(scope, request.receive, send)
                 return
-            guard.check_same_site(request)
+            guard.check_same_site(self._node, request)
             self._node.clock.refresh()
             scope["user"] = await guard.log_in(self._node, request)
-            controls = path.startswith("/api/testing") and self._node.settings.testing
-            (Role.ADMINISTRATOR if controls else Role.MANAGEMENT).check(scope["user"])
+            Role.MANAGEMENT.check(scope["user"])
         client.set_busy(True)
         self._node.clock.refresh()
         held = 0
@@ -218,6 +208,13 @@ class Application:
         if changes:
             await self._web.service.durable()
         return response
+
+
+async def _cut_off(client: Client, receive: Receive) -> None:
+    client.transport.abort()
+    # Until uvicorn has heard of it, it takes an unfinished answer for our bug.
+    while (await receive())["type"] != "http.disconnect":
+        pass
 
 
 def _check_size(size: int) -> None:

@@ -16,7 +16,7 @@ from leveret.broker.operations import Operations
 from leveret.broker.queues.queue import Queue
 from leveret.broker.routing.exchange import Exchange
 from leveret.broker.vhost import VirtualHost
-from leveret.protocol.tables import Table, table_from_python
+from leveret.protocol.tables import Table, from_python, table_from_python
 
 T = TypeVar("T")
 Handler = Callable[["Call"], Awaitable[Response]]
@@ -118,6 +118,16 @@ class Call:
         except ValueError as error:
             raise bad_request(f"'{name}' is invalid: {error}") from None
 
+    def storable(self, name: str) -> Any:
+        """Any JSON value that a table could hold, so that it can surely be read back."""
+        if name not in self.body:
+            raise bad_request(f"the body lacks '{name}'")
+        try:
+            from_python(self.body[name])
+        except ValueError as error:
+            raise bad_request(f"'{name}' is invalid: {error}") from None
+        return self.body[name]
+
     def tags(self) -> list[str] | None:
         tags = self.body.get("tags")
         if tags is None:
@@ -146,7 +156,7 @@ class Call:
             raise unauthorised("User not authorised to access virtual host")
         return vhost
 
-    def vhosts(self, unless: Role = Role.MONITORING) -> list[VirtualHost]:
+    def vhosts(self, unless: Role = Role.ADMINISTRATOR) -> list[VirtualHost]:
         """The path's, or else all that the user may see, by name."""
         if "vhost" in self.path:
             return [self.vhost(unless)]
@@ -156,11 +166,11 @@ class Call:
     def operations(self) -> Operations:
         return self.node.operations(self.vhost().name, self.user)
 
-    def queue(self, unless: Role = Role.ADMINISTRATOR) -> Queue:
-        return found(self.vhost(unless).queues.get(self.path["queue"]))
+    def queue(self) -> Queue:
+        return found(self.vhost().queues.get(self.path["queue"]))
 
     def exchange_name(self, parameter: str = "exchange") -> str:
         return "" if self.path[parameter] == "amq.default" else self.path[parameter]
 
-    def exchange(self, unless: Role = Role.ADMINISTRATOR, parameter: str = "exchange") -> Exchange:
-        return found(self.vhost(unless).exchanges.get(self.exchange_name(parameter)))
+    def exchange(self) -> Exchange:
+        return found(self.vhost().exchanges.get(self.exchange_name()))

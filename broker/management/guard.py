@@ -60,7 +60,7 @@ def _is_own_host(node: Node, name: str) -> bool:
     return True
 
 
-def check_same_site(request: Request) -> None:
+def check_same_site(node: Node, request: Request) -> None:
     """A browser sends the login it has kept along with any page's request."""
     if request.method in ("GET", "HEAD"):
         return
@@ -68,8 +68,10 @@ def check_same_site(request: Request) -> None:
     if site := headers.get("sec-fetch-site"):
         own = site in ("same-origin", "none")
     elif origin := headers.get("origin"):
+        authority = origin.partition("://")[2]
         # No page can add the second header to a request for another site.
-        own = origin.partition("://")[2] in (headers.get("host"), headers.get("x-forwarded-host"))
+        own = authority in (headers.get("host"), headers.get("x-forwarded-host"))
+        own = own or _is_named(node, _host_name(authority))
     else:
         # Old browsers post forms with neither header. `curl -d` uses a form's type too.
         is_form = headers.get("content-type", "").lower().startswith(_FORM_TYPES)

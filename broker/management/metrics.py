@@ -219,7 +219,7 @@ async def _of_queues(
 
 async def _everything(call: Call, per_object: bool) -> AsyncIterator[bytes]:
     yield _of_the_node(call, "per-object" if per_object else "aggregated").text()
-    vhosts = call.vhosts()
+    vhosts = call.vhosts(Role.MONITORING)
     async for piece in _of_queues("rabbitmq_", (*_DEPTHS, _CONSUMERS, *_SIZES), vhosts, per_object):
         yield piece
     delayed = [
@@ -251,7 +251,7 @@ async def scrape_detailed(call: Call) -> Response:
         if family not in _FAMILIES:
             raise bad_request(f"Leveret has no family '{family}'; it has {', '.join(_FAMILIES)}")
     measures = dict.fromkeys(measure for family in families for measure in _FAMILIES[family])
-    vhosts = [vhost for vhost in call.vhosts() if not wanted or vhost.name in wanted]
+    vhosts = [vhost for vhost in call.vhosts(Role.MONITORING) if not wanted or vhost.name in wanted]
 
     async def pieces() -> AsyncIterator[bytes]:
         yield _identity(call, "detailed").text()

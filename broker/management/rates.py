@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter
+from functools import cache
 from itertools import chain
 from operator import attrgetter
 
@@ -21,7 +22,7 @@ _DELIVERIES = ("deliver", "deliver_no_ack", "get", "get_no_ack")
 _QUEUE_TRAFFIC = ("publish", *_DELIVERIES, "get_empty", "redeliver", "ack")
 _CHANNEL_TRAFFIC = (*_QUEUE_TRAFFIC, "confirm", "return_unroutable", "drop_unroutable")
 _VHOST_TRAFFIC = (*_CHANNEL_TRAFFIC, "publish_confirm", "routed")
-_READERS = {n: attrgetter(*n) for n in (_QUEUE_TRAFFIC, _CHANNEL_TRAFFIC, _VHOST_TRAFFIC)}
+_reader = cache(attrgetter)
 
 QUEUE_STATS = (*_QUEUE_TRAFFIC, "deliver_get")
 CHANNEL_STATS = (*_CHANNEL_TRAFFIC, "deliver_get")
@@ -32,7 +33,7 @@ Counted = Destination | Channel | Session | VirtualHost | Server
 
 
 def _traffic(owner: Queue | Channel | VirtualHost, names: tuple[str, ...]) -> Counts:
-    counts = dict(zip(names, _READERS[names](owner.traffic), strict=True))
+    counts = dict(zip(names, _reader(*names)(owner.traffic), strict=True))
     counts["deliver_get"] = (
         counts["deliver"] + counts["deliver_no_ack"] + counts["get"] + counts["get_no_ack"]
     )
@@ -51,11 +52,6 @@ def _vhost_counts(vhost: VirtualHost) -> Counts:
 
 class Rates:
     def __init__(self, server: Server) -> None:
-        self.follow(server)
-        self._sampler = asyncio.create_task(self._sample_forever())
-
-    def follow(self, server: Server) -> None:
-        """Start afresh, as after a test's restart."""
         self.server = server
         self._node = server.node
         self._older: dict[Counted, Counts] = {}
@@ -130,10 +126,7 @@ class Rates:
         owners += [owner for owner in self._newer if isinstance(owner, Destination)]
         self._older, self._older_at = self._newer, self._newer_at
         self._newer, self._newer_at = {}, time.monotonic()
-        server = self._server
         async for owner in paced(owners):
-            if server is not self._server:
-                return
             counts = self.counts(owner)
             if isinstance(owner, Destination) and (owner.deleted or counts == self._older[owner]):
                 owner.stirred = False

@@ -111,6 +111,7 @@ class Client(asyncio.Protocol):
         self._peers = web.clients.setdefault(kind, {})
         self._http: asyncio.Protocol | None = None
         self._early = b""
+        self._reads = True  # What we send.
         self._deadline: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -142,7 +143,7 @@ class Client(asyncio.Protocol):
         self.busy = busy
         if self in self._peers:
             self._peers[self] = self._peers.pop(self)
-            self._give_up_in(None if busy else self.patience_seconds)
+            self._give_up_in(None if busy and self._reads else self.patience_seconds)
 
     def _give_up_in(self, seconds: float | None) -> None:
         if self._deadline:
@@ -159,11 +160,13 @@ class Client(asyncio.Protocol):
             self.transport.pause_reading()
 
     def pause_writing(self) -> None:
+        self._reads = False
         self._give_up_in(self.patience_seconds)
         if self._http:
             self._http.pause_writing()
 
     def resume_writing(self) -> None:
+        self._reads = True
         self.set_busy(self.busy)
         if self._http:
             self._http.resume_writing()

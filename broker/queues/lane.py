@@ -254,6 +254,8 @@ class Lane:
         by_run = _by_run(entries)
         found: set[int] = set()
         for stretch in self.stretches():
+            if len(found) == len(wanted):
+                break
             if stretch.entries is None:
                 found.update([entry.position for entry in self._in_cold(stretch, by_run)])
             else:
@@ -277,6 +279,8 @@ class Lane:
         by_run = _by_run(wanted)
         found: set[int] = set()
         for stretch in among:
+            if len(found) == len(identities):
+                break
             if stretch.entries is not None:
                 staying: deque[Entry] = deque()
                 for entry in stretch.entries:

@@ -14,7 +14,6 @@ from leveret.broker.queues.queue import Queue
 from leveret.broker.server.channel import Channel
 from leveret.broker.server.deliveries import Subscription
 from leveret.broker.server.session import Session, forced
-from leveret.broker.vhost import VirtualHost
 
 ENDPOINTS = Endpoints()
 
@@ -23,10 +22,10 @@ def open_sessions(call: Call) -> list[Session]:
     return [session for session in call.service.server.sessions if session.operations]
 
 
-def visible_sessions(call: Call) -> list[Session]:
+def visible_sessions(call: Call, anywhere: Role = Role.ADMINISTRATOR) -> list[Session]:
     sessions = open_sessions(call)
     if "vhost" in call.path:
-        vhost = call.vhost(Role.MONITORING)
+        vhost = call.vhost(anywhere)
         sessions = [session for session in sessions if session.handshake.vhost is vhost]
     if call.has(Role.MONITORING):
         return sessions
@@ -121,14 +120,12 @@ async def show_channel(call: Call) -> Response:
     raise missing()
 
 
-async def consumers_in(
-    call: Call, vhosts: list[VirtualHost], queue: Queue | None = None
+async def consumers_of(
+    sessions: list[Session], queue: Queue | None = None
 ) -> list[tuple[Session, Channel, Subscription]]:
-    wanted = set(vhosts)
     return [
         (session, channel, subscription)
-        async for session in paced(open_sessions(call))
-        if session.handshake.vhost in wanted
+        async for session in paced(sessions)
         for channel in session.connection.channels.values()
         for subscription in channel.deliveries.subscriptions.values()
         if queue is None or subscription.queue is queue
@@ -137,5 +134,5 @@ async def consumers_in(
 
 @ENDPOINTS.on("GET", "/consumers", "/consumers/{vhost}")
 async def list_consumers(call: Call) -> Response:
-    consumers = await consumers_in(call, call.vhosts())
+    consumers = await consumers_of(visible_sessions(call, Role.MONITORING))
     return await listing(call, consumers, lambda c: consumer_row(*c), lambda c: c[2].tag)

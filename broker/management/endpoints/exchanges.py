@@ -44,7 +44,7 @@ async def declare_exchange(call: Call) -> Response:
     operations.declare_exchange(
         call.exchange_name(),
         call.field("type", str, "direct"),
-        call.field("durable", bool, True),
+        call.field("durable", bool, False),
         call.field("auto_delete", bool, False),
         call.field("internal", bool, False),
         call.table("arguments"),

@@ -54,7 +54,7 @@ _ACK_MODES = (
 
 @ENDPOINTS.on("POST", f"{_EXCHANGE}/publish")
 async def publish(call: Call) -> Response:
-    operations, exchange = call.operations(), call.exchange_name()
+    operations, exchange = call.operations(), call.exchange().name
     payload, encoding = call.field("payload", str), call.field("payload_encoding", str, "string")
     # RabbitMQ ignores properties that it does not know, and tools rely on that.
     given = call.field("properties", dict, {})
@@ -124,7 +124,7 @@ async def _take(queue: Queue) -> Entry | None:
 @ENDPOINTS.on("POST", f"{_QUEUE}/get")
 async def get(call: Call) -> Response:
     operations = call.operations()
-    queue = operations.gettable_queue(call.path["queue"])
+    queue = operations.gettable_queue(call.queue().name)
     count, mode = call.field("count", int), call.field("ackmode", str)
     limit = call.field("truncate", int, call.node.settings.max_message_size)
     encoding = call.field("encoding", str, "auto")
@@ -148,7 +148,7 @@ async def get(call: Call) -> Response:
             taken.append(entry)
             row = _message_row(entry, receiver.header, limit, encoding == "auto")
             rows.append(row | {"message_count": queue.ready()})
-            room -= entry.cost()
+            room -= entry.cost
         if count and not taken:
             queue.traffic.get_empty += 1
             totals.get_empty += 1

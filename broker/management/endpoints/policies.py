@@ -37,7 +37,7 @@ def _policy_row(vhost: VirtualHost, policy: Policy) -> Row:
 async def list_policies(call: Call) -> Response:
     listed = [
         _policy_row(vhost, policy)
-        for vhost in call.vhosts(_ADMIN)
+        for vhost in call.vhosts()
         for _, policy in sorted(call.admin.policies(vhost.name, _is_operator(call)).items())
     ]
     return await rows(call, listed)
@@ -57,6 +57,7 @@ async def show_policy(call: Call) -> Response:
 @ENDPOINTS.on("PUT", "/operator-policies/{vhost}/{name}", role=_ADMIN)
 async def set_policy(call: Call) -> Response:
     vhost, operator = call.vhost().name, _is_operator(call)
+    call.storable("definition")
     policy = Policy(
         call.path["name"],
         call.field("pattern", str),
@@ -80,7 +81,7 @@ def _parameters(call: Call) -> list[Row]:
     """RabbitMQ keeps a virtual host's limits as a parameter. No other component exists here."""
     every: list[Row] = [
         {"vhost": vhost.name, "component": "vhost-limits", "name": "limits", "value": vhost.limits}
-        for vhost in call.vhosts(_ADMIN)
+        for vhost in call.vhosts()
         if vhost.limits
     ]
     return [row for row in every if all(row[key] == value for key, value in call.path.items())]
@@ -142,10 +143,8 @@ async def show_global_parameter(call: Call) -> Response:
 
 @ENDPOINTS.on("PUT", "/global-parameters/{name}", role=_POLICYMAKER)
 async def set_global_parameter(call: Call) -> Response:
-    if "value" not in call.body:
-        raise bad_request("the body lacks 'value'")
     created = call.path["name"] not in call.admin.global_parameters
-    call.admin.set_global_parameter(call.path["name"], call.body["value"])
+    call.admin.set_global_parameter(call.path["name"], call.storable("value"))
     return done(created)
 
 

@@ -6,7 +6,7 @@ from starlette.responses import Response
 
 from leveret.broker.management.answers import Row, answer, bad_request, done
 from leveret.broker.management.calls import Call, Endpoints
-from leveret.broker.management.endpoints.connections import consumers_in
+from leveret.broker.management.endpoints.connections import consumers_of, open_sessions
 from leveret.broker.management.listing import listing, one
 from leveret.broker.management.pacing import paced, paced_sort
 from leveret.broker.management.views import consumer_row, queue_row
@@ -44,7 +44,7 @@ async def list_queues(call: Call) -> Response:
 @ENDPOINTS.on("GET", _QUEUE)
 async def show_queue(call: Call) -> Response:
     vhost, queue = call.vhost(), call.queue()
-    consumers = await consumers_in(call, [vhost], queue) if queue.rota.all else []
+    consumers = await consumers_of(open_sessions(call), queue) if queue.rota.all else []
     exclusive = next((each.tag for _, _, each in consumers if each.exclusive), None)
     active = queue.rota.active
     details = {
@@ -97,7 +97,7 @@ async def declare_queue(call: Call) -> Response:
     count = len(operations.vhost.queues)
     operations.declare_queue(
         call.path["queue"],
-        call.field("durable", bool, True),
+        call.field("durable", bool, False),
         False,
         call.field("auto_delete", bool, False),
         call.table("arguments"),

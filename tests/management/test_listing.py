@@ -1,0 +1,75 @@
+"""Paging, filters, sorting and columns."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support.amqp import message_count
+
+
+@pytest.fixture
+def queues(api):
+    names = ["delta", "Alpha", "charlie", "bravo", "echo.alpha"]
+    for depth, name in enumerate(names):
+        api.put(f"queues/V/{name}")
+        for _ in range(depth):
+            api.publish(name)
+
+
+def names(api, **query):
+    return [queue["name"] for queue in api.get("queues/V", **query)]
+
+
+def test_pages(api, queues):
+    assert api.get("queues/V/", page=2, page_size=1, name="ALPHA", columns="name") == {
+        "items": [{"name": "echo.alpha"}],
+        "item_count": 1,
+        "filtered_count": 2,
+        "total_count": 5,
+        "page": 2,
+        "page_size": 1,
+        "page_count": 2,
+    }
+    assert api.get("queues/V", page=1, name="nothing")["page_count"] == 0
+    assert "out of range" in api.refusal(400, "GET", "queues/V?page=2")
+    assert "501" in api.refusal(400, "GET", "queues/V?page=1&page_size=501")
+    assert "'page'" in api.refusal(400, "GET", "queues/V?page=one")
+
+
+def test_sorting(api, queues):
+    assert names(api) == ["Alpha", "bravo", "charlie", "delta", "echo.alpha"]
+    deepest_first = ["echo.alpha", "bravo", "charlie", "Alpha", "delta"]
+    assert names(api, sort="messages", sort_reverse="true") == deepest_first
+    assert names(api, sort="message_stats.publish") == deepest_first[::-1]
+
+
+def test_columns_reach_into_objects(api, queues):
+    columns = "name,message_stats.publish,nonsense"
+    assert api.get("queues/V/bravo", columns=columns) == {
+        "name": "bravo",
+        "message_stats": {"publish": 3},
+    }
+
+
+def test_regular_expressions(api, queues):
+    assert names(api, name="^(?!echo).*A$", use_regex="true") == ["Alpha", "delta"]
+    assert "invalid regular" in api.refusal(400, "GET", "queues/V?name=(&use_regex=true")
+
+
+def test_an_endless_regular_expression_is_ended_and_holds_up_nobody(api, channel):
+    queue = "a" * 100 + "!"
+    channel.queue_declare(queue)
+    query = {"name": "(a+)+$", "use_regex": "true"}
+    with ThreadPoolExecutor() as pool:
+        reason = pool.submit(api.refusal, 400, "GET", "queues/V", params=query)
+        while not reason.done():
+            assert message_count(channel, queue) == 0
+            channel.connection.sleep(0.05)
+    assert "takes more than" in reason.result()
+
+
+def test_a_list_too_long_for_one_piece_is_whole_and_in_order(api):
+    wanted = [f"q{n * 7919 % 5003}" for n in range(5000)]
+    api.post("definitions/V", queues=[{"name": name, "durable": False} for name in wanted])
+    assert names(api, columns="name,vhost") == sorted(wanted)
+    assert len(api.get("definitions/V")["queues"]) == len(wanted)
