@@ -16,6 +16,9 @@ from tests.model.model import Model, Race, Step
 from tests.model.peer import PATIENCE_SECONDS, Peer
 from tests.model.steps import Steps
 
+# A reference RabbitMQ syncs every declaration, which is slow on a busy machine.
+pytestmark = pytest.mark.timeout(300)
+
 STEPS = 250
 # The channel that looks at queues, apart from those that the steps use.
 OBSERVER = 9
