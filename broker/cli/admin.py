@@ -113,8 +113,6 @@ def _place(kind: str, given: dict[str, str]) -> list[str]:
     words = _KINDS[kind].place.split()
     place = [_take(given, word[1:-1]) if word.startswith("{") else word for word in words]
     given.pop("vhost", None)
-    if not all(place):
-        raise click.ClickException("a name is empty")
     return place
 
 

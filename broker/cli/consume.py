@@ -75,6 +75,7 @@ def consume(
             if not write((_for_terminal(data) if on_terminal else data) + ending):
                 break
             if number == count:
+                link.sock.settimeout(PATIENCE_SECONDS)
                 link.connection.call("basic.cancel", consumer_tag=_TAG)
             link.send("basic.ack", delivery_tag=delivery.fields.delivery_tag)
             if number == count:

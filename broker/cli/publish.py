@@ -109,7 +109,7 @@ def publish(
     if bodies:
         reads: Iterable[list[bytes]] = [[os.fsencode(body) for body in bodies]]
     elif whole:
-        reads = [[_bounded(sys.stdin.buffer.read(_LARGEST_BODY + 1))]]
+        reads = [[_everything()]]
     else:
         reads = _records(b"\0") if null else _lines()
     with linked(address, "leveret publish", timeout) as link:
@@ -164,9 +164,12 @@ def _send_all(
         sender.flush()
 
 
-def _bounded(body: bytes) -> bytes:
-    _check_size(len(body))
-    return body
+def _everything() -> bytes:
+    body = bytearray()
+    while data := sys.stdin.buffer.read(_READ_BYTES):
+        body += data
+        _check_size(len(body))
+    return bytes(body)
 
 
 def _check_size(size: int) -> None:

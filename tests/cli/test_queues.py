@@ -229,7 +229,7 @@ def test_rabbitmqadmin_as_testcontainers_runs_it(admin, shared, connect, unique)
     over_http = ("-H", "127.0.0.1", "-P", shared.management_port, "-V", vhost)
     assert admin(*over_http, "purge", "queue", "name=q").lines == ["queue purged"]
     assert admin(*over_http, "delete", "queue", "name=q").lines == ["queue deleted"]
-    admin(*over_http, "delete", "queue", "name=q").assert_fails(1, "Not Found")
+    admin(*over_http, "delete", "queue", "name=q").assert_fails(1, "No queue 'q'")
 
 
 @pytest.mark.parametrize(

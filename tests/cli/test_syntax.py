@@ -21,6 +21,7 @@ from tests.cli.conftest import leveret
         ("list_users --bogus", "Invalid options for this command: --bogus"),
         ("list_users --priority 1", "Invalid options for this command: --priority"),
         ("cancel_delayed x --all=false", "Invalid options"),
+        ("list_queues --vhost=", "a name is empty"),
         ("list_queues -p", "-p needs a value"),
         ("list_queues name bogus", "Info key(s) bogus are not supported"),
         ("list_queus", "Did you mean 'list_queues'?"),

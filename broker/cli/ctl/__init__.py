@@ -4,6 +4,9 @@ A healthcheck runs `ping` every second, so all that it needs (this module, `argu
 and `failure`) imports nothing but `socket`. The other commands are loaded by `commands`.
 """
 
+import io
+import sys
+
 from leveret.broker.cli.ctl.arguments import Arguments
 from leveret.broker.cli.ctl.control import ping
 from leveret.broker.cli.ctl.failure import Failure, report
@@ -11,6 +14,8 @@ from leveret.broker.cli.terminal import printable
 
 
 def run(line: list[str]) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Not every locale has every name.
     arguments = Arguments()
     try:
         arguments.read(line)

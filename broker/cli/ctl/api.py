@@ -4,7 +4,7 @@ import base64
 import http.client
 import json
 from typing import Any
-from urllib.parse import quote, unquote_to_bytes, urlencode, urlsplit
+from urllib.parse import quote, unquote, unquote_to_bytes, urlencode, urlsplit
 
 from leveret.broker.cli.ctl import control
 from leveret.broker.cli.ctl.failure import UNAVAILABLE, USAGE, Failure
@@ -23,7 +23,18 @@ class Refusal(Failure):
 
 
 def path(*segments: str) -> str:
+    if not all(segments):
+        # As from an unset shell variable. The path might then name a whole list.
+        raise Failure(USAGE, "a name is empty")
     return "/".join(quote(segment, safe="", errors="surrogateescape") for segment in segments)
+
+
+def _missing(where: str) -> str:
+    """The API does not say what it did not find."""
+    match [unquote(segment) for segment in where.split("/")]:
+        case ["queues" | "exchanges" as kind, vhost, name, *_]:
+            return f"No {kind[:-1]} '{name}' in vhost '{vhost}'"
+    return "Not Found"
 
 
 class Api:
@@ -102,9 +113,9 @@ class Api:
             raise control.broken_off(error, self.timeout) from None
         finally:
             connection.close()
-        return self._decode(response.status, response.reason, data)
+        return self._decode(where, response.status, response.reason, data)
 
-    def _decode(self, status: int, phrase: str, data: bytes) -> Any:
+    def _decode(self, where: str, status: int, phrase: str, data: bytes) -> Any:
         try:
             answer = json.loads(data) if data else None
         except ValueError:
@@ -114,6 +125,8 @@ class Api:
         if status < 300:
             return answer
         reason = answer.get("reason") if isinstance(answer, dict) else None
+        if reason == "Not Found":
+            reason = _missing(where)
         raise Refusal(status, str(reason or f"HTTP {status} {phrase} from {self.name}"))
 
     def get(self, *segments: str, **query: object) -> Any:
@@ -122,7 +135,6 @@ class Api:
     def find(self, *segments: str) -> Any:
         """The object, or None if there is none."""
         try:
-            # Without its last segment, the path would name a whole list.
             return self.get(*segments) if all(segments) else None
         except Refusal as refusal:
             if refusal.http_status == 404:

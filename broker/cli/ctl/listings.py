@@ -109,8 +109,6 @@ def list_consumers(call: Call, *asked: str) -> None:
 @command("purge_queue QUEUE [--vhost VHOST]", "Drop a queue's ready messages")
 def purge_queue(call: Call, queue: str) -> None:
     call.banner(f"Purging queue '{queue}' in vhost '{call.vhost}' ...")
-    if call.api.find("queues", call.vhost, queue) is None:
-        raise Failure(UNAVAILABLE, f"No queue '{queue}' in vhost '{call.vhost}'")
     call.api.delete("queues", call.vhost, queue, "contents")
 
 

@@ -45,8 +45,6 @@ def _change(call: Call, name: str, **changes: object) -> None:
     "Add a user; the password may come from standard input",
 )
 def add_user(call: Call, name: str, password: str | None = None) -> None:
-    if not name:
-        raise Failure(USAGE, "a user's name must not be empty")
     secret = _password(password)
     call.banner(f'Adding user "{name}" ...')
     if call.api.find("users", name) is not None:

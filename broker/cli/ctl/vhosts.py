@@ -31,8 +31,6 @@ def _existing(call: Call, name: str) -> dict[str, object]:
 
 @command(f"add_vhost VHOST {_METADATA_OPTIONS}", "Add a virtual host")
 def add_vhost(call: Call, name: str) -> None:
-    if not name:
-        raise Failure(USAGE, "a virtual host's name must not be empty")
     call.banner(f'Adding vhost "{name}" ...')
     call.api.put("vhosts", name, body=_metadata(call))
 
