@@ -4,6 +4,7 @@ The methods that do not come once per message are in `requests.py`.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Final, final
 
 from leveret.broker.commons import Commons
@@ -211,7 +212,12 @@ class Channel:
             return
         self.cancel(subscription)
         if self._cancel_notify:
-            cancel = encode_method("basic.cancel", consumer_tag=subscription.tag, nowait=True)
+            # Later in the turn, so that it follows the `delete-ok` if this channel did the deleting.
+            self.output.owe(partial(self._notify_cancel, subscription.tag))
+
+    def _notify_cancel(self, tag: str) -> None:
+        if not self.closing:
+            cancel = encode_method("basic.cancel", consumer_tag=tag, nowait=True)
             self.output.method(self.number, cancel)
 
     def end(self, queues: dict[Queue, None]) -> None:

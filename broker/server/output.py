@@ -75,8 +75,10 @@ class Output:
         self.wrote()
 
     def pay(self) -> None:
-        while self._owed:
-            self._owed.pop()()
+        if self._owed:
+            owed, self._owed = self._owed, []
+            for write in owed:
+                write()
 
     def end_turn(self) -> None:
         self.pay()

@@ -138,9 +138,9 @@ class Session:
         if method.name == "connection.close":
             reason = f"{method.fields.reply_code} {method.fields.reply_text}".strip()
             self._log_end(logging.INFO, f"the client closed it ({reason})")
-            self._release()
+            # Hanging up is left to the client: Go's reports an error if we are first.
+            self._stop_listening()
             self._output.method(0, encode_method("connection.close-ok"))
-            self._hang_up()
         elif self.state is State.STARTING:
             self._shake_hands(method)
         elif method.name == "connection.update-secret":
@@ -270,6 +270,8 @@ class Session:
             if not forced:
                 self.server.note_error(self, 0, error)
             self._send_close(error, method_id)
+        elif self.state is State.CLOSED:
+            self._output.when_sent(self._shut_socket)
 
     def _send_close(self, error: AmqpError, method_id: int) -> None:
         self._release()
@@ -309,12 +311,15 @@ class Session:
             operations.user.connections -= 1
             self.server.connections_closed += 1
 
+    def _stop_listening(self) -> None:
+        self._release()
+        self.state = State.CLOSED
+        self.connection.deaf = True
+        self._give_up_at = self.node.clock.real + CLOSE_SECONDS * SECOND
+
     def _hang_up(self) -> None:
         if self.state is not State.CLOSED:
-            self._release()
-            self.state = State.CLOSED
-            self.connection.deaf = True
-            self._give_up_at = self.node.clock.real + CLOSE_SECONDS * SECOND
+            self._stop_listening()
             self._output.when_sent(self._shut_socket)
 
     def _shut_socket(self) -> None:
@@ -331,9 +336,7 @@ class Session:
     def drop(self, why: str) -> None:
         """Cut the socket, with no `connection.close`."""
         self._log_end(logging.WARNING, why)
-        self._release()
-        self.state = State.CLOSED
-        self.connection.deaf = True
+        self._stop_listening()
         self.connection.transport.abort()
 
     def lost(self, error: Exception | None) -> None:

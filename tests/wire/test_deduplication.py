@@ -264,8 +264,10 @@ def test_an_expired_or_evicted_message_frees_its_id(channel):
     route = Route("", queue)
     send(channel, route, "a", expiration="10")
     assert take(channel, dead)[2] == b"a"
-    send(channel, route, *"aba")
-    assert [take(channel, dead)[2] for _ in range(2)] == [b"a", b"b"]
+    send(channel, route, *"ab")
+    assert take(channel, dead)[2] == b"a"
+    send(channel, route, "a")
+    assert take(channel, dead)[2] == b"b"
     assert received(channel, route) == "a"
 
 
