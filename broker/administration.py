@@ -152,6 +152,8 @@ class Administration:
         self.vhost(vhost)
         for pattern in permission:
             check_pattern(pattern)
+        if user.permissions.get(vhost) == permission:
+            return  # An import repeats thousands, and each change makes all connections check.
         user.permissions[vhost] = permission
         self._catalog.put(("permission", vhost, name), permission._asdict())
         self._revoked()

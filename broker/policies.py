@@ -1,10 +1,9 @@
 """Policies: arguments that an operator gives to all queues or exchanges whose names match."""
 
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from leveret.broker.access.users import check_pattern
+from leveret.broker.access.users import check_pattern, finds
 from leveret.broker.queues.arguments import MAX_TTL_MS, OVERFLOW_MODES
 from leveret.protocol.errors import precondition_failed
 from leveret.protocol.tables import Table, as_int, from_python
@@ -17,13 +16,13 @@ _TARGETS = {
     "quorum_queues": ("quorum",),
     "streams": (),
 }
-# Of two values for one of these, the lower applies. Only these can be in an operator policy.
+# Of two values for one of these, the lower applies.
 _LIMITS = {
     "message-ttl": range(MAX_TTL_MS + 1),
     "expires": range(1, MAX_TTL_MS + 1),
     "max-length": range(1 << 63),
     "max-length-bytes": range(1 << 63),
-    "delivery-limit": range(-1, 1 << 63),
+    "delivery-limit": range(-(1 << 63), 1 << 63),
     "consumer-timeout": range(1, 1 << 63),
 }
 _NAMES = ("dead-letter-exchange", "dead-letter-routing-key", "alternate-exchange")
@@ -44,6 +43,22 @@ WITHOUT_EFFECT = (
     "max-in-memory-bytes",
     "target-group-size",
 )
+_FOR_OPERATORS = (*_LIMITS, "overflow")
+# As in RabbitMQ, a policy with one of these keys passes over that type of queue altogether.
+_FOREIGN_TO = {
+    "classic": (
+        "dead-letter-strategy",
+        "delivery-limit",
+        "max-in-memory-bytes",
+        "max-in-memory-length",
+        "target-group-size",
+    ),
+    "quorum": (
+        "queue-master-locator",
+        "queue-mode",
+        *(key for key in WITHOUT_EFFECT if key.startswith("ha-")),
+    ),
+}
 # They are valid in RabbitMQ, for streams and for plugins that Leveret has no match for.
 UNSUPPORTED = (
     "federation-upstream",
@@ -67,6 +82,8 @@ class Policy:
     definition: dict[str, object]
 
     def check(self, operator: bool) -> None:
+        if not self.name:
+            raise precondition_failed("a policy's name must not be empty")
         check_pattern(self.pattern)
         if self.apply_to not in _TARGETS:
             raise precondition_failed(
@@ -77,11 +94,19 @@ class Policy:
         for key, value in self.definition.items():
             if key in WITHOUT_EFFECT:
                 continue
-            if key not in _LIMITS and (operator or key not in (*_NAMES, *_CHOICES)):
+            if key not in (_FOR_OPERATORS if operator else (*_LIMITS, *_NAMES, *_CHOICES)):
                 which = "an operator policy" if operator else "a policy"
                 raise precondition_failed(f"'{key}' is not {which} setting that Leveret implements")
             if not _is_valid(key, value):
                 raise precondition_failed(f"{value!r} is not a valid value for '{key}'")
+
+    def applies_to(self, name: str, kind: str) -> bool:
+        """`kind` is `exchange`, or a queue's type."""
+        return (
+            kind in _TARGETS[self.apply_to]
+            and self.definition.keys().isdisjoint(_FOREIGN_TO.get(kind, ()))
+            and finds(self.pattern, name)
+        )
 
 
 def _is_valid(key: str, value: object) -> bool:
@@ -93,8 +118,8 @@ def _is_valid(key: str, value: object) -> bool:
 
 
 def best_match(policies: Iterable[Policy], name: str, kind: str) -> Policy | None:
-    """`kind` is `exchange`, or a queue's type."""
-    matching = [p for p in policies if kind in _TARGETS[p.apply_to] and re.search(p.pattern, name)]
+    """RabbitMQ picks any of those with the highest priority; here the last by name wins."""
+    matching = [policy for policy in policies if policy.applies_to(name, kind)]
     return max(matching, key=lambda policy: (policy.priority, policy.name), default=None)
 
 
@@ -112,8 +137,8 @@ def effective_definition(policy: Policy | None, operator: Policy | None) -> dict
     return definition
 
 
-def effective_arguments(arguments: Table, definition: dict[str, object]) -> Table:
-    """An argument wins over a policy, unless the policy's limit is the lower."""
+def effective_arguments(arguments: Table, definition: dict[str, object], quorum: bool) -> Table:
+    """An argument wins over a policy, except for a lower limit and a quorum queue's overflow."""
     merged = dict(arguments)
     for key, value in definition.items():
         if key in WITHOUT_EFFECT:
@@ -122,6 +147,6 @@ def effective_arguments(arguments: Table, definition: dict[str, object]) -> Tabl
         given = as_int(merged.get(name))
         if isinstance(value, int):
             merged[name] = from_python(value if given is None else _lower(given, value))
-        else:
-            merged.setdefault(name, from_python(value))
+        elif name not in merged or (quorum and key == "overflow"):
+            merged[name] = from_python(value)
     return merged

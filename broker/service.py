@@ -114,9 +114,12 @@ class Service:
                 try:
                     self._bind(resources, kind, address, None)
                 except ListenError as error:
-                    if kind != "management" or not settings.management_is_optional:
-                        raise
-                    log.warning("%s; going on without the HTTP API: set --management-port", error)
+                    self._do_without(kind, error)
+
+    def _do_without(self, kind: Kind, error: ListenError) -> None:
+        if kind != "management" or not self.settings.management_is_optional:
+            raise error
+        log.warning("%s; going on without the HTTP API: set --management-port", error)
 
     def _bind(
         self, resources: contextlib.AsyncExitStack, kind: Kind, address: Address, tls: Tls | None
@@ -162,8 +165,8 @@ class Service:
         """HTTP opens after AMQP, so that an answer there means that clients can connect."""
         for port in self.ports:
             if port.kind == "amqp":
-                with listeners.explained(port.address):
-                    await self._serve_amqp(port)
+                listeners.listen(port.socket)
+                await self._serve_amqp(port)
                 kind = "TLS (SSL)" if port.context else "TCP"
                 log.info("started %s listener on %s", kind, port.address)
         http_ports = [(port.kind, port) for port in self.ports if port.kind != "amqp"]
@@ -175,8 +178,13 @@ class Service:
         web = Web(self)
         resources.push_async_callback(web.close)
         for http_kind, port in http_ports:
-            with listeners.explained(port.address):
-                await web.serve(port.socket, http_kind, port.context)
+            try:
+                listeners.listen(port.socket)
+            except ListenError as error:
+                self._do_without(port.kind, error)
+                self.ports.remove(port)
+                continue
+            await web.serve(port.socket, http_kind, port.context)
             kind = f"{port.kind} TLS" if port.context else port.kind
             log.info("started %s listener on %s", kind, port.address)
         if control:

@@ -218,7 +218,8 @@ class VirtualHost:
         arguments = target.arguments
         if self.policies or self.operator_policies:
             definition = effective_definition(*self.policies_of(target))
-            arguments = effective_arguments(arguments, definition)
+            quorum = isinstance(target, Queue) and target.quorum
+            arguments = effective_arguments(arguments, definition, quorum)
         if isinstance(target, Queue):
             target.apply(Rules(arguments, target.quorum, self.commons.settings.consumer_timeout_ms))
         else:

@@ -17,6 +17,11 @@ def hash_password(password: bytes, algorithm: str) -> str:
     return base64.b64encode(_salted(password, algorithm, os.urandom(_SALT_BYTES))).decode()
 
 
+def is_hash(password_hash: str, algorithm: str) -> bool:
+    """Whether it has the length that the algorithm gives."""
+    return len(base64.b64decode(password_hash)) == _SALT_BYTES + hashlib.new(algorithm).digest_size
+
+
 def is_password(password: bytes, password_hash: str, algorithm: str) -> bool:
     """An empty hash matches no password."""
     stored = base64.b64decode(password_hash)

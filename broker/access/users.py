@@ -26,13 +26,20 @@ class TopicPermission(NamedTuple):
 
 def check_pattern(pattern: str) -> None:
     try:
-        re.compile(pattern)
-    except (re.error, RecursionError, OverflowError) as error:
+        # RabbitMQ knows these, and Python would take one for a set of its letters.
+        if posix := re.search(r"\[:\^?[a-z]+:\]", pattern):
+            raise ValueError(f"write {posix[0]} as a range, such as a-z")
+        re.compile(pattern, re.ASCII)
+    except (re.error, ValueError, RecursionError, OverflowError) as error:
         raise precondition_failed(f"invalid regular expression '{pattern}': {error}") from None
 
 
+def finds(pattern: str, name: str) -> bool:
+    return re.search(pattern, name, re.ASCII) is not None
+
+
 def _matches(pattern: str, name: str) -> bool:
-    return re.search(pattern or "^$", name) is not None
+    return finds(pattern or "^$", name)
 
 
 @dataclass(eq=False)

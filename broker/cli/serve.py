@@ -46,7 +46,7 @@ def serve(**flags: Any) -> None:
     except (ConfigError, StorageError, ListenError) as error:
         raise click.ClickException(printable(str(error))) from None
     except AmqpError as error:
-        raise click.ClickException(printable(f"invalid definitions: {error.reason}")) from None
+        raise click.ClickException(printable(error.reason)) from None
 
 
 def _report(configuration: Configuration) -> None:
@@ -63,7 +63,8 @@ def _tune_process() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 1 << 20), most))
     # The thread that syncs must not wait long for the interpreter, nor the loop for it.
     sys.setswitchinterval(0.0005)
-    gc.freeze()
+    # Start-up makes many objects that last, and no garbage. `_run` turns collection on again.
+    gc.disable()
 
 
 async def _run(configuration: Configuration) -> None:
@@ -71,6 +72,8 @@ async def _run(configuration: Configuration) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, service.stop_requested.set)
     await service.start()
+    gc.freeze()
+    gc.enable()
     try:
         with _pid_file(configuration.get("pid_file")):
             startup_log.info("Server startup complete")

@@ -46,6 +46,8 @@ def _value(key: str, text: str, source: str, notes: list[str]) -> str:
         raise ConfigError(f"{source}: {key} has no value; put one that begins with # in 'quotes'")
     if comment and not value[-1].isspace():
         notes.append(f"{source}: the # ends the value of {key}; to keep it, use 'single quotes'")
+    if re.fullmatch(r'".*"\s*', value):
+        notes.append(f"{source}: the double quotes are part of the value of {key}")
     return value.rstrip()
 
 

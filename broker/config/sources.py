@@ -64,12 +64,14 @@ class Sources:
         self._where: dict[str, str] = {}  # Of the variables that come from a file.
         # A compose file turns a variable that it lacks into an empty one.
         self.variables = {name: value for name, value in environ.items() if value}
-        self._config = None if config and config.is_dir() else config
-        self._folder = config if config and config.is_dir() else self._path("LEVERET_CONFIG_DIR")
+        self._folder = self._path("LEVERET_CONFIG_DIR")
+        named = config or self._path("RABBITMQ_CONFIG_FILE")
+        if config and config.is_dir():
+            self._folder, named = config, None
+        elif named and (config or not self._folder):
+            self._folder = named.parent
         self._read_variables_file()
-        self._main = self._main_file(config is not None)
-        if self._main and (self._config or not self._folder):
-            self._folder = self._main.parent
+        self._main = self._main_file(named if config else self._path("RABBITMQ_CONFIG_FILE"))
 
     def _path(self, variable: str) -> Path | None:
         return Path(self.variables[variable]) if variable in self.variables else None
@@ -98,8 +100,7 @@ class Sources:
         for name in found.keys() - self.variables.keys():
             self.variables[name], self._where[name] = found[name]
 
-    def _main_file(self, by_flag: bool) -> Path | None:
-        named = self._config if by_flag else self._path("RABBITMQ_CONFIG_FILE")
+    def _main_file(self, named: Path | None) -> Path | None:
         if named is None:
             return self._usual("rabbitmq.conf") or self._usual("rabbitmq.config")
         # RabbitMQ's variable may leave the suffix off.

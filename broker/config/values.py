@@ -14,6 +14,7 @@ _UNITS = {"": 1} | {
     for power, letter in enumerate("kmgt", 1)
     for suffix, base in (("b", 1000), ("", 1024), ("i", 1024), ("ib", 1024))
 }
+_LONGEST_MS = (1 << 62) // 1000  # The clock counts microseconds in 64 bits.
 LEVELS = ("debug", "info", "notice", "warning", "error", "critical", "none")
 
 
@@ -41,10 +42,11 @@ def flag(value: str) -> bool:
     return value.lower() in ("true", "on", "yes", "1")
 
 
-def integer(least: int, most: int = (1 << 62) // 1000) -> Callable[[str], int]:
+def integer(least: int, most: int = _LONGEST_MS) -> Callable[[str], int]:
     def parse(value: str) -> int:
         if not re.fullmatch(r"[0-9]{1,19}", value) or not least <= int(value) <= most:
-            raise ValueError(f"a whole number from {least} to {most}")
+            span = f"of {least} or more" if most == _LONGEST_MS else f"from {least} to {most}"
+            raise ValueError(f"a whole number {span}")
         return int(value)
 
     return parse

@@ -27,7 +27,9 @@ SECTIONS = {
 def read_definitions(path: Path) -> dict[str, Any]:
     """Raises AmqpError, whose reason names the file."""
     try:
-        document = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
+        document = json.loads(
+            path.read_bytes(), object_pairs_hook=_without_repeats, parse_constant=_no_constant
+        )
     except OSError as error:
         raise precondition_failed(f"cannot read {path}: {error.strerror}") from None
     except (ValueError, RecursionError) as error:
@@ -35,6 +37,10 @@ def read_definitions(path: Path) -> dict[str, Any]:
     if not isinstance(document, dict):
         raise precondition_failed(f"{path} must hold a JSON object")
     return document
+
+
+def _no_constant(name: str) -> None:
+    raise ValueError(f"JSON has no {name}")
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

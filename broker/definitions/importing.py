@@ -7,6 +7,7 @@ nothing else happen in one turn of the loop, so the second cannot fail and lies 
 from collections.abc import Callable
 from typing import Any
 
+from leveret.broker.access.passwords import is_hash
 from leveret.broker.access.users import Permission, TopicPermission, User
 from leveret.broker.clock import Clock
 from leveret.broker.definitions.document import SECTIONS, Item, items_of
@@ -153,7 +154,7 @@ class _Import:
     def _user(self, item: Item) -> None:
         algorithm = item.optional_text("hashing_algorithm")
         password_hash = item.optional_text("password_hash")
-        self._admin.put_user(
+        user = self._admin.put_user(
             item.text("name"),
             password=None if password_hash else item.optional_text("password"),
             password_hash=password_hash,
@@ -161,6 +162,8 @@ class _Import:
             tags=item.tags(),
             limits=item.mapping("limits") or None,
         )
+        if password_hash and not is_hash(password_hash, user.algorithm):
+            self._note(f"user '{user.name}' cannot log in: the hash is not a {user.algorithm} one")
 
     def _vhost(self, item: Item) -> None:
         name = item.text("name")

@@ -43,7 +43,7 @@ def seed(node: Node) -> None:
         try:
             notes = import_definitions(node, document)
         except AmqpError as error:
-            raise precondition_failed(f"{name}: {error.reason}") from None
+            raise precondition_failed(f"invalid definitions in {name}: {error.reason}") from None
         log.info("imported definitions from %s", name)
         for note in notes:
             log.warning("definitions: %s", note)

@@ -10,6 +10,7 @@ from pathlib import Path
 from leveret.broker.settings import Address
 
 BACKLOG = 4096
+_PICKS = 5
 # A Unix socket's address holds 104 bytes on macOS and 108 on Linux.
 _LONGEST_SOCKET_PATH = 100
 
@@ -20,6 +21,14 @@ class ListenError(Exception):
 
 def bind(address: Address) -> list[socket.socket]:
     """One socket for each of the host's addresses, all on the same port."""
+    # The port that the system picks for the first address may be taken on the next.
+    for _ in range(0 if address.port else _PICKS):
+        with contextlib.suppress(ListenError):
+            return _bind_once(address)
+    return _bind_once(address)
+
+
+def _bind_once(address: Address) -> list[socket.socket]:
     sockets: list[socket.socket] = []
     try:
         for family, host in _hosts(address.host):
@@ -37,13 +46,12 @@ def bind(address: Address) -> list[socket.socket]:
     return sockets
 
 
-@contextlib.contextmanager
-def explained(address: Address) -> Iterator[None]:
-    """Two sockets can be bound to one port. It is the second `listen` that fails."""
+def listen(listener: socket.socket) -> None:
+    """Two sockets can be bound to one port. The second `listen` fails, which uvloop would hide."""
     try:
-        yield
+        listener.listen(BACKLOG)
     except OSError as error:
-        raise ListenError(f"cannot listen on {address}: {error.strerror}") from error
+        raise ListenError(f"cannot listen on {address_of(listener)}: {error.strerror}") from error
 
 
 def _hosts(host: str) -> list[tuple[int, str]]:

@@ -8,10 +8,11 @@ import ssl
 from collections.abc import Callable
 from typing import Any
 
-from leveret.broker.server.listeners import BACKLOG, ListenError, address_of
+from leveret.broker.server.listeners import ListenError, address_of
 from leveret.broker.settings import Address, Settings, Tls
 
 _VERSIONS = {"tlsv1.2": ssl.TLSVersion.TLSv1_2, "tlsv1.3": ssl.TLSVersion.TLSv1_3}
+# As RabbitMQ spells them. It puts the others in capitals.
 _ATTRIBUTES = {
     "commonName": "CN",
     "countryName": "C",
@@ -20,8 +21,9 @@ _ATTRIBUTES = {
     "localityName": "L",
     "organizationName": "O",
     "organizationalUnitName": "OU",
+    "postalCode": "2.5.4.17",
     "stateOrProvinceName": "ST",
-    "streetAddress": "STREET",
+    "streetAddress": "2.5.4.9",
     "surname": "SN",
     "userId": "UID",
 }
@@ -124,6 +126,7 @@ def _distinguished_name(subject: Any) -> str:
 
     def attribute(key: str, text: str) -> str:
         escaped = re.sub(r'[,+"\\<>;]|^[ #]| \Z', r"\\\g<0>", text)
+        escaped = "".join(chr(b) if 32 <= b < 127 else f"\\{b:02X}" for b in escaped.encode())
         return f"{_ATTRIBUTES.get(key, key.upper())}={escaped}"
 
     return ",".join("+".join(attribute(*pair) for pair in part) for part in reversed(subject))
@@ -148,7 +151,6 @@ class TlsListener:
         self._handshakes: dict[asyncio.Task[None], socket.socket] = {}
         self._retry: asyncio.TimerHandle | None = None
         listener.setblocking(False)
-        listener.listen(BACKLOG)
         self._watch()
 
     def _watch(self) -> None:

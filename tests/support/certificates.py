@@ -1,0 +1,39 @@
+"""Throwaway TLS certificates, made with the openssl command."""
+
+import ssl
+import subprocess
+
+_NEW_KEY = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes"]
+
+
+def openssl(*arguments):
+    subprocess.run(["openssl", *map(str, arguments)], check=True, capture_output=True)
+
+
+class Authority:
+    """Its own certificate is `ca.pem` in `folder`."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self._make("ca", f"/CN={folder.name}", "-addext", "keyUsage=critical,keyCertSign")
+
+    def _make(self, name, subject, *options):
+        files = ["-out", self.folder / f"{name}.pem", "-keyout", self.folder / f"{name}.key"]
+        openssl("req", "-x509", *_NEW_KEY, "-days", 2, "-utf8", "-subj", subject, *files, *options)
+
+    def issue(self, name, subject, alternative_names):
+        """Writes NAME.pem and NAME.key."""
+        self._make(
+            name,
+            subject,
+            *("-CA", self.folder / "ca.pem", "-CAkey", self.folder / "ca.key"),
+            *("-addext", "basicConstraints=CA:FALSE"),
+            *("-addext", f"subjectAltName={alternative_names}"),
+        )
+
+    def client_context(self, name=None, issuer=None):
+        context = ssl.create_default_context(cafile=self.folder / "ca.pem")
+        if name:
+            folder = (issuer or self).folder
+            context.load_cert_chain(folder / f"{name}.pem", folder / f"{name}.key")
+        return context

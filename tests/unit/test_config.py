@@ -1,0 +1,292 @@
+"""Files, variables and flags, and the Settings that they come to."""
+
+import dataclasses
+import re
+from pathlib import Path
+
+import pytest
+
+from leveret.broker.config.configuration import Configuration, Flags
+from leveret.broker.config.entries import ConfigError
+from leveret.broker.config.keys import KEYS, TLS_GROUPS
+from leveret.broker.settings import Address, Settings
+
+ARGUMENTS = "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS"
+TLS = "listeners.ssl.default = 5671\nssl_options.certfile = c.pem\n"
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def write(name, text):
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    Path(name).write_bytes(text if isinstance(text, bytes) else text.encode())
+
+
+def load(text="", env=None, **flags):
+    write("rabbitmq.conf", text)
+    return Configuration(Flags(config=Path("rabbitmq.conf"), **flags), env or {})
+
+
+def complaint(text="", env=None):
+    with pytest.raises(ConfigError) as caught:
+        load(text, env)
+    return str(caught.value)
+
+
+def test_with_nothing_set_the_defaults_are_those_of_settings():
+    write("rabbitmq.conf", "not read unless named")
+    assert Configuration(Flags(in_memory=True), {}).settings == Settings(
+        management_listeners=[Address("localhost", 15672)], management_is_optional=True
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "field", "value"),
+    [
+        ("heartbeat=0", "heartbeat_seconds", 0),
+        ("\ufeff\r\n \theartbeat\t=\t5 # why\r\n\r\n", "heartbeat_seconds", 5),
+        ("heartbeat = 1\nheartbeat = 2", "heartbeat_seconds", 2),
+        ("default_pass = a=b c", "default_pass", "a=b c"),
+        (r"default_pass = 'a#\'b ' # why", "default_pass", "a#'b "),
+        ("default_pass = $(WORD)-2", "default_pass", "x#y-2"),
+        ("disk_free_limit.absolute = 200MB", "disk_free_limit_bytes", 200_000_000),
+        ("disk_free_limit.absolute = 1.5GiB", "disk_free_limit_bytes", 3 << 29),
+        ("disk_free_limit.relative = 1.5", "disk_free_limit_ratio", 1.5),
+        ("vm_memory_high_watermark.absolute = 2Gi", "memory_limit_bytes", 2 << 30),
+        ("total_memory_available_override_value = 1GB", "memory_limit_bytes", 600_000_000),
+        ("consumer_timeout = undefined", "consumer_timeout_ms", None),
+        ("message_expiry = head", "expire_at_head_only", True),
+        ("password_hashing_module = rabbit_password_hashing_sha512", "password_hashing", "sha512"),
+        ("default_user_tags.monitoring = true", "default_user_tags", ["monitoring"]),
+        ("default_permissions.read = ^a$", "default_permissions", (".*", ".*", "^a$")),
+        (r"loopback_users.a\.b = true", "loopback_users", {"guest", "a.b"}),
+        (
+            "auth_mechanisms.2 = PLAIN\nauth_mechanisms.1 = EXTERNAL",
+            "auth_mechanisms",
+            ["EXTERNAL", "PLAIN"],
+        ),
+        ("anonymous_login_user = none", "auth_mechanisms", ["PLAIN", "AMQPLAIN"]),
+        ("management.load_definitions = /d.json", "definitions", [Path("/d.json")]),
+        ("listeners.tcp = none", "listeners", []),
+        ("listeners.tcp.a = :::1\nlisteners.tcp.b = [::1]:2", "listeners", [("::", 1), ("::1", 2)]),
+        ("management.listener.port = 1", "management_listeners", [("localhost", 1)]),
+        ("management.tcp.port = 15672", "management_is_optional", False),
+        ("management.tcp.listener = none", "management_listeners", []),
+        ("management.ssl.certfile = c.pem", "management_listeners", []),
+        ("management.allowed_hosts.1 = mq.test", "management_hosts", ["mq.test"]),
+        ("prometheus.tcp.ip = ::1", "metrics_listeners", [("::1", 15692)]),
+    ],
+)
+def test_what_a_line_sets(text, field, value):
+    assert getattr(load(text, {"WORD": "x#y"}).settings, field) == value
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("listener.tcp.main = 1", "did you mean 'listeners.tcp.main'?"),
+        ("ssl_options.verfy = verify_peer", "did you mean 'ssl_options.verify'?"),
+        ("HEARTBEAT = 1", "did you mean 'heartbeat'?"),
+        ("heartbeat 30", "expected 'key = value'"),
+        ("heartbeat =", "heartbeat has no value"),
+        ("heartbeat = 30s", "heartbeat must be a whole number from 0 to 65535, not '30s'"),
+        ("max_message_size = 1,000", "must be a size such as"),
+        ("max_message_size = 1.000", "must be a size such as"),
+        ("vm_memory_high_watermark.relative = 60", "a number from 0 to 1"),
+        ("default_queue_type = stream", "one of classic, quorum"),
+        ("default_pass = $(ABSENT)", "the variable ABSENT is not set"),
+        ("default_pass = encrypted:abc", "default_pass is encrypted"),
+        ("auth_backends.1 = ldap", "implements only auth_backends.1 = internal"),
+        ("auth_ldap.servers.1 = x", "auth_ldap.servers.1 is a security setting"),
+        ("credential_validator.min_length = 9", "is a security setting"),
+        ("management.cors.allow_origins.1 = *", "is a security setting"),
+        ("ssl_options.crl_check = true", "implements only ssl_options.crl_check = false"),
+        ("proxy_protocol = true", "implements only proxy_protocol = false"),
+        ("cluster_formation.classic_config.nodes.1 = a@b", "Leveret runs as one node"),
+        ("mqtt.listeners.tcp.1 = 1883", "a protocol or plugin that Leveret does not have"),
+        ("ssl_options.verify = verify_peer", "needs ssl_options.cacertfile"),
+        ("ssl_options.fail_if_no_peer_cert = true", "needs ssl_options.verify = verify_peer"),
+        ("ssl_options.versions.1 = tlsv1.1", "must have tlsv1.2 or tlsv1.3"),
+    ],
+)
+def test_a_refused_line_is_named(text, expected):
+    message = complaint(TLS + text)
+    assert message.startswith("rabbitmq.conf:3: ") and expected in message
+
+
+@pytest.mark.parametrize("text", ["default_pass s3cr3t", "defalt_pass = s3cr3t", "s3cr3t"])
+def test_a_complaint_shows_no_password(text):
+    assert "s3cr3t" not in complaint(text)
+
+
+def test_a_value_cut_short_by_a_comment_is_reported():
+    configuration = load("default_pass = ab#cd")
+    assert configuration.settings.default_pass == "ab"
+    assert "use 'single quotes'" in configuration.notes[0]
+
+
+def test_double_quotes_are_kept_and_reported():
+    configuration = load('default_pass = "ab"')
+    assert configuration.settings.default_pass == '"ab"'
+    assert "double quotes are part of the value" in configuration.notes[0]
+
+
+def test_tuning_is_reported_and_changes_nothing():
+    env = {"RABBITMQ_NODENAME": "a@b", ARGUMENTS: "+S 2:2 -kernel net_ticktime 5"}
+    tuned = load("num_acceptors.tcp = 9\nauth_backends.1 = internal", env)
+    assert tuned.without_effect == {
+        "num_acceptors.tcp": "rabbitmq.conf:1",
+        "+S": ARGUMENTS,
+        "-kernel": ARGUMENTS,
+        "RABBITMQ_NODENAME": "RABBITMQ_NODENAME",
+    }
+    assert tuned.settings == load().settings
+
+
+def test_flags_beat_variables_which_beat_conf_d_which_beats_the_file():
+    def port(env=None, **flags):
+        return load("listeners.tcp.default = 127.0.0.5:1", env, **flags).settings.listeners
+
+    assert port() == [("127.0.0.5", 1)]
+    write("conf.d/20.conf", "listeners.tcp.default = 127.0.0.6:3")
+    write("conf.d/10.conf", "listeners.tcp.default = 2")
+    write("conf.d/30.conf.old", "broken")
+    assert port() == port({"RABBITMQ_NODE_PORT": ""}) == [("127.0.0.6", 3)]
+    env = {"RABBITMQ_NODE_PORT": "4", "RABBITMQ_NODE_IP_ADDRESS": "127.0.0.7"}
+    assert port(env) == [("127.0.0.7", 4)]
+    assert port(env, port=5, bind="::1") == [("::1", 5)]
+
+
+def test_the_later_of_a_relative_and_an_absolute_limit_counts():
+    write("conf.d/a.conf", "vm_memory_high_watermark.relative = 0.3")
+    settings = load("vm_memory_high_watermark.absolute = 1GB").settings
+    assert (settings.memory_limit_bytes, settings.memory_limit_ratio) == (None, 0.3)
+
+
+def test_leveret_bind_is_the_host_of_listeners_that_name_none():
+    text = TLS + "management.tcp.ip = 127.0.0.1\nprometheus.tcp.port = 9"
+    settings = load(text, {"LEVERET_BIND": "::", "RABBITMQ_NODE_PORT": "1"}).settings
+    assert settings.listeners + settings.metrics_listeners == [("::", 1), ("::", 9)]
+    assert str(settings.tls_listeners[0].address) == "[::]:5671"
+    assert settings.management_listeners == [("127.0.0.1", 15672)]
+
+
+def test_a_folder_is_read_like_etc_rabbitmq():
+    write("etc/rabbitmq.conf", "load_definitions = d.json\ninclude more/*.conf")
+    write("etc/more/a.conf", "heartbeat = 1")
+    write("etc/conf.d/a.conf", "channel_max = 2")
+    write("etc/advanced.config", "% why\n[{rabbit, [{consumer_timeout, undefined}]}].\n")
+    write("etc/enabled_plugins", "[rabbitmq_management,\r\n rabbitmq_prometheus].\r\n")
+    write("etc/rabbitmq-env.conf", "# why\nNODE_PORT=3\nexport RABBITMQ_DEFAULT_USER='a b'\n")
+    env = {"LEVERET_CONFIG_DIR": "etc"}
+    settings = Configuration(Flags(), env).settings
+    assert settings == Configuration(Flags(config=Path("etc")), {}).settings
+    assert settings == dataclasses.replace(
+        settings,
+        definitions=[Path("etc/d.json")],
+        heartbeat_seconds=1,
+        channel_max=2,
+        consumer_timeout_ms=None,
+        metrics_listeners=[("localhost", 15692)],
+        listeners=[("localhost", 3)],
+        default_user="a b",
+    )
+    write("own.conf", "heartbeat = 4")
+    settings = Configuration(Flags(), env | {"RABBITMQ_CONFIG_FILE": "own"}).settings
+    assert (settings.heartbeat_seconds, settings.channel_max, settings.definitions) == (4, 2, [])
+
+
+def test_erlang_terms_set_what_the_keys_would():
+    write(
+        "old.config",
+        """[{rabbit, [{loopback_users, []}, {default_pass, <<"a%b">>}, {ssl_listeners, [5671]},
+                      {tcp_listeners, [{"127.0.0.1", 1}]}, {vm_memory_high_watermark, 0.5},
+                      {auth_mechanisms, ['PLAIN']}, {disk_free_limit, {mem_relative, 1.0}},
+                      {ssl_options, [{certfile, "c.pem"}, {versions, ['tlsv1.3']}]}]},
+            {rabbitmq_management, [{listener, [{port, 2}]}]}].""",
+    )
+    same = """
+        loopback_users = none
+        default_pass = a%b
+        listeners.tcp.1 = 127.0.0.1:1
+        vm_memory_high_watermark.relative = 0.5
+        auth_mechanisms.1 = PLAIN
+        disk_free_limit.relative = 1.0
+        ssl_options.versions.1 = tlsv1.3
+        management.tcp.port = 2
+    """
+    old = Configuration(Flags(), {"RABBITMQ_CONFIG_FILE": "old"})
+    assert old.settings == load(TLS + same).settings
+
+
+def test_settings_among_the_erlang_arguments():
+    arguments = (
+        '-rabbitmq_management load_definitions "/my defs.json" +P 9 -rabbit heartbeat 3 '
+        "log_levels [{connection, error}, {default,warning}] disk_free_limit 2147483648"
+    )
+    configuration = load("heartbeat = 1", {ARGUMENTS: arguments})
+    settings = configuration.settings
+    assert (settings.heartbeat_seconds, settings.disk_free_limit_bytes) == (3, 1 << 31)
+    assert settings.definitions == [Path("/my defs.json")]
+    assert configuration.get("log.connection.level") == "error"
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "expected"),
+    [
+        ("RABBITMQ_DEFAULT_PASS_FILE", "/p", "RABBITMQ_DEFAULT_PASS_FILE is not supported"),
+        ("RABBITMQ_SSL_CERTFILE", "/c", "set listeners.ssl.default and ssl_options.*"),
+        ("RABBITMQ_NODE_PORT", "amqp", "RABBITMQ_NODE_PORT: it must be a whole number"),
+        ("RABBITMQ_ENABLED_PLUGINS", "rabbitmq_mqtt", "does not have the plugin rabbitmq_mqtt"),
+        (ARGUMENTS, "-rabbit auth_backends [rabbit_auth_backend_ldap]", "implements only"),
+        (ARGUMENTS, "-rabbit hartbeat 1", "did you mean 'heartbeat'?"),
+        (ARGUMENTS, "-rabbit heartbeat", "not a valid Erlang term"),
+    ],
+)
+def test_a_refused_variable_is_named(name, value, expected):
+    assert expected in complaint(env={name: value})
+
+
+def test_other_programs_variables_pass_and_a_near_miss_is_reported():
+    env = {"RABBITMQ_PORT": "tcp://10.0.0.1:5672", "RABBITMQ_DEFAULT_PASSWORD": "x"}
+    assert load(env=env).notes == [
+        "the variable RABBITMQ_DEFAULT_PASSWORD is not read; did you mean 'RABBITMQ_DEFAULT_PASS'?"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "expected"),
+    [
+        ("enabled_plugins", "[rabbitmq_shovel].", "does not have the plugin rabbitmq_shovel"),
+        ("enabled_plugins", "[a\nb].", "not a valid Erlang term, on line 2"),
+        ("advanced.config", "[" * 5000, "not a valid Erlang term"),
+        ("advanced.config", "[{rabbitmq_auth_backend_ldap, [{port, 1}]}].", "security setting"),
+        ("rabbitmq-env.conf", "NODE_PORT=$(date)", ":1: expected a plain NAME=value"),
+        ("conf.d/a.conf", "include a.conf", "includes itself"),
+        ("conf.d/a.conf", "heartbeat = 1".encode("utf-16"), "save it as UTF-8"),
+    ],
+)
+def test_a_refused_file_is_named(name, text, expected):
+    write(name, text)
+    assert complaint().startswith(name) and expected in complaint()
+
+
+def test_the_data_folder():
+    env = {"RABBITMQ_MNESIA_BASE": "/volume"}
+    assert load(env=env).settings.data_dir == Path("/volume/leveret")
+    env["LEVERET_DATA_DIR"] = "/own"
+    assert load(env=env).settings.data_dir == Path("/own")
+    assert load(env=env, data_dir=Path("d")).settings.data_dir == Path("d")
+    assert load(env=env, in_memory=True).settings.data_dir is None
+
+
+def test_the_manual_has_every_key():
+    docs = Path(__file__).parents[2] / "docs"
+    text = (docs / "configuration.md").read_text() + (docs / "access.md").read_text()
+    named = {re.sub(r"\.(NAME|N|USER|TAG)$", ".*", word) for word in re.findall("`(.+?)[` ]", text)}
+    for key in KEYS:
+        group = next((g for g in TLS_GROUPS if key.startswith(f"{g}.")), "")
+        assert key in named or key.removeprefix(f"{group}.") in named, key

@@ -1,0 +1,223 @@
+"""Exporting and importing definitions on a node in memory."""
+
+import asyncio
+import json
+
+import pytest
+
+from leveret.broker.clock import Clock
+from leveret.broker.definitions import (
+    export_definitions,
+    import_definitions,
+    read_definitions,
+    seed,
+)
+from leveret.broker.node import Node
+from leveret.broker.settings import Settings
+from leveret.broker.vhost import type_of
+from leveret.protocol.errors import AmqpError
+from leveret.storage.memory_disk import MemoryDisk
+from tests.support.definitions import bakery, binding, contained, exchange, policy, queue, user
+
+
+@pytest.fixture
+async def start():
+    nodes = []
+    loop = asyncio.get_running_loop()
+
+    def start(**settings):
+        nodes.append(Node(Settings(**settings), Clock(loop), MemoryDisk(), pytest.fail))
+        seed(nodes[-1])
+        return nodes[-1]
+
+    yield start
+    for node in nodes:
+        node.release()
+
+
+@pytest.fixture
+def node(start):
+    return start()
+
+
+def test_what_is_imported_is_exported_and_a_repeat_changes_nothing(start, node):
+    document = bakery()
+    assert import_definitions(node, document) == []
+    export = json.loads(json.dumps(export_definitions(node)))
+    assert contained(document, export) == contained(document, document)
+    assert document == bakery()
+    for target in (node, start()):
+        assert import_definitions(target, export) == []
+        assert export_definitions(target) == export
+
+
+def test_one_vhost_goes_into_another_without_its_users(node):
+    import_definitions(node, bakery())
+    export = export_definitions(node, "bakery/north")
+    assert "users" not in export and "vhost" not in export["queues"][0]
+    with pytest.raises(AmqpError, match="must be imported into one vhost"):
+        import_definitions(node, export)
+    notes = import_definitions(node, export | {"users": [user("new", password="x")]}, "/")
+    assert export_definitions(node, "/") == export
+    assert "new" not in node.admin.users and "left out 'users'" in notes[0]
+
+
+def test_exclusive_queues_and_their_bindings_are_not_exported(node):
+    operations = node.operations("/", None, object())
+    operations.declare_queue("mine", False, True, False, {})
+    operations.bind("amq.fanout", "queue", "mine", "", {})
+    export = export_definitions(node)
+    assert export["queues"] == export["bindings"] == export["exchanges"] == []
+
+
+def test_a_queue_keeps_its_type_whatever_the_defaults(start):
+    source = start(default_queue_type="quorum")
+    import_definitions(source, {"queues": [queue("q"), queue("c", queue_type="classic")]})
+    target = start(definitions=[export_definitions(source)])
+    assert [type_of(each) for each in target.vhosts["/"].queues.values()] == ["quorum", "classic"]
+
+
+@pytest.mark.parametrize(
+    ("section", "item", "complaint"),
+    [
+        (
+            "users",
+            {"name": "u", "password_hash": "?"},
+            "'u': the password hash of 'u' is not base64",
+        ),
+        ("users", {"name": "u", "hashing_algorithm": "rot13"}, "unknown hashing algorithm"),
+        ("users", {"name": "u", "tags": [1]}, "'tags' must be a list of strings"),
+        ("users", {"name": "u", "limits": {"max-channels": "9"}}, "must be an integer"),
+        ("users", "u", "must be an object"),
+        ("vhosts", {"name": 5}, "'name' must be a string"),
+        ("permissions", {"user": "guest", "vhost": "/"}, "'configure' is missing"),
+        ("policies", policy("p", "(", {"max-length": 1}), "invalid regular expression"),
+        ("policies", policy("p", ".", {"max-lenght": 1}), "'max-lenght' is not a policy setting"),
+        ("queues", queue("q", "absent"), "no vhost 'absent'"),
+        ("queues", queue("q", message_ttl="5"), "invalid arg 'x-message-ttl'"),
+        ("queues", queue("q", max_length=1 << 70), "does not fit in 64 bits"),
+        ("queues", queue("q") | {"durable": 1}, "'durable' must be true or false"),
+        ("queues", queue("q" * 256), "longer than 255 bytes"),
+        ("exchanges", exchange("x", "topik"), "unknown exchange type 'topik'"),
+        ("bindings", binding("amq.topic", "absent"), "no queue 'absent'"),
+        ("bindings", binding("ovens", "crumbs", "heavy", "bakery/north"), "integer"),
+    ],
+)
+def test_an_invalid_document_changes_nothing(node, section, item, complaint):
+    document = bakery()
+    document[section].append(item)
+    before, appended = export_definitions(node), node.store.appended
+    with pytest.raises(AmqpError) as caught:
+        import_definitions(node, document)
+    reason = caught.value.reason
+    assert reason.startswith(f"{section}[{len(document[section]) - 1}]") and complaint in reason
+    assert (export_definitions(node), node.store.appended) == (before, appended)
+
+
+def test_no_value_in_any_place_breaks_an_import_halfway(start):
+    for section, items in bakery().items():
+        for field in items[0]:
+            for odd in (None, [], [[]], {"\ud800": {}}, "\ud800", -1, 1.5, True):
+                node, document = start(), bakery()
+                document[section][0][field] = odd
+                appended = node.store.appended
+                try:
+                    import_definitions(node, document)
+                except AmqpError:
+                    assert node.store.appended == appended, (section, field, odd)
+                json.dumps(export_definitions(node))
+
+
+def test_the_queue_limit_counts_the_queues_that_exist(node):
+    node.admin.put_vhost("/", limits={"max-queues": 2})
+    import_definitions(node, {"queues": [queue("a")]})
+    with pytest.raises(AmqpError, match=r"queue limit \(2\)"):
+        import_definitions(node, {"queues": [queue("b"), queue("c")]})
+    import_definitions(node, {"queues": [queue("a"), queue("b")]})
+    assert list(node.vhosts["/"].queues) == ["a", "b"]
+
+
+def test_what_is_not_supported_is_left_out_and_named(node):
+    shovel = {"vhost": "/", "component": "shovel", "name": "move", "value": {"src-uri": "s3cr3t"}}
+    document = {
+        "queues": [queue("log", queue_type="stream"), queue("q") | {"durabel": False}],
+        "exchanges": [exchange("dice", "x-random")],
+        "bindings": [binding("dice", "q"), binding("amq.rabbitmq.event", "q")],
+        "policies": [policy("far", ".", {"federation-upstream-set": "all"})],
+        "parameters": [shovel],
+        "users": [user("fax", "md5") | {"hashing_algorithm": None}],
+        "queus": [queue("lost")],
+    }
+    notes = "\n".join(import_definitions(node, document))
+    for name in ("log", "dice", "amq.rabbitmq.event", "far", "move", "durabel", "queus", "fax"):
+        assert f"'{name}'" in notes
+    assert "s3cr3t" not in notes
+    export = export_definitions(node)
+    assert export["queues"] == [queue("q")]
+    assert not any(export[key] for key in ("exchanges", "bindings", "policies", "parameters"))
+
+
+def test_an_object_that_exists_is_kept_and_the_difference_named(node):
+    import_definitions(node, {"queues": [queue("q", max_length=1)]})
+    (note,) = import_definitions(node, {"queues": [queue("q", max_length=2)]})
+    assert "inequivalent arg 'x-max-length' for queue 'q'" in note
+    assert export_definitions(node)["queues"] == [queue("q", max_length=1)]
+
+
+def test_the_shapes_of_rabbitmqctl_and_of_hand_written_files(node):
+    ceiling = {"pattern": ".", "definition": [["max-length", 5]]}
+    document = {
+        "users": [{"name": "u", "password": "p", "tags": "monitoring, management"}],
+        "vhosts": [{"name": "/", "limits": [], "metadata": {"description": "d", "tags": ["t"]}}],
+        "parameters": [
+            {"vhost": "/", "component": "operator_policy", "name": "o", "value": ceiling}
+        ],
+        "queues": [{"vhost": "/", "name": "q", "type": "rabbit_quorum_queue", "arguments": []}],
+        "exchanges": [exchange("amq.topic", "topic")],
+        "bindings": [binding("", "q", "q")],
+    }
+    assert import_definitions(node, document) == []
+    assert node.logins.with_password("u", b"p", "::1").tags == ["monitoring", "management"]
+    host = node.vhosts["/"]
+    assert (host.description, host.tags) == ("d", ["t"])
+    assert host.queues["q"].quorum and host.queues["q"].rules.max_length == 5
+
+
+def test_only_an_administrator_imports_and_gets_the_new_vhosts(node):
+    import_definitions(node, bakery(), user=node.admin.user("guest"))
+    assert node.admin.user("guest").permissions["bakery/north"] == (".*", ".*", ".*")
+    with pytest.raises(AmqpError, match="only an administrator"):
+        import_definitions(node, {}, user=node.admin.user("auditor"))
+
+
+def test_who_is_there_after_the_start(start):
+    assert list(start(definitions=[{"queues": [queue("q")]}]).admin.users) == ["guest"]
+    assert "guest" not in start(definitions=[bakery()]).admin.users
+    node = start(
+        definitions=[bakery()], default_user="till", default_pass="mine", keep_default_user=True
+    )
+    assert node.logins.with_password("till", b"mine", "::1").limits == {"max-channels": 20}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_as_windows_saves_it(tmp_path, encoding):
+    path = tmp_path / "d.json"
+    path.write_text(json.dumps(bakery(), indent=1, ensure_ascii=False), encoding, newline="\r\n")
+    assert read_definitions(path) == bakery()
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        ('{\n"users": [,]}', "line 2"),
+        ("[]", "must hold a JSON object"),
+        ('{"queues": [1], "queues": []}', "'queues' twice"),
+        ('{"queues": NaN}', "JSON has no NaN"),
+        ("[" * 100_000, "not valid JSON"),
+    ],
+    ids=["syntax", "list", "repeat", "nan", "deep"],
+)
+def test_an_unreadable_file_is_named(tmp_path, text, complaint):
+    (tmp_path / "d.json").write_text(text)
+    with pytest.raises(AmqpError, match=rf"d\.json .*{complaint}"):
+        read_definitions(tmp_path / "d.json")
