@@ -18,7 +18,8 @@ COMPILED = {
     "broker/routing": "consistent_hash destinations exchange headers matchers router topic",
     "broker/queues": "dead_letters deadlines deaths deduplication delays entry exits lane levels "
     "notes queue rota rules undelivered",
-    "broker/server": "channel confirms connection deliveries direct_reply output transaction",
+    "broker/server": "channel confirms connection deliveries direct_reply output transaction "
+    "unacked",
     "broker/bench": "traffic",
 }
 

@@ -21,7 +21,9 @@ class Entry:
         self.cost = message.cost()  # In memory.
         self.deadline = message.deadline
         self.redelivered = False
-        self.consumer: Consumer | None = None  # While it is unacknowledged.
+        # While it is unacknowledged:
+        self.consumer: Consumer | None = None
+        self.tag = 0
         self.ack_by = 0
 
     def twin(self, message: Message) -> "Entry":

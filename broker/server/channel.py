@@ -169,9 +169,9 @@ class Channel:
             restart_expiry(message)
             outcome |= self._send(message, self._still(route, message, mandatory), mandatory)
         for claimed, verdict in transaction.answers:
-            if any([entry.position for _, entry in claimed]):  # noqa: C419
+            if any(entry.position for entry in claimed):
                 outcome |= AWAITS_SYNC
-            self.deliveries.resolve([entry for _, entry in claimed], verdict)
+            self.deliveries.resolve(claimed, verdict)
         self._dead_letters.flush_all_loaded()
         if outcome & AWAITS_SYNC:
             self.output.hold_for(store.latest_batch())
@@ -212,7 +212,7 @@ class Channel:
             return
         self.cancel(subscription)
         if self._cancel_notify:
-            # Later in the turn, so that it follows the `delete-ok` if this channel did the deleting.
+            # Later in the turn, so that it follows this channel's own `delete-ok`.
             self.output.owe(partial(self._notify_cancel, subscription.tag))
 
     def _notify_cancel(self, tag: str) -> None:

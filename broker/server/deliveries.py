@@ -8,6 +8,7 @@ from leveret.broker.message import Message
 from leveret.broker.queues.entry import Consumer, Entry
 from leveret.broker.queues.queue import Queue
 from leveret.broker.server.output import Output
+from leveret.broker.server.unacked import Unacked
 from leveret.broker.traffic import Traffic
 from leveret.protocol.errors import AmqpError, precondition_failed
 from leveret.protocol.strings import short_string
@@ -84,7 +85,7 @@ class Deliveries:
         self.output = output
         self.on_dismissed = on_dismissed
         self.subscriptions: dict[str, Subscription] = {}
-        self.unacked: dict[int, Entry] = {}  # By delivery tag, in order.
+        self.unacked = Unacked()
         self.prefetch = 0  # For each consumer that starts from now on.
         self.shared_prefetch = 0
         self.pushed = 0  # Unacknowledged deliveries that did not come from `basic.get`.
@@ -93,7 +94,6 @@ class Deliveries:
         self._traffic = traffic
         self._totals = totals
         self._last_tag = 0
-        self._lowest_tag = 1  # None below it is unacknowledged.
         self._next_timeout = NEVER
 
     def send(self, subscription: Subscription, entry: Entry, header: bytes) -> None:
@@ -125,9 +125,8 @@ class Deliveries:
 
     def _await_answer(self, tag: int, subscription: Subscription, entry: Entry) -> None:
         commons = self.commons
-        if not self.unacked:
-            self._lowest_tag = tag
-        self.unacked[tag] = entry
+        entry.tag = tag
+        self.unacked.add(entry)
         entry.consumer = subscription
         subscription.unacked += 1
         if not subscription.pulled:
@@ -145,33 +144,28 @@ class Deliveries:
 
     def answer(self, tag: int, multiple: bool, verdict: int) -> None:
         if multiple or verdict != ACK:
-            self.resolve([entry for _, entry in self.claim(tag, multiple)], verdict)
-            return
-        entry = self.unacked.pop(tag, None)
-        if entry is None:
-            raise _unknown(tag)
-        self._wake(self._resolve(entry, ACK))
+            self.resolve(self.claim(tag, multiple), verdict)
+        else:
+            self._wake(self._resolve(self._take(tag), ACK))
 
-    def claim(self, tag: int, multiple: bool) -> list[tuple[int, Entry]]:
+    def _take(self, tag: int) -> Entry:
+        entry = self.unacked.take(tag)
+        if entry is None:
+            raise precondition_failed(f"unknown delivery tag {tag}")
+        return entry
+
+    def claim(self, tag: int, multiple: bool) -> list[Entry]:
         """Take the deliveries that an answer names off the list, to be resolved or restored."""
         if multiple and tag == 0:
-            claimed = list(self.unacked.items())
-            self.unacked = {}
-            return claimed
-        if tag not in self.unacked:
-            raise _unknown(tag)
-        if not multiple:
-            return [(tag, self.unacked.pop(tag))]
-        tags = [each for each in range(self._lowest_tag, tag + 1) if each in self.unacked]
-        self._lowest_tag = tag + 1
-        return [(each, self.unacked.pop(each)) for each in tags]
+            return self.unacked.take_before(NEVER)
+        last = self._take(tag)
+        claimed = self.unacked.take_before(tag) if multiple else []
+        claimed.append(last)
+        return claimed
 
-    def restore(self, claimed: list[tuple[int, Entry]]) -> None:
-        if claimed:
-            merged = self.unacked | dict(claimed)
-            self.unacked = {tag: merged[tag] for tag in sorted(merged)}
-            self._lowest_tag = min(merged)
-            self._next_timeout = 0
+    def restore(self, claimed: list[Entry]) -> None:
+        self.unacked.restore(claimed)
+        self._next_timeout = 0
 
     def resolve(self, entries: list[Entry], verdict: int) -> None:
         """Nothing is delivered again until all are back, so that their order holds."""
@@ -183,9 +177,8 @@ class Deliveries:
 
     def give_back(self, queues: dict[Queue, None]) -> None:
         """Requeue everything as the channel ends. The caller must advance `queues`."""
-        for entry in self.unacked.values():
+        for entry in self.claim(0, True):
             queues[self._resolve(entry, REQUEUE).queue] = None
-        self.unacked = {}
 
     def _resolve(self, entry: Entry, verdict: int) -> Subscription:
         subscription = subscription_of(entry)
@@ -224,12 +217,8 @@ class Deliveries:
         if self._next_timeout > now:
             return None
         self._next_timeout = NEVER
-        for entry in self.unacked.values():
+        for entry in self.unacked.entries():
             if entry.ack_by <= now:
                 return subscription_of(entry)
             self._next_timeout = min(self._next_timeout, entry.ack_by)
         return None
-
-
-def _unknown(tag: int) -> AmqpError:
-    return precondition_failed(f"unknown delivery tag {tag}")

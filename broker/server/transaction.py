@@ -22,7 +22,7 @@ _READ_BYTES: Final = 2 << 20
 class Transaction:
     def __init__(self, commons: Commons) -> None:
         self.publishes: list[tuple[Message, Route, bool]] = []  # The flag is `mandatory`.
-        self.answers: list[tuple[list[tuple[int, Entry]], int]] = []  # Claimed, and the verdict.
+        self.answers: list[tuple[list[Entry], int]] = []  # Claimed, and the verdict.
         self._commons = commons
         self._size = 0
         # Those that the commit may dead-letter, but whose messages were let go. They must be read
@@ -42,19 +42,19 @@ class Transaction:
         self._grow(message.cost() + _BYTES_PER_SINK * len(route.sinks))
         self.publishes.append((message, route, mandatory))
 
-    def answer(self, claimed: list[tuple[int, Entry]], verdict: int) -> None:
+    def answer(self, claimed: list[Entry], verdict: int) -> None:
         if claimed:
             self.answers.append((claimed, verdict))
         if verdict == ACK:
             return
-        for _, entry in claimed:
+        for entry in claimed:
             queue = subscription_of(entry).queue
             may_die = verdict == REJECT or queue.quorum
             if may_die and entry.message is None and queue.rules.dead_letter_exchange is not None:
                 self._hollow.append(entry)
                 self._grow(entry.size)
 
-    def claimed(self) -> list[tuple[int, Entry]]:
+    def claimed(self) -> list[Entry]:
         return [each for claimed, _ in self.answers for each in claimed]
 
     def needs_reading(self) -> bool:
