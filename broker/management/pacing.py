@@ -4,7 +4,6 @@ import asyncio
 import heapq
 import time
 from collections.abc import AsyncIterator, Callable, Iterable
-from itertools import islice
 from typing import Any, TypeVar
 
 _SLICE_SECONDS = 0.002
@@ -26,9 +25,9 @@ async def paced(items: Iterable[T]) -> AsyncIterator[T]:
 async def paced_sort(items: list[T], key: Callable[[T], Any]) -> list[T]:
     """Each key is taken once, since it may change while others run."""
     keys = [key(item) async for item in paced(items)]
-    places = iter(range(len(items)))
-    runs = []
-    while run := sorted(islice(places, _SORTED_AT_ONCE), key=keys.__getitem__):
-        runs.append(run)
-        await asyncio.sleep(0)
+    places = range(len(items))
+    runs = [
+        sorted(places[first : first + _SORTED_AT_ONCE], key=keys.__getitem__)
+        async for first in paced(places[::_SORTED_AT_ONCE])
+    ]
     return [items[place] async for place in paced(heapq.merge(*runs, key=keys.__getitem__))]
