@@ -174,8 +174,8 @@ class Operations:
             limit = vhost.limits.get("max-queues", -1)
             if 0 <= limit <= len(vhost.queues):
                 raise precondition_failed(
-                    f'cannot declare queue "{name}": '
-                    f'queue limit in vhost "{vhost.name}" ({limit}) is reached'
+                    f"cannot declare queue '{name}': "
+                    f"queue limit in vhost '{vhost.name}' ({limit}) is reached"
                 )
             holder = self._connection if exclusive else None
             owner = vhost.commons.new_owner()

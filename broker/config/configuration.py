@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from leveret.broker.config import values
-from leveret.broker.config.entries import ConfigError, Entry
+from leveret.broker.config.entries import CLEAR, ConfigError, Entry
 from leveret.broker.config.foreign import judge
 from leveret.broker.config.keys import ALIASES, KEYS, RIVALS, Key, find_key
 from leveret.broker.config.sources import HOST, PORT, Sources
@@ -81,6 +81,10 @@ class Configuration:
         }
 
     def _take(self, entry: Entry) -> None:
+        if entry.key.endswith(CLEAR):
+            prefix = entry.key.removesuffix(CLEAR) + "."
+            self.values = {k: v for k, v in self.values.items() if not k.startswith(prefix)}
+            return
         name = ALIASES.get(entry.key, entry.key)
         key = _OVERRIDES.get(name) or find_key(name)
         if key is None:
@@ -131,6 +135,8 @@ class Configuration:
             PORT in self.values or not self.get("listeners.tcp")
         ):
             self._default("listeners.tcp.default", "5672")
+        if folder := self._sources.variables.get("LOGS_DIRECTORY"):  # systemd's name for it.
+            self._default("log.dir", folder, "LOGS_DIRECTORY")
         if not self._group("default_user_tags"):
             self._default("default_user_tags.administrator", "true")
         if not self._group("auth_mechanisms"):

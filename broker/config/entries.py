@@ -3,6 +3,9 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+# A key that ends in this cancels all earlier ones under it, as a list replaces another whole.
+CLEAR = ". clear"
+
 
 class ConfigError(Exception):
     """One line that says where the mistake is. It never holds a secret."""

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from leveret.broker.config.entries import ConfigError, Entry, read_text
+from leveret.broker.config.entries import CLEAR, ConfigError, Entry, read_text
 
 _TOKEN = re.compile(
     r"""(?P<skip>\s+|%[^\n]*)|"(?P<string>(?:\\.|[^"\\])*)"|'(?P<quoted>[^']*)'"""
@@ -33,7 +33,7 @@ _RENAMED = {
     "prometheus.ssl_config": "prometheus.ssl",
 }
 # They set up the Erlang runtime, which Leveret does not have.
-_RUNTIME = ("kernel", "mnesia", "ra", "aten", "lager", "sasl", "os_mon", "sysmon_handler", "ssl")
+_RUNTIME = ("kernel", "mnesia", "ra", "aten", "lager", "sasl", "os_mon", "sysmon_handler")
 
 
 class _Terms:
@@ -111,6 +111,8 @@ def read_arguments(text: str, source: str) -> Iterator[Entry]:
         raise ConfigError(f"{source}: expected arguments such as -rabbit heartbeat 30")
     for start, end in zip(starts, [*starts[1:], len(words)], strict=False):
         flag, rest = words[start], words[start + 1 : end]
+        if flag in ("-config", "-conf", "-args_file"):
+            raise ConfigError(f"{source}: {flag} is not supported; use RABBITMQ_CONFIG_FILE")
         if not flag.startswith("-rabbit"):
             yield Entry(f"erlang.{flag}", " ".join(rest), source)
             continue
@@ -151,6 +153,7 @@ def _flattened(key: str, term: Any) -> Iterator[tuple[str, str]]:
             yield key, "none"
             yield from ((f"{key}.{user}", "true") for user in term)
         case "default_user_tags", list():
+            yield key + CLEAR, ""
             yield f"{key}.administrator", "false"
             yield from ((f"{key}.{tag}", "true") for tag in term)
         case "default_permissions", [str(configure), str(write), str(read)]:
@@ -179,5 +182,6 @@ def _flattened(key: str, term: Any) -> Iterator[tuple[str, str]]:
             for name, inner in term:
                 yield from _flattened(f"{key}.{name}", inner)
         case _:
+            yield key + CLEAR, ""
             for number, item in enumerate(term, 1):
                 yield from _flattened(f"{key}.{number}", item)

@@ -101,7 +101,7 @@ _REFUSED = {
         ssl_options.dh ssl_options.dhfile ssl_options.psk_identity definitions.tls.*
         management.oauth_* management.cors.* management.csp.* management.hsts.*
         management.headers.* management.login_session_timeout management.listener.ssl_opts*
-        management.require_auth_for_api_reference config_entry_decoder.*
+        management.require_auth_for_api_reference config_entry_decoder.* ssl.*
     """,
     "for clustering, and Leveret runs as one node": "cluster_formation.* cluster_nodes*",
     "for a protocol or plugin that Leveret does not have": """

@@ -298,4 +298,10 @@ class _Import:
                 f"to exchange '{source}' with key '{key}': one of its ends is left out"
             )
         elif source:  # Every queue is bound to the default exchange already.
+            for name in (source, destination) if kind == "exchange" else (source,):
+                if name not in vhost.exchanges:
+                    raise precondition_failed(
+                        f"no {operations.subject('exchange', name)}; if it is internal, export "
+                        "through RabbitMQ's HTTP API, as rabbitmqctl leaves those out"
+                    )
             operations.bind(source, kind, destination, key, item.arguments())

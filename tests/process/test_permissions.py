@@ -145,8 +145,8 @@ def test_vhost_limits(operator):
     operator.call("PUT", "vhost-limits", operator.vhost, "max-queues", body={"value": 1})
     channel = operator.channel()
     channel.queue_declare("q", durable=True)
-    text = f'cannot declare queue "more": queue limit in vhost "{operator.vhost}" (1) is reached'
-    with channel_error(406, text.replace('"', "'") if is_3(operator) else text):
+    limit = f"queue limit in vhost '{operator.vhost}' (1) is reached"
+    with channel_error(406, f"cannot declare queue 'more': {limit}"):
         channel.queue_declare("more", durable=True)
     operator.call("PUT", "vhost-limits", operator.vhost, "max-connections", body={"value": 0})
     assert "refused for user 'guest': connection limit (0) is reached" in operator.refusal()
@@ -162,8 +162,8 @@ def test_user_limits(operator, unique):
     connection.channel()
     reached = f"connection refused for user '{user}': user connection limit (1) is reached"
     assert reached in operator.refusal(user)
-    reached = f"user '{user}' has reached the maximum allowed user limit of (1)"
-    with connection_error(530, f"number of channels opened for {reached}"):
+    # RabbitMQ 4.2 goes on with its node's name in place of the user's.
+    with connection_error(530, "number of channels opened for user '..."):
         connection.channel()
 
 

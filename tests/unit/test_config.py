@@ -222,6 +222,18 @@ def test_erlang_terms_set_what_the_keys_would():
     assert old.settings == load(TLS + same).settings
 
 
+def test_an_erlang_list_replaces_the_keys_whole():
+    text = "auth_mechanisms.1 = AMQPLAIN\nauth_mechanisms.2 = PLAIN"
+    env = {ARGUMENTS: "-rabbit auth_mechanisms ['EXTERNAL']"}
+    assert load(text, env).settings.auth_mechanisms == ["EXTERNAL"]
+
+
+def test_a_log_folder_from_systemd_is_only_a_default():
+    env = {"LOGS_DIRECTORY": "/logs"}
+    assert load("", env).get("log.dir") == Path("/logs")
+    assert load("log.dir = /own", env).get("log.dir") == Path("/own")
+
+
 def test_settings_among_the_erlang_arguments():
     arguments = (
         '-rabbitmq_management load_definitions "/my defs.json" +P 9 -rabbit heartbeat 3 '
@@ -242,6 +254,7 @@ def test_settings_among_the_erlang_arguments():
         ("RABBITMQ_NODE_PORT", "amqp", "RABBITMQ_NODE_PORT: it must be a whole number"),
         ("RABBITMQ_ENABLED_PLUGINS", "rabbitmq_mqtt", "does not have the plugin rabbitmq_mqtt"),
         (ARGUMENTS, "-rabbit auth_backends [rabbit_auth_backend_ldap]", "implements only"),
+        (ARGUMENTS, "-config /etc/other", "-config is not supported"),
         (ARGUMENTS, "-rabbit hartbeat 1", "did you mean 'heartbeat'?"),
         (ARGUMENTS, "-rabbit heartbeat", "not a valid Erlang term"),
     ],

@@ -99,6 +99,11 @@ def test_a_queue_keeps_its_type_whatever_the_defaults(start):
         ("queues", queue("q") | {"durable": 1}, "'durable' must be true or false"),
         ("queues", queue("q" * 256), "longer than 255 bytes"),
         ("exchanges", exchange("x", "topik"), "unknown exchange type 'topik'"),
+        (
+            "bindings",
+            binding("absent", "q"),
+            "no exchange 'absent' in vhost '/'; if it is internal",
+        ),
         ("bindings", binding("amq.topic", "absent"), "no queue 'absent'"),
         ("bindings", binding("ovens", "crumbs", "heavy", "bakery/north"), "integer"),
     ],
