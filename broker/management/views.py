@@ -20,7 +20,7 @@ from leveret.broker.server.deliveries import Subscription
 from leveret.broker.server.session import Session
 from leveret.broker.vhost import VirtualHost, kind_of, type_of
 from leveret.protocol.strings import to_bytes
-from leveret.protocol.tables import table_to_python
+from leveret.protocol.tables import as_text, table_to_python
 from leveret.storage.records import NEVER
 
 if TYPE_CHECKING:
@@ -119,7 +119,11 @@ def default_binding(vhost: VirtualHost, queue: Queue) -> Binding:
 
 
 def _connection_details(session: Session) -> Row:
-    return {"name": session.name, "peer_host": session.peer.host, "peer_port": session.peer.port}
+    peer = session.peer
+    row: Row = {"name": session.name, "peer_host": peer.host, "peer_port": peer.port}
+    if given := as_text(session.handshake.client_properties.get("connection_name")):
+        row["user_provided_name"] = given
+    return row
 
 
 def _identity(session: Session) -> Row:
@@ -161,8 +165,6 @@ def connection_row(call: Call, session: Session) -> Row:
         "client_properties": properties,
         **call.rates.stats(session, ("recv_oct", "send_oct")),
     }
-    if isinstance(name := properties.get("connection_name"), str):
-        row["user_provided_name"] = name
     return row
 
 
