@@ -1,4 +1,4 @@
-"""Starts Chromium, and talks to the broker behind the console's back."""
+"""Starts Chromium, works the console as a person does, and asks the broker what came of it."""
 
 import base64
 import json
@@ -46,3 +46,57 @@ def log_in(page, name="guest", password="guest"):
     page.get_by_label("User name").fill(name)
     page.get_by_label("Password").fill(password)
     page.keyboard.press("Enter")
+
+
+class Console:
+    def __init__(self, page, vhost, problems):
+        self.page = page
+        self.vhost = vhost
+        self.problems = problems
+        self.main = page.get_by_role("main")
+        self.dialog = page.get_by_role("dialog")
+
+    def log_in(self, name="guest", password="guest"):
+        log_in(self.page, name, password)
+
+    def go(self, address):
+        self.page.evaluate("address => { location.hash = address }", f"#/{address}")
+
+    def show(self, section, *names):
+        """Open the page of something in the test's virtual host."""
+        self.go(path(section, self.vhost, *names))
+
+    def button(self, name):
+        return self.main.get_by_role("button", name=name, exact=True)
+
+    def link(self, name):
+        return self.main.get_by_role("link", name=name, exact=True)
+
+    def row(self, text):
+        return self.main.get_by_role("row").filter(has_text=text)
+
+    def fill(self, fields):
+        """A label that starts with + is a setting to add first."""
+        for label, value in fields.items():
+            if label.startswith("+"):
+                self.dialog.get_by_role("button", name=label, exact=True).click()
+            field = self.dialog.get_by_label(label.removeprefix("+ "), exact=True)
+            if isinstance(value, bool):
+                field.set_checked(value)
+            elif field.evaluate("field => field.tagName") == "SELECT":
+                field.select_option(value)
+            else:
+                field.fill(value)
+
+    def press(self, action):
+        self.dialog.get_by_role("button", name=action, exact=True).click()
+
+    def submit(self, action, fields=None):
+        self.fill(fields or {})
+        self.press(action)
+        self.dialog.wait_for(state="hidden")
+
+    def poll(self):
+        """Bring the next update forward, and wait until the broker has answered it."""
+        with self.page.expect_response("**/api/overview"):
+            self.page.clock.fast_forward(2500)

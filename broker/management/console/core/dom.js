@@ -22,7 +22,7 @@ let scheduled = false;
 export function h(selector, ...children) {
   const [tag, ...classes] = selector.split(".");
   const props = children[0]?.constructor === Object ? { ...children.shift() } : {};
-  props.class = [...classes, ...[props.class].flat()].filter(Boolean).join(" ") || null;
+  props.class = [...classes, ...[props.class].flat(2)].filter(Boolean).join(" ") || null;
   return new Description(tag || "div", props, children);
 }
 

@@ -23,7 +23,7 @@ export const clockTime = (ms) => new Date(ms).toLocaleTimeString([], { hourCycle
 
 export function bytes(size = 0) {
   const power = Math.min(Math.floor(Math.log2(Math.max(size, 1)) / 10), 4);
-  return `${tenths.format(size / 1024 ** power)} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
+  return `${(power ? tenths : whole).format(size / 1024 ** power)} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
 }
 
 /** The two largest units: "3 h 20 min". */
@@ -46,7 +46,9 @@ export function dateTime(ms) {
 }
 
 /** The name that a client gave its connection, or else its address. */
-export function clientName(connection) {
-  const given = connection.client_properties?.connection_name;
-  return given ? valueText(given) : connection.name.split(" -> ")[0];
-}
+export const clientName = (connection) =>
+  connection.user_provided_name ?? connection.name.split(" -> ")[0];
+
+/** For a channel, or a consumer's `channel_details`. */
+export const channelName = (channel) =>
+  `${clientName(channel.connection_details ?? channel)} (${channel.number})`;

@@ -1,7 +1,7 @@
-// The samples behind the charts. The broker keeps none, so they start when a page is first opened.
+// The samples behind the charts. The broker keeps none, so they start when a page first lists a subject.
 
 export const HISTORY_MS = 10 * 60_000;
-const MAX_SUBJECTS = 50;
+const MAX_SUBJECTS = 200;
 
 const subjects = new Map();
 

@@ -58,6 +58,8 @@ async function load(page) {
   }
   const error = own.reason ?? broker.reason ?? null;
   if (error && !(error instanceof ApiError)) reportError(error);
+  // What is gone may be the chosen virtual host.
+  if (error?.status === 404) vhostsDue = 0;
   // A proxy answers 502 to 504 for a broker that is gone.
   const lost = [0, 502, 503, 504].includes(broker.reason?.status);
   live.lostSince = lost ? (live.lostSince ?? Date.now()) : null;

@@ -137,8 +137,12 @@ export function drawMap(
         onblur: point(null),
       },
       icon(box.kind === "consumers" ? "consumer" : box.kind),
-      h("span.node-text", h("strong", h("bdi", title)), h("small", detail)),
-      figure && h("span.figure", { title: meaning }, figure),
+      h(
+        "span.node-text",
+        h("strong", h("bdi", title)),
+        figure && h("span.figure", { title: meaning }, figure),
+        h("small", detail),
+      ),
     );
   };
 

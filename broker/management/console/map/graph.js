@@ -1,6 +1,6 @@
 // A virtual host as nodes and edges, and which of them to show.
 
-import { clientName, rateOf, valueText } from "../core/format.js";
+import { rateOf, valueText } from "../core/format.js";
 import { effective } from "../core/settings.js";
 
 // A map with more queues than this shows only some.
@@ -21,7 +21,7 @@ export function bindingLabel({ routing_key: key, arguments: args }) {
 }
 
 /** A node that is named but does not exist has no `object`. */
-export function buildGraph({ exchanges, queues, bindings, consumers, connections }) {
+export function buildGraph({ exchanges, queues, bindings, consumers }) {
   const nodes = new Map();
   const edges = new Map();
 
@@ -52,12 +52,7 @@ export function buildGraph({ exchanges, queues, bindings, consumers, connections
   for (const exchange of exchanges) {
     const alternate = effective(exchange, "alternate-exchange");
     if (alternate)
-      connect(
-        "alternate",
-        node("exchange", exchange.name),
-        node("exchange", alternate),
-        "if unroutable",
-      );
+      connect("alternate", node("exchange", exchange.name), node("exchange", alternate));
   }
   for (const queue of queues) {
     const from = node("queue", queue.name);
@@ -69,12 +64,9 @@ export function buildGraph({ exchanges, queues, bindings, consumers, connections
     if (queue.consumers)
       connect("consumer", from, node("consumers", queue.name, { ...queue, clients: new Set() }));
   }
-  const clients = new Map(
-    connections.map((connection) => [connection.name, clientName(connection)]),
-  );
   for (const { queue, channel_details: channel } of consumers) {
-    const client = clients.get(channel.connection_name);
-    if (client) nodes.get(nodeId("consumers", queue.name))?.object.clients.add(client);
+    const clients = nodes.get(nodeId("consumers", queue.name))?.object.clients;
+    if (channel.user_provided_name) clients?.add(channel.user_provided_name);
   }
   // Every queue hangs on the default exchange. Drawing that for all of them would say nothing.
   const hangOnDefault = (queue) => connect("binding", node("exchange", ""), queue);
@@ -121,31 +113,28 @@ const targets = (node) => node.out.filter(({ kind }) => kind !== "consumer").map
  * All of a small graph. Of a large one, the neighbours of `focus`, or else the path in `lit`, or
  * else the busiest queues.
  */
-export function visibleNodes({ nodes }, { focus, lit, room }) {
+export function visibleNodes({ nodes }, { focus, lit, deadEnds, room }) {
   const all = [...nodes.values()].filter((node) => node.kind !== "consumers" && !isUnused(node));
   const path = busiest([...lit].map((id) => nodes.get(id)).filter(Boolean), room * 2);
   const queues = all.filter(({ kind }) => kind === "queue");
   const isSmall = queues.length <= room && all.length <= room * 2;
   let shown;
   if (focus) {
-    const upstream = reach(
-      [focus],
-      (node) =>
-        node.into
-          .filter(({ kind }) => kind !== "dead" || node === focus || feeders(focus).includes(node))
-          .map(({ from }) => from),
-      room,
-    );
+    // Dead letters are followed back only as far as they lead to the focus.
+    const near = new Set([focus, ...feeders(focus)]);
+    const sources = (node) => (near.has(node) ? node.into.map(({ from }) => from) : feeders(node));
+    const upstream = reach([focus], sources, room);
     shown = [...upstream, ...reach([focus], targets, room)];
   } else if (isSmall) shown = all;
-  else if (path.length)
-    shown = reach(
-      path.filter(({ kind }) => kind === "exchange"),
-      targets,
-      Math.max(room / 3 - path.length, 0),
-    );
+  else if (path.length) shown = [];
   else shown = reach(busiest(queues.length ? queues : all, room), feeders, room);
-  const visible = new Set([...shown, ...path]);
+  // Where a path ends, the bindings that did not match are the explanation.
+  const missed = reach(
+    path.filter(({ id }) => deadEnds.has(id)),
+    targets,
+    room / 3,
+  );
+  const visible = new Set([...shown, ...path, ...missed]);
   for (const node of [...visible]) {
     for (const { kind, to } of node.out) if (kind === "consumer") visible.add(to);
   }

@@ -64,6 +64,12 @@ function assignColumns(boxes, order) {
     box.column = Math.max(-1, ...before.map(({ from }) => from.column)) + 1;
   }
   const kinds = Array(Math.max(-1, ...exchanges.map(({ column }) => column)) + 1).fill("exchange");
+  // An exchange that only takes dead letters is no entrance, so it goes next to the queues.
+  for (const box of exchanges) {
+    const isOnlyForDead = box.into.length > 0 && box.into.every(({ kind }) => kind === "dead");
+    if (isOnlyForDead && box.out.every(({ to }) => to.kind === "queue"))
+      box.column = kinds.length - 1;
+  }
   for (const kind of ["queue", "consumers"]) {
     const members = boxes.filter((box) => box.kind === kind);
     for (const box of members) box.column = kinds.length;
@@ -107,7 +113,10 @@ function assignPorts(box) {
 function route(edge, columns) {
   const { from, to, startY = from.y, endY = to.y } = edge;
   const bend = (x1, y1, x2, y2) => `C${(x1 + x2) / 2},${y1} ${(x1 + x2) / 2},${y2} ${x2},${y2}`;
-  const turn = (box) => Math.min(columns[box.column + 1]?.gap * 0.45 || 40, 110);
+  // A bend keeps clear of the next column, and of a label if the edge ends there.
+  const isNear = to.column === from.column + 1;
+  const turn = () =>
+    Math.min(columns[from.column + 1].gap * (isNear && edge.labels.length ? 0.4 : 0.9), 150);
   if (edge.kind === "dead" && to.kind === "queue") {
     return `M${from.x},${startY}C${from.x - 56},${startY} ${to.x - 56},${endY} ${to.x},${endY}`;
   }
@@ -120,8 +129,8 @@ function route(edge, columns) {
     const over = Math.min(from.y, to.y) - NODE_HEIGHT;
     return `M${x},${startY}C${x + 90},${over} ${to.x - 90},${over} ${to.x},${endY}`;
   }
-  edge.labelRoom = to.column === from.column + 1 ? to.gap - turn(from) : to.gap + 60;
-  return `M${x},${startY}${bend(x, startY, x + turn(from), endY)}H${to.x}`;
+  edge.labelRoom = isNear ? to.gap - turn() : to.gap + 60;
+  return `M${x},${startY}${bend(x, startY, x + turn(), endY)}H${to.x}`;
 }
 
 /** `y` is a box's middle. `available` is the width to fill; the result may need more. */

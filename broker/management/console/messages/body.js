@@ -7,7 +7,7 @@ const MAX_COLOURED = 60_000;
 const MAX_DEPTH = 40;
 export const MAX_HEX_BYTES = 65_536;
 
-const TOKEN = /"(?:[^"\\]+|\\.)*"|[{}[\],:]|[^\s{}[\],:"]+/g;
+const TOKEN = /"[^"\\]*(?:\\.[^"\\]*)*"|[{}[\],:]|[^\s{}[\],:"]+/g;
 
 export function bytesOf({ payload, payload_encoding: encoding }) {
   if (encoding !== "base64") return new TextEncoder().encode(payload);

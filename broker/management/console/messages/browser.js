@@ -27,6 +27,8 @@ export function messageBrowser({ vhost, source, actions, whenEmpty }) {
   // The list stands still under someone who reads or selects, and a search is too dear to repeat.
   const isHeld = () => isReading || selected.size > 0 || search !== "";
 
+  const hold = () => (isReading = true);
+
   async function load() {
     if (!isDue && isHeld()) return;
     const wasDue = isDue;
@@ -101,7 +103,7 @@ export function messageBrowser({ vhost, source, actions, whenEmpty }) {
   function row(message, index) {
     const onchange = (event) => select([message], event.target.checked);
     const onclick = () => {
-      isReading = true;
+      hold();
       if (reader?.id !== message.id) read(index);
     };
     const isOpen = reader?.id === message.id;
@@ -199,6 +201,8 @@ export function messageBrowser({ vhost, source, actions, whenEmpty }) {
             ? `${count(items.length)} found here, among ${plural(total, "message")}`
             : items.length > 0 && range,
         ),
+        isHeld() &&
+          badge("not updating", "", "The list stands still while you read, select or search"),
         button("Refresh", () => reload(), { tone: "small" }),
         (offsets.length > 1 || next !== null) && [
           button("Previous", () => reload(offsets.slice(0, -1)), {
@@ -216,6 +220,7 @@ export function messageBrowser({ vhost, source, actions, whenEmpty }) {
             selectionBar(),
             h(
               ".panes",
+              { onfocusin: hold, onpointerdown: hold },
               h("ol.messages", { onkeydown, "aria-label": "Messages" }, items.map(row)),
               reader.render(),
             ),

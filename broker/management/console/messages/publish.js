@@ -14,7 +14,8 @@ const NAMED_QUEUES = 5;
 export function describeRoute({ queues, delay_ms: delay }) {
   const rest = queues.length - NAMED_QUEUES;
   const names =
-    queues.slice(0, NAMED_QUEUES).join(", ") + (rest > 0 ? ` and ${plural(rest, "other")}` : "");
+    queues.toSorted().slice(0, NAMED_QUEUES).join(", ") +
+    (rest > 0 ? ` and ${plural(rest, "other")}` : "");
   return `${names}${delay ? `, after ${duration(delay)}` : ""}`;
 }
 

@@ -3,6 +3,7 @@
 import { h } from "../core/dom.js";
 import { bytes, dateTime, relativeTime, valueText } from "../core/format.js";
 import {
+  aside,
   badge,
   badges,
   button,
@@ -20,7 +21,7 @@ import { deathHistory, deathsOf } from "./deaths.js";
 const MAX_SHOWN_BYTES = 1 << 20;
 const DEATH_HEADER = /^x-(death$|(first|last)-death-)/;
 
-const when = (ms) => ms != null && [relativeTime(ms), " ", muted(dateTime(ms))];
+const when = (ms) => ms != null && [relativeTime(ms), aside(dateTime(ms))];
 const part = (title, body, extra) => h("section", h("header", h("h3", title), extra), body);
 
 function propertyRow([name, value]) {
@@ -31,7 +32,7 @@ function propertyRow([name, value]) {
         ? "persistent"
         : "transient"
       : isDate && dateTime(value * 1000);
-  return [name, [code(valueText(value)), " ", meaning && muted(meaning)]];
+  return [name, [code(valueText(value)), meaning && aside(meaning)]];
 }
 
 /** `fetchWhole()` gets the message again, with nothing cut off. */
@@ -68,7 +69,7 @@ export function messageReader(vhost, first, fetchWhole) {
       tone: "small",
     });
     return part(
-      ["Body ", muted(bytes(size))],
+      ["Body", aside(bytes(size))],
       [
         h(
           "pre.body",

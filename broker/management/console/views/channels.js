@@ -1,7 +1,7 @@
 import { href } from "../core/address.js";
 import { get, path } from "../core/api.js";
 import { h } from "../core/dom.js";
-import { count } from "../core/format.js";
+import { channelName, count } from "../core/format.js";
 import { record } from "../core/history.js";
 import { inVhost } from "../core/session.js";
 import { FLOW, rateChart } from "../widgets/chart.js";
@@ -14,13 +14,11 @@ import {
   heading,
   objectLink,
   stateBadge,
+  vhostLabel,
 } from "../widgets/parts.js";
 import { countColumn, list, rateColumn, vhostColumn } from "../widgets/table.js";
 import { closeButton } from "./connections.js";
 import { consumerList } from "./consumers.js";
-
-/** Without the broker's own address, which is the same in every name. */
-export const channelName = (name) => name.replace(/ -> \S+/, "");
 
 const modes = (c) =>
   badges(
@@ -40,7 +38,7 @@ export function channelList({ inner } = {}) {
       {
         label: "Channel",
         sort: "name",
-        cell: (c) => objectLink("channels", c.name, channelName(c.name)),
+        cell: (c) => objectLink("channels", c.name, channelName(c)),
       },
       !inner && vhostColumn(),
       !inner && { label: "User", minor: true, sort: "user", cell: (c) => c.user },
@@ -83,9 +81,9 @@ export function channel(name) {
       ["Unconfirmed", channel.confirm && count(channel.messages_unconfirmed)],
       ["Uncommitted", channel.transactional && count(channel.messages_uncommitted)],
     ];
-    const about = [`Virtual host ${channel.vhost}`, modes(channel)];
+    const about = [vhostLabel(channel.vhost), modes(channel)];
     return [
-      heading(channelName(name), {
+      heading(channelName(channel), {
         parent: ["channels", "Channels"],
         about,
         actions: closeButton(connection, "Close its connection"),
@@ -95,5 +93,5 @@ export function channel(name) {
     ];
   }
 
-  return { title: channelName(name), load, render };
+  return { title: name, load, render };
 }

@@ -6,6 +6,7 @@ import { live } from "../core/live.js";
 import { hasTag, inVhost, session } from "../core/session.js";
 import { confirmAction } from "../widgets/dialog.js";
 import {
+  aside,
   badge,
   badges,
   button,
@@ -14,10 +15,10 @@ import {
   facts,
   heading,
   moment,
-  muted,
   none,
   objectLink,
   stateBadge,
+  vhostLabel,
 } from "../widgets/parts.js";
 import { actionColumn, countColumn, list, vhostColumn } from "../widgets/table.js";
 import { channelList } from "./channels.js";
@@ -36,14 +37,14 @@ export function closeButton({ name, user }, label, size) {
     });
   return (
     (hasTag("administrator") || user === session.user.name) &&
-    button(label, close, { tone: ["risky", size].join(" ") })
+    button(label, close, { tone: ["risky", size] })
   );
 }
 
 const status = (c) => badges(stateBadge(c.state), c.ssl && badge("TLS", "info"));
 
 function library({ client_properties: { product, version } = {} }) {
-  return product ? [valueText(product), " ", version && muted(valueText(version))] : none();
+  return product ? [valueText(product), version && aside(valueText(version))] : none();
 }
 
 function trafficColumn(label, field) {
@@ -98,14 +99,14 @@ export function connection(name) {
   function render() {
     const traffic = (field) => [
       bytes(connection[field]),
-      " ",
-      muted(`${bytes(connection[`${field}_details`]?.rate)}/s`),
+
+      aside(`${bytes(connection[`${field}_details`]?.rate)}/s`),
     ];
     const rows = [
       ["Address", name],
-      ["User", [connection.user, " ", muted(connection.auth_mechanism)]],
+      ["User", [connection.user, aside(connection.auth_mechanism)]],
       ["Opened", dateTime(connection.connected_at)],
-      ["TLS", connection.ssl && [connection.ssl_protocol, " ", muted(connection.ssl_cipher)]],
+      ["TLS", connection.ssl && [connection.ssl_protocol, aside(connection.ssl_cipher)]],
       ["Heartbeat", connection.timeout ? `${connection.timeout} s` : "Off"],
       ["Largest frame", bytes(connection.frame_max)],
       ["Channel limit", count(connection.channel_max)],
@@ -121,7 +122,7 @@ export function connection(name) {
         abilities.length ? badges(abilities.map(([ability]) => badge(ability))) : none(),
       ],
     ];
-    const about = [`Virtual host ${connection.vhost}`, status(connection)];
+    const about = [vhostLabel(connection.vhost), status(connection)];
     return [
       heading(clientName(connection), {
         parent: ["connections", "Connections"],

@@ -1,6 +1,6 @@
 import { get } from "../core/api.js";
 import { h } from "../core/dom.js";
-import { count } from "../core/format.js";
+import { channelName, count } from "../core/format.js";
 import { inVhost } from "../core/session.js";
 import {
   badge,
@@ -13,7 +13,6 @@ import {
   queueLink,
 } from "../widgets/parts.js";
 import { actionColumn, countColumn, list, vhostColumn } from "../widgets/table.js";
-import { channelName } from "./channels.js";
 import { closeButton } from "./connections.js";
 
 function status(consumer) {
@@ -37,7 +36,8 @@ export function consumerList({ inner, omit } = {}) {
     {
       label: "Channel",
       sort: "channel_details.name",
-      cell: ({ channel_details: { name } }) => objectLink("channels", name, channelName(name)),
+      cell: ({ channel_details: channel }) =>
+        objectLink("channels", channel.name, channelName(channel)),
     },
     {
       label: "Tag",
@@ -62,7 +62,7 @@ export function consumerList({ inner, omit } = {}) {
     noun: "consumer",
     inner,
     key: (c) => `${c.channel_details.name} ${c.consumer_tag}`,
-    text: (c) => `${c.queue.name} ${c.consumer_tag} ${c.channel_details.name}`,
+    text: (c) => `${c.queue.name} ${c.consumer_tag} ${channelName(c.channel_details)}`,
     whenEmpty: () =>
       empty("No consumers", "A client that subscribes with basic.consume shows up here."),
     columns: () => columns().filter(({ label }) => label && label !== omit),

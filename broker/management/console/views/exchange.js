@@ -13,6 +13,7 @@ import { rateChart } from "../widgets/chart.js";
 import { confirmAction } from "../widgets/dialog.js";
 import { featureBadges, settingRows } from "../widgets/features.js";
 import {
+  aside,
   badge,
   button,
   card,
@@ -20,8 +21,8 @@ import {
   facts,
   heading,
   linkButton,
-  muted,
   tabs,
+  vhostLabel,
 } from "../widgets/parts.js";
 import { EXCHANGE_TYPES } from "./exchanges.js";
 
@@ -76,7 +77,7 @@ export function exchange(vhost, id, tab) {
     const bind = () => openBind({ vhost, source: name }, routesAs(exchange));
     const add = may("read", vhost, name) && button("Add a binding", bind, { tone: "small" });
     const rows = [
-      ["Type", [exchange.type, " ", muted(EXCHANGE_TYPES[exchange.type])]],
+      ["Type", [exchange.type, aside(EXCHANGE_TYPES[exchange.type])]],
       ...settingRows(exchange),
     ];
     return [
@@ -115,12 +116,8 @@ export function exchange(vhost, id, tab) {
         may("write", vhost, name) &&
         button("Publish", publish, { tone: "primary", symbol: "send" }),
     ];
-    const about = [
-      `Virtual host ${vhost}`,
-      badge(exchange.type, "exchange"),
-      featureBadges(exchange),
-    ];
-    const delayed = ["Delayed messages", h("span.total", count(exchange.messages_delayed))];
+    const about = [vhostLabel(vhost), badge(exchange.type, "exchange"), featureBadges(exchange)];
+    const delayed = ["Delayed messages ", h("span.total", count(exchange.messages_delayed))];
     return [
       heading(exchangeName(name), { parent: ["exchanges", "Exchanges"], about, actions }),
       exchange.type === "x-delayed-message" &&

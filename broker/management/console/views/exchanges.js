@@ -1,6 +1,8 @@
+import { exchangeId, href } from "../core/address.js";
 import { path, put, refuseExisting } from "../core/api.js";
 import { h } from "../core/dom.js";
 import { count } from "../core/format.js";
+import { record } from "../core/history.js";
 import { inVhost, vhostsToConfigure } from "../core/session.js";
 import { EXCHANGE_ARGUMENTS } from "../core/settings.js";
 import { openForm } from "../widgets/dialog.js";
@@ -89,7 +91,11 @@ export function exchanges() {
     button("Add an exchange", openAddExchange, { tone: "primary", symbol: "add" });
   return {
     title: "Exchanges",
-    load: rows.load,
+    async load() {
+      for (const exchange of await rows.load()) {
+        record(href("exchanges", exchange.vhost, exchangeId(exchange.name)), exchange);
+      }
+    },
     render: () => [heading("Exchanges", { actions: add() }), h(".card", rows.render())],
   };
 }

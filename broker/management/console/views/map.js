@@ -9,7 +9,15 @@ import { ROOM, buildGraph, nodeId, visibleNodes } from "../map/graph.js";
 import { layOut } from "../map/layout.js";
 import { routeTracer } from "../map/tracer.js";
 import { icon } from "../widgets/icons.js";
-import { button, empty, heading, linkButton, muted, searchBox } from "../widgets/parts.js";
+import {
+  button,
+  empty,
+  heading,
+  linkButton,
+  muted,
+  searchBox,
+  vhostLabel,
+} from "../widgets/parts.js";
 
 const QUEUE_COLUMNS = [
   "name",
@@ -22,23 +30,21 @@ const QUEUE_COLUMNS = [
   "message_stats.publish_details",
   "message_stats.deliver_get_details",
 ].join();
-// With more clients than this, consumers are counted and not named.
-const MAX_NAMED_CLIENTS = 500;
+// With more consumers than this, they are counted and not named.
+const MAX_NAMED_CONSUMERS = 500;
 const MAX_ROOM = 300;
 const MATCHES = 8;
 const LEGEND = { binding: "Binding", alternate: "Alternate", dead: "Dead letters" };
 
 async function fetchTopology(vhost) {
-  const totals = live.overview?.object_totals;
-  const areFew = !totals || totals.consumers + totals.connections <= MAX_NAMED_CLIENTS;
-  const [exchanges, queues, bindings, consumers, connections] = await Promise.all([
+  const areMany = live.overview?.object_totals.consumers > MAX_NAMED_CONSUMERS;
+  const [exchanges, queues, bindings, consumers] = await Promise.all([
     get(path`exchanges/${vhost}`),
     get(path`queues/${vhost}`, { columns: QUEUE_COLUMNS }),
     get(path`bindings/${vhost}`),
-    areFew ? get(path`consumers/${vhost}`, { columns: "queue,channel_details" }) : [],
-    areFew ? get(path`vhosts/${vhost}/connections`, { columns: "name,client_properties" }) : [],
+    areMany ? [] : get(path`consumers/${vhost}`, { columns: "queue,channel_details" }),
   ]);
-  return { exchanges, queues, bindings, consumers, connections };
+  return { exchanges, queues, bindings, consumers };
 }
 
 function mapOf(vhost) {
@@ -76,6 +82,7 @@ function mapOf(vhost) {
     const { visible, hiddenCount } = visibleNodes(graph, {
       focus: graph.nodes.get(focus),
       lit: trace?.lit ?? [],
+      deadEnds: trace?.deadEnds,
       room,
     });
     drawn = { inputs, hiddenCount, layout: layOut(visible, inputs.at(-1)) };
@@ -134,7 +141,7 @@ function mapOf(vhost) {
 
   function render() {
     const { layout, hiddenCount } = picture();
-    const title = heading("Map", { about: `Where messages go in the virtual host ${vhost}` });
+    const title = heading("Map", { about: vhostLabel(vhost) });
     if (!layout.boxes.length) {
       const advice =
         "Add a queue and bind it to an exchange, and the path between them appears here.";

@@ -2,10 +2,12 @@ import { href } from "../core/address.js";
 import { get } from "../core/api.js";
 import { h } from "../core/dom.js";
 import { bytes, count, duration, perSecond, plural, rateOf } from "../core/format.js";
+import { record } from "../core/history.js";
 import { live } from "../core/live.js";
 import { hasTag } from "../core/session.js";
 import { FLOW, depthChart, rateChart } from "../widgets/chart.js";
 import {
+  aside,
   badge,
   card,
   code,
@@ -52,7 +54,7 @@ function resources(node) {
 
 function brokerCard(summary, node) {
   const listeners = (summary.listeners ?? []).map(({ protocol, ip_address: host, port }) =>
-    h("div", code(`${host.includes(":") ? `[${host}]` : host}:${port}`), " ", muted(protocol)),
+    h("div", code(`${host.includes(":") ? `[${host}]` : host}:${port}`), aside(protocol)),
   );
   return card("Broker", [
     node && h(".gauges", resources(node)),
@@ -60,10 +62,11 @@ function brokerCard(summary, node) {
       [
         "Version",
         [
-          `Leveret ${summary.leveret_version} `,
-          muted(`for clients of RabbitMQ ${summary.rabbitmq_version}`),
+          `Leveret ${summary.leveret_version}`,
+          aside(`for clients of RabbitMQ ${summary.rabbitmq_version}`),
         ],
       ],
+      ["Name", summary.cluster_name],
       ["Running for", node && duration(node.uptime)],
       ["Listening on", listeners.length > 0 && listeners],
     ]),
@@ -98,6 +101,7 @@ export function overview() {
       hasTag("monitoring") ? get("nodes") : [],
     ]);
     [node, deepest] = [nodes[0], queues.items];
+    for (const queue of deepest) record(href("queues", queue.vhost, queue.name), queue);
   }
 
   function render() {
@@ -110,7 +114,6 @@ export function overview() {
       : `${flow("confirm")} confirmed`;
     return [
       heading("Overview", {
-        about: summary.cluster_name,
         actions: linkButton(href("map"), "Open the map", "map"),
       }),
       h(

@@ -24,6 +24,7 @@ import {
   objectLink,
   tabs,
   tile,
+  vhostLabel,
 } from "../widgets/parts.js";
 import { consumerList } from "./consumers.js";
 
@@ -129,7 +130,11 @@ export function queue(vhost, name, tab) {
           count(queue.messages_unacknowledged),
           `with ${plural(queue.consumers, "consumer")}`,
         ),
-        tile("In", flow("publish"), `${count(queue.message_stats?.publish)} so far`),
+        tile(
+          "In",
+          flow("publish"),
+          `${count(queue.message_stats?.publish)} since the broker started`,
+        ),
         tile("Delivered", flow("deliver_get"), `${flow("ack")} acked`),
       ),
       h(".columns", depthChart(address), rateChart(address, FLOW)),
@@ -162,11 +167,11 @@ export function queue(vhost, name, tab) {
           symbol: "send",
         }),
     ];
-    const messages = ["Messages", h("span.total", count(queue.messages_ready))];
+    const messages = ["Messages ", h("span.total", count(queue.messages_ready))];
     return [
       heading(name, {
         parent: ["queues", "Queues"],
-        about: [`Virtual host ${vhost}`, featureBadges(queue)],
+        about: [vhostLabel(vhost), featureBadges(queue)],
         actions,
       }),
       tabs([

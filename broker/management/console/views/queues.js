@@ -1,6 +1,8 @@
+import { href } from "../core/address.js";
 import { path, put, refuseExisting } from "../core/api.js";
 import { h } from "../core/dom.js";
 import { rateOf } from "../core/format.js";
+import { record } from "../core/history.js";
 import { inVhost, vhostsToConfigure } from "../core/session.js";
 import { QUEUE_ARGUMENTS } from "../core/settings.js";
 import { openForm } from "../widgets/dialog.js";
@@ -77,7 +79,9 @@ export function queues() {
     button("Add a queue", openAddQueue, { tone: "primary", symbol: "add" });
   return {
     title: "Queues",
-    load: rows.load,
+    async load() {
+      for (const queue of await rows.load()) record(href("queues", queue.vhost, queue.name), queue);
+    },
     render: () => [heading("Queues", { actions: add() }), h(".card", rows.render())],
   };
 }

@@ -77,6 +77,7 @@ function chart(title, subject, series, show) {
         [top, top / 2, 0].map((value) => h("span", compact(value))),
       ),
       plot,
+      samples.length < 4 && h(".chart-note", "The chart fills in while this page is open."),
       h(".x-axis", h("span", `${duration(span)} earlier`), h("span", clockTime(marked.at))),
     ),
   );

@@ -10,7 +10,7 @@ import {
   effective,
   settingOf,
 } from "../core/settings.js";
-import { badge, badges, code, exchangeLink, link, muted } from "./parts.js";
+import { aside, badge, badges, code, exchangeLink, link } from "./parts.js";
 
 const KNOWN = { ...QUEUE_ARGUMENTS, ...EXCHANGE_ARGUMENTS, ...POLICY_KEYS };
 
@@ -43,7 +43,7 @@ function settingRow(vhost, [name, value], origin) {
   if (setting && name.endsWith("-exchange") && typeof value === "string")
     shown = exchangeLink(vhost, value);
   else if (setting?.show && typeof value === "number") shown = setting.show(value);
-  return [setting?.label ?? name, [shown, " ", setting && muted(origin ?? name)]];
+  return [setting?.label ?? name, [shown, setting && aside(origin ?? name)]];
 }
 
 /** Rows for `facts`. */

@@ -40,7 +40,13 @@ export function select(label, name, choices, { help, ...props } = {}) {
 export function checkbox(label, name, { help, checked } = {}) {
   return h(
     "label.check",
-    h("input", { type: "checkbox", name, defaultChecked: checked }),
+    h("input", {
+      type: "checkbox",
+      name,
+      defaultChecked: checked,
+      "aria-label": label,
+      "aria-description": help,
+    }),
     h("span", label, help && h("small", help)),
   );
 }

@@ -7,10 +7,12 @@ import { icon } from "./icons.js";
 
 export const link = (address, ...content) => h("a", { href: address }, content);
 export const muted = (...content) => h("span.muted", content);
+export const aside = (text) => text && [" ", h("small.aside", text)];
 export const none = () => h("span.faint", "–");
 export const badge = (text, tone, title) => h("span.badge", { class: tone, title }, text);
 export const badges = (...items) => h("span.badges", items);
 export const code = (text) => (text === "" ? h("span.faint", "(empty)") : h("code", text));
+export const vhostLabel = (name) => h("span", "Virtual host ", code(name));
 export const number = (value) => (value ? format.count(value) : h("span.faint", "0"));
 export const rate = (value) => (value ? format.perSecond(value) : none());
 export const moment = (ms) => h("time", { title: format.dateTime(ms) }, format.relativeTime(ms));

@@ -82,6 +82,7 @@ export function list({ noun, columns, whenEmpty, source, text = (row) => row.nam
   const query = inner ? {} : readQuery();
   const state = {
     filter: query.filter ?? "",
+    regex: query.regex ?? "",
     sort: query.sort ?? "",
     reverse: query.reverse ?? "",
     page: Math.max(Number.parseInt(query.page) || 1, 1),
@@ -98,12 +99,13 @@ export function list({ noun, columns, whenEmpty, source, text = (row) => row.nam
     const { page, filter, sort, reverse } = state;
     try {
       const asked = { page, page_size: size, name: filter, sort, sort_reverse: reverse };
-      fetched = await get(source(), asked);
+      fetched = await get(source(), { ...asked, use_regex: state.regex });
+      return fetched.items;
     } catch (error) {
       // The list has shrunk, and this page is past its end.
       if (error.status !== 400 || page === 1) throw error;
       state.page = 1;
-      await load();
+      return load();
     }
   }
 
@@ -129,6 +131,15 @@ export function list({ noun, columns, whenEmpty, source, text = (row) => row.nam
     return state.reverse ? "descending" : "ascending";
   }
 
+  function regexSwitch() {
+    const onchange = (event) => change({ regex: event.target.checked ? "true" : "" });
+    return h(
+      "label.check.muted",
+      h("input", { type: "checkbox", checked: state.regex, onchange }),
+      "Regex",
+    );
+  }
+
   function render(rows) {
     const {
       items,
@@ -146,6 +157,7 @@ export function list({ noun, columns, whenEmpty, source, text = (row) => row.nam
         h(
           ".toolbar",
           searchBox(`Filter ${noun}s`, state.filter, (filter) => change({ filter })),
+          source && regexSwitch(),
           h("span.tally", range, count(matching), ` ${noun}`, matching !== 1 && "s"),
           range && [turn("Previous", -1, page === 1), turn("Next", 1, first + size >= matching)],
         ),

@@ -1,0 +1,142 @@
+"""Logging in, users and what they see, policies, virtual hosts and definitions."""
+
+import json
+
+from playwright.sync_api import expect
+
+from tests.browser.driving import call, path
+
+
+def test_logging_in_and_out(open_console, site, unique):
+    plain = unique("plain")
+    site.add_user(plain, [])
+    console = open_console(site.broker, address="#/exchanges")
+    for name, password, reason in (
+        (site.name, "wrong", "Wrong user name or password"),
+        (plain, "secret", "needs a tag"),
+    ):
+        console.log_in(name, password)
+        expect(console.main.get_by_role("alert")).to_contain_text(reason)
+    console.log_in(site.name, "secret")
+    expect(console.main.get_by_role("heading", level=1)).to_have_text("Exchanges")
+
+    other_tab = console.page.context.new_page()
+    other_tab.goto(f"{site.broker.http_url}/#/{path('exchanges', site.name, 'amq.default')}")
+    expect(other_tab.get_by_role("heading", level=1)).to_have_text("(default exchange)")
+    other_tab.get_by_label("Log out").click()
+    console.page.get_by_label("User name").wait_for()
+    console.page.reload()
+    expect(console.page.get_by_label("User name")).to_be_focused()
+
+
+def test_a_new_user_gets_a_narrower_view(console, site, channel, unique):
+    name, password = unique("订单/<b>"), "pä:ss 密码"
+    for queue in ("team.jobs", "payroll"):
+        channel.queue_declare(queue)
+        channel.basic_publish("", queue, b"private")
+    console.go("users")
+    console.button("Add a user").click()
+    console.dialog.get_by_label("management").check()
+    console.submit("Add user", {"Name": name, "Password": password, "Once more": password})
+    console.button("Set a permission").click()
+    rights = {"Configure": "", "Write": "", "Read": r"^team\."}
+    console.submit("Save", {"Virtual host": site.name, **rights})
+    console.page.get_by_label("Log out").click()
+
+    console.log_in(name, password)
+    expect(console.main).to_contain_text("This page needs the administrator tag")
+    menu = console.page.get_by_role("navigation", name="Main")
+    expect(menu.get_by_role("link")).to_have_count(8)
+    expect(menu).not_to_contain_text("Admin")
+    console.go("")
+    expect(console.main).to_contain_text("Deepest queues")
+    expect(console.main.get_by_role("meter")).to_have_count(0)
+    console.go("connections")
+    expect(console.main).to_contain_text("No connections")
+    console.go("map")
+    expect(console.main.locator(".node.queue")).to_have_count(2)
+    console.go("queues")
+    expect(console.main).to_contain_text("2 queues")
+    expect(console.button("Add a queue")).to_have_count(0)
+    console.link("team.jobs").click()
+    expect(console.main.get_by_role("button")).to_contain_text(["Purge"])
+    for action in ("Delete", "Publish", "Change", "Add a binding"):
+        expect(console.button(action)).to_have_count(0)
+    console.link("Messages 1").click()
+    expect(console.main.locator("pre")).to_have_text("private")
+    console.show("queues", "payroll", "messages")
+    expect(console.main.get_by_role("alert")).to_contain_text("read access to queue 'payroll'")
+
+    call(site.broker, "DELETE", path("users", name))
+    console.poll()
+    expect(console.main).to_contain_text("no longer accepts your login")
+
+
+def test_changing_your_own_password_keeps_you_in(console, site):
+    console.go(path("users", site.name))
+    console.button("Change password or tags").click()
+    console.submit("Save", {"Password": "newer", "Once more": "newer"})
+    console.page.reload()
+    expect(console.main.get_by_role("heading", level=1)).to_have_text(site.name)
+    call(site.broker, "POST", "authenticate", {"username": site.name, "password": "newer"})
+
+
+def test_policies_limits_and_topic_permissions(console, site, channel):
+    channel.queue_declare("logs")
+    console.go("policies")
+    console.button("Add a policy").click()
+    console.submit("Save policy", {"Name": "cap", "Pattern": "^lo", "+ Max length": "5"})
+    console.button("Edit").click()
+    console.submit("Save policy", {"Max length": "7"})
+    assert site.call("GET", "queues", "logs")["effective_policy_definition"] == {"max-length": 7}
+    console.button("Delete").click()
+    console.submit("Delete policy")
+    assert site.call("GET", "policies") == []
+
+    console.go("limits")
+    console.button("Set a limit").first.click()
+    console.submit("Save", {"Virtual host": site.name, "Limit": "max-queues", "At most": "3"})
+    assert site.call("GET", "vhost-limits")[0]["value"] == {"max-queues": 3}
+
+    console.show("vhosts")
+    console.button("Set a topic permission").click()
+    console.submit("Save", {"User": site.name, "Exchange": "amq.topic", "Write": "^mine"})
+    assert site.call("GET", "topic-permissions", site.name)[0]["write"] == "^mine"
+    console.row("amq.topic").get_by_role("button", name="Remove").click()
+    console.submit("Remove")
+    assert site.call("GET", "vhosts", "topic-permissions") == []
+
+
+def test_definitions_travel_to_a_new_virtual_host(console, site, channel, unique, tmp_path):
+    copy = unique("a/b")
+    channel.queue_declare("kept", durable=True)
+    console.go("vhosts")
+    console.button("Add a virtual host").click()
+    console.submit("Add virtual host", {"Name": copy})
+    console.go("definitions")
+    console.main.get_by_label("Export from").select_option(site.name)
+    with console.page.expect_download() as download:
+        console.button("Download").click()
+    exported = download.value.path().read_text()
+    assert [queue["name"] for queue in json.loads(exported)["queues"]] == ["kept"]
+
+    file = tmp_path / "definitions.json"
+    console.main.get_by_label("Import into").select_option(copy)
+    file.write_text(exported[:-20])
+    console.main.get_by_label("File").set_input_files(file)
+    console.button("Import…").click()
+    console.press("Import")
+    expect(console.dialog.get_by_role("alert")).to_contain_text("JSON")
+    console.submit("Cancel")
+    file = tmp_path / "saved on Windows.json"
+    file.write_text(exported, encoding="utf-8-sig", newline="\r\n")
+    console.main.get_by_label("File").set_input_files(file)
+    console.button("Import…").click()
+    console.submit("Import")
+    expect(console.main).to_contain_text("Imported saved on Windows.json")
+    assert [queue["name"] for queue in call(site.broker, "GET", path("queues", copy))] == ["kept"]
+
+    console.go(path("vhosts", copy))
+    console.button("Delete").click()
+    console.submit("Delete virtual host")
+    assert copy not in [vhost["name"] for vhost in call(site.broker, "GET", "vhosts")]

@@ -1,0 +1,104 @@
+"""The message browser, delayed messages and unroutable ones."""
+
+import pika
+from playwright.sync_api import expect
+
+
+def drain(channel, queue):
+    deliveries = iter(lambda: channel.basic_get(queue, auto_ack=True), (None, None, None))
+    return [(body, got.redelivered) for got, _, body in deliveries]
+
+
+def items(console):
+    return console.main.get_by_role("list", name="Messages").get_by_role("listitem")
+
+
+def test_bodies_and_headers_are_shown_as_they_are(console, channel):
+    channel.queue_declare("mixed")
+    forged = {"x-death": [{"queue": {"href": "x"}}, 3], "<u>name</u>": 2**63 - 1, "t": {"id": "x"}}
+    large = b"x" * 30_000 + b" the end"
+    bodies = [
+        b'{"big":12345678901234567890,"2":[],"city":"\\u6771\\u4eac \\"<b>"}',
+        "مرحبا <script>alert(1)</script>".encode(),
+        b"\xff\x00AB",
+        large,
+    ]
+    for body in bodies:
+        channel.basic_publish("", "mixed", body, pika.BasicProperties(headers=forged))
+    console.show("queues", "mixed", "messages")
+    reader = console.main.get_by_role("article")
+    shown = reader.locator("pre")
+    formatted = '{\n  "big": 12345678901234567890,\n  "2": [],\n  "city": "東京 \\"<b>"\n}'
+    assert shown.text_content() == formatted
+    for text in ("<u>name</u>", str(2**63 - 1), '[{"queue":{"href":"x"}},3]', '{"id":"x"}'):
+        expect(reader).to_contain_text(text)
+
+    items(console).first.get_by_role("button").click()
+    for expected in (bodies[1].decode(), "0000 ff 00 41 42 ..AB"):
+        console.page.keyboard.press("ArrowDown")
+        expect(shown).to_have_text(expected)
+    console.page.keyboard.press("ArrowDown")
+    expect(reader).to_contain_text("Only the start is shown")
+    with console.page.expect_download() as download:
+        console.button("Download").click()
+    assert download.value.path().read_bytes() == large
+    console.button("Show it all").click()
+    expect(shown).to_contain_text("the end")
+    assert drain(channel, "mixed") == [(body, False) for body in bodies]
+
+
+def test_search_pages_and_moves(console, site, channel):
+    channel.queue_declare("source")
+    channel.queue_declare("target")
+    for number in range(60):
+        channel.basic_publish("", "source", f"job {number} {'订单' * (number % 20 == 7)}".encode())
+    console.show("queues", "source", "messages")
+    console.button("Next").click()
+    expect(console.main).to_contain_text("26–50 of 60")
+    console.main.get_by_label("Search messages").fill("订单")
+    expect(items(console)).to_have_count(3)
+    console.main.get_by_label("Select this page").check()
+    console.button("Move…").click()
+    console.submit("Move", {"To queue": "target"})
+    expect(console.main).to_contain_text("No message matches")
+    moved = [body.decode() for body, _ in drain(channel, "target")]
+    assert moved == ["job 7 订单", "job 27 订单", "job 47 订单"]
+
+    console.main.get_by_label("Search messages").fill("")
+    console.main.get_by_label("Select this page").check()
+    console.button("Select all 57").click()
+    console.button("Move…").click()
+    console.submit("Move", {"To queue": "target"})
+    assert (site.depth("source"), site.depth("target")) == (0, 57)
+
+
+def test_delayed_messages_are_released_and_cancelled(console, site, channel):
+    channel.exchange_declare("later", "x-delayed-message", arguments={"x-delayed-type": "fanout"})
+    channel.queue_declare("due")
+    channel.queue_bind("due", "later")
+    for body in (b"release me", b"cancel me", b"keep me"):
+        properties = pika.BasicProperties(headers={"x-delay": 9_030_000})
+        channel.basic_publish("later", "", body, properties)
+    console.show("exchanges", "later")
+    console.link("Delayed messages 3").click()
+    expect(items(console).first).to_contain_text("due in 2 h")
+    for text, action, confirmation in (
+        ("release me", "Release now", "Release"),
+        ("cancel me", "Cancel delivery", "Discard"),
+    ):
+        items(console).filter(has_text=text).get_by_role("checkbox").check()
+        console.button(action).click()
+        console.submit(confirmation)
+    expect(items(console)).to_have_count(1)
+    expect(items(console)).to_contain_text("keep me")
+    assert drain(channel, "due") == [(b"release me", False)]
+
+
+def test_an_unroutable_message_leads_to_the_reason(console, channel):
+    channel.queue_declare("orders")
+    channel.queue_bind("orders", "amq.topic", "order.*")
+    channel.basic_publish("amq.topic", "oder.placed&x=#", b"typo")
+    console.go("unroutable")
+    expect(console.row("oder.placed")).to_contain_text("dropped")
+    console.link("Why?").click()
+    expect(console.main).to_contain_text("matches the key 'oder.placed&x=#'")
