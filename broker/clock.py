@@ -24,6 +24,7 @@ class Clock:
         self.real = 0
         self.now = 0
         self.chores = 0  # Callbacks given to `soon` that have not run yet.
+        self.retry_after = SECOND  # Longer while a test skips ahead, or a year would take ages.
         self._source = source
         self._offset = 0
         self._heap: list[tuple[int, int, Timer]] = []

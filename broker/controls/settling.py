@@ -8,6 +8,7 @@ import sys
 import termios
 import time
 
+from leveret.broker.clock import SECOND
 from leveret.broker.node import Node
 from leveret.broker.server import pauses
 from leveret.broker.server.connection import Connection
@@ -22,6 +23,8 @@ _MOST_WORKING_SECONDS = 60
 # Work on the loop is over within a few turns. Longer waits are for a disk.
 _EAGER_TURNS = 50
 _DISK_POLL_SECONDS = 0.0005
+# In one advance, of a dead letter that is retried every second.
+_MOST_RETRIES = 1000
 
 
 def _has_input(connection: Connection) -> bool:
@@ -70,9 +73,14 @@ async def finish_due_work(node: Node) -> None:
 async def advance(node: Node, microseconds: int) -> None:
     """Stop at every timer on the way, so that each link of a chain starts at its own time."""
     clock = node.clock
-    while microseconds:
-        clock.refresh()
-        step = min(max(clock.next_due() - clock.now, 0), microseconds)
-        clock.shift(step)
-        microseconds -= step
-        await finish_due_work(node)
+    between_retries = microseconds // _MOST_RETRIES
+    try:
+        while microseconds:
+            clock.refresh()
+            step = min(max(clock.next_due() - clock.now, 0), microseconds)
+            microseconds -= step
+            clock.retry_after = max(min(between_retries, microseconds), SECOND)
+            clock.shift(step)
+            await finish_due_work(node)
+    finally:
+        clock.retry_after = SECOND

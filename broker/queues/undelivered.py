@@ -41,7 +41,7 @@ class Undelivered:
             if entry is None:
                 return
             if commons.store.is_backlogged() or not self._resend(entry.loaded()):
-                self._timer.fire_by(commons.clock.now + SECOND)
+                self._timer.fire_by(commons.clock.now + commons.clock.retry_after)
                 return
             self._lane.pop()
             commons.store.settle(entry.position, 1, entry.size)

@@ -14,6 +14,9 @@ T = TypeVar("T")
 class LoopThread:
     def __init__(self) -> None:
         self._loop = uvloop.new_event_loop()
+        self._closed = False
+        # Work is either refused or on the loop before its stop, so that nobody waits for ever.
+        self._door = threading.Lock()
         # A daemon, so that a broker that nobody stopped does not keep the process alive.
         self._thread = threading.Thread(target=self._run, name="leveret", daemon=True)
         self._thread.start()
@@ -27,8 +30,14 @@ class LoopThread:
         if threading.current_thread() is self._thread:
             work.close()
             raise RuntimeError("a match function runs inside the broker, and cannot call it")
-        return asyncio.run_coroutine_threadsafe(work, self._loop)
+        with self._door:
+            if self._closed:
+                work.close()
+                raise RuntimeError("the broker has been stopped")
+            return asyncio.run_coroutine_threadsafe(work, self._loop)
 
     def close(self) -> None:
-        self._loop.call_soon_threadsafe(self._loop.stop)
+        with self._door:
+            self._closed = True
+            self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()

@@ -76,6 +76,23 @@ def test_a_long_span_releases_messages_in_the_order_of_their_times(broker, chann
     assert [int(message.body) for message in broker.messages("q")] == sorted(days)
 
 
+def test_a_dead_letter_that_is_retried_every_second_does_not_hold_up_a_long_span(broker, channel):
+    arguments = {
+        "x-queue-type": "quorum",
+        "x-message-ttl": MINUTE_MS,
+        "x-overflow": "reject-publish",
+        "x-dead-letter-strategy": "at-least-once",
+        "x-dead-letter-exchange": "",
+        "x-dead-letter-routing-key": "late",
+    }
+    channel.queue_declare("q", durable=True, arguments=arguments)
+    publish(channel, "q", b"m")
+    broker.clock.advance(100 * 365 * DAY)
+    channel.queue_declare("late")
+    broker.clock.advance(1)
+    assert counts(broker) == {"q": 0, "late": 1}
+
+
 def test_an_unused_queue_expires(broker, channel):
     channel.queue_declare("q", arguments={"x-expires": 60 * MINUTE_MS})
     broker.clock.advance(59 * 60)
