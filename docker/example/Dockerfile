@@ -1,0 +1,7 @@
+ARG BASE=python:3.11-slim
+FROM ${BASE}
+RUN python3 -m venv /opt/tests && /opt/tests/bin/pip install --no-cache-dir "pika<2" pytest requests
+WORKDIR /app
+COPY shop.py test_shop.py ./
+USER nobody
+CMD ["/opt/tests/bin/pytest", "-p", "no:cacheprovider"]

@@ -1,0 +1,35 @@
+import os
+
+import pika
+import pytest
+import requests
+import shop
+
+
+def control(path, **body):
+    requests.post(f"{os.environ['TESTING_URL']}/{path}", json=body, timeout=30).raise_for_status()
+
+
+@pytest.fixture
+def channel():
+    control("reset")
+    with pika.BlockingConnection(pika.URLParameters(os.environ["AMQP_URL"])) as connection:
+        channel = connection.channel()
+        channel.confirm_delivery()
+        shop.declare(channel)
+        yield channel
+
+
+def test_an_unpaid_order_is_cancelled_after_ten_minutes(channel):
+    shop.place_order(channel, "order-1")
+    control("clock/advance", seconds=9 * 60)
+    assert shop.cancel_unpaid(channel, paid=set()) == []
+    control("clock/advance", seconds=60)
+    assert shop.cancel_unpaid(channel, paid=set()) == ["order-1"]
+
+
+def test_a_paid_order_is_kept(channel):
+    shop.place_order(channel, "order-1")
+    shop.place_order(channel, "order-2")
+    control("clock/advance", seconds=10 * 60)
+    assert shop.cancel_unpaid(channel, paid={"order-1"}) == ["order-2"]
