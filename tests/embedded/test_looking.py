@@ -1,4 +1,6 @@
 import asyncio
+import socket
+import sys
 import threading
 
 import aio_pika
@@ -22,6 +24,16 @@ def test_messages_are_shown_and_stay_as_they_were(broker, channel):
     method, _, body = channel.basic_get("q")
     assert (body, method.redelivered) == (high.body, False)
     assert broker.queues() == {"q": QueueState(ready=1, unacked=1, consumers=0)}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux can be told to ACK at once")
+def test_writes_that_nagles_algorithm_holds_back_are_taken_in(broker, channel):
+    client = channel.connection._impl._transport._sock
+    client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, False)
+    for turn in range(1, 30):
+        channel.queue_declare("q")
+        publish(channel, "q", b"1", b"2")
+        assert broker.queues()["q"].ready == 2 * turn
 
 
 def test_an_unknown_name_lists_those_that_exist(broker, channel):
