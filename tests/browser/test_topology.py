@@ -134,6 +134,7 @@ def test_destructive_actions_ask_first(console, site, channel):
     console.button("Delete").click()
     console.submit("Delete exchange")
     assert "old" not in [exchange["name"] for exchange in site.call("GET", "exchanges")]
+    expect(console.main.get_by_role("heading", level=1)).to_have_text("Exchanges")
     console.show("exchanges", "old")
     expect(console.main).to_contain_text("Not found")
 

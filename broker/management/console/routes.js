@@ -1,5 +1,6 @@
 // Which view an address names. The addresses are RabbitMQ's, so that its links work here.
 
+import { h } from "./core/dom.js";
 import { hasTag } from "./core/session.js";
 import { channel, channels } from "./views/channels.js";
 import { connection, connections } from "./views/connections.js";
@@ -16,7 +17,7 @@ import { queues } from "./views/queues.js";
 import { unroutable } from "./views/unroutable.js";
 import { user, users } from "./views/users.js";
 import { vhost, vhosts } from "./views/vhosts.js";
-import { empty, link } from "./widgets/parts.js";
+import { empty, linkButton } from "./widgets/parts.js";
 
 // `one` shows a single object, which takes `names` path segments to name.
 const SECTIONS = new Map([
@@ -42,7 +43,8 @@ export function mayOpen(section) {
 }
 
 function deadEnd(title, advice) {
-  return { title, render: () => empty(title, advice, link("#/", "Go to the overview")) };
+  const home = linkButton("#/", "Go to the overview");
+  return { title, render: () => h(".card", empty(title, advice, home)) };
 }
 
 export function pageFor(hash) {

@@ -74,7 +74,7 @@ function arrowhead(tone) {
 
 /** `trace` is null, or has the `lit` ids and the `labels` that matched. */
 export function drawMap(
-  { boxes, edges, width, height },
+  { boxes, edges, width, height, zoom },
   { trace, focus, pointed, onPoint, onPick },
 ) {
   const isLit = (item) => Boolean(trace?.lit.has(item.id));
@@ -148,7 +148,7 @@ export function drawMap(
 
   return h(
     ".canvas",
-    { class: trace && "tracing", style: px({ width, height }) },
+    { class: trace && "tracing", style: { ...px({ width, height }), zoom } },
     h(
       "svg",
       { width, height, "aria-hidden": true },

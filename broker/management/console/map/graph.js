@@ -76,10 +76,11 @@ export function buildGraph({ exchanges, queues, bindings, consumers }) {
   return { nodes, edges, hangOnDefault };
 }
 
+/** Coarse, so that nodes do not come and go with every update. */
 function activity({ kind, object }) {
   if (!object) return Infinity;
-  if (kind === "exchange") return rateOf(object, "publish_in");
-  return (object.messages ?? 0) + 10 * rateOf(object, "publish") + (object.consumers ?? 0);
+  const rate = rateOf(object, kind === "exchange" ? "publish_in" : "publish");
+  return Math.ceil(Math.log10(1 + 10 * rate + (object.messages ?? 0) + (object.consumers ?? 0)));
 }
 
 const busiest = (nodes, room) =>
@@ -120,11 +121,13 @@ export function visibleNodes({ nodes }, { focus, lit, deadEnds, room }) {
   const isSmall = queues.length <= room && all.length <= room * 2;
   let shown;
   if (focus) {
-    // Dead letters are followed back only as far as they lead to the focus.
+    // Dead letters are followed for one step only, or a retry loop would pull everything in.
     const near = new Set([focus, ...feeders(focus)]);
     const sources = (node) => (near.has(node) ? node.into.map(({ from }) => from) : feeders(node));
     const upstream = reach([focus], sources, room);
-    shown = [...upstream, ...reach([focus], targets, room)];
+    const isNear = (node) => node === focus || feeders(node).includes(focus);
+    const downstream = (node) => (node.kind === "exchange" || isNear(node) ? targets(node) : []);
+    shown = [...upstream, ...reach([focus], downstream, room)];
   } else if (isSmall) shown = all;
   else if (path.length) shown = [];
   else shown = reach(busiest(queues.length ? queues : all, room), feeders, room);

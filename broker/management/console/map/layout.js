@@ -1,12 +1,15 @@
 // Places nodes in columns: exchanges by their distance from a publisher, then queues, then
 // consumers. Rows come from a walk down the bindings, so that a tree's edges never cross.
 
-export const NODE_HEIGHT = 50;
+const NODE_HEIGHT = 50;
 const ROW_GAP = 12;
 const GROUP_GAP = 14;
 const PORT_GAP = 19;
 const MARGIN = 20;
-const NODE_WIDTHS = { exchange: 172, queue: 200, consumers: 164 };
+// A map that is too wide shrinks this far, and then scrolls.
+const MIN_ZOOM = 0.75;
+const NODE_WIDTHS = { exchange: 180, queue: 196, consumers: 164 };
+const MAX_NODE_WIDTH = 340;
 // The least and the most room to the left of a column. Labels are drawn there.
 const GAPS = { exchange: [104, 170], queue: [150, 330], consumers: [36, 80] };
 
@@ -78,19 +81,27 @@ function assignColumns(boxes, order) {
   return kinds;
 }
 
+/** Long names get the spare width first, and the gaps get what is left. */
 function assignX(boxes, kinds, available) {
   const sum = (numbers) => numbers.reduce((a, b) => a + b, 0);
   const gaps = kinds.map((kind, column) => (column ? GAPS[kind] : [0, 0]));
-  const least =
-    2 * MARGIN + sum(kinds.map((kind) => NODE_WIDTHS[kind])) + sum(gaps.map(([low]) => low));
-  const slack = sum(gaps.map(([low, high]) => high - low));
-  const extra = Math.min(Math.max(available - least, 0), slack);
-  let x = MARGIN + Math.max(available - least - extra, 0) / 2;
-  const columns = kinds.map((kind, column) => {
-    const [low, high] = gaps[column];
-    const gap = low + (slack && ((high - low) * extra) / slack);
-    x += gap + NODE_WIDTHS[kind];
-    return { x: x - NODE_WIDTHS[kind], width: NODE_WIDTHS[kind], gap };
+  const widths = kinds.map((kind, column) => {
+    const named = boxes.filter((box) => box.column === column && kind !== "consumers");
+    const wanted = Math.max(NODE_WIDTHS[kind], ...named.map(({ name }) => 90 + 7 * name.length));
+    return [NODE_WIDTHS[kind], Math.min(wanted, MAX_NODE_WIDTH)];
+  });
+  const least = 2 * MARGIN + sum([...widths, ...gaps].map(([low]) => low));
+  let spare = Math.max(available - least, 0);
+  const [givenWidths, givenGaps] = [widths, gaps].map((ranges) => {
+    const slack = sum(ranges.map(([low, high]) => high - low));
+    const share = slack && Math.min(spare / slack, 1);
+    spare -= share * slack;
+    return ranges.map(([low, high]) => Math.floor(low + share * (high - low)));
+  });
+  let x = MARGIN + Math.floor(spare / 2);
+  const columns = givenWidths.map((width, column) => {
+    x += givenGaps[column] + width;
+    return { x: x - width, width, gap: givenGaps[column] };
   });
   for (const box of boxes) Object.assign(box, columns[box.column]);
   return { columns, width: Math.max(least, available) };
@@ -153,5 +164,5 @@ export function layOut(visible, available) {
   boxes.forEach(assignPorts);
   for (const edge of edges) edge.path = route(edge, columns);
   boxes.sort((a, b) => a.column - b.column || a.y - b.y);
-  return { boxes, edges, width, height };
+  return { boxes, edges, width, height, zoom: Math.max(available / width, MIN_ZOOM) };
 }

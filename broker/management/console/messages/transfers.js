@@ -12,7 +12,7 @@ import { toast } from "../widgets/toast.js";
 import { deathsOf } from "./deaths.js";
 
 const subject = ({ size, selection }) =>
-  `${selection.all && size > 1 ? "all " : ""}${plural(size, "message")}`;
+  selection.all ? `all messages (${count(size)} when last counted)` : plural(size, "message");
 
 async function send(target, pick, verb, extra = {}) {
   const { done, skipped } = await post(target, { ...pick.selection, ...extra });

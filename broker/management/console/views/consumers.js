@@ -46,7 +46,7 @@ export function consumerList({ inner, omit } = {}) {
       cell: (c) => h("span.clipped", { title: c.consumer_tag }, code(c.consumer_tag)),
     },
     { label: "Status", cell: status },
-    countColumn("Unacked", "messages_unacknowledged"),
+    countColumn("Unacked", "messages_unacknowledged", true),
     {
       label: "Prefetch",
       minor: true,

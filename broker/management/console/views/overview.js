@@ -28,6 +28,9 @@ import { queueStatus } from "./queues.js";
 
 const DEEPEST = { page: 1, page_size: 6, sort: "messages", sort_reverse: true };
 
+// What a broker that runs in memory reports as free.
+const NO_DISK = 2 ** 50;
+
 function gauge(label, text, share, isAlarmed) {
   const tone = isAlarmed ? "bad" : share > 0.8 && "warn";
   return h(
@@ -47,7 +50,7 @@ function resources(node) {
       mem_used / mem_limit,
       node.mem_alarm,
     ),
-    disk_free > 0 && gauge("Disk", disk, disk_free_limit / disk_free, node.disk_free_alarm),
+    disk_free < NO_DISK && gauge("Disk", disk, disk_free_limit / disk_free, node.disk_free_alarm),
     gauge("Open files", `${count(fd_used)} of ${count(fd_total)}`, fd_used / fd_total),
   ];
 }

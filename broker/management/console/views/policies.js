@@ -99,7 +99,7 @@ function section(title, kind) {
         minor: true,
         cell: (p) => new Map(TARGETS).get(p["apply-to"]) ?? p["apply-to"],
       },
-      { label: "Definition", cell: (p) => pairs(p.definition) },
+      { label: "Definition", minor: true, cell: (p) => pairs(p.definition) },
       { label: "Priority", minor: true, numeric: true, sort: "priority", cell: (p) => p.priority },
       hasTag(kind.tag) && actionColumn(actions),
     ],

@@ -8,7 +8,7 @@ import { chooseVhost, logOut, session } from "../core/session.js";
 import { mayOpen } from "../routes.js";
 import { select } from "../widgets/fields.js";
 import { icon } from "../widgets/icons.js";
-import { empty, iconButton, link, notice } from "../widgets/parts.js";
+import { empty, heading, iconButton, link, linkButton, notice } from "../widgets/parts.js";
 
 const THEME = "leveret.theme";
 const MENU = {
@@ -123,10 +123,14 @@ function sidebar() {
 }
 
 function content() {
-  const { loaded, error, render, section = "" } = live.page;
+  const { title, loaded, error, render, section = "" } = live.page;
   if (error?.status === 404) {
-    const advice = `It may have been deleted. The broker says: ${error.message}`;
-    return empty("Not found", advice, link(href(section), "Back to the list"));
+    const back = linkButton(href(section), "Back to the list");
+    return h(
+      ".page",
+      heading(title),
+      h(".card", empty("Not found", "It does not exist, or no longer does.", back)),
+    );
   }
   const isReady = loaded && live.overview;
   return [
