@@ -9,10 +9,11 @@ import dataclasses
 from collections.abc import Callable
 
 from leveret.broker.access.passwords import ALGORITHMS, hash_password
-from leveret.broker.access.users import Permission, TopicPermission, User, check_pattern
+from leveret.broker.access.patterns import check_pattern
+from leveret.broker.access.users import Permission, TopicPermission, User
 from leveret.broker.catalog import Catalog, Key
 from leveret.broker.commons import Commons
-from leveret.broker.policies import Policy
+from leveret.broker.policies import Policy, check_storable
 from leveret.broker.vhost import VirtualHost
 from leveret.protocol.errors import not_found, precondition_failed
 
@@ -170,6 +171,8 @@ class Administration:
         self.vhost(vhost)
         for pattern in permission:
             check_pattern(pattern)
+        if user.topic_permissions.get((vhost, exchange)) == permission:
+            return
         user.topic_permissions[vhost, exchange] = permission
         self._catalog.put(("topic_permission", vhost, name, exchange), permission._asdict())
         self._revoked()
@@ -201,6 +204,7 @@ class Administration:
         self.vhosts[vhost].apply_all_policies()
 
     def set_global_parameter(self, name: str, value: object) -> None:
+        check_storable("value", value)
         self.global_parameters[name] = value
         self._catalog.put(("global_parameter", name), {"value": value})
 

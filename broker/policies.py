@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from leveret.broker.access.users import check_pattern, finds
+from leveret.broker.access.patterns import check_pattern, finds
 from leveret.broker.queues.arguments import MAX_TTL_MS, OVERFLOW_MODES
 from leveret.protocol.errors import precondition_failed
 from leveret.protocol.tables import Table, as_int, from_python
@@ -91,6 +91,7 @@ class Policy:
             )
         if not self.definition:
             raise precondition_failed("no policy provided")
+        check_storable("definition", self.definition)
         for key, value in self.definition.items():
             if key in WITHOUT_EFFECT:
                 continue
@@ -100,6 +101,15 @@ class Policy:
             if not _is_valid(key, value):
                 raise precondition_failed(f"{value!r} is not a valid value for '{key}'")
 
+    def exported(self) -> dict[str, object]:
+        """All but its name, as the HTTP API and definitions have it."""
+        return {
+            "pattern": self.pattern,
+            "apply-to": self.apply_to,
+            "definition": dict(self.definition),
+            "priority": self.priority,
+        }
+
     def applies_to(self, name: str, kind: str) -> bool:
         """`kind` is `exchange`, or a queue's type."""
         return (
@@ -107,6 +117,14 @@ class Policy:
             and self.definition.keys().isdisjoint(_FOREIGN_TO.get(kind, ()))
             and finds(self.pattern, name)
         )
+
+
+def check_storable(name: str, value: object) -> None:
+    """It takes any JSON value that a table could hold, since that can surely be read back."""
+    try:
+        from_python(value)
+    except ValueError as error:
+        raise precondition_failed(f"'{name}' is invalid: {error}") from None
 
 
 def _is_valid(key: str, value: object) -> bool:

@@ -4,7 +4,8 @@ import re
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from leveret.protocol.errors import access_refused, precondition_failed
+from leveret.broker.access.patterns import finds
+from leveret.protocol.errors import access_refused
 
 Right = Literal["configure", "write", "read"]
 
@@ -22,20 +23,6 @@ class TopicPermission(NamedTuple):
 
     write: str
     read: str
-
-
-def check_pattern(pattern: str) -> None:
-    try:
-        # RabbitMQ knows these, and Python would take one for a set of its letters.
-        if posix := re.search(r"\[:\^?[a-z]+:\]", pattern):
-            raise ValueError(f"write {posix[0]} as a range, such as a-z")
-        re.compile(pattern, re.ASCII)
-    except (re.error, ValueError, RecursionError, OverflowError) as error:
-        raise precondition_failed(f"invalid regular expression '{pattern}': {error}") from None
-
-
-def finds(pattern: str, name: str) -> bool:
-    return re.search(pattern, name, re.ASCII) is not None
 
 
 def _matches(pattern: str, name: str) -> bool:

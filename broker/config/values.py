@@ -5,7 +5,9 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
+from leveret.broker.access.patterns import check_pattern
 from leveret.broker.settings import Address
+from leveret.protocol.errors import AmqpError
 
 Parser = Callable[[str], object]
 
@@ -26,9 +28,9 @@ def text(value: str) -> str:
 
 def pattern(value: str) -> str:
     try:
-        re.compile(value)
-    except (re.error, OverflowError):
-        raise ValueError("a regular expression") from None
+        check_pattern(value)
+    except AmqpError as error:
+        raise ValueError(f"a regular expression ({error.reason})") from None
     return value
 
 

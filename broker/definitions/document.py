@@ -1,11 +1,11 @@
 """Reads a definitions file, and the fields of its objects in the shapes that exports give them."""
 
 import contextlib
-import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from leveret.broker.strict_json import parse_json
 from leveret.protocol.errors import AmqpError, precondition_failed
 from leveret.protocol.tables import Table, table_from_python
 
@@ -27,29 +27,14 @@ SECTIONS = {
 def read_definitions(path: Path) -> dict[str, Any]:
     """Raises AmqpError, whose reason names the file."""
     try:
-        document = json.loads(
-            path.read_bytes(), object_pairs_hook=_without_repeats, parse_constant=_no_constant
-        )
+        document = parse_json(path.read_bytes())
     except OSError as error:
         raise precondition_failed(f"cannot read {path}: {error.strerror}") from None
-    except (ValueError, RecursionError) as error:
+    except ValueError as error:
         raise precondition_failed(f"{path} is not valid JSON: {error}") from None
     if not isinstance(document, dict):
         raise precondition_failed(f"{path} must hold a JSON object")
     return document
-
-
-def _no_constant(name: str) -> None:
-    raise ValueError(f"JSON has no {name}")
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """A section pasted in twice would silently lose the first one's objects."""
-    fields: dict[str, Any] = {}
-    for key, value in pairs:
-        if fields.setdefault(key, value) != value:
-            raise ValueError(f"one object has '{key}' twice")
-    return fields
 
 
 class Item:
@@ -109,13 +94,16 @@ class Item:
             raise precondition_failed(f"invalid arguments: {error}") from None
 
     def tags(self) -> list[str] | None:
-        value = self.fields.get("tags")
-        if value is None:
-            return None
-        tags = value.split(",") if isinstance(value, str) else value
-        if not isinstance(tags, list) or not all(isinstance(tag, str) for tag in tags):
-            raise precondition_failed("'tags' must be a list of strings")
-        return [tag.strip() for tag in tags if tag.strip()]
+        return tags_of(self.fields.get("tags"))
+
+
+def tags_of(value: object) -> list[str] | None:
+    if value is None:
+        return None
+    tags = value.split(",") if isinstance(value, str) else value
+    if not isinstance(tags, list) or not all(isinstance(tag, str) for tag in tags):
+        raise precondition_failed("'tags' must be a list of strings, or one string with commas")
+    return [tag.strip() for tag in tags if tag.strip()]
 
 
 def items_of(document: dict[str, Any], section: str) -> list[Item]:

@@ -5,7 +5,6 @@ from typing import Any
 
 from leveret import __version__
 from leveret.broker.node import Node
-from leveret.broker.policies import Policy
 from leveret.broker.queues.arguments import QUORUM
 from leveret.broker.queues.queue import Queue
 from leveret.broker.routing.destinations import Binding
@@ -78,25 +77,16 @@ def _vhost(host: VirtualHost) -> Object:
     return {"name": host.name, **metadata, "metadata": metadata}
 
 
-def _policy(policy: Policy) -> Object:
-    return {
-        "pattern": policy.pattern,
-        "apply-to": policy.apply_to,
-        "definition": dict(policy.definition),
-        "priority": policy.priority,
-    }
-
-
 def _parameters(host: VirtualHost) -> Iterator[Object]:
     for name, policy in host.operator_policies.items():
-        yield {"component": "operator_policy", "name": name, "value": _policy(policy)}
+        yield {"component": "operator_policy", "name": name, "value": policy.exported()}
     if host.limits:
         yield {"component": "vhost-limits", "name": "limits", "value": dict(host.limits)}
 
 
 def _policies(host: VirtualHost) -> Iterator[Object]:
     for name, policy in host.policies.items():
-        yield {"name": name, **_policy(policy)}
+        yield {"name": name, **policy.exported()}
 
 
 def _queues(host: VirtualHost, queues: list[Queue]) -> Iterator[Object]:

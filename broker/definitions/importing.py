@@ -4,7 +4,9 @@ The import is rehearsed on a scratch node that has what the document refers to. 
 nothing else happen in one turn of the loop, so the second cannot fail and lies in one batch.
 """
 
-from collections.abc import Callable
+import contextlib
+import gc
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from leveret.broker.access.passwords import is_hash
@@ -28,11 +30,17 @@ Sections = dict[str, list[Item]]
 
 
 def import_definitions(
-    node: Node, document: Any, vhost: str | None = None, user: User | None = None
+    node: Node,
+    document: Any,
+    vhost: str | None = None,
+    user: User | None = None,
+    *,
+    rehearse: bool = True,
 ) -> list[str]:
     """Returns notes on what was left out or has no effect. With `vhost`, all goes into that one.
 
     `user` must be an administrator, and gets every right on the virtual hosts that are new.
+    Only a caller who discards the node at an error may do without the rehearsal.
     """
     if user is not None and "administrator" not in user.tags:
         raise access_refused("only an administrator may import definitions")
@@ -50,13 +58,27 @@ def import_definitions(
         for section in _OUTSIDE_VHOSTS:
             if sections.pop(section):
                 notes.append(f"left out '{section}', which an import into one vhost does not take")
-    _rehearse(node, sections, vhost)
-    new_vhosts = {item.text("name") for item in sections.get("vhosts", [])} - set(node.vhosts)
-    notes += _Import(node, vhost).run(sections)
-    for name in new_vhosts:
+    old_vhosts = set(node.vhosts)
+    with _no_collections():
+        if rehearse:
+            _rehearse(node, sections, vhost)
+        notes += _Import(node, vhost).run(sections)
+    for name in node.vhosts.keys() - old_vhosts:
         if user is not None and name not in user.permissions:
             node.admin.set_permission(name, user.name, Permission(".*", ".*", ".*"))
     return notes
+
+
+@contextlib.contextmanager
+def _no_collections() -> Iterator[None]:
+    """The garbage collector would walk all the new objects again and again, and free none."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
 
 
 def _rehearse(node: Node, sections: Sections, vhost: str | None) -> None:

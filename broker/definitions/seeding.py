@@ -41,7 +41,7 @@ def seed(node: Node) -> None:
     password = (kept.password_hash, kept.algorithm) if kept else None
     for name, document in documents:
         try:
-            notes = import_definitions(node, document)
+            notes = import_definitions(node, document, rehearse=False)
         except AmqpError as error:
             raise precondition_failed(f"invalid definitions in {name}: {error.reason}") from None
         log.info("imported definitions from %s", name)

@@ -1,8 +1,7 @@
 """One request as an endpoint sees it: who asks, what the path names, and what the body says."""
 
-import json
 from collections.abc import Awaitable, Callable
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from urllib.parse import unquote
 
 from starlette.requests import Request
@@ -15,8 +14,9 @@ from leveret.broker.management.web import Web
 from leveret.broker.operations import Operations
 from leveret.broker.queues.queue import Queue
 from leveret.broker.routing.exchange import Exchange
+from leveret.broker.strict_json import parse_json
 from leveret.broker.vhost import VirtualHost
-from leveret.protocol.tables import Table, from_python, table_from_python
+from leveret.protocol.tables import Table, table_from_python
 
 T = TypeVar("T")
 Handler = Callable[["Call"], Awaitable[Response]]
@@ -49,14 +49,10 @@ def found(value: T | None) -> T:
     return value
 
 
-def _refuse_constant(name: str) -> NoReturn:
-    raise ValueError(f"{name} is not a JSON value")
-
-
 def parse_object(data: bytes) -> dict[str, Any]:
     try:
-        value = json.loads(data, parse_constant=_refuse_constant) if data.strip() else {}
-    except (ValueError, RecursionError) as error:
+        value = parse_json(data) if data.strip() else {}
+    except ValueError as error:
         raise bad_request(f"the body is not JSON: {error}") from None
     if not isinstance(value, dict):
         raise bad_request("the body must be a JSON object")
@@ -117,25 +113,6 @@ class Call:
             return table_from_python(self.field(name, dict, {}))
         except ValueError as error:
             raise bad_request(f"'{name}' is invalid: {error}") from None
-
-    def storable(self, name: str) -> Any:
-        """Any JSON value that a table could hold, so that it can surely be read back."""
-        if name not in self.body:
-            raise bad_request(f"the body lacks '{name}'")
-        try:
-            from_python(self.body[name])
-        except ValueError as error:
-            raise bad_request(f"'{name}' is invalid: {error}") from None
-        return self.body[name]
-
-    def tags(self) -> list[str] | None:
-        tags = self.body.get("tags")
-        if tags is None:
-            return None
-        tags = tags.split(",") if isinstance(tags, str) else tags
-        if not isinstance(tags, list) or not all(isinstance(tag, str) for tag in tags):
-            raise bad_request("'tags' must be a list of strings, or one string with commas")
-        return [tag.strip() for tag in tags if tag.strip()]
 
     def query(self, name: str, kind: type[T], default: T) -> T:
         value = self.request.query_params.get(name)

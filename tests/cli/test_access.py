@@ -230,6 +230,8 @@ def test_an_import_says_what_went_wrong_or_was_left_out(ctl, tmp_path):
     ctl("import_definitions", tmp_path / "absent").assert_fails(69, "Cannot read")
     ctl("import_definitions", stdin=b"{").assert_fails(69, "as JSON")
     ctl("import_definitions", stdin=b'{"queues": [{}]}').assert_fails(69, "name")
+    twice = b'{"users": [{"name": "u"}], "users": []}'
+    ctl("import_definitions", stdin=twice).assert_fails(69, "'users' twice")
     stream = {"name": "events", "durable": True, "arguments": {"x-queue-type": "stream"}}
     [note] = ctl("-q", "import_definitions", stdin=json.dumps({"queues": [stream]}).encode()).lines
     assert "events" in note

@@ -193,6 +193,22 @@ def test_definitions_go_out_and_in_again(api, unique):
     assert "stream" in note
 
 
+def test_a_section_given_twice_is_refused_rather_than_lost(api):
+    twice = b'{"queues": [{"name": "a"}], "queues": [{"name": "b"}]}'
+    assert "'queues' twice" in api.refusal(400, "POST", "definitions/V", data=twice)
+    assert api.get("queues/V") == []
+
+
+def test_a_pattern_that_backtracks_does_not_hang_the_broker(api, unique):
+    api.put("policies/V/p", pattern="(a+)+$", definition={"max-length": 1})
+    user = api.user(unique("backtracker"), "management", configure="(a+)+$")
+    name = "a" * 250
+    assert user.status("PUT", f"queues/V/{name}b", {}, timeout=30) == 401
+    api.put(f"queues/V/{name}b")
+    user.put(f"queues/V/{name}")
+    assert [queue.get("policy") for queue in api.get("queues/V")] == ["p", None]
+
+
 def test_bytes_that_are_not_utf8_and_nan_do_not_break_an_answer(api, channel):
     api.put("queues/V/q%FF", durable=True)
     assert [queue["name"] for queue in api.get("queues/V")] == ["q\ufffd"]

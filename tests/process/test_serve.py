@@ -1,5 +1,6 @@
 """`leveret serve` and `leveret config` as commands: starting, refusing, stopping and the log."""
 
+import configparser
 import contextlib
 import json
 import os
@@ -9,6 +10,7 @@ import socket
 import subprocess
 import sys
 import urllib.request
+from pathlib import Path
 
 import pika
 import pytest
@@ -124,6 +126,18 @@ def test_invalid_definitions_leave_a_blank_folder_blank(tmp_path):
         assert [vhost["name"] for vhost in Operator(daemon).call("GET", "vhosts")] == ["/"]
 
 
+def test_a_mistake_at_the_end_of_long_definitions_leaves_a_used_folder_as_it_was(tmp_path):
+    with Daemon(tmp_path) as daemon:
+        Operator(daemon).call("PUT", "vhosts", "kept")
+    vhosts = [{"name": f"v{n}", "description": "x" * 100_000} for n in range(200)]
+    (tmp_path / "d.json").write_text(json.dumps({"vhosts": vhosts, "queues": [{"name": "q"}]}))
+    assert "'vhost' is missing" in refusal(
+        tmp_path, "--data-dir", "data", "--definitions", "d.json"
+    )
+    with Daemon(tmp_path) as daemon:
+        assert [each["name"] for each in Operator(daemon).call("GET", "vhosts")] == ["/", "kept"]
+
+
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_closes_clients_syncs_and_exits_0(daemon, connect, how):
     channel = connect(daemon.url).channel()
@@ -148,6 +162,25 @@ def test_systemd_is_told_when_it_is_ready_and_the_pid_file_lasts_as_long(tmp_pat
             assert systemd.recv(100) == b"READY=1"
             assert (tmp_path / "pid").read_text() == str(daemon.process.pid)
             assert daemon.stop() == 0 and not (tmp_path / "pid").exists()
+
+
+def test_the_systemd_units_command_starts_with_the_empty_folders_that_systemd_makes(tmp_path):
+    unit = configparser.ConfigParser()
+    unit.read_string((Path(__file__).parents[2] / "packaging/leveret.service").read_text())
+    service = unit["Service"]
+    _, *words = service["ExecStart"].split()
+    for root, key in (("etc", "ConfigurationDirectory"), ("var/lib", "StateDirectory")):
+        (tmp_path / root / service[key]).mkdir(parents=True)
+    command = [sys.executable, "-m", "leveret", *(word.removeprefix("/") for word in words)]
+    command += ["--port", "0", "--management-port", "0"]
+    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            assert any("Server startup complete" in line for line in process.stdout)
+        finally:
+            process.terminate()
+            process.communicate(timeout=30)
+    assert process.returncode == 0
+    assert any((tmp_path / "var/lib" / service["StateDirectory"]).iterdir())
 
 
 def test_settings_reach_clients(tmp_path, connect):

@@ -93,6 +93,8 @@ def test_a_queue_keeps_its_type_whatever_the_defaults(start):
         ("permissions", {"user": "guest", "vhost": "/"}, "'configure' is missing"),
         ("policies", policy("p", "(", {"max-length": 1}), "invalid regular expression"),
         ("policies", policy("p", ".", {"max-lenght": 1}), "'max-lenght' is not a policy setting"),
+        ("policies", policy("p", "(?=(a+)+$)", {"max-length": 1}), "could take too long"),
+        ("global_parameters", {"name": "g", "value": json.loads("[" * 200 + "]" * 200)}, "nested"),
         ("queues", queue("q", "absent"), "no vhost 'absent'"),
         ("queues", queue("q", message_ttl="5"), "invalid arg 'x-message-ttl'"),
         ("queues", queue("q", max_length=1 << 70), "does not fit in 64 bits"),
@@ -217,10 +219,11 @@ def test_a_file_as_windows_saves_it(tmp_path, encoding):
         ('{\n"users": [,]}', "line 2"),
         ("[]", "must hold a JSON object"),
         ('{"queues": [1], "queues": []}', "'queues' twice"),
-        ('{"queues": NaN}', "JSON has no NaN"),
+        ('{"queues": NaN}', "NaN is not a finite number"),
+        ('{"queues": 1e999}', "1e999 is not a finite number"),
         ("[" * 100_000, "not valid JSON"),
     ],
-    ids=["syntax", "list", "repeat", "nan", "deep"],
+    ids=["syntax", "list", "repeat", "nan", "huge", "deep"],
 )
 def test_an_unreadable_file_is_named(tmp_path, text, complaint):
     (tmp_path / "d.json").write_text(text)

@@ -1,6 +1,5 @@
 """What a command is, and what it is handed: its arguments, the API and ways to print."""
 
-import json
 import math
 import sys
 from collections.abc import Callable, Iterable, Sequence
@@ -12,6 +11,7 @@ from leveret.broker.cli.ctl.api import Api
 from leveret.broker.cli.ctl.arguments import Arguments
 from leveret.broker.cli.ctl.failure import NO_USER, UNAVAILABLE, USAGE, Failure
 from leveret.broker.cli.terminal import printable
+from leveret.broker.strict_json import parse_json
 
 
 class Call:
@@ -114,8 +114,8 @@ def whole_number(text: str, what: str, least: float = 0) -> int:
 
 def json_value(text: str | bytes, what: str) -> Any:
     try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
+        return parse_json(text)
+    except ValueError as error:
         raise Failure(UNAVAILABLE, f"Could not parse {what} as JSON: {error}") from None
 
 

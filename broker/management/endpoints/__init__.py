@@ -1,28 +1,25 @@
 """The endpoints under /api, one module for each kind of object."""
 
-from leveret.broker.management.endpoints import (
-    access,
-    bindings,
-    connections,
-    definitions,
-    exchanges,
-    health,
-    messages,
-    overview,
-    policies,
-    queues,
-)
+from leveret.broker.management.endpoints.access import ENDPOINTS as ACCESS
+from leveret.broker.management.endpoints.bindings import ENDPOINTS as BINDINGS
+from leveret.broker.management.endpoints.connections import ENDPOINTS as CONNECTIONS
+from leveret.broker.management.endpoints.definitions import ENDPOINTS as DEFINITIONS
+from leveret.broker.management.endpoints.exchanges import ENDPOINTS as EXCHANGES
+from leveret.broker.management.endpoints.health import ENDPOINTS as HEALTH
+from leveret.broker.management.endpoints.messages import ENDPOINTS as MESSAGES
+from leveret.broker.management.endpoints.overview import ENDPOINTS as OVERVIEW
+from leveret.broker.management.endpoints.policies import ENDPOINTS as POLICIES
+from leveret.broker.management.endpoints.queues import ENDPOINTS as QUEUES
 
-_MODULES = (
-    overview,
-    health,
-    queues,
-    exchanges,
-    messages,
-    bindings,
-    connections,
-    access,
-    policies,
-    definitions,
-)
-API = [endpoint for module in _MODULES for endpoint in module.ENDPOINTS]
+API = [
+    *OVERVIEW,
+    *HEALTH,
+    *QUEUES,
+    *EXCHANGES,
+    *MESSAGES,
+    *BINDINGS,
+    *CONNECTIONS,
+    *ACCESS,
+    *POLICIES,
+    *DEFINITIONS,
+]

@@ -3,6 +3,7 @@
 from starlette.responses import Response
 
 from leveret.broker.access.users import Permission, TopicPermission, User
+from leveret.broker.definitions.document import tags_of
 from leveret.broker.management import guard
 from leveret.broker.management.answers import Row, bad_request, done, missing
 from leveret.broker.management.calls import Call, Endpoints, found
@@ -78,7 +79,7 @@ async def put_vhost(call: Call) -> Response:
     call.admin.put_vhost(
         name,
         description=call.optional("description", str),
-        tags=call.tags(),
+        tags=tags_of(call.body.get("tags")),
         default_queue_type=None if queue_type in ("", "undefined") else queue_type,
     )
     if created and call.user:
@@ -150,7 +151,7 @@ async def put_user(call: Call) -> Response:
         password=None if password_hash else password,
         password_hash=password_hash,
         algorithm=call.field("hashing_algorithm", str, "").removeprefix(_HASHING),
-        tags=call.tags(),
+        tags=tags_of(call.body.get("tags")),
     )
     return done(created)
 

@@ -19,17 +19,8 @@ def _is_operator(call: Call) -> bool:
     return bool(call.request.scope["path"].startswith("/api/operator-policies"))
 
 
-def _policy_fields(policy: Policy) -> Row:
-    return {
-        "pattern": policy.pattern,
-        "apply-to": policy.apply_to,
-        "definition": policy.definition,
-        "priority": policy.priority,
-    }
-
-
 def _policy_row(vhost: VirtualHost, policy: Policy) -> Row:
-    return {"vhost": vhost.name, "name": policy.name, **_policy_fields(policy)}
+    return {"vhost": vhost.name, "name": policy.name, **policy.exported()}
 
 
 @ENDPOINTS.on("GET", "/policies", "/policies/{vhost}")
@@ -57,7 +48,6 @@ async def show_policy(call: Call) -> Response:
 @ENDPOINTS.on("PUT", "/operator-policies/{vhost}/{name}", role=_ADMIN)
 async def set_policy(call: Call) -> Response:
     vhost, operator = call.vhost().name, _is_operator(call)
-    call.storable("definition")
     policy = Policy(
         call.path["name"],
         call.field("pattern", str),
@@ -144,7 +134,9 @@ async def show_global_parameter(call: Call) -> Response:
 @ENDPOINTS.on("PUT", "/global-parameters/{name}", role=_POLICYMAKER)
 async def set_global_parameter(call: Call) -> Response:
     created = call.path["name"] not in call.admin.global_parameters
-    call.admin.set_global_parameter(call.path["name"], call.storable("value"))
+    if "value" not in call.body:
+        raise bad_request("the body lacks 'value'")
+    call.admin.set_global_parameter(call.path["name"], call.body["value"])
     return done(created)
 
 
