@@ -9,6 +9,7 @@ import asyncio
 from collections.abc import AsyncIterator, Callable, Collection
 from dataclasses import dataclass, field
 
+from leveret.broker.access.users import Right
 from leveret.broker.browsing import Page, browse_delayed, browse_queue, delays_of
 from leveret.broker.commons import Commons
 from leveret.broker.intake import restart_expiry
@@ -130,7 +131,8 @@ async def release_delayed(
     """Route held messages now."""
     operations.check("write", "exchange", exchange)
     delays = delays_of(operations, exchange)
-    return await _take_delayed(operations, exchange, selection, halt, delays.release)
+    rights: list[Right] = ["read", "write"]
+    return await _take_delayed(operations, exchange, rights, selection, halt, delays.release)
 
 
 async def cancel_delayed(operations: Operations, exchange: str, selection: Selection) -> Outcome:
@@ -139,12 +141,13 @@ async def cancel_delayed(operations: Operations, exchange: str, selection: Selec
         outcome = Outcome(delays.depth.count)
         delays.lane.purge()
         return outcome
-    return await _take_delayed(operations, exchange, selection, lambda: "", delays.cancel)
+    return await _take_delayed(operations, exchange, ["read"], selection, lambda: "", delays.cancel)
 
 
 async def _take_delayed(
     operations: Operations,
     exchange: str,
+    rights: list[Right],
     selection: Selection,
     halt: Halt,
     act: Callable[[list[Entry]], None],
@@ -153,6 +156,8 @@ async def _take_delayed(
     commons = operations.vhost.commons
     pages = browse_delayed(operations, exchange)
     async for step in _steps(commons, pages, selection, halt, outcome):
+        for right in rights:
+            operations.check(right, "exchange", exchange)
         for lane, entries in step:
             act(lane.extract(entries, lane.stretches()))
             outcome.done += len(entries)

@@ -185,3 +185,11 @@ def test_a_policymaker_cannot_lift_limits_through_parameters(api, unique):
     path = "parameters/vhost-limits/V/limits"
     assert user.get(path)["value"] == {"max-queues": 1}
     assert user.status("PUT", path, {"value": {}}) == user.status("DELETE", path) == 401
+
+
+def test_only_its_own_user_browses_an_exclusive_queue(api, connect, unique):
+    owner = api.user(unique("owner"), "management", ".*", ".*", ".*")
+    connect(owner.amqp_url).channel().queue_declare("replies", exclusive=True)
+    api.publish("replies", "private")
+    assert [each["payload"] for each in owner.browse("queues/V/replies/messages")] == ["private"]
+    assert "exclusive" in api.refusal(401, "GET", "queues/V/replies/messages")

@@ -20,6 +20,7 @@ from leveret.broker.management.answers import (
     bad_request,
     json_array,
     to_json,
+    unauthorised,
     unavailable,
 )
 from leveret.broker.management.calls import Call, Endpoints
@@ -30,6 +31,7 @@ from leveret.broker.publisher import UNROUTABLE, Publisher
 from leveret.broker.queues.entry import Entry, Receiver
 from leveret.broker.queues.queue import Queue
 from leveret.broker.routing.router import REFUSED
+from leveret.broker.server.session import Session
 from leveret.broker.settings import MIB
 from leveret.broker.traffic import Traffic
 from leveret.protocol.properties import NAMES, header_from_python, header_to_python
@@ -210,6 +212,10 @@ async def _browse(
 async def browse_queue(call: Call) -> Response:
     queue, offset = call.queue(), call.query("offset", int, 0)
     pages = browsing.browse_queue(call.operations(), queue.name, offset)
+    # Over AMQP, no permission opens another's exclusive queue, which often holds RPC replies.
+    owner = queue.exclusive_to
+    if isinstance(owner, Session) and call.user not in (None, owner.handshake.user):
+        raise unauthorised(f"queue '{queue.name}' is exclusive to another user's connection")
     return await _browse(call, pages, offset, queue.ready(), queue)
 
 
