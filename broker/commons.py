@@ -42,7 +42,8 @@ class Commons:
         self.ready_bytes = 0  # Of waiting messages that are in memory.
         self.unacked_bytes = 0  # Of delivered messages that are in memory.
         self.memory_short = False
-        self.next_owner = 1
+        # Never used twice, because a repair can bring a deleted queue back.
+        self.next_owner = clock.real
         # For tests only: how many publishes in confirm mode to refuse next, and who is told of
         # every message that is routed. It gets the router, the message, the route, the outcome
         # and the sinks that declined it.

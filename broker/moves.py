@@ -122,7 +122,7 @@ def _put(
     route = Route(vhost.exchanges[""])
     route.sinks = [target]
     route.cause = "move"
-    vhost.router.send(message, route)
+    vhost.router.move(message, route)
 
 
 async def release_delayed(

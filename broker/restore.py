@@ -55,7 +55,7 @@ class _Restorer:
         for lane, runs in store.lanes().items():
             owner, use = split_lane_number(lane)
             self._owned.setdefault(owner, {})[use] = runs
-        self._commons.next_owner = max(self._owned, default=0) + 1
+        self._commons.next_owner = max([self._commons.next_owner, *self._owned]) + 1
         definitions = dict(self._catalog.recover(self._owned.pop(CATALOG_OWNER, {}).get(0, [])))
         if CLEAN_STOP in definitions:
             self._delivered_through = dict(definitions[CLEAN_STOP]["delivered_through"])

@@ -153,7 +153,7 @@ class DeadLetters:
             return False
         route.sinks = [sink for sink in route.sinks if not is_cycle(deaths, sink.name)]
         route.cause = "dead-letter"
-        self._router.send(letter, route)
+        self._router.move(letter, route)
         return True
 
 

@@ -65,7 +65,7 @@ class Delays(Sink):
             route = self._router.route(self._exchange, message, False)
             self._router.releasing = None
             route.cause = "delay"
-            self._router.send(message, route)
+            self._router.move(message, route)
         self.cancel(entries)
         self._dead_letters.flush()
 

@@ -33,6 +33,10 @@ class Destination:
 class Sink(Destination):
     """Where routing ends. A message is offered to `admit` and then, if it is taken, to `put`."""
 
+    def __init__(self, name: str, durable: bool) -> None:
+        super().__init__(name, durable)
+        self.moved_in = 0  # The batch that last moved a message here.
+
     def refuses(self, message: Message) -> bool:
         return False
 

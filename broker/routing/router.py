@@ -183,6 +183,13 @@ class Router:
             self._commons.on_sent(self, message, route, outcome, declined)
         return outcome
 
+    def move(self, message: Message, route: Route) -> None:
+        """Send on a message whose original is settled in this turn."""
+        for sink in route.sinks:
+            if sink.durable:
+                sink.moved_in = self._commons.store.batch
+        self.send(message, route)
+
     def _store(self, message: Message, sinks: list[Sink], persistent: bool) -> None:
         positions = self._commons.store.append(
             [sink.lane_for(message) for sink in sinks],

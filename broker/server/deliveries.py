@@ -97,6 +97,9 @@ class Deliveries:
         self._next_timeout = NEVER
 
     def send(self, subscription: Subscription, entry: Entry, header: bytes) -> None:
+        if subscription.queue.moved_in > self.commons.store.durable:
+            # A crash could undo the move, which would then deliver it again, as if it were new.
+            self.output.hold_for(subscription.queue.moved_in)
         self._last_tag += 1
         tag = self._last_tag
         message = entry.loaded()

@@ -79,9 +79,6 @@ class Promises:
         """`deliveries` is all that each queue holds. Returns the copies among them."""
         for key in {*self.definitions, *definitions}:
             assert (key in definitions) in self.definitions[key], f"definition {key}"
-        for copy in self.standing():
-            # A move that a crash undid is made again, and arrives as a new message.
-            copy.delivered_from -= _UNORDERED
         found = set()
         for queue, delivered in deliveries.items():
             copies = [self.copy_of(delivery, queue) for delivery in delivered]

@@ -3,7 +3,9 @@
 import pytest
 
 from leveret.broker.settings import Settings
+from leveret.storage.check import check
 from leveret.storage.errors import DamageError
+from leveret.storage.repair import repair
 from tests.crash.broker_simulation import BrokerSimulation
 from tests.crash.faults import run_seeds, seed_groups, unseen
 from tests.crash.machine import Machine
@@ -65,3 +67,22 @@ def test_unconfirmed_messages_and_acks_reach_the_disk_within_200_ms(busy):
         client.send("basic.ack", delivery_tag=client.get("q", no_ack=False).delivery_tag)
         let_200_ms_pass()
         assert depth_after_power_cut(disk) == 0
+
+
+def test_a_queue_that_a_repair_brings_back_takes_no_other_queue_s_messages():
+    disk = disk_with()
+    requests = [("queue.declare", "old"), ("queue.delete", "old"), ("queue.declare", "new")]
+    for life, (name, queue) in enumerate(requests):
+        with Machine(Settings(), disk, pytest.fail, now=10 * life) as machine:
+            client = machine.connect(lambda method: None)
+            client.call(name, queue=queue, **{"durable": True} if name == "queue.declare" else {})
+            client.publish("new", b"for the new queue", delivery_mode=2)
+            machine.loop.run_for(0.1)
+            machine.stop(client)
+    # With these goes all that tells of the deletion.
+    disk.remove("checkpoint")
+    disk.remove("0000000002.segment")
+    repair(disk, check(disk))
+    with Machine(Settings(), disk, pytest.fail, now=30) as machine:
+        queues = machine.node.vhosts["/"].queues
+        assert {name: queue.depth.count for name, queue in queues.items()} == {"old": 0, "new": 1}
