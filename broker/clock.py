@@ -22,6 +22,8 @@ class Clock:
     def __init__(self, loop: Loop, source: Callable[[], float] = time.time) -> None:
         self.loop = loop
         self.real = 0
+        # For timeouts: real time without its jumps. The server reads it many times a second.
+        self.steady = 0
         self.now = 0
         self.chores = 0  # Callbacks given to `soon` that have not run yet.
         self.retry_after = SECOND  # Longer while a test skips ahead, or a year would take ages.
@@ -36,7 +38,9 @@ class Clock:
         self.refresh()
 
     def refresh(self) -> None:
+        before = self.real
         self.real = int(self._source() * SECOND)
+        self.steady += min(max(self.real - before, 0), _LONGEST_SLEEP)
         self.now = self.real + self._offset
 
     def soon(self, chore: Callable[[], None]) -> None:

@@ -5,6 +5,8 @@ from typing import Final, final
 
 from leveret.broker.clock import Clock
 from leveret.broker.settings import Settings
+from leveret.protocol.errors import AmqpError, Code
+from leveret.storage.records import NEVER
 from leveret.storage.runs import Run
 from leveret.storage.store import Store
 
@@ -15,6 +17,8 @@ DELIVERY_COUNTS: Final = 256
 WAITING_IDS: Final = 257
 SEEN_IDS: Final = 258
 UNDELIVERED: Final = 259
+
+_SMALL_BYTES: Final = 1 << 20
 
 
 def lane_number(owner: int, use: int) -> int:
@@ -41,6 +45,8 @@ class Commons:
         self.memory_budget: int = settings.message_memory_bytes
         self.ready_bytes = 0  # Of waiting messages that are in memory.
         self.unacked_bytes = 0  # Of delivered messages that are in memory.
+        self.unfinished_bytes = 0
+        self.unfinished_limit = NEVER
         self.memory_short = False
         # Never used twice, because a repair can bring a deleted queue back.
         self.next_owner = clock.real
@@ -53,6 +59,19 @@ class Commons:
         self.on_stirred: Callable[..., None] | None = None
         # Starting from the time keeps a message's id from meaning another after a restart.
         self.next_order = clock.real << 8
+
+    def hold_unfinished(self, size: int, own: int) -> None:
+        """Count more of a half-sent message or an open transaction, which has `own` bytes in all.
+
+        An alarm stops the frames that would finish these, so they must never be enough to raise it.
+        """
+        self.unfinished_bytes += size
+        if self.unfinished_bytes > self.unfinished_limit and own > _SMALL_BYTES:
+            raise AmqpError(
+                Code.RESOURCE_ERROR,
+                f"half-sent messages and open transactions take more than {self.unfinished_limit} "
+                "bytes, half of vm_memory_high_watermark",
+            )
 
     def new_owner(self) -> int:
         self.next_owner += 1

@@ -49,7 +49,7 @@ def _take_copies(message: Message) -> None:
                 )
             texts = [as_text(key) for key in keys]
             copies += [text for text in texts if text is not None]
-    message.copies = copies
+    message.copies = list(dict.fromkeys(copies))
     if headers.pop("BCC", None) is not None:
         message.header = with_headers(message.header, headers)
 

@@ -10,6 +10,7 @@ from leveret.storage.records import NEVER, Record
 
 # About what the objects around one waiting message take.
 _OVERHEAD_BYTES: Final = 256
+_KEY_OVERHEAD_BYTES: Final = 64
 
 _PERSISTENT: Final = 1
 _HAS_PRIORITY: Final = 2
@@ -30,7 +31,10 @@ class Message:
         self.copies: list[str] | None = None  # More routing keys, from `CC` and `BCC`.
 
     def cost(self) -> int:
-        return len(self.body) + len(self.header) + _OVERHEAD_BYTES
+        cost = len(self.body) + len(self.header) + len(self.address) + _OVERHEAD_BYTES
+        if self.copies is not None:
+            cost += sum([len(key) + _KEY_OVERHEAD_BYTES for key in self.copies])
+        return cost
 
     def resent(self, address: bytes, header: bytes, now: int) -> "Message":
         """This message on a new journey, without its deadline."""

@@ -15,7 +15,7 @@ from leveret.broker.settings import Settings
 from leveret.storage.disk import Disk
 from leveret.storage.store import Store
 
-_SEEDED: Key = ("seeded",)
+SEEDED: Key = ("seeded",)
 
 
 class Node:
@@ -40,6 +40,7 @@ class Node:
         self.alarms = Alarms(
             settings, self.store, lambda: commons.ready_bytes + commons.unacked_bytes
         )
+        commons.unfinished_limit = self.alarms.memory_limit // 2
         try:
             restore(commons, self.catalog, self.admin)
         except BaseException:
@@ -52,14 +53,14 @@ class Node:
 
     @property
     def is_blank(self) -> bool:
-        return _SEEDED not in self.catalog
+        return SEEDED not in self.catalog
 
     def seed(self, default_user: bool = True) -> None:
         """Give a blank broker its default virtual host and, if wanted, its default user."""
         if not self.is_blank:
             return
         settings = self.settings
-        self.catalog.put(_SEEDED, {})
+        self.catalog.put(SEEDED, {})
         self.admin.put_vhost(settings.default_vhost)
         if default_user:
             name = settings.default_user

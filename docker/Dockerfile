@@ -16,13 +16,13 @@ RUN python3 -m venv /opt/leveret \
 FROM ${BASE}
 COPY --from=build /opt/leveret /opt/leveret
 COPY docker/bin/ /usr/local/bin/
-# The user, the folders and the plugins are those of RabbitMQ's image, so its volumes and files fit.
+# The user and the folders are those of RabbitMQ's image, so its volumes and files fit.
 RUN groupadd --system --gid 999 rabbitmq \
  && useradd --system --uid 999 --gid 999 --home-dir /var/lib/rabbitmq rabbitmq \
  && install -d -o rabbitmq -g rabbitmq -m 1777 \
       /var/lib/rabbitmq /var/lib/rabbitmq/mnesia /var/log/rabbitmq \
  && install -d -o rabbitmq -g rabbitmq /etc/rabbitmq /etc/rabbitmq/conf.d \
- && echo '[rabbitmq_management,rabbitmq_prometheus].' > /etc/rabbitmq/enabled_plugins \
+ && echo '[rabbitmq_management].' > /etc/rabbitmq/enabled_plugins \
  && ln -s /opt/leveret/bin/leveret /usr/local/bin/leveret \
  && ln -s rabbitmqctl /usr/local/bin/rabbitmq-diagnostics
 

@@ -17,6 +17,7 @@ from leveret.broker.commons import (
     lane_number,
     split_lane_number,
 )
+from leveret.broker.node import SEEDED
 from leveret.broker.places import default_data_folder
 from leveret.storage import check as checking
 from leveret.storage import repair as repairing
@@ -152,7 +153,7 @@ def _consequences(disk: Disk, findings: Findings) -> Iterator[str]:
             f"The next start drops {_count(orphans, 'intact message')} whose queue, exchange or "
             "vhost has no definition left."
         )
-    if ("seeded",) not in definitions:
+    if SEEDED not in definitions:
         yield "The next start creates the default vhost and user again, with the default password."
     if findings.may_revive:
         yield (

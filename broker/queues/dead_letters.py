@@ -56,6 +56,7 @@ class DeadLetters:
     def __init__(self, commons: Commons, router: Router) -> None:
         self.pending: list[Death] = []
         self._later: deque[Death] = deque()
+        self._stepping = False
         self._commons = commons
         self._router = router
 
@@ -70,18 +71,26 @@ class DeadLetters:
         if death.entry.message is not None and not self._later and len(self.pending) < _STEP_COUNT:
             self.add(death)
             return
-        if not self._later:
+        self._defer([death])
+
+    def _defer(self, deaths: list[Death]) -> None:
+        self._later.extend(deaths)
+        if not self._stepping:
+            self._stepping = True
             self._commons.clock.soon(self._step)
-        self._later.append(death)
 
     def is_behind(self) -> bool:
         return bool(self.pending) or bool(self._later)
 
     def flush(self) -> None:
+        """A dead letter can push others out of their queues. Too long a cascade goes on later."""
+        most = 2 * len(self.pending) + _STEP_COUNT
         done = 0
-        while done < len(self.pending):
+        while done < min(len(self.pending), most):
             self._republish(self.pending[done])
             done += 1
+        if done < len(self.pending):
+            self._defer(self.pending[done:])
         self.pending = []
 
     def flush_all_loaded(self) -> None:
@@ -110,6 +119,8 @@ class DeadLetters:
             )
         elif self._later:
             self._commons.clock.soon(self._step)
+        else:
+            self._stepping = False
 
     def _read(self, hollow: list[Entry], result: list[Record] | StorageError) -> None:
         if isinstance(result, StorageError):
@@ -119,8 +130,7 @@ class DeadLetters:
         else:
             for which in range(len(result)):
                 hollow[which].take_back(from_record(result[which]))
-        if self._later:
-            self._commons.clock.soon(self._step)
+        self._commons.clock.soon(self._step)
 
     def _republish(self, death: Death) -> None:
         # First, so that a queue that deduplicates lets the message come round again.
@@ -148,7 +158,9 @@ class DeadLetters:
         letter = message.resent(address, message.header, message.stored_at)
         if key is not None:
             letter.copies = None
+        self._router.burying = True
         route = self._router.route(exchange, letter, False)
+        self._router.burying = False
         if rules.at_least_once and not _is_open(route, letter):
             return False
         route.sinks = [sink for sink in route.sinks if not is_cycle(deaths, sink.name)]
@@ -158,6 +170,4 @@ class DeadLetters:
 
 
 def _is_open(route: Route, message: Message) -> bool:
-    if not route.sinks:
-        return route.duplicate
-    return not any(sink.refuses(message) for sink in route.sinks)
+    return bool(route.sinks) and not any(sink.refuses(message) for sink in route.sinks)

@@ -115,14 +115,15 @@ class WaitingIds:
 
     def __init__(self, commons: Commons, owner: int, durable: bool, arguments: Table) -> None:
         self._notes = Notes(commons, lane_number(owner, WAITING_IDS))
-        self._persistent: dict[bytes, bool] = {}
+        self._commons = commons
+        self._waiting: dict[bytes, tuple[int, bool]] = {}  # Position, and whether it persists.
         self._recent: SeenIds | None = None
         if "x-cache-size" in arguments or "x-cache-ttl" in arguments:
             self._recent = SeenIds(commons, owner, durable, arguments)
 
     def recover(self, recovered: Recovered) -> None:
         self._notes.recover(recovered.pop(WAITING_IDS, []))
-        self._persistent = dict.fromkeys(self._notes.values.values(), True)
+        self._waiting = {identity: (at, True) for at, identity in self._notes.values.items()}
         if self._recent is not None:
             self._recent.recover(recovered)
 
@@ -130,27 +131,31 @@ class WaitingIds:
         identity = _id_of(message)
         if identity is None:
             return False
-        return identity in self._persistent or (
-            self._recent is not None and self._recent.has_id(identity)
-        )
+        # A purged message's id may not have been cleared away yet.
+        if identity in self._waiting and self._commons.store.is_live(self._waiting[identity][0]):
+            return True
+        return self._recent is not None and self._recent.has_id(identity)
 
     def note(self, message: Message, position: int, persistent: bool) -> None:
         identity = _id_of(message)
         if identity is not None:
-            self._persistent[identity] = persistent
+            self._waiting[identity] = (position, persistent)
             self._notes.put(position, identity, persistent)
 
     def release(self, position: int, consumed: bool) -> None:
         """Only a consumed message stays known; one that died may come round again for a retry."""
         identity = self._notes.drop(position)
         if identity is not None:
-            persistent = self._persistent.pop(identity, False)
+            persistent = self._waiting.pop(identity, (0, False))[1]
             if consumed and self._recent is not None:
                 self._recent.note_id(identity, None, persistent)
 
     def release_purged(self) -> None:
-        for identity in self._notes.drop_settled():
-            self._persistent.pop(identity, None)
+        self._notes.drop_purged(self._forget)
+
+    def _forget(self, position: int, identity: bytes) -> None:
+        if identity in self._waiting and self._waiting[identity][0] == position:
+            del self._waiting[identity]
 
     def clear_recent(self) -> None:
         if self._recent is not None:

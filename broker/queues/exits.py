@@ -91,7 +91,7 @@ class Exits(Origin):
 
     def purged(self) -> None:
         if self._counts is not None:
-            self._counts.drop_settled()
+            self._counts.drop_purged(None)
         if self.ids is not None:
             self.ids.release_purged()
 

@@ -1,6 +1,7 @@
 """Waiting messages in order, in memory as far as the budget goes and in the log beyond that."""
 
 import logging
+from bisect import insort
 from collections import deque
 from collections.abc import Callable
 from functools import partial
@@ -15,6 +16,7 @@ from leveret.storage.records import NEVER, Record
 from leveret.storage.runs import RUN_SLOTS, SLOT_MASK, Run
 
 _RETRY_DAMAGED_SECONDS: Final = 10
+_FEW_STRAYS: Final = 64
 
 log: Final = logging.getLogger("leveret.queues")
 
@@ -70,10 +72,13 @@ class Lane:
         self._depth = depth
         self._on_loaded = on_loaded
         self._returned: Stretch | None = None  # Requeued entries, which come first.
+        self._strays: list[Entry] = []  # They belong in its middle, and are counted in it.
         self._stretches: list[Stretch] = []
         self._loading = False
 
     def stretches(self) -> list[Stretch]:
+        if self._strays:
+            self._place_strays()
         return (
             list(self._stretches) if self._returned is None else [self._returned, *self._stretches]
         )
@@ -142,23 +147,29 @@ class Lane:
             self._returned = Stretch(0, 0)
         entries = self._returned.entries
         assert entries is not None
-        low = 0
-        high = len(entries)
-        if not in_order or not high or entries[-1].order < entry.order:
-            low = high
+        if not in_order or not entries or entries[-1].order < entry.order:
+            entries.append(entry)
         elif entries[0].order > entry.order:
-            high = 0
-        while low < high:
-            middle = (low + high) >> 1
-            if entries[middle].order < entry.order:
-                low = middle + 1
-            else:
-                high = middle
-        entries.insert(low, entry)
+            entries.appendleft(entry)
+        else:
+            self._strays.append(entry)
         self._returned.add(entry.size, entry.deadline)
         self._account(1, entry.size, entry.cost)
 
+    def _place_strays(self) -> None:
+        """Inserting many one by one would take quadratic time."""
+        assert self._returned is not None and self._returned.entries is not None
+        entries = self._returned.entries
+        if len(self._strays) > _FEW_STRAYS:
+            self._returned.entries = deque(sorted([*entries, *self._strays], key=_by_order))
+        else:
+            for entry in self._strays:
+                insort(entries, entry, key=_by_order)
+        self._strays = []
+
     def _front(self) -> Stretch:
+        if self._strays:
+            self._place_strays()
         return self._stretches[0] if self._returned is None else self._returned
 
     def peek(self) -> Entry | None:
@@ -315,6 +326,10 @@ class Lane:
         self._returned = None
         self._stretches = []
         self.damage = None
+
+
+def _by_order(entry: Entry) -> int:
+    return entry.order
 
 
 def _by_run(entries: list[Entry]) -> dict[int, list[Entry]]:

@@ -1,10 +1,17 @@
 """Small facts about single messages in a queue, kept in a lane of their own."""
 
-from typing import final
+from collections.abc import Callable
+from functools import partial
+from typing import Final, final
 
 from leveret.broker.commons import Commons
 from leveret.storage.records import NEVER
 from leveret.storage.runs import Run
+
+_STEP_COUNT: Final = 4096
+
+# Told the position and the value of each note that goes.
+Dropped = Callable[[int, bytes], None]
 
 
 @final
@@ -24,7 +31,7 @@ class Notes:
             self.drop(position)
             self.values[position] = record.envelope[8:]
             self._records[position] = record.position
-        self.drop_settled()
+        self._drop_settled(list(self.values), None)
 
     def put(self, position: int, value: bytes, persistent: bool) -> None:
         self.drop(position)
@@ -40,7 +47,20 @@ class Notes:
             self._commons.store.settle(record, 1, 0)
         return self.values.pop(position, None)
 
-    def drop_settled(self) -> list[bytes]:
-        store = self._commons.store
-        gone = [position for position in self.values if not store.is_live(position)]
-        return [self.drop(position) or b"" for position in gone]
+    def _drop_settled(self, positions: list[int], dropped: Dropped | None) -> None:
+        for position in positions:
+            if not self._commons.store.is_live(position):
+                value = self.drop(position)
+                if value is not None and dropped is not None:
+                    dropped(position, value)
+
+    def drop_purged(self, dropped: Dropped | None) -> None:
+        """In steps, since there may be a note for each message of a deep queue."""
+        if self.values:
+            self._step(list(self.values), 0, dropped)
+
+    def _step(self, positions: list[int], start: int, dropped: Dropped | None) -> None:
+        end = start + _STEP_COUNT
+        self._drop_settled(positions[start:end], dropped)
+        if end < len(positions):
+            self._commons.clock.soon(partial(self._step, positions, end, dropped))

@@ -105,11 +105,19 @@ class Queue(Sink):
         if self._ids is not None:
             return SPILL
         # Only a message that is in the log can be let go while it is unacknowledged.
-        if self.unacked_size > self._commons.memory_budget >> 1:
+        if self.unacked and self._hoards():
             return SPILL
         if self.levels.lane_of(message).is_paging(bool(self.rota.all)):
             return SPILL
         return KEEP
+
+    def _hoards(self) -> bool:
+        """One queue's unacknowledged messages should not send every other's through the disk."""
+        budget = self._commons.memory_budget
+        unacked_bytes = self._commons.unacked_bytes
+        if unacked_bytes <= budget >> 1:
+            return False
+        return unacked_bytes > 2 * budget or self.unacked_size > budget >> 6
 
     def refuses(self, message: Message) -> bool:
         return self.rules.refuses and self.is_full_for(message)
@@ -284,6 +292,13 @@ class Queue(Sink):
         elif self.depth.count and self.levels.front().damage is not None:
             raise self._unreadable()
         return entry
+
+    def owes_dead_letters(self) -> bool:
+        """Whether messages over its limit are still being read. If so, `wait` before a purge."""
+        if self.rules.dead_letter_exchange is None or self._commons.stopping:
+            return False
+        self.advance()
+        return self._must_drop() and self.levels.front().damage is None
 
     def wait(self, callback: Callable[[], None]) -> None:
         self._waiters.append(callback)

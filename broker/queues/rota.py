@@ -13,11 +13,13 @@ class Rota:
         self.all: dict[Consumer, None] = {}
         self.single_active = single_active
         self.active: Consumer | None = None
+        self._has_priorities = False
         self._first: Consumer | None = None
         self._last: Consumer | None = None
 
     def add(self, consumer: Consumer) -> None:
         self.all[consumer] = None
+        self._has_priorities = self._has_priorities or consumer.priority != 0
         if not self.single_active:
             self._line_up(consumer)
         elif self.active is None:
@@ -34,6 +36,8 @@ class Rota:
             for standby in self.all:
                 if self.active is None or standby.priority > self.active.priority:
                     self.active = standby
+                if not self._has_priorities:
+                    break
             if self.active is not None:
                 self._line_up(self.active)
 

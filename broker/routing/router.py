@@ -17,6 +17,7 @@ from leveret.broker.routing.destinations import (
     Sink,
 )
 from leveret.broker.routing.exchange import Exchange
+from leveret.broker.routing.matchers import FanoutMatcher, Matcher
 from leveret.protocol.properties import get_headers
 from leveret.protocol.strings import address_key
 from leveret.protocol.tables import to_python
@@ -62,6 +63,8 @@ class Router:
         self.by_name: dict[str, Sink] = {}
         # A message that comes out of this exchange's delay has passed its deduplication before.
         self.releasing: Exchange | None = None
+        # Nor is a dead letter a duplicate of the message that it once was.
+        self.burying = False
         self._commons = commons
         self._stamp = 0
 
@@ -106,9 +109,8 @@ class Router:
             exchange.matcher.match(key, message, found)
             if exchange.matcher.reads_message:
                 route.by_key_alone = False
-            elif copies is not None:
-                for copy in copies:
-                    exchange.matcher.match(copy, message, found)
+            elif copies is not None and not isinstance(exchange.matcher, FanoutMatcher):
+                found = _with_copies(exchange.matcher, copies, message, found)
             for binding in found:
                 self._reach(binding.destination, route, pending)
             if not found and exchange.alternate:
@@ -119,7 +121,7 @@ class Router:
 
     def _passes(self, exchange: Exchange, message: Message, delaying: bool, route: Route) -> bool:
         """Whether the message gets as far as this exchange's bindings now."""
-        if exchange.seen is not None and exchange is not self.releasing:
+        if exchange.seen is not None and exchange is not self.releasing and not self.burying:
             route.by_key_alone = False
             if exchange.seen.has(message):
                 route.duplicate = True
@@ -201,6 +203,19 @@ class Router:
         )
         for which in range(len(sinks)):
             sinks[which].put(message, positions[which])
+
+
+def _with_copies(
+    matcher: Matcher, copies: list[str], message: Message, found: list[Binding]
+) -> list[Binding]:
+    distinct = set(found)
+    for copy in copies:
+        more: list[Binding] = []
+        matcher.match(copy, message, more)
+        if not distinct.issuperset(more):
+            found += [binding for binding in more if binding not in distinct]
+            distinct.update(more)
+    return found
 
 
 def _with(sinks: list[Sink] | None, sink: Sink) -> list[Sink]:

@@ -92,6 +92,7 @@ class Channel:
         if self.received + len(part) > size:
             raise frame_error(f"the body is longer than the {size} bytes that its header said")
         self.received += len(part)
+        self.commons.hold_unfinished(len(part), self.received)
         parts = self._parts
         if part:
             parts.append(part)
@@ -103,6 +104,7 @@ class Channel:
             self._joined_parts += 1
 
     def _drop_parts(self) -> None:
+        self.commons.unfinished_bytes -= self.received
         self._parts = []
         self.received = self._joined_parts = 0
 
@@ -119,6 +121,7 @@ class Channel:
             self._name_reply_consumer(message)
         if self.transaction is not None:
             self.transaction.publish(message, route, mandatory)
+            self.stored = True  # Its last commit may have been.
             return
         if self.commons.nacks_owed and self.confirms is not None:
             self.commons.nacks_owed -= 1
@@ -148,15 +151,20 @@ class Channel:
             self.output.wrote()
         return outcome
 
-    def answer(self, tag: int, multiple: bool, verdict: int) -> None:
+    def answer(self, tag: int, multiple: bool, verdict: int) -> int:
+        """Returns how many deliveries it named."""
         if self.transaction is not None:
-            self.transaction.answer(self.deliveries.claim(tag, multiple), verdict)
-            return
-        self.deliveries.answer(tag, multiple, verdict)
+            claimed = self.deliveries.claim(tag, multiple)
+            self.transaction.answer(claimed, verdict)
+            return len(claimed)
+        count = self.deliveries.answer(tag, multiple, verdict)
         if self._dead_letters.pending:
             self._dead_letters.flush()
+        return count
 
     def begin_transaction(self) -> None:
+        if self.transaction is not None:
+            self.transaction.end()
         self.transaction = Transaction(self.commons)
 
     def commit(self, transaction: Transaction) -> None:

@@ -170,16 +170,19 @@ class Connection:
             else:
                 channel.begin_publish(framer.publish_address(), framer.bits())
         elif framer.method == BASIC_ACK:
-            channel.answer(framer.delivery_tag(), framer.bits() & 1 != 0, ACK)
+            self._answer(channel, framer.delivery_tag(), framer.bits() & 1 != 0, ACK)
         elif framer.method == BASIC_NACK:
-            self._work += _REQUEST_WORK
             verdict = REQUEUE if framer.bits() & 2 else REJECT
-            channel.answer(framer.delivery_tag(), framer.bits() & 1 != 0, verdict)
+            self._answer(channel, framer.delivery_tag(), framer.bits() & 1 != 0, verdict)
         elif framer.method == BASIC_REJECT:
-            self._work += _REQUEST_WORK
-            channel.answer(framer.delivery_tag(), False, REQUEUE if framer.bits() & 1 else REJECT)
+            verdict = REQUEUE if framer.bits() & 1 else REJECT
+            self._answer(channel, framer.delivery_tag(), False, verdict)
         else:
             self._take_request()
+
+    def _answer(self, channel: Channel, tag: int, multiple: bool, verdict: int) -> None:
+        count = channel.answer(tag, multiple, verdict)
+        self._work += count if verdict == ACK else count * _REQUEST_WORK
 
     def _take_request(self) -> None:
         self._work += _REQUEST_WORK

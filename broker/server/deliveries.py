@@ -136,7 +136,7 @@ class Deliveries:
             self.pushed += 1
         timeout = subscription.queue.rules.consumer_timeout
         entry.ack_by = (
-            NEVER if timeout >= NEVER - commons.clock.real else commons.clock.real + timeout
+            NEVER if timeout >= NEVER - commons.clock.steady else commons.clock.steady + timeout
         )
         if entry.ack_by < self._next_timeout:
             self._next_timeout = entry.ack_by
@@ -145,11 +145,13 @@ class Deliveries:
             entry.let_go()
         commons.unacked_bytes += entry.cost
 
-    def answer(self, tag: int, multiple: bool, verdict: int) -> None:
+    def answer(self, tag: int, multiple: bool, verdict: int) -> int:
         if multiple or verdict != ACK:
-            self.resolve(self.claim(tag, multiple), verdict)
-        else:
-            self._wake(self._resolve(self._take(tag), ACK))
+            claimed = self.claim(tag, multiple)
+            self.resolve(claimed, verdict)
+            return len(claimed)
+        self._wake(self._resolve(self._take(tag), ACK))
+        return 1
 
     def _take(self, tag: int) -> Entry:
         entry = self.unacked.take(tag)
@@ -216,7 +218,7 @@ class Deliveries:
 
     def overdue(self) -> Subscription | None:
         """Whose delivery has gone unanswered for too long, if anyone's."""
-        now = self.commons.clock.real
+        now = self.commons.clock.steady
         if self._next_timeout > now:
             return None
         self._next_timeout = NEVER

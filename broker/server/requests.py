@@ -149,17 +149,29 @@ def _unbind_queue(channel: Channel, request: Any) -> None:
     _reply(channel, request, "queue.unbind-ok")
 
 
+def _dead_letters_first(channel: Channel, name: str) -> Wait | None:
+    queue = channel.operations.vhost.queues.get(name)
+    return queue.wait if queue and queue.owes_dead_letters() else None
+
+
 @_handles("queue.purge")
-def _purge_queue(channel: Channel, request: Any) -> None:
-    count = channel.operations.purge_queue(_queue_name(channel, request))
+def _purge_queue(channel: Channel, request: Any) -> Wait | None:
+    name = _queue_name(channel, request)
+    if wait := _dead_letters_first(channel, name):
+        return wait
+    count = channel.operations.purge_queue(name)
     _reply(channel, request, "queue.purge-ok", message_count=min(count, _MAX_COUNT))
+    return None
 
 
 @_handles("queue.delete")
-def _delete_queue(channel: Channel, request: Any) -> None:
+def _delete_queue(channel: Channel, request: Any) -> Wait | None:
     name = _queue_name(channel, request)
+    if wait := _dead_letters_first(channel, name):
+        return wait
     count = channel.operations.delete_queue(name, request.if_unused, request.if_empty)
     _reply(channel, request, "queue.delete-ok", message_count=min(count, _MAX_COUNT))
+    return None
 
 
 @_handles("basic.qos")

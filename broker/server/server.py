@@ -113,7 +113,7 @@ class Server:
             self._unvisited = list(self.sessions)
         for session in self._unvisited[share::_ROUNDS]:
             if session in self.sessions:
-                session.tick(clock.real)
+                session.tick(clock.steady)
 
     def close_all(self, error: AmqpError) -> None:
         for session in list(self.sessions):

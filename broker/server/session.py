@@ -70,7 +70,8 @@ class Session:
         self.handshake = Handshake(node, self.peer.host, self._certificate_name)
         self.operations: Operations | None = None
         node.clock.refresh()
-        self.connected_at = now = node.clock.real
+        self.connected_at = node.clock.real
+        now = node.clock.steady
         self._output = connection.output
         self._closing_channels: set[int] = set()
         self._told_blocked = False
@@ -276,7 +277,7 @@ class Session:
     def _send_close(self, error: AmqpError, method_id: int) -> None:
         self._release()
         self.state = State.CLOSING
-        self._give_up_at = self.node.clock.real + CLOSE_SECONDS * SECOND
+        self._give_up_at = self.node.clock.steady + CLOSE_SECONDS * SECOND
         if self.connection.greeted:
             self._output.method(0, _close_method("connection.close", error, method_id))
         else:
@@ -315,7 +316,7 @@ class Session:
         self._release()
         self.state = State.CLOSED
         self.connection.deaf = True
-        self._give_up_at = self.node.clock.real + CLOSE_SECONDS * SECOND
+        self._give_up_at = self.node.clock.steady + CLOSE_SECONDS * SECOND
 
     def _hang_up(self) -> None:
         if self.state is not State.CLOSED:

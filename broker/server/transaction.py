@@ -32,11 +32,15 @@ class Transaction:
 
     def _grow(self, size: int) -> None:
         self._size += size
+        self._commons.hold_unfinished(size, self._size)
         most = self._commons.settings.max_transaction_size
         if self._size > most:
             raise precondition_failed(
                 f"transaction is larger than max_transaction_size ({most} bytes): commit more often"
             )
+
+    def end(self) -> None:
+        self._commons.unfinished_bytes -= self._size
 
     def publish(self, message: Message, route: Route, mandatory: bool) -> None:
         self._grow(message.cost() + _BYTES_PER_SINK * len(route.sinks))

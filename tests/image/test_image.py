@@ -82,8 +82,8 @@ def test_http_is_reached_from_outside_without_the_test_controls(container):
     assert api.ask("POST", "testing/reset")[0] == 404
     with urllib.request.urlopen(f"http://{HOST}:15672/") as console:
         assert b"<html" in console.read()
-    with urllib.request.urlopen(f"http://{HOST}:15692/metrics") as metrics:
-        assert b"rabbitmq_queue_messages_ready" in metrics.read()
+    with pytest.raises(OSError, match="refused"):
+        urllib.request.urlopen(f"http://{HOST}:15692/metrics")
 
 
 def test_guest_stays_on_loopback_unless_named(container, connect):
