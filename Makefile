@@ -57,8 +57,12 @@ soak: $(VENV)/test
 fuzz: $(VENV)/test $(VENV)/fuzz
 	$(INTERPRETED) $(BIN)/python -m tests.fuzz $(ARGS)
 
-bench: $(VENV)/test
-	$(BIN)/python -m tests.benchmarks.compare $(ARGS)
+bench: $(VENV)/test $(VENV)/bin/interpreted
+	$(BIN)/python -m tests.benchmarks.compare --interpreted-python $(BIN)/interpreted $(ARGS)
+
+$(VENV)/bin/interpreted: $(VENV)/pyvenv.cfg
+	printf '#!/bin/sh\n$(INTERPRETED) exec $(BIN)/python "$$@"\n' > $@
+	chmod +x $@
 
 clean:
 	rm -rf $(VENV) build dist src/*.egg-info

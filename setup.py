@@ -19,7 +19,7 @@ COMPILED = {
     "broker/queues": "dead_letters deadlines deaths deduplication delays entry exits lane levels "
     "notes queue rota rules undelivered",
     "broker/server": "channel confirms connection deliveries direct_reply output transaction "
-    "unacked",
+    "polling unacked",
     "broker/bench": "traffic",
 }
 

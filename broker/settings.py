@@ -94,3 +94,5 @@ class Settings:
     # For waiting messages in all queues together; the rest wait on disk.
     message_memory_bytes: int = 64 * MIB
     segment_bytes: int = 32 * MIB
+    # None leaves it to `leveret serve`. An embedded broker shares its interpreter, and never polls.
+    busy_poll_microseconds: int | None = None

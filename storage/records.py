@@ -37,6 +37,9 @@ _PLACEMENT_SIZE: Final = 16
 _CRC_SIZE: Final = 4
 # From this size, a body goes to the disk as a piece of its own instead of being copied.
 _COPY_LIMIT: Final = 32 * 1024
+_JOIN_LIMIT: Final = 256
+# Up to this size the buffer is used again, which spares it growing from nothing for each batch.
+_KEPT_BUFFER_BYTES: Final = 2 << 20
 
 
 @final
@@ -144,19 +147,21 @@ class BatchBuilder:
             write_i64_be(scratch, lanes[which])
             write_i64_be(scratch, positions[which])
         scratch.write(envelope)
-        copied = len(body) < _COPY_LIMIT
-        if copied:
+        # For a small body, copying it twice is cheaper than a second call for its checksum.
+        joined = len(body) < _JOIN_LIMIT
+        if joined:
             scratch.write(body)
         front = scratch.getvalue()
         scratch.truncate(0)
-        checksum = crc32(front)
+        checksum = crc32(front) if joined else crc32(body, crc32(front))
         out = self._buffer
         out.write(front)
-        if not copied:
-            checksum = crc32(body, checksum)
+        if len(body) >= _COPY_LIMIT:
             self._pieces += [out.getvalue(), body]
             self._pieces_size += len(out) + len(body)
             out.truncate(0)
+        elif not joined:
+            out.write(body)
         write_u32_be(out, checksum)
 
     def settle(self, position: int, count: int) -> None:
@@ -176,7 +181,10 @@ class BatchBuilder:
         self._close_range()
         pieces = self._pieces
         pieces.append(self._buffer.getvalue())
-        self._buffer = BytesWriter()
+        if len(self._buffer) < _KEPT_BUFFER_BYTES:
+            self._buffer.truncate(0)
+        else:
+            self._buffer = BytesWriter()
         self._pieces = []
         self._pieces_size = 0
         return pieces

@@ -140,6 +140,9 @@ class Store:
             self._loop.call_soon(self._commit)
             self._loop.call_soon(callback)
 
+    def is_busy(self) -> bool:
+        return self._writing or self.reads > 0
+
     def is_disk_full(self) -> bool:
         return self._log.disk_full
 

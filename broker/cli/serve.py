@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import ctypes
 import gc
 import logging
 import os
@@ -25,6 +26,9 @@ from leveret.broker.server.listeners import ListenError
 from leveret.broker.service import Service
 from leveret.protocol.errors import AmqpError
 from leveret.storage.errors import StorageError
+
+_BUSY_POLL_MICROSECONDS = 200
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 log = logging.getLogger("leveret.config")
 startup_log = logging.getLogger("leveret.startup")
@@ -63,12 +67,25 @@ def _tune_process() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 1 << 20), most))
     # The thread that syncs must not wait long for the interpreter, nor the loop for it.
     sys.setswitchinterval(0.0005)
+    # Or glibc maps and unmaps the buffers of every turn, and each of their pages faults anew.
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 4 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 16 << 20)
     # Start-up makes many objects that last, and no garbage. `_run` turns collection on again.
     gc.disable()
 
 
+def _cores() -> int:
+    if sys.platform == "linux":
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
 async def _run(configuration: Configuration) -> None:
-    service = Service(configuration.settings)
+    settings = configuration.settings
+    if settings.busy_poll_microseconds is None and _cores() > 1:
+        settings.busy_poll_microseconds = _BUSY_POLL_MICROSECONDS
+    service = Service(settings)
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, service.stop_requested.set)
     await service.start()

@@ -91,6 +91,7 @@ KEYS: dict[str, Key] = {
     "disk_free_limit.relative": Key(ratio(1000), "disk_free_limit_ratio"),
     "message_memory": Key(size(0), "message_memory_bytes"),
     "segment_size": Key(size(4096, 1024 * MIB), "segment_bytes"),
+    "busy_poll": Key(integer(0, 10_000), "busy_poll_microseconds"),
     "testing": Key(flag, "testing"),
     "pid_file": Key(values.path),
     "log.default.level": Key(_LEVEL, default="info"),

@@ -29,10 +29,11 @@ from leveret.storage.store import Store
 if TYPE_CHECKING:
     from leveret.broker.server.server import Server
 
-# A turn ends after this much work, counted in frames and in copies made of messages.
+# A turn ends after this much work, counted in frames, in copies made of messages, and in bytes.
 _TURN_WORK: Final = 12_000
 _REQUEST_WORK: Final = 60
-# The loop reads on, without giving others a turn, for as long as a read fills its buffer.
+_BYTES_PER_WORK_SHIFT: Final = 7
+# The loop reads on for as long as a read fills its buffer, so those reads share one turn's work.
 _FULL_READ: Final = 256_000
 _MAX_UNREAD_REPLIES: Final = 8 << 20
 
@@ -55,6 +56,7 @@ class Connection:
         self._half_sent = 0
         self._max_half_sent: int = 2 * server.node.settings.max_message_size
         self._work = 0
+        self._read_was_full = False
 
     def connection_made(self, transport: Transport) -> None:
         transport.set_write_buffer_limits(CONGESTED_BYTES)
@@ -107,18 +109,21 @@ class Connection:
         self.received_bytes += len(data)
         if not self.deaf:
             self.framer.feed(data)
+            if not self._read_was_full:
+                self._work = 0
+            self._work += len(data) >> _BYTES_PER_WORK_SHIFT
+            self._read_was_full = len(data) >= _FULL_READ
             self._take_turn()
-            if len(data) >= _FULL_READ:
-                self._yield()
 
     def _yield(self) -> None:
+        self._work = 0
         if not self.pauses:
             self.pause(YIELDED)
             self._clock.loop.call_soon(self.resume, YIELDED)
 
     def _take_turn(self) -> None:
         self._clock.refresh()
-        self._work = 0
+        self._flusher.poller.heard()
         self._flusher.in_turn = True
         try:
             while not self._take_frames():

@@ -4,6 +4,7 @@ from asyncio import Transport
 from collections.abc import Callable
 from typing import Final, final
 
+from leveret.broker.server.polling import Poller
 from leveret.protocol.frames import FRAME_MIN, METHOD
 from leveret.protocol.writer import FrameWriter, Piece
 from leveret.storage.store import Store
@@ -13,13 +14,16 @@ from leveret.storage.worker import Loop
 WRITE_BYTES: Final = 128 * 1024
 # Deliveries stop while this much waits for the socket or for a sync.
 CONGESTED_BYTES: Final = 512 * 1024
+# After a larger write the peer has work to do, and polling for its answer would gain nothing.
+_SMALL_BYTES: Final = 4096
 
 
 @final
 class Flusher:
     """Writes to each connection that has output once, at the end of the turn."""
 
-    def __init__(self, loop: Loop) -> None:
+    def __init__(self, loop: Loop, poller: Poller) -> None:
+        self.poller = poller
         self.in_turn = False  # Whoever sets it calls `flush`.
         self._loop = loop
         self._due: list[Output] = []
@@ -109,6 +113,8 @@ class Output:
             self._transport.write(pieces[0])
         else:
             self._transport.writelines(pieces)
+        if size < _SMALL_BYTES:
+            self._flusher.poller.sent()
 
     def send_now(self, frame: bytes) -> None:
         """Ahead of what is held, for heartbeats."""

@@ -12,6 +12,7 @@ from leveret.broker.clock import SECOND
 from leveret.broker.node import Node
 from leveret.broker.server.connection import Connection
 from leveret.broker.server.output import Flusher
+from leveret.broker.server.polling import Poller
 from leveret.broker.server.session import Session
 from leveret.protocol.errors import AmqpError
 
@@ -37,7 +38,8 @@ class Server:
 
     def __init__(self, node: Node) -> None:
         self.node = node
-        self.flusher = Flusher(node.clock.loop)
+        poller = Poller(node.clock, node.store, node.settings.busy_poll_microseconds or 0)
+        self.flusher = Flusher(node.clock.loop, poller)
         self.sessions: dict[Session, None] = {}
         self.recent_errors: deque[ClosedWithError] = deque(maxlen=_RECENT_ERRORS)
         self.connections_opened = self.connections_closed = 0
