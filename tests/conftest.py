@@ -1,6 +1,7 @@
 """The broker under test: Leveret by default, or any other with --amqp-url or --rabbitmq."""
 
 import contextlib
+import signal
 import uuid
 from urllib.parse import urlsplit
 
@@ -9,6 +10,11 @@ import pytest
 
 from tests.support.daemon import Daemon
 from tests.support.rabbitmq import RabbitMQ
+
+
+def pytest_configure():
+    # A shell's background jobs ignore Ctrl-C, and the commands that tests interrupt would too.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):
