@@ -45,11 +45,12 @@ class Delays(Sink):
         now = self._commons.clock.now
         held = message.resent(message.address, message.header, now)
         held.deadline = now + delay_ms(message) * MILLISECOND
-        if self.durable or self.lane.is_paging(False):
+        paging = self.lane.is_paging(False)
+        if self.durable or paging:
             position = self._commons.store.append(
                 [self.lane.number], held.envelope(), held.body, now, held.deadline, self.durable
             )[0]
-        self.lane.push(held, position, False)
+        self.lane.push(held, position, paging)
         self._deadlines.expect(held.deadline)
 
     def release(self, entries: list[Entry]) -> None:

@@ -119,8 +119,8 @@ class Lane:
             allowance >>= 1  # Or memory and log would take turns, one message each.
         return self.resident >= allowance
 
-    def push(self, message: Message, position: int, has_consumers: bool) -> None:
-        if not position or not self.is_paging(has_consumers):
+    def push(self, message: Message, position: int, paging: bool) -> None:
+        if not paging:
             self.push_entry(Entry(message, position, self._commons.take_orders(1), self.level))
             return
         stretch = self._stretches[-1] if self._stretches else None

@@ -107,9 +107,17 @@ class Queue(Sink):
         # Only a message that is in the log can be let go while it is unacknowledged.
         if self.unacked and self._hoards():
             return SPILL
-        if self.levels.lane_of(message).is_paging(bool(self.rota.all)):
+        if self._pages(self.levels.lane_of(message), message):
             return SPILL
         return KEEP
+
+    def _pages(self, lane: Lane, message: Message) -> bool:
+        """One that must leave at once stays in memory, or its successor would wait behind it."""
+        if not lane.is_paging(bool(self.rota.all)):
+            return False
+        rules = self.rules
+        fits = rules.max_length > 0 and len(message.body) <= rules.max_bytes
+        return fits and rules.ttl > 0 and message.deadline > message.stored_at
 
     def _hoards(self) -> bool:
         """One queue's unacknowledged messages should not send every other's through the disk."""
@@ -150,7 +158,7 @@ class Queue(Sink):
                 consumer, Entry(message, position, self._commons.take_orders(1), lane.level)
             )
             return
-        lane.push(message, position, bool(self.rota.all))
+        lane.push(message, position, position != 0 and self._pages(lane, message))
         self._expect(lane, message.deadline)
         if self._watches_head():
             self.advance()
