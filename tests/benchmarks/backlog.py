@@ -1,6 +1,7 @@
 """What a deep backlog costs Leveret in memory, disk, restart time and other clients' time."""
 
 import os
+import statistics
 import time
 from functools import partial
 
@@ -143,14 +144,14 @@ def _short_delays(sheet, daemon, what, probes=20):
 
 def body_size(sheet):
     count = sheet.scaled(100_000)
-    seconds = []
-    for size in (KIB, 16 * KIB):
+    seconds = {KIB: [], 16 * KIB: []}
+    for size in [*seconds] * 3:
         with fresh_broker() as daemon:
             declare(daemon, "deep")
             fill(daemon, ["deep"], count, size)
-            seconds.append(_restart(daemon))
+            seconds[size].append(_restart(daemon))
             require_depth(daemon, "deep", count)
-    small, large = seconds
+    small, large = map(statistics.median, seconds.values())
     detail = f"{large:.2f} s with {count:,} of 16 KiB, {small:.2f} s with as many of 1 KiB"
     sheet.at_most("Restart with bodies 16 times as large", large / small, 1.5, "×", detail)
 
