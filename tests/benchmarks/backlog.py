@@ -2,6 +2,8 @@
 
 import os
 import statistics
+import subprocess
+import sys
 import time
 from functools import partial
 
@@ -149,6 +151,9 @@ def body_size(sheet):
         with fresh_broker() as daemon:
             declare(daemon, "deep")
             fill(daemon, ["deep"], count, size)
+            # A large fill can push Python's own files out of the page cache, which is not the log's
+            # doing.
+            subprocess.run([sys.executable, "-c", "import leveret.broker.cli.serve"], check=True)
             seconds[size].append(_restart(daemon))
             require_depth(daemon, "deep", count)
     small, large = map(statistics.median, seconds.values())
