@@ -15,6 +15,7 @@ from tests.support.waiting import wait_until
 BACKLOG = [f"m{n}" for n in range(2500)]
 DELAYED = {"type": "x-delayed-message", "arguments": {"x-delayed-type": "fanout"}, "durable": True}
 HOUR_MS = 3_600_000
+TO_DEAD = {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": "dead"}
 
 
 def payloads(messages):
@@ -76,9 +77,7 @@ def test_a_bad_publish_is_refused(api, change, named):
 )
 def test_get_answers_for_messages_as_asked(api, channel, mode, left, dead):
     channel.queue_declare("dead")
-    channel.queue_declare(
-        "q", arguments={"x-dead-letter-exchange": "", "x-dead-letter-routing-key": "dead"}
-    )
+    channel.queue_declare("q", arguments=TO_DEAD)
     for payload in "123":
         api.publish("q", payload)
     got = api.post("queues/V/q/get", count="2", ackmode=mode, encoding="auto")
@@ -202,7 +201,7 @@ def test_a_bad_move_moves_nothing(api, status, body):
 
 def test_dead_letters_go_back_to_the_queue_where_each_died(api, channel):
     channel.queue_declare("dead", durable=True)
-    dying = {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": "dead", "x-max-length": 0}
+    dying = TO_DEAD | {"x-max-length": 0}
     for queue in ("a", "b", "gone"):
         channel.queue_declare(queue, durable=True, arguments=dying)
         channel.queue_bind(queue, "amq.direct", f"to-{queue}")
@@ -235,6 +234,24 @@ def test_changed_arguments_apply_to_the_messages_that_wait(api, channel):
     assert api.call("PATCH", path, {"x-max-length": 5}) == {"arguments": {"x-max-length": 5}}
     wait_until(lambda: payloads(api.browse("queues/V/q/messages")) == BACKLOG[-5:])
     assert consume(channel, "q", 5) == BACKLOG[-5:]
+
+
+@pytest.mark.parametrize(
+    "method, path, body",
+    [
+        ("DELETE", "queues/V/q/contents", None),
+        ("DELETE", "queues/V/q", None),
+        ("PATCH", "queues/V/q/arguments", dict.fromkeys(TO_DEAD)),
+    ],
+)
+def test_what_a_paged_queue_was_about_to_drop_is_still_dead_lettered(
+    api, channel, method, path, body
+):
+    fill(api, channel, "q")
+    channel.queue_declare("dead")
+    api.call("PATCH", "queues/V/q/arguments", TO_DEAD | {"x-max-length": 1})
+    api.call(method, path, body)
+    assert payloads(api.browse("queues/V/dead/messages")) == BACKLOG[:-1]
 
 
 def test_delayed_messages_are_listed_cancelled_and_released(api, channel):

@@ -1,6 +1,5 @@
 """Messages: publishing, getting, browsing, and moving those that wait."""
 
-import asyncio
 import base64
 import codecs
 import contextlib
@@ -24,6 +23,7 @@ from leveret.broker.management.answers import (
     unavailable,
 )
 from leveret.broker.management.calls import Call, Endpoints
+from leveret.broker.management.endpoints.queues import resumed
 from leveret.broker.management.listing import with_array
 from leveret.broker.management.pacing import paced
 from leveret.broker.message import Message
@@ -117,9 +117,7 @@ def _check_amounts(count: int, limit: int, offset: int = 0) -> None:
 
 async def _take(queue: Queue) -> Entry | None:
     while (entry := queue.take()) is None and queue.depth.count:
-        loaded = asyncio.Event()
-        queue.wait(loaded.set)
-        await loaded.wait()
+        await resumed(queue)
     return entry
 
 

@@ -1,10 +1,11 @@
 """Queues: listing, declaring, changing, purging and deleting."""
 
+import asyncio
 from operator import attrgetter
 
 from starlette.responses import Response
 
-from leveret.broker.management.answers import Row, answer, bad_request, done
+from leveret.broker.management.answers import Row, answer, bad_request, done, unavailable
 from leveret.broker.management.calls import Call, Endpoints
 from leveret.broker.management.endpoints.connections import consumers_of, open_sessions
 from leveret.broker.management.listing import listing, one
@@ -105,22 +106,42 @@ async def declare_queue(call: Call) -> Response:
     return done(len(operations.vhost.queues) > count)
 
 
+async def resumed(queue: Queue) -> None:
+    """Until a queue that was reading from the disk, or had used up its turn, goes on."""
+    event = asyncio.Event()
+    queue.wait(event.set)
+    await event.wait()
+
+
+async def _dead_letters_first(call: Call) -> str:
+    """The queue's name, once what is over its length limit has been read and dead-lettered."""
+    while (queue := call.queue()).owes_dead_letters():
+        await resumed(queue)
+    if call.node.commons.stopping:  # That ends the wait too, with the rest still in the queue.
+        raise unavailable("the broker is stopping")
+    # Now, so that they are in the batch that the answer waits for.
+    call.vhost().dead_letters.flush()
+    return queue.name
+
+
 @ENDPOINTS.on("DELETE", _QUEUE)
 async def delete_queue(call: Call) -> Response:
     if_unused, if_empty = call.query("if-unused", bool, False), call.query("if-empty", bool, False)
-    call.operations().delete_queue(call.queue().name, if_unused, if_empty)
+    name = await _dead_letters_first(call)
+    call.operations().delete_queue(name, if_unused, if_empty)
     return done()
 
 
 @ENDPOINTS.on("DELETE", f"{_QUEUE}/contents")
 async def purge_queue(call: Call) -> Response:
-    call.operations().purge_queue(call.queue().name)
+    name = await _dead_letters_first(call)
+    call.operations().purge_queue(name)
     return done()
 
 
 @ENDPOINTS.on("PATCH", f"{_QUEUE}/arguments")
 async def change_arguments(call: Call) -> Response:
-    name = call.queue().name
+    name = await _dead_letters_first(call)
     try:
         fields = table_from_python(call.body)
     except ValueError as error:
