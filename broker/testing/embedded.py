@@ -130,7 +130,14 @@ class Broker:
             future.cancel()  # The caller may have been interrupted.
 
     async def _call_async(self, action: Action[T]) -> T:
-        return await asyncio.wrap_future(self._running().submit(action(self._controls)))
+        future = self._running().submit(action(self._controls))
+        try:
+            return await asyncio.wrap_future(future)
+        except asyncio.CancelledError:
+            caller = asyncio.current_task()
+            if caller is None or caller.cancelling():
+                raise
+            raise RuntimeError("the broker has been stopped") from None
 
     # Where it is
 

@@ -1,3 +1,4 @@
+import asyncio
 import json
 import socket
 import subprocess
@@ -130,6 +131,16 @@ def test_stopping_ends_a_wait_in_another_thread(broker):
         broker.stop()
         with pytest.raises(RuntimeError, match=r"stopped|not running"):
             wait.result(30)
+
+
+async def test_stopping_ends_an_async_wait_without_cancelling_its_caller(broker):
+    waits = [asyncio.create_task(broker.wait_for_message_async("q", timeout=600)) for _ in range(9)]
+    assert not (await asyncio.wait(waits, timeout=0.05))[0]
+    waits[0].cancel()
+    broker.stop()
+    cancelled, *stopped = await asyncio.gather(*waits, return_exceptions=True)
+    assert isinstance(cancelled, asyncio.CancelledError)
+    assert {repr(each) for each in stopped} == {"RuntimeError('the broker has been stopped')"}
 
 
 def test_a_data_folder_keeps_what_was_sent_before_the_stop(tmp_path, connect):
