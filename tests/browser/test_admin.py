@@ -5,6 +5,7 @@ import json
 from playwright.sync_api import expect
 
 from tests.browser.driving import call, path
+from tests.support.daemon import Daemon
 
 
 def test_logging_in_and_out(open_console, site, unique):
@@ -105,6 +106,25 @@ def test_policies_limits_and_topic_permissions(console, site, channel):
     console.row("amq.topic").get_by_role("button", name="Remove").click()
     console.submit("Remove")
     assert site.call("GET", "vhosts", "topic-permissions") == []
+
+
+def test_editing_an_imported_policy_for_streams_does_not_turn_it_on_queues(console, site):
+    policy = {"pattern": ".", "apply-to": "streams", "definition": {"max-length-bytes": 5}}
+    site.call("PUT", "policies", "retention", body=policy)
+    console.go("policies")
+    console.button("Edit").click()
+    console.submit("Save policy", {"Priority": "2"})
+    saved = site.call("GET", "policies", "retention")
+    assert (saved["priority"], saved["apply-to"]) == (2, "streams")
+
+
+def test_a_new_virtual_host_starts_with_the_brokers_default_queue_type(open_console, tmp_path):
+    with Daemon(tmp_path, config="default_queue_type = quorum") as daemon:
+        console = open_console(daemon, address="#/vhosts")
+        console.log_in()
+        console.button("Add a virtual host").click()
+        console.submit("Add virtual host", {"Name": "new"})
+        assert call(daemon, "GET", "vhosts/new")["default_queue_type"] == "quorum"
 
 
 def test_definitions_travel_to_a_new_virtual_host(console, site, channel, unique, tmp_path):

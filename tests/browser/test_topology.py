@@ -52,6 +52,28 @@ def test_from_an_empty_broker_to_a_replayed_dead_letter(console, site, channel):
     assert (got.exchange, got.routing_key, body) == ("orders", "order.placed", b'{"id":7}')
 
 
+def test_a_publish_names_the_queue_that_a_hashed_property_picked(console, site, channel):
+    channel.exchange_declare("x", "x-consistent-hash", arguments={"hash-property": "message_id"})
+    shards = [f"shard{number}" for number in range(8)]
+    for shard in shards:
+        channel.queue_declare(shard)
+        channel.queue_bind(shard, "x", "1")
+    console.show("exchanges", "x")
+    console.button("Publish").click()
+    console.fill({"+ Message id": "m-7"})
+    console.press("Publish")
+    [taker] = wait_until(lambda: [shard for shard in shards if site.depth(shard)])
+    expect(console.dialog).to_contain_text(f"Published to {taker}.")
+
+
+def test_a_queue_shows_the_lower_of_its_own_limit_and_its_policys(console, site, channel):
+    channel.queue_declare("q", arguments={"x-max-length": 900, "x-message-ttl": 5000})
+    definition = {"max-length": 7, "message-ttl": 60_000}
+    site.call("PUT", "policies", "cap", body={"pattern": "q", "definition": definition})
+    console.go("queues")
+    expect(console.row("policy cap")).to_contain_text("TTL 5 smax 7")
+
+
 def test_awkward_names_stay_text_and_reach_the_right_object(console, site, channel):
     for name in ("<img src=x onerror=alert(1)>", "a/b#c%d?e", "订单"):
         console.go("queues")

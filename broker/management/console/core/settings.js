@@ -80,10 +80,11 @@ export const OPERATOR_POLICY_KEYS = Object.fromEntries(
 
 export const settingOf = (known, name) => (Object.hasOwn(known, name) ? known[name] : undefined);
 
-/** What applies to a queue or exchange: its own argument, or else its policy's. */
+/** What applies to a queue or exchange: its own argument, unless its policy has a lower limit. */
 export function effective(object, key) {
-  const argument = key === "alternate-exchange" ? key : `x-${key}`;
-  return object.arguments?.[argument] ?? object.effective_policy_definition?.[key];
+  const own = object.arguments?.[key === "alternate-exchange" ? key : `x-${key}`];
+  const inherited = object.effective_policy_definition?.[key];
+  return typeof inherited === "number" && inherited < own ? inherited : (own ?? inherited);
 }
 
 /** The type whose rules an exchange routes by. */

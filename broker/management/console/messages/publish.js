@@ -40,7 +40,7 @@ export function openPublish({ vhost, exchange = "", queue, key, headers: initial
       },
     };
     // Asked first, because a deduplicating exchange answers otherwise once it has seen the message.
-    const route = await post(`${target}/explain`, { routing_key, headers: table });
+    const route = await post(`${target}/explain`, { routing_key, properties: message.properties });
     const { routed } = await post(`${target}/publish`, message);
     const when = muted(` ${clockTime(Date.now())}`);
     if (route.queues.length && (routed || route.delay_ms))

@@ -34,6 +34,9 @@ function openPolicyForm(kind, existing) {
   const definition = pairEditor("Definition", { known: kind.keys, initial: existing?.definition });
   const applies = (target) => (key) =>
     target === "all" || (key === "alternate-exchange") === (target === "exchanges");
+  // Definitions can bring a policy for streams, which must not start to apply when it is edited.
+  const applyTo = existing?.["apply-to"] ?? "queues";
+  const targets = new Map(TARGETS).has(applyTo) ? TARGETS : [...TARGETS, applyTo];
   openForm({
     title: existing ? `Edit ${existing.name}` : kind.add,
     action: "Save policy",
@@ -50,7 +53,7 @@ function openPolicyForm(kind, existing) {
         help: "A regular expression for names, such as ^orders\\.",
       }),
       row(
-        select("Apply to", "apply-to", TARGETS, { value: existing?.["apply-to"] ?? "queues" }),
+        select("Apply to", "apply-to", targets, { value: applyTo }),
         input("Priority", "priority", {
           type: "number",
           required: true,

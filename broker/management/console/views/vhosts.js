@@ -3,6 +3,7 @@ import { get, path, put, refuseExisting, remove } from "../core/api.js";
 import { h } from "../core/dom.js";
 import { plural } from "../core/format.js";
 import { record } from "../core/history.js";
+import { live } from "../core/live.js";
 import { FLOW, depthChart, rateChart } from "../widgets/chart.js";
 import { confirmAction, openForm } from "../widgets/dialog.js";
 import { input, select } from "../widgets/fields.js";
@@ -18,12 +19,12 @@ function openVhostForm(existing) {
       !existing && input("Name", "name", { required: true }),
       input("Description", "description", { value: existing?.description }),
       select("Default queue type", "default_queue_type", ["classic", "quorum"], {
-        value: existing?.default_queue_type === "quorum" ? "quorum" : "classic",
+        value: (existing ?? live.overview).default_queue_type,
       }),
     ],
     async submit({ name = existing.name, ...settings }) {
       if (!existing) await refuseExisting(path`vhosts/${name}`, `The virtual host '${name}'`);
-      await put(path`vhosts/${name}`, { tags: existing?.tags ?? [], ...settings });
+      await put(path`vhosts/${name}`, settings);
       return `Virtual host '${name}' ${existing ? "saved" : "added"}.`;
     },
   });
