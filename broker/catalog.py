@@ -5,7 +5,6 @@ Sharing the log puts a definition in order with the messages around it, under th
 """
 
 import json
-from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -27,14 +26,15 @@ class Catalog:
         self._positions: dict[Key, int] = {}
         self._unsynced: dict[int, set[Key]] = {}  # By batch.
 
-    def recover(self, runs: list[Run]) -> Iterator[tuple[Key, Value]]:
+    def recover(self, runs: list[Run]) -> dict[Key, Value]:
         """Of two records for one key, which only a repair leaves, the later one counts."""
         values: dict[Key, Value] = {}
         for record in self._store.read_recovered(runs):
-            key, values[tuple(key)] = json.loads(record.envelope)
-            self.delete(tuple(key))
-            self._positions[tuple(key)] = record.position
-        return iter(values.items())
+            parts, value = json.loads(record.envelope)
+            key = tuple(parts)
+            self.delete(key)
+            values[key], self._positions[key] = value, record.position
+        return values
 
     def __contains__(self, key: Key) -> bool:
         return key in self._positions

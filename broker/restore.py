@@ -11,7 +11,7 @@ from leveret.broker.queues.arguments import QUORUM
 from leveret.broker.queues.delays import Delays
 from leveret.broker.routing.destinations import Binding
 from leveret.broker.routing.exchange import Exchange
-from leveret.broker.vhost import VirtualHost
+from leveret.broker.vhost import BUILT_IN_EXCHANGES, VirtualHost
 from leveret.protocol.tables import Table, decode_table
 
 # Written by a clean stop: for each lane, the last position that had been delivered.
@@ -56,7 +56,7 @@ class _Restorer:
             owner, use = split_lane_number(lane)
             self._owned.setdefault(owner, {})[use] = runs
         self._commons.next_owner = max([self._commons.next_owner, *self._owned]) + 1
-        definitions = dict(self._catalog.recover(self._owned.pop(CATALOG_OWNER, {}).get(0, [])))
+        definitions = self._catalog.recover(self._owned.pop(CATALOG_OWNER, {}).get(0, []))
         if CLEAN_STOP in definitions:
             self._delivered_through = dict(definitions[CLEAN_STOP]["delivered_through"])
             self._catalog.delete(CLEAN_STOP)
@@ -70,6 +70,10 @@ class _Restorer:
                 except KeyError as missing:
                     log.warning("dropped %s, since a repair lost %s", key, missing)
                     self._catalog.delete(key)
+        # The built-in exchanges were there before the policies.
+        for vhost in self._admin.vhosts.values():
+            for name in BUILT_IN_EXCHANGES:
+                vhost.apply_policies(vhost.exchanges[name])
         # What is left belonged to transient queues, or to those deleted with deliveries out.
         for recovered in self._owned.values():
             for runs in recovered.values():
@@ -100,7 +104,6 @@ class _Restorer:
 
     def _policy(self, vhost: str, name: str, value: Value) -> None:
         self._admin.vhosts[vhost].policies[name] = Policy(**value)
-        self._admin.vhosts[vhost].apply_all_policies()
 
     def _operator_policy(self, vhost: str, name: str, value: Value) -> None:
         self._admin.vhosts[vhost].operator_policies[name] = Policy(**value)

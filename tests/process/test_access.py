@@ -225,6 +225,17 @@ def test_all_of_it_survives_a_crash(daemon):
             publish(channel, "cake", b"", exchange="sales")
 
 
+def test_a_policy_on_a_built_in_exchange_survives_a_crash(daemon):
+    with Operator(daemon) as operator:
+        operator.set_policy("catch", "^amq.direct$", {"alternate-exchange": "amq.fanout"})
+        daemon.crash_and_restart()
+        channel = operator.channel()
+        channel.queue_declare("q")
+        channel.queue_bind("q", "amq.fanout")
+        publish(channel, "unbound", b"caught", exchange="amq.direct")
+        assert drain(channel, "q") == [b"caught"]
+
+
 def test_definitions_at_start_keep_the_user_of_the_variables(tmp_path):
     document = bakery()
     document["queues"].append(queue("ledger", queue_type="stream"))
