@@ -4,7 +4,6 @@ Callers check the user's tags first, and report success only once the log has sy
 """
 
 import base64
-import binascii
 import dataclasses
 from collections.abc import Callable
 
@@ -14,6 +13,7 @@ from leveret.broker.access.users import Permission, TopicPermission, User
 from leveret.broker.catalog import Catalog, Key
 from leveret.broker.commons import Commons
 from leveret.broker.policies import Policy, check_storable
+from leveret.broker.queues.arguments import CLASSIC, QUORUM
 from leveret.broker.vhost import VirtualHost
 from leveret.protocol.errors import not_found, precondition_failed
 
@@ -71,7 +71,7 @@ class Administration:
         """Add a virtual host, or change what is given."""
         if not 0 < len(name.encode(errors="replace")) <= 255:
             raise precondition_failed("a vhost's name must have 1 to 255 bytes")
-        if default_queue_type not in (None, "classic", "quorum"):
+        if default_queue_type not in (None, CLASSIC, QUORUM):
             raise precondition_failed(f"Leveret does not support {default_queue_type} queues")
         checked = None if limits is None else _checked_limits(limits, VHOST_LIMITS)
         vhost = self.vhosts.get(name) or VirtualHost(name, self._commons, self._catalog)
@@ -117,7 +117,7 @@ class Administration:
             password_hash = hash_password(secret, algorithm) if password else ""
         try:
             base64.b64decode(password_hash or "", validate=True)
-        except (binascii.Error, ValueError):
+        except ValueError:
             raise precondition_failed(f"the password hash of '{name}' is not base64") from None
         checked = None if limits is None else _checked_limits(limits, USER_LIMITS)
         user = self.users.setdefault(name, User(name, "", algorithm, []))

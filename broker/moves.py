@@ -178,7 +178,6 @@ async def _steps(
             yield [(lane, lane.still_waiting(entries))]
         return
     wanted = set(selection)
-    missing = len(wanted)
     found: dict[Lane, list[Entry]] = {}
     room = commons.settings.max_transaction_size
     async for lane, entries in pages:
@@ -194,7 +193,7 @@ async def _steps(
             break
     _go_on(commons, halt, outcome)
     step = [(lane, lane.still_waiting(entries)) for lane, entries in found.items()]
-    if missing := missing - sum(len(entries) for _, entries in step):
+    if missing := len(wanted) - sum(len(entries) for _, entries in step):
         outcome.skip("it is no longer waiting", missing)
     yield step
 

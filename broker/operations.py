@@ -9,6 +9,7 @@ import os
 from leveret.broker.access.users import Right, User
 from leveret.broker.catalog import Catalog, Key
 from leveret.broker.queues.arguments import (
+    CLASSIC,
     QUORUM,
     check_arguments,
     check_exchange_argument,
@@ -54,6 +55,13 @@ def _one_line(name: str) -> str:
     return name.replace("\r", "").replace("\n", "")
 
 
+def _not_default(exchange: str) -> str:
+    exchange = _one_line(exchange)
+    if not exchange:
+        raise access_refused("operation not permitted on the default exchange")
+    return exchange
+
+
 def _check_length(what: str, name: str) -> None:
     """AMQP cannot carry a longer name, but HTTP and files can."""
     try:
@@ -89,9 +97,6 @@ class Operations:
 
     def _depends_on(self, key: Key) -> None:
         self.batch = max(self.batch, self._catalog.batch_of(key))
-
-    def depend_on_log(self) -> None:
-        self.batch = self.vhost.commons.store.latest_batch()
 
     # Queues
 
@@ -153,7 +158,7 @@ class Operations:
         default = vhost.default_queue_type or vhost.commons.settings.default_queue_type
         # A default of quorum only applies to the queues that can be one.
         fits_default = named and durable and not exclusive and not auto_delete
-        kind = queue_type(arguments, default if fits_default else "classic", subject)
+        kind = queue_type(arguments, default if fits_default else CLASSIC, subject)
         vhost.queues_declared += 1
         if name in vhost.queues:
             queue = self.queue(name)
@@ -219,7 +224,7 @@ class Operations:
         queue = self.readable_queue(_one_line(name))
         count = queue.purge()
         if queue.durable:
-            self.depend_on_log()
+            self.batch = self.vhost.commons.store.latest_batch()
         return count
 
     def delete_queue(self, name: str, if_unused: bool = False, if_empty: bool = False) -> int:
@@ -252,14 +257,8 @@ class Operations:
             raise not_found(f"no {self.subject('exchange', name)}")
         return exchange
 
-    def _named(self, exchange: str) -> str:
-        exchange = _one_line(exchange)
-        if not exchange:
-            raise access_refused("operation not permitted on the default exchange")
-        return exchange
-
     def passive_exchange(self, name: str) -> Exchange:
-        exchange = self.exchange(self._named(name))
+        exchange = self.exchange(_not_default(name))
         self._depends_on(self.vhost.key("exchange", exchange.name))
         return exchange
 
@@ -273,7 +272,7 @@ class Operations:
         arguments: Table,
     ) -> Exchange:
         check_type(kind)
-        name = self._named(name)
+        name = _not_default(name)
         _check_length("exchange name", name)
         self.check("configure", "exchange", name)
         subject = self.subject("exchange", name)
@@ -304,7 +303,7 @@ class Operations:
 
     def delete_exchange(self, name: str, if_unused: bool = False) -> None:
         """A missing exchange is not an error."""
-        name = self._named(name)
+        name = _not_default(name)
         subject = self.subject("exchange", name)
         if name.startswith("amq."):
             raise access_refused(f"deletion of system {subject} not allowed")
@@ -319,9 +318,9 @@ class Operations:
     # Bindings. `kind` says whether the destination is a `queue` or an `exchange`.
 
     def _binding_ends(self, source: str, kind: str, destination: str, key: str) -> tuple[str, str]:
-        destination = self._named(destination) if kind == "exchange" else _one_line(destination)
+        destination = _not_default(destination) if kind == "exchange" else _one_line(destination)
         self.check("write", kind, destination)
-        source = self._named(source)
+        source = _not_default(source)
         self.check("read", "exchange", source)
         exchange = self.vhost.exchanges.get(source)
         if self.user is not None and exchange is not None and exchange.routes_as == "topic":

@@ -120,7 +120,7 @@ class Policy:
 
 
 def check_storable(name: str, value: object) -> None:
-    """It takes any JSON value that a table could hold, since that can surely be read back."""
+    """Only JSON that a table could hold passes, since that can surely be read back."""
     try:
         from_python(value)
     except ValueError as error:
@@ -150,8 +150,9 @@ def effective_definition(policy: Policy | None, operator: Policy | None) -> dict
     definition = dict(policy.definition) if policy else {}
     for key, value in (operator.definition if operator else {}).items():
         other = definition.get(key)
-        both = key in _LIMITS and isinstance(value, int) and isinstance(other, int)
-        definition[key] = _lower(value, other) if both else value  # type: ignore[arg-type]
+        if key in _LIMITS and isinstance(value, int) and isinstance(other, int):
+            value = _lower(value, other)
+        definition[key] = value
     return definition
 
 

@@ -23,6 +23,7 @@ from leveret.broker.vhost import VirtualHost
 if TYPE_CHECKING:
     from leveret.broker.service import Service
 
+WAIT_SECONDS = 5  # Unless a timeout is given.
 # A thousand years, which leaves every deadline within what the log can hold.
 _FURTHEST_SECONDS = 1000 * 365 * 86400
 _MOST_NACKS = 10**9

@@ -29,7 +29,6 @@ from leveret.storage.errors import StorageError
 
 MAX_BODY_BYTES = 64 * MIB
 _ALL_BODIES_BYTES = 4 * MAX_BODY_BYTES
-_REGEX_FILTERS_AT_ONCE = 2
 
 _CONSOLE = Path(__file__).with_name("console")
 _MEDIA_TYPES = {
@@ -37,8 +36,6 @@ _MEDIA_TYPES = {
     ".css": "text/css",
     ".js": "text/javascript",
     ".svg": "image/svg+xml",
-    ".png": "image/png",
-    ".ico": "image/x-icon",
 }
 _HEADERS = [
     (
@@ -77,21 +74,25 @@ async def _not_found(scope: Scope, receive: Receive, send: Send) -> None:
     raise missing()
 
 
+def _router(routes: list[BaseRoute]) -> Router:
+    return Router(routes, redirect_slashes=False, default=_not_found)
+
+
 class Application:
     def __init__(self, web: Web) -> None:
         self._web = web
         self._state = ServerState()
         self.requests = self._state.tasks
-        self.regex_filters = asyncio.Semaphore(_REGEX_FILTERS_AT_ONCE)
         self._body_bytes = 0
         self._console = _console_files()
-        api = self._routes("/api", API) + self._routes("", metrics.ENDPOINTS)
+        scrapes = self._routes("", metrics.ENDPOINTS)
+        api = self._routes("/api", API) + scrapes
         if web.service.settings.testing:
             from leveret.broker.management import testing
 
             api += self._routes("/api/testing", testing.ENDPOINTS)
-        self._api = Router(api, False, _not_found)
-        self._metrics = Router(self._routes("", metrics.ENDPOINTS), False, _not_found)
+        self._api = _router(api)
+        self._metrics = _router(scrapes)
         self._config = _Config(
             self,
             http="h11",
@@ -134,6 +135,7 @@ class Application:
                 message["headers"] = [*message.get("headers", ()), *_HEADERS]
             await send(message)
 
+        # With `app` set, Starlette raises its 405 for `_failure` to answer.
         scope.update(path=_routed_path(scope), app=self)
         request = Request(scope, receive)
         client.set_busy(False)
@@ -163,7 +165,6 @@ class Application:
             scope["user"] = await guard.log_in(self._node, request)
             Role.MANAGEMENT.check(scope["user"])
         client.set_busy(True)
-        self._node.clock.refresh()
         held = 0
 
         async def receive() -> Message:

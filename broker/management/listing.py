@@ -74,11 +74,10 @@ def _sort_key(row: object, column: str) -> tuple[int, float | str]:
 
 
 async def _matching_places(call: Call, pattern: str, names: list[str]) -> list[int]:
-    assert call.web.application is not None
     command = [sys.executable, "-I", "-S", "-c", _REGEX_FILTER]
     data = json.dumps([pattern, *names]).encode()
     try:
-        async with call.web.application.regex_filters:
+        async with call.web.regex_filters:
             ran = await asyncio.to_thread(subprocess.run, command, input=data, capture_output=True)
     except OSError as error:
         raise unavailable(f"cannot run the regular expression: {error}") from None

@@ -99,7 +99,7 @@ class Rates:
         return totals
 
     def rates(self, owner: Counted, names: tuple[str, ...]) -> dict[str, float]:
-        """A second."""
+        """Each count's change per second."""
         if isinstance(owner, Destination) and owner not in self._older:
             return dict.fromkeys(names, 0.0)
         # Anything else that has no sample was made since, with all its counts at zero.

@@ -2,12 +2,12 @@
 
 import base64
 import dataclasses
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
 from starlette.responses import Response
 
-from leveret.broker.controls.controls import Controls
+from leveret.broker.controls.controls import WAIT_SECONDS, Controls
 from leveret.broker.controls.history import Message
 from leveret.broker.management.answers import (
     Refusal,
@@ -26,7 +26,6 @@ from leveret.protocol.strings import to_bytes
 
 MAX_MESSAGES = 10_000
 MAX_WAIT_SECONDS = 300
-_TIMEOUT_SECONDS = 5
 
 ENDPOINTS = Endpoints()
 _QUEUE = "/queues/{vhost}/{queue}"
@@ -69,15 +68,11 @@ def _row(message: Message) -> Row:
 
 
 def _listed(messages: Iterable[Message]) -> Response:
-    async def rows() -> AsyncIterator[Row]:
-        async for message in paced(messages):
-            yield _row(message)
-
-    return Streamed(json_array(rows()))
+    return Streamed(json_array(paced(map(_row, messages))))
 
 
 def _timeout(call: Call) -> Any:
-    timeout = call.body.get("timeout", _TIMEOUT_SECONDS)
+    timeout = call.body.get("timeout", WAIT_SECONDS)
     if isinstance(timeout, int | float) and timeout > MAX_WAIT_SECONDS:
         raise bad_request(f"the timeout must be {MAX_WAIT_SECONDS} seconds at most")
     return timeout

@@ -140,12 +140,11 @@ def _state(session: Session) -> str:
 
 def connection_row(call: Call, session: Session) -> Row:
     handshake = session.handshake
-    properties = table_to_python(handshake.client_properties)
     transport = session.connection.transport
     tls: SSLObject | None = (
         None if transport.is_closing() else transport.get_extra_info("ssl_object")
     )
-    row: Row = {
+    return {
         **_connection_details(session),
         **_identity(session),
         "host": session.local.host,
@@ -162,10 +161,9 @@ def connection_row(call: Call, session: Session) -> Row:
         "frame_max": handshake.frame_max,
         "timeout": handshake.heartbeat,
         "connected_at": session.connected_at // MILLISECOND,
-        "client_properties": properties,
+        "client_properties": table_to_python(handshake.client_properties),
         **call.rates.stats(session, ("recv_oct", "send_oct")),
     }
-    return row
 
 
 def channel_name(session: Session, number: int) -> str:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 from urllib.parse import quote
 
-from leveret.broker.controls.controls import Controls, Match
+from leveret.broker.controls.controls import WAIT_SECONDS, Controls, Match
 from leveret.broker.controls.history import Message, Routed
 from leveret.broker.controls.report import QueueState
 from leveret.broker.server.server import ClosedWithError
@@ -22,7 +22,6 @@ T = TypeVar("T")
 Action = Callable[[Controls], Coroutine[Any, Any, T]]
 
 _HOST = "127.0.0.1"
-_TIMEOUT_SECONDS = 5
 
 # Without any handler, Python prints warnings to stderr.
 logging.getLogger("leveret").addHandler(logging.NullHandler())
@@ -196,7 +195,7 @@ class Broker:
         queue: str,
         match: Match | None = None,
         *,
-        timeout: float = _TIMEOUT_SECONDS,
+        timeout: float = WAIT_SECONDS,
         vhost: str = "/",
     ) -> Message:
         """The first message that has reached the queue, even if it has been consumed since."""
@@ -207,20 +206,20 @@ class Broker:
         queue: str,
         match: Match | None = None,
         *,
-        timeout: float = _TIMEOUT_SECONDS,
+        timeout: float = WAIT_SECONDS,
         vhost: str = "/",
     ) -> Message:
         """`wait_for_message`, while the caller's event loop goes on."""
         return await self._call_async(lambda c: c.wait_for_message(queue, vhost, match, timeout))
 
     def wait_until_empty(
-        self, queue: str, *, timeout: float = _TIMEOUT_SECONDS, vhost: str = "/"
+        self, queue: str, *, timeout: float = WAIT_SECONDS, vhost: str = "/"
     ) -> None:
         """Until the queue has no message, ready or unacknowledged."""
         self._wait(lambda controls: controls.wait_until_empty(queue, vhost, timeout))
 
     async def wait_until_empty_async(
-        self, queue: str, *, timeout: float = _TIMEOUT_SECONDS, vhost: str = "/"
+        self, queue: str, *, timeout: float = WAIT_SECONDS, vhost: str = "/"
     ) -> None:
         """`wait_until_empty`, while the caller's event loop goes on."""
         await self._call_async(lambda controls: controls.wait_until_empty(queue, vhost, timeout))

@@ -99,7 +99,6 @@ export function connection(name) {
   function render() {
     const traffic = (field) => [
       bytes(connection[field]),
-
       aside(`${bytes(connection[`${field}_details`]?.rate)}/s`),
     ];
     const rows = [

@@ -39,15 +39,15 @@ const ALARMS = {
   disk: "Free disk space is under its limit.",
 };
 
-const page = document.documentElement;
-page.dataset.theme = localStorage.getItem(THEME) ?? "";
+const root = document.documentElement;
+root.dataset.theme = localStorage.getItem(THEME) ?? "";
 let menuIsOpen = false;
 
 function switchTheme() {
   const system = matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light";
-  const next = (page.dataset.theme || system) === "dark" ? "light" : "dark";
-  page.dataset.theme = next === system ? "" : next;
-  localStorage.setItem(THEME, page.dataset.theme);
+  const next = (root.dataset.theme || system) === "dark" ? "light" : "dark";
+  root.dataset.theme = next === system ? "" : next;
+  localStorage.setItem(THEME, root.dataset.theme);
 }
 
 function switchVhost(event) {

@@ -66,7 +66,7 @@ export function empty(title, advice, action) {
 }
 
 export function notice(tone, ...content) {
-  const symbol = { good: "done", info: "info" }[tone] ?? "warning";
+  const symbol = tone === "good" ? "done" : "warning";
   const role = tone === "bad" ? "alert" : "status";
   return h(".notice", { class: tone, role }, icon(symbol), h("div", content));
 }
@@ -106,8 +106,8 @@ export function meter(label, share, tone) {
   );
 }
 
-export function stateBadge(state = "running") {
-  return badge(state, { running: "good", idle: "", blocked: "bad" }[state] ?? "warn");
+export function stateBadge(state) {
+  return badge(state, { running: "good", blocked: "bad" }[state] ?? "warn");
 }
 
 export function searchBox(label, value, oninput, props = {}) {
