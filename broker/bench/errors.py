@@ -1,19 +1,16 @@
-"""The one way in which a measurement fails."""
+"""How a measurement fails although the broker can be reached."""
 
+from leveret.broker import client
 from leveret.protocol.methods import decode_method
 
 
-class BenchError(Exception):
-    """The broker could not be reached, refused something, or delivered the wrong thing."""
+class BenchError(client.ClientError):
+    """The broker lost, refused or held up a message, or delivered the wrong one."""
 
 
-def unexpected(payload: bytes) -> BenchError:
-    """The error for a method that the broker had no reason to send."""
-    name, fields = decode_method(payload)
-    if name in ("connection.close", "channel.close"):
-        return BenchError(f"the broker closed the {name.split('.')[0]}: {fields.reply_text}")
+def unexpected(payload: bytes) -> client.ClientError:
+    """The error for a method that has no place in a workload's traffic."""
+    name = decode_method(payload).name
     if name == "basic.nack":
         return BenchError("the broker refused a message with basic.nack")
-    if name == "basic.deliver":
-        return BenchError("the broker delivered more messages than were published")
-    return BenchError(f"the broker sent an unexpected {name}")
+    return client.unexpected(payload)

@@ -6,13 +6,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from leveret.broker.bench import traffic as traffic_module
-from leveret.broker.bench.client import Connection, Dialer, close_all, method_frame
 from leveret.broker.bench.errors import BenchError
 from leveret.broker.bench.meter import Meter, Result
 from leveret.broker.bench.topology import Topology, removing, unique_name
 from leveret.broker.bench.traffic import UNLIMITED, Consumer, Publisher, Stream, Template, Traffic
 from leveret.broker.bench.workloads import DURABLE, SHAPES, Shape
-from leveret.protocol.errors import AmqpError
+from leveret.broker.client import Connection, Dialer, close_all, explained
 
 COMPILED = not str(traffic_module.__file__).endswith(".py")
 
@@ -138,7 +137,7 @@ class Bench:
 
             def ask_all(method: str, **fields: bool) -> None:
                 for client, name in zip(clients, names, strict=True):
-                    client.sock.sendall(method_frame(method, queue=name, **fields))
+                    client.send(method, queue=name, **fields)
                 for client in clients:
                     client.expect(f"{method}-ok")
 
@@ -164,20 +163,6 @@ class Bench:
                 meter.sample()
                 self.on_progress(min(elapsed / self.seconds, 1.0))
         return meter.result(workload, unit, count)
-
-
-@contextlib.contextmanager
-def explained() -> Iterator[None]:
-    """Turn a broken socket or frame into a `BenchError`, with any notes in its text."""
-    try:
-        yield
-    except (BenchError, OSError, AmqpError) as error:
-        reason = str(error)
-        if isinstance(error, AmqpError):
-            reason = f"the broker sent a malformed frame: {error.reason}"
-        elif isinstance(error, OSError):
-            reason = f"lost the broker: {error}"
-        raise BenchError("; ".join([reason, *getattr(error, "__notes__", [])])) from error
 
 
 def publisher(

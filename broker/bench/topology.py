@@ -5,11 +5,10 @@ import secrets
 from collections.abc import Iterator
 from typing import Any
 
-from leveret.broker.bench.client import Dialer
-from leveret.broker.bench.errors import BenchError
 from leveret.broker.bench.messages import publish_methods, template
 from leveret.broker.bench.traffic import Order, Template
 from leveret.broker.bench.workloads import Shape
+from leveret.broker.client import ClientError, Dialer
 from leveret.protocol.tables import table_from_python
 
 # A prime, so that stepping by it visits every key, and never two neighbours in a row.
@@ -41,7 +40,7 @@ def removing(dialer: Dialer, queues: list[str], exchanges: list[str]) -> Iterato
     except BaseException as failure:
         try:
             remove()
-        except (BenchError, OSError):
+        except (ClientError, OSError):
             failure.add_note("queues and exchanges named bench-* may be left on the broker")
         raise
     remove()

@@ -10,20 +10,14 @@ from collections.abc import Callable, Iterator
 
 import click
 
-from leveret.broker.bench.client import PATIENCE_SECONDS, Address, Dialer, parse_url
-from leveret.broker.bench.errors import BenchError
 from leveret.broker.bench.meter import Result, resident_mib
-from leveret.broker.bench.runs import COMPILED, Bench, explained
+from leveret.broker.bench.runs import COMPILED, Bench
 from leveret.broker.bench.workloads import WORKLOADS
+from leveret.broker.cli.pipeline import to_address
+from leveret.broker.cli.terminal import printable
+from leveret.broker.client import PATIENCE_SECONDS, Address, ClientError, Dialer, explained
 
 _EPILOG = "\b\nWorkloads:\n" + "\n".join(f"  {name:17} {what}" for name, what in WORKLOADS.items())
-
-
-def _address(_context: click.Context, _parameter: click.Parameter, url: str) -> Address:
-    try:
-        return parse_url(url)
-    except ValueError as error:
-        raise click.BadParameter(str(error)) from None
 
 
 def _positive(_context: click.Context, _parameter: click.Parameter, value: float) -> float:
@@ -42,7 +36,7 @@ def _local_pid(_context: click.Context, _parameter: click.Parameter, pid: int | 
 
 
 @click.command(epilog=_EPILOG, context_settings={"show_default": True})
-@click.argument("address", metavar="URL", envvar="LEVERET_BENCH_URL", callback=_address)
+@click.argument("address", metavar="URL", envvar="LEVERET_BENCH_URL", callback=to_address)
 @click.option(
     "-w",
     "--workload",
@@ -90,12 +84,12 @@ def bench(
     """
     # Being terminated should leave no queues behind either.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    dialer = Dialer(address, timeout)
+    dialer = Dialer(address, timeout, "leveret bench")
     try:
         with explained(), dialer.open():
             pass
-    except BenchError as error:
-        raise click.ClickException(_printable(str(error))) from None
+    except ClientError as error:
+        raise click.ClickException(printable(str(error))) from None
     results: list[Result] = []
     failures: dict[str, str] = {}
     chosen = list(dict.fromkeys(workloads or WORKLOADS))
@@ -104,8 +98,8 @@ def bench(
             with _progress(f"{workload} ({number}/{len(chosen)})") as on_progress:
                 run = Bench(dialer, seconds, rate, depth, broker_pid, on_progress)
                 results += run.run(workload)
-        except BenchError as error:
-            failures[workload] = _printable(str(error))
+        except ClientError as error:
+            failures[workload] = printable(str(error))
     broker = {key: str(dialer.server.get(key, "")) for key in ("product", "version")}
     if as_json:
         report = {
@@ -116,14 +110,9 @@ def bench(
         }
         click.echo(json.dumps(report, indent=2))
     elif results:
-        _print_table(_printable(f"{broker['product']} at {address}"), results)
+        _print_table(printable(f"{broker['product']} at {address}"), results)
     if failures:
         raise click.ClickException("\n".join(f"{name}: {why}" for name, why in failures.items()))
-
-
-def _printable(text: str) -> str:
-    """A broker's words must not steer the terminal."""
-    return "".join(letter if letter.isprintable() else "?" for letter in text)
 
 
 @contextlib.contextmanager

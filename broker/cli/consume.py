@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterator
 
 import click
 
-from leveret.broker.bench.client import PATIENCE_SECONDS, Address
-from leveret.broker.cli.pipeline import Link, Received, linked, short_name, to_json, url_option
+from leveret.broker.cli.pipeline import connected, short_name, to_json, url_option
 from leveret.broker.cli.terminal import abandon_stdout, printable
+from leveret.broker.client import PATIENCE_SECONDS, Address, Connection, Dialer, Received, Silence
 
 _TAG = "leveret-consume"
 
@@ -64,20 +64,20 @@ def consume(
     on_terminal = sys.stdout.isatty()
     with (
         _terminable(),
-        linked(address, "leveret consume", PATIENCE_SECONDS) as link,
+        connected(Dialer(address, product="leveret consume")) as connection,
         _output() as write,
     ):
         # With a count, not one message more is delivered, which would mark it as redelivered.
-        link.connection.call("basic.qos", prefetch_count=1 if count else prefetch)
-        link.connection.call("basic.consume", queue=queue, consumer_tag=_TAG)
-        for number, delivery in enumerate(_deliveries(link, idle), 1):
+        connection.call("basic.qos", prefetch_count=1 if count else prefetch)
+        connection.call("basic.consume", queue=queue, consumer_tag=_TAG)
+        for number, delivery in enumerate(_deliveries(connection, idle), 1):
             data = to_json(delivery) if as_json else delivery.body
             if not write((_for_terminal(data) if on_terminal else data) + ending):
                 break
             if number == count:
-                link.sock.settimeout(PATIENCE_SECONDS)
-                link.connection.call("basic.cancel", consumer_tag=_TAG)
-            link.send("basic.ack", delivery_tag=delivery.fields.delivery_tag)
+                connection.sock.settimeout(PATIENCE_SECONDS)
+                connection.call("basic.cancel", consumer_tag=_TAG)
+            connection.send("basic.ack", delivery_tag=delivery.fields.delivery_tag)
             if number == count:
                 break
 
@@ -96,14 +96,12 @@ def _terminable() -> Iterator[None]:
         signal.signal(signal.SIGTERM, before)
 
 
-def _deliveries(link: Link, idle: float | None) -> Iterator[Received]:
-    link.sock.settimeout(idle)
+def _deliveries(connection: Connection, idle: float | None) -> Iterator[Received]:
+    connection.sock.settimeout(idle)
     while True:
         try:
-            received = link.receive("basic.deliver", "basic.cancel")
-        except TimeoutError as error:
-            if error.errno is not None:  # The network's, and not ours.
-                raise
+            received = connection.receive("basic.deliver", "basic.cancel")
+        except Silence:
             return
         if received.name == "basic.cancel":
             raise click.ClickException("the broker cancelled the consumer: its queue was deleted")

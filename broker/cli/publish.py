@@ -9,10 +9,9 @@ from typing import cast
 
 import click
 
-from leveret.broker.bench.client import CHANNEL, Address
-from leveret.broker.bench.errors import BenchError
-from leveret.broker.cli.pipeline import Link, from_json, linked, short_name, url_option
+from leveret.broker.cli.pipeline import connected, from_json, short_name, url_option
 from leveret.broker.cli.terminal import printable
+from leveret.broker.client import CHANNEL, Address, ClientError, Connection, Dialer, Silence
 from leveret.protocol.frames import METHOD
 from leveret.protocol.methods import encode_method
 from leveret.protocol.properties import header_from_python
@@ -112,11 +111,12 @@ def publish(
         reads = [[_everything()]]
     else:
         reads = _records(b"\0") if null else _lines()
-    with linked(address, "leveret publish", timeout) as link:
-        sender = _Sender(link, exchange, mandatory=not allow_unroutable)
+    dialer = Dialer(address, timeout, "leveret publish")
+    with connected(dialer) as connection:
+        sender = _Sender(connection, dialer.frame_max, exchange, mandatory=not allow_unroutable)
         try:
             _send_all(sender, reads, as_json, key, properties, extra)
-        except (BenchError, OSError) as error:
+        except (ClientError, OSError) as error:
             error.add_note(f"{sender.confirmed} messages were confirmed")
             raise
 
@@ -200,15 +200,17 @@ def _lines() -> Iterator[list[bytes]]:
 
 
 class _Sender:
-    def __init__(self, link: Link, exchange: str, mandatory: bool) -> None:
+    def __init__(
+        self, connection: Connection, frame_max: int, exchange: str, mandatory: bool
+    ) -> None:
         self.sent = 0
         self.confirmed = 0
-        self._link = link
+        self._connection = connection
         self._exchange = exchange
         self._mandatory = mandatory
-        self._writer = FrameWriter(link.frame_max)
+        self._writer = FrameWriter(frame_max)
         self._settled = 0  # Every message up to this one has its answer.
-        link.connection.call("confirm.select")
+        connection.call("confirm.select")
 
     def method(self, key: str) -> bytes:
         return encode_method(
@@ -225,10 +227,10 @@ class _Sender:
     def flush(self) -> None:
         """Send what was added, and wait for the broker's answer to each."""
         try:
-            self._link.sock.sendall(b"".join(self._writer.take()))
+            self._connection.sock.sendall(b"".join(self._writer.take()))
             refused, returned = self._await_answers()
-        except TimeoutError:
-            raise BenchError("no confirm came in time; the broker may have an alarm") from None
+        except (Silence, TimeoutError):
+            raise ClientError("no confirm came in time; the broker may have an alarm") from None
         self.confirmed = self.sent - refused - len(returned)
         if refused:
             problem = f"the broker refused {refused} of {self.sent} messages, as a full queue does"
@@ -243,7 +245,7 @@ class _Sender:
         waiting = set(range(self._settled + 1, self.sent + 1))
         refused, returned = 0, []
         while waiting:
-            answer = self._link.receive("basic.ack", "basic.nack", "basic.return")
+            answer = self._connection.receive("basic.ack", "basic.nack", "basic.return")
             if answer.name == "basic.return":
                 returned.append(answer.fields.routing_key)
                 continue

@@ -8,12 +8,12 @@ from dataclasses import replace
 
 from librt.strings import BytesWriter
 
-from leveret.broker.bench.client import FRAME_MAX, Dialer, method_frame, parse_url
 from leveret.broker.bench.errors import BenchError
 from leveret.broker.bench.messages import publish_methods, template
 from leveret.broker.bench.runs import Bench, publisher, subscribe
 from leveret.broker.bench.traffic import Consumer, Order, Stream, Traffic
 from leveret.broker.bench.workloads import DURABLE
+from leveret.broker.client import FRAME_MAX, Dialer, method_frame, parse_url
 from leveret.protocol.tables import table_from_python
 from tests.benchmarks.brokers import TimedDaemon, scratch
 

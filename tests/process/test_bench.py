@@ -15,12 +15,12 @@ import threading
 import pika
 import pytest
 
-from leveret.broker.bench.client import Dialer, parse_url
 from leveret.broker.bench.errors import BenchError
 from leveret.broker.bench.meter import percentiles_ms
 from leveret.broker.bench.runs import Bench
 from leveret.broker.bench.traffic import Order
 from leveret.broker.bench.workloads import WORKLOADS
+from leveret.broker.client import ClientError, Dialer, parse_url
 from leveret.protocol.frames import BASIC_ACK, BASIC_DELIVER, BASIC_NACK, BODY, Framer
 from tests.support.rabbitmq import free_port
 from tests.support.waiting import wait_until
@@ -156,7 +156,7 @@ def renumbered(delivery, number, size):
 )
 def test_a_wrong_delivery_fails_the_run(relay, connect, workload, tamper, complaint):
     wire = relay(tamper)
-    with pytest.raises(BenchError, match=complaint):
+    with pytest.raises(ClientError, match=complaint):
         run(wire.url, workload)
     [name] = wire.names
     assert not exists(connect, "queue", f"{name.decode()}-0")
@@ -173,7 +173,7 @@ def test_workers_may_overtake_each_other_but_never_share_a_message(again):
 
 
 def test_a_lost_last_message_fails_the_run(relay):
-    with pytest.raises(BenchError, match="1 undelivered"):
+    with pytest.raises(ClientError, match="1 undelivered"):
         run(relay(lambda a, b: [a]).url, "backlog", patience=2)
 
 
@@ -186,7 +186,7 @@ def test_a_lost_last_message_fails_the_run(relay):
     ],
 )
 def test_a_wrong_confirm_fails_the_run(relay, confirm, complaint):
-    with pytest.raises(BenchError, match=complaint):
+    with pytest.raises(ClientError, match=complaint):
         run(relay(confirm=confirm).url, "one-confirm")
 
 

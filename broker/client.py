@@ -1,15 +1,16 @@
-"""A blocking AMQP client with one channel, for everything around the per-message loop."""
+"""A blocking client of any AMQP 0-9-1 broker, with one channel, for our own commands."""
 
+import contextlib
 import socket
 import ssl
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import unquote, urlsplit
 
-from leveret.broker.bench.errors import BenchError, unexpected
-from leveret.protocol.frames import HEARTBEAT, METHOD, PROTOCOL_HEADER, Framer
+from leveret.protocol.errors import AmqpError
+from leveret.protocol.frames import BODY, HEADER, HEARTBEAT, METHOD, PROTOCOL_HEADER, Framer
 from leveret.protocol.methods import decode_method, encode_method, method_name
 from leveret.protocol.strings import SHORT_STRING_MAX, to_bytes
 from leveret.protocol.tables import table_from_python, table_to_python
@@ -24,6 +25,38 @@ _PORTS = {"amqp": 5672, "amqps": 5671}
 _PIPELINE = 100
 # Handshakes under way at once: few enough for a listener's default backlog.
 _DIALLED_TOGETHER = 50
+_GOODBYE_SECONDS = 5
+_READ_BYTES = 64 * 1024
+
+
+class ClientError(Exception):
+    """The broker could not be reached, refused something, or sent the wrong thing."""
+
+
+class Silence(ClientError):
+    """The socket's timeout passed."""
+
+
+def unexpected(payload: bytes) -> ClientError:
+    """The error for a method that the broker sent in place of an answer."""
+    name, fields = decode_method(payload)
+    if name in ("connection.close", "channel.close"):
+        return ClientError(f"the broker closed the {name.split('.')[0]}: {fields.reply_text}")
+    return ClientError(f"the broker sent an unexpected {name}")
+
+
+@contextlib.contextmanager
+def explained() -> Iterator[None]:
+    """Turn a broken socket or frame into a `ClientError`, with any notes in its text."""
+    try:
+        yield
+    except (ClientError, OSError, AmqpError) as error:
+        reason = str(error)
+        if isinstance(error, AmqpError):
+            reason = f"the broker sent a malformed frame: {error.reason}"
+        elif isinstance(error, OSError):
+            reason = f"lost the broker: {error}"
+        raise ClientError("; ".join([reason, *getattr(error, "__notes__", [])])) from error
 
 
 @dataclass(frozen=True)
@@ -78,40 +111,72 @@ _OPEN_CHANNEL = method_frame("channel.open")
 _CLOSE = method_frame("connection.close", reply_code=200)
 
 
+class Received(NamedTuple):
+    """A method, with its content if it has any."""
+
+    name: str
+    fields: Any
+    header: bytes = b""
+    body: bytes = b""
+
+
 class Connection:
     def __init__(self, sock: socket.socket) -> None:
         self.sock = sock
         self.framer = Framer(FRAME_MAX)
 
-    def expect(self, name: str) -> bytes:
-        """Wait for a method, and return its payload undecoded, which keeps churn cheap."""
+    def _advance(self, awaited: str) -> None:
+        """Move the framer to the next frame that is no heartbeat."""
         framer = self.framer
-        while True:
-            if not framer.advance():
-                framer.feed(self._receive(name))
-            elif framer.kind != HEARTBEAT:
-                break
-        if framer.kind != METHOD:
-            raise BenchError(f"the broker sent content in place of {name}")
-        if method_name(framer.method) != name:
-            raise unexpected(framer.payload())
-        return framer.payload()
+        while not (whole := framer.advance()) or framer.kind == HEARTBEAT:
+            if not whole:
+                framer.feed(self._read(awaited))
 
-    def _receive(self, awaited: str) -> bytes:
+    def _read(self, awaited: str) -> bytes:
         try:
-            data = self.sock.recv(65536)
-        except TimeoutError:
-            raise BenchError(f"no {awaited} came within {self.sock.gettimeout():g} s") from None
+            data = self.sock.recv(_READ_BYTES)
+        except TimeoutError as error:
+            if error.errno is not None:  # The network's, and not ours.
+                raise
+            raise Silence(f"no {awaited} came within {self.sock.gettimeout():g} s") from None
         if not data:
-            raise BenchError(f"the broker hung up before {awaited}")
+            raise ClientError(f"the broker hung up before {awaited}")
         if awaited == "connection.start" and not self.framer.data and data[0] != METHOD:
-            raise BenchError("the server does not speak AMQP 0-9-1")
+            raise ClientError("the server does not speak AMQP 0-9-1")
         return data
+
+    def _payload(self, kind: int, awaited: str) -> bytes:
+        self._advance(awaited)
+        if self.framer.kind != kind:
+            raise ClientError(f"the broker sent another kind of frame in place of {awaited}")
+        return self.framer.payload()
+
+    def expect(self, *names: str) -> bytes:
+        """Wait for one of these methods, and return it undecoded, which keeps churn cheap."""
+        payload = self._payload(METHOD, names[0])
+        if method_name(self.framer.method) not in names:
+            raise unexpected(payload)
+        return payload
+
+    def receive(self, *names: str) -> Received:
+        """Wait for one of these methods, and for its content."""
+        name, fields = decode_method(self.expect(*names))
+        if name not in ("basic.deliver", "basic.return"):
+            return Received(name, fields)
+        header = self._payload(HEADER, "a message's header")
+        pieces, missing = [], int.from_bytes(header[4:12])
+        while missing > 0:
+            pieces.append(self._payload(BODY, "a message's body"))
+            missing -= len(pieces[-1])
+        return Received(name, fields, header, b"".join(pieces))
+
+    def send(self, name: str, /, **fields: Any) -> None:
+        self.sock.sendall(method_frame(name, **fields))
 
     def call(self, name: str, /, **fields: Any) -> Any:
         """Send a request, and return the fields of its reply."""
-        self.sock.sendall(method_frame(name, **fields))
-        return decode_method(self.expect(f"{name}-ok")).fields
+        self.send(name, **fields)
+        return self.receive(f"{name}-ok").fields
 
     def call_each(self, name: str, requests: Iterable[dict[str, Any]]) -> None:
         """Make many requests of one kind, without a round trip for each."""
@@ -123,6 +188,18 @@ class Connection:
 
     def depth(self, queue: str) -> int:
         return int(self.call("queue.declare", queue=queue, passive=True).message_count)
+
+    def say_goodbye(self) -> None:
+        """Close, passing over deliveries. With any unread, a reset would lose the last acks."""
+        self.sock.settimeout(_GOODBYE_SECONDS)
+        self.sock.sendall(_CLOSE)
+        while True:
+            self._advance("connection.close-ok")
+            name = method_name(self.framer.method)
+            if name == "connection.close-ok":
+                return
+            if name.endswith(".close"):
+                raise unexpected(self.framer.payload())
 
     def __enter__(self) -> "Connection":
         return self
@@ -152,7 +229,7 @@ class Dialer:
     """Opens connections. `server` and `frame_max` are known once one has been opened."""
 
     def __init__(
-        self, address: Address, patience: float = PATIENCE_SECONDS, product: str = "leveret bench"
+        self, address: Address, patience: float = PATIENCE_SECONDS, product: str = "leveret"
     ) -> None:
         self.address = address
         self.patience = patience
@@ -192,7 +269,7 @@ class Dialer:
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             return self._tls.wrap_socket(sock, server_hostname=address.host) if self._tls else sock
         except (OSError, UnicodeError) as error:
-            raise BenchError(f"cannot connect to {address}: {error}") from None
+            raise ClientError(f"cannot connect to {address}: {error}") from None
 
     def _shake_hands(self, connections: list[Connection]) -> None:
         start = exchange_all(connections, PROTOCOL_HEADER, "connection.start")
