@@ -1,8 +1,8 @@
 """`leveret consume`: messages into a pipe, each acknowledged once it is safely out."""
 
 import contextlib
+import errno
 import fcntl
-import io
 import os
 import select
 import signal
@@ -17,6 +17,7 @@ from leveret.broker.cli.terminal import abandon_stdout, printable
 from leveret.broker.client import PATIENCE_SECONDS, Address, Connection, Dialer, Received, Silence
 
 _TAG = "leveret-consume"
+_RETRY_MS = 10
 
 
 @click.command()
@@ -127,28 +128,45 @@ def _output() -> Iterator[Callable[[bytes], bool]]:
         yield write
 
 
+def _is_pipe() -> bool:
+    try:
+        return stat.S_ISFIFO(os.fstat(sys.stdout.fileno()).st_mode)
+    except OSError:
+        return False
+
+
 @contextlib.contextmanager
 def _narrowed_pipe() -> Iterator["select.poll | None"]:
     """If the output is a pipe, a poll that reports POLLOUT once the reader has taken everything.
 
-    What still lies in a pipe is lost when its reader leaves, as `head` does, so it must not be
-    acknowledged. A pipe of one page has room only when it is empty. Only Linux can make one.
+    What still lies in a pipe is lost when its reader leaves, and `head` also drops what it has read
+    beyond its last line. So a pipe gets one message at a time, each when the last has been taken.
+    A pipe of one page has room only when it is empty. Only Linux can make one.
     """
-    descriptor, size = -1, 0
-    if sys.platform == "linux":
-        with contextlib.suppress(OSError, io.UnsupportedOperation):
-            if stat.S_ISFIFO(os.fstat(sys.stdout.fileno()).st_mode):
-                descriptor = os.dup(sys.stdout.fileno())
-                size = fcntl.fcntl(descriptor, fcntl.F_GETPIPE_SZ)
-                fcntl.fcntl(descriptor, fcntl.F_SETPIPE_SZ, 1)
-    if descriptor < 0:
+    if sys.platform != "linux" or not _is_pipe():
         yield None
         return
+    descriptor = os.dup(sys.stdout.fileno())
+    size = fcntl.fcntl(descriptor, fcntl.F_GETPIPE_SZ)
     poll = select.poll()
-    poll.register(descriptor, select.POLLOUT)
     try:
+        _narrow(descriptor)
+        poll.register(descriptor, select.POLLOUT)
         yield poll
     finally:
         with contextlib.suppress(OSError):
             fcntl.fcntl(descriptor, fcntl.F_SETPIPE_SZ, size)
         os.close(descriptor)
+
+
+def _narrow(pipe: int) -> None:
+    """An earlier command may have left more than a page in it, which the reader must take first."""
+    reader_gone = select.poll()
+    reader_gone.register(pipe, select.POLLERR)
+    while True:
+        try:
+            fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, 1)
+            return
+        except OSError as error:
+            if error.errno != errno.EBUSY or reader_gone.poll(_RETRY_MS):
+                return

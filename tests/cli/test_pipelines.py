@@ -136,6 +136,21 @@ def test_what_the_reader_did_not_take_stays_in_the_queue(channel):
 
 
 @linux_only
+def test_a_pipe_that_an_earlier_command_filled_loses_nothing(channel, ctl):
+    publish(channel, "q", b"1", b"2", b"3")
+    reading, writing = os.pipe()
+    os.write(writing, b"x" * 20_000)
+    with open(reading, "rb", 0) as reader, start("consume", "q", stdout=writing) as consumer:
+        os.close(writing)
+        wait_until(lambda: "leveret consume" in ctl("list_connections", "client_properties").out)
+        assert reader.read(20_000) == b"x" * 20_000
+        assert reader.read(100) == b"1\n"
+        reader.close()
+    assert consumer.returncode == 0
+    assert drain(channel, "q") == [b"2", b"3"]
+
+
+@linux_only
 def test_a_full_disk_loses_nothing(channel):
     publish(channel, "q", b"kept")
     with open("/dev/full", "wb") as full, start("consume", "q", stdout=full) as consumer:
