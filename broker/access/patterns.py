@@ -1,8 +1,13 @@
 """The regular expressions of permissions and policies, matched in bounded time.
 
-`re` backtracks and cannot be interrupted, so `(a+)+$` would hold the loop for years on a name of
-fifty letters. It gets only the names for which it has few ways to try. Any other name goes through
-an automaton, which visits each of its states at most once for each place in the name.
+`re` backtracks and has no limit, so `(a+)+$` would hold the loop for years on a name of fifty
+letters. It gets only the names for which it has few ways to try. Any other name goes through an
+automaton, which visits each of its states at most once for each place in the name.
+
+Both need the pattern's structure, which only `re`'s private parser gives. A parser of our own might
+read a permission otherwise than `re` does. RE2 has no lookahead, which RabbitMQ's users rely on, as
+in `^(?!amq\\.)`. A timeout would make a permission depend on the load. So the private parts are
+used, an operator that is unknown here counts as unbounded, and the tests hold the results to `re`.
 """
 
 import functools
@@ -13,7 +18,6 @@ from typing import Any, NamedTuple
 from leveret.protocol.errors import precondition_failed
 from leveret.protocol.strings import SHORT_STRING_MAX
 
-# With `re`'s own parser and compiler, both ways of matching read a pattern alike.
 _parser: Any = importlib.import_module("re._parser")
 _compiler: Any = importlib.import_module("re._compiler")
 
@@ -22,6 +26,8 @@ _MOST_STATES = 1000
 _LENGTHS = (SHORT_STRING_MAX, 128, 64, 32, 16)
 _REPEATS = (_parser.MAX_REPEAT, _parser.MIN_REPEAT)
 _LOOKAROUNDS = (_parser.ASSERT, _parser.ASSERT_NOT)
+# These match in one way at most.
+_PLAIN = ("LITERAL", "NOT_LITERAL", "ANY", "IN", "AT", "FAILURE")
 _MATCHED = 0
 
 Items = Any  # A sequence of the parser's (operator, argument) pairs.
@@ -40,11 +46,13 @@ def _ways(items: Items, length: int) -> int:
         elif operator is _parser.BRANCH:
             total *= sum(_ways(branch, length) for branch in argument[1])
         elif operator is _parser.GROUPREF_EXISTS:
-            total *= sum(_ways(branch, length) for branch in argument[1:] if branch)
+            total *= sum(_ways(branch or (), length) for branch in argument[1:])
         elif operator in (_parser.SUBPATTERN, *_LOOKAROUNDS):
             total *= _ways(argument[-1], length)
         elif operator is _parser.ATOMIC_GROUP:
             total *= _ways(argument, length)
+        elif operator.name not in (*_PLAIN, "GROUPREF"):
+            return _MOST_WAYS + 1
         total = min(total, _MOST_WAYS + 1)
     return total
 
@@ -93,7 +101,7 @@ class _Automaton:
         """Built from the end, so that each part knows what follows it. Returns the first state."""
         plain: list[Any] = []
         for item in reversed(items):
-            if item[0].name in ("LITERAL", "NOT_LITERAL", "ANY", "IN", "AT", "FAILURE"):
+            if item[0].name in _PLAIN:
                 plain.insert(0, item)
                 continue
             then = self._part(item, flags, self._step(plain, flags, then) if plain else then)

@@ -31,6 +31,12 @@ def test_the_automaton_agrees_with_re(inner, frame, names):
         assert finds(pattern + INTRICATE, name) == bool(re.search(pattern, name, re.ASCII))
 
 
+def test_an_operator_that_a_later_python_adds_is_not_trusted(monkeypatch):
+    monkeypatch.setattr(re._constants.NOT_LITERAL, "name", "SOMETHING_NEW")
+    with pytest.raises(AmqpError, match="could take too long"):
+        check_pattern("new[^x]")
+
+
 @pytest.mark.parametrize(
     "pattern",
     ["(a+)+$", "^(a|aa)*$", "(a*)*a$", "a*" * 12 + "a$", "^(a?){60}a{60}$", r"^(\w+\.?)+$"],
@@ -49,9 +55,10 @@ def test_a_pattern_that_would_backtrack_for_years_gives_its_answer(pattern):
         (r"^(amq\.gen.*|amq\.default|.*orders.*|.*events.*)$", "my.events", "audit"),
         (r"^[a-z]{1,64}\.[a-z]{1,64}\.[0-9a-f-]{36}$", "a.b." + "0" * 36, "a.b.0"),
         (r"^(\w+)\.\1$", "eu.eu", "eu.us"),
+        (r"^(<)?(?>eu|us)\d++(?(1)>)$", "<eu1>", "<eu1"),
         ("^(" + "|".join(f"{n}-queue" for n in range(3000)) + ")$", "2999-queue", "3000-queue"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_everyday_patterns_are_taken(pattern, name, other):
     assert finds(pattern, name)
@@ -63,6 +70,9 @@ def test_everyday_patterns_are_taken(pattern, name, other):
     [
         (r"(a+)+\1$", "backreference"),
         (r"(a+)+(?=\1)", "backreference"),
+        ("(b)?(?(1)|)(a+)+$", "backreference"),
+        ("(?>(a+)+$)", "atomic"),
+        ("((a+)+$)++", "possessive"),
         ("(?=(a+)+$)", "lookahead"),
         ("((a{1,50}){1,50}){1,50}", "too many parts"),
         ("((((){200}){200}){200}){200}", "too many parts"),
