@@ -10,7 +10,7 @@ from leveret.broker.cli.ctl.api import Api, path
 from leveret.broker.cli.ctl.call import json_value
 from leveret.broker.cli.ctl.failure import Failure
 from leveret.broker.cli.terminal import printable
-from leveret.broker.places import default_data_folder
+from leveret.broker.config.data_folder import served_data_folder
 
 
 class _Kind(NamedTuple):
@@ -51,7 +51,7 @@ _DONE = {"declare": "declared", "delete": "deleted", "purge": "purged"}
 @click.option("-u", "--username")
 @click.option("-p", "--password")
 @click.option("-q", "--quiet", is_flag=True)
-@click.option("--data-dir", default=default_data_folder)
+@click.option("--data-dir", default=served_data_folder)
 def admin(
     verb: str,
     kind: str,

@@ -17,8 +17,8 @@ from leveret.broker.commons import (
     lane_number,
     split_lane_number,
 )
+from leveret.broker.config.data_folder import served_data_folder
 from leveret.broker.node import SEEDED
-from leveret.broker.places import default_data_folder
 from leveret.storage import check as checking
 from leveret.storage import repair as repairing
 from leveret.storage.check import Findings, Progress
@@ -36,7 +36,7 @@ _NOT_MESSAGES = {
 _data_dir_option = click.option(
     "--data-dir",
     type=click.Path(path_type=Path),
-    default=default_data_folder,
+    default=served_data_folder,
     help="The data folder, if not the one that `serve` uses by default.",
 )
 

@@ -62,6 +62,25 @@ def test_ping_loads_next_to_nothing(shared):
     assert packages <= {"leveret", "collections", "importlib", "warnings"}
 
 
+@pytest.mark.parametrize(
+    ("variable", "name"),
+    [
+        ("LEVERET_CONFIG_DIR", ""),
+        ("RABBITMQ_CONFIG_FILE", "rabbitmq.conf"),
+        ("RABBITMQ_CONF_ENV_FILE", "rabbitmq-env.conf"),
+    ],
+)
+def test_ping_follows_a_data_folder_that_a_file_moves(
+    shared, tmp_path, monkeypatch, variable, name
+):
+    (tmp_path / "leveret").symlink_to(shared.data_dir)
+    (tmp_path / "rabbitmq-env.conf").write_text(f"MNESIA_BASE={tmp_path}\n")
+    monkeypatch.delenv("LEVERET_DATA_DIR")
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "no-broker"))
+    monkeypatch.setenv(variable, str(tmp_path / name))
+    assert leveret("ctl", "-q", "ping").lines == ["Ping succeeded"]
+
+
 def test_an_alarm_fails_only_the_alarm_checks(tmp_path):
     with Daemon(tmp_path, config="disk_free_limit.absolute = 1000000GB") as daemon:
         local = ("ctl", "--data-dir", daemon.data_dir)

@@ -1,7 +1,7 @@
 """`leveret ctl`: rabbitmqctl's and rabbitmq-diagnostics' commands, as a client of the HTTP API.
 
-A healthcheck runs `ping` every second, so all that it needs (this module, `arguments`, `control`
-and `failure`) imports nothing but `socket`. The other commands are loaded by `commands`.
+A healthcheck runs `ping` every second, so this module and those that it imports load nothing
+costlier than `socket`. The other commands are loaded by `commands`.
 """
 
 import io
@@ -20,9 +20,10 @@ def run(line: list[str]) -> int:
     try:
         arguments.read(line)
         if arguments.words == ["ping"] and arguments.are_plain and arguments.url is None:
+            folder = arguments.data_folder
             if not arguments.quiet:
-                print(printable(f"Will ping the broker in {arguments.data_folder} ..."), flush=True)
-            ping(arguments.data_folder, arguments.timeout(60))
+                print(printable(f"Will ping the broker in {folder} ..."), flush=True)
+            ping(folder, arguments.timeout(60))
             print("Ping succeeded")
         else:
             from leveret.broker.cli.ctl.commands import execute

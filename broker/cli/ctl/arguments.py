@@ -3,7 +3,7 @@
 import os
 
 from leveret.broker.cli.ctl.failure import USAGE, Failure
-from leveret.broker.places import default_data_folder
+from leveret.broker.config.data_folder import served_data_folder
 
 _SHORT = {"-p": "vhost", "-n": "node", "-t": "timeout", "-P": "pid", "-q": "quiet", "-s": "silent"}
 _SHORT |= {"-l": "longnames", "-?": "help", "-h": "help"}
@@ -71,7 +71,7 @@ class Arguments:
 
     @property
     def data_folder(self) -> str:
-        return self.options.get("data-dir") or default_data_folder()
+        return self.options.get("data-dir") or served_data_folder()
 
     def timeout(self, default: float) -> float:
         """In seconds."""
