@@ -11,23 +11,38 @@ import click
 from leveret.broker.cli.terminal import printable
 from leveret.broker.config.configuration import Configuration, Flags
 from leveret.broker.config.entries import ConfigError
-from leveret.broker.config.values import LEVELS
+from leveret.broker.config.values import FORMATS, LEVELS
 
-_PATH = click.Path(path_type=Path)
+
+def _path(text: str) -> Path:
+    if not text:  # As from an unset shell variable. It would stand for the working folder.
+        raise click.BadParameter("it is empty")
+    return Path(text)
+
+
 _PORT = click.IntRange(0, 65535)
 _OPTIONS = (
     click.option("--bind", metavar="ADDR", help="Listen here, not on loopback."),
     click.option("--port", type=_PORT, metavar="N", help="The AMQP port: 5672."),
     click.option("--management-port", type=_PORT, metavar="N", help="The HTTP port: 15672."),
-    click.option("--data-dir", type=_PATH, help="Keep the data in this folder."),
+    click.option("--data-dir", type=_path, metavar="DIR", help="Keep the data in this folder."),
     click.option("--in-memory", is_flag=True, help="Keep nothing on disk."),
-    click.option("--config", type=_PATH, help="A rabbitmq.conf, or a folder like /etc/rabbitmq."),
     click.option(
-        "--definitions", type=_PATH, multiple=True, help="Import this JSON file or folder at start."
+        "--config",
+        type=_path,
+        metavar="PATH",
+        help="A rabbitmq.conf, or a folder like /etc/rabbitmq.",
+    ),
+    click.option(
+        "--definitions",
+        type=_path,
+        metavar="PATH",
+        multiple=True,
+        help="Import this JSON file or folder at start.",
     ),
     click.option("--testing", is_flag=True, help="Put the test controls on the HTTP API."),
     click.option("--log-level", type=click.Choice(LEVELS), help="The default is info."),
-    click.option("--log-format", type=click.Choice(["plaintext", "json"])),
+    click.option("--log-format", type=click.Choice(FORMATS), help="The default is plaintext."),
 )
 
 

@@ -165,9 +165,8 @@ class Configuration:
         return plugin.source if plugin else None
 
     def _settings(self) -> Settings:
-        fields = {key.field: self.get(name) for name, key in KEYS.items() if key.field}
-        unset = {"memory_limit_ratio", "disk_free_limit_bytes"}
-        settings = Settings(**{f: v for f, v in fields.items() if v is not None or f not in unset})
+        given = {name: key.field for name, key in KEYS.items() if key.field and name in self.values}
+        settings = Settings(**{field: self.get(name) for name, field in given.items()})
         self._add_listeners(settings)
         self._add_access(settings)
         settings.expire_at_head_only = self.get("message_expiry") == "head"
@@ -215,11 +214,10 @@ class Configuration:
         ]
         settings.management_hosts = list(self._group("management.allowed_hosts").values())
 
-    # Listeners
-
     def _add_listeners(self, settings: Settings) -> None:
-        settings.listeners = self._amqp("listeners.tcp", self.values.pop(HOST, None))
-        settings.tls_listeners = self._secured(self._amqp("listeners.ssl", None), "ssl_options")
+        host, port = self.values.pop(HOST, None), self.values.pop(PORT, None)
+        settings.listeners = self._amqp("listeners.tcp", host, port)
+        settings.tls_listeners = self._secured(self._amqp("listeners.ssl"), "ssl_options")
         settings.management_listeners = self._http("management.tcp")
         settings.metrics_listeners = self._http("prometheus.tcp")
         settings.management_tls_listeners, settings.metrics_tls_listeners = (
@@ -229,8 +227,10 @@ class Configuration:
         management = self.values.get("management.tcp.port")
         settings.management_is_optional = management is not None and management.source == DEFAULT
 
-    def _amqp(self, group: str, host: Value | None) -> list[Address]:
-        port = self.values.pop(PORT, None)
+    def _amqp(
+        self, group: str, host: Value | None = None, port: Value | None = None
+    ) -> list[Address]:
+        """`host` and `port` replace those of each listener in the group."""
         if self._flags.bind is not None:
             host = self.values["listeners.bind"]
         addresses = []
@@ -248,10 +248,8 @@ class Configuration:
     def _http(self, group: str) -> list[Address]:
         if self._flags.bind is not None and f"{group}.ip" in self.values:
             self.values[f"{group}.ip"] = self.values["listeners.bind"]
-        host, port = (
-            self.get(f"{group}.ip") or self.get("listeners.bind"),
-            self.get(f"{group}.port"),
-        )
+        host = self.get(f"{group}.ip") or self.get("listeners.bind")
+        port = self.get(f"{group}.port")
         return [] if port is None else [Address(host, port)]
 
     def _secured(self, addresses: list[Address], group: str) -> list[Listener]:

@@ -16,7 +16,7 @@ class Key(NamedTuple):
 
 
 _LEVEL = one_of(*values.LEVELS)
-_FORMAT = one_of("plaintext", "json")
+_FORMAT = one_of(*values.FORMATS)
 _NONE = one_of("none")
 _OLD_TLS = ("tlsv1.1", "tlsv1")
 TLS_GROUPS = ("ssl_options", "management.ssl", "prometheus.ssl")

@@ -55,6 +55,10 @@ _REFUSED = {
 }
 
 
+def _listed(value: str) -> list[str]:
+    return [part.strip() for part in value.split(",") if part.strip()]
+
+
 class Sources:
     """`config` is what --config names: a file, or a folder laid out like /etc/rabbitmq."""
 
@@ -70,7 +74,7 @@ class Sources:
             self._folder, named = config, None
         elif named and (config or not self._folder):
             self._folder = named.parent
-        self._read_variables_file()
+        self._read_variables_file()  # Which may name the main file too.
         self._main = self._main_file(named if config else self._path("RABBITMQ_CONFIG_FILE"))
 
     def _path(self, variable: str) -> Path | None:
@@ -105,7 +109,7 @@ class Sources:
             return self._usual("rabbitmq.conf") or self._usual("rabbitmq.config")
         # RabbitMQ's variable may leave the suffix off.
         candidates = [Path(f"{named}{suffix}") for suffix in ("", ".conf", ".config")]
-        return next((path for path in candidates if path.exists()), named)
+        return next((path for path in candidates if path.exists() and not path.is_dir()), named)
 
     def entries(self) -> Iterator[Entry]:
         yield from self._files()
@@ -126,9 +130,8 @@ class Sources:
                 yield from erlang.read_config(path)
             else:
                 yield from read_conf(path, self._environ, self._notes)
-        if advanced := self._path("RABBITMQ_ADVANCED_CONFIG_FILE") or self._usual(
-            "advanced.config"
-        ):
+        advanced = self._path("RABBITMQ_ADVANCED_CONFIG_FILE") or self._usual("advanced.config")
+        if advanced:
             yield from erlang.read_config(advanced)
         plugins = self._path("RABBITMQ_ENABLED_PLUGINS_FILE") or self._usual("enabled_plugins")
         # RabbitMQ makes this file when a plugin is first enabled.
@@ -146,14 +149,14 @@ class Sources:
             if value.startswith("-"):
                 yield Entry("log.console", "true", source)
         elif name == "RABBITMQ_LOG":
-            for part in value.split(","):
-                category, _, level = part.strip().rpartition("=")
+            for part in _listed(value):
+                category, _, level = part.rpartition("=")
                 if level == "+json":
                     yield Entry("log.console.formatter", "json", source)
                 elif not level.startswith(("+", "-")):
                     yield Entry(f"log.{category or 'default'}.level", level, source)
         elif name == "RABBITMQ_ENABLED_PLUGINS":
-            yield from (Entry(f"plugins.{p.strip()}", "true", source) for p in value.split(","))
+            yield from (Entry(f"plugins.{plugin}", "true", source) for plugin in _listed(value))
         elif _WITHOUT_EFFECT.fullmatch(name):
             yield Entry(f"erlang.{name}", "", source)
         # Applications and Kubernetes set many more with these prefixes, for their own use.

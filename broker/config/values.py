@@ -18,6 +18,7 @@ _UNITS = {"": 1} | {
 }
 _LONGEST_MS = (1 << 62) // 1000  # The clock counts microseconds in 64 bits.
 LEVELS = ("debug", "info", "notice", "warning", "error", "critical", "none")
+FORMATS = ("plaintext", "json")
 
 
 def text(value: str) -> str:

@@ -27,7 +27,9 @@ SECTIONS = {
 def read_definitions(path: Path) -> dict[str, Any]:
     """Raises AmqpError, whose reason names the file."""
     try:
-        document = parse_json(path.read_bytes())
+        if not (data := path.read_bytes()).strip():
+            raise precondition_failed(f"{path} is empty")
+        document = parse_json(data)
     except OSError as error:
         raise precondition_failed(f"cannot read {path}: {error.strerror}") from None
     except ValueError as error:

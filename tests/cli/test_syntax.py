@@ -114,3 +114,12 @@ def test_plugins_are_listed():
     assert bare == ["rabbitmq_consistent_hash_exchange", "rabbitmq_delayed_message_exchange"]
     assert f"[E*] rabbitmq_prometheus {__version__}" in leveret("plugins", "list", "prom").lines
     leveret("plugins", "list", "(").assert_fails(64, "no regular expression")
+
+
+@pytest.mark.parametrize("flag", ["--data-dir", "--config", "--definitions"])
+def test_an_empty_path_is_not_taken_for_the_working_folder(flag):
+    leveret("config", flag, "").assert_fails(2, f"'{flag}': it is empty")
+
+
+def test_empty_definitions_are_called_so():
+    leveret("ctl", "import_definitions").assert_fails(69, "Standard input is empty")

@@ -199,6 +199,19 @@ def test_a_folder_is_read_like_etc_rabbitmq():
     assert (settings.heartbeat_seconds, settings.channel_max, settings.definitions) == (4, 2, [])
 
 
+def test_a_main_file_without_its_suffix_is_not_mistaken_for_a_folder():
+    write("own.conf", "heartbeat = 4")
+    write("own/data", "")
+    assert Configuration(Flags(), {"RABBITMQ_CONFIG_FILE": "own"}).settings.heartbeat_seconds == 4
+
+
+def test_a_list_in_a_variable_may_have_stray_commas():
+    env = {"RABBITMQ_ENABLED_PLUGINS": " rabbitmq_prometheus, ", "RABBITMQ_LOG": ",error,"}
+    configuration = load(env=env)
+    assert configuration.settings.metrics_listeners == [("localhost", 15692)]
+    assert configuration.get("log.default.level") == "error"
+
+
 def test_erlang_terms_set_what_the_keys_would():
     write(
         "old.config",

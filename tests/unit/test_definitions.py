@@ -217,13 +217,14 @@ def test_a_file_as_windows_saves_it(tmp_path, encoding):
     ("text", "complaint"),
     [
         ('{\n"users": [,]}', "line 2"),
+        ("\n", "is empty"),
         ("[]", "must hold a JSON object"),
         ('{"queues": [1], "queues": []}', "'queues' twice"),
         ('{"queues": NaN}', "NaN is not a finite number"),
         ('{"queues": 1e999}', "1e999 is not a finite number"),
         ("[" * 100_000, "not valid JSON"),
     ],
-    ids=["syntax", "list", "repeat", "nan", "huge", "deep"],
+    ids=["syntax", "empty", "list", "repeat", "nan", "huge", "deep"],
 )
 def test_an_unreadable_file_is_named(tmp_path, text, complaint):
     (tmp_path / "d.json").write_text(text)

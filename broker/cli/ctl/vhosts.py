@@ -140,6 +140,8 @@ def import_definitions(call: Call, file: str = "-") -> None:
                 data = source.read()
         except OSError as error:
             raise Failure(UNAVAILABLE, f"Cannot read {file}: {error.strerror}") from None
+    if not data.strip():
+        raise Failure(UNAVAILABLE, f"{'Standard input' if file == '-' else file} is empty")
     answer = call.api.post(*where, body=json_object(data, "the definitions"))
     if answer:
         call.say(*answer["notes"], result="ok", notes=answer["notes"])
