@@ -76,7 +76,9 @@ def bench(
     broker_pid: int | None,
     as_json: bool,
 ) -> None:
-    """Measure the AMQP 0-9-1 broker at URL, such as amqp://guest:guest@localhost:5672/%2F.
+    """Measure any AMQP 0-9-1 broker.
+
+    URL looks like amqp://guest:guest@localhost:5672/%2F.
 
     This loads the broker as hard as it can, through queues and exchanges named bench-*, which it
     deletes afterwards. A message that is lost, doubled or out of order fails its workload, and

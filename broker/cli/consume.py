@@ -61,6 +61,8 @@ def consume(
         raise click.UsageError("--idle must be a number of seconds above 0")
     if not queue:
         raise click.UsageError("the queue's name is empty")
+    if sys.stdout is None:
+        raise click.UsageError("standard output is closed")
     ending = b"\0" if null else b"" if raw else b"\n"
     on_terminal = sys.stdout.isatty()
     with (

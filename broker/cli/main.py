@@ -1,5 +1,6 @@
 """The `leveret` command. It imports only the subcommand that is used."""
 
+import os
 import sys
 
 from leveret.broker.cli.terminal import abandon_stdout
@@ -21,6 +22,7 @@ def run(line: list[str]) -> int:
 
 
 def main() -> None:
+    sys.stdin = sys.stdin or open(os.devnull)  # noqa: SIM115 - If it is closed, it reads as empty.
     try:
         status = run(sys.argv[1:])
         if sys.stdout:

@@ -160,6 +160,17 @@ def test_a_full_disk_loses_nothing(channel):
     assert drain(channel, "q") == [b"kept"]
 
 
+def test_closed_streams_lose_nothing_and_give_no_traceback(channel):
+    def run(line):
+        done = subprocess.run(["sh", "-c", f'"$@" {line}', "sh", *LEVERET], capture_output=True)
+        return done.returncode, done.stderr
+
+    publish(channel, "q", b"kept")
+    assert run("publish q <&-") == (0, b"")
+    assert run("consume q >&-") == (2, b"leveret: standard output is closed\n")
+    assert drain(channel, "q") == [b"kept"]
+
+
 def test_lines_flow_while_both_ends_stay_open(channel):
     with start("publish", "q", stdin=subprocess.PIPE) as publisher, start("consume", "q") as taker:
         for line in (b"first\n", b"second\n"):

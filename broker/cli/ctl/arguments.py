@@ -16,7 +16,7 @@ _VALUED = {
 # A data folder or a URL picks the broker, so what names an Erlang node has no effect.
 _PLAIN = {"data-dir", "node", "longnames", "erlang-cookie", "timeout", "quiet", "silent"}
 GLOBAL = {*_PLAIN, "url", "formatter", "no-table-headers", "table-headers", "help", "vhost"}
-FORMATTERS = ("table", "json", "pretty_table")
+_FORMATTERS = ("table", "json", "pretty_table")
 _LONGEST_TIMEOUT = 10**9
 
 
@@ -44,8 +44,8 @@ class Arguments:
                     self.options[name] = given
                 else:
                     raise Failure(USAGE, f"{spelling} needs a value")
-        if self.options.get("formatter", "table") not in FORMATTERS:
-            raise Failure(USAGE, f"--formatter must be one of {', '.join(FORMATTERS)}")
+        if self.options.get("formatter", "table") not in _FORMATTERS:
+            raise Failure(USAGE, f"--formatter must be one of {', '.join(_FORMATTERS)}")
         if "url" in self.options and "data-dir" in self.options:
             raise Failure(USAGE, "--url and --data-dir exclude each other")
         if self.options.get("data-dir") == "":

@@ -9,10 +9,10 @@ from leveret.broker.cli.ctl.arguments import GLOBAL, Arguments
 from leveret.broker.cli.ctl.call import Call, Command, Topic
 from leveret.broker.cli.ctl.failure import UNAVAILABLE, USAGE, Failure
 
-TOPICS: list[Topic] = [
+_TOPICS: list[Topic] = [
     module.topic for module in (users, vhosts, policies, listings, messages, health, lifecycle)
 ]
-COMMANDS = {command.name: command for topic in TOPICS for command in topic.commands}
+COMMANDS = {command.name: command for topic in _TOPICS for command in topic.commands}
 
 # RabbitMQ's other commands, by why Leveret lacks them.
 _LACKING = {
@@ -26,7 +26,8 @@ _LACKING = {
     "set it in the configuration, and restart": "set_vm_memory_high_watermark "
     "set_disk_free_limit set_log_level",
     "see 'leveret config'": "environment os_env",
-    "it logs to standard output": "rotate_logs log_tail log_tail_stream log_location",
+    "it logs to standard output, and to a file if log.file is set": "rotate_logs log_tail "
+    "log_tail_stream log_location",
     "it has no shovels or federation; see set_vhost_limits and set_operator_policy": "set_parameter"
     " clear_parameter list_parameters shovel_status federation_status",
     "it has no firehose; see list_messages and explain_route": "trace_on trace_off",
@@ -114,7 +115,7 @@ def _print_help(words: list[str]) -> None:
         print(f"Usage: leveret ctl {command.usage}\n\n{command.summary}.")
         return
     print(_HELP)
-    for topic in TOPICS:
+    for topic in _TOPICS:
         print(f"\n{topic.title}:")
         for command in topic.commands:
             print(f"  {command.name:28} {command.summary}")

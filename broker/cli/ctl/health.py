@@ -50,13 +50,13 @@ def _joined(ports: list[int]) -> str:
     return ", ".join(map(str, ports))
 
 
-def _listener_lines(overview: dict[str, Any]) -> list[str]:
+def _listener_lines(overview: dict[str, Any], start: str = "Interface") -> list[str]:
     lines = []
     for listener in overview["listeners"]:
         address = listener["ip_address"]
         interface = f"[{address}]" if ":" in address else address
         lines.append(
-            f"Interface: {interface}, port: {listener['port']}, protocol: {listener['protocol']}"
+            f"{start}: {interface}, port: {listener['port']}, protocol: {listener['protocol']}"
         )
     return lines
 
@@ -259,7 +259,7 @@ def cluster_status(call: Call) -> None:
         "Running Nodes": [name],
         "Alarms": raised,
         "Network Partitions": [],
-        "Listeners": [f"Node: {name}, i{line[1:]}" for line in _listener_lines(overview)],
+        "Listeners": _listener_lines(overview, f"Node: {name}, interface"),
     }
     call.say(
         *_sections(sections),

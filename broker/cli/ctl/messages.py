@@ -20,7 +20,7 @@ _DETAILS = "properties payload_bytes payload_encoding truncated stored_at"
 _TIMES = ("stored_at", "expires_at", "due_at", "at")
 
 
-def exchange_segment(name: str) -> str:
+def _exchange_segment(name: str) -> str:
     return name or "amq.default"
 
 
@@ -71,7 +71,7 @@ def list_messages(call: Call, queue: str, *asked: str) -> None:
 def list_delayed(call: Call, exchange: str, *asked: str) -> None:
     columns = _message_columns(call, asked, "id due_at routing_key payload", _DETAILS)
     call.banner(f"Listing delayed messages of exchange '{exchange}' in vhost '{call.vhost}' ...")
-    where = ("exchanges", call.vhost, exchange_segment(exchange), "delayed")
+    where = ("exchanges", call.vhost, _exchange_segment(exchange), "delayed")
     call.table(columns, _browse(call, *where))
 
 
@@ -116,7 +116,7 @@ def move_messages(call: Call, source: str, destination: str, *ids: str) -> None:
 def release_delayed(call: Call, exchange: str, *ids: str) -> None:
     selection = _selection(call, ids)
     call.banner(f"Releasing delayed messages of exchange '{exchange}' in vhost '{call.vhost}' ...")
-    where = ("exchanges", call.vhost, exchange_segment(exchange), "delayed", "release")
+    where = ("exchanges", call.vhost, _exchange_segment(exchange), "delayed", "release")
     _act(call, "Released", selection, *where)
 
 
@@ -124,7 +124,7 @@ def release_delayed(call: Call, exchange: str, *ids: str) -> None:
 def cancel_delayed(call: Call, exchange: str, *ids: str) -> None:
     selection = _selection(call, ids)
     call.banner(f"Cancelling delayed messages of exchange '{exchange}' in vhost '{call.vhost}' ...")
-    where = ("exchanges", call.vhost, exchange_segment(exchange), "delayed", "cancel")
+    where = ("exchanges", call.vhost, _exchange_segment(exchange), "delayed", "cancel")
     _act(call, "Cancelled", selection, *where)
 
 
@@ -146,7 +146,7 @@ def set_queue_arguments(call: Call, queue: str, changes: str) -> None:
 def explain_route(call: Call, exchange: str, key: str) -> None:
     call.banner(f"Explaining key '{key}' on exchange '{exchange}' in vhost '{call.vhost}' ...")
     headers = json_object(call.options.get("headers", "{}"), "the headers")
-    where = ("exchanges", call.vhost, exchange_segment(exchange), "explain")
+    where = ("exchanges", call.vhost, _exchange_segment(exchange), "explain")
     route = call.api.post(*where, body={"routing_key": key, "headers": headers})
     lines = []
     for step in route["steps"]:
