@@ -42,7 +42,7 @@ class Catalog:
     def put(self, key: Key, value: Value) -> None:
         envelope = json.dumps([key, value], separators=(",", ":")).encode()
         self.delete(key)
-        self._positions[key] = self._store.append([_LANE], envelope, b"", 0, NEVER, True)[0]
+        self._positions[key] = self._store.append(_LANE, envelope, b"", 0, NEVER, True)
         self._changed(key)
 
     def delete(self, key: Key) -> None:

@@ -1,6 +1,7 @@
 """What all the queues and exchanges of one broker share."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Final, final
 
 from leveret.broker.clock import Clock
@@ -72,6 +73,10 @@ class Commons:
                 f"half-sent messages and open transactions take more than {self.unfinished_limit} "
                 "bytes, half of vm_memory_high_watermark",
             )
+
+    def when_room(self, chore: Callable[[], None]) -> None:
+        """Go on with work that adds to the log, in a later turn, once that is not backlogged."""
+        self.store.when_room(partial(self.clock.soon, chore))
 
     def new_owner(self) -> int:
         self.next_owner += 1

@@ -7,7 +7,7 @@ from leveret.broker.operations import Operations
 from leveret.broker.queues.queue import Queue
 from leveret.broker.routing.destinations import Binding
 from leveret.broker.routing.exchange import Exchange
-from leveret.broker.routing.router import delay_ms
+from leveret.broker.routing.router import PUBLISH, delay_ms
 from leveret.protocol.properties import Summary
 from leveret.protocol.strings import make_address
 
@@ -37,7 +37,7 @@ def explain(operations: Operations, name: str, key: str, header: bytes) -> Expla
     vhost.commons.clock.refresh()
     message = make_message(make_address(name, key), header, summary, b"", vhost.commons.clock.now)
     traced: list[tuple[Exchange, list[Binding]]] = []
-    route = vhost.router.trace(exchange, message, False, traced)
+    route = vhost.router.trace(exchange, message, PUBLISH, False, traced)
     steps = []
     for asked, found in traced:
         alternate = None if found or not asked.alternate else vhost.exchanges.get(asked.alternate)

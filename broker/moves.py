@@ -20,7 +20,7 @@ from leveret.broker.queues.entry import Entry
 from leveret.broker.queues.lane import Lane
 from leveret.broker.queues.queue import Queue
 from leveret.broker.routing.destinations import DUPLICATE
-from leveret.broker.routing.router import Route
+from leveret.broker.routing.router import MOVE, Route
 from leveret.protocol.errors import AmqpError, Code, precondition_failed
 from leveret.protocol.properties import get_headers
 from leveret.protocol.strings import make_address
@@ -119,9 +119,8 @@ def _put(
         raise precondition_failed(f"{subject} is full")
     if target.admit(message) == DUPLICATE:
         raise precondition_failed(f"{subject} takes it for a duplicate")
-    route = Route(vhost.exchanges[""])
+    route = Route(vhost.exchanges[""], MOVE)
     route.sinks = [target]
-    route.cause = "move"
     vhost.router.move(message, route)
 
 

@@ -9,7 +9,7 @@ from leveret.broker.message import Message
 from leveret.broker.operations import Operations
 from leveret.broker.queues.dead_letters import DeadLetters
 from leveret.broker.routing.exchange import Exchange
-from leveret.broker.routing.router import Route, Router
+from leveret.broker.routing.router import PUBLISH, Route, Router
 from leveret.broker.traffic import Sizes, Traffic
 from leveret.broker.vhost import Unroutable, VirtualHost
 from leveret.protocol.errors import access_refused, precondition_failed
@@ -76,7 +76,7 @@ class Publisher:
         exchange = self._exchange(address[1 : 1 + address[0]])
         if self._checks_topics and exchange.routes_as == "topic":
             self._check_topics(exchange, message)
-        route = self._router.route(exchange, message, mandatory)
+        route = self._router.route(exchange, message, mandatory, PUBLISH)
         if route.by_key_alone:
             self._address = address
             self._route = route

@@ -37,6 +37,10 @@ class FrameWriter:
     def size(self) -> int:
         return self._pieces_size + len(self._buffer)
 
+    def copied(self) -> int:
+        """How much was written since the last body that is a piece of its own."""
+        return len(self._buffer)
+
     def take(self) -> list[Piece]:
         """All that was written since the last call."""
         pieces = self._pieces

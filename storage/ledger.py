@@ -12,6 +12,9 @@ from leveret.storage.runs import RUN_SLOTS, SEGMENT_SHIFT, SLOT_MASK, Run, Segme
 class Ledger:
     def __init__(self) -> None:
         self.segments: dict[int, Segment] = {}
+        # Where the last settle was, since the next is mostly in the same run.
+        self._segment: Segment | None = None
+        self._run: Run | None = None
 
     def segment(self, number: int) -> Segment:
         """Added if it is new. Numbers must come in order."""
@@ -47,11 +50,12 @@ class Ledger:
 
     def settle(self, position: int, count: int, body_bytes: int) -> int:
         """Settle what is live in a range of one run. Returns how much of it the log must record."""
-        segment = self.segments.get(position >> SEGMENT_SHIFT)
-        if segment is None:
-            return 0
-        run = segment.runs.get(position & ~SLOT_MASK)
-        if run is None:
+        segment, run = self._segment, self._run
+        # A run with no live record may have been dropped from its segment.
+        if run is None or run.base != position & ~SLOT_MASK or not run.live:
+            segment = self._segment = self.segments.get(position >> SEGMENT_SHIFT)
+            run = self._run = None if segment is None else segment.runs.get(position & ~SLOT_MASK)
+        if segment is None or run is None:
             return 0
         # On replay, a range past the run's end would take records that were appended after it.
         count = max(min(count, run.count - (position & SLOT_MASK)), 0)

@@ -8,6 +8,7 @@ from functools import partial
 from leveret.storage.disk import Disk
 from leveret.storage.errors import is_disk_full, is_out_of_descriptors
 from leveret.storage.index import RunIndex
+from leveret.storage.records import Payload
 from leveret.storage.recovery import RESERVE
 from leveret.storage.segments import SegmentWriter
 from leveret.storage.worker import Job, Loop
@@ -32,8 +33,9 @@ class Log:
         self._worker = disk.worker(loop, "log")
         self._steps: deque[tuple[Job, Callable[[], None] | None]] = deque()
 
-    def append(self, batch: list[bytes], durable: Callable[[], None]) -> None:
-        self._add(lambda: self._writer.commit(batch), durable)
+    def append(self, batch: Payload, share_core: bool, durable: Callable[[], None]) -> None:
+        self._worker.share_core(share_core)
+        self._add(lambda: self._writer.commit(batch.pieces, batch.digest), durable)
 
     def roll(self, index: list[RunIndex], rolled: Callable[[int], None]) -> None:
         """Seal the segment and start the next. `rolled` gets the sealed file's size."""

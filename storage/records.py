@@ -6,7 +6,9 @@
     settle   kind u8 (3) | first position u64 | count u16
     index    kind u8 (4) | see index.py; alone in the batch that seals a segment
 
-An append has a checksum of its own so that it can be read back without its whole batch.
+An append has a checksum of its own so that it can be read back without its whole batch. A
+payload's digest is its settles and those checksums, in order. The batch's checksum may cover that
+in place of the payload, so that no body is summed twice.
 """
 
 from typing import Final, final
@@ -37,7 +39,8 @@ _PLACEMENT_SIZE: Final = 16
 _CRC_SIZE: Final = 4
 # From this size, a body goes to the disk as a piece of its own instead of being copied.
 _COPY_LIMIT: Final = 32 * 1024
-_JOIN_LIMIT: Final = 256
+# Below this size, copying a body twice is cheaper than a second call for its checksum.
+_JOIN_LIMIT: Final = 2048
 # Up to this size the buffer is used again, which spares it growing from nothing for each batch.
 _KEPT_BUFFER_BYTES: Final = 2 << 20
 
@@ -58,7 +61,7 @@ class Record:
         self.body = data[body : body + body_size(data, at)]
 
 
-def append_size(placements: int, envelope_size: int, body_size: int) -> int:
+def _append_size(placements: int, envelope_size: int, body_size: int) -> int:
     return _FIXED_SIZE + _PLACEMENT_SIZE * placements + envelope_size + body_size + _CRC_SIZE
 
 
@@ -93,7 +96,7 @@ def record_size(data: bytes, at: int) -> int:
         size = SETTLE_SIZE
     elif left >= _FIXED_SIZE and PERSISTENT <= data[at] <= TRANSIENT:
         envelope_size = int(read_u32_be(data, at + 5))
-        size = append_size(placement_count(data, at), envelope_size, body_size(data, at))
+        size = _append_size(placement_count(data, at), envelope_size, body_size(data, at))
     return size if size <= left else 0
 
 
@@ -106,13 +109,41 @@ def is_intact(data: bytes, at: int, size: int) -> bool:
     return crc32(checked) == int(read_u32_be(data, end))
 
 
+def digest_of(payload: bytes) -> bytes | None:
+    """None unless it is all settles and intact appends."""
+    digest = BytesWriter()
+    at = 0
+    while at < len(payload):
+        size = record_size(payload, at)
+        if size == SETTLE_SIZE:
+            digest.write(payload[at : at + size])
+        elif is_intact(payload, at, size):
+            write_u32_be(digest, read_u32_be(payload, at + size - _CRC_SIZE))
+        else:
+            return None
+        at += size
+    return digest.getvalue()
+
+
+@final
+@mypyc_attr(acyclic=True)
+class Payload:
+    """The records of one batch, ready to be written."""
+
+    def __init__(self, pieces: list[bytes], size: int, digest: bytes) -> None:
+        self.pieces = pieces
+        self.size = size
+        self.digest = digest
+
+
 @final
 class BatchBuilder:
-    """Gathers the records of the next batch."""
+    """Gathers the records of the next batch. An append is `begin`, each `place`, and `finish`."""
 
     def __init__(self) -> None:
         self._buffer = BytesWriter()
-        self._scratch = BytesWriter()
+        self._front = BytesWriter()  # Of the append that has begun.
+        self._digest = BytesWriter()
         self._pieces: list[bytes] = []
         self._pieces_size = 0
         # Settles mostly come in order, so the latest range stays open to grow.
@@ -126,33 +157,36 @@ class BatchBuilder:
     def is_empty(self) -> bool:
         return not self.size() and not self._settle_count
 
-    def append(
+    def begin(
         self,
-        lanes: list[int],
-        positions: list[int],
+        placements: int,
         envelope: bytes,
         body: bytes,
         stored_at: int,
         deadline: int,
         persistent: bool,
-    ) -> None:
-        scratch = self._scratch
-        scratch.append(PERSISTENT if persistent else TRANSIENT)
-        write_u32_be(scratch, len(lanes))
-        write_u32_be(scratch, len(envelope))
-        write_u32_be(scratch, len(body))
-        write_i64_be(scratch, stored_at)
-        write_i64_be(scratch, deadline)
-        for which in range(len(lanes)):
-            write_i64_be(scratch, lanes[which])
-            write_i64_be(scratch, positions[which])
-        scratch.write(envelope)
-        # For a small body, copying it twice is cheaper than a second call for its checksum.
+    ) -> int:
+        """Returns the size that the record will have."""
+        front = self._front
+        front.truncate(0)
+        front.append(PERSISTENT if persistent else TRANSIENT)
+        write_u32_be(front, placements)
+        write_u32_be(front, len(envelope))
+        write_u32_be(front, len(body))
+        write_i64_be(front, stored_at)
+        write_i64_be(front, deadline)
+        return _append_size(placements, len(envelope), len(body))
+
+    def place(self, lane: int, position: int) -> None:
+        write_i64_be(self._front, lane)
+        write_i64_be(self._front, position)
+
+    def finish(self, envelope: bytes, body: bytes) -> None:
+        self._front.write(envelope)
         joined = len(body) < _JOIN_LIMIT
         if joined:
-            scratch.write(body)
-        front = scratch.getvalue()
-        scratch.truncate(0)
+            self._front.write(body)
+        front = self._front.getvalue()
         checksum = crc32(front) if joined else crc32(body, crc32(front))
         out = self._buffer
         out.write(front)
@@ -163,6 +197,7 @@ class BatchBuilder:
         elif not joined:
             out.write(body)
         write_u32_be(out, checksum)
+        write_u32_be(self._digest, checksum)
 
     def settle(self, position: int, count: int) -> None:
         if position != self._settle_from + self._settle_count or self._settle_count >= 0x8000:
@@ -172,19 +207,25 @@ class BatchBuilder:
 
     def _close_range(self) -> None:
         if self._settle_count:
-            self._buffer.append(SETTLE)
-            write_i64_be(self._buffer, self._settle_from)
-            write_u16_be(self._buffer, self._settle_count)
+            _write_settle(self._buffer, self._settle_from, self._settle_count)
+            _write_settle(self._digest, self._settle_from, self._settle_count)
             self._settle_count = 0
 
-    def take(self) -> list[bytes]:
+    def take(self) -> Payload:
         self._close_range()
-        pieces = self._pieces
-        pieces.append(self._buffer.getvalue())
+        self._pieces.append(self._buffer.getvalue())
+        payload = Payload(self._pieces, self.size(), self._digest.getvalue())
         if len(self._buffer) < _KEPT_BUFFER_BYTES:
             self._buffer.truncate(0)
         else:
             self._buffer = BytesWriter()
+        self._digest = BytesWriter()
         self._pieces = []
         self._pieces_size = 0
-        return pieces
+        return payload
+
+
+def _write_settle(out: BytesWriter, position: int, count: int) -> None:
+    out.append(SETTLE)
+    write_i64_be(out, position)
+    write_u16_be(out, count)

@@ -69,12 +69,14 @@ class Run:
         return slot < self.count and not self.settled[slot >> 3] >> (slot & 7) & 1
 
     def settle(self, slot: int) -> None:
-        if not self.is_live(slot):
+        if slot >= self.count:
             return
         if slot >> 3 >= len(self.settled):
             self.settled.extend(bytes(min(2 * (slot >> 3) + 1, RUN_SLOTS >> 3) - len(self.settled)))
-        self.settled[slot >> 3] |= 1 << (slot & 7)
-        self.live -= 1
+        byte, bit = self.settled[slot >> 3], 1 << (slot & 7)
+        if not byte & bit:
+            self.settled[slot >> 3] = byte | bit
+            self.live -= 1
 
     def settle_range(self, slot: int, count: int) -> None:
         if slot == 0 and count >= self.count:

@@ -2,8 +2,8 @@
 
     header   "LEVERETS" | format version u16 | compacted u16 | segment number u64
              | first batch number u64 | marker (8 random bytes) | CRC-32 of all that u32
-    batch    marker | batch number u64 | payload size u64 | CRC-32 of number, size and payload u32
-             | payload
+    batch    marker | batch number u64 | digested (1 bit), payload size (63 bits)
+             | CRC-32 of those two and of the payload, or of its digest u32 | payload
 
 The marker lets a reader find the next batch after a bad one. It is random so that no message body
 can pose as a batch.
@@ -20,7 +20,7 @@ from zlib import crc32
 from leveret.storage.disk import Disk, File, Readable, replacing
 from leveret.storage.errors import DamageError, NewerFormatError, is_disk_full
 from leveret.storage.index import RunIndex, encode_index
-from leveret.storage.records import INDEX
+from leveret.storage.records import INDEX, digest_of
 
 FORMAT_VERSION: Final = 1
 
@@ -31,6 +31,7 @@ _BATCH = struct.Struct(">8sQQI")
 HEADER_SIZE: Final = 40
 BATCH_HEADER_SIZE: Final = 28
 MARKER_SIZE: Final = 8
+_DIGESTED = 1 << 63
 
 # A sync within space that is set aside need not record a new file size, which makes it quicker.
 _ALLOCATION_STEP = 4 << 20
@@ -105,12 +106,22 @@ def read_batch(file: Readable, header: Header, offset: int) -> Batch | None:
     front = file.read(offset, BATCH_HEADER_SIZE)
     if len(front) < BATCH_HEADER_SIZE:
         return None
-    marker, number, size, checksum = _BATCH.unpack(front)
+    marker, number, flagged_size, checksum = _BATCH.unpack(front)
+    size = flagged_size & ~_DIGESTED
     if marker != header.marker or offset + BATCH_HEADER_SIZE + size > file.size():
         return None
     payload = file.read(offset + BATCH_HEADER_SIZE, size)
-    intact = crc32(payload, crc32(_NUMBER_AND_SIZE.pack(number, size))) == checksum
-    return Batch(offset, number, payload) if intact else None
+    checked = digest_of(payload) if flagged_size & _DIGESTED else payload
+    if checked is None or _checksum(number, flagged_size, [checked]) != checksum:
+        return None
+    return Batch(offset, number, payload)
+
+
+def _checksum(number: int, flagged_size: int, pieces: list[bytes]) -> int:
+    checksum = crc32(_NUMBER_AND_SIZE.pack(number, flagged_size))
+    for piece in pieces:
+        checksum = crc32(piece, checksum)
+    return checksum
 
 
 def _windows(file: Readable, offset: int, overlap: int) -> Iterator[tuple[int, bytes]]:
@@ -157,17 +168,16 @@ class SegmentWriter:
         writer.file = disk.open(segment_name(number))
         return writer
 
-    def write(self, pieces: list[bytes]) -> None:
+    def write(self, pieces: list[bytes], digest: bytes | None = None) -> None:
         size = sum(map(len, pieces))
-        checksum = crc32(_NUMBER_AND_SIZE.pack(self.next_batch, size))
-        for piece in pieces:
-            checksum = crc32(piece, checksum)
-        front = _BATCH.pack(self.header.marker, self.next_batch, size, checksum)
+        flagged_size, checked = (size, pieces) if digest is None else (size | _DIGESTED, [digest])
+        checksum = _checksum(self.next_batch, flagged_size, checked)
+        front = _BATCH.pack(self.header.marker, self.next_batch, flagged_size, checksum)
         self.file.write(self.end, [front, *pieces])
         self.end += BATCH_HEADER_SIZE + size
         self.next_batch += 1
 
-    def commit(self, pieces: list[bytes]) -> None:
+    def commit(self, pieces: list[bytes], digest: bytes | None = None) -> None:
         """Write a batch and sync it. Recovery relies on there being one unsynced batch at most."""
         if self.end >= self._allocated:
             self._allocated = self.end + _ALLOCATION_STEP
@@ -177,7 +187,7 @@ class SegmentWriter:
                 # The batch itself may still fit.
                 if not is_disk_full(error):
                     raise
-        self.write(pieces)
+        self.write(pieces, digest)
         self.file.sync()
 
     def write_index(self, runs: list[RunIndex]) -> None:

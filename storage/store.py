@@ -15,7 +15,7 @@ from leveret.storage.janitor import Janitor
 from leveret.storage.ledger import close_runs, mark_sealed
 from leveret.storage.log import RETRY_SECONDS, Log
 from leveret.storage.reader import Reader, Span
-from leveret.storage.records import BatchBuilder, Record, append_size
+from leveret.storage.records import BatchBuilder, Record
 from leveret.storage.recovery import recover
 from leveret.storage.runs import RUN_SLOTS, SEGMENT_SHIFT, SLOT_MASK, Run, Segment
 from leveret.storage.segments import BATCH_HEADER_SIZE, HEADER_SIZE
@@ -52,6 +52,9 @@ class Store:
         self.appended = 0
         self.reads = 0
         self.failed = False
+        # Gets the size of an awaited batch, and says whether to write it on the loop's core.
+        self.on_writing: Callable[[int], bool] | None = None
+        self.on_written: Callable[[], None] | None = None
         self._loop = loop
         self._on_failure = on_failure
         self._segment_bytes = segment_bytes
@@ -59,7 +62,8 @@ class Store:
         self._builder = BatchBuilder()
         self._active = ledger.segment(writer.header.number)
         self._next_base = self._active.number << SEGMENT_SHIFT
-        self._open_runs: dict[int, Run] = {}
+        self._open_runs: dict[int, Run] = {}  # By lane.
+        self._last_run: Run | None = None  # One of those, to spare a look-up.
         self._waiters: dict[int, list[Callable[[], None]]] = {}
         self._writing = False
         self._lingering = False
@@ -78,6 +82,21 @@ class Store:
 
     def append(
         self,
+        lane: int,
+        envelope: bytes,
+        body: bytes,
+        stored_at: int,
+        deadline: int,
+        persistent: bool,
+    ) -> int:
+        """Add a record to the end of a lane, and return its position."""
+        size = self._builder.begin(1, envelope, body, stored_at, deadline, persistent)
+        position = self._place(lane, size, 1, len(body), deadline, persistent)
+        self._finish(envelope, body)
+        return position
+
+    def append_shared(
+        self,
         lanes: list[int],
         envelope: bytes,
         body: bytes,
@@ -86,21 +105,34 @@ class Store:
         persistent: bool,
     ) -> list[int]:
         """Add one record to the end of each lane, and return its positions there."""
-        offset = self._active.size + BATCH_HEADER_SIZE + self._builder.size()
-        size = append_size(len(lanes), len(envelope), len(body))
-        positions = []
-        for lane in lanes:
-            run = self._open_runs.get(lane)
-            if run is None or run.count == RUN_SLOTS:
-                run = self._open_runs[lane] = self.ledger.open_run(self._next_base, lane)
-                self._next_base += RUN_SLOTS
-            positions.append(run.base + run.count)
-            run.last_batch = self.batch
-            self.ledger.place(run, offset, size, len(lanes), len(body), deadline, persistent)
-        self.appended += 1
-        self._builder.append(lanes, positions, envelope, body, stored_at, deadline, persistent)
-        self._linger()
+        size = self._builder.begin(len(lanes), envelope, body, stored_at, deadline, persistent)
+        positions = [
+            self._place(lane, size, len(lanes), len(body), deadline, persistent) for lane in lanes
+        ]
+        self._finish(envelope, body)
         return positions
+
+    def _place(
+        self, lane: int, size: int, placements: int, body_size: int, deadline: int, persistent: bool
+    ) -> int:
+        run = self._last_run
+        if run is None or run.lane != lane:
+            run = self._open_runs.get(lane)
+        if run is None or run.count == RUN_SLOTS:
+            run = self._open_runs[lane] = self.ledger.open_run(self._next_base, lane)
+            self._next_base += RUN_SLOTS
+        self._last_run = run
+        position = run.base + run.count
+        run.last_batch = self.batch
+        offset = self._active.size + BATCH_HEADER_SIZE + self._builder.size()
+        self.ledger.place(run, offset, size, placements, body_size, deadline, persistent)
+        self._builder.place(lane, position)
+        return position
+
+    def _finish(self, envelope: bytes, body: bytes) -> None:
+        self._builder.finish(envelope, body)
+        self.appended += 1
+        self._linger()
 
     def settle(self, position: int, count: int, body_bytes: int) -> None:
         """Be done with the live records in a range of one run, whose bodies have this size."""
@@ -140,8 +172,8 @@ class Store:
             self._loop.call_soon(self._commit)
             self._loop.call_soon(callback)
 
-    def is_busy(self) -> bool:
-        return self._writing or self.reads > 0
+    def is_writing(self) -> bool:
+        return self._writing
 
     def is_disk_full(self) -> bool:
         return self._log.disk_full
@@ -185,10 +217,12 @@ class Store:
         self._wanted = False
         self._writing = True
         self._witnessed = self._builder.is_empty()
-        pieces = self._builder.take()
-        self._active.size += BATCH_HEADER_SIZE + sum([len(piece) for piece in pieces])
+        payload = self._builder.take()
+        self._active.size += BATCH_HEADER_SIZE + payload.size
+        awaited = self.batch in self._waiters
+        share_core = awaited and self.on_writing is not None and self.on_writing(payload.size)
         self.batch += 1
-        self._log.append(pieces, self._committed)
+        self._log.append(payload, share_core, self._committed)
         if self._active.size >= self._segment_bytes or self._roll_early:
             self._roll()
 
@@ -197,6 +231,8 @@ class Store:
             return
         self._writing = False
         self.durable += 1
+        if self.on_written is not None:
+            self.on_written()
         if self._log.ran_out:
             # Publishers must not use up the reserve while the next measurement is awaited.
             self._log.ran_out = False
@@ -214,6 +250,7 @@ class Store:
         self._active.size = HEADER_SIZE
         self._next_base = self._active.number << SEGMENT_SHIFT
         self._open_runs = {}
+        self._last_run = None
         self._log.roll(index, partial(self._rolled, full, checkpoint, self._closed))
         self._closed = None
         self._roll_early = False

@@ -5,6 +5,8 @@ import threading
 from collections.abc import Callable
 from typing import Any, Protocol
 
+from leveret.storage.cores import ANY_CORE, confine, current_core
+
 Job = Callable[[], Any]
 # Called on the loop with the job's result, or with the exception that it raised.
 Done = Callable[[Any], None]
@@ -31,6 +33,9 @@ class Loop(Protocol):
 class Worker(Protocol):
     def submit(self, job: Job, done: Done) -> None: ...
 
+    def share_core(self, sharing: bool) -> None:
+        """Work on the core that the caller is on now, or again on any."""
+
     def stop(self) -> None:
         """Wait for the running job. No other starts, and no `done` is called, afterwards."""
 
@@ -52,6 +57,9 @@ class LoopWorker:
     def submit(self, job: Job, done: Done) -> None:
         self._loop.call_soon(self._run, job, done)
 
+    def share_core(self, sharing: bool) -> None:
+        pass
+
     def _run(self, job: Job, done: Done) -> None:
         if not self._stopped:
             done(outcome(job))
@@ -67,11 +75,19 @@ class ThreadWorker:
         self._loop = loop
         self._jobs: queue.SimpleQueue[tuple[Job, Done] | None] = queue.SimpleQueue()
         self._stopped = False
+        self._core = ANY_CORE
         self._thread = threading.Thread(target=self._work, name=f"leveret-{name}", daemon=True)
         self._thread.start()
 
     def submit(self, job: Job, done: Done) -> None:
         self._jobs.put((job, done))
+
+    def share_core(self, sharing: bool) -> None:
+        core = current_core() if sharing else ANY_CORE
+        if core != self._core:
+            self._core = core
+            assert self._thread.native_id is not None
+            confine(self._thread.native_id, core)
 
     def _work(self) -> None:
         while (item := self._jobs.get()) and not self._stopped:

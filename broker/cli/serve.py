@@ -66,7 +66,7 @@ def _tune_process() -> None:
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 1 << 20), most))
     # The thread that syncs must not wait long for the interpreter, nor the loop for it.
-    sys.setswitchinterval(0.0005)
+    sys.setswitchinterval(0.00005)
     # Or glibc maps and unmaps the buffers of every turn, and each of their pages faults anew.
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_MMAP_THRESHOLD, 4 << 20)

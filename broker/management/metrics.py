@@ -152,7 +152,7 @@ def _gauges(call: Call) -> dict[str, tuple[str, float]]:
         "alarms_free_disk_space_watermark": ("1 during a disk alarm", DISK in alarms.raised),
         "alarms_file_descriptor_limit": (
             "1 while no more connections are taken",
-            0 < server.max_connections <= len(server.sessions),
+            server.is_full,
         ),
     }
 

@@ -11,11 +11,11 @@ from functools import partial
 from typing import Final, final
 
 from leveret.broker.commons import Commons
-from leveret.broker.message import Message, from_record
+from leveret.broker.message import Message
 from leveret.broker.queues.deaths import history, is_cycle, record_death
 from leveret.broker.queues.entry import Entry
 from leveret.broker.queues.rules import Rules
-from leveret.broker.routing.router import Route, Router
+from leveret.broker.routing.router import DEAD_LETTER, Route, Router
 from leveret.protocol.properties import get_headers
 from leveret.protocol.strings import address_key, make_address
 from leveret.protocol.tables import Table
@@ -102,7 +102,7 @@ class DeadLetters:
     def _step(self) -> None:
         store = self._commons.store
         if store.is_backlogged():
-            store.when_durable(partial(self._commons.clock.soon, self._step))
+            self._commons.when_room(self._step)
             return
         while self._later and len(self.pending) < _STEP_COUNT:
             if self._later[0].entry.message is None:
@@ -129,7 +129,7 @@ class DeadLetters:
             log.error("cannot dead-letter from queue '%s': %s", queue, result)
         else:
             for which in range(len(result)):
-                hollow[which].take_back(from_record(result[which]))
+                hollow[which].take_back(result[which])
         self._commons.clock.soon(self._step)
 
     def _republish(self, death: Death) -> None:
@@ -158,13 +158,10 @@ class DeadLetters:
         letter = message.resent(address, message.header, message.stored_at)
         if key is not None:
             letter.copies = None
-        self._router.burying = True
-        route = self._router.route(exchange, letter, False)
-        self._router.burying = False
+        route = self._router.route(exchange, letter, False, DEAD_LETTER)
         if rules.at_least_once and not _is_open(route, letter):
             return False
         route.sinks = [sink for sink in route.sinks if not is_cycle(deaths, sink.name)]
-        route.cause = "dead-letter"
         self._router.move(letter, route)
         return True
 

@@ -51,7 +51,7 @@ class Deadlines:
             self.expect(self._commons.clock.now + SECOND)
             return
         if store.is_backlogged():
-            store.when_durable(partial(self._commons.clock.soon, self._look))
+            self._commons.when_room(self._look)
             return
         until = self._step_end()
         due = [stretch for stretch in self._lane.stretches() if stretch.earliest <= until]

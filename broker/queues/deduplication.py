@@ -96,7 +96,7 @@ class SeenIds:
         position = 0
         # The id of a message that a restart loses must go too, or it could not be sent again.
         if self._durable and persistent:
-            position = self._commons.store.append([self._lane], identity, b"", 0, deadline, True)[0]
+            position = self._commons.store.append(self._lane, identity, b"", 0, deadline, True)
         self._seen[identity] = (deadline, position)
 
     def _forget(self, identity: bytes) -> None:

@@ -12,7 +12,7 @@ from leveret.broker.queues.entry import Entry
 from leveret.broker.queues.lane import Depth, Lane
 from leveret.broker.routing.destinations import KEEP, SELF_PERSIST, Sink
 from leveret.broker.routing.exchange import Exchange
-from leveret.broker.routing.router import Router, delay_ms
+from leveret.broker.routing.router import DELAY, Router, delay_ms
 from leveret.protocol.properties import get_headers, with_headers
 from leveret.protocol.tables import long_field
 
@@ -48,8 +48,8 @@ class Delays(Sink):
         paging = self.lane.is_paging(False)
         if self.durable or paging:
             position = self._commons.store.append(
-                [self.lane.number], held.envelope(), held.body, now, held.deadline, self.durable
-            )[0]
+                self.lane.number, held.envelope(), held.body, now, held.deadline, self.durable
+            )
         self.lane.push(held, position, paging)
         self._deadlines.expect(held.deadline)
 
@@ -62,18 +62,13 @@ class Delays(Sink):
             header = with_headers(held.header, headers)
             message = held.resent(held.address, header, self._commons.clock.now)
             restart_expiry(message)
-            self._router.releasing = self._exchange
-            route = self._router.route(self._exchange, message, False)
-            self._router.releasing = None
-            route.cause = "delay"
-            self._router.move(message, route)
+            self._router.move(message, self._router.route(self._exchange, message, False, DELAY))
         self.cancel(entries)
         self._dead_letters.flush()
 
     def cancel(self, entries: list[Entry]) -> None:
         for entry in entries:
-            if entry.position:
-                self._commons.store.settle(entry.position, 1, entry.size)
+            entry.settle(self._commons.store)
 
     def destroy(self) -> None:
         self.deleted = True

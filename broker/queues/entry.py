@@ -4,8 +4,10 @@ from typing import final
 
 from mypy_extensions import mypyc_attr
 
-from leveret.broker.message import Message
+from leveret.broker.message import Message, from_record
 from leveret.protocol.errors import AmqpError
+from leveret.storage.records import Record
+from leveret.storage.store import Store
 
 
 @final
@@ -39,9 +41,13 @@ class Entry:
         self.message = None
         self.cost = 0
 
-    def take_back(self, message: Message) -> None:
-        self.message = message
+    def take_back(self, record: Record) -> None:
+        message = self.message = from_record(record)
         self.cost = message.cost()
+
+    def settle(self, store: Store) -> None:
+        if self.position:
+            store.settle(self.position, 1, self.size)
 
     def loaded(self) -> Message:
         assert self.message is not None

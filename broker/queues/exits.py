@@ -63,7 +63,7 @@ class Exits(Origin):
 
     def settle(self, entry: Entry, consumed: bool) -> None:
         if entry.position:
-            self._commons.store.settle(entry.position, 1, entry.size)
+            entry.settle(self._commons.store)
             if self._counts is not None:
                 self._counts.drop(entry.position)
             if self.ids is not None:

@@ -219,7 +219,7 @@ class Lane:
             by_position = {record.position: record for record in result}
             for entry in _first_hollow(stretch.entries):
                 if entry.position in by_position:
-                    entry.take_back(from_record(by_position[entry.position]))
+                    entry.take_back(by_position[entry.position])
                     self._account(0, 0, entry.cost)
         elif stretch.count:
             self._warm(stretch, result)
@@ -317,8 +317,7 @@ class Lane:
                 store.settle(stretch.start, stretch.end - stretch.start, stretch.size)
             else:
                 for entry in stretch.entries:
-                    if entry.position:
-                        store.settle(entry.position, 1, entry.size)
+                    entry.settle(store)
                 stretch.entries.clear()
             self._account(-stretch.count, -stretch.size, 0)
             stretch.count = 0

@@ -39,7 +39,7 @@ class Notes:
         if persistent:
             envelope = position.to_bytes(8, "big") + value
             store = self._commons.store
-            self._records[position] = store.append([self._lane], envelope, b"", 0, NEVER, True)[0]
+            self._records[position] = store.append(self._lane, envelope, b"", 0, NEVER, True)
 
     def drop(self, position: int) -> bytes | None:
         record = self._records.pop(position, 0)

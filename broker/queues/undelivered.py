@@ -29,8 +29,8 @@ class Undelivered:
 
     def keep(self, message: Message) -> None:
         position = self._commons.store.append(
-            [self._lane.number], message.envelope(), message.body, message.stored_at, NEVER, True
-        )[0]
+            self._lane.number, message.envelope(), message.body, message.stored_at, NEVER, True
+        )
         self._lane.push(message, position, self._lane.is_paging(False))
         self._timer.fire_by(self._commons.clock.now + SECOND)
 

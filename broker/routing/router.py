@@ -26,6 +26,12 @@ from leveret.protocol.tables import to_python
 REFUSED: Final = 1
 AWAITS_SYNC: Final = 2
 
+# Why a message is routed, in the words of the history that tests read.
+PUBLISH: Final = "publish"
+DEAD_LETTER: Final = "dead-letter"
+DELAY: Final = "delay"
+MOVE: Final = "move"
+
 # Later than this, a due time would not fit the log's 62 bits. It is over 30,000 years.
 _LONGEST_DELAY_MS: Final = 10**15
 
@@ -44,13 +50,17 @@ def delay_ms(message: Message) -> int:
 
 @final
 class Route:
-    def __init__(self, exchange: Exchange) -> None:
+    def __init__(self, exchange: Exchange, cause: str) -> None:
         self.exchange = exchange
+        self.cause = cause
         self.sinks: list[Sink] = []
         self.by_key_alone = True  # So it holds for the next message with this address too.
         self.duplicate = False
-        self.cause = "publish"  # For the history that tests read.
         self.filters: list[SeenIds] | None = None  # They must note the message if it is taken.
+
+    def may_be_duplicate_at(self, exchange: Exchange) -> bool:
+        """A dead letter is no duplicate of what it was, nor is a message that ends its delay."""
+        return self.cause != DEAD_LETTER and not (self.cause == DELAY and exchange is self.exchange)
 
 
 @final
@@ -61,19 +71,15 @@ class Router:
         self.exchanges: dict[str, Exchange] = {}
         # What the default exchange reaches: queues, and consumers of direct replies.
         self.by_name: dict[str, Sink] = {}
-        # A message that comes out of this exchange's delay has passed its deduplication before.
-        self.releasing: Exchange | None = None
-        # Nor is a dead letter a duplicate of the message that it once was.
-        self.burying = False
         self._commons = commons
         self._stamp = 0
 
-    def route(self, exchange: Exchange, message: Message, mandatory: bool) -> Route:
-        route = self.trace(exchange, message, True, None)
+    def route(self, exchange: Exchange, message: Message, mandatory: bool, cause: str) -> Route:
+        route = self.trace(exchange, message, cause, True, None)
         if mandatory and not route.by_key_alone:
             # A delayed message is worth holding only if it has somewhere to go.
             held = [sink for sink in route.sinks if self._is_holder(sink)]
-            if held and not self.trace(exchange, message, False, None).sinks:
+            if held and not self.trace(exchange, message, cause, False, None).sinks:
                 route.sinks = []
         return route
 
@@ -85,11 +91,12 @@ class Router:
         self,
         exchange: Exchange,
         message: Message,
+        cause: str,
         delaying: bool,
         steps: list[tuple[Exchange, list[Binding]]] | None,
     ) -> Route:
         """`steps` gets each exchange that was asked, and its bindings that matched."""
-        route = Route(exchange)
+        route = Route(exchange, cause)
         key = address_key(message.address)
         copies = message.copies
         route.by_key_alone = copies is None
@@ -121,7 +128,7 @@ class Router:
 
     def _passes(self, exchange: Exchange, message: Message, delaying: bool, route: Route) -> bool:
         """Whether the message gets as far as this exchange's bindings now."""
-        if exchange.seen is not None and exchange is not self.releasing and not self.burying:
+        if exchange.seen is not None and route.may_be_duplicate_at(exchange):
             route.by_key_alone = False
             if exchange.seen.has(message):
                 route.duplicate = True
@@ -193,14 +200,16 @@ class Router:
         self.send(message, route)
 
     def _store(self, message: Message, sinks: list[Sink], persistent: bool) -> None:
-        positions = self._commons.store.append(
-            [sink.lane_for(message) for sink in sinks],
-            message.envelope(),
-            message.body,
-            message.stored_at,
-            message.deadline,
-            persistent,
-        )
+        store = self._commons.store
+        envelope, body = message.envelope(), message.body
+        stored_at, deadline = message.stored_at, message.deadline
+        if len(sinks) == 1:
+            sink = sinks[0]
+            lane = sink.lane_for(message)
+            sink.put(message, store.append(lane, envelope, body, stored_at, deadline, persistent))
+            return
+        lanes = [sink.lane_for(message) for sink in sinks]
+        positions = store.append_shared(lanes, envelope, body, stored_at, deadline, persistent)
         for which in range(len(sinks)):
             sinks[which].put(message, positions[which])
 

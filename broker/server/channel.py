@@ -189,8 +189,8 @@ class Channel:
     def _still(self, route: Route, message: Message, mandatory: bool) -> Route:
         """What is left of a route that was found when the message was published."""
         if route.filters is not None and not route.exchange.deleted:
-            return self._router.route(route.exchange, message, mandatory)
-        left = Route(route.exchange)
+            return self._router.route(route.exchange, message, mandatory, route.cause)
+        left = Route(route.exchange, route.cause)
         left.sinks = [sink for sink in route.sinks if not sink.deleted]
         left.duplicate = route.duplicate
         return left

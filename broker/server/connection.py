@@ -32,8 +32,10 @@ if TYPE_CHECKING:
 # A turn ends after this much work, counted in frames, in copies made of messages, and in bytes.
 _TURN_WORK: Final = 12_000
 _REQUEST_WORK: Final = 60
+# The log's thread gets the interpreter only between turns, and confirms go out only then.
+_STORED_WORK: Final = 80
 _BYTES_PER_WORK_SHIFT: Final = 7
-# The loop reads on for as long as a read fills its buffer, so those reads share one turn's work.
+# The loop reads on for as long as a read fills its buffer, so those reads share one turn.
 _FULL_READ: Final = 256_000
 _MAX_UNREAD_REPLIES: Final = 8 << 20
 
@@ -124,14 +126,16 @@ class Connection:
     def _take_turn(self) -> None:
         self._clock.refresh()
         self._flusher.poller.heard()
-        self._flusher.in_turn = True
+        # Another read follows a full one at once, so the flusher is left to come after the last.
+        self._flusher.in_turn = not self._read_was_full
         try:
             while not self._take_frames():
                 pass
         except Exception as bug:
             self.session.crashed(bug)
         self._flusher.in_turn = False
-        self._flusher.flush()
+        if not self._read_was_full:
+            self._flusher.flush()
 
     def _take_frames(self) -> bool:
         """Returns False if it stopped at a frame that was refused."""
@@ -215,10 +219,10 @@ class Connection:
             )
 
     def _published(self, channel: Channel) -> None:
-        self._work += channel.fanout
+        self._work += channel.fanout + (_STORED_WORK if channel.stored else 0)
         if channel.stored and self._store.is_backlogged():
             self.pause(BACKLOGGED)
-            self._store.when_room(partial(self._clock.soon, partial(self.resume, BACKLOGGED)))
+            channel.commons.when_room(partial(self.resume, BACKLOGGED))
         elif self.output.overrun > _MAX_UNREAD_REPLIES:
             self.pause(NOT_READING)
 

@@ -4,18 +4,18 @@ from asyncio import Transport
 from collections.abc import Callable
 from typing import Final, final
 
-from leveret.broker.server.polling import Poller
+from leveret.broker.server.polling import SMALL_BYTES, Poller
 from leveret.protocol.frames import FRAME_MIN, METHOD
 from leveret.protocol.writer import FrameWriter, Piece
 from leveret.storage.store import Store
 from leveret.storage.worker import Loop
 
 # Gathering more than this before a write would only leave the peer idle meanwhile.
-WRITE_BYTES: Final = 128 * 1024
+_WRITE_BYTES: Final = 128 * 1024
+# Large bodies gather in no time, and waking the peer for each would cost more than sending it.
+_UNCOPIED_WRITE_BYTES: Final = 768 * 1024
 # Deliveries stop while this much waits for the socket or for a sync.
 CONGESTED_BYTES: Final = 512 * 1024
-# After a larger write the peer has work to do, and polling for its answer would gain nothing.
-_SMALL_BYTES: Final = 4096
 
 
 @final
@@ -70,7 +70,7 @@ class Output:
         if not self._due:
             self._due = True
             self._flusher.add(self)
-        if self.writer.size() >= WRITE_BYTES:
+        if self.writer.copied() >= _WRITE_BYTES or self.writer.size() >= _UNCOPIED_WRITE_BYTES:
             self.flush()
 
     def owe(self, write: Callable[[], None]) -> None:
@@ -113,7 +113,7 @@ class Output:
             self._transport.write(pieces[0])
         else:
             self._transport.writelines(pieces)
-        if size < _SMALL_BYTES:
+        if size < SMALL_BYTES:
             self._flusher.poller.sent()
 
     def send_now(self, frame: bytes) -> None:

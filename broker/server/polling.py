@@ -1,50 +1,109 @@
-"""Keeps the loop awake for a moment while clients answer quickly.
+"""Keeps the loop awake for a moment while clients, and the disk, answer quickly.
 
 Waking a sleeping core can take longer than serving a request, most of all in a virtual machine.
+A publisher that waits for each confirm would pay for four such wakings, and this spares it three.
 """
 
-import os
 from typing import Final, final
 
 from leveret.broker.clock import Clock
+from leveret.storage.cores import give_way
 from leveret.storage.store import Store
+
+# After a larger write the peer or the disk has work to do, and polling would gain nothing.
+SMALL_BYTES: Final = 4096
 
 # Polling starts at half of this many quick answers more than slow ones.
 _MOST_CREDIT: Final = 8
+_WINDOWS_PER_SYNC: Final = 4
+# With more reads than this for each batch, the loop needs its core, and is awake anyway.
+_FEW_READS: Final = 4
+
+
+@final
+class _Wait:
+    """For one kind of answer, which is quick if it comes within `window` microseconds."""
+
+    def __init__(self, window: int) -> None:
+        self._window = window
+        self._since = 0
+        self._credit = 0
+
+    def begin(self, now: int) -> None:
+        self._since = now
+
+    def end(self, now: int) -> None:
+        if self._since:
+            quick = now - self._since < self._window
+            self._credit = min(self._credit + 1, _MOST_CREDIT) if quick else self._credit >> 1
+            self._since = 0
+
+    def is_worth_polling(self, now: int) -> bool:
+        return 2 * self._credit >= _MOST_CREDIT and 0 <= now - self._since < self._window
 
 
 @final
 class Poller:
-    """`window` is how long to poll after a write, in microseconds."""
+    """`window` is how long to poll after a write to a client, in microseconds."""
 
     def __init__(self, clock: Clock, store: Store, window: int) -> None:
         self._clock = clock
         self._store = store
         self._window = window
-        self._sent_at = 0
-        self._credit = 0
+        self._client = _Wait(window)
+        self._sync = _Wait(window * _WINDOWS_PER_SYNC)
         self._polling = False
+        self._sharing = False  # Whether the log's thread writes its batch on the loop's core.
+        self._reads = 0  # Since the last batch.
+        if window:
+            store.on_writing = self._writing
+            store.on_written = self._written
 
     def heard(self) -> None:
-        if self._sent_at:
-            quick = self._clock.real - self._sent_at < self._window
-            self._credit = min(self._credit + 1, _MOST_CREDIT) if quick else self._credit >> 1
-            self._sent_at = 0
+        self._client.end(self._clock.real)
+        self._reads += 1
 
     def sent(self) -> None:
         if self._window:
-            self._clock.refresh()
-            self._sent_at = self._clock.real
-            if not self._polling and 2 * self._credit >= _MOST_CREDIT:
-                self._polling = True
-                self._clock.loop.call_soon(self._poll)
+            now = self._now()
+            self._client.begin(now)
+            if self._client.is_worth_polling(now):
+                self._start()
+
+    def _writing(self, size: int) -> bool:
+        idle = self._reads <= _FEW_READS
+        self._reads = 0
+        self._sharing = False
+        if size < SMALL_BYTES:
+            now = self._now()
+            self._sync.begin(now)
+            self._sharing = idle and self._sync.is_worth_polling(now)
+            if self._sharing:
+                self._start()
+        return self._sharing
+
+    def _written(self) -> None:
+        self._sync.end(self._now())
+
+    def _now(self) -> int:
+        self._clock.refresh()
+        return self._clock.real
+
+    def _start(self) -> None:
+        if not self._polling:
+            self._polling = True
+            self._clock.loop.call_soon(self._poll)
 
     def _poll(self) -> None:
         """With a callback pending, the loop looks at its sockets without waiting."""
-        self._clock.refresh()
-        waiting = 0 <= self._clock.real - self._sent_at < self._window
-        # The disk's threads need the interpreter, and perhaps this core.
-        self._polling = waiting and not self._store.is_busy()
-        if self._polling:
-            os.sched_yield()
+        now = self._now()
+        if self._store.is_writing():
+            # On another core, that thread would only wait for the interpreter while we poll.
+            self._polling = self._sharing and self._sync.is_worth_polling(now)
+        else:
+            self._polling = self._client.is_worth_polling(now)
+        if self._polling and not self._store.reads:
+            give_way()
             self._clock.loop.call_soon(self._poll)
+        else:
+            self._polling = False

@@ -56,6 +56,10 @@ class Server:
         node.alarms.check()
 
     @property
+    def is_full(self) -> bool:
+        return 0 < self.max_connections <= len(self.sessions)
+
+    @property
     def max_connections(self) -> int:
         """Read each time, since `prlimit` can change it while we run."""
         descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Final, final
 
 from leveret.broker.commons import Commons
-from leveret.broker.message import Message, from_record
+from leveret.broker.message import Message
 from leveret.broker.queues.entry import Entry
 from leveret.broker.routing.router import Route
 from leveret.broker.server.deliveries import ACK, REJECT, subscription_of
@@ -78,7 +78,7 @@ class Transaction:
                 entry = self._hollow[which]
                 # The channel may have ended meanwhile, and given the entry back.
                 if entry.consumer is not None and entry.message is None:
-                    entry.take_back(from_record(result[which]))
+                    entry.take_back(result[which])
                     self._commons.unacked_bytes += entry.cost
             del self._hollow[: len(result)]
         self._commons.clock.soon(done)

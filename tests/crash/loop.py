@@ -64,6 +64,9 @@ class VirtualWorker:
         if len(self._jobs) == 1:
             self._loop.call_later(self._latency(), self._work)
 
+    def share_core(self, sharing):
+        pass
+
     def _work(self):
         if not self._stopped:
             self._loop.call_later(self._latency(), self._report, outcome(self._jobs[0][0]))

@@ -107,7 +107,7 @@ class StoreSimulation:
         envelope = self.serial.to_bytes(4)
         body = random.randbytes(random.choice([0, 10, 100, 400]))
         deadline = random.choice([NEVER, random.randrange(100)])
-        positions = self.store.append(lanes, envelope, body, 0, deadline, persistent)
+        positions = self.store.append_shared(lanes, envelope, body, 0, deadline, persistent)
         for lane, position in zip(lanes, positions, strict=True):
             assert position not in self.live
             self.live[position] = (lane, persistent, envelope, body, deadline)

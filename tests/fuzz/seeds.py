@@ -75,10 +75,13 @@ def _conversation(number):
 
 def _records():
     builder = BatchBuilder()
-    builder.append([1, 2], [1 << 32, (1 << 32) + 1024], b"envelope", b"body", 0, NEVER, True)
-    whole = b"".join(builder.take())
+    builder.begin(2, b"envelope", b"body", 0, NEVER, True)
+    builder.place(1, 1 << 32)
+    builder.place(2, (1 << 32) + 1024)
+    builder.finish(b"envelope", b"body")
+    whole = b"".join(builder.take().pieces)
     builder.settle(1 << 32, 1)
-    return [whole[:-4], whole + b"".join(builder.take()) + whole[:-4]]
+    return [whole[:-4], whole + b"".join(builder.take().pieces) + whole[:-4]]
 
 
 _EVERY_METHOD = [method_frame(name, 0 if name.startswith("connection.") else 1) for name in METHODS]

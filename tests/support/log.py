@@ -33,7 +33,7 @@ class OpenLog:
 
     def append(self, body, lanes=(1,), deadline=NEVER, persistent=True):
         """Returns the position in the first lane."""
-        return self.store.append(list(lanes), b"envelope", body, 0, deadline, persistent)[0]
+        return self.store.append_shared(list(lanes), b"envelope", body, 0, deadline, persistent)[0]
 
     def wait(self, start):
         """Returns the arguments that `start` calls back with."""

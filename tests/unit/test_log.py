@@ -31,7 +31,7 @@ def test_records_read_back_as_they_were_appended(seed):
             random.choice([NEVER, 0, random.randrange(1 << 50)]),
             random.random() < 0.7,
         )
-        for lane, position in zip(chosen, log.store.append(chosen, *record), strict=True):
+        for lane, position in zip(chosen, log.store.append_shared(chosen, *record), strict=True):
             lanes[lane][position] = record
         log.loop.run_for(random.choice([0, 0, 0.03]))
 

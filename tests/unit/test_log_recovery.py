@@ -51,6 +51,40 @@ def test_damage_to_any_byte_before_the_last_batch_is_named_and_left_alone():
         assert disk.contents() == damaged
 
 
+def test_damage_to_any_byte_of_a_batch_with_settles_and_shared_records_is_found():
+    log = OpenLog()
+    positions = [log.append(b"early") for _ in range(3)]
+    log.sync()
+    start = log.store.ledger.segments[1].size
+    log.store.settle(positions[0], 1, 5)
+    log.store.settle(positions[2], 1, 5)
+    log.append(b"shared", lanes=(1, 2))
+    log.append(b"")
+    log.sync()
+    end = log.store.ledger.segments[1].size
+    log.loop.run_for(1.1)
+    files = log.disk.contents()
+    assert bodies(files) == [b"early", b"shared", b""]
+    for offset in range(start, end):
+        for bit in (0x01, 0x02, 0x80):
+            with pytest.raises(DamageError, match=f"offset {start}:"):
+                OpenLog(files | {FIRST: flipped(files[FIRST], offset, bit)})
+
+
+def test_intact_records_in_another_order_are_no_intact_batch():
+    log = OpenLog()
+    log.append(b"one", lanes=(1,))
+    log.append(b"two", lanes=(2,))
+    log.sync()
+    start, end = HEADER_SIZE + BATCH_HEADER_SIZE, log.store.ledger.segments[1].size
+    log.loop.run_for(1.1)
+    files = log.disk.contents()
+    data, middle = files[FIRST], (start + end) // 2
+    swapped = data[:start] + data[middle:end] + data[start:middle] + data[end:]
+    with pytest.raises(DamageError, match="the batch fails its checksum"):
+        OpenLog(files | {FIRST: swapped})
+
+
 def test_soon_after_the_last_batch_damage_to_it_no_longer_passes_for_a_torn_tail():
     log, ends = three_batches()
     log.loop.run_for(1.1)

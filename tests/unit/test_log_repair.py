@@ -34,7 +34,7 @@ def history(seed):
             lanes = random.sample(range(3), random.randint(1, 2))
             body = random.randbytes(random.choice([8, 60]))
             persistent = random.random() < 0.9
-            positions = log.store.append(lanes, b"", body, 0, NEVER, persistent)
+            positions = log.store.append_shared(lanes, b"", body, 0, NEVER, persistent)
             live += [(position, len(body)) for position in positions]
             if persistent:
                 ever |= {(*place, body) for place in zip(lanes, positions, strict=True)}
@@ -165,8 +165,10 @@ def test_the_other_records_of_a_bad_batch_are_kept(closed):
 
 def test_a_body_cannot_pose_as_a_record():
     forged = BatchBuilder()
-    forged.append([0], [(1 << 32) + 4096], b"", b"forged", 0, NEVER, True)
-    files = one_batch(b"first", b"second" + forged.take()[0], b"third").disk.contents()
+    forged.begin(1, b"", b"forged", 0, NEVER, True)
+    forged.place(0, (1 << 32) + 4096)
+    forged.finish(b"", b"forged")
+    files = one_batch(b"first", b"second" + forged.take().pieces[0], b"third").disk.contents()
     _, after = repaired(files | {FIRST: files[FIRST].replace(b"second", b"SECOND")})
     assert {body for *_, body in flat(recovered(after))} == {b"first", b"third"}
 

@@ -1,39 +1,102 @@
-"""The loop polls only while answers come quickly, and never for long."""
+"""The loop polls only while answers and syncs come quickly, and never for long."""
 
+import os
+import queue
+import sys
 from types import SimpleNamespace
 
 import pytest
 
 from leveret.broker.clock import Clock
 from leveret.broker.server.polling import Poller
+from leveret.storage.worker import ThreadWorker
+from tests.crash.loop import VirtualLoop
 from tests.support.log import OpenLog
 
+POLL = 45  # Microseconds that each poll takes here.
 
-def polls_after(gaps, window=200):
-    """How often it polls after the last of some replies that were answered after these gaps."""
-    pending, now = [], [1.0]
-    loop = SimpleNamespace(call_soon=pending.append)
-    clock = Clock(loop, lambda: now[0])
-    poller = Poller(clock, OpenLog().store, window)
-    for gap in gaps:
-        poller.sent()
-        now[0] += gap / 1e6
-        clock.refresh()
-        poller.heard()
-        while pending:
-            pending.pop()()
-    poller.sent()
-    polls = 0
-    while pending:
-        now[0] += 45 / 1e6
-        pending.pop()()
-        polls += 1
-    return polls
+
+class Polled:
+    """A poller whose polls a test runs itself, beside a store whose disk takes no time."""
+
+    def __init__(self, window=200):
+        self.log = OpenLog()
+        self._pending = []
+        self._now = 1.0
+        self._clock = Clock(SimpleNamespace(call_soon=self._pending.append), lambda: self._now)
+        self.poller = Poller(self._clock, self.log.store, window)
+
+    def wait(self, microseconds):
+        self._now += microseconds / 1e6
+        self._clock.refresh()
+
+    def polls(self):
+        """How often it polls if nothing happens."""
+        polls = 0
+        while self._pending:
+            self.wait(POLL)
+            self._pending.pop()()
+            polls += 1
+        return polls
+
+    def begin_batch(self, size, reads):
+        for _ in range(reads):
+            self.poller.heard()
+        self.log.append(bytes(size))
+        self.log.store.when_durable(lambda: None)
+        self.log.loop.run_until(self.log.store.is_writing)
 
 
 @pytest.mark.parametrize(
     ("gaps", "window", "polls"),
     [([50] * 9, 200, 5), ([500] * 9, 200, 0), ([50] * 9 + [500] * 2, 200, 0), ([50] * 9, 0, 0)],
 )
-def test_polling(gaps, window, polls):
-    assert polls_after(gaps, window) == polls
+def test_polling_for_a_client(gaps, window, polls):
+    polled = Polled(window)
+    for gap in gaps:
+        polled.poller.sent()
+        polled.wait(gap)
+        polled.poller.heard()
+        polled.polls()
+    polled.poller.sent()
+    assert polled.polls() == polls
+
+
+@pytest.mark.parametrize(
+    ("syncs", "size", "reads", "window", "polls"),
+    [
+        pytest.param([150] * 9, 10, 1, 200, 18, id="for 800 us at most, if the disk hangs"),
+        pytest.param([5000] * 9, 10, 1, 200, 0, id="a slow disk"),
+        pytest.param([150] * 9 + [5000] * 2, 10, 1, 200, 0, id="a disk that became slow"),
+        pytest.param([150] * 9, 10_000, 1, 200, 0, id="a large batch"),
+        pytest.param([150] * 9, 10, 20, 200, 0, id="a busy loop"),
+        pytest.param([150] * 9, 10, 1, 0, 0, id="turned off"),
+    ],
+)
+def test_polling_for_a_sync(syncs, size, reads, window, polls):
+    polled = Polled(window)
+    for microseconds in syncs:
+        polled.begin_batch(10, 1)
+        polled.wait(microseconds)
+        polled.log.sync()
+        polled.polls()
+    polled.begin_batch(size, reads)
+    assert polled.polls() == polls
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux lets a thread choose its core")
+def test_a_worker_gets_all_its_cores_back():
+    seen = queue.SimpleQueue()
+    worker = ThreadWorker(VirtualLoop(), "test")
+
+    def placement(sharing):
+        worker.share_core(sharing)
+        worker.submit(lambda: seen.put((os.sched_getaffinity(0), os.sched_getscheduler(0))), print)
+        return seen.get(timeout=10)
+
+    ours = os.sched_getaffinity(0), os.sched_getscheduler(0)
+    cores, policy = placement(True)
+    assert (len(cores), policy) == (1, os.SCHED_BATCH)
+    assert placement(False) == ours
+    assert (os.sched_getaffinity(0), os.sched_getscheduler(0)) == ours
+    worker.stop()

@@ -62,8 +62,7 @@ async def alarms(call: Call) -> Response:
 
 @ENDPOINTS.on("GET", f"{_CHECKS}/ready-to-serve-clients", f"{_CHECKS}/below-node-connection-limit")
 async def has_room(call: Call) -> Response:
-    server = call.service.server
-    full = 0 < server.max_connections <= len(server.sessions)
+    full = call.service.server.is_full
     return _verdict(call, "node connection limit is reached" if full else "")
 
 
