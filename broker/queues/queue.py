@@ -1,7 +1,6 @@
 """A queue: takes messages, hands them to consumers in turn, and applies its limits."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Final, final
 
 from leveret.broker.clock import Timer
@@ -73,7 +72,7 @@ class Queue(Sink):
         if as_bool(arguments.get("x-message-deduplication")):
             self._ids = WaitingIds(commons, owner, self.durable, arguments)
         self.exits = Exits(commons, dead_letters, name, owner, quorum, self._ids)
-        self.rules = self.exits.rules
+        self.rules = self._next_rules = self.exits.rules
 
     def recover(self, recovered: Recovered, delivered_through: dict[int, int] | None) -> None:
         for lane in self.levels.recover(recovered, delivered_through):
@@ -83,6 +82,15 @@ class Queue(Sink):
             self._resume_soon()
 
     def apply(self, rules: Rules) -> None:
+        self._next_rules = rules
+        self._adopt_rules()
+
+    def _adopt_rules(self) -> None:
+        rules = self._next_rules
+        # What is over the limit by now is owed to the old dead-letter exchange.
+        if rules.discards(self.depth.count, self.depth.size) and self.owes_dead_letters():
+            self.wait(self._adopt_rules)
+            return
         if rules.expires != self.rules.expires:
             self._used_at = self._commons.clock.now
         self.rules = self.exits.rules = rules
@@ -137,10 +145,7 @@ class Queue(Sink):
         return self.durable and (message.persistent or self.quorum)
 
     def _exceeds(self, count: int, size: int) -> bool:
-        rules = self.rules
-        return (
-            self.depth.count + count > rules.max_length or self.depth.size + size > rules.max_bytes
-        )
+        return self.rules.exceeded_by(self.depth.count + count, self.depth.size + size)
 
     def lane_for(self, message: Message) -> int:
         return self.levels.lane_of(message).number
@@ -248,7 +253,7 @@ class Queue(Sink):
         self._resuming = True
         commons = self._commons
         if commons.store.is_backlogged() and self.rules.dead_letter_exchange is not None:
-            commons.store.when_durable(partial(commons.clock.soon, self._resume))
+            commons.when_room(self._resume)
         else:
             commons.clock.soon(self._resume)
 
@@ -303,7 +308,7 @@ class Queue(Sink):
 
     def owes_dead_letters(self) -> bool:
         """Whether messages over its limit are still being read. If so, `wait` before a purge."""
-        if self.rules.dead_letter_exchange is None or self._commons.stopping:
+        if self.rules.dead_letter_exchange is None or not self._must_drop():
             return False
         self.advance()
         return self._must_drop() and self.levels.front().damage is None
@@ -408,10 +413,17 @@ class Queue(Sink):
         self.deleted = True
         for consumer in list(self.rota.all):
             consumer.dismiss(None)
-        count = self.purge()
+        count = self.ready()
+        self._dismantle()
+        return count
+
+    def _dismantle(self) -> None:
+        if self.owes_dead_letters():
+            self.wait(self._dismantle)
+            return
+        self.purge()
         self.exits.destroy()
         if self._timer is not None:
             self._timer.cancel()
         for deadlines in self._deadlines.values():
             deadlines.cancel()
-        return count

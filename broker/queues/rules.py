@@ -38,3 +38,11 @@ class Rules:
         self.has_own_consumer_timeout = self.consumer_timeout != NEVER
         if not self.has_own_consumer_timeout and consumer_timeout_ms is not None:
             self.consumer_timeout = min(consumer_timeout_ms * MILLISECOND, NEVER)
+
+    def exceeded_by(self, count: int, size: int) -> bool:
+        return count > self.max_length or size > self.max_bytes
+
+    def discards(self, count: int, size: int) -> bool:
+        """Whether a queue this deep would drop messages and not dead-letter them."""
+        drops = not self.refuses and self.exceeded_by(count, size)
+        return drops and self.dead_letter_exchange is None

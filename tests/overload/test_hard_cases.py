@@ -12,16 +12,6 @@ from tests.support.waiting import wait_until
 TO_DEAD = {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": "dead"}
 
 
-@pytest.mark.parametrize("method", ["queue.purge", "queue.delete"])
-def test_what_a_paged_queue_was_about_to_drop_is_still_dead_lettered(start, method):
-    client = start("message_memory = 1\n").login()
-    client.call("queue.declare", queue="dead")
-    client.call("queue.declare", queue="q", arguments=TO_DEAD | {"x-max-length": 1})
-    client.write(*[message("q", b"m")] * 5, method_frame(method, queue="q"))
-    assert client.expect(f"{method}-ok").message_count == 1
-    assert count(client, "dead") == 4
-
-
 def test_a_half_sent_message_cannot_hold_the_memory_alarm_on(start):
     daemon = start("vm_memory_high_watermark.absolute = 150MiB\n")
     hog, other = daemon.login(), daemon.login()

@@ -116,9 +116,9 @@ async def resumed(queue: Queue) -> None:
 async def _dead_letters_first(call: Call) -> str:
     """The queue's name, once what is over its length limit has been read and dead-lettered."""
     while (queue := call.queue()).owes_dead_letters():
+        if call.node.commons.stopping:  # The rest stays in the queue.
+            raise unavailable("the broker is stopping")
         await resumed(queue)
-    if call.node.commons.stopping:  # That ends the wait too, with the rest still in the queue.
-        raise unavailable("the broker is stopping")
     # Now, so that they are in the batch that the answer waits for.
     call.vhost().dead_letters.flush()
     return queue.name
