@@ -5,6 +5,7 @@ import os
 import platform
 import re
 import resource
+import signal
 import socket
 import statistics
 import subprocess
@@ -32,6 +33,12 @@ class Running:
 
     def dialer(self):
         return Dialer(parse_url(self.url))
+
+    def freeze(self):
+        os.kill(self.pid, signal.SIGSTOP)
+
+    def thaw(self):
+        os.kill(self.pid, signal.SIGCONT)
 
 
 class TimedDaemon(Daemon):
@@ -122,6 +129,11 @@ def machine():
         f"({platform.machine()}), {memory:.0f} GiB, {mount.stdout.split()[-1]}, "
         f"{platform.system()} {platform.release().split('-')[0]}"
     )
+
+
+def stolen_seconds():
+    """For how long a hypervisor has kept this machine's cores waiting, all added up."""
+    return int(Path("/proc/stat").read_text().split()[8]) / os.sysconf("SC_CLK_TCK")
 
 
 def sync_microseconds(writes=200):

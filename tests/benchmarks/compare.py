@@ -1,9 +1,11 @@
 """Leveret against RabbitMQ, side by side: `python -m tests.benchmarks.compare`.
 
-Only one broker runs at a time, and each turn starts it afresh with its default settings.
+Each round starts both afresh with their default settings. They take turns at each workload, since a
+shared machine's speed drifts from minute to minute, and the one that waits is frozen.
 """
 
 import argparse
+import contextlib
 import importlib.metadata
 import json
 import os
@@ -44,23 +46,25 @@ class Comparison:
     def run(self):
         options = self.options
         if {"rates", "footprint"} & set(options.parts):
-            for name, start in self._turns(options.rounds):
-                self._attempt(f"{name}: start", self._first_turn, name, start)
+            for number, starters in enumerate(self._orders(options.rounds), 1):
+                self._attempt(f"round {number}", self._round, starters)
             if options.interpreted_python:
                 for _ in range(options.interpreted_rounds):
                     start = partial(brokers.leveret, options.interpreted_python)
-                    self._attempt(f"{INTERPRETED}: start", self._first_turn, INTERPRETED, start)
+                    self._attempt(INTERPRETED, self._round, [(INTERPRETED, start)])
         if "latency" in options.parts:
             self._attempt("latency", self._latency)
         if "clients" in options.parts:
             self._attempt("clients", self._stock_clients)
         self.about["minutes"] = (time.monotonic() - self._began) / 60
 
-    def _turns(self, rounds):
+    def _orders(self, rounds):
         """Who goes first alternates, so that a drift in the machine's speed favours neither."""
         pair = list(self.starters.items())
-        for number in range(rounds):
-            yield from pair[::-1] if number % 2 else pair
+        return [pair[::-1] if number % 2 else pair for number in range(rounds)]
+
+    def _turns(self, rounds):
+        return [turn for order in self._orders(rounds) for turn in order]
 
     def _attempt(self, what, measure, *arguments):
         """One failure should not cost the other measurements."""
@@ -77,13 +81,20 @@ class Comparison:
     def _note(self, name, measure, **sample):
         self.samples.setdefault(name, {}).setdefault(measure, []).append(sample)
 
-    def _first_turn(self, name, start):
-        with start() as broker:
-            if "footprint" in self.options.parts:
-                self._attempt(f"{name}: footprint", self._footprint, name, broker)
-            if "rates" in self.options.parts:
-                for workload in self.options.workloads:
+    def _round(self, starters):
+        with contextlib.ExitStack() as stack:
+            running = {}
+            for name, start in starters:
+                running[name] = broker = stack.enter_context(start())
+                if "footprint" in self.options.parts:
+                    self._attempt(f"{name}: footprint", self._footprint, name, broker)
+                broker.freeze()
+                stack.callback(broker.thaw)
+            for workload in self.options.workloads if "rates" in self.options.parts else ():
+                for name, broker in running.items():
+                    broker.thaw()
                     self._attempt(f"{name}: {workload}", self._rate, name, broker, workload)
+                    broker.freeze()
 
     def _footprint(self, name, broker):
         self._note(name, "start", value=broker.start_seconds)
@@ -119,8 +130,11 @@ class Comparison:
         return report["results"]
 
     def _rate(self, name, broker, workload):
-        for result in self._bench(name, broker, workload):
-            self._note(name, result.pop("workload"), **result)
+        stolen, began = brokers.stolen_seconds(), time.monotonic()
+        results = self._bench(name, broker, workload)
+        share = (brokers.stolen_seconds() - stolen) / (time.monotonic() - began) / os.cpu_count()
+        for result in results:
+            self._note(name, result.pop("workload"), stolen=share, **result)
 
     def _latency(self):
         if "durable" not in self.samples.get(RABBITMQ, {}):

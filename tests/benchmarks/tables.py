@@ -33,6 +33,8 @@ FOOTPRINT = {
     "idle-memory": ("Idle memory", "MiB", 2.5),
     "connection-memory": ("Memory per connection with one channel", "KiB", 5),
 }
+# A hypervisor that takes this share of the cores' time has spoilt a run.
+_DISTURBED = 0.1
 LATENCY_TARGETS = {"p50": None, "p99": 1, "p99.9": 1, "max": None}
 
 
@@ -67,7 +69,9 @@ def figure(value):
 
 
 def rate(medians):
-    return figure(medians["rate"]) + ("†" if medians.get("client_bound", 0) >= 0.5 else "")
+    bound = "†" if medians.get("client_bound", 0) >= 0.5 else ""
+    disturbed = "‡" if medians.get("stolen", 0) >= _DISTURBED else ""
+    return figure(medians["rate"]) + bound + disturbed
 
 
 def table(head, rows):
@@ -111,6 +115,8 @@ def _rates(report):
     text = _versus(report, "Workload", rows)
     if "†" in text:
         text += "\n† The load generator was the limit, so the broker may be faster.\n"
+    if "‡" in text:
+        text += f"\n‡ The host took {_DISTURBED:.0%} or more of the cores' time. Run it again.\n"
     return text
 
 
