@@ -22,7 +22,7 @@ from leveret.storage.errors import DamageError, NewerFormatError, is_disk_full
 from leveret.storage.index import RunIndex, encode_index
 from leveret.storage.records import INDEX, digest_of
 
-FORMAT_VERSION: Final = 1
+FORMAT_VERSION: Final = 2
 
 _MAGIC = b"LEVERETS"
 _HEADER = struct.Struct(">8sHHQQ8s")

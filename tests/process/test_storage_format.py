@@ -1,4 +1,4 @@
-"""Data that format 1 wrote stays readable."""
+"""Data that any format wrote stays readable."""
 
 import shutil
 from pathlib import Path
@@ -7,33 +7,37 @@ import pytest
 
 from leveret.broker.settings import Settings
 from leveret.storage.check import check
+from leveret.storage.segments import FORMAT_VERSION
 from tests.crash.machine import Machine
-from tests.fixtures.write_format_1 import CENTURY_MS
+from tests.fixtures.write_format import CENTURY_MS
 from tests.support.daemon import Daemon
 from tests.support.log import disk_with
 from tests.support.raw import RawClient
 from tests.support.waiting import wait_until
 
-FOLDER = Path(__file__).parents[1] / "fixtures" / "format-1"
+
+@pytest.fixture(params=range(1, FORMAT_VERSION + 1))
+def folder(request):
+    return Path(__file__).parents[1] / "fixtures" / f"format-{request.param}"
 
 
-def fixture_disk():
-    return disk_with({path.name: path.read_bytes() for path in FOLDER.iterdir()})
+def fixture_disk(folder):
+    return disk_with({path.name: path.read_bytes() for path in folder.iterdir()})
 
 
 def bodies(client, queue):
     return [message.body for message in iter(lambda: client.get(queue), None)]
 
 
-def test_it_passes_the_check():
-    findings = check(fixture_disk())
+def test_it_passes_the_check(folder):
+    findings = check(fixture_disk(folder))
     assert findings.live
     assert not findings.damage
 
 
-def test_a_broker_serves_it(tmp_path):
+def test_a_broker_serves_it(tmp_path, folder):
     daemon = Daemon(tmp_path)
-    shutil.copytree(FOLDER, daemon.data_dir)
+    shutil.copytree(folder, daemon.data_dir)
     with daemon, RawClient(daemon.url).login() as client:
         client.publish("order.x", b"again", "once", headers={"x-deduplication-header": "a"})
         client.publish("unique", b"again", headers={"x-deduplication-header": "b"})
@@ -58,8 +62,8 @@ def test_a_broker_serves_it(tmp_path):
             clerk.expect_close("channel", 403)
 
 
-def test_its_long_delay_ends_in_time():
-    with Machine(Settings(), fixture_disk(), pytest.fail, now=CENTURY_MS / 1000) as machine:
+def test_its_long_delay_ends_in_time(folder):
+    with Machine(Settings(), fixture_disk(folder), pytest.fail, now=CENTURY_MS / 1000) as machine:
         client = machine.connect(lambda method: None)
         machine.loop.run_for(0.1)
         assert bodies(client, "released") == [b"due", b"held"]
