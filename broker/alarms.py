@@ -1,13 +1,12 @@
 """Watches memory and disk. While either is short, publishers are blocked and consumers go on."""
 
-import contextlib
 import logging
 import os
 import resource
 import sys
 from collections.abc import Callable
-from pathlib import Path
 
+from leveret.broker.host import total_memory
 from leveret.broker.settings import MIB, Settings
 from leveret.storage.store import Store
 
@@ -15,25 +14,6 @@ MEMORY = "memory"
 DISK = "disk"
 
 log = logging.getLogger("leveret.alarms")
-
-
-def total_memory(
-    groups: Path = Path("/sys/fs/cgroup"), own: Path = Path("/proc/self/cgroup")
-) -> int:
-    """The machine's memory, or the lowest limit on this process's control group and its parents."""
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    for line in own.read_text().splitlines() if own.exists() else []:
-        _, controllers, path = line.split(":", 2)
-        if controllers and "memory" not in controllers.split(","):
-            continue
-        root = groups / "memory" if controllers else groups
-        name = "memory.limit_in_bytes" if controllers else "memory.max"
-        group = Path(path.lstrip("/"))
-        for folder in (group, *group.parents):
-            # The file is absent above a container's own group, and says "max" for no limit.
-            with contextlib.suppress(OSError, ValueError):
-                limits.append(int((root / folder / name).read_text()))
-    return min(limits)
 
 
 class _ResidentMemory:

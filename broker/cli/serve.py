@@ -22,6 +22,7 @@ from leveret.broker.cli.logs import start_logging
 from leveret.broker.cli.terminal import printable
 from leveret.broker.config.configuration import Configuration
 from leveret.broker.config.entries import ConfigError
+from leveret.broker.host import usable_cores
 from leveret.broker.server.listeners import ListenError
 from leveret.broker.service import Service
 from leveret.protocol.errors import AmqpError
@@ -75,15 +76,9 @@ def _tune_process() -> None:
     gc.disable()
 
 
-def _cores() -> int:
-    if sys.platform == "linux":
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
-
-
 async def _run(configuration: Configuration) -> None:
     settings = configuration.settings
-    if settings.busy_poll_microseconds is None and _cores() > 1:
+    if settings.busy_poll_microseconds is None and usable_cores() >= 2:
         settings.busy_poll_microseconds = _BUSY_POLL_MICROSECONDS
     service = Service(settings)
     for number in (signal.SIGTERM, signal.SIGINT):

@@ -6,7 +6,7 @@ A publisher that waits for each confirm would pay for four such wakings, and thi
 
 from typing import Final, final
 
-from leveret.broker.clock import Clock
+from leveret.broker.clock import MILLISECOND, SECOND, Clock
 from leveret.storage.cores import give_way
 from leveret.storage.store import Store
 
@@ -16,8 +16,13 @@ SMALL_BYTES: Final = 4096
 # Polling starts at half of this many quick answers more than slow ones.
 _MOST_CREDIT: Final = 8
 _WINDOWS_PER_SYNC: Final = 4
+_NOT_WAITING: Final = -SECOND
 # With more reads than this for each batch, the loop needs its core, and is awake anyway.
 _FEW_READS: Final = 4
+# Giving way to a busy program costs a whole time slice, where a sleeper would be woken at once.
+# After losing this much, polling rests. Unless a calm follows, each rest is longer than the last.
+_CROWDED: Final = MILLISECOND
+_CALM: Final = 30 * MILLISECOND
 
 
 @final
@@ -26,20 +31,20 @@ class _Wait:
 
     def __init__(self, window: int) -> None:
         self._window = window
-        self._since = 0
+        self._since = _NOT_WAITING
         self._credit = 0
 
     def begin(self, now: int) -> None:
         self._since = now
 
     def end(self, now: int) -> None:
-        if self._since:
+        if self._since != _NOT_WAITING:
             quick = now - self._since < self._window
             self._credit = min(self._credit + 1, _MOST_CREDIT) if quick else self._credit >> 1
-            self._since = 0
+            self._since = _NOT_WAITING
 
     def is_worth_polling(self, now: int) -> bool:
-        return 2 * self._credit >= _MOST_CREDIT and 0 <= now - self._since < self._window
+        return 2 * self._credit >= _MOST_CREDIT and now - self._since < self._window
 
 
 @final
@@ -53,6 +58,8 @@ class Poller:
         self._client = _Wait(window)
         self._sync = _Wait(window * _WINDOWS_PER_SYNC)
         self._polling = False
+        self._rest = 0
+        self._resting_until = 0
         self._sharing = False  # Whether the log's thread writes its batch on the loop's core.
         self._reads = 0  # Since the last batch.
         if window:
@@ -60,14 +67,14 @@ class Poller:
             store.on_written = self._written
 
     def heard(self) -> None:
-        self._client.end(self._clock.real)
+        self._client.end(self._clock.steady)
         self._reads += 1
 
     def sent(self) -> None:
         if self._window:
             now = self._now()
             self._client.begin(now)
-            if self._client.is_worth_polling(now):
+            if self._client.is_worth_polling(now) and now >= self._resting_until:
                 self._start()
 
     def _writing(self, size: int) -> bool:
@@ -77,7 +84,7 @@ class Poller:
         if size < SMALL_BYTES:
             now = self._now()
             self._sync.begin(now)
-            self._sharing = idle and self._sync.is_worth_polling(now)
+            self._sharing = idle and self._sync.is_worth_polling(now) and now >= self._resting_until
             if self._sharing:
                 self._start()
         return self._sharing
@@ -87,7 +94,7 @@ class Poller:
 
     def _now(self) -> int:
         self._clock.refresh()
-        return self._clock.real
+        return self._clock.steady
 
     def _start(self) -> None:
         if not self._polling:
@@ -102,8 +109,16 @@ class Poller:
             self._polling = self._sharing and self._sync.is_worth_polling(now)
         else:
             self._polling = self._client.is_worth_polling(now)
-        if self._polling and not self._store.reads:
-            give_way()
+        if self._polling and not self._store.reads and self._gave_way_briefly(now):
             self._clock.loop.call_soon(self._poll)
         else:
             self._polling = False
+
+    def _gave_way_briefly(self, now: int) -> bool:
+        give_way()
+        lost = self._now() - now
+        if lost >= _CROWDED:
+            again = now - self._resting_until < _CALM
+            self._rest = min(4 * max(self._rest if again else 0, lost), SECOND)
+            self._resting_until = now + self._rest
+        return lost < _CROWDED

@@ -2,9 +2,6 @@
 
 import shutil
 
-import pytest
-
-from leveret.broker.alarms import total_memory
 from tests.overload.conftest import MIB, count, memory, message, send_until_stalled
 from tests.support.waiting import wait_until
 
@@ -55,19 +52,3 @@ def test_an_alarm_does_not_keep_a_dead_publisher(start, tmp_path):
     publisher.expect("connection.blocked")
     publisher.close()
     wait_until(lambda: "the client's socket closed" in daemon.log)
-
-
-@pytest.mark.parametrize(
-    ("own", "files"),
-    [
-        ("0::/", {"memory.max": "268435456"}),
-        ("0::/a/b", {"a/b/memory.max": "max", "a/memory.max": "268435456"}),
-        ("0::/host/path/not/mounted", {"memory.max": "268435456\n"}),
-        ("5:cpu:/x\n4:memory:/docker/1", {"memory/memory.limit_in_bytes": "268435456"}),
-    ],
-)
-def test_the_memory_limit_follows_the_control_group(tmp_path, own, files):
-    for name, text in {"own": own, **files}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    assert total_memory(tmp_path, tmp_path / "own") == 256 * MIB

@@ -23,8 +23,13 @@ class Polled:
         self.log = OpenLog()
         self._pending = []
         self._now = 1.0
-        self._clock = Clock(SimpleNamespace(call_soon=self._pending.append), lambda: self._now)
+        self.drift = 0  # Microseconds that pass whenever the clock is read.
+        self._clock = Clock(SimpleNamespace(call_soon=self._pending.append), self._read)
         self.poller = Poller(self._clock, self.log.store, window)
+
+    def _read(self):
+        self._now += self.drift / 1e6
+        return self._now
 
     def wait(self, microseconds):
         self._now += microseconds / 1e6
@@ -82,6 +87,29 @@ def test_polling_for_a_sync(syncs, size, reads, window, polls):
         polled.polls()
     polled.begin_batch(size, reads)
     assert polled.polls() == polls
+
+
+def test_polling_rests_ever_longer_while_giving_way_costs_a_time_slice():
+    polled = Polled(window=10_000)
+
+    def polls_after_a_reply():
+        polled.poller.heard()
+        polled.poller.sent()
+        return polled.polls()
+
+    for _ in range(9):
+        polled.poller.sent()
+        polled.poller.heard()
+    for calm, rest in [(0, 8), (0, 32), (0, 128), (0, 512), (0, 1000), (50, 8)]:
+        polled.wait(calm * 1000)
+        polled.drift = 2000
+        assert polls_after_a_reply() == 1
+        polled.drift = 0
+        polled.poller.heard()
+        polled.wait((rest - 3) * 1000)
+        assert polls_after_a_reply() == 0
+        polled.poller.heard()
+        polled.wait(2000)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux lets a thread choose its core")
