@@ -16,8 +16,8 @@ COMPILED = {
     "storage": "checkpoint compaction index ledger reader records recovery runs store",
     "broker": "clock commons intake message publisher traffic",
     "broker/routing": "consistent_hash destinations exchange headers matchers router topic",
-    "broker/queues": "dead_letters deadlines deaths deduplication delays entry exits lane levels "
-    "notes queue rota rules undelivered",
+    "broker/queues": "dead_letters deadlines deaths debts deduplication delays entry exits lane "
+    "levels notes queue rota rules undelivered",
     "broker/server": "channel confirms connection deliveries direct_reply output transaction "
     "polling unacked",
     "broker/bench": "traffic",

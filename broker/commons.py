@@ -41,6 +41,8 @@ class Commons:
         self.clock = clock
         self.store = store
         self.stopping = False
+        # Those with dead letters still to read that a restart would forget. A stop waits for them.
+        self.owing: set[object] = set()
         # Raised by any change that could make a remembered route or permission wrong.
         self.epoch = 0
         self.memory_budget: int = settings.message_memory_bytes

@@ -31,6 +31,7 @@ COMPILED = not str(connection.__file__).endswith(".py")
 
 _GOODBYE_SECONDS = 1
 _LAST_SYNC_SECONDS = 20
+_LAST_DEAD_LETTERS_SECONDS = 5
 
 Kind = Literal["amqp", "management", "metrics"]
 
@@ -256,6 +257,10 @@ class Service:
             raise
 
     async def _wind_down(self) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_LAST_DEAD_LETTERS_SECONDS):
+                while self.node.commons.owing and not self.failure:
+                    await asyncio.sleep(0.005)
         self.node.commons.stopping = True
         try:
             async with asyncio.timeout(_LAST_SYNC_SECONDS):

@@ -235,6 +235,7 @@ class VirtualHost:
     def clear(self) -> None:
         """Delete every queue, binding and exchange that is not built in."""
         for queue in list(self.queues.values()):
+            queue.purge()  # Or it would first read its excess, for dead letters that go nowhere.
             self.delete_queue(queue)
         for exchange in list(self.exchanges.values()):
             if exchange.name in BUILT_IN_EXCHANGES:

@@ -43,10 +43,8 @@ NAMES: Final = (
 HEADERS: Final = 2
 DELIVERY_MODE: Final = 3
 PRIORITY: Final = 4
-CORRELATION_ID: Final = 5
 REPLY_TO: Final = 6
 EXPIRATION: Final = 7
-MESSAGE_ID: Final = 8
 TIMESTAMP: Final = 9
 USER_ID: Final = 11
 

@@ -164,11 +164,11 @@ class Store:
         return self._builder.size() > self._backlog_bytes
 
     def when_room(self, callback: Callable[[], None]) -> None:
-        """Call back, perhaps at once, when the batch that is gathering is on its way."""
+        """Call back when the batch that is gathering is on its way: never, after a failure."""
         self._wanted = True
         if self._writing:
             self.after_batch(self.batch - 1, callback)
-        else:
+        elif not self.failed:
             self._loop.call_soon(self._commit)
             self._loop.call_soon(callback)
 

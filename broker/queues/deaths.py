@@ -4,7 +4,13 @@ from typing import Final
 
 from leveret.broker.clock import SECOND
 from leveret.broker.message import Message
-from leveret.protocol.properties import EXPIRATION, HEADERS, get_headers, get_text, with_property
+from leveret.protocol.properties import (
+    EXPIRATION,
+    get_headers,
+    get_text,
+    with_headers,
+    with_property,
+)
 from leveret.protocol.strings import address_exchange, address_key
 from leveret.protocol.tables import (
     Table,
@@ -13,9 +19,7 @@ from leveret.protocol.tables import (
     as_int,
     as_table,
     as_text,
-    encode_table,
     long_field,
-    sized,
     table_field,
     text_field,
     timestamp_field,
@@ -71,7 +75,7 @@ def record_death(message: Message, queue: str, reason: str, now: int) -> tuple[b
         if is_first:
             headers["x-first-death-" + name] = field
         headers["x-last-death-" + name] = field
-    header = with_property(message.header, HEADERS, sized(encode_table(headers)))
+    header = with_headers(message.header, headers)
     return header if expiration is None else with_property(header, EXPIRATION, b""), deaths
 
 

@@ -5,7 +5,8 @@ from typing import final
 from leveret.broker.commons import DELIVERY_COUNTS, UNDELIVERED, Commons, Recovered, lane_number
 from leveret.broker.message import Message
 from leveret.broker.queues.dead_letters import DeadLetters, Death, Origin
-from leveret.broker.queues.deaths import DELIVERY_LIMIT, REJECTED
+from leveret.broker.queues.deaths import DELIVERY_LIMIT, MAXLEN, REJECTED
+from leveret.broker.queues.debts import Debts
 from leveret.broker.queues.deduplication import WaitingIds
 from leveret.broker.queues.entry import Entry
 from leveret.broker.queues.notes import Notes
@@ -27,6 +28,7 @@ class Exits(Origin):
         super().__init__(name)
         self.rules = Rules({}, quorum, None)
         self.ids = ids
+        self.debts: Debts | None = None
         self.undelivered: Undelivered | None = None
         self._commons = commons
         self._dead_letters = dead_letters
@@ -50,9 +52,6 @@ class Exits(Origin):
 
     def survives_requeue(self, entry: Entry) -> bool:
         """Count a requeue, and bury the message if that was one too many."""
-        if self._destroyed:
-            self.settle(entry, False)
-            return False
         if self._counts is not None:
             count = self.delivery_count(entry) + 1
             if count > self.rules.delivery_limit and not self._commons.stopping:
@@ -77,6 +76,26 @@ class Exits(Origin):
         else:
             self._dead_letters.add(Death(entry, reason, self, self.rules))
 
+    def drop(self, entry: Entry) -> None:
+        """Bury the first message of a queue that is over its limit."""
+        if self.debts is not None and self.debts.are_open():
+            self._dead_letters.add(Death(entry, MAXLEN, self, self.debts.pay(entry.size)))
+        else:
+            self.bury(entry, MAXLEN)
+
+    def owe(self, count: int, size: int) -> None:
+        """The rules are about to change, while the queue is this deep and over its limit."""
+        self.debts = self.debts or Debts(self._commons)
+        self.debts.add(self.rules, count, size)
+
+    def forgive(self) -> None:
+        if self.debts is not None:
+            self.debts.clear()
+
+    def buries_dropped(self) -> bool:
+        in_debt = self.debts is not None and self.debts.are_open()
+        return in_debt or self.rules.dead_letter_exchange is not None
+
     def keep(self, message: Message) -> None:
         if not self._destroyed:
             self._undelivered().keep(message)
@@ -90,6 +109,7 @@ class Exits(Origin):
         return self._dead_letters.resend(message, self.rules)
 
     def purged(self) -> None:
+        self.forgive()
         if self._counts is not None:
             self._counts.drop_purged(None)
         if self.ids is not None:

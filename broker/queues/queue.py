@@ -72,7 +72,7 @@ class Queue(Sink):
         if as_bool(arguments.get("x-message-deduplication")):
             self._ids = WaitingIds(commons, owner, self.durable, arguments)
         self.exits = Exits(commons, dead_letters, name, owner, quorum, self._ids)
-        self.rules = self._next_rules = self.exits.rules
+        self.rules = self.exits.rules
 
     def recover(self, recovered: Recovered, delivered_through: dict[int, int] | None) -> None:
         for lane in self.levels.recover(recovered, delivered_through):
@@ -82,15 +82,9 @@ class Queue(Sink):
             self._resume_soon()
 
     def apply(self, rules: Rules) -> None:
-        self._next_rules = rules
-        self._adopt_rules()
-
-    def _adopt_rules(self) -> None:
-        rules = self._next_rules
-        # What is over the limit by now is owed to the old dead-letter exchange.
-        if rules.discards(self.depth.count, self.depth.size) and self.owes_dead_letters():
-            self.wait(self._adopt_rules)
-            return
+        had_exchange = self.rules.dead_letter_exchange is not None
+        if had_exchange and self._must_drop() and not rules.buries_as(self.rules):
+            self.exits.owe(self.depth.count, self.depth.size)
         if rules.expires != self.rules.expires:
             self._used_at = self._commons.clock.now
         self.rules = self.exits.rules = rules
@@ -218,7 +212,7 @@ class Queue(Sink):
                 return entry
             self._steps -= 1
             lane.pop()
-            self.exits.bury(entry, MAXLEN)
+            self.exits.drop(entry)
         return None
 
     def _expires_first(self, lane: Lane, entry: Entry | None) -> bool:
@@ -252,7 +246,7 @@ class Queue(Sink):
             return
         self._resuming = True
         commons = self._commons
-        if commons.store.is_backlogged() and self.rules.dead_letter_exchange is not None:
+        if commons.store.is_backlogged() and self.exits.buries_dropped():
             commons.when_room(self._resume)
         else:
             commons.clock.soon(self._resume)
@@ -266,6 +260,8 @@ class Queue(Sink):
             for consumer in list(self.rota.all):
                 consumer.dismiss(self._unreadable())
         self.advance()
+        if not self._is_dropping():
+            self.exits.forgive()
         self._dead_letters.flush()
 
     def _unreadable(self) -> AmqpError:
@@ -308,9 +304,9 @@ class Queue(Sink):
 
     def owes_dead_letters(self) -> bool:
         """Whether messages over its limit are still being read. If so, `wait` before a purge."""
-        if self.rules.dead_letter_exchange is None or not self._must_drop():
-            return False
-        self.advance()
+        return self._is_dropping() and self.exits.buries_dropped()
+
+    def _is_dropping(self) -> bool:
         return self._must_drop() and self.levels.front().damage is None
 
     def wait(self, callback: Callable[[], None]) -> None:
@@ -330,10 +326,16 @@ class Queue(Sink):
 
     def reject(self, entry: Entry) -> None:
         self._answered(entry)
-        self.exits.bury(entry, REJECTED)
+        if self.deleted:
+            self.exits.settle(entry, False)
+        else:
+            self.exits.bury(entry, REJECTED)
 
     def requeue(self, entry: Entry) -> None:
         self._answered(entry)
+        if self.deleted:
+            self.exits.settle(entry, False)
+            return
         if not self.exits.survives_requeue(entry):
             return
         entry.redelivered = True
@@ -419,8 +421,10 @@ class Queue(Sink):
 
     def _dismantle(self) -> None:
         if self.owes_dead_letters():
+            self._commons.owing.add(self)
             self.wait(self._dismantle)
             return
+        self._commons.owing.discard(self)
         self.purge()
         self.exits.destroy()
         if self._timer is not None:

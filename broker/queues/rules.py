@@ -42,7 +42,6 @@ class Rules:
     def exceeded_by(self, count: int, size: int) -> bool:
         return count > self.max_length or size > self.max_bytes
 
-    def discards(self, count: int, size: int) -> bool:
-        """Whether a queue this deep would drop messages and not dead-letter them."""
-        drops = not self.refuses and self.exceeded_by(count, size)
-        return drops and self.dead_letter_exchange is None
+    def buries_as(self, other: "Rules") -> bool:
+        same_exchange = self.dead_letter_exchange == other.dead_letter_exchange
+        return same_exchange and self.dead_letter_key == other.dead_letter_key

@@ -40,11 +40,14 @@ class Undelivered:
             entry = self._lane.peek() if self._lane.count and not commons.stopping else None
             if entry is None:
                 return
-            if commons.store.is_backlogged() or not self._resend(entry.loaded()):
+            if commons.store.is_backlogged():
+                commons.when_room(self._retry)
+                return
+            if not self._resend(entry.loaded()):
                 self._timer.fire_by(commons.clock.now + commons.clock.retry_after)
                 return
             self._lane.pop()
-            commons.store.settle(entry.position, 1, entry.size)
+            entry.settle(commons.store)
         commons.clock.soon(self._retry)
 
     def destroy(self) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from leveret import __version__
 from leveret.broker.access.users import User
 from leveret.broker.node import Node
-from leveret.broker.settings import RABBITMQ_VERSION as RABBITMQ_VERSION
+from leveret.broker.settings import RABBITMQ_VERSION
 from leveret.broker.vhost import VirtualHost
 from leveret.protocol.errors import AmqpError, Code, access_refused, not_allowed
 from leveret.protocol.frames import FRAME_MIN, PROTOCOL_HEADER

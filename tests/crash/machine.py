@@ -31,6 +31,7 @@ class Machine:
         return Client(self.loop, self.server.connect(), on_event).login()
 
     def stop(self, client):
+        self.loop.run_until(lambda: not self.node.commons.owing)
         self.node.commons.stopping = True
         self.wait(self.node.store.when_durable)
         client.close()

@@ -247,3 +247,13 @@ def test_after_a_failed_sync_nothing_becomes_durable():
         log.loop.run_for(2)
     assert not durable
     assert [type(failure) for failure in log.failures] == [SyncError]
+
+
+def test_after_a_failure_nobody_is_told_that_there_is_room():
+    log = OpenLog()
+    log.append(b"waiting")
+    log.store.failed = True
+    called = []
+    log.store.when_room(lambda: called.append(True))
+    log.loop.run_for(0.5)
+    assert not called

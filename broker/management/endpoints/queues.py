@@ -141,7 +141,7 @@ async def purge_queue(call: Call) -> Response:
 
 @ENDPOINTS.on("PATCH", f"{_QUEUE}/arguments")
 async def change_arguments(call: Call) -> Response:
-    name = await _dead_letters_first(call)
+    name = call.queue().name
     try:
         fields = table_from_python(call.body)
     except ValueError as error:
