@@ -57,6 +57,7 @@ class DeadLetters:
         self.pending: list[Death] = []
         self._later: deque[Death] = deque()
         self._stepping = False
+        self._gave_up = False  # On one that could not be read.
         self._commons = commons
         self._router = router
 
@@ -80,7 +81,8 @@ class DeadLetters:
             self._commons.clock.soon(self._step)
 
     def is_behind(self) -> bool:
-        return bool(self.pending) or bool(self._later)
+        """Whether a restart now would bring back a message that has died."""
+        return bool(self.pending) or bool(self._later) or self._gave_up
 
     def flush(self) -> None:
         """A dead letter can push others out of their queues. Too long a cascade goes on later."""
@@ -126,6 +128,7 @@ class DeadLetters:
         if isinstance(result, StorageError):
             queue = self._later.popleft().origin.name
             # It stays in the log unsettled, and is back in its queue after a restart.
+            self._gave_up = True
             log.error("cannot dead-letter from queue '%s': %s", queue, result)
         else:
             for which in range(len(result)):

@@ -7,6 +7,7 @@ from leveret.storage.check import check
 from leveret.storage.errors import DamageError
 from leveret.storage.repair import repair
 from tests.crash.broker_simulation import BrokerSimulation
+from tests.crash.disk import SimulatedFile
 from tests.crash.faults import run_seeds, seed_groups, unseen
 from tests.crash.machine import Machine
 from tests.support.log import disk_with
@@ -86,3 +87,24 @@ def test_a_queue_that_a_repair_brings_back_takes_no_other_queue_s_messages():
     with Machine(Settings(), disk, pytest.fail, now=30) as machine:
         queues = machine.node.vhosts["/"].queues
         assert {name: queue.depth.count for name, queue in queues.items()} == {"old": 0, "new": 1}
+
+
+def test_a_reject_that_could_not_be_read_comes_back_as_redelivered(monkeypatch):
+    disk = disk_with()
+    with Machine(Settings(message_memory_bytes=1), disk, pytest.fail) as machine:
+        client = machine.connect(lambda method: None)
+        client.call(
+            "queue.declare", queue="q", durable=True, arguments={"x-dead-letter-exchange": ""}
+        )
+        for body in (b"fills the memory", b"is let go"):
+            client.publish("q", body, delivery_mode=2)
+        first, second = (client.get("q", no_ack=False).delivery_tag for _ in range(2))
+        client.send("basic.ack", delivery_tag=first)
+        with monkeypatch.context() as patch:
+            patch.setattr(SimulatedFile, "read", lambda file, offset, length: bytes(length))
+            client.send("basic.reject", delivery_tag=second, requeue=False)
+            machine.loop.run_for(0.1)
+        machine.stop(client)
+    with Machine(Settings(), disk, pytest.fail) as machine:
+        delivery = machine.connect(lambda method: None).get("q")
+        assert (delivery.body, delivery.redelivered) == (b"is let go", True)
