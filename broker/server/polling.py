@@ -72,21 +72,12 @@ class Poller:
 
     def sent(self) -> None:
         if self._window:
-            now = self._now()
-            self._client.begin(now)
-            if self._client.is_worth_polling(now) and now >= self._resting_until:
-                self._start()
+            self._begin(self._client, True)
 
     def _writing(self, size: int) -> bool:
         idle = self._reads <= _FEW_READS
         self._reads = 0
-        self._sharing = False
-        if size < SMALL_BYTES:
-            now = self._now()
-            self._sync.begin(now)
-            self._sharing = idle and self._sync.is_worth_polling(now) and now >= self._resting_until
-            if self._sharing:
-                self._start()
+        self._sharing = size < SMALL_BYTES and self._begin(self._sync, idle)
         return self._sharing
 
     def _written(self) -> None:
@@ -96,10 +87,15 @@ class Poller:
         self._clock.refresh()
         return self._clock.steady
 
-    def _start(self) -> None:
-        if not self._polling:
+    def _begin(self, wait: _Wait, may_poll: bool) -> bool:
+        """Time a wait, and return whether the loop polls during it."""
+        now = self._now()
+        wait.begin(now)
+        polls = may_poll and wait.is_worth_polling(now) and now >= self._resting_until
+        if polls and not self._polling:
             self._polling = True
             self._clock.loop.call_soon(self._poll)
+        return polls
 
     def _poll(self) -> None:
         """With a callback pending, the loop looks at its sockets without waiting."""
