@@ -1,10 +1,13 @@
 """`leveret serve` as a child process that a test can stop, kill and start again."""
 
+import contextlib
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 from tests.support.waiting import wait_until
@@ -27,6 +30,8 @@ class Daemon:
         self.env = env or {}
         self.port = self.management_port = 0
         self.process = None
+        self._reserved = contextlib.ExitStack()
+        weakref.finalize(self, self._reserved.close)
 
     @property
     def url(self):
@@ -72,7 +77,18 @@ class Daemon:
     def stop(self, how=signal.SIGTERM):
         """Signal the broker and return its exit status."""
         self.process.send_signal(how)
-        return self.process.wait(timeout=30)
+        status = self.process.wait(timeout=30)
+        self._reserve_ports()
+        return status
+
+    def _reserve_ports(self):
+        """Or another test could be given one before the next start, which can still bind it."""
+        self._reserved.close()
+        for port in filter(None, (self.port, self.management_port)):
+            holder = self._reserved.enter_context(socket.socket())
+            holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            with contextlib.suppress(OSError):
+                holder.bind(("127.0.0.1", port))
 
     def kill(self):
         self.stop(signal.SIGKILL)
@@ -86,4 +102,5 @@ class Daemon:
 
     def __exit__(self, *_):
         self.kill()
+        self._reserved.close()
         assert "Traceback" not in self.log, self.log
