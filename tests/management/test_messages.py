@@ -251,7 +251,8 @@ def test_what_a_paged_queue_was_about_to_drop_is_still_dead_lettered(
     channel.queue_declare("dead")
     api.call("PATCH", "queues/V/q/arguments", TO_DEAD | {"x-max-length": 1})
     api.call(method, path, body)
-    wait_for_count(channel, "dead", len(BACKLOG) - 1)
+    if method == "PATCH":  # A purge or a delete answers only afterwards.
+        wait_for_count(channel, "dead", len(BACKLOG) - 1)
     assert payloads(api.browse("queues/V/dead/messages")) == BACKLOG[:-1]
 
 

@@ -19,9 +19,9 @@ def flipped(data, offset, bit=1):
     return data[:offset] + bytes([data[offset] ^ bit]) + data[offset + 1 :]
 
 
-def as_version_99(data):
+def as_version_3(data):
     checked = HEADER_SIZE if data.startswith(b"LEVERETS") else len(data)
-    return with_checksum(data[:8] + (99).to_bytes(2) + data[10 : checked - 4]) + data[checked:]
+    return with_checksum(data[:8] + b"\x00\x03" + data[10 : checked - 4]) + data[checked:]
 
 
 class OpenLog:

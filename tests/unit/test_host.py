@@ -13,6 +13,7 @@ V2 = "0::/a/b\n"
     [
         (V2, {"a/b/memory.max": "max", "a/memory.max": "1000", "a/cpu.max": "50000 100000"}, True),
         (V2, {"memory.max": "1000", "cpu.max": "50000 100000"}, True),
+        ("0::/", {"memory.max": "1000", "cpu.max": "50000 100000"}, True),
         (V2, {"a/b/memory.max": "max", "a/b/cpu.max": "max 100000"}, False),
         (
             V1,

@@ -26,7 +26,7 @@ def test_records_read_back_as_they_were_appended(seed):
         chosen = random.sample(list(lanes), random.randint(1, 4))
         record = (
             random.randbytes(random.choice([0, 30])),
-            random.randbytes(random.choice([0, 1, 100, 32 * 1024 - 1, 32 * 1024])),
+            random.randbytes(random.choice([0, 1, 100, 2047, 2048, 32 * 1024 - 1, 32 * 1024])),
             random.randrange(1 << 50),
             random.choice([NEVER, 0, random.randrange(1 << 50)]),
             random.random() < 0.7,

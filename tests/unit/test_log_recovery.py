@@ -8,7 +8,7 @@ from leveret.storage.disk import LocalDisk
 from leveret.storage.errors import DamageError, NewerFormatError, StorageError
 from leveret.storage.segments import BATCH_HEADER_SIZE, HEADER_SIZE
 from tests.crash.disk import Crash
-from tests.support.log import OpenLog, as_version_99, bodies, disk_with, flipped
+from tests.support.log import OpenLog, as_version_3, bodies, disk_with, flipped
 
 FIRST = "0000000001.segment"
 
@@ -150,9 +150,9 @@ def test_a_missing_file_is_named(name):
 @pytest.mark.parametrize("name", ["checkpoint", FIRST, "0000000002.segment"])
 def test_a_newer_format_is_refused_untouched(name):
     files = three_batches()[0].close() | {"checkpoint.new": b"left over", "reserve": bytes(9)}
-    files[name] = as_version_99(files[name])
+    files[name] = as_version_3(files[name])
     disk = disk_with(files)
-    with pytest.raises(NewerFormatError, match=f"{name} has format version 99, but this release"):
+    with pytest.raises(NewerFormatError, match=f"{name} has format version 3, but this release"):
         OpenLog(disk=disk)
     assert disk.contents() == files
 

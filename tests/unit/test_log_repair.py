@@ -11,7 +11,7 @@ from leveret.storage.errors import NewerFormatError
 from leveret.storage.records import NEVER, BatchBuilder
 from leveret.storage.repair import ORIGINAL, live_records, repair
 from tests.crash.disk import Crash, SimulatedFile
-from tests.support.log import OpenLog, as_version_99, bodies, disk_with, flipped, recovered
+from tests.support.log import OpenLog, as_version_3, bodies, disk_with, flipped, recovered
 
 FIRST = "0000000001.segment"
 
@@ -250,4 +250,4 @@ def test_a_repair_that_is_cut_short_anywhere_can_be_run_again(seed):
 def test_a_newer_format_is_not_judged():
     files = one_batch(b"first").close()
     with pytest.raises(NewerFormatError):
-        check(disk_with(files | {FIRST: as_version_99(files[FIRST])}))
+        check(disk_with(files | {FIRST: as_version_3(files[FIRST])}))
