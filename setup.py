@@ -14,12 +14,13 @@ PACKAGE = Path("src/leveret")
 COMPILED = {
     "protocol": "frames properties strings tables writer",
     "storage": "checkpoint compaction index ledger reader records recovery runs store",
-    "broker": "clock commons intake message publisher traffic",
+    "broker/core": "clock commons intake message traffic",
+    "broker/lanes": "deadlines deduplication entry lane levels notes",
     "broker/routing": "consistent_hash destinations exchange headers matchers router topic",
-    "broker/queues": "dead_letters deadlines deaths debts deduplication delays entry exits lane "
-    "levels notes queue rota rules undelivered",
-    "broker/server": "channel confirms connection deliveries direct_reply output transaction "
-    "polling unacked",
+    "broker/queues": "dead_letters deaths debts delays exits queue rota rules undelivered",
+    "broker/operations": "publisher",
+    "broker/amqp": "channel confirms connection deliveries direct_reply output transaction unacked",
+    "broker/runtime": "polling",
     "broker/bench": "traffic",
 }
 

@@ -11,7 +11,7 @@ COPY . /source
 RUN python3 -m venv /opt/leveret \
  && /opt/leveret/bin/pip install --no-cache-dir /source \
  && /opt/leveret/bin/pip uninstall --yes pip setuptools \
- && /opt/leveret/bin/python -c "from leveret.broker.service import COMPILED; assert COMPILED"
+ && /opt/leveret/bin/python -c "from leveret.broker.runtime.service import COMPILED; assert COMPILED"
 
 FROM ${BASE}
 COPY --from=build /opt/leveret /opt/leveret

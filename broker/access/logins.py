@@ -5,8 +5,8 @@ from collections import OrderedDict
 
 from leveret.broker.access.passwords import hash_password, is_password
 from leveret.broker.access.users import User
-from leveret.broker.clock import SECOND, Clock
-from leveret.broker.settings import Settings
+from leveret.broker.core.clock import SECOND, Clock
+from leveret.broker.core.settings import Settings
 
 _FIRST_DELAY_SECONDS = 0.05
 _LONGEST_DELAY_SECONDS = 3.0

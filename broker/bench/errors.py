@@ -1,6 +1,6 @@
 """How a measurement fails although the broker can be reached."""
 
-from leveret.broker import client
+from leveret.broker.client import blocking as client
 from leveret.protocol.methods import decode_method
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from leveret.broker.bench.traffic import FILLER, NUMBER_BYTES, Template
-from leveret.broker.client import CHANNEL, FRAME_MAX
+from leveret.broker.client.blocking import CHANNEL, FRAME_MAX
 from leveret.protocol.frames import BASIC_PUBLISH, FRAME_OVERHEAD, METHOD
 from leveret.protocol.properties import header_from_python
 from leveret.protocol.strings import make_address

@@ -11,7 +11,7 @@ from leveret.broker.bench.meter import Meter, Result
 from leveret.broker.bench.topology import Topology, removing, unique_name
 from leveret.broker.bench.traffic import UNLIMITED, Consumer, Publisher, Stream, Template, Traffic
 from leveret.broker.bench.workloads import DURABLE, SHAPES, Shape
-from leveret.broker.client import Connection, Dialer, close_all, explained
+from leveret.broker.client.blocking import Connection, Dialer, close_all, explained
 
 COMPILED = not str(traffic_module.__file__).endswith(".py")
 

@@ -8,7 +8,7 @@ from typing import Any
 from leveret.broker.bench.messages import publish_methods, template
 from leveret.broker.bench.traffic import Order, Template
 from leveret.broker.bench.workloads import Shape
-from leveret.broker.client import ClientError, Dialer
+from leveret.broker.client.blocking import ClientError, Dialer
 from leveret.protocol.tables import table_from_python
 
 # A prime, so that stepping by it visits every key, and never two neighbours in a row.

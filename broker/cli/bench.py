@@ -15,7 +15,7 @@ from leveret.broker.bench.runs import COMPILED, Bench
 from leveret.broker.bench.workloads import WORKLOADS
 from leveret.broker.cli.pipeline import to_address
 from leveret.broker.cli.terminal import printable
-from leveret.broker.client import PATIENCE_SECONDS, Address, ClientError, Dialer, explained
+from leveret.broker.client.blocking import PATIENCE_SECONDS, Address, ClientError, Dialer, explained
 
 _EPILOG = "\b\nWorkloads:\n" + "\n".join(f"  {name:17} {what}" for name, what in WORKLOADS.items())
 

@@ -14,7 +14,14 @@ import click
 
 from leveret.broker.cli.pipeline import connected, short_name, to_json, url_option
 from leveret.broker.cli.terminal import abandon_stdout, printable
-from leveret.broker.client import PATIENCE_SECONDS, Address, Connection, Dialer, Received, Silence
+from leveret.broker.client.blocking import (
+    PATIENCE_SECONDS,
+    Address,
+    Connection,
+    Dialer,
+    Received,
+    Silence,
+)
 
 _TAG = "leveret-consume"
 _RETRY_MS = 10

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import click
 
 from leveret.broker.cli.terminal import printable
-from leveret.broker.client import (
+from leveret.broker.client.blocking import (
     Address,
     ClientError,
     Connection,

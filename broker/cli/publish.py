@@ -11,7 +11,14 @@ import click
 
 from leveret.broker.cli.pipeline import connected, from_json, short_name, url_option
 from leveret.broker.cli.terminal import printable
-from leveret.broker.client import CHANNEL, Address, ClientError, Connection, Dialer, Silence
+from leveret.broker.client.blocking import (
+    CHANNEL,
+    Address,
+    ClientError,
+    Connection,
+    Dialer,
+    Silence,
+)
 from leveret.protocol.frames import METHOD
 from leveret.protocol.methods import encode_method
 from leveret.protocol.properties import header_from_python

@@ -22,9 +22,9 @@ from leveret.broker.cli.logs import start_logging
 from leveret.broker.cli.terminal import printable
 from leveret.broker.config.configuration import Configuration
 from leveret.broker.config.entries import ConfigError
-from leveret.broker.host import usable_cores
-from leveret.broker.server.listeners import ListenError
-from leveret.broker.service import Service
+from leveret.broker.runtime.host import usable_cores
+from leveret.broker.runtime.listeners import ListenError
+from leveret.broker.runtime.service import Service
 from leveret.protocol.errors import AmqpError
 from leveret.storage.errors import StorageError
 

@@ -9,22 +9,22 @@ from typing import Any
 
 import click
 
-from leveret.broker.catalog import CATALOG_OWNER, Key
-from leveret.broker.commons import (
+from leveret.broker.config.data_folder import served_data_folder
+from leveret.broker.core.commons import (
     DELIVERY_COUNTS,
     SEEN_IDS,
     WAITING_IDS,
     lane_number,
     split_lane_number,
 )
-from leveret.broker.config.data_folder import served_data_folder
-from leveret.broker.node import SEEDED
-from leveret.storage import check as checking
-from leveret.storage import repair as repairing
-from leveret.storage.check import Findings, Progress
+from leveret.broker.state.catalog import CATALOG_OWNER, Key
+from leveret.broker.state.node import SEEDED
 from leveret.storage.checkpoint import CHECKPOINT
 from leveret.storage.disk import Disk, LocalDisk
 from leveret.storage.errors import StorageError
+from leveret.storage.offline import check as checking
+from leveret.storage.offline import repair as repairing
+from leveret.storage.offline.check import Findings, Progress
 from leveret.storage.segments import segment_name
 
 _NOT_MESSAGES = {

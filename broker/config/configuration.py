@@ -9,9 +9,9 @@ from leveret.broker.config import values
 from leveret.broker.config.entries import CLEAR, ConfigError, Entry
 from leveret.broker.config.foreign import judge
 from leveret.broker.config.keys import ALIASES, KEYS, RIVALS, Key, find_key
+from leveret.broker.config.places import DATA_VARIABLES, default_data_folder
 from leveret.broker.config.sources import HOST, PORT, Sources
-from leveret.broker.places import DATA_VARIABLES, default_data_folder
-from leveret.broker.settings import Address, Listener, Settings, Tls
+from leveret.broker.core.settings import Address, Listener, Settings, Tls
 
 DEFAULT = "default"
 _OVERRIDES = {PORT: Key(values.port), HOST: Key(values.host)}

@@ -2,7 +2,7 @@
 
 import os
 
-from leveret.broker.places import default_data_folder
+from leveret.broker.config.places import default_data_folder
 
 
 def served_data_folder() -> str:

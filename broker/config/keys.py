@@ -5,7 +5,7 @@ from typing import NamedTuple
 from leveret.broker.access.passwords import ALGORITHMS
 from leveret.broker.config import values
 from leveret.broker.config.values import Parser, flag, integer, one_of, or_none, ratio, size
-from leveret.broker.settings import MIB
+from leveret.broker.core.settings import MIB
 
 
 class Key(NamedTuple):

@@ -9,7 +9,7 @@ from leveret.broker.config import erlang
 from leveret.broker.config.conf_file import matching_files, read_conf
 from leveret.broker.config.entries import ConfigError, Entry, read_text
 from leveret.broker.config.foreign import suggestion
-from leveret.broker.places import DATA_VARIABLES
+from leveret.broker.config.places import DATA_VARIABLES
 
 # These two keys exist only for variables and flags. They change every plain AMQP listener.
 PORT = "amqp port"

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from leveret.broker.access.patterns import check_pattern
-from leveret.broker.settings import Address
+from leveret.broker.core.settings import Address
 from leveret.protocol.errors import AmqpError
 
 Parser = Callable[[str], object]

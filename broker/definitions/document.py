@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from leveret.broker.strict_json import parse_json
+from leveret.broker.definitions.strict_json import parse_json
 from leveret.protocol.errors import AmqpError, precondition_failed
 from leveret.protocol.tables import Table, table_from_python
 

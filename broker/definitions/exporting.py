@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from leveret import __version__
-from leveret.broker.node import Node
+from leveret.broker.core.settings import RABBITMQ_VERSION
 from leveret.broker.queues.arguments import QUORUM
 from leveret.broker.queues.queue import Queue
 from leveret.broker.routing.destinations import Binding
 from leveret.broker.routing.exchange import Exchange
-from leveret.broker.settings import RABBITMQ_VERSION
-from leveret.broker.vhost import BUILT_IN_EXCHANGES, VirtualHost, kind_of, type_of
+from leveret.broker.state.node import Node
+from leveret.broker.state.vhost import BUILT_IN_EXCHANGES, VirtualHost, kind_of, type_of
 from leveret.protocol.tables import table_to_python
 
 Object = dict[str, Any]

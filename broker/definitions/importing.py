@@ -11,13 +11,13 @@ from typing import Any
 
 from leveret.broker.access.passwords import is_hash
 from leveret.broker.access.users import Permission, TopicPermission, User
-from leveret.broker.clock import Clock
+from leveret.broker.core.clock import Clock
 from leveret.broker.definitions.document import SECTIONS, Item, items_of
-from leveret.broker.node import Node
-from leveret.broker.operations import Operations
-from leveret.broker.policies import UNSUPPORTED, WITHOUT_EFFECT, Policy
+from leveret.broker.operations.operations import Operations
 from leveret.broker.routing.exchange import DELAYED, EXCHANGE_TYPES, Exchange
-from leveret.broker.vhost import BUILT_IN_EXCHANGES, VirtualHost
+from leveret.broker.state.node import Node
+from leveret.broker.state.policies import UNSUPPORTED, WITHOUT_EFFECT, Policy
+from leveret.broker.state.vhost import BUILT_IN_EXCHANGES, VirtualHost
 from leveret.protocol.errors import AmqpError, Code, access_refused, precondition_failed
 from leveret.protocol.tables import as_text, text_field
 from leveret.storage.memory_disk import MemoryDisk

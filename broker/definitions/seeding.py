@@ -4,10 +4,10 @@ import logging
 from collections.abc import Iterator
 from typing import Any
 
+from leveret.broker.core.settings import Settings
 from leveret.broker.definitions.document import read_definitions
 from leveret.broker.definitions.importing import import_definitions
-from leveret.broker.node import Node
-from leveret.broker.settings import Settings
+from leveret.broker.state.node import Node
 from leveret.protocol.errors import AmqpError, precondition_failed
 
 log = logging.getLogger("leveret.definitions")

@@ -16,14 +16,14 @@ from starlette.types import Message, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 from uvicorn.server import ServerState
 
+from leveret.broker.core.settings import MIB
 from leveret.broker.management import guard, metrics
 from leveret.broker.management.answers import Refusal, answer, missing, refusal_of, unavailable
 from leveret.broker.management.calls import Call, Endpoint
 from leveret.broker.management.endpoints import API
 from leveret.broker.management.guard import Role
 from leveret.broker.management.web import Client, Web
-from leveret.broker.node import Node
-from leveret.broker.settings import MIB
+from leveret.broker.state.node import Node
 from leveret.protocol.errors import AmqpError
 from leveret.storage.errors import StorageError
 

@@ -8,14 +8,14 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from leveret.broker.access.users import User
+from leveret.broker.definitions.strict_json import parse_json
 from leveret.broker.management.answers import bad_request, missing, unauthorised
 from leveret.broker.management.guard import Role
 from leveret.broker.management.web import Web
-from leveret.broker.operations import Operations
+from leveret.broker.operations.operations import Operations
 from leveret.broker.queues.queue import Queue
 from leveret.broker.routing.exchange import Exchange
-from leveret.broker.strict_json import parse_json
-from leveret.broker.vhost import VirtualHost
+from leveret.broker.state.vhost import VirtualHost
 from leveret.protocol.tables import Table, table_from_python
 
 T = TypeVar("T")

@@ -13,7 +13,7 @@ from starlette.requests import Request
 from leveret.broker.access.logins import LoginRefused, is_loopback
 from leveret.broker.access.users import User
 from leveret.broker.management.answers import Refusal, unauthorised
-from leveret.broker.node import Node
+from leveret.broker.state.node import Node
 from leveret.protocol.strings import to_text
 
 _FORM_TYPES = ("application/x-www-form-urlencoded", "multipart/form-data", "text/plain")

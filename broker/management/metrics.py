@@ -10,8 +10,9 @@ from prometheus_client.metrics_core import Metric
 from starlette.responses import Response
 
 from leveret import __version__
-from leveret.broker.alarms import DISK, MEMORY
-from leveret.broker.clock import SECOND
+from leveret.broker.core.clock import SECOND
+from leveret.broker.core.settings import RABBITMQ_VERSION
+from leveret.broker.core.traffic import SIZE_BOUNDS
 from leveret.broker.management.answers import Streamed, bad_request, printable
 from leveret.broker.management.calls import Call, Endpoints
 from leveret.broker.management.endpoints.connections import open_sessions
@@ -21,9 +22,8 @@ from leveret.broker.management.pacing import paced
 from leveret.broker.management.views import NODE_NAME
 from leveret.broker.queues.delays import Delays
 from leveret.broker.queues.queue import Queue
-from leveret.broker.settings import RABBITMQ_VERSION
-from leveret.broker.traffic import SIZE_BOUNDS
-from leveret.broker.vhost import VirtualHost
+from leveret.broker.state.alarms import DISK, MEMORY
+from leveret.broker.state.vhost import VirtualHost
 
 ENDPOINTS = Endpoints()
 

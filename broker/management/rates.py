@@ -6,14 +6,14 @@ from functools import cache
 from itertools import chain
 from operator import attrgetter
 
+from leveret.broker.amqp.channel import Channel
+from leveret.broker.amqp.server import Server
+from leveret.broker.amqp.session import Session
 from leveret.broker.management.pacing import paced
 from leveret.broker.queues.queue import Queue
 from leveret.broker.routing.destinations import Destination
 from leveret.broker.routing.exchange import Exchange
-from leveret.broker.server.channel import Channel
-from leveret.broker.server.server import Server
-from leveret.broker.server.session import Session
-from leveret.broker.vhost import VirtualHost
+from leveret.broker.state.vhost import VirtualHost
 
 # A rate looks back between one and two of these.
 SAMPLE_SECONDS = 5

@@ -7,8 +7,6 @@ from typing import Any
 
 from starlette.responses import Response
 
-from leveret.broker.controls.controls import WAIT_SECONDS, Controls
-from leveret.broker.controls.history import Message
 from leveret.broker.management.answers import (
     Refusal,
     Row,
@@ -20,6 +18,8 @@ from leveret.broker.management.answers import (
     unavailable,
 )
 from leveret.broker.management.calls import Call, Endpoints
+from leveret.broker.management.controls.controls import WAIT_SECONDS, Controls
+from leveret.broker.management.controls.history import Message
 from leveret.broker.management.guard import Role
 from leveret.broker.management.pacing import paced
 from leveret.protocol.strings import to_bytes

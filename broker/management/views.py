@@ -5,20 +5,20 @@ import hashlib
 from typing import TYPE_CHECKING
 from urllib.parse import quote_plus
 
-from leveret.broker.clock import MILLISECOND
+from leveret.broker.amqp import pauses
+from leveret.broker.amqp.channel import Channel
+from leveret.broker.amqp.deliveries import Subscription
+from leveret.broker.amqp.session import Session
+from leveret.broker.core.clock import MILLISECOND
 from leveret.broker.management.answers import Row
 from leveret.broker.management.calls import Call
 from leveret.broker.management.rates import CHANNEL_STATS, DEPTHS, QUEUE_STATS
-from leveret.broker.policies import effective_definition
 from leveret.broker.queues.delays import Delays
 from leveret.broker.queues.queue import Queue
 from leveret.broker.routing.destinations import Binding
 from leveret.broker.routing.exchange import Exchange
-from leveret.broker.server import pauses
-from leveret.broker.server.channel import Channel
-from leveret.broker.server.deliveries import Subscription
-from leveret.broker.server.session import Session
-from leveret.broker.vhost import VirtualHost, kind_of, type_of
+from leveret.broker.state.policies import effective_definition
+from leveret.broker.state.vhost import VirtualHost, kind_of, type_of
 from leveret.protocol.strings import to_bytes
 from leveret.protocol.tables import as_text, table_to_python
 from leveret.storage.records import NEVER

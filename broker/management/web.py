@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     import ssl
 
     from leveret.broker.management.app import Application
-    from leveret.broker.service import Service
+    from leveret.broker.runtime.service import Service
 
 # "metrics" and "control" ask for no login, and "control" has every right.
 Kind = Literal["management", "metrics", "control"]

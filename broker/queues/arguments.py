@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Final
 
-from leveret.broker.queues.deduplication import check_cache_arguments
+from leveret.broker.lanes.deduplication import check_cache_arguments
 from leveret.protocol.errors import precondition_failed
 from leveret.protocol.tables import (
     Field,

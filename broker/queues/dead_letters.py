@@ -10,10 +10,10 @@ from collections import deque
 from functools import partial
 from typing import Final, final
 
-from leveret.broker.commons import Commons
-from leveret.broker.message import Message
+from leveret.broker.core.commons import Commons
+from leveret.broker.core.message import Message
+from leveret.broker.lanes.entry import Entry
 from leveret.broker.queues.deaths import history, is_cycle, record_death
-from leveret.broker.queues.entry import Entry
 from leveret.broker.queues.rules import Rules
 from leveret.broker.routing.router import DEAD_LETTER, Route, Router
 from leveret.protocol.properties import get_headers

@@ -2,8 +2,8 @@
 
 from typing import Final
 
-from leveret.broker.clock import SECOND
-from leveret.broker.message import Message
+from leveret.broker.core.clock import SECOND
+from leveret.broker.core.message import Message
 from leveret.protocol.properties import (
     EXPIRATION,
     get_headers,

@@ -5,7 +5,7 @@ A message over the limit is dropped only once it has been read, and the rules ca
 
 from typing import final
 
-from leveret.broker.commons import Commons
+from leveret.broker.core.commons import Commons
 from leveret.broker.queues.rules import Rules
 
 

@@ -2,14 +2,14 @@
 
 from typing import final
 
-from leveret.broker.clock import MILLISECOND
-from leveret.broker.commons import Commons, Recovered, lane_number
-from leveret.broker.intake import restart_expiry
-from leveret.broker.message import Message
+from leveret.broker.core.clock import MILLISECOND
+from leveret.broker.core.commons import Commons, Recovered, lane_number
+from leveret.broker.core.intake import restart_expiry
+from leveret.broker.core.message import Message
+from leveret.broker.lanes.deadlines import Deadlines
+from leveret.broker.lanes.entry import Entry
+from leveret.broker.lanes.lane import Depth, Lane
 from leveret.broker.queues.dead_letters import DeadLetters
-from leveret.broker.queues.deadlines import Deadlines
-from leveret.broker.queues.entry import Entry
-from leveret.broker.queues.lane import Depth, Lane
 from leveret.broker.routing.destinations import KEEP, SELF_PERSIST, Sink
 from leveret.broker.routing.exchange import Exchange
 from leveret.broker.routing.router import DELAY, Router, delay_ms

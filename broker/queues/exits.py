@@ -2,14 +2,20 @@
 
 from typing import final
 
-from leveret.broker.commons import DELIVERY_COUNTS, UNDELIVERED, Commons, Recovered, lane_number
-from leveret.broker.message import Message
+from leveret.broker.core.commons import (
+    DELIVERY_COUNTS,
+    UNDELIVERED,
+    Commons,
+    Recovered,
+    lane_number,
+)
+from leveret.broker.core.message import Message
+from leveret.broker.lanes.deduplication import WaitingIds
+from leveret.broker.lanes.entry import Entry
+from leveret.broker.lanes.notes import Notes
 from leveret.broker.queues.dead_letters import DeadLetters, Death, Origin
 from leveret.broker.queues.deaths import DELIVERY_LIMIT, MAXLEN, REJECTED
 from leveret.broker.queues.debts import Debts
-from leveret.broker.queues.deduplication import WaitingIds
-from leveret.broker.queues.entry import Entry
-from leveret.broker.queues.notes import Notes
 from leveret.broker.queues.rules import Rules
 from leveret.broker.queues.undelivered import Undelivered
 

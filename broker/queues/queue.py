@@ -3,21 +3,21 @@
 from collections.abc import Callable
 from typing import Final, final
 
-from leveret.broker.clock import Timer
-from leveret.broker.commons import Commons, Recovered
-from leveret.broker.message import Message
+from leveret.broker.core.clock import Timer
+from leveret.broker.core.commons import Commons, Recovered
+from leveret.broker.core.message import Message
+from leveret.broker.core.traffic import Traffic
+from leveret.broker.lanes.deadlines import Deadlines
+from leveret.broker.lanes.deduplication import WaitingIds
+from leveret.broker.lanes.entry import Consumer, Entry
+from leveret.broker.lanes.lane import Lane
+from leveret.broker.lanes.levels import Levels
 from leveret.broker.queues.dead_letters import DeadLetters
-from leveret.broker.queues.deadlines import Deadlines
 from leveret.broker.queues.deaths import EXPIRED, MAXLEN, REJECTED
-from leveret.broker.queues.deduplication import WaitingIds
-from leveret.broker.queues.entry import Consumer, Entry
 from leveret.broker.queues.exits import Exits
-from leveret.broker.queues.lane import Lane
-from leveret.broker.queues.levels import Levels
 from leveret.broker.queues.rota import Rota
 from leveret.broker.queues.rules import Rules
 from leveret.broker.routing.destinations import DUPLICATE, KEEP, PERSIST, REFUSE, SPILL, Sink
-from leveret.broker.traffic import Traffic
 from leveret.protocol.errors import AmqpError, Code
 from leveret.protocol.properties import get_headers, with_headers
 from leveret.protocol.tables import Table, as_bool, as_int, long_field

@@ -2,7 +2,7 @@
 
 from typing import final
 
-from leveret.broker.queues.entry import Consumer
+from leveret.broker.lanes.entry import Consumer
 
 
 @final

@@ -2,7 +2,7 @@
 
 from typing import Final, final
 
-from leveret.broker.clock import MILLISECOND
+from leveret.broker.core.clock import MILLISECOND
 from leveret.protocol.tables import Table, as_int, as_text
 from leveret.storage.records import NEVER
 

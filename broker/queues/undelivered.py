@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Final, final
 
-from leveret.broker.clock import SECOND, Timer
-from leveret.broker.commons import UNDELIVERED, Commons, Recovered, lane_number
-from leveret.broker.message import Message
-from leveret.broker.queues.lane import Depth, Lane
+from leveret.broker.core.clock import SECOND, Timer
+from leveret.broker.core.commons import UNDELIVERED, Commons, Recovered, lane_number
+from leveret.broker.core.message import Message
+from leveret.broker.lanes.lane import Depth, Lane
 from leveret.storage.records import NEVER
 
 _STEP_COUNT: Final = 1024

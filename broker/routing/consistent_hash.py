@@ -8,7 +8,7 @@ import re
 from hashlib import blake2b
 from typing import Final, final
 
-from leveret.broker.message import Message
+from leveret.broker.core.message import Message
 from leveret.broker.routing.destinations import Binding, Destination
 from leveret.broker.routing.headers import canonical
 from leveret.broker.routing.matchers import Matcher

@@ -2,8 +2,8 @@
 
 from typing import Final
 
-from leveret.broker.commons import Commons
-from leveret.broker.message import Message
+from leveret.broker.core.commons import Commons
+from leveret.broker.core.message import Message
 from leveret.protocol.tables import Table, encode_table
 
 # A sink's answers to `admit`.

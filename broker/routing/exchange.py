@@ -2,7 +2,7 @@
 
 from typing import Final, final
 
-from leveret.broker.queues.deduplication import SeenIds
+from leveret.broker.lanes.deduplication import SeenIds
 from leveret.broker.routing.consistent_hash import ConsistentHashMatcher
 from leveret.broker.routing.destinations import Binding, Destination, Sink
 from leveret.broker.routing.headers import HeadersMatcher

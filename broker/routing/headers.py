@@ -2,7 +2,7 @@
 
 from typing import Final, final
 
-from leveret.broker.message import Message
+from leveret.broker.core.message import Message
 from leveret.broker.routing.destinations import Binding
 from leveret.broker.routing.matchers import Matcher
 from leveret.protocol.errors import precondition_failed

@@ -2,7 +2,7 @@
 
 from typing import final
 
-from leveret.broker.message import Message
+from leveret.broker.core.message import Message
 from leveret.broker.routing.destinations import Binding
 
 

@@ -2,9 +2,9 @@
 
 from typing import Final, final
 
-from leveret.broker.commons import Commons
-from leveret.broker.message import Message
-from leveret.broker.queues.deduplication import SeenIds
+from leveret.broker.core.commons import Commons
+from leveret.broker.core.message import Message
+from leveret.broker.lanes.deduplication import SeenIds
 from leveret.broker.routing.destinations import (
     DUPLICATE,
     KEEP,

@@ -5,7 +5,7 @@ A node joins each step at most once, so no pattern can cost more than words time
 
 from typing import final
 
-from leveret.broker.message import Message
+from leveret.broker.core.message import Message
 from leveret.broker.routing.destinations import Binding
 from leveret.broker.routing.matchers import Matcher
 

@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 from urllib.parse import quote
 
-from leveret.broker.controls.controls import WAIT_SECONDS, Controls, Match
-from leveret.broker.controls.history import Message, Routed
-from leveret.broker.controls.report import QueueState
-from leveret.broker.server.server import ClosedWithError
-from leveret.broker.service import Service
-from leveret.broker.settings import Address, Settings
+from leveret.broker.amqp.server import ClosedWithError
+from leveret.broker.core.settings import Address, Settings
+from leveret.broker.management.controls.controls import WAIT_SECONDS, Controls, Match
+from leveret.broker.management.controls.history import Message, Routed
+from leveret.broker.management.controls.report import QueueState
+from leveret.broker.runtime.service import Service
 from leveret.broker.testing.thread import LoopThread
 
 T = TypeVar("T")

@@ -14,7 +14,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from leveret.broker.client import Dialer, parse_url
+from leveret.broker.client.blocking import Dialer, parse_url
 from leveret.protocol.frames import PROTOCOL_HEADER
 from tests.support.daemon import Daemon
 from tests.support.rabbitmq import RabbitMQ, free_port

@@ -19,7 +19,7 @@ from pathlib import Path
 
 from leveret.broker.bench.meter import resident_mib
 from leveret.broker.bench.workloads import WORKLOADS
-from leveret.broker.client import close_all
+from leveret.broker.client.blocking import close_all
 from tests.benchmarks import background, brokers, stock_clients
 from tests.benchmarks.chart import chart
 from tests.benchmarks.tables import INTERPRETED, LEVERET, RABBITMQ, markdown, summarise

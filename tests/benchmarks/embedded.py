@@ -62,7 +62,7 @@ def main():
     warnings.filterwarnings("ignore", "BlockingConnection")
     with timed("import, once per process"):
         from leveret import Broker
-    from leveret.broker.service import COMPILED
+    from leveret.broker.runtime.service import COMPILED
 
     for _ in range(ROUNDS):
         one_test(Broker())

@@ -17,8 +17,8 @@ import pika
 import requests
 import uvloop
 
-from leveret.broker.service import COMPILED, Service
-from leveret.broker.settings import Address, Settings
+from leveret.broker.core.settings import Address, Settings
+from leveret.broker.runtime.service import COMPILED, Service
 
 PATHS = (
     "api/queues",

@@ -13,7 +13,7 @@ from leveret.broker.bench.messages import publish_methods, template
 from leveret.broker.bench.runs import Bench, publisher, subscribe
 from leveret.broker.bench.traffic import Consumer, Order, Stream, Traffic
 from leveret.broker.bench.workloads import DURABLE
-from leveret.broker.client import FRAME_MAX, Dialer, method_frame, parse_url
+from leveret.broker.client.blocking import FRAME_MAX, Dialer, method_frame, parse_url
 from leveret.protocol.tables import table_from_python
 from tests.benchmarks.brokers import TimedDaemon, scratch
 

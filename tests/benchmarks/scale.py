@@ -6,7 +6,7 @@ import time
 from functools import partial
 
 from leveret.broker.bench.meter import cpu_seconds, resident_mib
-from leveret.broker.client import close_all, exchange_all, method_frame
+from leveret.broker.client.blocking import close_all, exchange_all, method_frame
 from tests.benchmarks import brokers, verdicts
 from tests.benchmarks.loads import fill, fresh_broker, one_message, require, require_depth
 

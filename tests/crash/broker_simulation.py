@@ -8,7 +8,7 @@ import dataclasses
 from collections import defaultdict, deque
 from random import Random
 
-from leveret.broker.settings import Settings
+from leveret.broker.core.settings import Settings
 from leveret.storage.errors import SyncError
 from tests.crash import faults
 from tests.crash.disk import PLENTY, Crash, SimulatedDisk

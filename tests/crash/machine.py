@@ -2,9 +2,9 @@
 
 import struct
 
-from leveret.broker.clock import Clock
-from leveret.broker.node import Node
-from leveret.broker.server.server import Server
+from leveret.broker.amqp.server import Server
+from leveret.broker.core.clock import Clock
+from leveret.broker.state.node import Node
 from tests.crash.loop import VirtualLoop
 from tests.support.raw import FRAME_OVERHEAD, RawClient
 

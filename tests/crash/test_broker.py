@@ -2,10 +2,10 @@
 
 import pytest
 
-from leveret.broker.settings import Settings
-from leveret.storage.check import check
+from leveret.broker.core.settings import Settings
 from leveret.storage.errors import DamageError
-from leveret.storage.repair import repair
+from leveret.storage.offline.check import check
+from leveret.storage.offline.repair import repair
 from tests.crash.broker_simulation import BrokerSimulation
 from tests.crash.disk import SimulatedFile
 from tests.crash.faults import run_seeds, seed_groups, unseen

@@ -149,8 +149,8 @@ def test_without_the_flag_they_do_not_exist(daemon):
 
 
 async def test_without_the_flag_nothing_is_recorded():
-    from leveret.broker.service import Service
-    from leveret.broker.settings import Settings
+    from leveret.broker.core.settings import Settings
+    from leveret.broker.runtime.service import Service
 
     service = Service(Settings(listeners=[]))
     await service.start()

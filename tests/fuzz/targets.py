@@ -4,13 +4,13 @@ import contextlib
 import logging
 from zlib import crc32
 
-from leveret.broker.settings import Settings
+from leveret.broker.core.settings import Settings
 from leveret.protocol import frames, properties, tables
 from leveret.protocol.errors import AmqpError
 from leveret.protocol.methods import decode_method
-from leveret.storage.check import check
 from leveret.storage.errors import StorageError
 from leveret.storage.memory_disk import MemoryDisk
+from leveret.storage.offline.check import check
 from leveret.storage.segments import SegmentWriter
 from tests.crash.machine import Machine, Wire
 from tests.support import raw

@@ -7,8 +7,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from leveret.broker.service import Service
-from leveret.broker.settings import Address, Settings
+from leveret.broker.core.settings import Address, Settings
+from leveret.broker.runtime.service import Service
 from leveret.storage.errors import StorageError
 from tests.management.api import Api
 

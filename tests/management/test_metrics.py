@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import aio_pika
 from prometheus_client.parser import text_string_to_metric_families
 
+from leveret.broker.core.settings import Address, Settings
 from leveret.broker.management import rates
-from leveret.broker.service import Service
-from leveret.broker.settings import Address, Settings
+from leveret.broker.runtime.service import Service
 from tests.management.api import Api
 from tests.support.amqp import publish
 

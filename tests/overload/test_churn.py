@@ -3,7 +3,7 @@
 import gc
 import sys
 
-from leveret.broker.settings import Settings
+from leveret.broker.core.settings import Settings
 from leveret.storage.memory_disk import MemoryDisk
 from tests.crash.machine import Machine
 from tests.support.raw import method_frame

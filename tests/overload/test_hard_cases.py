@@ -2,8 +2,8 @@
 
 import pytest
 
-from leveret.broker.clock import Clock
-from leveret.broker.message import Message
+from leveret.broker.core.clock import Clock
+from leveret.broker.core.message import Message
 from tests.crash.loop import VirtualLoop
 from tests.overload.conftest import MIB, count, memory, message
 from tests.support.raw import BODY, frame, header_frame, method_frame

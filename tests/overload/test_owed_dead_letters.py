@@ -3,8 +3,8 @@
 import pytest
 import requests
 
-from leveret.broker.policies import Policy
-from leveret.broker.settings import Settings
+from leveret.broker.core.settings import Settings
+from leveret.broker.state.policies import Policy
 from tests.crash.machine import Machine
 from tests.overload.conftest import count, message
 from tests.support.daemon import Daemon

@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import pytest
 import uvloop
 
-from leveret.broker.service import Service
-from leveret.broker.settings import Address, Settings
+from leveret.broker.core.settings import Address, Settings
+from leveret.broker.runtime.service import Service
 from leveret.storage.disk import LocalDisk, LocalFile
 from tests.overload.conftest import MIB, count, message, send_until_stalled
 from tests.support.raw import RawClient

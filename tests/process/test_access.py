@@ -11,9 +11,9 @@ import pytest
 
 from leveret.broker.access.logins import LoginRefused, is_loopback
 from leveret.broker.config.configuration import Configuration, Flags
-from leveret.broker.server.listeners import short_path
-from leveret.broker.service import Service
-from leveret.broker.settings import Settings
+from leveret.broker.core.settings import Settings
+from leveret.broker.runtime.listeners import short_path
+from leveret.broker.runtime.service import Service
 from tests.support.amqp import Inbox, channel_error, connection_error, drain, publish
 from tests.support.daemon import Daemon
 from tests.support.definitions import PASSWORDS, bakery, contained, policy, queue

@@ -20,7 +20,7 @@ from leveret.broker.bench.meter import percentiles_ms
 from leveret.broker.bench.runs import Bench
 from leveret.broker.bench.traffic import Order
 from leveret.broker.bench.workloads import WORKLOADS
-from leveret.broker.client import ClientError, Dialer, parse_url
+from leveret.broker.client.blocking import ClientError, Dialer, parse_url
 from leveret.protocol.frames import BASIC_ACK, BASIC_DELIVER, BASIC_NACK, BODY, Framer
 from tests.support.rabbitmq import free_port
 from tests.support.waiting import wait_until

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from leveret.broker.settings import Settings
-from leveret.storage.check import check
+from leveret.broker.core.settings import Settings
+from leveret.storage.offline.check import check
 from leveret.storage.segments import FORMAT_VERSION
 from tests.crash.machine import Machine
 from tests.fixtures.write_format import CENTURY_MS

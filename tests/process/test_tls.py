@@ -9,9 +9,9 @@ from pathlib import Path
 import pika
 import pytest
 
-from leveret.broker.server.listeners import ListenError
-from leveret.broker.server.tls import certificate_name, make_context
-from leveret.broker.settings import Settings, Tls
+from leveret.broker.core.settings import Settings, Tls
+from leveret.broker.runtime.listeners import ListenError
+from leveret.broker.runtime.tls import certificate_name, make_context
 from tests.support.amqp import Inbox, connection_error, publish, temporary_queue
 from tests.support.certificates import Authority, openssl
 from tests.support.daemon import Daemon

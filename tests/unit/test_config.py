@@ -9,7 +9,7 @@ import pytest
 from leveret.broker.config.configuration import Configuration, Flags
 from leveret.broker.config.entries import ConfigError
 from leveret.broker.config.keys import KEYS, TLS_GROUPS
-from leveret.broker.settings import Address, Settings
+from leveret.broker.core.settings import Address, Settings
 
 ARGUMENTS = "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS"
 TLS = "listeners.ssl.default = 5671\nssl_options.certfile = c.pem\n"

@@ -5,16 +5,14 @@ import json
 
 import pytest
 
-from leveret.broker.clock import Clock
-from leveret.broker.definitions import (
-    export_definitions,
-    import_definitions,
-    read_definitions,
-    seed,
-)
-from leveret.broker.node import Node
-from leveret.broker.settings import Settings
-from leveret.broker.vhost import type_of
+from leveret.broker.core.clock import Clock
+from leveret.broker.core.settings import Settings
+from leveret.broker.definitions.document import read_definitions
+from leveret.broker.definitions.exporting import export_definitions
+from leveret.broker.definitions.importing import import_definitions
+from leveret.broker.definitions.seeding import seed
+from leveret.broker.state.node import Node
+from leveret.broker.state.vhost import type_of
 from leveret.protocol.errors import AmqpError
 from leveret.storage.memory_disk import MemoryDisk
 from tests.support.definitions import bakery, binding, contained, exchange, policy, queue, user

@@ -2,7 +2,7 @@
 
 import pytest
 
-from leveret.broker.host import total_memory, usable_cores
+from leveret.broker.runtime.host import total_memory, usable_cores
 
 V1 = "5:memory:/a/b\n4:cpu,cpuacct:/a/b\n3:cpuset:/other\n"
 V2 = "0::/a/b\n"

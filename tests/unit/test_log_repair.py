@@ -6,10 +6,10 @@ from random import Random
 
 import pytest
 
-from leveret.storage.check import check
 from leveret.storage.errors import NewerFormatError
+from leveret.storage.offline.check import check
+from leveret.storage.offline.repair import ORIGINAL, live_records, repair
 from leveret.storage.records import NEVER, BatchBuilder
-from leveret.storage.repair import ORIGINAL, live_records, repair
 from tests.crash.disk import Crash, SimulatedFile
 from tests.support.log import OpenLog, as_version_3, bodies, disk_with, flipped, recovered
 

@@ -7,8 +7,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from leveret.broker.clock import Clock
-from leveret.broker.server.polling import Poller
+from leveret.broker.core.clock import Clock
+from leveret.broker.runtime.polling import Poller
 from leveret.storage.worker import ThreadWorker
 from tests.crash.loop import VirtualLoop
 from tests.support.log import OpenLog

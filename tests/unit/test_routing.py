@@ -3,7 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from leveret.broker.message import Message
+from leveret.broker.core.message import Message
 from leveret.broker.routing.destinations import Binding, Destination
 from leveret.broker.routing.exchange import Exchange
 from leveret.protocol.properties import header_from_python

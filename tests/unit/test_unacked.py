@@ -4,9 +4,9 @@ from random import Random
 
 import pytest
 
-from leveret.broker.message import Message
-from leveret.broker.queues.entry import Entry
-from leveret.broker.server.unacked import Unacked
+from leveret.broker.amqp.unacked import Unacked
+from leveret.broker.core.message import Message
+from leveret.broker.lanes.entry import Entry
 
 
 @pytest.mark.parametrize("seed", range(20))

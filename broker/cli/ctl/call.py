@@ -11,7 +11,7 @@ from leveret.broker.cli.ctl.api import Api
 from leveret.broker.cli.ctl.arguments import Arguments
 from leveret.broker.cli.ctl.failure import NO_USER, UNAVAILABLE, USAGE, Failure
 from leveret.broker.cli.terminal import printable
-from leveret.broker.strict_json import parse_json
+from leveret.broker.definitions.strict_json import parse_json
 
 
 class Call:

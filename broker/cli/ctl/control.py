@@ -4,7 +4,7 @@ import os
 import socket
 
 from leveret.broker.cli.ctl.failure import TIMED_OUT, UNAVAILABLE, Failure
-from leveret.broker.places import CONTROL_SOCKET
+from leveret.broker.config.places import CONTROL_SOCKET
 
 READY_PATH = "health/checks/ready-to-serve-clients"
 NOT_READY = "The broker is running, but does not accept clients"

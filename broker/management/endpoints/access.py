@@ -13,7 +13,7 @@ from leveret.broker.management.listing import one, rows
 from leveret.broker.management.pacing import paced
 from leveret.broker.management.rates import CHANNEL_STATS
 from leveret.broker.management.views import NODE_NAME
-from leveret.broker.vhost import VirtualHost
+from leveret.broker.state.vhost import VirtualHost
 
 ENDPOINTS = Endpoints()
 _ADMIN = Role.ADMINISTRATOR

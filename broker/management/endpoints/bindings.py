@@ -14,7 +14,7 @@ from leveret.broker.management.views import binding_row, default_binding, proper
 from leveret.broker.queues.queue import Queue
 from leveret.broker.routing.destinations import Binding, Destination
 from leveret.broker.routing.exchange import Exchange
-from leveret.broker.vhost import VirtualHost, kind_of
+from leveret.broker.state.vhost import VirtualHost, kind_of
 from leveret.protocol.strings import to_bytes
 
 ENDPOINTS = Endpoints()

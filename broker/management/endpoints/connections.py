@@ -4,6 +4,9 @@ from operator import attrgetter
 
 from starlette.responses import Response
 
+from leveret.broker.amqp.channel import Channel
+from leveret.broker.amqp.deliveries import Subscription
+from leveret.broker.amqp.session import Session, forced
 from leveret.broker.management.answers import done, missing, unauthorised
 from leveret.broker.management.calls import Call, Endpoints, found
 from leveret.broker.management.guard import Role
@@ -11,9 +14,6 @@ from leveret.broker.management.listing import listing, one
 from leveret.broker.management.pacing import paced
 from leveret.broker.management.views import channel_name, channel_row, connection_row, consumer_row
 from leveret.broker.queues.queue import Queue
-from leveret.broker.server.channel import Channel
-from leveret.broker.server.deliveries import Subscription
-from leveret.broker.server.session import Session, forced
 
 ENDPOINTS = Endpoints()
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from starlette.responses import Response
 
-from leveret.broker.definitions import import_definitions
 from leveret.broker.definitions.exporting import export_lazily
+from leveret.broker.definitions.importing import import_definitions
 from leveret.broker.management.answers import (
     Streamed,
     answer,

@@ -4,15 +4,15 @@ from operator import attrgetter
 
 from starlette.responses import Response
 
-from leveret.broker.clock import MILLISECOND
-from leveret.broker.explaining import explain
+from leveret.broker.core.clock import MILLISECOND
 from leveret.broker.management.answers import Row, answer, bad_request, done
 from leveret.broker.management.calls import Call, Endpoints
 from leveret.broker.management.listing import listing, one
 from leveret.broker.management.pacing import paced, paced_sort
 from leveret.broker.management.views import binding_row, exchange_row
+from leveret.broker.operations.explaining import explain
 from leveret.broker.routing.exchange import Exchange
-from leveret.broker.vhost import Unroutable, VirtualHost
+from leveret.broker.state.vhost import Unroutable, VirtualHost
 from leveret.protocol.errors import AmqpError
 from leveret.protocol.properties import header_from_python, header_to_python
 from leveret.protocol.strings import address_exchange, address_key, make_address

@@ -9,9 +9,12 @@ from collections.abc import AsyncIterator
 
 from starlette.responses import Response
 
-from leveret.broker import browsing, moves
-from leveret.broker.alarms import DISK
-from leveret.broker.clock import MILLISECOND
+from leveret.broker.amqp.session import Session
+from leveret.broker.core.clock import MILLISECOND
+from leveret.broker.core.message import Message
+from leveret.broker.core.settings import MIB
+from leveret.broker.core.traffic import Traffic
+from leveret.broker.lanes.entry import Entry, Receiver
 from leveret.broker.management.answers import (
     Row,
     Streamed,
@@ -26,14 +29,11 @@ from leveret.broker.management.calls import Call, Endpoints
 from leveret.broker.management.endpoints.queues import resumed
 from leveret.broker.management.listing import with_array
 from leveret.broker.management.pacing import paced
-from leveret.broker.message import Message
-from leveret.broker.publisher import UNROUTABLE, Publisher
-from leveret.broker.queues.entry import Entry, Receiver
+from leveret.broker.operations import browsing, moves
+from leveret.broker.operations.publisher import UNROUTABLE, Publisher
 from leveret.broker.queues.queue import Queue
 from leveret.broker.routing.router import REFUSED
-from leveret.broker.server.session import Session
-from leveret.broker.settings import MIB
-from leveret.broker.traffic import Traffic
+from leveret.broker.state.alarms import DISK
 from leveret.protocol.properties import NAMES, header_from_python, header_to_python
 from leveret.protocol.strings import address_exchange, address_key, make_address, to_bytes
 from leveret.storage.records import NEVER

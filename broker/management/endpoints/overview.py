@@ -9,8 +9,9 @@ from typing import NamedTuple
 from starlette.responses import Response
 
 from leveret import __version__
-from leveret.broker.alarms import DISK, MEMORY
-from leveret.broker.clock import MILLISECOND
+from leveret.broker.amqp.session import forced
+from leveret.broker.core.clock import MILLISECOND
+from leveret.broker.core.settings import RABBITMQ_VERSION, Address
 from leveret.broker.management.answers import Row, answer, done, missing
 from leveret.broker.management.calls import Call, Endpoints
 from leveret.broker.management.endpoints.connections import visible_sessions
@@ -20,9 +21,8 @@ from leveret.broker.management.pacing import paced
 from leveret.broker.management.rates import CHANNEL_STATS, DEPTHS
 from leveret.broker.management.views import NODE_NAME
 from leveret.broker.routing.exchange import EXCHANGE_TYPES
-from leveret.broker.server.session import forced
-from leveret.broker.settings import RABBITMQ_VERSION, Address
-from leveret.broker.vhost import VirtualHost
+from leveret.broker.state.alarms import DISK, MEMORY
+from leveret.broker.state.vhost import VirtualHost
 
 ENDPOINTS = Endpoints()
 

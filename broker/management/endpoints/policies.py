@@ -6,8 +6,8 @@ from leveret.broker.management.answers import Row, bad_request, done, missing
 from leveret.broker.management.calls import Call, Endpoints, found
 from leveret.broker.management.guard import Role
 from leveret.broker.management.listing import one, rows
-from leveret.broker.policies import Policy
-from leveret.broker.vhost import VirtualHost
+from leveret.broker.state.policies import Policy
+from leveret.broker.state.vhost import VirtualHost
 
 ENDPOINTS = Endpoints()
 _ADMIN = Role.ADMINISTRATOR

@@ -5,6 +5,7 @@ from operator import attrgetter
 
 from starlette.responses import Response
 
+from leveret.broker.amqp.deliveries import Subscription
 from leveret.broker.management.answers import Row, answer, bad_request, done, unavailable
 from leveret.broker.management.calls import Call, Endpoints
 from leveret.broker.management.endpoints.connections import consumers_of, open_sessions
@@ -12,8 +13,7 @@ from leveret.broker.management.listing import listing, one
 from leveret.broker.management.pacing import paced, paced_sort
 from leveret.broker.management.views import consumer_row, queue_row
 from leveret.broker.queues.queue import Queue
-from leveret.broker.server.deliveries import Subscription
-from leveret.broker.vhost import VirtualHost
+from leveret.broker.state.vhost import VirtualHost
 from leveret.protocol.tables import table_from_python, table_to_python
 from leveret.storage.records import NEVER
 

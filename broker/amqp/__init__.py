@@ -1,0 +1,1 @@
+"""AMQP as it is served: connections and channels."""

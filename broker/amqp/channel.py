@@ -1,0 +1,245 @@
+"""A channel: puts messages together from their frames, and publishes and answers them.
+
+The methods that do not come once per message are in `requests.py`.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Final, final
+
+from leveret.broker.amqp.confirms import Confirms
+from leveret.broker.amqp.deliveries import Deliveries, Subscription
+from leveret.broker.amqp.direct_reply import REPLY_TO_QUEUE, ReplyConsumer
+from leveret.broker.amqp.output import Output
+from leveret.broker.amqp.transaction import Transaction
+from leveret.broker.core.commons import Commons
+from leveret.broker.core.intake import restart_expiry
+from leveret.broker.core.message import Message
+from leveret.broker.core.traffic import Traffic
+from leveret.broker.operations.operations import Operations
+from leveret.broker.operations.publisher import UNROUTABLE, Publisher
+from leveret.broker.queues.dead_letters import DeadLetters
+from leveret.broker.queues.queue import Queue
+from leveret.broker.routing.router import AWAITS_SYNC, REFUSED, Route, Router
+from leveret.protocol.errors import AmqpError, frame_error, not_implemented, precondition_failed
+from leveret.protocol.frames import BODY, HEADER, IMMEDIATE, MANDATORY, METHOD
+from leveret.protocol.methods import encode_method
+from leveret.protocol.properties import REPLY_TO, with_property
+from leveret.protocol.strings import short_string, short_string_at
+
+# A body that comes in many small frames is joined as it goes, or the pieces would outweigh it.
+_MAX_LOOSE_PARTS: Final = 1024
+
+
+@final
+class Channel:
+    """`on_error` closes the channel, or its connection, for a cause that no frame brought."""
+
+    def __init__(
+        self,
+        number: int,
+        operations: Operations,
+        output: Output,
+        cancel_notify: bool,
+        on_error: Callable[["Channel", AmqpError], None],
+    ) -> None:
+        self.number = number
+        self.operations = operations
+        self.output = output
+        self.commons: Commons = operations.vhost.commons
+        self.traffic = Traffic()
+        self.totals: Traffic = operations.vhost.traffic
+        self.deliveries = Deliveries(
+            number, self.commons, output, self.traffic, self.totals, self._dismissed
+        )
+        self.confirms: Confirms | None = None
+        self.transaction: Transaction | None = None
+        self.reply_consumer: ReplyConsumer | None = None
+        self.last_queue = ""
+        self.closing = False  # We have sent `channel.close`, and wait for the answer.
+        self.expects = METHOD  # The kind of frame that must come next.
+        self.received = 0  # Of the body that is coming in.
+        self.fanout = 0  # How many queues the last message went to.
+        self.stored = False  # Whether it went to the log.
+        self._cancel_notify = cancel_notify
+        self._on_error = on_error
+        self._router: Router = operations.vhost.router
+        self._dead_letters: DeadLetters = operations.vhost.dead_letters
+        self._publisher = Publisher(operations, self.traffic)
+        self._address = b""
+        self._bits = 0
+        self._header = b""
+        self._parts: list[bytes] = []
+        self._joined_parts = 0
+
+    def begin_publish(self, address: bytes, bits: int) -> None:
+        self._address = address
+        self._bits = bits
+        self.expects = HEADER
+
+    def take_header(self, header: bytes) -> None:
+        self._publisher.read_header(header)
+        self._header = header
+        self.expects = BODY
+        if not self._publisher.summary.body_size:
+            self._publish(b"")
+
+    def take_body(self, part: bytes) -> None:
+        size = self._publisher.summary.body_size
+        if not self.received and len(part) == size:
+            self._publish(part)
+            return
+        if self.received + len(part) > size:
+            raise frame_error(f"the body is longer than the {size} bytes that its header said")
+        self.received += len(part)
+        self.commons.hold_unfinished(len(part), self.received)
+        parts = self._parts
+        if part:
+            parts.append(part)
+        if self.received == size:
+            self._drop_parts()
+            self._publish(b"".join(parts))
+        elif len(parts) - self._joined_parts >= _MAX_LOOSE_PARTS:
+            self._parts = [*parts[: self._joined_parts], b"".join(parts[self._joined_parts :])]
+            self._joined_parts += 1
+
+    def _drop_parts(self) -> None:
+        self.commons.unfinished_bytes -= self.received
+        self._parts = []
+        self.received = self._joined_parts = 0
+
+    def _publish(self, body: bytes) -> None:
+        self.expects = METHOD
+        if self._bits & IMMEDIATE:
+            raise not_implemented("immediate=true")
+        mandatory = self._bits & MANDATORY != 0
+        publisher = self._publisher
+        message = publisher.message(self._address, self._header, body)
+        route = publisher.route(message, mandatory)
+        self.fanout = len(route.sinks)
+        if publisher.summary.reply_to_at:
+            self._name_reply_consumer(message)
+        if self.transaction is not None:
+            self.transaction.publish(message, route, mandatory)
+            self.stored = True  # Its last commit may have been.
+            return
+        if self.commons.nacks_owed and self.confirms is not None:
+            self.commons.nacks_owed -= 1
+            self.confirms.add(0, False)
+            if self.commons.on_sent is not None:
+                self.commons.on_sent(self._router, message, route, REFUSED, route.sinks)
+            return
+        appended = self.commons.store.appended
+        outcome = self._send(message, route, mandatory)
+        self.stored = self.commons.store.appended != appended
+        if self.confirms is not None:
+            batch = self.commons.store.latest_batch() if outcome & AWAITS_SYNC else 0
+            self.confirms.add(batch, not outcome & REFUSED)
+
+    def _name_reply_consumer(self, message: Message) -> None:
+        if short_string_at(self._header, self._publisher.summary.reply_to_at) == REPLY_TO_QUEUE:
+            if self.reply_consumer is None:
+                raise precondition_failed("fast reply consumer does not exist")
+            address = short_string(self.reply_consumer.name)
+            message.header = with_property(message.header, REPLY_TO, address)
+
+    def _send(self, message: Message, route: Route, mandatory: bool) -> int:
+        outcome = self._publisher.send(message, route, mandatory)
+        if mandatory and outcome & UNROUTABLE:
+            self.output.writer.no_route(self.number, message.address)
+            self.output.writer.content(self.number, message.header, message.body)
+            self.output.wrote()
+        return outcome
+
+    def answer(self, tag: int, multiple: bool, verdict: int) -> int:
+        """Returns how many deliveries it named."""
+        if self.transaction is not None:
+            claimed = self.deliveries.claim(tag, multiple)
+            self.transaction.answer(claimed, verdict)
+            return len(claimed)
+        count = self.deliveries.answer(tag, multiple, verdict)
+        if self._dead_letters.pending:
+            self._dead_letters.flush()
+        return count
+
+    def begin_transaction(self) -> None:
+        if self.transaction is not None:
+            self.transaction.end()
+        self.transaction = Transaction(self.commons)
+
+    def commit(self, transaction: Transaction) -> None:
+        """All in this turn, and so in one batch."""
+        store = self.commons.store
+        self.begin_transaction()
+        outcome = 0
+        for message, route, mandatory in transaction.publishes:
+            message.stored_at = self.commons.clock.now
+            restart_expiry(message)
+            outcome |= self._send(message, self._still(route, message, mandatory), mandatory)
+        for claimed, verdict in transaction.answers:
+            if any(entry.position for entry in claimed):
+                outcome |= AWAITS_SYNC
+            self.deliveries.resolve(claimed, verdict)
+        self._dead_letters.flush_all_loaded()
+        if outcome & AWAITS_SYNC:
+            self.output.hold_for(store.latest_batch())
+        if outcome & REFUSED:
+            raise precondition_failed("partial tx completion")
+
+    def _still(self, route: Route, message: Message, mandatory: bool) -> Route:
+        """What is left of a route that was found when the message was published."""
+        if route.filters is not None and not route.exchange.deleted:
+            return self._router.route(route.exchange, message, mandatory, route.cause)
+        left = Route(route.exchange, route.cause)
+        left.sinks = [sink for sink in route.sinks if not sink.deleted]
+        left.duplicate = route.duplicate
+        return left
+
+    def rollback(self, transaction: Transaction) -> None:
+        self.deliveries.restore(transaction.claimed())
+        self.begin_transaction()
+
+    def cancel(self, subscription: Subscription) -> None:
+        del self.deliveries.subscriptions[subscription.tag]
+        subscription.queue.remove_consumer(subscription)
+
+    def set_reply_consumer(self, consumer: ReplyConsumer | None) -> None:
+        if self.reply_consumer is not None:
+            self.reply_consumer.deleted = True
+            del self._router.by_name[self.reply_consumer.name]
+        if consumer is not None:
+            self._router.by_name[consumer.name] = consumer
+        self.reply_consumer = consumer
+        self.commons.epoch += 1
+
+    def _dismissed(self, subscription: Subscription, error: AmqpError | None) -> None:
+        if subscription.tag not in self.deliveries.subscriptions:
+            return
+        if error is not None:
+            self._on_error(self, error)
+            return
+        self.cancel(subscription)
+        if self._cancel_notify:
+            # Later in the turn, so that it follows this channel's own `delete-ok`.
+            self.output.owe(partial(self._notify_cancel, subscription.tag))
+
+    def _notify_cancel(self, tag: str) -> None:
+        if not self.closing:
+            cancel = encode_method("basic.cancel", consumer_tag=tag, nowait=True)
+            self.output.method(self.number, cancel)
+
+    def end(self, queues: dict[Queue, None]) -> None:
+        """Give up everything. The caller advances `queues`, once all its channels have ended."""
+        self.closing = True
+        self.expects = METHOD
+        self._drop_parts()
+        if self.confirms is not None:
+            self.confirms.close()
+        if self.transaction is not None:
+            self.rollback(self.transaction)
+        if self.reply_consumer is not None:
+            self.set_reply_consumer(None)
+        for subscription in list(self.deliveries.subscriptions.values()):
+            queues[subscription.queue] = None
+            self.cancel(subscription)
+        self.deliveries.give_back(queues)

@@ -1,0 +1,177 @@
+"""From the protocol header to an open virtual host: login, tuning and their limits."""
+
+import platform
+from collections.abc import Callable
+from typing import Any
+
+from leveret import __version__
+from leveret.broker.access.users import User
+from leveret.broker.core.settings import RABBITMQ_VERSION
+from leveret.broker.state.node import Node
+from leveret.broker.state.vhost import VirtualHost
+from leveret.protocol.errors import AmqpError, Code, access_refused, not_allowed
+from leveret.protocol.frames import FRAME_MIN, PROTOCOL_HEADER
+from leveret.protocol.methods import Method, encode_method
+from leveret.protocol.strings import to_bytes, to_text
+from leveret.protocol.tables import (
+    Table,
+    as_bool,
+    as_table,
+    as_text,
+    check_table,
+    decode_table,
+    table_from_python,
+)
+
+# The second is how some old clients spell 0-9-1.
+ACCEPTED_HEADERS = (PROTOCOL_HEADER, b"AMQP\x01\x01\x00\x09")
+
+_CAPABILITIES = (
+    "publisher_confirms",
+    "exchange_exchange_bindings",
+    "basic.nack",
+    "consumer_cancel_notify",
+    "connection.blocked",
+    "consumer_priorities",
+    "authentication_failure_close",
+    "per_consumer_qos",
+    "direct_reply_to",
+)
+_PROPERTIES = table_from_python(
+    {
+        "capabilities": dict.fromkeys(_CAPABILITIES, True),
+        "copyright": "The Leveret authors",
+        "information": "An AMQP 0-9-1 broker for RabbitMQ's clients",
+        "leveret_version": __version__,
+        "platform": f"Python {platform.python_version()}",
+        "product": "Leveret",
+        "version": RABBITMQ_VERSION,
+    }
+)
+
+
+def login_refusal(mechanism: str, hint: str) -> AmqpError:
+    return access_refused(
+        f"Login was refused using authentication mechanism {mechanism}. "
+        + (hint or "For details see the broker logfile.")
+    )
+
+
+class Handshake:
+    """What a client has agreed to. `certificate_name` is who its TLS certificate says it is."""
+
+    def __init__(self, node: Node, host: str, certificate_name: Callable[[], str | None]) -> None:
+        self.client_properties: Table = {}
+        self.mechanism = ""
+        self.user: User | None = None
+        self.vhost: VirtualHost | None = None
+        self.channel_max = 0
+        self.frame_max: int = node.settings.frame_max
+        self.heartbeat = 0
+        self._node = node
+        self._host = host
+        self._certificate_name = certificate_name
+        self._expected = "connection.start-ok"
+
+    def can(self, capability: str) -> bool:
+        capabilities = as_table(self.client_properties.get("capabilities")) or {}
+        return as_bool(capabilities.get(capability)) is True
+
+    def _mechanisms(self) -> list[str]:
+        offered = self._node.settings.auth_mechanisms
+        return [name for name in offered if name != "EXTERNAL" or self._certificate_name()]
+
+    def start(self) -> bytes:
+        properties = _PROPERTIES | table_from_python({"cluster_name": self._node.cluster_name})
+        return encode_method(
+            "connection.start",
+            version_minor=9,
+            server_properties=properties,
+            mechanisms=" ".join(self._mechanisms()).encode(),
+            locales=b"en_US",
+        )
+
+    def answer(self, method: Method) -> bytes | None:
+        """Raises LoginRefused as well as AmqpError."""
+        if method.name != self._expected:
+            raise AmqpError(Code.COMMAND_INVALID, f"expected '{self._expected}'")
+        if method.name == "connection.start-ok":
+            return self._log_in(method.fields)
+        if method.name == "connection.tune-ok":
+            self._tune(method.fields)
+            return None
+        return self._open(method.fields.virtual_host)
+
+    def _log_in(self, request: Any) -> bytes:
+        settings = self._node.settings
+        self.client_properties = request.client_properties
+        self.mechanism = request.mechanism
+        if self.mechanism not in self._mechanisms():
+            raise AmqpError(
+                Code.COMMAND_INVALID, f"unknown authentication mechanism '{self.mechanism}'"
+            )
+        if self.mechanism == "EXTERNAL":
+            name = self._certificate_name() or ""
+            self.user = self._node.logins.with_certificate(name, self._host)
+        elif self.mechanism == "ANONYMOUS":
+            name, password = settings.anonymous_user, to_bytes(settings.anonymous_pass)
+            self.user = self._node.logins.with_password(name, password, self._host)
+        else:
+            name, password = _credentials(self.mechanism, request.response)
+            self.user = self._node.logins.with_password(name, password, self._host)
+        self._expected = "connection.tune-ok"
+        return encode_method(
+            "connection.tune",
+            channel_max=settings.channel_max,
+            frame_max=settings.frame_max,
+            heartbeat=settings.heartbeat_seconds,
+        )
+
+    def _tune(self, request: Any) -> None:
+        settings = self._node.settings
+        for name, least in (("frame_max", FRAME_MIN), ("channel_max", 1)):
+            value, most = getattr(request, name), getattr(settings, name)
+            if most and not 0 < value <= most:
+                raise not_allowed(
+                    f"negotiated {name} = {value or '0 (no limit)'} "
+                    f"is higher than the maximum allowed value ({most})"
+                )
+            if 0 < value < least:
+                raise not_allowed(
+                    f"negotiated {name} = {value} is lower than the minimum allowed value ({least})"
+                )
+        self.channel_max = request.channel_max
+        self.frame_max = request.frame_max
+        self.heartbeat = request.heartbeat
+        self._expected = "connection.open"
+
+    def _open(self, name: str) -> bytes:
+        user = self.user
+        assert user is not None
+        vhost = self._node.vhosts.get(name)
+        if vhost is None:
+            raise not_allowed(f"vhost {name} not found")
+        refused = f"access to vhost '{name}' refused for user '{user.name}'"
+        if name not in user.permissions:
+            raise not_allowed(refused)
+        if 0 <= (limit := vhost.limits.get("max-connections", -1)) <= vhost.connections:
+            raise not_allowed(f"{refused}: connection limit ({limit}) is reached")
+        if 0 <= (limit := user.limits.get("max-connections", -1)) <= user.connections:
+            raise not_allowed(
+                f"connection refused for user '{user.name}': "
+                f"user connection limit ({limit}) is reached"
+            )
+        self.vhost = vhost
+        return encode_method("connection.open-ok")
+
+
+def _credentials(mechanism: str, response: bytes) -> tuple[str, bytes]:
+    """A response that cannot be read gives a name that no user has."""
+    if mechanism == "AMQPLAIN":
+        check_table(response)
+        table = decode_table(response)
+        return as_text(table.get("LOGIN")) or "", to_bytes(as_text(table.get("PASSWORD")) or "")
+    parts = response.split(b"\0")
+    if len(parts) != 3 or parts[0] not in (b"", parts[1]):
+        return "", b""
+    return to_text(parts[1]), parts[2]

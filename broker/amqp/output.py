@@ -1,0 +1,164 @@
+"""What a connection sends: gathered for one write per turn, held for syncs, and bounded."""
+
+from asyncio import Transport
+from collections.abc import Callable
+from typing import Final, final
+
+from leveret.broker.runtime.polling import SMALL_BYTES, Poller
+from leveret.protocol.frames import FRAME_MIN, METHOD
+from leveret.protocol.writer import FrameWriter, Piece
+from leveret.storage.store import Store
+from leveret.storage.worker import Loop
+
+# Gathering more than this before a write would only leave the peer idle meanwhile.
+_WRITE_BYTES: Final = 128 * 1024
+# Large bodies gather in no time, and waking the peer for each would cost more than sending it.
+_UNCOPIED_WRITE_BYTES: Final = 768 * 1024
+# Deliveries stop while this much waits for the socket or for a sync.
+CONGESTED_BYTES: Final = 512 * 1024
+
+
+@final
+class Flusher:
+    """Writes to each connection that has output once, at the end of the turn."""
+
+    def __init__(self, loop: Loop, poller: Poller) -> None:
+        self.poller = poller
+        self.in_turn = False  # Whoever sets it calls `flush`.
+        self._loop = loop
+        self._due: list[Output] = []
+
+    def add(self, output: "Output") -> None:
+        if not self._due and not self.in_turn:
+            self._loop.call_soon(self.flush)
+        self._due.append(output)
+
+    def flush(self) -> None:
+        while self._due:
+            self._due.pop().end_turn()
+
+
+@final
+class Output:
+    """`on_room` is called when congestion has passed."""
+
+    def __init__(
+        self, flusher: Flusher, store: Store, transport: Transport, on_room: Callable[[], None]
+    ) -> None:
+        self.writer = FrameWriter(FRAME_MIN)
+        self.congested = False
+        self.overrun = 0  # Bytes written while congested: replies, to a peer that does not read.
+        self.sent_bytes = 0
+        self._flusher = flusher
+        self._store = store
+        self._transport = transport
+        self._on_room = on_room
+        self._due = False
+        self._owed: list[Callable[[], None]] = []
+        self._held: list[tuple[int, list[Piece]]] = []  # Each waits for a batch.
+        self._held_bytes = 0
+        self._socket_full = False
+        self._closed = False
+        self._then: Callable[[], None] | None = None
+
+    def method(self, channel: int, payload: bytes) -> None:
+        self.writer.frame(METHOD, channel, payload)
+        self.wrote()
+
+    def wrote(self) -> None:
+        """Call after using `writer`."""
+        if not self._due:
+            self._due = True
+            self._flusher.add(self)
+        if self.writer.copied() >= _WRITE_BYTES or self.writer.size() >= _UNCOPIED_WRITE_BYTES:
+            self.flush()
+
+    def owe(self, write: Callable[[], None]) -> None:
+        """Write something later in this turn, when more of it may have added up."""
+        self._owed.append(write)
+        self.wrote()
+
+    def pay(self) -> None:
+        if self._owed:
+            owed, self._owed = self._owed, []
+            for write in owed:
+                write()
+
+    def end_turn(self) -> None:
+        self.pay()
+        self._due = False
+        self.flush()
+
+    def flush(self) -> None:
+        size = self.writer.size()
+        if not size:
+            return
+        pieces = self.writer.take()
+        if self.congested:
+            self.overrun += size
+        if self._held:
+            self._held[-1][1].extend(pieces)
+            self._held_bytes += size
+            self._update()
+        else:
+            self._send(pieces, size)
+
+    def _send(self, pieces: list[Piece], size: int) -> None:
+        if self._closed or self._transport.is_closing():
+            # Until the connection hears of it, nothing more may be handed to its consumers.
+            self.congested = self._closed = True
+            return
+        self.sent_bytes += size
+        if len(pieces) == 1:
+            self._transport.write(pieces[0])
+        else:
+            self._transport.writelines(pieces)
+        if size < SMALL_BYTES:
+            self._flusher.poller.sent()
+
+    def send_now(self, frame: bytes) -> None:
+        """Ahead of what is held, for heartbeats."""
+        self._send([frame], len(frame))
+
+    def hold_for(self, batch: int) -> None:
+        """Keep all that is written from now on until this batch is durable."""
+        if batch > self._store.durable and not (self._held and self._held[-1][0] >= batch):
+            self.flush()
+            self._held.append((batch, []))
+            self._store.after_batch(batch, self._release)
+
+    def _release(self) -> None:
+        self.flush()
+        while self._held and self._held[0][0] <= self._store.durable:
+            pieces = self._held.pop(0)[1]
+            size = sum([len(piece) for piece in pieces])
+            self._held_bytes -= size
+            if pieces:
+                self._send(pieces, size)
+        self._update()
+        if self._then is not None:
+            self.when_sent(self._then)
+
+    def when_sent(self, callback: Callable[[], None]) -> None:
+        """Call back once the transport has everything that was written."""
+        self.pay()
+        self.flush()
+        self._then = callback if self._held else None
+        if not self._held:
+            callback()
+
+    def forget_held(self) -> None:
+        """Their batches will never be durable."""
+        self.flush()
+        self._held = []
+
+    def set_socket_full(self, full: bool) -> None:
+        self._socket_full = full
+        self._update()
+
+    def _update(self) -> None:
+        was_congested = self.congested
+        self.congested = self._socket_full or self._closed or self._held_bytes >= CONGESTED_BYTES
+        if was_congested and not self.congested:
+            self.overrun = 0
+            self._on_room()

@@ -1,0 +1,299 @@
+"""A channel's methods that do not come once per message."""
+
+from collections.abc import Callable
+from typing import Any
+
+from leveret.broker.amqp.channel import Channel
+from leveret.broker.amqp.confirms import Confirms
+from leveret.broker.amqp.deliveries import REQUEUE, Subscription
+from leveret.broker.amqp.direct_reply import REPLY_TO_QUEUE, ReplyConsumer
+from leveret.broker.amqp.transaction import Transaction
+from leveret.broker.operations.operations import generated_name
+from leveret.broker.queues.arguments import check_consumer_arguments
+from leveret.broker.state.vhost import type_of
+from leveret.protocol.errors import (
+    AmqpError,
+    Code,
+    access_refused,
+    not_allowed,
+    not_found,
+    not_implemented,
+    precondition_failed,
+)
+from leveret.protocol.methods import Method, encode_method
+
+# Calls back when a read from the disk has ended.
+Wait = Callable[[Callable[[], None]], None]
+# A handler that returns a wait has done nothing yet, and gets the request again after it.
+Handler = Callable[[Channel, Any], Wait | None]
+
+_MAX_COUNT = 0xFFFFFFFF
+_HANDLERS: dict[str, Handler] = {}
+
+
+def handle(channel: Channel, method: Method) -> Wait | None:
+    if method.name not in _HANDLERS:
+        raise AmqpError(Code.COMMAND_INVALID, "unimplemented method")
+    return _HANDLERS[method.name](channel, method.fields)
+
+
+def _handles(name: str) -> Callable[[Handler], Handler]:
+    return lambda handler: _HANDLERS.setdefault(name, handler)
+
+
+def _reply(channel: Channel, request: Any, name: str, /, **fields: object) -> None:
+    """After the sync, if the request touched something durable."""
+    if not getattr(request, "nowait", False):
+        channel.output.hold_for(channel.operations.batch)
+        channel.output.method(channel.number, encode_method(name, **fields))
+
+
+def _queue_name(channel: Channel, request: Any) -> str:
+    if not request.queue and not channel.last_queue:
+        raise not_found("no previously declared queue")
+    return request.queue or channel.last_queue
+
+
+@_handles("access.request")
+def _access_request(channel: Channel, request: Any) -> None:
+    _reply(channel, request, "access.request-ok", ticket=1)
+
+
+@_handles("channel.flow")
+def _flow(channel: Channel, request: Any) -> None:
+    if not request.active:
+        raise not_implemented("active=false")
+    _reply(channel, request, "channel.flow-ok", active=True)
+
+
+@_handles("exchange.declare")
+def _declare_exchange(channel: Channel, request: Any) -> None:
+    if request.passive:
+        channel.operations.passive_exchange(request.exchange)
+    else:
+        channel.operations.declare_exchange(
+            request.exchange,
+            request.exchange_type,
+            request.durable,
+            request.auto_delete,
+            request.internal,
+            request.arguments,
+        )
+    _reply(channel, request, "exchange.declare-ok")
+
+
+@_handles("exchange.delete")
+def _delete_exchange(channel: Channel, request: Any) -> None:
+    channel.operations.delete_exchange(request.exchange, request.if_unused)
+    _reply(channel, request, "exchange.delete-ok")
+
+
+def _exchange_binding(request: Any) -> tuple[str, str, str, str, Any]:
+    return request.source, "exchange", request.destination, request.routing_key, request.arguments
+
+
+@_handles("exchange.bind")
+def _bind_exchange(channel: Channel, request: Any) -> None:
+    channel.operations.bind(*_exchange_binding(request))
+    _reply(channel, request, "exchange.bind-ok")
+
+
+@_handles("exchange.unbind")
+def _unbind_exchange(channel: Channel, request: Any) -> None:
+    channel.operations.unbind(*_exchange_binding(request))
+    _reply(channel, request, "exchange.unbind-ok")
+
+
+@_handles("queue.declare")
+def _declare_queue(channel: Channel, request: Any) -> None:
+    operations = channel.operations
+    name = request.queue
+    if name == REPLY_TO_QUEUE or name.startswith(REPLY_TO_QUEUE + "."):
+        # This is how a server asks whether the client that wanted a reply is still there.
+        if name != REPLY_TO_QUEUE and name not in operations.vhost.router.by_name:
+            raise not_found(f"no {operations.subject('queue', name)}")
+        _reply(channel, request, "queue.declare-ok", queue=name, consumer_count=1)
+        return
+    if request.passive:
+        queue = operations.passive_queue(name)
+    else:
+        queue = operations.declare_queue(
+            name, request.durable, request.exclusive, request.auto_delete, request.arguments
+        )
+    channel.last_queue = queue.name
+    _reply(
+        channel,
+        request,
+        "queue.declare-ok",
+        queue=queue.name,
+        message_count=min(queue.ready(), _MAX_COUNT),
+        consumer_count=len(queue.rota.all),
+    )
+
+
+def _queue_binding(channel: Channel, request: Any) -> tuple[str, str, str, str, Any]:
+    queue = _queue_name(channel, request)
+    key = request.routing_key if request.queue or request.routing_key else queue
+    return request.exchange, "queue", queue, key, request.arguments
+
+
+@_handles("queue.bind")
+def _bind_queue(channel: Channel, request: Any) -> None:
+    channel.operations.bind(*_queue_binding(channel, request))
+    _reply(channel, request, "queue.bind-ok")
+
+
+@_handles("queue.unbind")
+def _unbind_queue(channel: Channel, request: Any) -> None:
+    channel.operations.unbind(*_queue_binding(channel, request))
+    _reply(channel, request, "queue.unbind-ok")
+
+
+def _dead_letters_first(channel: Channel, name: str) -> Wait | None:
+    queue = channel.operations.vhost.queues.get(name)
+    return queue.wait if queue and queue.owes_dead_letters() else None
+
+
+@_handles("queue.purge")
+def _purge_queue(channel: Channel, request: Any) -> Wait | None:
+    name = _queue_name(channel, request)
+    if wait := _dead_letters_first(channel, name):
+        return wait
+    count = channel.operations.purge_queue(name)
+    _reply(channel, request, "queue.purge-ok", message_count=min(count, _MAX_COUNT))
+    return None
+
+
+@_handles("queue.delete")
+def _delete_queue(channel: Channel, request: Any) -> Wait | None:
+    name = _queue_name(channel, request)
+    if wait := _dead_letters_first(channel, name):
+        return wait
+    count = channel.operations.delete_queue(name, request.if_unused, request.if_empty)
+    _reply(channel, request, "queue.delete-ok", message_count=min(count, _MAX_COUNT))
+    return None
+
+
+@_handles("basic.qos")
+def _qos(channel: Channel, request: Any) -> None:
+    if request.prefetch_size:
+        raise not_implemented(f"prefetch_size!=0 ({request.prefetch_size})")
+    deliveries = channel.deliveries
+    deliveries.shared_prefetch = request.prefetch_count if request.global_ else 0
+    if not request.global_:
+        deliveries.prefetch = request.prefetch_count
+    _reply(channel, request, "basic.qos-ok")
+    deliveries.wake_all()
+
+
+@_handles("basic.consume")
+def _consume(channel: Channel, request: Any) -> None:
+    tag = request.consumer_tag or generated_name("amq.ctag-")
+    replies = channel.reply_consumer
+    if tag in channel.deliveries.subscriptions or (replies and replies.tag == tag):
+        raise not_allowed(f"attempt to reuse consumer tag '{tag}'")
+    if request.queue == REPLY_TO_QUEUE:
+        if replies:
+            raise precondition_failed("reply consumer already set")
+        if not request.no_ack:
+            raise precondition_failed("reply consumer cannot acknowledge")
+        channel.set_reply_consumer(ReplyConsumer(channel.deliveries, tag))
+        _reply(channel, request, "basic.consume-ok", consumer_tag=tag)
+        return
+    queue = channel.operations.readable_queue(_queue_name(channel, request))
+    subject = channel.operations.subject("queue", queue.name)
+    check_consumer_arguments(request.arguments, type_of(queue), subject)
+    if queue.quorum and channel.deliveries.shared_prefetch:
+        raise not_implemented(f"{subject} does not support global qos")
+    exclusive = request.exclusive and not queue.quorum
+    first = next(iter(queue.rota.all), None)
+    if (first and (exclusive or first.exclusive)) or (exclusive and queue.rota.single_active):
+        raise access_refused(f"{subject} in exclusive use")
+    subscription = Subscription(
+        channel.deliveries, queue, tag, request.no_ack, exclusive, request.arguments
+    )
+    queue.add_consumer(subscription)
+    channel.deliveries.subscriptions[tag] = subscription
+    _reply(channel, request, "basic.consume-ok", consumer_tag=tag)
+    queue.advance()
+
+
+@_handles("basic.cancel")
+def _cancel(channel: Channel, request: Any) -> None:
+    tag = request.consumer_tag
+    if subscription := channel.deliveries.subscriptions.get(tag):
+        channel.cancel(subscription)
+        subscription.queue.advance()
+    elif channel.reply_consumer and channel.reply_consumer.tag == tag:
+        channel.set_reply_consumer(None)
+    _reply(channel, request, "basic.cancel-ok", consumer_tag=tag)
+
+
+@_handles("basic.get")
+def _get(channel: Channel, request: Any) -> Wait | None:
+    queue = channel.operations.gettable_queue(_queue_name(channel, request))
+    if entry := queue.take():
+        receiver = Subscription(channel.deliveries, queue, "", request.no_ack, False, {})
+        queue.hand_out(receiver, entry, True)
+    elif queue.depth.count:
+        return queue.wait
+    else:
+        for traffic in (queue.traffic, channel.traffic, channel.totals):
+            traffic.get_empty += 1
+        _reply(channel, request, "basic.get-empty")
+    return None
+
+
+@_handles("basic.recover-async")
+def _recover_async(channel: Channel, request: Any) -> None:
+    if not request.requeue:
+        raise not_implemented("requeue=false")
+    channel.deliveries.answer(0, True, REQUEUE)
+
+
+@_handles("basic.recover")
+def _recover(channel: Channel, request: Any) -> None:
+    if request.requeue:
+        _reply(channel, request, "basic.recover-ok")
+    _recover_async(channel, request)
+
+
+@_handles("confirm.select")
+def _select_confirms(channel: Channel, request: Any) -> None:
+    if channel.transaction:
+        raise precondition_failed("cannot switch from tx to confirm mode")
+    channel.confirms = channel.confirms or Confirms(
+        channel.number, channel.output, channel.commons.store, channel.traffic, channel.totals
+    )
+    _reply(channel, request, "confirm.select-ok")
+
+
+@_handles("tx.select")
+def _select_transactions(channel: Channel, request: Any) -> None:
+    if channel.confirms:
+        raise precondition_failed("cannot switch from confirm to tx mode")
+    if not channel.transaction:
+        channel.begin_transaction()
+    _reply(channel, request, "tx.select-ok")
+
+
+def _transaction(channel: Channel) -> Transaction:
+    if not channel.transaction:
+        raise precondition_failed("channel is not transactional")
+    return channel.transaction
+
+
+@_handles("tx.commit")
+def _commit(channel: Channel, request: Any) -> Wait | None:
+    transaction = _transaction(channel)
+    if transaction.needs_reading():
+        return transaction.read
+    channel.commit(transaction)
+    _reply(channel, request, "tx.commit-ok")
+    return None
+
+
+@_handles("tx.rollback")
+def _rollback(channel: Channel, request: Any) -> None:
+    channel.rollback(_transaction(channel))
+    _reply(channel, request, "tx.rollback-ok")

@@ -1,0 +1,133 @@
+"""All of a broker's AMQP connections, and what is done for all of them at once."""
+
+import logging
+import resource
+from asyncio import Transport
+from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple
+
+from leveret.broker.amqp.connection import Connection
+from leveret.broker.amqp.output import Flusher
+from leveret.broker.amqp.session import Session
+from leveret.broker.core.clock import SECOND
+from leveret.broker.runtime.polling import Poller
+from leveret.broker.state.alarms import MEMORY
+from leveret.broker.state.node import Node
+from leveret.protocol.errors import AmqpError
+
+# Alarms are checked on every tick, and each connection on one tick in five.
+_TICK_SECONDS = 0.05
+_ROUNDS = 5
+# Left for the log's files, the listeners and HTTP clients.
+_SPARE_DESCRIPTORS = 64
+_RECENT_ERRORS = 100
+
+log = logging.getLogger("leveret.connection")
+
+
+class ClosedWithError(NamedTuple):
+    connection: str
+    channel: int  # 0 if the whole connection was closed.
+    code: int
+    text: str
+
+
+class Server:
+    """`connect` is the protocol factory for a listener."""
+
+    def __init__(self, node: Node) -> None:
+        self.node = node
+        poller = Poller(node.clock, node.store, node.settings.busy_poll_microseconds or 0)
+        self.flusher = Flusher(node.clock.loop, poller)
+        self.sessions: dict[Session, None] = {}
+        self.recent_errors: deque[ClosedWithError] = deque(maxlen=_RECENT_ERRORS)
+        self.connections_opened = self.connections_closed = 0
+        self.channels_opened = self.channels_closed = 0
+        self.certificate_name: Callable[[Transport], str | None] = lambda transport: None
+        self.on_empty: Callable[[], object] | None = None
+        self.suspended = False  # Between `stop_app` and `start_app`.
+        self._refused_at = 0
+        self._unvisited: list[Session] = []
+        self._ticks = 0
+        self._ticker = node.clock.loop.call_later(_TICK_SECONDS, self._tick)
+        node.alarms.on_change.append(self._alarms_changed)
+        node.admin.on_revoked.append(self._check_rights)
+        node.alarms.check()
+
+    @property
+    def is_full(self) -> bool:
+        return 0 < self.max_connections <= len(self.sessions)
+
+    @property
+    def max_connections(self) -> int:
+        """Read each time, since `prlimit` can change it while we run."""
+        descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        room = descriptors - min(_SPARE_DESCRIPTORS, descriptors // 2)
+        wanted = self.node.settings.connection_max
+        return room if wanted is None or 0 < room < wanted else wanted
+
+    def connect(self) -> Connection:
+        return Connection(self)
+
+    def add(self, session: Session) -> None:
+        self.sessions[session] = None
+        session.connection.alarmed = bool(self.node.alarms.raised)
+        if self.node.commons.stopping:
+            session.drop("the broker is restarting")
+        elif self.suspended:
+            session.drop("stop_app is in effect")
+        elif 0 < self.max_connections < len(self.sessions):
+            session.connection.deaf = True
+            session.connection.transport.abort()
+            if self.node.clock.real - self._refused_at > SECOND:
+                self._refused_at = self.node.clock.real
+                limit = "the limit on open files allows %d; raise 'ulimit -n'"
+                if self.max_connections == self.node.settings.connection_max:
+                    limit = "connection_max allows %d"
+                log.warning("refusing connections: " + limit, self.max_connections)
+
+    def remove(self, session: Session) -> None:
+        self.sessions.pop(session, None)
+        if not self.sessions and self.on_empty:
+            self.on_empty()
+
+    def note_error(self, session: Session, channel: int, error: AmqpError) -> None:
+        self.recent_errors.append(ClosedWithError(session.name, channel, error.code, str(error)))
+
+    def _alarms_changed(self) -> None:
+        alarmed = bool(self.node.alarms.raised)
+        self.node.commons.memory_short = MEMORY in self.node.alarms.raised
+        for session in self.sessions:
+            session.connection.alarmed = alarmed
+            session.connection.make_room()
+            if not alarmed:
+                session.unblock()
+
+    def _check_rights(self) -> None:
+        for session in list(self.sessions):
+            session.check_rights()
+
+    def _tick(self) -> None:
+        clock = self.node.clock
+        self._ticker = clock.loop.call_later(_TICK_SECONDS, self._tick)
+        clock.refresh()
+        self.node.alarms.check()
+        share = self._ticks % _ROUNDS
+        self._ticks += 1
+        if not share:
+            self._unvisited = list(self.sessions)
+        for session in self._unvisited[share::_ROUNDS]:
+            if session in self.sessions:
+                session.tick(clock.steady)
+
+    def close_all(self, error: AmqpError) -> None:
+        for session in list(self.sessions):
+            session.close(error)
+
+    def drop_all(self, why: str) -> None:
+        for session in list(self.sessions):
+            session.drop(why)
+
+    def release(self) -> None:
+        self._ticker.cancel()

@@ -1,0 +1,1 @@
+"""Dialling a broker, for our own commands."""

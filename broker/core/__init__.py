@@ -1,0 +1,1 @@
+"""What every layer uses: the message, the clock, the turn, memory, counters and settings."""

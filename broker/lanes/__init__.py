@@ -1,0 +1,1 @@
+"""Ordered messages, in memory or in the log."""

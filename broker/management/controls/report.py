@@ -1,0 +1,83 @@
+"""Says in plain text what state a broker is in, for a failed test or a wait that timed out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from leveret.broker.amqp.server import Server
+from leveret.broker.management.controls.history import History, Record
+from leveret.broker.queues.delays import Delays
+from leveret.broker.queues.queue import Queue
+from leveret.broker.state.vhost import VirtualHost
+
+_MOST_LINES = 20
+_BODY_BYTES = 60
+
+
+@dataclass(frozen=True)
+class QueueState:
+    ready: int
+    unacked: int
+    consumers: int
+
+    def __str__(self) -> str:
+        return f"{self.ready} ready, {self.unacked} unacked, {self.consumers} consumers"
+
+
+def state_of(queue: Queue) -> QueueState:
+    return QueueState(queue.ready(), queue.unacked, len(queue.rota.all))
+
+
+def _where(vhost: str) -> str:
+    return "" if vhost == "/" else f" in vhost {vhost!r}"
+
+
+def _section(title: str, lines: Sequence[str], total: int | None = None) -> list[str]:
+    shown = [f"  {line}" for line in lines[:_MOST_LINES]]
+    more = (len(lines) if total is None else total) - len(shown)
+    if not shown:
+        return [f"{title}: none"]
+    return [f"{title}:", *shown, *([f"  and {more} more"] if more else [])]
+
+
+def _describe(record: Record) -> str:
+    message = record.show()
+    body = f"{message.body[:_BODY_BYTES]!r}{'...' if len(message.body) > _BODY_BYTES else ''}"
+    fate = f"to {', '.join(map(repr, record.queues))}" if record.queues else record.outcome
+    return (
+        f"{record.cause} to exchange {message.exchange!r}{_where(record.vhost)} "
+        f"with key {message.routing_key!r}, {body}: {fate}"
+    )
+
+
+def _messages(title: str, records: list[Record]) -> list[str]:
+    return _section(title, [_describe(each) for each in records[-_MOST_LINES:]], len(records))
+
+
+def _delayed(vhost: VirtualHost) -> list[str]:
+    return [
+        f"{exchange.name!r}{_where(vhost.name)}: {exchange.delays.depth.count}"
+        for exchange in vhost.exchanges.values()
+        if isinstance(exchange.delays, Delays) and exchange.delays.depth.count
+    ]
+
+
+def report(server: Server, history: History) -> str:
+    node = server.node
+    queues = [(vhost, queue) for vhost in node.vhosts.values() for queue in vhost.queues.values()]
+    queues.sort(key=lambda pair: not (pair[1].ready() or pair[1].unacked))
+    lines = _section("queues", [f"{q.name!r}{_where(v.name)}: {state_of(q)}" for v, q in queues])
+    if delayed := [line for vhost in node.vhosts.values() for line in _delayed(vhost)]:
+        lines += _section("messages held by delayed exchanges", delayed)
+    lost = [record for record in history.records if record.outcome == "unroutable"]
+    lines += _messages("unroutable messages", lost)
+    errors = [
+        f"{f'channel {error.channel}' if error.channel else 'connection'} "
+        f"closed with {error.code}: {error.text!r}"
+        for error in reversed(server.recent_errors)
+    ]
+    lines += _section("channel errors", errors)
+    others = [record for record in history.records if record.outcome != "unroutable"]
+    lines += _messages("latest other messages", others)
+    if node.alarms.raised:
+        lines.append(f"publishers are blocked: {node.alarms.reason()}")
+    return "\n".join(lines)

@@ -1,0 +1,48 @@
+"""Takes a running node back to what a blank one would be with the same settings."""
+
+from typing import Any
+
+from leveret.broker.core.clock import Clock
+from leveret.broker.definitions.exporting import export_definitions
+from leveret.broker.definitions.importing import import_definitions
+from leveret.broker.definitions.seeding import seed
+from leveret.broker.state.node import Node
+from leveret.storage.memory_disk import MemoryDisk
+
+
+def _blank_definitions(node: Node) -> dict[str, Any]:
+    blank = Node(node.settings, Clock(node.clock.loop), MemoryDisk(), lambda error: None)
+    try:
+        seed(blank)
+        return export_definitions(blank)
+    finally:
+        blank.release()
+
+
+def reset(node: Node) -> None:
+    """Users, virtual hosts and permissions that stay are never deleted, so connections stay too."""
+    document = _blank_definitions(node)
+    admin = node.admin
+    for name in admin.users.keys() - {user["name"] for user in document["users"]}:
+        admin.delete_user(name)
+    for name in admin.vhosts.keys() - {vhost["name"] for vhost in document["vhosts"]}:
+        admin.delete_vhost(name)
+    for name in list(admin.global_parameters):
+        admin.clear_global_parameter(name)
+    permitted = {(each["user"], each["vhost"]) for each in document["permissions"]}
+    for user in admin.users.values():
+        admin.put_user(user.name, tags=[], limits={})
+        for name in list(user.permissions):
+            if (user.name, name) not in permitted:
+                admin.clear_permission(name, user.name)
+        for name, exchange in list(user.topic_permissions):
+            admin.clear_topic_permissions(name, user.name, exchange)
+    for vhost in admin.vhosts.values():
+        vhost.clear()
+        vhost.unroutable.clear()
+        vhost.default_queue_type = None
+        admin.put_vhost(vhost.name, description="", tags=[], limits={})
+        for operator in (False, True):
+            for name in list(admin.policies(vhost.name, operator)):
+                admin.clear_policy(vhost.name, name, operator)
+    import_definitions(node, document)

@@ -1,0 +1,366 @@
+"""The operations on queues, exchanges and bindings, with their checks.
+
+AMQP, HTTP, the command line and definitions all come through here.
+"""
+
+import base64
+import os
+
+from leveret.broker.access.users import Right, User
+from leveret.broker.lanes.deduplication import check_cache_arguments
+from leveret.broker.queues.arguments import (
+    CLASSIC,
+    QUORUM,
+    check_arguments,
+    check_exchange_argument,
+    check_same,
+    check_same_argument,
+    compared_arguments,
+    queue_type,
+)
+from leveret.broker.queues.queue import Queue
+from leveret.broker.routing.destinations import Binding
+from leveret.broker.routing.exchange import DEDUPLICATING, Exchange, check_type
+from leveret.broker.state.catalog import Catalog, Key
+from leveret.broker.state.vhost import VirtualHost, deduplicates, type_of
+from leveret.protocol.errors import (
+    AmqpError,
+    Code,
+    access_refused,
+    not_found,
+    not_implemented,
+    precondition_failed,
+)
+from leveret.protocol.strings import SHORT_STRING_MAX, to_bytes
+from leveret.protocol.tables import Field, Table, as_text
+
+# The arguments that can be changed while a queue lives.
+CHANGEABLE_ARGUMENTS = (
+    "x-message-ttl",
+    "x-expires",
+    "x-max-length",
+    "x-max-length-bytes",
+    "x-overflow",
+    "x-dead-letter-exchange",
+    "x-dead-letter-routing-key",
+    "x-delivery-limit",
+)
+
+
+def generated_name(prefix: str) -> str:
+    return prefix + base64.urlsafe_b64encode(os.urandom(16)).decode().rstrip("=")
+
+
+def _one_line(name: str) -> str:
+    return name.replace("\r", "").replace("\n", "")
+
+
+def _not_default(exchange: str) -> str:
+    exchange = _one_line(exchange)
+    if not exchange:
+        raise access_refused("operation not permitted on the default exchange")
+    return exchange
+
+
+def _check_length(what: str, name: str) -> None:
+    """AMQP cannot carry a longer name, but HTTP and files can."""
+    try:
+        fits = len(to_bytes(name)) <= SHORT_STRING_MAX
+    except UnicodeError:
+        raise precondition_failed(f"the {what} is not valid Unicode") from None
+    if not fits:
+        raise precondition_failed(f"the {what} is longer than {SHORT_STRING_MAX} bytes")
+
+
+class Operations:
+    """One user's view of one virtual host. With no user, everything is allowed.
+
+    `connection` is whatever owns this caller's exclusive queues. Success may be reported only once
+    `batch` is durable.
+    """
+
+    def __init__(
+        self, vhost: VirtualHost, catalog: Catalog, user: User | None, connection: object = None
+    ) -> None:
+        self.vhost = vhost
+        self.user = user
+        self.batch = 0
+        self._catalog = catalog
+        self._connection = connection
+
+    def subject(self, kind: str, name: str) -> str:
+        return f"{kind} '{name}' in vhost '{self.vhost.name}'"
+
+    def check(self, right: Right, kind: str, name: str) -> None:
+        if self.user is not None:
+            self.user.check(right, self.vhost.name, kind, name)
+
+    def _depends_on(self, key: Key) -> None:
+        self.batch = max(self.batch, self._catalog.batch_of(key))
+
+    # Queues
+
+    def any_queue(self, name: str) -> Queue:
+        """Even another connection's exclusive one, for looking at."""
+        queue = self.vhost.queues.get(name)
+        if queue is None:
+            raise not_found(f"no {self.subject('queue', name)}")
+        return queue
+
+    def queue(self, name: str) -> Queue:
+        """Look a queue up, for a caller who has checked the right to do what comes next."""
+        queue = self.any_queue(name)
+        if queue.exclusive_to not in (None, self._connection):
+            raise self._locked(name)
+        return queue
+
+    def readable_queue(self, name: str) -> Queue:
+        self.check("read", "queue", name)
+        return self.queue(name)
+
+    def gettable_queue(self, name: str) -> Queue:
+        queue = self.readable_queue(name)
+        if queue.quorum and queue.rota.single_active:
+            raise AmqpError(
+                Code.RESOURCE_LOCKED,
+                f"cannot obtain access to locked {self.subject('queue', name)}. basic.get "
+                "operations are not supported by quorum queues with single active consumer",
+            )
+        return queue
+
+    def _locked(self, name: str) -> AmqpError:
+        return AmqpError(
+            Code.RESOURCE_LOCKED,
+            f"cannot obtain exclusive access to locked {self.subject('queue', name)}. It could be "
+            "originally declared on another connection or the exclusive property value does not "
+            "match that of the original declaration.",
+        )
+
+    def passive_queue(self, name: str) -> Queue:
+        queue = self.queue(_one_line(name))
+        queue.touch()
+        self._depends_on(self.vhost.key("queue", queue.name))
+        return queue
+
+    def declare_queue(
+        self, name: str, durable: bool, exclusive: bool, auto_delete: bool, arguments: Table
+    ) -> Queue:
+        """An empty name asks for a generated one."""
+        vhost = self.vhost
+        name = _one_line(name)
+        _check_length("queue name", name)
+        if name.startswith("amq."):
+            raise access_refused(f"queue name '{name}' contains reserved prefix 'amq.*'")
+        named = bool(name)
+        name = name or generated_name("amq.gen-")
+        self.check("configure", "queue", name)
+        subject = self.subject("queue", name)
+        default = vhost.default_queue_type or vhost.commons.settings.default_queue_type
+        # A default of quorum only applies to the queues that can be one.
+        fits_default = named and durable and not exclusive and not auto_delete
+        kind = queue_type(arguments, default if fits_default else CLASSIC, subject)
+        vhost.queues_declared += 1
+        if name in vhost.queues:
+            queue = self.queue(name)
+            if exclusive != (queue.exclusive_to is not None):
+                raise self._locked(name)
+            if not exclusive:
+                check_same(subject, "durable", durable, queue.declared_durable)
+            check_same(subject, "auto_delete", auto_delete, queue.auto_delete)
+            if "x-queue-type" in arguments or "x-queue-type" in queue.arguments:
+                check_same(subject, "x-queue-type", kind, type_of(queue))
+            for argument in compared_arguments(type_of(queue)):
+                check_same_argument(subject, argument, arguments, queue.arguments)
+            queue.touch()
+        else:
+            self._check_new_arguments(name, kind, arguments)
+            if kind == QUORUM:
+                _check_quorum(subject, named, durable, exclusive, auto_delete)
+            limit = vhost.limits.get("max-queues", -1)
+            if 0 <= limit <= len(vhost.queues):
+                raise precondition_failed(
+                    f"cannot declare queue '{name}': "
+                    f"queue limit in vhost '{vhost.name}' ({limit}) is reached"
+                )
+            holder = self._connection if exclusive else None
+            owner = vhost.commons.new_owner()
+            queue = vhost.add_queue(
+                name, kind == QUORUM, durable, auto_delete, holder, arguments, owner
+            )
+            vhost.save_queue(queue)
+            vhost.queues_created += 1
+        self._depends_on(vhost.key("queue", name))
+        return queue
+
+    def _check_new_arguments(self, name: str, kind: str, arguments: Table) -> None:
+        subject = self.subject("queue", name)
+        check_exchange_argument(arguments, "x-dead-letter-exchange", subject)
+        check_arguments(arguments, kind, subject)
+        exchange = as_text(arguments.get("x-dead-letter-exchange"))
+        if exchange is not None:
+            self.check("read", "queue", name)
+            self.check("write", "exchange", exchange)
+
+    def change_queue_arguments(self, name: str, changes: dict[str, Field | None]) -> Queue:
+        """Set arguments, or remove those given as None. The messages stay, under the new rules."""
+        self.check("configure", "queue", name)
+        queue = self.queue(name)
+        for argument in changes:
+            if argument not in CHANGEABLE_ARGUMENTS:
+                raise precondition_failed(
+                    f"arg '{argument}' cannot be changed in place; "
+                    f"these can: {', '.join(CHANGEABLE_ARGUMENTS)}"
+                )
+        merged: dict[str, Field | None] = {**queue.arguments, **changes}
+        arguments = {key: value for key, value in merged.items() if value is not None}
+        self._check_new_arguments(name, type_of(queue), arguments)
+        queue.arguments = arguments
+        self.vhost.save_queue(queue)
+        self.vhost.apply_policies(queue)
+        self._depends_on(self.vhost.key("queue", name))
+        return queue
+
+    def purge_queue(self, name: str) -> int:
+        queue = self.readable_queue(_one_line(name))
+        count = queue.purge()
+        if queue.durable:
+            self.batch = self.vhost.commons.store.latest_batch()
+        return count
+
+    def delete_queue(self, name: str, if_unused: bool = False, if_empty: bool = False) -> int:
+        """Returns how many messages were waiting. A missing queue is not an error."""
+        name = _one_line(name)
+        self.check("configure", "queue", name)
+        count = 0
+        if name in self.vhost.queues:
+            queue = self.queue(name)
+            subject = self.subject("queue", name)
+            if queue.quorum and (if_unused or if_empty):
+                raise not_implemented(
+                    f"cannot delete {subject}. queue.delete operations with "
+                    f"{'if-unused' if if_unused else 'if-empty'} flag set "
+                    "are not supported by quorum queues"
+                )
+            if if_empty and queue.ready():
+                raise precondition_failed(f"{subject} not empty")
+            if if_unused and queue.rota.all:
+                raise precondition_failed(f"{subject} in use")
+            count = self.vhost.delete_queue(queue)
+        self._depends_on(self.vhost.key("queue", name))
+        return count
+
+    # Exchanges
+
+    def exchange(self, name: str) -> Exchange:
+        exchange = self.vhost.exchanges.get(name)
+        if exchange is None:
+            raise not_found(f"no {self.subject('exchange', name)}")
+        return exchange
+
+    def passive_exchange(self, name: str) -> Exchange:
+        exchange = self.exchange(_not_default(name))
+        self._depends_on(self.vhost.key("exchange", exchange.name))
+        return exchange
+
+    def declare_exchange(
+        self,
+        name: str,
+        kind: str,
+        durable: bool,
+        auto_delete: bool,
+        internal: bool,
+        arguments: Table,
+    ) -> Exchange:
+        check_type(kind)
+        name = _not_default(name)
+        _check_length("exchange name", name)
+        self.check("configure", "exchange", name)
+        subject = self.subject("exchange", name)
+        exchange = self.vhost.exchanges.get(name)
+        if exchange is not None:
+            check_same(subject, "type", kind, exchange.kind)
+            check_same(subject, "durable", durable, exchange.durable)
+            check_same(subject, "auto_delete", auto_delete, exchange.auto_delete)
+            check_same(subject, "internal", internal, exchange.internal)
+            for argument in ("alternate-exchange", "x-message-deduplication"):
+                check_same_argument(subject, argument, arguments, exchange.arguments)
+        else:
+            if name.startswith("amq."):
+                raise access_refused(f"exchange name '{name}' contains reserved prefix 'amq.*'")
+            check_exchange_argument(arguments, "alternate-exchange", subject)
+            alternate = as_text(arguments.get("alternate-exchange"))
+            if alternate is not None:
+                self.check("read", "exchange", name)
+                self.check("write", "exchange", alternate)
+            if deduplicates(kind, arguments):
+                check_cache_arguments(arguments, kind == DEDUPLICATING)
+            owner = self.vhost.commons.new_owner()
+            exchange = Exchange(name, kind, durable, auto_delete, internal, arguments, owner)
+            self.vhost.add_exchange(exchange)
+            self.vhost.save_exchange(exchange)
+        self._depends_on(self.vhost.key("exchange", name))
+        return exchange
+
+    def delete_exchange(self, name: str, if_unused: bool = False) -> None:
+        """A missing exchange is not an error."""
+        name = _not_default(name)
+        subject = self.subject("exchange", name)
+        if name.startswith("amq."):
+            raise access_refused(f"deletion of system {subject} not allowed")
+        self.check("configure", "exchange", name)
+        exchange = self.vhost.exchanges.get(name)
+        if exchange is not None:
+            if if_unused and exchange.bindings:
+                raise precondition_failed(f"{subject} in use")
+            self.vhost.delete_exchange(exchange)
+        self._depends_on(self.vhost.key("exchange", name))
+
+    # Bindings. `kind` says whether the destination is a `queue` or an `exchange`.
+
+    def _binding_ends(self, source: str, kind: str, destination: str, key: str) -> tuple[str, str]:
+        destination = _not_default(destination) if kind == "exchange" else _one_line(destination)
+        self.check("write", kind, destination)
+        source = _not_default(source)
+        self.check("read", "exchange", source)
+        exchange = self.vhost.exchanges.get(source)
+        if self.user is not None and exchange is not None and exchange.routes_as == "topic":
+            self.user.check_topic("read", self.vhost.name, source, key)
+        return source, destination
+
+    def bind(self, source: str, kind: str, destination: str, key: str, arguments: Table) -> Binding:
+        _check_length("routing key", key)
+        source, destination = self._binding_ends(source, kind, destination, key)
+        exchange = self.exchange(source)
+        target = self.queue(destination) if kind == "queue" else self.exchange(destination)
+        binding = Binding(exchange, target, key, arguments)
+        self.vhost.bind(exchange, binding)
+        self._depends_on(self.vhost.binding_key(binding))
+        return exchange.bindings[binding.identity()]
+
+    def unbind(self, source: str, kind: str, destination: str, key: str, arguments: Table) -> None:
+        """A missing binding is not an error."""
+        source, destination = self._binding_ends(source, kind, destination, key)
+        exchange = self.vhost.exchanges.get(source)
+        target = (self.vhost.queues if kind == "queue" else self.vhost.exchanges).get(destination)
+        if exchange is None or target is None:
+            return
+        wanted = Binding(exchange, target, key, arguments)
+        binding = exchange.bindings.get(wanted.identity())
+        if binding is not None:
+            if kind == "queue":
+                self.queue(destination)
+            self.vhost.unbind([binding])
+        self._depends_on(self.vhost.binding_key(wanted))
+
+
+def _check_quorum(
+    subject: str, named: bool, durable: bool, exclusive: bool, auto_delete: bool
+) -> None:
+    if not named:
+        raise precondition_failed(
+            "Cannot declare a server-named queue for type rabbit_quorum_queue"
+        )
+    flaws = {"auto-delete": auto_delete, "exclusive-owner": exclusive, "non-durable": not durable}
+    for flaw, present in flaws.items():
+        if present:
+            raise precondition_failed(f"invalid property '{flaw}' for {subject}")

@@ -1,0 +1,129 @@
+"""The publish operation: checks, routing and counting, for one channel or one HTTP request."""
+
+from typing import Final, final
+
+from leveret.broker.access.users import User
+from leveret.broker.core.commons import Commons
+from leveret.broker.core.intake import make_message
+from leveret.broker.core.message import Message
+from leveret.broker.core.traffic import Sizes, Traffic
+from leveret.broker.operations.operations import Operations
+from leveret.broker.queues.dead_letters import DeadLetters
+from leveret.broker.routing.exchange import Exchange
+from leveret.broker.routing.router import PUBLISH, Route, Router
+from leveret.broker.state.vhost import Unroutable, VirtualHost
+from leveret.protocol.errors import access_refused, precondition_failed
+from leveret.protocol.properties import Summary
+from leveret.protocol.strings import address_key, short_string_at, to_text
+
+# Added to the router's flags.
+UNROUTABLE: Final = 4
+
+_REMEMBERED_EXCHANGES: Final = 64
+
+
+@final
+class Publisher:
+    def __init__(self, operations: Operations, traffic: Traffic) -> None:
+        self.summary = Summary()
+        self._operations = operations
+        self._vhost: VirtualHost = operations.vhost
+        self._user: User | None = operations.user
+        self._commons: Commons = self._vhost.commons
+        self._router: Router = self._vhost.router
+        self._dead_letters: DeadLetters = self._vhost.dead_letters
+        self._traffic = traffic
+        self._totals: Traffic = self._vhost.traffic
+        self._sizes: Sizes = self._vhost.sizes
+        self._max_size: int = self._commons.settings.max_message_size
+        # What was checked and found holds until the epoch changes.
+        self._epoch = -1
+        self._exchanges: dict[bytes, Exchange] = {}
+        self._checks_topics = False
+        self._address = b""
+        self._route: Route | None = None
+
+    def read_header(self, header: bytes) -> None:
+        """Check a content header before its body is taken in, and fill `summary`."""
+        self.summary.read(header)
+        if self.summary.body_size > self._max_size:
+            raise precondition_failed(
+                f"message size {self.summary.body_size} is larger than "
+                f"configured max size {self._max_size}"
+            )
+
+    def message(self, address: bytes, header: bytes, body: bytes) -> Message:
+        """`header` is the one that was last read."""
+        if self.summary.user_id_at and self._user is not None:
+            claimed = short_string_at(header, self.summary.user_id_at)
+            if claimed != self._user.name and "impersonator" not in self._user.tags:
+                raise precondition_failed(
+                    f"user_id property set to '{claimed}' "
+                    f"but authenticated user was '{self._user.name}'"
+                )
+        return make_message(address, header, self.summary, body, self._commons.clock.now)
+
+    def route(self, message: Message, mandatory: bool) -> Route:
+        address = message.address
+        route = self._route
+        if self._epoch != self._commons.epoch:
+            self._epoch = self._commons.epoch
+            self._exchanges = {}
+            self._checks_topics = self._user is not None and bool(self._user.topic_permissions)
+        elif route is not None and message.copies is None and address == self._address:
+            return route
+        self._route = None
+        exchange = self._exchange(address[1 : 1 + address[0]])
+        if self._checks_topics and exchange.routes_as == "topic":
+            self._check_topics(exchange, message)
+        route = self._router.route(exchange, message, mandatory, PUBLISH)
+        if route.by_key_alone:
+            self._address = address
+            self._route = route
+        return route
+
+    def _exchange(self, raw_name: bytes) -> Exchange:
+        exchange = self._exchanges.get(raw_name)
+        if exchange is None:
+            name = to_text(raw_name)
+            self._operations.check("write", "exchange", name)
+            exchange = self._operations.exchange(name)
+            if exchange.internal:
+                subject = self._operations.subject("exchange", name)
+                raise access_refused(f"cannot publish to internal {subject}")
+            if len(self._exchanges) >= _REMEMBERED_EXCHANGES:
+                self._exchanges = {}
+            self._exchanges[raw_name] = exchange
+        return exchange
+
+    def _check_topics(self, exchange: Exchange, message: Message) -> None:
+        assert self._user is not None
+        for key in [address_key(message.address), *(message.copies or [])]:
+            self._user.check_topic("write", self._vhost.name, exchange.name, key)
+
+    def send(self, message: Message, route: Route, mandatory: bool) -> int:
+        """Returns the router's flags, and `UNROUTABLE`."""
+        self._traffic.publish += 1
+        self._totals.publish += 1
+        self._totals.routed += len(route.sinks)
+        self._sizes.count(len(message.body))
+        if not route.exchange.stirred:
+            route.exchange.stir(self._commons)
+        route.exchange.publish_in += 1
+        route.exchange.publish_out += len(route.sinks)
+        outcome = self._router.send(message, route)
+        if self._dead_letters.pending:
+            self._dead_letters.flush()
+        if route.sinks or route.duplicate:
+            return outcome
+        for traffic in (self._traffic, self._totals):
+            if mandatory:
+                traffic.return_unroutable += 1
+            else:
+                traffic.drop_unroutable += 1
+        user = "" if self._user is None else self._user.name
+        size = len(message.body)
+        self._vhost.unroutable.append(
+            Unroutable(message.stored_at, message.address, message.header, size, mandatory, user)
+        )
+        return outcome | UNROUTABLE

@@ -1,0 +1,1 @@
+"""Starts and stops a broker: its listeners, TLS and what it takes of the machine."""

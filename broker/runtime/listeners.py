@@ -1,0 +1,111 @@
+"""Listening sockets. They are bound first and listen last, so an open port means a ready broker."""
+
+import contextlib
+import errno
+import os
+import socket
+from collections.abc import Iterator
+from pathlib import Path
+
+from leveret.broker.core.settings import Address
+
+BACKLOG = 4096
+_PICKS = 5
+# A Unix socket's address holds 104 bytes on macOS and 108 on Linux.
+_LONGEST_SOCKET_PATH = 100
+
+
+class ListenError(Exception):
+    pass
+
+
+def bind(address: Address) -> list[socket.socket]:
+    """One socket for each of the host's addresses, all on the same port."""
+    # The port that the system picks for the first address may be taken on the next.
+    for _ in range(0 if address.port else _PICKS):
+        with contextlib.suppress(ListenError):
+            return _bind_once(address)
+    return _bind_once(address)
+
+
+def _bind_once(address: Address) -> list[socket.socket]:
+    sockets: list[socket.socket] = []
+    try:
+        for family, host in _hosts(address.host):
+            port = sockets[0].getsockname()[1] if sockets else address.port
+            try:
+                sockets.append(_bound(family, host, port))
+            except OSError as error:
+                no_ipv6 = error.errno in (errno.EAFNOSUPPORT, errno.EADDRNOTAVAIL)
+                if not (sockets and no_ipv6):
+                    raise
+    except OSError as error:
+        for each in sockets:
+            each.close()
+        raise ListenError(f"cannot listen on {address}: {error.strerror}") from error
+    return sockets
+
+
+def listen(listener: socket.socket) -> None:
+    """Two sockets can be bound to one port. The second `listen` fails, which uvloop would hide."""
+    try:
+        listener.listen(BACKLOG)
+    except OSError as error:
+        raise ListenError(f"cannot listen on {address_of(listener)}: {error.strerror}") from error
+
+
+def _hosts(host: str) -> list[tuple[int, str]]:
+    if host in ("localhost", "::"):
+        both = ("127.0.0.1", "::1") if host == "localhost" else ("0.0.0.0", "::")
+        return list(zip((socket.AF_INET, socket.AF_INET6), both, strict=True))
+    try:
+        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    except UnicodeError:
+        raise OSError(errno.EINVAL, "not a host name") from None
+    return sorted({(family, str(name[0])) for family, _, _, _, name in found})
+
+
+def _bound(family: int, host: str, port: int) -> socket.socket:
+    listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+    try:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
+        if family == socket.AF_INET6:
+            listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, True)
+        listener.bind((host, port))
+    except OSError:
+        listener.close()
+        raise
+    return listener
+
+
+def address_of(listener: socket.socket) -> Address:
+    return Address(*listener.getsockname()[:2])
+
+
+@contextlib.contextmanager
+def short_path(path: Path) -> Iterator[str]:
+    """A name for `path` that fits in a Unix socket's address, to bind or connect to."""
+    if len(os.fsencode(path)) <= _LONGEST_SOCKET_PATH:
+        yield str(path)
+        return
+    import tempfile
+
+    # Not TMPDIR, which may be too long itself.
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        os.symlink(path.absolute().parent, f"{folder}/data")
+        yield f"{folder}/data/{path.name}"
+
+
+@contextlib.contextmanager
+def private_socket(path: Path) -> Iterator[socket.socket]:
+    """A Unix socket for its owner alone. The caller's lock on the folder proves an old one dead."""
+    with socket.socket(socket.AF_UNIX) as listener:
+        path.unlink(missing_ok=True)
+        with short_path(path) as name:
+            listener.bind(name)
+        try:
+            path.chmod(0o600)  # Nobody can connect before it listens.
+            yield listener
+        finally:
+            with contextlib.suppress(OSError):
+                path.unlink()

@@ -1,0 +1,200 @@
+"""TLS: a listener's context, its handshakes, and the user that a client's certificate names."""
+
+import asyncio
+import logging
+import re
+import socket
+import ssl
+from collections.abc import Callable
+from typing import Any
+
+from leveret.broker.core.settings import Address, Settings, Tls
+from leveret.broker.runtime.listeners import ListenError, address_of
+
+_VERSIONS = {"tlsv1.2": ssl.TLSVersion.TLSv1_2, "tlsv1.3": ssl.TLSVersion.TLSv1_3}
+# As RabbitMQ spells them. It puts the others in capitals.
+_ATTRIBUTES = {
+    "commonName": "CN",
+    "countryName": "C",
+    "domainComponent": "DC",
+    "emailAddress": "EMAILADDRESS",
+    "localityName": "L",
+    "organizationName": "O",
+    "organizationalUnitName": "OU",
+    "postalCode": "2.5.4.17",
+    "stateOrProvinceName": "ST",
+    "streetAddress": "2.5.4.9",
+    "surname": "SN",
+    "userId": "UID",
+}
+_SAN_TYPES = {"dns": "DNS", "email": "email", "ip": "IP Address", "uri": "URI"}
+_RETRY_SECONDS = 0.1
+
+log = logging.getLogger("leveret.connection")
+
+
+def make_context(tls: Tls) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.options |= ssl.OP_NO_RENEGOTIATION
+    context.minimum_version = min(_VERSIONS[name] for name in tls.versions)
+    context.maximum_version = max(_VERSIONS[name] for name in tls.versions)
+    for path in filter(None, (tls.certfile, tls.keyfile, tls.cacertfile)):
+        try:
+            path.open("rb").close()  # OpenSSL would not say which one it cannot read.
+        except OSError as error:
+            raise ListenError(f"cannot read TLS file {path}: {error.strerror}") from None
+    try:
+        # With no password at all, OpenSSL would ask the terminal for one.
+        context.load_cert_chain(tls.certfile, tls.keyfile, tls.password)
+    except (OSError, ValueError) as error:
+        mismatch = getattr(error, "reason", None) == "KEY_VALUES_MISMATCH"
+        raise ListenError(
+            f"cannot use TLS certificate {tls.certfile} with key {tls.keyfile or tls.certfile}: "
+            + ("they are not a pair" if mismatch else "one is not PEM, or the password is wrong")
+        ) from None
+    if tls.cacertfile:
+        try:
+            context.load_verify_locations(tls.cacertfile)
+        except OSError:
+            raise ListenError(f"{tls.cacertfile} holds no PEM certificate") from None
+    if tls.verify_peer:
+        context.verify_mode = ssl.CERT_REQUIRED if tls.require_certificate else ssl.CERT_OPTIONAL
+    if tls.verify_peer and tls.depth is not None:
+        _limit_depth(context, tls.depth)
+    if tls.ciphers:
+        _restrict_ciphers(context, tls)
+    return context
+
+
+def _limit_depth(context: ssl.SSLContext, depth: int) -> None:
+    """Python has no setting for it, so the chain is counted as the handshake ends."""
+    counted: set[bytes] = set()  # A resumed session has only the certificate, and no chain.
+
+    class DepthLimited(ssl.SSLObject):
+        _sslobj: Any  # Has the chain in every Python; the public method came with 3.13.
+
+        def do_handshake(self) -> None:
+            super().do_handshake()
+            certificate = self.getpeercert(binary_form=True)
+            if not certificate or (self.session_reused and certificate in counted):
+                return
+            chain = self._sslobj.get_verified_chain()
+            if not chain or len(chain) - 2 > depth:
+                raise ssl.SSLError(0, f"the client's certificate chain is deeper than {depth}")
+            counted.add(certificate)
+
+    context.sslobject_class = DepthLimited
+
+
+def _restrict_ciphers(context: ssl.SSLContext, tls: Tls) -> None:
+    """Python can choose among TLS 1.2's ciphers, but must take all of 1.3's or none."""
+    modern = {each["name"] for each in context.get_ciphers() if each["protocol"] == "TLSv1.3"}
+    older = [name for name in tls.ciphers if not name.startswith("TLS_")]
+    if len(older) == len(tls.ciphers):
+        context.maximum_version = ssl.TLSVersion.TLSv1_2
+    elif not modern <= set(tls.ciphers):
+        raise ListenError(f"list all of TLS 1.3's ciphers or none: {', '.join(sorted(modern))}")
+    if older:
+        try:
+            context.set_ciphers(":".join(older))
+        except ssl.SSLError:
+            raise ListenError(f"OpenSSL has none of the ciphers {', '.join(older)}") from None
+    else:
+        context.minimum_version = ssl.TLSVersion.TLSv1_3
+    if context.minimum_version > context.maximum_version:
+        raise ListenError(f"none of the listed ciphers is for {' or '.join(tls.versions)}")
+
+
+def certificate_name(settings: Settings, transport: asyncio.Transport) -> str | None:
+    """None unless the client has shown a certificate that was verified."""
+    certificate = transport.get_extra_info("peercert")
+    if not certificate:
+        return None
+    subject = certificate["subject"]
+    if settings.certificate_login_from == "common_name":
+        return ",".join(text for part in subject for key, text in part if key == "commonName")
+    if settings.certificate_login_from == "distinguished_name":
+        return _distinguished_name(subject)
+    wanted = _SAN_TYPES[settings.certificate_san_type]
+    names: list[str] = [n for kind, n in certificate.get("subjectAltName", ()) if kind == wanted]
+    index = settings.certificate_san_index
+    return names[index] if index < len(names) else None
+
+
+def _distinguished_name(subject: Any) -> str:
+    """As RFC 4514 writes it, with the last part first."""
+
+    def attribute(key: str, text: str) -> str:
+        escaped = re.sub(r'[,+"\\<>;]|^[ #]| \Z', r"\\\g<0>", text)
+        escaped = "".join(chr(b) if 32 <= b < 127 else f"\\{b:02X}" for b in escaped.encode())
+        return f"{_ATTRIBUTES.get(key, key.upper())}={escaped}"
+
+    return ",".join("+".join(attribute(*pair) for pair in part) for part in reversed(subject))
+
+
+class TlsListener:
+    """Accepts by itself, as asyncio's server neither reports nor ends unfinished handshakes."""
+
+    def __init__(
+        self,
+        listener: socket.socket,
+        context: ssl.SSLContext,
+        factory: Callable[[], asyncio.Protocol],
+        timeout_seconds: float,
+    ) -> None:
+        self._listener = listener
+        self._context = context
+        self._factory = factory
+        self._timeout_seconds = timeout_seconds
+        self._loop = asyncio.get_running_loop()
+        self._address = address_of(listener)
+        self._handshakes: dict[asyncio.Task[None], socket.socket] = {}
+        self._retry: asyncio.TimerHandle | None = None
+        listener.setblocking(False)
+        self._watch()
+
+    def _watch(self) -> None:
+        self._loop.add_reader(self._listener.fileno(), self._accept)
+
+    def _accept(self) -> None:
+        try:
+            client, peer = self._listener.accept()
+        except (BlockingIOError, ConnectionAbortedError):
+            return
+        except OSError as error:
+            log.warning("cannot accept on %s: %s", self._address, error.strerror)
+            self._loop.remove_reader(self._listener.fileno())
+            self._retry = self._loop.call_later(_RETRY_SECONDS, self._watch)
+            return
+        task = self._loop.create_task(self._shake_hands(client, Address(*peer[:2])))
+        self._handshakes[task] = client
+        task.add_done_callback(self._handshakes.pop)
+
+    async def _shake_hands(self, client: socket.socket, peer: Address) -> None:
+        try:
+            await self._loop.connect_accepted_socket(
+                self._factory,
+                client,
+                ssl=self._context,
+                ssl_handshake_timeout=self._timeout_seconds,
+            )
+        except OSError as error:
+            # Health checks open the port and leave, many times a minute.
+            level = logging.DEBUG if isinstance(error, ConnectionResetError) else logging.WARNING
+            why = "it timed out" if isinstance(error, ConnectionAbortedError) else error
+            name = f"{peer} -> {self._address}"
+            log.log(level, "closed connection %s: the TLS handshake failed: %s", name, why)
+
+    async def close(self) -> None:
+        if self._retry:
+            self._retry.cancel()
+        self._loop.remove_reader(self._listener.fileno())
+        self._listener.close()
+        unfinished = dict(self._handshakes)
+        for task in unfinished:
+            task.cancel()
+        if unfinished:
+            await asyncio.wait(unfinished)
+        for task, client in unfinished.items():
+            if task.cancelled():
+                client.close()

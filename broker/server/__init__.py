@@ -1,1 +1,0 @@
-"""AMQP over sockets: listeners, connections and channels."""

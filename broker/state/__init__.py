@@ -1,0 +1,1 @@
+"""One broker's virtual hosts, users, policies and alarms, and their durable catalog."""
