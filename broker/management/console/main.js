@@ -4,8 +4,8 @@ import { h, mount, redraw } from "./core/dom.js";
 import { open, startPolling } from "./core/live.js";
 import { resume, session, whenLoginChanges } from "./core/session.js";
 import { pageFor } from "./routes.js";
+import { shell } from "./shell.js";
 import { login } from "./views/login.js";
-import { shell } from "./views/shell.js";
 import { closeDialogs, dialogs } from "./widgets/dialog.js";
 import { toasts } from "./widgets/toast.js";
 

@@ -5,6 +5,7 @@ import { channelName, count } from "../core/format.js";
 import { record } from "../core/history.js";
 import { inVhost } from "../core/session.js";
 import { FLOW, rateChart } from "../widgets/chart.js";
+import { closeButton } from "../widgets/close-button.js";
 import {
   badge,
   badges,
@@ -17,7 +18,6 @@ import {
   vhostLabel,
 } from "../widgets/parts.js";
 import { countColumn, list, rateColumn, vhostColumn } from "../widgets/table.js";
-import { closeButton } from "./connections.js";
 import { consumerList } from "./consumers.js";
 
 const modes = (c) =>

@@ -1,15 +1,12 @@
-import { go, href } from "../core/address.js";
-import { get, path, remove } from "../core/api.js";
+import { get, path } from "../core/api.js";
 import { h } from "../core/dom.js";
 import { bytes, clientName, count, dateTime, valueText } from "../core/format.js";
-import { live } from "../core/live.js";
-import { hasTag, inVhost, session } from "../core/session.js";
-import { confirmAction } from "../widgets/dialog.js";
+import { inVhost } from "../core/session.js";
+import { closeButton } from "../widgets/close-button.js";
 import {
   aside,
   badge,
   badges,
-  button,
   card,
   empty,
   facts,
@@ -22,24 +19,6 @@ import {
 } from "../widgets/parts.js";
 import { actionColumn, countColumn, list, vhostColumn } from "../widgets/table.js";
 import { channelList } from "./channels.js";
-
-export function closeButton({ name, user }, label, size) {
-  const close = () =>
-    confirmAction({
-      title: "Close this connection?",
-      text: `All channels of ${name} close, its unacknowledged messages return to their queues, and its exclusive queues are deleted. Many clients reconnect by themselves.`,
-      action: "Close connection",
-      async submit() {
-        await remove(path`connections/${name}`);
-        if (["connections", "channels"].includes(live.page.section)) go(href("connections"));
-        return "Connection closed.";
-      },
-    });
-  return (
-    (hasTag("administrator") || user === session.user.name) &&
-    button(label, close, { tone: ["risky", size] })
-  );
-}
 
 const status = (c) => badges(stateBadge(c.state), c.ssl && badge("TLS", "info"));
 

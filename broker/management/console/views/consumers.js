@@ -2,6 +2,7 @@ import { get } from "../core/api.js";
 import { h } from "../core/dom.js";
 import { channelName, count } from "../core/format.js";
 import { inVhost } from "../core/session.js";
+import { closeButton } from "../widgets/close-button.js";
 import {
   badge,
   badges,
@@ -13,7 +14,6 @@ import {
   queueLink,
 } from "../widgets/parts.js";
 import { actionColumn, countColumn, list, vhostColumn } from "../widgets/table.js";
-import { closeButton } from "./connections.js";
 
 function status(consumer) {
   const { prefetch_count: prefetch, messages_unacknowledged: held, arguments: args } = consumer;

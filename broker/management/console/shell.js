@@ -1,14 +1,14 @@
 // What surrounds every page: navigation, the choice of virtual host, alarms and failures.
 
-import { go, href } from "../core/address.js";
-import { h } from "../core/dom.js";
-import { clockTime, compact } from "../core/format.js";
-import { live, refresh } from "../core/live.js";
-import { chooseVhost, logOut, session } from "../core/session.js";
-import { mayOpen } from "../routes.js";
-import { select } from "../widgets/fields.js";
-import { icon } from "../widgets/icons.js";
-import { empty, heading, iconButton, link, linkButton, notice } from "../widgets/parts.js";
+import { go, href } from "./core/address.js";
+import { h } from "./core/dom.js";
+import { clockTime, compact } from "./core/format.js";
+import { live, refresh } from "./core/live.js";
+import { chooseVhost, logOut, session } from "./core/session.js";
+import { mayOpen } from "./routes.js";
+import { select } from "./widgets/fields.js";
+import { icon } from "./widgets/icons.js";
+import { empty, heading, iconButton, link, linkButton, notice } from "./widgets/parts.js";
 
 const THEME = "leveret.theme";
 const MENU = {
