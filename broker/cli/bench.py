@@ -15,7 +15,7 @@ from leveret.broker.bench.runs import COMPILED, Bench
 from leveret.broker.bench.workloads import WORKLOADS
 from leveret.broker.cli.pipeline import to_address
 from leveret.broker.cli.terminal import printable
-from leveret.broker.client.blocking import PATIENCE_SECONDS, Address, ClientError, Dialer, explained
+from leveret.broker.client.blocking import PATIENCE_SECONDS, ClientError, Dialer, Url, explained
 
 _EPILOG = "\b\nWorkloads:\n" + "\n".join(f"  {name:17} {what}" for name, what in WORKLOADS.items())
 
@@ -67,7 +67,7 @@ def _local_pid(_context: click.Context, _parameter: click.Parameter, pid: int | 
 )
 @click.option("--json", "as_json", is_flag=True, help="Print JSON in place of a table.")
 def bench(
-    address: Address,
+    address: Url,
     workloads: tuple[str, ...],
     seconds: float,
     rate: int,

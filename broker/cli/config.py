@@ -9,8 +9,8 @@ from typing import Any
 import click
 
 from leveret.broker.cli.terminal import printable
+from leveret.broker.config.assignments import ConfigError
 from leveret.broker.config.configuration import Configuration, Flags
-from leveret.broker.config.entries import ConfigError
 from leveret.broker.config.values import FORMATS, LEVELS
 
 

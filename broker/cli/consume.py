@@ -16,11 +16,11 @@ from leveret.broker.cli.pipeline import connected, short_name, to_json, url_opti
 from leveret.broker.cli.terminal import abandon_stdout, printable
 from leveret.broker.client.blocking import (
     PATIENCE_SECONDS,
-    Address,
     Connection,
     Dialer,
     Received,
     Silence,
+    Url,
 )
 
 _TAG = "leveret-consume"
@@ -49,7 +49,7 @@ _RETRY_MS = 10
 @click.option("--json", "as_json", is_flag=True, help="Write JSON lines, with keys and properties.")
 def consume(
     queue: str,
-    address: Address,
+    address: Url,
     count: int | None,
     idle: float | None,
     prefetch: int,

@@ -7,8 +7,8 @@ from datetime import datetime
 from pathlib import Path
 
 from leveret.broker.cli.terminal import printable
+from leveret.broker.config.assignments import ConfigError
 from leveret.broker.config.configuration import Configuration
-from leveret.broker.config.entries import ConfigError
 
 # Scripts wait for this logger's lines, so they pass whatever the level.
 _STARTUP = "leveret.startup"

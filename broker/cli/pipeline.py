@@ -10,11 +10,11 @@ import click
 
 from leveret.broker.cli.terminal import printable
 from leveret.broker.client.blocking import (
-    Address,
     ClientError,
     Connection,
     Dialer,
     Received,
+    Url,
     explained,
     parse_url,
 )
@@ -22,7 +22,7 @@ from leveret.protocol.properties import header_to_python
 from leveret.protocol.strings import short_string
 
 
-def to_address(_context: click.Context, _parameter: click.Parameter, url: str) -> Address:
+def to_address(_context: click.Context, _parameter: click.Parameter, url: str) -> Url:
     try:
         return parse_url(url)
     except ValueError as error:

@@ -13,11 +13,11 @@ from leveret.broker.cli.pipeline import connected, from_json, short_name, url_op
 from leveret.broker.cli.terminal import printable
 from leveret.broker.client.blocking import (
     CHANNEL,
-    Address,
     ClientError,
     Connection,
     Dialer,
     Silence,
+    Url,
 )
 from leveret.protocol.frames import METHOD
 from leveret.protocol.methods import encode_method
@@ -81,7 +81,7 @@ def _pairs(_context: click.Context, _parameter: click.Parameter, given: Iterable
 def publish(
     key: str | None,
     bodies: tuple[str, ...],
-    address: Address,
+    address: Url,
     exchange: str,
     headers: dict[str, str],
     named: dict[str, str],

@@ -20,8 +20,8 @@ import uvloop
 from leveret.broker.cli.config import broker_options, configure
 from leveret.broker.cli.logs import start_logging
 from leveret.broker.cli.terminal import printable
+from leveret.broker.config.assignments import ConfigError
 from leveret.broker.config.configuration import Configuration
-from leveret.broker.config.entries import ConfigError
 from leveret.broker.runtime.host import usable_cores
 from leveret.broker.runtime.listeners import ListenError
 from leveret.broker.runtime.service import Service

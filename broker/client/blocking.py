@@ -60,7 +60,7 @@ def explained() -> Iterator[None]:
 
 
 @dataclass(frozen=True)
-class Address:
+class Url:
     scheme: str
     host: str
     port: int
@@ -72,7 +72,7 @@ class Address:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
-def parse_url(url: str) -> Address:
+def parse_url(url: str) -> Url:
     """Raises ValueError, which quotes none of the URL: any part may be a misplaced password."""
     try:
         parts = urlsplit(url.strip())
@@ -90,7 +90,7 @@ def parse_url(url: str) -> Address:
     vhost = unquote(parts.path[1:]) or "/"
     if len(to_bytes(vhost)) > SHORT_STRING_MAX:
         raise ValueError(f"its virtual host is longer than {SHORT_STRING_MAX} bytes")
-    return Address(
+    return Url(
         parts.scheme,
         parts.hostname,
         _PORTS[parts.scheme] if port is None else port,
@@ -229,7 +229,7 @@ class Dialer:
     """Opens connections. `server` and `frame_max` are known once one has been opened."""
 
     def __init__(
-        self, address: Address, patience: float = PATIENCE_SECONDS, product: str = "leveret"
+        self, address: Url, patience: float = PATIENCE_SECONDS, product: str = "leveret"
     ) -> None:
         self.address = address
         self.patience = patience

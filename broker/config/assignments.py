@@ -12,7 +12,7 @@ class ConfigError(Exception):
 
 
 @dataclass(frozen=True)
-class Entry:
+class Assignment:
     key: str
     text: str = field(repr=False)
     source: str  # A file and line, a variable or a flag.

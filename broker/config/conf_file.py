@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from leveret.broker.config.entries import ConfigError, Entry, read_text
+from leveret.broker.config.assignments import Assignment, ConfigError, read_text
 
 _SETTING = re.compile(r"((?:[^\s=#\\]|\\\.)+)\s*=\s*(.*)")
 _QUOTED = re.compile(r"'((?:\\.|[^'\\])*)'\s*(?:#.*)?")
@@ -14,7 +14,7 @@ _INCLUDE = re.compile(r"include\s+([^=#]+?)\s*(?:#.*)?")
 
 def read_conf(
     path: Path, environ: Mapping[str, str], notes: list[str], within: tuple[Path, ...] = ()
-) -> Iterator[Entry]:
+) -> Iterator[Assignment]:
     if path.resolve() in within:
         raise ConfigError(f"{path} includes itself")
     for number, raw in enumerate(read_text(path).split("\n"), 1):
@@ -26,7 +26,7 @@ def read_conf(
                 yield from read_conf(found, environ, notes, (*within, path.resolve()))
         elif setting := _SETTING.fullmatch(line):
             text = _value(setting[1], setting[2], source, notes)
-            yield Entry(setting[1], _filled_in(text, environ, source), source, path.parent)
+            yield Assignment(setting[1], _filled_in(text, environ, source), source, path.parent)
         else:
             # The line is not shown, as it may hold a password.
             raise ConfigError(f"{source}: expected 'key = value', or a comment that begins with #")

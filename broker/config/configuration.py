@@ -1,4 +1,4 @@
-"""Merges the entries of all sources, and builds the Settings that they stand for."""
+"""Merges the assignments of all sources, and builds the Settings that they stand for."""
 
 import dataclasses
 from collections.abc import Iterable, Mapping
@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from leveret.broker.config import values
-from leveret.broker.config.entries import CLEAR, ConfigError, Entry
+from leveret.broker.config.assignments import CLEAR, Assignment, ConfigError
 from leveret.broker.config.foreign import judge
 from leveret.broker.config.keys import ALIASES, KEYS, RIVALS, Key, find_key
 from leveret.broker.config.places import DATA_VARIABLES, default_data_folder
@@ -42,7 +42,7 @@ class Flags:
     log_level: str | None = None
     log_format: str | None = None
 
-    def entries(self) -> Iterable[Entry]:
+    def assignments(self) -> Iterable[Assignment]:
         for key, flag, value in (
             (PORT, "--port", self.port),
             ("management.tcp.port", "--management-port", self.management_port),
@@ -53,7 +53,7 @@ class Flags:
             ("log.console.formatter", "--log-format", self.log_format),
         ):
             if value is not None:
-                yield Entry(key, str(value), flag)
+                yield Assignment(key, str(value), flag)
 
 
 class Configuration:
@@ -65,8 +65,8 @@ class Configuration:
         self.notes: list[str] = []
         self._flags = flags
         self._sources = Sources(flags.config, environ, self.notes)
-        for entry in (*self._sources.entries(), *flags.entries()):
-            self._take(entry)
+        for assignment in (*self._sources.assignments(), *flags.assignments()):
+            self._take(assignment)
         self._fill_in_defaults()
         self.settings = self._settings()
 
@@ -80,33 +80,35 @@ class Configuration:
             if key.startswith(f"{prefix}.")
         }
 
-    def _take(self, entry: Entry) -> None:
-        if entry.key.endswith(CLEAR):
-            prefix = entry.key.removesuffix(CLEAR) + "."
+    def _take(self, assignment: Assignment) -> None:
+        if assignment.key.endswith(CLEAR):
+            prefix = assignment.key.removesuffix(CLEAR) + "."
             self.values = {k: v for k, v in self.values.items() if not k.startswith(prefix)}
             return
-        name = ALIASES.get(entry.key, entry.key)
+        name = ALIASES.get(assignment.key, assignment.key)
         key = _OVERRIDES.get(name) or find_key(name)
         if key is None:
-            if judge(entry):
-                self.values[name] = Value(entry.text, entry.text, entry.source)
+            if judge(assignment):
+                self.values[name] = Value(assignment.text, assignment.text, assignment.source)
             else:
-                self.without_effect[name.removeprefix("erlang.")] = entry.source
+                self.without_effect[name.removeprefix("erlang.")] = assignment.source
             return
-        if key.secret and entry.text.startswith("encrypted:"):
-            raise entry.error(f"{entry.key} is encrypted, which Leveret does not implement")
+        if key.secret and assignment.text.startswith("encrypted:"):
+            raise assignment.error(
+                f"{assignment.key} is encrypted, which Leveret does not implement"
+            )
         try:
-            value = key.parse(entry.text)
+            value = key.parse(assignment.text)
         except ValueError as expected:
-            subject = "it" if name in _OVERRIDES else entry.key
-            found = "" if key.secret else f", not {entry.text!r}"
-            raise entry.error(f"{subject} must be {expected}{found}") from None
-        shown = "(hidden)" if key.secret else entry.text
+            subject = "it" if name in _OVERRIDES else assignment.key
+            found = "" if key.secret else f", not {assignment.text!r}"
+            raise assignment.error(f"{subject} must be {expected}{found}") from None
+        shown = "(hidden)" if key.secret else assignment.text
         if isinstance(value, Path):
-            value = entry.folder / value
+            value = assignment.folder / value
             shown = str(value)
         self._cancel_rivals(name)
-        self.values[name] = Value(value, shown, entry.source)
+        self.values[name] = Value(value, shown, assignment.source)
 
     def _cancel_rivals(self, name: str) -> None:
         """`listeners.tcp = none` and the like also cancel what came before under that name."""
@@ -122,7 +124,7 @@ class Configuration:
 
     def _default(self, key: str, text: str, source: str = DEFAULT) -> None:
         if key not in self.values:
-            self._take(Entry(key, text, source))
+            self._take(Assignment(key, text, source))
 
     def _fill_in_defaults(self) -> None:
         standard = Settings()

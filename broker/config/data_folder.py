@@ -13,7 +13,7 @@ def served_data_folder() -> str:
     variables_file = get("RABBITMQ_CONF_ENV_FILE") or (folder and f"{folder}/rabbitmq-env.conf")
     if not variables_file or not os.path.exists(variables_file):
         return default_data_folder()
-    from leveret.broker.config.entries import ConfigError
+    from leveret.broker.config.assignments import ConfigError
     from leveret.broker.config.sources import Sources
 
     try:

@@ -1,6 +1,6 @@
 """Settings written as Erlang terms: `.config` files, `enabled_plugins` and the VM's arguments.
 
-Each is turned into the entries that rabbitmq.conf would have for it, and checked as those are.
+Each is turned into the assignments that rabbitmq.conf would have for it, and checked as those are.
 """
 
 import re
@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from leveret.broker.config.entries import CLEAR, ConfigError, Entry, read_text
+from leveret.broker.config.assignments import CLEAR, Assignment, ConfigError, read_text
 
 _TOKEN = re.compile(
     r"""(?P<skip>\s+|%[^\n]*)|"(?P<string>(?:\\.|[^"\\])*)"|'(?P<quoted>[^']*)'"""
@@ -84,26 +84,26 @@ class _Terms:
         return re.sub(r"\\(.)", r"\1", token[token.lastgroup or 0])
 
 
-def read_plugins(path: Path) -> Iterator[Entry]:
+def read_plugins(path: Path) -> Iterator[Assignment]:
     text = read_text(path)
     names = _Terms(text, str(path)).whole() if text.strip() else []
     if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
         raise ConfigError(f"{path}: expected a list such as [rabbitmq_management].")
     for name in names:
-        yield Entry(f"plugins.{name}", "true", str(path))
+        yield Assignment(f"plugins.{name}", "true", str(path))
 
 
-def read_config(path: Path) -> Iterator[Entry]:
+def read_config(path: Path) -> Iterator[Assignment]:
     text = read_text(path)
     applications = _Terms(text, str(path)).whole() if text.strip() else []
     if not _is_proplist(applications) or not all(_is_proplist(v) for _, v in applications):
         raise ConfigError(f"{path}: expected a list such as [{{rabbit, [{{heartbeat, 30}}]}}].")
     for application, settings in applications:
         for name, term in settings:
-            yield from _entries(application, name, term, str(path), path.parent)
+            yield from _assignments(application, name, term, str(path), path.parent)
 
 
-def read_arguments(text: str, source: str) -> Iterator[Entry]:
+def read_arguments(text: str, source: str) -> Iterator[Assignment]:
     """`-rabbit heartbeat 30` is a setting; `+S 2:2` and `-setcookie X` only concern Erlang."""
     words = re.findall(r"""(?:"(?:\\.|[^"\\])*"|\S)+""", text)
     starts = [at for at, word in enumerate(words) if re.match(r"[-+][A-Za-z]", word)]
@@ -114,7 +114,7 @@ def read_arguments(text: str, source: str) -> Iterator[Entry]:
         if flag in ("-config", "-conf", "-args_file"):
             raise ConfigError(f"{source}: {flag} is not supported; use RABBITMQ_CONFIG_FILE")
         if not flag.startswith("-rabbit"):
-            yield Entry(f"erlang.{flag}", " ".join(rest), source)
+            yield Assignment(f"erlang.{flag}", " ".join(rest), source)
             continue
         while rest:
             name, value = rest.pop(0), ""
@@ -124,7 +124,7 @@ def read_arguments(text: str, source: str) -> Iterator[Entry]:
             value = value.strip()
             is_term = not value or value[0] in "[{\"'<"
             term = _Terms(value, f"{source}, {flag} {name}").whole() if is_term else value
-            yield from _entries(flag[1:], name, term, source, Path())
+            yield from _assignments(flag[1:], name, term, source, Path())
 
 
 def _open_brackets(text: str) -> int:
@@ -138,13 +138,15 @@ def _is_proplist(term: Any) -> bool:
     )
 
 
-def _entries(application: str, name: str, term: Any, source: str, folder: Path) -> Iterator[Entry]:
+def _assignments(
+    application: str, name: str, term: Any, source: str, folder: Path
+) -> Iterator[Assignment]:
     if application in _RUNTIME:
-        yield Entry(f"erlang.{application}.{name}", "", source)
+        yield Assignment(f"erlang.{application}.{name}", "", source)
         return
     key = _PREFIXES.get(application, f"{application}.") + name
     for flat_key, text in _flattened(_RENAMED.get(key, key), term):
-        yield Entry(flat_key, text, source, folder)
+        yield Assignment(flat_key, text, source, folder)
 
 
 def _flattened(key: str, term: Any) -> Iterator[tuple[str, str]]:

@@ -6,7 +6,7 @@ The patterns are `fnmatch`'s.
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
-from leveret.broker.config.entries import Entry
+from leveret.broker.config.assignments import Assignment
 from leveret.broker.config.keys import ALIASES, KEYS, TLS_GROUPS
 
 BUILT_IN_PLUGINS = (
@@ -41,7 +41,7 @@ _WITHOUT_EFFECT = [
     mirroring_sync_max_throughput queue_master_locator queue_leader_locator collect_statistics
     collect_statistics_interval hipe_compile mnesia_table_loading_retry_timeout
     mnesia_table_loading_retry_limit message_store_shutdown_timeout msg_store_*
-    queue_index_embed_msgs_below queue_index_max_journal_entries credit_flow_default_credit
+    queue_index_embed_msgs_below queue_index_max_journal_assignments credit_flow_default_credit
     credit_flow_default_credit.* lazy_queue_explicit_gc_run_operation_threshold
     queue_explicit_gc_run_operation_threshold background_gc_enabled background_gc_target_interval
     vhost_restart_strategy motd_file net_ticktime distribution.* sysmon_handler.* raft.* stream.*
@@ -121,9 +121,9 @@ def _matches(key: str, patterns: Iterable[str]) -> bool:
     return any(fnmatchcase(key, pattern) for pattern in patterns)
 
 
-def judge(entry: Entry) -> bool:
+def judge(assignment: Assignment) -> bool:
     """True if Leveret does this anyway, and False if it has no effect. Otherwise it is refused."""
-    key = entry.key
+    key = assignment.key
     if _matches(key, _WITHOUT_EFFECT):
         return False
     if key.startswith("plugins."):
@@ -131,18 +131,18 @@ def judge(entry: Entry) -> bool:
         if plugin in BUILT_IN_PLUGINS:
             return True
         hint = suggestion(plugin, BUILT_IN_PLUGINS, 0.9)
-        raise entry.error(f"Leveret does not have the plugin {plugin}{hint}")
+        raise assignment.error(f"Leveret does not have the plugin {plugin}{hint}")
     for pattern, allowed in _ONLY.items():
         if fnmatchcase(key, pattern):
-            if entry.text.lower() in allowed:
+            if assignment.text.lower() in allowed:
                 return True
-            raise entry.error(f"Leveret implements only {key} = {allowed[0]}")
+            raise assignment.error(f"Leveret implements only {key} = {allowed[0]}")
     for why, patterns in _REFUSED.items():
         if _matches(key, patterns.split()):
-            raise entry.error(f"{key} is {why}")
+            raise assignment.error(f"{key} is {why}")
     last = key.rpartition(".")[2]
     known = [name.replace("*", last) for name in (*KEYS, *ALIASES, *_ONLY, *_WITHOUT_EFFECT)]
-    raise entry.error(f"unknown key '{key}'{suggestion(key.lower(), known)}")
+    raise assignment.error(f"unknown key '{key}'{suggestion(key.lower(), known)}")
 
 
 def suggestion(word: str, known: Iterable[str], likeness: float = 0.6) -> str:

@@ -1,4 +1,4 @@
-"""Finds the files and reads the variables, and lists their entries from weakest to strongest."""
+"""Finds the files and reads the variables, and lists what they set, the weakest first."""
 
 import re
 import shlex
@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from leveret.broker.config import erlang
+from leveret.broker.config.assignments import Assignment, ConfigError, read_text
 from leveret.broker.config.conf_file import matching_files, read_conf
-from leveret.broker.config.entries import ConfigError, Entry, read_text
 from leveret.broker.config.foreign import suggestion
 from leveret.broker.config.places import DATA_VARIABLES
 
@@ -111,7 +111,7 @@ class Sources:
         candidates = [Path(f"{named}{suffix}") for suffix in ("", ".conf", ".config")]
         return next((path for path in candidates if path.exists() and not path.is_dir()), named)
 
-    def entries(self) -> Iterator[Entry]:
+    def assignments(self) -> Iterator[Assignment]:
         yield from self._files()
         for name in _ERLANG_ARGUMENTS:
             yield from erlang.read_arguments(self.variables.get(name, ""), self.source_of(name))
@@ -119,7 +119,7 @@ class Sources:
             if name.startswith(("RABBITMQ_", "LEVERET_")):
                 yield from self._variable(name, value, self.source_of(name))
 
-    def _files(self) -> Iterator[Entry]:
+    def _files(self) -> Iterator[Assignment]:
         more = self._path("RABBITMQ_CONFIG_FILES") or self._usual("conf.d")
         if more and more.is_dir():
             extras = matching_files(more, "*.conf")
@@ -138,27 +138,29 @@ class Sources:
         if plugins and plugins.exists() and "RABBITMQ_ENABLED_PLUGINS" not in self.variables:
             yield from erlang.read_plugins(plugins)
 
-    def _variable(self, name: str, value: str, source: str) -> Iterator[Entry]:
+    def _variable(self, name: str, value: str, source: str) -> Iterator[Assignment]:
         for pattern, instead in _REFUSED.items():
             if re.fullmatch(pattern, name):
                 raise ConfigError(f"{name} is not supported; {instead} in a configuration file")
         if name in _KEYS:
-            yield Entry(_KEYS[name], value, source)
+            yield Assignment(_KEYS[name], value, source)
         elif name == "RABBITMQ_LOGS":
-            yield Entry("log.file", "false" if value.startswith("-") else value, source)
+            yield Assignment("log.file", "false" if value.startswith("-") else value, source)
             if value.startswith("-"):
-                yield Entry("log.console", "true", source)
+                yield Assignment("log.console", "true", source)
         elif name == "RABBITMQ_LOG":
             for part in _listed(value):
                 category, _, level = part.rpartition("=")
                 if level == "+json":
-                    yield Entry("log.console.formatter", "json", source)
+                    yield Assignment("log.console.formatter", "json", source)
                 elif not level.startswith(("+", "-")):
-                    yield Entry(f"log.{category or 'default'}.level", level, source)
+                    yield Assignment(f"log.{category or 'default'}.level", level, source)
         elif name == "RABBITMQ_ENABLED_PLUGINS":
-            yield from (Entry(f"plugins.{plugin}", "true", source) for plugin in _listed(value))
+            yield from (
+                Assignment(f"plugins.{plugin}", "true", source) for plugin in _listed(value)
+            )
         elif _WITHOUT_EFFECT.fullmatch(name):
-            yield Entry(f"erlang.{name}", "", source)
+            yield Assignment(f"erlang.{name}", "", source)
         # Applications and Kubernetes set many more with these prefixes, for their own use.
         elif name not in _KNOWN and (hint := suggestion(name, _KNOWN, 0.9)):
             self._notes.append(f"the variable {name} is not read{hint}")

@@ -18,7 +18,7 @@ _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 Row = dict[str, object]
 
 
-class Refusal(Exception):
+class HttpError(Exception):
     def __init__(self, status: int, error: str, reason: str) -> None:
         super().__init__(reason)
         self.status = status
@@ -26,32 +26,32 @@ class Refusal(Exception):
         self.reason = reason
 
 
-def bad_request(reason: str) -> Refusal:
-    return Refusal(400, "bad_request", reason)
+def bad_request(reason: str) -> HttpError:
+    return HttpError(400, "bad_request", reason)
 
 
-def unauthorised(reason: str) -> Refusal:
+def unauthorised(reason: str) -> HttpError:
     """RabbitMQ says 401 for too few rights as well, and its clients expect that."""
-    return Refusal(401, "not_authorised", reason)
+    return HttpError(401, "not_authorised", reason)
 
 
-def missing() -> Refusal:
-    return Refusal(404, "Object Not Found", "Not Found")
+def missing() -> HttpError:
+    return HttpError(404, "Object Not Found", "Not Found")
 
 
-def unavailable(reason: str) -> Refusal:
-    return Refusal(503, "service_unavailable", reason)
+def unavailable(reason: str) -> HttpError:
+    return HttpError(503, "service_unavailable", reason)
 
 
-def refusal_of(error: AmqpError) -> Refusal:
+def http_error_of(error: AmqpError) -> HttpError:
     if error.code == Code.NOT_FOUND:
-        return Refusal(404, "not_found", error.reason)
+        return HttpError(404, "not_found", error.reason)
     if error.code == Code.ACCESS_REFUSED:
         return unauthorised(error.reason)
     if error.code == Code.RESOURCE_ERROR:
         return unavailable(error.reason)
     if error.code == Code.INTERNAL_ERROR:
-        return Refusal(500, "internal_error", error.reason)
+        return HttpError(500, "internal_error", error.reason)
     return bad_request(error.reason)
 
 

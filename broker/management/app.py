@@ -18,7 +18,7 @@ from uvicorn.server import ServerState
 
 from leveret.broker.core.settings import MIB
 from leveret.broker.management import guard, metrics
-from leveret.broker.management.answers import Refusal, answer, missing, refusal_of, unavailable
+from leveret.broker.management.answers import HttpError, answer, http_error_of, missing, unavailable
 from leveret.broker.management.calls import Call, Endpoint
 from leveret.broker.management.endpoints import API
 from leveret.broker.management.guard import Role
@@ -221,26 +221,26 @@ async def _cut_off(client: Client, receive: Receive) -> None:
 def _check_size(size: int) -> None:
     if size > MAX_BODY_BYTES:
         reason = f"the body is larger than {MAX_BODY_BYTES // MIB} MiB"
-        raise Refusal(413, "payload_too_large", reason)
+        raise HttpError(413, "payload_too_large", reason)
 
 
 def _failure(request: Request, error: Exception) -> Response:
     headers: dict[str, str] = {}
-    if isinstance(error, Refusal):
+    if isinstance(error, HttpError):
         refusal = error
     elif isinstance(error, AmqpError):
-        refusal = refusal_of(error)
+        refusal = http_error_of(error)
     elif isinstance(error, HTTPException):
-        refusal = Refusal(error.status_code, "bad_request", error.detail)
+        refusal = HttpError(error.status_code, "bad_request", error.detail)
         headers.update(error.headers or {})
     elif isinstance(error, TimeoutError):
-        refusal = Refusal(408, "request_timeout", "the body did not arrive in time")
+        refusal = HttpError(408, "request_timeout", "the body did not arrive in time")
         headers["connection"] = "close"
     elif isinstance(error, StorageError):
-        refusal = Refusal(500, "internal_error", str(error))
+        refusal = HttpError(500, "internal_error", str(error))
     else:
         log.error("%s %s hit a bug", request.method, request.scope["path"], exc_info=error)
-        refusal = Refusal(500, "internal_error", "see the broker's log")
+        refusal = HttpError(500, "internal_error", "see the broker's log")
     # The header makes a browser show its own login dialog.
     if refusal.status == 401 and request.headers.get("x-requested-with") != "leveret-console":
         headers["www-authenticate"] = 'Basic realm="Leveret"'

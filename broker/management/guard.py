@@ -12,7 +12,7 @@ from starlette.requests import Request
 
 from leveret.broker.access.logins import LoginRefused, is_loopback
 from leveret.broker.access.users import User
-from leveret.broker.management.answers import Refusal, unauthorised
+from leveret.broker.management.answers import HttpError, unauthorised
 from leveret.broker.state.node import Node
 from leveret.protocol.strings import to_text
 
@@ -76,10 +76,10 @@ def check_same_site(node: Node, request: Request) -> None:
         # Old browsers post forms with neither header. `curl -d` uses a form's type too.
         is_form = headers.get("content-type", "").lower().startswith(_FORM_TYPES)
         if is_form and headers.get("user-agent", "").startswith("Mozilla/"):
-            raise Refusal(415, "unsupported_media_type", "send Content-Type: application/json")
+            raise HttpError(415, "unsupported_media_type", "send Content-Type: application/json")
         own = True
     if not own:
-        raise Refusal(403, "forbidden", "a page of another site may not make changes here")
+        raise HttpError(403, "forbidden", "a page of another site may not make changes here")
 
 
 def _credentials(request: Request) -> tuple[str, bytes]:
@@ -93,8 +93,8 @@ def _credentials(request: Request) -> tuple[str, bytes]:
     return to_text(name), password
 
 
-def login_failure(hint: str = "") -> Refusal:
-    return Refusal(401, "not_authorized", hint or "Not_Authorized")
+def login_failure(hint: str = "") -> HttpError:
+    return HttpError(401, "not_authorized", hint or "Not_Authorized")
 
 
 async def check_password(node: Node, name: str, password: bytes, host: str) -> User:

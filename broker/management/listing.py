@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from starlette.responses import Response
 
 from leveret.broker.management.answers import (
-    Refusal,
+    HttpError,
     Row,
     Streamed,
     answer,
@@ -122,7 +122,7 @@ async def listing(
     paging = bool(call.request.query_params.get("page"))
     if paging and not (page > 0 and 0 < size <= MAX_PAGE_SIZE):
         reason = f"Invalid pagination parameters: page number {page}, page size {size}"
-        raise Refusal(400, "invalid_pagination_parameters", reason)
+        raise HttpError(400, "invalid_pagination_parameters", reason)
     total = len(items)
     items = await _filtered(call, items, name_of)
     if sort := call.query("sort", str, ""):
@@ -140,7 +140,7 @@ async def listing(
         pages = -(-len(items) // size)
         if page > max(pages, 1):
             reason = f"Page out of range, page: {page} page size: {size}, len: {len(items)}"
-            raise Refusal(400, "page_out_of_range", reason)
+            raise HttpError(400, "page_out_of_range", reason)
         items = items[(page - 1) * size : page * size]
         counts |= {"item_count": len(items), "page": page, "page_size": size, "page_count": pages}
     columns = _columns(call)

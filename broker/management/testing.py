@@ -8,7 +8,7 @@ from typing import Any
 from starlette.responses import Response
 
 from leveret.broker.management.answers import (
-    Refusal,
+    HttpError,
     Row,
     Streamed,
     answer,
@@ -47,12 +47,12 @@ def _on(method: str, path: str, *fields: str) -> Callable[[Control], None]:
             except ValueError as error:
                 raise bad_request(str(error)) from None
             except LookupError as error:
-                raise Refusal(404, "not_found", str(error)) from None
+                raise HttpError(404, "not_found", str(error)) from None
             except RuntimeError as error:
                 raise unavailable(str(error)) from None
             except TimeoutError as error:
                 # Not 408, which HTTP clients retry by themselves.
-                raise Refusal(417, "timeout", str(error)) from None
+                raise HttpError(417, "timeout", str(error)) from None
 
     return register
 

@@ -19,7 +19,7 @@ from leveret.storage.errors import DamageError
 from leveret.storage.index import ENTRY_SIZE, RunIndex, write_entry
 from leveret.storage.offline.check import Findings, Progress
 from leveret.storage.offline.salvage import ForgivingFile, open_forgiving
-from leveret.storage.offline.survey import Place, Slots, Surveyor, slots_in
+from leveret.storage.offline.survey import Extent, Slots, Surveyor, slots_in
 from leveret.storage.records import Record, body_size, deadline_at, is_intact
 from leveret.storage.runs import SEGMENT_SHIFT, Run, Segment
 from leveret.storage.segments import BATCH_HEADER_SIZE, SegmentWriter, segment_name
@@ -77,10 +77,10 @@ def live_records(disk: Disk, findings: Findings, lane: int) -> Iterator[Record]:
             bases[base >> SEGMENT_SHIFT].append(base)
     for number in bases:
         with open_forgiving(disk, segment_name(number)) as file:
-            places = Surveyor(file, number, number == findings.last_segment).places
+            extents = Surveyor(file, number, number == findings.last_segment).extents
             for base in bases[number]:
                 for slot in slots_in(findings.live[base]):
-                    yield Record(base + slot, _read(file, places[base].get(slot)), 0)
+                    yield Record(base + slot, _read(file, extents[base].get(slot)), 0)
 
 
 def _unused_suffix(disk: Disk) -> str:
@@ -108,32 +108,32 @@ def _segment(number: int, live: Slots) -> Segment:
     return segment
 
 
-def _read(file: ForgivingFile, place: Place | None) -> bytes:
-    data = file.read(*place) if place else b""
+def _read(file: ForgivingFile, extent: Extent | None) -> bytes:
+    data = file.read(*extent) if extent else b""
     if not is_intact(data, 0, len(data)):
-        raise DamageError(file.path, place.offset if place else 0, "it changed during the repair")
+        raise DamageError(file.path, extent.offset if extent else 0, "it changed during the repair")
     return data
 
 
 def _rewrite(disk: Disk, findings: Findings, number: int, live: Slots) -> None:
     name = segment_name(number)
     with open_forgiving(disk, name) as old, replacing(disk, name) as new:
-        places = Surveyor(old, number, number == findings.last_segment).places
-        users: dict[Place | None, list[tuple[int, int]]] = defaultdict(list)
+        extents = Surveyor(old, number, number == findings.last_segment).extents
+        users: dict[Extent | None, list[tuple[int, int]]] = defaultdict(list)
         for base, slots in live.items():
             for slot in slots_in(slots):
-                users[places[base].get(slot)].append((base, slot))
+                users[extents[base].get(slot)].append((base, slot))
         writer = SegmentWriter.start(new, number, 1, compacted=True)
         entries = {base: BytesWriter() for base in live}
         shares = dict.fromkeys(live, 0)
         batch = bytearray()
-        for place in sorted(users, key=lambda place: place or ()):
-            data = _read(old, place)
+        for extent in sorted(users, key=lambda extent: extent or ()):
+            data = _read(old, extent)
             offset = writer.end + BATCH_HEADER_SIZE + len(batch)
             sizes = len(data), body_size(data, 0)
-            for base, slot in users[place]:
+            for base, slot in users[extent]:
                 write_entry(entries[base], slot, True, offset, *sizes, deadline_at(data, 0))
-                shares[base] += len(data) // len(users[place]) + ENTRY_SIZE
+                shares[base] += len(data) // len(users[extent]) + ENTRY_SIZE
             batch += data
             if len(batch) >= _STEP:
                 writer.write([bytes(batch)])

@@ -34,7 +34,7 @@ from leveret.storage.segments import HEADER_SIZE, Batch, Header, read_header, se
 Slots = dict[int, int]
 
 
-class Place(NamedTuple):
+class Extent(NamedTuple):
     offset: int
     size: int
 
@@ -62,11 +62,11 @@ def slots_in(slots: int) -> Iterator[int]:
 
 
 class Surveyor:
-    """`places` has each intact append, by base and slot. That is too much to keep for all files."""
+    """`extents` has each intact append, by base and slot. It is too much to keep for all files."""
 
     def __init__(self, file: ForgivingFile, number: int, is_last: bool) -> None:
         self.survey = Survey(number, file.size())
-        self.places: dict[int, dict[int, Place]] = defaultdict(dict)
+        self.extents: dict[int, dict[int, Extent]] = defaultdict(dict)
         self._file = file
         self._is_last = is_last
         try:
@@ -120,7 +120,7 @@ class Surveyor:
         self._damaged(gap.offset, "the batch fails its checksum")
         survey.has_gaps |= not survey.sealed
         for at, size in gap_appends(gap, header):
-            self._append(gap.data, at, Place(gap.offset + at, size))
+            self._append(gap.data, at, Extent(gap.offset + at, size))
 
     def _batch(self, batch: Batch) -> None:
         data = batch.payload
@@ -129,7 +129,7 @@ class Surveyor:
                 if data[at] == SETTLE:
                     self._settle(*settled_range(data, at))
                 else:
-                    self._append(data, at, Place(batch.payload_offset + at, size))
+                    self._append(data, at, Extent(batch.payload_offset + at, size))
         except DamageError as damage:
             self.survey.damage.append(damage)
             self.survey.has_gaps = True
@@ -141,17 +141,17 @@ class Surveyor:
             position += within_run
             count -= within_run
 
-    def _append(self, data: bytes, at: int, place: Place) -> None:
+    def _append(self, data: bytes, at: int, extent: Extent) -> None:
         survey = self.survey
         for which in range(placement_count(data, at)):
             lane, position = placement(data, at, which)
             base = position & ~SLOT_MASK
             if base >> SEGMENT_SHIFT == survey.number:
                 if survey.lanes.setdefault(base, lane) == lane:
-                    self.places[base][position & SLOT_MASK] = place
+                    self.extents[base][position & SLOT_MASK] = extent
                     _add(survey.intact if data[at] == PERSISTENT else survey.transient, position)
             elif not survey.damage:
-                self._damaged(place.offset, "the record is out of place")
+                self._damaged(extent.offset, "the record is out of place")
 
     def _compare_index(self, header: Header) -> None:
         """An index tells what is missing, and which of a shared record's lanes still need it."""
@@ -160,7 +160,7 @@ class Surveyor:
             survey.written[base] = survey.intact.get(base, 0)
             if survey.has_gaps and not header.compacted:
                 # Slots are used in turn, so all before the last one found were there.
-                used = (1 << max(self.places[base]) + 1) - 1
+                used = (1 << max(self.extents[base]) + 1) - 1
                 survey.written[base] = used & ~survey.transient.get(base, 0)
         # Recovery reads the last segment's batches, and makes its index again.
         if self._is_last and not survey.sealed:
@@ -190,7 +190,7 @@ class Surveyor:
             for which in range(entries.count):
                 slot, offset = entries.slot(which), entries.offset(which)
                 _add(survey.written if entries.persistent(which) else survey.transient, base + slot)
-                if self.places[base].get(slot) != (offset, entries.record_size(which)):
+                if self.extents[base].get(slot) != (offset, entries.record_size(which)):
                     survey.intact[base] = survey.intact.get(base, 0) & ~(1 << slot)
                     if not survey.damage:
                         self._damaged(offset, "the index names a record that is not there")

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from leveret.broker.config.assignments import ConfigError
 from leveret.broker.config.configuration import Configuration, Flags
-from leveret.broker.config.entries import ConfigError
 from leveret.broker.config.keys import KEYS, TLS_GROUPS
 from leveret.broker.core.settings import Address, Settings
 

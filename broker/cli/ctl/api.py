@@ -13,7 +13,7 @@ from leveret.broker.cli.terminal import printable
 _CONNECT_SECONDS = 60
 
 
-class Refusal(Failure):
+class HttpError(Failure):
     """The API answered with an error."""
 
     def __init__(self, http_status: int, reason: str) -> None:
@@ -127,7 +127,7 @@ class Api:
         reason = answer.get("reason") if isinstance(answer, dict) else None
         if reason == "Not Found":
             reason = _missing(where)
-        raise Refusal(status, str(reason or f"HTTP {status} {phrase} from {self.name}"))
+        raise HttpError(status, str(reason or f"HTTP {status} {phrase} from {self.name}"))
 
     def get(self, *segments: str, **query: object) -> Any:
         return self.request("GET", path(*segments), **query)
@@ -136,7 +136,7 @@ class Api:
         """The object, or None if there is none."""
         try:
             return self.get(*segments) if all(segments) else None
-        except Refusal as refusal:
+        except HttpError as refusal:
             if refusal.http_status == 404:
                 return None
             raise

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterable
 
 from leveret.broker.cli.ctl import health, lifecycle, listings, messages, policies, users, vhosts
-from leveret.broker.cli.ctl.api import Refusal
+from leveret.broker.cli.ctl.api import HttpError
 from leveret.broker.cli.ctl.arguments import GLOBAL, Arguments
 from leveret.broker.cli.ctl.call import Call, Command, Topic
 from leveret.broker.cli.ctl.failure import UNAVAILABLE, USAGE, Failure
@@ -63,7 +63,7 @@ def execute(arguments: Arguments) -> None:
     call = Call(arguments, command.timeout)
     try:
         command.function(call, *words[1:])
-    except Refusal as refusal:
+    except HttpError as refusal:
         if refusal.http_status in (400, 404) and "vhost" in command.options:
             _blame_missing_vhost(call)
         raise
@@ -73,7 +73,7 @@ def execute(arguments: Arguments) -> None:
 
 def _blame_missing_vhost(call: Call) -> None:
     # Not every user may ask.
-    with contextlib.suppress(Refusal):
+    with contextlib.suppress(HttpError):
         if call.api.find("vhosts", call.vhost) is None:
             raise Failure(UNAVAILABLE, f"Virtual host {call.vhost} does not exist")
 

@@ -4,7 +4,7 @@ import socket
 from typing import Any
 
 from leveret import __version__
-from leveret.broker.cli.ctl.api import Refusal
+from leveret.broker.cli.ctl.api import HttpError
 from leveret.broker.cli.ctl.call import Call, Topic, whole_number
 from leveret.broker.cli.ctl.control import NOT_READY, READY_PATH
 from leveret.broker.cli.ctl.failure import UNAVAILABLE, USAGE, Failure
@@ -25,7 +25,7 @@ _LOOPBACK_FOR = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 def passes(call: Call, check: str = READY_PATH) -> bool:
     try:
         call.api.request("GET", check)
-    except Refusal as refusal:
+    except HttpError as refusal:
         if refusal.http_status != 503:
             raise
         return False

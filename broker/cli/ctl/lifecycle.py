@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 
 from leveret.broker.cli.ctl import control
-from leveret.broker.cli.ctl.api import Refusal
+from leveret.broker.cli.ctl.api import HttpError
 from leveret.broker.cli.ctl.call import Call, Topic
 from leveret.broker.cli.ctl.failure import TIMED_OUT, USAGE, Failure
 from leveret.broker.cli.ctl.health import passes
@@ -26,7 +26,7 @@ def _wait_until(call: Call, condition: Callable[[], bool], what: str) -> None:
 def _has_started(call: Call) -> bool:
     try:
         return passes(call)
-    except Refusal:
+    except HttpError:
         raise
     except Failure:
         return False

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from leveret.broker.cli.ctl.api import Refusal, path
+from leveret.broker.cli.ctl.api import HttpError, path
 from leveret.broker.cli.ctl.call import Call, Topic, chosen_columns
 from leveret.broker.cli.ctl.failure import UNAVAILABLE, USAGE, Failure
 from leveret.broker.cli.ctl.tables import FieldTable, Row
@@ -137,7 +137,7 @@ def _close(call: Call, connections: Iterable[Row], reason: str) -> None:
         try:
             call.api.request("DELETE", path("connections", connection["name"]), None, reason)
             closed += 1
-        except Refusal as refusal:
+        except HttpError as refusal:
             if refusal.http_status != 404:  # It left by itself.
                 raise
     call.say(f"Closed {closed} connections")

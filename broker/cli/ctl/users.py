@@ -2,7 +2,7 @@
 
 import sys
 
-from leveret.broker.cli.ctl.api import Refusal
+from leveret.broker.cli.ctl.api import HttpError
 from leveret.broker.cli.ctl.call import Call, Topic, json_object, piped_text
 from leveret.broker.cli.ctl.failure import BAD_DATA, OTHER, UNAVAILABLE, USAGE, Failure
 from leveret.broker.cli.ctl.tables import compact
@@ -86,7 +86,7 @@ def authenticate_user(call: Call, name: str, password: str | None = None) -> Non
     call.api.get("whoami")  # A refusal of our own login must not pass for the user's.
     try:
         call.api.post("authenticate", body={"username": name, "password": secret})
-    except Refusal as refusal:
+    except HttpError as refusal:
         if refusal.http_status != 401:
             raise
         raise Failure(BAD_DATA, f'failed to authenticate user "{name}"', refusal.reason) from None
