@@ -13,13 +13,16 @@ from setuptools import setup
 PACKAGE = Path("src/leveret")
 COMPILED = {
     "protocol": "frames properties strings tables writer",
-    "storage": "checkpoint compaction index ledger reader records recovery runs store",
-    "broker/core": "clock commons intake message traffic",
-    "broker/lanes": "deadlines deduplication entry lane levels notes",
+    "storage": "checkpoint index ledger reader records recovery replay rewriting runs store",
+    "broker/core": "clock context counters intake memory message timers turns",
+    "broker/lanes": "cursor deadlines deduplication delivery_counts entry lane levels numbers "
+    "paging recovered stretch",
     "broker/routing": "consistent_hash destinations exchange headers matchers router topic",
-    "broker/queues": "dead_letters deaths debts delays exits queue rota rules undelivered",
+    "broker/queues": "classic consumers deaths delays exits forwarding handovers kept outbox queue "
+    "quorum rules",
     "broker/operations": "publisher",
-    "broker/amqp": "channel confirms connection deliveries direct_reply output transaction unacked",
+    "broker/amqp": "blocks channel confirms connection deliveries direct_reply output transaction "
+    "unacked wire",
     "broker/runtime": "polling",
     "broker/bench": "traffic",
 }

@@ -168,6 +168,14 @@ def as_array(field: Field | None) -> list[Field] | None:
     return items
 
 
+def canonical(field: Field) -> Field:
+    """Integers are equal across widths, and text equals the same bytes sent as binary."""
+    number = None if field.startswith(b"S") else as_int(field)
+    if number is not None:
+        return long_field(number)
+    return b"S" + field[1:] if field.startswith(b"x") else field
+
+
 def comparable(field: Field) -> object:
     """A hashable value that is equal for equal numbers of any width, but not for 1 and true."""
     if field[0] in b"Sx":

@@ -10,7 +10,8 @@ from typing import Final
 from librt.strings import BytesWriter, read_i64_be, read_u16_be, write_i64_be, write_u16_be
 
 from leveret.storage.disk import Disk, replacing
-from leveret.storage.runs import Run, Segment
+from leveret.storage.ledger import Segment
+from leveret.storage.runs import Run
 from leveret.storage.segments import FORMAT_VERSION, check_file_start, with_checksum
 
 CHECKPOINT: Final = "checkpoint"

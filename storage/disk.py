@@ -13,6 +13,7 @@ from leveret.storage.errors import StorageError, SyncError
 from leveret.storage.worker import Loop, ThreadWorker, Worker
 
 UNFINISHED = ".new"
+RESERVE = "reserve"  # A file that only holds space, to be given up when the disk is full.
 
 _PIECES_PER_WRITE = 512
 

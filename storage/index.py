@@ -1,16 +1,20 @@
 """The index that ends a sealed segment. It can be rebuilt from the segment's records.
 
-    index       kind u8 (4) | entries of each run | directory | directory size u32 | its CRC-32 u32
-    entry       slot u16 | persistent u8 | offset u64 | record size u32 | body size u32
-                | deadline i64
-    directory   for each run: base u64 | lane u64 | offset of its entries u64 | entries u16
+    index       kind u8 (4) | rows of each run | directory | 1 (1 bit), directory size (31 bits)
+                | the directory's CRC-32 u32
+    row         slot u16 | persistent u8 | offset u64 | record size u32 | body size u32
+                | deadline i64 | stored at i64
+    directory   for each run: base u64 | lane u64 | offset of its rows u64 | rows u16
                 | their CRC-32 u32 | body bytes u64 | share of the file u64 | earliest deadline i64
-                | has transient records u8
+                | has transient records u8 | oldest stored at i64
 
-A run's entries are in slot order. Slots that were settled when the file was written may be absent.
+A run's rows are in slot order. Slots that were settled when the file was written may be absent.
+
+An index of format 2 is undated: the bit before the directory's size is 0, and its rows and lines
+lack their last field. They are read as if that were 0.
 """
 
-from typing import Final, NamedTuple, final
+from typing import Final, final
 from zlib import crc32
 
 from librt.strings import (
@@ -26,59 +30,48 @@ from mypy_extensions import mypyc_attr
 
 from leveret.storage.disk import Readable
 from leveret.storage.errors import DamageError
-from leveret.storage.records import INDEX, NEVER
+from leveret.storage.records import INDEX, arrival_at
+from leveret.storage.runs import ROW_SIZE, Run
 
-ENTRY_SIZE: Final = 27
-_LISTING_SIZE: Final = 55
+_LINE_SIZE: Final = 63
+_DATE_SIZE: Final = 8
 _FOOTER_SIZE: Final = 8
-
-
-def write_entry(
-    out: BytesWriter,
-    slot: int,
-    persistent: bool,
-    offset: int,
-    record_size: int,
-    body_size: int,
-    deadline: int,
-) -> None:
-    write_u16_be(out, slot)
-    out.append(1 if persistent else 0)
-    write_i64_be(out, offset)
-    write_u32_be(out, record_size)
-    write_u32_be(out, body_size)
-    write_i64_be(out, deadline)
+_DATED: Final = 1 << 31
+_RECORD_FRONT_SIZE: Final = 21
 
 
 @final
 @mypyc_attr(acyclic=True)
-class Entries:
-    """One run's index entries, by their number."""
+class Index:
+    """One run's rows, by their number."""
 
     def __init__(self, data: bytes) -> None:
         self.data = data
-        self.count = len(data) // ENTRY_SIZE
+        self.count = len(data) // ROW_SIZE
 
-    def slot(self, which: int) -> int:
-        return int(read_u16_be(self.data, which * ENTRY_SIZE))
+    def slot(self, row: int) -> int:
+        return int(read_u16_be(self.data, row * ROW_SIZE))
 
-    def persistent(self, which: int) -> bool:
-        return self.data[which * ENTRY_SIZE + 2] == 1
+    def persistent(self, row: int) -> bool:
+        return self.data[row * ROW_SIZE + 2] == 1
 
-    def offset(self, which: int) -> int:
-        return int(read_i64_be(self.data, which * ENTRY_SIZE + 3))
+    def offset(self, row: int) -> int:
+        return int(read_i64_be(self.data, row * ROW_SIZE + 3))
 
-    def record_size(self, which: int) -> int:
-        return int(read_u32_be(self.data, which * ENTRY_SIZE + 11))
+    def record_size(self, row: int) -> int:
+        return int(read_u32_be(self.data, row * ROW_SIZE + 11))
 
-    def body_size(self, which: int) -> int:
-        return int(read_u32_be(self.data, which * ENTRY_SIZE + 15))
+    def body_size(self, row: int) -> int:
+        return int(read_u32_be(self.data, row * ROW_SIZE + 15))
 
-    def deadline(self, which: int) -> int:
-        return int(read_i64_be(self.data, which * ENTRY_SIZE + 19))
+    def deadline(self, row: int) -> int:
+        return int(read_i64_be(self.data, row * ROW_SIZE + 19))
+
+    def stored_at(self, row: int) -> int:
+        return int(read_i64_be(self.data, row * ROW_SIZE + 27))
 
     def find(self, slot: int) -> int:
-        """The number of a slot's entry, or -1."""
+        """The number of a slot's row, or -1."""
         if slot < self.count and self.slot(slot) == slot:
             return slot
         low = 0
@@ -92,80 +85,102 @@ class Entries:
         return low if low < self.count and self.slot(low) == slot else -1
 
 
-class RunIndex(NamedTuple):
-    """What `encode_index` needs to know of a run."""
-
-    base: int
-    lane: int
-    file_share: int
-    entries: bytes
-
-
-@final
-@mypyc_attr(acyclic=True)
-class Listing:
-    """A run's line in the directory."""
-
-    def __init__(self, data: bytes, at: int) -> None:
-        self.base = int(read_i64_be(data, at))
-        self.lane = int(read_i64_be(data, at + 8))
-        self.offset = int(read_i64_be(data, at + 16))
-        self.count = int(read_u16_be(data, at + 24))
-        self.checksum = int(read_u32_be(data, at + 26))
-        self.body_bytes = int(read_i64_be(data, at + 30))
-        self.file_share = int(read_i64_be(data, at + 38))
-        self.earliest = int(read_i64_be(data, at + 46))
-        self.has_transient = data[at + 54] == 1
-
-
-def encode_index(runs: list[RunIndex], offset: int) -> list[bytes]:
-    """The payload of the sealing batch, which will lie at `offset` in the file."""
+def encode_index(runs: list[Run], offset: int) -> list[bytes]:
+    """The payload of the sealing batch, which will lie at `offset`. Each run learns its place."""
     pieces = [bytes([INDEX])]
     offset += 1
     out = BytesWriter()
     for run in runs:
-        entries = Entries(run.entries)
-        body_bytes = 0
-        earliest = NEVER
-        has_transient = False
-        for which in range(entries.count):
-            body_bytes += entries.body_size(which)
-            earliest = min(earliest, entries.deadline(which))
-            has_transient = has_transient or not entries.persistent(which)
+        assert run.rows is not None
+        rows = run.rows.getvalue()
+        run.index_at = offset
+        run.index_checksum = crc32(rows)
         write_i64_be(out, run.base)
         write_i64_be(out, run.lane)
         write_i64_be(out, offset)
-        write_u16_be(out, entries.count)
-        write_u32_be(out, crc32(run.entries))
-        write_i64_be(out, body_bytes)
+        write_u16_be(out, run.filed)
+        write_u32_be(out, run.index_checksum)
+        write_i64_be(out, run.filed_bytes)
         write_i64_be(out, run.file_share)
-        write_i64_be(out, earliest)
-        out.append(1 if has_transient else 0)
-        pieces.append(run.entries)
-        offset += len(run.entries)
+        write_i64_be(out, run.earliest)
+        out.append(1 if run.has_transient else 0)
+        write_i64_be(out, run.oldest)
+        pieces.append(rows)
+        offset += len(rows)
     directory = out.getvalue()
-    write_u32_be(out, len(directory))
+    write_u32_be(out, _DATED | len(directory))
     write_u32_be(out, crc32(directory))
     pieces.append(out.getvalue())
     return pieces
 
 
-def read_directory(file: Readable) -> dict[int, Listing]:
-    """A sealed segment's runs, by base."""
-    end = file.size() - _FOOTER_SIZE
-    footer = file.read(max(end, 0), _FOOTER_SIZE)
-    size = int(read_u32_be(footer, 0)) if end >= 0 else 0
-    if size > end or size % _LISTING_SIZE:
-        raise DamageError(file.path, max(end, 0), "the file does not end in an index")
-    data = file.read(end - size, size)
-    if crc32(data) != int(read_u32_be(footer, 4)):
-        raise DamageError(file.path, end - size, "the index fails its checksum")
-    listings = [Listing(data, at) for at in range(0, size, _LISTING_SIZE)]
-    return {listing.base: listing for listing in listings}
+@final
+class Directory:
+    """What a sealed segment says of its runs, which does not include what is live."""
+
+    def __init__(self, file: Readable) -> None:
+        end = file.size() - _FOOTER_SIZE
+        footer = file.read(max(end, 0), _FOOTER_SIZE)
+        size = int(read_u32_be(footer, 0)) if end >= 0 else 0
+        self.dated = size >= _DATED
+        size &= _DATED - 1
+        line = _LINE_SIZE if self.dated else _LINE_SIZE - _DATE_SIZE
+        if size > end or size % line:
+            raise DamageError(file.path, max(end, 0), "the file does not end in an index")
+        data = file.read(end - size, size)
+        if crc32(data) != int(read_u32_be(footer, 4)):
+            raise DamageError(file.path, end - size, "the index fails its checksum")
+        runs = [_listed(data, at, self.dated) for at in range(0, size, line)]
+        self.runs = {run.base: run for run in runs}
 
 
-def read_entries(file: Readable, listing: Listing) -> Entries:
-    data = file.read(listing.offset, listing.count * ENTRY_SIZE)
-    if crc32(data) != listing.checksum:
-        raise DamageError(file.path, listing.offset, "the index fails its checksum")
-    return Entries(data)
+def _listed(data: bytes, at: int, dated: bool) -> Run:
+    run = Run(int(read_i64_be(data, at)), int(read_i64_be(data, at + 8)))
+    run.index_at = int(read_i64_be(data, at + 16))
+    run.filed = int(read_u16_be(data, at + 24))
+    run.index_checksum = int(read_u32_be(data, at + 26))
+    run.filed_bytes = int(read_i64_be(data, at + 30))
+    run.file_share = int(read_i64_be(data, at + 38))
+    run.earliest = int(read_i64_be(data, at + 46))
+    run.has_transient = data[at + 54] == 1
+    run.oldest = int(read_i64_be(data, at + 55)) if dated else 0
+    return run
+
+
+@final
+@mypyc_attr(acyclic=True)
+class IndexSource:
+    """Where a run's index is at this moment. A worker may use it while the run changes."""
+
+    def __init__(self, run: Run, dated: bool) -> None:
+        self._known = None if run.rows is None else run.rows.getvalue()
+        self._offset = run.index_at
+        self._count = run.filed
+        self._checksum = run.index_checksum
+        self._dated = dated
+
+    def read(self, file: Readable) -> Index:
+        if self._known is not None:
+            return Index(self._known)
+        row = ROW_SIZE if self._dated else ROW_SIZE - _DATE_SIZE
+        data = file.read(self._offset, self._count * row)
+        if crc32(data) != self._checksum:
+            raise DamageError(file.path, self._offset, "the index fails its checksum")
+        if not self._dated:
+            date = bytes(_DATE_SIZE)
+            data = b"".join([data[at : at + row] + date for at in range(0, len(data), row)])
+        return Index(data)
+
+    def read_dated(self, file: Readable) -> Index:
+        """An undated index gets its times from the records themselves."""
+        index = self.read(file)
+        if self._dated:
+            return index
+        out = BytesWriter()
+        for row in range(index.count):
+            front = file.read(index.offset(row), _RECORD_FRONT_SIZE)
+            if len(front) < _RECORD_FRONT_SIZE:
+                raise DamageError(file.path, index.offset(row), "the record is cut short")
+            out.write(index.data[row * ROW_SIZE : (row + 1) * ROW_SIZE - _DATE_SIZE])
+            write_i64_be(out, arrival_at(front, 0))
+        return Index(out.getvalue())

@@ -10,21 +10,24 @@ from collections.abc import Callable
 from functools import partial
 
 from leveret.storage.checkpoint import write_checkpoint
-from leveret.storage.compaction import compact
-from leveret.storage.disk import Disk
+from leveret.storage.disk import RESERVE, Disk
 from leveret.storage.errors import DamageError, is_disk_full, is_out_of_descriptors
-from leveret.storage.index import Listing, read_directory
-from leveret.storage.ledger import Ledger
+from leveret.storage.files import OpenFiles, SegmentFile
+from leveret.storage.ledger import Ledger, Segment
 from leveret.storage.log import with_reserve
-from leveret.storage.recovery import RESERVE
-from leveret.storage.runs import Segment
-from leveret.storage.segments import open_segment, segment_name
+from leveret.storage.rewriting import compact
+from leveret.storage.runs import Run
+from leveret.storage.segments import segment_name
 from leveret.storage.worker import Job, Loop
 
 # A segment that is being drained will soon go whole, so it gets this many ticks to do so.
 _PATIENCE_TICKS = 10
 # With less free space than this, the reserve itself could set the disk alarm off for good.
 _RESERVE_FROM_SEGMENTS = 8
+# Neighbours that are under this fraction of a full segment merge, once there are enough of them.
+_SMALL_FRACTION = 8
+_FEWEST_MERGED = 4
+_MOST_MERGED = 256
 
 log = logging.getLogger("leveret.storage")
 
@@ -37,7 +40,7 @@ class Janitor:
         ledger: Ledger,
         segment_bytes: int,
         when_durable: Callable[[Callable[[], None]], None],
-        forget: Callable[[int], None],
+        files: OpenFiles,
         on_failure: Callable[[Exception], None],
     ) -> None:
         self.free_bytes = disk.free_bytes()
@@ -45,7 +48,7 @@ class Janitor:
         self._ledger = ledger
         self._segment_bytes = segment_bytes
         self._when_durable = when_durable
-        self._forget = forget
+        self._files = files
         self._on_failure = on_failure
         self._worker = disk.worker(loop, "janitor")
         self._busy = False
@@ -54,7 +57,7 @@ class Janitor:
         self._on_idle: Callable[[], None] | None = None
         self._seen_settles: dict[int, int] = {}
         self._wasteful_ticks: dict[int, int] = {}
-        self._ripe: list[Segment] = []
+        self._ripe: list[list[Segment]] = []  # Each group is to become one file.
         self._damaged: set[int] = set()
         self._reserve_due = False
 
@@ -68,8 +71,9 @@ class Janitor:
         self._next()
 
     def tick(self) -> None:
-        """Look for segments that are mostly garbage."""
-        self._ripe = [segment for segment in self._covered() if self._is_ripe(segment)]
+        """Look for segments that are mostly garbage, and for small ones to merge."""
+        wasteful = [[segment] for segment in self._covered() if self._is_ripe(segment)]
+        self._ripe = wasteful + self._small_neighbours()
         self._reserve_due = True
         self._next()
 
@@ -88,10 +92,26 @@ class Janitor:
         self._wasteful_ticks[number] = self._wasteful_ticks.get(number, 0) + 1
         return quiet or self._wasteful_ticks[number] >= _PATIENCE_TICKS
 
+    def _small_neighbours(self) -> list[list[Segment]]:
+        small = self._segment_bytes // _SMALL_FRACTION
+        groups: list[list[Segment]] = [[]]
+        room = self._segment_bytes // 2
+        for segment in self._covered():
+            if not segment.runs:
+                continue
+            fits = segment.size < small and segment.number not in self._damaged
+            if not fits or segment.size > room or len(groups[-1]) == _MOST_MERGED:
+                groups.append([])
+                room = self._segment_bytes // 2
+            if fits:
+                groups[-1].append(segment)
+                room -= segment.size
+        return [group for group in groups if len(group) >= _FEWEST_MERGED]
+
     def _next(self) -> None:
         if self._busy:
             return
-        if empty := [s for s in self._covered() if not s.runs and not s.reads]:
+        if empty := [s for s in self._covered() if not s.runs and not s.file.readers]:
             self._busy = True
             self._when_durable(partial(self._remove, empty))
         elif self._checkpoint:
@@ -105,10 +125,9 @@ class Janitor:
             self._reserve_due = False
             self._run(self._keep_reserve, self._measured)
         else:
-            # A read that began before the seal carries offsets that compaction would change.
-            self._ripe = [segment for segment in self._ripe if segment.runs and not segment.reads]
-            if self._ripe:
-                self._compact(self._ripe.pop())
+            while self._ripe and not self._busy:
+                if group := [segment for segment in self._ripe.pop() if segment.runs]:
+                    self._compact(group)
 
     def _run(self, job: Job, done: Callable[..., None]) -> None:
         self._busy = True
@@ -143,47 +162,59 @@ class Janitor:
 
         def removed(_: object) -> None:
             for segment in segments:
-                del self._ledger.segments[segment.number]
+                self._ledger.remove_segment(segment)
                 self._seen_settles.pop(segment.number, None)
                 self._wasteful_ticks.pop(segment.number, None)
-                self._forget(segment.number)
+                self._files.retire(segment.file)
 
         self._run(remove, removed)
 
-    def _compact(self, segment: Segment) -> None:
-        settled = {base: bytes(run.settled) for base, run in segment.runs.items()}
-        job = partial(self._rewrite, segment.number, settled)
+    def _compact(self, group: list[Segment]) -> None:
+        first = group[0]
+        settled = {
+            segment.number: {base: bytes(run.settled) for base, run in segment.runs.items()}
+            for segment in group
+        }
         self._busy = True
-        done = partial(self._compacted, segment, segment.settles)
-        self._when_durable(partial(self._run, job, done))
+        self._files.hold(first.file)
+        job = partial(self._rewrite, first.file, group[-1].last, settled)
+        done = partial(self._rewritten, group, first.settles)
+        self._when_durable(partial(self._worker.submit, job, done))
 
     def _rewrite(
-        self, number: int, settled: dict[int, bytes]
-    ) -> tuple[int, dict[int, Listing]] | None:
-        try:
-            with_reserve(self._disk, partial(compact, self._disk, number, settled))
-        except DamageError as damage:
-            log.error("cannot compact: %s", damage)
-            return None
-        with open_segment(self._disk, number) as file:
-            return file.size(), read_directory(file)
+        self, replaced: SegmentFile, last: int, settled: dict[int, dict[int, bytes]]
+    ) -> object:
+        replaced.open(self._disk)  # Reads go on in it until the loop hears of the new file.
+        return with_reserve(self._disk, partial(compact, self._disk, last, settled))
+
+    def _rewritten(self, group: list[Segment], settles: int, result: object) -> None:
+        self._files.release(group[0].file)
+        if isinstance(result, DamageError):
+            log.error("cannot compact: %s", result)
+            self._damaged |= {
+                segment.number
+                for segment in group
+                if self._disk.path(segment_name(segment.number)) == result.path
+            }
+            result = None
+        self._finished(partial(self._compacted, group, settles), result)
 
     def _compacted(
-        self, segment: Segment, settles: int, result: tuple[int, dict[int, Listing]] | None
+        self, group: list[Segment], settles: int, result: tuple[int, dict[int, Run]] | None
     ) -> None:
-        self._wasteful_ticks.pop(segment.number, None)
-        self._ripe = [other for other in self._ripe if other is not segment]
+        first = group[0]
+        self._wasteful_ticks.pop(first.number, None)
+        self._ripe = [other for other in self._ripe if set(other).isdisjoint(group)]
         # What was settled meanwhile is still in the file, so the next tick must count it as new.
-        self._seen_settles[segment.number] = settles
+        self._seen_settles[first.number] = settles
         if result is None:
-            self._damaged.add(segment.number)
             return
-        segment.size, directory = result
-        for run in segment.runs.values():
-            listing = directory[run.base]
-            run.filed, run.filed_bytes = listing.count, listing.body_bytes
-            run.file_share = listing.file_share
-        self._forget(segment.number)
+        self._ledger.merge(group)
+        first.size, listed = result
+        for run in first.runs.values():
+            run.refile(listed[run.base])
+        self._files.retire(first.file)
+        first.file = SegmentFile(first.number)
 
     def _keep_reserve(self) -> int:
         free = self._disk.free_bytes()

@@ -1,59 +1,97 @@
-"""The segments and their runs. Live traffic and replay change it through the same two calls."""
+"""The segments and their runs. Live traffic and replay change it through the same calls."""
 
 from typing import final
 
-from librt.strings import BytesWriter
+from leveret.storage.files import SegmentFile
+from leveret.storage.runs import RUN_SLOTS, SEGMENT_SHIFT, SLOT_MASK, Run
 
-from leveret.storage.index import ENTRY_SIZE, RunIndex, write_entry
-from leveret.storage.runs import RUN_SLOTS, SEGMENT_SHIFT, SLOT_MASK, Run, Segment
+
+@final
+class Segment:
+    """One file. After a merge it has the runs of all the numbers from `number` to `last`."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+        self.last = number
+        self.size = 0
+        self.runs: dict[int, Run] = {}  # By base, in order.
+        self.file = SegmentFile(number)
+        self.settles = 0
+        # Its part of a checkpoint, kept until one of its records is settled.
+        self.checkpointed: bytes | None = None
+
+    def garbage(self) -> int:
+        """About how many bytes compaction would free."""
+        return self.size - sum([run.live_share() for run in self.runs.values() if run.live])
+
+    def close_runs(self) -> list[Run]:
+        """Those to index, now that it takes no more records."""
+        # Appends do not drop the cached part, so one made while the segment was open is stale.
+        self.checkpointed = None
+        self.runs = {base: run for base, run in self.runs.items() if run.live}
+        return list(self.runs.values())
+
+    def mark_sealed(self, size: int) -> None:
+        """From now on the file has the index."""
+        self.size = size
+        self.runs = {base: run for base, run in self.runs.items() if run.live}
+        for run in self.runs.values():
+            run.rows = None
 
 
 @final
 class Ledger:
     def __init__(self) -> None:
-        self.segments: dict[int, Segment] = {}
+        self.segments: dict[int, Segment] = {}  # By their own number, in order.
+        self._homes: dict[int, Segment] = {}  # By the number in their runs' positions.
         # Where the last settle was, since the next is mostly in the same run.
         self._segment: Segment | None = None
         self._run: Run | None = None
 
-    def segment(self, number: int) -> Segment:
-        """Added if it is new. Numbers must come in order."""
-        segment = self.segments.get(number)
-        if segment is None:
-            segment = self.segments[number] = Segment(number, 0)
+    def add_segment(self, number: int) -> Segment:
+        """Numbers must come in order."""
+        segment = self.segments[number] = self._homes[number] = Segment(number)
         return segment
 
+    def remove_segment(self, segment: Segment) -> None:
+        del self.segments[segment.number]
+        self._forget_home(segment)
+
+    def _forget_home(self, segment: Segment) -> None:
+        merged = segment.last > segment.number
+        for number in list(self._homes) if merged else [segment.number]:
+            if self._homes.get(number) is segment:
+                del self._homes[number]
+        self._run = None
+
+    def add_run(self, segment: Segment, run: Run) -> None:
+        segment.runs[run.base] = run
+        self._homes[run.base >> SEGMENT_SHIFT] = segment
+
+    def merge(self, segments: list[Segment]) -> None:
+        """The first takes the runs of the others."""
+        first = segments[0]
+        for segment in segments:
+            self._forget_home(segment)
+            runs, segment.runs = segment.runs, {}
+            segment.checkpointed = None
+            for run in runs.values():
+                self.add_run(first, run)
+        first.last = segments[-1].last
+
+    def home_of(self, run: Run) -> Segment:
+        return self._homes[run.base >> SEGMENT_SHIFT]
+
     def run_at(self, position: int) -> Run | None:
-        segment = self.segments.get(position >> SEGMENT_SHIFT)
+        segment = self._homes.get(position >> SEGMENT_SHIFT)
         return None if segment is None else segment.runs.get(position & ~SLOT_MASK)
-
-    def open_run(self, base: int, lane: int) -> Run:
-        run = Run(base, lane)
-        run.index = BytesWriter()
-        self.segment(base >> SEGMENT_SHIFT).runs[base] = run
-        return run
-
-    def place(
-        self,
-        run: Run,
-        offset: int,
-        record_size: int,
-        placements: int,
-        body_size: int,
-        deadline: int,
-        persistent: bool,
-    ) -> None:
-        """Give a record the run's next slot."""
-        assert run.index is not None
-        write_entry(run.index, run.count, persistent, offset, record_size, body_size, deadline)
-        run.add(body_size, record_size // placements + ENTRY_SIZE, deadline, persistent)
 
     def settle(self, position: int, count: int, body_bytes: int) -> int:
         """Settle what is live in a range of one run. Returns how much of it the log must record."""
         segment, run = self._segment, self._run
         # A run with no live record may have been dropped from its segment.
         if run is None or run.base != position & ~SLOT_MASK or not run.live:
-            segment = self._segment = self.segments.get(position >> SEGMENT_SHIFT)
+            segment = self._segment = self._homes.get(position >> SEGMENT_SHIFT)
             run = self._run = None if segment is None else segment.runs.get(position & ~SLOT_MASK)
         if segment is None or run is None:
             return 0
@@ -63,27 +101,6 @@ class Ledger:
         run.live_bytes -= body_bytes
         segment.settles += 1
         segment.checkpointed = None
-        if not run.live and (run.index is None or run.count == RUN_SLOTS):
+        if not run.live and (run.rows is None or run.count == RUN_SLOTS):
             del segment.runs[run.base]
         return count if run.has_persistent else 0
-
-
-def close_runs(segment: Segment) -> list[RunIndex]:
-    """The index for a segment that takes no more records."""
-    # Appends do not drop the cached part, so one made while the segment was open is stale.
-    segment.checkpointed = None
-    segment.runs = {base: run for base, run in segment.runs.items() if run.live}
-    return [
-        RunIndex(run.base, run.lane, run.file_share, run.index.getvalue())
-        for run in segment.runs.values()
-        if run.index is not None
-    ]
-
-
-def mark_sealed(segment: Segment, size: int) -> None:
-    """From now on the file has the index."""
-    segment.sealed = True
-    segment.size = size
-    segment.runs = {base: run for base, run in segment.runs.items() if run.live}
-    for run in segment.runs.values():
-        run.index = None

@@ -5,11 +5,10 @@ from collections import deque
 from collections.abc import Callable
 from functools import partial
 
-from leveret.storage.disk import Disk
+from leveret.storage.disk import RESERVE, Disk
 from leveret.storage.errors import is_disk_full, is_out_of_descriptors
-from leveret.storage.index import RunIndex
 from leveret.storage.records import Payload
-from leveret.storage.recovery import RESERVE
+from leveret.storage.runs import Run
 from leveret.storage.segments import SegmentWriter
 from leveret.storage.worker import Job, Loop
 
@@ -37,13 +36,13 @@ class Log:
         self._worker.share_core(share_core)
         self._add(lambda: self._writer.commit(batch.pieces, batch.digest), durable)
 
-    def roll(self, index: list[RunIndex], rolled: Callable[[int], None]) -> None:
+    def roll(self, runs: list[Run], rolled: Callable[[int], None]) -> None:
         """Seal the segment and start the next. `rolled` gets the sealed file's size."""
         size = 0
 
         def seal() -> None:
             nonlocal size
-            self._writer.seal(index)
+            self._writer.seal(runs)
             size = self._writer.end
 
         self._add(seal, None)

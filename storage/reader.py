@@ -1,203 +1,243 @@
-"""Reads records back. It runs on a worker, so it sees only the files and what a request brings."""
+"""Reads records and indexes back, on a worker, so that the loop does not wait for the disk."""
 
-from typing import Final, final
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Final, final
 
 from mypy_extensions import mypyc_attr
 
 from leveret.storage.disk import Disk, File
-from leveret.storage.errors import DamageError
-from leveret.storage.index import Entries, Listing, read_directory, read_entries
-from leveret.storage.records import NEVER, Record, is_intact
-from leveret.storage.runs import SEGMENT_SHIFT, SLOT_MASK, is_set
-from leveret.storage.segments import segment_name
+from leveret.storage.errors import DamageError, StorageError, is_out_of_descriptors
+from leveret.storage.files import MOST_OPEN, OpenFiles, SegmentFile
+from leveret.storage.index import Index, IndexSource
+from leveret.storage.ledger import Ledger
+from leveret.storage.log import RETRY_SECONDS
+from leveret.storage.records import Record, is_intact
+from leveret.storage.runs import SLOT_MASK, Run
+from leveret.storage.worker import Job, Loop, outcome
 
-_OPEN_FILES: Final = 16
 # Reading over a gap this small is cheaper than another system call.
-_GAP_BYTES: Final = 8 * 1024
+_GAP_BYTES: Final = 2048
 _READ_BYTES: Final = 1 << 20
+_CACHED_INDEX_BYTES: Final = 2 << 20
+_INDEX_OVERHEAD_BYTES: Final = 200
+
+ReadDone = Callable[[list[Record] | StorageError], None]
+IndexDone = Callable[[Index | StorageError], None]
 
 
 @final
 @mypyc_attr(acyclic=True)
-class Span:
-    """Positions `start` up to `end` of one run, and a bound on their earliest deadline."""
+class _Source:
+    """All that a worker needs to read from one run."""
 
-    def __init__(self, start: int, end: int, earliest: int) -> None:
-        self.start = start
-        self.end = end
-        self.earliest = earliest
-        self.settled = b""
+    def __init__(self, run: Run, file: SegmentFile) -> None:
+        self.file = file
+        self.index = IndexSource(run, file.dated)
 
 
 @final
 @mypyc_attr(acyclic=True)
-class Place:
-    """Where a record lies."""
-
-    def __init__(self, position: int, entries: Entries, which: int) -> None:
+class _Extent:
+    def __init__(self, position: int, file: File, offset: int, size: int) -> None:
         self.position = position
-        self.offset = entries.offset(which)
-        self.size = entries.record_size(which)
-        self.deadline = entries.deadline(which)
-
-
-def _by_deadline(place: Place) -> tuple[int, int]:
-    return place.deadline, place.position
-
-
-def _by_earliest(span: Span) -> tuple[int, int]:
-    return span.earliest, span.start
-
-
-def _within(places: list[Place], max_bytes: int) -> list[Place]:
-    """As many as fit, and always one."""
-    for count in range(len(places)):
-        max_bytes -= places[count].size
-        if max_bytes < 0:
-            return places[: max(count, 1)]
-    return places
+        self.file = file
+        self.offset = offset
+        self.size = size
 
 
 @final
 class Reader:
-    """`unsealed` arguments carry the entries of runs whose segments have no index yet, by base."""
+    """`after_batch` calls back when a batch is in its file."""
 
-    def __init__(self, disk: Disk) -> None:
+    def __init__(
+        self,
+        loop: Loop,
+        disk: Disk,
+        ledger: Ledger,
+        files: OpenFiles,
+        after_batch: Callable[[int, Callable[[], None]], None],
+    ) -> None:
+        self.under_way = 0
+        self._loop = loop
         self._disk = disk
-        # An open file and its directory stay true to each other when compaction replaces the name.
-        self._files: dict[int, File] = {}
-        self._directories: dict[int, dict[int, Listing]] = {}
+        self._ledger = ledger
+        self._files = files
+        self._after_batch = after_batch
+        self._worker = disk.worker(loop, "reader")
+        self._indexes: dict[int, Index] = {}  # By base, the least recently used first.
+        self._index_bytes = 0
 
-    def read(
-        self, positions: list[int], unsealed: dict[int, bytes], max_bytes: int
-    ) -> list[Record]:
-        """The records at the first of `positions`: at least one, and no more than fit."""
-        places = []
-        base = -1
-        entries = Entries(b"")
-        room = max_bytes
+    def read(self, positions: list[int], max_bytes: int, done: ReadDone) -> None:
+        """Fetch the first of these live records: one at least, and no more than fit."""
+        sources: dict[int, _Source] = {}
+        files: dict[SegmentFile, None] = {}
+        written = count = 0
         for position in positions:
-            if position & ~SLOT_MASK != base:
-                base = position & ~SLOT_MASK
-                entries = self._entries(base, unsealed)
-            which = entries.find(position & SLOT_MASK)
-            if which < 0:
-                raise self._missing(position)
-            places.append(Place(position, entries, which))
-            room -= entries.record_size(which)
-            if room < 0:
-                break
-        return self._records(_within(places, max_bytes))
-
-    def read_due(
-        self, spans: list[Span], unsealed: dict[int, bytes], now: int, limit: int, max_bytes: int
-    ) -> list[Record]:
-        """The live records that were due first, in that order.
-
-        Each span's `earliest` becomes a bound for the records that it has left.
-        """
-        by_base: dict[int, list[Span]] = {}
-        due: list[Place] = []
-        records: list[Record] = []
-        horizon = now
-        horizon_position = NEVER
-        try:
-            for span in sorted(spans, key=_by_earliest):
-                # Positions break ties, or records that share a deadline would all be looked at.
-                if span.earliest > horizon or (
-                    span.earliest == horizon and span.start > horizon_position
-                ):
+            if position & ~SLOT_MASK not in sources:
+                run = self._ledger.run_at(position)
+                assert run is not None
+                file = self._ledger.home_of(run).file
+                if len(files) == MOST_OPEN and file not in files:
                     break
-                base = span.start & ~SLOT_MASK
-                by_base.setdefault(base, []).append(span)
-                self._collect(span, self._entries(base, unsealed), horizon, due)
-                if len(due) > 2 * limit:
-                    due.sort(key=_by_deadline)
-                    _put_back(due[limit:], by_base)
-                    del due[limit:]
-                    horizon, horizon_position = _by_deadline(due[-1])
-            due.sort(key=_by_deadline)
-            records = self._records(_within(due[:limit], max_bytes))
-        finally:
-            # After an error too, because the read may be tried again.
-            _put_back(due[len(records) :], by_base)
+                files[file] = None
+                sources[run.base] = _Source(run, file)
+                written = max(written, run.last_batch)
+            count += 1
+        job = partial(_read, self._disk, positions[:count], sources, max_bytes)
+        self._start(list(files), written, job, done)
+
+    def read_now(self, run: Run) -> list[Record]:
+        """Every live record of a run, while the loop waits. It is for a start."""
+        source = _Source(run, self._ledger.home_of(run).file)
+        positions = [run.base + slot for slot in range(run.count) if run.is_live(slot)]
+        records: list[Record] = []
+        while len(records) < len(positions):
+            rest = positions[len(records) :]
+            job = partial(_read, self._disk, rest, {run.base: source}, _READ_BYTES)
+            records += self._run_now(source.file, job)
         return records
 
-    def _collect(self, span: Span, entries: Entries, horizon: int, due: list[Place]) -> None:
-        base = span.start & ~SLOT_MASK
-        span.earliest = NEVER
-        for which in range(entries.count):
-            slot = entries.slot(which)
-            if span.start <= base + slot < span.end and not is_set(span.settled, slot):
-                deadline = entries.deadline(which)
-                if deadline <= horizon:
-                    due.append(Place(base + slot, entries, which))
-                elif deadline < span.earliest:
-                    span.earliest = deadline
+    # Indexes, for the sizes and times in them. Those hold even after the file is rewritten.
 
-    def _records(self, places: list[Place]) -> list[Record]:
-        """Stops short of a damaged record, so that those before it can still be had."""
-        records: list[Record] = []
-        while len(records) < len(places):
-            first = places[len(records)]
-            number = first.position >> SEGMENT_SHIFT
-            end = first.offset + first.size
-            after = len(records) + 1
-            while after < len(places) and end - first.offset < _READ_BYTES:
-                place = places[after]
-                if place.position >> SEGMENT_SHIFT != number:
-                    break
-                if not end <= place.offset <= end + _GAP_BYTES:
-                    break
-                end = place.offset + place.size
-                after += 1
-            file = self._file(number)
-            data = file.read(first.offset, end - first.offset)
-            for place in places[len(records) : after]:
-                at = place.offset - first.offset
-                if not is_intact(data, at, place.size):
-                    if records:
-                        return records
-                    raise DamageError(file.path, place.offset, "the record fails its checksum")
-                records.append(Record(place.position, data, at))
-        return records
+    def cached_index(self, run: Run) -> Index | None:
+        index = self._indexes.pop(run.base, None)
+        if index is not None:
+            self._indexes[run.base] = index
+            if index.count >= run.filed:
+                return index
+        return None if run.rows is None else self._cache(run.base, Index(run.rows.getvalue()))
 
-    def _entries(self, base: int, unsealed: dict[int, bytes]) -> Entries:
-        if base in unsealed:
-            return Entries(unsealed[base])
-        number = base >> SEGMENT_SHIFT
-        file = self._file(number)
-        if number not in self._directories:
-            self._directories[number] = read_directory(file)
-        listing = self._directories[number].get(base)
-        if listing is None:
-            raise self._missing(base)
-        return read_entries(file, listing)
+    def fetch_index(self, run: Run, done: IndexDone) -> None:
+        source = _Source(run, self._ledger.home_of(run).file)
+        job = partial(_read_index, self._disk, source)
+        self._start([source.file], run.last_batch, job, partial(self._fetched, run.base, done))
 
-    def _missing(self, position: int) -> DamageError:
-        file = self._file(position >> SEGMENT_SHIFT)
-        return DamageError(file.path, file.size(), "the index lacks live records")
+    def _fetched(self, base: int, done: IndexDone, result: Index | StorageError) -> None:
+        done(self._cache(base, result) if isinstance(result, Index) else result)
 
-    def _file(self, number: int) -> File:
-        if number not in self._files:
-            if len(self._files) >= _OPEN_FILES:
-                self.forget(next(iter(self._files)))
-            self._files[number] = self._disk.open(segment_name(number))
-        return self._files[number]
+    def index_now(self, run: Run) -> Index:
+        """Unless it is cached, the loop waits for the disk. Raises StorageError."""
+        index = self.cached_index(run)
+        if index is None:
+            source = _Source(run, self._ledger.home_of(run).file)
+            job = partial(_read_index, self._disk, source)
+            index = self._cache(run.base, self._run_now(source.file, job))
+        return index
 
-    def forget(self, number: int) -> None:
-        """Close a segment's file, so that its space is freed if it was removed or replaced."""
-        self._directories.pop(number, None)
-        if number in self._files:
-            self._files.pop(number).close()
+    def _cache(self, base: int, index: Index) -> Index:
+        self._uncache(base)
+        self._indexes[base] = index
+        self._index_bytes += len(index.data) + _INDEX_OVERHEAD_BYTES
+        while self._index_bytes > _CACHED_INDEX_BYTES:
+            self._uncache(next(iter(self._indexes)))
+        return index
+
+    def _uncache(self, base: int) -> None:
+        index = self._indexes.pop(base, None)
+        if index is not None:
+            self._index_bytes -= len(index.data) + _INDEX_OVERHEAD_BYTES
+
+    # Jobs
+
+    def _run_now(self, file: SegmentFile, job: Job) -> Any:
+        self._files.hold(file)
+        result = outcome(job)
+        self._files.release(file)
+        if isinstance(result, Exception):
+            raise _unreadable(file, result)
+        return result
+
+    def _start(
+        self, files: list[SegmentFile], written: int, job: Job, done: Callable[[Any], None]
+    ) -> None:
+        for file in files:
+            self._files.hold(file)
+        self.under_way += 1
+        # Only these runs need have reached the file: consumers go on while a full disk stalls it.
+        self._after_batch(written, partial(self._submit, files, job, done))
+
+    def _submit(self, files: list[SegmentFile], job: Job, done: Callable[[Any], None]) -> None:
+        self._worker.submit(job, partial(self._finished, files, job, done))
+
+    def _finished(
+        self, files: list[SegmentFile], job: Job, done: Callable[[Any], None], result: object
+    ) -> None:
+        if isinstance(result, Exception) and is_out_of_descriptors(result):
+            self._loop.call_later(RETRY_SECONDS, self._submit, files, job, done)
+            return
+        for file in files:
+            self._files.release(file)
+        self.under_way -= 1
+        done(_unreadable(files[0], result) if isinstance(result, Exception) else result)
 
     def close(self) -> None:
-        for number in list(self._files):
-            self.forget(number)
+        self._worker.stop()
 
 
-def _put_back(places: list[Place], by_base: dict[int, list[Span]]) -> None:
-    for place in places:
-        for span in by_base[place.position & ~SLOT_MASK]:
-            if span.start <= place.position < span.end:
-                span.earliest = min(span.earliest, place.deadline)
+def _unreadable(file: SegmentFile, error: Exception) -> StorageError:
+    if isinstance(error, StorageError):
+        return error
+    return StorageError(f"cannot read segment {file.number}: {error!r}")
+
+
+def _read_index(disk: Disk, source: _Source) -> Index:
+    return source.index.read_dated(source.file.open(disk))
+
+
+def _read(
+    disk: Disk, positions: list[int], sources: dict[int, _Source], max_bytes: int
+) -> list[Record]:
+    """Stops short of damage, so that the records before it can still be had."""
+    extents: list[_Extent] = []
+    records: list[Record] = []
+    try:
+        _locate(disk, positions, sources, max_bytes, extents)
+    except DamageError:
+        if not extents:
+            raise
+    try:
+        while len(records) < len(extents):
+            _read_adjacent(extents, records)
+    except DamageError:
+        if not records:
+            raise
+    return records
+
+
+def _locate(
+    disk: Disk, positions: list[int], sources: dict[int, _Source], room: int, extents: list[_Extent]
+) -> None:
+    opened: dict[int, tuple[File, Index]] = {}
+    for position in positions:
+        base = position & ~SLOT_MASK
+        if base not in opened:
+            file = sources[base].file.open(disk)
+            opened[base] = file, sources[base].index.read(file)
+        file, index = opened[base]
+        row = index.find(position & SLOT_MASK)
+        if row < 0:
+            raise DamageError(file.path, file.size(), "the index lacks live records")
+        room -= index.record_size(row)
+        if room < 0 and extents:
+            return
+        extents.append(_Extent(position, file, index.offset(row), index.record_size(row)))
+
+
+def _read_adjacent(extents: list[_Extent], records: list[Record]) -> None:
+    """Add the next record, and those that lie close behind it, with one system call."""
+    first = extents[len(records)]
+    end = first.offset + first.size
+    after = len(records) + 1
+    while after < len(extents) and end - first.offset < _READ_BYTES:
+        extent = extents[after]
+        if extent.file is not first.file or not end <= extent.offset <= end + _GAP_BYTES:
+            break
+        end = extent.offset + extent.size
+        after += 1
+    data = first.file.read(first.offset, end - first.offset)
+    for extent in extents[len(records) : after]:
+        at = extent.offset - first.offset
+        if not is_intact(data, at, extent.size):
+            raise DamageError(first.file.path, extent.offset, "the record fails its checksum")
+        records.append(Record(extent.position, data, at))

@@ -5,10 +5,12 @@
              | envelope | body | CRC-32 of all that u32
     settle   kind u8 (3) | first position u64 | count u16
     index    kind u8 (4) | see index.py; alone in the batch that seals a segment
+    share    kind u8 (5) | placements u32 | (lane u64, position u64)... | CRC-32 of all that u32
+             | an append with no placements
 
-An append has a checksum of its own so that it can be read back without its whole batch. A
-payload's digest is its settles and those checksums, in order. The batch's checksum may cover that
-in place of the payload, so that no body is summed twice.
+An append has a checksum of its own so that it can be read back without its whole batch. A share
+keeps many placements out of that read. A payload's digest is its settles and all those checksums,
+in order. The batch's checksum covers that in place of the payload, so that no body is summed twice.
 """
 
 from typing import Final, final
@@ -29,13 +31,16 @@ PERSISTENT: Final = 1
 TRANSIENT: Final = 2
 SETTLE: Final = 3
 INDEX: Final = 4
+SHARE: Final = 5
 
 # The deadline of a record that has none. It is the largest integer that mypyc keeps unboxed.
 NEVER: Final = (1 << 62) - 1
 
 SETTLE_SIZE: Final = 11
 _FIXED_SIZE: Final = 29
-_PLACEMENT_SIZE: Final = 16
+_SHARE_FIXED_SIZE: Final = 5
+PLACEMENT_SIZE: Final = 16
+_MOST_INLINE_PLACEMENTS: Final = 4
 _CRC_SIZE: Final = 4
 # From this size, a body goes to the disk as a piece of its own instead of being copied.
 _COPY_LIMIT: Final = 32 * 1024
@@ -51,18 +56,29 @@ class Record:
     """An appended record, as one of its lanes sees it."""
 
     def __init__(self, position: int, data: bytes, at: int) -> None:
-        envelope = at + _FIXED_SIZE + _PLACEMENT_SIZE * placement_count(data, at)
+        envelope = at + _FIXED_SIZE + PLACEMENT_SIZE * placement_count(data, at)
         body = envelope + int(read_u32_be(data, at + 5))
         self.position = position
         self.persistent = data[at] == PERSISTENT
-        self.stored_at = int(read_i64_be(data, at + 13))
+        self.stored_at = arrival_at(data, at)
         self.deadline = deadline_at(data, at)
         self.envelope = data[envelope:body]
         self.body = data[body : body + body_size(data, at)]
 
 
-def _append_size(placements: int, envelope_size: int, body_size: int) -> int:
-    return _FIXED_SIZE + _PLACEMENT_SIZE * placements + envelope_size + body_size + _CRC_SIZE
+def append_size(placements: int, envelope_size: int, body_size: int) -> int:
+    """Without its share, if it has one."""
+    inline = placements if placements <= _MOST_INLINE_PLACEMENTS else 0
+    return _FIXED_SIZE + PLACEMENT_SIZE * inline + envelope_size + body_size + _CRC_SIZE
+
+
+def _share_size(placements: int) -> int:
+    return _SHARE_FIXED_SIZE + PLACEMENT_SIZE * placements + _CRC_SIZE
+
+
+def append_at(data: bytes, at: int) -> int:
+    """Where the append of the append or share at `at` begins."""
+    return at + _share_size(placement_count(data, at)) if data[at] == SHARE else at
 
 
 def placement_count(data: bytes, at: int) -> int:
@@ -73,13 +89,17 @@ def body_size(data: bytes, at: int) -> int:
     return int(read_u32_be(data, at + 9))
 
 
+def arrival_at(data: bytes, at: int) -> int:
+    return int(read_i64_be(data, at + 13))
+
+
 def deadline_at(data: bytes, at: int) -> int:
     return int(read_i64_be(data, at + 21))
 
 
 def placement(data: bytes, at: int, which: int) -> tuple[int, int]:
     """A lane, and the record's position in it."""
-    at += _FIXED_SIZE + _PLACEMENT_SIZE * which
+    at += (_SHARE_FIXED_SIZE if data[at] == SHARE else _FIXED_SIZE) + PLACEMENT_SIZE * which
     return int(read_i64_be(data, at)), int(read_i64_be(data, at + 8))
 
 
@@ -89,28 +109,35 @@ def settled_range(data: bytes, at: int) -> tuple[int, int]:
 
 
 def record_size(data: bytes, at: int) -> int:
-    """The size of the append or settle at `at`, or 0 if there is no whole one."""
-    left = len(data) - at
-    size = 0
-    if left >= SETTLE_SIZE and data[at] == SETTLE:
-        size = SETTLE_SIZE
-    elif left >= _FIXED_SIZE and PERSISTENT <= data[at] <= TRANSIENT:
-        envelope_size = int(read_u32_be(data, at + 5))
-        size = _append_size(placement_count(data, at), envelope_size, body_size(data, at))
-    return size if size <= left else 0
+    """The size of the append, share or settle at `at`, or 0 if there is no whole one."""
+    if len(data) - at < SETTLE_SIZE:
+        return 0
+    if data[at] == SETTLE:
+        return SETTLE_SIZE
+    append = append_at(data, at)
+    if len(data) - append < _FIXED_SIZE or not PERSISTENT <= data[append] <= TRANSIENT:
+        return 0
+    end = append + _FIXED_SIZE + PLACEMENT_SIZE * placement_count(data, append)
+    end += int(read_u32_be(data, append + 5)) + body_size(data, append) + _CRC_SIZE
+    return end - at if end <= len(data) else 0
 
 
 def is_intact(data: bytes, at: int, size: int) -> bool:
-    """Whether an append of this size lies at `at` and matches its checksum."""
+    """Whether an append or share of this size lies at `at` and matches its checksums."""
     if size <= SETTLE_SIZE or record_size(data, at) != size:
         return False
-    end = at + size - _CRC_SIZE
-    checked = data[at:end] if size < _COPY_LIMIT else memoryview(data)[at:end]
+    append = append_at(data, at)
+    return _is_summed(data, append, at + size) and (append == at or _is_summed(data, at, append))
+
+
+def _is_summed(data: bytes, start: int, end: int) -> bool:
+    end -= _CRC_SIZE
+    checked = data[start:end] if end - start < _COPY_LIMIT else memoryview(data)[start:end]
     return crc32(checked) == int(read_u32_be(data, end))
 
 
 def digest_of(payload: bytes) -> bytes | None:
-    """None unless it is all settles and intact appends."""
+    """None unless it is all settles, and intact appends and shares."""
     digest = BytesWriter()
     at = 0
     while at < len(payload):
@@ -118,6 +145,8 @@ def digest_of(payload: bytes) -> bytes | None:
         if size == SETTLE_SIZE:
             digest.write(payload[at : at + size])
         elif is_intact(payload, at, size):
+            if payload[at] == SHARE:
+                write_u32_be(digest, read_u32_be(payload, append_at(payload, at) - _CRC_SIZE))
             write_u32_be(digest, read_u32_be(payload, at + size - _CRC_SIZE))
         else:
             return None
@@ -143,6 +172,8 @@ class BatchBuilder:
     def __init__(self) -> None:
         self._buffer = BytesWriter()
         self._front = BytesWriter()  # Of the append that has begun.
+        self._share = BytesWriter()  # Of that append, if it has many placements.
+        self._placements = self._front
         self._digest = BytesWriter()
         self._pieces: list[bytes] = []
         self._pieces_size = 0
@@ -151,7 +182,7 @@ class BatchBuilder:
         self._settle_count = 0
 
     def size(self) -> int:
-        """Where in the payload the next append will lie."""
+        """Of the payload so far."""
         return self._pieces_size + len(self._buffer)
 
     def is_empty(self) -> bool:
@@ -166,22 +197,34 @@ class BatchBuilder:
         deadline: int,
         persistent: bool,
     ) -> int:
-        """Returns the size that the record will have."""
+        """Returns where in the payload the append will lie."""
+        shared = placements > _MOST_INLINE_PLACEMENTS
         front = self._front
         front.truncate(0)
         front.append(PERSISTENT if persistent else TRANSIENT)
-        write_u32_be(front, placements)
+        write_u32_be(front, 0 if shared else placements)
         write_u32_be(front, len(envelope))
         write_u32_be(front, len(body))
         write_i64_be(front, stored_at)
         write_i64_be(front, deadline)
-        return _append_size(placements, len(envelope), len(body))
+        if not shared:
+            return self.size()
+        self._placements = self._share
+        self._share.append(SHARE)
+        write_u32_be(self._share, placements)
+        return self.size() + _share_size(placements)
 
     def place(self, lane: int, position: int) -> None:
-        write_i64_be(self._front, lane)
-        write_i64_be(self._front, position)
+        write_i64_be(self._placements, lane)
+        write_i64_be(self._placements, position)
 
     def finish(self, envelope: bytes, body: bytes) -> None:
+        if self._placements is self._share:
+            share = self._share.getvalue()
+            self._buffer.write(share)
+            self._write_checksum(crc32(share))
+            self._share.truncate(0)
+            self._placements = self._front
         self._front.write(envelope)
         joined = len(body) < _JOIN_LIMIT
         if joined:
@@ -196,7 +239,10 @@ class BatchBuilder:
             out.truncate(0)
         elif not joined:
             out.write(body)
-        write_u32_be(out, checksum)
+        self._write_checksum(checksum)
+
+    def _write_checksum(self, checksum: int) -> None:
+        write_u32_be(self._buffer, checksum)
         write_u32_be(self._digest, checksum)
 
     def settle(self, position: int, count: int) -> None:

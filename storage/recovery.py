@@ -17,25 +17,23 @@ import logging
 from typing import Final
 
 from leveret.storage.checkpoint import CHECKPOINT, read_checkpoint, snapshot, write_checkpoint
-from leveret.storage.disk import UNFINISHED, Disk, File
+from leveret.storage.disk import RESERVE, UNFINISHED, Disk, File
 from leveret.storage.errors import DamageError
-from leveret.storage.index import Listing, read_directory, read_entries
-from leveret.storage.ledger import Ledger, close_runs, mark_sealed
+from leveret.storage.index import Directory, IndexSource
+from leveret.storage.ledger import Ledger, Segment
 from leveret.storage.records import (
     NEVER,
     PERSISTENT,
-    SETTLE,
+    arrival_at,
     body_size,
     deadline_at,
-    placement,
-    placement_count,
     record_size,
-    settled_range,
 )
-from leveret.storage.runs import RUN_SLOTS, SEGMENT_SHIFT, SLOT_MASK, Run, Segment
+from leveret.storage.replay import Replayer
+from leveret.storage.runs import SEGMENT_SHIFT, SLOT_MASK, Run, open_run
 from leveret.storage.segments import (
+    FORMAT_VERSION,
     HEADER_SIZE,
-    Batch,
     Header,
     SegmentWriter,
     find_batch,
@@ -46,8 +44,6 @@ from leveret.storage.segments import (
     segment_name,
     segment_numbers,
 )
-
-RESERVE: Final = "reserve"
 
 log: Final = logging.getLogger("leveret.storage")
 
@@ -60,13 +56,12 @@ class Tail:
         self.last_batch_at = HEADER_SIZE
         self.end = HEADER_SIZE
         self.next_batch = header.first_batch
-        self.sealed = False
         self.torn = False
 
 
 def recover(disk: Disk) -> tuple[Ledger, SegmentWriter]:
     """The persistent records that are live, and an empty segment to go on in."""
-    ledger, tail = read_log(disk)
+    ledger, tail = _read_log(disk)
     # The last broker may have died between a rename and its sync.
     disk.sync()
     for name in disk.names():
@@ -79,11 +74,12 @@ def recover(disk: Disk) -> tuple[Ledger, SegmentWriter]:
     except BaseException:
         writer.file.close()
         raise
-    ledger.segment(writer.header.number).size = writer.end
+    number = writer.header.number
+    (ledger.segments.get(number) or ledger.add_segment(number)).size = writer.end
     return ledger, writer
 
 
-def read_log(disk: Disk) -> tuple[Ledger, Tail | None]:
+def _read_log(disk: Disk) -> tuple[Ledger, Tail | None]:
     """The half of recovery that only reads. There is no tail in an empty folder."""
     ledger = Ledger()
     numbers = segment_numbers(disk)
@@ -95,44 +91,85 @@ def read_log(disk: Disk) -> tuple[Ledger, Tail | None]:
         return ledger, None
     elif numbers != [1]:
         raise DamageError(disk.path(CHECKPOINT), 0, "the file is missing")
-    for number in sorted({*numbers, *[run.base >> SEGMENT_SHIFT for run in runs]}):
-        ledger.segment(number)
-    for run in runs:
-        ledger.segment(run.base >> SEGMENT_SHIFT).runs[run.base] = run
-    for number in numbers:
-        with open_segment(disk, number) as file:
-            read_header(file, number)
-            ledger.segment(number).size = file.size()
+    present = set(numbers)
+    _add_segments(disk, ledger, present, runs)
 
     tail = None
-    present = set(numbers)
     last = max([replay_from, *numbers])
     for number in range(replay_from, last + 1):
         if number not in present:
             raise DamageError(disk.path(segment_name(number)), 0, "the file is missing")
         with open_segment(disk, number) as file:
-            tail = _replay(file, number, ledger, number == last)
+            tail = _replay(file, ledger, ledger.segments[number], number == last)
 
     for segment in list(ledger.segments.values()):
         if segment.number not in present:
             if segment.runs:
                 raise DamageError(disk.path(segment_name(segment.number)), 0, "the file is missing")
-            del ledger.segments[segment.number]
+            ledger.remove_segment(segment)
         elif segment.number < last:
-            mark_sealed(segment, segment.size)
+            segment.mark_sealed(segment.size)
             _load_index(disk, segment)
     return ledger, tail
 
 
-def _replay(file: File, number: int, ledger: Ledger, is_last: bool) -> Tail:
-    tail = Tail(read_header(file, number))
+def _add_segments(disk: Disk, ledger: Ledger, present: set[int], runs: list[Run]) -> None:
+    """Give each of the checkpoint's runs to the file that should have it, present or not."""
+    by_number: dict[int, list[Run]] = {number: [] for number in present}
+    for run in runs:
+        by_number.setdefault(run.base >> SEGMENT_SHIFT, []).append(run)
+    home: Segment | None = None
+    for number in sorted(by_number):
+        # A file that a merge has replaced may still be there. It gets no runs, and so is removed.
+        if home is None or number > home.last:
+            home = ledger.add_segment(number)
+        elif number in present:
+            ledger.add_segment(number)
+        if number in present:
+            segment = ledger.segments[number]
+            with open_segment(disk, number) as file:
+                segment.last = read_header(file, number).last
+                segment.size = file.size()
+        for run in by_number[number]:
+            ledger.add_run(home, run)
+
+
+class _Restorer(Replayer):
+    def __init__(self, path: str, ledger: Ledger, segment: Segment) -> None:
+        super().__init__(path)
+        self._ledger = ledger
+        self._segment = segment
+
+    def settled(self, position: int, count: int) -> None:
+        # The sizes are read from the index afterwards.
+        self._ledger.settle(position, count, 0)
+
+    def placed(self, lane: int, position: int, data: bytes, at: int, offset: int, of: int) -> None:
+        if position >> SEGMENT_SHIFT != self._segment.number or lane < 0:
+            raise DamageError(self.path, offset, "the record is out of place")
+        run = self._ledger.run_at(position)
+        if run is None:
+            run = open_run(position & ~SLOT_MASK, lane)
+            self._ledger.add_run(self._segment, run)
+        if run.base + run.count != position or run.rows is None:
+            raise DamageError(self.path, offset, "the record is out of sequence")
+        size, body = record_size(data, at), body_size(data, at)
+        stored_at, deadline = arrival_at(data, at), deadline_at(data, at)
+        persistent = data[at] == PERSISTENT
+        run.add(run.count, offset, size, of, body, stored_at, deadline, persistent)
+        if not persistent:
+            self.settled(position, 1)
+
+
+def _replay(file: File, ledger: Ledger, segment: Segment, is_last: bool) -> Tail:
+    tail = Tail(read_header(file, segment.number))
+    restorer = _Restorer(file.path, ledger, segment)
     while batch := read_batch(file, tail.header, tail.end):
         if batch.number != tail.next_batch:
             raise DamageError(file.path, batch.offset, "the batch is out of sequence")
         if batch.seals:
-            tail.sealed = True
             return tail
-        _apply(file, number, batch, ledger)
+        restorer.replay(batch.payload, batch.payload_offset)
         tail.last_batch_at = batch.offset
         tail.end = batch.end
         tail.next_batch += 1
@@ -142,43 +179,10 @@ def _replay(file: File, number: int, ledger: Ledger, is_last: bool) -> Tail:
     return tail
 
 
-def _apply(file: File, number: int, batch: Batch, ledger: Ledger) -> None:
-    data = batch.payload
-    offset = batch.payload_offset
-    at = 0
-    while at < len(data):
-        size = record_size(data, at)
-        if not size:
-            raise DamageError(file.path, offset + at, "the record is malformed")
-        if data[at] == SETTLE:
-            position, count = settled_range(data, at)
-            while count:
-                within_run = min(count, RUN_SLOTS - (position & SLOT_MASK))
-                # The sizes are read from the index afterwards.
-                ledger.settle(position, within_run, 0)
-                position += within_run
-                count -= within_run
-        else:
-            placements = placement_count(data, at)
-            for which in range(placements):
-                lane, position = placement(data, at, which)
-                if position >> SEGMENT_SHIFT != number or lane < 0:
-                    raise DamageError(file.path, offset + at, "the record is out of place")
-                run = ledger.run_at(position) or ledger.open_run(position & ~SLOT_MASK, lane)
-                if run.base + run.count != position or run.index is None:
-                    raise DamageError(file.path, offset + at, "the record is out of sequence")
-                persistent = data[at] == PERSISTENT
-                deadline = deadline_at(data, at)
-                ledger.place(
-                    run, offset + at, size, placements, body_size(data, at), deadline, persistent
-                )
-                if not persistent:
-                    ledger.settle(position, 1, 0)
-        at += size
-
-
 def _resume(disk: Disk, ledger: Ledger, tail: Tail) -> SegmentWriter:
     number = tail.header.number
+    if tail.end == HEADER_SIZE and tail.header.version != FORMAT_VERSION:
+        return SegmentWriter.create(disk, number, tail.next_batch)
     file = disk.open(segment_name(number))
     writer = SegmentWriter(file, tail.header, tail.end, tail.next_batch)
     reused = False
@@ -195,12 +199,12 @@ def _resume(disk: Disk, ledger: Ledger, tail: Tail) -> SegmentWriter:
         reused = tail.end == HEADER_SIZE
         if reused:
             return writer
-        segment = ledger.segment(number)
-        writer.seal(close_runs(segment))
+        segment = ledger.segments[number]
+        writer.seal(segment.close_runs())
     finally:
         if not reused:
             file.close()
-    mark_sealed(segment, writer.end)
+    segment.mark_sealed(writer.end)
     _load_index(disk, segment)
     return SegmentWriter.create(disk, number + 1, tail.next_batch)
 
@@ -210,35 +214,35 @@ def _load_index(disk: Disk, segment: Segment) -> None:
     if not segment.runs:
         return
     with open_segment(disk, segment.number) as file:
-        directory = read_directory(file)
+        directory = Directory(file)
+        segment.file.dated = directory.dated
         for run in list(segment.runs.values()):
-            listing = directory.get(run.base)
-            if listing is None:
+            listed = directory.runs.get(run.base)
+            if listed is None:
                 raise DamageError(file.path, file.size(), "the index lacks live records")
-            _load_run(file, run, listing)
+            _load_run(file, run, listed, directory.dated)
             if not run.live:
                 del segment.runs[run.base]
 
 
-def _load_run(file: File, run: Run, listing: Listing) -> None:
-    run.lane = listing.lane
-    run.filed = listing.count
-    run.filed_bytes = run.live_bytes = listing.body_bytes
-    run.file_share = listing.file_share
-    run.earliest = listing.earliest
-    if run.live == listing.count and not listing.has_transient:
+def _load_run(file: File, run: Run, listed: Run, dated: bool) -> None:
+    run.refile(listed)
+    run.live_bytes = listed.filed_bytes
+    run.earliest = listed.earliest
+    run.oldest = listed.oldest
+    if run.live == listed.filed and not listed.has_transient:
         return
-    entries = read_entries(file, listing)
+    index = IndexSource(listed, dated).read(file)
     run.live_bytes = 0
     run.earliest = NEVER
     found = 0
-    for which in range(entries.count):
-        slot = entries.slot(which)
-        if not entries.persistent(which):
+    for row in range(index.count):
+        slot = index.slot(row)
+        if not index.persistent(row):
             run.settle(slot)
         elif run.is_live(slot):
             found += 1
-            run.live_bytes += entries.body_size(which)
-            run.earliest = min(run.earliest, entries.deadline(which))
+            run.live_bytes += index.body_size(row)
+            run.earliest = min(run.earliest, index.deadline(row))
     if found != run.live:
-        raise DamageError(file.path, listing.offset, "the index lacks live records")
+        raise DamageError(file.path, listed.index_at, "the index lacks live records")

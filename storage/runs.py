@@ -5,12 +5,13 @@ and a bitmap for each run, and nothing for each record. A position names a recor
 
     segment number (30 bits) | run within the segment (22 bits) | slot (10 bits)
 
-so positions grow along a lane, are never reused, and survive compaction.
+so positions grow along a lane, are never reused, and survive compaction. A set of a run's slots is
+an integer with a bit for each.
 """
 
 from typing import Final, final
 
-from librt.strings import BytesWriter
+from librt.strings import BytesWriter, write_i64_be, write_u16_be, write_u32_be
 from mypy_extensions import mypyc_attr
 
 from leveret.storage.records import NEVER
@@ -19,6 +20,7 @@ SLOT_BITS: Final = 10
 RUN_SLOTS: Final = 1 << SLOT_BITS
 SLOT_MASK: Final = RUN_SLOTS - 1
 SEGMENT_SHIFT: Final = 32
+ROW_SIZE: Final = 35  # What the index takes for each record of each run.
 
 # Stands for a record's size beyond its body when garbage is estimated.
 _TYPICAL_OVERHEAD: Final = 100
@@ -26,6 +28,26 @@ _TYPICAL_OVERHEAD: Final = 100
 
 def is_set(bitmap: bytes, slot: int) -> bool:
     return slot >> 3 < len(bitmap) and bitmap[slot >> 3] >> (slot & 7) & 1 == 1
+
+
+def slots_in(slots: int) -> list[int]:
+    found: list[int] = []
+    bitmap = slots.to_bytes((slots.bit_length() + 7) >> 3, "little")
+    for at in range(len(bitmap)):
+        byte = bitmap[at]
+        slot = at << 3
+        while byte:
+            if byte & 1:
+                found.append(slot)
+            byte >>= 1
+            slot += 1
+    return found
+
+
+def ranges_in(slots: int) -> list[tuple[int, int]]:
+    """The first slot and the length of each unbroken range."""
+    edges = slots_in(slots ^ slots << 1)
+    return [(edges[at], edges[at + 1] - edges[at]) for at in range(0, len(edges), 2)]
 
 
 @final
@@ -37,7 +59,8 @@ class Run:
         self.count = 0
         self.live = 0
         self.live_bytes = 0  # Of bodies.
-        self.earliest = NEVER
+        self.earliest = NEVER  # No deadline in it is earlier.
+        self.oldest = NEVER  # No record in it was stored earlier.
         self.settled = bytearray()
         self.has_persistent = False
         self.has_transient = False
@@ -45,23 +68,59 @@ class Run:
         self.filed = 0
         self.filed_bytes = 0
         self.file_share = 0
-        # The index entries, until the segment is sealed and holds them itself.
-        self.index: BytesWriter | None = None
+        # Its index, until the segment is sealed. After that, where the file has it.
+        self.rows: BytesWriter | None = None
+        self.index_at = 0
+        self.index_checksum = 0
         self.last_batch = 0  # The one that holds its newest record.
 
-    def add(self, size: int, share: int, deadline: int, persistent: bool) -> None:
-        self.count += 1
+    def add(
+        self,
+        slot: int,
+        offset: int,
+        record_size: int,
+        placements: int,
+        body_size: int,
+        stored_at: int,
+        deadline: int,
+        persistent: bool,
+    ) -> None:
+        """Note a record that lies at `offset` in the file. `index.py` reads the row back."""
+        rows = self.rows
+        assert rows is not None
+        write_u16_be(rows, slot)
+        rows.append(1 if persistent else 0)
+        write_i64_be(rows, offset)
+        write_u32_be(rows, record_size)
+        write_u32_be(rows, body_size)
+        write_i64_be(rows, deadline)
+        write_i64_be(rows, stored_at)
+        self.count = slot + 1
         self.live += 1
-        self.live_bytes += size
+        self.live_bytes += body_size
         self.filed += 1
-        self.filed_bytes += size
-        self.file_share += share
+        self.filed_bytes += body_size
+        self.file_share += record_size // placements + ROW_SIZE
         if deadline < self.earliest:
             self.earliest = deadline
+        if stored_at < self.oldest:
+            self.oldest = stored_at
         if persistent:
             self.has_persistent = True
         else:
             self.has_transient = True
+
+    def refile(self, listed: "Run") -> None:
+        """Take over what a file's directory says of this run."""
+        self.lane = listed.lane
+        self.filed = listed.filed
+        self.filed_bytes = listed.filed_bytes
+        self.file_share = listed.file_share
+        self.index_at = listed.index_at
+        self.index_checksum = listed.index_checksum
+
+    def live_slots(self) -> int:
+        return (1 << self.count) - 1 & ~int.from_bytes(self.settled, "little")
 
     def is_live(self, slot: int) -> bool:
         if slot >> 3 >= len(self.settled):
@@ -97,18 +156,8 @@ class Run:
         )
 
 
-@final
-class Segment:
-    def __init__(self, number: int, size: int) -> None:
-        self.number = number
-        self.size = size
-        self.runs: dict[int, Run] = {}  # By base, in order.
-        self.sealed = False
-        self.reads = 0  # Under way, which keep the file from being replaced or removed.
-        self.settles = 0
-        # Its part of a checkpoint, kept until one of its records is settled.
-        self.checkpointed: bytes | None = None
-
-    def garbage(self) -> int:
-        """About how many bytes compaction would free."""
-        return self.size - sum([run.live_share() for run in self.runs.values() if run.live])
+def open_run(base: int, lane: int) -> Run:
+    """One that records can be added to."""
+    run = Run(base, lane)
+    run.rows = BytesWriter()
+    return run

@@ -1,7 +1,8 @@
 """Segment files: a header, batches, and at last the batch that holds the index.
 
-    header   "LEVERETS" | format version u16 | compacted u16 | segment number u64
-             | first batch number u64 | marker (8 random bytes) | CRC-32 of all that u32
+    header   "LEVERETS" | format version u16 | compacted u16 | later numbers merged into it u32
+             | segment number u32 | first batch number u64 | marker (8 random bytes)
+             | CRC-32 of all that u32
     batch    marker | batch number u64 | digested (1 bit), payload size (63 bits)
              | CRC-32 of those two and of the payload, or of its digest u32 | payload
 
@@ -19,13 +20,15 @@ from zlib import crc32
 
 from leveret.storage.disk import Disk, File, Readable, replacing
 from leveret.storage.errors import DamageError, NewerFormatError, is_disk_full
-from leveret.storage.index import RunIndex, encode_index
+from leveret.storage.index import encode_index
 from leveret.storage.records import INDEX, digest_of
+from leveret.storage.runs import SEGMENT_SHIFT, Run
 
-FORMAT_VERSION: Final = 2
+FORMAT_VERSION: Final = 3
+FIRST_FORMAT_VERSION: Final = 2
 
 _MAGIC = b"LEVERETS"
-_HEADER = struct.Struct(">8sHHQQ8s")
+_HEADER = struct.Struct(">8sHHIIQ8s")
 _NUMBER_AND_SIZE = struct.Struct(">QQ")
 _BATCH = struct.Struct(">8sQQI")
 HEADER_SIZE: Final = 40
@@ -60,24 +63,35 @@ def check_file_start(path: str, data: bytes, magic: bytes) -> None:
     if with_checksum(data[:-4]) != data:
         claim = f"claims format version {version} but " if version != FORMAT_VERSION else ""
         raise DamageError(path, 0, f"it {claim}fails its checksum")
+    if version < FIRST_FORMAT_VERSION:
+        raise DamageError(path, 0, f"no release wrote format version {version}")
     if version > FORMAT_VERSION:
         raise NewerFormatError(path, version, FORMAT_VERSION)
 
 
 class Header(NamedTuple):
+    version: int
     compacted: bool
+    merged: int
     number: int
     first_batch: int
     marker: bytes
 
+    @property
+    def last(self) -> int:
+        return self.number + self.merged
+
+    def holds(self, position: int) -> bool:
+        return self.number <= position >> SEGMENT_SHIFT <= self.last
+
     def encode(self) -> bytes:
-        return with_checksum(_HEADER.pack(_MAGIC, FORMAT_VERSION, *self))
+        return with_checksum(_HEADER.pack(_MAGIC, *self))
 
 
 def read_header(file: Readable, number: int) -> Header:
     data = file.read(0, HEADER_SIZE)
     check_file_start(file.path, data, _MAGIC)
-    header = Header(*_HEADER.unpack_from(data)[2:])
+    header = Header(*_HEADER.unpack_from(data)[1:])
     if header.number != number:
         raise DamageError(file.path, 0, f"it holds segment {header.number}")
     return header
@@ -155,8 +169,11 @@ class SegmentWriter:
         self._allocated = 0
 
     @classmethod
-    def start(cls, file: File, number: int, first_batch: int, compacted: bool) -> "SegmentWriter":
-        header = Header(compacted, number, first_batch, os.urandom(MARKER_SIZE))
+    def start(
+        cls, file: File, number: int, last: int, first_batch: int, compacted: bool
+    ) -> "SegmentWriter":
+        marker = os.urandom(MARKER_SIZE)
+        header = Header(FORMAT_VERSION, compacted, last - number, number, first_batch, marker)
         file.write(0, [header.encode()])
         return cls(file, header, HEADER_SIZE, first_batch)
 
@@ -164,7 +181,7 @@ class SegmentWriter:
     def create(cls, disk: Disk, number: int, first_batch: int) -> "SegmentWriter":
         """An empty segment that is there to stay."""
         with replacing(disk, segment_name(number)) as file:
-            writer = cls.start(file, number, first_batch, compacted=False)
+            writer = cls.start(file, number, number, first_batch, compacted=False)
         writer.file = disk.open(segment_name(number))
         return writer
 
@@ -190,10 +207,10 @@ class SegmentWriter:
         self.write(pieces, digest)
         self.file.sync()
 
-    def write_index(self, runs: list[RunIndex]) -> None:
+    def write_index(self, runs: list[Run]) -> None:
         self.write(encode_index(runs, self.end + BATCH_HEADER_SIZE))
 
-    def seal(self, runs: list[RunIndex]) -> None:
+    def seal(self, runs: list[Run]) -> None:
         self.file.truncate(self.end)
         self.write_index(runs)
         self.file.sync()

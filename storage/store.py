@@ -10,16 +10,24 @@ from typing import Final, final
 
 from leveret.storage.checkpoint import snapshot
 from leveret.storage.disk import Disk
-from leveret.storage.errors import StorageError, is_out_of_descriptors
+from leveret.storage.files import OpenFiles
 from leveret.storage.janitor import Janitor
-from leveret.storage.ledger import close_runs, mark_sealed
-from leveret.storage.log import RETRY_SECONDS, Log
-from leveret.storage.reader import Reader, Span
-from leveret.storage.records import BatchBuilder, Record
+from leveret.storage.ledger import Segment
+from leveret.storage.log import Log
+from leveret.storage.reader import Reader
+from leveret.storage.records import BatchBuilder, Record, append_size
 from leveret.storage.recovery import recover
-from leveret.storage.runs import RUN_SLOTS, SEGMENT_SHIFT, SLOT_MASK, Run, Segment
+from leveret.storage.runs import (
+    ROW_SIZE,
+    RUN_SLOTS,
+    SEGMENT_SHIFT,
+    SLOT_MASK,
+    Run,
+    open_run,
+    ranges_in,
+)
 from leveret.storage.segments import BATCH_HEADER_SIZE, HEADER_SIZE
-from leveret.storage.worker import Job, Loop
+from leveret.storage.worker import Loop
 
 SEGMENT_BYTES: Final = 32 << 20
 # Writers should wait once this much is waiting behind the batch that is being synced.
@@ -30,8 +38,6 @@ _LINGER_SECONDS: Final = 0.02
 _TICK_SECONDS: Final = 1.0
 # A segment that is mostly garbage is sealed once the garbage is this fraction of a full one.
 _EARLY_ROLL_FRACTION: Final = 8
-
-ReadDone = Callable[[list[Record] | StorageError], None]
 
 
 @final
@@ -50,7 +56,7 @@ class Store:
         self.batch: int = writer.next_batch  # The number of the batch that is gathering.
         self.durable: int = self.batch - 1
         self.appended = 0
-        self.reads = 0
+        self.changes = 0  # Appends and settles so far.
         self.failed = False
         # Gets the size of an awaited batch, and says whether to write it on the loop's core.
         self.on_writing: Callable[[int], bool] | None = None
@@ -60,8 +66,9 @@ class Store:
         self._segment_bytes = segment_bytes
         self._backlog_bytes = min(BACKLOG_BYTES, segment_bytes // 2)
         self._builder = BatchBuilder()
-        self._active = ledger.segment(writer.header.number)
+        self._active = ledger.segments[writer.header.number]
         self._next_base = self._active.number << SEGMENT_SHIFT
+        self._index_bytes = 0  # What sealing will add to that segment.
         self._open_runs: dict[int, Run] = {}  # By lane.
         self._last_run: Run | None = None  # One of those, to spare a look-up.
         self._waiters: dict[int, list[Callable[[], None]]] = {}
@@ -72,11 +79,11 @@ class Store:
         self._roll_early = False
         self._closed: Callable[[], None] | None = None
         self._released = False
-        self._reader = Reader(disk)
-        self._read_worker = disk.worker(loop, "reader")
-        self._log = Log(loop, disk, writer, self._fail)
+        self._files = OpenFiles()
+        self.reader = Reader(loop, disk, ledger, self._files, self.after_batch)
+        self._log = Log(loop, disk, writer, self.fail)
         self._janitor = Janitor(
-            loop, disk, ledger, segment_bytes, self.when_durable, self._forget, self._fail
+            loop, disk, ledger, segment_bytes, self.when_durable, self._files, self.fail
         )
         self._ticker = loop.call_later(_TICK_SECONDS, self._tick)
 
@@ -90,10 +97,12 @@ class Store:
         persistent: bool,
     ) -> int:
         """Add a record to the end of a lane, and return its position."""
-        size = self._builder.begin(1, envelope, body, stored_at, deadline, persistent)
-        position = self._place(lane, size, 1, len(body), deadline, persistent)
-        self._finish(envelope, body)
-        return position
+        offset = self._begin(1, envelope, body, stored_at, deadline, persistent)
+        size = append_size(1, len(envelope), len(body))
+        run = self._place(lane)
+        run.add(run.count, offset, size, 1, len(body), stored_at, deadline, persistent)
+        self._builder.finish(envelope, body)
+        return run.base + run.count - 1
 
     def append_shared(
         self,
@@ -105,51 +114,63 @@ class Store:
         persistent: bool,
     ) -> list[int]:
         """Add one record to the end of each lane, and return its positions there."""
-        size = self._builder.begin(len(lanes), envelope, body, stored_at, deadline, persistent)
-        positions = [
-            self._place(lane, size, len(lanes), len(body), deadline, persistent) for lane in lanes
-        ]
-        self._finish(envelope, body)
+        count = len(lanes)
+        offset = self._begin(count, envelope, body, stored_at, deadline, persistent)
+        size = append_size(count, len(envelope), len(body))
+        positions: list[int] = []
+        for lane in lanes:
+            run = self._place(lane)
+            positions.append(run.base + run.count)
+            run.add(run.count, offset, size, count, len(body), stored_at, deadline, persistent)
+        self._builder.finish(envelope, body)
         return positions
 
-    def _place(
-        self, lane: int, size: int, placements: int, body_size: int, deadline: int, persistent: bool
+    def _begin(
+        self,
+        placements: int,
+        envelope: bytes,
+        body: bytes,
+        stored_at: int,
+        deadline: int,
+        persistent: bool,
     ) -> int:
+        """Returns where in the file the record will lie."""
+        self.appended += 1
+        self.changes += 1
+        self._index_bytes += ROW_SIZE * placements
+        self._linger()
+        at = self._builder.begin(placements, envelope, body, stored_at, deadline, persistent)
+        return self._active.size + BATCH_HEADER_SIZE + at
+
+    def _place(self, lane: int) -> Run:
+        """The run whose next slot the record takes."""
         run = self._last_run
         if run is None or run.lane != lane:
             run = self._open_runs.get(lane)
         if run is None or run.count == RUN_SLOTS:
-            run = self._open_runs[lane] = self.ledger.open_run(self._next_base, lane)
+            run = self._open_runs[lane] = open_run(self._next_base, lane)
+            self.ledger.add_run(self._active, run)
             self._next_base += RUN_SLOTS
         self._last_run = run
-        position = run.base + run.count
         run.last_batch = self.batch
-        offset = self._active.size + BATCH_HEADER_SIZE + self._builder.size()
-        self.ledger.place(run, offset, size, placements, body_size, deadline, persistent)
-        self._builder.place(lane, position)
-        return position
-
-    def _finish(self, envelope: bytes, body: bytes) -> None:
-        self._builder.finish(envelope, body)
-        self.appended += 1
-        self._linger()
+        self._builder.place(lane, run.base + run.count)
+        return run
 
     def settle(self, position: int, count: int, body_bytes: int) -> None:
         """Be done with the live records in a range of one run, whose bodies have this size."""
+        self.changes += 1
         if recorded := self.ledger.settle(position, count, body_bytes):
             self._builder.settle(position, recorded)
             self._linger()
 
+    def settle_slots(self, base: int, slots: int, body_bytes: int) -> None:
+        for slot, count in ranges_in(slots):
+            self.settle(base + slot, count, body_bytes)
+            body_bytes = 0
+
     def is_live(self, position: int) -> bool:
         run = self.ledger.run_at(position)
         return run is not None and run.is_live(position & SLOT_MASK)
-
-    def live_positions(self, start: int, end: int) -> list[int]:
-        """In a range of one run."""
-        run = self.ledger.run_at(start)
-        if run is None:
-            return []
-        return [position for position in range(start, end) if run.is_live(position & SLOT_MASK)]
 
     def lanes(self) -> dict[int, list[Run]]:
         """The runs with live records, in order, by lane."""
@@ -223,7 +244,7 @@ class Store:
         share_core = awaited and self.on_writing is not None and self.on_writing(payload.size)
         self.batch += 1
         self._log.append(payload, share_core, self._committed)
-        if self._active.size >= self._segment_bytes or self._roll_early:
+        if self._active.size + self._index_bytes >= self._segment_bytes or self._roll_early:
             self._roll()
 
     def _committed(self) -> None:
@@ -244,14 +265,15 @@ class Store:
 
     def _roll(self) -> None:
         full = self._active
-        index = close_runs(full)
+        runs = full.close_runs()
         checkpoint = snapshot(list(self.ledger.segments.values()))
-        self._active = self.ledger.segment(full.number + 1)
+        self._active = self.ledger.add_segment(full.number + 1)
         self._active.size = HEADER_SIZE
         self._next_base = self._active.number << SEGMENT_SHIFT
+        self._index_bytes = 0
         self._open_runs = {}
         self._last_run = None
-        self._log.roll(index, partial(self._rolled, full, checkpoint, self._closed))
+        self._log.roll(runs, partial(self._rolled, full, checkpoint, self._closed))
         self._closed = None
         self._roll_early = False
         self._witnessed = True
@@ -263,7 +285,7 @@ class Store:
         closed: Callable[[], None] | None,
         size: int,
     ) -> None:
-        mark_sealed(segment, size)
+        segment.mark_sealed(size)
         self._janitor.checkpoint(segment.number + 1, checkpoint)
         if closed is not None:
             self._janitor.finish(closed)
@@ -281,74 +303,12 @@ class Store:
             self._wanted = True
             self._commit()
 
-    def read(self, positions: list[int], max_bytes: int, done: ReadDone) -> None:
-        """Fetch the first of these live records: one at least, and no more than fit."""
-        runs = self._runs(positions)
-        job = partial(self._reader.read, positions, _unsealed(runs), max_bytes)
-        self._start_read(runs, job, done)
-
-    def read_due(
-        self, spans: list[Span], now: int, limit: int, max_bytes: int, done: ReadDone
-    ) -> None:
-        """Fetch the records whose deadlines passed first. Each span must have a live record."""
-        for span in spans:
-            run = self.ledger.run_at(span.start)
-            assert run is not None
-            span.settled = bytes(run.settled)
-        runs = self._runs([span.start for span in spans])
-        job = partial(self._reader.read_due, spans, _unsealed(runs), now, limit, max_bytes)
-        self._start_read(runs, job, done)
-
     def read_recovered(self, runs: list[Run]) -> list[Record]:
         """Every live record of these runs, at once. Only for use before the loop gets a turn."""
-        records: list[Record] = []
-        for run in runs:
-            positions = self.live_positions(run.base, run.base + run.count)
-            while positions:
-                found = self._reader.read(positions, {}, SEGMENT_BYTES)
-                records += found
-                positions = positions[len(found) :]
-        return records
+        return [record for run in runs for record in self.reader.read_now(run)]
 
-    def _runs(self, positions: list[int]) -> list[Run]:
-        runs = []
-        for base in {position & ~SLOT_MASK for position in positions}:
-            run = self.ledger.run_at(base)
-            assert run is not None
-            runs.append(run)
-        return runs
-
-    def _start_read(self, runs: list[Run], job: Job, done: ReadDone) -> None:
-        numbers = {run.base >> SEGMENT_SHIFT for run in runs}
-        segments = [self.ledger.segments[number] for number in numbers]
-        for segment in segments:
-            segment.reads += 1
-        self.reads += 1
-        # Only these runs need have reached the file: consumers go on while a full disk stalls it.
-        written = max([run.last_batch for run in runs], default=0)
-        self.after_batch(written, partial(self._submit_read, segments, job, done))
-
-    def _submit_read(self, segments: list[Segment], job: Job, done: ReadDone) -> None:
-        self._read_worker.submit(job, partial(self._read_done, segments, job, done))
-
-    def _read_done(
-        self, segments: list[Segment], job: Job, done: ReadDone, result: list[Record] | Exception
-    ) -> None:
-        if isinstance(result, Exception) and is_out_of_descriptors(result):
-            self._loop.call_later(RETRY_SECONDS, self._submit_read, segments, job, done)
-            return
-        for segment in segments:
-            segment.reads -= 1
-        self.reads -= 1
-        if isinstance(result, list | StorageError):
-            done(result)
-        else:
-            done(StorageError(f"cannot read segment {segments[0].number}: {result!r}"))
-
-    def _forget(self, number: int) -> None:
-        self._read_worker.submit(partial(self._reader.forget, number), _ignore)
-
-    def _fail(self, error: Exception) -> None:
+    def fail(self, error: Exception) -> None:
+        """Write nothing more."""
         if not self.failed:
             self.failed = True
             self._on_failure(error)
@@ -369,13 +329,5 @@ class Store:
         self._ticker.cancel()
         self._log.close()
         self._janitor.close()
-        self._read_worker.stop()
-        self._reader.close()
-
-
-def _unsealed(runs: list[Run]) -> dict[int, bytes]:
-    return {run.base: run.index.getvalue() for run in runs if run.index is not None}
-
-
-def _ignore(result: object) -> None:
-    pass
+        self.reader.close()
+        self._files.close()

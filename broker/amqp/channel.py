@@ -8,19 +8,18 @@ from functools import partial
 from typing import Final, final
 
 from leveret.broker.amqp.confirms import Confirms
-from leveret.broker.amqp.deliveries import Deliveries, Subscription
+from leveret.broker.amqp.deliveries import REQUEUE, Deliveries, Subscription
 from leveret.broker.amqp.direct_reply import REPLY_TO_QUEUE, ReplyConsumer
 from leveret.broker.amqp.output import Output
 from leveret.broker.amqp.transaction import Transaction
-from leveret.broker.core.commons import Commons
+from leveret.broker.core.context import Context, Waiters
+from leveret.broker.core.counters import Traffic
 from leveret.broker.core.intake import restart_expiry
 from leveret.broker.core.message import Message
-from leveret.broker.core.traffic import Traffic
 from leveret.broker.operations.operations import Operations
-from leveret.broker.operations.publisher import UNROUTABLE, Publisher
-from leveret.broker.queues.dead_letters import DeadLetters
-from leveret.broker.queues.queue import Queue
-from leveret.broker.routing.router import AWAITS_SYNC, REFUSED, Route, Router
+from leveret.broker.operations.publisher import NO_ROUTE, Publisher
+from leveret.broker.routing.destinations import Sink
+from leveret.broker.routing.router import AWAITS_SYNC, NACKED, Route, Router
 from leveret.protocol.errors import AmqpError, frame_error, not_implemented, precondition_failed
 from leveret.protocol.frames import BODY, HEADER, IMMEDIATE, MANDATORY, METHOD
 from leveret.protocol.methods import encode_method
@@ -46,11 +45,11 @@ class Channel:
         self.number = number
         self.operations = operations
         self.output = output
-        self.commons: Commons = operations.vhost.commons
+        self.context: Context = operations.vhost.context
         self.traffic = Traffic()
         self.totals: Traffic = operations.vhost.traffic
         self.deliveries = Deliveries(
-            number, self.commons, output, self.traffic, self.totals, self._dismissed
+            number, self.context, output, self.traffic, self.totals, self._dismissed
         )
         self.confirms: Confirms | None = None
         self.transaction: Transaction | None = None
@@ -61,10 +60,10 @@ class Channel:
         self.received = 0  # Of the body that is coming in.
         self.fanout = 0  # How many queues the last message went to.
         self.stored = False  # Whether it went to the log.
+        self.crowded: Waiters | None = None  # What to wait for, if one of those was crowded.
         self._cancel_notify = cancel_notify
         self._on_error = on_error
         self._router: Router = operations.vhost.router
-        self._dead_letters: DeadLetters = operations.vhost.dead_letters
         self._publisher = Publisher(operations, self.traffic)
         self._address = b""
         self._bits = 0
@@ -92,7 +91,7 @@ class Channel:
         if self.received + len(part) > size:
             raise frame_error(f"the body is longer than the {size} bytes that its header said")
         self.received += len(part)
-        self.commons.hold_unfinished(len(part), self.received)
+        self.context.memory.hold_unfinished(len(part), self.received)
         parts = self._parts
         if part:
             parts.append(part)
@@ -104,7 +103,7 @@ class Channel:
             self._joined_parts += 1
 
     def _drop_parts(self) -> None:
-        self.commons.unfinished_bytes -= self.received
+        self.context.memory.unfinished -= self.received
         self._parts = []
         self.received = self._joined_parts = 0
 
@@ -117,24 +116,28 @@ class Channel:
         message = publisher.message(self._address, self._header, body)
         route = publisher.route(message, mandatory)
         self.fanout = len(route.sinks)
+        self.crowded = None
+        self.context.take_crowded()  # Whatever another message found.
         if publisher.summary.reply_to_at:
             self._name_reply_consumer(message)
         if self.transaction is not None:
             self.transaction.publish(message, route, mandatory)
-            self.stored = True  # Its last commit may have been.
+            # Its commits may be filling the log, so it waits as one that stores messages does.
+            self.stored = True
             return
-        if self.commons.nacks_owed and self.confirms is not None:
-            self.commons.nacks_owed -= 1
+        if self.context.nacks_ahead and self.confirms is not None:
+            self.context.nacks_ahead -= 1
             self.confirms.add(0, False)
-            if self.commons.on_sent is not None:
-                self.commons.on_sent(self._router, message, route, REFUSED, route.sinks)
+            if self.context.on_sent is not None:
+                self.context.on_sent(self._router.vhost, message, route, NACKED, route.sinks)
             return
-        appended = self.commons.store.appended
+        appended = self.context.store.appended
         outcome = self._send(message, route, mandatory)
-        self.stored = self.commons.store.appended != appended
+        self.stored = self.context.store.appended != appended
+        self.crowded = self.context.take_crowded()
         if self.confirms is not None:
-            batch = self.commons.store.latest_batch() if outcome & AWAITS_SYNC else 0
-            self.confirms.add(batch, not outcome & REFUSED)
+            batch = self.context.store.latest_batch() if outcome & AWAITS_SYNC else 0
+            self.confirms.add(batch, not outcome & NACKED)
 
     def _name_reply_consumer(self, message: Message) -> None:
         if short_string_at(self._header, self._publisher.summary.reply_to_at) == REPLY_TO_QUEUE:
@@ -145,59 +148,68 @@ class Channel:
 
     def _send(self, message: Message, route: Route, mandatory: bool) -> int:
         outcome = self._publisher.send(message, route, mandatory)
-        if mandatory and outcome & UNROUTABLE:
+        if mandatory and outcome & NO_ROUTE:
             self.output.writer.no_route(self.number, message.address)
             self.output.writer.content(self.number, message.header, message.body)
             self.output.wrote()
         return outcome
 
-    def answer(self, tag: int, multiple: bool, verdict: int) -> int:
-        """Returns how many deliveries it named."""
-        if self.transaction is not None:
-            claimed = self.deliveries.claim(tag, multiple)
-            self.transaction.answer(claimed, verdict)
-            return len(claimed)
-        count = self.deliveries.answer(tag, multiple, verdict)
-        if self._dead_letters.pending:
-            self._dead_letters.flush()
-        return count
+    def answer(self, tag: int, multiple: bool, verdict: int) -> Waiters | None:
+        """As `Deliveries.answer`."""
+        if self.transaction is None:
+            return self.deliveries.answer(tag, multiple, verdict)
+        self.transaction.answer(self.deliveries, tag, multiple, verdict)
+        return None
+
+    def recover(self) -> Waiters | None:
+        """Requeue all that is unacknowledged, but for what an open transaction has answered."""
+        transaction, deliveries = self.transaction, self.deliveries
+        if transaction is None or not transaction.answers:
+            return deliveries.answer(0, True, REQUEUE)
+        tags = deliveries.unacked.tags_after(transaction.answered_through)
+        answers = [(tag, False, REQUEUE) for tag in tags if tag not in transaction.answered]
+        return deliveries.answer_all(answers, False)
+
+    def overdue(self) -> Subscription | None:
+        if self.transaction is None:
+            return self.deliveries.overdue(0, set())
+        return self.deliveries.overdue(self.transaction.answered_through, self.transaction.answered)
 
     def begin_transaction(self) -> None:
         if self.transaction is not None:
             self.transaction.end()
-        self.transaction = Transaction(self.commons)
+        self.transaction = Transaction(self.context)
 
     def commit(self, transaction: Transaction) -> None:
-        """All in this turn, and so in one batch."""
-        store = self.commons.store
+        """All in this turn, and so in one batch. If any queue is too full, none of it is done."""
+        store = self.context.store
         self.begin_transaction()
-        outcome = 0
-        for message, route, mandatory in transaction.publishes:
-            message.stored_at = self.commons.clock.now
+        by_sink: dict[Sink, list[Message]] = {}
+        for message, found, mandatory in transaction.publishes:
+            message.stored_at = self.context.clock.now
             restart_expiry(message)
-            outcome |= self._send(message, self._still(route, message, mandatory), mandatory)
-        for claimed, verdict in transaction.answers:
-            if any(entry.position for entry in claimed):
-                outcome |= AWAITS_SYNC
-            self.deliveries.resolve(claimed, verdict)
-        self._dead_letters.flush_all_loaded()
-        if outcome & AWAITS_SYNC:
-            self.output.hold_for(store.latest_batch())
-        if outcome & REFUSED:
+            for sink in self._remaining(found, message, mandatory).sinks:
+                by_sink.setdefault(sink, []).append(message)
+        if not all(sink.takes_all(messages) for sink, messages in by_sink.items()):
             raise precondition_failed("partial tx completion")
+        outcome = 0
+        for message, found, mandatory in transaction.publishes:
+            outcome |= self._send(message, self._remaining(found, message, mandatory), mandatory)
+        stored_answers = self.deliveries.stored_answers
+        self.deliveries.answer_all(transaction.answers, True)
+        if outcome & AWAITS_SYNC or self.deliveries.stored_answers != stored_answers:
+            self.output.hold_for(store.batch)
 
-    def _still(self, route: Route, message: Message, mandatory: bool) -> Route:
+    def _remaining(self, route: Route, message: Message, mandatory: bool) -> Route:
         """What is left of a route that was found when the message was published."""
         if route.filters is not None and not route.exchange.deleted:
-            return self._router.route(route.exchange, message, mandatory, route.cause)
-        left = Route(route.exchange, route.cause)
-        left.sinks = [sink for sink in route.sinks if not sink.deleted]
-        left.duplicate = route.duplicate
+            left = self._router.route(route.exchange, message, mandatory, route.cause)
+        else:
+            left = Route(route.exchange, route.cause)
+            left.sinks = [sink for sink in route.sinks if not sink.deleted]
+            left.duplicate = route.duplicate
+        left.promised = True
         return left
-
-    def rollback(self, transaction: Transaction) -> None:
-        self.deliveries.restore(transaction.claimed())
-        self.begin_transaction()
 
     def cancel(self, subscription: Subscription) -> None:
         del self.deliveries.subscriptions[subscription.tag]
@@ -206,11 +218,10 @@ class Channel:
     def set_reply_consumer(self, consumer: ReplyConsumer | None) -> None:
         if self.reply_consumer is not None:
             self.reply_consumer.deleted = True
-            del self._router.by_name[self.reply_consumer.name]
+            self._router.set_name(self.reply_consumer.name, None)
         if consumer is not None:
-            self._router.by_name[consumer.name] = consumer
+            self._router.set_name(consumer.name, consumer)
         self.reply_consumer = consumer
-        self.commons.epoch += 1
 
     def _dismissed(self, subscription: Subscription, error: AmqpError | None) -> None:
         if subscription.tag not in self.deliveries.subscriptions:
@@ -221,25 +232,24 @@ class Channel:
         self.cancel(subscription)
         if self._cancel_notify:
             # Later in the turn, so that it follows this channel's own `delete-ok`.
-            self.output.owe(partial(self._notify_cancel, subscription.tag))
+            self.output.write_later(partial(self._notify_cancel, subscription.tag))
 
     def _notify_cancel(self, tag: str) -> None:
         if not self.closing:
             cancel = encode_method("basic.cancel", consumer_tag=tag, nowait=True)
             self.output.method(self.number, cancel)
 
-    def end(self, queues: dict[Queue, None]) -> None:
-        """Give up everything. The caller advances `queues`, once all its channels have ended."""
+    def end(self) -> None:
+        """Give up everything."""
         self.closing = True
         self.expects = METHOD
         self._drop_parts()
         if self.confirms is not None:
             self.confirms.close()
         if self.transaction is not None:
-            self.rollback(self.transaction)
+            self.begin_transaction()
         if self.reply_consumer is not None:
             self.set_reply_consumer(None)
         for subscription in list(self.deliveries.subscriptions.values()):
-            queues[subscription.queue] = None
             self.cancel(subscription)
-        self.deliveries.give_back(queues)
+        self.deliveries.give_back()

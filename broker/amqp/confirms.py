@@ -5,7 +5,7 @@ from typing import final
 from mypy_extensions import mypyc_attr
 
 from leveret.broker.amqp.output import Output
-from leveret.broker.core.traffic import Traffic
+from leveret.broker.core.counters import Traffic
 from leveret.storage.store import Store
 
 
@@ -47,7 +47,7 @@ class Confirms:
         if batch > self._store.durable:
             self._store.after_batch(batch, self._send)
         elif last is None:
-            self._output.owe(self._send)
+            self._output.write_later(self._send)
 
     def _send(self) -> None:
         sent = 0

@@ -1,18 +1,19 @@
-"""A client's socket, as an asyncio protocol: takes all the frames of one read in one turn.
+"""A client's connection: takes all the frames of one read in one turn, each as a step of it.
 
 The frames that come once per message are served here, and the rest go to `Session`.
 """
 
 from asyncio import Transport
 from functools import partial
-from typing import TYPE_CHECKING, Final, final
+from typing import Final, final
 
 from leveret.broker.amqp.channel import Channel
 from leveret.broker.amqp.deliveries import ACK, REJECT, REQUEUE
-from leveret.broker.amqp.output import CONGESTED_BYTES, Flusher, Output
-from leveret.broker.amqp.pauses import BACKLOGGED, BLOCKED, NOT_READING, YIELDED
-from leveret.broker.amqp.session import Session
-from leveret.broker.core.clock import Clock
+from leveret.broker.amqp.output import Flusher
+from leveret.broker.amqp.pauses import BACKLOGGED, BLOCKED, NOT_READING, WAITING, YIELDED
+from leveret.broker.amqp.session import Host, Session
+from leveret.broker.amqp.wire import Wire
+from leveret.broker.core.turns import BYTES_PER_UNIT_SHIFT, SHARE
 from leveret.protocol.errors import AmqpError, Code, stray_content, unexpected_frame
 from leveret.protocol.frames import (
     BASIC_ACK,
@@ -26,119 +27,58 @@ from leveret.protocol.frames import (
 )
 from leveret.storage.store import Store
 
-if TYPE_CHECKING:
-    from leveret.broker.amqp.server import Server
-
-# A turn ends after this much work, counted in frames, in copies made of messages, and in bytes.
-_TURN_WORK: Final = 12_000
-_REQUEST_WORK: Final = 60
+_REQUEST_UNITS: Final = 60
 # The log's thread gets the interpreter only between turns, and confirms go out only then.
-_STORED_WORK: Final = 80
-_BYTES_PER_WORK_SHIFT: Final = 7
+_STORED_UNITS: Final = 80
 # The loop reads on for as long as a read fills its buffer, so those reads share one turn.
 _FULL_READ: Final = 256_000
 _MAX_UNREAD_REPLIES: Final = 8 << 20
 
 
 @final
-class Connection:
-    def __init__(self, server: "Server") -> None:
-        self.server = server
-        self.framer = Framer(server.node.settings.frame_max)
-        self.channels: dict[int, Channel] = {}  # The open ones.
-        self.pauses = 0
-        self.alarmed = False
-        self.received_bytes = 0
-        self.greeted = False
-        self.deaf = False  # What still comes in is dropped.
-        self._clock: Clock = server.node.clock
-        self._store: Store = server.node.store
-        self._flusher: Flusher = server.flusher
-        self._channel: Channel | None = None  # That of the last frame.
-        self._half_sent = 0
-        self._max_half_sent: int = 2 * server.node.settings.max_message_size
-        self._work = 0
-        self._read_was_full = False
+class Connection(Wire):
+    def __init__(self, server: Host, flusher: Flusher) -> None:
+        super().__init__(server.node.context, flusher)
+        self._server = server
+        self._store: Store = self.context.store
+        self._max_half_sent: int = 2 * self.context.settings.max_message_size
+        self._carried = 0  # What the reads just before this one have spent.
 
     def connection_made(self, transport: Transport) -> None:
-        transport.set_write_buffer_limits(CONGESTED_BYTES)
-        self.transport = transport
-        self.output = Output(self._flusher, self._store, transport, self.make_room)
-        self.session = Session(self)
+        with self.turns:
+            super().connection_made(transport)
+            self.session = Session(self, self._server)
 
     def connection_lost(self, error: Exception | None) -> None:
-        self._clock.refresh()
-        self.deaf = True
-        self.session.lost(error)
-
-    def eof_received(self) -> None:
-        pass
-
-    def pause_writing(self) -> None:
-        self.output.set_socket_full(True)
-
-    def resume_writing(self) -> None:
-        self.output.set_socket_full(False)
-
-    def make_room(self) -> None:
-        """Its consumers may be able to take more."""
-        self._clock.soon(self._wake_consumers)
-
-    def _wake_consumers(self) -> None:
-        for channel in list(self.channels.values()):
-            channel.deliveries.wake_all()
-        self.resume(NOT_READING)
-
-    def pause(self, reason: int) -> None:
-        if not self.pauses and not self.transport.is_closing():
-            self.transport.pause_reading()
-        self.pauses |= reason
-
-    def resume(self, reason: int) -> None:
-        if not self.pauses & reason:
-            return
-        self.pauses &= ~reason
-        if not self.pauses and not self.transport.is_closing():
-            self.transport.resume_reading()
-            self._take_turn()
-
-    def forget_channel(self, channel: Channel) -> None:
-        self.channels.pop(channel.number, None)
-        self._channel = None
-        self._half_sent -= channel.received
+        with self.turns:
+            self.deaf = True
+            self.session.lost(error)
 
     def data_received(self, data: bytes) -> None:
         self.received_bytes += len(data)
-        if not self.deaf:
-            self.framer.feed(data)
-            if not self._read_was_full:
-                self._work = 0
-            self._work += len(data) >> _BYTES_PER_WORK_SHIFT
-            self._read_was_full = len(data) >= _FULL_READ
-            self._take_turn()
+        if self.deaf:
+            return
+        self.framer.feed(data)
+        turns = self.turns
+        self.flusher.more_follows = full = len(data) >= _FULL_READ
+        with turns:
+            turns.spent += self._carried + (len(data) >> BYTES_PER_UNIT_SHIFT)
+            self.take_frames()
+            self._carried = turns.spent if full and not self.pauses else 0
+        self.flusher.more_follows = False
 
-    def _yield(self) -> None:
-        self._work = 0
-        if not self.pauses:
-            self.pause(YIELDED)
-            self._clock.loop.call_soon(self.resume, YIELDED)
-
-    def _take_turn(self) -> None:
-        self._clock.refresh()
-        self._flusher.poller.heard()
-        # Another read follows a full one at once, so the flusher is left to come after the last.
-        self._flusher.in_turn = not self._read_was_full
+    def take_frames(self) -> None:
+        self.flusher.watcher.heard()
         try:
-            while not self._take_frames():
-                pass
+            while not self._take_until_refused():
+                self.turns.end_step()
         except Exception as bug:
+            self.turns.caught(bug)
             self.session.crashed(bug)
-        self._flusher.in_turn = False
-        if not self._read_was_full:
-            self._flusher.flush()
 
-    def _take_frames(self) -> bool:
+    def _take_until_refused(self) -> bool:
         """Returns False if it stopped at a frame that was refused."""
+        turns = self.turns
         framer = self.framer
         if not self.greeted and not self.session.greet():
             return True
@@ -150,18 +90,20 @@ class Connection:
                     break
                 framed = True
                 self._take_frame(framer)
-                self._work += 1
-                if self._work > _TURN_WORK:
-                    self._yield()
+                turns.end_step()
+                turns.spent += 1
+                if turns.spent > SHARE and not self.pauses:
+                    self.pause(YIELDED)
+                    turns.call_soon(self.resume, YIELDED)
         except AmqpError as error:
             self.session.refuse(error, framed)
             return False
         return True
 
     def _take_frame(self, framer: Framer) -> None:
-        channel = self._channel
+        channel = self.last_channel
         if channel is None or channel.number != framer.channel:
-            channel = self._channel = self.channels.get(framer.channel)
+            channel = self.last_channel = self.channels.get(framer.channel)
         kind = framer.kind
         if channel is None or not METHOD <= kind <= BODY:
             self._take_request()
@@ -190,12 +132,15 @@ class Connection:
             self._take_request()
 
     def _answer(self, channel: Channel, tag: int, multiple: bool, verdict: int) -> None:
-        count = channel.answer(tag, multiple, verdict)
-        self._work += count if verdict == ACK else count * _REQUEST_WORK
+        answered = channel.answer(tag, multiple, verdict)
+        if answered is not None:
+            self.pause_until(WAITING, answered)
+        if verdict != ACK:
+            self.turns.spent += _REQUEST_UNITS
 
     def _take_request(self) -> None:
-        self._work += _REQUEST_WORK
-        self.output.pay()
+        self.turns.spent += _REQUEST_UNITS
+        self.output.catch_up()
         self.session.take_frame()
         if self.output.overrun > _MAX_UNREAD_REPLIES:
             self.pause(NOT_READING)
@@ -204,14 +149,14 @@ class Connection:
         if self.alarmed and channel.received:
             self._block()
             return
-        self._half_sent -= channel.received
+        self.half_sent -= channel.received
         try:
             channel.take_body(framer.payload())
         finally:
-            self._half_sent += channel.received
+            self.half_sent += channel.received
         if channel.expects == METHOD:
             self._published(channel)
-        elif self._half_sent > self._max_half_sent:
+        elif self.half_sent > self._max_half_sent:
             raise AmqpError(
                 Code.RESOURCE_ERROR,
                 f"half-sent messages take more than {self._max_half_sent} bytes, "
@@ -219,10 +164,12 @@ class Connection:
             )
 
     def _published(self, channel: Channel) -> None:
-        self._work += channel.fanout + (_STORED_WORK if channel.stored else 0)
-        if channel.stored and self._store.is_backlogged():
+        self.turns.spent += channel.fanout + (_STORED_UNITS if channel.stored else 0)
+        if channel.crowded is not None:
+            self.pause_until(BACKLOGGED, channel.crowded)
+        elif channel.stored and self._store.is_backlogged():
             self.pause(BACKLOGGED)
-            channel.commons.when_room(partial(self.resume, BACKLOGGED))
+            self.context.when_room(partial(self.resume, BACKLOGGED))
         elif self.output.overrun > _MAX_UNREAD_REPLIES:
             self.pause(NOT_READING)
 

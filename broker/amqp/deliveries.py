@@ -5,10 +5,12 @@ from typing import Final, final
 
 from leveret.broker.amqp.output import Output
 from leveret.broker.amqp.unacked import Unacked
-from leveret.broker.core.commons import Commons
+from leveret.broker.core.clock import SECOND
+from leveret.broker.core.context import Context, Waiters
+from leveret.broker.core.counters import Traffic
 from leveret.broker.core.message import Message
-from leveret.broker.core.traffic import Traffic
-from leveret.broker.lanes.entry import Consumer, Entry
+from leveret.broker.lanes.entry import Entry
+from leveret.broker.queues.consumers import Consumer
 from leveret.broker.queues.queue import Queue
 from leveret.protocol.errors import AmqpError, precondition_failed
 from leveret.protocol.strings import short_string
@@ -18,9 +20,14 @@ from leveret.storage.records import NEVER
 ACK: Final = 0
 REJECT: Final = 1
 REQUEUE: Final = 2
+_GIVE_BACK: Final = 3  # As the channel ends.
+
+# A tag, whether all before it are meant too, and the verdict.
+Answer = tuple[int, bool, int]
 
 # While memory is short, a consumer that set no limit is held to the largest that it could have set.
 _LARGEST_PREFETCH: Final = 65535
+_REQUEUE_UNITS: Final = 8
 
 
 @final
@@ -43,20 +50,22 @@ class Subscription(Consumer):
         self.pulled = not tag
         self.arguments = arguments
         self.prefetch = deliveries.prefetch
-        self.unacked = 0
         self.deliveries = deliveries
 
-    def has_room(self) -> bool:
+    def room(self) -> int:
         deliveries = self.deliveries
-        if deliveries.output.congested:
-            return False
+        shared = (
+            deliveries.shared_prefetch - deliveries.pushed if deliveries.shared_prefetch else NEVER
+        )
+        if deliveries.output.congested or shared <= 0:
+            return 0
         if self.no_ack:
-            return True
-        if 0 < self.prefetch <= self.unacked:
-            return False
-        if self.unacked >= _LARGEST_PREFETCH and deliveries.commons.memory_short:
-            return False
-        return not 0 < deliveries.shared_prefetch <= deliveries.pushed
+            return NEVER
+        if self.prefetch:
+            return max(min(self.prefetch - self.unacked, shared), 0)
+        return (
+            0 if self.unacked >= _LARGEST_PREFETCH and deliveries.context.memory.short else shared
+        )
 
     def deliver(self, entry: Entry, header: bytes) -> None:
         self.deliveries.send(self, entry, header)
@@ -76,7 +85,7 @@ class Deliveries:
     def __init__(
         self,
         channel: int,
-        commons: Commons,
+        context: Context,
         output: Output,
         traffic: Traffic,
         totals: Traffic,
@@ -85,28 +94,32 @@ class Deliveries:
         self.output = output
         self.on_dismissed = on_dismissed
         self.subscriptions: dict[str, Subscription] = {}
-        self.unacked = Unacked()
+        self.unacked = Unacked(context)
         self.prefetch = 0  # For each consumer that starts from now on.
         self.shared_prefetch = 0
         self.pushed = 0  # Unacknowledged deliveries that did not come from `basic.get`.
+        self.stored_answers = 0  # How many answers have been for messages that outlive a restart.
         self._channel = channel
-        self.commons = commons
+        self.context = context
         self._traffic = traffic
         self._totals = totals
-        self._last_tag = 0
+        self.last_tag = 0
         self._next_timeout = NEVER
+        self._answers: list[Answer] = []  # Too many for one turn. The next is the last.
+        self._held: dict[Queue, None] = {}  # They deliver nothing until those are through.
+        self._on_answered: Waiters | None = None
 
     def send(self, subscription: Subscription, entry: Entry, header: bytes) -> None:
-        if subscription.queue.moved_in > self.commons.store.durable:
+        if subscription.queue.moved_in > self.context.store.durable:
             # A crash could undo the move, which would then deliver it again, as if it were new.
             self.output.hold_for(subscription.queue.moved_in)
-        self._last_tag += 1
-        tag = self._last_tag
+        self.last_tag += 1
+        tag = self.last_tag
         message = entry.loaded()
         writer = self.output.writer
         again = entry.redelivered
         if subscription.pulled:
-            left = min(subscription.queue.ready(), 0xFFFFFFFF)
+            left = min(subscription.queue.depth.count, 0xFFFFFFFF)
             writer.get_ok(self._channel, tag, again, message.address, left)
         else:
             writer.deliver(self._channel, subscription.wire_tag, tag, again, message.address)
@@ -119,71 +132,92 @@ class Deliveries:
 
     def send_reply(self, wire_tag: bytes, message: Message) -> None:
         """A direct reply, which comes from no queue."""
-        self._last_tag += 1
-        self.output.writer.deliver(self._channel, wire_tag, self._last_tag, False, message.address)
+        self.last_tag += 1
+        self.output.writer.deliver(self._channel, wire_tag, self.last_tag, False, message.address)
         self.output.writer.content(self._channel, message.header, message.body)
         self._traffic.count_delivery(False, True, False)
         self._totals.count_delivery(False, True, False)
         self.output.wrote()
 
     def _await_answer(self, tag: int, subscription: Subscription, entry: Entry) -> None:
-        commons = self.commons
+        context = self.context
         entry.tag = tag
-        self.unacked.add(entry)
         entry.consumer = subscription
         subscription.unacked += 1
         if not subscription.pulled:
             self.pushed += 1
         timeout = subscription.queue.rules.consumer_timeout
         entry.ack_by = (
-            NEVER if timeout >= NEVER - commons.clock.steady else commons.clock.steady + timeout
+            NEVER if timeout >= NEVER - context.clock.steady else context.clock.steady + timeout
         )
         if entry.ack_by < self._next_timeout:
             self._next_timeout = entry.ack_by
         # Unlimited prefetch must not pull a deep queue back into memory.
-        if entry.position and commons.unacked_bytes > commons.memory_budget >> 1:
-            entry.let_go()
-        commons.unacked_bytes += entry.cost
+        if entry.position and context.memory.used >= context.memory.budget:
+            entry.evict(context.store)
+        self.unacked.add(entry)
 
-    def answer(self, tag: int, multiple: bool, verdict: int) -> int:
-        if multiple or verdict != ACK:
-            claimed = self.claim(tag, multiple)
-            self.resolve(claimed, verdict)
-            return len(claimed)
-        self._wake(self._resolve(self._take(tag), ACK))
-        return 1
+    def last_named(self, tag: int, multiple: bool) -> int:
+        """The highest tag that an answer names. Raises AmqpError if it is not awaited."""
+        if multiple and tag == 0:
+            return self.last_tag
+        if self.unacked.get(tag) is None:
+            raise unknown_tag(tag)
+        return tag
 
-    def _take(self, tag: int) -> Entry:
+    def answer(self, tag: int, multiple: bool, verdict: int) -> Waiters | None:
+        """If it names too many for one turn, the channel must wait for what this returns."""
+        if multiple:
+            return self.answer_all([(self.last_named(tag, True), True, verdict)], False)
         entry = self.unacked.take(tag)
         if entry is None:
-            raise precondition_failed(f"unknown delivery tag {tag}")
-        return entry
+            raise unknown_tag(tag)
+        self._wake(self._resolve(entry, verdict))
+        return None
 
-    def claim(self, tag: int, multiple: bool) -> list[Entry]:
-        """Take the deliveries that an answer names off the list, to be resolved or restored."""
-        if multiple and tag == 0:
-            return self.unacked.take_before(NEVER)
-        last = self._take(tag)
-        claimed = self.unacked.take_before(tag) if multiple else []
-        claimed.append(last)
-        return claimed
+    def give_back(self) -> None:
+        """Requeue everything as the channel ends, with its consumers cancelled."""
+        if self.unacked.count:
+            self.answer_all([(self.last_tag, True, _GIVE_BACK)], False)
 
-    def restore(self, claimed: list[Entry]) -> None:
-        self.unacked.restore(claimed)
-        self._next_timeout = 0
+    def answer_all(self, answers: list[Answer], at_once: bool) -> Waiters | None:
+        behind = bool(self._answers)
+        self._answers[:0] = answers[::-1]
+        if not behind:
+            self._take_answers(at_once)
+        if not self._answers:
+            return None
+        self._on_answered = self._on_answered or Waiters(self.context.turns)
+        return self._on_answered
 
-    def resolve(self, entries: list[Entry], verdict: int) -> None:
-        """Nothing is delivered again until all are back, so that their order holds."""
-        subscriptions = {self._resolve(entry, verdict): None for entry in entries}
-        for subscription in subscriptions:
+    def _take_answers(self, at_once: bool = False) -> None:
+        answers, turns = self._answers, self.context.turns
+        served: dict[Subscription, int] = {}
+        while answers and (at_once or not served or not turns.is_spent()):
+            tag, multiple, verdict = answers[-1]
+            single = None if multiple else self.unacked.take(tag)
+            entries = (
+                self.unacked.take_through(tag) if multiple else [] if single is None else [single]
+            )
+            if not multiple or not entries or entries[-1].tag == tag:
+                answers.pop()
+            turns.spent += len(entries) * (1 if verdict == ACK else _REQUEUE_UNITS)
+            for entry in entries:
+                served[self._resolve(entry, verdict)] = verdict
+        for subscription, verdict in served.items():
+            if answers and verdict >= REQUEUE and subscription.queue not in self._held:
+                self._held[subscription.queue] = None
+                subscription.queue.hold(True)
+        if answers:
+            turns.soon(self._take_answers)
+        else:
+            held, self._held = self._held, {}
+            for queue in held:
+                queue.hold(False)
+            if self._on_answered is not None:
+                self._on_answered.wake()
+        for subscription in served:
             self._wake(subscription)
-            if verdict == REQUEUE:
-                subscription.queue.advance()
-
-    def give_back(self, queues: dict[Queue, None]) -> None:
-        """Requeue everything as the channel ends. The caller must advance `queues`."""
-        for entry in self.claim(0, True):
-            queues[self._resolve(entry, REQUEUE).queue] = None
 
     def _resolve(self, entry: Entry, verdict: int) -> Subscription:
         subscription = subscription_of(entry)
@@ -191,7 +225,8 @@ class Deliveries:
         subscription.unacked -= 1
         if not subscription.pulled:
             self.pushed -= 1
-        self.commons.unacked_bytes -= entry.cost
+        if entry.durable:
+            self.stored_answers += 1
         if verdict == ACK:
             self._traffic.ack += 1
             self._totals.ack += 1
@@ -199,7 +234,7 @@ class Deliveries:
         elif verdict == REJECT:
             subscription.queue.reject(entry)
         else:
-            subscription.queue.requeue(entry)
+            subscription.queue.requeue(entry, verdict == REQUEUE)
         return subscription
 
     def _wake(self, subscription: Subscription) -> None:
@@ -210,20 +245,27 @@ class Deliveries:
 
     def wake_all(self) -> None:
         for subscription in list(self.subscriptions.values()):
-            last_tag = self._last_tag
+            last_tag = self.last_tag
             subscription.queue.wake(subscription)
             # Whoever got the room goes last next time, so that one deep queue starves no other.
-            if self._last_tag != last_tag and subscription.tag in self.subscriptions:
+            if self.last_tag != last_tag and subscription.tag in self.subscriptions:
                 self.subscriptions[subscription.tag] = self.subscriptions.pop(subscription.tag)
 
-    def overdue(self) -> Subscription | None:
-        """Whose delivery has gone unanswered for too long, if anyone's."""
-        now = self.commons.clock.steady
+    def overdue(self, answered_through: int, answered: set[int]) -> Subscription | None:
+        """Whose delivery has gone unanswered for too long, if anyone's.
+
+        The arguments are the tags that an open transaction has answered.
+        """
+        now = self.context.clock.steady
         if self._next_timeout > now:
             return None
-        self._next_timeout = NEVER
-        for entry in self.unacked.entries():
-            if entry.ack_by <= now:
-                return subscription_of(entry)
-            self._next_timeout = min(self._next_timeout, entry.ack_by)
-        return None
+        due, following = self.unacked.due_by(now, answered_through)
+        self._next_timeout = now + SECOND if answered_through or answered else following
+        late = [
+            entry for entry in due if entry.tag > answered_through and entry.tag not in answered
+        ]
+        return subscription_of(late[0]) if late else None
+
+
+def unknown_tag(tag: int) -> AmqpError:
+    return precondition_failed(f"unknown delivery tag {tag}")

@@ -4,11 +4,10 @@ from asyncio import Transport
 from collections.abc import Callable
 from typing import Final, final
 
-from leveret.broker.runtime.polling import SMALL_BYTES, Poller
+from leveret.broker.core.turns import Turns
 from leveret.protocol.frames import FRAME_MIN, METHOD
 from leveret.protocol.writer import FrameWriter, Piece
 from leveret.storage.store import Store
-from leveret.storage.worker import Loop
 
 # Gathering more than this before a write would only leave the peer idle meanwhile.
 _WRITE_BYTES: Final = 128 * 1024
@@ -18,20 +17,34 @@ _UNCOPIED_WRITE_BYTES: Final = 768 * 1024
 CONGESTED_BYTES: Final = 512 * 1024
 
 
+class Watcher:
+    """Is told of each read from a client, and of each write to one."""
+
+    def heard(self) -> None:
+        pass
+
+    def sent(self, size: int) -> None:
+        pass
+
+
 @final
 class Flusher:
     """Writes to each connection that has output once, at the end of the turn."""
 
-    def __init__(self, loop: Loop, poller: Poller) -> None:
-        self.poller = poller
-        self.in_turn = False  # Whoever sets it calls `flush`.
-        self._loop = loop
+    def __init__(self, turns: Turns, watcher: Watcher) -> None:
+        self.watcher = watcher
+        self.more_follows = False  # Another turn comes at once, so the write can wait for it.
+        self._turns = turns
         self._due: list[Output] = []
+        self._flush: Callable[[], None] = self.flush
 
     def add(self, output: "Output") -> None:
-        if not self._due and not self.in_turn:
-            self._loop.call_soon(self.flush)
         self._due.append(output)
+        if len(self._due) == 1:
+            if self.more_follows:
+                self._turns.call_soon(self._flush)
+            else:
+                self._turns.at_end(self._flush)
 
     def flush(self) -> None:
         while self._due:
@@ -54,7 +67,7 @@ class Output:
         self._transport = transport
         self._on_room = on_room
         self._due = False
-        self._owed: list[Callable[[], None]] = []
+        self._later: list[Callable[[], None]] = []
         self._held: list[tuple[int, list[Piece]]] = []  # Each waits for a batch.
         self._held_bytes = 0
         self._socket_full = False
@@ -73,19 +86,19 @@ class Output:
         if self.writer.copied() >= _WRITE_BYTES or self.writer.size() >= _UNCOPIED_WRITE_BYTES:
             self.flush()
 
-    def owe(self, write: Callable[[], None]) -> None:
+    def write_later(self, write: Callable[[], None]) -> None:
         """Write something later in this turn, when more of it may have added up."""
-        self._owed.append(write)
+        self._later.append(write)
         self.wrote()
 
-    def pay(self) -> None:
-        if self._owed:
-            owed, self._owed = self._owed, []
-            for write in owed:
+    def catch_up(self) -> None:
+        if self._later:
+            later, self._later = self._later, []
+            for write in later:
                 write()
 
     def end_turn(self) -> None:
-        self.pay()
+        self.catch_up()
         self._due = False
         self.flush()
 
@@ -113,8 +126,7 @@ class Output:
             self._transport.write(pieces[0])
         else:
             self._transport.writelines(pieces)
-        if size < SMALL_BYTES:
-            self._flusher.poller.sent()
+        self._flusher.watcher.sent(size)
 
     def send_now(self, frame: bytes) -> None:
         """Ahead of what is held, for heartbeats."""
@@ -141,7 +153,7 @@ class Output:
 
     def when_sent(self, callback: Callable[[], None]) -> None:
         """Call back once the transport has everything that was written."""
-        self.pay()
+        self.catch_up()
         self.flush()
         self._then = callback if self._held else None
         if not self._held:

@@ -1,20 +1,19 @@
 """A channel's methods that do not come once per message."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from leveret.broker.amqp.channel import Channel
 from leveret.broker.amqp.confirms import Confirms
-from leveret.broker.amqp.deliveries import REQUEUE, Subscription
+from leveret.broker.amqp.deliveries import Subscription
 from leveret.broker.amqp.direct_reply import REPLY_TO_QUEUE, ReplyConsumer
 from leveret.broker.amqp.transaction import Transaction
+from leveret.broker.core.context import Waiters
 from leveret.broker.operations.operations import generated_name
 from leveret.broker.queues.arguments import check_consumer_arguments
-from leveret.broker.state.vhost import type_of
 from leveret.protocol.errors import (
     AmqpError,
     Code,
-    access_refused,
     not_allowed,
     not_found,
     not_implemented,
@@ -22,9 +21,14 @@ from leveret.protocol.errors import (
 )
 from leveret.protocol.methods import Method, encode_method
 
-# Calls back when a read from the disk has ended.
-Wait = Callable[[Callable[[], None]], None]
-# A handler that returns a wait has done nothing yet, and gets the request again after it.
+
+class Wait(NamedTuple):
+    """The connection is not read meanwhile."""
+
+    waiters: Waiters
+    again: bool  # The handler has done nothing yet, and gets the request again afterwards.
+
+
 Handler = Callable[[Channel, Any], Wait | None]
 
 _MAX_COUNT = 0xFFFFFFFF
@@ -126,8 +130,8 @@ def _declare_queue(channel: Channel, request: Any) -> None:
         request,
         "queue.declare-ok",
         queue=queue.name,
-        message_count=min(queue.ready(), _MAX_COUNT),
-        consumer_count=len(queue.rota.all),
+        message_count=min(queue.depth.count, _MAX_COUNT),
+        consumer_count=len(queue.consumers.all),
     )
 
 
@@ -149,29 +153,17 @@ def _unbind_queue(channel: Channel, request: Any) -> None:
     _reply(channel, request, "queue.unbind-ok")
 
 
-def _dead_letters_first(channel: Channel, name: str) -> Wait | None:
-    queue = channel.operations.vhost.queues.get(name)
-    return queue.wait if queue and queue.owes_dead_letters() else None
-
-
 @_handles("queue.purge")
-def _purge_queue(channel: Channel, request: Any) -> Wait | None:
-    name = _queue_name(channel, request)
-    if wait := _dead_letters_first(channel, name):
-        return wait
-    count = channel.operations.purge_queue(name)
+def _purge_queue(channel: Channel, request: Any) -> None:
+    count = channel.operations.purge_queue(_queue_name(channel, request))
     _reply(channel, request, "queue.purge-ok", message_count=min(count, _MAX_COUNT))
-    return None
 
 
 @_handles("queue.delete")
-def _delete_queue(channel: Channel, request: Any) -> Wait | None:
+def _delete_queue(channel: Channel, request: Any) -> None:
     name = _queue_name(channel, request)
-    if wait := _dead_letters_first(channel, name):
-        return wait
     count = channel.operations.delete_queue(name, request.if_unused, request.if_empty)
     _reply(channel, request, "queue.delete-ok", message_count=min(count, _MAX_COUNT))
-    return None
 
 
 @_handles("basic.qos")
@@ -197,25 +189,22 @@ def _consume(channel: Channel, request: Any) -> None:
             raise precondition_failed("reply consumer already set")
         if not request.no_ack:
             raise precondition_failed("reply consumer cannot acknowledge")
-        channel.set_reply_consumer(ReplyConsumer(channel.deliveries, tag))
+        channel.set_reply_consumer(
+            ReplyConsumer(channel.deliveries, tag, channel.operations.vhost.router.queue_losses)
+        )
         _reply(channel, request, "basic.consume-ok", consumer_tag=tag)
         return
     queue = channel.operations.readable_queue(_queue_name(channel, request))
     subject = channel.operations.subject("queue", queue.name)
-    check_consumer_arguments(request.arguments, type_of(queue), subject)
-    if queue.quorum and channel.deliveries.shared_prefetch:
-        raise not_implemented(f"{subject} does not support global qos")
-    exclusive = request.exclusive and not queue.quorum
-    first = next(iter(queue.rota.all), None)
-    if (first and (exclusive or first.exclusive)) or (exclusive and queue.rota.single_active):
-        raise access_refused(f"{subject} in exclusive use")
+    check_consumer_arguments(request.arguments, queue.kind, subject)
+    shares_prefetch = channel.deliveries.shared_prefetch > 0
+    exclusive = queue.check_consumer(subject, request.exclusive, shares_prefetch)
     subscription = Subscription(
         channel.deliveries, queue, tag, request.no_ack, exclusive, request.arguments
     )
     queue.add_consumer(subscription)
     channel.deliveries.subscriptions[tag] = subscription
     _reply(channel, request, "basic.consume-ok", consumer_tag=tag)
-    queue.advance()
 
 
 @_handles("basic.cancel")
@@ -223,7 +212,6 @@ def _cancel(channel: Channel, request: Any) -> None:
     tag = request.consumer_tag
     if subscription := channel.deliveries.subscriptions.get(tag):
         channel.cancel(subscription)
-        subscription.queue.advance()
     elif channel.reply_consumer and channel.reply_consumer.tag == tag:
         channel.set_reply_consumer(None)
     _reply(channel, request, "basic.cancel-ok", consumer_tag=tag)
@@ -236,7 +224,7 @@ def _get(channel: Channel, request: Any) -> Wait | None:
         receiver = Subscription(channel.deliveries, queue, "", request.no_ack, False, {})
         queue.hand_out(receiver, entry, True)
     elif queue.depth.count:
-        return queue.wait
+        return Wait(queue.on_advanced(), True)
     else:
         for traffic in (queue.traffic, channel.traffic, channel.totals):
             traffic.get_empty += 1
@@ -245,17 +233,18 @@ def _get(channel: Channel, request: Any) -> Wait | None:
 
 
 @_handles("basic.recover-async")
-def _recover_async(channel: Channel, request: Any) -> None:
+def _recover_async(channel: Channel, request: Any) -> Wait | None:
     if not request.requeue:
         raise not_implemented("requeue=false")
-    channel.deliveries.answer(0, True, REQUEUE)
+    answered = channel.recover()
+    return answered and Wait(answered, False)
 
 
 @_handles("basic.recover")
-def _recover(channel: Channel, request: Any) -> None:
+def _recover(channel: Channel, request: Any) -> Wait | None:
     if request.requeue:
         _reply(channel, request, "basic.recover-ok")
-    _recover_async(channel, request)
+    return _recover_async(channel, request)
 
 
 @_handles("confirm.select")
@@ -263,7 +252,7 @@ def _select_confirms(channel: Channel, request: Any) -> None:
     if channel.transaction:
         raise precondition_failed("cannot switch from tx to confirm mode")
     channel.confirms = channel.confirms or Confirms(
-        channel.number, channel.output, channel.commons.store, channel.traffic, channel.totals
+        channel.number, channel.output, channel.context.store, channel.traffic, channel.totals
     )
     _reply(channel, request, "confirm.select-ok")
 
@@ -284,16 +273,13 @@ def _transaction(channel: Channel) -> Transaction:
 
 
 @_handles("tx.commit")
-def _commit(channel: Channel, request: Any) -> Wait | None:
-    transaction = _transaction(channel)
-    if transaction.needs_reading():
-        return transaction.read
-    channel.commit(transaction)
+def _commit(channel: Channel, request: Any) -> None:
+    channel.commit(_transaction(channel))
     _reply(channel, request, "tx.commit-ok")
-    return None
 
 
 @_handles("tx.rollback")
 def _rollback(channel: Channel, request: Any) -> None:
-    channel.rollback(_transaction(channel))
+    _transaction(channel)
+    channel.begin_transaction()
     _reply(channel, request, "tx.rollback-ok")

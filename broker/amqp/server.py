@@ -8,11 +8,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from leveret.broker.amqp.connection import Connection
-from leveret.broker.amqp.output import Flusher
+from leveret.broker.amqp.output import Flusher, Watcher
 from leveret.broker.amqp.session import Session
 from leveret.broker.core.clock import SECOND
-from leveret.broker.runtime.polling import Poller
-from leveret.broker.state.alarms import MEMORY
 from leveret.broker.state.node import Node
 from leveret.protocol.errors import AmqpError
 
@@ -36,10 +34,9 @@ class ClosedWithError(NamedTuple):
 class Server:
     """`connect` is the protocol factory for a listener."""
 
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: Node, watcher: Watcher) -> None:
         self.node = node
-        poller = Poller(node.clock, node.store, node.settings.busy_poll_microseconds or 0)
-        self.flusher = Flusher(node.clock.loop, poller)
+        self.flusher = Flusher(node.turns, watcher)
         self.sessions: dict[Session, None] = {}
         self.recent_errors: deque[ClosedWithError] = deque(maxlen=_RECENT_ERRORS)
         self.connections_opened = self.connections_closed = 0
@@ -50,9 +47,9 @@ class Server:
         self._refused_at = 0
         self._unvisited: list[Session] = []
         self._ticks = 0
-        self._ticker = node.clock.loop.call_later(_TICK_SECONDS, self._tick)
+        self._ticker = node.turns.call_later(_TICK_SECONDS, self._tick)
         node.alarms.on_change.append(self._alarms_changed)
-        node.admin.on_revoked.append(self._check_rights)
+        node.registry.on_revoked.append(self._check_rights)
         node.alarms.check()
 
     @property
@@ -68,12 +65,12 @@ class Server:
         return room if wanted is None or 0 < room < wanted else wanted
 
     def connect(self) -> Connection:
-        return Connection(self)
+        return Connection(self, self.flusher)
 
     def add(self, session: Session) -> None:
         self.sessions[session] = None
         session.connection.alarmed = bool(self.node.alarms.raised)
-        if self.node.commons.stopping:
+        if self.node.context.stopping:
             session.drop("the broker is restarting")
         elif self.suspended:
             session.drop("stop_app is in effect")
@@ -97,7 +94,6 @@ class Server:
 
     def _alarms_changed(self) -> None:
         alarmed = bool(self.node.alarms.raised)
-        self.node.commons.memory_short = MEMORY in self.node.alarms.raised
         for session in self.sessions:
             session.connection.alarmed = alarmed
             session.connection.make_room()
@@ -110,8 +106,7 @@ class Server:
 
     def _tick(self) -> None:
         clock = self.node.clock
-        self._ticker = clock.loop.call_later(_TICK_SECONDS, self._tick)
-        clock.refresh()
+        self._ticker = self.node.turns.call_later(_TICK_SECONDS, self._tick)
         self.node.alarms.check()
         share = self._ticks % _ROUNDS
         self._ticks += 1
@@ -122,12 +117,14 @@ class Server:
                 session.tick(clock.steady)
 
     def close_all(self, error: AmqpError) -> None:
-        for session in list(self.sessions):
-            session.close(error)
+        with self.node.turns:
+            for session in list(self.sessions):
+                session.close(error)
 
     def drop_all(self, why: str) -> None:
-        for session in list(self.sessions):
-            session.drop(why)
+        with self.node.turns:
+            for session in list(self.sessions):
+                session.drop(why)
 
     def release(self) -> None:
         self._ticker.cancel()

@@ -2,18 +2,21 @@
 
 import enum
 import logging
+from asyncio import Transport
+from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from leveret.broker.access.logins import LoginRefused
 from leveret.broker.amqp import pauses, requests
 from leveret.broker.amqp.channel import Channel
 from leveret.broker.amqp.deliveries import Subscription
 from leveret.broker.amqp.handshake import ACCEPTED_HEADERS, Handshake, login_refusal
+from leveret.broker.amqp.wire import Wire
 from leveret.broker.core.clock import MILLISECOND, SECOND
 from leveret.broker.core.settings import Address
 from leveret.broker.operations.operations import Operations
-from leveret.broker.queues.queue import Queue
+from leveret.broker.state.node import Node
 from leveret.protocol import frames
 from leveret.protocol.errors import (
     AmqpError,
@@ -27,9 +30,6 @@ from leveret.protocol.errors import (
 from leveret.protocol.methods import Method, decode_method, encode_method, method_name
 from leveret.protocol.strings import clip
 from leveret.protocol.writer import HEARTBEAT_FRAME
-
-if TYPE_CHECKING:
-    from leveret.broker.amqp.connection import Connection
 
 # How long a peer has to answer our close, or to read what we sent last.
 CLOSE_SECONDS = 5
@@ -58,10 +58,27 @@ def _close_method(name: str, error: AmqpError, method_id: int) -> bytes:
     )
 
 
+class Host(Protocol):
+    """What a session needs of the server that it belongs to."""
+
+    node: Node
+    certificate_name: Callable[[Transport], str | None]
+    connections_opened: int
+    connections_closed: int
+    channels_opened: int
+    channels_closed: int
+
+    def add(self, session: "Session") -> None: ...
+
+    def remove(self, session: "Session") -> None: ...
+
+    def note_error(self, session: "Session", channel: int, error: AmqpError) -> None: ...
+
+
 class Session:
-    def __init__(self, connection: "Connection") -> None:
+    def __init__(self, connection: Wire, server: Host) -> None:
         self.connection = connection
-        self.server = server = connection.server
+        self.server = server
         self.node = node = server.node
         self.peer = _address(connection.transport.get_extra_info("peername"))
         self.local = _address(connection.transport.get_extra_info("sockname"))
@@ -69,7 +86,6 @@ class Session:
         self.state = State.STARTING
         self.handshake = Handshake(node, self.peer.host, self._certificate_name)
         self.operations: Operations | None = None
-        node.clock.refresh()
         self.connected_at = node.clock.real
         now = node.clock.steady
         self._output = connection.output
@@ -156,13 +172,13 @@ class Session:
             reply = handshake.answer(method)
         except LoginRefused as refusal:
             self.connection.pause(pauses.WAITING)
-            self.node.clock.loop.call_later(refusal.delay_seconds, self._refuse_login, refusal)
+            self.node.turns.call_later(refusal.delay_seconds, self._refuse_login, refusal)
             return
         self.connection.framer.frame_max = self._output.writer.frame_max = handshake.frame_max
         if reply:
             self._output.method(0, reply)
         if handshake.vhost and handshake.user:
-            self.operations = self.node.operations(handshake.vhost.name, handshake.user, self)
+            self.operations = Operations(self.node, handshake.vhost.name, handshake.user, self)
             self.state = State.RUNNING
             self._give_up_at = None
             handshake.vhost.connections += 1
@@ -199,10 +215,9 @@ class Session:
             self._end_channels([channel])
             self._output.method(number, encode_method("channel.close-ok"))
         elif wait := requests.handle(channel, method):
-            self.connection.framer.step_back()
-            self.connection.pause(pauses.WAITING)
-            wait(partial(self.connection.resume, pauses.WAITING))
-        operations.vhost.dead_letters.flush()
+            if wait.again:
+                self.connection.framer.step_back()
+            self.connection.pause_until(pauses.WAITING, wait.waiters)
 
     def _open_channel(self, operations: Operations, number: int) -> None:
         user = operations.user
@@ -282,7 +297,7 @@ class Session:
             self._output.method(0, _close_method("connection.close", error, method_id))
         else:
             self._hang_up()
-        self.node.clock.loop.call_soon(self.connection.resume, pauses.ANY)
+        self.node.turns.call_soon(self.connection.resume, pauses.ANY)
 
     # The end
 
@@ -291,15 +306,12 @@ class Session:
             log.log(level, "closed connection %s: %s", self.name, why)
 
     def _end_channels(self, channels: list[Channel]) -> None:
-        queues: dict[Queue, None] = {}
         for channel in channels:
             self.connection.forget_channel(channel)
-            channel.end(queues)
+            channel.end()
             assert channel.operations.user is not None
             channel.operations.user.channels -= 1
             self.server.channels_closed += 1
-        for queue in queues:
-            queue.advance()
 
     def _release(self) -> None:
         """Give up channels and exclusive queues."""
@@ -307,7 +319,6 @@ class Session:
         if operations and operations.user:
             self._end_channels(list(self.connection.channels.values()))
             operations.vhost.drop_exclusive_queues(self)
-            operations.vhost.dead_letters.flush()
             operations.vhost.connections -= 1
             operations.user.connections -= 1
             self.server.connections_closed += 1
@@ -330,7 +341,7 @@ class Session:
         if transport.can_write_eof():
             # Closing with input unread would reset the connection, and our last words with it.
             transport.write_eof()
-            self.node.clock.loop.call_soon(self.connection.resume, pauses.ANY)
+            self.node.turns.call_soon(self.connection.resume, pauses.ANY)
         else:
             transport.close()
 
@@ -360,14 +371,14 @@ class Session:
         if self._told_blocked and self.state is State.RUNNING:
             self._output.method(0, encode_method("connection.unblocked"))
         self._told_blocked = False
-        self.node.clock.soon(partial(self.connection.resume, pauses.BLOCKED))
+        self.node.turns.soon(partial(self.connection.resume, pauses.BLOCKED))
 
     def check_rights(self) -> None:
         operations = self.operations
         if operations is None or operations.user is None:
             return
         user, vhost = operations.user, operations.vhost
-        if self.node.admin.users.get(user.name) is not user:
+        if self.node.users.get(user.name) is not user:
             self.close(forced(f"user '{user.name}' is deleted"))
         elif self.node.vhosts.get(vhost.name) is not vhost:
             self.close(forced(f"vhost '{vhost.name}' is deleted"))
@@ -399,7 +410,7 @@ class Session:
             if self._output.sent_bytes != self._spoke[0]:
                 self._spoke = (self._output.sent_bytes, now)
         for channel in list(connection.channels.values()):
-            if late := channel.deliveries.overdue():
+            if late := channel.overdue():
                 self.close_channel(channel, _timeout_error(channel, late))
 
 

@@ -1,98 +1,186 @@
 """A channel's deliveries that await an answer, by tag."""
 
-from collections import OrderedDict
 from typing import Final, final
 
+from leveret.broker.amqp.blocks import BLOCK_ENTRIES, Block
+from leveret.broker.core.context import Context
+from leveret.broker.core.memory import Holder
 from leveret.broker.lanes.entry import Entry
+from leveret.storage.records import NEVER
 
 # The window is left alone until it has this many more holes than entries.
 _SLACK: Final = 256
 
 
-def _by_tag(entry: Entry) -> int:
-    return entry.tag
-
-
 @final
-class Unacked:
+class Unacked(Holder):
     """Tags count up and are mostly answered in order, so recent ones are slots in a list.
 
-    Those left behind move to a dictionary, or one slow message would keep the list growing.
+    Those left behind move to blocks, or one slow message would keep the list growing. So do the
+    oldest when memory is short, since a block can be packed.
     """
 
-    def __init__(self) -> None:
-        self._count = 0
+    def __init__(self, context: Context) -> None:
+        super().__init__()
+        self.count = 0
+        self._context = context
+        self._memory = context.memory
         self._window: list[Entry | None] = []
+        self._in_window = 0
         self._base = 1  # The tag of the window's first slot.
         self._start = 0  # The slots before this are empty.
-        # All before the window. A plain dictionary would be slow to find its first after deletions.
-        self._stragglers: OrderedDict[int, Entry] = OrderedDict()
-
-    def __len__(self) -> int:
-        return self._count
+        self._blocks: list[Block] = []  # All before the window, in order.
+        self._unpacked: dict[Block, None] = {}
 
     def add(self, entry: Entry) -> None:
         gap = entry.tag - self._base - len(self._window)  # Tags that needed no answer.
-        if len(self._window) + gap > 2 * (self._count - len(self._stragglers)) + _SLACK:
-            self._shrink(entry.tag)
+        if len(self._window) + gap > 2 * self._in_window + _SLACK:
+            # Keep the end of the window, as far back as it is dense.
+            self._cut_window(entry.tag - self._in_window - self._base)
             gap = entry.tag - self._base - len(self._window)
         for _ in range(gap):
             self._window.append(None)
         self._window.append(entry)
-        self._count += 1
+        self._in_window += 1
+        self.count += 1
+        self._memory.charge(self, entry.cost)
 
-    def _shrink(self, next_tag: int) -> None:
-        """Keep the end of the window, as far back as it is dense."""
-        window = self._window
-        keep_from = max(next_tag - self._base - (self._count - len(self._stragglers)), 0)
-        for slot in range(self._start, min(keep_from, len(window))):
-            entry = window[slot]
-            if entry is not None:
-                self._stragglers[entry.tag] = entry
-        self._window = window[keep_from:]
-        self._base += keep_from
-        self._start = max(self._start - keep_from, 0)
+    def _cut_window(self, slots: int) -> None:
+        self._empty_window(min(slots, len(self._window)), NEVER)
+        self._window = self._window[slots:]
+        self._base += slots
+        self._start = max(self._start - slots, 0)
+
+    def _empty_window(self, end: int, most: int) -> None:
+        """Move its first entries to blocks."""
+        while self._start < end and most:
+            entry = self._window[self._start]
+            self._window[self._start] = None
+            self._start += 1
+            if entry is None:
+                continue
+            block = self._blocks[-1] if self._blocks else None
+            if block is None or block.packed or len(block.entries) >= BLOCK_ENTRIES:
+                block = Block()
+                self._blocks.append(block)
+                self._unpacked[block] = None
+            block.add(entry)
+            self._in_window -= 1
+            most -= 1
+
+    def evict(self) -> bool:
+        if not self._unpacked:
+            self._empty_window(len(self._window), BLOCK_ENTRIES)
+        if not self._unpacked:
+            return False
+        block = next(iter(self._unpacked))
+        del self._unpacked[block]
+        for entry in block.entries:
+            self._context.turns.spend(3, 0 if entry.position else entry.size)
+            self._memory.release(self, entry.cost)
+            entry.evict(self._context.store)
+        block.pack()
+        self._memory.charge(self, block.cost())
+        return True
+
+    def _entries_of(self, block: Block) -> list[Entry]:
+        if block.packed:
+            self._memory.release(self, block.cost())
+            block.unpack()
+            self._context.turns.spent += 2 * len(block.entries)
+            self._memory.charge(self, sum([entry.cost for entry in block.entries]))
+            self._unpacked[block] = None
+        return block.entries
+
+    def _block_at(self, tag: int) -> int:
+        """The number of the first that does not end before this tag."""
+        low = 0
+        high = len(self._blocks)
+        while low < high:
+            middle = (low + high) >> 1
+            if self._blocks[middle].last_tag < tag:
+                low = middle + 1
+            else:
+                high = middle
+        return low
+
+    def get(self, tag: int) -> Entry | None:
+        slot = tag - self._base
+        if slot >= self._start:
+            return self._window[slot] if slot < len(self._window) else None
+        at = self._block_at(tag)
+        for entry in self._entries_of(self._blocks[at]) if at < len(self._blocks) else []:
+            if entry.tag == tag:
+                return entry
+        return None
 
     def take(self, tag: int) -> Entry | None:
-        slot = tag - self._base
-        entry: Entry | None = None
-        if slot < 0:
-            entry = self._stragglers.pop(tag, None)
-        elif slot < len(self._window):
-            entry = self._window[slot]
-            self._window[slot] = None
-        if entry is not None:
-            self._count -= 1
+        entry = self.get(tag)
+        if entry is None:
+            return None
+        if tag - self._base >= self._start:
+            self._window[tag - self._base] = None
+            self._in_window -= 1
+        else:
+            at = self._block_at(tag)
+            self._blocks[at].entries.remove(entry)
+            self._drop_if_empty(at)
+        self.count -= 1
+        self._memory.release(self, entry.cost)
         return entry
 
-    def take_before(self, tag: int) -> list[Entry]:
+    def _drop_if_empty(self, at: int) -> None:
+        if not self._blocks[at].entries:
+            del self._unpacked[self._blocks.pop(at)]
+
+    def take_through(self, tag: int) -> list[Entry]:
+        """Some of the oldest, up to this tag. With none, there are none left."""
         taken: list[Entry] = []
-        for entry in self._stragglers.values():
-            if entry.tag >= tag:
-                break
-            taken.append(entry)
+        if self._blocks:
+            entries = self._entries_of(self._blocks[0])
+            taken = [entry for entry in entries if entry.tag <= tag]
+            del entries[: len(taken)]
+            self._drop_if_empty(0)
+        else:
+            end = min(tag - self._base + 1, len(self._window))
+            while self._start < end and len(taken) < BLOCK_ENTRIES:
+                found = self._window[self._start]
+                if found is not None:
+                    taken.append(found)
+                    self._window[self._start] = None
+                self._start += 1
+            self._in_window -= len(taken)
+        self.count -= len(taken)
         for entry in taken:
-            del self._stragglers[entry.tag]
-        while self._start < min(tag - self._base, len(self._window)):
-            found = self._window[self._start]
-            if found is not None:
-                taken.append(found)
-                self._window[self._start] = None
-            self._start += 1
-        self._count -= len(taken)
+            self._memory.release(self, entry.cost)
         return taken
 
-    def entries(self) -> list[Entry]:
-        return [*self._stragglers.values(), *[e for e in self._window if e is not None]]
+    def count_through(self, tag: int) -> int:
+        at = self._block_at(tag)
+        whole = sum([block.count() for block in self._blocks[:at]])
+        rest = self._entries_of(self._blocks[at]) if at < len(self._blocks) else self._recent()
+        return whole + len([entry for entry in rest if entry.tag <= tag])
 
-    def restore(self, entries: list[Entry]) -> None:
-        """Put back what a transaction had taken."""
-        self._count += len(entries)
-        self._start = 0
-        old = [entry for entry in entries if entry.tag < self._base]
-        if old:
-            merged = sorted([*self._stragglers.values(), *old], key=_by_tag)
-            self._stragglers = OrderedDict([(entry.tag, entry) for entry in merged])
-        for entry in entries:
-            if entry.tag >= self._base:
-                self._window[entry.tag - self._base] = entry
+    def tags_after(self, tag: int) -> list[int]:
+        blocks = self._blocks[self._block_at(tag) :]
+        entries = [entry for block in blocks for entry in self._entries_of(block)] + self._recent()
+        return [entry.tag for entry in entries if entry.tag > tag]
+
+    def _recent(self) -> list[Entry]:
+        return [entry for entry in self._window if entry is not None]
+
+    def due_by(self, time: int, after_tag: int) -> tuple[list[Entry], int]:
+        """Some whose answers were due by then, and a time before which no other's is."""
+        due: list[Entry] = []
+        following = NEVER
+        for block in self._blocks[self._block_at(after_tag + 1) :]:
+            if block.ack_by <= time and len(due) < _SLACK:
+                entries = self._entries_of(block)
+                block.ack_by = min([entry.ack_by for entry in entries])
+                due += [entry for entry in entries if entry.ack_by <= time]
+            following = min(following, block.ack_by)
+        for entry in self._recent():
+            following = min(following, entry.ack_by)
+            if entry.ack_by <= time:
+                due.append(entry)
+        return due, following

@@ -1,24 +1,17 @@
 """`leveret storage`: check and repair the data folder of a broker that is not running."""
 
 import contextlib
-import json
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import click
 
 from leveret.broker.config.data_folder import served_data_folder
-from leveret.broker.core.commons import (
-    DELIVERY_COUNTS,
-    SEEN_IDS,
-    WAITING_IDS,
-    lane_number,
-    split_lane_number,
-)
-from leveret.broker.state.catalog import CATALOG_OWNER, Key
-from leveret.broker.state.node import SEEDED
+from leveret.broker.lanes import numbers
+from leveret.broker.lanes.numbers import CATALOG_LANE, HANDOVER_LANE, split_lane_number
+from leveret.broker.queues.kept import read_label
+from leveret.broker.state.records import ExchangeRecord, QueueRecord, Seeded, decode, key_of
 from leveret.storage.checkpoint import CHECKPOINT
 from leveret.storage.disk import Disk, LocalDisk
 from leveret.storage.errors import StorageError
@@ -28,9 +21,10 @@ from leveret.storage.offline.check import Findings, Progress
 from leveret.storage.segments import segment_name
 
 _NOT_MESSAGES = {
-    DELIVERY_COUNTS: "delivery count",
-    WAITING_IDS: "deduplication id",
-    SEEN_IDS: "deduplication id",
+    numbers.DELIVERY_COUNTS: "delivery count",
+    numbers.WAITING_IDS: "deduplication id",
+    numbers.SEEN_IDS: "deduplication id",
+    numbers.KEPT_FOR: "definition",
 }
 
 _data_dir_option = click.option(
@@ -123,15 +117,19 @@ def _examine(disk: Disk) -> Findings:
 
 
 def _consequences(disk: Disk, findings: Findings) -> Iterator[str]:
-    definitions: dict[Key, Any] = {}
-    for record in repairing.live_records(disk, findings, lane_number(CATALOG_OWNER, 0)):
-        key, value = json.loads(record.envelope)
-        definitions[tuple(key)] = value
+    stored = (
+        decode(record.envelope) for record in repairing.live_records(disk, findings, CATALOG_LANE)
+    )
+    definitions = {key_of(definition): definition for definition in stored}
     owners = {
-        value["owner"]: f"{key[0]} {key[2]!r} in vhost {key[1]!r}"
-        for key, value in definitions.items()
-        if key[0] in ("queue", "exchange") and ("vhost", key[1]) in definitions
+        each.owner: f"{key[0]} {each.name!r} in vhost {each.vhost!r}"
+        for key, each in definitions.items()
+        if isinstance(each, QueueRecord | ExchangeRecord) and ("vhost", each.vhost) in definitions
     }
+    for owner, use in [split_lane_number(lane or 0) for lane in findings.live_by_lane()]:
+        if use == numbers.KEPT_FOR and owner in owners:
+            for record in repairing.live_records(disk, findings, numbers.lane_number(owner, use)):
+                owners[read_label(record)[0]] = owners[owner]
 
     lost: Counter[tuple[str, str]] = Counter()
     for lane, count in findings.lost.items():
@@ -146,14 +144,14 @@ def _consequences(disk: Disk, findings: Findings) -> Iterator[str]:
     orphans = 0
     for lane, count in findings.live_by_lane().items():
         owner, use = split_lane_number(lane or 0)
-        if owner != CATALOG_OWNER and owner not in owners and use not in _NOT_MESSAGES:
+        if owner and owner not in owners and use not in _NOT_MESSAGES:
             orphans += count
     if orphans:
         yield (
             f"The next start drops {_count(orphans, 'intact message')} whose queue, exchange or "
             "vhost has no definition left."
         )
-    if SEEDED not in definitions:
+    if key_of(Seeded()) not in definitions:
         yield "The next start creates the default vhost and user again, with the default password."
     if findings.may_revive:
         yield (
@@ -169,7 +167,9 @@ def _contents(lane: int | None, owners: dict[int, str]) -> tuple[str, str]:
     if lane is None:
         return "record", "of unknown queues or definitions"
     owner, use = split_lane_number(lane)
-    if owner == CATALOG_OWNER:
+    if lane == HANDOVER_LANE:
+        return "note", "that messages had died, which are back in their queue"
+    if not owner:
         return "definition", "(of queues, exchanges, bindings, vhosts, users or policies)"
     whose = f"of {owners.get(owner, 'an undefined queue or exchange')}"
     return _NOT_MESSAGES.get(use, "message"), whose

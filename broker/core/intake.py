@@ -5,11 +5,12 @@ from typing import Final
 
 from leveret.broker.core.clock import MILLISECOND
 from leveret.broker.core.message import Message
-from leveret.broker.queues.arguments import MAX_TTL_MS
 from leveret.protocol.errors import precondition_failed
 from leveret.protocol.properties import EXPIRATION, Summary, get_headers, get_text, with_headers
 from leveret.protocol.strings import short_string_at
 from leveret.protocol.tables import as_array, as_text, type_name
+
+MAX_TTL_MS: Final = 315_360_000_000  # Ten years.
 
 _LEADING_NUMBER: Final = re.compile(r"[+-]?[0-9]+")
 

@@ -5,7 +5,9 @@ from typing import Final, final
 from librt.strings import BytesWriter, read_u32_be, write_u32_be
 from mypy_extensions import mypyc_attr
 
-from leveret.protocol.strings import to_bytes, to_text
+from leveret.protocol.properties import get_headers
+from leveret.protocol.strings import SHORT_STRING_MAX, make_address, to_bytes, to_text
+from leveret.protocol.tables import as_array, as_table, as_text
 from leveret.storage.records import NEVER, Record
 
 # About what the objects around one waiting message take.
@@ -15,6 +17,23 @@ _KEY_OVERHEAD_BYTES: Final = 64
 _PERSISTENT: Final = 1
 _HAS_PRIORITY: Final = 2
 _HAS_COPIES: Final = 4
+_REDELIVERED: Final = 8
+_HAS_DEATH: Final = 16
+_PARTLY_ROUTED: Final = 32
+_SINCE_FORMAT_3: Final = 64
+
+
+@final
+@mypyc_attr(acyclic=True)
+class Death:
+    """Where a dead letter last died. `x-death` is no proof, since a publisher can write one."""
+
+    def __init__(self, queue: str, address: bytes, trail: list[str]) -> None:
+        self.queue = queue
+        self.address = address  # The exchange and the key that it had then.
+        # The queues that it has died in since a person or a consumer last had a say. Going back to
+        # one of them would be a cycle.
+        self.trail = trail
 
 
 @final
@@ -29,6 +48,9 @@ class Message:
         self.persistent = False
         self.priority = -1
         self.copies: list[str] | None = None  # More routing keys, from `CC` and `BCC`.
+        self.death: Death | None = None
+        self.redelivered = False  # It may have been delivered from a queue that it was moved from.
+        self.partly_routed = False  # It is kept for a full queue, and other queues have had it.
 
     def cost(self) -> int:
         cost = len(self.body) + len(self.header) + len(self.address) + _OVERHEAD_BYTES
@@ -42,47 +64,95 @@ class Message:
         message.persistent = self.persistent
         message.priority = self.priority
         message.copies = self.copies
+        message.death = self.death
         return message
 
     def envelope(self) -> bytes:
         """What the log keeps beside the body:
 
-        flags u8 | priority u8 | [count u32 | (size u32 | key)...] | address | content header
+        flags u8 | priority u8 | [copies] | [queue and trail | old address] | address | header
+
+        A list of texts is a count u32, and then each one's size u32 and bytes.
         """
         out = BytesWriter()
-        copies = self.copies
+        copies, death = self.copies, self.death
         out.append(
-            (_PERSISTENT if self.persistent else 0)
+            _SINCE_FORMAT_3
+            | (_PERSISTENT if self.persistent else 0)
             | (_HAS_PRIORITY if self.priority >= 0 else 0)
             | (_HAS_COPIES if copies is not None else 0)
+            | (_REDELIVERED if self.redelivered else 0)
+            | (_HAS_DEATH if death is not None else 0)
+            | (_PARTLY_ROUTED if self.partly_routed else 0)
         )
         out.append(max(self.priority, 0))
         if copies is not None:
-            write_u32_be(out, len(copies))
-            for key in copies:
-                write_u32_be(out, len(to_bytes(key)))
-                out.write(to_bytes(key))
+            _write_texts(out, copies)
+        if death is not None:
+            _write_texts(out, [death.queue, *death.trail])
+            out.write(death.address)
         out.write(self.address)
         out.write(self.header)
         return out.getvalue()
 
 
+def _write_texts(out: BytesWriter, texts: list[str]) -> None:
+    write_u32_be(out, len(texts))
+    for text in texts:
+        data = to_bytes(text)
+        write_u32_be(out, len(data))
+        out.write(data)
+
+
+def _read_texts(data: bytes, at: int) -> tuple[list[str], int]:
+    """The texts, and where they end."""
+    texts: list[str] = []
+    count = int(read_u32_be(data, at))
+    at += 4
+    for _ in range(count):
+        end = at + 4 + int(read_u32_be(data, at))
+        texts.append(to_text(data[at + 4 : end]))
+        at = end
+    return texts, at
+
+
+def _address_end(data: bytes, at: int) -> int:
+    key = at + 1 + data[at]
+    return key + 1 + data[key]
+
+
 def from_record(record: Record) -> Message:
     data = record.envelope
+    flags = data[0]
     at = 2
     copies: list[str] | None = None
-    if data[0] & _HAS_COPIES:
-        copies = []
-        at += 4
-        for _ in range(int(read_u32_be(data, 2))):
-            end = at + 4 + int(read_u32_be(data, at))
-            copies.append(to_text(data[at + 4 : end]))
-            at = end
-    key = at + 1 + data[at]
-    header = key + 1 + data[key]
+    death: Death | None = None
+    if flags & _HAS_COPIES:
+        copies, at = _read_texts(data, at)
+    if flags & _HAS_DEATH:
+        queues, start = _read_texts(data, at)
+        at = _address_end(data, start)
+        death = Death(queues[0], data[start:at], queues[1:])
+    header = _address_end(data, at)
     message = Message(data[at:header], data[header:], record.body, record.stored_at)
     message.deadline = record.deadline
-    message.persistent = data[0] & _PERSISTENT != 0
-    message.priority = data[1] if data[0] & _HAS_PRIORITY else -1
+    message.persistent = flags & _PERSISTENT != 0
+    message.priority = data[1] if flags & _HAS_PRIORITY else -1
     message.copies = copies
+    message.death = death if flags & _SINCE_FORMAT_3 else _death_in_header(message.header)
+    message.redelivered = flags & _REDELIVERED != 0
+    message.partly_routed = flags & _PARTLY_ROUTED != 0
     return message
+
+
+def _death_in_header(header: bytes) -> Death | None:
+    """Format 2 has only the header to go by, and its dead letters must stay fit to replay."""
+    listed = as_array(get_headers(header).get("x-death")) if b"x-death" in header else None
+    latest = (as_table(listed[0]) if listed else None) or {}
+    keys = as_array(latest.get("routing-keys"))
+    queue, exchange = as_text(latest.get("queue")), as_text(latest.get("exchange")) or ""
+    key = (as_text(keys[0]) if keys else None) or ""
+    if queue is None or max(len(to_bytes(exchange)), len(to_bytes(key))) > SHORT_STRING_MAX:
+        return None
+    trail = [] if as_text(latest.get("reason")) == "rejected" else [queue]
+    return Death(queue, make_address(exchange, key), trail)

@@ -5,12 +5,13 @@ from typing import Any
 
 from leveret import __version__
 from leveret.broker.core.settings import RABBITMQ_VERSION
+from leveret.broker.operations.administration import Administration
 from leveret.broker.queues.arguments import QUORUM
 from leveret.broker.queues.queue import Queue
 from leveret.broker.routing.destinations import Binding
 from leveret.broker.routing.exchange import Exchange
 from leveret.broker.state.node import Node
-from leveret.broker.state.vhost import BUILT_IN_EXCHANGES, VirtualHost, kind_of, type_of
+from leveret.broker.state.vhost import BUILT_IN_EXCHANGES, VirtualHost, kind_of
 from leveret.protocol.tables import table_to_python
 
 Object = dict[str, Any]
@@ -31,7 +32,7 @@ def export_lazily(node: Node, vhost: str | None = None) -> Object:
         "product_version": __version__,
     }
     if vhost is not None:
-        host = node.admin.vhost(vhost)
+        host = Administration(node).vhost(vhost)
         return document | {section: list_(host) for section, list_ in _IN_VHOST.items()}
     document |= _access(node)
     for section, list_ in _IN_VHOST.items():
@@ -41,7 +42,7 @@ def export_lazily(node: Node, vhost: str | None = None) -> Object:
 
 
 def _access(node: Node) -> Object:
-    users = node.admin.users.values()
+    users = node.users.values()
     return {
         "users": [
             {
@@ -65,7 +66,8 @@ def _access(node: Node) -> Object:
             for (vhost, exchange), permission in user.topic_permissions.items()
         ],
         "global_parameters": [
-            {"name": name, "value": value} for name, value in node.admin.global_parameters.items()
+            {"name": name, "value": value}
+            for name, value in node.registry.global_parameters.items()
         ],
     }
 
@@ -90,14 +92,14 @@ def _policies(host: VirtualHost) -> Iterator[Object]:
 
 
 def _queues(host: VirtualHost, queues: list[Queue]) -> Iterator[Object]:
-    default = host.default_queue_type or host.commons.settings.default_queue_type
+    default = host.default_queue_type or host.context.settings.default_queue_type
     for queue in queues:
         if queue.exclusive_to is not None:
             continue
         arguments = table_to_python(queue.arguments)
-        if QUORUM in (type_of(queue), default):
+        if QUORUM in (queue.kind, default):
             # The importing broker may have another default.
-            arguments["x-queue-type"] = type_of(queue)
+            arguments["x-queue-type"] = queue.kind
         yield {
             "name": queue.name,
             "durable": queue.durable,

@@ -11,16 +11,16 @@ from typing import Any
 
 from leveret.broker.access.passwords import is_hash
 from leveret.broker.access.users import Permission, TopicPermission, User
-from leveret.broker.core.clock import Clock
 from leveret.broker.definitions.document import SECTIONS, Item, items_of
+from leveret.broker.operations.administration import Administration
 from leveret.broker.operations.operations import Operations
-from leveret.broker.routing.exchange import DELAYED, EXCHANGE_TYPES, Exchange
+from leveret.broker.routing.exchange import DELAYED, EXCHANGE_TYPES
 from leveret.broker.state.node import Node
 from leveret.broker.state.policies import UNSUPPORTED, WITHOUT_EFFECT, Policy
+from leveret.broker.state.records import ExchangeRecord, QueueRecord
 from leveret.broker.state.vhost import BUILT_IN_EXCHANGES, VirtualHost
 from leveret.protocol.errors import AmqpError, Code, access_refused, precondition_failed
 from leveret.protocol.tables import as_text, text_field
-from leveret.storage.memory_disk import MemoryDisk
 
 _OUTSIDE_VHOSTS = ("users", "vhosts", "permissions", "topic_permissions", "global_parameters")
 # RabbitMQ's own exchanges for its log and its events.
@@ -47,7 +47,7 @@ def import_definitions(
     if not isinstance(document, dict):
         raise precondition_failed("definitions must be a JSON object")
     if vhost is not None:
-        node.admin.vhost(vhost)
+        Administration(node).vhost(vhost)
     sections = {section: items_of(document, section) for section in SECTIONS}
     notes = [
         f"left out the unknown section '{name}'"
@@ -65,7 +65,7 @@ def import_definitions(
         notes += _Import(node, vhost).run(sections)
     for name in node.vhosts.keys() - old_vhosts:
         if user is not None and name not in user.permissions:
-            node.admin.set_permission(name, user.name, Permission(".*", ".*", ".*"))
+            Administration(node).set_permission(name, user.name, Permission(".*", ".*", ".*"))
     return notes
 
 
@@ -82,10 +82,10 @@ def _no_collections() -> Iterator[None]:
 
 
 def _rehearse(node: Node, sections: Sections, vhost: str | None) -> None:
-    scratch = Node(node.settings, Clock(node.clock.loop), MemoryDisk(), lambda error: None)
+    scratch = node.scratch()
     try:
-        for name in node.admin.users:
-            scratch.admin.put_user(name)
+        for name in node.users:
+            Administration(scratch).put_user(name)
         named = {
             text
             for section in ("queues", "exchanges", "bindings")
@@ -103,16 +103,20 @@ def _rehearse(node: Node, sections: Sections, vhost: str | None) -> None:
 
 
 def _copy(host: VirtualHost, scratch: Node, named: set[str]) -> None:
-    copy = scratch.admin.put_vhost(
+    copy = Administration(scratch).put_vhost(
         host.name, default_queue_type=host.default_queue_type, limits=host.limits
     )
-    owner = scratch.commons.new_owner
+    owner = scratch.context.new_owner
     for name in host.queues.keys() & named:
         queue = host.queues[name]
-        copy.add_queue(name, queue.quorum, False, False, queue.exclusive_to, {}, owner())
+        copy.put_queue(
+            QueueRecord(host.name, name, owner(), queue.kind, False, {}, False, queue.exclusive_to)
+        )
     for name in (host.exchanges.keys() & named) - BUILT_IN_EXCHANGES.keys():
         real = host.exchanges[name]
-        copy.add_exchange(Exchange(name, real.kind, False, False, False, real.arguments, owner()))
+        copy.add_exchange(
+            ExchangeRecord(host.name, name, owner(), real.kind, False, False, real.arguments, False)
+        )
 
 
 def _check_queue_limit(host: VirtualHost, rehearsed: VirtualHost) -> None:
@@ -127,7 +131,7 @@ def _check_queue_limit(host: VirtualHost, rehearsed: VirtualHost) -> None:
 class _Import:
     def __init__(self, node: Node, vhost: str | None) -> None:
         self._node = node
-        self._admin = node.admin
+        self._admin = Administration(node)
         self._only_vhost = vhost
         self._notes: dict[str, None] = {}
         self._left_out: set[tuple[str, str, str]] = set()  # Virtual host, kind and name.
@@ -156,7 +160,8 @@ class _Import:
                         self._note(f"left out the unknown field '{field}' in '{section}'")
         # Last, so that the dead letters of a new limit find their exchange and its bindings.
         for vhost, policies in self._policies.items():
-            self._admin.set_policies(vhost, policies)
+            for policy, operator in policies:
+                self._admin.set_policy(vhost, policy, operator)
         return list(self._notes)
 
     def _note(self, text: str) -> None:
@@ -167,7 +172,7 @@ class _Import:
             raise precondition_failed(
                 "'vhost' is missing; the export of one vhost must be imported into one vhost"
             )
-        return self._node.operations(self._only_vhost or item.text("vhost"), None)
+        return Operations(self._node, self._only_vhost or item.text("vhost"), None)
 
     def _leave_out(self, operations: Operations, kind: str, name: str, why: str) -> None:
         self._left_out.add((operations.vhost.name, kind, name))

@@ -7,6 +7,7 @@ from typing import Any
 from leveret.broker.core.settings import Settings
 from leveret.broker.definitions.document import read_definitions
 from leveret.broker.definitions.importing import import_definitions
+from leveret.broker.operations.administration import Administration
 from leveret.broker.state.node import Node
 from leveret.protocol.errors import AmqpError, precondition_failed
 
@@ -34,10 +35,11 @@ def seed(node: Node) -> None:
     wants_user = settings.keep_default_user or not brings_users
     if node.is_blank and not wants_user:
         log.info("the definitions have users, so user '%s' is not added", settings.default_user)
-    node.seed(wants_user)
+    admin = Administration(node)
+    admin.seed(wants_user)
     # A password that was chosen for the default user wins over a document's.
     chosen = settings.keep_default_user and settings.default_pass != Settings.default_pass
-    kept = node.admin.users.get(settings.default_user) if chosen else None
+    kept = node.users.get(settings.default_user) if chosen else None
     password = (kept.password_hash, kept.algorithm) if kept else None
     for name, document in documents:
         try:
@@ -48,4 +50,4 @@ def seed(node: Node) -> None:
         for note in notes:
             log.warning("definitions: %s", note)
     if kept and password and password != (kept.password_hash, kept.algorithm):
-        node.admin.put_user(kept.name, password_hash=password[0], algorithm=password[1])
+        admin.put_user(kept.name, password_hash=password[0], algorithm=password[1])

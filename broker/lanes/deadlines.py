@@ -1,150 +1,167 @@
-"""Takes each message out of a lane at its own deadline, wherever in the lane it waits.
+"""Takes each message out of a lane when it is due, wherever in the lane it waits.
 
-A stretch knows only its earliest deadline, so memory holds nothing for each message.
+A stretch knows only when its first message is due. At that time its next ones are listed in a
+timetable, from the index if it is paged, so no body is read and no index is read for each message.
 """
 
+import heapq
 from collections.abc import Callable
 from functools import partial
 from typing import Final, final
 
-from leveret.broker.core.clock import SECOND, Timer
-from leveret.broker.core.commons import Commons
-from leveret.broker.core.message import from_record
-from leveret.broker.lanes.entry import Entry
-from leveret.broker.lanes.lane import Lane, Stretch
+from librt.strings import BytesWriter, read_i64_be, read_u32_be, write_i64_be, write_u32_be
+
+from leveret.broker.core.clock import SECOND
+from leveret.broker.core.timers import Timer
+from leveret.broker.core.turns import Chore
+from leveret.broker.lanes.entry import Entry, due_time
+from leveret.broker.lanes.lane import Lane
+from leveret.broker.lanes.stretch import Stretch
 from leveret.storage.errors import StorageError
-from leveret.storage.reader import Span
-from leveret.storage.records import NEVER, Record
-from leveret.storage.runs import SLOT_MASK
+from leveret.storage.index import Index
+from leveret.storage.records import NEVER
+from leveret.storage.runs import is_set
 
-# As much as one turn of the loop takes on.
-_STEP_COUNT: Final = 2048
-_STEP_BYTES: Final = 2 << 20
-
-
-def _by_deadline(entry: Entry) -> tuple[int, int]:
-    return entry.deadline, entry.order
+# A timetable's row: when it is due i64 | order i64 | body size u32 | durable u8
+_ROW_SIZE: Final = 21
+_FEWEST_ROWS: Final = 16
+_PLACE_BITS: Final = 20
 
 
 @final
 class Deadlines:
-    """`on_due` gets loaded entries, in the order of their deadlines, and must settle them."""
+    """`on_due` gets each entry, read or not, in the order of their times, and must pass it on.
 
-    def __init__(self, commons: Commons, lane: Lane, on_due: Callable[[list[Entry]], None]) -> None:
-        self._commons = commons
+    `must_wait` is asked before each. If it says so, it calls its argument when there is room.
+    """
+
+    def __init__(
+        self, lane: Lane, on_due: Callable[[Entry], None], must_wait: Callable[[Chore], bool]
+    ) -> None:
+        self._context = lane.context
         self._lane = lane
         self._on_due = on_due
-        self._timer = Timer(commons.clock, self._look)
-        self._busy = False
+        self._must_wait = must_wait
+        self._timer = Timer(lane.context.timers, self._on_timer)
+        self._busy = False  # A call of `_look` is on its way.
 
-    def expect(self, deadline: int) -> None:
-        self._timer.fire_by(deadline)
+    def expect(self, due: int) -> None:
+        self._timer.fire_by(due)
+
+    def expect_all(self) -> None:
+        self.expect(min([stretch.due for stretch in self._lane.stretches] + [NEVER]))
 
     def cancel(self) -> None:
         self._timer.cancel()
 
+    def _on_timer(self) -> None:
+        if not self._busy:
+            self._look()
+
     def _look(self) -> None:
-        store = self._commons.store
-        if self._busy or not self._lane.count:
-            return
-        if self._lane.damage is not None:
-            self.expect(self._commons.clock.now + SECOND)
-            return
-        if store.is_backlogged():
-            self._commons.when_room(self._look)
-            return
-        until = self._step_end()
-        due = [stretch for stretch in self._lane.stretches() if stretch.earliest <= until]
-        hollow = [e for stretch in due for e in _due_in(stretch, until) if e.message is None]
-        cold = [stretch for stretch in due if stretch.entries is None]
-        if hollow:
-            self._busy = True
-            store.read(
-                [entry.position for entry in hollow], _STEP_BYTES, partial(self._filled, hollow)
-            )
-        elif cold:
-            self._busy = True
-            spans = [Span(stretch.start, stretch.end, stretch.earliest) for stretch in cold]
-            for stretch in cold:
-                stretch.earliest = NEVER  # From here on it speaks of what is added meanwhile.
-            done = partial(self._read, cold, spans, until)
-            store.read_due(spans, until, _STEP_COUNT, _STEP_BYTES, done)
-        else:
-            self._take([], until)
-
-    def _step_end(self) -> int:
-        """Now, or an earlier time if too much in memory is due by now."""
-        now = self._commons.clock.now
-        stretches = [s for s in self._lane.stretches() if s.entries is not None]
-        deadlines = [entry.deadline for stretch in stretches for entry in _due_in(stretch, now)]
-        return sorted(deadlines)[_STEP_COUNT] if len(deadlines) > _STEP_COUNT else now
-
-    def _filled(self, hollow: list[Entry], result: list[Record] | StorageError) -> None:
-        entries = []
-        if isinstance(result, StorageError):
-            self._lane.report(result)
-        else:
-            for entry, record in zip(hollow, result):  # noqa: B905
-                entries.append(entry.twin(from_record(record)))
-        self._hand_over(entries, self._lane.stretches())
-
-    def _read(
-        self,
-        cold: list[Stretch],
-        spans: list[Span],
-        until: int,
-        result: list[Record] | StorageError,
-    ) -> None:
-        by_run: dict[int, list[tuple[Stretch, Span]]] = {}
-        for stretch, span in zip(cold, spans):  # noqa: B905
-            left = until if isinstance(result, StorageError) else span.earliest
-            stretch.earliest = min(stretch.earliest, left)
-            by_run.setdefault(span.start & ~SLOT_MASK, []).append((stretch, span))
-        entries = []
-        if isinstance(result, StorageError):
-            self._lane.report(result)
-            result = []
-        for record in result:
-            for stretch, span in by_run[record.position & ~SLOT_MASK]:
-                # One that was loaded meanwhile is found in memory instead.
-                if span.start <= record.position < span.end and record.position >= stretch.start:
-                    entries.append(self._lane.entry_of(stretch.order, record))
-        self._take(entries, until)
-
-    def _take(self, entries: list[Entry], until: int) -> None:
-        stretches = self._lane.stretches()
-        among = [stretch for stretch in stretches if stretch.entries is None]
-        for stretch in among:
-            # Nothing in memory may overtake what is still to be read.
-            until = min(until, stretch.earliest)
-        for stretch in stretches:
-            if stretch.entries is not None and stretch.earliest <= until:
-                among.append(stretch)
-                stretch.earliest = NEVER
-                for entry in stretch.entries:
-                    if entry.deadline <= until and entry.message is not None:
-                        entries.append(entry)
-                    elif entry.deadline < stretch.earliest:
-                        stretch.earliest = entry.deadline
-        self._hand_over(entries, among)
-
-    def _hand_over(self, entries: list[Entry], among: list[Stretch]) -> None:
-        clock = self._commons.clock
-        clock.refresh()
+        context, lane = self._context, self._lane
         self._busy = False
-        if self._commons.stopping:
+        if context.stopping:
             return
-        entries.sort(key=_by_deadline)
-        if entries:
-            self._on_due(self._lane.extract(entries, among))
-        earliest = min([stretch.earliest for stretch in self._lane.stretches()] + [NEVER])
-        if earliest <= clock.now:
-            clock.soon(self._look)
+        now = context.clock.now
+        heap = [(s.due, at, s) for at, s in enumerate(lane.stretches) if s.due <= now]
+        heapq.heapify(heap)
+        context.turns.spent += len(heap) >> 2
+        self._busy = True
+        look: Chore = self._look
+        while heap:
+            _, at, stretch = heap[0]
+            if stretch.timetable_at < len(stretch.timetable):
+                if self._must_wait(look):
+                    return
+                more = self._take_next(stretch)
+            elif self._list(stretch):
+                more = True
+            else:
+                return
+            if more and stretch.due <= now:
+                heapq.heapreplace(heap, (stretch.due, at, stretch))
+            else:
+                heapq.heappop(heap)
+            if heap and context.turns.is_spent():
+                context.turns.soon(look)
+                return
+        self._busy = False
+        self.expect_all()
+
+    def _take_next(self, stretch: Stretch) -> bool:
+        """Returns whether the stretch is still in the lane."""
+        timetable, at = stretch.timetable, stretch.timetable_at
+        due, order = int(read_i64_be(timetable, at)), int(read_i64_be(timetable, at + 8))
+        self._context.turns.spent += 4
+        stretch.timetable_at = at + _ROW_SIZE
+        if stretch.timetable_at < len(timetable):
+            stretch.due = int(read_i64_be(timetable, stretch.timetable_at))
+        if not stretch.has(order):
+            return True
+        more = stretch.count > 1
+        entry = Entry(0, order, int(read_u32_be(timetable, at + 16)), stretch.oldest, due)
+        entry.durable = timetable[at + 20] == 1
+        self._on_due(self._lane.remove(entry))
+        return more
+
+    def _list(self, stretch: Stretch) -> bool:
+        """Make a stretch's timetable. Returns False if that must wait for the disk."""
+        lane, reader = self._lane, self._context.store.reader
+        if stretch.entries is not None:
+            soonest = self._soonest([lane.due(entry) for entry in stretch.entries])
+            self._write_timetable(stretch, [stretch.entries[at] for at in soonest])
+            return True
+        index = reader.cached_index(lane.run_of(stretch))
+        if index is not None:
+            self._list_paged(stretch, index)
+        elif lane.damage is not None:
+            self._busy = False
+            self.expect(self._context.clock.now + SECOND)
         else:
-            self.expect(earliest)
+            reader.fetch_index(lane.run_of(stretch), partial(self._fetched, stretch))
+        return index is not None
 
+    def _fetched(self, stretch: Stretch, result: Index | StorageError) -> None:
+        lane = self._lane
+        at = lane.find(stretch.first())
+        if at < len(lane.stretches) and lane.stretches[at] is stretch:
+            if isinstance(result, StorageError):
+                lane.report(result)
+            else:
+                self._list_paged(stretch, result)
+        self._context.turns.soon(self._look)
 
-def _due_in(stretch: Stretch, until: int) -> list[Entry]:
-    if stretch.entries is None or stretch.earliest > until:
-        return []
-    return [entry for entry in stretch.entries if entry.deadline <= until]
+    def _list_paged(self, stretch: Stretch, index: Index) -> None:
+        members = stretch.slots.to_bytes((stretch.slots.bit_length() + 7) >> 3, "little")
+        ttl = self._lane.ttl
+        rows = [row for row in range(index.count) if is_set(members, index.slot(row))]
+        times = [due_time(index.stored_at(row), index.deadline(row), ttl) for row in rows]
+        soonest = [stretch.unread(index, rows[at]) for at in self._soonest(times)]
+        self._write_timetable(stretch, soonest)
+
+    def _soonest(self, times: list[int]) -> list[int]:
+        """The places in `times` of as many as a timetable may have, in order."""
+        self._context.turns.spent += len(times)
+        memory = self._context.memory
+        room = min(memory.share(), (memory.budget >> 3) // len(self._lane.stretches))
+        first = min(times)
+        # Plain integers sort several times faster than pairs.
+        keys = [
+            (time - first) << _PLACE_BITS | at for at, time in enumerate(times) if time != NEVER
+        ]
+        keys.sort()
+        most = max(room // _ROW_SIZE, _FEWEST_ROWS)
+        return [key & ((1 << _PLACE_BITS) - 1) for key in keys[:most]]
+
+    def _write_timetable(self, stretch: Stretch, entries: list[Entry]) -> None:
+        lane = self._lane
+        out = BytesWriter()
+        for entry in entries:
+            write_i64_be(out, lane.due(entry))
+            write_i64_be(out, entry.order)
+            write_u32_be(out, entry.size)
+            out.append(1 if entry.durable else 0)
+        lane.set_timetable(stretch, out.getvalue())
+        stretch.due = lane.due(entries[0]) if entries else NEVER
+        stretch.timetable_until = lane.due(entries[-1]) if entries else 0

@@ -1,6 +1,7 @@
 """Recognises a message by its `x-deduplication-header`.
 
-An id is written in the same batch as its message, so a crash keeps both or neither.
+An id is written in the same batch as its message, so a crash keeps both or neither. A transient
+message must not stand in for a persistent one, or a restart would lose the two of them.
 """
 
 from collections import OrderedDict
@@ -8,19 +9,24 @@ from hashlib import blake2b
 from typing import Final, final
 
 from leveret.broker.core.clock import MILLISECOND
-from leveret.broker.core.commons import SEEN_IDS, WAITING_IDS, Commons, Recovered, lane_number
+from leveret.broker.core.context import Context
 from leveret.broker.core.message import Message
-from leveret.broker.lanes.notes import Notes
-from leveret.broker.routing.headers import canonical
+from leveret.broker.lanes.lane import Lane
+from leveret.broker.lanes.numbers import SEEN_IDS, WAITING_IDS, lane_number
+from leveret.broker.lanes.recovered import Recovered
 from leveret.protocol.errors import precondition_failed
 from leveret.protocol.properties import get_headers
-from leveret.protocol.tables import VOID, Field, Table, as_int, as_text
+from leveret.protocol.tables import VOID, Field, Table, as_int, as_text, canonical
 from leveret.storage.records import NEVER
 
 DEFAULT_CACHE_SIZE: Final = 100_000
 
+# In place of the position of an id that is not in the log.
+_TRANSIENT: Final = 0
+_UNSTORED: Final = -1
 
-def _id_of(message: Message) -> bytes | None:
+
+def id_of(message: Message) -> bytes | None:
     """A digest, so that an id's cost does not depend on what the publisher sent."""
     field = get_headers(message.header).get("x-deduplication-header")
     if field is None or field == VOID:
@@ -57,8 +63,8 @@ def check_cache_arguments(arguments: Table, size_required: bool) -> None:
 class SeenIds:
     """The latest `x-cache-size` ids, each for `x-cache-ttl`."""
 
-    def __init__(self, commons: Commons, owner: int, durable: bool, arguments: Table) -> None:
-        self._commons = commons
+    def __init__(self, context: Context, owner: int, durable: bool, arguments: Table) -> None:
+        self._context = context
         self._lane = lane_number(owner, SEEN_IDS)
         self._durable = durable
         self._size = _positive(arguments.get("x-cache-size")) or DEFAULT_CACHE_SIZE
@@ -66,25 +72,32 @@ class SeenIds:
         self._seen: OrderedDict[bytes, tuple[int, int]] = OrderedDict()  # Deadline and position.
 
     def recover(self, recovered: Recovered) -> None:
-        for record in self._commons.store.read_recovered(recovered.pop(SEEN_IDS, [])):
+        for record in recovered.records(self._lane):
             self._forget(record.envelope)
             self._seen[record.envelope] = (record.deadline, record.position)
 
     def has(self, message: Message) -> bool:
-        return self.has_id(_id_of(message))
+        """For an exchange, which cannot tell whether the first message still waits somewhere."""
+        identity = id_of(message)
+        if identity is None or not self.has_id(identity):
+            return False
+        return not (message.persistent and self.is_transient(identity))
 
-    def has_id(self, identity: bytes | None) -> bool:
-        seen = None if identity is None else self._seen.get(identity)
-        return seen is not None and seen[0] > self._commons.clock.now
+    def has_id(self, identity: bytes) -> bool:
+        seen = self._seen.get(identity)
+        return seen is not None and seen[0] > self._context.clock.now
+
+    def is_transient(self, identity: bytes) -> bool:
+        return self._seen[identity][1] == _TRANSIENT
 
     def note(self, message: Message) -> None:
-        identity = _id_of(message)
+        identity = id_of(message)
         if identity is not None:
             ttl_ms = _positive(get_headers(message.header).get("x-cache-ttl"))
             self.note_id(identity, ttl_ms, message.persistent)
 
     def note_id(self, identity: bytes, ttl_ms: int | None, persistent: bool) -> None:
-        now = self._commons.clock.now
+        now = self._context.clock.now
         self._forget(identity)
         while self._seen:
             oldest = next(iter(self._seen))
@@ -93,16 +106,16 @@ class SeenIds:
             self._forget(oldest)
         ttl_ms = ttl_ms or self._ttl_ms
         deadline = NEVER if ttl_ms is None else min(now + ttl_ms * MILLISECOND, NEVER)
-        position = 0
+        position = _UNSTORED if persistent else _TRANSIENT
         # The id of a message that a restart loses must go too, or it could not be sent again.
         if self._durable and persistent:
-            position = self._commons.store.append(self._lane, identity, b"", 0, deadline, True)
+            position = self._context.store.append(self._lane, identity, b"", 0, deadline, True)
         self._seen[identity] = (deadline, position)
 
     def _forget(self, identity: bytes) -> None:
         position = self._seen.pop(identity, (0, 0))[1]
-        if position:
-            self._commons.store.settle(position, 1, 0)
+        if position > 0:
+            self._context.store.settle(position, 1, 0)
 
     def clear(self) -> None:
         for identity in list(self._seen):
@@ -111,51 +124,81 @@ class SeenIds:
 
 @final
 class WaitingIds:
-    """A queue's: the ids of its unsettled messages and, if it asks for it, of recent ones."""
+    """A queue's: the ids of its unsettled messages and, if it asks for it, of recent ones.
 
-    def __init__(self, commons: Commons, owner: int, durable: bool, arguments: Table) -> None:
-        self._notes = Notes(commons, lane_number(owner, WAITING_IDS))
-        self._commons = commons
-        self._waiting: dict[bytes, tuple[int, bool]] = {}  # Position, and whether it persists.
+    An id's record is its message's position (u64) and then the id.
+    """
+
+    def __init__(self, context: Context, owner: int, durable: bool, arguments: Table) -> None:
+        self._store = context.store
+        self._lane = lane_number(owner, WAITING_IDS)
+        self._positions: dict[bytes, int] = {}
+        self._ids: dict[int, tuple[bytes, int]] = {}  # By position, with the id's own record.
+        # By a transient message's position: that of its persistent duplicate, and the size. The
+        # duplicate is in the log but not in the queue, so only a restart brings it out.
+        self._spares: dict[int, tuple[int, int]] = {}
         self._recent: SeenIds | None = None
         if "x-cache-size" in arguments or "x-cache-ttl" in arguments:
-            self._recent = SeenIds(commons, owner, durable, arguments)
+            self._recent = SeenIds(context, owner, durable, arguments)
 
     def recover(self, recovered: Recovered) -> None:
-        self._notes.recover(recovered.pop(WAITING_IDS, []))
-        self._waiting = {identity: (at, True) for at, identity in self._notes.values.items()}
+        for record in recovered.records(self._lane):
+            position, identity = int.from_bytes(record.envelope[:8], "big"), record.envelope[8:]
+            if self._store.is_live(position):
+                self._positions[identity] = position
+                self._ids[position] = identity, record.position
+            else:
+                self._store.settle(record.position, 1, 0)
         if self._recent is not None:
             self._recent.recover(recovered)
 
-    def has(self, message: Message) -> bool:
-        identity = _id_of(message)
-        if identity is None:
-            return False
+    def has(self, identity: bytes) -> bool:
+        return self._waiting_at(identity) != 0 or (
+            self._recent is not None and self._recent.has_id(identity)
+        )
+
+    def _waiting_at(self, identity: bytes) -> int:
+        position = self._positions.get(identity, 0)
         # A purged message's id may not have been cleared away yet.
-        if identity in self._waiting and self._commons.store.is_live(self._waiting[identity][0]):
-            return True
-        return self._recent is not None and self._recent.has_id(identity)
+        return position if self._store.is_live(position) else 0
 
-    def note(self, message: Message, position: int, persistent: bool) -> None:
-        identity = _id_of(message)
-        if identity is not None:
-            self._waiting[identity] = (position, persistent)
-            self._notes.put(position, identity, persistent)
+    def note(self, identity: bytes, position: int, durable: bool) -> None:
+        self._positions[identity] = position
+        self._ids[position] = identity, self._record(identity, position) if durable else 0
 
-    def release(self, position: int, consumed: bool) -> None:
+    def _record(self, identity: bytes, position: int) -> int:
+        envelope = position.to_bytes(8, "big") + identity
+        return self._store.append(self._lane, envelope, b"", 0, NEVER, True)
+
+    def make_durable(self, identity: bytes, duplicate: Message, lane: Lane) -> None:
+        """A duplicate's confirm promises that one of the two outlives a restart."""
+        position = self._waiting_at(identity)
+        if not position:
+            if self._recent is not None and self._recent.is_transient(identity):
+                self._recent.note_id(identity, None, True)
+        elif not self._ids[position][1]:
+            spare = lane.aside(duplicate, True)
+            self._spares[position] = spare.position, spare.size
+            self._ids[position] = identity, self._record(identity, spare.position)
+
+    def forget(self, position: int, consumed: bool) -> None:
         """Only a consumed message stays known; one that died may come round again for a retry."""
-        identity = self._notes.drop(position)
-        if identity is not None:
-            persistent = self._waiting.pop(identity, (0, False))[1]
-            if consumed and self._recent is not None:
-                self._recent.note_id(identity, None, persistent)
+        if position not in self._ids:
+            return
+        identity, record = self._ids.pop(position)
+        if self._positions.get(identity) == position:
+            del self._positions[identity]
+        self._store.settle(record, 1, 0)
+        if position in self._spares:
+            spare, size = self._spares.pop(position)
+            self._store.settle(spare, 1, size)
+        if consumed and self._recent is not None:
+            self._recent.note_id(identity, None, record != 0)
 
-    def release_purged(self) -> None:
-        self._notes.drop_purged(self._forget)
-
-    def _forget(self, position: int, identity: bytes) -> None:
-        if identity in self._waiting and self._waiting[identity][0] == position:
-            del self._waiting[identity]
+    def forget_spares(self) -> None:
+        """Those of purged messages must go in the same batch, or a crash would bring them out."""
+        for position in [each for each in self._spares if not self._store.is_live(each)]:
+            self.forget(position, False)
 
     def clear_recent(self) -> None:
         if self._recent is not None:

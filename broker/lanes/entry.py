@@ -1,87 +1,71 @@
-"""A message's place in one queue, and whoever it is delivered to."""
+"""A message's place in one lane."""
 
-from typing import final
+from typing import Final, final
 
 from mypy_extensions import mypyc_attr
 
-from leveret.broker.core.message import Message, from_record
-from leveret.protocol.errors import AmqpError
-from leveret.storage.records import Record
+from leveret.broker.core.message import Message
+from leveret.broker.lanes.numbers import EVICTED_LANE
+from leveret.storage.records import NEVER
 from leveret.storage.store import Store
+
+_EVICTED_COST: Final = 160
 
 
 @final
 @mypyc_attr(acyclic=True)
 class Entry:
-    def __init__(self, message: Message, position: int, order: int, level: int) -> None:
-        # None once it has been let go to save memory; the log has it then.
-        self.message: Message | None = message
+    """It has all that decisions need, even when the message itself is only in the log."""
+
+    def __init__(self, position: int, order: int, size: int, stored_at: int, deadline: int) -> None:
+        self.message: Message | None = None
         self.position = position  # In the log, or 0.
-        self.order = order
-        self.level = level  # Which of the queue's lanes it belongs to.
-        self.size = len(message.body)
-        self.cost = message.cost()  # In memory.
-        self.deadline = message.deadline
+        self.durable = False  # Whether the log has it across a restart.
+        self.order = order  # Within its lane.
+        self.level = 0  # Which of its queue's lanes that is.
+        self.size = size
+        self.cost = _EVICTED_COST  # In memory.
+        self.stored_at = stored_at
+        self.deadline = deadline
         self.redelivered = False
         # While it is unacknowledged:
-        self.consumer: Consumer | None = None
+        self.consumer: object = None
         self.tag = 0
         self.ack_by = 0
 
-    def twin(self, message: Message) -> "Entry":
-        twin = Entry(message, self.position, self.order, self.level)
-        twin.redelivered = self.redelivered
-        return twin
-
-    def identity(self) -> int:
-        """The same for as long as the message waits, whether in memory or on disk."""
-        return self.position or -self.order
-
-    def let_go(self) -> None:
-        self.message = None
-        self.cost = 0
-
-    def take_back(self, record: Record) -> None:
-        message = self.message = from_record(record)
-        self.cost = message.cost()
-
-    def settle(self, store: Store) -> None:
-        if self.position:
-            store.settle(self.position, 1, self.size)
+    def copy(self) -> "Entry":
+        copy = entry_for(self.loaded(), self.position, self.order, self.durable)
+        copy.level = self.level
+        copy.redelivered = self.redelivered
+        return copy
 
     def loaded(self) -> Message:
         assert self.message is not None
         return self.message
 
+    def evict(self, store: Store) -> None:
+        """Leave the message to the log, which gets it now if it has not got it yet."""
+        message = self.message
+        if message is not None and not self.position:
+            self.position = store.append(
+                EVICTED_LANE, message.envelope(), message.body, self.stored_at, self.deadline, False
+            )
+        self.message = None
+        self.cost = _EVICTED_COST
 
-class Consumer:
-    """What a queue knows of a consumer."""
-
-    def __init__(self, priority: int, exclusive: bool, no_ack: bool) -> None:
-        self.priority = priority
-        self.exclusive = exclusive
-        self.no_ack = no_ack
-        self.parked = False  # Found full. Whoever makes room must tell the queue.
-        self.following: Consumer | None = None
-
-    def has_room(self) -> bool:
-        raise NotImplementedError
-
-    def deliver(self, entry: Entry, header: bytes) -> None:
-        raise NotImplementedError
-
-    def dismiss(self, error: AmqpError | None) -> None:
-        """The queue is deleted or, with an error, cannot be read."""
-        raise NotImplementedError
+    def settle(self, store: Store) -> None:
+        if self.position:
+            store.settle(self.position, 1, self.size)
 
 
-@final
-class Receiver(Consumer):
-    """Takes messages for a caller who has no channel, and who must answer for each."""
+def entry_for(message: Message, position: int, order: int, durable: bool) -> Entry:
+    entry = Entry(position, order, len(message.body), message.stored_at, message.deadline)
+    entry.message = message
+    entry.cost = message.cost()
+    entry.durable = durable
+    return entry
 
-    def __init__(self) -> None:
-        super().__init__(0, False, False)
-        self.header = b""  # Of the last message, as a client would get it.
 
-    def deliver(self, entry: Entry, header: bytes) -> None:
-        self.header = header
+def due_time(stored_at: int, deadline: int, ttl: int) -> int:
+    """When a message's own deadline or its queue's TTL comes, whichever is first."""
+    return deadline if ttl == NEVER or stored_at == NEVER else min(deadline, stored_at + ttl)

@@ -1,342 +1,382 @@
-"""Waiting messages in order, in memory as far as the budget goes and in the log beyond that."""
+"""Waiting messages in order, in memory as far as the budget goes and in the log beyond that.
+
+Each message has an *order*, and a lane is a list of stretches, sorted by it. A message can leave
+from anywhere in a lane, and come back to its old place, without being read.
+"""
 
 import logging
-from bisect import insort
-from collections import deque
 from collections.abc import Callable
 from functools import partial
-from itertools import islice
 from typing import Final, final
 
-from leveret.broker.core.commons import Commons
-from leveret.broker.core.message import Message, from_record
-from leveret.broker.lanes.entry import Entry
+from leveret.broker.core.clock import MILLISECOND
+from leveret.broker.core.context import Context, Waiters
+from leveret.broker.core.memory import Holder
+from leveret.broker.core.message import Message
+from leveret.broker.lanes.entry import Entry, due_time, entry_for
+from leveret.broker.lanes.numbers import EVICTED_LANE
+from leveret.broker.lanes.paging import PageRead
+from leveret.broker.lanes.stretch import Stretch
 from leveret.storage.errors import StorageError
-from leveret.storage.records import NEVER, Record
+from leveret.storage.records import NEVER
 from leveret.storage.runs import RUN_SLOTS, SLOT_MASK, Run
 
+# The orders below this are for messages that come back ahead of all that were never delivered.
+FIRST_ORDER: Final = 1 << 40
+
+_STRETCH_ENTRIES: Final = 256
 _RETRY_DAMAGED_SECONDS: Final = 10
-_FEW_STRAYS: Final = 64
+# What has just been read stays for this long, or it might be evicted before its reader's turn.
+_GRACE: Final = 100 * MILLISECOND
 
 log: Final = logging.getLogger("leveret.queues")
 
 
 @final
 class Depth:
-    """The waiting messages of all of a queue's lanes."""
+    """The waiting messages of several lanes together."""
 
     def __init__(self) -> None:
         self.count = 0
         self.size = 0
+        self.on_fall: Waiters | None = None
 
 
 @final
-class Stretch:
-    """Up to a run's worth of a lane: either entries in memory, or a range of the log.
-
-    A cold stretch holds what is live from `start` up to `end`, so whatever is taken from its
-    middle must be settled in the same turn.
-    """
-
-    def __init__(self, start: int, order: int) -> None:
-        self.entries: deque[Entry] | None = None if start else deque()
-        self.start = start
-        self.end = start
-        self.order = order  # That of its run's slot 0.
-        self.count = 0
-        self.size = 0
-        self.earliest = NEVER  # No deadline in it is earlier.
-
-    def add(self, size: int, deadline: int) -> None:
-        self.count += 1
-        self.size += size
-        if deadline < self.earliest:
-            self.earliest = deadline
-
-
-@final
-class Lane:
+class Lane(Holder):
     """`on_loaded` is called when a read that `peek` started has ended, well or not."""
 
     def __init__(
-        self, commons: Commons, number: int, level: int, depth: Depth, on_loaded: Callable[[], None]
+        self, context: Context, number: int, level: int, depth: Depth, on_loaded: Callable[[], None]
     ) -> None:
+        super().__init__()
+        self.context = context
         self.number = number
         self.level = level
         self.count = 0
-        self.resident = 0
+        self.stretches: list[Stretch] = []
+        self.ttl = NEVER
+        self.next_order = FIRST_ORDER
+        self.loading = False
         self.damage: StorageError | None = None
-        # Records up to this position may have been delivered before the last restart.
-        self.delivered_through = 0
-        self._commons = commons
+        self.delivered_through = 0  # Durable records up to this position may have been delivered.
+        self._memory = context.memory
         self._depth = depth
         self._on_loaded = on_loaded
-        self._returned: Stretch | None = None  # Requeued entries, which come first.
-        self._strays: list[Entry] = []  # They belong in its middle, and are counted in it.
-        self._stretches: list[Stretch] = []
-        self._loading = False
+        self._loaded_at = 0
+        self._returned_order = 0
+        self._last_position = 0  # Of the last entry that got a new order.
+        self._serial = 0
 
-    def stretches(self) -> list[Stretch]:
-        if self._strays:
-            self._place_strays()
-        return (
-            list(self._stretches) if self._returned is None else [self._returned, *self._stretches]
-        )
+    def due(self, entry: Entry) -> int:
+        return due_time(entry.stored_at, entry.deadline, self.ttl)
 
-    def has_returned(self) -> bool:
-        return self._returned is not None
+    def set_ttl(self, ttl: int) -> None:
+        self.ttl = ttl
+        for stretch in self.stretches:
+            stretch.due = due_time(stretch.oldest, stretch.earliest, ttl)
+            self.set_timetable(stretch, b"")
 
-    def recover(self, runs: list[Run], delivered_through: int) -> None:
-        self.delivered_through = min(delivered_through, runs[-1].base + runs[-1].count - 1)
-        for run in runs:
-            stretch = Stretch(run.base, self._commons.take_orders(RUN_SLOTS))
-            stretch.end = run.base + run.count
-            stretch.count = run.live
-            stretch.size = run.live_bytes
-            stretch.earliest = run.earliest
-            self._stretches.append(stretch)
-            self._account(run.live, run.live_bytes, 0)
+    def set_timetable(self, stretch: Stretch, timetable: bytes) -> None:
+        self._memory.release(self, len(stretch.timetable))
+        self._memory.charge(self, len(timetable))
+        stretch.timetable, stretch.timetable_at = timetable, 0
 
-    def _account(self, count: int, size: int, cost: int) -> None:
+    def identity(self, entry: Entry) -> int:
+        """The same for as long as the message waits, and across a restart if it survives one."""
+        if entry.durable:
+            return entry.position
+        self._serial = self._serial or self.context.new_owner()
+        return -(self._serial << 44 | entry.order)
+
+    def find(self, order: int) -> int:
+        """The number of the first stretch that does not end before this order."""
+        low = 0
+        high = len(self.stretches)
+        while low < high:
+            middle = (low + high) >> 1
+            if self.stretches[middle].last() < order:
+                low = middle + 1
+            else:
+                high = middle
+        return low
+
+    def _account(self, count: int, size: int) -> None:
+        depth = self._depth
         self.count += count
-        self._depth.count += count
-        self._depth.size += size
-        self.resident += cost
-        self._commons.ready_bytes += cost
+        depth.count += count
+        depth.size += size
+        if count < 0 and depth.on_fall is not None:
+            depth.on_fall.wake()
+
+    # Adding
 
     def is_paging(self, has_consumers: bool) -> bool:
         """Whether the next message should wait in the log alone."""
-        budget = self._commons.memory_budget
-        used = self._commons.ready_bytes
-        if used < budget:
-            allowance = budget >> 2
-        elif has_consumers:
-            # Idle backlogs must not push the queues that flow through the disk.
-            allowance = budget >> (4 if used < 2 * budget else 12)
+        memory = self._memory
+        if self.stretches and self.stretches[-1].entries is None:
+            # With less, memory and log would take turns, one message each.
+            return not (has_consumers and memory.is_ample() and self.resident < memory.budget >> 3)
+        return memory.used >= memory.budget or self.resident >= memory.budget >> 2
+
+    def new_entry(self, message: Message, position: int, durable: bool) -> Entry:
+        entry = entry_for(message, position, self.next_order, durable)
+        entry.level = self.level
+        self.next_order += 1
+        return entry
+
+    def aside(self, message: Message, durable: bool) -> Entry:
+        """An entry that is not added. If it is durable, a restart adds it, unless it is settled."""
+        position = 0
+        if durable:
+            envelope, stored_at = message.envelope(), message.stored_at
+            store = self.context.store
+            position = store.append(
+                self.number, envelope, message.body, stored_at, message.deadline, True
+            )
+        return self.new_entry(message, position, durable)
+
+    def push(self, entry: Entry, paging: bool) -> None:
+        """Add what `new_entry` gave to the end."""
+        if paging and entry.position:
+            entry.message = None
+        self._insert(len(self.stretches), entry)
+
+    def append(self, entry: Entry) -> None:
+        """Add one that has been in a lane before to the end."""
+        entry.order = self._order_after(self.next_order - 1, entry)
+        self.next_order = entry.order + 1
+        self._insert(len(self.stretches), entry)
+
+    def put_ahead(self, entry: Entry) -> None:
+        """Ahead of all that were never delivered, and behind those put there before."""
+        entry.order = self._returned_order = self._order_after(self._returned_order, entry)
+        self.put_back(entry)
+
+    def _order_after(self, order: int, entry: Entry) -> int:
+        """Orders that keep step with the positions let paged messages share a stretch."""
+        gap = entry.position - self._last_position
+        self._last_position = entry.position
+        return order + (gap if 0 < gap < RUN_SLOTS else 1)
+
+    def put_back(self, entry: Entry) -> None:
+        """At the place that its order gives it."""
+        at = self.find(entry.order)
+        following = self.stretches[at] if at < len(self.stretches) else None
+        if following is not None and following.first() < entry.order:
+            if following.entries is None:
+                # Its neighbours on both sides have orders in step with their slots, so it has too.
+                assert entry.position - following.base == entry.order - following.first_order
+                entry.evict(self.context.store)
+            elif entry.message is None:
+                self._evict(at)
+                self.put_back(entry)
+                return
+            self._add(following, entry)
+        elif following is not None and self._fits(following, entry):
+            self._add(following, entry)
         else:
-            allowance = 0
-        if self._stretches and self._stretches[-1].entries is None:
-            allowance >>= 1  # Or memory and log would take turns, one message each.
-        return self.resident >= allowance
+            self._insert(at, entry)
 
-    def push(self, message: Message, position: int, paging: bool) -> None:
-        if not paging:
-            self.push_entry(Entry(message, position, self._commons.take_orders(1), self.level))
-            return
-        stretch = self._stretches[-1] if self._stretches else None
-        if stretch is None or stretch.end != position or not position & SLOT_MASK:
-            stretch = Stretch(position, self._commons.take_orders(RUN_SLOTS))
-            self._stretches.append(stretch)
-        stretch.end += 1
-        stretch.add(len(message.body), message.deadline)
-        self._account(1, len(message.body), 0)
+    def _insert(self, at: int, entry: Entry) -> int:
+        """Ahead of the stretch of this number. Returns the number that this one has then."""
+        if at and self._fits(self.stretches[at - 1], entry):
+            self._add(self.stretches[at - 1], entry)
+            return at
+        slot = entry.position & SLOT_MASK
+        stretch = Stretch(entry.position - slot if entry.message is None else 0, entry.order - slot)
+        self.stretches.insert(at, stretch)
+        self._add(stretch, entry)
+        return at + 1
 
-    def push_entry(self, entry: Entry) -> None:
-        stretch = self._stretches[-1] if self._stretches else None
-        if stretch is None or stretch.entries is None or stretch.count >= RUN_SLOTS:
-            stretch = Stretch(0, 0)
-            self._stretches.append(stretch)
-        assert stretch.entries is not None
-        stretch.entries.append(entry)
-        stretch.add(entry.size, entry.deadline)
-        self._account(1, entry.size, entry.cost)
-
-    def put_back(self, entry: Entry, in_order: bool) -> None:
-        """Ahead of all that were never delivered: at its old place, or after those put back."""
-        if self._returned is None:
-            self._returned = Stretch(0, 0)
-        entries = self._returned.entries
-        assert entries is not None
-        if not in_order or not entries or entries[-1].order < entry.order:
-            entries.append(entry)
-        elif entries[0].order > entry.order:
-            entries.appendleft(entry)
+    def _add(self, stretch: Stretch, entry: Entry) -> None:
+        entries = stretch.entries
+        if entries is None:
+            bit = 1 << (entry.position & SLOT_MASK)
+            stretch.slots |= bit
+            if entry.redelivered:
+                stretch.redelivered |= bit
         else:
-            self._strays.append(entry)
-        self._returned.add(entry.size, entry.deadline)
-        self._account(1, entry.size, entry.cost)
+            if entries and entries[-1].order > entry.order:
+                entries.insert(stretch.place_of(entry.order), entry)
+            else:
+                entries.append(entry)
+            stretch.cost += entry.cost
+            self._memory.charge(self, entry.cost)
+        stretch.add(entry.size, entry.stored_at, entry.deadline, self.due(entry))
+        self._account(1, entry.size)
 
-    def _place_strays(self) -> None:
-        """Inserting many one by one would take quadratic time."""
-        assert self._returned is not None and self._returned.entries is not None
-        entries = self._returned.entries
-        if len(self._strays) > _FEW_STRAYS:
-            self._returned.entries = deque(sorted([*entries, *self._strays], key=_by_order))
-        else:
-            for entry in self._strays:
-                insort(entries, entry, key=_by_order)
-        self._strays = []
+    def _fits(self, stretch: Stretch, entry: Entry) -> bool:
+        if entry.message is not None:
+            return stretch.entries is not None and stretch.count < _STRETCH_ENTRIES
+        slot = entry.position & SLOT_MASK
+        if stretch.base != entry.position - slot or stretch.first_order != entry.order - slot:
+            return False
+        # A gap is safe only where the message that belongs in it is sure to have that slot.
+        return stretch.slots.bit_length() == slot or self.run_of(stretch).lane != EVICTED_LANE
 
-    def _front(self) -> Stretch:
-        if self._strays:
-            self._place_strays()
-        return self._stretches[0] if self._returned is None else self._returned
+    def adopt(self, stretch: Stretch) -> None:
+        """Add a whole stretch to the end."""
+        stretch.first_order = self.next_order
+        self.next_order += max(RUN_SLOTS, stretch.count)
+        for at, entry in enumerate(stretch.entries or []):
+            entry.order = stretch.first_order + at
+        stretch.due = due_time(stretch.oldest, stretch.earliest, self.ttl)
+        self.stretches.append(stretch)
+        self._memory.charge(self, stretch.cost)
+        self._account(stretch.count, stretch.size)
+
+    # Taking
+
+    def run_of(self, stretch: Stretch) -> Run:
+        run = self.context.store.ledger.run_at(stretch.base)
+        assert run is not None
+        return run
 
     def peek(self) -> Entry | None:
         """The first entry of a lane that is not empty, or None while it is being read."""
-        stretch = self._front()
-        if stretch.entries is not None:
-            entry = stretch.entries[0]
-            if entry.message is not None:
-                return entry
-        if not self._loading and self.damage is None:
-            self._load(stretch)
+        entries = self.stretches[0].entries
+        if entries is not None:
+            return entries[0]
+        if not self.loading and self.damage is None:
+            self.loading = True
+            PageRead(self.context, self.level, self.ahead_of, 0, self._loaded).start()
         return None
 
-    def pop(self) -> None:
-        """Remove what `peek` gave."""
-        stretch = self._front()
-        assert stretch.entries is not None
-        self._forget(stretch, stretch.entries.popleft())
-        if not stretch.count:
-            if stretch is self._returned:
-                self._returned = None
-            else:
-                del self._stretches[0]
+    def peek_unread(self) -> Entry | None:
+        """The first entry, from the index if it is paged. None if that cannot be read."""
+        stretch = self.stretches[0]
+        if stretch.entries is not None:
+            return stretch.entries[0]
+        if self.damage is not None:
+            return None
+        try:
+            index = self.context.store.reader.index_now(self.run_of(stretch))
+        except StorageError as damage:
+            self.report(damage)
+            return None
+        return stretch.unread(index, index.find(stretch.first() - stretch.first_order))
 
-    def _forget(self, stretch: Stretch, entry: Entry) -> None:
+    def pop(self, entry: Entry) -> None:
+        """Remove what `peek` or `peek_unread` gave. The caller must settle it, or pass it on."""
+        self._remove(0, 0, entry)
+
+    def has(self, entry: Entry) -> bool:
+        at = self.find(entry.order)
+        return at < len(self.stretches) and self.stretches[at].has(entry.order)
+
+    def remove(self, copy: Entry) -> Entry:
+        """Take out the message that a copy or an unread entry stands for, which the lane has."""
+        at = self.find(copy.order)
+        stretch = self.stretches[at]
+        if stretch.entries is None:
+            copy.position = stretch.base + copy.order - stretch.first_order
+            self._remove(at, 0, copy)
+            return copy
+        place = stretch.place_of(copy.order)
+        entry = stretch.entries[place]
+        self._remove(at, place, entry)
+        return entry
+
+    def _remove(self, at: int, place: int, entry: Entry) -> None:
+        stretch = self.stretches[at]
+        if stretch.count == 1:
+            self.take_stretch(at)
+            return
+        if stretch.entries is None:
+            stretch.slots ^= 1 << (entry.position & SLOT_MASK)
+        else:
+            stretch.entries.pop(place)
+            stretch.cost -= entry.cost
+            self._memory.release(self, entry.cost)
         stretch.count -= 1
         stretch.size -= entry.size
-        self._account(-1, -entry.size, 0 if stretch.entries is None else -entry.cost)
+        self._account(-1, -entry.size)
 
-    def _load(self, stretch: Stretch) -> None:
-        commons = self._commons
-        if stretch.entries is None:
-            positions = commons.store.live_positions(stretch.start, stretch.end)
-        else:
-            positions = [entry.position for entry in _first_hollow(stretch.entries)]
-        pressed = commons.ready_bytes >= commons.memory_budget
-        self._loading = True
-        max_bytes = commons.memory_budget >> (10 if pressed else 6)
-        commons.store.read(positions, max_bytes, partial(self._loaded, stretch))
+    def take_stretch(self, at: int) -> Stretch:
+        stretch = self.stretches.pop(at)
+        self._memory.release(self, stretch.cost + len(stretch.timetable))
+        stretch.timetable, stretch.timetable_at = b"", 0
+        self._account(-stretch.count, -stretch.size)
+        return stretch
 
-    def _loaded(self, stretch: Stretch, result: list[Record] | StorageError) -> None:
-        self._loading = False
-        if isinstance(result, StorageError):
-            if stretch.count:
-                self.report(result)
-        elif stretch.entries is not None:
-            by_position = {record.position: record for record in result}
-            for entry in _first_hollow(stretch.entries):
-                if entry.position in by_position:
-                    entry.take_back(by_position[entry.position])
-                    self._account(0, 0, entry.cost)
-        elif stretch.count:
-            self._warm(stretch, result)
-        self._commons.clock.refresh()
+    def purge(self) -> list[Stretch]:
+        """Settle everything, and return it."""
+        purged = [self.take_stretch(-1) for _ in range(len(self.stretches))]
+        purged.reverse()
+        for stretch in purged:
+            stretch.settle(self.context.store)
+        self.damage = None
+        return purged
+
+    # Between memory and the log
+
+    def ahead_of(self, order: int) -> list[Stretch]:
+        """The stretches from this order on, as many as one read could take."""
+        at = self.find(order)
+        return self.stretches[at : at + RUN_SLOTS]
+
+    def _loaded(self, read: PageRead) -> None:
+        self.loading = False
+        self._loaded_at = self.context.clock.steady
+        if read.damage is not None and self.count:
+            self.report(read.damage)
+        for paged, slots, entries in read.parts:
+            at = self.find(paged.first())
+            if at < len(self.stretches) and self.stretches[at] is paged:
+                self._install(at, slots, entries)
         self._on_loaded()
+
+    def _install(self, at: int, slots: int, entries: list[Entry]) -> None:
+        """Put what was read of a stretch in front of it, as far as that is still its start."""
+        paged = self.stretches[at]
+        unread = paged.slots & ~slots
+        taken = paged.slots & ((unread & -unread) - 1)
+        if taken != slots:
+            entries = [entry for entry in entries if taken >> (entry.position & SLOT_MASK) & 1]
+        size = sum([entry.size for entry in entries])
+        paged.slots ^= taken
+        paged.count -= len(entries)
+        paged.size -= size
+        self.count -= len(entries)
+        self._depth.count -= len(entries)
+        self._depth.size -= size
+        if not paged.count:
+            self.set_timetable(paged, b"")
+            del self.stretches[at]
+        for entry in entries:
+            at = self._insert(at, entry)
 
     def report(self, damage: StorageError) -> None:
         """Stop at a record that cannot be read. It is never skipped."""
         log.error("%s", damage)
         self.damage = damage
-        self._commons.clock.loop.call_later(_RETRY_DAMAGED_SECONDS, self._retry)
+        turns = self.context.turns
+        turns.call_later(_RETRY_DAMAGED_SECONDS, partial(turns.soon, self._retry))
 
     def _retry(self) -> None:
         self.damage = None
-        self._commons.clock.soon(self._on_loaded)
+        self._on_loaded()
 
-    def _warm(self, cold: Stretch, records: list[Record]) -> None:
-        """Turn the start of the first stretch into entries."""
-        warm = Stretch(0, 0)
-        assert warm.entries is not None
-        cost = 0
-        for record in records:
-            if self._commons.store.is_live(record.position):
-                entry = self.entry_of(cold.order, record)
-                warm.entries.append(entry)
-                warm.add(entry.size, entry.deadline)
-                cost += entry.cost
-        cold.start = records[-1].position + 1
-        cold.count -= warm.count
-        cold.size -= warm.size
-        self._account(0, 0, cost)
-        self._stretches[:1] = [stretch for stretch in (warm, cold) if stretch.count]
-
-    def entry_of(self, run_order: int, record: Record) -> Entry:
-        order = run_order + (record.position & SLOT_MASK)
-        entry = Entry(from_record(record), record.position, order, self.level)
-        entry.redelivered = record.position <= self.delivered_through
-        return entry
-
-    def still_waiting(self, entries: list[Entry]) -> list[Entry]:
-        """Those of `entries` that `extract` would find."""
-        wanted = {entry.identity() for entry in entries}
-        by_run = _by_run(entries)
-        found: set[int] = set()
-        for stretch in self.stretches():
-            if len(found) == len(wanted):
-                break
-            if stretch.entries is None:
-                found.update([entry.position for entry in self._in_cold(stretch, by_run)])
-            else:
-                found.update([e.identity() for e in stretch.entries if e.identity() in wanted])
-        return [entry for entry in entries if entry.identity() in found]
-
-    def _in_cold(self, stretch: Stretch, by_run: dict[int, list[Entry]]) -> list[Entry]:
-        return [
-            entry
-            for entry in by_run.get(stretch.start & ~SLOT_MASK) or []
-            if stretch.start <= entry.position < stretch.end
-            and self._commons.store.is_live(entry.position)
-        ]
-
-    def extract(self, wanted: list[Entry], among: list[Stretch]) -> list[Entry]:
-        """Remove those of `wanted`, or their twins, that still wait in these stretches.
-
-        The caller must settle them in this turn. They come back in the order given.
-        """
-        identities = {entry.identity() for entry in wanted}
-        by_run = _by_run(wanted)
-        found: set[int] = set()
-        for stretch in among:
-            if len(found) == len(identities):
-                break
+    def evict(self) -> bool:
+        """The last stretch that holds anything, since it is the last to be needed."""
+        spared = 1 if self.context.clock.steady - self._loaded_at < _GRACE else 0
+        for at in range(len(self.stretches) - 1, spared - 1, -1):
+            stretch = self.stretches[at]
             if stretch.entries is not None:
-                staying: deque[Entry] = deque()
-                for entry in stretch.entries:
-                    if entry.identity() in identities:
-                        found.add(entry.identity())
-                        self._forget(stretch, entry)
-                    else:
-                        staying.append(entry)
-                stretch.entries = staying
-                continue
-            for entry in self._in_cold(stretch, by_run):
-                found.add(entry.position)
-                self._forget(stretch, entry)
-        self._stretches = [stretch for stretch in self._stretches if stretch.count]
-        if self._returned is not None and not self._returned.count:
-            self._returned = None
-        return [entry for entry in wanted if entry.identity() in found]
+                self._evict(at)
+                return True
+            if stretch.timetable:
+                self.set_timetable(stretch, b"")
+                return True
+        return False
 
-    def purge(self) -> None:
-        store = self._commons.store
-        for stretch in self.stretches():
-            if stretch.entries is None:
-                store.settle(stretch.start, stretch.end - stretch.start, stretch.size)
-            else:
-                for entry in stretch.entries:
-                    entry.settle(store)
-                stretch.entries.clear()
-            self._account(-stretch.count, -stretch.size, 0)
-            stretch.count = 0
-        self._account(0, 0, -self.resident)
-        self._returned = None
-        self._stretches = []
-        self.damage = None
-
-
-def _by_order(entry: Entry) -> int:
-    return entry.order
-
-
-def _by_run(entries: list[Entry]) -> dict[int, list[Entry]]:
-    by_run: dict[int, list[Entry]] = {}
-    for entry in entries:
-        by_run.setdefault(entry.position & ~SLOT_MASK, []).append(entry)
-    return by_run
-
-
-def _first_hollow(entries: deque[Entry]) -> list[Entry]:
-    return [entry for entry in islice(entries, RUN_SLOTS) if entry.message is None]
+    def _evict(self, at: int) -> None:
+        depth = self._depth
+        waiters, depth.on_fall = depth.on_fall, None
+        entries = self.take_stretch(at).entries or []
+        depth.on_fall = waiters
+        for entry in entries:
+            self.context.turns.spend(3, 0 if entry.position else entry.size)
+            entry.evict(self.context.store)
+            at = self._insert(at, entry)

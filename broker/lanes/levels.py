@@ -1,78 +1,89 @@
-"""A queue's lanes, one for each priority in use, and which of them is served next."""
+"""A queue's lanes, one for each priority in use, and their deadlines."""
 
 from collections.abc import Callable
-from typing import Final, final
+from typing import final
 
-from leveret.broker.core.commons import Commons, Recovered, lane_number
-from leveret.broker.core.message import Message
+from leveret.broker.core.context import Context
+from leveret.broker.core.turns import Chore
+from leveret.broker.lanes.deadlines import Deadlines
 from leveret.broker.lanes.entry import Entry
 from leveret.broker.lanes.lane import Depth, Lane
+from leveret.broker.lanes.numbers import DELIVERY_COUNTS, lane_number
+from leveret.broker.lanes.recovered import Recovered
+from leveret.broker.lanes.stretch import Stretch
 from leveret.storage.records import NEVER
-
-# A quorum queue has two levels, and serves two high messages for each normal one.
-_QUORUM_NORMAL_PRIORITY: Final = 4
-_QUORUM_HIGH_STREAK: Final = 2
 
 
 @final
 class Levels:
+    """`on_loaded` is as for `Lane`, and `on_due` and `must_wait` as for `Deadlines`."""
+
     def __init__(
         self,
-        commons: Commons,
+        context: Context,
         owner: int,
-        max_priority: int,
-        quorum: bool,
         on_loaded: Callable[[], None],
+        on_due: Callable[[Entry], None],
+        must_wait: Callable[[Chore], bool],
     ) -> None:
         self.depth = Depth()
-        self._commons = commons
+        self.lowest = Lane(context, lane_number(owner, 0), 0, self.depth, on_loaded)
+        self.lanes = [self.lowest]  # The highest first.
+        # As in RabbitMQ, only the first message expires then, which the queue sees to.
+        self.head_only: bool = context.settings.expire_at_head_only
+        self._context = context
         self._owner = owner
-        self._top = 1 if quorum else max_priority
-        self._quorum = quorum
         self._on_loaded = on_loaded
-        self._lowest = Lane(commons, lane_number(owner, 0), 0, self.depth, on_loaded)
-        self.lanes = [self._lowest]  # The highest first.
-        self._streak = 0
+        self._on_due = on_due
+        self._must_wait = must_wait
+        self._deadlines: dict[int, Deadlines] = {}
 
-    def recover(self, recovered: Recovered, delivered_through: dict[int, int] | None) -> list[Lane]:
+    def recover(self, recovered: Recovered, delivered_through: dict[int, int] | None) -> None:
         """After a crash there is no `delivered_through`, and any message may have gone out."""
-        lanes = [self.lane(level) for level in sorted(recovered) if level <= self._top]
-        for lane in lanes:
-            through = NEVER if delivered_through is None else delivered_through.get(lane.number, 0)
-            lane.recover(recovered.pop(lane.level), through)
-        return lanes
+        for level in recovered.uses(self._owner):
+            if level < DELIVERY_COUNTS:
+                lane = self.lane(level)
+                lane.delivered_through = (
+                    NEVER if delivered_through is None else delivered_through.get(lane.number, 0)
+                )
+                recovered.fill(lane)
+                self._expect_all(lane)
 
     def lane(self, level: int) -> Lane:
         if not level:
-            return self._lowest
+            return self.lowest
         at = 0
         while self.lanes[at].level > level:
             at += 1
         if self.lanes[at].level != level:
             number = lane_number(self._owner, level)
-            self.lanes.insert(at, Lane(self._commons, number, level, self.depth, self._on_loaded))
+            self.lanes.insert(at, Lane(self._context, number, level, self.depth, self._on_loaded))
+            self.lanes[at].ttl = self.lowest.ttl
         return self.lanes[at]
 
-    def lane_of(self, message: Message) -> Lane:
-        if message.priority <= 0 or not self._top:
-            return self._lowest
-        if self._quorum:
-            return self.lane(1 if message.priority > _QUORUM_NORMAL_PRIORITY else 0)
-        return self.lane(min(message.priority, self._top))
-
-    def front(self) -> Lane:
-        if self._quorum and self._lowest.count:
-            high = self.lanes[0]
-            if not high.has_returned() and (
-                self._lowest.has_returned() or self._streak >= _QUORUM_HIGH_STREAK
-            ):
-                return self._lowest
+    def highest(self) -> Lane:
+        """Of those that have a message."""
         for lane in self.lanes:
             if lane.count:
                 return lane
-        return self._lowest
+        return self.lowest
 
-    def pop(self, entry: Entry) -> None:
-        """Remove the front lane's first entry, for delivery."""
-        self.lane(entry.level).pop()
-        self._streak = self._streak + 1 if entry.level and self._lowest.count else 0
+    def set_ttl(self, ttl: int) -> None:
+        if ttl != self.lowest.ttl:
+            for lane in self.lanes:
+                lane.set_ttl(ttl)
+                self._expect_all(lane)
+
+    def _expect_all(self, lane: Lane) -> None:
+        self.expect(lane, min([stretch.due for stretch in lane.stretches] + [NEVER]))
+
+    def expect(self, lane: Lane, due: int) -> None:
+        if due != NEVER and not self.head_only:
+            if lane.level not in self._deadlines:
+                self._deadlines[lane.level] = Deadlines(lane, self._on_due, self._must_wait)
+            self._deadlines[lane.level].expect(due)
+
+    def purge(self) -> list[Stretch]:
+        for deadlines in self._deadlines.values():
+            deadlines.cancel()
+        return [stretch for lane in self.lanes for stretch in lane.purge()]

@@ -3,9 +3,10 @@
 import asyncio
 import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Awaitable, Iterable
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 import uvicorn
 from starlette.exceptions import HTTPException
@@ -16,6 +17,7 @@ from starlette.types import Message, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 from uvicorn.server import ServerState
 
+from leveret.broker.core.coroutines import InTurns
 from leveret.broker.core.settings import MIB
 from leveret.broker.management import guard, metrics
 from leveret.broker.management.answers import HttpError, answer, http_error_of, missing, unavailable
@@ -46,6 +48,10 @@ _HEADERS = [
     (b"cross-origin-resource-policy", b"same-origin"),
     (b"cache-control", b"no-store"),
 ]
+
+_REFUSALS = (HttpError, AmqpError, StorageError)
+
+T = TypeVar("T")
 
 log = logging.getLogger("leveret.http")
 
@@ -109,6 +115,9 @@ class Application:
     def _node(self) -> Node:
         return self._web.service.node
 
+    def _in_turns(self, work: Awaitable[T]) -> InTurns[T]:
+        return InTurns(lambda: self._node.turns, work, _REFUSALS)
+
     def protocol(self, client: Client) -> asyncio.Protocol:
         protocol = H11Protocol(self._config, self._state, {"client": client})
         protocol.logger = log
@@ -161,8 +170,7 @@ class Application:
                 await self._console_file(request)(scope, request.receive, send)
                 return
             guard.check_same_site(self._node, request)
-            self._node.clock.refresh()
-            scope["user"] = await guard.log_in(self._node, request)
+            scope["user"] = await self._in_turns(guard.log_in(self._node, request))
             Role.MANAGEMENT.check(scope["user"])
         client.set_busy(True)
         held = 0
@@ -199,13 +207,12 @@ class Application:
         endpoint.role.check(user)
         data = await request.body() if changes else b""
         # A body can take long enough for its sender to lose the right.
-        if user is not None and self._node.admin.users.get(user.name) is not user:
+        if user is not None and self._node.users.get(user.name) is not user:
             raise guard.login_failure()
         endpoint.role.check(user)
-        if changes and self._node.commons.stopping:
+        if changes and self._node.context.stopping:
             raise unavailable("the broker is stopping")
-        self._node.clock.refresh()
-        response = await endpoint.handler(Call(self._web, request, user, data))
+        response = await self._in_turns(endpoint.handler(Call(self._web, request, user, data)))
         if changes:
             await self._web.service.durable()
         return response

@@ -12,6 +12,7 @@ from leveret.broker.definitions.strict_json import parse_json
 from leveret.broker.management.answers import bad_request, missing, unauthorised
 from leveret.broker.management.guard import Role
 from leveret.broker.management.web import Web
+from leveret.broker.operations.administration import Administration
 from leveret.broker.operations.operations import Operations
 from leveret.broker.queues.queue import Queue
 from leveret.broker.routing.exchange import Exchange
@@ -79,7 +80,7 @@ class Call:
         self.web = web
         self.service = web.service
         self.node = web.service.node
-        self.admin = self.node.admin
+        self.admin = Administration(self.node)
         self.rates = web.rates
         self.request = request
         self.user = user
@@ -141,7 +142,7 @@ class Call:
         return [vhost for name, vhost in everywhere if self.may_enter(name, unless)]
 
     def operations(self) -> Operations:
-        return self.node.operations(self.vhost().name, self.user)
+        return Operations(self.node, self.vhost().name, self.user)
 
     def queue(self) -> Queue:
         return found(self.vhost().queues.get(self.path["queue"]))

@@ -11,8 +11,13 @@ from starlette.responses import Response
 
 from leveret import __version__
 from leveret.broker.core.clock import SECOND
+from leveret.broker.core.counters import (
+    DEATH_REASONS,
+    EXCHANGE_DROP_REASONS,
+    QUEUE_DROP_REASONS,
+    SIZE_BOUNDS,
+)
 from leveret.broker.core.settings import RABBITMQ_VERSION
-from leveret.broker.core.traffic import SIZE_BOUNDS
 from leveret.broker.management.answers import Streamed, bad_request, printable
 from leveret.broker.management.calls import Call, Endpoints
 from leveret.broker.management.endpoints.connections import open_sessions
@@ -75,11 +80,14 @@ class _Measure(NamedTuple):
     read: Callable[[Queue], int]
 
 
-_CONSUMERS = _Measure("queue_consumers", "Consumers", lambda queue: len(queue.rota.all))
+_CONSUMERS = _Measure("queue_consumers", "Consumers", lambda queue: len(queue.consumers.all))
+_KEPT = _Measure(
+    "queue_dead_letters_kept", "Dead letters that wait", lambda q: q.exits.held_count()
+)
 _DEPTHS = (
-    _Measure("queue_messages_ready", "Messages waiting", lambda queue: queue.ready()),
+    _Measure("queue_messages_ready", "Messages waiting", lambda queue: queue.depth.count),
     _Measure("queue_messages_unacked", "Messages delivered and unanswered", attrgetter("unacked")),
-    _Measure("queue_messages", "Messages of both kinds", lambda q: q.ready() + q.unacked),
+    _Measure("queue_messages", "Those, and kept dead letters", lambda queue: queue.total()),
 )
 _SIZES = (
     _Measure("queue_messages_ready_bytes", "Bytes of waiting bodies", attrgetter("depth.size")),
@@ -93,6 +101,11 @@ _FAMILIES = {
 }
 
 
+def _metric(name: str, text: str) -> Metric:
+    kind = "counter" if name.endswith("_total") else "gauge"
+    return Metric(name.removesuffix("_total"), text, kind)
+
+
 class _Collected(list[Metric]):
     """All that the library asks of a registry."""
 
@@ -100,9 +113,7 @@ class _Collected(list[Metric]):
         return self
 
     def add(self, name: str, text: str, value: float, labels: Labels | None = None) -> None:
-        metric = Metric(
-            name.removesuffix("_total"), text, "counter" if name.endswith("_total") else "gauge"
-        )
+        metric = _metric(name, text)
         metric.add_sample(name, labels or {}, value)
         self.append(metric)
 
@@ -176,6 +187,15 @@ def _of_the_node(call: Call, endpoint: str) -> _Collected:
     sizes.add_sample(f"{sizes.name}_count", _AMQP, counts[-1])
     sizes.add_sample(f"{sizes.name}_sum", _AMQP, totals["body_bytes"])
     found.append(sizes)
+    dropped = Metric("leveret_messages_dropped", "Messages dropped, by where and why", "counter")
+    for kind, reasons in (("queue", QUEUE_DROP_REASONS), ("exchange", EXCHANGE_DROP_REASONS)):
+        for reason in reasons:
+            labels = {"from": kind, "reason": reason}
+            dropped.add_sample(f"{dropped.name}_total", labels, totals[f"{kind}_dropped_{reason}"])
+    dead = Metric("leveret_messages_dead_lettered", "Messages dead-lettered, by why", "counter")
+    for reason in DEATH_REASONS:
+        dead.add_sample(f"{dead.name}_total", {"reason": reason}, totals[f"dead_lettered_{reason}"])
+    found += [dropped, dead]
     return found
 
 
@@ -187,8 +207,8 @@ def _label(name: str) -> str:
 async def _series(
     name: str, text: str, samples: Iterable[tuple[Labels, int]], labelled: bool
 ) -> AsyncIterator[bytes]:
-    """One gauge for each object or, if not `labelled`, their sum."""
-    metric = Metric(name, text, "gauge")
+    """One sample for each object or, if not `labelled`, their sum."""
+    metric = _metric(name, text)
     found = _Collected([metric])
     heading = found.text()
     yield heading
@@ -217,13 +237,33 @@ async def _of_queues(
             yield piece
 
 
+async def _losses(vhosts: list[VirtualHost]) -> AsyncIterator[bytes]:
+    """Only for the reasons that have come up, or most series would stay at zero for ever."""
+    for kind, what in (("queue", "dropped"), ("queue", "dead_lettered"), ("exchange", "dropped")):
+        homes = [(vhost.name, list(getattr(vhost, f"{kind}s").values())) for vhost in vhosts]
+        samples = (
+            ({"vhost": vhost, kind: each.name, "reason": reason}, count)
+            for vhost, members in homes
+            for each in members
+            for reason, count in list(getattr(each.losses, what).items())
+        )
+        name, text = f"leveret_{kind}_messages_{what}_total", f"Messages {what.replace('_', '-')}"
+        async for piece in _series(name, text, samples, True):
+            yield piece
+
+
 async def _everything(call: Call, per_object: bool) -> AsyncIterator[bytes]:
     yield _of_the_node(call, "per-object" if per_object else "aggregated").text()
     vhosts = call.vhosts(Role.MONITORING)
     async for piece in _of_queues("rabbitmq_", (*_DEPTHS, _CONSUMERS, *_SIZES), vhosts, per_object):
         yield piece
+    async for piece in _of_queues("leveret_", [_KEPT], vhosts, per_object):
+        yield piece
+    if per_object:
+        async for piece in _losses(vhosts):
+            yield piece
     delayed = [
-        ({"vhost": vhost.name, "exchange": exchange.name}, exchange.delays.depth.count)
+        ({"vhost": vhost.name, "exchange": exchange.name}, exchange.delays.count())
         for vhost in vhosts
         for exchange in vhost.exchanges.values()
         if isinstance(exchange.delays, Delays)

@@ -40,11 +40,18 @@ def _traffic(owner: Queue | Channel | VirtualHost, names: tuple[str, ...]) -> Co
     return counts
 
 
+def _losses(name: str, counts: Counts) -> Counts:
+    return {f"{name}_{reason}": count for reason, count in counts.items()}
+
+
 def _vhost_counts(vhost: VirtualHost) -> Counts:
     return _traffic(vhost, _VHOST_TRAFFIC) | {
         "queue_declared": vhost.queues_declared,
         "queue_created": vhost.queues_created,
         "queue_deleted": vhost.queues_deleted,
+        **_losses("queue_dropped", vhost.router.queue_losses.dropped),
+        **_losses("exchange_dropped", vhost.router.exchange_losses.dropped),
+        **_losses("dead_lettered", vhost.router.queue_losses.dead_lettered),
         "body_bytes": vhost.sizes.total_bytes,
         **{f"size_bucket_{n}": count for n, count in enumerate(vhost.sizes.buckets)},
     }
@@ -61,17 +68,17 @@ class Rates:
         # Totals must not fall when a virtual host is deleted.
         self._counted_vhosts: set[VirtualHost] = set()
         self._of_deleted_vhosts: Counter[str] = Counter()
-        self._node.commons.on_stirred = self._watch
+        self._node.context.on_active = self._watch
         for vhost in self._node.vhosts.values():
             for destination in chain(vhost.queues.values(), vhost.exchanges.values()):
-                destination.stirred = False  # It may have been, with nobody watching.
+                destination.active = False  # It may have been, with nobody watching.
 
     def counts(self, owner: Counted) -> Counts:
         if isinstance(owner, Queue):
             counts = _traffic(owner, _QUEUE_TRAFFIC)
-            counts["messages_ready"] = ready = owner.ready()
+            counts["messages_ready"] = owner.depth.count
             counts["messages_unacknowledged"] = owner.unacked
-            counts["messages"] = ready + owner.unacked
+            counts["messages"] = owner.total()
             return counts
         if isinstance(owner, Exchange):
             return {"publish_in": owner.publish_in, "publish_out": owner.publish_out}
@@ -129,7 +136,7 @@ class Rates:
         async for owner in paced(owners):
             counts = self.counts(owner)
             if isinstance(owner, Destination) and (owner.deleted or counts == self._older[owner]):
-                owner.stirred = False
+                owner.active = False
                 del self._older[owner]
             else:
                 self._newer[owner] = counts

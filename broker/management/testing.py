@@ -39,11 +39,11 @@ def _on(method: str, path: str, *fields: str) -> Callable[[Control], None]:
     def register(control: Control) -> None:
         @ENDPOINTS.on(method, path, role=Role.ADMINISTRATOR)
         async def handle(call: Call) -> Response:
-            assert call.service.controls is not None
+            assert call.web.controls is not None
             if unknown := call.body.keys() - set(fields):
                 raise bad_request(f"unknown field '{min(unknown)}'; known are {list(fields)}")
             try:
-                return await control(call, call.service.controls) or done()
+                return await control(call, call.web.controls) or done()
             except ValueError as error:
                 raise bad_request(str(error)) from None
             except LookupError as error:

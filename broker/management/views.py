@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+from collections import Counter
 from typing import TYPE_CHECKING
 from urllib.parse import quote_plus
 
@@ -18,7 +19,7 @@ from leveret.broker.queues.queue import Queue
 from leveret.broker.routing.destinations import Binding
 from leveret.broker.routing.exchange import Exchange
 from leveret.broker.state.policies import effective_definition
-from leveret.broker.state.vhost import VirtualHost, kind_of, type_of
+from leveret.broker.state.vhost import VirtualHost, kind_of
 from leveret.protocol.strings import to_bytes
 from leveret.protocol.tables import as_text, table_to_python
 from leveret.storage.records import NEVER
@@ -42,32 +43,46 @@ def queue_row(call: Call, vhost: VirtualHost, queue: Queue, stats: bool = True) 
     row: Row = {
         "name": queue.name,
         "vhost": vhost.name,
-        "type": type_of(queue),
+        "type": queue.kind,
         "durable": queue.declared_durable,
         "auto_delete": queue.auto_delete,
         "exclusive": queue.exclusive_to is not None,
         "arguments": table_to_python(queue.arguments),
         "node": NODE_NAME,
         "state": "running",
-        "consumers": len(queue.rota.all),
-        "message_bytes": queue.depth.size + queue.unacked_size,
+        "consumers": len(queue.consumers.all),
+        "message_bytes": queue.depth.size + queue.unacked_size + queue.exits.held_size(),
         "message_bytes_ready": queue.depth.size,
         "message_bytes_unacknowledged": queue.unacked_size,
+        "messages_dlx": queue.exits.held_count(),
+        "message_bytes_dlx": queue.exits.held_size(),
+        "dropped": dict(queue.losses.dropped),
+        "dead_lettered": dict(queue.losses.dead_lettered),
         "memory": sum([lane.resident for lane in queue.levels.lanes]),
         **_policies(vhost, queue),
         **call.rates.stats(queue, DEPTHS),
     }
     # As in RabbitMQ, a queue that has never been used has none.
     traffic = queue.traffic
-    if stats and (traffic.publish or traffic.get_empty or queue.stirred or _has_delivered(queue)):
+    if stats and (traffic.publish or traffic.get_empty or queue.active or _has_delivered(queue)):
         row["message_stats"] = call.rates.stats(queue, QUEUE_STATS)
     if isinstance(owner := queue.exclusive_to, Session):
         row["owner_pid_details"] = _connection_details(owner)
-    if queue.quorum:
-        limit = queue.rules.delivery_limit
+    if (limit := queue.delivery_limit()) is not None:
         row["delivery_limit"] = "unlimited" if limit == NEVER else limit
         row |= {"leader": NODE_NAME, "members": [NODE_NAME], "online": [NODE_NAME]}
     return row
+
+
+def losses_row(vhosts: list[VirtualHost]) -> Row:
+    """Of all their queues and exchanges, the deleted ones too."""
+    dropped: Counter[str] = Counter()
+    dead_lettered: Counter[str] = Counter()
+    for vhost in vhosts:
+        dropped.update(vhost.router.queue_losses.dropped)
+        dropped.update(vhost.router.exchange_losses.dropped)
+        dead_lettered.update(vhost.router.queue_losses.dead_lettered)
+    return {"dropped": dropped, "dead_lettered": dead_lettered}
 
 
 def _has_delivered(queue: Queue) -> bool:
@@ -84,12 +99,13 @@ def exchange_row(call: Call, vhost: VirtualHost, exchange: Exchange) -> Row:
         "auto_delete": exchange.auto_delete,
         "internal": exchange.internal,
         "arguments": table_to_python(exchange.arguments),
+        "dropped": dict(exchange.losses.dropped),
         **_policies(vhost, exchange),
     }
     if exchange.publish_in:
         row["message_stats"] = call.rates.stats(exchange, ("publish_in", "publish_out"))
     if isinstance(exchange.delays, Delays):
-        row["messages_delayed"] = exchange.delays.depth.count
+        row["messages_delayed"] = exchange.delays.count()
     return row
 
 
@@ -172,6 +188,7 @@ def channel_name(session: Session, number: int) -> str:
 
 def channel_row(call: Call, session: Session, channel: Channel) -> Row:
     deliveries, confirms, transaction = channel.deliveries, channel.confirms, channel.transaction
+    uncommitted = transaction.answered_count(deliveries) if transaction else 0
     return {
         "name": channel_name(session, channel.number),
         "number": channel.number,
@@ -183,18 +200,18 @@ def channel_row(call: Call, session: Session, channel: Channel) -> Row:
         "consumer_count": len(deliveries.subscriptions),
         "prefetch_count": deliveries.prefetch,
         "global_prefetch_count": deliveries.shared_prefetch,
-        "messages_unacknowledged": len(deliveries.unacked),
+        "messages_unacknowledged": deliveries.unacked.count - uncommitted,
         "messages_unconfirmed": confirms.published - confirms.answered if confirms else 0,
         "messages_uncommitted": len(transaction.publishes) if transaction else 0,
-        "acks_uncommitted": len(transaction.claimed()) if transaction else 0,
+        "acks_uncommitted": uncommitted,
         "message_stats": call.rates.stats(channel, CHANNEL_STATS),
     }
 
 
 def consumer_row(session: Session, channel: Channel, subscription: Subscription) -> Row:
     queue = subscription.queue
-    active = not queue.rota.single_active or queue.rota.active is subscription
-    status = "up" if not queue.rota.single_active else "single_active" if active else "waiting"
+    active = not queue.consumers.single_active or queue.consumers.active is subscription
+    status = "up" if not queue.consumers.single_active else "single_active" if active else "waiting"
     timeout = queue.rules.consumer_timeout
     return {
         "consumer_tag": subscription.tag,

@@ -5,15 +5,15 @@ import importlib
 import logging
 import socket
 from functools import partial
-from typing import TYPE_CHECKING, Literal, cast
+from typing import TYPE_CHECKING, Literal, Protocol, cast
 
 from leveret.broker.management.rates import SAMPLE_SECONDS, Rates
+from leveret.broker.management.running import Running
 
 if TYPE_CHECKING:
     import ssl
 
-    from leveret.broker.management.app import Application
-    from leveret.broker.runtime.service import Service
+    from leveret.broker.management.controls.controls import Controls
 
 # "metrics" and "control" ask for no login, and "control" has every right.
 Kind = Literal["management", "metrics", "control"]
@@ -28,8 +28,17 @@ _REGEX_FILTERS_AT_ONCE = 2
 log = logging.getLogger("leveret.http")
 
 
+class Application(Protocol):
+    """The part that `app.py` has, which is loaded late."""
+
+    requests: set[asyncio.Task[None]]
+
+    def protocol(self, client: "Client") -> asyncio.Protocol: ...
+
+
 class Web:
-    def __init__(self, service: "Service") -> None:
+    def __init__(self, service: Running, controls: "Controls | None") -> None:
+        self.controls = controls
         self.service = service
         self.application: Application | None = None
         self.clients: dict[Kind, dict[Client, None]] = {}
@@ -132,7 +141,7 @@ class Client(asyncio.Protocol):
         else:
             self._web.load()
 
-    def attach(self, application: "Application") -> None:
+    def attach(self, application: Application) -> None:
         if self._http is None and not self.transport.is_closing():
             self._http = application.protocol(self)
             self._http.connection_made(self.transport)

@@ -4,16 +4,15 @@ Callers check the user's tags first, and report success only once the log has sy
 """
 
 import base64
-import dataclasses
-from collections.abc import Callable
 
 from leveret.broker.access.passwords import ALGORITHMS, hash_password
 from leveret.broker.access.patterns import check_pattern
 from leveret.broker.access.users import Permission, TopicPermission, User
-from leveret.broker.core.commons import Commons
-from leveret.broker.queues.arguments import CLASSIC, QUORUM
-from leveret.broker.state.catalog import Catalog, Key
+from leveret.broker.queues.types import queue_class
+from leveret.broker.state import records
+from leveret.broker.state.node import Node
 from leveret.broker.state.policies import Policy, check_storable
+from leveret.broker.state.records import Key
 from leveret.broker.state.vhost import VirtualHost
 from leveret.protocol.errors import not_found, precondition_failed
 
@@ -35,19 +34,28 @@ def _policy_key(vhost: str, name: str, operator: bool) -> Key:
 
 
 class Administration:
-    def __init__(self, commons: Commons, catalog: Catalog) -> None:
-        self.vhosts: dict[str, VirtualHost] = {}
-        self.users: dict[str, User] = {}
-        self.global_parameters: dict[str, object] = {}
-        # Called when someone may have lost a right, so that open connections can be checked.
-        self.on_revoked: list[Callable[[], None]] = []
-        self._commons = commons
-        self._catalog = catalog
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._registry = registry = node.registry
+        self._catalog = registry.catalog
+        self.vhosts = registry.vhosts
+        self.users = registry.users
+        self.global_parameters = registry.global_parameters
 
-    def _revoked(self) -> None:
-        self._commons.epoch += 1
-        for callback in self.on_revoked:
-            callback()
+    def seed(self, default_user: bool = True) -> None:
+        """Give a blank broker its default virtual host and, if wanted, its default user."""
+        if not self._node.is_blank:
+            return
+        settings = self._node.settings
+        self._registry.define(records.Seeded())
+        self.put_vhost(settings.default_vhost)
+        if default_user:
+            name = settings.default_user
+            self.put_user(
+                name, password=settings.default_pass, tags=list(settings.default_user_tags)
+            )
+            permission = Permission(*settings.default_permissions)
+            self.set_permission(settings.default_vhost, name, permission)
 
     def vhost(self, name: str) -> VirtualHost:
         if name not in self.vhosts:
@@ -71,25 +79,29 @@ class Administration:
         """Add a virtual host, or change what is given."""
         if not 0 < len(name.encode(errors="replace")) <= 255:
             raise precondition_failed("a vhost's name must have 1 to 255 bytes")
-        if default_queue_type not in (None, CLASSIC, QUORUM):
-            raise precondition_failed(f"Leveret does not support {default_queue_type} queues")
+        if default_queue_type is not None:
+            queue_class(default_queue_type)
         checked = None if limits is None else _checked_limits(limits, VHOST_LIMITS)
-        vhost = self.vhosts.get(name) or VirtualHost(name, self._commons, self._catalog)
-        self.vhosts[name] = vhost
-        vhost.description = vhost.description if description is None else description
-        vhost.tags = vhost.tags if tags is None else tags
-        vhost.default_queue_type = default_queue_type or vhost.default_queue_type
-        vhost.limits = vhost.limits if checked is None else checked
-        fields = ("description", "tags", "default_queue_type", "limits")
-        self._catalog.put(("vhost", name), {field: getattr(vhost, field) for field in fields})
-        return vhost
+        old: VirtualHost | records.VhostRecord = self.vhosts.get(name) or records.VhostRecord(
+            name, "", [], None, {}
+        )
+        self._registry.define(
+            records.VhostRecord(
+                name,
+                old.description if description is None else description,
+                old.tags if tags is None else tags,
+                default_queue_type or old.default_queue_type,
+                old.limits if checked is None else checked,
+            )
+        )
+        return self.vhosts[name]
 
     def delete_vhost(self, name: str) -> None:
         vhost = self.vhost(name)
         del self.vhosts[name]
         for user in self.users.values():
             self._drop_permissions(user, name)
-        self._revoked()
+        self._registry.revoked()
         vhost.clear()
         for operator, policies in ((False, vhost.policies), (True, vhost.operator_policies)):
             for policy in policies:
@@ -109,7 +121,7 @@ class Administration:
         """Add a user, or change what is given. An empty hash bars logging in by password."""
         if not name:
             raise precondition_failed("a user's name must not be empty")
-        algorithm = algorithm or self._commons.settings.password_hashing
+        algorithm = algorithm or self._node.settings.password_hashing
         if algorithm not in ALGORITHMS:
             raise precondition_failed(f"unknown hashing algorithm '{algorithm}'")
         if password is not None:
@@ -120,14 +132,15 @@ class Administration:
         except ValueError:
             raise precondition_failed(f"the password hash of '{name}' is not base64") from None
         checked = None if limits is None else _checked_limits(limits, USER_LIMITS)
-        user = self.users.setdefault(name, User(name, "", algorithm, []))
-        if password_hash is not None:
-            user.password_hash, user.algorithm = password_hash, algorithm
-        user.tags = user.tags if tags is None else tags
-        user.limits = user.limits if checked is None else checked
-        fields = ("password_hash", "algorithm", "tags", "limits")
-        self._catalog.put(("user", name), {field: getattr(user, field) for field in fields})
-        return user
+        old = self.users.get(name) or User(name, "", algorithm, [])
+        if password_hash is None:
+            password_hash, algorithm = old.password_hash, old.algorithm
+        tags, limits = (
+            old.tags if tags is None else tags,
+            old.limits if checked is None else checked,
+        )
+        self._registry.define(records.UserRecord(name, password_hash, algorithm, tags, limits))
+        return self.users[name]
 
     def delete_user(self, name: str) -> None:
         user = self.user(name)
@@ -135,7 +148,7 @@ class Administration:
         for vhost in self.vhosts:
             self._drop_permissions(user, vhost)
         self._catalog.delete(("user", name))
-        self._revoked()
+        self._registry.revoked()
 
     def _drop_permissions(self, user: User, vhost: str) -> None:
         user.permissions.pop(vhost, None)
@@ -155,14 +168,12 @@ class Administration:
             check_pattern(pattern)
         if user.permissions.get(vhost) == permission:
             return  # An import repeats thousands, and each change makes all connections check.
-        user.permissions[vhost] = permission
-        self._catalog.put(("permission", vhost, name), permission._asdict())
-        self._revoked()
+        self._registry.define(records.PermissionRecord(vhost, name, *permission))
 
     def clear_permission(self, vhost: str, name: str) -> None:
         self.user(name).permissions.pop(self.vhost(vhost).name, None)
         self._catalog.delete(("permission", vhost, name))
-        self._revoked()
+        self._registry.revoked()
 
     def set_topic_permission(
         self, vhost: str, name: str, exchange: str, permission: TopicPermission
@@ -173,40 +184,40 @@ class Administration:
             check_pattern(pattern)
         if user.topic_permissions.get((vhost, exchange)) == permission:
             return
-        user.topic_permissions[vhost, exchange] = permission
-        self._catalog.put(("topic_permission", vhost, name, exchange), permission._asdict())
-        self._revoked()
+        self._registry.define(records.TopicPermissionRecord(vhost, name, exchange, *permission))
 
     def clear_topic_permissions(self, vhost: str, name: str, exchange: str | None = None) -> None:
         self._drop_topic_permissions(self.user(name), self.vhost(vhost).name, exchange)
-        self._revoked()
+        self._registry.revoked()
 
     def policies(self, vhost: str, operator: bool) -> dict[str, Policy]:
         return self.vhost(vhost).operator_policies if operator else self.vhost(vhost).policies
 
     def set_policy(self, vhost: str, policy: Policy, operator: bool = False) -> None:
-        self.set_policies(vhost, [(policy, operator)])
-
-    def set_policies(self, vhost: str, changes: list[tuple[Policy, bool]]) -> None:
-        """All at once, so that no queue is cut to a limit that the next of them overrides."""
-        host = self.vhost(vhost)
-        for policy, operator in changes:
-            policy.check(operator)
-        for policy, operator in changes:
-            self.policies(vhost, operator)[policy.name] = policy
-            self._catalog.put(_policy_key(vhost, policy.name, operator), dataclasses.asdict(policy))
-        host.apply_all_policies()
+        """It takes effect after this step, together with any other that is set in it."""
+        self.vhost(vhost)
+        policy.check(operator)
+        record = records.OperatorPolicyRecord if operator else records.PolicyRecord
+        self._registry.define(
+            record(
+                vhost,
+                policy.name,
+                policy.pattern,
+                policy.apply_to,
+                policy.priority,
+                policy.definition,
+            )
+        )
 
     def clear_policy(self, vhost: str, name: str, operator: bool = False) -> None:
         if self.policies(vhost, operator).pop(name, None) is None:
             raise not_found(f"no policy '{name}' in vhost '{vhost}'")
         self._catalog.delete(_policy_key(vhost, name, operator))
-        self.vhosts[vhost].apply_all_policies()
+        self.vhosts[vhost].policies_changed()
 
     def set_global_parameter(self, name: str, value: object) -> None:
         check_storable("value", value)
-        self.global_parameters[name] = value
-        self._catalog.put(("global_parameter", name), {"value": value})
+        self._registry.define(records.GlobalParameterRecord(name, value))
 
     def clear_global_parameter(self, name: str) -> None:
         if name not in self.global_parameters:

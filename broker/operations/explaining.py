@@ -34,8 +34,7 @@ def explain(operations: Operations, name: str, key: str, header: bytes) -> Expla
     exchange = operations.exchange(name)
     summary = Summary()
     summary.read(header)
-    vhost.commons.clock.refresh()
-    message = make_message(make_address(name, key), header, summary, b"", vhost.commons.clock.now)
+    message = make_message(make_address(name, key), header, summary, b"", vhost.context.clock.now)
     traced: list[tuple[Exchange, list[Binding]]] = []
     route = vhost.router.trace(exchange, message, PUBLISH, False, traced)
     steps = []

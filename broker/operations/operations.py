@@ -10,7 +10,6 @@ from leveret.broker.access.users import Right, User
 from leveret.broker.lanes.deduplication import check_cache_arguments
 from leveret.broker.queues.arguments import (
     CLASSIC,
-    QUORUM,
     check_arguments,
     check_exchange_argument,
     check_same,
@@ -19,16 +18,17 @@ from leveret.broker.queues.arguments import (
     queue_type,
 )
 from leveret.broker.queues.queue import Queue
+from leveret.broker.queues.types import queue_class
 from leveret.broker.routing.destinations import Binding
 from leveret.broker.routing.exchange import DEDUPLICATING, Exchange, check_type
-from leveret.broker.state.catalog import Catalog, Key
-from leveret.broker.state.vhost import VirtualHost, deduplicates, type_of
+from leveret.broker.state.node import Node
+from leveret.broker.state.records import BindingRecord, ExchangeRecord, Key, QueueRecord, key_of
+from leveret.broker.state.vhost import VirtualHost, deduplicates
 from leveret.protocol.errors import (
     AmqpError,
     Code,
     access_refused,
     not_found,
-    not_implemented,
     precondition_failed,
 )
 from leveret.protocol.strings import SHORT_STRING_MAX, to_bytes
@@ -80,12 +80,14 @@ class Operations:
     """
 
     def __init__(
-        self, vhost: VirtualHost, catalog: Catalog, user: User | None, connection: object = None
+        self, node: Node, vhost: str, user: User | None, connection: object = None
     ) -> None:
-        self.vhost = vhost
+        if vhost not in node.vhosts:
+            raise not_found(f"no vhost '{vhost}'")
+        self.vhost: VirtualHost = node.vhosts[vhost]
         self.user = user
         self.batch = 0
-        self._catalog = catalog
+        self._registry = node.registry
         self._connection = connection
 
     def subject(self, kind: str, name: str) -> str:
@@ -96,7 +98,7 @@ class Operations:
             self.user.check(right, self.vhost.name, kind, name)
 
     def _depends_on(self, key: Key) -> None:
-        self.batch = max(self.batch, self._catalog.batch_of(key))
+        self.batch = max(self.batch, self._registry.catalog.batch_of(key))
 
     # Queues
 
@@ -120,12 +122,7 @@ class Operations:
 
     def gettable_queue(self, name: str) -> Queue:
         queue = self.readable_queue(name)
-        if queue.quorum and queue.rota.single_active:
-            raise AmqpError(
-                Code.RESOURCE_LOCKED,
-                f"cannot obtain access to locked {self.subject('queue', name)}. basic.get "
-                "operations are not supported by quorum queues with single active consumer",
-            )
+        queue.check_get(self.subject("queue", name))
         return queue
 
     def _locked(self, name: str) -> AmqpError:
@@ -155,7 +152,7 @@ class Operations:
         name = name or generated_name("amq.gen-")
         self.check("configure", "queue", name)
         subject = self.subject("queue", name)
-        default = vhost.default_queue_type or vhost.commons.settings.default_queue_type
+        default = vhost.default_queue_type or vhost.context.settings.default_queue_type
         # A default of quorum only applies to the queues that can be one.
         fits_default = named and durable and not exclusive and not auto_delete
         kind = queue_type(arguments, default if fits_default else CLASSIC, subject)
@@ -168,14 +165,13 @@ class Operations:
                 check_same(subject, "durable", durable, queue.declared_durable)
             check_same(subject, "auto_delete", auto_delete, queue.auto_delete)
             if "x-queue-type" in arguments or "x-queue-type" in queue.arguments:
-                check_same(subject, "x-queue-type", kind, type_of(queue))
-            for argument in compared_arguments(type_of(queue)):
+                check_same(subject, "x-queue-type", kind, queue.kind)
+            for argument in compared_arguments(queue.kind):
                 check_same_argument(subject, argument, arguments, queue.arguments)
             queue.touch()
         else:
             self._check_new_arguments(name, kind, arguments)
-            if kind == QUORUM:
-                _check_quorum(subject, named, durable, exclusive, auto_delete)
+            queue_class(kind).check_flags(subject, named, durable, exclusive, auto_delete)
             limit = vhost.limits.get("max-queues", -1)
             if 0 <= limit <= len(vhost.queues):
                 raise precondition_failed(
@@ -183,11 +179,11 @@ class Operations:
                     f"queue limit in vhost '{vhost.name}' ({limit}) is reached"
                 )
             holder = self._connection if exclusive else None
-            owner = vhost.commons.new_owner()
-            queue = vhost.add_queue(
-                name, kind == QUORUM, durable, auto_delete, holder, arguments, owner
+            owner = vhost.context.new_owner()
+            self._registry.define(
+                QueueRecord(vhost.name, name, owner, kind, auto_delete, arguments, durable, holder)
             )
-            vhost.save_queue(queue)
+            queue = vhost.queues[name]
             vhost.queues_created += 1
         self._depends_on(vhost.key("queue", name))
         return queue
@@ -213,10 +209,12 @@ class Operations:
                 )
         merged: dict[str, Field | None] = {**queue.arguments, **changes}
         arguments = {key: value for key, value in merged.items() if value is not None}
-        self._check_new_arguments(name, type_of(queue), arguments)
-        queue.arguments = arguments
-        self.vhost.save_queue(queue)
-        self.vhost.apply_policies(queue)
+        self._check_new_arguments(name, queue.kind, arguments)
+        self._registry.define(
+            QueueRecord(
+                self.vhost.name, name, queue.owner, queue.kind, queue.auto_delete, arguments
+            )
+        )
         self._depends_on(self.vhost.key("queue", name))
         return queue
 
@@ -224,7 +222,7 @@ class Operations:
         queue = self.readable_queue(_one_line(name))
         count = queue.purge()
         if queue.durable:
-            self.batch = self.vhost.commons.store.latest_batch()
+            self.batch = self.vhost.context.store.latest_batch()
         return count
 
     def delete_queue(self, name: str, if_unused: bool = False, if_empty: bool = False) -> int:
@@ -234,17 +232,7 @@ class Operations:
         count = 0
         if name in self.vhost.queues:
             queue = self.queue(name)
-            subject = self.subject("queue", name)
-            if queue.quorum and (if_unused or if_empty):
-                raise not_implemented(
-                    f"cannot delete {subject}. queue.delete operations with "
-                    f"{'if-unused' if if_unused else 'if-empty'} flag set "
-                    "are not supported by quorum queues"
-                )
-            if if_empty and queue.ready():
-                raise precondition_failed(f"{subject} not empty")
-            if if_unused and queue.rota.all:
-                raise precondition_failed(f"{subject} in use")
+            queue.check_delete(self.subject("queue", name), if_unused, if_empty)
             count = self.vhost.delete_queue(queue)
         self._depends_on(self.vhost.key("queue", name))
         return count
@@ -294,10 +282,13 @@ class Operations:
                 self.check("write", "exchange", alternate)
             if deduplicates(kind, arguments):
                 check_cache_arguments(arguments, kind == DEDUPLICATING)
-            owner = self.vhost.commons.new_owner()
-            exchange = Exchange(name, kind, durable, auto_delete, internal, arguments, owner)
-            self.vhost.add_exchange(exchange)
-            self.vhost.save_exchange(exchange)
+            owner = self.vhost.context.new_owner()
+            self._registry.define(
+                ExchangeRecord(
+                    self.vhost.name, name, owner, kind, auto_delete, internal, arguments, durable
+                )
+            )
+            exchange = self.vhost.exchanges[name]
         self._depends_on(self.vhost.key("exchange", name))
         return exchange
 
@@ -332,10 +323,10 @@ class Operations:
         source, destination = self._binding_ends(source, kind, destination, key)
         exchange = self.exchange(source)
         target = self.queue(destination) if kind == "queue" else self.exchange(destination)
-        binding = Binding(exchange, target, key, arguments)
-        self.vhost.bind(exchange, binding)
-        self._depends_on(self.vhost.binding_key(binding))
-        return exchange.bindings[binding.identity()]
+        record = BindingRecord(self.vhost.name, source, kind, destination, key, arguments)
+        self._registry.define(record)
+        self._depends_on(key_of(record))
+        return exchange.bindings[Binding(exchange, target, key, arguments).identity()]
 
     def unbind(self, source: str, kind: str, destination: str, key: str, arguments: Table) -> None:
         """A missing binding is not an error."""
@@ -350,17 +341,4 @@ class Operations:
             if kind == "queue":
                 self.queue(destination)
             self.vhost.unbind([binding])
-        self._depends_on(self.vhost.binding_key(wanted))
-
-
-def _check_quorum(
-    subject: str, named: bool, durable: bool, exclusive: bool, auto_delete: bool
-) -> None:
-    if not named:
-        raise precondition_failed(
-            "Cannot declare a server-named queue for type rabbit_quorum_queue"
-        )
-    flaws = {"auto-delete": auto_delete, "exclusive-owner": exclusive, "non-durable": not durable}
-    for flaw, present in flaws.items():
-        if present:
-            raise precondition_failed(f"invalid property '{flaw}' for {subject}")
+        self._depends_on(key_of(self.vhost.binding_record(wanted)))

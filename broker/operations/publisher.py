@@ -3,21 +3,20 @@
 from typing import Final, final
 
 from leveret.broker.access.users import User
-from leveret.broker.core.commons import Commons
+from leveret.broker.core.context import Context
+from leveret.broker.core.counters import UNROUTABLE, Sizes, Traffic
 from leveret.broker.core.intake import make_message
 from leveret.broker.core.message import Message
-from leveret.broker.core.traffic import Sizes, Traffic
 from leveret.broker.operations.operations import Operations
-from leveret.broker.queues.dead_letters import DeadLetters
 from leveret.broker.routing.exchange import Exchange
 from leveret.broker.routing.router import PUBLISH, Route, Router
-from leveret.broker.state.vhost import Unroutable, VirtualHost
+from leveret.broker.state.vhost import VirtualHost
 from leveret.protocol.errors import access_refused, precondition_failed
 from leveret.protocol.properties import Summary
 from leveret.protocol.strings import address_key, short_string_at, to_text
 
 # Added to the router's flags.
-UNROUTABLE: Final = 4
+NO_ROUTE: Final = 4
 
 _REMEMBERED_EXCHANGES: Final = 64
 
@@ -29,15 +28,14 @@ class Publisher:
         self._operations = operations
         self._vhost: VirtualHost = operations.vhost
         self._user: User | None = operations.user
-        self._commons: Commons = self._vhost.commons
+        self._context: Context = self._vhost.context
         self._router: Router = self._vhost.router
-        self._dead_letters: DeadLetters = self._vhost.dead_letters
         self._traffic = traffic
         self._totals: Traffic = self._vhost.traffic
         self._sizes: Sizes = self._vhost.sizes
-        self._max_size: int = self._commons.settings.max_message_size
-        # What was checked and found holds until the epoch changes.
-        self._epoch = -1
+        self._max_size: int = self._context.settings.max_message_size
+        # What was checked and found holds until the definitions change.
+        self._version = -1
         self._exchanges: dict[bytes, Exchange] = {}
         self._checks_topics = False
         self._address = b""
@@ -61,13 +59,13 @@ class Publisher:
                     f"user_id property set to '{claimed}' "
                     f"but authenticated user was '{self._user.name}'"
                 )
-        return make_message(address, header, self.summary, body, self._commons.clock.now)
+        return make_message(address, header, self.summary, body, self._context.clock.now)
 
     def route(self, message: Message, mandatory: bool) -> Route:
         address = message.address
         route = self._route
-        if self._epoch != self._commons.epoch:
-            self._epoch = self._commons.epoch
+        if self._version != self._context.version:
+            self._version = self._context.version
             self._exchanges = {}
             self._checks_topics = self._user is not None and bool(self._user.topic_permissions)
         elif route is not None and message.copies is None and address == self._address:
@@ -102,28 +100,25 @@ class Publisher:
             self._user.check_topic("write", self._vhost.name, exchange.name, key)
 
     def send(self, message: Message, route: Route, mandatory: bool) -> int:
-        """Returns the router's flags, and `UNROUTABLE`."""
+        """Returns the router's flags, and `NO_ROUTE`."""
         self._traffic.publish += 1
         self._totals.publish += 1
         self._totals.routed += len(route.sinks)
         self._sizes.count(len(message.body))
-        if not route.exchange.stirred:
-            route.exchange.stir(self._commons)
+        if not route.exchange.active:
+            route.exchange.activate(self._context)
         route.exchange.publish_in += 1
         route.exchange.publish_out += len(route.sinks)
         outcome = self._router.send(message, route)
-        if self._dead_letters.pending:
-            self._dead_letters.flush()
-        if route.sinks or route.duplicate:
+        if route.sinks or route.duplicate is not None:
             return outcome
         for traffic in (self._traffic, self._totals):
             if mandatory:
                 traffic.return_unroutable += 1
             else:
                 traffic.drop_unroutable += 1
+        if not mandatory:
+            route.exchange.losses.drop(UNROUTABLE)
         user = "" if self._user is None else self._user.name
-        size = len(message.body)
-        self._vhost.unroutable.append(
-            Unroutable(message.stored_at, message.address, message.header, size, mandatory, user)
-        )
-        return outcome | UNROUTABLE
+        self._router.note_unroutable(message, PUBLISH, mandatory, user)
+        return outcome | NO_ROUTE

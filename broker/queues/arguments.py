@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from typing import Final
 
+from leveret.broker.core.intake import MAX_TTL_MS
 from leveret.broker.lanes.deduplication import check_cache_arguments
-from leveret.protocol.errors import precondition_failed
+from leveret.protocol.errors import AmqpError, precondition_failed
 from leveret.protocol.tables import (
     Field,
     Table,
@@ -18,7 +19,6 @@ from leveret.protocol.tables import (
 
 CLASSIC: Final = "classic"
 QUORUM: Final = "quorum"
-MAX_TTL_MS: Final = 315_360_000_000  # Ten years.
 OVERFLOW_MODES: Final = ("drop-head", "reject-publish", "reject-publish-dlx")
 
 # A check returns what is wrong, in RabbitMQ's words, or None.
@@ -158,20 +158,26 @@ def _shown(value: object) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
+def _inequivalent(subject: str, name: str, received: object, current: object) -> AmqpError:
+    return precondition_failed(
+        f"inequivalent arg '{name}' for {subject}: "
+        f"received '{_shown(received)}' but current is '{_shown(current)}'"
+    )
+
+
 def check_same(subject: str, name: str, received: object, current: object) -> None:
     if received != current:
-        raise precondition_failed(
-            f"inequivalent arg '{name}' for {subject}: "
-            f"received '{_shown(received)}' but current is '{_shown(current)}'"
-        )
+        raise _inequivalent(subject, name, received, current)
 
 
 def check_same_argument(subject: str, name: str, received: Table, current: Table) -> None:
     ours, theirs = current.get(name), received.get(name)
     if ours is not None and theirs is not None:
-        if comparable(ours) == comparable(theirs):
-            return
-        check_same(subject, name, to_python(theirs), to_python(ours))
+        # Numbers are equal at any width, but 10 is not 10.0.
+        mine, given = comparable(ours), comparable(theirs)
+        if mine != given or type(mine) is not type(given):
+            raise _inequivalent(subject, name, to_python(theirs), to_python(ours))
+        return
     if ours != theirs:
         raise precondition_failed(
             f"inequivalent arg '{name}' for {subject}: "

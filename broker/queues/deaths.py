@@ -3,7 +3,8 @@
 from typing import Final
 
 from leveret.broker.core.clock import SECOND
-from leveret.broker.core.message import Message
+from leveret.broker.core.counters import REJECTED
+from leveret.broker.core.message import Death, Message
 from leveret.protocol.properties import (
     EXPIRATION,
     get_headers,
@@ -13,36 +14,31 @@ from leveret.protocol.properties import (
 )
 from leveret.protocol.strings import address_exchange, address_key
 from leveret.protocol.tables import (
-    Table,
     array_field,
     as_array,
     as_int,
     as_table,
-    as_text,
     long_field,
     table_field,
     text_field,
     timestamp_field,
 )
 
-REJECTED: Final = "rejected"
-EXPIRED: Final = "expired"
-MAXLEN: Final = "maxlen"
-DELIVERY_LIMIT: Final = "delivery_limit"
-
 _MAX_COUNT: Final = (1 << 63) - 1
 
 
-def history(headers: Table) -> list[Table]:
-    """The deaths so far, the latest first."""
-    tables = [as_table(item) for item in as_array(headers.get("x-death")) or []]
-    return [table for table in tables if table is not None]
+def dead_letter_of(message: Message, queue: str, reason: str, now: int) -> Message:
+    """The message with this death on its record, still under its old exchange and key."""
+    letter = message.resent(message.address, _header(message, queue, reason, now), now)
+    earlier = [] if message.death is None else message.death.trail
+    letter.death = Death(queue, message.address, [] if reason == REJECTED else [*earlier, queue])
+    return letter
 
 
-def record_death(message: Message, queue: str, reason: str, now: int) -> tuple[bytes, list[Table]]:
-    """The header for the dead letter, and its history."""
+def _header(message: Message, queue: str, reason: str, now: int) -> bytes:
     headers = get_headers(message.header)
-    deaths = history(headers)
+    tables = [as_table(item) for item in as_array(headers.get("x-death")) or []]
+    deaths = [table for table in tables if table is not None]  # The latest first.
     facts = {
         "reason": text_field(reason),
         "queue": text_field(queue),
@@ -76,14 +72,4 @@ def record_death(message: Message, queue: str, reason: str, now: int) -> tuple[b
             headers["x-first-death-" + name] = field
         headers["x-last-death-" + name] = field
     header = with_headers(message.header, headers)
-    return header if expiration is None else with_property(header, EXPIRATION, b""), deaths
-
-
-def is_cycle(deaths: list[Table], queue: str) -> bool:
-    """Whether it would come back to a queue that it died in, with no consumer having a say."""
-    for death in deaths:
-        if as_text(death.get("reason")) == REJECTED:
-            return False
-        if as_text(death.get("queue")) == queue:
-            return True
-    return False
+    return header if expiration is None else with_property(header, EXPIRATION, b"")

@@ -3,85 +3,88 @@
 from typing import final
 
 from leveret.broker.core.clock import MILLISECOND
-from leveret.broker.core.commons import Commons, Recovered, lane_number
-from leveret.broker.core.intake import restart_expiry
+from leveret.broker.core.context import Context
 from leveret.broker.core.message import Message
 from leveret.broker.lanes.deadlines import Deadlines
 from leveret.broker.lanes.entry import Entry
 from leveret.broker.lanes.lane import Depth, Lane
-from leveret.broker.queues.dead_letters import DeadLetters
+from leveret.broker.lanes.numbers import lane_number
+from leveret.broker.lanes.recovered import Recovered
+from leveret.broker.queues.forwarding import Terms, released
+from leveret.broker.queues.outbox import Outbox
 from leveret.broker.routing.destinations import KEEP, SELF_PERSIST, Sink
 from leveret.broker.routing.exchange import Exchange
 from leveret.broker.routing.router import DELAY, Router, delay_ms
-from leveret.protocol.properties import get_headers, with_headers
-from leveret.protocol.tables import long_field
 
 
 @final
 class Delays(Sink):
     """A durable exchange keeps what it holds across a restart, whatever the delivery mode."""
 
-    def __init__(
-        self, commons: Commons, router: Router, dead_letters: DeadLetters, exchange: Exchange
-    ) -> None:
-        super().__init__(exchange.name, exchange.durable)
-        self.depth = Depth()
-        self.lane = Lane(commons, lane_number(exchange.owner, 0), 0, self.depth, _nothing)
-        self._commons = commons
-        self._router = router
-        self._dead_letters = dead_letters
-        self._exchange = exchange
-        self._deadlines = Deadlines(commons, self.lane, self.release)
+    def __init__(self, context: Context, router: Router, exchange: Exchange) -> None:
+        super().__init__(exchange.name, exchange.durable, exchange.losses)
+        self._context = context
+        self._terms = Terms(DELAY, exchange.name, None, False)
+        self._outbox = Outbox(context, router, exchange, exchange.owner)
+        self._outbox.terms = self._terms
+        self._lane = Lane(context, lane_number(exchange.owner, 0), 0, Depth(), self._look_again)
+        self._deadlines = Deadlines(self._lane, self._due, self._outbox.must_wait)
 
     def recover(self, recovered: Recovered) -> None:
-        if 0 in recovered:
-            self._deadlines.expect(min([run.earliest for run in recovered[0]]))
-            self.lane.recover(recovered.pop(0), 0)
+        recovered.fill(self._lane)
+        self._outbox.recover_kept(recovered)
+        self._look_again()
 
-    def admit(self, message: Message) -> int:
+    def _look_again(self) -> None:
+        self._deadlines.expect_all()
+
+    def count(self) -> int:
+        """Those that are due but wait for a full queue count too, once for each such queue."""
+        return self._lane.count + self._outbox.on_its_way.count + self._outbox.kept.count
+
+    def lanes(self) -> list[Lane]:
+        return [*self._outbox.kept_lanes(), self._lane]
+
+    def admit(self, message: Message, promised: bool) -> int:
         return SELF_PERSIST if self.durable else KEEP
 
     def put(self, message: Message, position: int) -> None:
-        now = self._commons.clock.now
+        now, lane = self._context.clock.now, self._lane
         held = message.resent(message.address, message.header, now)
         held.deadline = now + delay_ms(message) * MILLISECOND
-        paging = self.lane.is_paging(False)
+        paging = lane.is_paging(False)
         if self.durable or paging:
-            position = self._commons.store.append(
-                self.lane.number, held.envelope(), held.body, now, held.deadline, self.durable
+            position = self._context.store.append(
+                lane.number, held.envelope(), held.body, now, held.deadline, self.durable
             )
-        self.lane.push(held, position, paging)
+        lane.push(lane.new_entry(held, position, self.durable), paging)
         self._deadlines.expect(held.deadline)
 
-    def release(self, entries: list[Entry]) -> None:
-        """Route entries that were taken from the lane. Each move lies in one batch."""
-        for entry in entries:
-            held = entry.loaded()
-            headers = get_headers(held.header)
-            headers["x-delay"] = _negated(delay_ms(held))
-            header = with_headers(held.header, headers)
-            message = held.resent(held.address, header, self._commons.clock.now)
-            restart_expiry(message)
-            self._router.move(message, self._router.route(self._exchange, message, False, DELAY))
-        self.cancel(entries)
-        self._dead_letters.flush()
+    def _due(self, entry: Entry) -> None:
+        self._outbox.add(entry, DELAY, self._terms)
 
-    def cancel(self, entries: list[Entry]) -> None:
-        for entry in entries:
-            entry.settle(self._commons.store)
+    def release(self, lane: Lane, entry: Entry) -> str:
+        """Route a message of one of its `lanes` now, or say why it stays."""
+        outbox = self._outbox
+        if lane is not self._lane:
+            return "" if outbox.retry_now(lane, entry) else "the queue that it waits for is full"
+        message = released(entry.loaded())
+        forward = outbox.forward(message, self._terms)
+        if not forward.route.sinks and forward.route.duplicate is None:
+            return "no queue is bound for it"
+        for sink in forward.route.sinks:
+            if sink.refuses(forward.message):
+                return f"queue '{sink.name}' is full"
+        lane.remove(entry).settle(self._context.store)
+        outbox.send(message, forward, self._terms)
+        return ""
 
-    def destroy(self) -> None:
-        self.deleted = True
-        self.lane.purge()
+    def cancel(self, lane: Lane, entry: Entry) -> str:
+        return self._outbox.purge_one(lane, entry)
+
+    def drop_all(self, reason: str) -> int:
+        count = self._lane.count
+        self._lane.purge()
         self._deadlines.cancel()
-
-
-def _negated(delay: int) -> bytes:
-    """As the plugin leaves it, so that publishing the message again does not delay it again."""
-    return (
-        b"I" + (-delay).to_bytes(4, "big", signed=True) if delay <= 1 << 31 else long_field(-delay)
-    )
-
-
-def _nothing() -> None:
-    pass
+        self.losses.drop(reason, count)
+        return count + self._outbox.drop_all(reason)

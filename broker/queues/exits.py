@@ -1,129 +1,151 @@
-"""How messages leave a queue for good: settled or dead, and with them what was noted of them."""
+"""How messages leave a queue for good, and with them what was noted of them."""
 
+from collections import deque
 from typing import final
 
-from leveret.broker.core.commons import (
-    DELIVERY_COUNTS,
-    UNDELIVERED,
-    Commons,
-    Recovered,
-    lane_number,
-)
-from leveret.broker.core.message import Message
+from leveret.broker.core.context import Context, Waiters
+from leveret.broker.core.turns import Chore
 from leveret.broker.lanes.deduplication import WaitingIds
+from leveret.broker.lanes.delivery_counts import DeliveryCounts
 from leveret.broker.lanes.entry import Entry
-from leveret.broker.lanes.notes import Notes
-from leveret.broker.queues.dead_letters import DeadLetters, Death, Origin
-from leveret.broker.queues.deaths import DELIVERY_LIMIT, MAXLEN, REJECTED
-from leveret.broker.queues.debts import Debts
-from leveret.broker.queues.rules import Rules
-from leveret.broker.queues.undelivered import Undelivered
+from leveret.broker.lanes.numbers import KEPT, KEPT_FOR
+from leveret.broker.lanes.recovered import Recovered
+from leveret.broker.lanes.stretch import Stretch
+from leveret.broker.queues.forwarding import Terms
+from leveret.broker.queues.outbox import Outbox
+from leveret.broker.routing.destinations import Destination
+from leveret.broker.routing.router import Router
+from leveret.protocol.tables import Table, as_bool
 
 
 @final
-class Exits(Origin):
+class Exits:
+    """A message is acknowledged, moved, dropped for a reason that is counted, or dead-lettered."""
+
     def __init__(
-        self,
-        commons: Commons,
-        dead_letters: DeadLetters,
-        name: str,
-        owner: int,
-        quorum: bool,
-        ids: WaitingIds | None,
+        self, context: Context, router: Router, queue: Destination, owner: int, arguments: Table
     ) -> None:
-        super().__init__(name)
-        self.rules = Rules({}, quorum, None)
-        self.ids = ids
-        self.debts: Debts | None = None
-        self.undelivered: Undelivered | None = None
-        self._commons = commons
-        self._dead_letters = dead_letters
+        self.ids: WaitingIds | None = None
+        if as_bool(arguments.get("x-message-deduplication")):
+            self.ids = WaitingIds(context, owner, queue.durable, arguments)
+        self.counts: DeliveryCounts | None = None
+        self.outbox: Outbox | None = None  # Made for the first dead letter.
+        self._context = context
+        self._router = router
+        self._queue = queue
         self._owner = owner
-        self._counts = Notes(commons, lane_number(owner, DELIVERY_COUNTS)) if quorum else None
-        self._destroyed = False
+        self._terms: Terms | None = None
+        self._to_forget: deque[Stretch] = deque()
 
     def recover(self, recovered: Recovered) -> None:
-        if self._counts is not None:
-            self._counts.recover(recovered.pop(DELIVERY_COUNTS, []))
+        if self.counts is not None:
+            self.counts.recover(recovered)
         if self.ids is not None:
             self.ids.recover(recovered)
-        if UNDELIVERED in recovered:
-            self._undelivered().recover(recovered)
+        if KEPT in recovered.uses(self._owner) or KEPT_FOR in recovered.uses(self._owner):
+            self.open_outbox().recover_kept(recovered)
 
-    def delivery_count(self, entry: Entry) -> int:
-        """How often it was requeued. Only quorum queues count."""
-        if self._counts is None:
-            return 0
-        return int.from_bytes(self._counts.values.get(entry.position, b""), "big")
+    def set_terms(self, terms: Terms | None) -> None:
+        self._terms = terms
+        if self.outbox is not None:
+            self.outbox.terms = terms
 
-    def survives_requeue(self, entry: Entry) -> bool:
-        """Count a requeue, and bury the message if that was one too many."""
-        if self._counts is not None:
-            count = self.delivery_count(entry) + 1
-            if count > self.rules.delivery_limit and not self._commons.stopping:
-                self.bury(entry, DELIVERY_LIMIT)
-                return False
-            self._counts.put(entry.position, count.to_bytes(8, "big"), True)
-        return True
+    def open_outbox(self) -> Outbox:
+        if self.outbox is None:
+            self.outbox = Outbox(self._context, self._router, self._queue, self._owner)
+            self.outbox.terms = self._terms
+        return self.outbox
+
+    def has_exchange(self) -> bool:
+        return self._terms is not None and self._terms.exchange in self._router.exchanges
+
+    # The ways out
 
     def settle(self, entry: Entry, consumed: bool) -> None:
         if entry.position:
-            entry.settle(self._commons.store)
-            if self._counts is not None:
-                self._counts.drop(entry.position)
-            if self.ids is not None:
-                self.ids.release(entry.position, consumed)
+            entry.settle(self._context.store)
+            self._forget(entry.position, consumed)
 
-    def bury(self, entry: Entry, reason: str) -> None:
-        if self.rules.dead_letter_exchange is None or self._destroyed:
-            self.settle(entry, False)
-        elif reason in (REJECTED, DELIVERY_LIMIT):
-            self._dead_letters.add_unhurried(Death(entry, reason, self, self.rules))
+    def drop(self, entry: Entry, reason: str) -> None:
+        self._queue.losses.drop(reason)
+        self.settle(entry, False)
+
+    def dead_letter(self, entry: Entry, reason: str) -> None:
+        """Or drop it, if the queue has no dead-letter exchange."""
+        self._context.turns.spent += 4
+        if self._terms is None:
+            self.drop(entry, reason)
+            return
+        self._queue.losses.dead_letter(reason)
+        self._forget(entry.position, False)
+        self.open_outbox().add(entry, reason, self._terms)
+
+    def dead_letter_stretch(self, stretch: Stretch, reason: str) -> None:
+        self._forget_later([stretch])
+        if self._terms is None:
+            self._queue.losses.drop(reason, stretch.count)
+            stretch.settle(self._context.store)
         else:
-            self._dead_letters.add(Death(entry, reason, self, self.rules))
+            self._queue.losses.dead_letter(reason, stretch.count)
+            self.open_outbox().add_stretch(stretch, reason, self._terms)
 
-    def drop(self, entry: Entry) -> None:
-        """Bury the first message of a queue that is over its limit."""
-        if self.debts is not None and self.debts.are_open():
-            self._dead_letters.add(Death(entry, MAXLEN, self, self.debts.pay(entry.size)))
-        else:
-            self.bury(entry, MAXLEN)
-
-    def owe(self, count: int, size: int) -> None:
-        """The rules are about to change, while the queue is this deep and over its limit."""
-        self.debts = self.debts or Debts(self._commons)
-        self.debts.add(self.rules, count, size)
-
-    def forgive(self) -> None:
-        if self.debts is not None:
-            self.debts.clear()
-
-    def buries_dropped(self) -> bool:
-        in_debt = self.debts is not None and self.debts.are_open()
-        return in_debt or self.rules.dead_letter_exchange is not None
-
-    def keep(self, message: Message) -> None:
-        if not self._destroyed:
-            self._undelivered().keep(message)
-
-    def _undelivered(self) -> Undelivered:
-        if self.undelivered is None:
-            self.undelivered = Undelivered(self._commons, self._owner, self._resend)
-        return self.undelivered
-
-    def _resend(self, message: Message) -> bool:
-        return self._dead_letters.resend(message, self.rules)
-
-    def purged(self) -> None:
-        self.forgive()
-        if self._counts is not None:
-            self._counts.drop_purged(None)
+    def purged(self, stretches: list[Stretch], reason: str) -> int:
+        """Drop the kept dead letters too, and return their number."""
+        self._forget_later(stretches)
         if self.ids is not None:
-            self.ids.release_purged()
+            self.ids.forget_spares()
+        return 0 if self.outbox is None else self.outbox.drop_kept(reason)
 
     def destroy(self) -> None:
-        self._destroyed = True
         if self.ids is not None:
             self.ids.clear_recent()
-        if self.undelivered is not None:
-            self.undelivered.destroy()
+
+    def _forget(self, position: int, consumed: bool) -> None:
+        if self.counts is not None:
+            self.counts.forget(position)
+        if self.ids is not None:
+            self.ids.forget(position, consumed)
+
+    def _forget_later(self, stretches: list[Stretch]) -> None:
+        """In steps, since there may be an id or a count for each message of a deep queue."""
+        if stretches and (self.ids is not None or (self.counts is not None and self.counts.groups)):
+            if not self._to_forget:
+                self._context.turns.defer(self._forget_some)
+            self._to_forget.extend([stretch.copy() for stretch in stretches])
+
+    def _forget_some(self) -> None:
+        turns = self._context.turns
+        while self._to_forget and not turns.is_spent():
+            for position in self._to_forget.popleft().positions():
+                turns.spent += 3
+                self._forget(position, False)
+        if self._to_forget:
+            turns.soon(self._forget_some)
+
+    # Dead letters that the queue still answers for. They count towards its limit.
+
+    def held_count(self) -> int:
+        if self.outbox is None:
+            return 0
+        return self.outbox.kept.count + (self.outbox.on_its_way.count if self._answers() else 0)
+
+    def held_size(self) -> int:
+        if self.outbox is None:
+            return 0
+        return self.outbox.kept.size + (self.outbox.on_its_way.size if self._answers() else 0)
+
+    def _answers(self) -> bool:
+        return self._terms is not None and self._terms.at_least_once
+
+    def report_room(self, waiters: Waiters) -> None:
+        if self.outbox is not None:
+            self.outbox.kept.on_fall = self.outbox.on_its_way.on_fall = waiters
+
+    # Holding back
+
+    def must_wait(self, callback: Chore) -> bool:
+        return self.outbox is not None and self.outbox.must_wait(callback)
+
+    def slow_publisher(self) -> None:
+        if self.outbox is not None:
+            self.outbox.slow_publisher()

@@ -1,284 +1,359 @@
-"""A queue: takes messages, hands them to consumers in turn, and applies its limits."""
+"""A queue: takes messages, hands them to consumers in turn, and applies its limits.
+
+Its length limit and its counts hold at every moment, paged or not. What its types do differently
+is in `classic.py` and `quorum.py`.
+"""
 
 from collections.abc import Callable
-from typing import Final, final
+from typing import Final
 
-from leveret.broker.core.clock import Timer
-from leveret.broker.core.commons import Commons, Recovered
+from leveret.broker.core.context import Context, Waiters
+from leveret.broker.core.counters import (
+    DELETED,
+    DUPLICATE,
+    EXPIRED,
+    MAXLEN,
+    PURGED,
+    REFUSED,
+    REJECTED,
+    Traffic,
+)
 from leveret.broker.core.message import Message
-from leveret.broker.core.traffic import Traffic
-from leveret.broker.lanes.deadlines import Deadlines
-from leveret.broker.lanes.deduplication import WaitingIds
-from leveret.broker.lanes.entry import Consumer, Entry
+from leveret.broker.core.timers import Timer
+from leveret.broker.lanes.deduplication import id_of
+from leveret.broker.lanes.entry import Entry
 from leveret.broker.lanes.lane import Lane
 from leveret.broker.lanes.levels import Levels
-from leveret.broker.queues.dead_letters import DeadLetters
-from leveret.broker.queues.deaths import EXPIRED, MAXLEN, REJECTED
+from leveret.broker.lanes.recovered import Recovered
+from leveret.broker.queues.consumers import Consumer, Consumers
 from leveret.broker.queues.exits import Exits
-from leveret.broker.queues.rota import Rota
 from leveret.broker.queues.rules import Rules
-from leveret.broker.routing.destinations import DUPLICATE, KEEP, PERSIST, REFUSE, SPILL, Sink
+from leveret.broker.routing.destinations import IGNORE, KEEP, PERSIST, REFUSE, SPILL, Sink
+from leveret.broker.routing.router import Router
 from leveret.protocol.errors import AmqpError, Code
-from leveret.protocol.properties import get_headers, with_headers
-from leveret.protocol.tables import Table, as_bool, as_int, long_field
+from leveret.protocol.tables import Table, as_bool
 from leveret.storage.records import NEVER
 
-# As many deliveries, and as many deaths, as one turn of the loop takes on.
-_STEP_COUNT: Final = 1024
+_DELIVERY_UNITS: Final = 12
+_ENTRY_BYTES: Final = 300
 
 
-@final
 class Queue(Sink):
     """`on_unused` is asked to delete a queue that `auto_delete` or `x-expires` has ended."""
 
     def __init__(
         self,
-        commons: Commons,
-        dead_letters: DeadLetters,
+        context: Context,
+        router: Router,
         on_unused: Callable[["Queue"], object],
         name: str,
         owner: int,
-        quorum: bool,
         durable: bool,
         auto_delete: bool,
         exclusive_to: object,
         arguments: Table,
     ) -> None:
-        super().__init__(name, durable and exclusive_to is None)
+        super().__init__(name, durable and exclusive_to is None, router.queue_losses)
+        self.is_queue = True
+        self.context = context
         self.declared_durable = durable
         self.owner = owner  # Of its lanes in the log.
-        self.quorum = quorum
         self.auto_delete = auto_delete
         self.exclusive_to = exclusive_to
         self.arguments = arguments
-        self.rota = Rota(as_bool(arguments.get("x-single-active-consumer")) is True)
-        max_priority = as_int(arguments.get("x-max-priority")) or 0
-        self.levels = Levels(commons, owner, max_priority, quorum, self._resume)
+        self.rules = Rules({}, None)
+        self.consumers = Consumers(as_bool(arguments.get("x-single-active-consumer")) is True)
+        self.exits = Exits(context, router, self, owner, arguments)
+        self.levels = Levels(context, owner, self._loaded, self._expire, self.exits.must_wait)
         self.depth = self.levels.depth
         self.unacked = 0
         self.unacked_size = 0
         self.traffic = Traffic()
-        self._commons = commons
-        self._dead_letters = dead_letters
+        self._returning = 0  # Channels that are still giving its messages back.
         self._on_unused = on_unused
-        self._head_only: bool = commons.settings.expire_at_head_only
-        self._deadlines: dict[int, Deadlines] = {}
         self._timer: Timer | None = None
-        self._used_at = commons.clock.now
-        self._resuming = False
-        self._steps = 0
-        self._waiters: list[Callable[[], None]] = []
-        self._ids: WaitingIds | None = None
-        if as_bool(arguments.get("x-message-deduplication")):
-            self._ids = WaitingIds(commons, owner, self.durable, arguments)
-        self.exits = Exits(commons, dead_letters, name, owner, quorum, self._ids)
-        self.rules = self.exits.rules
+        self._used_at = context.clock.now
+        self._advancing = False  # A call of `_advance` is on its way.
+        self._on_advanced: Waiters | None = None
+        self.set_up()
+
+    # What a type of queue decides
+
+    @property
+    def kind(self) -> str:
+        raise NotImplementedError
+
+    @staticmethod
+    def check_flags(
+        subject: str, named: bool, durable: bool, exclusive: bool, auto_delete: bool
+    ) -> None:
+        """Of a new queue. `subject` is how errors name it."""
+
+    def set_up(self) -> None:
+        """The rest of the constructor."""
+
+    def rules_for(self, arguments: Table) -> Rules:
+        return Rules(arguments, self.context.settings.consumer_timeout_ms)
+
+    def delivery_limit(self) -> int | None:
+        """None if it does not count deliveries."""
+        return None
+
+    def persists(self, message: Message) -> bool:
+        raise NotImplementedError
+
+    def lane_of(self, message: Message) -> Lane:
+        raise NotImplementedError
+
+    def front(self) -> Lane:
+        """The lane that is served next."""
+        return self.levels.highest()
+
+    def pop(self, lane: Lane, entry: Entry) -> None:
+        """Remove the front lane's first entry, for delivery."""
+        lane.pop(entry)
+
+    def header_for(self, entry: Entry) -> bytes:
+        """Of a message that is delivered again."""
+        return entry.loaded().header
+
+    def put_back(self, lane: Lane, entry: Entry, nacked: bool) -> None:
+        raise NotImplementedError
+
+    def check_get(self, subject: str) -> None:
+        """Whether `basic.get` may be used."""
+
+    def check_consumer(self, subject: str, exclusive: bool, shared_prefetch: bool) -> bool:
+        """Returns whether the consumer is to be an exclusive one."""
+        raise NotImplementedError
+
+    def check_delete(self, subject: str, if_unused: bool, if_empty: bool) -> None:
+        raise NotImplementedError
+
+    # Its rules
 
     def recover(self, recovered: Recovered, delivered_through: dict[int, int] | None) -> None:
-        for lane in self.levels.recover(recovered, delivered_through):
-            self._expect(lane, min([stretch.earliest for stretch in lane.stretches()]))
+        self.levels.recover(recovered, delivered_through)
         self.exits.recover(recovered)
-        if self.depth.count:
-            self._resume_soon()
+        self._advance_later()
 
-    def apply(self, rules: Rules) -> None:
-        had_exchange = self.rules.dead_letter_exchange is not None
-        if had_exchange and self._must_drop() and not rules.buries_as(self.rules):
-            self.exits.owe(self.depth.count, self.depth.size)
+    def apply(self, arguments: Table) -> None:
+        """Its arguments, as its policies leave them."""
+        rules = self.rules_for(arguments)
         if rules.expires != self.rules.expires:
-            self._used_at = self._commons.clock.now
-        self.rules = self.exits.rules = rules
+            self._used_at = self.context.clock.now
+        self._trim()  # What is over the old limit goes under the old rules.
+        self.rules = rules
+        self.exits.set_terms(rules.dead_letters)
+        self.levels.set_ttl(rules.ttl)
         self._watch_idleness()
-        if self.depth.count:
-            self._resume_soon()
+        self._advance_later()
 
     # Taking messages in
 
-    def admit(self, message: Message) -> int:
-        if self._ids is not None and self._ids.has(message):
-            return DUPLICATE
-        if self.refuses(message):
-            if self.rules.buries_refused:
-                self.exits.bury(Entry(message, 0, 0, 0), MAXLEN)
+    def admit(self, message: Message, promised: bool) -> int:
+        ids = self.exits.ids
+        identity = None if ids is None else id_of(message)
+        if ids is not None and identity is not None and ids.has(identity):
+            if self.persists(message):
+                ids.make_durable(identity, message, self.lane_of(message))
+            self.losses.drop(DUPLICATE)
+            return IGNORE
+        if self.refuses(message) and not promised:
+            if self.dead_letters_refused():
+                # It may be a dead letter already, of which the log has no other copy.
+                entry = self.lane_of(message).aside(message, self.persists(message))
+                self.exits.dead_letter(entry, MAXLEN)
+                self.exits.slow_publisher()
+            else:
+                self.losses.drop(REFUSED)
             return REFUSE
-        if self._persists(message):
+        if self.persists(message):
             return PERSIST
-        # Ids are noted by position, so those messages need one.
-        if self._ids is not None:
+        # Ids are noted by position, so those messages need one. One that is likely to be evicted
+        # while unacknowledged is better stored now, once for all its queues.
+        held = self.unacked_size + self.unacked * _ENTRY_BYTES
+        if identity is not None or held > self.context.memory.budget >> 2:
             return SPILL
-        # Only a message that is in the log can be let go while it is unacknowledged.
-        if self.unacked and self._hoards():
-            return SPILL
-        if self._pages(self.levels.lane_of(message), message):
-            return SPILL
-        return KEEP
+        return SPILL if self.lane_of(message).is_paging(bool(self.consumers.all)) else KEEP
 
-    def _pages(self, lane: Lane, message: Message) -> bool:
-        """One that must leave at once stays in memory, or its successor would wait behind it."""
-        if not lane.is_paging(bool(self.rota.all)):
-            return False
-        rules = self.rules
-        fits = rules.max_length > 0 and len(message.body) <= rules.max_bytes
-        return fits and rules.ttl > 0 and message.deadline > message.stored_at
+    def total(self) -> int:
+        """Ready, unacknowledged, or dead letters that it still answers for."""
+        return self.depth.count + self.unacked + self.exits.held_count()
 
-    def _hoards(self) -> bool:
-        """One queue's unacknowledged messages should not send every other's through the disk."""
-        budget = self._commons.memory_budget
-        unacked_bytes = self._commons.unacked_bytes
-        if unacked_bytes <= budget >> 1:
-            return False
-        return unacked_bytes > 2 * budget or self.unacked_size > budget >> 6
+    def is_duplicate(self, message: Message) -> bool:
+        identity = None if self.exits.ids is None else id_of(message)
+        return self.exits.ids is not None and identity is not None and self.exits.ids.has(identity)
 
     def refuses(self, message: Message) -> bool:
-        return self.rules.refuses and self.is_full_for(message)
+        return self.rules.refuses and self.is_full_for(1, len(message.body))
 
-    def is_full_for(self, message: Message) -> bool:
-        return self._exceeds(1, len(message.body))
+    def is_full_for(self, count: int, size: int) -> bool:
+        count += self.depth.count + self.exits.held_count()
+        return self.rules.exceeded_by(count, size + self.depth.size + self.exits.held_size())
 
-    def _persists(self, message: Message) -> bool:
-        return self.durable and (message.persistent or self.quorum)
+    def always_refuses(self, message: Message) -> bool:
+        return self.rules.refuses and self.rules.exceeded_by(1, len(message.body))
 
-    def _exceeds(self, count: int, size: int) -> bool:
-        return self.rules.exceeded_by(self.depth.count + count, self.depth.size + size)
+    def takes_all(self, messages: list[Message]) -> bool:
+        if not self.rules.refuses:
+            return True
+        ids, now = self.exits.ids, self.context.clock.now
+        identities: set[bytes] = set()
+        passing = 0 if self.depth.count else self.consumers.room()
+        count = size = 0
+        for message in messages:
+            identity = None if ids is None else id_of(message)
+            if ids is not None and identity is not None:
+                if identity in identities or ids.has(identity):
+                    continue
+                identities.add(identity)
+            if self.is_full_for(count + 1, size + len(message.body)):
+                return False
+            passing -= 1
+            if passing < 0 and self.rules.ttl and message.deadline > now:
+                count += 1
+                size += len(message.body)
+        return True
+
+    def dead_letters_refused(self) -> bool:
+        return self.rules.dead_letters_refused and self.rules.dead_letters is not None
+
+    def on_room(self) -> Waiters:
+        if self.depth.on_fall is None:
+            self.depth.on_fall = Waiters(self.context.turns)
+        self.exits.report_room(self.depth.on_fall)
+        return self.depth.on_fall
 
     def lane_for(self, message: Message) -> int:
-        return self.levels.lane_of(message).number
+        return self.lane_of(message).number
 
     def put(self, message: Message, position: int) -> None:
-        if not self.stirred:
-            self.stir(self._commons)
+        context = self.context
+        if not self.active:
+            self.activate(context)
         self.traffic.publish += 1
-        if self._ids is not None:
-            self._ids.note(message, position, self._persists(message))
-        lane = self.levels.lane_of(message)
-        consumer = None if self.depth.count or self._commons.stopping else self.rota.next()
+        lane = self.lane_of(message)
+        entry = lane.new_entry(message, position, position != 0 and self.persists(message))
+        if self.exits.ids is not None and (identity := id_of(message)) is not None:
+            self.exits.ids.note(identity, position, entry.durable)
+        consumer = (
+            None
+            if self.depth.count or self._returning or context.stopping
+            else self.consumers.next()
+        )
         if consumer is not None:
-            self._hand_to(
-                consumer, Entry(message, position, self._commons.take_orders(1), lane.level)
-            )
+            self.consumers.served(consumer)
+            self.hand_out(consumer, entry, False)
             return
-        lane.push(message, position, position != 0 and self._pages(lane, message))
-        self._expect(lane, message.deadline)
-        if self._watches_head():
-            self.advance()
+        due = lane.due(entry)
+        if due <= context.clock.now and not (self.levels.head_only and self.depth.count):
+            self._expire(entry)
+        else:
+            lane.push(entry, position != 0 and lane.is_paging(bool(self.consumers.all)))
+            self.levels.expect(lane, due)
+            if self._trim() and self.front().loading and self.consumers.next() is not None:
+                # Or whatever is read for the consumers would have been dropped by the time it came.
+                context.crowded = self.on_advanced()
+        self.exits.slow_publisher()
 
-    def _expect(self, lane: Lane, deadline: int) -> None:
-        if deadline != NEVER and not self._head_only:
-            if lane.level not in self._deadlines:
-                self._deadlines[lane.level] = Deadlines(self._commons, lane, self._expire)
-            self._deadlines[lane.level].expect(deadline)
+    # What leaves by itself
 
-    # Handing them out
+    def _expire(self, entry: Entry) -> None:
+        self.exits.dead_letter(entry, EXPIRED)
 
-    def _watches_head(self) -> bool:
-        """Whether the first message matters even when nobody wants it."""
-        return self.rules.ttl != NEVER or self._head_only or self._must_drop()
+    def _trim(self) -> bool:
+        """Drop what is over the limit, unread. Returns whether there was any."""
+        rules, depth, head_only = self.rules, self.depth, self.levels.head_only
+        trimmed = False
+        while depth.count:
+            over = not rules.refuses and rules.exceeded_by(depth.count, depth.size)
+            if not over and not head_only:
+                break
+            trimmed = trimmed or over
+            lane = self.front()
+            first, now = lane.stretches[0], self.context.clock.now
+            left, left_size = depth.count - first.count, depth.size - first.size
+            if over and first.due > now and rules.exceeded_by(left, left_size):
+                self.exits.dead_letter_stretch(lane.take_stretch(0), MAXLEN)
+                continue
+            if not over and (first.due > now or self.context.turns.is_spent()):
+                self._wake_by(first.due)
+                break
+            entry = lane.peek_unread()
+            if entry is None:
+                break
+            if not over and lane.due(entry) > now:
+                self._wake_by(lane.due(entry))
+                break
+            lane.pop(entry)
+            self.exits.dead_letter(entry, EXPIRED if lane.due(entry) <= now else MAXLEN)
+        return trimmed
 
-    def _must_drop(self) -> bool:
-        return not self.rules.refuses and self._exceeds(0, 0)
+    # Handing messages out
 
-    def advance(self) -> None:
-        """Drop, expire and deliver whatever can be now."""
-        if self._commons.stopping:
+    def _advance_later(self) -> None:
+        if not self._advancing and self.depth.count:
+            self._advancing = True
+            self.context.turns.defer(self._resume)
+
+    def _loaded(self) -> None:
+        if self.depth.count and self.front().damage is not None:
+            for consumer in list(self.consumers.all):
+                consumer.dismiss(self._unreadable())
+        self._resume()
+
+    def _resume(self) -> None:
+        self._advancing = False
+        self._advance()
+        if self._on_advanced is not None:
+            self._on_advanced.wake()
+
+    def _advance(self) -> None:
+        if self.context.stopping:
             return
-        self._steps = _STEP_COUNT
-        while self.depth.count:
-            consumer = self.rota.next()
-            entry = self._head() if consumer is not None or self._watches_head() else None
-            if entry is None or consumer is None:
+        self._trim()
+        while self.depth.count and not self._returning:
+            consumer = self.consumers.next()
+            entry = None if consumer is None else self._take()
+            if consumer is None or entry is None:
                 break
-            if not self._take_step():
-                break
-            self.levels.pop(entry)
-            self._hand_to(consumer, entry)
-        if self.rules.ttl != NEVER and not self._head_only and len(self.levels.lanes) > 1:
-            for lane in self.levels.lanes:
-                while lane.count and self._expires_first(lane, lane.peek()):
-                    pass
+            self.consumers.served(consumer)
+            self.hand_out(consumer, entry, False)
+        if self.levels.head_only:
+            self._trim()
 
-    def _head(self) -> Entry | None:
+    def _take(self) -> Entry | None:
         """The next message to deliver. With none, the queue is empty or will resume by itself."""
+        turns = self.context.turns
         while self.depth.count:
-            lane = self.levels.front()
+            lane = self.front()
             entry = lane.peek()
             if entry is None:
                 return None
-            if self._expires_first(lane, entry):
-                continue
-            if self._steps <= 0:
-                self._resume_soon()
+            if turns.is_spent():
+                if not self._advancing:
+                    self._advancing = True
+                    turns.soon(self._resume)
                 return None
-            if not self._must_drop():
+            turns.spend(_DELIVERY_UNITS, entry.size)
+            if lane.due(entry) > self.context.clock.now:
+                self.pop(lane, entry)
                 return entry
-            self._steps -= 1
-            lane.pop()
-            self.exits.drop(entry)
+            lane.pop(entry)
+            self._expire(entry)
         return None
 
-    def _expires_first(self, lane: Lane, entry: Entry | None) -> bool:
-        """Expire a lane's first entry if its time has come, or else come back when it has."""
-        if entry is None:
-            return False
-        deadline = entry.deadline
-        if self.rules.ttl != NEVER:
-            deadline = min(deadline, entry.loaded().stored_at + self.rules.ttl)
-        if deadline > self._commons.clock.now:
-            if deadline != NEVER and self._watches_head():
-                self._wake_by(deadline)
-            return False
-        if self._commons.store.is_backlogged() and self.rules.dead_letter_exchange is not None:
-            self._steps = 0
-        if not self._take_step():
-            return False
-        lane.pop()
-        self.exits.bury(entry, EXPIRED)
-        return True
-
-    def _take_step(self) -> bool:
-        if self._steps <= 0:
-            self._resume_soon()
-            return False
-        self._steps -= 1
-        return True
-
-    def _resume_soon(self) -> None:
-        if self._resuming:
-            return
-        self._resuming = True
-        commons = self._commons
-        if commons.store.is_backlogged() and self.exits.buries_dropped():
-            commons.when_room(self._resume)
-        else:
-            commons.clock.soon(self._resume)
-
-    def _resume(self) -> None:
-        self._resuming = False
-        waiters, self._waiters = self._waiters, []
-        for waiter in waiters:
-            self._commons.clock.soon(waiter)
-        if self.depth.count and self.levels.front().damage is not None:
-            for consumer in list(self.rota.all):
-                consumer.dismiss(self._unreadable())
-        self.advance()
-        if not self._is_dropping():
-            self.exits.forgive()
-        self._dead_letters.flush()
-
     def _unreadable(self) -> AmqpError:
-        return AmqpError(Code.INTERNAL_ERROR, f"{self.levels.front().damage} (queue '{self.name}')")
-
-    def _hand_to(self, consumer: Consumer, entry: Entry) -> None:
-        self.rota.served(consumer)
-        self.hand_out(consumer, entry, False)
+        return AmqpError(Code.INTERNAL_ERROR, f"{self.front().damage} (queue '{self.name}')")
 
     def hand_out(self, consumer: Consumer, entry: Entry, pulled: bool) -> None:
-        header = entry.loaded().header
-        if entry.redelivered and (count := self.exits.delivery_count(entry)):
-            header = with_headers(
-                header, get_headers(header) | {"x-delivery-count": long_field(count)}
-            )
-        if not self.stirred:
-            self.stir(self._commons)
+        message = entry.loaded()
+        header = self.header_for(entry) if entry.redelivered else message.header
+        if message.redelivered:
+            entry.redelivered = True
+        if not self.active:
+            self.activate(self.context)
         self.traffic.count_delivery(pulled, consumer.no_ack, entry.redelivered)
         consumer.deliver(entry, header)
         if consumer.no_ack:
@@ -288,36 +363,24 @@ class Queue(Sink):
             self.unacked_size += entry.size
 
     def take(self) -> Entry | None:
-        """For `basic.get`. If it gives none though the queue has some, `wait` and ask again."""
-        if not self.stirred:
-            self.stir(self._commons)
+        """For `basic.get`. If it gives none though the queue has some, ask again `on_advanced`."""
+        if not self.active:
+            self.activate(self.context)
         self.touch()
-        self._steps = _STEP_COUNT
-        entry = self._head()
-        if entry is not None:
-            self.levels.pop(entry)
-            if self._watches_head():
-                self._resume_soon()
-        elif self.depth.count and self.levels.front().damage is not None:
+        entry = self._take()
+        if entry is None and self.depth.count and self.front().damage is not None:
             raise self._unreadable()
+        if self.levels.head_only:
+            self._advance_later()
         return entry
 
-    def owes_dead_letters(self) -> bool:
-        """Whether messages over its limit are still being read. If so, `wait` before a purge."""
-        return self._is_dropping() and self.exits.buries_dropped()
+    def on_advanced(self) -> Waiters:
+        """For when a queue that is reading from the disk, or has used up the turn, goes on."""
+        if self._on_advanced is None:
+            self._on_advanced = Waiters(self.context.turns)
+        return self._on_advanced
 
-    def _is_dropping(self) -> bool:
-        return self._must_drop() and self.levels.front().damage is None
-
-    def wait(self, callback: Callable[[], None]) -> None:
-        self._waiters.append(callback)
-
-    def ready(self) -> int:
-        """The count to report, which leaves out what is about to be dropped."""
-        count = self.depth.count
-        return count if self.rules.refuses else min(count, self.rules.max_length)
-
-    # What consumers answer. After a requeue, the caller must `advance`.
+    # What consumers answer
 
     def ack(self, entry: Entry) -> None:
         self._answered(entry)
@@ -327,107 +390,101 @@ class Queue(Sink):
     def reject(self, entry: Entry) -> None:
         self._answered(entry)
         if self.deleted:
-            self.exits.settle(entry, False)
+            self.exits.drop(entry, DELETED)
         else:
-            self.exits.bury(entry, REJECTED)
+            self.exits.dead_letter(entry, REJECTED)
 
-    def requeue(self, entry: Entry) -> None:
+    def requeue(self, entry: Entry, nacked: bool) -> None:
+        """Unless it was `nacked`, its channel has ended."""
         self._answered(entry)
         if self.deleted:
-            self.exits.settle(entry, False)
+            self.exits.drop(entry, DELETED)
             return
-        if not self.exits.survives_requeue(entry):
-            return
-        entry.redelivered = True
         lane = self.levels.lane(entry.level)
-        lane.delivered_through = max(lane.delivered_through, entry.position)
-        if self.quorum and self.rules.delivery_limit == NEVER:
-            lane.push_entry(entry)  # With no limit, a poison message must not block the rest.
-        else:
-            lane.put_back(entry, not self.quorum)
-        self._expect(lane, entry.deadline)
+        entry.redelivered = True
+        if entry.durable:
+            lane.delivered_through = max(lane.delivered_through, entry.position)
+        due = lane.due(entry)
+        self.put_back(lane, entry, nacked)
+        self.levels.expect(lane, due)
+        self._advance_later()
+
+    def hold(self, holding: bool) -> None:
+        """Nothing is delivered while many messages come back, so that their order holds."""
+        self._returning += 1 if holding else -1
+        self._advance_later()
 
     def _answered(self, entry: Entry) -> None:
-        if not self.stirred:
-            self.stir(self._commons)
+        if not self.active:
+            self.activate(self.context)
         self.unacked -= 1
         self.unacked_size -= entry.size
 
-    def _expire(self, entries: list[Entry]) -> None:
-        for entry in entries:
-            self.exits.bury(entry, EXPIRED)
-        self._dead_letters.flush()
-        self._resume()
+    def remove(self, lane: Lane, copy: Entry) -> None:
+        """Settle a waiting message, which the caller puts somewhere else in this turn."""
+        self.exits.settle(lane.remove(copy), False)
+        self._advance_later()
 
-    def purge(self) -> int:
-        count = self.ready()
-        for lane in self.levels.lanes:
-            lane.purge()
-        self.exits.purged()
-        return count
+    def purge(self, reason: str = PURGED) -> int:
+        """Its kept dead letters go too, since they count towards its limit."""
+        count = self.depth.count
+        self.losses.drop(reason, count)
+        return count + self.exits.purged(self.levels.purge(), reason)
 
     # Consumers, and the queue's own end
 
     def add_consumer(self, consumer: Consumer) -> None:
-        """The caller must `advance` once it has told the client."""
-        if self.depth.count and self.levels.front().damage is not None:
+        if self.depth.count and self.front().damage is not None:
             raise self._unreadable()
-        self.rota.add(consumer)
+        self.consumers.add(consumer)
+        self._advance_later()
 
     def remove_consumer(self, consumer: Consumer) -> None:
-        """The caller must `advance`, after any requeues, in case a standby took over."""
-        self.rota.remove(consumer)
+        self.consumers.remove(consumer)
         self.touch()
-        if self.auto_delete and not self.rota.all and not (self.deleted or self._commons.stopping):
+        self._advance_later()
+        if self.auto_delete and not (self.consumers.all or self.deleted or self.context.stopping):
             self._on_unused(self)
 
     def wake(self, consumer: Consumer) -> None:
         """A consumer may have room again."""
         if consumer.parked:
-            self.rota.wake(consumer)
+            self.consumers.wake(consumer)
             if self.depth.count:
-                self.advance()
+                self._advance()
 
     def touch(self) -> None:
-        self._used_at = self._commons.clock.now
+        self._used_at = self.context.clock.now
         self._watch_idleness()
 
     def _watch_idleness(self) -> None:
-        if self.rules.expires != NEVER and not self.rota.all:
+        if self.rules.expires != NEVER and not self.consumers.all:
             self._wake_by(self._used_at + self.rules.expires)
 
     def _wake_by(self, due: int) -> None:
         if self._timer is None:
-            self._timer = Timer(self._commons.clock, self._on_timer)
+            self._timer = Timer(self.context.timers, self._on_timer)
         self._timer.fire_by(due)
 
     def _on_timer(self) -> None:
-        if self.deleted or self._commons.stopping:
+        if self.deleted or self.context.stopping:
             return
-        if not self.rota.all and self._commons.clock.now - self._used_at >= self.rules.expires:
+        if not self.consumers.all and self.context.clock.now - self._used_at >= self.rules.expires:
             self._on_unused(self)
         else:
             self._watch_idleness()
             self._resume()
 
     def destroy(self) -> int:
-        """Returns how many messages were waiting. Unacknowledged ones go when they are answered."""
-        self.deleted = True
-        for consumer in list(self.rota.all):
-            consumer.dismiss(None)
-        count = self.ready()
-        self._dismantle()
-        return count
+        """Returns how many messages went with it. Unacknowledged ones go when they are answered.
 
-    def _dismantle(self) -> None:
-        if self.owes_dead_letters():
-            self._commons.owing.add(self)
-            self.wait(self._dismantle)
-            return
-        self._commons.owing.discard(self)
-        self.purge()
-        self.exits.destroy()
+        The dead letters that are on their way still arrive.
+        """
+        self._trim()
+        self.deleted = True
+        for consumer in list(self.consumers.all):
+            consumer.dismiss(None)
         if self._timer is not None:
             self._timer.cancel()
-        for deadlines in self._deadlines.values():
-            deadlines.cancel()
+        self.exits.destroy()
+        return self.purge(DELETED)

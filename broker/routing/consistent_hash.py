@@ -10,12 +10,11 @@ from typing import Final, final
 
 from leveret.broker.core.message import Message
 from leveret.broker.routing.destinations import Binding, Destination
-from leveret.broker.routing.headers import canonical
 from leveret.broker.routing.matchers import Matcher
 from leveret.protocol.errors import precondition_failed
 from leveret.protocol.properties import NAMES, get_headers, get_property
 from leveret.protocol.strings import address_key, to_bytes
-from leveret.protocol.tables import Table, as_text
+from leveret.protocol.tables import Table, as_text, canonical
 
 _PROPERTIES: Final = ("correlation_id", "message_id", "timestamp")
 _MAX_WEIGHT: Final = 1 << 31
@@ -49,7 +48,7 @@ class ConsistentHashMatcher(Matcher):
             raise precondition_failed("hash-header and hash-property are mutually exclusive")
         if self._property is not None and self._property not in _PROPERTIES:
             raise precondition_failed(f"Unsupported property: {self._property}")
-        self._bindings: dict[Destination, list[Binding]] = {}
+        self._bindings: dict[Binding, None] = {}
         self._ring: list[Binding] = []
         self._ends: list[int] = []
 
@@ -63,19 +62,21 @@ class ConsistentHashMatcher(Matcher):
             raise precondition_failed(f"The binding key must be at most {_MAX_WEIGHT}")
 
     def add(self, binding: Binding) -> None:
-        self._bindings.setdefault(binding.destination, []).append(binding)
+        self._bindings[binding] = None
         self._ring = []
 
     def remove(self, binding: Binding) -> None:
-        self._bindings[binding.destination].remove(binding)
-        if not self._bindings[binding.destination]:
-            del self._bindings[binding.destination]
+        del self._bindings[binding]
         self._ring = []
 
     def match(self, key: str, message: Message, found: list[Binding]) -> None:
         if not self._ring:
-            # Only a destination's first binding gives it weight.
-            self._ring = [bindings[0] for bindings in self._bindings.values()]
+            # Only a destination's first binding gives it weight. The ring depends on nothing but
+            # the order of the bindings that there are now, which is all that a restart knows.
+            firsts: dict[Destination, Binding] = {}
+            for binding in self._bindings:
+                firsts.setdefault(binding.destination, binding)
+            self._ring = list(firsts.values())
             self._ends = []
             total = 0
             for binding in self._ring:

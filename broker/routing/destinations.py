@@ -2,13 +2,14 @@
 
 from typing import Final
 
-from leveret.broker.core.commons import Commons
+from leveret.broker.core.context import Context, Waiters
+from leveret.broker.core.counters import Losses
 from leveret.broker.core.message import Message
 from leveret.protocol.tables import Table, encode_table
 
 # A sink's answers to `admit`.
 REFUSE: Final = 0
-DUPLICATE: Final = 1
+IGNORE: Final = 1  # It is a duplicate.
 KEEP: Final = 2  # In memory only.
 SPILL: Final = 3  # In the log, but not across a restart.
 PERSIST: Final = 4
@@ -16,31 +17,51 @@ SELF_PERSIST: Final = 5  # The sink writes a record of its own.
 
 
 class Destination:
-    def __init__(self, name: str, durable: bool) -> None:
+    """`totals` are what its losses also count towards."""
+
+    def __init__(self, name: str, durable: bool, totals: Losses | None) -> None:
         self.name = name
         self.durable = durable
         self.deleted = False
+        self.losses = Losses(totals)
         self.inbound: dict[Binding, None] = {}  # An ordered set.
         self.stamp = 0  # Of the last routing that came here, so that none comes twice.
-        self.stirred = False  # In use lately, and so sampled for its rates.
+        self.active = False  # In use lately, and so sampled for its rates.
 
-    def stir(self, commons: Commons) -> None:
-        self.stirred = True
-        if commons.on_stirred is not None:
-            commons.on_stirred(self)
+    def activate(self, context: Context) -> None:
+        self.active = True
+        if context.on_active is not None:
+            context.on_active(self)
 
 
 class Sink(Destination):
     """Where routing ends. A message is offered to `admit` and then, if it is taken, to `put`."""
 
-    def __init__(self, name: str, durable: bool) -> None:
-        super().__init__(name, durable)
+    def __init__(self, name: str, durable: bool, totals: Losses) -> None:
+        super().__init__(name, durable, totals)
+        self.is_queue = False
         self.moved_in = 0  # The batch that last moved a message here.
 
     def refuses(self, message: Message) -> bool:
         return False
 
-    def admit(self, message: Message) -> int:
+    def takes_all(self, messages: list[Message]) -> bool:
+        """Whether it would refuse none of them, if they came one after the other."""
+        return not self.refuses(messages[0])
+
+    def always_refuses(self, message: Message) -> bool:
+        """Even if it were empty."""
+        return False
+
+    def dead_letters_refused(self) -> bool:
+        return False
+
+    def on_room(self) -> Waiters:
+        """For one that `refuses`."""
+        raise NotImplementedError
+
+    def admit(self, message: Message, promised: bool) -> int:
+        """One that `takes_all` has `promised` to take is not refused."""
         return KEEP
 
     def lane_for(self, message: Message) -> int:

@@ -2,6 +2,7 @@
 
 from typing import Final, final
 
+from leveret.broker.core.counters import Losses
 from leveret.broker.lanes.deduplication import SeenIds
 from leveret.broker.routing.consistent_hash import ConsistentHashMatcher
 from leveret.broker.routing.destinations import Binding, Destination, Sink
@@ -68,8 +69,9 @@ class Exchange(Destination):
         internal: bool,
         arguments: Table,
         owner: int,
+        totals: Losses | None,
     ) -> None:
-        super().__init__(name, durable)
+        super().__init__(name, durable, totals)
         self.kind = kind
         self.routes_as = _routing_type(kind, arguments)
         self.auto_delete = auto_delete

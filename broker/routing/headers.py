@@ -7,17 +7,9 @@ from leveret.broker.routing.destinations import Binding
 from leveret.broker.routing.matchers import Matcher
 from leveret.protocol.errors import precondition_failed
 from leveret.protocol.properties import get_headers
-from leveret.protocol.tables import VOID, Field, as_int, as_text, long_field, to_python, type_name
+from leveret.protocol.tables import VOID, Field, as_text, canonical, to_python, type_name
 
 _MODES: Final = ("all", "any", "all-with-x", "any-with-x")
-
-
-def canonical(field: Field) -> Field:
-    """Integers are equal across widths, and text equals the same bytes sent as binary."""
-    number = None if field.startswith(b"S") else as_int(field)
-    if number is not None:
-        return long_field(number)
-    return b"S" + field[1:] if field.startswith(b"x") else field
 
 
 @final

@@ -1,12 +1,14 @@
 """Finds a message's queues, through any number of exchanges, and puts it in them."""
 
-from typing import Final, final
+from collections import deque
+from typing import Final, NamedTuple, final
 
-from leveret.broker.core.commons import Commons
+from leveret.broker.core.context import Context
+from leveret.broker.core.counters import DUPLICATE, Losses
 from leveret.broker.core.message import Message
 from leveret.broker.lanes.deduplication import SeenIds
 from leveret.broker.routing.destinations import (
-    DUPLICATE,
+    IGNORE,
     KEEP,
     PERSIST,
     REFUSE,
@@ -23,7 +25,7 @@ from leveret.protocol.strings import address_key
 from leveret.protocol.tables import to_python
 
 # What `Router.send` reports, as flags.
-REFUSED: Final = 1
+NACKED: Final = 1
 AWAITS_SYNC: Final = 2
 
 # Why a message is routed, in the words of the history that tests read.
@@ -34,6 +36,20 @@ MOVE: Final = "move"
 
 # Later than this, a due time would not fit the log's 62 bits. It is over 30,000 years.
 _LONGEST_DELAY_MS: Final = 10**15
+
+RECENT_UNROUTABLE: Final = 100
+
+
+class Unroutable(NamedTuple):
+    """A message that reached no queue. Its body is not kept."""
+
+    at: int
+    address: bytes
+    header: bytes
+    size: int
+    cause: str
+    returned: bool
+    user: str
 
 
 def delay_ms(message: Message) -> int:
@@ -55,7 +71,8 @@ class Route:
         self.cause = cause
         self.sinks: list[Sink] = []
         self.by_key_alone = True  # So it holds for the next message with this address too.
-        self.duplicate = False
+        self.duplicate: Exchange | None = None  # One on the way that has seen the message before.
+        self.promised = False  # Its sinks have said that they take the message.
         self.filters: list[SeenIds] | None = None  # They must note the message if it is taken.
 
     def may_be_duplicate_at(self, exchange: Exchange) -> bool:
@@ -67,12 +84,31 @@ class Route:
 class Router:
     """One virtual host's. Finding a route changes nothing."""
 
-    def __init__(self, commons: Commons) -> None:
+    def __init__(self, context: Context, vhost: str) -> None:
+        self.vhost = vhost
         self.exchanges: dict[str, Exchange] = {}
         # What the default exchange reaches: queues, and consumers of direct replies.
         self.by_name: dict[str, Sink] = {}
-        self._commons = commons
+        self.unroutable: deque[Unroutable] = deque(maxlen=RECENT_UNROUTABLE)
+        # Of all its queues and of all its exchanges, the deleted ones too.
+        self.queue_losses = Losses()
+        self.exchange_losses = Losses()
+        self._context = context
         self._stamp = 0
+
+    def set_name(self, name: str, sink: Sink | None) -> None:
+        """Let the default exchange reach a sink by this name, or no longer."""
+        if sink is None:
+            del self.by_name[name]
+        else:
+            self.by_name[name] = sink
+        self._context.changed()
+
+    def note_unroutable(self, message: Message, cause: str, returned: bool, user: str) -> None:
+        now, size = self._context.clock.now, len(message.body)
+        self.unroutable.append(
+            Unroutable(now, message.address, message.header, size, cause, returned, user)
+        )
 
     def route(self, exchange: Exchange, message: Message, mandatory: bool, cause: str) -> Route:
         route = self.trace(exchange, message, cause, True, None)
@@ -131,7 +167,7 @@ class Router:
         if exchange.seen is not None and route.may_be_duplicate_at(exchange):
             route.by_key_alone = False
             if exchange.seen.has(message):
-                route.duplicate = True
+                route.duplicate = exchange
                 return False
             route.filters = [*(route.filters or []), exchange.seen]
         if exchange.delays is not None:
@@ -157,13 +193,16 @@ class Router:
 
     def send(self, message: Message, route: Route) -> int:
         """Put the message in its sinks, and in the log once for all that need it there."""
-        # A duplicate's confirm vouches for the first copy, which may still be on its way to disk.
-        outcome = AWAITS_SYNC if route.duplicate else 0
+        outcome = 0
+        if route.duplicate is not None:
+            route.duplicate.losses.drop(DUPLICATE)
+            # Its confirm vouches for the first copy, which may still be on its way to the disk.
+            outcome = AWAITS_SYNC
         persisted: list[Sink] | None = None
         spilled: list[Sink] | None = None
         declined: list[Sink] | None = None
         for sink in route.sinks:
-            verdict = sink.admit(message)
+            verdict = sink.admit(message, route.promised)
             if verdict == KEEP:
                 sink.put(message, 0)
             elif verdict == PERSIST:
@@ -171,9 +210,9 @@ class Router:
             elif verdict == SPILL:
                 spilled = _with(spilled, sink)
             elif verdict == REFUSE:
-                outcome |= REFUSED
+                outcome |= NACKED
                 declined = _with(declined, sink)
-            elif verdict == DUPLICATE:
+            elif verdict == IGNORE:
                 outcome |= AWAITS_SYNC
                 declined = _with(declined, sink)
             elif verdict == SELF_PERSIST:
@@ -185,22 +224,22 @@ class Router:
         if spilled is not None:
             self._store(message, spilled, False)
         # A message that was refused or had no route may be sent again, and is no duplicate then.
-        if route.filters is not None and route.sinks and not outcome & REFUSED:
+        if route.filters is not None and route.sinks and not outcome & NACKED:
             for seen in route.filters:
                 seen.note(message)
-        if self._commons.on_sent is not None:
-            self._commons.on_sent(self, message, route, outcome, declined)
+        if self._context.on_sent is not None:
+            self._context.on_sent(self.vhost, message, route, outcome, declined)
         return outcome
 
     def move(self, message: Message, route: Route) -> None:
         """Send on a message whose original is settled in this turn."""
         for sink in route.sinks:
             if sink.durable:
-                sink.moved_in = self._commons.store.batch
+                sink.moved_in = self._context.store.batch
         self.send(message, route)
 
     def _store(self, message: Message, sinks: list[Sink], persistent: bool) -> None:
-        store = self._commons.store
+        store = self._context.store
         envelope, body = message.envelope(), message.body
         stored_at, deadline = message.stored_at, message.deadline
         if len(sinks) == 1:

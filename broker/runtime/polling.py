@@ -6,12 +6,14 @@ A publisher that waits for each confirm would pay for four such wakings, and thi
 
 from typing import Final, final
 
-from leveret.broker.core.clock import MILLISECOND, SECOND, Clock
+from leveret.broker.amqp.output import Watcher
+from leveret.broker.core.clock import MILLISECOND, SECOND
+from leveret.broker.core.turns import Turns
 from leveret.storage.cores import give_way
 from leveret.storage.store import Store
 
 # After a larger write the peer or the disk has work to do, and polling would gain nothing.
-SMALL_BYTES: Final = 4096
+_SMALL_BYTES: Final = 4096
 
 # Polling starts at half of this many quick answers more than slow ones.
 _MOST_CREDIT: Final = 8
@@ -48,11 +50,12 @@ class _Wait:
 
 
 @final
-class Poller:
+class Poller(Watcher):
     """`window` is how long to poll after a write to a client, in microseconds."""
 
-    def __init__(self, clock: Clock, store: Store, window: int) -> None:
-        self._clock = clock
+    def __init__(self, turns: Turns, store: Store, window: int) -> None:
+        self._clock = turns.clock
+        self._loop = turns.loop
         self._store = store
         self._window = window
         self._client = _Wait(window)
@@ -70,14 +73,14 @@ class Poller:
         self._client.end(self._clock.steady)
         self._reads += 1
 
-    def sent(self) -> None:
-        if self._window:
+    def sent(self, size: int) -> None:
+        if self._window and size < _SMALL_BYTES:
             self._begin(self._client, True)
 
     def _writing(self, size: int) -> bool:
         idle = self._reads <= _FEW_READS
         self._reads = 0
-        self._sharing = size < SMALL_BYTES and self._begin(self._sync, idle)
+        self._sharing = size < _SMALL_BYTES and self._begin(self._sync, idle)
         return self._sharing
 
     def _written(self) -> None:
@@ -94,7 +97,7 @@ class Poller:
         polls = may_poll and wait.is_worth_polling(now) and now >= self._resting_until
         if polls and not self._polling:
             self._polling = True
-            self._clock.loop.call_soon(self._poll)
+            self._loop.call_soon(self._poll)
         return polls
 
     def _poll(self) -> None:
@@ -105,8 +108,8 @@ class Poller:
             self._polling = self._sharing and self._sync.is_worth_polling(now)
         else:
             self._polling = self._client.is_worth_polling(now)
-        if self._polling and not self._store.reads and self._gave_way_briefly(now):
-            self._clock.loop.call_soon(self._poll)
+        if self._polling and not self._store.reader.under_way and self._gave_way_briefly(now):
+            self._loop.call_soon(self._poll)
         else:
             self._polling = False
 

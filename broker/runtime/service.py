@@ -4,9 +4,10 @@ import asyncio
 import contextlib
 import logging
 import socket
+import time
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Literal, NamedTuple, cast
+from typing import TYPE_CHECKING, cast
 
 from leveret import __version__
 from leveret.broker.amqp import connection
@@ -15,8 +16,13 @@ from leveret.broker.amqp.session import forced
 from leveret.broker.config.places import CONTROL_SOCKET
 from leveret.broker.core.clock import Clock
 from leveret.broker.core.settings import Address, Listener, Settings, Tls
+from leveret.broker.core.turns import Halted
+from leveret.broker.management.running import Kind, Port
+from leveret.broker.operations.administration import Administration
 from leveret.broker.runtime import listeners
+from leveret.broker.runtime.host import total_memory
 from leveret.broker.runtime.listeners import ListenError
+from leveret.broker.runtime.polling import Poller
 from leveret.broker.state.node import Node
 from leveret.protocol.errors import AmqpError, Code
 from leveret.storage.disk import Disk, LocalDisk
@@ -24,26 +30,14 @@ from leveret.storage.errors import StorageError
 from leveret.storage.memory_disk import MemoryDisk
 
 if TYPE_CHECKING:
-    from ssl import SSLContext
-
     from leveret.broker.management.controls.controls import Controls
 
 COMPILED = not str(connection.__file__).endswith(".py")
 
 _GOODBYE_SECONDS = 1
 _LAST_SYNC_SECONDS = 20
-_LAST_DEAD_LETTERS_SECONDS = 5
-
-Kind = Literal["amqp", "management", "metrics"]
 
 log = logging.getLogger("leveret.startup")
-
-
-class Port(NamedTuple):
-    kind: Kind
-    address: Address
-    socket: socket.socket
-    context: "SSLContext | None"
 
 
 class Service:
@@ -55,17 +49,19 @@ class Service:
     node: Node
     server: Server
 
-    def __init__(self, settings: Settings, disk: Disk | None = None) -> None:
+    def __init__(
+        self, settings: Settings, disk: Disk | None = None, now: Callable[[], float] = time.time
+    ) -> None:
         self.settings = settings
         self.ports: list[Port] = []
-        self.failure: Exception | None = None  # Of the disk.
+        self.failure: Exception | None = None  # Of the disk, or of a turn.
         self.stop_requested = asyncio.Event()
         self._disk = disk
+        self._now = now
         self._listeners = contextlib.AsyncExitStack()
         self._running = contextlib.ExitStack()  # The node and the server.
         self._resources = contextlib.AsyncExitStack()
         self.goodbye_seconds: float = _GOODBYE_SECONDS
-        # Called whenever `node` and `server` are new, before anything has happened in them.
         self.on_recovered: list[Callable[[], None]] = []
         self.controls: Controls | None = None
         if settings.testing:
@@ -96,7 +92,7 @@ class Service:
         resources.callback(disk.close)
         resources.enter_context(self._running)
         await resources.enter_async_context(self._listeners)
-        await self._recover(disk, Clock(asyncio.get_running_loop()))
+        await self._recover(disk, Clock(self._now))
         how = "compiled" if COMPILED else "interpreted, which is several times slower"
         log.info("Leveret %s, running %s", __version__, how)
         log.info("data: %s", disk.path("") if folder else "in memory, lost at exit")
@@ -136,14 +132,16 @@ class Service:
             self.ports.append(Port(kind, listeners.address_of(bound), bound, context))
 
     async def _recover(self, disk: Disk, clock: Clock) -> None:
+        loop = asyncio.get_running_loop()
         try:
-            self.node = Node(self.settings, clock, disk, self._failed)
+            self.node = node = Node(self.settings, loop, clock, disk, total_memory(), self._failed)
         except OSError as error:
             raise StorageError(
                 f"cannot use data folder {disk.path('')}: {error.strerror}"
             ) from error
         self._running.callback(self.node.release)
-        self.server = Server(self.node)
+        poller = Poller(node.turns, node.store, self.settings.busy_poll_microseconds or 0)
+        self.server = Server(node, poller)
         self._running.callback(self.server.release)
         if self.settings.tls_listeners:
             from leveret.broker.runtime.tls import certificate_name
@@ -161,7 +159,7 @@ class Service:
 
             seed(self.node)
         else:
-            self.node.seed()
+            Administration(self.node).seed()
 
     async def _listen(self, resources: contextlib.AsyncExitStack) -> None:
         """HTTP opens after AMQP, so that an answer there means that clients can connect."""
@@ -177,7 +175,7 @@ class Service:
         from leveret.broker.management.web import Web
 
         control = self._control_socket(resources)
-        web = Web(self)
+        web = Web(self, self.controls)
         resources.push_async_callback(web.close)
         for http_kind, port in http_ports:
             try:
@@ -225,12 +223,17 @@ class Service:
 
     async def durable(self) -> None:
         """Wait until all changes so far are on the disk. Raises StorageError if it has failed."""
+        for vhost in list(self.node.vhosts.values()):
+            if vhost.is_applying_policies():
+                await self._until(vhost.on_policies_applied.add)
         await self._until(self.node.store.when_durable)
 
     async def _until(self, register: Callable[[Callable[[], None]], None]) -> None:
         done = asyncio.Event()
         register(done.set)
         while not done.is_set():
+            if isinstance(self.failure, Halted):
+                raise self.failure
             if self.failure:
                 raise StorageError(f"the disk failed: {self.failure}")
             # A failure calls nobody back, and is rare enough to be looked for.
@@ -249,7 +252,7 @@ class Service:
         await self._wind_down()
         self.server.drop_all("the broker is restarting")
         self._running.close()
-        clock = Clock(self.node.clock.loop)
+        clock = Clock(self._now)
         clock.shift(self.node.clock.now - self.node.clock.real)
         try:
             await self._recover(self._disk, clock)
@@ -258,11 +261,7 @@ class Service:
             raise
 
     async def _wind_down(self) -> None:
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_LAST_DEAD_LETTERS_SECONDS):
-                while self.node.commons.owing and not self.failure:
-                    await asyncio.sleep(0.005)
-        self.node.commons.stopping = True
+        self.node.context.stopping = True
         try:
             async with asyncio.timeout(_LAST_SYNC_SECONDS):
                 await self.durable()  # So that publishers get the confirms they are owed.
@@ -275,7 +274,12 @@ class Service:
         finally:
             for session in self.server.sessions:
                 session.connection.output.forget_held()
-            await self._dismiss(AmqpError(Code.INTERNAL_ERROR, "the broker's disk failed"))
+            why = (
+                "see the broker's log"
+                if isinstance(self.failure, Halted)
+                else "the broker's disk failed"
+            )
+            await self._dismiss(AmqpError(Code.INTERNAL_ERROR, why))
 
     async def _dismiss(self, error: AmqpError) -> None:
         server = self.server

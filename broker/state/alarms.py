@@ -6,8 +6,8 @@ import resource
 import sys
 from collections.abc import Callable
 
+from leveret.broker.core.memory import Memory
 from leveret.broker.core.settings import MIB, Settings
-from leveret.broker.runtime.host import total_memory
 from leveret.storage.store import Store
 
 MEMORY = "memory"
@@ -31,6 +31,7 @@ class _ResidentMemory:
     def close(self) -> None:
         if self._statm is not None:
             os.close(self._statm)
+            self._statm = None
 
 
 def _return_freed_memory() -> None:
@@ -42,26 +43,26 @@ def _return_freed_memory() -> None:
 
 
 class Alarms:
-    def __init__(
-        self, settings: Settings, store: Store, messages_in_memory: Callable[[], int]
-    ) -> None:
+    def __init__(self, settings: Settings, store: Store, memory: Memory, total_memory: int) -> None:
+        self.total_memory = total_memory
         self.memory_limit = settings.memory_limit_bytes or int(
-            settings.memory_limit_ratio * total_memory()
+            settings.memory_limit_ratio * total_memory
         )
         ratio = settings.disk_free_limit_ratio
         self.disk_free_limit = (
-            settings.disk_free_limit_bytes if ratio is None else int(ratio * total_memory())
+            settings.disk_free_limit_bytes if ratio is None else int(ratio * total_memory)
         )
         self.raised: set[str] = set()
         self.forced: set[str] = set()  # Raised whatever the measurements say, for tests.
         self.on_change: list[Callable[[], None]] = []
         self._store = store
-        self._messages_in_memory = messages_in_memory
+        self._memory = memory
+        memory.unfinished_limit = self.memory_limit // 2
         self._resident = _ResidentMemory()
 
     def memory_used(self) -> int:
         """Resident memory on Linux. Elsewhere only messages are counted."""
-        return self._resident.read() or self._messages_in_memory()
+        return self._resident.read() or self._memory.used
 
     def reason(self) -> str:
         """As `connection.blocked` gives it."""
@@ -87,6 +88,7 @@ class Alarms:
         for alarm in sorted(self.raised - raised):
             log.info("%s alarm cleared (%s)", alarm, figures[alarm])
         self.raised = raised
+        self._memory.short = MEMORY in raised
         for callback in self.on_change:
             callback()
 

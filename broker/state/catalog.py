@@ -1,56 +1,50 @@
-"""Durable definitions, kept as records in lane 0 of the log.
+"""Durable definitions, kept as records in a lane of the log.
 
-A record's envelope is the JSON array `[key, value]`, and a key is a kind followed by names.
 Sharing the log puts a definition in order with the messages around it, under the same sync.
 """
 
-import json
 from functools import partial
-from typing import Any
 
-from leveret.broker.core.commons import lane_number
-from leveret.storage.records import NEVER
-from leveret.storage.runs import Run
-from leveret.storage.store import Store
-
-Key = tuple[str, ...]
-Value = dict[str, Any]
-
-CATALOG_OWNER = 0
-_LANE = lane_number(CATALOG_OWNER, 0)
+from leveret.broker.core.context import Context
+from leveret.broker.lanes.numbers import CATALOG_LANE
+from leveret.broker.state.records import Definition, Key, decode, encode, key_of
+from leveret.storage.records import NEVER, Record
 
 
 class Catalog:
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._store = context.store
         self._positions: dict[Key, int] = {}
         self._unsynced: dict[int, set[Key]] = {}  # By batch.
 
-    def recover(self, runs: list[Run]) -> dict[Key, Value]:
+    def recover(self, records: list[Record]) -> dict[Key, Definition]:
         """Of two records for one key, which only a repair leaves, the later one counts."""
-        values: dict[Key, Value] = {}
-        for record in self._store.read_recovered(runs):
-            parts, value = json.loads(record.envelope)
-            key = tuple(parts)
+        definitions: dict[Key, Definition] = {}
+        for record in records:
+            definition = decode(record.envelope)
+            key = key_of(definition)
             self.delete(key)
-            values[key], self._positions[key] = value, record.position
-        return values
+            definitions[key], self._positions[key] = definition, record.position
+        return definitions
 
     def __contains__(self, key: Key) -> bool:
         return key in self._positions
 
-    def put(self, key: Key, value: Value) -> None:
-        envelope = json.dumps([key, value], separators=(",", ":")).encode()
+    def put(self, definition: Definition) -> None:
+        key, envelope = key_of(definition), encode(definition)
         self.delete(key)
-        self._positions[key] = self._store.append(_LANE, envelope, b"", 0, NEVER, True)
-        self._changed(key)
+        self._positions[key] = self._store.append(CATALOG_LANE, envelope, b"", 0, NEVER, True)
+        self._await_sync(key)
 
     def delete(self, key: Key) -> None:
+        """For whatever ends, durable or not."""
+        self._context.changed()
         if position := self._positions.pop(key, 0):
             self._store.settle(position, 1, 0)
-            self._changed(key)
+            self._await_sync(key)
 
-    def _changed(self, key: Key) -> None:
+    def _await_sync(self, key: Key) -> None:
         batch = self._store.batch
         if batch not in self._unsynced:
             self._unsynced[batch] = set()

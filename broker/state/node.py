@@ -3,98 +3,93 @@
 from collections.abc import Callable
 
 from leveret.broker.access.logins import Logins
-from leveret.broker.access.users import Permission, User
 from leveret.broker.core.clock import Clock
-from leveret.broker.core.commons import Commons
+from leveret.broker.core.context import Context
 from leveret.broker.core.settings import Settings
-from leveret.broker.operations.administration import Administration
-from leveret.broker.operations.operations import Operations
+from leveret.broker.core.turns import Turns
 from leveret.broker.state.alarms import Alarms
-from leveret.broker.state.catalog import Catalog, Key
-from leveret.broker.state.restore import CLEAN_STOP, restore
+from leveret.broker.state.records import CleanStop, Seeded, key_of
+from leveret.broker.state.registry import Registry
+from leveret.broker.state.restore import restore
 from leveret.storage.disk import Disk
+from leveret.storage.memory_disk import MemoryDisk
+from leveret.storage.records import NEVER
 from leveret.storage.store import Store
-
-SEEDED: Key = ("seeded",)
+from leveret.storage.worker import Loop
 
 
 class Node:
-    """Recovers from `disk` at once. `on_failure` is called if the disk fails later.
+    """Recovers from `disk` at once. `on_failure` is called if the disk fails later, or a turn does.
 
     Serve nobody before the store's next `when_durable`: by then a crash would no longer pass for
     the last clean stop.
     """
 
     def __init__(
-        self, settings: Settings, clock: Clock, disk: Disk, on_failure: Callable[[Exception], None]
+        self,
+        settings: Settings,
+        loop: Loop,
+        clock: Clock,
+        disk: Disk,
+        total_memory: int,
+        on_failure: Callable[[Exception], None],
     ) -> None:
         self.settings = settings
         self.clock = clock
         self.started_at = clock.real
-        self.store = Store(clock.loop, disk, on_failure, settings.segment_bytes)
-        self.commons = commons = Commons(settings, clock, self.store)
-        self.catalog = Catalog(self.store)
-        self.admin = Administration(commons, self.catalog)
-        self.vhosts = self.admin.vhosts
-        self.logins = Logins(settings, clock, self.admin.users)
-        self.alarms = Alarms(
-            settings, self.store, lambda: commons.ready_bytes + commons.unacked_bytes
-        )
-        commons.unfinished_limit = self.alarms.memory_limit // 2
+        self.turns = Turns(loop, clock)
+        self.store = self.turns.store = Store(self.turns, disk, on_failure, settings.segment_bytes)
+        self.context = context = Context(settings, self.turns, self.store)
+        self.registry = Registry(context)
+        self.vhosts = self.registry.vhosts
+        self.users = self.registry.users
+        self.logins = Logins(settings, clock, self.users)
+        self.alarms = Alarms(settings, self.store, context.memory, total_memory)
         try:
-            restore(commons, self.catalog, self.admin)
+            restore(context, self.registry)
         except BaseException:
             self.release()
             raise
 
+    def scratch(self) -> "Node":
+        """A blank one in memory with the same settings, which the caller must `release`."""
+        memory = self.alarms.total_memory
+        return Node(self.settings, self.turns.loop, Clock(), MemoryDisk(), memory, lambda _: None)
+
     @property
     def cluster_name(self) -> str:
-        return str(self.admin.global_parameters.get("cluster_name", self.settings.cluster_name))
+        return str(self.registry.global_parameters.get("cluster_name", self.settings.cluster_name))
 
     @property
     def is_blank(self) -> bool:
-        return SEEDED not in self.catalog
-
-    def seed(self, default_user: bool = True) -> None:
-        """Give a blank broker its default virtual host and, if wanted, its default user."""
-        if not self.is_blank:
-            return
-        settings = self.settings
-        self.catalog.put(SEEDED, {})
-        self.admin.put_vhost(settings.default_vhost)
-        if default_user:
-            name = settings.default_user
-            self.admin.put_user(
-                name, password=settings.default_pass, tags=list(settings.default_user_tags)
-            )
-            permission = Permission(*settings.default_permissions)
-            self.admin.set_permission(settings.default_vhost, name, permission)
-
-    def operations(self, vhost: str, user: User | None, connection: object = None) -> Operations:
-        return Operations(self.admin.vhost(vhost), self.catalog, user, connection)
+        return key_of(Seeded()) not in self.registry.catalog
 
     def is_idle(self) -> bool:
         """Whether all that the clock has made due so far is done."""
-        return not self.clock.chores and not self.store.reads and not self.store.is_backlogged()
+        store = self.store
+        return not (self.turns.has_chores() or store.reader.under_way or store.is_backlogged())
 
     def close(self, closed: Callable[[], None]) -> None:
         """Stop cleanly, once every connection has ended."""
-        self.commons.stopping = True
-        self.clock.stop()
+        self._stop()
+        # If any delivery has not come back, there is no telling how far its lane went.
         delivered_through = [
-            (lane.number, lane.delivered_through)
+            (lane.number, NEVER if queue.unacked else lane.delivered_through)
             for vhost in self.vhosts.values()
             for queue in vhost.queues.values()
             for lane in queue.levels.lanes
-            if queue.durable and lane.count and lane.delivered_through
+            if queue.durable and (queue.unacked or (lane.count and lane.delivered_through))
         ]
-        if not any(vhost.dead_letters.is_behind() for vhost in self.vhosts.values()):
-            self.catalog.put(CLEAN_STOP, {"delivered_through": delivered_through})
+        self.registry.catalog.put(CleanStop(delivered_through))
         self.store.close(closed)
+
+    def _stop(self) -> None:
+        self.context.stopping = True
+        self.context.timers.stop()
+        self.turns.stop()
 
     def release(self) -> None:
         """Free the threads and files. Without `close` first, this is like a crash."""
-        self.commons.stopping = True
-        self.clock.stop()
+        self._stop()
         self.store.release()
         self.alarms.close()

@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from leveret.broker.access.patterns import check_pattern, finds
-from leveret.broker.queues.arguments import MAX_TTL_MS, OVERFLOW_MODES
+from leveret.broker.core.intake import MAX_TTL_MS
+from leveret.broker.queues.arguments import OVERFLOW_MODES, QUORUM
 from leveret.protocol.errors import precondition_failed
 from leveret.protocol.tables import Table, as_int, from_python
 
@@ -156,7 +157,7 @@ def effective_definition(policy: Policy | None, operator: Policy | None) -> dict
     return definition
 
 
-def effective_arguments(arguments: Table, definition: dict[str, object], quorum: bool) -> Table:
+def effective_arguments(arguments: Table, definition: dict[str, object], kind: str) -> Table:
     """An argument wins over a policy, except for a lower limit and a quorum queue's overflow."""
     merged = dict(arguments)
     for key, value in definition.items():
@@ -166,6 +167,6 @@ def effective_arguments(arguments: Table, definition: dict[str, object], quorum:
         given = as_int(merged.get(name))
         if isinstance(value, int):
             merged[name] = from_python(value if given is None else _lower(given, value))
-        elif name not in merged or (quorum and key == "overflow"):
+        elif name not in merged or (kind == QUORUM and key == "overflow"):
             merged[name] = from_python(value)
     return merged

@@ -1,30 +1,27 @@
 """A virtual host: its queues, exchanges and bindings, and what follows when one is added or ends.
 
-Nothing here checks a request; `Operations` does. Every change is also made in the catalog.
+Nothing here checks a request; `Operations` does. What ends is also taken out of the catalog.
 """
 
-from collections import deque
-from typing import NamedTuple
-
-from leveret.broker.core.commons import Commons
-from leveret.broker.core.traffic import Sizes, Traffic
+from leveret.broker.core.context import Context, Waiters
+from leveret.broker.core.counters import DELETED, Sizes, Traffic
 from leveret.broker.lanes.deduplication import SeenIds
-from leveret.broker.queues.arguments import CLASSIC, QUORUM
-from leveret.broker.queues.dead_letters import DeadLetters
 from leveret.broker.queues.delays import Delays
+from leveret.broker.queues.outbox import Outbox
 from leveret.broker.queues.queue import Queue
-from leveret.broker.queues.rules import Rules
+from leveret.broker.queues.types import queue_class
 from leveret.broker.routing.destinations import Binding, Destination
 from leveret.broker.routing.exchange import DEDUPLICATING, DELAYED, Exchange
 from leveret.broker.routing.router import Router
-from leveret.broker.state.catalog import Catalog, Key
+from leveret.broker.state.catalog import Catalog
 from leveret.broker.state.policies import (
     Policy,
     best_match,
     effective_arguments,
     effective_definition,
 )
-from leveret.protocol.tables import Table, as_bool, as_text, encode_table
+from leveret.broker.state.records import BindingRecord, ExchangeRecord, Key, QueueRecord, key_of
+from leveret.protocol.tables import Table, as_bool, as_text
 
 BUILT_IN_EXCHANGES = {
     "": "direct",
@@ -35,26 +32,11 @@ BUILT_IN_EXCHANGES = {
     "amq.rabbitmq.trace": "topic",
     "amq.topic": "topic",
 }
-RECENT_UNROUTABLE = 100
-
-
-class Unroutable(NamedTuple):
-    """A publish that reached no queue. Its body is not kept."""
-
-    at: int
-    address: bytes
-    header: bytes
-    size: int
-    returned: bool
-    user: str
+_POLICY_UNITS = 40
 
 
 def kind_of(destination: Destination) -> str:
     return "queue" if isinstance(destination, Queue) else "exchange"
-
-
-def type_of(queue: Queue) -> str:
-    return QUORUM if queue.quorum else CLASSIC
 
 
 def deduplicates(kind: str, arguments: Table) -> bool:
@@ -62,117 +44,112 @@ def deduplicates(kind: str, arguments: Table) -> bool:
 
 
 class VirtualHost:
-    def __init__(self, name: str, commons: Commons, catalog: Catalog) -> None:
+    def __init__(self, name: str, context: Context, catalog: Catalog) -> None:
         self.name = name
-        self.commons = commons
+        self.context = context
         self.description = ""
         self.tags: list[str] = []
         self.default_queue_type: str | None = None
         self.limits: dict[str, int] = {}
         self.policies: dict[str, Policy] = {}
         self.operator_policies: dict[str, Policy] = {}
-        self.router = Router(commons)
-        self.dead_letters = DeadLetters(commons, self.router)
+        self.router = Router(context, name)
         self.exchanges = self.router.exchanges
         self.queues: dict[str, Queue] = {}
         self.exclusive_queues: dict[object, dict[Queue, None]] = {}  # By their connection.
         self.connections = 0
         self.traffic = Traffic()
         self.sizes = Sizes()
-        self.unroutable: deque[Unroutable] = deque(maxlen=RECENT_UNROUTABLE)
         self.queues_declared = self.queues_created = self.queues_deleted = 0
         self._catalog = catalog
+        # By owner, those of deleted queues that may still have dead letters on their way.
+        self._orphans: dict[int, Outbox] = {}
+        self._unapplied: list[Queue | Exchange] = []  # The policies have changed for these.
+        self.on_policies_applied = Waiters(context.turns)
         for exchange, kind in BUILT_IN_EXCHANGES.items():
             internal = exchange == "amq.rabbitmq.trace"
-            self.exchanges[exchange] = Exchange(exchange, kind, True, False, internal, {}, 0)
+            self.add_exchange(ExchangeRecord(name, exchange, 0, kind, False, internal, {}))
 
     def key(self, kind: str, name: str) -> Key:
         return kind, self.name, name
 
-    def binding_key(self, binding: Binding) -> Key:
-        return (
-            "binding",
-            self.name,
-            binding.source.name,
-            kind_of(binding.destination),
-            binding.destination.name,
-            binding.key,
-            binding.packed_arguments.hex(),
+    def binding_record(self, binding: Binding) -> BindingRecord:
+        source, destination = binding.source, binding.destination
+        kind = kind_of(destination)
+        return BindingRecord(
+            self.name, source.name, kind, destination.name, binding.key, binding.arguments
         )
 
-    def add_queue(
-        self,
-        name: str,
-        quorum: bool,
-        durable: bool,
-        auto_delete: bool,
-        exclusive_to: object,
-        arguments: Table,
-        owner: int,
-    ) -> Queue:
-        queue = Queue(
-            self.commons,
-            self.dead_letters,
-            self.delete_queue,
-            name,
-            owner,
-            quorum,
-            durable,
-            auto_delete,
-            exclusive_to,
-            arguments,
-        )
-        self.queues[name] = self.router.by_name[name] = queue
-        if exclusive_to is not None:
-            self.exclusive_queues.setdefault(exclusive_to, {})[queue] = None
+    def put_queue(self, record: QueueRecord) -> Queue:
+        """Add it, or change its arguments."""
+        queue = self.queues.get(record.name)
+        if queue is None:
+            queue = self.queues[record.name] = queue_class(record.type)(
+                self.context,
+                self.router,
+                self.delete_queue,
+                record.name,
+                record.owner,
+                record.durable,
+                record.auto_delete,
+                record.exclusive_to,
+                record.arguments,
+            )
+            self.router.set_name(record.name, queue)
+            if record.exclusive_to is not None:
+                self.exclusive_queues.setdefault(record.exclusive_to, {})[queue] = None
+        queue.arguments = record.arguments
         self.apply_policies(queue)
         return queue
-
-    def save_queue(self, queue: Queue) -> None:
-        if queue.durable:
-            value = {
-                "owner": queue.owner,
-                "type": type_of(queue),
-                "auto_delete": queue.auto_delete,
-                "arguments": encode_table(queue.arguments).hex(),
-            }
-            self._catalog.put(self.key("queue", queue.name), value)
 
     def delete_queue(self, queue: Queue) -> int:
         """Returns how many messages were waiting."""
         del self.queues[queue.name]
-        self.router.by_name.pop(queue.name, None)
+        self.router.set_name(queue.name, None)
         self.exclusive_queues.get(queue.exclusive_to, {}).pop(queue, None)
         self._catalog.delete(self.key("queue", queue.name))
         self.queues_deleted += 1
         count = queue.destroy()
         self.unbind(list(queue.inbound))
+        if (outbox := queue.exits.outbox) and outbox.on_its_way.count:
+            self._orphans = {n: each for n, each in self._orphans.items() if each.on_its_way.count}
+            self._orphans[queue.owner] = outbox
         return count
+
+    def outbox_of(self, name: str, owner: int) -> Outbox:
+        """For a start, when the queue may be gone."""
+        if name in self.queues and self.queues[name].owner == owner:
+            return self.queues[name].exits.open_outbox()
+        if owner not in self._orphans:
+            gone = Destination(name, True, self.router.queue_losses)
+            gone.deleted = True
+            self._orphans[owner] = Outbox(self.context, self.router, gone, owner)
+        return self._orphans[owner]
 
     def drop_exclusive_queues(self, connection: object) -> None:
         for queue in self.exclusive_queues.pop(connection, {}):
             self.delete_queue(queue)
 
-    def add_exchange(self, exchange: Exchange) -> None:
+    def add_exchange(self, record: ExchangeRecord) -> Exchange:
+        exchange = Exchange(
+            record.name,
+            record.type,
+            record.durable,
+            record.auto_delete,
+            record.internal,
+            record.arguments,
+            record.owner,
+            self.router.exchange_losses,
+        )
         if exchange.kind == DELAYED:
-            exchange.delays = Delays(self.commons, self.router, self.dead_letters, exchange)
+            exchange.delays = Delays(self.context, self.router, exchange)
         if deduplicates(exchange.kind, exchange.arguments):
             exchange.seen = SeenIds(
-                self.commons, exchange.owner, exchange.durable, exchange.arguments
+                self.context, exchange.owner, exchange.durable, exchange.arguments
             )
         self.exchanges[exchange.name] = exchange
         self.apply_policies(exchange)
-
-    def save_exchange(self, exchange: Exchange) -> None:
-        if exchange.durable:
-            value = {
-                "owner": exchange.owner,
-                "type": exchange.kind,
-                "auto_delete": exchange.auto_delete,
-                "internal": exchange.internal,
-                "arguments": encode_table(exchange.arguments).hex(),
-            }
-            self._catalog.put(self.key("exchange", exchange.name), value)
+        return exchange
 
     def delete_exchange(self, exchange: Exchange) -> None:
         self.unbind(self._remove_exchange(exchange))
@@ -183,17 +160,16 @@ class VirtualHost:
         del self.exchanges[exchange.name]
         self._catalog.delete(self.key("exchange", exchange.name))
         if isinstance(exchange.delays, Delays):
-            exchange.delays.destroy()
+            exchange.delays.deleted = True
+            exchange.delays.drop_all(DELETED)
         if exchange.seen is not None:
             exchange.seen.clear()
         return [*exchange.bindings.values(), *exchange.inbound]
 
-    def bind(self, source: Exchange, binding: Binding) -> None:
-        key = self.binding_key(binding)
-        durable = source.durable and binding.destination.durable
-        if source.bind(binding) and durable and key not in self._catalog:
-            self._catalog.put(key, {})
-        self.commons.epoch += 1
+    def bind(self, source: Exchange, destination: Destination, record: BindingRecord) -> bool:
+        """Returns whether the binding is new and durable."""
+        is_new = source.bind(Binding(source, destination, record.routing_key, record.arguments))
+        return is_new and source.durable and destination.durable
 
     def unbind(self, bindings: list[Binding]) -> None:
         """An auto-delete exchange ends with its last binding, and so may a chain of them."""
@@ -203,17 +179,42 @@ class VirtualHost:
             assert isinstance(source, Exchange)
             if binding in binding.destination.inbound:
                 source.unbind(binding)
-                self._catalog.delete(self.binding_key(binding))
+                self._catalog.delete(key_of(self.binding_record(binding)))
                 ends = source.auto_delete and not source.bindings and not source.deleted
-                if ends and not self.commons.stopping:
+                if ends and not self.context.stopping:
                     bindings += self._remove_exchange(source)
-        self.commons.epoch += 1
+
+    def put_policy(self, policy: Policy, operator: bool) -> None:
+        (self.operator_policies if operator else self.policies)[policy.name] = policy
+        self.policies_changed()
+
+    def policies_changed(self) -> None:
+        """They are applied after this step, all together, and over several turns if need be."""
+        if not self._unapplied:
+            self.context.turns.defer(self._apply_some_policies)
+        self._unapplied = [*self.queues.values(), *self.exchanges.values()]
+
+    def is_applying_policies(self) -> bool:
+        return bool(self._unapplied)
+
+    def _apply_some_policies(self) -> None:
+        turns = self.context.turns
+        units = _POLICY_UNITS + 4 * (len(self.policies) + len(self.operator_policies))
+        while self._unapplied and not turns.is_spent():
+            turns.spent += units
+            if not (target := self._unapplied.pop()).deleted:
+                self.apply_policies(target)
+        self.context.changed()
+        if self._unapplied:
+            turns.soon(self._apply_some_policies)
+        else:
+            self.on_policies_applied.wake()
 
     def policies_of(self, target: Queue | Exchange) -> tuple[Policy | None, Policy | None]:
         """The policy and the operator policy that apply."""
         if not target.name:
             return None, None
-        kind = type_of(target) if isinstance(target, Queue) else "exchange"
+        kind = target.kind if isinstance(target, Queue) else "exchange"
         return (
             best_match(self.policies.values(), target.name, kind),
             best_match(self.operator_policies.values(), target.name, kind),
@@ -223,25 +224,19 @@ class VirtualHost:
         arguments = target.arguments
         if self.policies or self.operator_policies:
             definition = effective_definition(*self.policies_of(target))
-            quorum = isinstance(target, Queue) and target.quorum
-            arguments = effective_arguments(arguments, definition, quorum)
+            kind = target.kind if isinstance(target, Queue) else "exchange"
+            arguments = effective_arguments(arguments, definition, kind)
         if isinstance(target, Queue):
-            target.apply(Rules(arguments, target.quorum, self.commons.settings.consumer_timeout_ms))
+            target.apply(arguments)
         else:
             target.alternate = as_text(arguments.get("alternate-exchange"))
-        self.commons.epoch += 1
-
-    def apply_all_policies(self) -> None:
-        for queue in self.queues.values():
-            self.apply_policies(queue)
-        for exchange in self.exchanges.values():
-            self.apply_policies(exchange)
 
     def clear(self) -> None:
         """Delete every queue, binding and exchange that is not built in."""
         for queue in list(self.queues.values()):
-            queue.purge()  # Or it would first read its excess, for dead letters that go nowhere.
             self.delete_queue(queue)
+        for outbox in self._orphans.values():
+            outbox.drop_all(DELETED)
         for exchange in list(self.exchanges.values()):
             if exchange.name in BUILT_IN_EXCHANGES:
                 self.unbind(list(exchange.bindings.values()))

@@ -2,9 +2,11 @@
 
 import contextlib
 import errno
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 from leveret.storage.checkpoint import CHECKPOINT, read_checkpoint
 from leveret.storage.disk import Disk
@@ -32,9 +34,17 @@ class Findings:
     may_split_batches: bool = False
     checkpoint_damaged: bool = False
     last_segment: int = 0
+    # The files that a merge has not replaced, in order.
+    homes: list[Survey] = field(default_factory=list)
+
+    def home(self, base: int) -> Survey | None:
+        """The file that should have this run."""
+        number = base >> SEGMENT_SHIFT
+        after = bisect_right(self.homes, number, key=lambda survey: survey.number)
+        return self.homes[after - 1] if after and number <= self.homes[after - 1].last else None
 
     def lane(self, base: int) -> int | None:
-        survey = self.surveys.get(base >> SEGMENT_SHIFT)
+        survey = self.home(base)
         return survey.lanes.get(base) if survey else None
 
     def live_by_lane(self) -> Counter[int | None]:
@@ -55,7 +65,7 @@ def check(disk: Disk, progress: Progress = lambda done, total: None) -> Findings
     _survey(disk, numbers, findings, progress)
 
     settled: Slots = {}
-    for survey in findings.surveys.values():
+    for survey in findings.homes:
         if survey.number >= replay_from:
             expected |= survey.written
             for base, slots in survey.settled.items():
@@ -71,16 +81,17 @@ def check(disk: Disk, progress: Progress = lambda done, total: None) -> Findings
 
     for base, slots in sorted(expected.items()):
         number = base >> SEGMENT_SHIFT
-        survey = findings.surveys.get(number) or Survey(number)
+        home = findings.home(base)
+        survey = home or Survey(number, number)
         slots &= ~(settled.get(base, 0) | survey.transient.get(base, 0))
         if intact := slots & survey.intact.get(base, 0):
             findings.live[base] = intact
         if lost := (slots ^ intact).bit_count():
             findings.lost[findings.lane(base)] += lost
-            if number not in findings.surveys:
+            if home is None:
                 missing.add(number)
             elif not survey.damage:
-                path = disk.path(segment_name(number))
+                path = disk.path(segment_name(survey.number))
                 survey.damage.append(DamageError(path, survey.size, "the index lacks live records"))
 
     for survey in findings.surveys.values():
@@ -98,10 +109,7 @@ def _checkpoint(disk: Disk, numbers: list[int], findings: Findings) -> tuple[int
     try:
         if CHECKPOINT in disk.names():
             replay_from, runs = read_checkpoint(disk)
-            return replay_from, {
-                run.base: (1 << run.count) - 1 & ~int.from_bytes(run.settled, "little")
-                for run in runs
-            }
+            return replay_from, {run.base: run.live_slots() for run in runs}
         # The very first start makes its segment before its checkpoint.
         if numbers == [1]:
             return 1, {}
@@ -124,8 +132,10 @@ def _survey(disk: Disk, numbers: list[int], findings: Findings, progress: Progre
             total += file.size()
     done = 0
     progress(done, total)
-    for number in numbers:
-        survey = survey_segment(disk, number, is_last=number == findings.last_segment)
+    for number, following in pairwise([*numbers, findings.last_segment + 1]):
+        survey = survey_segment(disk, number, following - 1, number == findings.last_segment)
         findings.surveys[number] = survey
+        if not findings.homes or number > findings.homes[-1].last:
+            findings.homes.append(survey)
         done += survey.size
         progress(done, total)

@@ -11,18 +11,17 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 
-from librt.strings import BytesWriter
-
 from leveret.storage.checkpoint import CHECKPOINT, snapshot, write_checkpoint
 from leveret.storage.disk import Disk, replacing
 from leveret.storage.errors import DamageError
-from leveret.storage.index import ENTRY_SIZE, RunIndex, write_entry
+from leveret.storage.ledger import Segment
 from leveret.storage.offline.check import Findings, Progress
 from leveret.storage.offline.salvage import ForgivingFile, open_forgiving
-from leveret.storage.offline.survey import Extent, Slots, Surveyor, slots_in
-from leveret.storage.records import Record, body_size, deadline_at, is_intact
-from leveret.storage.runs import SEGMENT_SHIFT, Run, Segment
-from leveret.storage.segments import BATCH_HEADER_SIZE, SegmentWriter, segment_name
+from leveret.storage.offline.survey import Extent, Slots, Survey, Surveyor
+from leveret.storage.records import Record, is_intact
+from leveret.storage.rewriting import Rewriter
+from leveret.storage.runs import Run, slots_in
+from leveret.storage.segments import SegmentWriter, segment_name
 
 ORIGINAL = ".before-repair-"
 
@@ -51,9 +50,7 @@ def repair(
 
     # What was checked may be in the page cache only, if the broker's end was a kill.
     disk.sync()
-    live: dict[int, Slots] = defaultdict(dict)
-    for base, slots in findings.live.items():
-        live[base >> SEGMENT_SHIFT][base] = slots
+    live = _live_by_file(findings)
     following = findings.last_segment + 1
     next_batch = max([1, *(survey.next_batch for survey in findings.surveys.values())])
     write_checkpoint(disk, following, snapshot([_segment(*each) for each in live.items()]))
@@ -61,7 +58,7 @@ def repair(
 
     for done, survey in enumerate(rewritten, len(rewritten) + 1):
         if survey.number in live:
-            _rewrite(disk, findings, survey.number, live[survey.number])
+            _rewrite(disk, findings, survey, live[survey.number])
         else:
             disk.remove(segment_name(survey.number))
         progress(done, steps)
@@ -69,18 +66,40 @@ def repair(
     return kept
 
 
+def _live_by_file(findings: Findings) -> dict[int, Slots]:
+    live: dict[int, Slots] = defaultdict(dict)
+    for base, slots in findings.live.items():
+        home = findings.home(base)
+        assert home is not None
+        live[home.number][base] = slots
+    return live
+
+
+def _extents(
+    file: ForgivingFile, findings: Findings, survey: Survey, live: Slots
+) -> Iterator[tuple[int, int, Extent]]:
+    """The lane, the position and the place of each of these records."""
+    is_last = survey.number == findings.last_segment
+    extents = Surveyor(file, survey.number, survey.last, is_last).extents
+    for base, slots in live.items():
+        for slot in slots_in(slots):
+            if slot not in extents[base]:
+                raise DamageError(file.path, 0, "it changed during the repair")
+            yield survey.lanes[base], base + slot, extents[base][slot]
+
+
 def live_records(disk: Disk, findings: Findings, lane: int) -> Iterator[Record]:
     """What a lane will hold after the repair, in order."""
-    bases: dict[int, list[int]] = defaultdict(list)
-    for base in findings.live:
-        if findings.lane(base) == lane:
-            bases[base >> SEGMENT_SHIFT].append(base)
-    for number in bases:
-        with open_forgiving(disk, segment_name(number)) as file:
-            extents = Surveyor(file, number, number == findings.last_segment).extents
-            for base in bases[number]:
-                for slot in slots_in(findings.live[base]):
-                    yield Record(base + slot, _read(file, extents[base].get(slot)), 0)
+    for number, live in _live_by_file(findings).items():
+        if wanted := {base: slots for base, slots in live.items() if findings.lane(base) == lane}:
+            with open_forgiving(disk, segment_name(number)) as file:
+                for _, position, extent in _extents(
+                    file, findings, findings.surveys[number], wanted
+                ):
+                    data = file.read(*extent)
+                    if not is_intact(data, 0, extent.size):
+                        raise DamageError(file.path, extent.offset, "it changed during the repair")
+                    yield Record(position, data, 0)
 
 
 def _unused_suffix(disk: Disk) -> str:
@@ -97,7 +116,7 @@ def _keep(disk: Disk, name: str, suffix: str) -> str:
 
 def _segment(number: int, live: Slots) -> Segment:
     """As much of one as a checkpoint needs."""
-    segment = Segment(number, 0)
+    segment = Segment(number)
     for base, slots in live.items():
         run = segment.runs[base] = Run(base, 0)
         run.count = slots.bit_length()
@@ -108,38 +127,11 @@ def _segment(number: int, live: Slots) -> Segment:
     return segment
 
 
-def _read(file: ForgivingFile, extent: Extent | None) -> bytes:
-    data = file.read(*extent) if extent else b""
-    if not is_intact(data, 0, len(data)):
-        raise DamageError(file.path, extent.offset if extent else 0, "it changed during the repair")
-    return data
-
-
-def _rewrite(disk: Disk, findings: Findings, number: int, live: Slots) -> None:
-    name = segment_name(number)
+def _rewrite(disk: Disk, findings: Findings, survey: Survey, live: Slots) -> None:
+    name = segment_name(survey.number)
     with open_forgiving(disk, name) as old, replacing(disk, name) as new:
-        extents = Surveyor(old, number, number == findings.last_segment).extents
-        users: dict[Extent | None, list[tuple[int, int]]] = defaultdict(list)
-        for base, slots in live.items():
-            for slot in slots_in(slots):
-                users[extents[base].get(slot)].append((base, slot))
-        writer = SegmentWriter.start(new, number, 1, compacted=True)
-        entries = {base: BytesWriter() for base in live}
-        shares = dict.fromkeys(live, 0)
-        batch = bytearray()
-        for extent in sorted(users, key=lambda extent: extent or ()):
-            data = _read(old, extent)
-            offset = writer.end + BATCH_HEADER_SIZE + len(batch)
-            sizes = len(data), body_size(data, 0)
-            for base, slot in users[extent]:
-                write_entry(entries[base], slot, True, offset, *sizes, deadline_at(data, 0))
-                shares[base] += len(data) // len(users[extent]) + ENTRY_SIZE
-            batch += data
-            if len(batch) >= _STEP:
-                writer.write([bytes(batch)])
-                batch.clear()
-        writer.write([bytes(batch)])
-        lanes = findings.surveys[number].lanes
-        writer.write_index(
-            [RunIndex(base, lanes[base], shares[base], entries[base].getvalue()) for base in live]
-        )
+        rewriter = Rewriter(new, survey.number, survey.last, 1)
+        for lane, position, extent in _extents(old, findings, survey, live):
+            rewriter.keep(lane, position, *extent)
+        rewriter.copy(old)
+        rewriter.finish()

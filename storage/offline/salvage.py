@@ -2,15 +2,25 @@
 
 import contextlib
 import errno
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from leveret.storage.disk import Disk, File, Readable
-from leveret.storage.errors import DamageError
-from leveret.storage.records import SETTLE, SETTLE_SIZE, is_intact, placement, record_size
-from leveret.storage.runs import SEGMENT_SHIFT
+from leveret.storage.records import (
+    PERSISTENT,
+    SETTLE,
+    SETTLE_SIZE,
+    SHARE,
+    TRANSIENT,
+    is_intact,
+    placement,
+    placement_count,
+    record_size,
+)
 from leveret.storage.segments import (
     BATCH_HEADER_SIZE,
+    FORMAT_VERSION,
     HEADER_SIZE,
     MARKER_SIZE,
     Batch,
@@ -20,8 +30,8 @@ from leveret.storage.segments import (
 )
 
 PAGE = 4096
-# Where an append has its first position, whose top four bytes are the segment's number.
-_POSITION_AT = 37
+# A kind, and the top byte of a count of placements.
+_POSSIBLE_APPEND = re.compile(b"[%c%c%c]\0" % (PERSISTENT, TRANSIENT, SHARE))
 _MARKER_AT = HEADER_SIZE - 4 - MARKER_SIZE
 
 
@@ -79,10 +89,11 @@ def stretches(file: Readable, header: Header) -> Iterator[Batch | Gap]:
         offset = batch.end
 
 
-def guess_header(file: Readable, number: int) -> Header:
+def guess_header(file: Readable, number: int, last: int) -> Header:
     """Stands in for a damaged header. What matters is the marker, which every batch repeats."""
     data = file.read(0, file.size())
-    header = Header(False, number, 0, data[_MARKER_AT : _MARKER_AT + MARKER_SIZE])
+    marker = data[_MARKER_AT : _MARKER_AT + MARKER_SIZE]
+    header = Header(FORMAT_VERSION, False, last - number, number, 0, marker)
     if any(header.marker) and find_batch(file, header, HEADER_SIZE):
         return header
     at = HEADER_SIZE + BATCH_HEADER_SIZE
@@ -91,24 +102,13 @@ def guess_header(file: Readable, number: int) -> Header:
         guess = header._replace(marker=data[start : start + MARKER_SIZE])
         if read_batch(file, guess, start):
             return guess
-        at = _next_append(data, at + 1, number)
+        at = _next_append(data, at + 1, header)
     # No batch has this one, and a marker of zeros would be found all over unused space.
     return header._replace(marker=b"unknown!")
 
 
-def batch_records(path: str, batch: Batch) -> Iterator[tuple[int, int]]:
-    """Where each record lies in the payload, and its size."""
-    at = 0
-    while at < len(batch.payload):
-        size = record_size(batch.payload, at)
-        if not size:
-            raise DamageError(path, batch.payload_offset + at, "the record is malformed")
-        yield at, size
-        at += size
-
-
-def gap_appends(gap: Gap, header: Header) -> Iterator[tuple[int, int]]:
-    """Where each intact append lies in a gap, and its size. Settles have no checksum to go by."""
+def gap_appends(gap: Gap, header: Header) -> Iterator[int]:
+    """Where each intact append or share lies in a gap. Settles have no checksum to go by."""
     data = gap.data
     used = len(data.rstrip(b"\0"))
     at = BATCH_HEADER_SIZE
@@ -116,14 +116,14 @@ def gap_appends(gap: Gap, header: Header) -> Iterator[tuple[int, int]]:
         size = record_size(data, at)
         if data.startswith(header.marker, at):
             at += BATCH_HEADER_SIZE
-        elif _is_append(data, at, header.number):
-            yield at, size
+        elif _is_append(data, at, header):
+            yield at
             at += size
         elif size and _is_boundary(data, at + size, used, header):
             # Stepping over a damaged record keeps its body from posing as records.
             at += size
         else:
-            at = _next_append(data, at + 1, header.number)
+            at = _next_append(data, at + 1, header)
 
 
 def _is_boundary(data: bytes, at: int, used: int, header: Header) -> bool:
@@ -131,24 +131,21 @@ def _is_boundary(data: bytes, at: int, used: int, header: Header) -> bool:
         at += SETTLE_SIZE
     # The last bytes of a checksum may be zeros too.
     return (
-        used <= at <= used + 4
-        or data.startswith(header.marker, at)
-        or _is_append(data, at, header.number)
+        used <= at <= used + 4 or data.startswith(header.marker, at) or _is_append(data, at, header)
     )
 
 
-def _is_append(data: bytes, at: int, number: int) -> bool:
+def _is_append(data: bytes, at: int, header: Header) -> bool:
+    size = record_size(data, at)
     return (
-        record_size(data, at) > _POSITION_AT + 8
-        and placement(data, at, 0)[1] >> SEGMENT_SHIFT == number
-        and is_intact(data, at, record_size(data, at))
+        size > SETTLE_SIZE
+        and placement_count(data, at) > 0
+        and header.holds(placement(data, at, 0)[1])
+        and is_intact(data, at, size)
     )
 
 
-def _next_append(data: bytes, at: int, number: int) -> int:
-    """The first intact append from `at` on, or else the end."""
-    found = at + _POSITION_AT - 1
-    while (found := data.find(number.to_bytes(4), found + 1)) >= 0:
-        if _is_append(data, found - _POSITION_AT, number):
-            return found - _POSITION_AT
-    return len(data)
+def _next_append(data: bytes, at: int, header: Header) -> int:
+    """The first intact append or share from `at` on, or else the end."""
+    starts = (match.start() for match in _POSSIBLE_APPEND.finditer(data, at))
+    return next((start for start in starts if _is_append(data, start, header)), len(data))

@@ -4,31 +4,24 @@ Sets of slots are integers with a bit for each slot, kept by the base of their r
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from leveret.storage.disk import Disk
 from leveret.storage.errors import DamageError
-from leveret.storage.index import read_directory, read_entries
+from leveret.storage.index import Directory, IndexSource
 from leveret.storage.offline.salvage import (
     PAGE,
     ForgivingFile,
     Gap,
-    batch_records,
     gap_appends,
     guess_header,
     open_forgiving,
     stretches,
 )
-from leveret.storage.records import (
-    PERSISTENT,
-    SETTLE,
-    placement,
-    placement_count,
-    settled_range,
-)
-from leveret.storage.runs import RUN_SLOTS, SEGMENT_SHIFT, SLOT_MASK
+from leveret.storage.records import PERSISTENT, record_size
+from leveret.storage.replay import Replayer
+from leveret.storage.runs import SLOT_MASK
 from leveret.storage.segments import HEADER_SIZE, Batch, Header, read_header, segment_name
 
 Slots = dict[int, int]
@@ -42,6 +35,7 @@ class Extent(NamedTuple):
 @dataclass
 class Survey:
     number: int
+    last: int  # The highest number that may have been merged into it.
     size: int = 0
     damage: list[DamageError] = field(default_factory=list)
     sealed: bool = False
@@ -57,15 +51,15 @@ class Survey:
     has_index: bool = False
 
 
-def slots_in(slots: int) -> Iterator[int]:
-    return (slot for slot in range(slots.bit_length()) if slots >> slot & 1)
+class Surveyor(Replayer):
+    """`extents` has each intact append, by base and slot. That is too much to keep for all files.
 
+    `last` counts only if the header cannot say which numbers the file has.
+    """
 
-class Surveyor:
-    """`extents` has each intact append, by base and slot. It is too much to keep for all files."""
-
-    def __init__(self, file: ForgivingFile, number: int, is_last: bool) -> None:
-        self.survey = Survey(number, file.size())
+    def __init__(self, file: ForgivingFile, number: int, last: int, is_last: bool) -> None:
+        super().__init__(file.path)
+        self.survey = Survey(number, last, file.size())
         self.extents: dict[int, dict[int, Extent]] = defaultdict(dict)
         self._file = file
         self._is_last = is_last
@@ -73,7 +67,9 @@ class Surveyor:
             header = read_header(file, number)
         except DamageError as damage:
             self.survey.damage.append(damage)
-            header = guess_header(file, number)
+            header = guess_header(file, number, last)
+        self.survey.last = header.last
+        self._header = header
         self._walk(header)
         self._compare_index(header)
         for offset in sorted(file.unreadable):
@@ -119,39 +115,28 @@ class Surveyor:
             return
         self._damaged(gap.offset, "the batch fails its checksum")
         survey.has_gaps |= not survey.sealed
-        for at, size in gap_appends(gap, header):
-            self._append(gap.data, at, Extent(gap.offset + at, size))
+        for at in gap_appends(gap, header):
+            self.replay_record(gap.data, at, gap.offset)
 
     def _batch(self, batch: Batch) -> None:
-        data = batch.payload
         try:
-            for at, size in batch_records(self._file.path, batch):
-                if data[at] == SETTLE:
-                    self._settle(*settled_range(data, at))
-                else:
-                    self._append(data, at, Extent(batch.payload_offset + at, size))
+            self.replay(batch.payload, batch.payload_offset)
         except DamageError as damage:
             self.survey.damage.append(damage)
             self.survey.has_gaps = True
 
-    def _settle(self, position: int, count: int) -> None:
-        while count:
-            within_run = min(count, RUN_SLOTS - (position & SLOT_MASK))
-            _add(self.survey.settled, position, (1 << within_run) - 1)
-            position += within_run
-            count -= within_run
+    def settled(self, position: int, count: int) -> None:
+        _add(self.survey.settled, position, (1 << count) - 1)
 
-    def _append(self, data: bytes, at: int, extent: Extent) -> None:
+    def placed(self, lane: int, position: int, data: bytes, at: int, offset: int, of: int) -> None:
         survey = self.survey
-        for which in range(placement_count(data, at)):
-            lane, position = placement(data, at, which)
-            base = position & ~SLOT_MASK
-            if base >> SEGMENT_SHIFT == survey.number:
-                if survey.lanes.setdefault(base, lane) == lane:
-                    self.extents[base][position & SLOT_MASK] = extent
-                    _add(survey.intact if data[at] == PERSISTENT else survey.transient, position)
-            elif not survey.damage:
-                self._damaged(extent.offset, "the record is out of place")
+        base = position & ~SLOT_MASK
+        if not self._header.holds(position):
+            if not survey.damage:
+                self._damaged(offset, "the record is out of place")
+        elif survey.lanes.setdefault(base, lane) == lane:
+            self.extents[base][position & SLOT_MASK] = Extent(offset, record_size(data, at))
+            _add(survey.intact if data[at] == PERSISTENT else survey.transient, position)
 
     def _compare_index(self, header: Header) -> None:
         """An index tells what is missing, and which of a shared record's lanes still need it."""
@@ -166,31 +151,31 @@ class Surveyor:
         if self._is_last and not survey.sealed:
             return
         try:
-            directory = read_directory(self._file)
+            directory = Directory(self._file)
         except DamageError as damage:
             if not survey.damage and not self._is_last:
                 survey.damage.append(damage)
             return
         # Zeros look like the end of an empty index.
-        if not directory and not survey.sealed:
+        if not directory.runs and not survey.sealed:
             return
-        if any(base >> SEGMENT_SHIFT != survey.number for base in directory):
+        if not all(map(header.holds, directory.runs)):
             return
         survey.has_index = True
-        survey.written = {base: survey.written.get(base, 0) for base in directory}
-        for base, listing in directory.items():
-            survey.lanes[base] = listing.lane
+        survey.written = {base: survey.written.get(base, 0) for base in directory.runs}
+        for base, listed in directory.runs.items():
+            survey.lanes[base] = listed.lane
             try:
-                entries = read_entries(self._file, listing)
+                index = IndexSource(listed, directory.dated).read(self._file)
             except DamageError:
                 # The batch that holds them has been reported.
                 survey.has_index = False
                 continue
             survey.written[base] = 0
-            for which in range(entries.count):
-                slot, offset = entries.slot(which), entries.offset(which)
-                _add(survey.written if entries.persistent(which) else survey.transient, base + slot)
-                if self.extents[base].get(slot) != (offset, entries.record_size(which)):
+            for row in range(index.count):
+                slot, offset = index.slot(row), index.offset(row)
+                _add(survey.written if index.persistent(row) else survey.transient, base + slot)
+                if self.extents[base].get(slot) != (offset, index.record_size(row)):
                     survey.intact[base] = survey.intact.get(base, 0) & ~(1 << slot)
                     if not survey.damage:
                         self._damaged(offset, "the index names a record that is not there")
@@ -204,6 +189,6 @@ def _add(slots: Slots, position: int, bits: int = 1) -> None:
     slots[base] = slots.get(base, 0) | bits << (position & SLOT_MASK)
 
 
-def survey_segment(disk: Disk, number: int, is_last: bool) -> Survey:
+def survey_segment(disk: Disk, number: int, last: int, is_last: bool) -> Survey:
     with open_forgiving(disk, segment_name(number)) as file:
-        return Surveyor(file, number, is_last).survey
+        return Surveyor(file, number, last, is_last).survey

@@ -18,6 +18,7 @@ import requests
 import uvloop
 
 from leveret.broker.core.settings import Address, Settings
+from leveret.broker.operations.operations import Operations
 from leveret.broker.runtime.service import COMPILED, Service
 
 PATHS = (
@@ -60,7 +61,7 @@ async def measure(count):
     anywhere = [Address("127.0.0.1", 0)]
     service = Service(Settings(listeners=anywhere, management_listeners=anywhere))
     await service.start()
-    operations = service.node.operations("/", None)
+    operations = Operations(service.node, "/", None)
     for number in random.sample(range(count), count):
         operations.declare_queue(f"queue-{number}", True, False, False, {})
         operations.bind("amq.direct", "queue", f"queue-{number}", str(number), {})

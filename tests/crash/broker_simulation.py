@@ -1,16 +1,20 @@
 """Random AMQP traffic on the real broker, with crashes. `Promises` says what must hold.
 
+Meanwhile a `Yard` of other connections and an operator moves messages about, and keeps a balance.
+
 After each crash, a second broker starts from a copy of the disk and is drained, so that the first
 can go on with its backlog.
 """
 
 import dataclasses
+import re
 from collections import defaultdict, deque
 from random import Random
 
 from leveret.broker.core.settings import Settings
-from leveret.storage.errors import SyncError
+from leveret.storage.errors import StorageError
 from tests.crash import faults
+from tests.crash.balance import Yard
 from tests.crash.disk import PLENTY, Crash, SimulatedDisk
 from tests.crash.machine import Machine
 from tests.crash.promises import DEAD, Promises
@@ -49,34 +53,38 @@ EXCHANGES = {
 }
 _TARGETS = [*(name for name in QUEUES if name not in (DEAD, "released", "filtered")), *EXCHANGES]
 _WAY_OUT = {"exchange": "amq.fanout", "queue": DEAD}
+_BUDGETS = {True: [1, 1000, 8000], False: [64 << 20], None: [1000, 8000, 1 << 20]}
 _PURGEABLE = ["plain", "left", "ranked"]
 
 
 class BrokerSimulation:
-    def __init__(self, seed, **disk_options):
+    def __init__(self, seed, paging=None, **disk_options):
         self.random = random = Random(seed)
         self.disk = SimulatedDisk(Random(seed), **disk_options)
         self.settings = Settings(
             segment_bytes=random.choice([1500, 4000, 16_000]),
-            message_memory_bytes=random.choice([1000, 8000, 1 << 20]),
+            message_memory_bytes=random.choice(_BUDGETS[paging]),
             disk_free_limit_bytes=random.choice([0, 3000]),
             memory_limit_bytes=PLENTY,
         )
         self.promises = Promises()
         self.now = 0.0
         self.seen = self.disk.seen
+        self.yard = Yard(random, self.seen)
 
     def run(self):
         survivors = (set(), set())
         for _ in range(LIVES):
             self.machine = self.client = None
+            self.yard.begin(None)
             try:
                 self.live(survivors)
             except Crash:
                 pass
             finally:
-                if self.client and self.client.errors:
-                    raise self.client.errors[0]
+                for client in filter(None, [self.client, *self.yard.clients]):
+                    if client.errors:
+                        raise client.errors[0]
             if self.machine:
                 self.now = self.machine.loop.now + self.random.choice([0, 1])
             faults.end_life(self.disk, self.random)
@@ -101,6 +109,7 @@ class BrokerSimulation:
             if DEAD in vhost.queues:
                 client.call("queue.bind", **_WAY_OUT)
             machine.loop.run_for(1.1)
+            self.yard.check_restart(machine)
             for name, queue in vhost.queues.items():
                 if queue.depth.count:
                     client.call("basic.consume", queue=name, consumer_tag=name, no_ack=True)
@@ -113,14 +122,18 @@ class BrokerSimulation:
             faults.arm(self.disk, random, within=40)
         try:
             self.machine = Machine(self.settings, self.disk, self.failed, self.now)
-        except (OSError, SyncError, Crash):
+        except (StorageError, Crash) as error:
+            if isinstance(error, StorageError) and "Input/output error" not in str(error):
+                raise
             self.seen.add("recovery cut short")
             raise Crash from None
         self.promises.restarted(*survivors)
+        self.yard.begin(self.machine)
         with self.machine:
             self.connect()
             self.declare_topology()
-            faults.arm(self.disk, random, within=200)
+            self.yard.open()
+            faults.arm(self.disk, random, within=400)
             actions = {
                 self.publish: 10,
                 self.resend: 1,
@@ -132,9 +145,9 @@ class BrokerSimulation:
                 self.redefine: 0.7,
                 self.reconnect: 0.2,
                 self.fill_disk: 0.2,
-                self.pause: 5,
-            }
-            for action in random.choices(list(actions), actions.values(), k=random.randrange(160)):
+                self.pause: 8,
+            } | self.yard.actions()
+            for action in random.choices(list(actions), actions.values(), k=random.randrange(280)):
                 action()
             random.choice([self.pause, self.pause, self.stop, self.drain])()
 
@@ -172,8 +185,8 @@ class BrokerSimulation:
                 self.unacked[method.delivery_tag] = method
             if queue in (DEAD, "released"):
                 self.seen.add(f"moved from {copy.queue}")
-        elif method.name == "connection.close":
-            assert "Input/output error" in method.reply_text, method
+        elif method.name == "connection.close" and method.reply_code != 320:
+            assert re.search("Input/output error|disk failed", method.reply_text), method
             raise Crash
         elif method.name in self.on_reply:
             self.on_reply.pop(method.name)()
@@ -354,7 +367,11 @@ class BrokerSimulation:
 
     def stop(self):
         self.client.call("basic.qos", CONSUMING)
-        self.machine.stop(self.client)
+        try:
+            self.machine.stop()
+        except StorageError as error:
+            assert "Input/output error" in str(error) or "in time" in str(error)
+            return
         self.promises.durable_through(self.promises.requests)
         self.seen.add("clean stop")
 

@@ -95,6 +95,7 @@ class SimulatedFile:
     def read(self, offset, length):
         if self._disk.step("read", self.path):
             raise _error(errno.EIO, self.path)
+        self._disk.bytes_read += length
         return bytes(self._inode.cached[offset : offset + length])
 
     def write(self, offset, pieces):
@@ -145,6 +146,7 @@ class SimulatedDisk:
         self.ignores_sync = ignores_sync
         self.room = PLENTY
         self.open_files = 0
+        self.bytes_read = 0
         self.latency = lambda: random.choice(_LATENCIES)
         self.seen = set()  # The faults that struck, and where.
         self._names = {name: Inode(data) for name, data in (files or {}).items()}

@@ -1,5 +1,7 @@
 """An event loop and disk workers on virtual time, so that a seed replays a run exactly."""
 
+import asyncio
+import contextlib
 import heapq
 import itertools
 from collections import deque
@@ -16,21 +18,60 @@ class Timer:
         self.callback = None
 
 
-class VirtualLoop:
+class VirtualLoop(asyncio.AbstractEventLoop):
+    """Enough of one to run tasks. What a callback or a spawned task raises ends the run."""
+
     def __init__(self, now=0.0):
         self.now = now
         self._timers = []
         self._order = itertools.count()
+        self._tasks = []
 
-    def call_later(self, delay, callback, *args):
+    def call_later(self, delay, callback, *args, context=None):
         timer = Timer(callback, args)
         heapq.heappush(self._timers, (self.now + max(delay, 0), next(self._order), timer))
         return timer
 
-    def call_soon(self, callback, *args):
+    def call_soon(self, callback, *args, context=None):
         return self.call_later(0, callback, *args)
 
     call_soon_threadsafe = call_soon
+
+    def call_at(self, when, callback, *args, context=None):
+        return self.call_later(when - self.now, callback, *args)
+
+    def time(self):
+        return self.now
+
+    def get_debug(self):
+        return False
+
+    def call_exception_handler(self, context):
+        """Only tasks that a crash has left unfinished come here."""
+
+    def create_future(self):
+        return asyncio.Future(loop=self)
+
+    def create_task(self, work, **options):
+        self._tasks = [task for task in self._tasks if not task.done()]
+        self._tasks.append(asyncio.Task(work, loop=self))
+        return self._tasks[-1]
+
+    def spawn(self, work):
+        task = self.create_task(work)
+        task.add_done_callback(lambda task: task.result())
+        return task
+
+    def run_until_complete(self, work):
+        task = self.create_task(work)
+        self.run_until(task.done)
+        return task.result()
+
+    def close(self):
+        """Now, and not whenever the garbage collector finds them."""
+        for task in self._tasks:
+            with contextlib.suppress(Exception):
+                task.get_coro().close()
 
     def run_for(self, seconds):
         self._run(lambda: False, seconds)
@@ -39,7 +80,14 @@ class VirtualLoop:
         assert self._run(condition, timeout), f"still waiting after {timeout} virtual seconds"
 
     def _run(self, condition, seconds):
-        end = self.now + seconds
+        outer = asyncio._get_running_loop()
+        asyncio._set_running_loop(self)
+        try:
+            return self._run_timers(condition, self.now + seconds)
+        finally:
+            asyncio._set_running_loop(outer)
+
+    def _run_timers(self, condition, end):
         while not condition():
             if not self._timers or self._timers[0][0] > end:
                 self.now = end

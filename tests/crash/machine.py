@@ -1,10 +1,14 @@
 """The real broker on a virtual loop, and a client that speaks AMQP to it without a socket."""
 
+import dataclasses
 import struct
 
-from leveret.broker.amqp.server import Server
-from leveret.broker.core.clock import Clock
-from leveret.broker.state.node import Node
+from leveret.broker.core.coroutines import InTurns
+from leveret.broker.operations.administration import Administration
+from leveret.broker.operations.operations import Operations
+from leveret.broker.runtime.service import Service
+from leveret.protocol.errors import AmqpError
+from leveret.storage.errors import StorageError
 from tests.crash.loop import VirtualLoop
 from tests.support.raw import FRAME_OVERHEAD, RawClient
 
@@ -12,36 +16,57 @@ _EPOCH = 1_800_000_000
 
 
 class Machine:
-    """One life of a broker process. It starts and stops in the same steps as `Service`."""
+    """One life of a broker process: the real `Service`, with no listener."""
 
     def __init__(self, settings, disk, on_failure, now=0.0):
         self.loop = loop = VirtualLoop(now)
-        self.node = Node(settings, Clock(loop, lambda: _EPOCH + loop.now), disk, on_failure)
-        self.server = Server(self.node)
-        self.node.seed()
+        self._alive = True
+        self.wall_offset = 0  # For setting the machine's clock.
+        settings = dataclasses.replace(settings, listeners=[])
+        self.service = Service(settings, disk, lambda: _EPOCH + loop.now + self.wall_offset)
+        try:
+            loop.run_until_complete(self.service.start())
+        except BaseException:
+            loop.close()
+            raise
+        self.node, self.server = self.service.node, self.service.server
+        self.admin = Administration(self.node)
+        loop.spawn(self._report_failure(on_failure))
 
-    def wait(self, start):
-        done = []
-        start(lambda: done.append(True))
-        self.loop.run_until(lambda: done)
+    async def _report_failure(self, on_failure):
+        await self.service.stop_requested.wait()
+        on_failure(self.service.failure)
 
-    def connect(self, on_event):
-        if not self.server.connections_opened:
-            self.wait(self.node.store.when_durable)
-        return Client(self.loop, self.server.connect(), on_event).login()
+    def connect(self, on_event=lambda method: None, vhost="/"):
+        def while_alive(method):
+            if self._alive:
+                on_event(method)
 
-    def stop(self, client):
-        self.loop.run_until(lambda: not self.node.commons.owing)
-        self.node.commons.stopping = True
-        self.wait(self.node.store.when_durable)
-        client.close()
-        self.wait(self.node.close)
+        return Client(self.loop, self.server.connect(), while_alive, vhost).login()
+
+    def operations(self, vhost="/"):
+        return Operations(self.node, vhost, None)
+
+    async def request(self, work):
+        """Run a coroutine as the HTTP API would: in turns, and then wait for the disk."""
+        result = await InTurns(lambda: self.node.turns, work, (AmqpError, StorageError))
+        await self.service.durable()
+        return result
+
+    def ask(self, work):
+        return self.loop.run_until_complete(self.request(work))
+
+    def stop(self):
+        self.loop.run_until_complete(self.service.stop())
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
+        self._alive = False
+        self.server.release()
         self.node.release()
+        self.loop.close()
 
 
 class Wire:
@@ -103,9 +128,9 @@ class Client(RawClient):
     kept in `errors` too.
     """
 
-    def __init__(self, loop, connection, on_event):
+    def __init__(self, loop, connection, on_event, vhost):
         self.user = self.password = "guest"
-        self.vhost = "/"
+        self.vhost = vhost
         self.errors = []
         self._loop = loop
         self._on_event = on_event
@@ -131,7 +156,9 @@ class Client(RawClient):
                 self._on_event(method)
             except Exception as error:
                 self.errors.append(error)
-            if method.name not in ("basic.deliver", "basic.ack"):
+            if method.name == "connection.close":
+                self.send("connection.close-ok")
+            if method.name not in ("basic.deliver", "basic.ack", "basic.nack", "basic.cancel"):
                 self._replies.append(method)
 
     def read_frame(self):

@@ -22,7 +22,7 @@ class StoreSimulation:
     def __init__(self, seed, **disk_options):
         self.random = Random(seed)
         self.disk = SimulatedDisk(Random(seed), **disk_options)
-        self.segment_bytes = self.random.choice([600, 2000, 8000])
+        self.segment_bytes = self.random.choice([600, 2000, 8000, 16_000])
         self.live = {}  # By position: lane, persistent, envelope, body, deadline.
         self.turns = [{}]  # The persistent part of `live` after each turn.
         self.durable_turn = 0
@@ -53,6 +53,8 @@ class StoreSimulation:
             self.disk.seen.add("crashed recovery")
             raise
         self.disk.disarm()
+        if any(s.last > s.number for s in self.store.ledger.segments.values()):
+            self.disk.seen.add("merged segments")
         self.live = self.recovered()
         assert self.live in self.turns[self.durable_turn :]
         self.turns = [dict(self.live)]
@@ -82,6 +84,8 @@ class StoreSimulation:
             self.turns.append({at: kept for at, kept in self.live.items() if kept[1]})
             if random.random() < 0.6:
                 self.store.when_durable(partial(self.confirmed, len(self.turns) - 1))
+            if random.random() < 0.1:
+                self.store._roll_early = True  # Small segments, for merging.
             if random.random() < 0.03:
                 faults.fill_for_a_while(self.disk, self.loop, random)
             self.loop.run_for(random.choice([0, 0.001, 0.01, 0.05, 0.05, 1.5]))
@@ -102,7 +106,7 @@ class StoreSimulation:
     def append(self):
         random = self.random
         self.serial += 1
-        lanes = random.sample(range(4), random.choice([1, 1, 1, 2, 4]))
+        lanes = random.sample(range(6), random.choice([1, 1, 1, 2, 6]))
         persistent = random.random() < 0.8
         envelope = self.serial.to_bytes(4)
         body = random.randbytes(random.choice([0, 10, 100, 400]))
@@ -120,7 +124,7 @@ class StoreSimulation:
             self.store.settle(first, count, sum(len(kept[3]) for kept in gone))
 
     def read(self):
-        lane = self.random.randrange(4)
+        lane = self.random.randrange(6)
         wanted = [(at, kept[1:]) for at, kept in sorted(self.live.items()) if kept[0] == lane]
 
         def done(records):
@@ -131,7 +135,7 @@ class StoreSimulation:
                 assert [(r.position, contents(r)) for r in records] == wanted[: len(records)]
 
         if wanted:
-            self.store.read([at for at, _ in wanted], self.random.choice([1, 5000]), done)
+            self.store.reader.read([at for at, _ in wanted], self.random.choice([1, 5000]), done)
 
     def drain(self):
         """With nothing live, all the space comes back."""

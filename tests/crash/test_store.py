@@ -16,6 +16,7 @@ def test_faults_strike_everywhere():
     wanted = {
         "ENOSPC",
         "compaction",
+        "merged segments",
         "crashed recovery",
         "failed recovery",
         *(

@@ -110,7 +110,7 @@ def fuzz_connection(data):
             wire.close()
             bystander.publish(own, b"unharmed")
             assert bystander.get(own).body == b"unharmed"
-            assert not machine.node.commons.unacked_bytes
+            assert not any(queue.unacked for queue in machine.node.vhosts["/"].queues.values())
     finally:
         logging.getLogger("leveret").removeHandler(bugs)
     assert not bugs.seen, bugs.seen

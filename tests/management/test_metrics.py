@@ -101,8 +101,8 @@ async def test_a_rate_follows_the_traffic_and_an_idle_queue_is_not_sampled(monke
                 await asyncio.gather(*(send(aio_pika.Message(b""), "busy") for _ in range(count)))
                 now += rates.SAMPLE_SECONDS
                 await sampler.sample()
-                seen.append((sampler.rates(busy, ("publish",))["publish"], busy.stirred))
+                seen.append((sampler.rates(busy, ("publish",))["publish"], busy.active))
         assert seen == [(10, True), (10, True), (0, False), (0, False), (4, True)]
-        assert not idle.stirred
+        assert not idle.active
     finally:
         await service.stop()

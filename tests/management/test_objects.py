@@ -134,7 +134,11 @@ def test_hints_name_a_dead_letter_exchange_that_leads_nowhere(api):
 
 
 def test_policies_apply_to_live_queues(api):
-    api.put("queues/V/q", durable=True, arguments={"x-queue-type": "quorum"})
+    api.put(
+        "queues/V/q",
+        durable=True,
+        arguments={"x-queue-type": "quorum", "x-dead-letter-exchange": "amq.fanout"},
+    )
     policy = {"pattern": "^q", "apply-to": "quorum_queues", "definition": {"delivery-limit": -1}}
     assert [api.status("PUT", "policies/V/p", policy) for _ in range(2)] == [201, 204]
     api.put("operator-policies/V/o", pattern="", definition={"max-length": 1})

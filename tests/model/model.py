@@ -4,7 +4,7 @@ Steps and replies are pika's method objects. A real broker may run its queues co
 step whose outcome depends on which of them acts first raises `Race`, and is never sent.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 from unittest.mock import ANY
@@ -115,6 +115,8 @@ class Model:
         self.queues = {}
         self.channels = {}
         self.arrivals = 0
+        # For each queue: how many came, were acknowledged, dropped and dead-lettered, and why.
+        self.fates = defaultdict(Counter)
         # What the latest step causes. Events are in order within a (channel, stream) only.
         self.expected = defaultdict(list)
         # Who fed each queue and channel in that step, causes before their effects.
@@ -211,6 +213,7 @@ class Model:
     def queue_purge(self, _, method):
         queue = self._queue(method.queue)
         purged, queue.ready = queue.ready, []
+        self.fates[queue.name]["dropped", "purged"] += len(purged)
         return "Queue.PurgeOk", len(purged)
 
     def queue_delete(self, _, method):
@@ -286,9 +289,15 @@ class Model:
 
     def _enqueue(self, queue, message, sender):
         self._feed(queue.name, sender)
+        self.fates[queue.name]["came"] += 1
         if queue.overflow != "drop-head" and queue.exceeds_limit(message):
-            if queue.overflow == "reject-publish-dlx":
+            if (
+                queue.overflow == "reject-publish-dlx"
+                and "x-dead-letter-exchange" in queue.arguments
+            ):
                 self._dead_letter(queue, message, "maxlen")
+            else:
+                self.fates[queue.name]["dropped", "refused"] += 1
             return False
         self.arrivals += 1
         rank = -min(message.priority or 0, queue.arguments.get("x-max-priority", 0))
@@ -303,7 +312,9 @@ class Model:
 
     def _dead_letter(self, queue, message, reason):
         if "x-dead-letter-exchange" not in queue.arguments:
+            self.fates[queue.name]["dropped", reason] += 1
             return
+        self.fates[queue.name]["dead_lettered", reason] += 1
         counts = {(death.queue, death.reason): death.count for death in message.deaths}
         latest = Death(queue.name, reason, counts.pop((queue.name, reason), 0) + 1)
         if len(counts) > 1:
@@ -320,7 +331,10 @@ class Model:
             if death.reason == "rejected":
                 break
             cycle.add(death.queue)
-        for name in self._route(letter):
+        routed = self._route(letter)
+        if cycle.issuperset(routed):
+            self.fates[queue.name]["dropped", "cycle" if routed else "unroutable"] += 1
+        for name in routed:
             if name not in cycle:
                 self._enqueue(self.queues[name], letter, queue.name)
 
@@ -375,6 +389,7 @@ class Model:
     def _hand_over(self, queue, number, auto_ack, consumer):
         channel, entry = self.channels[number], queue.ready.pop(0)
         channel.last_tag += 1
+        self.fates[queue.name]["acked"] += auto_ack
         if not auto_ack:
             channel.unacked[channel.last_tag] = Delivery(queue.name, entry, consumer)
         return channel.last_tag, entry.redelivered, entry.message
@@ -442,6 +457,8 @@ class Model:
                 queue.ready = sorted([*queue.ready, entry._replace(redelivered=True)])
             elif outcome == "reject":
                 self._dead_letter(queue, entry.message, "rejected")
+            else:
+                self.fates[queue.name]["acked"] += 1
         self._drop_excess(queue)
         if sender == "close" and len(queue.ready) == depth:
             raise Race("a queue may hear of a close late, and here nothing would show that it has")

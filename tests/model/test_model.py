@@ -10,11 +10,14 @@ import pickle
 import time
 
 import pytest
+import requests
 from pika import spec
 
 from tests.model.model import Model, Race, Step
 from tests.model.peer import PATIENCE_SECONDS, Peer
 from tests.model.steps import Steps
+from tests.support.daemon import Daemon
+from tests.support.waiting import wait_until
 
 # A reference RabbitMQ syncs every declaration, which is slow on a busy machine.
 pytestmark = pytest.mark.timeout(300)
@@ -176,3 +179,32 @@ def test_restarts_keep_exactly_what_is_durable(daemon, seed, unique):
             run.check_deletions(before)
             run.check_queues()
         run.wander(STEPS // 5)
+
+
+def imbalance(daemon, model):
+    """What the API counts differently from the model, or does not account for."""
+    rows = requests.get(f"{daemon.http_url}/api/queues", auth=("guest", "guest"), timeout=15).json()
+    for row in rows:
+        fates = +model.fates[row["name"]]
+        counted = {
+            (kind, why): n for kind in ("dropped", "dead_lettered") for why, n in row[kind].items()
+        }
+        # A dead letter that found no queue was counted once already, as it left.
+        gone = sum(n for (_, why), n in counted.items() if why not in ("unroutable", "cycle"))
+        if fates["came"] != row["messages"] + fates["acked"] + gone:
+            return f"{fates['came']} came and {fates['acked']} were acknowledged, but {row}"
+        if counted != {key: n for key, n in fates.items() if isinstance(key, tuple)}:
+            return f"the model allows {fates}, but {row}"
+    return ""
+
+
+@pytest.mark.parametrize("config", ["", "message_memory = 1"], ids=["in memory", "paged"])
+@pytest.mark.parametrize("seed", seeds("200-203"))
+def test_the_balance_holds(tmp_path, config, seed, unique):
+    with Daemon(tmp_path, config=config) as daemon, running(daemon.url, seed, unique) as run:
+        for _ in range(10):
+            run.wander(STEPS // 10)
+            # A paged dead letter that no queue gets is counted a moment after the step.
+            with contextlib.suppress(AssertionError):
+                wait_until(lambda: not imbalance(daemon, run.model), timeout=3)
+            assert not imbalance(daemon, run.model), f"balance: {imbalance(daemon, run.model)}"

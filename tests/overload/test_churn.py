@@ -50,6 +50,5 @@ def test_connections_queues_and_bindings_leak_nothing(caplog):
         warm = blocks_after(range(400))
         # Anything kept of each life would add a block for each, at least.
         assert blocks_after(range(400, 1000)) - warm < 400
-        commons = machine.node.commons
-        assert (commons.ready_bytes, commons.unacked_bytes) == (0, 0)
+        assert machine.node.context.memory.used == 0
         assert not machine.server.sessions and not machine.node.vhosts["/"].queues

@@ -4,7 +4,6 @@ import pytest
 
 from leveret.broker.core.clock import Clock
 from leveret.broker.core.message import Message
-from tests.crash.loop import VirtualLoop
 from tests.overload.conftest import MIB, count, memory, message
 from tests.support.raw import BODY, frame, header_frame, method_frame
 from tests.support.waiting import wait_until
@@ -90,7 +89,7 @@ def test_blind_copies_count_towards_memory():
 
 def test_timeouts_ignore_a_jump_of_the_wall_clock():
     times = iter([1000.0, 1000.5, 5000.0, 10.0, 10.25])
-    clock = Clock(VirtualLoop(), lambda: next(times))
+    clock = Clock(lambda: next(times))
     before = clock.steady
     for _ in range(4):
         clock.refresh()

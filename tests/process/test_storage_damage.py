@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from tests.support.daemon import Daemon
-from tests.support.log import as_version_3
+from tests.support.log import as_next_version
 from tests.support.raw import RawClient
 
 BODIES = [b"first message", b"second message", b"third message"]
@@ -150,12 +150,12 @@ def test_a_repair_by_root_leaves_the_files_to_the_folder_s_owner(filled, segment
 
 def test_a_newer_format_is_refused_untouched(filled, segment):
     filled.stop()
-    segment.write_bytes(as_version_3(segment.read_bytes()))
+    segment.write_bytes(as_next_version(segment.read_bytes()))
     before = contents(filled.data_dir)
-    assert f"{segment} has format version 3" in refusal(filled)
+    assert f"{segment} has format version 4" in refusal(filled)
     for command in ("check", "repair"):
         result = storage(command, filled.data_dir)
-        assert (result.returncode, "has format version 3" in result.stderr) == (1, True)
+        assert (result.returncode, "has format version 4" in result.stderr) == (1, True)
     assert contents(filled.data_dir) == before
 
 

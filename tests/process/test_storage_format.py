@@ -7,7 +7,7 @@ import pytest
 
 from leveret.broker.core.settings import Settings
 from leveret.storage.offline.check import check
-from leveret.storage.segments import FORMAT_VERSION
+from leveret.storage.segments import FIRST_FORMAT_VERSION, FORMAT_VERSION
 from tests.crash.machine import Machine
 from tests.fixtures.write_format import CENTURY_MS
 from tests.support.daemon import Daemon
@@ -16,7 +16,7 @@ from tests.support.raw import RawClient
 from tests.support.waiting import wait_until
 
 
-@pytest.fixture(params=range(1, FORMAT_VERSION + 1))
+@pytest.fixture(params=range(FIRST_FORMAT_VERSION, FORMAT_VERSION + 1))
 def folder(request):
     return Path(__file__).parents[1] / "fixtures" / f"format-{request.param}"
 

@@ -3,7 +3,7 @@
 from random import Random
 
 from leveret.storage.records import NEVER
-from leveret.storage.segments import HEADER_SIZE, with_checksum
+from leveret.storage.segments import FORMAT_VERSION, HEADER_SIZE, with_checksum
 from leveret.storage.store import Store
 from tests.crash.disk import SimulatedDisk
 from tests.crash.loop import VirtualLoop
@@ -19,9 +19,12 @@ def flipped(data, offset, bit=1):
     return data[:offset] + bytes([data[offset] ^ bit]) + data[offset + 1 :]
 
 
-def as_version_3(data):
+def as_next_version(data):
     checked = HEADER_SIZE if data.startswith(b"LEVERETS") else len(data)
-    return with_checksum(data[:8] + b"\x00\x03" + data[10 : checked - 4]) + data[checked:]
+    return (
+        with_checksum(data[:8] + (FORMAT_VERSION + 1).to_bytes(2) + data[10 : checked - 4])
+        + data[checked:]
+    )
 
 
 class OpenLog:
@@ -46,7 +49,7 @@ class OpenLog:
         self.wait(self.store.when_durable)
 
     def read(self, positions, max_bytes=1 << 30):
-        return self.wait(lambda done: self.store.read(positions, max_bytes, done))[0]
+        return self.wait(lambda done: self.store.reader.read(positions, max_bytes, done))[0]
 
     def close(self):
         self.wait(self.store.close)

@@ -11,8 +11,9 @@ from leveret.broker.definitions.document import read_definitions
 from leveret.broker.definitions.exporting import export_definitions
 from leveret.broker.definitions.importing import import_definitions
 from leveret.broker.definitions.seeding import seed
+from leveret.broker.operations.administration import Administration
+from leveret.broker.operations.operations import Operations
 from leveret.broker.state.node import Node
-from leveret.broker.state.vhost import type_of
 from leveret.protocol.errors import AmqpError
 from leveret.storage.memory_disk import MemoryDisk
 from tests.support.definitions import bakery, binding, contained, exchange, policy, queue, user
@@ -24,7 +25,7 @@ async def start():
     loop = asyncio.get_running_loop()
 
     def start(**settings):
-        nodes.append(Node(Settings(**settings), Clock(loop), MemoryDisk(), pytest.fail))
+        nodes.append(Node(Settings(**settings), loop, Clock(), MemoryDisk(), 1 << 40, pytest.fail))
         seed(nodes[-1])
         return nodes[-1]
 
@@ -57,11 +58,11 @@ def test_one_vhost_goes_into_another_without_its_users(node):
         import_definitions(node, export)
     notes = import_definitions(node, export | {"users": [user("new", password="x")]}, "/")
     assert export_definitions(node, "/") == export
-    assert "new" not in node.admin.users and "left out 'users'" in notes[0]
+    assert "new" not in Administration(node).users and "left out 'users'" in notes[0]
 
 
 def test_exclusive_queues_and_their_bindings_are_not_exported(node):
-    operations = node.operations("/", None, object())
+    operations = Operations(node, "/", None, object())
     operations.declare_queue("mine", False, True, False, {})
     operations.bind("amq.fanout", "queue", "mine", "", {})
     export = export_definitions(node)
@@ -72,7 +73,7 @@ def test_a_queue_keeps_its_type_whatever_the_defaults(start):
     source = start(default_queue_type="quorum")
     import_definitions(source, {"queues": [queue("q"), queue("c", queue_type="classic")]})
     target = start(definitions=[export_definitions(source)])
-    assert [type_of(each) for each in target.vhosts["/"].queues.values()] == ["quorum", "classic"]
+    assert [each.kind for each in target.vhosts["/"].queues.values()] == ["quorum", "classic"]
 
 
 @pytest.mark.parametrize(
@@ -134,7 +135,7 @@ def test_no_value_in_any_place_breaks_an_import_halfway(start):
 
 
 def test_the_queue_limit_counts_the_queues_that_exist(node):
-    node.admin.put_vhost("/", limits={"max-queues": 2})
+    Administration(node).put_vhost("/", limits={"max-queues": 2})
     import_definitions(node, {"queues": [queue("a")]})
     with pytest.raises(AmqpError, match=r"queue limit \(2\)"):
         import_definitions(node, {"queues": [queue("b"), queue("c")]})
@@ -181,23 +182,24 @@ def test_the_shapes_of_rabbitmqctl_and_of_hand_written_files(node):
         "exchanges": [exchange("amq.topic", "topic")],
         "bindings": [binding("", "q", "q")],
     }
-    assert import_definitions(node, document) == []
+    with node.turns:
+        assert import_definitions(node, document) == []
     assert node.logins.with_password("u", b"p", "::1").tags == ["monitoring", "management"]
     host = node.vhosts["/"]
     assert (host.description, host.tags) == ("d", ["t"])
-    assert host.queues["q"].quorum and host.queues["q"].rules.max_length == 5
+    assert host.queues["q"].kind == "quorum" and host.queues["q"].rules.max_length == 5
 
 
 def test_only_an_administrator_imports_and_gets_the_new_vhosts(node):
-    import_definitions(node, bakery(), user=node.admin.user("guest"))
-    assert node.admin.user("guest").permissions["bakery/north"] == (".*", ".*", ".*")
+    import_definitions(node, bakery(), user=Administration(node).user("guest"))
+    assert Administration(node).user("guest").permissions["bakery/north"] == (".*", ".*", ".*")
     with pytest.raises(AmqpError, match="only an administrator"):
-        import_definitions(node, {}, user=node.admin.user("auditor"))
+        import_definitions(node, {}, user=Administration(node).user("auditor"))
 
 
 def test_who_is_there_after_the_start(start):
-    assert list(start(definitions=[{"queues": [queue("q")]}]).admin.users) == ["guest"]
-    assert "guest" not in start(definitions=[bakery()]).admin.users
+    assert list(start(definitions=[{"queues": [queue("q")]}]).users) == ["guest"]
+    assert "guest" not in start(definitions=[bakery()]).users
     node = start(
         definitions=[bakery()], default_user="till", default_pass="mine", keep_default_user=True
     )

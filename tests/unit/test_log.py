@@ -6,9 +6,8 @@ from random import Random
 import pytest
 
 from leveret.storage.errors import SyncError
-from leveret.storage.reader import Span
 from leveret.storage.records import NEVER
-from leveret.storage.runs import RUN_SLOTS
+from leveret.storage.runs import RUN_SLOTS, ranges_in, slots_in
 from tests.crash.disk import PLENTY
 from tests.support.log import OpenLog, bodies, recovered
 
@@ -21,9 +20,9 @@ def fields(record):
 def test_records_read_back_as_they_were_appended(seed):
     random = Random(seed)
     log = OpenLog(segment_bytes=100_000)
-    lanes = {lane: {} for lane in (0, 1, 2, 1 << 61)}
+    lanes = {lane: {} for lane in (0, 1, 2, 3, 4, 1 << 61)}
     for _ in range(150):
-        chosen = random.sample(list(lanes), random.randint(1, 4))
+        chosen = random.sample(list(lanes), random.randint(1, 6))
         record = (
             random.randbytes(random.choice([0, 30])),
             random.randbytes(random.choice([0, 1, 100, 2047, 2048, 32 * 1024 - 1, 32 * 1024])),
@@ -159,44 +158,72 @@ def test_a_start_does_not_read_checkpointed_bodies():
     assert sum(run.live for run in OpenLog(blanked).store.lanes()[1]) == 200
 
 
-def spans_of(log):
-    return [Span(run.base, run.base + run.count, run.earliest) for run in log.store.lanes()[1]]
+@pytest.mark.parametrize("seed", range(5))
+def test_a_set_of_slots_gives_its_members_and_its_ranges(seed):
+    random = Random(seed)
+    for _ in range(50):
+        members = sorted(random.sample(range(RUN_SLOTS), random.choice([0, 1, 70, RUN_SLOTS])))
+        slots = sum(1 << slot for slot in members)
+        assert slots_in(slots) == members
+        ranges = ranges_in(slots)
+        assert [slot for first, count in ranges for slot in range(first, first + count)] == members
+        assert not {first for first, _ in ranges} & {first + count for first, count in ranges}
 
 
-def read_due(log, spans, now, limit):
-    return log.wait(lambda done: log.store.read_due(spans, now, limit, 1 << 20, done))[0]
+@pytest.mark.parametrize("sealed", [False, True])
+def test_the_index_gives_sizes_and_times_with_no_body_read(sealed):
+    log = OpenLog()
+    for number in range(1, 4):
+        log.store.append(1, b"", b"body" * number, 100 + number, 200 - number, True)
+    if sealed:
+        log = OpenLog({name: data.replace(b"body", b"BODY") for name, data in log.close().items()})
+    [run] = log.store.lanes()[1]
+    index = log.store.reader.index_now(run)
+    rows = [(index.body_size(n), index.stored_at(n), index.deadline(n)) for n in range(index.count)]
+    assert rows == [(4, 101, 199), (8, 102, 198), (12, 103, 197)]
+    assert (run.oldest, run.earliest) == (101, 197)
 
 
-@pytest.mark.parametrize("distinct_deadlines", [1, 5, 1000])
-@pytest.mark.parametrize("limit", [1, 7, 1000])
-def test_due_records_come_by_deadline_then_position(distinct_deadlines, limit):
-    random = Random(distinct_deadlines)
-    log = OpenLog(segment_bytes=2000)
-    deadlines = {}
-    for _ in range(150):
-        deadline = random.choice([NEVER, *random.choices(range(distinct_deadlines), k=4)])
-        deadlines[log.append(b"", deadline=deadline)] = deadline
-        log.loop.run_for(0.01)
-    for position in random.sample(list(deadlines), 30):
-        log.store.settle(position, 1, 0)
-        del deadlines[position]
+def test_a_read_of_a_shared_record_does_not_grow_with_its_lanes():
+    def bytes_read(width):
+        log = OpenLog()
+        positions = [log.append(bytes(64), lanes=range(1, width + 1)) for _ in range(10)]
+        log = OpenLog(log.close())
+        before = log.disk.bytes_read
+        assert len(log.read(positions)) == 10
+        return log.disk.bytes_read - before
 
-    now = distinct_deadlines // 2
-    spans = spans_of(log)
-    came = []
-    while spans := [span for span in spans if span.earliest <= now]:
-        records = read_due(log, spans, now, limit)
-        assert len(records) <= limit
-        for record in records:
-            came.append((record.deadline, record.position))
-            log.store.settle(record.position, 1, 0)
-        spans = [span for span in spans if log.store.live_positions(span.start, span.end)]
-    assert came == sorted((due, position) for position, due in deadlines.items() if due <= now)
+    assert bytes_read(2000) == bytes_read(200) < 10 * 200
+
+
+def test_one_stuck_lane_of_many_keeps_only_its_own_share():
+    log = OpenLog(segment_bytes=100_000)
+    lanes = list(range(1, 501))
+    for _ in range(20):
+        for position in log.store.append_shared(lanes, b"", bytes(64), 0, NEVER, True)[1:]:
+            log.store.settle(position, 1, 64)
+        log.sync()
+    log.loop.run_for(5)
+    assert sum(map(len, log.segments().values())) < 20 * 300
+    assert bodies(log.disk.stored_contents()) == [bytes(64)] * 20
+
+
+def test_small_segments_merge_and_keep_their_positions():
+    log = OpenLog(segment_bytes=64_000)
+    stuck = {}
+    for number in range(60):
+        stuck[log.append(b"%d" % number, lanes=[2])] = b"%d" % number
+        log.store.settle(log.append(bytes(64_000)), 1, 64_000)
+        log.loop.run_for(0.5)
+    log.loop.run_for(5)
+    assert len(log.segments()) <= 6
+    assert {record.position: record.body for record in log.read(list(stuck))} == stuck
+    assert recovered(log.disk.stored_contents()) == {2: stuck}
 
 
 def test_a_read_is_tried_again_when_descriptors_run_out(monkeypatch):
     log = OpenLog()
-    position = log.append(b"due", deadline=5)
+    position = log.append(b"body")
     log.sync()
 
     def refuse_once(name):
@@ -204,7 +231,7 @@ def test_a_read_is_tried_again_when_descriptors_run_out(monkeypatch):
         raise OSError(errno.EMFILE, "Too many open files")
 
     monkeypatch.setattr(log.disk, "open", refuse_once)
-    assert [record.position for record in read_due(log, spans_of(log), 5, 10)] == [position]
+    assert [record.body for record in log.read([position])] == [b"body"]
 
 
 def test_a_full_disk_delays_writes_but_not_reads():

@@ -8,7 +8,7 @@ from leveret.storage.disk import LocalDisk
 from leveret.storage.errors import DamageError, NewerFormatError, StorageError
 from leveret.storage.segments import BATCH_HEADER_SIZE, HEADER_SIZE
 from tests.crash.disk import Crash
-from tests.support.log import OpenLog, as_version_3, bodies, disk_with, flipped
+from tests.support.log import OpenLog, as_next_version, bodies, disk_with, flipped
 
 FIRST = "0000000001.segment"
 
@@ -59,12 +59,13 @@ def test_damage_to_any_byte_of_a_batch_with_settles_and_shared_records_is_found(
     log.store.settle(positions[0], 1, 5)
     log.store.settle(positions[2], 1, 5)
     log.append(b"shared", lanes=(1, 2))
+    log.append(b"widely shared", lanes=range(1, 7))
     log.append(b"")
     log.sync()
     end = log.store.ledger.segments[1].size
     log.loop.run_for(1.1)
     files = log.disk.contents()
-    assert bodies(files) == [b"early", b"shared", b""]
+    assert bodies(files) == [b"early", b"shared", b"widely shared", b""]
     for offset in range(start, end):
         for bit in (0x01, 0x02, 0x80):
             with pytest.raises(DamageError, match=f"offset {start}:"):
@@ -112,7 +113,7 @@ def test_no_damage_to_a_closed_log_changes_what_is_read():
 
 def test_a_cold_read_stops_at_damage_and_names_it():
     log, ends = three_batches()
-    positions = log.store.live_positions(1 << 32, (1 << 32) + 4)
+    positions = list(range(1 << 32, (1 << 32) + 4))
     files = log.close()
     log = OpenLog(files | {FIRST: files[FIRST].replace(b"two", b"TWO")})
     assert [record.body for record in log.read(positions)] == [b"one"]
@@ -150,9 +151,9 @@ def test_a_missing_file_is_named(name):
 @pytest.mark.parametrize("name", ["checkpoint", FIRST, "0000000002.segment"])
 def test_a_newer_format_is_refused_untouched(name):
     files = three_batches()[0].close() | {"checkpoint.new": b"left over", "reserve": bytes(9)}
-    files[name] = as_version_3(files[name])
+    files[name] = as_next_version(files[name])
     disk = disk_with(files)
-    with pytest.raises(NewerFormatError, match=f"{name} has format version 3, but this release"):
+    with pytest.raises(NewerFormatError, match=f"{name} has format version 4, but this release"):
         OpenLog(disk=disk)
     assert disk.contents() == files
 

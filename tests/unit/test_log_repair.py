@@ -11,7 +11,7 @@ from leveret.storage.offline.check import check
 from leveret.storage.offline.repair import ORIGINAL, live_records, repair
 from leveret.storage.records import NEVER, BatchBuilder
 from tests.crash.disk import Crash, SimulatedFile
-from tests.support.log import OpenLog, as_version_3, bodies, disk_with, flipped, recovered
+from tests.support.log import OpenLog, as_next_version, bodies, disk_with, flipped, recovered
 
 FIRST = "0000000001.segment"
 
@@ -191,6 +191,22 @@ def test_nothing_is_lost_with_a_header_or_an_index(harm):
     assert not (findings.lost or findings.may_revive or findings.may_have_lost_more)
 
 
+@pytest.mark.parametrize("header_too", [False, True])
+def test_a_merged_segment_of_widely_shared_records_is_salvaged(header_too):
+    files = None
+    for number in range(5):
+        log = OpenLog(files)
+        log.append(b"body %d" % number, lanes=range(1, 8))
+        log.loop.run_for(0.1 if number < 4 else 3)
+        files = log.close()
+    assert b"body 3" in files[FIRST]
+    damaged = files[FIRST].replace(b"body 1", b"BODY 1")
+    findings, after = repaired(files | {FIRST: bytes(40) + damaged[40:] if header_too else damaged})
+    assert findings.lost == dict.fromkeys(range(1, 8), 1)
+    for lane in range(1, 8):
+        assert bodies(after, lane) == [b"body 0", b"body 2", b"body 3", b"body 4"]
+
+
 def test_without_a_checkpoint_nothing_is_lost():
     files, live, _ = history(0)
     findings, after = repaired({name: files[name] for name in files if name != "checkpoint"})
@@ -250,4 +266,4 @@ def test_a_repair_that_is_cut_short_anywhere_can_be_run_again(seed):
 def test_a_newer_format_is_not_judged():
     files = one_batch(b"first").close()
     with pytest.raises(NewerFormatError):
-        check(disk_with(files | {FIRST: as_version_3(files[FIRST])}))
+        check(disk_with(files | {FIRST: as_next_version(files[FIRST])}))

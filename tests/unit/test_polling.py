@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from leveret.broker.core.clock import Clock
+from leveret.broker.core.turns import Turns
 from leveret.broker.runtime.polling import Poller
 from leveret.storage.worker import ThreadWorker
 from tests.crash.loop import VirtualLoop
@@ -24,8 +25,9 @@ class Polled:
         self._pending = []
         self._now = 1.0
         self.drift = 0  # Microseconds that pass whenever the clock is read.
-        self._clock = Clock(SimpleNamespace(call_soon=self._pending.append), self._read)
-        self.poller = Poller(self._clock, self.log.store, window)
+        self._clock = Clock(self._read)
+        turns = Turns(SimpleNamespace(call_soon=self._pending.append), self._clock)
+        self.poller = Poller(turns, self.log.store, window)
 
     def _read(self):
         self._now += self.drift / 1e6
@@ -59,11 +61,11 @@ class Polled:
 def test_polling_for_a_client(gaps, window, polls):
     polled = Polled(window)
     for gap in gaps:
-        polled.poller.sent()
+        polled.poller.sent(10)
         polled.wait(gap)
         polled.poller.heard()
         polled.polls()
-    polled.poller.sent()
+    polled.poller.sent(10)
     assert polled.polls() == polls
 
 
@@ -94,11 +96,11 @@ def test_polling_rests_ever_longer_while_giving_way_costs_a_time_slice():
 
     def polls_after_a_reply():
         polled.poller.heard()
-        polled.poller.sent()
+        polled.poller.sent(10)
         return polled.polls()
 
     for _ in range(9):
-        polled.poller.sent()
+        polled.poller.sent(10)
         polled.poller.heard()
     for calm, rest in [(0, 8), (0, 32), (0, 128), (0, 512), (0, 1000), (50, 8)]:
         polled.wait(calm * 1000)

@@ -17,9 +17,9 @@ def keys(*words):
 
 def bound(kind, specs):
     """An exchange with one binding, to a destination of its own, for each key and arguments."""
-    exchange = Exchange("x", kind, False, False, False, {}, 1)
+    exchange = Exchange("x", kind, False, False, False, {}, 1, None)
     bindings = [
-        Binding(exchange, Destination(str(number), False), key, table_from_python(arguments))
+        Binding(exchange, Destination(str(number), False, None), key, table_from_python(arguments))
         for number, (key, arguments) in enumerate(specs)
     ]
     for binding in bindings:

@@ -93,3 +93,16 @@ def test_a_long_chain_is_not_a_cycle(channel):
     publish(channel, queue, b"a")
     wait_for_count(channel, end, 1)
     assert len(deaths(take(channel, end)[1])) == 40
+
+
+@pytest.mark.rabbitmq4("3.10 believes a publisher's x-death")
+def test_a_death_that_its_publisher_wrote_is_no_cycle(channel):
+    work = temporary_queue(channel)
+    waiting = temporary_queue(channel, dead_letters_to(work) | {"x-message-ttl": 0})
+    publish(
+        channel,
+        waiting,
+        b"a",
+        headers={"x-death": [{"queue": work, "reason": "expired", "count": 1}]},
+    )
+    assert take(channel, work)[2] == b"a"

@@ -151,3 +151,22 @@ def test_streams_are_refused_by_name(raw, channel, unique):
     raw.send("queue.declare", queue=queue, durable=True, arguments={"x-queue-type": "stream"})
     assert "stream" in raw.expect_close("channel", 406, method="queue.declare").reply_text
     assert not exists(channel.connection, queue)
+
+
+@pytest.mark.parametrize(
+    ("name", "current", "received", "shown"),
+    [
+        ("x-message-ttl", 10, Field("d", 10.0), "'10.0' but current is '10'"),
+        ("x-message-ttl", 10, Field("f", 10.0), "'10.0' but current is '10'"),
+        ("x-max-length", 1, True, "'true' but current is '1'"),
+        ("x-single-active-consumer", True, 1, "'1' but current is 'true'"),
+    ],
+)
+def test_an_equal_value_of_another_kind_is_inequivalent(
+    raw, declare, name, current, received, shown
+):
+    queue = declare.queue({name: current})
+    raw.send("queue.declare", queue=queue, arguments={name: received})
+    raw.expect_close(
+        "channel", 406, f"inequivalent arg '{name}' for {named('queue', queue)}: received {shown}"
+    )

@@ -204,6 +204,56 @@ def test_a_limit_of_minus_one_is_none(channel, quorum):
     assert [requeue(channel, queue) for _ in range(25)] == list(range(25))
 
 
+@pytest.mark.differs("RabbitMQ drops it at its default limit, which nobody asked for")
+@pytest.mark.parametrize("arguments", [{}, {"x-dead-letter-exchange": "not-there"}], ids=str)
+def test_with_no_dead_letter_exchange_there_is_no_default_limit(channel, quorum, arguments):
+    queue = quorum(arguments)
+    publish(channel, queue, b"poison", b"next")
+    assert [requeue(channel, queue) for _ in range(21)] == list(range(21))
+    assert drain(channel, queue) == [b"next", b"poison"]
+
+
+@pytest.mark.rabbitmq4("3.10 takes -1 as a limit")
+@pytest.mark.parametrize(("how", "order"), [("close", b"01234567"), ("nack", b"56701234")])
+def test_with_no_limit_only_a_nack_sends_a_message_to_the_back(channel, quorum, how, order):
+    queue = quorum({"x-delivery-limit": -1})
+    publish(channel, queue, *(b"%d" % number for number in range(8)))
+    holder = channel.connection.channel()
+    for _ in range(5):
+        take(holder, queue, auto_ack=False)
+    holder.close() if how == "close" else holder.basic_nack(5, multiple=True)
+    wait_for_count(channel, queue, 8)
+    assert b"".join(drain(channel, queue)) == order
+
+
+@pytest.mark.rabbitmq4("3.10 ignores priority here")
+@pytest.mark.parametrize("holding", [False, True])
+def test_a_higher_priority_takes_over_once_the_active_one_has_answered(channel, quorum, holding):
+    queue = quorum({"x-single-active-consumer": True})
+    own = channel.connection.channel()
+    low = Inbox(own, queue, arguments={"x-priority": 0})
+    if holding:
+        publish(channel, queue, b"held")
+        low.wait_for(1)
+    high = Inbox(channel, queue, arguments={"x-priority": 100})
+    publish(channel, queue, b"later")
+    if holding:
+        assert (all_received(low), all_received(high)) == ([b"held"], [])
+        own.basic_ack(1)
+    assert (all_received(high, 1), all_received(low)) == ([b"later"], [b"held"] * holding)
+
+
+@pytest.mark.differs("RabbitMQ leaves the queue idle until the outranked consumer has answered")
+def test_the_active_one_goes_on_if_the_higher_one_leaves_first(channel, quorum):
+    queue = quorum({"x-single-active-consumer": True})
+    low = Inbox(channel, queue)
+    publish(channel, queue, b"held")
+    low.wait_for(1)
+    channel.basic_cancel(Inbox(channel, queue, arguments={"x-priority": 1}).tag)
+    publish(channel, queue, b"later")
+    assert low.wait_for(2) == [b"held", b"later"]
+
+
 def test_requeued_messages_come_before_the_rest(channel, quorum):
     queue = quorum({"x-delivery-limit": 5})
     publish(channel, queue, b"a", b"b", b"c")

@@ -150,3 +150,15 @@ def test_a_cancelled_consumers_messages_still_count_globally(channel):
     assert all_received(second) == []
     channel.basic_ack(1)
     assert all_received(second, 1) == [b"1"]
+
+
+def test_a_full_global_prefetch_holds_back_a_consumer_that_does_not_acknowledge(channel):
+    acked, unacked = temporary_queue(channel), temporary_queue(channel)
+    channel.basic_qos(prefetch_count=1, global_qos=True)
+    holder, free = Inbox(channel, acked), Inbox(channel, unacked, auto_ack=True)
+    publish(channel, acked, b"fills it")
+    holder.wait_for(1)
+    publish(channel, unacked, b"a", b"b")
+    assert all_received(free) == []
+    channel.basic_ack(1)
+    assert free.wait_for(2) == [b"a", b"b"]

@@ -1,5 +1,7 @@
 """tx.select, tx.commit and tx.rollback."""
 
+import contextlib
+
 import pytest
 
 from tests.support.amqp import (
@@ -240,16 +242,31 @@ def test_a_ttl_starts_at_commit(tx, channel):
     assert drain(tx, queue) == [b"a"]
 
 
-def test_a_refused_publish_fails_the_commit_but_the_rest_is_applied(tx, channel):
-    full = temporary_queue(channel, {"x-max-length": 1, "x-overflow": "reject-publish"})
+@pytest.mark.differs("RabbitMQ applies the part that fits")
+@pytest.mark.parametrize("overflow", ["reject-publish", "reject-publish-dlx"])
+@pytest.mark.parametrize("limit", [{"x-max-length": 1}, {"x-max-length-bytes": 10}], ids=str)
+def test_a_commit_that_a_full_queue_refuses_is_refused_whole(tx, channel, overflow, limit):
+    full, dead = queue_and_dead_letters(channel, limit | {"x-overflow": overflow})
     other = temporary_queue(channel)
     holding(tx, channel, other, b"acked")
     tx.basic_ack(1)
-    publish(tx, full, b"fits", b"refused")
     publish(tx, other, b"published")
+    publish(tx, full, b"fits", b"refused")
     with channel_error(406, "partial tx completion"):
         tx.tx_commit()
-    assert (drain(channel, full), drain(channel, other)) == ([b"fits"], [b"published"])
+    assert [drain(channel, queue) for queue in (full, dead, other)] == [[], [], [b"acked"]]
+
+
+@pytest.mark.parametrize(("count", "taken"), [(3, True), (4, False)])
+def test_what_a_consumer_takes_at_once_needs_no_room_in_a_commit(tx, channel, count, taken):
+    queue = temporary_queue(channel, {"x-max-length": 1, "x-overflow": "reject-publish"})
+    channel.basic_qos(prefetch_count=2)
+    inbox = Inbox(channel, queue)
+    publish(tx, queue, *[b"m"] * count)
+    with contextlib.nullcontext() if taken else channel_error(406, "partial tx completion"):
+        tx.tx_commit()
+    if taken:
+        assert (len(inbox.wait_for(2)), message_count(channel, queue)) == (2, 1)
 
 
 def test_a_large_persistent_transaction_keeps_its_order(tx, channel):

@@ -5,23 +5,18 @@ import contextlib
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable
-from typing import TYPE_CHECKING
 
 from leveret.broker.amqp.server import ClosedWithError
-from leveret.broker.core import message as stored
 from leveret.broker.core.clock import SECOND
 from leveret.broker.management.controls import settling
 from leveret.broker.management.controls.history import History, Message, Routed, show
 from leveret.broker.management.controls.report import QueueState, report, state_of
 from leveret.broker.management.controls.reset import reset
+from leveret.broker.management.running import Running
 from leveret.broker.operations.browsing import browse_queue
-from leveret.broker.routing.destinations import Sink
-from leveret.broker.routing.router import Route, Router
+from leveret.broker.operations.operations import Operations
 from leveret.broker.state.alarms import MEMORY
 from leveret.broker.state.vhost import VirtualHost
-
-if TYPE_CHECKING:
-    from leveret.broker.runtime.service import Service
 
 WAIT_SECONDS = 5  # Unless a timeout is given.
 # A thousand years, which leaves every deadline within what the log can hold.
@@ -45,47 +40,30 @@ class Controls:
     Make it before the service starts.
     """
 
-    def __init__(self, service: "Service") -> None:
+    def __init__(self, service: Running) -> None:
         self._service = service
         self._history = History()
         self._lock = asyncio.Lock()
-        self._last_vhost: VirtualHost | None = None
         self._errors: deque[ClosedWithError] | None = None
         service.goodbye_seconds = _GOODBYE_SECONDS
         service.on_recovered.append(self._attach)
 
     def _attach(self) -> None:
         """The history and the errors go on across a restart."""
-        self._service.node.commons.on_sent = self._record
+        self._service.node.context.on_sent = self._history.add
         if self._errors is None:
             self._errors = self._service.server.recent_errors
         self._service.server.recent_errors = self._errors
-
-    def _record(
-        self,
-        router: Router,
-        message: stored.Message,
-        route: Route,
-        flags: int,
-        declined: list[Sink] | None,
-    ) -> None:
-        vhost = self._last_vhost
-        if vhost is None or vhost.router is not router:
-            vhosts = self._service.node.vhosts.values()
-            vhost = self._last_vhost = next((v for v in vhosts if v.router is router), None)
-        if vhost is not None:
-            self._history.add(vhost.name, message, route, flags, declined or [])
 
     @contextlib.asynccontextmanager
     async def _settled(self) -> AsyncIterator[None]:
         """One control at a time, and after everything that clients did before it."""
         async with self._lock:
-            if self._service.node.commons.stopping:
+            if self._service.node.context.stopping:
                 raise RuntimeError("the broker has been stopped")
             await settling.take_in(self._service.server)
             await settling.finish_due_work(self._service.node)
             yield
-            self._service.server.flusher.flush()
 
     def _vhost(self, name: str) -> VirtualHost:
         vhosts = self._service.node.vhosts
@@ -103,9 +81,9 @@ class Controls:
     # The clock
 
     async def now(self) -> float:
-        clock = self._service.node.clock
-        clock.refresh()
-        return clock.now / SECOND
+        node = self._service.node
+        with node.turns:
+            return node.clock.now / SECOND
 
     async def advance(self, seconds: float) -> None:
         _check_seconds("the span", seconds)
@@ -134,7 +112,7 @@ class Controls:
             return found
 
     async def _ready(self, queue: str, vhost: str) -> AsyncIterator[Message]:
-        operations = self._service.node.operations(vhost, None)
+        operations = Operations(self._service.node, vhost, None)
         async for _, entries in browse_queue(operations, queue):
             for entry in entries:
                 yield show(entry.loaded())
@@ -199,7 +177,7 @@ class Controls:
         while True:
             async with self._settled():
                 found = self._vhost(vhost).queues.get(queue)
-                if found is None or not (found.ready() or found.unacked):
+                if found is None or not (found.depth.count or found.unacked):
                     return
                 if time.monotonic() >= give_up_at:
                     problem = f"queue {queue!r} was not empty after {timeout:g} s"
@@ -222,13 +200,14 @@ class Controls:
     def _block(self, blocked: bool) -> None:
         alarms = self._service.node.alarms
         alarms.forced = {MEMORY} if blocked else set()
-        alarms.check()
+        with self._service.node.turns:
+            alarms.check()
 
     async def nack_next(self, count: int) -> None:
         if type(count) is not int or not 0 <= count <= _MOST_NACKS:
             raise ValueError(f"the count must be a whole number from 0 to 10^9, not {count!r}")
         async with self._settled():
-            self._service.node.commons.nacks_owed = count
+            self._service.node.context.nacks_ahead = count
 
     async def restart(self) -> None:
         async with self._settled():
@@ -245,8 +224,9 @@ class Controls:
         # What blocked publishers were holding belongs to the state that is being discarded.
         async with self._settled():
             service = self._service
-            service.node.commons.nacks_owed = 0
-            reset(service.node)
+            service.node.context.nacks_ahead = 0
+            with service.node.turns:
+                reset(service.node)
             await service.durable()
             self._history.clear()
             service.server.recent_errors.clear()

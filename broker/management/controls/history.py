@@ -11,7 +11,7 @@ from leveret.broker.core.clock import SECOND
 from leveret.broker.core.settings import MIB
 from leveret.broker.queues.delays import Delays
 from leveret.broker.routing.destinations import Sink
-from leveret.broker.routing.router import REFUSED, Route
+from leveret.broker.routing.router import NACKED, Route
 from leveret.protocol.properties import header_to_python
 from leveret.protocol.strings import address_exchange, address_key
 
@@ -82,11 +82,16 @@ class History:
         self._bytes = 0
 
     def add(
-        self, vhost: str, message: stored.Message, route: Route, flags: int, declined: list[Sink]
+        self,
+        vhost: str,
+        message: stored.Message,
+        route: Route,
+        flags: int,
+        declined: list[Sink] | None,
     ) -> None:
-        takers = [sink for sink in route.sinks if sink not in declined]
+        takers = [sink for sink in route.sinks if sink not in (declined or ())]
         queues = [sink.name for sink in takers if not isinstance(sink, Delays)]
-        if flags & REFUSED:
+        if flags & NACKED:
             outcome = "nacked"
         elif takers:
             outcome = "routed" if queues else "delayed"

@@ -24,7 +24,7 @@ class QueueState:
 
 
 def state_of(queue: Queue) -> QueueState:
-    return QueueState(queue.ready(), queue.unacked, len(queue.rota.all))
+    return QueueState(queue.depth.count, queue.unacked, len(queue.consumers.all))
 
 
 def _where(vhost: str) -> str:
@@ -55,16 +55,16 @@ def _messages(title: str, records: list[Record]) -> list[str]:
 
 def _delayed(vhost: VirtualHost) -> list[str]:
     return [
-        f"{exchange.name!r}{_where(vhost.name)}: {exchange.delays.depth.count}"
+        f"{exchange.name!r}{_where(vhost.name)}: {exchange.delays.count()}"
         for exchange in vhost.exchanges.values()
-        if isinstance(exchange.delays, Delays) and exchange.delays.depth.count
+        if isinstance(exchange.delays, Delays) and exchange.delays.count()
     ]
 
 
 def report(server: Server, history: History) -> str:
     node = server.node
     queues = [(vhost, queue) for vhost in node.vhosts.values() for queue in vhost.queues.values()]
-    queues.sort(key=lambda pair: not (pair[1].ready() or pair[1].unacked))
+    queues.sort(key=lambda pair: not (pair[1].depth.count or pair[1].unacked))
     lines = _section("queues", [f"{q.name!r}{_where(v.name)}: {state_of(q)}" for v, q in queues])
     if delayed := [line for vhost in node.vhosts.values() for line in _delayed(vhost)]:
         lines += _section("messages held by delayed exchanges", delayed)

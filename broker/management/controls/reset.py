@@ -2,16 +2,15 @@
 
 from typing import Any
 
-from leveret.broker.core.clock import Clock
 from leveret.broker.definitions.exporting import export_definitions
 from leveret.broker.definitions.importing import import_definitions
 from leveret.broker.definitions.seeding import seed
+from leveret.broker.operations.administration import Administration
 from leveret.broker.state.node import Node
-from leveret.storage.memory_disk import MemoryDisk
 
 
 def _blank_definitions(node: Node) -> dict[str, Any]:
-    blank = Node(node.settings, Clock(node.clock.loop), MemoryDisk(), lambda error: None)
+    blank = node.scratch()
     try:
         seed(blank)
         return export_definitions(blank)
@@ -22,7 +21,7 @@ def _blank_definitions(node: Node) -> dict[str, Any]:
 def reset(node: Node) -> None:
     """Users, virtual hosts and permissions that stay are never deleted, so connections stay too."""
     document = _blank_definitions(node)
-    admin = node.admin
+    admin = Administration(node)
     for name in admin.users.keys() - {user["name"] for user in document["users"]}:
         admin.delete_user(name)
     for name in admin.vhosts.keys() - {vhost["name"] for vhost in document["vhosts"]}:
@@ -39,7 +38,7 @@ def reset(node: Node) -> None:
             admin.clear_topic_permissions(name, user.name, exchange)
     for vhost in admin.vhosts.values():
         vhost.clear()
-        vhost.unroutable.clear()
+        vhost.router.unroutable.clear()
         vhost.default_queue_type = None
         admin.put_vhost(vhost.name, description="", tags=[], limits={})
         for operator in (False, True):

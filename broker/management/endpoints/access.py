@@ -12,7 +12,7 @@ from leveret.broker.management.guard import Role
 from leveret.broker.management.listing import one, rows
 from leveret.broker.management.pacing import paced
 from leveret.broker.management.rates import CHANNEL_STATS
-from leveret.broker.management.views import NODE_NAME
+from leveret.broker.management.views import NODE_NAME, losses_row
 from leveret.broker.state.vhost import VirtualHost
 
 ENDPOINTS = Endpoints()
@@ -44,6 +44,7 @@ async def _vhost_row(call: Call, vhost: VirtualHost) -> Row:
         "description": vhost.description,
         "tags": vhost.tags,
         "default_queue_type": vhost.default_queue_type or call.node.settings.default_queue_type,
+        **losses_row([vhost]),
     }
     return {
         "name": vhost.name,

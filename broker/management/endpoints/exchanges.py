@@ -12,7 +12,8 @@ from leveret.broker.management.pacing import paced, paced_sort
 from leveret.broker.management.views import binding_row, exchange_row
 from leveret.broker.operations.explaining import explain
 from leveret.broker.routing.exchange import Exchange
-from leveret.broker.state.vhost import Unroutable, VirtualHost
+from leveret.broker.routing.router import Unroutable
+from leveret.broker.state.vhost import VirtualHost
 from leveret.protocol.errors import AmqpError
 from leveret.protocol.properties import header_from_python, header_to_python
 from leveret.protocol.strings import address_exchange, address_key, make_address
@@ -107,6 +108,7 @@ def _unroutable_row(item: tuple[VirtualHost, Unroutable]) -> Row:
         "routing_key": address_key(publish.address),
         "properties": header_to_python(publish.header),
         "payload_bytes": publish.size,
+        "cause": publish.cause,
         "returned": publish.returned,
         "user": publish.user,
         "at": publish.at // MILLISECOND,
@@ -115,7 +117,9 @@ def _unroutable_row(item: tuple[VirtualHost, Unroutable]) -> Row:
 
 @ENDPOINTS.on("GET", "/unroutable", "/unroutable/{vhost}")
 async def list_unroutable(call: Call) -> Response:
-    recent = [(vhost, each) for vhost in call.vhosts() for each in reversed(vhost.unroutable)]
+    recent = [
+        (vhost, each) for vhost in call.vhosts() for each in reversed(vhost.router.unroutable)
+    ]
     readable = [item async for item in paced(recent) if _may_read(call, *item)]
     newest_first = await paced_sort(readable, lambda item: -item[1].at)
     return await listing(

@@ -22,7 +22,7 @@ _PROTOCOL_ALIASES = {
 def _verdict(call: Call, problem: str = "", **details: object) -> Response:
     if call.service.failure:
         problem = f"the disk failed: {call.service.failure}"
-    elif call.node.commons.stopping:
+    elif call.node.context.stopping:
         problem = "the broker is stopping"
     elif call.service.server.suspended:
         problem = "stop_app is in effect"

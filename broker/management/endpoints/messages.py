@@ -5,16 +5,19 @@ import codecs
 import contextlib
 import re
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
+from functools import partial
 
 from starlette.responses import Response
 
 from leveret.broker.amqp.session import Session
 from leveret.broker.core.clock import MILLISECOND
+from leveret.broker.core.coroutines import called_back
+from leveret.broker.core.counters import Traffic
 from leveret.broker.core.message import Message
 from leveret.broker.core.settings import MIB
-from leveret.broker.core.traffic import Traffic
-from leveret.broker.lanes.entry import Entry, Receiver
+from leveret.broker.lanes.entry import Entry
+from leveret.broker.lanes.lane import Lane
 from leveret.broker.management.answers import (
     Row,
     Streamed,
@@ -26,13 +29,13 @@ from leveret.broker.management.answers import (
     unavailable,
 )
 from leveret.broker.management.calls import Call, Endpoints
-from leveret.broker.management.endpoints.queues import resumed
 from leveret.broker.management.listing import with_array
 from leveret.broker.management.pacing import paced
 from leveret.broker.operations import browsing, moves
-from leveret.broker.operations.publisher import UNROUTABLE, Publisher
+from leveret.broker.operations.publisher import NO_ROUTE, Publisher
+from leveret.broker.queues.consumers import Receiver
 from leveret.broker.queues.queue import Queue
-from leveret.broker.routing.router import REFUSED
+from leveret.broker.routing.router import NACKED
 from leveret.broker.state.alarms import DISK
 from leveret.protocol.properties import NAMES, header_from_python, header_to_python
 from leveret.protocol.strings import address_exchange, address_key, make_address, to_bytes
@@ -80,10 +83,10 @@ async def publish(call: Call) -> Response:
     if call.node.alarms.raised:
         raise unavailable(f"publishers are blocked: the broker is {call.node.alarms.reason()}")
     outcome = publisher.send(message, route, True)
-    if outcome & REFUSED:
+    if outcome & NACKED:
         await call.service.durable()  # Other queues may have taken it.
         raise bad_request("Unable to publish message. Check queue limits.")
-    return answer({"routed": not outcome & UNROUTABLE})
+    return answer({"routed": not outcome & NO_ROUTE})
 
 
 def _payload(body: bytes, limit: int, as_text: bool) -> Row:
@@ -102,7 +105,7 @@ def _message_row(entry: Entry, header: bytes, limit: int, as_text: bool) -> Row:
     return {
         "exchange": address_exchange(message.address),
         "routing_key": address_key(message.address),
-        "redelivered": entry.redelivered,
+        "redelivered": entry.redelivered or message.redelivered,
         "properties": header_to_python(header),
         **_payload(message.body, limit, as_text),
     }
@@ -117,7 +120,7 @@ def _check_amounts(count: int, limit: int, offset: int = 0) -> None:
 
 async def _take(queue: Queue) -> Entry | None:
     while (entry := queue.take()) is None and queue.depth.count:
-        await resumed(queue)
+        await called_back(queue.on_advanced().add)
     return entry
 
 
@@ -138,7 +141,7 @@ async def get(call: Call) -> Response:
     taken: list[Entry] = []
     rows: list[Row] = []
     room = MAX_ANSWER_BYTES
-    settle = queue.requeue  # Unless all goes well.
+    settle: Callable[[Entry], None] = partial(queue.requeue, nacked=True)  # Unless all goes well.
     try:
         async for _ in paced(range(count)):
             if room <= 0 or (entry := await _take(queue)) is None:
@@ -147,7 +150,7 @@ async def get(call: Call) -> Response:
             totals.count_delivery(True, False, entry.redelivered)
             taken.append(entry)
             row = _message_row(entry, receiver.header, limit, encoding == "auto")
-            rows.append(row | {"message_count": queue.ready()})
+            rows.append(row | {"message_count": queue.depth.count})
             room -= entry.cost
         if count and not taken:
             queue.traffic.get_empty += 1
@@ -160,8 +163,6 @@ async def get(call: Call) -> Response:
     finally:
         for entry in taken:
             settle(entry)
-        queue.advance()
-        operations.vhost.dead_letters.flush()
     return Streamed(json_array(paced(rows)))
 
 
@@ -172,8 +173,19 @@ def _mentions(message: Message, text: bytes) -> bool:
     return text.isdigit() and text in to_json(header_to_python(message.header))
 
 
+def _waiting(lane: Lane, entry: Entry, deadline: str) -> Row:
+    """`deadline` is the name for when it leaves by itself."""
+    row: Row = {"id": str(lane.identity(entry)), "stored_at": entry.stored_at // MILLISECOND}
+    if lane.due(entry) != NEVER:
+        row[deadline] = lane.due(entry) // MILLISECOND
+    if (death := entry.loaded().death) is not None:
+        exchange, key = address_exchange(death.address), address_key(death.address)
+        row["died_in"] = {"queue": death.queue, "exchange": exchange, "routing_key": key}
+    return row
+
+
 async def _browse(
-    call: Call, pages: AsyncIterator[browsing.Page], offset: int, total: int, queue: Queue | None
+    call: Call, pages: AsyncIterator[browsing.Page], offset: int, total: int, deadline: str
 ) -> Response:
     count, limit = call.query("count", int, 20), call.query("truncate", int, 50_000)
     _check_amounts(count, limit, offset)
@@ -184,7 +196,7 @@ async def _browse(
     stop_at = time.monotonic() + SEARCH_SECONDS
     next_offset = None
     place = offset
-    async for entry in (entry async for _, page in pages async for entry in paced(page)):
+    async for lane, entry in ((lane, e) async for lane, page in pages async for e in paced(page)):
         late = bool(search) and place > offset and time.monotonic() > stop_at
         if len(rows) >= count or room <= 0 or late:
             next_offset = place
@@ -194,36 +206,42 @@ async def _browse(
         if search and not _mentions(message, search):
             continue
         row = _message_row(entry, message.header, limit, as_text)
-        row |= {"id": str(entry.identity()), "stored_at": message.stored_at // MILLISECOND}
-        deadline = entry.deadline
-        if queue and queue.rules.ttl != NEVER:
-            deadline = min(deadline, message.stored_at + queue.rules.ttl)
-        if deadline != NEVER:
-            row["expires_at" if queue else "due_at"] = deadline // MILLISECOND
-        rows.append(row)
+        rows.append(row | _waiting(lane, entry, deadline))
         room -= min(entry.size, limit) + len(message.header)
     fields = {"total": total, "next_offset": next_offset}
     return Streamed(with_array(fields, "items", json_array(paced(rows))))
 
 
-@ENDPOINTS.on("GET", f"{_QUEUE}/messages")
-async def browse_queue(call: Call) -> Response:
-    queue, offset = call.queue(), call.query("offset", int, 0)
-    pages = browsing.browse_queue(call.operations(), queue.name, offset)
+def _browsed_queue(call: Call) -> Queue:
+    queue = call.queue()
     # Over AMQP, no permission opens another's exclusive queue, which often holds RPC replies.
     owner = queue.exclusive_to
     if isinstance(owner, Session) and call.user not in (None, owner.handshake.user):
         raise unauthorised(f"queue '{queue.name}' is exclusive to another user's connection")
-    return await _browse(call, pages, offset, queue.ready(), queue)
+    return queue
+
+
+@ENDPOINTS.on("GET", f"{_QUEUE}/messages")
+async def browse_queue(call: Call) -> Response:
+    queue, offset = _browsed_queue(call), call.query("offset", int, 0)
+    pages = browsing.browse_queue(call.operations(), queue.name, offset)
+    return await _browse(call, pages, offset, queue.depth.count, "expires_at")
+
+
+@ENDPOINTS.on("GET", f"{_QUEUE}/dead-letters")
+async def browse_kept(call: Call) -> Response:
+    queue, offset = _browsed_queue(call), call.query("offset", int, 0)
+    pages = browsing.browse_kept(call.operations(), queue.name, offset)
+    total = queue.exits.outbox.kept.count if queue.exits.outbox else 0
+    return await _browse(call, pages, offset, total, "expires_at")
 
 
 @ENDPOINTS.on("GET", f"{_EXCHANGE}/delayed")
 async def browse_delayed(call: Call) -> Response:
     operations, name, offset = call.operations(), call.exchange().name, call.query("offset", int, 0)
-    total = browsing.delays_of(operations, name).depth.count
-    return await _browse(
-        call, browsing.browse_delayed(operations, name, offset), offset, total, None
-    )
+    total = browsing.delays_of(operations, name).count()
+    pages = browsing.browse_delayed(operations, name, offset)
+    return await _browse(call, pages, offset, total, "due_at")
 
 
 def _selection(call: Call) -> moves.Selection:
@@ -235,7 +253,7 @@ def _selection(call: Call) -> moves.Selection:
     if len(ids) > moves.MAX_SELECTION:
         raise bad_request(f"at most {moves.MAX_SELECTION} messages can be selected at once")
     for each in ids:
-        if not re.fullmatch("-?[0-9]{1,20}", str(each)):
+        if not re.fullmatch("-?[0-9]{1,40}", str(each)):
             raise bad_request(f"{str(each)[:40]!r} is not the id of a message")
     return [int(each) for each in ids]
 
@@ -263,6 +281,11 @@ async def move(call: Call) -> Response:
 async def replay(call: Call) -> Response:
     source = call.queue().name
     return _outcome(await moves.replay(call.operations(), source, _selection(call), _halt(call)))
+
+
+@ENDPOINTS.on("POST", f"{_QUEUE}/dead-letters/purge")
+async def purge_kept(call: Call) -> Response:
+    return _outcome(await moves.purge_kept(call.operations(), call.queue().name, _selection(call)))
 
 
 @ENDPOINTS.on("POST", f"{_EXCHANGE}/delayed/release")

@@ -19,7 +19,7 @@ from leveret.broker.management.guard import Role
 from leveret.broker.management.listing import one, rows
 from leveret.broker.management.pacing import paced
 from leveret.broker.management.rates import CHANNEL_STATS, DEPTHS
-from leveret.broker.management.views import NODE_NAME
+from leveret.broker.management.views import NODE_NAME, losses_row
 from leveret.broker.routing.exchange import EXCHANGE_TYPES
 from leveret.broker.state.alarms import DISK, MEMORY
 from leveret.broker.state.vhost import VirtualHost
@@ -73,15 +73,16 @@ def max_descriptors() -> int:
 
 
 async def queue_totals(call: Call, vhosts: list[VirtualHost]) -> Row:
-    ready = unacked = 0
+    total = ready = unacked = 0
     rates = dict.fromkeys(DEPTHS, 0.0)
     async for queue in paced([queue for vhost in vhosts for queue in vhost.queues.values()]):
-        ready += queue.ready()
+        total += queue.total()
+        ready += queue.depth.count
         unacked += queue.unacked
-        if queue.stirred:
+        if queue.active:
             for name, rate in call.rates.rates(queue, DEPTHS).items():
                 rates[name] += rate
-    totals: Row = dict(zip(DEPTHS, (ready + unacked, ready, unacked), strict=True))
+    totals: Row = dict(zip(DEPTHS, (total, ready, unacked), strict=True))
     return totals | {f"{name}_details": {"rate": round(rates[name], 1)} for name in DEPTHS}
 
 
@@ -123,6 +124,7 @@ async def overview(call: Call) -> Response:
         "exchange_types": _exchange_types(),
         "alarms": sorted(call.node.alarms.raised, reverse=True),
         "message_stats": _message_stats(call, vhosts),
+        **losses_row(vhosts),
         "object_totals": {
             "connections": len(sessions),
             "channels": len(channels),

@@ -1,12 +1,12 @@
 """Queues: listing, declaring, changing, purging and deleting."""
 
-import asyncio
 from operator import attrgetter
 
 from starlette.responses import Response
 
 from leveret.broker.amqp.deliveries import Subscription
-from leveret.broker.management.answers import Row, answer, bad_request, done, unavailable
+from leveret.broker.core.coroutines import called_back
+from leveret.broker.management.answers import Row, answer, bad_request, done
 from leveret.broker.management.calls import Call, Endpoints
 from leveret.broker.management.endpoints.connections import consumers_of, open_sessions
 from leveret.broker.management.listing import listing, one
@@ -15,7 +15,6 @@ from leveret.broker.management.views import consumer_row, queue_row
 from leveret.broker.queues.queue import Queue
 from leveret.broker.state.vhost import VirtualHost
 from leveret.protocol.tables import table_from_python, table_to_python
-from leveret.storage.records import NEVER
 
 ENDPOINTS = Endpoints()
 _QUEUE = "/queues/{vhost}/{queue}"
@@ -34,10 +33,10 @@ async def list_queues(call: Call) -> Response:
         lambda queue: queue_row(call, homes[queue], queue, stats),
         attrgetter("name"),
         {
-            "messages": lambda queue: queue.ready() + queue.unacked,
-            "messages_ready": lambda queue: queue.ready(),
+            "messages": lambda queue: queue.total(),
+            "messages_ready": lambda queue: queue.depth.count,
             "messages_unacknowledged": lambda queue: queue.unacked,
-            "consumers": lambda queue: len(queue.rota.all),
+            "consumers": lambda queue: len(queue.consumers.all),
         },
     )
 
@@ -45,9 +44,9 @@ async def list_queues(call: Call) -> Response:
 @ENDPOINTS.on("GET", _QUEUE)
 async def show_queue(call: Call) -> Response:
     vhost, queue = call.vhost(), call.queue()
-    consumers = await consumers_of(open_sessions(call), queue) if queue.rota.all else []
+    consumers = await consumers_of(open_sessions(call), queue) if queue.consumers.all else []
     exclusive = next((each.tag for _, _, each in consumers if each.exclusive), None)
-    active = queue.rota.active
+    active = queue.consumers.active
     details = {
         "consumer_details": [consumer_row(*consumer) async for consumer in paced(consumers)],
         "exclusive_consumer_tag": exclusive,
@@ -60,29 +59,33 @@ async def show_queue(call: Call) -> Response:
 def _hints(vhost: VirtualHost, queue: Queue) -> list[Row]:
     """Why messages may be piling up or getting lost."""
     hints = {}
-    rules, rota = queue.rules, queue.rota
-    serving = [rota.active] if rota.active else list(rota.all)
-    if queue.ready() and not serving:
+    rules, consumers = queue.rules, queue.consumers
+    serving = [consumers.active] if consumers.active else list(consumers.all)
+    if queue.depth.count and not serving:
         hints["no_consumers"] = "Messages are waiting, and the queue has no consumer."
-    elif queue.ready() and not any(consumer.has_room() for consumer in serving):
+    elif queue.depth.count and not any(consumer.room() for consumer in serving):
         if any(isinstance(c, Subscription) and c.deliveries.output.congested for c in serving):
             hints["consumers_not_reading"] = "A consumer is not reading its socket fast enough."
         else:
             hints["consumers_at_prefetch"] = (
                 "Every consumer holds as many unacknowledged messages as its prefetch allows."
             )
-    if rules.dead_letter_exchange is not None:
-        name = rules.dead_letter_exchange
+    if (terms := rules.dead_letters) is not None:
+        name, fate = terms.exchange, "kept" if terms.at_least_once else "dropped"
         exchange = vhost.exchanges.get(name)
         if exchange is None:
             hints["missing_dead_letter_exchange"] = (
-                f"The dead-letter exchange '{name}' does not exist, so dead letters are dropped."
+                f"The dead-letter exchange '{name}' does not exist, so dead letters are {fate}."
             )
         elif name and not exchange.bindings and not exchange.alternate:
             hints["unbound_dead_letter_exchange"] = (
-                f"The dead-letter exchange '{name}' has no bindings, so dead letters are dropped."
+                f"The dead-letter exchange '{name}' has no bindings, so dead letters are {fate}."
             )
-    if rules.max_length != NEVER and queue.ready() >= rules.max_length:
+    if queue.exits.outbox and (kept := queue.exits.outbox.kept.count):
+        hints["kept_dead_letters"] = (
+            f"It keeps {kept} dead letter{'s' * (kept > 1)} that no queue has taken yet."
+        )
+    if queue.depth.count + queue.exits.held_count() >= rules.max_length:
         fate = "new messages are refused" if rules.refuses else "the oldest make room for new ones"
         hints["full"] = f"The queue is at its length limit of {rules.max_length}, so {fate}."
     if damage := next((lane.damage for lane in queue.levels.lanes if lane.damage), None):
@@ -106,37 +109,27 @@ async def declare_queue(call: Call) -> Response:
     return done(len(operations.vhost.queues) > count)
 
 
-async def resumed(queue: Queue) -> None:
-    """Until a queue that was reading from the disk, or had used up its turn, goes on."""
-    event = asyncio.Event()
-    queue.wait(event.set)
-    await event.wait()
-
-
-async def _dead_letters_first(call: Call) -> str:
-    """The queue's name, once what is over its length limit has been read and dead-lettered."""
-    while (queue := call.queue()).owes_dead_letters():
-        if call.node.commons.stopping:  # The rest stays in the queue.
-            raise unavailable("the broker is stopping")
-        await resumed(queue)
-    # Now, so that they are in the batch that the answer waits for.
-    call.vhost().dead_letters.flush()
-    return queue.name
+async def _dead_letters_sent(queue: Queue) -> Response:
+    """Answer once those that are on their way now have arrived, or cannot."""
+    if outbox := queue.exits.outbox:
+        last = outbox.sent + outbox.on_its_way.count
+        while outbox.sent < last and outbox.is_moving():
+            await called_back(outbox.on_progress.add)
+    return done()
 
 
 @ENDPOINTS.on("DELETE", _QUEUE)
 async def delete_queue(call: Call) -> Response:
     if_unused, if_empty = call.query("if-unused", bool, False), call.query("if-empty", bool, False)
-    name = await _dead_letters_first(call)
-    call.operations().delete_queue(name, if_unused, if_empty)
-    return done()
+    queue = call.queue()
+    call.operations().delete_queue(queue.name, if_unused, if_empty)
+    return await _dead_letters_sent(queue)
 
 
 @ENDPOINTS.on("DELETE", f"{_QUEUE}/contents")
 async def purge_queue(call: Call) -> Response:
-    name = await _dead_letters_first(call)
-    call.operations().purge_queue(name)
-    return done()
+    call.operations().purge_queue(call.queue().name)
+    return await _dead_letters_sent(call.queue())
 
 
 @ENDPOINTS.on("PATCH", f"{_QUEUE}/arguments")

@@ -9,7 +9,6 @@ import { confirmAction, openForm } from "../widgets/dialog.js";
 import { namePicker } from "../widgets/fields.js";
 import { button } from "../widgets/parts.js";
 import { toast } from "../widgets/toast.js";
-import { deathsOf } from "./deaths.js";
 
 const subject = ({ size, selection }) =>
   selection.all ? `all messages (${count(size)} when last counted)` : plural(size, "message");
@@ -48,7 +47,7 @@ export function queueActions(vhost, name) {
   return (pick) =>
     may("write", vhost, "") && [
       button("Move…", () => move(pick), { tone: "small" }),
-      pick.messages.some((message) => deathsOf(message).length) &&
+      pick.messages.some((message) => message.died_in) &&
         button("Replay", () => replay(pick), { tone: "small primary", symbol: "replay" }),
     ];
 }

@@ -1,4 +1,4 @@
-"""A paged queue must read what it drops. Nothing that happens meanwhile may discard that."""
+"""A paged queue must read its excess to dead-letter it. Nothing that happens meanwhile loses it."""
 
 import pytest
 import requests
@@ -29,7 +29,7 @@ def test_a_purge_or_delete(daemon, method):
     client.call("queue.declare", queue="q", arguments=KEEPS_ONE)
     client.write(*FIVE, method_frame(method, queue="q"))
     assert client.expect(f"{method}-ok").message_count == 1
-    assert count(client, "dead") == 4
+    wait_until(lambda: count(client, "dead") == 4)
 
 
 def test_the_end_of_an_exclusive_queue(daemon):
@@ -40,13 +40,15 @@ def test_the_end_of_an_exclusive_queue(daemon):
     wait_until(lambda: count(other, "dead") == 4)
 
 
-def owing(machine, **arguments):
-    """A client of a broker that is still reading four messages to drop."""
-    client = machine.connect(lambda method: None)
+def shedding(machine, flags=None, **arguments):
+    """A client of a broker that has four messages still to read for dead-lettering."""
+    client = machine.connect()
     client.call("queue.declare", queue="dead", durable=True)
-    client.call("queue.declare", queue="q", durable=True, arguments=arguments)
+    client.call("queue.declare", queue="q", durable=True, arguments=arguments, **flags or {})
+    queue = machine.node.vhosts["/"].queues["q"]
     client.write(*FIVE)
-    machine.loop.run_until(lambda: machine.node.admin.vhosts["/"].queues["q"].depth.count == 5)
+    machine.loop.run_until(lambda: queue.traffic.publish == 5)
+    assert queue.depth.count == 1 and queue.exits.outbox.on_its_way.count >= 3
     return client
 
 
@@ -54,40 +56,40 @@ def paging(disk):
     return Machine(Settings(message_memory_bytes=1), disk, pytest.fail)
 
 
-def bury_in(machine, exchange):
+def dead_letter_to(machine, exchange):
     definition = {"dead-letter-exchange": exchange, "dead-letter-routing-key": "dead"}
     definition = {"message-ttl": 60_000} if exchange is None else definition
-    machine.node.admin.set_policy("/", Policy("bury", "^q$", "queues", 0, definition))
+    with machine.node.turns:
+        machine.admin.set_policy("/", Policy("p", "^q$", "queues", 0, definition))
 
 
 @pytest.mark.parametrize("exchange", [None, "missing"])
 def test_a_policy_that_changes_the_exchange_applies_to_later_messages_only(exchange):
     with paging(disk_with()) as machine:
-        bury_in(machine, "")
-        client = owing(machine, **{"x-max-length": 1})
-        bury_in(machine, exchange)
+        dead_letter_to(machine, "")
+        client = shedding(machine, **{"x-max-length": 1})
+        dead_letter_to(machine, exchange)
         client.write(*FIVE)
-        machine.loop.run_for(1)
+        machine.loop.run_for(9)
         assert (count(client, "q"), count(client, "dead")) == (1, 4)
-        assert not machine.node.commons.owing
 
 
-def test_a_limit_that_is_lifted_leaves_no_debt():
+def test_a_limit_that_is_lifted_brings_none_of_the_excess_back():
     with paging(disk_with()) as machine:
-        admin = machine.node.admin
+        admin = machine.admin
         definition = {key.removeprefix("x-"): value for key, value in KEEPS_ONE.items()}
         admin.set_policy("/", Policy("limit", "^q$", "queues", 0, definition))
-        client = owing(machine)
-        admin.set_policy("/", Policy("limit", "^q$", "queues", 0, {"max-length": 5}))
-        machine.loop.run_for(1)
+        client = shedding(machine)
+        admin.clear_policy("/", "limit")
+        machine.loop.run_for(9)
         client.write(*FIVE)
-        machine.loop.run_for(1)
-        assert (count(client, "q"), count(client, "dead")) == (5, 0)
+        machine.loop.run_for(9)
+        assert (count(client, "q"), count(client, "dead")) == (6, 4)
 
 
 def test_deliveries_of_a_deleted_queue_are_not_dead_lettered():
     with paging(disk_with()) as machine:
-        client = machine.connect(lambda method: None)
+        client = machine.connect()
         client.call("queue.declare", queue="dead", durable=True)
         client.call("queue.declare", queue="q", durable=True, auto_delete=True, arguments=KEEPS_ONE)
         client.call("basic.qos", prefetch_count=5)
@@ -96,9 +98,8 @@ def test_deliveries_of_a_deleted_queue_are_not_dead_lettered():
         reject = method_frame("basic.reject", delivery_tag=1, requeue=False)
         requeue = method_frame("basic.nack", delivery_tag=5, multiple=True, requeue=True)
         client.write(*FIVE, *FIVE, cancel, reject, requeue)
-        machine.loop.run_for(1)
+        machine.loop.run_for(9)
         assert count(client, "dead") == 4
-        assert not machine.node.commons.owing
 
 
 def test_a_stop_right_after_the_exchange_is_taken_away(tmp_path):
@@ -118,17 +119,32 @@ def test_a_stop_right_after_the_exchange_is_taken_away(tmp_path):
             ).raise_for_status()
         assert daemon.stop() == 0
         with RawClient(daemon.start().url).login() as client:
-            assert (count(client, "q"), count(client, "dead")) == (1, 1999)
+            wait_until(lambda: (count(client, "q"), count(client, "dead")) == (1, 1999))
 
 
-def test_a_purge_as_the_broker_stops():
+@pytest.mark.parametrize("event", ["auto-delete", "another exchange", "no exchange", "purge"])
+@pytest.mark.parametrize("end", ["crash", "stop"])
+def test_the_excess_arrives_whatever_came_just_before_the_end(event, end):
     disk = disk_with()
     with paging(disk) as machine:
-        client = owing(machine, **KEEPS_ONE)
-        machine.node.commons.stopping = True
-        client.send("queue.purge", queue="q")
-        machine.stop(client)
-    with paging(disk_with(disk.contents())) as machine:
-        client = machine.connect(lambda method: None)
+        dead_letter_to(machine, "")
+        client = shedding(machine, {"auto_delete": True}, **{"x-max-length": 1})
+        outbox = machine.node.vhosts["/"].queues["q"].exits.outbox
+        if event == "auto-delete":
+            client.send("basic.consume", queue="q", consumer_tag="c", nowait=True)
+            client.send("basic.cancel", consumer_tag="c", nowait=True)
+        elif event == "purge":
+            client.send("queue.purge", queue="q", nowait=True)
+        else:
+            dead_letter_to(machine, "amq.fanout" if event == "another exchange" else None)
+        machine.loop.run_for(0)
+        machine.loop.run_until_complete(machine.service.durable())
+        assert outbox.on_its_way.count
+        if end == "stop":
+            machine.stop()
+    with paging(disk_with(disk.stored_contents())) as machine:
         machine.loop.run_for(1)
-        assert count(client, "dead") == 4
+        client = machine.connect()
+        assert ("q" in machine.node.vhosts["/"].queues) == (event != "auto-delete")
+        letters = list(iter(lambda: client.get("dead"), None))
+        assert [letter.headers["x-first-death-queue"].value for letter in letters] == ["q"] * 4

@@ -4,6 +4,22 @@ from typing import Final, final
 
 from mypy_extensions import mypyc_attr
 
+# Why a message died in a queue, as `x-death` words it. With no dead-letter exchange, it is dropped.
+REJECTED: Final = "rejected"
+EXPIRED: Final = "expired"
+MAXLEN: Final = "maxlen"
+DELIVERY_LIMIT: Final = "delivery_limit"
+DEATH_REASONS: Final = (REJECTED, EXPIRED, MAXLEN, DELIVERY_LIMIT)
+# The other reasons for which a message is dropped.
+PURGED: Final = "purged"
+DELETED: Final = "deleted"  # With its queue or exchange.
+DUPLICATE: Final = "duplicate"
+UNROUTABLE: Final = "unroutable"
+REFUSED: Final = "refused"  # By a full queue.
+CYCLE: Final = "cycle"
+EXCHANGE_DROP_REASONS: Final = (PURGED, DELETED, DUPLICATE, UNROUTABLE)
+QUEUE_DROP_REASONS: Final = (*DEATH_REASONS, *EXCHANGE_DROP_REASONS, REFUSED, CYCLE)
+
 SIZE_BOUNDS: Final = (100, 1000, 10_000, 100_000, 1_000_000, 10_000_000, 50_000_000, 100_000_000)
 
 
@@ -38,6 +54,31 @@ class Traffic:
             self.deliver += 1
         if redelivered:
             self.redeliver += 1
+
+
+@final
+@mypyc_attr(acyclic=True)
+class Losses:
+    """Messages that left a queue or exchange other than by delivery, by reason.
+
+    `totals` are its virtual host's, which outlast it.
+    """
+
+    def __init__(self, totals: "Losses | None" = None) -> None:
+        self.dropped: dict[str, int] = {}
+        self.dead_lettered: dict[str, int] = {}
+        self._totals = totals
+
+    def drop(self, reason: str, count: int = 1) -> None:
+        if count:
+            self.dropped[reason] = self.dropped.get(reason, 0) + count
+        if self._totals is not None:
+            self._totals.drop(reason, count)
+
+    def dead_letter(self, reason: str, count: int = 1) -> None:
+        self.dead_lettered[reason] = self.dead_lettered.get(reason, 0) + count
+        if self._totals is not None:
+            self._totals.dead_letter(reason, count)
 
 
 @final

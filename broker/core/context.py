@@ -1,0 +1,81 @@
+"""What every queue, exchange and connection of one broker is handed."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import final
+
+from leveret.broker.core.memory import Memory
+from leveret.broker.core.settings import Settings
+from leveret.broker.core.timers import Timers
+from leveret.broker.core.turns import Chore, Turns
+from leveret.storage.store import Store
+
+
+@final
+class Waiters:
+    """Callbacks for one kind of event. Each is called once, after the step that brings it."""
+
+    def __init__(self, turns: Turns) -> None:
+        self._turns = turns
+        self._callbacks: dict[Chore, None] = {}
+
+    def add(self, callback: Chore) -> None:
+        self._callbacks[callback] = None
+
+    def discard(self, callback: Chore) -> None:
+        self._callbacks.pop(callback, None)
+
+    def wake(self) -> None:
+        if self._callbacks:
+            callbacks, self._callbacks = self._callbacks, {}
+            for callback in callbacks:
+                self._turns.defer(callback)
+
+
+@final
+class Context:
+    def __init__(self, settings: Settings, turns: Turns, store: Store) -> None:
+        self.settings = settings
+        self.clock = turns.clock
+        self.turns = turns
+        self.timers = Timers(turns)
+        self.store = store
+        self.memory = Memory(turns, store, settings.message_memory_bytes)
+        self.stopping = False
+        # Of the definitions. A remembered route or permission holds until it changes.
+        self.version = 0
+        self.on_changed = Waiters(turns)
+        # Set by a queue that has just taken a message, if its publisher should wait for these.
+        self.crowded: Waiters | None = None
+        # For tests only: how many publishes in confirm mode to refuse next, and who is told of
+        # every message that is routed. It gets the vhost's name, the message, the route, the
+        # outcome and the sinks that declined it.
+        self.nacks_ahead = 0
+        self.on_sent: Callable[..., None] | None = None
+        # Told of a queue or exchange that is not `active`, just before its counters move.
+        self.on_active: Callable[..., None] | None = None
+        # Never used twice, because a repair can bring a deleted queue back.
+        self.next_owner = self.clock.real
+
+    def changed(self) -> None:
+        self.version += 1
+        self.on_changed.wake()
+
+    def take_crowded(self) -> Waiters | None:
+        crowded, self.crowded = self.crowded, None
+        return crowded
+
+    def when_room(self, chore: Chore) -> None:
+        """Go on with work that adds to the log, in a later turn, once that is not backlogged."""
+        if self.store.is_backlogged():
+            self.store.when_room(partial(self.turns.soon, chore))
+        else:
+            self.turns.soon(chore)
+
+    def is_busy(self) -> bool:
+        """Whether such work should pause now."""
+        return self.turns.is_spent() or self.store.is_backlogged()
+
+    def new_owner(self) -> int:
+        self.next_owner += 1
+        return self.next_owner - 1

@@ -1,0 +1,58 @@
+"""Lets a coroutine, such as an HTTP request's, change the broker's state in turns."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Generator
+from typing import Any, Generic, TypeVar
+
+from leveret.broker.core.turns import Turns
+
+T = TypeVar("T")
+
+
+async def called_back(register: Callable[[Callable[[], None]], None]) -> None:
+    """Wait for the callback that `register` is given."""
+    called = asyncio.Event()
+    register(called.set)
+    await called.wait()
+
+
+class InTurns(Generic[T]):
+    """Awaits a request's coroutine, with a turn for each part of it between two waits.
+
+    `refusals` are the exceptions that it raises on purpose, having left nothing half done.
+    """
+
+    def __init__(
+        self,
+        turns: Callable[[], Turns],
+        work: Awaitable[T],
+        refusals: tuple[type[Exception], ...],
+    ) -> None:
+        self._turns = turns
+        self._work = work
+        self._refusals = refusals
+
+    def __await__(self) -> Generator[Any, None, T]:
+        steps = self._work.__await__()
+        thrown: BaseException | None = None
+        while True:
+            turns = self._turns()
+            ending: BaseException | None = None
+            with turns:
+                try:
+                    awaited = steps.send(None) if thrown is None else steps.throw(thrown)
+                except BaseException as error:
+                    ending = error
+                    if isinstance(error, Exception) and not isinstance(
+                        error, (StopIteration, *self._refusals)
+                    ):
+                        turns.caught(error)
+            if isinstance(ending, StopIteration):
+                result: T = ending.value
+                return result
+            if ending is not None:
+                raise ending
+            try:
+                thrown = yield awaited
+            except BaseException as error:
+                thrown = error

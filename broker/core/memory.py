@@ -1,0 +1,134 @@
+"""One budget for the messages in memory, whatever holds them.
+
+Past three quarters of it, those that hold the most evict their messages to the log, until half is
+left. At the budget itself, new messages wait in the log alone, and reads wait for the eviction.
+"""
+
+from collections import OrderedDict, deque
+from collections.abc import Callable
+from typing import Final, final
+
+from leveret.broker.core.turns import Turns
+from leveret.protocol.errors import AmqpError, Code
+from leveret.storage.records import NEVER
+from leveret.storage.store import Store
+
+_SMALL_BYTES: Final = 1 << 20
+_RETRY_SECONDS: Final = 0.1
+
+
+class Holder:
+    """Something that keeps messages in memory."""
+
+    def __init__(self) -> None:
+        self.resident = 0
+
+    def evict(self) -> bool:
+        """Give up some of them. Returns False if none can go now."""
+        raise NotImplementedError
+
+
+@final
+class Memory:
+    def __init__(self, turns: Turns, store: Store, budget: int) -> None:
+        self.budget = budget
+        self.used = 0
+        self.short = False  # The memory alarm is raised.
+        # Half-sent messages and open transactions, which cannot be evicted.
+        self.unfinished = 0
+        self.unfinished_limit = NEVER
+        self._turns = turns
+        self._store = store
+        self._holders: OrderedDict[Holder, None] = OrderedDict()
+        self._evicting = False
+        self._passed_over = 0  # Holders in a row that gave up nothing.
+        self._retrying = False
+        self._reading = 0
+        self._reads: deque[tuple[int, Callable[[], None]]] = deque()
+
+    def charge(self, holder: Holder, cost: int) -> None:
+        if cost and not holder.resident:
+            self._holders[holder] = None
+        holder.resident += cost
+        self.used += cost
+        self._check()
+
+    def _check(self) -> None:
+        if not self._evicting and self.used > self.budget - (self.budget >> 2):
+            self._evicting = True
+            self._passed_over = 0
+            self._turns.soon(self._evict)
+
+    def release(self, holder: Holder, cost: int) -> None:
+        holder.resident -= cost
+        self.used -= cost
+        if cost and not holder.resident:
+            del self._holders[holder]
+
+    def is_ample(self) -> bool:
+        return self.used <= self.budget >> 1
+
+    def share(self) -> int:
+        """What each holder may read ahead, so that together they leave the others room."""
+        return self.budget // max(64, 4 * (len(self._holders) + len(self._reads)))
+
+    def _evict(self) -> None:
+        holders = self._holders
+        # The first round spares the small ones, since those are the queues that flow.
+        while not self.is_ample() and self._passed_over < 2 * len(holders):
+            if self._store.is_backlogged():
+                break
+            if self._turns.is_spent():
+                self._turns.soon(self._evict)
+                return
+            self._turns.spent += 2
+            holder = next(iter(holders))
+            holders.move_to_end(holder)
+            small = 2 * holder.resident * len(holders) < self.used
+            if (not small or self._passed_over >= len(holders)) and holder.evict():
+                self._passed_over = 0
+            else:
+                self._passed_over += 1
+        self._evicting = False
+        if not self.is_ample() and not self._retrying:
+            self._retrying = True
+            self._turns.call_later(_RETRY_SECONDS, self._turns.soon, self._retry)
+        self._admit_reads()
+
+    def _retry(self) -> None:
+        self._retrying = False
+        self._check()
+
+    # Reads
+
+    def before_read(self, size: int, start: Callable[[], None]) -> None:
+        """Call `start` when there is room for a read, which must end with `after_read`."""
+        self._reads.append((size, start))
+        self._admit_reads()
+
+    def after_read(self, size: int) -> None:
+        self._reading -= size
+        if self._reads:
+            self._turns.defer(self._admit_reads)
+
+    def _admit_reads(self) -> None:
+        while self._reads and not (self._evicting and self.used > self.budget):
+            size, start = self._reads[0]
+            if self._reading and self._reading + size > self.budget >> 3:
+                return
+            self._reads.popleft()
+            self._reading += size
+            start()
+
+    def hold_unfinished(self, size: int, own: int) -> None:
+        """Count more of a half-sent message or an open transaction, which has `own` bytes in all.
+
+        An alarm stops the frames that would finish these, so they must never be enough to raise it.
+        """
+        self.unfinished += size
+        if self.unfinished > self.unfinished_limit and own > _SMALL_BYTES:
+            raise AmqpError(
+                Code.RESOURCE_ERROR,
+                f"half-sent messages and open transactions take more than {self.unfinished_limit} "
+                "bytes, half of vm_memory_high_watermark",
+            )

@@ -1,0 +1,102 @@
+"""Deadlines on the broker's clock. All of them share one timer of the event loop."""
+
+import heapq
+from collections.abc import Callable
+from typing import Final, final
+
+from leveret.broker.core.clock import MILLISECOND, SECOND
+from leveret.broker.core.turns import Turns
+from leveret.storage.records import NEVER
+from leveret.storage.worker import Cancellable
+
+# Deadlines are wall-clock times, since they outlive the process, and the wall clock can jump.
+_LONGEST_SLEEP: Final = SECOND
+
+
+@final
+class Timers:
+    def __init__(self, turns: Turns) -> None:
+        self._turns = turns
+        self._clock = turns.clock
+        self._heap: list[tuple[int, int, Timer]] = []
+        self._sequence = 0
+        self._stale = 0
+        self._wake_at = NEVER
+        self._wake: Cancellable | None = None
+        self._stopped = False
+
+    def next_due(self) -> int:
+        while self._heap and self._heap[0][2].sequence != self._heap[0][1]:
+            heapq.heappop(self._heap)
+            self._stale -= 1
+        return self._heap[0][0] if self._heap else NEVER
+
+    def shift(self, microseconds: int) -> None:
+        """Move the clock forward, and fire the timers that this makes due."""
+        self._clock.shift(microseconds)
+        self._fire()
+
+    def stop(self) -> None:
+        self._stopped = True
+        if self._wake is not None:
+            self._wake.cancel()
+
+    def schedule(self, timer: "Timer") -> None:
+        self._sequence += 1
+        timer.sequence = self._sequence
+        heapq.heappush(self._heap, (timer.due, timer.sequence, timer))
+        if timer.due < self._wake_at:
+            self._sleep_until(timer.due)
+
+    def unschedule(self, timer: "Timer") -> None:
+        timer.sequence = 0
+        self._stale += 1
+        if self._stale > len(self._heap) // 2:
+            self._heap = [item for item in self._heap if item[2].sequence == item[1]]
+            heapq.heapify(self._heap)
+            self._stale = 0
+
+    def _sleep_until(self, due: int) -> None:
+        if self._wake is not None:
+            self._wake.cancel()
+        self._wake = None
+        self._wake_at = due
+        if due != NEVER and not self._stopped:
+            # The loop counts whole milliseconds, and would spin on anything less.
+            wait = min(max(due - self._clock.now, MILLISECOND), _LONGEST_SLEEP)
+            self._wake_at = self._clock.now + wait
+            self._wake = self._turns.call_later(wait / SECOND, self._fire)
+
+    def _fire(self) -> None:
+        while self.next_due() <= self._clock.now:
+            if self._turns.is_spent():
+                self._turns.soon(self._fire)
+                return
+            self._turns.spent += 2
+            timer = heapq.heappop(self._heap)[2]
+            timer.sequence = 0
+            timer.due = NEVER
+            self._turns.soon(timer.callback)
+        self._sleep_until(self.next_due())
+
+
+@final
+class Timer:
+    """Its callback may come early or after `cancel`, and must look for itself what is due."""
+
+    def __init__(self, timers: Timers, callback: Callable[[], None]) -> None:
+        self.callback = callback
+        self.due = NEVER
+        self.sequence = 0
+        self._timers = timers
+
+    def fire_by(self, due: int) -> None:
+        if due < self.due:
+            self.cancel()
+            self.due = due
+            self._timers.schedule(self)
+
+    def cancel(self) -> None:
+        if self.due != NEVER:
+            self.due = NEVER
+            self._timers.unschedule(self)

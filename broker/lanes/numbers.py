@@ -1,0 +1,24 @@
+"""A lane's number in the log is its owner's, then nine bits: a priority, or one of these uses."""
+
+from typing import Final
+
+_USE_BITS: Final = 9
+
+DELIVERY_COUNTS: Final = 256
+WAITING_IDS: Final = 257
+SEEN_IDS: Final = 258
+KEPT: Final = 259
+KEPT_FOR: Final = 260
+
+# The lanes of owner 0, which is the broker itself.
+CATALOG_LANE: Final = 0
+HANDOVER_LANE: Final = 1
+EVICTED_LANE: Final = 2
+
+
+def lane_number(owner: int, use: int) -> int:
+    return owner << _USE_BITS | use
+
+
+def split_lane_number(lane: int) -> tuple[int, int]:
+    return lane >> _USE_BITS, lane & ((1 << _USE_BITS) - 1)

@@ -1,0 +1,92 @@
+"""Reads the paged messages of a lane back, when the memory budget has room for them."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Final, final
+
+from leveret.broker.core.context import Context
+from leveret.broker.core.message import from_record
+from leveret.broker.lanes.entry import Entry, entry_for
+from leveret.broker.lanes.stretch import Stretch
+from leveret.storage.errors import StorageError
+from leveret.storage.records import Record
+from leveret.storage.runs import RUN_SLOTS, SLOT_MASK, slots_in
+
+# About what the objects around one message take once it is read.
+_OVERHEAD_BYTES: Final = 300
+
+
+@final
+class PageRead:
+    """From an order on, up to the first stretch that is in memory. The lane stays as it is.
+
+    Afterwards `parts` has, for each stretch, the slots that were read and their entries.
+    """
+
+    def __init__(
+        self,
+        context: Context,
+        level: int,
+        stretches_from: Callable[[int], list[Stretch]],
+        order: int,
+        done: Callable[["PageRead"], None],
+    ) -> None:
+        self.parts: list[tuple[Stretch, int, list[Entry]]] = []
+        self.damage: StorageError | None = None
+        self._context = context
+        self._level = level
+        self._stretches_from = stretches_from
+        self._order = order
+        self._done = done
+        self._size = 0
+        self._plan: list[tuple[Stretch, int, int]] = []  # With its slots and its first order.
+
+    def start(self) -> None:
+        first = self._stretches_from(self._order)[0]
+        self._size = max(self._context.memory.share(), first.size // first.count, 1)
+        self._context.memory.before_read(self._size, self._begin)
+
+    def _begin(self) -> None:
+        """The lane may have changed since `start`."""
+        positions: list[int] = []
+        room = self._size
+        for stretch in self._stretches_from(self._order):
+            if stretch.entries is not None or room <= 0 or len(positions) >= RUN_SLOTS:
+                break
+            skipped = max(self._order - stretch.first_order, 0)
+            slots = stretch.slots >> skipped << skipped
+            each = stretch.size // stretch.count + _OVERHEAD_BYTES
+            wanted = slots_in(slots)[: room // each + 1]
+            room -= each * len(wanted)
+            positions += [stretch.base + slot for slot in wanted]
+            self._plan.append((stretch, slots, stretch.first_order))
+        if positions:
+            self._context.store.reader.read(positions, self._size, self._finish)
+        else:
+            self._context.turns.defer(partial(self._finish, []))
+
+    def _finish(self, result: list[Record] | StorageError) -> None:
+        self._context.memory.after_read(self._size)
+        if isinstance(result, StorageError):
+            self.damage = result
+            result = []
+        at = 0
+        for stretch, slots, first_order in self._plan:
+            records = result[at : at + slots.bit_count()]
+            if not records:
+                break
+            at += len(records)
+            entries = [self._entry(record, first_order, stretch.redelivered) for record in records]
+            read = slots & ((2 << (records[-1].position & SLOT_MASK)) - 1)
+            self.parts.append((stretch, read, entries))
+        self._done(self)
+
+    def _entry(self, record: Record, first_order: int, redelivered: int) -> Entry:
+        slot = record.position & SLOT_MASK
+        entry = entry_for(
+            from_record(record), record.position, first_order + slot, record.persistent
+        )
+        entry.level = self._level
+        entry.redelivered = redelivered != 0 and redelivered >> slot & 1 == 1
+        self._context.turns.spent += 3
+        return entry

@@ -1,0 +1,77 @@
+"""What a start found in the log, until its owners have claimed it."""
+
+from typing import final
+
+from leveret.broker.lanes.lane import Lane
+from leveret.broker.lanes.numbers import split_lane_number
+from leveret.broker.lanes.stretch import Stretch
+from leveret.storage.records import Record
+from leveret.storage.runs import Run, slots_in
+from leveret.storage.store import Store
+
+
+@final
+class Recovered:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._lanes: dict[int, list[Run]] = store.lanes()
+        self._uses: dict[int, list[int]] = {}  # By owner.
+        self._claimed: dict[int, tuple[int, int]] = {}  # By base: slots, and their bodies' size.
+        for lane in self._lanes:
+            owner, use = split_lane_number(lane)
+            self._uses.setdefault(owner, []).append(use)
+
+    def last_owner(self) -> int:
+        return max([0, *self._uses])
+
+    def uses(self, owner: int) -> list[int]:
+        return sorted(self._uses.get(owner, []))
+
+    def records(self, lane: int) -> list[Record]:
+        return self._store.read_recovered(self._lanes.pop(lane, []))
+
+    def fill(self, lane: Lane) -> None:
+        """With all that is its own and has not been claimed."""
+        for run in self._lanes.pop(lane.number, []):
+            stretch = self._rest_of(run)
+            if stretch.count:
+                delivered = min(max(lane.delivered_through - run.base + 1, 0), run.count)
+                stretch.redelivered = (1 << delivered) - 1
+                lane.adopt(stretch)
+        last = lane.stretches[-1] if lane.stretches else None
+        newest = 0 if last is None else last.base + last.slots.bit_length() - 1
+        lane.delivered_through = min(lane.delivered_through, newest)
+
+    def claim(self, base: int, slots: int) -> Stretch | None:
+        """Those of a run's slots that are live. They will not be found in their own lane."""
+        run = self._store.ledger.run_at(base)
+        claimed, claimed_size = self._claimed.get(base, (0, 0))
+        slots &= 0 if run is None else run.live_slots() & ~claimed
+        if run is None or not slots:
+            return None
+        size = run.live_bytes
+        if slots != run.live_slots():
+            index = self._store.reader.index_now(run)
+            size = sum([index.body_size(index.find(slot)) for slot in slots_in(slots)])
+        self._claimed[base] = claimed | slots, claimed_size + size
+        return _stretch(run, slots, size)
+
+    def _rest_of(self, run: Run) -> Stretch:
+        claimed, claimed_size = self._claimed.get(run.base, (0, 0))
+        return _stretch(run, run.live_slots() & ~claimed, run.live_bytes - claimed_size)
+
+    def settle_rest(self) -> None:
+        """It belonged to transient queues, or to those deleted with deliveries out."""
+        for runs in self._lanes.values():
+            for run in runs:
+                self._rest_of(run).settle(self._store)
+
+
+def _stretch(run: Run, slots: int, size: int) -> Stretch:
+    stretch = Stretch(run.base, 0)
+    stretch.slots = slots
+    stretch.count = slots.bit_count()
+    stretch.size = size
+    stretch.earliest = run.earliest
+    stretch.oldest = run.oldest
+    return stretch

@@ -1,0 +1,105 @@
+"""A part of a lane: either entries in memory, or some slots of one run in the log."""
+
+from typing import final
+
+from mypy_extensions import mypyc_attr
+
+from leveret.broker.lanes.entry import Entry
+from leveret.storage.index import Index
+from leveret.storage.records import NEVER
+from leveret.storage.runs import slots_in
+from leveret.storage.store import Store
+
+
+@final
+@mypyc_attr(acyclic=True)
+class Stretch:
+    """One in the log is *paged*: memory has nothing for each of its messages but a bit."""
+
+    def __init__(self, base: int, first_order: int) -> None:
+        self.entries: list[Entry] | None = None if base else []
+        self.base = base  # Of its run.
+        self.first_order = first_order  # The order that the run's slot 0 has, or would have.
+        self.slots = 0
+        self.redelivered = 0  # Those of the slots that are.
+        self.count = 0
+        self.size = 0
+        self.cost = 0  # In memory.
+        # None of its messages has an earlier deadline, was stored earlier, or is due earlier.
+        self.earliest = NEVER
+        self.oldest = NEVER
+        self.due = NEVER
+        # `Deadlines` lists those that are due next, up to a time, and has come so far in the list.
+        self.timetable = b""
+        self.timetable_until = 0
+        self.timetable_at = 0
+
+    def first(self) -> int:
+        """The order of its first message."""
+        if self.entries is not None:
+            return self.entries[0].order
+        return self.first_order + (self.slots & -self.slots).bit_length() - 1
+
+    def last(self) -> int:
+        if self.entries is not None:
+            return self.entries[-1].order
+        return self.first_order + self.slots.bit_length() - 1
+
+    def add(self, size: int, stored_at: int, deadline: int, due: int) -> None:
+        self.count += 1
+        self.size += size
+        if stored_at < self.oldest:
+            self.oldest = stored_at
+        if due != NEVER:
+            self.earliest = min(self.earliest, deadline)
+            self.due = min(self.due, due)
+            if due < self.timetable_until:
+                self.timetable_at = len(self.timetable)
+
+    def place_of(self, order: int) -> int:
+        """Where among its entries the one of this order is, or would go."""
+        entries = self.entries
+        assert entries is not None
+        low = 0
+        high = len(entries)
+        while low < high:
+            middle = (low + high) >> 1
+            if entries[middle].order < order:
+                low = middle + 1
+            else:
+                high = middle
+        return low
+
+    def has(self, order: int) -> bool:
+        if self.entries is None:
+            return order >= self.first_order and self.slots >> (order - self.first_order) & 1 == 1
+        at = self.place_of(order)
+        return at < self.count and self.entries[at].order == order
+
+    def unread(self, index: Index, row: int) -> Entry:
+        """One of a paged stretch, as its run's index knows it."""
+        slot, size = index.slot(row), index.body_size(row)
+        order = self.first_order + slot
+        entry = Entry(self.base + slot, order, size, index.stored_at(row), index.deadline(row))
+        entry.durable = index.persistent(row)
+        return entry
+
+    def copy(self) -> "Stretch":
+        """Of which messages it has now."""
+        copy = Stretch(self.base, self.first_order)
+        copy.slots = self.slots
+        copy.entries = None if self.entries is None else list(self.entries)
+        return copy
+
+    def positions(self) -> list[int]:
+        """Of those that the log has."""
+        if self.entries is None:
+            return [self.base + slot for slot in slots_in(self.slots)]
+        return [entry.position for entry in self.entries if entry.position]
+
+    def settle(self, store: Store) -> None:
+        if self.entries is None:
+            store.settle_slots(self.base, self.slots, self.size)
+        else:
+            for entry in self.entries:
+                entry.settle(store)

@@ -1,0 +1,161 @@
+"""A queue's consumers, and whose turn it is."""
+
+from typing import final
+
+from leveret.broker.lanes.entry import Entry
+from leveret.protocol.errors import AmqpError
+
+
+class Consumer:
+    """What a queue knows of a consumer."""
+
+    def __init__(self, priority: int, exclusive: bool, no_ack: bool) -> None:
+        self.priority = priority
+        self.exclusive = exclusive
+        self.no_ack = no_ack
+        self.unacked = 0
+        self.parked = False  # Found full. Whoever makes room must tell the queue.
+        self.following: Consumer | None = None
+
+    def room(self) -> int:
+        """How many more messages it takes now."""
+        raise NotImplementedError
+
+    def deliver(self, entry: Entry, header: bytes) -> None:
+        raise NotImplementedError
+
+    def dismiss(self, error: AmqpError | None) -> None:
+        """The queue is deleted or, with an error, cannot be read."""
+        raise NotImplementedError
+
+
+@final
+class Receiver(Consumer):
+    """Takes messages for a caller who has no channel, and who must answer for each."""
+
+    def __init__(self) -> None:
+        super().__init__(0, False, False)
+        self.header = b""  # Of the last message, as a client would get it.
+
+    def deliver(self, entry: Entry, header: bytes) -> None:
+        self.header = header
+
+
+@final
+class Consumers:
+    """Those that may have room stand in a line, by priority. A full one leaves it until woken."""
+
+    def __init__(self, single_active: bool) -> None:
+        self.all: dict[Consumer, None] = {}
+        self.single_active = single_active
+        self.active: Consumer | None = None
+        self._outranked = False  # The active one gives way once it has answered all that it holds.
+        self._has_priorities = False
+        self._first: Consumer | None = None
+        self._last: Consumer | None = None
+
+    def add(self, consumer: Consumer) -> None:
+        self.all[consumer] = None
+        self._has_priorities = self._has_priorities or consumer.priority != 0
+        if not self.single_active:
+            self._line_up(consumer)
+        elif self.active is None:
+            self._activate(consumer)
+
+    def remove(self, consumer: Consumer) -> None:
+        del self.all[consumer]
+        if not consumer.parked:
+            self._leave_line(consumer)
+        consumer.parked = False
+        if consumer is self.active:
+            self._activate(self._foremost())
+        elif self._outranked:
+            self.give_way()
+            if self.active is not None and self.active.parked:
+                self.wake(self.active)
+
+    def _foremost(self) -> Consumer | None:
+        foremost: Consumer | None = None
+        for consumer in self.all:
+            if foremost is None or consumer.priority > foremost.priority:
+                foremost = consumer
+            if not self._has_priorities:
+                break
+        return foremost
+
+    def _activate(self, consumer: Consumer | None) -> None:
+        self.active = consumer
+        self._outranked = False
+        if consumer is not None:
+            self._line_up(consumer)
+
+    def give_way(self) -> None:
+        """Let a standby of higher priority take over from the single active consumer."""
+        active, foremost = self.active, self._foremost()
+        if active is None or foremost is None:
+            return
+        self._outranked = foremost.priority > active.priority
+        if self._outranked:
+            self._leave_line(active)
+            active.parked = active.unacked > 0
+            if not active.parked:
+                self._activate(foremost)
+
+    def room(self) -> int:
+        if self.single_active:
+            return 0 if self.active is None or self._outranked else self.active.room()
+        return sum([consumer.room() for consumer in self.all])
+
+    def wake(self, consumer: Consumer) -> None:
+        if self._outranked:
+            self.give_way()
+        else:
+            consumer.parked = False
+            self._line_up(consumer)
+
+    def next(self) -> Consumer | None:
+        """Who would get a message now."""
+        consumer = self._first
+        while consumer is not None and consumer.room() <= 0:
+            self._leave_line(consumer)
+            consumer.parked = True
+            consumer = self._first
+        return consumer
+
+    def served(self, consumer: Consumer) -> None:
+        """Send the one that `next` gave to the back of its priority."""
+        following = consumer.following
+        if following is not None and following.priority == consumer.priority:
+            self._leave_line(consumer)
+            self._line_up(consumer)
+
+    def _line_up(self, consumer: Consumer) -> None:
+        before = self._last
+        if before is not None and before.priority < consumer.priority:
+            before = None
+            after = self._first
+            while after is not None and after.priority >= consumer.priority:
+                before, after = after, after.following
+        if before is None:
+            consumer.following = self._first
+            self._first = consumer
+        else:
+            consumer.following = before.following
+            before.following = consumer
+        if consumer.following is None:
+            self._last = consumer
+
+    def _leave_line(self, consumer: Consumer) -> None:
+        before: Consumer | None = None
+        current = self._first
+        while current is not None and current is not consumer:
+            before, current = current, current.following
+        if current is None:
+            return
+        if before is None:
+            self._first = consumer.following
+        else:
+            before.following = consumer.following
+        if self._last is consumer:
+            self._last = before
+        consumer.following = None

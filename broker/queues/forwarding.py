@@ -1,0 +1,70 @@
+"""Where a message that leaves a queue or a delay goes next."""
+
+from typing import final
+
+from leveret.broker.core.counters import CYCLE, UNROUTABLE
+from leveret.broker.core.intake import restart_expiry
+from leveret.broker.core.message import Message
+from leveret.broker.routing.destinations import Sink
+from leveret.broker.routing.exchange import Exchange
+from leveret.broker.routing.router import DEAD_LETTER, DELAY, Route, Router, delay_ms
+from leveret.protocol.properties import get_headers, with_headers
+from leveret.protocol.strings import address_key, clip, make_address
+from leveret.protocol.tables import long_field
+
+
+@final
+class Terms:
+    """How messages are sent on: as dead letters, or at the end of their delay."""
+
+    def __init__(self, cause: str, exchange: str, key: str | None, at_least_once: bool) -> None:
+        self.cause = cause
+        self.exchange = exchange
+        self.key = key  # In place of each message's own.
+        self.at_least_once = at_least_once
+
+    def waits_for(self, full: Sink) -> bool:
+        """A plain dead letter is the only one that a full queue may cost its place there."""
+        return self.at_least_once or (self.cause == DELAY and not full.dead_letters_refused())
+
+
+@final
+class Forward:
+    """A message as it would arrive now, and its route. Making one changes nothing."""
+
+    def __init__(self, router: Router, message: Message, terms: Terms, now: int) -> None:
+        # One that does not exist routes like one with no bindings.
+        exchange = router.exchanges.get(terms.exchange) or Exchange(
+            clip(terms.exchange), "fanout", False, False, False, {}, 0, None
+        )
+        address = message.address
+        if terms.cause == DEAD_LETTER:
+            key = address_key(address) if terms.key is None else terms.key
+            address = make_address(exchange.name, key)
+        self.message = sent = message.resent(address, message.header, now)
+        if terms.key is not None:
+            sent.copies = None
+        if terms.cause == DELAY:
+            restart_expiry(sent)
+        self.dead_end = UNROUTABLE  # Why it has no sink, if so.
+        if message.partly_routed and terms.cause == DELAY:
+            # It was routed when it fell due, and an exchange on the way may know its id by now.
+            self.route = Route(exchange, DELAY)
+            return
+        self.route = route = router.route(exchange, sent, False, terms.cause)
+        if terms.cause == DEAD_LETTER and route.sinks and sent.death is not None:
+            trail = sent.death.trail
+            route.sinks = [s for s in route.sinks if not (s.is_queue and s.name in trail)]
+            self.dead_end = CYCLE
+
+
+def released(held: Message) -> Message:
+    """As the plugin leaves it, so that publishing the message again does not delay it again."""
+    delay = delay_ms(held)
+    headers = get_headers(held.header)
+    headers["x-delay"] = (
+        b"I" + (-delay).to_bytes(4, "big", signed=True) if delay <= 1 << 31 else long_field(-delay)
+    )
+    message = held.resent(held.address, with_headers(held.header, headers), held.stored_at)
+    message.deadline = held.deadline
+    return message

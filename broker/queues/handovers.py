@@ -1,0 +1,115 @@
+"""Messages that have left their lane for one reason, and the log's record that they have.
+
+Most are sent on within the turn, and need no record. For the rest, it is what makes them leave at
+once, unread and durably: after a crash they are in the outbox again, whatever became of the queue.
+
+A record's envelope is a `Label` as a JSON array. Its body is ranges: a position u64, a count u16.
+"""
+
+import json
+from collections.abc import Callable
+from typing import Final, NamedTuple, final
+
+from librt.strings import BytesWriter, read_i64_be, read_u16_be, write_i64_be, write_u16_be
+
+from leveret.broker.core.context import Context
+from leveret.broker.lanes.entry import Entry
+from leveret.broker.lanes.lane import Depth, Lane
+from leveret.broker.lanes.numbers import HANDOVER_LANE
+from leveret.broker.lanes.recovered import Recovered
+from leveret.broker.lanes.stretch import Stretch
+from leveret.broker.queues.forwarding import Terms
+from leveret.storage.records import NEVER, Record
+from leveret.storage.runs import SLOT_MASK, ranges_in
+
+_RANGE_SIZE: Final = 10
+# Its records are settled only when all its messages are gone, so it must not take more for ever.
+_MOST_RECORDS: Final = 64
+
+
+class Label(NamedTuple):
+    vhost: str
+    queue: str
+    owner: int
+    reason: str
+    exchange: str
+    key: str | None
+    at_least_once: bool
+
+
+def label_of(record: Record) -> Label:
+    return Label(*json.loads(record.envelope))
+
+
+def ranges_of(record: Record) -> list[tuple[int, int]]:
+    """Each as the base of a run and some of its slots."""
+    ranges: list[tuple[int, int]] = []
+    for at in range(0, len(record.body), _RANGE_SIZE):
+        position, count = int(read_i64_be(record.body, at)), int(read_u16_be(record.body, at + 8))
+        ranges.append((position & ~SLOT_MASK, ((1 << count) - 1) << (position & SLOT_MASK)))
+    return ranges
+
+
+@final
+class Handover:
+    def __init__(
+        self,
+        context: Context,
+        reason: str,
+        terms: Terms,
+        depth: Depth,
+        on_loaded: Callable[[], None],
+    ) -> None:
+        self.reason = reason
+        self.terms = terms
+        self.lane = Lane(context, 0, 0, depth, on_loaded)
+        self._store = context.store
+        self._unrecorded: list[tuple[int, int]] = []  # A first position and a count.
+        self._records: list[tuple[int, int]] = []  # A position and the size of the body.
+
+    def takes(self, reason: str, terms: Terms) -> bool:
+        return reason == self.reason and terms is self.terms and len(self._records) < _MOST_RECORDS
+
+    def add(self, entry: Entry) -> None:
+        self._note(entry)
+        self.lane.append(entry)
+
+    def add_stretch(self, stretch: Stretch) -> None:
+        for entry in stretch.entries or []:
+            self._note(entry)
+        self._unrecorded += [(stretch.base + at, count) for at, count in ranges_in(stretch.slots)]
+        self.lane.adopt(stretch)
+
+    def _note(self, entry: Entry) -> None:
+        if not entry.durable:
+            return
+        first, count = self._unrecorded[-1] if self._unrecorded else (0, 0)
+        if entry.position == first + count and entry.position & SLOT_MASK:
+            self._unrecorded[-1] = first, count + 1
+        else:
+            self._unrecorded.append((entry.position, 1))
+
+    def record(self, label: Label | None) -> None:
+        """As the turn ends. With no label, a restart finds the messages where they were."""
+        if label is not None and self._unrecorded:
+            out = BytesWriter()
+            for position, count in self._unrecorded:
+                write_i64_be(out, position)
+                write_u16_be(out, count)
+            envelope, body = json.dumps(label).encode(), out.getvalue()
+            position = self._store.append(HANDOVER_LANE, envelope, body, 0, NEVER, True)
+            self._records.append((position, len(body)))
+        self._unrecorded = []
+
+    def recover(self, record: Record, recovered: Recovered) -> None:
+        self._records.append((record.position, len(record.body)))
+        for base, slots in ranges_of(record):
+            stretch = recovered.claim(base, slots)
+            if stretch is not None:
+                self.lane.adopt(stretch)
+
+    def finish(self) -> None:
+        """Once its lane is empty."""
+        self._unrecorded = []
+        for position, size in self._records:
+            self._store.settle(position, 1, size)

@@ -1,0 +1,132 @@
+"""Quorum queues: every message is stored, requeues are counted, and there are two priorities."""
+
+from typing import Final, final
+
+from leveret.broker.core.counters import DELIVERY_LIMIT
+from leveret.broker.core.message import Message
+from leveret.broker.lanes.delivery_counts import DeliveryCounts
+from leveret.broker.lanes.entry import Entry
+from leveret.broker.lanes.lane import FIRST_ORDER, Lane
+from leveret.broker.lanes.numbers import DELIVERY_COUNTS, lane_number
+from leveret.broker.queues.arguments import QUORUM
+from leveret.broker.queues.consumers import Consumer
+from leveret.broker.queues.queue import Queue
+from leveret.broker.queues.rules import Rules
+from leveret.protocol.errors import AmqpError, Code, not_implemented, precondition_failed
+from leveret.protocol.properties import get_headers, with_headers
+from leveret.protocol.tables import Table, long_field
+from leveret.storage.records import NEVER
+
+_DEFAULT_DELIVERY_LIMIT: Final = 20
+# Above this a message is of high priority, and two of those are served for each normal one.
+_NORMAL_PRIORITY: Final = 4
+_HIGH_STREAK: Final = 2
+
+
+def _has_returned(lane: Lane) -> bool:
+    return lane.count > 0 and lane.stretches[0].first() < FIRST_ORDER
+
+
+@final
+class QuorumQueue(Queue):
+    @property
+    def kind(self) -> str:
+        return QUORUM
+
+    @staticmethod
+    def check_flags(
+        subject: str, named: bool, durable: bool, exclusive: bool, auto_delete: bool
+    ) -> None:
+        if not named:
+            raise precondition_failed(
+                "Cannot declare a server-named queue for type rabbit_quorum_queue"
+            )
+        flaws = {
+            "auto-delete": auto_delete,
+            "exclusive-owner": exclusive,
+            "non-durable": not durable,
+        }
+        for flaw, present in flaws.items():
+            if present:
+                raise precondition_failed(f"invalid property '{flaw}' for {subject}")
+
+    def set_up(self) -> None:
+        self._counts = DeliveryCounts(self.context, lane_number(self.owner, DELIVERY_COUNTS))
+        self.exits.counts = self._counts
+        self._streak = 0
+
+    def rules_for(self, arguments: Table) -> Rules:
+        rules = super().rules_for(arguments)
+        if rules.dead_letters_refused:
+            # RabbitMQ accepts this mode here, and drops from the head all the same.
+            rules.dead_letters_refused = rules.refuses = False
+        return rules
+
+    def delivery_limit(self) -> int:
+        """Nobody asked for the default one, so it must not be what drops a message."""
+        if self.rules.has_own_delivery_limit:
+            return self.rules.delivery_limit
+        return _DEFAULT_DELIVERY_LIMIT if self.exits.has_exchange() else NEVER
+
+    def persists(self, message: Message) -> bool:
+        return True
+
+    def lane_of(self, message: Message) -> Lane:
+        return self.levels.lane(1 if message.priority > _NORMAL_PRIORITY else 0)
+
+    def front(self) -> Lane:
+        high, low = self.levels.highest(), self.levels.lowest
+        if high is low or not low.count or _has_returned(high):
+            return high
+        return low if _has_returned(low) or self._streak >= _HIGH_STREAK else high
+
+    def pop(self, lane: Lane, entry: Entry) -> None:
+        lane.pop(entry)
+        self._streak = self._streak + 1 if entry.level and self.levels.lowest.count else 0
+
+    def header_for(self, entry: Entry) -> bytes:
+        header = entry.loaded().header
+        if count := self._counts.get(entry.position):
+            return with_headers(
+                header, get_headers(header) | {"x-delivery-count": long_field(count)}
+            )
+        return header
+
+    def put_back(self, lane: Lane, entry: Entry, nacked: bool) -> None:
+        count, limit = self._counts.get(entry.position) + 1, self.delivery_limit()
+        if count > limit and not self.context.stopping:
+            self.exits.dead_letter(entry, DELIVERY_LIMIT)
+            return
+        self._counts.set(entry.position, count)
+        had_its_tries = self.rules.has_own_delivery_limit or count > _DEFAULT_DELIVERY_LIMIT
+        if nacked and limit == NEVER and had_its_tries:
+            lane.append(entry)  # No limit will end a poison message, so it must not block the rest.
+        else:
+            lane.put_ahead(entry)
+
+    def add_consumer(self, consumer: Consumer) -> None:
+        super().add_consumer(consumer)
+        active = self.consumers.active
+        if active is not None and consumer.priority > active.priority:
+            self.consumers.give_way()
+
+    def check_get(self, subject: str) -> None:
+        if self.consumers.single_active:
+            raise AmqpError(
+                Code.RESOURCE_LOCKED,
+                f"cannot obtain access to locked {subject}. basic.get "
+                "operations are not supported by quorum queues with single active consumer",
+            )
+
+    def check_consumer(self, subject: str, exclusive: bool, shared_prefetch: bool) -> bool:
+        if shared_prefetch:
+            raise not_implemented(f"{subject} does not support global qos")
+        return False
+
+    def check_delete(self, subject: str, if_unused: bool, if_empty: bool) -> None:
+        if if_unused or if_empty:
+            raise not_implemented(
+                f"cannot delete {subject}. queue.delete operations with "
+                f"{'if-unused' if if_unused else 'if-empty'} flag set "
+                "are not supported by quorum queues"
+            )

@@ -1,0 +1,93 @@
+"""All that is defined in a broker. One `apply` brings a definition to life, live or at a start."""
+
+from collections.abc import Callable, Mapping
+from typing import TypeVar
+
+from leveret.broker.access.users import Permission, TopicPermission, User
+from leveret.broker.core.context import Context
+from leveret.broker.state import records
+from leveret.broker.state.catalog import Catalog
+from leveret.broker.state.policies import Policy
+from leveret.broker.state.records import Definition
+from leveret.broker.state.vhost import VirtualHost
+
+T = TypeVar("T")
+
+
+class Dangling(Exception):
+    """A definition refers to one that is not there."""
+
+
+def _defined(among: Mapping[str, T], kind: str, name: str) -> T:
+    if name not in among:
+        raise Dangling(f"{kind} '{name}'")
+    return among[name]
+
+
+class Registry:
+    """Nothing here checks a request; the operations do."""
+
+    def __init__(self, context: Context) -> None:
+        self.catalog = Catalog(context)
+        self.vhosts: dict[str, VirtualHost] = {}
+        self.users: dict[str, User] = {}
+        self.global_parameters: dict[str, object] = {}
+        # Called when someone may have lost a right, so that open connections can be checked.
+        self.on_revoked: list[Callable[[], None]] = []
+        self._context = context
+
+    def define(self, record: Definition) -> None:
+        if self.apply(record):
+            self.catalog.put(record)
+
+    def apply(self, record: Definition) -> bool:
+        """Add or change what it defines. Returns whether the log needs the record."""
+        self._context.changed()
+        match record:
+            case records.QueueRecord():
+                return self._vhost(record.vhost).put_queue(record).durable
+            case records.ExchangeRecord():
+                return self._vhost(record.vhost).add_exchange(record).durable
+            case records.BindingRecord():
+                vhost = self._vhost(record.vhost)
+                source = _defined(vhost.exchanges, "exchange", record.source)
+                kind = record.destination_type
+                if kind == "queue":
+                    return vhost.bind(
+                        source, _defined(vhost.queues, kind, record.destination), record
+                    )
+                return vhost.bind(
+                    source, _defined(vhost.exchanges, kind, record.destination), record
+                )
+            case records.PolicyRecord():
+                operator = isinstance(record, records.OperatorPolicyRecord)
+                self._vhost(record.vhost).put_policy(Policy(*record[1:]), operator)
+            case records.VhostRecord():
+                if record.name not in self.vhosts:
+                    self.vhosts[record.name] = VirtualHost(record.name, self._context, self.catalog)
+                vhost = self.vhosts[record.name]
+                vhost.description, vhost.tags, vhost.default_queue_type, vhost.limits = record[1:]
+            case records.UserRecord():
+                user = self.users.setdefault(record.name, User(*record))
+                user.password_hash, user.algorithm, user.tags, user.limits = record[1:]
+            case records.PermissionRecord():
+                name = self._vhost(record.vhost).name
+                self._user(record.user).permissions[name] = Permission(*record[2:])
+                self.revoked()
+            case records.TopicPermissionRecord():
+                key = self._vhost(record.vhost).name, record.exchange
+                self._user(record.user).topic_permissions[key] = TopicPermission(*record[3:])
+                self.revoked()
+            case records.GlobalParameterRecord():
+                self.global_parameters[record.name] = record.value
+        return True
+
+    def _vhost(self, name: str) -> VirtualHost:
+        return _defined(self.vhosts, "vhost", name)
+
+    def _user(self, name: str) -> User:
+        return _defined(self.users, "user", name)
+
+    def revoked(self) -> None:
+        for callback in self.on_revoked:
+            callback()

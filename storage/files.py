@@ -1,0 +1,75 @@
+"""The segment files that are open for reading. The loop and the workers share them."""
+
+import threading
+from typing import Final
+
+from leveret.storage.disk import Disk, File
+from leveret.storage.segments import segment_name
+
+MOST_OPEN: Final = 24
+
+
+class SegmentFile:
+    """A segment as it was written once. A rewrite gives the segment a new one of these.
+
+    Offsets that the ledger gave with it stay true for it, since a rewrite keeps it open while the
+    name passes to the new file.
+    """
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+        self.dated = True  # Whether its index has the times of arrival.
+        self.readers = 0
+        self.retired = False
+        self._file: File | None = None
+        self._opening = threading.Lock()
+
+    def open(self, disk: Disk) -> File:
+        """On any thread, between `OpenFiles.hold` and `release`."""
+        with self._opening:
+            if self._file is None:
+                self._file = disk.open(segment_name(self.number))
+            return self._file
+
+    def close(self) -> None:
+        file, self._file = self._file, None
+        if file is not None:
+            file.close()
+
+
+class OpenFiles:
+    """Closes the files that nobody has read for longest. It is used on the loop only."""
+
+    def __init__(self) -> None:
+        self._held: set[SegmentFile] = set()
+        self._idle: dict[SegmentFile, None] = {}  # The longest idle first.
+
+    def hold(self, file: SegmentFile) -> None:
+        file.readers += 1
+        self._held.add(file)
+        self._idle.pop(file, None)
+
+    def release(self, file: SegmentFile) -> None:
+        file.readers -= 1
+        if not file.readers:
+            self._held.remove(file)
+            self._idle[file] = None
+            if file.retired:
+                self._close(file)
+            elif len(self._idle) > MOST_OPEN:
+                self._close(next(iter(self._idle)))
+
+    def retire(self, file: SegmentFile) -> None:
+        """Its name is gone or taken, and its space is freed once it is closed."""
+        file.retired = True
+        if file in self._idle:
+            self._close(file)
+
+    def _close(self, file: SegmentFile) -> None:
+        del self._idle[file]
+        file.close()
+
+    def close(self) -> None:
+        """Once the workers have stopped."""
+        for file in (*self._held, *self._idle):
+            file.close()

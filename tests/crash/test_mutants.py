@@ -1,0 +1,50 @@
+"""The balance fails when a fix is taken out."""
+
+import pytest
+
+from tests.support.mutants import run_mutant
+
+SIMULATION = "tests/crash/test_broker.py::test_every_promise_and_the_balance_hold_across_crashes"
+FIXES = {
+    "a handover is recorded": (
+        "queues/handovers.py",
+        "if label is not None and self._unrecorded:",
+        "if False:",
+    ),
+    "a delayed message waits for room": (
+        "queues/forwarding.py",
+        "(self.cause == DELAY and not full.dead_letters_refused())",
+        "False",
+    ),
+    "an exchange's name is no cycle": ("queues/forwarding.py", "s.is_queue and s.name", "s.name"),
+    "at-least-once keeps a cycle": (
+        "queues/outbox.py",
+        "if terms.at_least_once and not self.source.deleted:",
+        "if terms.at_least_once and forward.dead_end != 'cycle' and not self.source.deleted:",
+    ),
+    "the default limit needs an exchange": (
+        "queues/quorum.py",
+        "if self.exits.has_exchange() else NEVER",
+        "",
+    ),
+    "a purge is counted": ("queues/queue.py", "self.losses.drop(reason, count)", "pass"),
+}
+
+
+@pytest.mark.timeout(300)
+@pytest.mark.parametrize("fix", FIXES)
+def test_the_simulation_s_balance_fails_without(tmp_path, fix):
+    result = run_mutant(tmp_path, *FIXES[fix], SIMULATION, LEVERET_SEEDS="500")
+    assert "AssertionError: balance" in result.stdout, result.stdout
+
+
+def test_the_simulation_notices_a_move_that_clears_the_redelivered_flag(tmp_path):
+    fix = "operations/moves.py", "entry.redelivered or old.redelivered", "False"
+    result = run_mutant(tmp_path, *fix, SIMULATION, LEVERET_SEEDS="500")
+    assert "AssertionError: not flagged" in result.stdout, result.stdout
+
+
+def test_the_model_s_balance_fails_if_a_drop_is_not_counted(tmp_path):
+    fix = "queues/exits.py", "self._queue.losses.drop(reason)\n", "pass\n"
+    result = run_mutant(tmp_path, *fix, "tests/model", "-k", "balance")
+    assert "AssertionError: balance" in result.stdout, result.stdout
