@@ -1,14 +1,12 @@
 """Lists with RabbitMQ's query parameters: filters, sorting, paging and `columns`."""
 
-import asyncio
-import json
-import subprocess
-import sys
+import time
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 from starlette.responses import Response
 
+from leveret.broker.access.patterns import TooManySteps, check_pattern, search
 from leveret.broker.management.answers import (
     HttpError,
     Row,
@@ -17,29 +15,14 @@ from leveret.broker.management.answers import (
     bad_request,
     json_array,
     to_json,
-    unavailable,
 )
 from leveret.broker.management.calls import Call
 from leveret.broker.management.pacing import paced, paced_sort
 
 DEFAULT_PAGE_SIZE = 100
 MAX_PAGE_SIZE = 500
-REGEX_SECONDS = 2  # Of processor time.
+REGEX_SECONDS = 2  # Of processor time, for all the names of one list.
 _MAX_SORT_KEYS = 4
-
-# `re` can neither be interrupted nor be made to let go of the interpreter, and some short patterns
-# take years. So a filter runs in a process of its own, which the kernel ends.
-_REGEX_FILTER = f"""
-import json, re, signal, sys
-signal.setitimer(signal.ITIMER_PROF, {REGEX_SECONDS})
-pattern, *names = json.load(sys.stdin)
-try:
-    search = re.compile(pattern, re.IGNORECASE).search
-except (re.error, RecursionError, OverflowError) as error:
-    print(json.dumps(str(error)))
-else:
-    print(json.dumps([place for place, name in enumerate(names) if search(name)]))
-"""
 
 T = TypeVar("T")
 Columns = dict[str, "Columns | None"]  # None takes all that lies below.
@@ -73,20 +56,21 @@ def _sort_key(row: object, column: str) -> tuple[int, float | str]:
     return (0, 0) if row is None else (2, str(row))
 
 
-async def _matching_places(call: Call, pattern: str, names: list[str]) -> list[int]:
-    command = [sys.executable, "-I", "-S", "-c", _REGEX_FILTER]
-    data = json.dumps([pattern, *names]).encode()
-    try:
-        async with call.web.regex_filters:
-            ran = await asyncio.to_thread(subprocess.run, command, input=data, capture_output=True)
-    except OSError as error:
-        raise unavailable(f"cannot run the regular expression: {error}") from None
-    if ran.returncode:
-        raise bad_request(f"the regular expression takes more than {REGEX_SECONDS} s to match")
-    places: list[int] | str = json.loads(ran.stdout)
-    if isinstance(places, str):
-        raise bad_request(f"invalid regular expression '{pattern}': {places}")
-    return places
+async def _matching(pattern: str, items: list[T], name_of: Callable[[T], str]) -> list[T]:
+    check_pattern(pattern)
+    too_slow = bad_request(f"the regular expression '{pattern}' takes too long to match")
+    matching, seconds = [], 0.0
+    async for item in paced(items):
+        began = time.thread_time()
+        try:
+            if search(pattern, name_of(item), ignore_case=True):
+                matching.append(item)
+        except TooManySteps:
+            raise too_slow from None
+        seconds += time.thread_time() - began
+        if seconds > REGEX_SECONDS:
+            raise too_slow
+    return matching
 
 
 async def _filtered(call: Call, items: list[T], name_of: Callable[[T], str]) -> list[T]:
@@ -94,8 +78,7 @@ async def _filtered(call: Call, items: list[T], name_of: Callable[[T], str]) -> 
     if not wanted:
         return items
     if call.query("use_regex", bool, False):
-        names = [name_of(item) async for item in paced(items)]
-        return [items[place] for place in await _matching_places(call, wanted, names)]
+        return await _matching(wanted, items, name_of)
     wanted = wanted.lower()
     return [item async for item in paced(items) if wanted in name_of(item).lower()]
 

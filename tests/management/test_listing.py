@@ -54,18 +54,26 @@ def test_columns_reach_into_objects(api, queues):
 def test_regular_expressions(api, queues):
     assert names(api, name="^(?!echo).*A$", use_regex="true") == ["Alpha", "delta"]
     assert "invalid regular" in api.refusal(400, "GET", "queues/V?name=(&use_regex=true")
+    assert names(api, name=r"^[\w-.]+(?<!avo|ta|ie)$", use_regex="true") == ["Alpha", "echo.alpha"]
 
 
-def test_an_endless_regular_expression_is_ended_and_holds_up_nobody(api, channel):
-    queue = "a" * 100 + "!"
-    channel.queue_declare(queue)
+def test_an_endless_regular_expression_is_refused(api, channel):
+    channel.queue_declare("a" * 100 + "!")
     query = {"name": "(a+)+$", "use_regex": "true"}
+    assert "takes too long" in api.refusal(400, "GET", "queues/V", params=query)
+
+
+def test_a_regular_expression_that_is_slow_on_many_names_is_ended_and_holds_up_nobody(api, channel):
+    slow = [{"name": f"{'a' * 14}!{number}", "durable": False} for number in range(10_000)]
+    api.post("definitions/V", queues=slow)
+    query = {"name": "(a+)+$", "use_regex": "true"}
+    answered_meanwhile = 0
     with ThreadPoolExecutor() as pool:
         reason = pool.submit(api.refusal, 400, "GET", "queues/V", params=query)
         while not reason.done():
-            assert message_count(channel, queue) == 0
-            channel.connection.sleep(0.05)
-    assert "takes more than" in reason.result()
+            answered_meanwhile += message_count(channel, slow[0]["name"]) == 0
+    assert "takes too long" in reason.result()
+    assert answered_meanwhile > 20
 
 
 def test_a_list_too_long_for_one_piece_is_whole_and_in_order(api):

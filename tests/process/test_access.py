@@ -79,10 +79,11 @@ def test_a_users_name_is_no_pattern_in_a_topic_permission(operator):
         publish(operator.channel("a.c"), "abc", b"", exchange="amq.topic")
 
 
-def test_a_posix_class_is_refused_rather_than_misread(operator):
-    body = {"configure": "^[[:alpha:]]+$", "write": "", "read": ""}
-    status, answer = operator.request("PUT", "permissions", operator.vhost, "guest", body=body)
-    assert status == 400 and "[:alpha:]" in answer["reason"]
+def test_a_permission_is_a_pcre_pattern(operator):
+    channel = operator.channel(operator.add_user("lettered", configure="^[[:alpha:]]+$"))
+    channel.queue_declare("letters")
+    with channel_error(403):
+        channel.queue_declare("a1")
 
 
 def test_failed_logins_wait_while_others_are_served(managed, operator, unique):

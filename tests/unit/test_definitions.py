@@ -92,7 +92,7 @@ def test_a_queue_keeps_its_type_whatever_the_defaults(start):
         ("permissions", {"user": "guest", "vhost": "/"}, "'configure' is missing"),
         ("policies", policy("p", "(", {"max-length": 1}), "invalid regular expression"),
         ("policies", policy("p", ".", {"max-lenght": 1}), "'max-lenght' is not a policy setting"),
-        ("policies", policy("p", "(?=(a+)+$)", {"max-length": 1}), "could take too long"),
+        ("policies", policy("p", "(?<=a+)", {"max-length": 1}), "lookbehind"),
         ("global_parameters", {"name": "g", "value": json.loads("[" * 200 + "]" * 200)}, "nested"),
         ("queues", queue("q", "absent"), "no vhost 'absent'"),
         ("queues", queue("q", message_ttl="5"), "invalid arg 'x-message-ttl'"),

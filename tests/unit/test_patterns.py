@@ -1,84 +1,107 @@
-"""Permission and policy patterns match as `re` does, in bounded time."""
+"""Patterns mean what they do to RabbitMQ, which tests/reference proves, and take bounded time."""
 
-import re
+import subprocess
+import sys
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from leveret.broker.access.patterns import check_pattern, finds
+from leveret.broker.access.patterns import TooManySteps, check_pattern, finds, search
 from leveret.protocol.errors import AmqpError
 
-# It matches the empty text, and has so many ways to that `re` is never trusted with the pattern.
-INTRICATE = "(?:(?:z*)*)*"
+# A pattern, a name that it matches, and one that it does not.
+MEANINGS = [
+    (r"^(?!amq\.).*", "orders", "amq.gen"),
+    (r"^(?!.*\.(dlq|retry)$).*\..*\..*", "a.b.c", "a.b.dlq"),
+    (r"^([a-z0-9-]+\.)*dlq$", "shop.eu-1.dlq", "shop..dlq"),
+    (r"^(amq\.gen.*|amq\.default|.*orders.*|.*events.*)$", "my.events", "audit"),
+    (r"^[a-z]{1,64}\.[a-z]{1,64}\.[0-9a-f-]{36}$", "a.b." + "0" * 36, "a.b.0"),
+    (r".*\.dlq$", "x" * 251 + ".dlq", "x." * 127),
+    (r"^(\w+)\.\1$", "eu.eu", "eu.us"),
+    (r"^(<)?(?>eu|us)\d++(?(1)>)$", "<eu1>", "<eu1"),
+    ("^(" + "|".join(f"{n}-queue" for n in range(2000)) + ")$", "1999-queue", "2000-queue"),
+    ("^a|b$", "cb", "ba"),
+    ("^$", "", "a"),
+    # Python's `re` refuses or misreads these.
+    (r".*(?<!_error|_skipped)$", "orders", "orders_skipped"),
+    (r"^[[:alpha:]]+$", "abc", "a1"),
+    (r"^\Qa.[\w-.]\E$", r"a.[\w-.]", "a.a"),
+    (r"^(?<site>\w+)\.\k<site>\z", "eu.eu", "eu.eu\n"),
+    (r"^orders(?i)\.eu$", "orders.EU", "ORDERS.eu"),
+    (r"^\p{Lu}\h$", "A ", "a "),
+    (r"^..$", "é", "éé"),
+    # PCRE2 refuses or misreads these.
+    (r"^[\w-.]+$", "a-b.c", "a,b"),
+    (r"^[\d-a-c]+$", "1-b", "A"),
+    (r"^[[:digit:]-z]+$", "1-z", "y"),
+    (r"^[]\w-.]+$", "]-", ","),
+    (r"^[\\w-z]+$", "\\x", "-"),
+    (r"^\x{41}\x9[\x{42}-\x43]$", "A\tC", "x{41}x9C"),
+    (r"^a{,2}$", "a{,2}", "aa"),
+    (r"^a{1, 2}$", "a{1, 2}", "aa"),
+    (r"^\my\-\q[\A\z]\C$", "my-qz.", "my-qy."),
+    # These could tell that they were put in a group.
+    (r"b\Q.", "ab.", "abc"),
+    ("(?x) a b # why", "cab", "a b"),
+    (r"<(?:b|(?R))>", "a<<b>>", "a<<c>>"),
+    (r"tmp\.\w+(*SKIP)(*F)|eu", "tmp.eu.eu", "tmp.eu"),
+    (r"(*UTF8)^.$", "é", "ab"),
+    (r"\Ga", "ab", "ba"),
+]
+INVALID = [
+    "(",
+    "a)(b",
+    "*",
+    "[a",
+    "a\\",
+    "[z-a]",
+    r"[.-\w]",
+    "(?<=a+)b",
+    "[[:colour:]]",
+    r"\x{100}",
+]
 
-ATOMS = ["a", "B", r"\.", ".", "[^a]", r"\w", "^", "$", r"\b", "(?!(a)b*)", "(?<=a)", "(?=b|a)"]
-WRAPPINGS = ["({})*", "({})+?", "({})?", "({}){{2}}", "({}){{1,3}}", "(?i:{})", "({}|)"]
-patterns = st.recursive(
-    st.sampled_from(ATOMS),
-    lambda inner: st.one_of(
-        st.builds(str.format, st.sampled_from(WRAPPINGS), inner),
-        st.builds(str.format, st.sampled_from(["{}{}", "({}|{})"]), inner, inner),
-    ),
-    max_leaves=5,
-)
+
+@pytest.mark.parametrize(("pattern", "name", "other"), MEANINGS, ids=lambda text: text[:20])
+def test_what_a_pattern_means(pattern, name, other):
+    assert search(pattern, name)
+    assert not search(pattern, other)
 
 
-@given(patterns, st.sampled_from(["{}", "^{}$"]), st.lists(st.text("abB.é", max_size=5)))
-def test_the_automaton_agrees_with_re(inner, frame, names):
-    pattern = frame.format(inner)
-    for name in names:
-        assert finds(pattern + INTRICATE, name) == bool(re.search(pattern, name, re.ASCII))
-
-
-def test_an_operator_that_a_later_python_adds_is_not_trusted(monkeypatch):
-    monkeypatch.setattr(re._constants.NOT_LITERAL, "name", "SOMETHING_NEW")
-    with pytest.raises(AmqpError, match="could take too long"):
-        check_pattern("new[^x]")
+@pytest.mark.parametrize("pattern", [*INVALID, "\ud800"], ids=ascii)
+def test_an_invalid_pattern_is_refused_and_allows_nothing(pattern):
+    with pytest.raises(AmqpError, match="invalid regular expression"):
+        check_pattern(pattern)
+    assert not finds(pattern, "a")
 
 
 @pytest.mark.parametrize(
     "pattern",
-    ["(a+)+$", "^(a|aa)*$", "(a*)*a$", "a*" * 12 + "a$", "^(a?){60}a{60}$", r"^(\w+\.?)+$"],
+    [
+        "(a+)+$|!",
+        "^(?!(a|aa)*$)",
+        "(*LIMIT_MATCH=4000000000)(a+)+$|!",
+        "(a+)+$(*PRUNE)|!",
+        "a{1,30}a{1,30}a{1,30}[bc]|!",  # Each starting place alone is within the limit.
+    ],
 )
-def test_a_pattern_that_would_backtrack_for_years_gives_its_answer(pattern):
-    assert finds(pattern, "a" * 100)
+def test_a_match_that_takes_too_many_steps_denies(pattern):
+    assert finds(pattern, "aa!")
+    with pytest.raises(TooManySteps):
+        search(pattern, "a" * 254 + "!")
     assert not finds(pattern, "a" * 254 + "!")
 
 
-@pytest.mark.parametrize(
-    ("pattern", "name", "other"),
-    [
-        (r"^(?!amq\.).*", "orders", "amq.gen"),
-        (r"^(?!.*\.(dlq|retry)$).*\..*\..*", "a.b.c", "a.b.dlq"),
-        (r"^([a-z0-9-]+\.)*dlq$", "shop.eu-1.dlq", "shop..dlq"),
-        (r"^(amq\.gen.*|amq\.default|.*orders.*|.*events.*)$", "my.events", "audit"),
-        (r"^[a-z]{1,64}\.[a-z]{1,64}\.[0-9a-f-]{36}$", "a.b." + "0" * 36, "a.b.0"),
-        (r"^(\w+)\.\1$", "eu.eu", "eu.us"),
-        (r"^(<)?(?>eu|us)\d++(?(1)>)$", "<eu1>", "<eu1"),
-        ("^(" + "|".join(f"{n}-queue" for n in range(3000)) + ")$", "2999-queue", "3000-queue"),
-    ],
-    ids=range(8),
-)
-def test_everyday_patterns_are_taken(pattern, name, other):
-    assert finds(pattern, name)
-    assert not finds(pattern, other)
+def test_a_name_too_long_to_be_one_is_not_matched():
+    assert finds("a", "a" * 255)
+    assert not finds("a", "a" * 256)
 
 
-@pytest.mark.parametrize(
-    ("pattern", "cause"),
-    [
-        (r"(a+)+\1$", "backreference"),
-        (r"(a+)+(?=\1)", "backreference"),
-        ("(b)?(?(1)|)(a+)+$", "backreference"),
-        ("(?>(a+)+$)", "atomic"),
-        ("((a+)+$)++", "possessive"),
-        ("(?=(a+)+$)", "lookahead"),
-        ("((a{1,50}){1,50}){1,50}", "too many parts"),
-        ("((((){200}){200}){200}){200}", "too many parts"),
-        ("(){4000000000}", "too many parts"),
-    ],
-)
-def test_what_cannot_be_bounded_is_refused_with_the_cause(pattern, cause):
-    with pytest.raises(AmqpError, match=f"could take too long.*{cause}"):
-        check_pattern(pattern)
+def test_the_default_configuration_does_not_load_the_library():
+    program = """if True:
+        import sys
+        from leveret.broker.access.patterns import finds
+        from leveret.broker.config.configuration import Configuration, Flags
+        patterns = Configuration(Flags(), {}).settings.default_permissions
+        print(all(finds(pattern, "q") for pattern in patterns), "pcre2" in sys.modules)
+    """
+    assert subprocess.check_output([sys.executable, "-c", program]) == b"True False\n"
