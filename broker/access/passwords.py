@@ -4,6 +4,7 @@ import base64
 import hashlib
 import hmac
 import os
+import re
 
 ALGORITHMS = ("sha256", "sha512", "md5")
 _SALT_BYTES = 4
@@ -20,6 +21,13 @@ def hash_password(password: bytes, algorithm: str) -> str:
 def is_hash(password_hash: str, algorithm: str) -> bool:
     """Whether it has the length that the algorithm gives."""
     return len(base64.b64decode(password_hash)) == _SALT_BYTES + hashlib.new(algorithm).digest_size
+
+
+def algorithm_in_export(version: object) -> str | None:
+    """That of hashes which name none, by the RabbitMQ that exported them. None is our default."""
+    if version == "3.6.0":
+        return "sha256"
+    return "md5" if re.match(r"3\.[0-5]\.", str(version)) else None
 
 
 def is_password(password: bytes, password_hash: str, algorithm: str) -> bool:
