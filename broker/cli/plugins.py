@@ -10,7 +10,7 @@ from leveret.broker.cli.ctl.arguments import GLOBAL, Arguments
 from leveret.broker.cli.ctl.failure import OTHER, UNAVAILABLE, USAGE, Failure, report
 from leveret.broker.cli.ctl.tables import json_line
 from leveret.broker.cli.terminal import printable
-from leveret.broker.config.foreign import BUILT_IN_PLUGINS
+from leveret.broker.config.plugins import BUILT_IN_PLUGINS
 
 _OPTIONS = {
     *GLOBAL,

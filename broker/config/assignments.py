@@ -1,5 +1,7 @@
 """What every source of configuration is turned into."""
 
+import glob
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -29,3 +31,25 @@ def read_text(path: Path) -> str:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeError:
         raise ConfigError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+
+
+def is_there(path: Path) -> bool:
+    """A broken link counts, so that reading it fails. What cannot be looked at is an error."""
+    try:
+        path.lstat()
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+    return True
+
+
+def matching_files(folder: Path, pattern: str) -> list[Path]:
+    """A plain name is returned even if it is missing, so that reading it fails."""
+    if not glob.has_magic(pattern):
+        return [folder / pattern]
+    searched = (folder / pattern).parent
+    if is_there(searched) and not os.access(searched, os.R_OK | os.X_OK):
+        raise ConfigError(f"cannot read the folder {searched}")  # `glob` would call it empty.
+    names = sorted(glob.glob(pattern, root_dir=folder, include_hidden=True))
+    return [folder / name for name in names if os.path.isfile(folder / name)]

@@ -1,60 +1,106 @@
-"""The syntax of rabbitmq.conf: `key = value`, `#` comments, quotes, `$(NAME)` and `include`."""
+"""The syntax of rabbitmq.conf: `key = value`, `#` comments, quotes, `$(...)` and `include`."""
 
-import glob
+import dataclasses
+import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
-from leveret.broker.config.assignments import Assignment, ConfigError, read_text
+from leveret.broker.config.assignments import Assignment, ConfigError, matching_files, read_text
 
-_SETTING = re.compile(r"((?:[^\s=#\\]|\\\.)+)\s*=\s*(.*)")
-_QUOTED = re.compile(r"'((?:\\.|[^'\\])*)'\s*(?:#.*)?")
-_INCLUDE = re.compile(r"include\s+([^=#]+?)\s*(?:#.*)?")
+_REST_OF_LINE = re.compile(r"[ \t]*(?:#.*)?(?:\n|\Z)")
+_INCLUDE = re.compile(r"[ \t]*include[ \t]+([^=#\s][^=#\n]*?)" + _REST_OF_LINE.pattern)
+_KEY = re.compile(r"[ \t]*((?:[^\s=#\\]|\\\.)+)[ \t]*=[ \t]*")
+# Nothing escapes a quote, and a quoted value may run over many lines.
+_VALUE = re.compile(r"'''(?P<block>.*?)'''|'(?P<quoted>[^']*)'|(?P<bare>[^#\n]*)", re.DOTALL)
+_FROM_FILE = re.compile(r"\$\(<(.+)\)")
+_REFERENCE = re.compile(r"\$\(([^)]*)\)")
 
 
 def read_conf(
-    path: Path, environ: Mapping[str, str], notes: list[str], within: tuple[Path, ...] = ()
-) -> Iterator[Assignment]:
-    if path.resolve() in within:
+    paths: Iterable[Path], variables: Mapping[str, str], notes: list[str]
+) -> list[Assignment]:
+    """The last setting of each key. The files are read as one, so each may refer to any other."""
+    latest = {each.key: each for path in paths for each in _settings(path, notes, ())}
+    texts = {**variables, **{key: each.text for key, each in latest.items()}}
+    return [
+        dataclasses.replace(each, text=_filled_in(each, (key,), texts))
+        for key, each in latest.items()
+    ]
+
+
+def _settings(path: Path, notes: list[str], within: tuple[str, ...]) -> Iterator[Assignment]:
+    if os.path.realpath(path) in within:
         raise ConfigError(f"{path} includes itself")
-    for number, raw in enumerate(read_text(path).split("\n"), 1):
-        line, source = raw.strip(), f"{path}:{number}"
-        if not line or line.startswith("#"):
-            continue
-        if include := _INCLUDE.fullmatch(line):
+    text, at, line = read_text(path), 0, 1
+    while at < len(text):
+        source = f"{path}:{line}"
+        if blank := _REST_OF_LINE.match(text, at):
+            end = blank.end()
+        elif include := _INCLUDE.match(text, at):
             for found in matching_files(path.parent, include[1]):
-                yield from read_conf(found, environ, notes, (*within, path.resolve()))
-        elif setting := _SETTING.fullmatch(line):
-            text = _value(setting[1], setting[2], source, notes)
-            yield Assignment(setting[1], _filled_in(text, environ, source), source, path.parent)
+                yield from _settings(found, notes, (*within, os.path.realpath(path)))
+            end = include.end()
+        elif (key := _KEY.match(text, at)) and (value := _VALUE.match(text, key.end())):
+            setting = Assignment(key[1], _unquoted(value), source, path.parent)
+            if not (rest := _REST_OF_LINE.match(text, value.end())):
+                raise setting.error(
+                    f"the value of {setting.key} goes on after its closing quote; "
+                    "put one that has a quote in it between '''three quotes'''"
+                )
+            if value["bare"] is not None:
+                _check_bare(setting, value["bare"] + rest[0], notes)
+            yield _with_file_contents(setting)
+            end = rest.end()
         else:
             # The line is not shown, as it may hold a password.
             raise ConfigError(f"{source}: expected 'key = value', or a comment that begins with #")
+        at, line = end, line + text.count("\n", at, end)
 
 
-def matching_files(folder: Path, pattern: str) -> list[Path]:
-    """A plain name is returned even if it is missing, so that reading it fails."""
-    names = glob.glob(pattern, root_dir=folder) if glob.has_magic(pattern) else [pattern]
-    return [folder / name for name in sorted(names)]
+def _unquoted(value: re.Match[str]) -> str:
+    if value["block"] is not None:
+        return value["block"].strip("'\n")
+    return value["bare"].rstrip(" \t") if value["quoted"] is None else value["quoted"]
 
 
-def _value(key: str, text: str, source: str, notes: list[str]) -> str:
-    if quoted := _QUOTED.fullmatch(text):
-        return re.sub(r"\\(['\\])", r"\1", quoted[1])
-    value, comment, _ = text.partition("#")
-    if not value:
-        raise ConfigError(f"{source}: {key} has no value; put one that begins with # in 'quotes'")
-    if comment and not value[-1].isspace():
+def _check_bare(setting: Assignment, written: str, notes: list[str]) -> None:
+    key, source = setting.key, setting.source
+    if not setting.text:
+        raise setting.error(f"{key} has no value; put one that begins with # in 'quotes'")
+    if written.startswith(f"{setting.text}#"):
         notes.append(f"{source}: the # ends the value of {key}; to keep it, use 'single quotes'")
-    if re.fullmatch(r'".*"\s*', value):
+    if re.fullmatch(r'".*"', setting.text):
         notes.append(f"{source}: the double quotes are part of the value of {key}")
-    return value.rstrip()
+    if setting.text.startswith("'"):
+        notes.append(f"{source}: the quote is never closed, so it is part of the value of {key}")
 
 
-def _filled_in(text: str, environ: Mapping[str, str], source: str) -> str:
-    def variable(match: re.Match[str]) -> str:
-        if match[1] not in environ:
-            raise ConfigError(f"{source}: the variable {match[1]} is not set")
-        return environ[match[1]]
+def _with_file_contents(setting: Assignment) -> Assignment:
+    """`$(<name)` stands for what that file holds, if it is the whole value."""
+    if not (named := _FROM_FILE.fullmatch(setting.text)):
+        return setting
+    try:
+        contents = read_text(setting.folder / named[1].strip())
+    except ConfigError as error:
+        raise setting.error(str(error)) from None
+    return dataclasses.replace(setting, text=contents.removesuffix("\n"))
 
-    return re.sub(r"\$\(\s*(\w+)\s*\)", variable, text)
+
+def _filled_in(setting: Assignment, trail: tuple[str, ...], texts: Mapping[str, str]) -> str:
+    """The text of the last name in `trail`, which leads from the setting to there."""
+
+    def referred_to(reference: re.Match[str]) -> str:
+        name = reference[1].strip(" ")
+        if name in trail:
+            raise setting.error(f"{' -> '.join((*trail, name))} is a circle of references")
+        if name not in texts:
+            # Unless it looks like a name, it may be a piece of a password.
+            looks_like_name = re.fullmatch(r"[A-Z][A-Z0-9_]+|[a-z]+[._][a-z0-9._]+", name)
+            raise setting.error(
+                f"{trail[-1]} refers to $({name if looks_like_name else '...'}), "
+                "which is neither a key nor a variable that is set"
+            )
+        return _filled_in(setting, (*trail, name), texts)
+
+    return _REFERENCE.sub(referred_to, texts[trail[-1]])

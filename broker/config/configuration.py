@@ -8,9 +8,18 @@ from typing import Any, NamedTuple
 from leveret.broker.config import values
 from leveret.broker.config.assignments import CLEAR, Assignment, ConfigError
 from leveret.broker.config.foreign import judge
-from leveret.broker.config.keys import ALIASES, KEYS, RIVALS, Key, find_key
+from leveret.broker.config.keys import (
+    ALIASES,
+    DEFINITIONS_KEYS,
+    KEYS,
+    RIVALS,
+    Key,
+    find_key,
+    overruled_by,
+)
+from leveret.broker.config.locations import Locations
 from leveret.broker.config.places import DATA_VARIABLES, default_data_folder
-from leveret.broker.config.sources import HOST, PORT, Sources
+from leveret.broker.config.sources import HOST, PORT, all_assignments
 from leveret.broker.core.settings import Address, Listener, Settings, Tls
 
 DEFAULT = "default"
@@ -64,8 +73,8 @@ class Configuration:
         self.without_effect: dict[str, str] = {}  # The source, by key.
         self.notes: list[str] = []
         self._flags = flags
-        self._sources = Sources(flags.config, environ, self.notes)
-        for assignment in (*self._sources.assignments(), *flags.assignments()):
+        self._locations = Locations(flags.config, environ, self.notes)
+        for assignment in (*all_assignments(self._locations, self.notes), *flags.assignments()):
             self._take(assignment)
         self._fill_in_defaults()
         self.settings = self._settings()
@@ -82,8 +91,7 @@ class Configuration:
 
     def _take(self, assignment: Assignment) -> None:
         if assignment.key.endswith(CLEAR):
-            prefix = assignment.key.removesuffix(CLEAR) + "."
-            self.values = {k: v for k, v in self.values.items() if not k.startswith(prefix)}
+            self._clear(assignment.key.removesuffix(CLEAR), assignment.source)
             return
         name = ALIASES.get(assignment.key, assignment.key)
         key = _OVERRIDES.get(name) or find_key(name)
@@ -110,17 +118,19 @@ class Configuration:
         self._cancel_rivals(name)
         self.values[name] = Value(value, shown, assignment.source)
 
+    def _clear(self, group: str, source: str) -> None:
+        for key in [key for key in self.values if key.startswith(f"{group}.")]:
+            dropped = self.values.pop(key)
+            self.notes.append(f"{dropped.source}: {key} gives way to {source}, which sets {group}")
+
     def _cancel_rivals(self, name: str) -> None:
-        """`listeners.tcp = none` and the like also cancel what came before under that name."""
+        """A stronger source cancels what a weaker one said in another way."""
         rivals = {key for group in RIVALS if name in group for key in group}
-        if name in ("listeners.tcp", "listeners.ssl", "loopback_users"):
-            rivals = {key for key in self.values if key.startswith(f"{name}.")}
-        elif name.endswith(".tcp.port"):
-            rivals = {name.replace(".port", ".listener")}
-        elif name.endswith(".tcp.listener"):
-            rivals = {name.replace(".listener", ".port")}
-        for key in rivals:
-            self.values.pop(key, None)
+        self.values = {
+            key: given
+            for key, given in self.values.items()
+            if key not in rivals and overruled_by(key) != name
+        }
 
     def _default(self, key: str, text: str, source: str = DEFAULT) -> None:
         if key not in self.values:
@@ -128,7 +138,7 @@ class Configuration:
 
     def _fill_in_defaults(self) -> None:
         standard = Settings()
-        outdone = {key for group in RIVALS if group & self.values.keys() for key in group}
+        outdone = {key for group in RIVALS if self.values.keys() & group for key in group}
         for name, key in KEYS.items():
             default = key.default or (getattr(standard, key.field) if key.field else None)
             if default is not None and name not in outdone:
@@ -137,14 +147,14 @@ class Configuration:
             PORT in self.values or not self.get("listeners.tcp")
         ):
             self._default("listeners.tcp.default", "5672")
-        if folder := self._sources.variables.get("LOGS_DIRECTORY"):  # systemd's name for it.
+        if folder := self._locations.variables.get("LOGS_DIRECTORY"):  # systemd's name for it.
             self._default("log.dir", folder, "LOGS_DIRECTORY")
         if not self._group("default_user_tags"):
             self._default("default_user_tags.administrator", "true")
         if not self._group("auth_mechanisms"):
             for number, mechanism in enumerate(standard.auth_mechanisms, 1):
                 self._default(f"auth_mechanisms.{number}", mechanism)
-        if self._sources.variables.get("RABBITMQ_DEFAULT_USER") == "guest":
+        if self._locations.variables.get("RABBITMQ_DEFAULT_USER") == "guest":
             self._default("loopback_users.guest", "false", "RABBITMQ_DEFAULT_USER")
         elif not self.get("loopback_users"):
             self._default("loopback_users.guest", "true")
@@ -175,19 +185,23 @@ class Configuration:
         if total := self.get("total_memory_available_override_value"):
             share = max(int(total * settings.memory_limit_ratio), 1)
             settings.memory_limit_bytes = settings.memory_limit_bytes or share
-        if self._flags.definitions:
-            paths = list(self._flags.definitions)
-            shown = ", ".join(map(str, paths))
-            self.values["load_definitions"] = Value(paths, shown, "--definitions")
-            settings.definitions += paths
-        elif path := self.get("load_definitions"):
-            settings.definitions.append(path)
+        if other := self.get("ranch_connection_max"):
+            settings.connection_max = min(other, settings.connection_max or other)
+        settings.definitions += self._definitions()
         self.values["data_dir"] = self._data_dir()
         settings.data_dir = self.get("data_dir")
         return settings
 
+    def _definitions(self) -> list[Path]:
+        if paths := list(self._flags.definitions):
+            self.values = {k: v for k, v in self.values.items() if k not in DEFINITIONS_KEYS}
+            shown = ", ".join(map(str, paths))
+            self.values["load_definitions"] = Value(paths, shown, "--definitions")
+            return paths
+        return list(dict.fromkeys(filter(None, map(self.get, DEFINITIONS_KEYS))))
+
     def _data_dir(self) -> Value:
-        flags, variables = self._flags, self._sources.variables
+        flags, variables = self._flags, self._locations.variables
         if flags.in_memory and flags.data_dir:
             raise ConfigError("--in-memory and --data-dir exclude each other")
         if flags.in_memory:
@@ -196,7 +210,7 @@ class Configuration:
             return Value(flags.data_dir, str(flags.data_dir), "--data-dir")
         folder = Path(default_data_folder(variables))
         source = next((name for name in DATA_VARIABLES if name in variables), DEFAULT)
-        return Value(folder, str(folder), self._sources.source_of(source))
+        return Value(folder, str(folder), self._locations.source_of(source))
 
     def _add_access(self, settings: Settings) -> None:
         settings.default_user_tags = [t for t, on in self._group("default_user_tags").items() if on]
@@ -205,7 +219,10 @@ class Configuration:
             self.get("default_permissions.write"),
             self.get("default_permissions.read"),
         )
-        named = {"RABBITMQ_DEFAULT_USER", "RABBITMQ_DEFAULT_PASS"} & self._sources.variables.keys()
+        named = {
+            "RABBITMQ_DEFAULT_USER",
+            "RABBITMQ_DEFAULT_PASS",
+        } & self._locations.variables.keys()
         settings.keep_default_user = bool(named)
         settings.loopback_users = {u for u, on in self._group("loopback_users").items() if on}
         mechanisms = dict(sorted(self._group("auth_mechanisms").items()))

@@ -9,12 +9,19 @@ from pathlib import Path
 from typing import Any
 
 from leveret.broker.config.assignments import CLEAR, Assignment, ConfigError, read_text
+from leveret.broker.config.keys import TLS_GROUPS
 
 _TOKEN = re.compile(
     r"""(?P<skip>\s+|%[^\n]*)|"(?P<string>(?:\\.|[^"\\])*)"|'(?P<quoted>[^']*)'"""
     r"""|(?P<word>[-+]?[\w@]+(?:[./-][\w@]+)*)|(?P<mark>.)""",
     re.DOTALL,
 )
+_ESCAPE = re.compile(
+    r"\\(?:x(?P<hex>[0-9a-fA-F]{2})|x\{(?P<long_hex>[0-9a-fA-F]{1,5})\}"
+    r"|(?P<octal>[0-7]{1,3})|(?P<other>.))",
+    re.DOTALL,
+)
+_ESCAPED = dict(zip("bdefnrstv", "\b\x7f\x1b\f\n\r \t\v", strict=True))
 _CLOSERS = {"[": "]", "{": "}"}
 _DEEPEST = 50
 
@@ -31,9 +38,13 @@ _RENAMED = {
     "management.ssl_config": "management.ssl",
     "prometheus.tcp_config": "prometheus.tcp",
     "prometheus.ssl_config": "prometheus.ssl",
+    "definitions.local_path": "definitions.local.path",
 }
+_WHOLE = (*TLS_GROUPS, "management.tcp", "prometheus.tcp", "definitions")
 # They set up the Erlang runtime, which Leveret does not have.
 _RUNTIME = ("kernel", "mnesia", "ra", "aten", "lager", "sasl", "os_mon", "sysmon_handler")
+# Besides RabbitMQ's own, these have settings that must not pass for Erlang's tuning.
+_READ_IN_ARGUMENTS = ("ssl", "mnesia", "ra")
 
 
 class _Terms:
@@ -67,6 +78,8 @@ class _Terms:
             raise self._error()
         if self._takes("<") and self._takes("<"):
             binary = self._term(depth + 1)
+            if self._takes("/") and self._term(depth + 1) != "utf8":
+                raise self._error()
             if not (self._takes(">") and self._takes(">")):
                 raise self._error()
             return binary
@@ -81,16 +94,23 @@ class _Terms:
         if self._at == len(self._tokens) or (token := self._tokens[self._at])["mark"]:
             raise self._error()
         self._at += 1
-        return re.sub(r"\\(.)", r"\1", token[token.lastgroup or 0])
+        return _ESCAPE.sub(_unescaped, token[token.lastgroup or 0])
 
 
-def read_plugins(path: Path) -> Iterator[Assignment]:
+def _unescaped(escape: re.Match[str]) -> str:
+    if digits := escape["hex"] or escape["long_hex"]:
+        return chr(int(digits, 16))
+    if escape["octal"]:
+        return chr(int(escape["octal"], 8))
+    return _ESCAPED.get(escape["other"], escape["other"])
+
+
+def read_plugins(path: Path) -> list[str]:
     text = read_text(path)
     names = _Terms(text, str(path)).whole() if text.strip() else []
     if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
         raise ConfigError(f"{path}: expected a list such as [rabbitmq_management].")
-    for name in names:
-        yield Assignment(f"plugins.{name}", "true", str(path))
+    return names
 
 
 def read_config(path: Path) -> Iterator[Assignment]:
@@ -113,7 +133,7 @@ def read_arguments(text: str, source: str) -> Iterator[Assignment]:
         flag, rest = words[start], words[start + 1 : end]
         if flag in ("-config", "-conf", "-args_file"):
             raise ConfigError(f"{source}: {flag} is not supported; use RABBITMQ_CONFIG_FILE")
-        if not flag.startswith("-rabbit"):
+        if not flag.startswith("-rabbit") and flag[1:] not in _READ_IN_ARGUMENTS:
             yield Assignment(f"erlang.{flag}", " ".join(rest), source)
             continue
         while rest:
@@ -145,7 +165,11 @@ def _assignments(
         yield Assignment(f"erlang.{application}.{name}", "", source)
         return
     key = _PREFIXES.get(application, f"{application}.") + name
-    for flat_key, text in _flattened(_RENAMED.get(key, key), term):
+    key = _RENAMED.get(key, key)
+    # A term takes the place of all that rabbitmq.conf says on its subject, and is not merged in.
+    if key in _WHOLE:
+        yield Assignment(key + CLEAR, "", source)
+    for flat_key, text in _flattened(key, term):
         yield Assignment(flat_key, text, source, folder)
 
 
@@ -166,6 +190,13 @@ def _flattened(key: str, term: Any) -> Iterator[tuple[str, str]]:
             yield key, "none"
             for number, item in enumerate(term, 1):
                 yield f"{key}.{number}", item if isinstance(item, str) else ":".join(map(str, item))
+        case "auth_backends", list():
+            # A pair names one backend for logins and another for permissions.
+            for number, item in enumerate(term, 1):
+                yield from _flattened(f"{key}.{number}", item)
+        case "tcp_listen_options", list():
+            for item in term:
+                yield f"{key}.{item if isinstance(item, str) else next(iter(item), '')}", ""
         case "log_levels" | "log.categories", list() if _is_proplist(term):
             for category, level in term:
                 flat = isinstance(level, str)
@@ -182,7 +213,7 @@ def _flattened(key: str, term: Any) -> Iterator[tuple[str, str]]:
             yield key, term
         case _, list() if _is_proplist(term):
             for name, inner in term:
-                yield from _flattened(f"{key}.{name}", inner)
+                yield from _flattened(_RENAMED.get(f"{key}.{name}", f"{key}.{name}"), inner)
         case _:
             yield key + CLEAR, ""
             for number, item in enumerate(term, 1):

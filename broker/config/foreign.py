@@ -8,17 +8,7 @@ from fnmatch import fnmatchcase
 
 from leveret.broker.config.assignments import Assignment
 from leveret.broker.config.keys import ALIASES, KEYS, TLS_GROUPS
-
-BUILT_IN_PLUGINS = (
-    "rabbitmq_auth_mechanism_ssl",
-    "rabbitmq_consistent_hash_exchange",
-    "rabbitmq_delayed_message_exchange",
-    "rabbitmq_management",
-    "rabbitmq_management_agent",
-    "rabbitmq_message_deduplication",
-    "rabbitmq_prometheus",
-    "rabbitmq_web_dispatch",
-)
+from leveret.broker.config.plugins import BUILT_IN_PLUGINS
 
 _TLS_TUNING = """honor_cipher_order honor_ecc_order reuse_sessions secure_renegotiate
     client_renegotiation log_level log_alert bypass_pem_cache"""
@@ -41,7 +31,7 @@ _WITHOUT_EFFECT = [
     mirroring_sync_max_throughput queue_master_locator queue_leader_locator collect_statistics
     collect_statistics_interval hipe_compile mnesia_table_loading_retry_timeout
     mnesia_table_loading_retry_limit message_store_shutdown_timeout msg_store_*
-    queue_index_embed_msgs_below queue_index_max_journal_assignments credit_flow_default_credit
+    queue_index_embed_msgs_below queue_index_max_journal_entries credit_flow_default_credit
     credit_flow_default_credit.* lazy_queue_explicit_gc_run_operation_threshold
     queue_explicit_gc_run_operation_threshold background_gc_enabled background_gc_target_interval
     vhost_restart_strategy motd_file net_ticktime distribution.* sysmon_handler.* raft.* stream.*
@@ -60,10 +50,27 @@ _WITHOUT_EFFECT = [
     *(f"{group}.{name}" for group in _HTTP_GROUPS.split() for name in _HTTP_TUNING.split()),
 ]
 
+# They look like the tuning above, but say who can connect, or which disk keeps the messages.
+_NOT_TUNING = {
+    "not implemented by Leveret; give each listener its address and port": """
+        tcp_listen_options.port tcp_listen_options.fd tcp_listen_options.ip
+        tcp_listen_options.ifaddr tcp_listen_options.ipv6_v6only tcp_listen_options.netns
+        tcp_listen_options.bind_to_device erlang.kernel.inet_default_listen_options
+    """,
+    "not implemented by Leveret, which keeps all data in one folder": """
+        raft.data_dir stream.data_dir erlang.ra.*data_dir erlang.mnesia.dir
+    """,
+    "for running Erlang code, which Leveret cannot do": "erlang.-eval erlang.-s erlang.-run",
+}
+
 # With one of these values, a key asks for what Leveret does anyway. With another, it is refused.
 _ONLY = {
     "auth_backends.*": ("internal", "rabbit_auth_backend_internal"),
-    "definitions.import_backend": ("local_filesystem", "local"),
+    "definitions.import_backend": (
+        "local_filesystem",
+        "local",
+        "rabbit_definitions_import_local_filesystem",
+    ),
     "cluster_formation.peer_discovery_backend": (
         "classic_config",
         "rabbit_peer_discovery_classic_config",
@@ -71,7 +78,6 @@ _ONLY = {
     "deprecated_features.permit.*": ("true",),
     "management.path_prefix": ("/",),
     "prometheus.path": ("/metrics",),
-    "ssl_options": ("none",),
     "vhost_max": ("infinity",),
     "channel_max_per_node": ("infinity",),
     "consumer_max_per_channel": ("infinity",),
@@ -121,9 +127,16 @@ def _matches(key: str, patterns: Iterable[str]) -> bool:
     return any(fnmatchcase(key, pattern) for pattern in patterns)
 
 
+def _refuse_any(assignment: Assignment, refused: dict[str, str]) -> None:
+    for why, patterns in refused.items():
+        if _matches(assignment.key, patterns.split()):
+            raise assignment.error(f"{assignment.key.removeprefix('erlang.')} is {why}")
+
+
 def judge(assignment: Assignment) -> bool:
     """True if Leveret does this anyway, and False if it has no effect. Otherwise it is refused."""
     key = assignment.key
+    _refuse_any(assignment, _NOT_TUNING)
     if _matches(key, _WITHOUT_EFFECT):
         return False
     if key.startswith("plugins."):
@@ -137,9 +150,7 @@ def judge(assignment: Assignment) -> bool:
             if assignment.text.lower() in allowed:
                 return True
             raise assignment.error(f"Leveret implements only {key} = {allowed[0]}")
-    for why, patterns in _REFUSED.items():
-        if _matches(key, patterns.split()):
-            raise assignment.error(f"{key} is {why}")
+    _refuse_any(assignment, _REFUSED)
     last = key.rpartition(".")[2]
     known = [name.replace("*", last) for name in (*KEYS, *ALIASES, *_ONLY, *_WITHOUT_EFFECT)]
     raise assignment.error(f"unknown key '{key}'{suggestion(key.lower(), known)}")

@@ -31,6 +31,8 @@ _TLS = {
     "ciphers.*": Key(values.text),
     "depth": Key(integer(0, 255)),
 }
+# RabbitMQ imports what each of them names, in this order.
+DEFINITIONS_KEYS = ("load_definitions", "definitions.local.path", "management.load_definitions")
 _MECHANISM = one_of("PLAIN", "AMQPLAIN", "ANONYMOUS", "EXTERNAL")
 _LOGIN_FROM = one_of("distinguished_name", "common_name", "subject_alternative_name")
 
@@ -51,6 +53,7 @@ KEYS: dict[str, Key] = {
     "management.allowed_hosts.*": Key(values.host),
     "prometheus.return_per_object_metrics": Key(flag, "per_object_metrics"),
     **{f"{group}.{name}": key for group in TLS_GROUPS for name, key in _TLS.items()},
+    "ssl_options": Key(_NONE),
     "ssl_cert_login_from": Key(_LOGIN_FROM, "certificate_login_from"),
     "ssl_cert_login_san_type": Key(one_of("dns", "email", "ip", "uri"), "certificate_san_type"),
     "ssl_cert_login_san_index": Key(integer(0, 1000), "certificate_san_index"),
@@ -62,7 +65,7 @@ KEYS: dict[str, Key] = {
     "default_permissions.configure": Key(values.pattern, default=".*"),
     "default_permissions.write": Key(values.pattern, default=".*"),
     "default_permissions.read": Key(values.pattern, default=".*"),
-    "load_definitions": Key(values.path),
+    **dict.fromkeys(DEFINITIONS_KEYS, Key(values.path)),
     "loopback_users": Key(_NONE),
     "loopback_users.*": Key(flag),
     "auth_mechanisms.*": Key(_MECHANISM),
@@ -73,8 +76,9 @@ KEYS: dict[str, Key] = {
     ),
     "heartbeat": Key(integer(0, 65535), "heartbeat_seconds"),
     "channel_max": Key(integer(0, 65535), "channel_max"),
-    "frame_max": Key(size(4096, (1 << 31) - 1), "frame_max"),
+    "frame_max": Key(size(4096, (1 << 31) - 1, kilo=1024), "frame_max"),
     "connection_max": Key(or_none(integer(1), "infinity"), "connection_max", "infinity"),
+    "ranch_connection_max": Key(or_none(integer(1), "infinity")),
     "handshake_timeout": Key(integer(1), "handshake_timeout_ms"),
     "ssl_handshake_timeout": Key(integer(1), "tls_handshake_timeout_ms"),
     "max_message_size": Key(size(1, 512 * MIB), "max_message_size"),
@@ -110,18 +114,26 @@ KEYS: dict[str, Key] = {
 
 # Other names that RabbitMQ has had for a key.
 ALIASES = {
-    "management.load_definitions": "load_definitions",
-    "definitions.local.path": "load_definitions",
     "management.listener.port": "management.tcp.port",
     "management.listener.ip": "management.tcp.ip",
-    "ranch_connection_max": "connection_max",
 }
 
-# A later setting of one of these cancels an earlier one of the other.
+# Two ways to say one thing, of which the first wins in rabbitmq.conf.
 RIVALS = (
-    {"vm_memory_high_watermark.relative", "vm_memory_high_watermark.absolute"},
-    {"disk_free_limit.relative", "disk_free_limit.absolute"},
+    ("vm_memory_high_watermark.absolute", "vm_memory_high_watermark.relative"),
+    ("disk_free_limit.absolute", "disk_free_limit.relative"),
+    ("management.tcp.listener", "management.tcp.port"),
+    ("prometheus.tcp.listener", "prometheus.tcp.port"),
 )
+# Each can be set to `none`, which wins over all the keys under it.
+_GROUPS = ("listeners.tcp", "listeners.ssl", "loopback_users", "ssl_options")
+
+
+def overruled_by(name: str) -> str | None:
+    """The key that makes this one count for nothing, if it is set too."""
+    winners = (winner for winner, loser in RIVALS if name == loser)
+    groups = (group for group in _GROUPS if name.startswith(f"{group}."))
+    return next(winners, None) or next(groups, None)
 
 
 def find_key(name: str) -> Key | None:

@@ -11,11 +11,7 @@ from leveret.protocol.errors import AmqpError
 
 Parser = Callable[[str], object]
 
-_UNITS = {"": 1} | {
-    letter + suffix: base**power
-    for power, letter in enumerate("kmgt", 1)
-    for suffix, base in (("b", 1000), ("", 1024), ("i", 1024), ("ib", 1024))
-}
+_SIZE = re.compile(r"\+?([0-9]{1,19}(?:\.[0-9]+(?=\s*[a-z]))?)\s*(?:([kmgt])(i?)b?)?")
 _LONGEST_MS = (1 << 62) // 1000  # The clock counts microseconds in 64 bits.
 LEVELS = ("debug", "info", "notice", "warning", "error", "critical", "none")
 FORMATS = ("plaintext", "json")
@@ -47,7 +43,7 @@ def flag(value: str) -> bool:
 
 def integer(least: int, most: int = _LONGEST_MS) -> Callable[[str], int]:
     def parse(value: str) -> int:
-        if not re.fullmatch(r"[0-9]{1,19}", value) or not least <= int(value) <= most:
+        if not re.fullmatch(r"\+?[0-9]{1,19}", value) or not least <= int(value) <= most:
             span = f"of {least} or more" if most == _LONGEST_MS else f"from {least} to {most}"
             raise ValueError(f"a whole number {span}")
         return int(value)
@@ -58,14 +54,14 @@ def integer(least: int, most: int = _LONGEST_MS) -> Callable[[str], int]:
 port = integer(0, 65535)
 
 
-def size(least: int = 1, most: int = 1 << 62) -> Parser:
-    """As in RabbitMQ, MB is 1000 kB, and M or MiB is 1024 KiB."""
+def size(least: int = 1, most: int = 1 << 62, kilo: int = 1000) -> Parser:
+    """As in RabbitMQ 4, Mi and MiB count in 1024s, and M and MB in `kilo`s."""
 
     def parse(value: str) -> int:
-        match = re.fullmatch(r"([0-9]{1,19}(?:\.[0-9]+(?=\s*[a-z]))?)\s*([a-z]*)", value.lower())
-        if not match or match[2] not in _UNITS:
+        if not (match := _SIZE.fullmatch(value.lower())):
             raise ValueError("a size such as 1048576, 200MB or 2GiB")
-        number = int(float(match[1]) * _UNITS[match[2]])
+        power = " kmgt".index(match[2] or " ")
+        number = int(float(match[1]) * (1024 if match[3] else kilo) ** power)
         if not least <= number <= most:
             raise ValueError(f"a size from {least} to {most} bytes")
         return number

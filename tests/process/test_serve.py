@@ -164,13 +164,14 @@ def test_systemd_is_told_when_it_is_ready_and_the_pid_file_lasts_as_long(tmp_pat
             assert daemon.stop() == 0 and not (tmp_path / "pid").exists()
 
 
-def test_the_systemd_units_command_starts_with_the_empty_folders_that_systemd_makes(tmp_path):
+def test_the_systemd_units_command_starts_with_an_empty_configuration(tmp_path):
     unit = configparser.ConfigParser()
     unit.read_string((Path(__file__).parents[2] / "packaging/leveret.service").read_text())
     service = unit["Service"]
     _, *words = service["ExecStart"].split()
     for root, key in (("etc", "ConfigurationDirectory"), ("var/lib", "StateDirectory")):
         (tmp_path / root / service[key]).mkdir(parents=True)
+    (tmp_path / "etc" / service["ConfigurationDirectory"] / "rabbitmq.conf").touch()
     command = [sys.executable, "-m", "leveret", *(word.removeprefix("/") for word in words)]
     command += ["--port", "0", "--management-port", "0"]
     with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as process:

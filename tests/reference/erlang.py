@@ -10,7 +10,9 @@ _PROGRAM = """
     {ok, Json} = file:read_file("input.json"),
     {ok, Inputs} = thoas:decode(Json),
     logger:set_primary_config(level, none),
-    ok = file:write_file("output.json", thoas:encode(lists:map(begin %s end, Inputs))),
+    {ok, Here} = file:get_cwd(),
+    Outputs = lists:map(begin %s end, Inputs),
+    ok = file:write_file(filename:join(Here, "output.json"), thoas:encode(Outputs)),
     halt().
 """
 

@@ -1,6 +1,7 @@
 """Files, variables and flags, and the Settings that they come to."""
 
 import dataclasses
+import os
 import re
 from pathlib import Path
 
@@ -50,7 +51,6 @@ def test_with_nothing_set_the_defaults_are_those_of_settings():
         ("\ufeff\r\n \theartbeat\t=\t5 # why\r\n\r\n", "heartbeat_seconds", 5),
         ("heartbeat = 1\nheartbeat = 2", "heartbeat_seconds", 2),
         ("default_pass = a=b c", "default_pass", "a=b c"),
-        (r"default_pass = 'a#\'b ' # why", "default_pass", "a#'b "),
         ("default_pass = $(WORD)-2", "default_pass", "x#y-2"),
         ("disk_free_limit.absolute = 200MB", "disk_free_limit_bytes", 200_000_000),
         ("disk_free_limit.absolute = 1.5GiB", "disk_free_limit_bytes", 3 << 29),
@@ -58,6 +58,8 @@ def test_with_nothing_set_the_defaults_are_those_of_settings():
         ("vm_memory_high_watermark.absolute = 2Gi", "memory_limit_bytes", 2 << 30),
         ("total_memory_available_override_value = 1GB", "memory_limit_bytes", 600_000_000),
         ("consumer_timeout = undefined", "consumer_timeout_ms", None),
+        ("connection_max = 5\nranch_connection_max = 9", "connection_max", 5),
+        ("ranch_connection_max = 9", "connection_max", 9),
         ("message_expiry = head", "expire_at_head_only", True),
         ("password_hashing_module = rabbit_password_hashing_sha512", "password_hashing", "sha512"),
         ("default_user_tags.monitoring = true", "default_user_tags", ["monitoring"]),
@@ -70,6 +72,11 @@ def test_with_nothing_set_the_defaults_are_those_of_settings():
         ),
         ("anonymous_login_user = none", "auth_mechanisms", ["PLAIN", "AMQPLAIN"]),
         ("management.load_definitions = /d.json", "definitions", [Path("/d.json")]),
+        (
+            "definitions.local.path = /b\nload_definitions = /a\nmanagement.load_definitions = /a",
+            "definitions",
+            [Path("/a"), Path("/b")],
+        ),
         ("listeners.tcp = none", "listeners", []),
         ("listeners.tcp.a = :::1\nlisteners.tcp.b = [::1]:2", "listeners", [("::", 1), ("::1", 2)]),
         ("management.listener.port = 1", "management_listeners", [("localhost", 1)]),
@@ -97,13 +104,17 @@ def test_what_a_line_sets(text, field, value):
         ("max_message_size = 1.000", "must be a size such as"),
         ("vm_memory_high_watermark.relative = 60", "a number from 0 to 1"),
         ("default_queue_type = stream", "one of classic, quorum"),
-        ("default_pass = $(ABSENT)", "the variable ABSENT is not set"),
+        ("default_pass = $(ABSENT)", "$(ABSENT), which is neither a key nor a variable"),
         ("default_pass = encrypted:abc", "default_pass is encrypted"),
         ("auth_backends.1 = ldap", "implements only auth_backends.1 = internal"),
         ("auth_ldap.servers.1 = x", "auth_ldap.servers.1 is a security setting"),
         ("credential_validator.min_length = 9", "is a security setting"),
         ("management.cors.allow_origins.1 = *", "is a security setting"),
         ("ssl_options.crl_check = true", "implements only ssl_options.crl_check = false"),
+        ("tcp_listen_options.port = 1", "give each listener its address and port"),
+        ("raft.data_dir = /mnt/quorum", "keeps all data in one folder"),
+        ("default_pass = $(<absent)", "cannot read absent"),
+        ("management.listener.port = 1\nmanagement.tcp.port = 2", "differs from management.tcp"),
         ("proxy_protocol = true", "implements only proxy_protocol = false"),
         ("cluster_formation.classic_config.nodes.1 = a@b", "Leveret runs as one node"),
         ("mqtt.listeners.tcp.1 = 1883", "a protocol or plugin that Leveret does not have"),
@@ -117,7 +128,16 @@ def test_a_refused_line_is_named(text, expected):
     assert message.startswith("rabbitmq.conf:3: ") and expected in message
 
 
-@pytest.mark.parametrize("text", ["default_pass s3cr3t", "defalt_pass = s3cr3t", "s3cr3t"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "default_pass s3cr3t",
+        "default_pass = a$(s3cr3t)",
+        "default_pass = 'a's3cr3t'",
+        "defalt_pass = s3cr3t",
+        "s3cr3t",
+    ],
+)
 def test_a_complaint_shows_no_password(text):
     assert "s3cr3t" not in complaint(text)
 
@@ -136,9 +156,11 @@ def test_double_quotes_are_kept_and_reported():
 
 def test_tuning_is_reported_and_changes_nothing():
     env = {"RABBITMQ_NODENAME": "a@b", ARGUMENTS: "+S 2:2 -kernel net_ticktime 5"}
+    write("advanced.config", "[{rabbit, [{queue_index_max_journal_entries, 9}]}].")
     tuned = load("num_acceptors.tcp = 9\nauth_backends.1 = internal", env)
     assert tuned.without_effect == {
         "num_acceptors.tcp": "rabbitmq.conf:1",
+        "queue_index_max_journal_entries": "advanced.config",
         "+S": ARGUMENTS,
         "-kernel": ARGUMENTS,
         "RABBITMQ_NODENAME": "RABBITMQ_NODENAME",
@@ -160,10 +182,67 @@ def test_flags_beat_variables_which_beat_conf_d_which_beats_the_file():
     assert port(env, port=5, bind="::1") == [("::1", 5)]
 
 
-def test_the_later_of_a_relative_and_an_absolute_limit_counts():
-    write("conf.d/a.conf", "vm_memory_high_watermark.relative = 0.3")
-    settings = load("vm_memory_high_watermark.absolute = 1GB").settings
-    assert (settings.memory_limit_bytes, settings.memory_limit_ratio) == (None, 0.3)
+def test_a_key_that_is_overruled_is_reported():
+    write("conf.d/a.conf", "loopback_users.admin = true")
+    assert load("loopback_users = none").notes == [
+        "conf.d/a.conf:1: loopback_users.admin gives way to loopback_users at rabbitmq.conf:1"
+    ]
+    write("advanced.config", "[{rabbit, [{ssl_options, []}]}].")
+    assert load("ssl_options.verify = verify_peer").notes == [
+        "rabbitmq.conf:1: ssl_options.verify gives way to advanced.config, which sets ssl_options"
+    ]
+
+
+def test_lines_are_counted_through_a_value_of_many():
+    assert complaint("default_pass = '''\na\nb\n'''\nhartbeat = 1").startswith("rabbitmq.conf:5: ")
+
+
+@pytest.mark.parametrize(
+    ("plugins", "serves"),
+    [
+        ("", False),
+        ("rabbitmq_prometheus", False),
+        ("rabbitmq_management", True),
+        ("rabbitmq_top", True),
+    ],
+)
+def test_a_list_of_plugins_without_management_turns_the_http_api_off(plugins, serves):
+    write("enabled_plugins", f"[{plugins}].")
+    text = "management.tcp.port = 1\nmanagement.ssl.certfile = c.pem"
+    configuration = load(text)
+    settings = configuration.settings
+    assert len(settings.management_listeners + settings.management_tls_listeners) == 2 * serves
+    assert any("turns the HTTP API off" in note for note in configuration.notes) != serves
+    assert load(text, management_port=2).settings.management_listeners == [("localhost", 2)]
+
+
+def test_a_named_folder_must_hold_a_configuration():
+    def refusal():
+        with pytest.raises(ConfigError) as caught:
+            Configuration(Flags(config=Path("etc")), {})
+        return str(caught.value)
+
+    write("etc/conf.d/README", "")
+    assert refusal().startswith("etc holds no configuration")
+    write("etc/rabbitmq/rabbitmq.conf", "heartbeat = 1")
+    assert refusal().endswith("did you mean etc/rabbitmq?")
+    # The image names its folder by variable, and an empty one may be mounted there.
+    assert Configuration(Flags(), {"LEVERET_CONFIG_DIR": "etc"}).get("heartbeat") == 60
+    write("etc/conf.d/a.conf", "")
+    assert Configuration(Flags(config=Path("etc")), {}).get("heartbeat") == 60
+
+
+def test_a_broken_link_is_not_taken_for_no_file():
+    Path("advanced.config").symlink_to("../shared/advanced.config")
+    assert complaint().startswith("cannot read advanced.config")
+
+
+def test_a_pipe_can_be_the_main_file():
+    reading, writing = os.pipe()
+    os.write(writing, b"heartbeat = 1")
+    os.close(writing)
+    with open(reading):
+        assert Configuration(Flags(config=Path(f"/dev/fd/{reading}")), {}).get("heartbeat") == 1
 
 
 def test_leveret_bind_is_the_host_of_listeners_that_name_none():
@@ -267,13 +346,25 @@ def test_settings_among_the_erlang_arguments():
         ("RABBITMQ_NODE_PORT", "amqp", "RABBITMQ_NODE_PORT: it must be a whole number"),
         ("RABBITMQ_ENABLED_PLUGINS", "rabbitmq_mqtt", "does not have the plugin rabbitmq_mqtt"),
         (ARGUMENTS, "-rabbit auth_backends [rabbit_auth_backend_ldap]", "implements only"),
+        ("RABBITMQ_QUORUM_DIR", "/mnt/quorum", "all data is in one folder"),
+        ("LEVERET_CONFIG_DIR", "absent", "there is no folder absent"),
+        (
+            ARGUMENTS,
+            "-rabbit auth_backends [{rabbit_auth_backend_ldap,internal}]",
+            "implements only",
+        ),
+        (ARGUMENTS, "-rabbit tcp_listen_options [binary,{ip,{127,0,0,1}}]", "options.ip is not"),
+        (ARGUMENTS, "-ssl protocol_version ['tlsv1.3']", "is a security setting"),
+        (ARGUMENTS, '-mnesia dir "/mnt"', "mnesia.dir is not implemented"),
+        (ARGUMENTS, "-s my_module", "-s is for running Erlang code"),
         (ARGUMENTS, "-config /etc/other", "-config is not supported"),
         (ARGUMENTS, "-rabbit hartbeat 1", "did you mean 'heartbeat'?"),
         (ARGUMENTS, "-rabbit heartbeat", "not a valid Erlang term"),
     ],
 )
 def test_a_refused_variable_is_named(name, value, expected):
-    assert expected in complaint(env={name: value})
+    with pytest.raises(ConfigError, match=re.escape(expected)):
+        Configuration(Flags(), {name: value})
 
 
 def test_other_programs_variables_pass_and_a_near_miss_is_reported():
@@ -290,7 +381,7 @@ def test_other_programs_variables_pass_and_a_near_miss_is_reported():
         ("enabled_plugins", "[a\nb].", "not a valid Erlang term, on line 2"),
         ("advanced.config", "[" * 5000, "not a valid Erlang term"),
         ("advanced.config", "[{rabbitmq_auth_backend_ldap, [{port, 1}]}].", "security setting"),
-        ("rabbitmq-env.conf", "NODE_PORT=$(date)", ":1: expected a plain NAME=value"),
+        ("rabbitmq-env.conf", "NODE_PORT=$(date)", ":1: Leveret runs no commands"),
         ("conf.d/a.conf", "include a.conf", "includes itself"),
         ("conf.d/a.conf", "heartbeat = 1".encode("utf-16"), "save it as UTF-8"),
     ],

@@ -1,0 +1,26 @@
+"""The plugins whose features are built in, and what listing them in `enabled_plugins` does."""
+
+from collections.abc import Iterable
+
+MANAGEMENT = "rabbitmq_management"
+PROMETHEUS = "rabbitmq_prometheus"
+# Their features are there whatever the list says.
+ALWAYS_ON = (
+    "rabbitmq_auth_mechanism_ssl",
+    "rabbitmq_consistent_hash_exchange",
+    "rabbitmq_delayed_message_exchange",
+    "rabbitmq_message_deduplication",
+)
+_HTTP_PARTS = ("rabbitmq_management_agent", "rabbitmq_web_dispatch")
+BUILT_IN_PLUGINS = tuple(sorted((MANAGEMENT, PROMETHEUS, *ALWAYS_ON, *_HTTP_PARTS)))
+
+_NEEDS = {
+    MANAGEMENT: _HTTP_PARTS,
+    PROMETHEUS: _HTTP_PARTS,
+    "rabbitmq_top": (MANAGEMENT, *_HTTP_PARTS),
+    "rabbitmq_management_visualiser": (MANAGEMENT, *_HTTP_PARTS),
+}
+
+
+def with_dependencies(plugins: Iterable[str]) -> set[str]:
+    return {each for plugin in plugins for each in (plugin, *_NEEDS.get(plugin, ()))}
