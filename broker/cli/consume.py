@@ -60,7 +60,8 @@ def consume(
     """Write each message of a queue as a line of standard output.
 
     A message is acknowledged after it has been written. If the reader closes the pipe, the rest
-    stay in the queue and the exit status is 0.
+    stay in the queue and the exit status is 0. A body with a line break in it stays there too, and
+    stops the command, unless the output is a terminal.
     """
     if null + raw + as_json > 1:
         raise click.UsageError("--null, --raw and --json exclude each other")
@@ -82,6 +83,8 @@ def consume(
         connection.call("basic.consume", queue=queue, consumer_tag=_TAG)
         for number, delivery in enumerate(_deliveries(connection, idle), 1):
             data = to_json(delivery) if as_json else delivery.body
+            if ending and ending in data and not on_terminal:
+                raise click.ClickException(_split_in_two(number, ending))
             if not write((_for_terminal(data) if on_terminal else data) + ending):
                 break
             if number == count:
@@ -90,6 +93,14 @@ def consume(
             connection.send("basic.ack", delivery_tag=delivery.fields.delivery_tag)
             if number == count:
                 break
+
+
+def _split_in_two(number: int, ending: bytes) -> str:
+    mark, remedy = ("a NUL byte", "--json") if ending == b"\0" else ("a line break", "-0 or --json")
+    return (
+        f"message {number} has {mark} in its body, so a reader would take it for two; "
+        f"it stays in the queue. Use {remedy}"
+    )
 
 
 def _for_terminal(data: bytes) -> bytes:

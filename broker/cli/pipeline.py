@@ -18,8 +18,8 @@ from leveret.broker.client.blocking import (
     explained,
     parse_url,
 )
-from leveret.protocol.properties import header_to_python
 from leveret.protocol.strings import short_string
+from leveret.protocol.typed_json import properties_from_json, properties_to_json
 
 
 def to_address(_context: click.Context, _parameter: click.Parameter, url: str) -> Url:
@@ -76,30 +76,35 @@ def to_json(delivery: Received) -> bytes:
         payload, encoding = delivery.body.decode(), "string"
     except UnicodeDecodeError:
         payload, encoding = base64.b64encode(delivery.body).decode(), "base64"
+    properties, types = properties_to_json(delivery.header)
     message = {
         "exchange": delivery.fields.exchange,
         "routing_key": delivery.fields.routing_key,
         "redelivered": delivery.fields.redelivered,
-        "properties": header_to_python(delivery.header),
+        "properties": properties,
+        **({"property_types": types} if types else {}),
         "payload": payload,
         "payload_encoding": encoding,
     }
     return json.dumps(message, separators=(",", ":")).encode()
 
 
-def from_json(line: bytes) -> tuple[str | None, dict[str, object], bytes]:
-    """The routing key, properties and body. Raises ValueError."""
+def from_json(line: bytes) -> tuple[str | None, bytes, bytes]:
+    """The routing key, a content header for an empty body, and the body. Raises ValueError."""
     message = json.loads(line)
     if not isinstance(message, dict) or not isinstance(message.get("payload"), str):
         raise ValueError("it must be an object with a string as 'payload'")
     key, properties = message.get("routing_key"), message.get("properties") or {}
     if not isinstance(key, str | None) or not isinstance(properties, dict):
         raise ValueError("'routing_key' must be a string, and 'properties' an object")
+    if not isinstance(types := message.get("property_types") or {}, dict):
+        raise ValueError("'property_types' must be an object")
+    header = properties_from_json(0, properties, types)
     if message.get("truncated"):
         raise ValueError("its payload is truncated")
     match message.get("payload_encoding", "string"):
         case "string":
-            return key, properties, message["payload"].encode()
+            return key, header, message["payload"].encode()
         case "base64":
-            return key, properties, base64.b64decode(message["payload"], validate=True)
+            return key, header, base64.b64decode(message["payload"], validate=True)
     raise ValueError("'payload_encoding' must be string or base64")

@@ -21,13 +21,23 @@ from leveret.broker.client.blocking import (
 )
 from leveret.protocol.frames import METHOD
 from leveret.protocol.methods import encode_method
-from leveret.protocol.properties import header_from_python
+from leveret.protocol.properties import (
+    DELIVERY_MODE,
+    NAMES,
+    get_headers,
+    get_property,
+    header_from_python,
+    with_headers,
+    with_property,
+)
+from leveret.protocol.tables import table_from_python
 from leveret.protocol.writer import FrameWriter
 
 # What is sent before waiting for confirms: little enough that returns cannot fill the socket.
 _BATCH_BYTES = 128 * 1024
 _READ_BYTES = 64 * 1024
 _LARGEST_BODY = 512 << 20  # No broker can be set to take more.
+_PERSISTENT = b"\x02"
 _NUMERIC = ("delivery_mode", "priority", "timestamp")
 
 
@@ -106,9 +116,8 @@ def publish(
     }
     if transient:
         properties["delivery_mode"] = 1
-    extra = {name: _number_or_text(value) for name, value in headers.items()}
     try:
-        _header({}, properties, extra)
+        options = _Options(properties, {n: _number_or_text(text) for n, text in headers.items()})
     except ValueError as error:
         raise click.UsageError(printable(str(error))) from None
 
@@ -122,7 +131,7 @@ def publish(
     with connected(dialer) as connection:
         sender = _Sender(connection, dialer.frame_max, exchange, mandatory=not allow_unroutable)
         try:
-            _send_all(sender, reads, as_json, key, properties, extra)
+            _send_all(sender, reads, as_json, key, options)
         except (ClientError, OSError) as error:
             error.add_note(f"{sender.confirmed} messages were confirmed")
             raise
@@ -135,13 +144,23 @@ def _number_or_text(value: str) -> int | str:
     return int(value) if numeric else value
 
 
-def _header(own: dict[str, object], given: dict[str, object], extra: dict[str, int | str]) -> bytes:
-    """A content header for an empty body. Options win over a message's own properties."""
-    properties = {"delivery_mode": 2, **own, **given}
-    headers = properties.get("headers", {})
-    if extra and isinstance(headers, dict):
-        properties["headers"] = headers | extra
-    return header_from_python(0, properties)
+class _Options:
+    """The properties and headers on the command line. Raises ValueError."""
+
+    def __init__(self, properties: dict[str, object], headers: dict[str, object]) -> None:
+        given = header_from_python(0, properties)
+        self._properties = {n: get_property(given, n) for n in map(NAMES.index, properties)}
+        self._headers = table_from_python(headers)
+
+    def applied_to(self, header: bytes) -> bytes:
+        """They win over a message's own, and all else in its content header stays as it is."""
+        if not get_property(header, DELIVERY_MODE):
+            header = with_property(header, DELIVERY_MODE, _PERSISTENT)
+        for which, value in self._properties.items():
+            header = with_property(header, which, value)
+        return (
+            with_headers(header, get_headers(header) | self._headers) if self._headers else header
+        )
 
 
 def _send_all(
@@ -149,17 +168,16 @@ def _send_all(
     reads: Iterable[list[bytes]],
     as_json: bool,
     key: str | None,
-    properties: dict[str, object],
-    extra: dict[str, int | str],
+    options: _Options,
 ) -> None:
-    method, header = sender.method(key or ""), _header({}, properties, extra)
+    method, header = sender.method(key or ""), options.applied_to(header_from_python(0, {}))
     for records in reads:
         for body in records:
             if as_json:
                 try:
                     own_key, own, body = from_json(body)
                     method = sender.method((own_key or "") if key is None else key)
-                    header = _header(own, properties, extra)
+                    header = options.applied_to(own)
                 except (ValueError, RecursionError) as error:
                     sender.flush()
                     raise click.ClickException(

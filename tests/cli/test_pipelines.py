@@ -10,9 +10,21 @@ import sys
 
 import pytest
 
+from leveret.broker.client.blocking import CHANNEL, FRAME_MAX, Dialer, parse_url
+from leveret.protocol.frames import METHOD
+from leveret.protocol.methods import encode_method
+from leveret.protocol.properties import (
+    get_headers,
+    header_from_python,
+    header_to_python,
+    with_headers,
+)
+from leveret.protocol.tables import text_field
+from leveret.protocol.writer import FrameWriter
 from tests.cli.conftest import LEVERET, leveret
 from tests.support.amqp import consumer_count, drain, message_count, publish, take
 from tests.support.waiting import wait_until
+from tests.unit.test_typed_json import FIELDS
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's pipes and devices")
 
@@ -103,6 +115,52 @@ def test_json_lines_carry_a_message_whole(channel):
         assert properties.headers == {"a": [1, {"b": None}]}
 
 
+def test_json_lines_keep_every_type_and_options_change_only_their_own(url):
+    sent = header_from_python(0, {"delivery_mode": 1, "correlation_id": "\udcff", "timestamp": 5})
+    sent = with_headers(sent, {f"h{number}": field for number, field in enumerate(FIELDS)})
+    with Dialer(parse_url(url)).open() as connection:
+        connection.call("confirm.select")
+        writer = FrameWriter(FRAME_MAX)
+        writer.frame(METHOD, CHANNEL, encode_method("basic.publish", routing_key="q"))
+        writer.content(CHANNEL, sent, b"")
+        connection.sock.sendall(b"".join(writer.take()))
+        connection.expect("basic.ack")
+        saved = leveret("consume", "q", "--json", "-n", 1).data
+        assert leveret("publish", "--json", stdin=saved).lines == []
+        options = ("-H", "h1=new", "-P", "correlation_id=new")
+        assert leveret("publish", "--json", *options, stdin=saved).lines == []
+        connection.call("basic.consume", queue="q", no_ack=True)
+        same, changed = (connection.receive("basic.deliver").header for _ in range(2))
+    assert same == sent
+    assert get_headers(changed) == get_headers(sent) | {"h1": text_field("new")}
+    assert header_to_python(changed)["correlation_id"] == "new"
+
+
+@pytest.mark.parametrize(
+    ("options", "body", "written", "remedy"),
+    [
+        ([], b"two\nlines", b"first\n", "Use -0 or --json"),
+        ([], b"ends\n", b"first\n", "Use -0 or --json"),
+        (["-n", 2], b"two\nlines", b"first\n", "Use -0 or --json"),
+        (["-0"], b"two\0parts", b"first\0", "Use --json"),
+    ],
+)
+def test_a_body_that_would_be_read_as_two_stays_in_the_queue(
+    channel, options, body, written, remedy
+):
+    publish(channel, "q", b"first", body, b"last")
+    outcome = leveret("consume", "q", *options)
+    outcome.assert_fails(1, remedy)
+    assert outcome.data == written and "message 2 " in outcome.err
+    assert drain(channel, "q") == [body, b"last"]
+
+
+def test_a_line_break_passes_where_it_ends_nothing(channel):
+    publish(channel, "q", b"a\nb", b"c\n\0")
+    assert leveret("consume", "q", "-n", 1, "-0").data == b"a\nb\0"
+    assert leveret("consume", "q", "-n", 1, "--raw").data == b"c\n\0"
+
+
 def test_a_count_leaves_the_rest_untouched(channel):
     publish(channel, "q", b"1", b"2", b"3", b"4", b"5")
     assert leveret("consume", "q", "-n", 2, "-0").data == b"1\x002\x00"
@@ -182,10 +240,11 @@ def test_lines_flow_while_both_ends_stay_open(channel):
 
 
 def test_a_body_cannot_steer_the_terminal_and_a_deleted_queue_is_an_error(channel):
-    publish(channel, "q", b"\x1b[2J\xff")
+    publish(channel, "q", b"\x1b[2J\xff\nmore")
     keyboard, terminal = pty.openpty()
     with open(keyboard, "rb") as screen, start("consume", "q", stdout=terminal) as consumer:
         assert screen.readline() == b"\\x1b[2J\\xff\r\n"
+        assert screen.readline() == b"more\r\n"
         wait_until(lambda: consumer_count(channel, "q"))
         channel.queue_delete("q")
         assert b"queue was deleted" in consumer.stderr.read()
