@@ -9,6 +9,7 @@ import click
 from leveret.broker.cli.ctl.api import Api, path
 from leveret.broker.cli.ctl.call import json_value
 from leveret.broker.cli.ctl.failure import Failure
+from leveret.broker.cli.ctl.nodes import check_node
 from leveret.broker.cli.terminal import printable
 from leveret.broker.config.data_folder import served_data_folder
 
@@ -81,7 +82,7 @@ def admin(
     try:
         api = Api(url, data_dir, 120)
         if verb == "declare":
-            _declare(api, kind, given)
+            _declare(api, url, kind, given)
         else:
             _remove(api, verb, kind, given)
     except Failure as failure:
@@ -129,12 +130,13 @@ def _value(key: str, text: str) -> object:
     return json_value(text, key) if key in _JSON else text
 
 
-def _declare(api: Api, kind: str, given: dict[str, str]) -> None:
+def _declare(api: Api, url: str | None, kind: str, given: dict[str, str]) -> None:
     place = _place(kind, given)
     keys = _KINDS[kind].required.split() + [k for k in _KINDS[kind].optional.split() if k in given]
     body: dict[str, Any] = {key: _value(key, _take(given, key)) for key in keys}
     _refuse_others(given)
-    body.pop("node", None)
+    if "node" in body:
+        check_node(body.pop("node"), url)
     if kind in ("exchange", "queue"):
         body.setdefault("durable", True)
     if "apply_to" in body:

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -48,6 +49,22 @@ def test_listeners_and_status(ctl, shared):
     assert ["quorum_queue", "enabled"] in ctl("list_feature_flags").rows
     assert ctl("enable_feature_flag", "all").status == 0
     ctl("enable_feature_flag", "khepri_db").assert_fails(69, "khepri_db")
+
+
+def test_a_node_name_must_be_this_brokers(ctl, shared, monkeypatch, tmp_path):
+    (reported,) = ctl("cluster_status", "--formatter", "json").json["running_nodes"]
+    for name in (reported, "rabbit", "rabbit@localhost", f"rabbit@{socket.gethostname()}"):
+        assert ctl("-q", "-n", name, "ping").lines == ["Ping succeeded"]
+    for name in ("hare", "rabbit@other", "hare@localhost", ""):
+        ctl("-n", name, "add_user", "meant-elsewhere", "p").assert_fails(69, "is not this broker")
+    assert "meant-elsewhere" not in ctl("list_users").out
+    by_url = ("ctl", "--url", shared.http_url, "ping", "-n")
+    assert leveret(*by_url, "rabbit@127.0.0.1").status == 0
+    leveret(*by_url, "rabbit@other").assert_fails(69, "is not this broker")
+    (tmp_path / "rabbitmq-env.conf").write_text("NODENAME=hare@mq.test")
+    monkeypatch.setenv("LEVERET_CONFIG_DIR", str(tmp_path))
+    names = ("hare", "hare@mq", "hare@MQ.test", "rabbit")
+    assert [ctl("ping", "-n", name).status for name in names] == [0, 0, 0, 69]
 
 
 def test_ping_loads_next_to_nothing(shared):

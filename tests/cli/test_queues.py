@@ -43,8 +43,8 @@ def test_lists_look_like_rabbitmqctls(ctl, channel, vhost):
 
 def test_global_options_go_anywhere(ctl, queue):
     for line in (
-        "-n rabbit@host -t 5 -s list_queues name",
-        "list_queues --node=rabbit@host name --timeout infinity --silent --longnames",
+        "-n rabbit@localhost -t 5 -s list_queues name",
+        "list_queues --node=rabbit name --timeout infinity --silent --longnames",
     ):
         assert ctl(*line.split()).lines == ["q"]
 
@@ -241,6 +241,7 @@ def test_rabbitmqadmin_as_testcontainers_runs_it(admin, shared, connect, unique)
         ("declare queue name=q durable=yes", "durable must be true or false"),
         ("declare queue name=q arguments={", "as JSON"),
         ("declare queue q", "KEY=VALUE"),
+        ("declare queue name=q node=rabbit@other", "rabbit@other is not this broker"),
     ],
 )
 def test_rabbitmqadmin_refuses_clearly(admin, line, complaint):

@@ -1,4 +1,4 @@
-"""What `leveret ctl` and `leveret plugins` do with no broker."""
+"""What `leveret ctl` does with no broker."""
 
 import inspect
 import math
@@ -91,29 +91,6 @@ def test_the_manual_and_the_help_name_every_command():
     manual = (Path(__file__).parents[2] / "docs/cli.md").read_text()
     assert set(COMMANDS) - set(re.findall(r"`(\w+)", manual)) == set()
     assert set(COMMANDS) - set(leveret("ctl", "help").out.split()) == set()
-
-
-@pytest.mark.parametrize("name", ["rabbitmq_management", "rabbitmq_delayed_message_exchange"])
-@pytest.mark.parametrize("verb", ["enable", "disable"])
-def test_built_in_plugins_succeed_and_say_so(verb, name):
-    heading, listed = leveret("plugins", "--offline", verb, name).lines
-    assert "built into Leveret" in heading
-    assert listed == f"  {name}"
-
-
-def test_other_plugins_are_refused_by_name():
-    outcome = leveret("plugins", "enable", "rabbitmq_management", "rabbitmq_shovel")
-    outcome.assert_fails(70, "does not implement rabbitmq_shovel,")
-    leveret("plugins", "is_enabled", "rabbitmq_mqtt").assert_fails(69, "rabbitmq_mqtt")
-    leveret("plugins", "enable").assert_fails(64, "not enough arguments")
-    leveret("plugins", "directories").assert_fails(64, "does not implement 'directories'")
-
-
-def test_plugins_are_listed():
-    bare = leveret("plugins", "list", "-e", "-m", "-q", "exchange$").lines
-    assert bare == ["rabbitmq_consistent_hash_exchange", "rabbitmq_delayed_message_exchange"]
-    assert f"[E*] rabbitmq_prometheus {__version__}" in leveret("plugins", "list", "prom").lines
-    leveret("plugins", "list", "(").assert_fails(64, "no regular expression")
 
 
 @pytest.mark.parametrize("flag", ["--data-dir", "--config", "--definitions"])

@@ -19,6 +19,7 @@ def run(line: list[str]) -> int:
     arguments = Arguments()
     try:
         arguments.read(line)
+        arguments.check_node(arguments.url)
         if arguments.words == ["ping"] and arguments.are_plain and arguments.url is None:
             folder = arguments.data_folder
             if not arguments.quiet:

@@ -11,9 +11,9 @@ _SHORT |= {"-l": "longnames", "-?": "help", "-h": "help"}
 _VALUED = {
     *("data-dir", "url", "node", "timeout", "formatter", "erlang-cookie", "vhost", "pid", "user"),
     *("priority", "apply-to", "description", "tags", "default-queue-type", "format", "limit"),
-    *("offset", "count", "search", "truncate", "headers", "address", "unit"),
+    *("offset", "count", "search", "truncate", "headers", "address", "unit", "config"),
 }
-# A data folder or a URL picks the broker, so what names an Erlang node has no effect.
+# A data folder or a URL picks the broker, so a node's name is only checked against it.
 _PLAIN = {"data-dir", "node", "longnames", "erlang-cookie", "timeout", "quiet", "silent"}
 GLOBAL = {*_PLAIN, "url", "formatter", "no-table-headers", "table-headers", "help", "vhost"}
 _FORMATTERS = ("table", "json", "pretty_table")
@@ -50,6 +50,12 @@ class Arguments:
             raise Failure(USAGE, "--url and --data-dir exclude each other")
         if self.options.get("data-dir") == "":
             raise Failure(USAGE, "--data-dir is empty")
+
+    def check_node(self, url: str | None) -> None:
+        if "node" in self.options:
+            from leveret.broker.cli.ctl.nodes import check_node
+
+            check_node(self.options["node"], url)
 
     @property
     def are_plain(self) -> bool:

@@ -44,7 +44,7 @@ Options, anywhere on the line:
   -s, --silent         No banner and no table header
   -t, --timeout N      Seconds to wait for the broker
   --formatter NAME     table, json or pretty_table
-  -n, --node NODE      Accepted, and has no effect
+  -n, --node NODE      Fail unless this is the broker's name; it selects no other
   --                   What follows is no option, even if it starts with a dash"""
 
 

@@ -11,6 +11,10 @@ NOT_READY = "The broker is running, but does not accept clients"
 _LONGEST_ADDRESS = 100  # Of a Unix socket, in bytes: 107 on Linux and 103 on macOS.
 
 
+class NoBroker(Failure):
+    """Nothing listens, as opposed to a broker that is there but cannot be reached."""
+
+
 def connect(folder: str, timeout: float) -> socket.socket:
     sock = socket.socket(socket.AF_UNIX)
     sock.settimeout(timeout)
@@ -38,7 +42,7 @@ def _connect_from_inside(sock: socket.socket, folder: str) -> None:
 
 def _unreachable(folder: str, error: OSError) -> Failure:
     if isinstance(error, FileNotFoundError | ConnectionRefusedError):
-        return Failure(
+        return NoBroker(
             UNAVAILABLE,
             f"No broker is running in {folder}, or it is still starting.",
             "Name another with --data-dir, or with --url if it runs in memory or elsewhere.",
