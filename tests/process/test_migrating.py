@@ -1,0 +1,78 @@
+"""The steps of docs/migrating.md, as they are written, with another Leveret as the old broker."""
+
+import re
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+from tests.support.daemon import Daemon
+from tests.support.operator import Operator
+
+PAGE = (Path(__file__).parents[2] / "docs/migrating.md").read_text()
+STEPS = [textwrap.dedent(block) for block in re.findall(r"```sh\n(.*?) *```", PAGE, re.S)]
+OLD_FILE = """
+    listeners.tcp.default = 0
+    management.tcp.ip = 127.0.0.1
+    management.tcp.port = 0
+    prometheus.tcp.ip = 127.0.0.1
+    prometheus.tcp.port = 0
+    heartbeat = 7
+"""
+
+
+class Shell(Daemon):
+    """One step. If it starts a broker, that one is the step's process."""
+
+    def __init__(self, folder, step, old):
+        super().__init__(folder, env={"LEVERET_DATA_DIR": str(folder / "data")})
+        for written, here in {
+            "/etc/": f"{folder}/etc/",
+            "admin http://localhost:15672": f"admin:secret --noproxy '*' {old.http_url}",
+            "--port 5673 --management-port 15673": "--port 0 --management-port 0",
+            "leveret serve": f"exec {sys.executable} -m leveret serve",
+            "leveret config": f"{sys.executable} -m leveret config",
+        }.items():
+            step = step.replace(written, here)
+        self.step = step
+
+    def command(self):
+        return ["sh", "-ec", self.step]
+
+    def run(self):
+        return subprocess.check_output(self.command(), cwd=self.folder, text=True)
+
+    def hosts(self, listener):
+        return set(re.findall(rf"started {listener} listener on (\S+):\d+", self.log))
+
+
+@pytest.mark.parametrize("folder_exists", [False, True])
+def test_the_steps_keep_the_settings_and_open_nothing_new(tmp_path, folder_exists):
+    copy, rehearse, start, finish = STEPS
+    (tmp_path / "etc/rabbitmq").mkdir(parents=True)
+    (tmp_path / "managed.conf").write_text(OLD_FILE)
+    (tmp_path / "etc/rabbitmq/rabbitmq.conf").symlink_to("../../managed.conf")
+    if folder_exists:  # As after installing the systemd unit.
+        (tmp_path / "etc/leveret").mkdir()
+        (tmp_path / "etc/leveret/rabbitmq.conf").touch()
+
+    login = {"RABBITMQ_DEFAULT_USER": "admin", "RABBITMQ_DEFAULT_PASS": "secret"}
+    with Daemon(tmp_path / "old", env=login) as old, Operator(old) as operator:
+        operator.channel("admin").queue_declare("orders", durable=True)
+        assert "heartbeat = 7" in Shell(tmp_path, copy, old).run()
+        with Shell(tmp_path, rehearse, old) as rehearsal:
+            assert rehearsal.hosts(".*") <= {"127.0.0.1", "[::1]"}
+    assert (tmp_path / "etc/leveret/export.json").stat().st_mode & 0o077 == 0
+    assert not (tmp_path / "data").exists()
+
+    with Shell(tmp_path, start, old) as new:
+        assert "0.0.0.0" in new.hosts("TCP")
+        assert new.hosts("management") == new.hosts("metrics") == {"127.0.0.1"}
+        Shell(tmp_path, finish, old).run()
+        with Operator(new, login="admin:secret") as operator:
+            assert [user["name"] for user in operator.call("GET", "users")] == ["admin"]
+            operator.call("PUT", "users", "admin", body={"password": "new", "tags": ""})
+    with Shell(tmp_path, start.splitlines()[-1], old) as again, Operator(again) as operator:
+        operator.channel("admin", "new").queue_declare("orders", passive=True)
