@@ -8,9 +8,9 @@ from pathlib import Path
 
 from leveret.broker.config.assignments import Assignment, ConfigError, matching_files, read_text
 
-_REST_OF_LINE = re.compile(r"[ \t]*(?:#.*)?(?:\n|\Z)")
-_INCLUDE = re.compile(r"[ \t]*include[ \t]+([^=#\s][^=#\n]*?)" + _REST_OF_LINE.pattern)
-_KEY = re.compile(r"[ \t]*((?:[^\s=#\\]|\\\.)+)[ \t]*=[ \t]*")
+_REST_OF_LINE = re.compile(r"[^\S\n]*(?:#.*)?(?:\n|\Z)")
+_INCLUDE = re.compile(r"[^\S\n]*include[ \t]+([^=#\s][^=#\n]*?)" + _REST_OF_LINE.pattern)
+_KEY = re.compile(r"[^\S\n]*((?:[^\s=#\\]|\\\.)+)[^\S\n]*=[ \t]*")
 # Nothing escapes a quote, and a quoted value may run over many lines.
 _VALUE = re.compile(r"'''(?P<block>.*?)'''|'(?P<quoted>[^']*)'|(?P<bare>[^#\n]*)", re.DOTALL)
 _FROM_FILE = re.compile(r"\$\(<(.+)\)")
@@ -70,7 +70,9 @@ def _check_bare(setting: Assignment, written: str, notes: list[str]) -> None:
         raise setting.error(f"{key} has no value; put one that begins with # in 'quotes'")
     if written.startswith(f"{setting.text}#"):
         notes.append(f"{source}: the # ends the value of {key}; to keep it, use 'single quotes'")
-    if re.fullmatch(r'".*"', setting.text):
+    if setting.text != setting.text.strip():
+        notes.append(f"{source}: a no-break space or the like is part of the value of {key}")
+    if setting.text.startswith('"'):
         notes.append(f"{source}: the double quotes are part of the value of {key}")
     if setting.text.startswith("'"):
         notes.append(f"{source}: the quote is never closed, so it is part of the value of {key}")

@@ -148,10 +148,14 @@ def test_a_value_cut_short_by_a_comment_is_reported():
     assert "use 'single quotes'" in configuration.notes[0]
 
 
-def test_double_quotes_are_kept_and_reported():
-    configuration = load('default_pass = "ab"')
-    assert configuration.settings.default_pass == '"ab"'
-    assert "double quotes are part of the value" in configuration.notes[0]
+@pytest.mark.parametrize(
+    ("value", "cause"),
+    [('"ab"', "double quotes"), ("'ab", "never closed"), ("\u00a0ab", "no-break space")],
+)
+def test_what_is_kept_as_rabbitmq_does_but_was_hardly_meant_is_reported(value, cause):
+    configuration = load(f"\u00a0\n\u00a0default_pass\u00a0= {value}")
+    assert configuration.settings.default_pass == value
+    assert cause in configuration.notes[0]
 
 
 def test_tuning_is_reported_and_changes_nothing():
