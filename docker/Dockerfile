@@ -23,7 +23,6 @@ RUN groupadd --system --gid 999 rabbitmq \
       /var/lib/rabbitmq /var/lib/rabbitmq/mnesia /var/log/rabbitmq \
  && install -d -o rabbitmq -g rabbitmq /etc/rabbitmq /etc/rabbitmq/conf.d \
  && echo '[rabbitmq_management].' > /etc/rabbitmq/enabled_plugins \
- && ln -s /opt/leveret/bin/leveret /usr/local/bin/leveret \
  && ln -s rabbitmqctl /usr/local/bin/rabbitmq-diagnostics
 
 # The data goes to $XDG_DATA_HOME/leveret, which leaves RABBITMQ_MNESIA_BASE free to move it.
@@ -31,8 +30,10 @@ ENV XDG_DATA_HOME=/var/lib/rabbitmq \
     LEVERET_CONFIG_DIR=/etc/rabbitmq \
     LEVERET_BIND=:: \
     LOGS_DIRECTORY=/var/log/rabbitmq \
+    HOME=/var/lib/rabbitmq \
     LANG=C.UTF-8
-USER 999:999
+# There is no USER: rabbitmq-server needs root for a mount that Docker has just made, and then
+# drops to 999.
 VOLUME /var/lib/rabbitmq
 EXPOSE 5671 5672 15671 15672 15691 15692
 HEALTHCHECK --interval=2s --timeout=10s --start-period=2m --retries=10 \

@@ -8,9 +8,10 @@ services:
       context: ..
       dockerfile: docker/Dockerfile
     environment:
-      # They take effect when the volume is new. Change them before publishing beyond loopback.
-      RABBITMQ_DEFAULT_USER: ${RABBITMQ_DEFAULT_USER:-app}
-      RABBITMQ_DEFAULT_PASS: ${RABBITMQ_DEFAULT_PASS:-change-me}
+      # Naming guest lets it in through the published ports. Choose another login before you
+      # publish them beyond loopback. It takes effect when the volume is new.
+      RABBITMQ_DEFAULT_USER: ${RABBITMQ_DEFAULT_USER:-guest}
+      RABBITMQ_DEFAULT_PASS: ${RABBITMQ_DEFAULT_PASS:-guest}
     ports:
       - 127.0.0.1:5672:5672
       - 127.0.0.1:15672:15672

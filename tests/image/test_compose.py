@@ -27,15 +27,21 @@ def services_of(path):
     return services
 
 
-def test_the_broker_file_names_its_login_and_publishes_on_loopback(container, connect):
+def test_the_broker_file_names_guest_and_publishes_on_loopback(container, connect):
     service = services_of(REPOSITORY / "docker/compose.yaml")["broker"]
     assert {port["host_ip"] for port in service["ports"]} == {"127.0.0.1"}
     env = service["environment"]
     broker = container(env=env).start()
     assert [volume["target"] for volume in service["volumes"]] == list(broker.volumes)
     assert all(f"0.0.0.0:{port['target']}" in broker.log for port in service["ports"])
-    login = f"{env['RABBITMQ_DEFAULT_USER']}:{env['RABBITMQ_DEFAULT_PASS']}"
-    assert connect(f"amqp://{login}@{HOST}").is_open
+    # A published port makes a client come from outside. pika's default login is guest.
+    assert connect(f"amqp://{HOST}").is_open
+
+
+def test_the_manuals_first_line_is_all_that_guest_needs(container, connect):
+    first = re.search(r"```\w*\n(\w+): (\w+)\n```", (REPOSITORY / "docs/docker.md").read_text())
+    container(env={first[1]: first[2]}).start()
+    assert connect(f"amqp://{HOST}").is_open
 
 
 def test_the_examples_tests_pass_once_the_broker_is_healthy(container, example_image):

@@ -138,6 +138,7 @@ def test_what_is_not_implemented_stops_it_by_name(container):
     [
         ["--port", "5680"],
         ["rabbitmq-server", "--port", "5680"],
+        ["leveret", "serve", "--port", "5680"],
         ["sh", "-c", "rabbitmq-plugins enable --offline rabbitmq_management && "
          "exec docker-entrypoint.sh rabbitmq-server --port 5680"],
         ["sh", "-c", "rabbitmq-server -detached && rabbitmqctl await_startup && "
@@ -147,13 +148,14 @@ def test_what_is_not_implemented_stops_it_by_name(container):
 def test_the_command_can_be_replaced(container, connect, command):
     broker = container(env=LOGIN, command=command).start()
     connect(f"amqp://app:secret@{HOST}:5680").close()
+    assert user_of(broker) == {999}
     assert broker.stop() == 0
 
 
-@pytest.mark.parametrize("user", [None, "root", "1234:1234"])
+@pytest.mark.parametrize("user", [None, "999:999", "1234:1234"])
 def test_a_rabbitmqs_data_is_left_as_it_is(container, connect, tmp_path, user):
     folder = rabbitmq_folder(tmp_path / "volume")
-    folder.chmod(0o755 if user == "root" else 0o1777)
+    folder.chmod(0o755 if user is None else 0o1777)
     before = fingerprint(folder)
     broker = container(env=LOGIN, volumes={HOME: folder}, user=user).start()
     store_a_message(connect().channel())
@@ -164,19 +166,43 @@ def test_a_rabbitmqs_data_is_left_as_it_is(container, connect, tmp_path, user):
     assert sorted(os.listdir(folder)) == [".erlang.cookie", "leveret", "mnesia"]
 
 
+@pytest.mark.parametrize("mode", [0o755, 0o700])
+def test_a_fresh_folder_of_roots_is_taken_over(container, connect, tmp_path, mode):
+    (tmp_path / "fresh").mkdir(mode)
+    broker = container(env=LOGIN, volumes={HOME: tmp_path / "fresh"}).start()
+    store_a_message(connect().channel())
+    assert user_of(broker) == {999} and broker.is_healthy()
+    assert {path.stat().st_uid for path in (tmp_path / "fresh").rglob("*")} == {999}
+    assert (tmp_path / "fresh").stat().st_uid == (0 if mode == 0o755 else 999)
+
+
+def test_a_root_that_may_not_drop_its_rights_does_not_serve(container):
+    broker = container()
+    broker.options += ["--cap-drop=CAP_SETUID", "--cap-drop=CAP_SETGID"]
+    broker.launch()
+    assert broker.process.wait(30) == 1
+    assert "name that one with 'user:'" in broker.log
+
+
+def test_an_empty_folder_may_be_mounted_for_the_configuration(container, connect, tmp_path):
+    (tmp_path / "empty").mkdir()
+    container(env=LOGIN, volumes={"/etc/rabbitmq": tmp_path / "empty"}).start()
+    assert connect().is_open
+
+
 def test_a_folder_that_it_cannot_write_to_is_explained(container, tmp_path):
     (tmp_path / "roots").mkdir(0o755)
-    broker = container(volumes={HOME: tmp_path / "roots"})
+    broker = container(volumes={HOME: tmp_path / "roots"}, user="999:999")
     broker.launch()
     assert broker.process.wait(30) == 1
     assert "cannot write to /var/lib/rabbitmq/leveret" in broker.log
-    assert "user: root" in broker.log
+    assert "leave 'user:' out" in broker.log
 
 
-@pytest.mark.parametrize("user", [None, "root"])
+@pytest.mark.parametrize("user", [None, "999:999"])
 def test_data_is_kept_when_only_the_mnesia_folder_is_mounted(container, connect, tmp_path, user):
     folder = rabbitmq_folder(tmp_path / "volume") / "mnesia"
-    if user is None:
+    if user:
         shutil.chown(folder, 999, 999)
     before = fingerprint(folder)
     first = container(env=LOGIN, volumes={f"{HOME}/mnesia": folder}, user=user).start()
