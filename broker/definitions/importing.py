@@ -9,7 +9,7 @@ import gc
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from leveret.broker.access.passwords import is_hash
+from leveret.broker.access.passwords import algorithm_in_export, is_hash
 from leveret.broker.access.users import Permission, TopicPermission, User
 from leveret.broker.definitions.document import SECTIONS, Item, items_of
 from leveret.broker.operations.administration import Administration
@@ -49,6 +49,10 @@ def import_definitions(
     if vhost is not None:
         Administration(node).vhost(vhost)
     sections = {section: items_of(document, section) for section in SECTIONS}
+    implied = algorithm_in_export(document.get("rabbitmq_version", document.get("rabbit_version")))
+    sections["users"] = [
+        Item({"hashing_algorithm": implied} | item.fields, item.label) for item in sections["users"]
+    ]
     notes = [
         f"left out the unknown section '{name}'"
         for name, value in document.items()

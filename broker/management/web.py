@@ -23,7 +23,6 @@ MAX_CLIENTS = 256  # Of each kind.
 # each later one, for sending a body, and for going on reading an answer.
 PATIENCE = 6
 _LAST_ANSWER_SECONDS = 1
-_REGEX_FILTERS_AT_ONCE = 2
 
 log = logging.getLogger("leveret.http")
 
@@ -42,7 +41,6 @@ class Web:
         self.service = service
         self.application: Application | None = None
         self.clients: dict[Kind, dict[Client, None]] = {}
-        self.regex_filters = asyncio.Semaphore(_REGEX_FILTERS_AT_ONCE)
         self._servers: list[asyncio.Server] = []
         self._loading: asyncio.Task[None] | None = None
         self._sampler: asyncio.Task[None] | None = None
