@@ -66,12 +66,20 @@ def extensions() -> list:
     ]
     # The rest is only read for its types, and may import what the build does not install.
     flags = ["--config-file=", "--follow-imports=silent"]
-    return mypycify(
+    compiled = mypycify(
         [*flags, *paths],
         opt_level=os.environ.get("MYPYC_OPT_LEVEL", "2"),
         debug_level="0",
         group_name="leveret.compiled",
     )
+    if sys.platform == "linux":
+        for extension in compiled:
+            # Or a call from one of our functions to another could not be inlined.
+            extension.extra_compile_args = [
+                *extension.extra_compile_args,
+                "-fno-semantic-interposition",
+            ]
+    return compiled
 
 
 setup(ext_modules=extensions())

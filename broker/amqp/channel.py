@@ -58,9 +58,8 @@ class Channel:
         self.closing = False  # We have sent `channel.close`, and wait for the answer.
         self.expects = METHOD  # The kind of frame that must come next.
         self.received = 0  # Of the body that is coming in.
-        self.fanout = 0  # How many queues the last message went to.
-        self.stored = False  # Whether it went to the log.
-        self.crowded: Waiters | None = None  # What to wait for, if one of those was crowded.
+        self.stored = False  # Whether the last message went to the log.
+        self.crowded: Waiters | None = None  # What to wait for, if it found a queue crowded.
         self._cancel_notify = cancel_notify
         self._on_error = on_error
         self._router: Router = operations.vhost.router
@@ -115,7 +114,6 @@ class Channel:
         publisher = self._publisher
         message = publisher.message(self._address, self._header, body)
         route = publisher.route(message, mandatory)
-        self.fanout = len(route.sinks)
         self.crowded = None
         self.context.take_crowded()  # Whatever another message found.
         if publisher.summary.reply_to_at:

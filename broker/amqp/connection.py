@@ -164,7 +164,8 @@ class Connection(Wire):
             )
 
     def _published(self, channel: Channel) -> None:
-        self.turns.spent += channel.fanout + (_STORED_UNITS if channel.stored else 0)
+        if channel.stored:
+            self.turns.spent += _STORED_UNITS
         if channel.crowded is not None:
             self.pause_until(BACKLOGGED, channel.crowded)
         elif channel.stored and self._store.is_backlogged():

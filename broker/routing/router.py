@@ -38,6 +38,7 @@ MOVE: Final = "move"
 _LONGEST_DELAY_MS: Final = 10**15
 
 RECENT_UNROUTABLE: Final = 100
+_SHARED_COPY_UNITS: Final = 3
 
 
 class Unroutable(NamedTuple):
@@ -193,6 +194,7 @@ class Router:
 
     def send(self, message: Message, route: Route) -> int:
         """Put the message in its sinks, and in the log once for all that need it there."""
+        self._context.turns.spent += len(route.sinks)
         outcome = 0
         if route.duplicate is not None:
             route.duplicate.losses.drop(DUPLICATE)
@@ -248,6 +250,7 @@ class Router:
             sink.put(message, store.append(lane, envelope, body, stored_at, deadline, persistent))
             return
         lanes = [sink.lane_for(message) for sink in sinks]
+        self._context.turns.spent += _SHARED_COPY_UNITS * len(sinks)
         positions = store.append_shared(lanes, envelope, body, stored_at, deadline, persistent)
         for which in range(len(sinks)):
             sinks[which].put(message, positions[which])
