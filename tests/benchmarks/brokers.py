@@ -44,8 +44,8 @@ class Running:
 class TimedDaemon(Daemon):
     """Leveret from the install of `python`, timed from exec to its first AMQP reply."""
 
-    def __init__(self, folder, python):
-        super().__init__(folder)
+    def __init__(self, folder, python, config=""):
+        super().__init__(folder, config=config)
         self.python = python
         self.port, self.management_port = free_port(), free_port()
 

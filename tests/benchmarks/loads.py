@@ -10,6 +10,7 @@ from librt.strings import BytesWriter
 
 from leveret.broker.bench.errors import BenchError
 from leveret.broker.bench.messages import publish_methods, template
+from leveret.broker.bench.meter import cpu_seconds
 from leveret.broker.bench.runs import Bench, publisher, subscribe
 from leveret.broker.bench.traffic import Consumer, Order, Stream, Traffic
 from leveret.broker.bench.workloads import DURABLE
@@ -21,8 +22,8 @@ PING_SECONDS = 0.002
 
 
 @contextlib.contextmanager
-def fresh_broker():
-    with scratch() as folder, TimedDaemon(folder, sys.executable) as daemon:
+def fresh_broker(config=""):
+    with scratch() as folder, TimedDaemon(folder, sys.executable, config) as daemon:
         yield daemon
 
 
@@ -98,10 +99,13 @@ def drain(daemon, queue, count, size, keys=None):
 def pings(daemon):
     """A second client, in a process of its own, that asks after its queue again and again.
 
-    Yields a dict that gets the `count` of replies and the `longest_ms` wait at the end.
+    Yields a dict that gets the `count` of replies and the `longest_ms` wait at the end, and
+    `busiest_ms`: the most of a wait that the broker spent on the processor.
     """
     ours, theirs = multiprocessing.Pipe()
-    process = multiprocessing.get_context("spawn").Process(target=_ping, args=(daemon.url, theirs))
+    process = multiprocessing.get_context("spawn").Process(
+        target=_ping, args=(daemon.url, daemon.pid, theirs)
+    )
     process.start()
     theirs.close()
     seen = {}
@@ -116,15 +120,18 @@ def pings(daemon):
         ours.close()
 
 
-def _ping(url, parent):
+def _ping(url, pid, parent):
     with Dialer(parse_url(url), patience=120).open() as connection:
         queue = connection.call("queue.declare", exclusive=True).queue
         request = method_frame("queue.declare", queue=queue, passive=True)
         parent.send("ready")
-        waits = []
+        waits, busiest = [], 0
         while not waits or not parent.poll(PING_SECONDS):
-            began = time.monotonic()
+            began, cpu = time.monotonic(), cpu_seconds(pid)
             connection.sock.sendall(request)
             connection.expect("queue.declare-ok")
             waits.append(time.monotonic() - began)
-    parent.send({"count": len(waits), "longest_ms": 1000 * max(waits)})
+            busiest = max(busiest, min(waits[-1], cpu_seconds(pid) - cpu))
+    parent.send(
+        {"count": len(waits), "longest_ms": 1000 * max(waits), "busiest_ms": 1000 * busiest}
+    )
