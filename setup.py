@@ -16,7 +16,7 @@ COMPILED = {
     "storage": "checkpoint index ledger reader records recovery replay rewriting runs store",
     "broker/core": "clock context counters intake memory message timers turns",
     "broker/lanes": "cursor deadlines deduplication delivery_counts entry lane levels numbers "
-    "paging recovered stretch",
+    "packed_map paging recovered staging stretch",
     "broker/routing": "consistent_hash destinations exchange headers matchers router topic",
     "broker/queues": "classic consumers deaths delays exits forwarding handovers kept outbox queue "
     "quorum rules",

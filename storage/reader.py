@@ -65,7 +65,8 @@ class Reader:
         self._files = files
         self._after_batch = after_batch
         self._worker = disk.worker(loop, "reader")
-        self._indexes: dict[int, Index] = {}  # By base, the least recently used first.
+        # By base, the least recently used first. With each, how many slots its run had used.
+        self._indexes: dict[int, tuple[Index, int]] = {}
         self._index_bytes = 0
 
     def read(self, positions: list[int], max_bytes: int, done: ReadDone) -> None:
@@ -101,20 +102,25 @@ class Reader:
     # Indexes, for the sizes and times in them. Those hold even after the file is rewritten.
 
     def cached_index(self, run: Run) -> Index | None:
-        index = self._indexes.pop(run.base, None)
-        if index is not None:
-            self._indexes[run.base] = index
-            if index.count >= run.filed:
-                return index
-        return None if run.rows is None else self._cache(run.base, Index(run.rows.getvalue()))
+        cached = self._indexes.pop(run.base, None)
+        if cached is not None:
+            self._indexes[run.base] = cached
+            if cached[1] == run.count:
+                return cached[0]
+        if run.rows is None:
+            return None
+        return self._cache(run.base, run.count, Index(run.rows.getvalue()))
 
     def fetch_index(self, run: Run, done: IndexDone) -> None:
         source = _Source(run, self._ledger.home_of(run).file)
         job = partial(_read_index, self._disk, source)
-        self._start([source.file], run.last_batch, job, partial(self._fetched, run.base, done))
+        fetched = partial(self._fetched, run.base, run.count, done)
+        self._start([source.file], run.last_batch, job, fetched)
 
-    def _fetched(self, base: int, done: IndexDone, result: Index | StorageError) -> None:
-        done(self._cache(base, result) if isinstance(result, Index) else result)
+    def _fetched(
+        self, base: int, slots: int, done: IndexDone, result: Index | StorageError
+    ) -> None:
+        done(self._cache(base, slots, result) if isinstance(result, Index) else result)
 
     def index_now(self, run: Run) -> Index:
         """Unless it is cached, the loop waits for the disk. Raises StorageError."""
@@ -122,21 +128,21 @@ class Reader:
         if index is None:
             source = _Source(run, self._ledger.home_of(run).file)
             job = partial(_read_index, self._disk, source)
-            index = self._cache(run.base, self._run_now(source.file, job))
+            index = self._cache(run.base, run.count, self._run_now(source.file, job))
         return index
 
-    def _cache(self, base: int, index: Index) -> Index:
+    def _cache(self, base: int, slots: int, index: Index) -> Index:
         self._uncache(base)
-        self._indexes[base] = index
+        self._indexes[base] = index, slots
         self._index_bytes += len(index.data) + _INDEX_OVERHEAD_BYTES
         while self._index_bytes > _CACHED_INDEX_BYTES:
             self._uncache(next(iter(self._indexes)))
         return index
 
     def _uncache(self, base: int) -> None:
-        index = self._indexes.pop(base, None)
-        if index is not None:
-            self._index_bytes -= len(index.data) + _INDEX_OVERHEAD_BYTES
+        cached = self._indexes.pop(base, None)
+        if cached is not None:
+            self._index_bytes -= len(cached[0].data) + _INDEX_OVERHEAD_BYTES
 
     # Jobs
 

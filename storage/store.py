@@ -15,7 +15,7 @@ from leveret.storage.janitor import Janitor
 from leveret.storage.ledger import Segment
 from leveret.storage.log import Log
 from leveret.storage.reader import Reader
-from leveret.storage.records import BatchBuilder, Record, append_size
+from leveret.storage.records import BatchBuilder, append_size
 from leveret.storage.recovery import recover
 from leveret.storage.runs import (
     ROW_SIZE,
@@ -302,10 +302,6 @@ class Store:
         if self._roll_early or not self._witnessed:
             self._wanted = True
             self._commit()
-
-    def read_recovered(self, runs: list[Run]) -> list[Record]:
-        """Every live record of these runs, at once. Only for use before the loop gets a turn."""
-        return [record for run in runs for record in self.reader.read_now(run)]
 
     def fail(self, error: Exception) -> None:
         """Write nothing more."""

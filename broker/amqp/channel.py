@@ -12,13 +12,12 @@ from leveret.broker.amqp.deliveries import REQUEUE, Deliveries, Subscription
 from leveret.broker.amqp.direct_reply import REPLY_TO_QUEUE, ReplyConsumer
 from leveret.broker.amqp.output import Output
 from leveret.broker.amqp.transaction import Transaction
-from leveret.broker.core.context import Context, Waiters
+from leveret.broker.core.context import Context
 from leveret.broker.core.counters import Traffic
-from leveret.broker.core.intake import restart_expiry
 from leveret.broker.core.message import Message
+from leveret.broker.core.turns import Waiters
 from leveret.broker.operations.operations import Operations
 from leveret.broker.operations.publisher import NO_ROUTE, Publisher
-from leveret.broker.routing.destinations import Sink
 from leveret.broker.routing.router import AWAITS_SYNC, NACKED, Route, Router
 from leveret.protocol.errors import AmqpError, frame_error, not_implemented, precondition_failed
 from leveret.protocol.frames import BODY, HEADER, IMMEDIATE, MANDATORY, METHOD
@@ -146,7 +145,7 @@ class Channel:
 
     def _send(self, message: Message, route: Route, mandatory: bool) -> int:
         outcome = self._publisher.send(message, route, mandatory)
-        if mandatory and outcome & NO_ROUTE:
+        if mandatory and outcome & NO_ROUTE and not self.closing:
             self.output.writer.no_route(self.number, message.address)
             self.output.writer.content(self.number, message.header, message.body)
             self.output.wrote()
@@ -156,7 +155,7 @@ class Channel:
         """As `Deliveries.answer`."""
         if self.transaction is None:
             return self.deliveries.answer(tag, multiple, verdict)
-        self.transaction.answer(self.deliveries, tag, multiple, verdict)
+        self.transaction.answer(tag, multiple, verdict)
         return None
 
     def recover(self) -> Waiters | None:
@@ -164,8 +163,8 @@ class Channel:
         transaction, deliveries = self.transaction, self.deliveries
         if transaction is None or not transaction.answers:
             return deliveries.answer(0, True, REQUEUE)
-        tags = deliveries.unacked.tags_after(transaction.answered_through)
-        answers = [(tag, False, REQUEUE) for tag in tags if tag not in transaction.answered]
+        entries = transaction.unanswered(transaction.answered_through, deliveries.last_tag)
+        answers = [(entry.tag, False, REQUEUE) for entry in entries]
         return deliveries.answer_all(answers, False)
 
     def overdue(self) -> Subscription | None:
@@ -176,38 +175,7 @@ class Channel:
     def begin_transaction(self) -> None:
         if self.transaction is not None:
             self.transaction.end()
-        self.transaction = Transaction(self.context)
-
-    def commit(self, transaction: Transaction) -> None:
-        """All in this turn, and so in one batch. If any queue is too full, none of it is done."""
-        store = self.context.store
-        self.begin_transaction()
-        by_sink: dict[Sink, list[Message]] = {}
-        for message, found, mandatory in transaction.publishes:
-            message.stored_at = self.context.clock.now
-            restart_expiry(message)
-            for sink in self._remaining(found, message, mandatory).sinks:
-                by_sink.setdefault(sink, []).append(message)
-        if not all(sink.takes_all(messages) for sink, messages in by_sink.items()):
-            raise precondition_failed("partial tx completion")
-        outcome = 0
-        for message, found, mandatory in transaction.publishes:
-            outcome |= self._send(message, self._remaining(found, message, mandatory), mandatory)
-        stored_answers = self.deliveries.stored_answers
-        self.deliveries.answer_all(transaction.answers, True)
-        if outcome & AWAITS_SYNC or self.deliveries.stored_answers != stored_answers:
-            self.output.hold_for(store.batch)
-
-    def _remaining(self, route: Route, message: Message, mandatory: bool) -> Route:
-        """What is left of a route that was found when the message was published."""
-        if route.filters is not None and not route.exchange.deleted:
-            left = self._router.route(route.exchange, message, mandatory, route.cause)
-        else:
-            left = Route(route.exchange, route.cause)
-            left.sinks = [sink for sink in route.sinks if not sink.deleted]
-            left.duplicate = route.duplicate
-        left.promised = True
-        return left
+        self.transaction = Transaction(self.context, self._router, self.deliveries, self._send)
 
     def cancel(self, subscription: Subscription) -> None:
         del self.deliveries.subscriptions[subscription.tag]

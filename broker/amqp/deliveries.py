@@ -6,9 +6,10 @@ from typing import Final, final
 from leveret.broker.amqp.output import Output
 from leveret.broker.amqp.unacked import Unacked
 from leveret.broker.core.clock import SECOND
-from leveret.broker.core.context import Context, Waiters
+from leveret.broker.core.context import Context
 from leveret.broker.core.counters import Traffic
 from leveret.broker.core.message import Message
+from leveret.broker.core.turns import Waiters
 from leveret.broker.lanes.entry import Entry
 from leveret.broker.queues.consumers import Consumer
 from leveret.broker.queues.queue import Queue

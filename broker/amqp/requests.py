@@ -8,7 +8,7 @@ from leveret.broker.amqp.confirms import Confirms
 from leveret.broker.amqp.deliveries import Subscription
 from leveret.broker.amqp.direct_reply import REPLY_TO_QUEUE, ReplyConsumer
 from leveret.broker.amqp.transaction import Transaction
-from leveret.broker.core.context import Waiters
+from leveret.broker.core.turns import Waiters
 from leveret.broker.operations.operations import generated_name
 from leveret.broker.queues.arguments import check_consumer_arguments
 from leveret.protocol.errors import (
@@ -273,9 +273,13 @@ def _transaction(channel: Channel) -> Transaction:
 
 
 @_handles("tx.commit")
-def _commit(channel: Channel, request: Any) -> None:
-    channel.commit(_transaction(channel))
-    _reply(channel, request, "tx.commit-ok")
+def _commit(channel: Channel, request: Any) -> Wait | None:
+    def done() -> None:
+        channel.begin_transaction()
+        _reply(channel, request, "tx.commit-ok")
+
+    finished = _transaction(channel).commit(done)
+    return finished and Wait(finished, False)
 
 
 @_handles("tx.rollback")

@@ -1,54 +1,291 @@
-"""What a transactional channel has done since its last commit."""
+"""What a transactional channel has done since its last commit, and the commit itself.
 
+One that fits in a turn is committed in that turn, and so in one batch. A larger one is staged.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Final, final
 
-from leveret.broker.amqp.deliveries import Answer, Deliveries, unknown_tag
+from leveret.broker.amqp.deliveries import (
+    ACK,
+    REQUEUE,
+    Answer,
+    Deliveries,
+    subscription_of,
+    unknown_tag,
+)
 from leveret.broker.core.context import Context
+from leveret.broker.core.counters import REJECTED
+from leveret.broker.core.intake import restart_expiry
 from leveret.broker.core.message import Message
-from leveret.broker.routing.router import Route
-from leveret.protocol.errors import precondition_failed
+from leveret.broker.core.turns import BYTES_PER_UNIT_SHIFT, Chore, Waiters
+from leveret.broker.lanes.entry import Entry
+from leveret.broker.lanes.numbers import STAGED_ANSWERS
+from leveret.broker.lanes.staging import Staging
+from leveret.broker.queues.handovers import Label, Ranges, encode_label
+from leveret.broker.routing.destinations import Sink
+from leveret.broker.routing.router import AWAITS_SYNC, Route, Router
+from leveret.protocol.errors import AmqpError, precondition_failed
 
-_BYTES_PER_SINK: Final = 8
+_PUBLISH_UNITS: Final = 12
+_COPY_UNITS: Final = 4
+_ANSWER_UNITS: Final = 8
+_POINTER_BYTES: Final = 8
+_ANSWER_BYTES: Final = 160
+_STAGED_AT_ONCE: Final = 2048
+
+# It gets a message, its route and `mandatory`, and returns the router's flags.
+Send = Callable[[Message, Route, bool], int]
+
+
+@final
+class _Way:
+    """A route, and the staged messages that take it."""
+
+    def __init__(self, route: Route, mandatory: bool) -> None:
+        self.route = route
+        self.mandatory = mandatory
+        self.count = 0
+        self.size = 0
+
+    def reserve(self, count: int, size: int) -> None:
+        for sink in self.route.sinks:
+            sink.reserve(count, size)
+
+
+def _refused() -> AmqpError:
+    return precondition_failed("partial tx completion")
 
 
 @final
 class Transaction:
-    def __init__(self, context: Context) -> None:
-        self.publishes: list[tuple[Message, Route, bool]] = []  # The flag is `mandatory`.
+    def __init__(
+        self, context: Context, router: Router, deliveries: Deliveries, send: Send
+    ) -> None:
+        self.published = 0
         # The deliveries stay unacknowledged until the commit, so a rollback has nothing to undo.
         self.answers: list[Answer] = []
         self.answered_through = 0
         self.answered: set[int] = set()
         self._context = context
+        self._router = router
+        self._deliveries = deliveries
+        self._send = send
         self._size = 0
+        self._held = 0  # The memory that it has counted as unfinished.
+        self._units = 0
+        self._most_units: int = context.settings.commit_units
+        self._publishes: list[tuple[Message, Route, bool]] = []  # The flag is `mandatory`.
+        self._staging: Staging | None = None
+        self._ways: dict[tuple[object, ...], _Way] = {}
+        self._staged: deque[_Way] = deque()  # One for each staged message.
+        self._reserved = False
+        self._ended = False
+
+    def _hold(self, size: int) -> None:
+        self._held += size
+        self._context.memory.hold_unfinished(size, self._held)
 
     def end(self) -> None:
-        self._context.memory.unfinished -= self._size
+        """Drop whatever has not been committed."""
+        self._ended = True
+        self._context.memory.unfinished -= self._held
+        if self._staging is not None and not self._staging.committed_at:
+            self._staging.end()
+            for way in self._ways.values() if self._reserved else []:
+                way.reserve(-way.count, -way.size)
+
+    # Gathering
 
     def publish(self, message: Message, route: Route, mandatory: bool) -> None:
-        size = message.cost() + _BYTES_PER_SINK * len(route.sinks)
+        size = message.cost() + _POINTER_BYTES * len(route.sinks)
         self._size += size
-        self._context.memory.hold_unfinished(size, self._size)
         most = self._context.settings.max_transaction_size
         if self._size > most:
             raise precondition_failed(
                 f"transaction is larger than max_transaction_size ({most} bytes): commit more often"
             )
-        self.publishes.append((message, route, mandatory))
+        self.published += 1
+        self._units += _PUBLISH_UNITS + _COPY_UNITS * len(route.sinks)
+        self._units += size >> BYTES_PER_UNIT_SHIFT
+        if self._staging is None and (self._units <= self._most_units or self.published == 1):
+            self._hold(size)
+            self._publishes.append((message, route, mandatory))
+        else:
+            self._hold(_POINTER_BYTES)
+            self._stage(self._open_staging(), message, route, mandatory)
 
-    def answer(self, deliveries: Deliveries, tag: int, multiple: bool, verdict: int) -> None:
+    def _open_staging(self) -> Staging:
+        if self._staging is None:
+            self._staging = Staging(self._context, self._context.new_owner(), self._router.vhost)
+            for message, route, mandatory in self._publishes:
+                self._context.memory.unfinished -= message.cost()
+                self._held -= message.cost()
+                self._stage(self._staging, message, route, mandatory)
+            self._publishes = []
+        return self._staging
+
+    def _stage(self, staging: Staging, message: Message, route: Route, mandatory: bool) -> None:
+        key = (route.exchange, route.duplicate, route.filters is None, mandatory, *route.sinks)
+        way = self._ways.get(key)
+        if way is None:
+            way = self._ways[key] = _Way(route, mandatory)
+        way.count += 1
+        way.size += len(message.body)
+        self._staged.append(way)
+        staging.add_message(message)
+
+    def answer(self, tag: int, multiple: bool, verdict: int) -> None:
         if tag and (tag <= self.answered_through or tag in self.answered):
             raise unknown_tag(tag)
-        tag = deliveries.last_named(tag, multiple)
+        tag = self._deliveries.last_named(tag, multiple)
         if not multiple:
             self.answered.add(tag)
         elif tag > self.answered_through:
             self.answered_through = tag
         else:
             return
+        self._hold(_ANSWER_BYTES)
         self.answers.append((tag, multiple, verdict))
 
-    def answered_count(self, deliveries: Deliveries) -> int:
+    def answered_count(self) -> int:
         through = self.answered_through
         singles = [tag for tag in self.answered if tag > through]
-        return deliveries.unacked.count_through(through) + len(singles)
+        return self._deliveries.unacked.count_through(through) + len(singles)
+
+    def unanswered(self, after: int, through: int) -> Iterator[Entry]:
+        """The deliveries between two tags, but for those that it has answered singly."""
+        while entries := self._deliveries.unacked.following(after):
+            for entry in entries:
+                if entry.tag > through:
+                    return
+                if entry.tag not in self.answered:
+                    yield entry
+            after = entries[-1].tag
+
+    # Committing
+
+    def commit(self, done: Chore) -> Waiters | None:
+        """If any queue is too full, none of it is done. Otherwise it ends with a call of `done`.
+
+        If that is in a later turn, the channel must wait for what this returns.
+        """
+        answered = len(self.answered)
+        if self.answered_through:
+            answered += self._deliveries.unacked.count_through(self.answered_through)
+        if self._staging is None and answered * _ANSWER_UNITS <= self._most_units:
+            self._commit_now()
+            done()
+            return None
+        staging = self._open_staging()
+        self._reserve()
+        finished = Waiters(self._context.turns)
+        finished.add(partial(self._finish, staging, done))
+        stage = partial(self._context.in_steps, self._stage_answers(staging))
+        self._context.turns.soon(partial(stage, partial(self._carry_out, staging, finished)))
+        return finished
+
+    def _commit_now(self) -> None:
+        by_sink: dict[Sink, list[Message]] = {}
+        for message, found, mandatory in self._publishes:
+            restart_expiry(message, self._context.clock.now)
+            for sink in self._remaining(found, message, mandatory).sinks:
+                by_sink.setdefault(sink, []).append(message)
+        if not all(sink.takes_all(messages) for sink, messages in by_sink.items()):
+            raise _refused()
+        outcome = 0
+        for message, found, mandatory in self._publishes:
+            outcome |= self._send(message, self._remaining(found, message, mandatory), mandatory)
+        deliveries = self._deliveries
+        stored_answers = deliveries.stored_answers
+        deliveries.answer_all(self.answers, True)
+        if outcome & AWAITS_SYNC or deliveries.stored_answers != stored_answers:
+            deliveries.output.hold_for(self._context.store.batch)
+
+    def _remaining(self, route: Route, message: Message, mandatory: bool) -> Route:
+        """What is left of a route that was found when the message was published."""
+        if route.filters is not None and not route.exchange.deleted:
+            left = self._router.route(route.exchange, message, mandatory, route.cause)
+        else:
+            left = Route(route.exchange, route.cause)
+            left.sinks = [sink for sink in route.sinks if not sink.deleted]
+            left.duplicate = route.duplicate
+        left.promised = True
+        return left
+
+    # Committing over several turns
+
+    def _reserve(self) -> None:
+        """Other publishers go on meanwhile, and must not take the room."""
+        self._reserved = True
+        for way in self._ways.values():
+            way.reserve(way.count, way.size)
+        for way in self._ways.values():
+            if not all(sink.deleted or not sink.is_overbooked() for sink in way.route.sinks):
+                raise _refused()
+
+    def _stage_answers(self, staging: Staging) -> Iterator[int]:
+        """A restart requeues by itself, so it needs to know only the acks and the rejects."""
+        gathered: dict[Label | None, Ranges] = {}
+        for count, (entry, verdict) in enumerate(self._answered_entries(), 1):
+            if self._ended:
+                return
+            if verdict != REQUEUE:
+                exits = subscription_of(entry).queue.exits
+                label = None if verdict == ACK else exits.label_for(REJECTED)
+                if label not in gathered:
+                    gathered[label] = Ranges()
+                gathered[label].add(entry)
+            if not count % _STAGED_AT_ONCE:
+                _write_answers(staging, gathered)
+            yield _ANSWER_UNITS
+        if not self._ended:
+            _write_answers(staging, gathered)
+
+    def _answered_entries(self) -> Iterator[tuple[Entry, int]]:
+        through = 0
+        for tag, multiple, verdict in self.answers:
+            if multiple:
+                for entry in self.unanswered(through, tag):
+                    yield entry, verdict
+                through = tag
+            elif (single := self._deliveries.unacked.get(tag)) is not None:
+                yield single, verdict
+
+    def _carry_out(self, staging: Staging, finished: Waiters) -> None:
+        if self._ended:  # Its channel has closed meanwhile.
+            finished.wake()
+            return
+        staging.commit()
+        # From here on it goes through, whatever becomes of the channel. The answers come first, so
+        # that they are ahead of what a closing channel gives back.
+        send = partial(staging.send_messages, self._send_staged, finished.wake)
+        answered = self._deliveries.answer_all(self.answers, False)
+        if answered is None:
+            send()
+        else:
+            answered.add(send)
+
+    def _send_staged(self, message: Message) -> None:
+        way = self._staged.popleft()
+        way.reserve(-1, -len(message.body))
+        restart_expiry(message, self._context.clock.now)
+        self._send(message, self._remaining(way.route, message, way.mandatory), way.mandatory)
+
+    def _finish(self, staging: Staging, done: Chore) -> None:
+        if staging.committed_at:
+            staging.end()
+        if not self._ended:
+            self._deliveries.output.hold_for(self._context.store.batch)
+            done()
+
+
+def _write_answers(staging: Staging, gathered: dict[Label | None, Ranges]) -> None:
+    """As handovers. One with no label is of messages that simply go."""
+    for label, ranges in gathered.items():
+        if ranges.ranges:
+            envelope = b"" if label is None else encode_label(label)
+            staging.add_record(STAGED_ANSWERS, envelope, ranges.encode())
+    gathered.clear()

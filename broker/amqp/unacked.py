@@ -161,10 +161,20 @@ class Unacked(Holder):
         rest = self._entries_of(self._blocks[at]) if at < len(self._blocks) else self._recent()
         return whole + len([entry for entry in rest if entry.tag <= tag])
 
-    def tags_after(self, tag: int) -> list[int]:
-        blocks = self._blocks[self._block_at(tag) :]
-        entries = [entry for block in blocks for entry in self._entries_of(block)] + self._recent()
-        return [entry.tag for entry in entries if entry.tag > tag]
+    def following(self, tag: int) -> list[Entry]:
+        """Some of the first after this tag. With none, there are none."""
+        for at in range(self._block_at(tag + 1), len(self._blocks)):
+            entries = [entry for entry in self._entries_of(self._blocks[at]) if entry.tag > tag]
+            if entries:
+                return entries
+        entries = []
+        for slot in range(max(tag + 1 - self._base, self._start), len(self._window)):
+            found = self._window[slot]
+            if found is not None:
+                entries.append(found)
+                if len(entries) == BLOCK_ENTRIES:
+                    break
+        return entries
 
     def _recent(self) -> list[Entry]:
         return [entry for entry in self._window if entry is not None]

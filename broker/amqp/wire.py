@@ -6,7 +6,8 @@ from functools import partial
 from leveret.broker.amqp.channel import Channel
 from leveret.broker.amqp.output import CONGESTED_BYTES, Flusher, Output
 from leveret.broker.amqp.pauses import NOT_READING
-from leveret.broker.core.context import Context, Waiters
+from leveret.broker.core.context import Context
+from leveret.broker.core.turns import Waiters
 from leveret.protocol.frames import Framer
 
 

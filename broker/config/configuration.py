@@ -219,11 +219,6 @@ class Configuration:
             self.get("default_permissions.write"),
             self.get("default_permissions.read"),
         )
-        named = {
-            "RABBITMQ_DEFAULT_USER",
-            "RABBITMQ_DEFAULT_PASS",
-        } & self._locations.variables.keys()
-        settings.keep_default_user = bool(named)
         settings.loopback_users = {u for u, on in self._group("loopback_users").items() if on}
         mechanisms = dict(sorted(self._group("auth_mechanisms").items()))
         settings.auth_mechanisms = [

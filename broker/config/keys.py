@@ -97,6 +97,7 @@ KEYS: dict[str, Key] = {
     "segment_size": Key(size(4096, 1024 * MIB), "segment_bytes"),
     "busy_poll": Key(integer(0, 10_000), "busy_poll_microseconds"),
     "testing": Key(flag, "testing"),
+    "definitions.skip_if_unchanged": Key(flag, "skip_unchanged_definitions"),
     "pid_file": Key(values.path),
     "log.default.level": Key(_LEVEL, default="info"),
     "log.connection.level": Key(_LEVEL),

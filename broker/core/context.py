@@ -1,35 +1,14 @@
 """What every queue, exchange and connection of one broker is handed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import final
 
 from leveret.broker.core.memory import Memory
 from leveret.broker.core.settings import Settings
 from leveret.broker.core.timers import Timers
-from leveret.broker.core.turns import Chore, Turns
+from leveret.broker.core.turns import Chore, Turns, Waiters
 from leveret.storage.store import Store
-
-
-@final
-class Waiters:
-    """Callbacks for one kind of event. Each is called once, after the step that brings it."""
-
-    def __init__(self, turns: Turns) -> None:
-        self._turns = turns
-        self._callbacks: dict[Chore, None] = {}
-
-    def add(self, callback: Chore) -> None:
-        self._callbacks[callback] = None
-
-    def discard(self, callback: Chore) -> None:
-        self._callbacks.pop(callback, None)
-
-    def wake(self) -> None:
-        if self._callbacks:
-            callbacks, self._callbacks = self._callbacks, {}
-            for callback in callbacks:
-                self._turns.defer(callback)
 
 
 @final
@@ -75,6 +54,18 @@ class Context:
     def is_busy(self) -> bool:
         """Whether such work should pause now."""
         return self.turns.is_spent() or self.store.is_backlogged()
+
+    def in_steps(self, steps: Iterator[int], done: Chore) -> None:
+        """Do as much of some long work as this turn allows, and the rest in later ones.
+
+        Each step yields the units that it took.
+        """
+        for units in steps:
+            self.turns.spent += units
+            if self.is_busy():
+                self.when_room(partial(self.in_steps, steps, done))
+                return
+        done()
 
     def new_owner(self) -> int:
         self.next_owner += 1

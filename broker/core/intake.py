@@ -30,11 +30,12 @@ def _expiration_ms(text: str) -> int:
     raise precondition_failed(f"invalid expiration '{text}': {problem}")
 
 
-def restart_expiry(message: Message) -> None:
-    """Count the message's own TTL from its `stored_at`."""
+def restart_expiry(message: Message, now: int) -> None:
+    """Count the message's age and its own TTL from now."""
+    message.stored_at = now
     expiration = get_text(message.header, EXPIRATION)
     if expiration is not None:
-        message.deadline = message.stored_at + _expiration_ms(expiration) * MILLISECOND
+        message.deadline = now + _expiration_ms(expiration) * MILLISECOND
 
 
 def _take_copies(message: Message) -> None:

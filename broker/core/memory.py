@@ -2,19 +2,25 @@
 
 Past three quarters of it, those that hold the most evict their messages to the log, until half is
 left. At the budget itself, new messages wait in the log alone, and reads wait for the eviction.
+
+The budget is `message_memory`, or a quarter of the memory alarm's limit if that is less. What is
+*pinned* cannot be evicted, and comes off it. While the alarm is raised it is nearly nothing.
 """
 
+import logging
 from collections import OrderedDict, deque
 from collections.abc import Callable
 from typing import Final, final
 
-from leveret.broker.core.turns import Turns
+from leveret.broker.core.turns import Turns, Waiters
 from leveret.protocol.errors import AmqpError, Code
 from leveret.storage.records import NEVER
 from leveret.storage.store import Store
 
 _SMALL_BYTES: Final = 1 << 20
 _RETRY_SECONDS: Final = 0.1
+
+log: Final = logging.getLogger("leveret.alarms")
 
 
 class Holder:
@@ -36,7 +42,11 @@ class Memory:
         self.short = False  # The memory alarm is raised.
         # Half-sent messages and open transactions, which cannot be evicted.
         self.unfinished = 0
-        self.unfinished_limit = NEVER
+        self.pinned = 0
+        self._most = budget
+        self._alarm_limit = NEVER
+        self._on_unpinned = Waiters(turns)
+        self._warned = False
         self._turns = turns
         self._store = store
         self._holders: OrderedDict[Holder, None] = OrderedDict()
@@ -45,6 +55,31 @@ class Memory:
         self._retrying = False
         self._reading = 0
         self._reads: deque[tuple[int, Callable[[], None]]] = deque()
+
+    def follow_alarm(self, limit: int, raised: bool) -> None:
+        self._alarm_limit = limit
+        self.short = raised
+        self.pin(0)
+
+    def pin(self, size: int) -> None:
+        self.pinned += size
+        most = min(self._most, self._alarm_limit >> 2)
+        self.budget = most >> 4 if self.short else max(most - self.pinned, most >> 2)
+        self._check()
+        if not self.is_overpinned():
+            self._on_unpinned.wake()
+
+    def is_overpinned(self) -> bool:
+        return self.pinned > self._alarm_limit >> 2
+
+    def wait_for_unpinning(self) -> Waiters:
+        if not self._warned:
+            self._warned = True
+            log.warning(
+                "deduplication ids take a quarter of vm_memory_high_watermark: "
+                "publishers to deduplicating queues wait while that is so"
+            )
+        return self._on_unpinned
 
     def charge(self, holder: Holder, cost: int) -> None:
         if cost and not holder.resident:
@@ -126,9 +161,9 @@ class Memory:
         An alarm stops the frames that would finish these, so they must never be enough to raise it.
         """
         self.unfinished += size
-        if self.unfinished > self.unfinished_limit and own > _SMALL_BYTES:
+        if self.unfinished > self._alarm_limit >> 1 and own > _SMALL_BYTES:
             raise AmqpError(
                 Code.RESOURCE_ERROR,
-                f"half-sent messages and open transactions take more than {self.unfinished_limit} "
+                f"half-sent messages and open transactions take more than {self._alarm_limit >> 1} "
                 "bytes, half of vm_memory_high_watermark",
             )

@@ -59,10 +59,11 @@ class Settings:
     default_vhost: str = "/"
     default_user_tags: list[str] = field(default_factory=lambda: ["administrator"])
     default_permissions: tuple[str, str, str] = (".*", ".*", ".*")  # Configure, write, read.
-    # Definitions that bring users replace the default user, unless this is set.
+    # Definitions that bring users replace the default user, except in an embedded broker.
     keep_default_user: bool = False
     # Imported at every start: documents, files, or folders of them.
     definitions: list[Path | dict[str, Any]] = field(default_factory=list, repr=False)
+    skip_unchanged_definitions: bool = False
 
     loopback_users: set[str] = field(default_factory=lambda: {"guest"})
     auth_mechanisms: list[str] = field(default_factory=lambda: ["PLAIN", "AMQPLAIN", "ANONYMOUS"])
@@ -82,6 +83,7 @@ class Settings:
     connection_max: int | None = None  # The limit on open files applies as well.
     max_message_size: int = 128 * MIB
     max_transaction_size: int = 256 * MIB
+    commit_units: int = 48_000  # Of a turn's budget. A longer commit takes several turns.
     consumer_timeout_ms: int | None = 30 * 60 * 1000
     default_queue_type: str = "classic"
     expire_at_head_only: bool = False

@@ -173,3 +173,24 @@ class Turns:
     def stop(self) -> None:
         """No more chores are done."""
         self._stopped = True
+
+
+@final
+class Waiters:
+    """Callbacks for one kind of event. Each is called once, after the step that brings it."""
+
+    def __init__(self, turns: Turns) -> None:
+        self._turns = turns
+        self._callbacks: dict[Chore, None] = {}
+
+    def add(self, callback: Chore) -> None:
+        self._callbacks[callback] = None
+
+    def discard(self, callback: Chore) -> None:
+        self._callbacks.pop(callback, None)
+
+    def wake(self) -> None:
+        if self._callbacks:
+            callbacks, self._callbacks = self._callbacks, {}
+            for callback in callbacks:
+                self._turns.defer(callback)

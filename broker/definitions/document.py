@@ -108,14 +108,17 @@ def tags_of(value: object) -> list[str] | None:
     return [tag.strip() for tag in tags if tag.strip()]
 
 
-def items_of(document: dict[str, Any], section: str) -> list[Item]:
+def items_of(document: dict[str, Any], section: str) -> Iterator[Item]:
     listed = document.get(section)
-    if listed is None:
-        return []
-    if not isinstance(listed, list):
+    if listed is not None and not isinstance(listed, list):
         raise precondition_failed(f"'{section}' must be a list")
-    items = [Item(fields, f"{section}[{index}]") for index, fields in enumerate(listed)]
-    for item in items:
+    for index, fields in enumerate(listed or []):
+        item = Item(fields, f"{section}[{index}]")
         if isinstance(name := item.fields.get("name"), str):
             item.label += f" '{name}'"
-    return items
+        yield item
+
+
+def summary(counts: dict[str, int]) -> str:
+    """Of an import, as in `users: 1, queues: 12`."""
+    return ", ".join(f"{section}: {count}" for section, count in counts.items()) or "nothing"

@@ -1,12 +1,15 @@
 """What a node gets as it starts: the default user, and the definitions in its settings."""
 
+import hashlib
+import json
 import logging
 from collections.abc import Iterator
 from typing import Any
 
 from leveret.broker.core.settings import Settings
-from leveret.broker.definitions.document import read_definitions
-from leveret.broker.definitions.importing import import_definitions
+from leveret.broker.definitions.document import read_definitions, summary
+from leveret.broker.definitions.importing import Import
+from leveret.broker.definitions.sections import IMPORTED_HASH
 from leveret.broker.operations.administration import Administration
 from leveret.broker.state.node import Node
 from leveret.protocol.errors import AmqpError, precondition_failed
@@ -33,21 +36,44 @@ def seed(node: Node) -> None:
     documents = list(_documents(settings))
     brings_users = any(document.get("users") for _, document in documents)
     wants_user = settings.keep_default_user or not brings_users
-    if node.is_blank and not wants_user:
-        log.info("the definitions have users, so user '%s' is not added", settings.default_user)
+    if not wants_user:
+        log.info(
+            "the definitions have users, so the default user '%s' is not added and its password "
+            "has no effect, even if RABBITMQ_DEFAULT_USER and RABBITMQ_DEFAULT_PASS name them",
+            settings.default_user,
+        )
     admin = Administration(node)
     admin.seed(wants_user)
-    # A password that was chosen for the default user wins over a document's.
+    # The password that an embedded broker puts in its URL wins over a document's.
     chosen = settings.keep_default_user and settings.default_pass != Settings.default_pass
     kept = node.users.get(settings.default_user) if chosen else None
     password = (kept.password_hash, kept.algorithm) if kept else None
+    if _is_unchanged(admin, settings, documents):
+        log.info("the definitions are as at the last import, and are skipped as unchanged")
+        return
     for name, document in documents:
         try:
-            notes = import_definitions(node, document, rehearse=False)
+            imported = Import(node, document).at_once()
         except AmqpError as error:
             raise precondition_failed(f"invalid definitions in {name}: {error.reason}") from None
-        log.info("imported definitions from %s", name)
-        for note in notes:
+        log.info("imported definitions from %s: %s", name, summary(imported.counts))
+        for note in imported.notes:
             log.warning("definitions: %s", note)
     if kept and password and password != (kept.password_hash, kept.algorithm):
         admin.put_user(kept.name, password_hash=password[0], algorithm=password[1])
+
+
+def _is_unchanged(
+    admin: Administration, settings: Settings, documents: list[tuple[str, dict[str, Any]]]
+) -> bool:
+    """It notes them for the next start. What counts is their content, not how they were saved."""
+    last = admin.global_parameters.get(IMPORTED_HASH)
+    if not settings.skip_unchanged_definitions:
+        if last is not None:
+            admin.clear_global_parameter(IMPORTED_HASH)
+        return False
+    content = json.dumps([document for _, document in documents], sort_keys=True)
+    digest = hashlib.sha256(content.encode()).hexdigest()
+    if digest != last:
+        admin.set_global_parameter(IMPORTED_HASH, digest)
+    return digest == last

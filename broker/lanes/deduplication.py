@@ -4,7 +4,7 @@ An id is written in the same batch as its message, so a crash keeps both or neit
 message must not stand in for a persistent one, or a restart would lose the two of them.
 """
 
-from collections import OrderedDict
+import struct
 from hashlib import blake2b
 from typing import Final, final
 
@@ -13,6 +13,7 @@ from leveret.broker.core.context import Context
 from leveret.broker.core.message import Message
 from leveret.broker.lanes.lane import Lane
 from leveret.broker.lanes.numbers import SEEN_IDS, WAITING_IDS, lane_number
+from leveret.broker.lanes.packed_map import PackedMap
 from leveret.broker.lanes.recovered import Recovered
 from leveret.protocol.errors import precondition_failed
 from leveret.protocol.properties import get_headers
@@ -25,13 +26,26 @@ DEFAULT_CACHE_SIZE: Final = 100_000
 _TRANSIENT: Final = 0
 _UNSTORED: Final = -1
 
+_ID_SIZE: Final = 20
+_SEEN: Final = struct.Struct(">qqq")  # A deadline, a position and a serial number.
+_MOST_FORGOTTEN_AT_ONCE: Final = 4096
+_ID_UNITS: Final = 8
+
 
 def id_of(message: Message) -> bytes | None:
     """A digest, so that an id's cost does not depend on what the publisher sent."""
     field = get_headers(message.header).get("x-deduplication-header")
     if field is None or field == VOID:
         return None
-    return blake2b(canonical(field), digest_size=20).digest()
+    return blake2b(canonical(field), digest_size=_ID_SIZE).digest()
+
+
+def _packed(number: int) -> bytes:
+    return number.to_bytes(8, "big")
+
+
+def _unpacked(data: bytes | None) -> int:
+    return 0 if data is None else int.from_bytes(data[:8], "big")
 
 
 def _positive(field: Field | None) -> int | None:
@@ -69,12 +83,14 @@ class SeenIds:
         self._durable = durable
         self._size = _positive(arguments.get("x-cache-size")) or DEFAULT_CACHE_SIZE
         self._ttl_ms = _positive(arguments.get("x-cache-ttl"))
-        self._seen: OrderedDict[bytes, tuple[int, int]] = OrderedDict()  # Deadline and position.
+        self._seen = PackedMap(context.memory, _ID_SIZE, _SEEN.size)
+        self._by_serial = PackedMap(context.memory, 8, _ID_SIZE)
+        self._oldest = 0  # No serial number in use is lower.
+        self._next_serial = 0
 
     def recover(self, recovered: Recovered) -> None:
         for record in recovered.records(self._lane):
-            self._forget(record.envelope)
-            self._seen[record.envelope] = (record.deadline, record.position)
+            self._add(record.envelope, record.deadline, record.position)
 
     def has(self, message: Message) -> bool:
         """For an exchange, which cannot tell whether the first message still waits somewhere."""
@@ -84,11 +100,11 @@ class SeenIds:
         return not (message.persistent and self.is_transient(identity))
 
     def has_id(self, identity: bytes) -> bool:
-        seen = self._seen.get(identity)
-        return seen is not None and seen[0] > self._context.clock.now
+        return _unpacked(self._seen.get(identity)) > self._context.clock.now
 
     def is_transient(self, identity: bytes) -> bool:
-        return self._seen[identity][1] == _TRANSIENT
+        seen = self._seen.get(identity)
+        return seen is not None and _SEEN.unpack(seen)[1] == _TRANSIENT
 
     def note(self, message: Message) -> None:
         identity = id_of(message)
@@ -99,27 +115,47 @@ class SeenIds:
     def note_id(self, identity: bytes, ttl_ms: int | None, persistent: bool) -> None:
         now = self._context.clock.now
         self._forget(identity)
-        while self._seen:
-            oldest = next(iter(self._seen))
-            if len(self._seen) < self._size and self._seen[oldest][0] > now:
-                break
-            self._forget(oldest)
+        self._make_room()
         ttl_ms = ttl_ms or self._ttl_ms
         deadline = NEVER if ttl_ms is None else min(now + ttl_ms * MILLISECOND, NEVER)
         position = _UNSTORED if persistent else _TRANSIENT
         # The id of a message that a restart loses must go too, or it could not be sent again.
         if self._durable and persistent:
             position = self._context.store.append(self._lane, identity, b"", 0, deadline, True)
-        self._seen[identity] = (deadline, position)
+        self._add(identity, deadline, position)
+
+    def _add(self, identity: bytes, deadline: int, position: int) -> None:
+        self._forget(identity)
+        self._seen.add(identity, _SEEN.pack(deadline, position, self._next_serial))
+        self._by_serial.add(_packed(self._next_serial), identity)
+        self._next_serial += 1
+
+    def _make_room(self) -> None:
+        end = min(self._next_serial, self._oldest + _MOST_FORGOTTEN_AT_ONCE)
+        while self._oldest < end:
+            oldest = self._by_serial.get(_packed(self._oldest))
+            if oldest is not None:
+                if self._seen.count < self._size and self.has_id(oldest):
+                    break
+                self._forget(oldest)
+            self._oldest += 1
 
     def _forget(self, identity: bytes) -> None:
-        position = self._seen.pop(identity, (0, 0))[1]
-        if position > 0:
-            self._context.store.settle(position, 1, 0)
+        seen = self._seen.pop(identity)
+        if seen is not None:
+            self._context.turns.spent += _ID_UNITS
+            _, position, serial = _SEEN.unpack(seen)
+            self._by_serial.pop(_packed(serial))
+            if position > 0:
+                self._context.store.settle(position, 1, 0)
 
     def clear(self) -> None:
-        for identity in list(self._seen):
-            self._forget(identity)
+        """For good, in steps. A restart drops the records that are left, having no use for them."""
+        turns = self._context.turns
+        while self._seen.count and not turns.is_spent():
+            self._forget(self._seen.any_key())
+        if self._seen.count:
+            turns.soon(self.clear)
 
 
 @final
@@ -130,10 +166,12 @@ class WaitingIds:
     """
 
     def __init__(self, context: Context, owner: int, durable: bool, arguments: Table) -> None:
+        self._context = context
         self._store = context.store
         self._lane = lane_number(owner, WAITING_IDS)
-        self._positions: dict[bytes, int] = {}
-        self._ids: dict[int, tuple[bytes, int]] = {}  # By position, with the id's own record.
+        self._positions = PackedMap(context.memory, _ID_SIZE, 8)
+        # By a message's position: that of its id's record or 0, and then the id.
+        self._ids = PackedMap(context.memory, 8, 8 + _ID_SIZE)
         # By a transient message's position: that of its persistent duplicate, and the size. The
         # duplicate is in the log but not in the queue, so only a restart brings it out.
         self._spares: dict[int, tuple[int, int]] = {}
@@ -143,10 +181,9 @@ class WaitingIds:
 
     def recover(self, recovered: Recovered) -> None:
         for record in recovered.records(self._lane):
-            position, identity = int.from_bytes(record.envelope[:8], "big"), record.envelope[8:]
+            position, identity = _unpacked(record.envelope), record.envelope[8:]
             if self._store.is_live(position):
-                self._positions[identity] = position
-                self._ids[position] = identity, record.position
+                self._add(identity, position, record.position)
             else:
                 self._store.settle(record.position, 1, 0)
         if self._recent is not None:
@@ -158,17 +195,24 @@ class WaitingIds:
         )
 
     def _waiting_at(self, identity: bytes) -> int:
-        position = self._positions.get(identity, 0)
+        position = _unpacked(self._positions.get(identity))
         # A purged message's id may not have been cleared away yet.
         return position if self._store.is_live(position) else 0
 
     def note(self, identity: bytes, position: int, durable: bool) -> None:
-        self._positions[identity] = position
-        self._ids[position] = identity, self._record(identity, position) if durable else 0
+        self._add(identity, position, self._record(identity, position) if durable else 0)
+        # Ids cannot be evicted. Their publishers wait, or the memory alarm would stop everyone.
+        if self._context.memory.is_overpinned():
+            self._context.crowded = self._context.memory.wait_for_unpinning()
+
+    def _add(self, identity: bytes, position: int, record: int) -> None:
+        self._context.turns.spent += _ID_UNITS
+        self._positions.pop(identity)
+        self._positions.add(identity, _packed(position))
+        self._ids.add(_packed(position), _packed(record) + identity)
 
     def _record(self, identity: bytes, position: int) -> int:
-        envelope = position.to_bytes(8, "big") + identity
-        return self._store.append(self._lane, envelope, b"", 0, NEVER, True)
+        return self._store.append(self._lane, _packed(position) + identity, b"", 0, NEVER, True)
 
     def make_durable(self, identity: bytes, duplicate: Message, lane: Lane) -> None:
         """A duplicate's confirm promises that one of the two outlives a restart."""
@@ -176,18 +220,21 @@ class WaitingIds:
         if not position:
             if self._recent is not None and self._recent.is_transient(identity):
                 self._recent.note_id(identity, None, True)
-        elif not self._ids[position][1]:
+        elif not _unpacked(self._ids.get(_packed(position))):
             spare = lane.aside(duplicate, True)
             self._spares[position] = spare.position, spare.size
-            self._ids[position] = identity, self._record(identity, spare.position)
+            self._ids.pop(_packed(position))
+            self._add(identity, position, self._record(identity, spare.position))
 
     def forget(self, position: int, consumed: bool) -> None:
         """Only a consumed message stays known; one that died may come round again for a retry."""
-        if position not in self._ids:
+        noted = self._ids.pop(_packed(position))
+        if noted is None:
             return
-        identity, record = self._ids.pop(position)
-        if self._positions.get(identity) == position:
-            del self._positions[identity]
+        self._context.turns.spent += _ID_UNITS
+        record, identity = _unpacked(noted), noted[8:]
+        if _unpacked(self._positions.get(identity)) == position:
+            self._positions.pop(identity)
         self._store.settle(record, 1, 0)
         if position in self._spares:
             spare, size = self._spares.pop(position)
@@ -200,7 +247,13 @@ class WaitingIds:
         for position in [each for each in self._spares if not self._store.is_live(each)]:
             self.forget(position, False)
 
-    def clear_recent(self) -> None:
+    def clear(self) -> None:
+        """For good, in steps."""
+        turns = self._context.turns
         if self._recent is not None:
             self._recent.clear()
             self._recent = None
+        while self._ids.count and not turns.is_spent():
+            self.forget(_unpacked(self._ids.any_key()), False)
+        if self._ids.count:
+            turns.soon(self.clear)

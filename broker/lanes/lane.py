@@ -10,9 +10,10 @@ from functools import partial
 from typing import Final, final
 
 from leveret.broker.core.clock import MILLISECOND
-from leveret.broker.core.context import Context, Waiters
+from leveret.broker.core.context import Context
 from leveret.broker.core.memory import Holder
 from leveret.broker.core.message import Message
+from leveret.broker.core.turns import Waiters
 from leveret.broker.lanes.entry import Entry, due_time, entry_for
 from leveret.broker.lanes.numbers import EVICTED_LANE
 from leveret.broker.lanes.paging import PageRead
@@ -264,6 +265,13 @@ class Lane(Holder):
     def has(self, entry: Entry) -> bool:
         at = self.find(entry.order)
         return at < len(self.stretches) and self.stretches[at].has(entry.order)
+
+    def is_redelivered(self, copy: Entry) -> bool:
+        """Now, of a message that it has. It may have been out since the copy was made."""
+        stretch = self.stretches[self.find(copy.order)]
+        if stretch.entries is None:
+            return stretch.redelivered >> (copy.order - stretch.first_order) & 1 == 1
+        return stretch.entries[stretch.place_of(copy.order)].redelivered
 
     def remove(self, copy: Entry) -> Entry:
         """Take out the message that a copy or an unread entry stands for, which the lane has."""

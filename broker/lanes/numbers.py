@@ -9,11 +9,14 @@ WAITING_IDS: Final = 257
 SEEN_IDS: Final = 258
 KEPT: Final = 259
 KEPT_FOR: Final = 260
+STAGED_ANSWERS: Final = 261
+STAGED_DEFINITIONS: Final = 262
 
 # The lanes of owner 0, which is the broker itself.
 CATALOG_LANE: Final = 0
 HANDOVER_LANE: Final = 1
 EVICTED_LANE: Final = 2
+COMMIT_LANE: Final = 3
 
 
 def lane_number(owner: int, use: int) -> int:

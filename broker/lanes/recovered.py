@@ -1,5 +1,7 @@
 """What a start found in the log, until its owners have claimed it."""
 
+from collections.abc import Iterator
+from itertools import chain
 from typing import final
 
 from leveret.broker.lanes.lane import Lane
@@ -27,8 +29,10 @@ class Recovered:
     def uses(self, owner: int) -> list[int]:
         return sorted(self._uses.get(owner, []))
 
-    def records(self, lane: int) -> list[Record]:
-        return self._store.read_recovered(self._lanes.pop(lane, []))
+    def records(self, lane: int) -> Iterator[Record]:
+        """The loop waits for the disk, which only a start may do."""
+        runs = self._lanes.pop(lane, [])
+        return chain.from_iterable(map(self._store.reader.read_now, runs))
 
     def fill(self, lane: Lane) -> None:
         """With all that is its own and has not been claimed."""

@@ -188,7 +188,7 @@ def channel_name(session: Session, number: int) -> str:
 
 def channel_row(call: Call, session: Session, channel: Channel) -> Row:
     deliveries, confirms, transaction = channel.deliveries, channel.confirms, channel.transaction
-    uncommitted = transaction.answered_count(deliveries) if transaction else 0
+    uncommitted = transaction.answered_count() if transaction else 0
     return {
         "name": channel_name(session, channel.number),
         "number": channel.number,
@@ -202,7 +202,7 @@ def channel_row(call: Call, session: Session, channel: Channel) -> Row:
         "global_prefetch_count": deliveries.shared_prefetch,
         "messages_unacknowledged": deliveries.unacked.count - uncommitted,
         "messages_unconfirmed": confirms.published - confirms.answered if confirms else 0,
-        "messages_uncommitted": len(transaction.publishes) if transaction else 0,
+        "messages_uncommitted": transaction.published if transaction else 0,
         "acks_uncommitted": uncommitted,
         "message_stats": call.rates.stats(channel, CHANNEL_STATS),
     }

@@ -88,6 +88,7 @@ async def _transfer(
         except AmqpError as refusal:
             return refusal.reason
         subject = operations.subject("queue", target_name)
+        entry.redelivered = lane.is_redelivered(entry)
         message = _moved(entry, address, vhost.context.clock.now)
         if target is source:
             return f"it died in {subject} itself"
@@ -111,7 +112,7 @@ async def _transfer(
 def _moved(entry: Entry, address: bytes, now: int) -> Message:
     old = entry.loaded()
     message = old.resent(address, old.header, now)
-    restart_expiry(message)
+    restart_expiry(message, now)
     # A consumer may have had it already, and must be told so wherever it goes.
     message.redelivered = entry.redelivered or old.redelivered
     if old.death is not None:

@@ -51,12 +51,12 @@ def generated_name(prefix: str) -> str:
     return prefix + base64.urlsafe_b64encode(os.urandom(16)).decode().rstrip("=")
 
 
-def _one_line(name: str) -> str:
+def one_line(name: str) -> str:
     return name.replace("\r", "").replace("\n", "")
 
 
 def _not_default(exchange: str) -> str:
-    exchange = _one_line(exchange)
+    exchange = one_line(exchange)
     if not exchange:
         raise access_refused("operation not permitted on the default exchange")
     return exchange
@@ -134,7 +134,7 @@ class Operations:
         )
 
     def passive_queue(self, name: str) -> Queue:
-        queue = self.queue(_one_line(name))
+        queue = self.queue(one_line(name))
         queue.touch()
         self._depends_on(self.vhost.key("queue", queue.name))
         return queue
@@ -144,7 +144,7 @@ class Operations:
     ) -> Queue:
         """An empty name asks for a generated one."""
         vhost = self.vhost
-        name = _one_line(name)
+        name = one_line(name)
         _check_length("queue name", name)
         if name.startswith("amq."):
             raise access_refused(f"queue name '{name}' contains reserved prefix 'amq.*'")
@@ -210,16 +210,12 @@ class Operations:
         merged: dict[str, Field | None] = {**queue.arguments, **changes}
         arguments = {key: value for key, value in merged.items() if value is not None}
         self._check_new_arguments(name, queue.kind, arguments)
-        self._registry.define(
-            QueueRecord(
-                self.vhost.name, name, queue.owner, queue.kind, queue.auto_delete, arguments
-            )
-        )
+        self._registry.define(self.vhost.queue_record(queue)._replace(arguments=arguments))
         self._depends_on(self.vhost.key("queue", name))
         return queue
 
     def purge_queue(self, name: str) -> int:
-        queue = self.readable_queue(_one_line(name))
+        queue = self.readable_queue(one_line(name))
         count = queue.purge()
         if queue.durable:
             self.batch = self.vhost.context.store.latest_batch()
@@ -227,7 +223,7 @@ class Operations:
 
     def delete_queue(self, name: str, if_unused: bool = False, if_empty: bool = False) -> int:
         """Returns how many messages were waiting. A missing queue is not an error."""
-        name = _one_line(name)
+        name = one_line(name)
         self.check("configure", "queue", name)
         count = 0
         if name in self.vhost.queues:
@@ -309,7 +305,7 @@ class Operations:
     # Bindings. `kind` says whether the destination is a `queue` or an `exchange`.
 
     def _binding_ends(self, source: str, kind: str, destination: str, key: str) -> tuple[str, str]:
-        destination = _not_default(destination) if kind == "exchange" else _one_line(destination)
+        destination = _not_default(destination) if kind == "exchange" else one_line(destination)
         self.check("write", kind, destination)
         source = _not_default(source)
         self.check("read", "exchange", source)

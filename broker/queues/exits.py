@@ -3,8 +3,8 @@
 from collections import deque
 from typing import final
 
-from leveret.broker.core.context import Context, Waiters
-from leveret.broker.core.turns import Chore
+from leveret.broker.core.context import Context
+from leveret.broker.core.turns import Chore, Waiters
 from leveret.broker.lanes.deduplication import WaitingIds
 from leveret.broker.lanes.delivery_counts import DeliveryCounts
 from leveret.broker.lanes.entry import Entry
@@ -12,6 +12,7 @@ from leveret.broker.lanes.numbers import KEPT, KEPT_FOR
 from leveret.broker.lanes.recovered import Recovered
 from leveret.broker.lanes.stretch import Stretch
 from leveret.broker.queues.forwarding import Terms
+from leveret.broker.queues.handovers import Label
 from leveret.broker.queues.outbox import Outbox
 from leveret.broker.routing.destinations import Destination
 from leveret.broker.routing.router import Router
@@ -22,12 +23,8 @@ from leveret.protocol.tables import Table, as_bool
 class Exits:
     """A message is acknowledged, moved, dropped for a reason that is counted, or dead-lettered."""
 
-    def __init__(
-        self, context: Context, router: Router, queue: Destination, owner: int, arguments: Table
-    ) -> None:
+    def __init__(self, context: Context, router: Router, queue: Destination, owner: int) -> None:
         self.ids: WaitingIds | None = None
-        if as_bool(arguments.get("x-message-deduplication")):
-            self.ids = WaitingIds(context, owner, queue.durable, arguments)
         self.counts: DeliveryCounts | None = None
         self.outbox: Outbox | None = None  # Made for the first dead letter.
         self._context = context
@@ -45,6 +42,18 @@ class Exits:
         if KEPT in recovered.uses(self._owner) or KEPT_FOR in recovered.uses(self._owner):
             self.open_outbox().recover_kept(recovered)
 
+    def set_deduplication(self, arguments: Table) -> None:
+        """A policy can turn it on, for the messages that come from then on, and off."""
+        if not as_bool(arguments.get("x-message-deduplication")):
+            self.end_deduplication()
+        elif self.ids is None:
+            self.ids = WaitingIds(self._context, self._owner, self._queue.durable, arguments)
+
+    def end_deduplication(self) -> None:
+        if self.ids is not None:
+            self.ids.clear()
+            self.ids = None
+
     def set_terms(self, terms: Terms | None) -> None:
         self._terms = terms
         if self.outbox is not None:
@@ -58,6 +67,11 @@ class Exits:
 
     def has_exchange(self) -> bool:
         return self._terms is not None and self._terms.exchange in self._router.exchanges
+
+    def label_for(self, reason: str) -> Label | None:
+        """For the log's record of a dead letter. None if the message would be dropped."""
+        terms = None if self._queue.deleted else self._terms
+        return None if terms is None else self.open_outbox().label_for(reason, terms)
 
     # The ways out
 
@@ -95,10 +109,6 @@ class Exits:
         if self.ids is not None:
             self.ids.forget_spares()
         return 0 if self.outbox is None else self.outbox.drop_kept(reason)
-
-    def destroy(self) -> None:
-        if self.ids is not None:
-            self.ids.clear_recent()
 
     def _forget(self, position: int, consumed: bool) -> None:
         if self.counts is not None:

@@ -6,10 +6,9 @@ from leveret.broker.core.counters import CYCLE, UNROUTABLE
 from leveret.broker.core.intake import restart_expiry
 from leveret.broker.core.message import Message
 from leveret.broker.routing.destinations import Sink
-from leveret.broker.routing.exchange import Exchange
 from leveret.broker.routing.router import DEAD_LETTER, DELAY, Route, Router, delay_ms
 from leveret.protocol.properties import get_headers, with_headers
-from leveret.protocol.strings import address_key, clip, make_address
+from leveret.protocol.strings import address_key, make_address
 from leveret.protocol.tables import long_field
 
 
@@ -33,10 +32,7 @@ class Forward:
     """A message as it would arrive now, and its route. Making one changes nothing."""
 
     def __init__(self, router: Router, message: Message, terms: Terms, now: int) -> None:
-        # One that does not exist routes like one with no bindings.
-        exchange = router.exchanges.get(terms.exchange) or Exchange(
-            clip(terms.exchange), "fanout", False, False, False, {}, 0, None
-        )
+        exchange = router.exchange_or_dead_end(terms.exchange)
         address = message.address
         if terms.cause == DEAD_LETTER:
             key = address_key(address) if terms.key is None else terms.key
@@ -45,7 +41,7 @@ class Forward:
         if terms.key is not None:
             sent.copies = None
         if terms.cause == DELAY:
-            restart_expiry(sent)
+            restart_expiry(sent, now)
         self.dead_end = UNROUTABLE  # Why it has no sink, if so.
         if message.partly_routed and terms.cause == DELAY:
             # It was routed when it fell due, and an exchange on the way may know its id by now.

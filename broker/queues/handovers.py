@@ -37,6 +37,10 @@ class Label(NamedTuple):
     at_least_once: bool
 
 
+def encode_label(label: Label) -> bytes:
+    return json.dumps(label).encode()
+
+
 def label_of(record: Record) -> Label:
     return Label(*json.loads(record.envelope))
 
@@ -48,6 +52,30 @@ def ranges_of(record: Record) -> list[tuple[int, int]]:
         position, count = int(read_i64_be(record.body, at)), int(read_u16_be(record.body, at + 8))
         ranges.append((position & ~SLOT_MASK, ((1 << count) - 1) << (position & SLOT_MASK)))
     return ranges
+
+
+@final
+class Ranges:
+    """Gathers the positions of durable messages, for a record's body."""
+
+    def __init__(self) -> None:
+        self.ranges: list[tuple[int, int]] = []  # A first position and a count.
+
+    def add(self, entry: Entry) -> None:
+        if not entry.durable:
+            return
+        first, count = self.ranges[-1] if self.ranges else (0, 0)
+        if entry.position == first + count and entry.position & SLOT_MASK:
+            self.ranges[-1] = first, count + 1
+        else:
+            self.ranges.append((entry.position, 1))
+
+    def encode(self) -> bytes:
+        out = BytesWriter()
+        for position, count in self.ranges:
+            write_i64_be(out, position)
+            write_u16_be(out, count)
+        return out.getvalue()
 
 
 @final
@@ -64,42 +92,30 @@ class Handover:
         self.terms = terms
         self.lane = Lane(context, 0, 0, depth, on_loaded)
         self._store = context.store
-        self._unrecorded: list[tuple[int, int]] = []  # A first position and a count.
+        self._unrecorded = Ranges()
         self._records: list[tuple[int, int]] = []  # A position and the size of the body.
 
     def takes(self, reason: str, terms: Terms) -> bool:
         return reason == self.reason and terms is self.terms and len(self._records) < _MOST_RECORDS
 
     def add(self, entry: Entry) -> None:
-        self._note(entry)
+        self._unrecorded.add(entry)
         self.lane.append(entry)
 
     def add_stretch(self, stretch: Stretch) -> None:
         for entry in stretch.entries or []:
-            self._note(entry)
-        self._unrecorded += [(stretch.base + at, count) for at, count in ranges_in(stretch.slots)]
+            self._unrecorded.add(entry)
+        for at, count in ranges_in(stretch.slots):
+            self._unrecorded.ranges.append((stretch.base + at, count))
         self.lane.adopt(stretch)
-
-    def _note(self, entry: Entry) -> None:
-        if not entry.durable:
-            return
-        first, count = self._unrecorded[-1] if self._unrecorded else (0, 0)
-        if entry.position == first + count and entry.position & SLOT_MASK:
-            self._unrecorded[-1] = first, count + 1
-        else:
-            self._unrecorded.append((entry.position, 1))
 
     def record(self, label: Label | None) -> None:
         """As the turn ends. With no label, a restart finds the messages where they were."""
-        if label is not None and self._unrecorded:
-            out = BytesWriter()
-            for position, count in self._unrecorded:
-                write_i64_be(out, position)
-                write_u16_be(out, count)
-            envelope, body = json.dumps(label).encode(), out.getvalue()
+        if label is not None and self._unrecorded.ranges:
+            envelope, body = encode_label(label), self._unrecorded.encode()
             position = self._store.append(HANDOVER_LANE, envelope, body, 0, NEVER, True)
             self._records.append((position, len(body)))
-        self._unrecorded = []
+        self._unrecorded.ranges = []
 
     def recover(self, record: Record, recovered: Recovered) -> None:
         self._records.append((record.position, len(record.body)))
@@ -110,6 +126,6 @@ class Handover:
 
     def finish(self) -> None:
         """Once its lane is empty."""
-        self._unrecorded = []
+        self._unrecorded.ranges = []
         for position, size in self._records:
             self._store.settle(position, 1, size)

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from typing import Final, final
 
 from leveret.broker.core.clock import SECOND
-from leveret.broker.core.context import Context, Waiters
+from leveret.broker.core.context import Context
 from leveret.broker.core.timers import Timer
-from leveret.broker.core.turns import Chore
+from leveret.broker.core.turns import Chore, Waiters
 from leveret.broker.lanes.cursor import Cursor
 from leveret.broker.lanes.entry import Entry
 from leveret.broker.lanes.lane import Depth, Lane
@@ -21,7 +21,7 @@ from leveret.storage.records import Record
 _REST_PER_MESSAGE: Final = 100
 
 
-def label_for(owner: int, queue: str, oversize: bool) -> bytes:
+def kept_for_label(owner: int, queue: str, oversize: bool) -> bytes:
     """The record that says whose lane waits for which queue: owner u64 | oversize u8 | name."""
     return owner.to_bytes(8, "big") + bytes([oversize]) + to_bytes(queue)
 

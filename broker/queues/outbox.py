@@ -12,10 +12,10 @@ Each source has an outbox of its own, and those take turns, so no backlog holds 
 from collections import deque
 from typing import Final, final
 
-from leveret.broker.core.context import Context, Waiters
+from leveret.broker.core.context import Context
 from leveret.broker.core.counters import PURGED
 from leveret.broker.core.message import Message
-from leveret.broker.core.turns import Chore
+from leveret.broker.core.turns import Chore, Waiters
 from leveret.broker.lanes.entry import Entry
 from leveret.broker.lanes.lane import Depth, Lane
 from leveret.broker.lanes.numbers import KEPT, KEPT_FOR, lane_number
@@ -24,7 +24,7 @@ from leveret.broker.lanes.stretch import Stretch
 from leveret.broker.queues.deaths import dead_letter_of
 from leveret.broker.queues.forwarding import Forward, Terms, released
 from leveret.broker.queues.handovers import Handover, Label
-from leveret.broker.queues.kept import Kept, KeptForRoom, KeptForRoute, label_for, read_label
+from leveret.broker.queues.kept import Kept, KeptForRoom, KeptForRoute, kept_for_label, read_label
 from leveret.broker.routing.destinations import Destination, Sink
 from leveret.broker.routing.router import DEAD_LETTER, DELAY, Router
 from leveret.storage.records import NEVER, Record
@@ -82,18 +82,17 @@ class Outbox:
     def _record(self) -> None:
         for handover in self._unrecorded:
             terms = handover.terms
-            label = Label(
-                self._router.vhost,
-                self.source.name,
-                self._owner,
-                handover.reason,
-                terms.exchange,
-                terms.key,
-                terms.at_least_once,
-            )
             # A message that was due before a restart is due after it, and is found again.
-            handover.record(None if terms.cause == DELAY else label)
+            handover.record(
+                None if terms.cause == DELAY else self.label_for(handover.reason, terms)
+            )
         self._unrecorded = []
+
+    def label_for(self, reason: str, terms: Terms) -> Label:
+        vhost, name = self._router.vhost, self.source.name
+        return Label(
+            vhost, name, self._owner, reason, terms.exchange, terms.key, terms.at_least_once
+        )
 
     def recover_handover(self, label: Label, record: Record, recovered: Recovered) -> None:
         terms = Terms(DEAD_LETTER, label.exchange, label.key, label.at_least_once)
@@ -228,7 +227,7 @@ class Outbox:
             owner = self._context.new_owner()
             kept = self._add_kept_for(owner, sink.name, oversize)
             if self.source.durable:
-                label = label_for(owner, sink.name, oversize)
+                label = kept_for_label(owner, sink.name, oversize)
                 lane = lane_number(self._owner, KEPT_FOR)
                 kept.label = self._context.store.append(lane, label, b"", 0, NEVER, True)
             kept.wait_for(sink.on_room())

@@ -7,7 +7,7 @@ is in `classic.py` and `quorum.py`.
 from collections.abc import Callable
 from typing import Final
 
-from leveret.broker.core.context import Context, Waiters
+from leveret.broker.core.context import Context
 from leveret.broker.core.counters import (
     DELETED,
     DUPLICATE,
@@ -20,9 +20,10 @@ from leveret.broker.core.counters import (
 )
 from leveret.broker.core.message import Message
 from leveret.broker.core.timers import Timer
+from leveret.broker.core.turns import Waiters
 from leveret.broker.lanes.deduplication import id_of
 from leveret.broker.lanes.entry import Entry
-from leveret.broker.lanes.lane import Lane
+from leveret.broker.lanes.lane import Depth, Lane
 from leveret.broker.lanes.levels import Levels
 from leveret.broker.lanes.recovered import Recovered
 from leveret.broker.queues.consumers import Consumer, Consumers
@@ -63,9 +64,10 @@ class Queue(Sink):
         self.arguments = arguments
         self.rules = Rules({}, None)
         self.consumers = Consumers(as_bool(arguments.get("x-single-active-consumer")) is True)
-        self.exits = Exits(context, router, self, owner, arguments)
+        self.exits = Exits(context, router, self, owner)
         self.levels = Levels(context, owner, self._loaded, self._expire, self.exits.must_wait)
         self.depth = self.levels.depth
+        self._reserved = Depth()  # For transactions that commit over several turns.
         self.unacked = 0
         self.unacked_size = 0
         self.traffic = Traffic()
@@ -145,6 +147,7 @@ class Queue(Sink):
         self._trim()  # What is over the old limit goes under the old rules.
         self.rules = rules
         self.exits.set_terms(rules.dead_letters)
+        self.exits.set_deduplication(arguments)
         self.levels.set_ttl(rules.ttl)
         self._watch_idleness()
         self._advance_later()
@@ -189,8 +192,18 @@ class Queue(Sink):
         return self.rules.refuses and self.is_full_for(1, len(message.body))
 
     def is_full_for(self, count: int, size: int) -> bool:
-        count += self.depth.count + self.exits.held_count()
-        return self.rules.exceeded_by(count, size + self.depth.size + self.exits.held_size())
+        count += self.depth.count + self.exits.held_count() + self._reserved.count
+        size += self.depth.size + self.exits.held_size() + self._reserved.size
+        return self.rules.exceeded_by(count, size)
+
+    def is_overbooked(self) -> bool:
+        return self.rules.refuses and self.is_full_for(0, 0)
+
+    def reserve(self, count: int, size: int) -> None:
+        self._reserved.count += count
+        self._reserved.size += size
+        if count < 0 and self.depth.on_fall is not None:
+            self.depth.on_fall.wake()
 
     def always_refuses(self, message: Message) -> bool:
         return self.rules.refuses and self.rules.exceeded_by(1, len(message.body))
@@ -486,5 +499,6 @@ class Queue(Sink):
             consumer.dismiss(None)
         if self._timer is not None:
             self._timer.cancel()
-        self.exits.destroy()
-        return self.purge(DELETED)
+        count = self.purge(DELETED)
+        self.exits.end_deduplication()
+        return count

@@ -2,9 +2,10 @@
 
 from typing import Final
 
-from leveret.broker.core.context import Context, Waiters
+from leveret.broker.core.context import Context
 from leveret.broker.core.counters import Losses
 from leveret.broker.core.message import Message
+from leveret.broker.core.turns import Waiters
 from leveret.protocol.tables import Table, encode_table
 
 # A sink's answers to `admit`.
@@ -48,6 +49,13 @@ class Sink(Destination):
     def takes_all(self, messages: list[Message]) -> bool:
         """Whether it would refuse none of them, if they came one after the other."""
         return not self.refuses(messages[0])
+
+    def is_overbooked(self) -> bool:
+        """Whether it would have to refuse some of those that it has reserved room for."""
+        return False
+
+    def reserve(self, count: int, size: int) -> None:
+        """Keep room for messages that are promised a place, or give it up with negative numbers."""
 
     def always_refuses(self, message: Message) -> bool:
         """Even if it were empty."""

@@ -21,7 +21,7 @@ from leveret.broker.routing.destinations import (
 from leveret.broker.routing.exchange import Exchange
 from leveret.broker.routing.matchers import FanoutMatcher, Matcher
 from leveret.protocol.properties import get_headers
-from leveret.protocol.strings import address_key
+from leveret.protocol.strings import address_key, clip
 from leveret.protocol.tables import to_python
 
 # What `Router.send` reports, as flags.
@@ -104,6 +104,12 @@ class Router:
         else:
             self.by_name[name] = sink
         self._context.changed()
+
+    def exchange_or_dead_end(self, name: str) -> Exchange:
+        """One that does not exist routes like one with no bindings."""
+        return self.exchanges.get(name) or Exchange(
+            clip(name), "fanout", False, False, False, {}, 0, self.exchange_losses
+        )
 
     def note_unroutable(self, message: Message, cause: str, returned: bool, user: str) -> None:
         now, size = self._context.clock.now, len(message.body)

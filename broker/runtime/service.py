@@ -151,6 +151,9 @@ class Service:
             callback()
         self.seed()
         await self.durable()
+        while node.is_finishing_commits():
+            await asyncio.sleep(0.01)
+            await self.durable()
 
     def seed(self) -> None:
         """Add the defaults to a blank node, and import the definitions in the settings."""

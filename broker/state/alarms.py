@@ -57,7 +57,6 @@ class Alarms:
         self.on_change: list[Callable[[], None]] = []
         self._store = store
         self._memory = memory
-        memory.unfinished_limit = self.memory_limit // 2
         self._resident = _ResidentMemory()
 
     def memory_used(self) -> int:
@@ -77,6 +76,7 @@ class Alarms:
             raised.add(MEMORY)
         if free < self.disk_free_limit or self._store.is_disk_full():
             raised.add(DISK)
+        self._memory.follow_alarm(self.memory_limit, MEMORY in raised)
         if raised == self.raised:
             return
         figures = {
@@ -88,7 +88,6 @@ class Alarms:
         for alarm in sorted(self.raised - raised):
             log.info("%s alarm cleared (%s)", alarm, figures[alarm])
         self.raised = raised
-        self._memory.short = MEMORY in raised
         for callback in self.on_change:
             callback()
 

@@ -3,6 +3,7 @@
 Sharing the log puts a definition in order with the messages around it, under the same sync.
 """
 
+from collections.abc import Iterable
 from functools import partial
 
 from leveret.broker.core.context import Context
@@ -18,7 +19,7 @@ class Catalog:
         self._positions: dict[Key, int] = {}
         self._unsynced: dict[int, set[Key]] = {}  # By batch.
 
-    def recover(self, records: list[Record]) -> dict[Key, Definition]:
+    def recover(self, records: Iterable[Record]) -> dict[Key, Definition]:
         """Of two records for one key, which only a repair leaves, the later one counts."""
         definitions: dict[Key, Definition] = {}
         for record in records:

@@ -46,7 +46,7 @@ class Node:
         self.logins = Logins(settings, clock, self.users)
         self.alarms = Alarms(settings, self.store, context.memory, total_memory)
         try:
-            restore(context, self.registry)
+            self._commits = restore(context, self.registry)
         except BaseException:
             self.release()
             raise
@@ -63,6 +63,10 @@ class Node:
     @property
     def is_blank(self) -> bool:
         return key_of(Seeded()) not in self.registry.catalog
+
+    def is_finishing_commits(self) -> bool:
+        """Those that the last stop cut short. New messages must not overtake theirs."""
+        return any(each.messages.count and not each.messages.damage for each in self._commits)
 
     def is_idle(self) -> bool:
         """Whether all that the clock has made due so far is done."""

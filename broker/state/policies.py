@@ -28,6 +28,7 @@ _LIMITS = {
 }
 _NAMES = ("dead-letter-exchange", "dead-letter-routing-key", "alternate-exchange")
 _CHOICES = {"overflow": OVERFLOW_MODES, "dead-letter-strategy": ("at-most-once", "at-least-once")}
+_DEDUPLICATION = "x-message-deduplication"
 # They place replicas or tune RabbitMQ's storage, which changes nothing on one node.
 WITHOUT_EFFECT = (
     "ha-mode",
@@ -45,6 +46,7 @@ WITHOUT_EFFECT = (
     "target-group-size",
 )
 _FOR_OPERATORS = (*_LIMITS, "overflow")
+_FOR_USERS = (*_LIMITS, *_NAMES, *_CHOICES, _DEDUPLICATION)
 # As in RabbitMQ, a policy with one of these keys passes over that type of queue altogether.
 _FOREIGN_TO = {
     "classic": (
@@ -96,7 +98,7 @@ class Policy:
         for key, value in self.definition.items():
             if key in WITHOUT_EFFECT:
                 continue
-            if key not in (_FOR_OPERATORS if operator else (*_LIMITS, *_NAMES, *_CHOICES)):
+            if key not in (_FOR_OPERATORS if operator else _FOR_USERS):
                 which = "an operator policy" if operator else "a policy"
                 raise precondition_failed(f"'{key}' is not {which} setting that Leveret implements")
             if not _is_valid(key, value):
@@ -131,6 +133,8 @@ def check_storable(name: str, value: object) -> None:
 def _is_valid(key: str, value: object) -> bool:
     if key in _LIMITS:
         return type(value) is int and value in _LIMITS[key]
+    if key == _DEDUPLICATION:
+        return isinstance(value, bool)
     if key in _CHOICES:
         return value in _CHOICES[key]
     return isinstance(value, str) and len(value.encode(errors="replace")) <= 255
@@ -163,9 +167,9 @@ def effective_arguments(arguments: Table, definition: dict[str, object], kind: s
     for key, value in definition.items():
         if key in WITHOUT_EFFECT:
             continue
-        name = key if key == "alternate-exchange" else f"x-{key}"
+        name = key if key in ("alternate-exchange", _DEDUPLICATION) else f"x-{key}"
         given = as_int(merged.get(name))
-        if isinstance(value, int):
+        if key in _LIMITS and isinstance(value, int):
             merged[name] = from_python(value if given is None else _lower(given, value))
         elif name not in merged or (kind == QUORUM and key == "overflow"):
             merged[name] = from_python(value)

@@ -1,5 +1,6 @@
 """All that is defined in a broker. One `apply` brings a definition to life, live or at a start."""
 
+import contextlib
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
@@ -10,6 +11,7 @@ from leveret.broker.state.catalog import Catalog
 from leveret.broker.state.policies import Policy
 from leveret.broker.state.records import Definition
 from leveret.broker.state.vhost import VirtualHost
+from leveret.protocol.errors import AmqpError
 
 T = TypeVar("T")
 
@@ -34,11 +36,31 @@ class Registry:
         self.global_parameters: dict[str, object] = {}
         # Called when someone may have lost a right, so that open connections can be checked.
         self.on_revoked: list[Callable[[], None]] = []
+        # In a rehearsal this gets what is defined, in place of the catalog.
+        self.rehearsed: list[Definition] | None = None
         self._context = context
 
     def define(self, record: Definition) -> None:
-        if self.apply(record):
+        durable = self.apply(record)
+        if self.rehearsed is not None:
+            self.rehearsed.append(record)
+        elif durable:
             self.catalog.put(record)
+
+    def merge(self, record: Definition) -> None:
+        """Define what a rehearsal gave. Whatever others have done since then counts as later."""
+        with contextlib.suppress(Dangling, AmqpError):
+            if isinstance(record, records.QueueRecord):
+                vhost = self._vhost(record.vhost)
+                if record.name in vhost.queues:
+                    return
+                vhost.queues_declared += 1
+                vhost.queues_created += 1
+            elif isinstance(record, records.ExchangeRecord) and (
+                record.name in self._vhost(record.vhost).exchanges
+            ):
+                return
+            self.define(record)
 
     def apply(self, record: Definition) -> bool:
         """Add or change what it defines. Returns whether the log needs the record."""

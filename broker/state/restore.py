@@ -1,32 +1,54 @@
 """Builds a broker's state from what recovery found in the log."""
 
 import logging
+from functools import partial
 
 from leveret.broker.core.context import Context
-from leveret.broker.lanes.numbers import CATALOG_LANE, HANDOVER_LANE
+from leveret.broker.core.counters import UNROUTABLE
+from leveret.broker.core.intake import restart_expiry
+from leveret.broker.core.message import Message
+from leveret.broker.lanes.numbers import (
+    CATALOG_LANE,
+    COMMIT_LANE,
+    HANDOVER_LANE,
+    STAGED_ANSWERS,
+    STAGED_DEFINITIONS,
+    lane_number,
+)
 from leveret.broker.lanes.recovered import Recovered
+from leveret.broker.lanes.staging import Staging, committed
 from leveret.broker.queues.delays import Delays
-from leveret.broker.queues.handovers import label_of
-from leveret.broker.state.records import KINDS, CleanStop, ExchangeRecord, QueueRecord
+from leveret.broker.queues.handovers import label_of, ranges_of
+from leveret.broker.routing.router import PUBLISH
+from leveret.broker.state.records import KINDS, CleanStop, ExchangeRecord, QueueRecord, decode
 from leveret.broker.state.registry import Dangling, Registry
+from leveret.broker.state.vhost import VirtualHost
 from leveret.protocol.errors import AmqpError
+from leveret.protocol.strings import address_exchange
 from leveret.storage.errors import StorageError
+from leveret.storage.records import NEVER, Record
 
 log = logging.getLogger("leveret.storage")
 
 
-def restore(context: Context, registry: Registry) -> None:
-    """Raises StorageError at a definition that makes no sense. Nothing must be written then."""
+def restore(context: Context, registry: Registry) -> list[Staging]:
+    """Returns the commits that it has taken up again. Their messages follow in later turns.
+
+    Raises StorageError at a definition that makes no sense. Nothing must be written then.
+    """
     recovered = Recovered(context.store)
     context.next_owner = max(context.next_owner, recovered.last_owner() + 1)
     delivered_through = _define(context, registry, recovered)
+    commits = [committed(context, record) for record in recovered.records(COMMIT_LANE)]
+    for staging in commits:
+        for record in recovered.records(lane_number(staging.owner, STAGED_DEFINITIONS)):
+            registry.merge(decode(record.envelope))
+            context.store.settle(record.position, 1, 0)
     # Before the queues, which get all that has not been handed over.
     for record in recovered.records(HANDOVER_LANE):
-        label = label_of(record)
-        if vhost := registry.vhosts.get(label.vhost):
-            vhost.outbox_of(label.queue, label.owner).recover_handover(label, record, recovered)
-        else:
-            context.store.settle(record.position, 1, len(record.body))
+        _hand_over(context, registry, recovered, record)
+    for staging in commits:
+        _finish_transaction(context, registry, recovered, staging)
     for vhost in registry.vhosts.values():
         for queue in vhost.queues.values():
             queue.recover(recovered, delivered_through)
@@ -37,6 +59,51 @@ def restore(context: Context, registry: Registry) -> None:
             if exchange.seen is not None:
                 exchange.seen.recover(recovered)
     recovered.settle_rest()
+    return commits
+
+
+def _hand_over(context: Context, registry: Registry, recovered: Recovered, record: Record) -> None:
+    label = label_of(record)
+    if vhost := registry.vhosts.get(label.vhost):
+        vhost.outbox_of(label.queue, label.owner).recover_handover(label, record, recovered)
+    else:
+        context.store.settle(record.position, 1, len(record.body))
+
+
+def _finish_transaction(
+    context: Context, registry: Registry, recovered: Recovered, staging: Staging
+) -> None:
+    store = context.store
+    for record in recovered.records(lane_number(staging.owner, STAGED_ANSWERS)):
+        store.settle(record.position, 1, len(record.body))
+        if record.envelope:
+            record.position = store.append(
+                HANDOVER_LANE, record.envelope, record.body, 0, NEVER, True
+            )
+            _hand_over(context, registry, recovered, record)
+        else:
+            for base, slots in ranges_of(record):
+                if stretch := recovered.claim(base, slots):
+                    stretch.settle(store)
+    if vhost := registry.vhosts.get(staging.vhost):
+        recovered.fill(staging.messages)
+        context.turns.soon(partial(staging.send_messages, partial(_send, vhost), staging.end))
+    else:
+        staging.end()
+
+
+def _send(vhost: VirtualHost, message: Message) -> None:
+    """By today's bindings, since the route that it had was known only to its channel."""
+    router = vhost.router
+    restart_expiry(message, vhost.context.clock.now)
+    message.redelivered = True  # It may have been sent on and delivered just before the crash.
+    exchange = router.exchange_or_dead_end(address_exchange(message.address))
+    route = router.route(exchange, message, False, PUBLISH)
+    route.promised = True
+    if not route.sinks and route.duplicate is None:
+        exchange.losses.drop(UNROUTABLE)
+        router.note_unroutable(message, PUBLISH, False, "")
+    router.move(message, route)
 
 
 def _define(context: Context, registry: Registry, recovered: Recovered) -> dict[int, int] | None:

@@ -3,8 +3,9 @@
 Nothing here checks a request; `Operations` does. What ends is also taken out of the catalog.
 """
 
-from leveret.broker.core.context import Context, Waiters
+from leveret.broker.core.context import Context
 from leveret.broker.core.counters import DELETED, Sizes, Traffic
+from leveret.broker.core.turns import Waiters
 from leveret.broker.lanes.deduplication import SeenIds
 from leveret.broker.queues.delays import Delays
 from leveret.broker.queues.outbox import Outbox
@@ -64,6 +65,7 @@ class VirtualHost:
         self._catalog = catalog
         # By owner, those of deleted queues that may still have dead letters on their way.
         self._orphans: dict[int, Outbox] = {}
+        self._policies_changed = False
         self._unapplied: list[Queue | Exchange] = []  # The policies have changed for these.
         self.on_policies_applied = Waiters(context.turns)
         for exchange, kind in BUILT_IN_EXCHANGES.items():
@@ -72,6 +74,14 @@ class VirtualHost:
 
     def key(self, kind: str, name: str) -> Key:
         return kind, self.name, name
+
+    def queue_record(self, queue: Queue) -> QueueRecord:
+        flags = queue.auto_delete, queue.arguments, queue.declared_durable, queue.exclusive_to
+        return QueueRecord(self.name, queue.name, queue.owner, queue.kind, *flags)
+
+    def exchange_record(self, exchange: Exchange) -> ExchangeRecord:
+        flags = exchange.auto_delete, exchange.internal, exchange.arguments, exchange.durable
+        return ExchangeRecord(self.name, exchange.name, exchange.owner, exchange.kind, *flags)
 
     def binding_record(self, binding: Binding) -> BindingRecord:
         source, destination = binding.source, binding.destination
@@ -190,15 +200,18 @@ class VirtualHost:
 
     def policies_changed(self) -> None:
         """They are applied after this step, all together, and over several turns if need be."""
-        if not self._unapplied:
+        if not self.is_applying_policies():
             self.context.turns.defer(self._apply_some_policies)
-        self._unapplied = [*self.queues.values(), *self.exchanges.values()]
+        self._policies_changed = True
 
     def is_applying_policies(self) -> bool:
-        return bool(self._unapplied)
+        return self._policies_changed or bool(self._unapplied)
 
     def _apply_some_policies(self) -> None:
         turns = self.context.turns
+        if self._policies_changed:
+            self._policies_changed = False
+            self._unapplied = [*self.queues.values(), *self.exchanges.values()]
         units = _POLICY_UNITS + 4 * (len(self.policies) + len(self.operator_policies))
         while self._unapplied and not turns.is_spent():
             turns.spent += units

@@ -62,7 +62,7 @@ class Broker:
             default_pass=password,
             keep_default_user=True,
         )
-        if definitions is not None:
+        if definitions:
             document = definitions if isinstance(definitions, dict) else Path(definitions)
             self._settings.definitions = [document]
         self._thread: LoopThread | None = None

@@ -290,9 +290,8 @@ class Yard:
         assert self.lossy or totals.keys() <= {"deleted", "unroutable", "refused"}, (
             f"balance: {totals}"
         )
-        assert self.lossy or not vhost.exchanges["later"].losses.dropped, (
-            "balance: a delay was dropped"
-        )
+        later = vhost.exchanges.get("later")
+        assert self.lossy or not (later and later.losses.dropped), "balance: a delay was dropped"
         self.seen.update(f"dropped as {reason}" for reason in totals)
         return totals.total() - totals["refused"]
 

@@ -66,6 +66,7 @@ class BrokerSimulation:
             message_memory_bytes=random.choice(_BUDGETS[paging]),
             disk_free_limit_bytes=random.choice([0, 3000]),
             memory_limit_bytes=PLENTY,
+            commit_units=random.choice([0, Settings.commit_units]),
         )
         self.promises = Promises()
         self.now = 0.0
@@ -153,7 +154,7 @@ class BrokerSimulation:
 
     def failed(self, error):
         """The process takes a while to stop, and must confirm nothing meanwhile."""
-        assert "Input/output error" in str(error)
+        assert "Input/output error" in str(error), error
         self.machine.loop.call_later(0.2, _crash)
 
     def connect(self):

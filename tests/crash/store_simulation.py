@@ -14,6 +14,7 @@ from leveret.storage.store import Store
 from tests.crash import faults
 from tests.crash.disk import PLENTY, Crash, SimulatedDisk
 from tests.crash.loop import VirtualLoop
+from tests.support.log import read_all
 
 LIVES = 5
 
@@ -67,7 +68,7 @@ class StoreSimulation:
     def recovered(self):
         live = {}
         for lane, runs in self.store.lanes().items():
-            records = self.store.read_recovered(runs)
+            records = read_all(self.store, runs)
             # Envelopes count up, so this is the order of appending.
             assert [r.envelope for r in records] == sorted(r.envelope for r in records)
             assert sum(run.live_bytes for run in runs) == sum(len(r.body) for r in records)

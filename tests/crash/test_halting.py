@@ -9,7 +9,7 @@ from leveret.broker.operations import moves
 from leveret.storage.errors import StorageError
 from leveret.storage.records import NEVER
 from tests.crash.machine import Machine
-from tests.support.log import OpenLog, disk_with
+from tests.support.log import OpenLog, disk_with, read_all
 from tests.support.topology import dead_letters_to
 
 
@@ -83,7 +83,7 @@ def test_a_definition_that_makes_no_sense_stops_the_start_and_drops_nothing(chan
         one_message(machine)
         machine.stop()
     log = OpenLog(disk.contents())
-    [record] = [r for r in log.store.read_recovered(log.store.lanes()[0]) if b'"q"]' in r.envelope]
+    [record] = [r for r in read_all(log.store, log.store.lanes()[0]) if b'"q"]' in r.envelope]
     key, value = json.loads(record.envelope)
     change(key, value)
     log.store.settle(record.position, 1, 0)

@@ -190,10 +190,12 @@ def test_definitions_go_out_and_in_again(api, unique):
     assert {"vhost": api.vhost, **exported["queues"][0]} in api.get("definitions")["queues"]
     api.delete("queues/V/q")
     upload = {"file": ("definitions.json", "\ufeff" + json.dumps(exported))}
-    assert api.status("POST", "definitions/V", files=upload) == 204
+    assert api.status("POST", "definitions/V", files=upload) == 200
     assert api.get("definitions/V") == exported
     stream = {"name": "s", "durable": True, "arguments": {"x-queue-type": "stream"}}
-    [note] = api.post("definitions/V", queues=[stream])["notes"]
+    answer = api.post("definitions/V", queues=[stream, {"name": "a"}, {"name": "b"}])
+    assert answer["imported"] == {"queues": 2}
+    [note] = answer["notes"]
     assert "stream" in note
 
 

@@ -2,30 +2,59 @@
 
 import shutil
 
-from tests.overload.conftest import MIB, count, memory, message, send_until_stalled
+import pytest
+
+from leveret.broker.core.settings import Settings
+from tests.crash.machine import Machine
+from tests.overload.conftest import MIB, count, memory, message
+from tests.support.log import disk_with
 from tests.support.waiting import wait_until
 
 BODY = bytes(100_000)
 
 
-def test_the_memory_alarm_blocks_a_publisher_until_a_consumer_has_drained(start):
+def test_a_backlog_stays_below_the_memory_alarm_whatever_its_budget(start):
     daemon = start("vm_memory_high_watermark.absolute = 120MiB\nmessage_memory = 4GiB\n")
-    publisher, consumer = daemon.login("connection.blocked", heartbeat=0), daemon.login()
-    consumer.call("queue.declare", queue="q")
-    one = message("q", BODY)
-    sent = send_until_stalled(publisher, one, 2000 * MIB)
-    assert publisher.expect("connection.blocked").reason == "low on memory"
-    assert "memory alarm raised" in daemon.log
-    assert memory(daemon) < 400 * MIB
+    client, one = daemon.login(), message("q", BODY)
+    client.call("queue.declare", queue="q")
+    for _ in range(total := 300 * MIB // len(BODY)):
+        client.write(one)
+    assert count(client, "q") == total
+    assert "memory alarm" not in daemon.log
 
-    waiting = count(consumer, "q")
-    consumer.call("basic.consume", queue="q", no_ack=True)
-    for _ in range(waiting):
-        consumer.expect("basic.deliver")
-    publisher.expect("connection.unblocked")
-    publisher.write(one[sent % len(one) :])
-    for _ in range(sent // len(one) + 1 - waiting):
-        assert consumer.expect("basic.deliver").body == BODY
+
+def test_a_memory_alarm_that_a_backlog_raised_clears_with_no_consumer(start):
+    idle = start("")
+    limit = round(1.15 * memory(idle))  # Too little even for a quarter of it in messages.
+    idle.kill()
+    daemon = start(f"vm_memory_high_watermark.absolute = {limit}\n")
+    client, one = daemon.login("connection.blocked", heartbeat=0), message("q", BODY)
+    watcher = daemon.login()
+    watcher.call("queue.declare", queue="q")
+    published = 0
+    while "memory alarm raised" not in daemon.log:
+        client.write(one)
+        published += 1
+        wait_until(lambda n=published: count(watcher, "q") == n or "raised" in daemon.log)
+    client.write(one)
+    wait_until(lambda: count(watcher, "q") == published + 1)
+    assert "memory alarm cleared" in daemon.log
+
+
+def test_too_many_ids_hold_up_their_own_publisher_and_raise_no_alarm():
+    settings = Settings(memory_limit_bytes=1 << 40)
+    with Machine(settings, disk_with(), pytest.fail) as machine:
+        publisher, other = machine.connect(), machine.connect()
+        other.call("queue.declare", queue="q", arguments={"x-message-deduplication": True})
+        machine.node.context.memory.pin((1 << 38) - 1000)  # Just short of a quarter.
+        for number in range(30):
+            publisher.publish("q", b"", headers={"x-deduplication-header": number})
+        machine.loop.run_for(1)
+        held = count(other, "q")
+        assert 10 < held < 15 and not machine.node.alarms.raised
+        other.call("queue.purge", queue="q")
+        machine.loop.run_for(1)
+        assert count(other, "q") == held
 
 
 def test_the_disk_alarm_blocks_publishers_and_nobody_else(start, tmp_path):

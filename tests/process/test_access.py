@@ -237,7 +237,7 @@ def test_a_policy_on_a_built_in_exchange_survives_a_crash(daemon):
         assert drain(channel, "q") == [b"caught"]
 
 
-def test_definitions_at_start_keep_the_user_of_the_variables(tmp_path):
+def test_definitions_with_users_cancel_the_user_of_the_variables(tmp_path):
     document = bakery()
     document["queues"].append(queue("ledger", queue_type="stream"))
     document["policies"].append(policy("mirrors", ".", {"ha-mode": "all"}))
@@ -245,13 +245,34 @@ def test_definitions_at_start_keep_the_user_of_the_variables(tmp_path):
     env = {"RABBITMQ_DEFAULT_USER": "app", "RABBITMQ_DEFAULT_PASS": "p#ss word"}
     with Daemon(tmp_path, "--definitions", "d.json", env=env) as daemon, Operator(daemon) as client:
         assert "left out queue 'ledger' in vhost '/'" in daemon.log and "ha-mode" in daemon.log
-        assert client.connect("app", "p#ss word").is_open
+        assert "the default user 'app' is not added" in daemon.log
+        assert "ACCESS_REFUSED" in client.refusal("app", "p#ss word")
         assert "ACCESS_REFUSED" in client.refusal("guest")
         client.vhost = "bakery/north"
         channel = client.channel("fax", PASSWORDS["fax"])
         publish(channel, "loaf.1", b"kept", exchange="sales", delivery_mode=2)
         daemon.crash_and_restart()
         assert drain(client.channel("fax", PASSWORDS["fax"]), "loaves") == [b"kept"]
+
+
+def test_a_password_that_is_rotated_in_the_file_and_the_variable_changes(tmp_path):
+    for password in ("old", "new"):
+        rights = {"user": "app", "vhost": "/", "configure": "", "write": "", "read": ""}
+        document = {"users": [{"name": "app", "password": password}], "permissions": [rights]}
+        (tmp_path / "d.json").write_text(json.dumps(document))
+        env = {"RABBITMQ_DEFAULT_USER": "app", "RABBITMQ_DEFAULT_PASS": password}
+        with (
+            Daemon(tmp_path, "--definitions", "d.json", env=env) as daemon,
+            Operator(daemon) as ask,
+        ):
+            assert ask.connect("app", password).is_open
+
+
+def test_definitions_without_users_leave_the_user_of_the_variables(tmp_path):
+    (tmp_path / "d.json").write_text(json.dumps({"queues": [queue("q")], "users": []}))
+    env = {"RABBITMQ_DEFAULT_USER": "app", "RABBITMQ_DEFAULT_PASS": "secret"}
+    with Daemon(tmp_path, "--definitions", "d.json", env=env) as daemon, Operator(daemon) as client:
+        assert client.connect("app", "secret").is_open
 
 
 def test_an_import_applies_its_policies_together(operator):

@@ -146,3 +146,16 @@ def test_an_invalid_policy_is_refused(operator, kind, pattern, definition):
     body = {"pattern": pattern, "definition": definition, "apply-to": "queues"}
     assert operator.request("PUT", kind, operator.vhost, "p", body=body)[0] == 400
     assert operator.call("GET", kind, operator.vhost) == []
+
+
+def test_a_policy_turns_deduplication_on_and_off(managed, operator):
+    if hasattr(managed, "major"):
+        pytest.skip("RabbitMQ needs a plugin to deduplicate")
+    channel = operator.channel()
+    channel.queue_declare("q", durable=True)
+    same_id = {"headers": {"x-deduplication-header": "one"}, "delivery_mode": 2}
+    operator.set_policy("once", "^q$", {"x-message-deduplication": True})
+    publish(channel, "q", b"first", b"duplicate", **same_id)
+    operator.set_policy("once", "^q$", {"x-message-deduplication": False})
+    publish(channel, "q", b"again", **same_id)
+    assert drain(channel, "q") == [b"first", b"again"]

@@ -64,10 +64,14 @@ def recovered(files=None, disk=None):
     """What a start finds: bodies by position, by lane."""
     store = OpenLog(files, disk=disk).store
     return {
-        lane: {record.position: record.body for record in store.read_recovered(runs)}
+        lane: {record.position: record.body for record in read_all(store, runs)}
         for lane, runs in store.lanes().items()
     }
 
 
 def bodies(files, lane=1):
     return list(recovered(files).get(lane, {}).values())
+
+
+def read_all(store, runs):
+    return [record for run in runs for record in store.reader.read_now(run)]

@@ -5,11 +5,12 @@ import json
 
 import pytest
 
+from leveret.broker.access.logins import LoginRefused
 from leveret.broker.core.clock import Clock
 from leveret.broker.core.settings import Settings
 from leveret.broker.definitions.document import read_definitions
 from leveret.broker.definitions.exporting import export_definitions
-from leveret.broker.definitions.importing import import_definitions
+from leveret.broker.definitions.importing import Import
 from leveret.broker.definitions.seeding import seed
 from leveret.broker.operations.administration import Administration
 from leveret.broker.operations.operations import Operations
@@ -17,6 +18,10 @@ from leveret.broker.state.node import Node
 from leveret.protocol.errors import AmqpError
 from leveret.storage.memory_disk import MemoryDisk
 from tests.support.definitions import bakery, binding, contained, exchange, policy, queue, user
+
+
+def import_definitions(node, *arguments, **options):
+    return Import(node, *arguments, **options).at_once().notes
 
 
 @pytest.fixture
@@ -141,6 +146,62 @@ def test_the_queue_limit_counts_the_queues_that_exist(node):
         import_definitions(node, {"queues": [queue("b"), queue("c")]})
     import_definitions(node, {"queues": [queue("a"), queue("b")]})
     assert list(node.vhosts["/"].queues) == ["a", "b"]
+
+
+def test_an_export_with_more_queues_than_its_limit_imports(start, node):
+    import_definitions(node, {"queues": [queue(name) for name in "abc"]})
+    Administration(node).put_vhost("/", limits={"max-queues": 1})
+    export, blank = export_definitions(node), start()
+    assert import_definitions(blank, export) == []
+    assert export_definitions(blank) == export
+
+
+def test_a_whole_broker_is_not_imported_into_one_vhost(node):
+    import_definitions(node, bakery())
+    before = export_definitions(node)
+    mixed = {"policies": [policy("p", ".", {"max-length": 2}, name) for name in node.vhosts]}
+    for document in (before, mixed):
+        with pytest.raises(AmqpError, match="definitions of a whole broker"):
+            import_definitions(node, document, "/")
+    assert export_definitions(node) == before
+
+
+@pytest.mark.parametrize("document", [{}, {"name": "app", "scripts": {}}, {"Queues": [{}]}])
+def test_a_document_without_definitions_is_refused(node, document):
+    with pytest.raises(AmqpError, match="there are no definitions in it"):
+        import_definitions(node, document)
+
+
+@pytest.mark.parametrize("given", [{}, {"password_hash": ""}, {"password_hash": None}])
+def test_a_user_with_no_password_loses_the_old_one(node, given):
+    import_definitions(node, {"users": [{"name": "guest", "tags": "administrator"} | given]})
+    with pytest.raises(LoginRefused):
+        node.logins.with_password("guest", b"guest", "::1")
+
+
+def test_objects_that_are_far_apart_in_a_long_document_find_each_other(node):
+    names = [f"q{number}" for number in range(300)]
+    import_definitions(node, {"queues": [queue("old")], "exchanges": [exchange("x", "direct")]})
+    document = {
+        "queues": [*map(queue, names), queue("q0", max_length=1)],
+        "bindings": [binding("x", name, name) for name in ["old", *names]],
+    }
+    imported = Import(node, document).at_once()
+    assert imported.counts == {"queues": 300, "bindings": 301}
+    assert "inequivalent arg 'x-max-length' for queue 'q0'" in imported.notes[0]
+    assert len(node.vhosts["/"].exchanges["x"].bindings) == 301
+
+
+@pytest.mark.parametrize("skipping", [True, False])
+def test_unchanged_definitions_are_skipped_if_that_is_asked_for(start, skipping):
+    document = bakery()
+    node = start(definitions=[document], skip_unchanged_definitions=skipping)
+    Administration(node).delete_user("till")
+    seed(node)
+    assert ("till" not in node.users) == skipping
+    document["queues"].append(queue("new"))
+    seed(node)
+    assert "till" in node.users
 
 
 def test_what_is_not_supported_is_left_out_and_named(node):

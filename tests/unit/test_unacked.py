@@ -55,7 +55,9 @@ def test_it_behaves_as_a_dictionary(seed):
                 unacked.evict()
             else:
                 assert unacked.count_through(some) == sum(each <= some for each in model)
-                assert unacked.tags_after(some) == [each for each in model if each > some]
+                following = [entry.tag for entry in unacked.following(some)]
+                later = [each for each in model if each > some]
+                assert following == later[: max(len(following), 1)]
             assert unacked.count == len(model)
         while unacked.take_through(tag):
             pass

@@ -8,6 +8,7 @@ from leveret.broker.cli.ctl.call import Call, Topic, chosen_columns, json_object
 from leveret.broker.cli.ctl.failure import BAD_DATA, UNAVAILABLE, USAGE, Failure
 from leveret.broker.cli.ctl.tables import compact
 from leveret.broker.cli.ctl.users import checked_limits
+from leveret.broker.definitions.document import summary
 
 topic = Topic("Virtual hosts and definitions")
 command = topic.command
@@ -143,5 +144,6 @@ def import_definitions(call: Call, file: str = "-") -> None:
     if not data.strip():
         raise Failure(UNAVAILABLE, f"{'Standard input' if file == '-' else file} is empty")
     answer = call.api.post(*where, body=json_object(data, "the definitions"))
-    if answer:
-        call.say(*answer["notes"], result="ok", notes=answer["notes"])
+    if answer:  # RabbitMQ gives none.
+        call.banner(f"Imported {summary(answer.get('imported', {}))}")
+        call.say(*answer["notes"], result="ok", **answer)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from leveret.broker.definitions.exporting import export_definitions
-from leveret.broker.definitions.importing import import_definitions
+from leveret.broker.definitions.importing import Import
 from leveret.broker.definitions.seeding import seed
 from leveret.broker.operations.administration import Administration
 from leveret.broker.state.node import Node
@@ -44,4 +44,4 @@ def reset(node: Node) -> None:
         for operator in (False, True):
             for name in list(admin.policies(vhost.name, operator)):
                 admin.clear_policy(vhost.name, name, operator)
-    import_definitions(node, document)
+    Import(node, document).at_once()

@@ -1,5 +1,6 @@
 """Export and import of definitions."""
 
+import asyncio
 import email
 import email.policy
 import re
@@ -9,12 +10,11 @@ from typing import Any
 from starlette.responses import Response
 
 from leveret.broker.definitions.exporting import export_lazily
-from leveret.broker.definitions.importing import import_definitions
+from leveret.broker.definitions.importing import Import
 from leveret.broker.management.answers import (
     Streamed,
     answer,
     bad_request,
-    done,
     json_array,
     to_json,
 )
@@ -65,11 +65,17 @@ def _uploaded(call: Call) -> bytes:
     raise bad_request("the form has no field 'file'")
 
 
-@ENDPOINTS.on("POST", *_PATHS, role=Role.ADMINISTRATOR)
-@ENDPOINTS.on("PUT", *_PATHS, role=Role.ADMINISTRATOR)
-async def import_(call: Call) -> Response:
+def _document(call: Call) -> dict[str, Any]:
     data = _uploaded(call)
     if not data.strip():
         raise bad_request("the body is empty")
-    notes = import_definitions(call.node, parse_object(data), _vhost_name(call), call.user)
-    return answer({"notes": notes}) if notes else done()
+    return parse_object(data)
+
+
+@ENDPOINTS.on("POST", *_PATHS, role=Role.ADMINISTRATOR)
+@ENDPOINTS.on("PUT", *_PATHS, role=Role.ADMINISTRATOR)
+async def import_(call: Call) -> Response:
+    # Reading a large document takes longer than a turn may.
+    document = await asyncio.to_thread(_document, call)
+    imported = await Import(call.node, document, _vhost_name(call), call.user).in_turns()
+    return answer({"imported": imported.counts, "notes": imported.notes})

@@ -31,16 +31,18 @@ export function definitions() {
       text: "What it defines is added. Users, permissions and policies of the same name are replaced.",
       action: "Import",
       async submit() {
-        report = { name: file.name, notes: (await post(target(into), file))?.notes ?? [] };
+        report = { name: file.name, ...(await post(target(into), file)) };
       },
     });
   }
 
-  function outcome({ name, notes }) {
-    if (!notes.length) return notice("good", `Imported ${name}.`);
+  function outcome({ name, imported, notes }) {
+    const counts = Object.entries(imported).map(([section, count]) => `${section}: ${count}`);
+    const said = `Imported ${name} (${counts.join(", ") || "nothing"})`;
+    if (!notes.length) return notice("good", `${said}.`);
     return notice(
       "warn",
-      `Imported ${name}, with these notes:`,
+      `${said}, with these notes:`,
       h(
         "ul",
         notes.map((note) => h("li", note)),

@@ -1,0 +1,87 @@
+"""Makes a change all or nothing, though it is too large for one turn and so for one batch.
+
+Its parts are first *staged*: written to lanes of an owner of their own. One commit record then
+makes them count, and they are carried out in steps. A restart finishes what has a commit record,
+and drops what has none.
+
+A commit record's envelope is the owner (u64), and then the name of the vhost.
+"""
+
+from collections.abc import Callable
+from typing import Final, final
+
+from leveret.broker.core.context import Context
+from leveret.broker.core.message import Message
+from leveret.broker.core.turns import Chore
+from leveret.broker.lanes.lane import Depth, Lane
+from leveret.broker.lanes.numbers import COMMIT_LANE, lane_number
+from leveret.protocol.strings import to_bytes, to_text
+from leveret.storage.records import NEVER, Record
+
+_SEND_UNITS: Final = 30
+
+
+@final
+class Staging:
+    def __init__(self, context: Context, owner: int, vhost: str) -> None:
+        self.owner = owner
+        self.vhost = vhost
+        self.messages = Lane(context, lane_number(owner, 0), 0, Depth(), self._send_some)
+        self.committed_at = 0  # The position of its commit record.
+        self._context = context
+        self._records: dict[int, int] = {}  # The size of each one's body, by position.
+        self._sending: tuple[Callable[[Message], None], Chore] | None = None
+
+    def add_message(self, message: Message) -> None:
+        lane = self.messages
+        lane.push(lane.aside(message, True), lane.is_paging(False))
+
+    def add_record(self, use: int, envelope: bytes, body: bytes) -> int:
+        """Returns its position."""
+        lane = lane_number(self.owner, use)
+        position = self._context.store.append(lane, envelope, body, 0, NEVER, True)
+        self._records[position] = len(body)
+        return position
+
+    def commit(self) -> None:
+        envelope = self.owner.to_bytes(8, "big") + to_bytes(self.vhost)
+        self.committed_at = self._context.store.append(COMMIT_LANE, envelope, b"", 0, NEVER, True)
+
+    def settle(self, position: int) -> None:
+        """A record that is carried out in this turn."""
+        self._context.store.settle(position, 1, self._records.pop(position))
+
+    def send_messages(self, send: Callable[[Message], None], done: Chore) -> None:
+        self._sending = send, done
+        self._send_some()
+
+    def _send_some(self) -> None:
+        context, lane = self._context, self.messages
+        assert self._sending is not None
+        send, done = self._sending
+        while lane.count:
+            if context.is_busy():
+                context.when_room(self._send_some)
+                return
+            entry = lane.peek()
+            if entry is None:
+                return
+            lane.pop(entry)
+            entry.settle(context.store)
+            context.turns.spend(_SEND_UNITS, entry.size)
+            send(entry.loaded())
+        done()
+
+    def end(self) -> None:
+        """When it has been carried out, or in place of a commit."""
+        self.messages.purge()
+        for position in list(self._records):
+            self.settle(position)
+        self._context.store.settle(self.committed_at, 1, 0)
+
+
+def committed(context: Context, record: Record) -> Staging:
+    owner, vhost = int.from_bytes(record.envelope[:8], "big"), to_text(record.envelope[8:])
+    staging = Staging(context, owner, vhost)
+    staging.committed_at = record.position
+    return staging

@@ -1,0 +1,160 @@
+"""A commit or an import that takes many turns is all or nothing, wherever the power fails."""
+
+import itertools
+
+import pytest
+
+from leveret.broker.core.settings import Settings
+from leveret.broker.definitions.exporting import export_definitions
+from leveret.broker.definitions.importing import Import
+from tests.crash.machine import Machine
+from tests.support.definitions import binding, policy, queue
+from tests.support.log import disk_with
+from tests.support.topology import dead_letters_to
+
+MANY = 7000
+
+
+def after_each_sync(machine, disk, is_done):
+    """What a broker starts with if the power fails after each batch, up to the end."""
+    store = machine.node.store
+    while True:
+        durable, done = store.durable, is_done()
+        with Machine(Settings(), disk_with(disk.stored_contents()), pytest.fail) as restarted:
+            restarted.loop.run_for(1)
+            yield restarted.node
+        if done:
+            return
+        machine.loop.run_until(lambda seen=durable: store.durable > seen or is_done())
+
+
+def depths(node):
+    return {name: each.total() for name, each in node.vhosts["/"].queues.items()}
+
+
+def hurry(machine):
+    """Turns take no virtual time, so all would lie in one batch unless someone awaits each."""
+    machine.node.store.when_durable(lambda: None)
+    if machine.node.turns.has_chores():
+        machine.loop.call_soon(hurry, machine)
+    else:
+        machine.loop.call_later(0.001, hurry, machine)
+
+
+@pytest.fixture
+def disk():
+    disk = disk_with()
+    disk.latency = lambda: 0
+    return disk
+
+
+@pytest.fixture(params=[1 << 26, 1 << 18], ids=["in memory", "paged"])
+def machine(request, disk):
+    with Machine(Settings(message_memory_bytes=request.param), disk, pytest.fail) as machine:
+        yield machine
+
+
+def open_transaction(machine, events, **target_arguments):
+    """It holds all of `old`, acknowledges most, rejects 100 and publishes as many to `new`."""
+    client = machine.connect(events.append)
+    client.call("queue.declare", queue="dead", durable=True)
+    client.call("queue.declare", queue="old", durable=True, arguments=dead_letters_to("dead"))
+    client.call("queue.declare", queue="new", durable=True, arguments=target_arguments)
+    for _ in range(MANY):
+        client.publish("old", b"old", delivery_mode=2)
+    client.call("basic.consume", queue="old", consumer_tag="c")
+    machine.loop.run_until(lambda: machine.node.vhosts["/"].queues["old"].unacked == MANY)
+    client.call("basic.cancel", consumer_tag="c")
+    client.call("tx.select")
+    client.send("basic.reject", delivery_tag=50, requeue=True)
+    client.send("basic.nack", delivery_tag=101, multiple=True, requeue=False)
+    client.send("basic.ack", delivery_tag=MANY, multiple=True)
+    for number in range(MANY):
+        client.publish("new", b"%d" % number, delivery_mode=2)
+    client.call("basic.qos")
+    machine.loop.run_for(0.1)
+    return client
+
+
+BEFORE = {"dead": 0, "old": MANY, "new": 0}
+AFTER = {"dead": 100, "old": 1, "new": MANY}
+
+
+def test_a_large_commit_is_whole_or_absent_after_any_batch(machine, disk):
+    events = []
+    client = open_transaction(machine, events)
+    client.send("tx.commit")
+    machine.loop.run_until(machine.node.turns.has_chores)
+    hurry(machine)
+    restarts = after_each_sync(machine, disk, lambda: events[-1].name == "tx.commit-ok")
+    outcomes = [depths(node) for node in restarts]
+    assert [key for key, _ in itertools.groupby(outcomes)] == [BEFORE, AFTER]
+    assert outcomes.count(AFTER) > 3
+    client.expect("tx.commit-ok")
+    assert [client.get("new").body for _ in range(MANY)] == [b"%d" % n for n in range(MANY)]
+
+
+@pytest.mark.parametrize("turns", [0, 2, 4, 8, 16])
+def test_a_large_commit_is_whole_or_absent_if_its_client_vanishes(machine, turns):
+    client = open_transaction(machine, [], **{"x-max-length": MANY, "x-overflow": "reject-publish"})
+    client.send("tx.commit")
+    counter = itertools.count()
+    machine.loop.run_until(lambda: next(counter) > turns)
+    client.close()
+    machine.loop.run_for(2)
+    assert depths(machine.node) in (BEFORE, AFTER)
+    is_full = machine.node.vhosts["/"].queues["new"].is_full_for(1, 0)
+    assert is_full == (depths(machine.node) == AFTER)
+    assert machine.node.context.memory.unfinished == 0
+    assert len(machine.node.store.lanes()) == 1 + sum(map(bool, depths(machine.node).values()))
+
+
+def test_a_large_commit_keeps_the_room_that_it_was_promised(machine):
+    client = open_transaction(machine, [], **{"x-max-length": MANY, "x-overflow": "reject-publish"})
+    events = []
+    other = machine.connect(events.append)
+    other.call("confirm.select")
+    client.send("tx.commit")
+    machine.loop.run_until(machine.node.turns.has_chores)
+    other.publish("new", b"late")
+    client.expect("tx.commit-ok")
+    assert events[-1].name == "basic.nack"
+    assert depths(machine.node) == AFTER
+
+
+def test_a_large_commit_is_refused_whole(machine):
+    limit = {"x-max-length": MANY - 1, "x-overflow": "reject-publish"}
+    client = open_transaction(machine, [], **limit)
+    client.send("tx.commit")
+    assert client.expect("channel.close").reply_code == 406
+    machine.loop.run_for(1)
+    assert depths(machine.node) == BEFORE
+    assert not machine.node.vhosts["/"].queues["new"].is_full_for(MANY - 1, 0)
+
+
+def test_a_large_import_is_whole_or_absent_after_any_batch(machine, disk):
+    client = machine.connect()
+    client.call("queue.declare", queue="old", durable=True)
+    client.publish("old", b"spared", delivery_mode=2)
+    names = [f"q{number}" for number in range(500)]
+    document = {
+        "policies": [
+            policy("low", ".", {"max-length": 0}),
+            policy("high", ".", {"max-length": 9}, "/", 1),
+        ],
+        "queues": [queue(name) for name in names],
+        "bindings": [binding("amq.direct", name, name) for name in names],
+    }
+    machine.loop.run_for(0.1)
+    before = export_definitions(machine.node)
+    task = machine.loop.spawn(machine.request(Import(machine.node, document).in_turns()))
+    machine.loop.run_until(machine.node.turns.has_chores)
+    hurry(machine)
+    outcomes = []
+    for node in after_each_sync(machine, disk, task.done):
+        outcomes.append(export_definitions(node))
+        assert depths(node)["old"] == 1
+    after = export_definitions(machine.node)
+    assert [key for key, _ in itertools.groupby(outcomes)] == [before, after]
+    assert outcomes.count(after) > 3
+    assert task.result().counts == {"policies": 2, "queues": 500, "bindings": 500}
