@@ -13,7 +13,8 @@ from setuptools import setup
 PACKAGE = Path("src/leveret")
 COMPILED = {
     "protocol": "frames properties strings tables writer",
-    "storage": "checkpoint index ledger reader records recovery replay rewriting runs store",
+    "storage": "cached_reads checkpoint files index ledger reader records recovery replay "
+    "rewriting runs store",
     "broker/core": "clock context counters intake memory message timers turns",
     "broker/lanes": "cursor deadlines deduplication delivery_counts entry lane levels numbers "
     "packed_map paging recovered staging stretch",

@@ -28,6 +28,9 @@ class Readable(Protocol):
 
 
 class File(Readable, Protocol):
+    def read_cached(self, offset: int, length: int) -> bytes | None:
+        """None unless all of it can be had without waiting for the disk."""
+
     def write(self, offset: int, pieces: Sequence[bytes]) -> None: ...
 
     def allocate(self, size: int) -> None:
@@ -118,6 +121,16 @@ class LocalFile:
         if 0 < len(data) < length:
             data += self.read(offset + len(data), length - len(data))
         return data
+
+    def read_cached(self, offset: int, length: int) -> bytes | None:
+        if sys.platform != "linux":
+            return None
+        buffer = bytearray(length)
+        try:
+            size = os.preadv(self.descriptor, (buffer,), offset, os.RWF_NOWAIT)
+        except OSError:  # Some file systems cannot tell. A real fault shows again in `read`.
+            return None
+        return bytes(buffer) if size == length else None
 
     def write(self, offset: int, pieces: Sequence[bytes]) -> None:
         for first in range(0, len(pieces), _PIECES_PER_WRITE):

@@ -1,5 +1,6 @@
 """The segment files that are open for reading. The loop and the workers share them."""
 
+import contextlib
 import threading
 from typing import Final
 
@@ -21,18 +22,18 @@ class SegmentFile:
         self.dated = True  # Whether its index has the times of arrival.
         self.readers = 0
         self.retired = False
-        self._file: File | None = None
+        self.opened: File | None = None
         self._opening = threading.Lock()
 
     def open(self, disk: Disk) -> File:
         """On any thread, between `OpenFiles.hold` and `release`."""
         with self._opening:
-            if self._file is None:
-                self._file = disk.open(segment_name(self.number))
-            return self._file
+            if self.opened is None:
+                self.opened = disk.open(segment_name(self.number))
+            return self.opened
 
     def close(self) -> None:
-        file, self._file = self._file, None
+        file, self.opened = self.opened, None
         if file is not None:
             file.close()
 
@@ -58,6 +59,15 @@ class OpenFiles:
                 self._close(file)
             elif len(self._idle) > MOST_OPEN:
                 self._close(next(iter(self._idle)))
+
+    def open_idle(self, file: SegmentFile, disk: Disk) -> File | None:
+        """For a read on the loop, which ends before anything could close the file."""
+        if file.opened is None:
+            self.hold(file)
+            with contextlib.suppress(OSError):
+                file.open(disk)
+            self.release(file)
+        return file.opened
 
     def retire(self, file: SegmentFile) -> None:
         """Its name is gone or taken, and its space is freed once it is closed."""

@@ -9,6 +9,7 @@
                 | has transient records u8 | oldest stored at i64
 
 A run's rows are in slot order. Slots that were settled when the file was written may be absent.
+Runs that have the same records can name the same rows.
 
 An index of format 2 is undated: the bit before the directory's size is 0, and its rows and lines
 lack their last field. They are read as if that were 0.
@@ -31,9 +32,8 @@ from mypy_extensions import mypyc_attr
 from leveret.storage.disk import Readable
 from leveret.storage.errors import DamageError
 from leveret.storage.records import INDEX, arrival_at
-from leveret.storage.runs import ROW_SIZE, Run
+from leveret.storage.runs import LINE_SIZE, ROW_SIZE, Rows, Run
 
-_LINE_SIZE: Final = 63
 _DATE_SIZE: Final = 8
 _FOOTER_SIZE: Final = 8
 _DATED: Final = 1 << 31
@@ -72,8 +72,9 @@ class Index:
 
     def find(self, slot: int) -> int:
         """The number of a slot's row, or -1."""
-        if slot < self.count and self.slot(slot) == slot:
-            return slot
+        unbroken = slot - self.slot(0) if self.count else -1
+        if 0 <= unbroken < self.count and self.slot(unbroken) == slot:
+            return unbroken
         low = 0
         high = self.count
         while low < high:
@@ -90,14 +91,21 @@ def encode_index(runs: list[Run], offset: int) -> list[bytes]:
     pieces = [bytes([INDEX])]
     offset += 1
     out = BytesWriter()
+    written: dict[Rows, tuple[int, bytes, int]] = {}  # An offset, the bytes and their checksum.
     for run in runs:
-        assert run.rows is not None
-        rows = run.rows.getvalue()
-        run.index_at = offset
-        run.index_checksum = crc32(rows)
+        rows = run.rows
+        assert rows is not None
+        if rows not in written:
+            data = rows.first(rows.count)
+            written[rows] = offset, data, crc32(data)
+            pieces.append(data)
+            offset += len(data)
+        run.index_at, data, run.index_checksum = written[rows]
+        if run.filed < rows.count:
+            run.index_checksum = crc32(data[: run.filed * ROW_SIZE])
         write_i64_be(out, run.base)
         write_i64_be(out, run.lane)
-        write_i64_be(out, offset)
+        write_i64_be(out, run.index_at)
         write_u16_be(out, run.filed)
         write_u32_be(out, run.index_checksum)
         write_i64_be(out, run.filed_bytes)
@@ -105,8 +113,6 @@ def encode_index(runs: list[Run], offset: int) -> list[bytes]:
         write_i64_be(out, run.earliest)
         out.append(1 if run.has_transient else 0)
         write_i64_be(out, run.oldest)
-        pieces.append(rows)
-        offset += len(rows)
     directory = out.getvalue()
     write_u32_be(out, _DATED | len(directory))
     write_u32_be(out, crc32(directory))
@@ -124,7 +130,7 @@ class Directory:
         size = int(read_u32_be(footer, 0)) if end >= 0 else 0
         self.dated = size >= _DATED
         size &= _DATED - 1
-        line = _LINE_SIZE if self.dated else _LINE_SIZE - _DATE_SIZE
+        line = LINE_SIZE if self.dated else LINE_SIZE - _DATE_SIZE
         if size > end or size % line:
             raise DamageError(file.path, max(end, 0), "the file does not end in an index")
         data = file.read(end - size, size)
@@ -153,7 +159,7 @@ class IndexSource:
     """Where a run's index is at this moment. A worker may use it while the run changes."""
 
     def __init__(self, run: Run, dated: bool) -> None:
-        self._known = None if run.rows is None else run.rows.getvalue()
+        self._known = None if run.rows is None else run.rows.first(run.filed)
         self._offset = run.index_at
         self._count = run.filed
         self._checksum = run.index_checksum

@@ -23,6 +23,9 @@ class MemoryFile:
         with memoryview(self._data) as view:
             return bytes(view[offset : offset + length])
 
+    def read_cached(self, offset: int, length: int) -> bytes | None:
+        return self.read(offset, length) if offset + length <= len(self._data) else None
+
     def write(self, offset: int, pieces: Sequence[bytes]) -> None:
         for piece in pieces:
             self._data[offset : offset + len(piece)] = piece

@@ -6,6 +6,7 @@ from typing import Any, Final, final
 
 from mypy_extensions import mypyc_attr
 
+from leveret.storage.cached_reads import GAP_BYTES, READ_BYTES, read_cached
 from leveret.storage.disk import Disk, File
 from leveret.storage.errors import DamageError, StorageError, is_out_of_descriptors
 from leveret.storage.files import MOST_OPEN, OpenFiles, SegmentFile
@@ -13,12 +14,9 @@ from leveret.storage.index import Index, IndexSource
 from leveret.storage.ledger import Ledger
 from leveret.storage.log import RETRY_SECONDS
 from leveret.storage.records import Record, is_intact
-from leveret.storage.runs import SLOT_MASK, Run
+from leveret.storage.runs import RUN_SLOTS, SLOT_MASK, Run
 from leveret.storage.worker import Job, Loop, outcome
 
-# Reading over a gap this small is cheaper than another system call.
-_GAP_BYTES: Final = 2048
-_READ_BYTES: Final = 1 << 20
 _CACHED_INDEX_BYTES: Final = 2 << 20
 _INDEX_OVERHEAD_BYTES: Final = 200
 
@@ -59,6 +57,7 @@ class Reader:
         after_batch: Callable[[int, Callable[[], None]], None],
     ) -> None:
         self.under_way = 0
+        self.written = 0  # The batches up to this one are in their files.
         self._loop = loop
         self._disk = disk
         self._ledger = ledger
@@ -88,6 +87,28 @@ class Reader:
         job = partial(_read, self._disk, positions[:count], sources, max_bytes)
         self._start(list(files), written, job, done)
 
+    def read_cached(self, positions: list[int], max_bytes: int) -> list[Record]:
+        """As `read`, but at once, and with none if the first would have to be waited for."""
+        records: list[Record] = []
+        room = min(max_bytes, READ_BYTES)
+        while len(records) < len(positions):
+            run = self._ledger.run_at(positions[len(records)])
+            assert run is not None
+            end = len(records) + 1
+            while (
+                end < len(positions) and positions[end - 1] < positions[end] < run.base + RUN_SLOTS
+            ):
+                end += 1
+            file = self._ledger.home_of(run).file
+            if run.last_batch > self.written or not file.dated:
+                break
+            opened = self._files.open_idle(file, self._disk)
+            if opened is not None:
+                room -= read_cached(opened, run, positions[len(records) : end], room, records)
+            if len(records) < end:
+                break
+        return records
+
     def read_now(self, run: Run) -> list[Record]:
         """Every live record of a run, while the loop waits. It is for a start."""
         source = _Source(run, self._ledger.home_of(run).file)
@@ -95,7 +116,7 @@ class Reader:
         records: list[Record] = []
         while len(records) < len(positions):
             rest = positions[len(records) :]
-            job = partial(_read, self._disk, rest, {run.base: source}, _READ_BYTES)
+            job = partial(_read, self._disk, rest, {run.base: source}, READ_BYTES)
             records += self._run_now(source.file, job)
         return records
 
@@ -109,7 +130,7 @@ class Reader:
                 return cached[0]
         if run.rows is None:
             return None
-        return self._cache(run.base, run.count, Index(run.rows.getvalue()))
+        return self._cache(run.base, run.count, Index(run.rows.first(run.filed)))
 
     def fetch_index(self, run: Run, done: IndexDone) -> None:
         source = _Source(run, self._ledger.home_of(run).file)
@@ -235,9 +256,9 @@ def _read_adjacent(extents: list[_Extent], records: list[Record]) -> None:
     first = extents[len(records)]
     end = first.offset + first.size
     after = len(records) + 1
-    while after < len(extents) and end - first.offset < _READ_BYTES:
+    while after < len(extents) and end - first.offset < READ_BYTES:
         extent = extents[after]
-        if extent.file is not first.file or not end <= extent.offset <= end + _GAP_BYTES:
+        if extent.file is not first.file or not end <= extent.offset <= end + GAP_BYTES:
             break
         end = extent.offset + extent.size
         after += 1

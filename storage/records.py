@@ -72,6 +72,13 @@ def append_size(placements: int, envelope_size: int, body_size: int) -> int:
     return _FIXED_SIZE + PLACEMENT_SIZE * inline + envelope_size + body_size + _CRC_SIZE
 
 
+def placement_share(size: int, placements: int) -> int:
+    """What each placement of an append of this size takes of the file."""
+    if placements == 1:
+        return size
+    return size // placements + (PLACEMENT_SIZE if placements > _MOST_INLINE_PLACEMENTS else 0)
+
+
 def _share_size(placements: int) -> int:
     return _SHARE_FIXED_SIZE + PLACEMENT_SIZE * placements + _CRC_SIZE
 
@@ -101,6 +108,15 @@ def placement(data: bytes, at: int, which: int) -> tuple[int, int]:
     """A lane, and the record's position in it."""
     at += (_SHARE_FIXED_SIZE if data[at] == SHARE else _FIXED_SIZE) + PLACEMENT_SIZE * which
     return int(read_i64_be(data, at)), int(read_i64_be(data, at + 8))
+
+
+def may_have_position(data: bytes, at: int, position: int) -> bool:
+    """An append that follows a share does not say which positions it has."""
+    count = placement_count(data, at)
+    for which in range(count):
+        if int(read_i64_be(data, at + _FIXED_SIZE + PLACEMENT_SIZE * which + 8)) == position:
+            return True
+    return not count
 
 
 def settled_range(data: bytes, at: int) -> tuple[int, int]:

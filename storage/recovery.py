@@ -139,6 +139,7 @@ class _Restorer(Replayer):
         super().__init__(path)
         self._ledger = ledger
         self._segment = segment
+        self._last_run: Run | None = None
 
     def settled(self, position: int, count: int) -> None:
         # The sizes are read from the index afterwards.
@@ -156,7 +157,8 @@ class _Restorer(Replayer):
         size, body = record_size(data, at), body_size(data, at)
         stored_at, deadline = arrival_at(data, at), deadline_at(data, at)
         persistent = data[at] == PERSISTENT
-        run.add(run.count, offset, size, of, body, stored_at, deadline, persistent)
+        run.add(run.count, offset, size, of, body, stored_at, deadline, persistent, self._last_run)
+        self._last_run = run
         if not persistent:
             self.settled(position, 1)
 

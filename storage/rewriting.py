@@ -2,12 +2,12 @@
 
 from typing import Final, final
 
-from librt.strings import BytesWriter, read_i64_be, write_i64_be
+from librt.strings import BytesWriter, read_i64_be, read_u32_be, write_i64_be, write_u32_be
 
 from leveret.storage.disk import Disk, File, Readable, replacing
 from leveret.storage.errors import DamageError
 from leveret.storage.index import Directory, IndexSource
-from leveret.storage.records import PLACEMENT_SIZE, BatchBuilder, Record, append_size, is_intact
+from leveret.storage.records import BatchBuilder, Record, append_size, is_intact
 from leveret.storage.runs import SLOT_MASK, Run, is_set, open_run
 from leveret.storage.segments import (
     BATCH_HEADER_SIZE,
@@ -20,15 +20,8 @@ from leveret.storage.segments import (
 # A file is copied in stripes of 256 KiB. Compiled code keeps the interpreter lock from one system
 # call to the next, and the event loop must not wait long for it.
 _STRIPE_SHIFT: Final = 18
-
-
-@final
-class _Kept:
-    """A record, and the lanes that still need it."""
-
-    def __init__(self, size: int) -> None:
-        self.size = size
-        self.placements = BytesWriter()
+# What is to be kept: offset in its stripe u32 | record size u32 | lane u64 | position u64
+_KEPT_SIZE: Final = 24
 
 
 @final
@@ -39,43 +32,51 @@ class Rewriter:
         self._writer = SegmentWriter.start(new, number, last, first_batch, True)
         self._builder = BatchBuilder()
         self._runs: dict[int, Run] = {}
-        self._stripes: dict[int, dict[int, _Kept]] = {}  # In each, by their offset.
+        self._stripes: dict[int, BytesWriter] = {}
 
     def keep(self, lane: int, position: int, offset: int, size: int) -> None:
-        stripe = self._stripes.setdefault(offset >> _STRIPE_SHIFT, {})
-        kept = stripe.get(offset)
+        number = offset >> _STRIPE_SHIFT
+        kept = self._stripes.get(number)
         if kept is None:
-            kept = stripe[offset] = _Kept(size)
-        write_i64_be(kept.placements, lane)
-        write_i64_be(kept.placements, position)
+            kept = self._stripes[number] = BytesWriter()
+        write_u32_be(kept, offset - (number << _STRIPE_SHIFT))
+        write_u32_be(kept, size)
+        write_i64_be(kept, lane)
+        write_i64_be(kept, position)
 
     def copy(self, old: Readable) -> None:
         for number in sorted(self._stripes):
-            stripe = self._stripes.pop(number)
-            offsets = sorted(stripe)
-            start = offsets[0]
-            data = old.read(start, offsets[-1] + stripe[offsets[-1]].size - start)
-            for offset in offsets:
-                if not is_intact(data, offset - start, stripe[offset].size):
+            kept = self._stripes.pop(number).getvalue()
+            places: dict[int, list[int]] = {}  # Where `kept` has each record, by its offset.
+            for at in range(0, len(kept), _KEPT_SIZE):
+                offset = (number << _STRIPE_SHIFT) + int(read_u32_be(kept, at))
+                places.setdefault(offset, []).append(at)
+            start, last = min(places), max(places)
+            data = old.read(start, last + int(read_u32_be(kept, places[last][0] + 4)) - start)
+            for offset in sorted(places):
+                size = int(read_u32_be(kept, places[offset][0] + 4))
+                if not is_intact(data, offset - start, size):
                     raise DamageError(old.path, offset, "the record fails its checksum")
-                self._add(Record(0, data, offset - start), stripe[offset].placements.getvalue())
+                self._add(Record(0, data, offset - start), kept, places[offset])
             payload = self._builder.take()
             self._writer.write(payload.pieces, payload.digest)
 
-    def _add(self, record: Record, placements: bytes) -> None:
+    def _add(self, record: Record, kept: bytes, places: list[int]) -> None:
         envelope, body, persistent = record.envelope, record.body, record.persistent
         stored_at, deadline = record.stored_at, record.deadline
-        count = len(placements) // PLACEMENT_SIZE
+        count = len(places)
         size = append_size(count, len(envelope), len(body))
         offset: int = self._writer.end + BATCH_HEADER_SIZE
         offset += self._builder.begin(count, envelope, body, stored_at, deadline, persistent)
-        for at in range(0, len(placements), PLACEMENT_SIZE):
-            lane, position = int(read_i64_be(placements, at)), int(read_i64_be(placements, at + 8))
+        last: Run | None = None
+        for at in places:
+            lane, position = int(read_i64_be(kept, at + 8)), int(read_i64_be(kept, at + 16))
             base, slot = position & ~SLOT_MASK, position & SLOT_MASK
             run = self._runs.get(base)
             if run is None:
                 run = self._runs[base] = open_run(base, lane)
-            run.add(slot, offset, size, count, len(body), stored_at, deadline, persistent)
+            run.add(slot, offset, size, count, len(body), stored_at, deadline, persistent, last)
+            last = run
             self._builder.place(lane, position)
         self._builder.finish(envelope, body)
 

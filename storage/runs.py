@@ -14,16 +14,19 @@ from typing import Final, final
 from librt.strings import BytesWriter, write_i64_be, write_u16_be, write_u32_be
 from mypy_extensions import mypyc_attr
 
-from leveret.storage.records import NEVER
+from leveret.storage.records import NEVER, placement_share
 
 SLOT_BITS: Final = 10
 RUN_SLOTS: Final = 1 << SLOT_BITS
 SLOT_MASK: Final = RUN_SLOTS - 1
 SEGMENT_SHIFT: Final = 32
-ROW_SIZE: Final = 35  # What the index takes for each record of each run.
+ROW_SIZE: Final = 35  # What the index takes for each record of a run,
+LINE_SIZE: Final = 63  # and for each run.
 
 # Stands for a record's size beyond its body when garbage is estimated.
 _TYPICAL_OVERHEAD: Final = 100
+# Most runs of a backlog have this bitmap, so they share it. It is replaced, and never changed.
+_NONE_SETTLED: Final = bytearray()
 
 
 def is_set(bitmap: bytes, slot: int) -> bool:
@@ -52,6 +55,51 @@ def ranges_in(slots: int) -> list[tuple[int, int]]:
 
 @final
 @mypyc_attr(acyclic=True)
+class Rows:
+    """An index as it grows. The runs of a fanout share one for as long as they are alike."""
+
+    def __init__(self, start: bytes) -> None:
+        self.count = len(start) // ROW_SIZE
+        self._writer = BytesWriter()
+        self._writer.write(start)
+        self._full = b""  # With all its rows, it needs no copy for each read.
+        self._last_slot = -1
+        self._last_offset = 0
+
+    def add(
+        self,
+        slot: int,
+        persistent: bool,
+        offset: int,
+        record_size: int,
+        body_size: int,
+        deadline: int,
+        stored_at: int,
+    ) -> None:
+        """`index.py` reads the row back."""
+        out = self._writer
+        write_u16_be(out, slot)
+        out.append(1 if persistent else 0)
+        write_i64_be(out, offset)
+        write_u32_be(out, record_size)
+        write_u32_be(out, body_size)
+        write_i64_be(out, deadline)
+        write_i64_be(out, stored_at)
+        self.count += 1
+        self._last_slot = slot
+        self._last_offset = offset
+        if self.count == RUN_SLOTS:
+            self._full, self._writer = out.getvalue(), BytesWriter()
+
+    def ends_with(self, count: int, slot: int, offset: int) -> bool:
+        return self.count == count and self._last_offset == offset and self._last_slot == slot
+
+    def first(self, count: int) -> bytes:
+        return (self._full or self._writer.getvalue())[: count * ROW_SIZE]
+
+
+@final
+@mypyc_attr(acyclic=True)
 class Run:
     def __init__(self, base: int, lane: int) -> None:
         self.base = base  # The position of slot 0.
@@ -61,7 +109,7 @@ class Run:
         self.live_bytes = 0  # Of bodies.
         self.earliest = NEVER  # No deadline in it is earlier.
         self.oldest = NEVER  # No record in it was stored earlier.
-        self.settled = bytearray()
+        self.settled = _NONE_SETTLED
         self.has_persistent = False
         self.has_transient = False
         # As the segment file was last written: this run's records, bodies and share of its size.
@@ -69,7 +117,7 @@ class Run:
         self.filed_bytes = 0
         self.file_share = 0
         # Its index, until the segment is sealed. After that, where the file has it.
-        self.rows: BytesWriter | None = None
+        self.rows: Rows | None = None
         self.index_at = 0
         self.index_checksum = 0
         self.last_batch = 0  # The one that holds its newest record.
@@ -84,23 +132,30 @@ class Run:
         stored_at: int,
         deadline: int,
         persistent: bool,
-    ) -> None:
-        """Note a record that lies at `offset` in the file. `index.py` reads the row back."""
+        sibling: "Run | None",
+    ) -> bool:
+        """Note a record that lies at `offset` in the file. Returns whether that took a new row.
+
+        `sibling` is the run that was added to last, which may have got the same record.
+        """
         rows = self.rows
         assert rows is not None
-        write_u16_be(rows, slot)
-        rows.append(1 if persistent else 0)
-        write_i64_be(rows, offset)
-        write_u32_be(rows, record_size)
-        write_u32_be(rows, body_size)
-        write_i64_be(rows, deadline)
-        write_i64_be(rows, stored_at)
+        if not self.filed:
+            self.file_share = LINE_SIZE
+            alike = None if sibling is None else sibling.rows
+            if alike is not None and alike.ends_with(1, slot, offset):
+                rows = self.rows = alike
+        is_new = not rows.ends_with(self.filed + 1, slot, offset)
+        if is_new:
+            if rows.count != self.filed:
+                rows = self.rows = Rows(rows.first(self.filed))
+            rows.add(slot, persistent, offset, record_size, body_size, deadline, stored_at)
         self.count = slot + 1
         self.live += 1
         self.live_bytes += body_size
         self.filed += 1
         self.filed_bytes += body_size
-        self.file_share += record_size // placements + ROW_SIZE
+        self.file_share += placement_share(record_size, placements) + (ROW_SIZE if is_new else 0)
         if deadline < self.earliest:
             self.earliest = deadline
         if stored_at < self.oldest:
@@ -109,6 +164,7 @@ class Run:
             self.has_persistent = True
         else:
             self.has_transient = True
+        return is_new
 
     def refile(self, listed: "Run") -> None:
         """Take over what a file's directory says of this run."""
@@ -131,7 +187,8 @@ class Run:
         if slot >= self.count:
             return
         if slot >> 3 >= len(self.settled):
-            self.settled.extend(bytes(min(2 * (slot >> 3) + 1, RUN_SLOTS >> 3) - len(self.settled)))
+            more = min(2 * (slot >> 3) + 1, RUN_SLOTS >> 3) - len(self.settled)
+            self.settled = self.settled + bytes(more)
         byte, bit = self.settled[slot >> 3], 1 << (slot & 7)
         if not byte & bit:
             self.settled[slot >> 3] = byte | bit
@@ -159,5 +216,5 @@ class Run:
 def open_run(base: int, lane: int) -> Run:
     """One that records can be added to."""
     run = Run(base, lane)
-    run.rows = BytesWriter()
+    run.rows = Rows(b"")
     return run

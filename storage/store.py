@@ -38,6 +38,10 @@ _LINGER_SECONDS: Final = 0.02
 _TICK_SECONDS: Final = 1.0
 # A segment that is mostly garbage is sealed once the garbage is this fraction of a full one.
 _EARLY_ROLL_FRACTION: Final = 8
+_MANY_RUNS: Final = 256
+_SHORT_RUN: Final = 48
+_MOST_GROWTH: Final = 8
+_RUN_BYTES: Final = 450
 
 
 @final
@@ -68,7 +72,7 @@ class Store:
         self._builder = BatchBuilder()
         self._active = ledger.segments[writer.header.number]
         self._next_base = self._active.number << SEGMENT_SHIFT
-        self._index_bytes = 0  # What sealing will add to that segment.
+        self._rows = self._placements = 0  # In that segment.
         self._open_runs: dict[int, Run] = {}  # By lane.
         self._last_run: Run | None = None  # One of those, to spare a look-up.
         self._waiters: dict[int, list[Callable[[], None]]] = {}
@@ -100,7 +104,8 @@ class Store:
         offset = self._begin(1, envelope, body, stored_at, deadline, persistent)
         size = append_size(1, len(envelope), len(body))
         run = self._place(lane)
-        run.add(run.count, offset, size, 1, len(body), stored_at, deadline, persistent)
+        run.add(run.count, offset, size, 1, len(body), stored_at, deadline, persistent, None)
+        self._rows += 1
         self._builder.finish(envelope, body)
         return run.base + run.count - 1
 
@@ -119,9 +124,12 @@ class Store:
         size = append_size(count, len(envelope), len(body))
         positions: list[int] = []
         for lane in lanes:
-            run = self._place(lane)
+            last, run = self._last_run, self._place(lane)
             positions.append(run.base + run.count)
-            run.add(run.count, offset, size, count, len(body), stored_at, deadline, persistent)
+            if run.add(
+                run.count, offset, size, count, len(body), stored_at, deadline, persistent, last
+            ):
+                self._rows += 1
         self._builder.finish(envelope, body)
         return positions
 
@@ -137,7 +145,7 @@ class Store:
         """Returns where in the file the record will lie."""
         self.appended += 1
         self.changes += 1
-        self._index_bytes += ROW_SIZE * placements
+        self._placements += placements
         self._linger()
         at = self._builder.begin(placements, envelope, body, stored_at, deadline, persistent)
         return self._active.size + BATCH_HEADER_SIZE + at
@@ -244,14 +252,30 @@ class Store:
         share_core = awaited and self.on_writing is not None and self.on_writing(payload.size)
         self.batch += 1
         self._log.append(payload, share_core, self._committed)
-        if self._active.size + self._index_bytes >= self._segment_bytes or self._roll_early:
+        if self._is_full() or self._roll_early:
             self._roll()
+
+    def _is_full(self) -> bool:
+        """Memory holds each run, so a segment that has many short ones is allowed to grow."""
+        runs, most = len(self._active.runs), self._segment_bytes
+        is_scattered = runs >= _MANY_RUNS and self._placements < _SHORT_RUN * runs
+        if is_scattered and self.free_bytes() > 4 * _MOST_GROWTH * most:
+            most *= _MOST_GROWTH
+        index = ROW_SIZE * self._rows
+        # Until the segment is sealed, its index is in memory.
+        return self._active.size + index >= most or index >= max(self._segment_bytes // 4, 1 << 20)
+
+    def bookkeeping_bytes(self) -> int:
+        """About the memory that goes into knowing where its records are, here and in the lanes."""
+        runs = sum([len(segment.runs) for segment in self.ledger.segments.values()])
+        return _RUN_BYTES * (runs + len(self._open_runs)) + 2 * ROW_SIZE * self._rows
 
     def _committed(self) -> None:
         if self.failed:
             return
         self._writing = False
         self.durable += 1
+        self.reader.written = self.durable
         if self.on_written is not None:
             self.on_written()
         if self._log.ran_out:
@@ -270,7 +294,7 @@ class Store:
         self._active = self.ledger.add_segment(full.number + 1)
         self._active.size = HEADER_SIZE
         self._next_base = self._active.number << SEGMENT_SHIFT
-        self._index_bytes = 0
+        self._rows = self._placements = 0
         self._open_runs = {}
         self._last_run = None
         self._log.roll(runs, partial(self._rolled, full, checkpoint, self._closed))

@@ -22,6 +22,7 @@ from leveret.broker.cli.logs import start_logging
 from leveret.broker.cli.terminal import printable
 from leveret.broker.config.assignments import ConfigError
 from leveret.broker.config.configuration import Configuration
+from leveret.broker.runtime.collector import Collector
 from leveret.broker.runtime.host import usable_cores
 from leveret.broker.runtime.listeners import ListenError
 from leveret.broker.runtime.service import Service
@@ -84,8 +85,7 @@ async def _run(configuration: Configuration) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, service.stop_requested.set)
     await service.start()
-    gc.freeze()
-    gc.enable()
+    Collector(service)
     try:
         with _pid_file(configuration.get("pid_file")):
             startup_log.info("Server startup complete")

@@ -3,8 +3,9 @@
 Past three quarters of it, those that hold the most evict their messages to the log, until half is
 left. At the budget itself, new messages wait in the log alone, and reads wait for the eviction.
 
-The budget is `message_memory`, or a quarter of the memory alarm's limit if that is less. What is
-*pinned* cannot be evicted, and comes off it. While the alarm is raised it is nearly nothing.
+The budget is `message_memory`, or a quarter of the memory alarm's limit if that is less. A quarter
+of that is left for the buffers around the log. What cannot be evicted comes off too: what is
+*pinned*, and the log's bookkeeping. While the alarm is raised the budget is nearly nothing.
 """
 
 import logging
@@ -43,6 +44,7 @@ class Memory:
         # Half-sent messages and open transactions, which cannot be evicted.
         self.unfinished = 0
         self.pinned = 0
+        self._bookkeeping = 0
         self._most = budget
         self._alarm_limit = NEVER
         self._on_unpinned = Waiters(turns)
@@ -59,12 +61,14 @@ class Memory:
     def follow_alarm(self, limit: int, raised: bool) -> None:
         self._alarm_limit = limit
         self.short = raised
+        self._bookkeeping = self._store.bookkeeping_bytes()
         self.pin(0)
 
     def pin(self, size: int) -> None:
         self.pinned += size
         most = min(self._most, self._alarm_limit >> 2)
-        self.budget = most >> 4 if self.short else max(most - self.pinned, most >> 2)
+        left = most - (most >> 2) - self.pinned - self._bookkeeping
+        self.budget = most >> 4 if self.short else max(left, most >> 2)
         self._check()
         if not self.is_overpinned():
             self._on_unpinned.wake()

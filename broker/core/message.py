@@ -11,7 +11,7 @@ from leveret.protocol.tables import as_array, as_table, as_text
 from leveret.storage.records import NEVER, Record
 
 # About what the objects around one waiting message take.
-_OVERHEAD_BYTES: Final = 256
+_OVERHEAD_BYTES: Final = 384
 _KEY_OVERHEAD_BYTES: Final = 64
 
 _PERSISTENT: Final = 1

@@ -13,7 +13,9 @@ from leveret.storage.records import Record
 from leveret.storage.runs import RUN_SLOTS, SLOT_MASK, slots_in
 
 # About what the objects around one message take once it is read.
-_OVERHEAD_BYTES: Final = 300
+_OVERHEAD_BYTES: Final = 400
+_READ_UNITS: Final = 20
+_STRETCH_UNITS: Final = 20
 
 
 @final
@@ -44,7 +46,10 @@ class PageRead:
     def start(self) -> None:
         first = self._stretches_from(self._order)[0]
         self._size = max(self._context.memory.share(), first.size // first.count, 1)
-        self._context.memory.before_read(self._size, self._begin)
+        self._context.memory.before_read(self._size, self._admitted)
+
+    def _admitted(self) -> None:
+        self._context.turns.soon(self._begin)
 
     def _begin(self) -> None:
         """The lane may have changed since `start`."""
@@ -60,10 +65,17 @@ class PageRead:
             room -= each * len(wanted)
             positions += [stretch.base + slot for slot in wanted]
             self._plan.append((stretch, slots, stretch.first_order))
-        if positions:
-            self._context.store.reader.read(positions, self._size, self._finish)
+        reader = self._context.store.reader
+        records = reader.read_cached(positions, self._size)
+        self._context.turns.spent += _READ_UNITS + _STRETCH_UNITS * len(self._plan)
+        if records or not positions:
+            self._finish(records)
         else:
-            self._context.turns.defer(partial(self._finish, []))
+            reader.read(positions, self._size, self._finish_soon)
+
+    def _finish_soon(self, result: list[Record] | StorageError) -> None:
+        """Many reads can end together, and must share the turns."""
+        self._context.turns.soon(partial(self._finish, result))
 
     def _finish(self, result: list[Record] | StorageError) -> None:
         self._context.memory.after_read(self._size)
@@ -88,5 +100,5 @@ class PageRead:
         )
         entry.level = self._level
         entry.redelivered = redelivered != 0 and redelivered >> slot & 1 == 1
-        self._context.turns.spent += 3
+        self._context.turns.spend(6, entry.size)
         return entry

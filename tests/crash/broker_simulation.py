@@ -61,6 +61,7 @@ class BrokerSimulation:
     def __init__(self, seed, paging=None, **disk_options):
         self.random = random = Random(seed)
         self.disk = SimulatedDisk(Random(seed), **disk_options)
+        self.disk.cache_hits = random.choice([0, 0.8, 1])
         self.settings = Settings(
             segment_bytes=random.choice([1500, 4000, 16_000]),
             message_memory_bytes=random.choice(_BUDGETS[paging]),

@@ -98,6 +98,12 @@ class SimulatedFile:
         self._disk.bytes_read += length
         return bytes(self._inode.cached[offset : offset + length])
 
+    def read_cached(self, offset, length):
+        if offset + length > self.size() or self._disk.random.random() >= self._disk.cache_hits:
+            return None
+        self._disk.bytes_read += length
+        return bytes(self._inode.cached[offset : offset + length])
+
     def write(self, offset, pieces):
         data = b"".join(pieces)
         if self._disk.step("write", self.path):
@@ -147,6 +153,7 @@ class SimulatedDisk:
         self.room = PLENTY
         self.open_files = 0
         self.bytes_read = 0
+        self.cache_hits = 0.0  # The chance that a read need not wait.
         self.latency = lambda: random.choice(_LATENCIES)
         self.seen = set()  # The faults that struck, and where.
         self._names = {name: Inode(data) for name, data in (files or {}).items()}

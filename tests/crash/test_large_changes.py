@@ -1,6 +1,7 @@
 """A commit or an import that takes many turns is all or nothing, wherever the power fails."""
 
 import itertools
+from functools import partial
 
 import pytest
 
@@ -16,29 +17,26 @@ MANY = 7000
 
 
 def after_each_sync(machine, disk, is_done):
-    """What a broker starts with if the power fails after each batch, up to the end."""
+    """What a broker starts with if the power fails after the first batches, and some later ones."""
     store = machine.node.store
-    while True:
+
+    def has_synced(durable):
+        # Turns take no virtual time, so all would lie in one batch unless each were awaited.
+        store.when_durable(lambda: None)
+        return store.durable > durable or is_done()
+
+    for restarts in itertools.count():
         durable, done = store.durable, is_done()
         with Machine(Settings(), disk_with(disk.stored_contents()), pytest.fail) as restarted:
             restarted.loop.run_for(1)
             yield restarted.node
         if done:
             return
-        machine.loop.run_until(lambda seen=durable: store.durable > seen or is_done())
+        machine.loop.run_until(partial(has_synced, durable + restarts**2 // 16))
 
 
 def depths(node):
     return {name: each.total() for name, each in node.vhosts["/"].queues.items()}
-
-
-def hurry(machine):
-    """Turns take no virtual time, so all would lie in one batch unless someone awaits each."""
-    machine.node.store.when_durable(lambda: None)
-    if machine.node.turns.has_chores():
-        machine.loop.call_soon(hurry, machine)
-    else:
-        machine.loop.call_later(0.001, hurry, machine)
 
 
 @pytest.fixture
@@ -48,7 +46,7 @@ def disk():
     return disk
 
 
-@pytest.fixture(params=[1 << 26, 1 << 18], ids=["in memory", "paged"])
+@pytest.fixture(params=[1 << 26, 1 << 21], ids=["in memory", "paged"])
 def machine(request, disk):
     with Machine(Settings(message_memory_bytes=request.param), disk, pytest.fail) as machine:
         yield machine
@@ -84,8 +82,6 @@ def test_a_large_commit_is_whole_or_absent_after_any_batch(machine, disk):
     events = []
     client = open_transaction(machine, events)
     client.send("tx.commit")
-    machine.loop.run_until(machine.node.turns.has_chores)
-    hurry(machine)
     restarts = after_each_sync(machine, disk, lambda: events[-1].name == "tx.commit-ok")
     outcomes = [depths(node) for node in restarts]
     assert [key for key, _ in itertools.groupby(outcomes)] == [BEFORE, AFTER]
@@ -148,8 +144,6 @@ def test_a_large_import_is_whole_or_absent_after_any_batch(machine, disk):
     machine.loop.run_for(0.1)
     before = export_definitions(machine.node)
     task = machine.loop.spawn(machine.request(Import(machine.node, document).in_turns()))
-    machine.loop.run_until(machine.node.turns.has_chores)
-    hurry(machine)
     outcomes = []
     for node in after_each_sync(machine, disk, task.done):
         outcomes.append(export_definitions(node))

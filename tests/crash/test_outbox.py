@@ -353,3 +353,32 @@ def test_a_long_line_of_dead_letters_holds_up_no_other_queue_s(broker):
     assert queues["deep"].depth.count == 0
     broker.machine.loop.run_until(lambda: queues["quiet dead"].depth.count)
     assert queues["deep dead"].depth.count < 2500
+
+
+def test_a_message_expires_on_time_after_the_clock_is_set_back(broker):
+    broker.queue("dead")
+    broker.queue("q", {"x-message-ttl": 1000} | dead_letters_to("dead"))
+    broker.publish("q", b"before")
+    broker.machine.wall_offset = -3600
+    broker.publish("q", b"after")
+    broker.wait(0.9)
+    assert broker.vhost.queues["q"].depth.count == 2
+    broker.wait(0.2)
+    assert broker.client.get("dead").body == b"after"
+
+
+def test_a_move_keeps_a_flag_that_a_message_got_after_its_page_was_read(broker):
+    broker.queue("q")
+    broker.queue("other")
+    broker.publish("q", b"1")
+    machine, queue = broker.machine, broker.vhost.queues["q"]
+
+    def deliver_meanwhile():
+        entry = queue.levels.lowest.peek_unread()
+        queue.levels.lowest.pop(entry)
+        queue.unacked += 1
+        queue.requeue(entry, False)
+        return ""
+
+    machine.ask(moves.move(machine.operations(), "q", "other", None, deliver_meanwhile))
+    assert broker.client.get("other").redelivered

@@ -6,10 +6,12 @@ from pathlib import Path
 import pytest
 
 from leveret.broker.core.settings import Settings
+from leveret.broker.operations import moves
 from leveret.storage.offline.check import check
 from leveret.storage.segments import FIRST_FORMAT_VERSION, FORMAT_VERSION
 from tests.crash.machine import Machine
 from tests.fixtures.write_format import CENTURY_MS
+from tests.fixtures.write_hard_cases import DAY_MS, NUMBERS
 from tests.support.daemon import Daemon
 from tests.support.log import disk_with
 from tests.support.raw import RawClient
@@ -67,3 +69,32 @@ def test_its_long_delay_ends_in_time(folder):
         client = machine.connect(lambda method: None)
         machine.loop.run_for(0.1)
         assert bodies(client, "released") == [b"due", b"held"]
+
+
+@pytest.mark.parametrize("ending", ["killed", "stopped"])
+@pytest.mark.parametrize("restarts", [0, 2])
+def test_the_hard_cases_of_format_2_open_whole(ending, restarts):
+    disk = fixture_disk(Path(__file__).parents[1] / "fixtures/format-2-hard" / ending)
+    for _ in range(restarts):  # Long enough for its segments to be merged into the new format.
+        with Machine(Settings(), disk, pytest.fail) as machine:
+            machine.loop.run_for(5)
+        disk = disk_with(disk.stored_contents())
+    with Machine(Settings(), disk, pytest.fail) as machine:
+        client = machine.connect()
+        assert bodies(client, "ranked") == sorted(NUMBERS, key=lambda body: -(int(body) % 4))
+        client.publish("unique", b"again", headers={"x-deduplication-header": 7})
+        assert bodies(client, "unique") == NUMBERS
+        assert client.get("counted").headers["x-delivery-count"].value == 3
+        assert client.get("work").redelivered
+        assert machine.ask(moves.replay(machine.operations(), "dead", None, lambda: "")).done == 5
+        assert bodies(client, "work") == NUMBERS[6:] + NUMBERS[:5]
+
+        assert bodies(client, "careful") == NUMBERS[30:]
+        client.call("queue.bind", queue="dead", exchange="amq.fanout")
+        machine.loop.run_for(2)
+        assert bodies(client, "dead") == NUMBERS[:30]
+
+        for days, dead, released in ((900, [], []), (1100, NUMBERS, []), (2100, [], NUMBERS[::-1])):
+            machine.wall_offset = days * DAY_MS / 1000
+            machine.loop.run_for(2)
+            assert (bodies(client, "dead"), bodies(client, "released")) == (dead, released)

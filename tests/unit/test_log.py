@@ -208,6 +208,53 @@ def test_one_stuck_lane_of_many_keeps_only_its_own_share():
     assert bodies(log.disk.stored_contents()) == [bytes(64)] * 20
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_runs_that_share_their_rows_and_part_ways_read_back_in_any_order(seed):
+    random, log, bodies = Random(seed), OpenLog(segment_bytes=60_000), {}
+    for number in range(1500):
+        lanes = list(range(1, 9)) if random.random() < 0.98 else random.sample(range(1, 9), 3)
+        body = b"%d" % number
+        bodies |= dict.fromkeys(log.store.append_shared(lanes, b"", body, 0, 0, True), body)
+        if not number % 50:
+            log.sync()
+    for step in ("as written", "compacted", "recovered"):
+        log.loop.run_for(15)
+        log.disk.cache_hits = 1
+        positions = random.sample(list(bodies), 300)
+        at_once = log.store.reader.read_cached(positions, 1 << 20)
+        assert at_once and all(record.body == bodies[record.position] for record in at_once)
+        assert [record.body for record in log.read(positions[:20])] == [
+            bodies[position] for position in positions[:20]
+        ]
+        for position in random.sample(list(bodies), len(bodies) * 2 // 3):
+            log.store.settle(position, 1, len(bodies.pop(position)))
+        if step == "compacted":
+            log.sync()
+            log = OpenLog(log.disk.contents())
+
+
+def test_a_damaged_row_never_yields_another_record():
+    log = OpenLog(segment_bytes=2000)
+    positions = [log.append(b"%02d" % number) for number in range(40)]
+    log.sync()
+    files, run = log.close(), log.store.ledger.run_at(positions[0])
+    data = bytearray(files["0000000001.segment"])
+    data[run.index_at + 3 : run.index_at + 11] = data[run.index_at + 38 : run.index_at + 46]
+    log = OpenLog(files | {"0000000001.segment": bytes(data)})
+    log.disk.cache_hits = 1
+    assert log.store.reader.read_cached(positions[:1], 1000) == []
+    assert log.store.reader.read_cached(positions[1:2], 1000)[0].body == b"01"
+
+
+def test_a_segment_of_many_short_runs_grows_so_that_there_are_fewer_of_them():
+    log = OpenLog(segment_bytes=100_000)
+    for _ in range(20):
+        for lane in range(300):
+            log.append(bytes(100), lanes=[lane])
+        log.sync()
+    assert len(log.store.lanes()[0]) == 2
+
+
 def test_small_segments_merge_and_keep_their_positions():
     log = OpenLog(segment_bytes=64_000)
     stuck = {}

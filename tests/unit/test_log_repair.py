@@ -94,7 +94,7 @@ def test_a_healthy_log_is_found_whole_and_left_alone(seed):
 
 
 def test_check_notices_a_change_to_any_byte():
-    log = OpenLog(segment_bytes=300)
+    log = OpenLog(segment_bytes=500)
     positions = []
     for n in range(8):
         positions.append(log.append(b"%d" % n, lanes=[1, 2] if n == 3 else [1]))

@@ -26,7 +26,7 @@ def test_it_holds_what_a_dict_would_and_counts_its_memory(seed):
             if random.random() < chance_to_add:
                 packed.add(key, value)
                 model[key] = value
-        assert memory.budget == Settings.message_memory_bytes - memory.pinned
+        assert memory.budget == Settings.message_memory_bytes * 3 // 4 - memory.pinned
         assert 20 * len(model) <= memory.pinned <= 30 * len(model)
     while model:
         key = packed.any_key()

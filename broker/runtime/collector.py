@@ -1,0 +1,63 @@
+"""Keeps Python's garbage collector from stopping a large broker for long.
+
+A full collection walks every object, which takes far longer than a turn may with 50,000 queues. So
+the survivors of a slow one are frozen, and later ones pass them over. Frozen objects that end in a
+cycle are not freed, so all are thawed and collected once there are too many for the broker's size.
+
+This concerns the whole process, so an embedded broker does without it.
+"""
+
+import asyncio
+import gc
+import time
+
+from leveret.broker.runtime.service import Service
+
+_SLOW_SECONDS = 0.006
+_CHECK_SECONDS = 5
+# Several times what a queue, a binding, a connection or a channel takes.
+_OBJECTS_PER_THING = 100
+_SPARE_OBJECTS = 200_000
+
+
+class Collector:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._began = 0.0
+        self._freeze_all()
+        gc.callbacks.append(self._watch)
+        gc.enable()
+        self._check()
+
+    def _freeze_all(self) -> None:
+        gc.freeze()
+        self._frozen = gc.get_freeze_count()  # From here on an upper bound, since counting is slow.
+        self._spare = _SPARE_OBJECTS + max(self._frozen - _OBJECTS_PER_THING * self._things(), 0)
+
+    def _things(self) -> int:
+        node, server = self._service.node, self._service.server
+        things = len(node.users) + len(server.sessions)
+        things += server.channels_opened - server.channels_closed
+        for vhost in node.vhosts.values():
+            things += len(vhost.queues)
+            things += sum(1 + len(exchange.bindings) for exchange in vhost.exchanges.values())
+        return things
+
+    def _watch(self, phase: str, details: dict[str, int]) -> None:
+        if details["generation"] < 2:
+            return
+        if phase == "start":
+            self._began = time.thread_time()
+        elif time.thread_time() - self._began > _SLOW_SECONDS:
+            self._frozen += len(gc.get_objects())
+            gc.freeze()
+
+    def _check(self) -> None:
+        asyncio.get_running_loop().call_later(_CHECK_SECONDS, self._check)
+        most = self._spare + _OBJECTS_PER_THING * self._things()
+        if self._frozen > most:
+            self._frozen = gc.get_freeze_count()
+        if self._frozen > most:
+            gc.unfreeze()
+            gc.collect()
+            self._freeze_all()
