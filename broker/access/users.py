@@ -42,6 +42,10 @@ class User:
     connections: int = 0
     channels: int = 0
 
+    def may_sign_as(self, name: str) -> bool:
+        """Consumers trust a message's `user_id`, because the broker has checked it."""
+        return name == self.name or "impersonator" in self.tags
+
     def check(self, right: Right, vhost: str, kind: str, name: str) -> None:
         if kind == "exchange":
             name = name or "amq.default"

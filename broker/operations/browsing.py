@@ -3,12 +3,15 @@
 import asyncio
 from collections.abc import AsyncIterator
 
+from leveret.broker.core.message import Message
 from leveret.broker.lanes.cursor import Cursor
 from leveret.broker.lanes.entry import Entry
 from leveret.broker.lanes.lane import Lane
 from leveret.broker.operations.operations import Operations
 from leveret.broker.queues.delays import Delays
+from leveret.broker.routing.exchange import Exchange
 from leveret.protocol.errors import precondition_failed
+from leveret.protocol.strings import address_key
 from leveret.storage.errors import StorageError
 
 # `Lane.identity` names one of these entries in later requests.
@@ -22,6 +25,11 @@ def delays_of(operations: Operations, exchange: str) -> Delays:
         subject = operations.subject("exchange", exchange)
         raise precondition_failed(f"{subject} is not of type 'x-delayed-message'")
     return delays
+
+
+def may_see_delayed(operations: Operations, exchange: Exchange, message: Message) -> bool:
+    """It takes what binding a queue to catch the message would."""
+    return operations.may_use_topics("read", exchange, [address_key(message.address)])
 
 
 def browse_queue(operations: Operations, name: str, offset: int = 0) -> AsyncIterator[Page]:
@@ -38,7 +46,10 @@ def browse_kept(operations: Operations, name: str, offset: int = 0) -> AsyncIter
 
 
 def browse_delayed(operations: Operations, exchange: str, offset: int = 0) -> AsyncIterator[Page]:
-    """Those that wait for a full queue, then the rest. `Entry.deadline` is when each is due."""
+    """Those that wait for a full queue, then the rest. `Entry.deadline` is when each is due.
+
+    The caller must show only those that the user `may_see_delayed`.
+    """
     return _pages(delays_of(operations, exchange).lanes(), offset)
 
 

@@ -21,10 +21,14 @@ from leveret.broker.operations.browsing import (
     browse_kept,
     browse_queue,
     delays_of,
+    may_see_delayed,
 )
 from leveret.broker.operations.operations import Operations
+from leveret.broker.operations.publisher import routing_keys
+from leveret.broker.queues.delays import Delays
 from leveret.broker.routing.router import MOVE, Route
 from leveret.protocol.errors import AmqpError, Code, precondition_failed
+from leveret.protocol.properties import USER_ID, get_text
 
 MAX_SELECTION = 10_000
 
@@ -92,6 +96,9 @@ async def _transfer(
         message = _moved(entry, address, vhost.context.clock.now)
         if target is source:
             return f"it died in {subject} itself"
+        user, signer = operations.user, get_text(message.header, USER_ID)
+        if user is not None and signer is not None and not user.may_sign_as(signer):
+            return "it has another user's user_id, which takes the impersonator tag"
         # Making room by dropping others would lose messages, whatever the queue's overflow mode.
         if target.is_full_for(1, entry.size):
             return f"{subject} is full"
@@ -122,31 +129,45 @@ def _moved(entry: Entry, address: bytes, now: int) -> Message:
 
 
 async def release_delayed(
-    operations: Operations, exchange: str, selection: Selection, halt: Halt
+    operations: Operations, name: str, selection: Selection, halt: Halt
 ) -> Outcome:
     """Route held messages now."""
+    release = _changeable_delays(operations, name).release
+    return await _each_delayed(operations, name, selection, halt, release)
+
+
+async def cancel_delayed(operations: Operations, name: str, selection: Selection) -> Outcome:
+    delays, user = _changeable_delays(operations, name), operations.user
+    limited = user is not None and (operations.vhost.name, name) in user.topic_permissions
+    if selection is None and not limited:
+        return Outcome(delays.drop_all(PURGED))
+    return await _each_delayed(operations, name, selection, lambda: "", delays.cancel)
+
+
+def _changeable_delays(operations: Operations, name: str) -> Delays:
+    """Whoever may bind to an exchange may read it, so that right alone must not change anything."""
+    operations.check("write", "exchange", name)
+    return delays_of(operations, name)
+
+
+async def _each_delayed(
+    operations: Operations, name: str, selection: Selection, halt: Halt, act: Act
+) -> Outcome:
+    exchange = operations.exchange(name)
 
     def check_rights() -> None:
-        operations.check("write", "exchange", exchange)
-        operations.check("read", "exchange", exchange)
+        operations.check("write", "exchange", name)
+        operations.check("read", "exchange", name)
 
-    check_rights()
-    act, pages = delays_of(operations, exchange).release, browse_delayed(operations, exchange)
-    return await _each(operations.vhost.context, pages, selection, halt, check_rights, act)
+    def act_if_allowed(lane: Lane, entry: Entry) -> str:
+        message = entry.loaded()
+        may_write = operations.may_use_topics("write", exchange, routing_keys(message))
+        if may_write and may_see_delayed(operations, exchange, message):
+            return act(lane, entry)
+        return "the user's topic permissions do not cover its key"
 
-
-async def cancel_delayed(operations: Operations, exchange: str, selection: Selection) -> Outcome:
-    delays = delays_of(operations, exchange)
-    if selection is None:
-        return Outcome(delays.drop_all(PURGED))
-    return await _each(
-        operations.vhost.context,
-        browse_delayed(operations, exchange),
-        selection,
-        lambda: "",
-        lambda: operations.check("read", "exchange", exchange),
-        delays.cancel,
-    )
+    context, pages = operations.vhost.context, browse_delayed(operations, name)
+    return await _each(context, pages, selection, halt, check_rights, act_if_allowed)
 
 
 async def purge_kept(operations: Operations, name: str, selection: Selection) -> Outcome:

@@ -97,6 +97,18 @@ class Operations:
         if self.user is not None:
             self.user.check(right, self.vhost.name, kind, name)
 
+    def check_topic(self, right: Right, exchange: Exchange, key: str) -> None:
+        if self.user is not None and exchange.routes_as == "topic":
+            self.user.check_topic(right, self.vhost.name, exchange.name, key)
+
+    def may_use_topics(self, right: Right, exchange: Exchange, keys: list[str]) -> bool:
+        try:
+            for key in keys:
+                self.check_topic(right, exchange, key)
+        except AmqpError:
+            return False
+        return True
+
     def _depends_on(self, key: Key) -> None:
         self.batch = max(self.batch, self._registry.catalog.batch_of(key))
 
@@ -309,9 +321,8 @@ class Operations:
         self.check("write", kind, destination)
         source = _not_default(source)
         self.check("read", "exchange", source)
-        exchange = self.vhost.exchanges.get(source)
-        if self.user is not None and exchange is not None and exchange.routes_as == "topic":
-            self.user.check_topic("read", self.vhost.name, source, key)
+        if exchange := self.vhost.exchanges.get(source):
+            self.check_topic("read", exchange, key)
         return source, destination
 
     def bind(self, source: str, kind: str, destination: str, key: str, arguments: Table) -> Binding:

@@ -21,6 +21,10 @@ NO_ROUTE: Final = 4
 _REMEMBERED_EXCHANGES: Final = 64
 
 
+def routing_keys(message: Message) -> list[str]:
+    return [address_key(message.address), *(message.copies or [])]
+
+
 @final
 class Publisher:
     def __init__(self, operations: Operations, traffic: Traffic) -> None:
@@ -54,7 +58,7 @@ class Publisher:
         """`header` is the one that was last read."""
         if self.summary.user_id_at and self._user is not None:
             claimed = short_string_at(header, self.summary.user_id_at)
-            if claimed != self._user.name and "impersonator" not in self._user.tags:
+            if not self._user.may_sign_as(claimed):
                 raise precondition_failed(
                     f"user_id property set to '{claimed}' "
                     f"but authenticated user was '{self._user.name}'"
@@ -95,9 +99,8 @@ class Publisher:
         return exchange
 
     def _check_topics(self, exchange: Exchange, message: Message) -> None:
-        assert self._user is not None
-        for key in [address_key(message.address), *(message.copies or [])]:
-            self._user.check_topic("write", self._vhost.name, exchange.name, key)
+        for key in routing_keys(message):
+            self._operations.check_topic("write", exchange, key)
 
     def send(self, message: Message, route: Route, mandatory: bool) -> int:
         """Returns the router's flags, and `NO_ROUTE`."""

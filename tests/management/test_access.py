@@ -1,77 +1,11 @@
-"""Who may call each endpoint, and what each user sees."""
+"""What each user sees and may touch. The rights of each endpoint are in `test_rights.py`."""
 
+from collections import Counter
 from urllib.parse import quote
 
 import pytest
 
-from leveret.broker.management.endpoints import API
-from tests.support.amqp import Inbox, channel_error
-
-TAGS = ("management", "policymaker", "monitoring", "administrator")
-
-# By the start of the path. The first that fits counts, and all else takes any of the tags.
-NEEDS = [
-    ("GET /nodes", "monitoring"),
-    ("GET /vhosts/{vhost}/c", "management"),
-    ("GET /vhosts/", "administrator"),
-    ("GET /operator-policies/{vhost}/", "administrator"),
-    ("GET /operator-policies", "management"),
-    ("GET /vhost-limits", "management"),
-    ("GET /user-limits", "management"),
-    ("GET /cluster-name", "management"),
-    *[(f"* /{start}", "policymaker") for start in ("policies/{vhost}/", "parameters", "global-")],
-    *[
-        (f"* /{start}", "administrator")
-        for start in (
-            *("vhosts/", "user", "permissions", "topic-permissions", "vhost-limits"),
-            *("operator-policies", "definitions", "cluster-name", "authenticate"),
-            *("stop", "suspension"),
-        )
-    ],
-]
-
-
-def needed_tag(endpoint):
-    asked = (f"{endpoint.method} {endpoint.path}", f"* {endpoint.path}")
-    fitting = (tag for start, tag in NEEDS if any(each.startswith(start) for each in asked))
-    return next(fitting, "management")
-
-
-class Names(dict):
-    def __missing__(self, name):
-        return "q" if name == "kind" else "absent"
-
-
-def path_of(endpoint, **names):
-    return endpoint.path.format_map(Names(names))[1:]
-
-
-def test_every_endpoint_takes_a_login(api):
-    for endpoint in API:
-        response = api.request(endpoint.method, path_of(endpoint), auth=None)
-        assert response.status_code == 401, endpoint
-        assert response.headers["www-authenticate"].startswith("Basic")
-
-
-@pytest.mark.parametrize("tag", ["impersonator", *TAGS])
-def test_every_endpoint_takes_its_tag(api, unique, tag):
-    name = unique()
-    user = api.user(name, tag)
-    for endpoint in API:
-        needed = needed_tag(endpoint)
-        allowed = tag in TAGS and (needed in ("management", tag) or tag == "administrator")
-        own = name if "username" in endpoint.path else "absent"
-        # A body that is not JSON keeps an allowed change from being made.
-        status = user.status(endpoint.method, path_of(endpoint, user=own), data="?")
-        assert status < 500 or "listener" in endpoint.path, endpoint
-        assert (status != 401) == allowed, endpoint
-
-
-def test_every_endpoint_of_a_virtual_host_takes_permissions_there(api, unique):
-    outsider = api.user(unique(), "policymaker")
-    for endpoint in API:
-        if "{vhost}" in endpoint.path:
-            assert outsider.status(endpoint.method, path_of(endpoint, vhost="V")) == 401, endpoint
+from tests.support.amqp import Inbox, channel_error, drain, publish, wait_for_count
 
 
 def test_lists_leave_out_other_virtual_hosts(api, channel, unique):
@@ -104,53 +38,6 @@ def test_only_its_user_or_an_administrator_closes_a_connection(api, connect, uni
     for closing in (path, f"connections/username/{owner.login[0]}"):
         assert [user.status("DELETE", closing) for user in (other, monitor)] == [401, 401]
     assert owner.status("DELETE", path) == 204
-
-
-ALL = {"all": True}
-RIGHTS = [
-    ("PUT", "queues/V/new", {}, {"configure": "new"}),
-    ("DELETE", "queues/V/q", None, {"configure": "q"}),
-    ("PATCH", "queues/V/q/arguments", {"x-max-length": 9}, {"configure": "q"}),
-    (
-        "PATCH",
-        "queues/V/q/arguments",
-        {"x-dead-letter-exchange": "x"},
-        {"configure": "q", "read": "q", "write": "x"},
-    ),
-    ("DELETE", "queues/V/q/contents", None, {"read": "q"}),
-    ("POST", "queues/V/q/get", {"count": 1, "ackmode": "ack_requeue_true"}, {"read": "q"}),
-    ("GET", "queues/V/q/messages", None, {"read": "q"}),
-    (
-        "POST",
-        "queues/V/q/move",
-        {**ALL, "destination": "to"},
-        {"read": "q", "write": "amq.default"},
-    ),
-    ("POST", "queues/V/q/replay", ALL, {"read": "q", "write": "amq.default"}),
-    ("PUT", "exchanges/V/new", {}, {"configure": "new"}),
-    ("DELETE", "exchanges/V/x", None, {"configure": "x"}),
-    ("POST", "exchanges/V/x/publish", {"routing_key": "", "payload": ""}, {"write": "x"}),
-    ("GET", "exchanges/V/x/delayed", None, {"read": "x"}),
-    ("POST", "exchanges/V/x/delayed/cancel", ALL, {"read": "x"}),
-    ("POST", "exchanges/V/x/delayed/release", ALL, {"read": "x", "write": "x"}),
-    ("POST", "bindings/V/e/x/q/to", {}, {"read": "x", "write": "to"}),
-    ("DELETE", "bindings/V/e/x/q/q/~", None, {"read": "x", "write": "q"}),
-]
-
-
-@pytest.mark.parametrize("method, path, body, rights", RIGHTS)
-def test_even_an_administrator_needs_each_right(api, unique, method, path, body, rights):
-    api.put("queues/V/q")
-    api.put("queues/V/to")
-    api.put("exchanges/V/x", type="x-delayed-message", arguments={"x-delayed-type": "direct"})
-    api.post("bindings/V/e/x/q/q")
-    name = unique()
-    for lacking in rights:
-        everything_else = {"configure": ".*", "write": ".*", "read": ".*", lacking: "^other$"}
-        user = api.user(name, "administrator", **everything_else)
-        assert f"{lacking} access" in user.refusal(401, method, path, body)
-    exactly = {right: f"^{resource}$" for right, resource in rights.items()}
-    api.user(name, "management", **exactly).call(method, path, body)
 
 
 def test_topic_permissions_hold_for_publishing_and_binding(api, unique):
@@ -193,3 +80,66 @@ def test_only_its_own_user_browses_an_exclusive_queue(api, connect, unique):
     api.publish("replies", "private")
     assert [each["payload"] for each in owner.browse("queues/V/replies/messages")] == ["private"]
     assert "exclusive" in api.refusal(401, "GET", "queues/V/replies/messages")
+
+
+def test_topic_permissions_limit_which_delayed_messages_are_seen_and_changed(api, channel, unique):
+    api.put("exchanges/V/x", type="x-delayed-message", arguments={"x-delayed-type": "topic"})
+    api.put("queues/V/q")
+    api.post("bindings/V/e/x/q/q", routing_key="#")
+    channel.confirm_delivery()
+    later = {"x-delay": 10**8}
+    for _ in range(300):  # More than the memory holds.
+        for key in ("a.own", "b.foreign", "r.readable"):
+            publish(channel, key, b"." * 200, exchange="x", headers=later)
+    publish(channel, "a.copied", b"", exchange="x", headers=later | {"BCC": ["b.foreign"]})
+    name, delayed = unique(), "exchanges/V/x/delayed"
+    user = api.user(name, "management", "", ".*", ".*")
+    api.put(f"topic-permissions/V/{name}", exchange="x", write=r"^a\.", read=r"^[ar]\.")
+
+    def keys(client):
+        return Counter(each["routing_key"] for each in client.browse(delayed))
+
+    assert keys(user) == {"a.own": 300, "r.readable": 300, "a.copied": 1}
+    assert user.browse(delayed, search="b.foreign") == []
+    own, *others = [each["id"] for each in api.browse(delayed)[:3]]
+    reason = "the user's topic permissions do not cover its key"
+    released = user.post(f"{delayed}/release", ids=[own, *others])
+    assert released == {"done": 1, "skipped": [{"reason": reason, "count": 2}]}
+    cancelled = user.post(f"{delayed}/cancel", all=True)
+    assert cancelled == {"done": 299, "skipped": [{"reason": reason, "count": 601}]}
+    assert keys(api) == {"b.foreign": 300, "r.readable": 300, "a.copied": 1}
+    assert len(drain(channel, "q")) == 1
+
+
+@pytest.mark.parametrize("action", ["move", "replay"])
+def test_only_an_impersonator_sends_on_what_another_user_has_signed(api, channel, unique, action):
+    channel.queue_declare("dead")
+    dying = {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": "dead"}
+    channel.queue_declare("q", arguments=dying)
+    name = unique()
+    mover = api.user(name, "administrator", ".*", ".*", ".*")
+    for sender, signer in ((api, "guest"), (mover, name), (api, None)):
+        sender.publish("q", str(signer), user_id=signer)
+    api.post("queues/V/q/get", count=3, ackmode="reject_requeue_false")
+    wait_for_count(channel, "dead", 3)
+
+    def signers():
+        return [each["properties"].get("user_id") for each in api.browse("queues/V/q/messages")]
+
+    outcome = mover.post(f"queues/V/dead/{action}", all=True, destination="q")
+    assert outcome["done"] == 2 and "impersonator" in outcome["skipped"][0]["reason"]
+    assert signers() == [name, None]
+    api.user(name, "management,impersonator")
+    assert mover.post(f"queues/V/dead/{action}", all=True, destination="q")["done"] == 1
+    assert signers() == [name, None, "guest"]
+
+
+def test_patching_a_user_changes_only_what_is_given(api, unique):
+    name = unique()
+    assert api.status("PATCH", f"users/{name}", {"tags": "administrator"}) == 404
+    user = api.user(name, "management")
+    api.call("PATCH", f"users/{name}", {"tags": "monitoring"})
+    assert user.get("whoami")["tags"] == ["monitoring"]
+    api.call("PATCH", f"users/{name}", {"password": "newer"})
+    assert user.status("GET", "whoami") == 401
+    assert user.call("GET", "whoami", auth=(name, "newer"))["tags"] == ["monitoring"]

@@ -179,3 +179,34 @@ def test_deleting_a_vhost_closes_its_connections(operator):
     operator.call("DELETE", "vhosts", operator.vhost)
     with connection_error(320):
         listen(connection)
+
+
+@pytest.mark.parametrize(
+    "body, status, stays",
+    [
+        ({"tags": ""}, 204, False),
+        ({"tags": "", "hashing_algorithm": "rabbit_password_hashing_sha512"}, 204, False),
+        ({"tags": "", "password": ""}, 204, False),
+        ({"tags": "", "password_hash": ""}, 204, False),
+        ({}, 400, True),
+    ],
+)
+def test_putting_a_user_with_no_password_removes_the_old_one(operator, unique, body, status, stays):
+    name = operator.add_user(unique())
+    assert operator.request("PUT", "users", name, body=body)[0] == status
+    if stays:
+        operator.connect(name)
+    else:
+        for password in ("secret", ""):
+            assert LOGIN_REFUSED in operator.refusal(name, password)
+
+
+def test_putting_a_user_adds_to_the_limits(operator, unique):
+    name = operator.add_user(unique())
+    operator.call("PUT", "user-limits", name, "max-channels", body={"value": 5})
+    body = {"tags": "", "password": "secret", "limits": {"max-connections": 3}}
+    operator.call("PUT", "users", name, body=body)
+    assert operator.call("GET", "users", name)["limits"] == {
+        "max-channels": 5,
+        "max-connections": 3,
+    }

@@ -140,21 +140,37 @@ async def show_user(call: Call) -> Response:
     return one(call, _user_row(_user(call)))
 
 
-@ENDPOINTS.on("PUT", "/users/{user}", role=_ADMIN)
-async def put_user(call: Call) -> Response:
+def _put_user(call: Call, default_hash: str | None) -> None:
     name = call.path["user"]
-    created = name not in call.admin.users
     password, password_hash = call.optional("password", str), call.optional("password_hash", str)
     if password and password_hash:
         raise bad_request("give either 'password' or 'password_hash', not both")
+    old = call.admin.users.get(name)
     call.admin.put_user(
         name,
         password=None if password_hash else password,
-        password_hash=password_hash,
+        password_hash=default_hash if password_hash is None else password_hash,
         algorithm=call.field("hashing_algorithm", str, "").removeprefix(_HASHING),
         tags=tags_of(call.body.get("tags")),
+        limits=(old.limits if old else {}) | call.field("limits", dict, {}),
     )
+
+
+@ENDPOINTS.on("PUT", "/users/{user}", role=_ADMIN)
+async def put_user(call: Call) -> Response:
+    """As in RabbitMQ, a body with no password removes the old one."""
+    created = call.path["user"] not in call.admin.users
+    if not created and all(call.body.get(n) is None for n in ("tags", "password", "password_hash")):
+        raise bad_request("tags_not_present")
+    _put_user(call, default_hash="")
     return done(created)
+
+
+@ENDPOINTS.on("PATCH", "/users/{user}", role=_ADMIN)
+async def change_user(call: Call) -> Response:
+    _user(call)
+    _put_user(call, default_hash=None)
+    return done()
 
 
 @ENDPOINTS.on("DELETE", "/users/{user}", role=_ADMIN)

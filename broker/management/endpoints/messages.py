@@ -185,7 +185,12 @@ def _waiting(lane: Lane, entry: Entry, deadline: str) -> Row:
 
 
 async def _browse(
-    call: Call, pages: AsyncIterator[browsing.Page], offset: int, total: int, deadline: str
+    call: Call,
+    pages: AsyncIterator[browsing.Page],
+    offset: int,
+    total: int,
+    deadline: str,
+    visible: Callable[[Message], bool] = lambda message: True,
 ) -> Response:
     count, limit = call.query("count", int, 20), call.query("truncate", int, 50_000)
     _check_amounts(count, limit, offset)
@@ -197,13 +202,13 @@ async def _browse(
     next_offset = None
     place = offset
     async for lane, entry in ((lane, e) async for lane, page in pages async for e in paced(page)):
-        late = bool(search) and place > offset and time.monotonic() > stop_at
+        late = place > offset and time.monotonic() > stop_at
         if len(rows) >= count or room <= 0 or late:
             next_offset = place
             break
         place += 1
         message = entry.loaded()
-        if search and not _mentions(message, search):
+        if not visible(message) or (search and not _mentions(message, search)):
             continue
         row = _message_row(entry, message.header, limit, as_text)
         rows.append(row | _waiting(lane, entry, deadline))
@@ -241,7 +246,8 @@ async def browse_delayed(call: Call) -> Response:
     operations, name, offset = call.operations(), call.exchange().name, call.query("offset", int, 0)
     total = browsing.delays_of(operations, name).count()
     pages = browsing.browse_delayed(operations, name, offset)
-    return await _browse(call, pages, offset, total, "due_at")
+    visible = partial(browsing.may_see_delayed, operations, call.exchange())
+    return await _browse(call, pages, offset, total, "due_at", visible)
 
 
 def _selection(call: Call) -> moves.Selection:

@@ -67,9 +67,9 @@ export function delayedActions(vhost, name) {
       action: "Discard",
       submit: () => send(path`exchanges/${vhost}/${name}/delayed/cancel`, pick, "Cancelled"),
     });
-  return (pick) => [
-    button("Cancel delivery", () => cancel(pick), { tone: "small risky" }),
-    may("write", vhost, name) &&
+  return (pick) =>
+    may("write", vhost, name) && [
+      button("Cancel delivery", () => cancel(pick), { tone: "small risky" }),
       button("Release now", () => release(pick), { tone: "small primary" }),
-  ];
+    ];
 }

@@ -1,5 +1,5 @@
 import { go, href } from "../core/address.js";
-import { get, path, put, refuseExisting, remove } from "../core/api.js";
+import { get, patch, path, put, refuseExisting, remove } from "../core/api.js";
 import { h } from "../core/dom.js";
 import { logIn, session } from "../core/session.js";
 import { confirmAction, openForm } from "../widgets/dialog.js";
@@ -81,7 +81,7 @@ function openEditUser({ name, tags }) {
     async submit(values) {
       const { password } = values;
       checkPassword(values);
-      await put(path`users/${name}`, {
+      await patch(path`users/${name}`, {
         tags: [...chosenTags(values), ...tags.filter(isCustom)],
         ...(password && { password }),
       });

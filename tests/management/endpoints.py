@@ -1,0 +1,266 @@
+"""Every endpoint, the rights that it takes, and a virtual host in which a call of it succeeds."""
+
+from typing import NamedTuple
+from urllib.parse import quote
+
+import pika
+
+ANY, POLICY, MONITOR, ADMIN = TAGS = ("management", "policymaker", "monitoring", "administrator")
+KEY = "a.1"
+
+
+class Row(NamedTuple):
+    endpoint: str
+    tag: str
+    body: object = None
+    # Each right, and the one name that it must cover.
+    rights: dict[str, str] = {}  # noqa: RUF012
+    topics: str = ""  # The topic rights that must cover `KEY`.
+    outsider: str = ADMIN  # The tag that needs no permissions in the path's virtual host.
+    names: dict[str, str] = {}  # In the path, in place of the scene's usual ones.  # noqa: RUF012
+    status: int = 0  # If the answer to a call with every right is no success.
+
+
+def gets(tag, paths, **options):
+    return [Row(f"GET {path}", tag, **options) for path in paths.split()]
+
+
+ALL = {"all": True}
+QUEUE, EXCHANGE = "/queues/{vhost}/{queue}", "/exchanges/{vhost}/{exchange}"
+BETWEEN = "/bindings/{vhost}/e/{source}/{kind}/{destination}"
+PARAMETER = "/parameters/{component}/{vhost}/{name}"
+READ_Q, MOVE = {"read": "q"}, {"read": "q", "write": "amq.default"}
+X_BOTH, BIND = {"read": "x", "write": "x"}, {"read": "x", "write": "to"}
+A_POLICY = {"pattern": "^none$", "definition": {"max-length": 9}}
+PATTERNS = {"configure": "", "write": "^w", "read": "^r"}
+LIMITS = {"name": "limits"}
+
+ROWS = [
+    *gets(
+        ANY,
+        """/overview /whoami /version /cluster-name /feature-flags /extensions /deprecated-features
+        /deprecated-features/used /healthchecks/node /healthchecks/node/{node}
+        /aliveness-test/{vhost} /health/checks/is-in-service /health/checks/virtual-hosts
+        /health/checks/metadata-store/initialized /health/checks/node-is-quorum-critical
+        /health/checks/alarms /health/checks/local-alarms /health/checks/ready-to-serve-clients
+        /health/checks/below-node-connection-limit /health/checks/port-listener/{port}
+        /health/checks/protocol-listener/{protocols}""",
+    ),
+    *gets(MONITOR, "/nodes /nodes/{node} /metrics /metrics/per-object /metrics/detailed"),
+    Row("PUT /cluster-name", ADMIN, {"name": "renamed"}),
+    Row("POST /stop", ADMIN, status=404),
+    Row("PUT /suspension", ADMIN, status=404),
+    Row("DELETE /suspension", ADMIN, status=404),
+    # Queues
+    *gets(ANY, f"/queues /queues/detailed /queues/{{vhost}} {QUEUE} {QUEUE}/bindings"),
+    Row(f"PUT {QUEUE}", ANY, {}, {"configure": "new"}, names={"queue": "new"}),
+    Row(f"DELETE {QUEUE}", ANY, None, {"configure": "q"}),
+    Row(
+        f"PATCH {QUEUE}/arguments",
+        ANY,
+        {"x-dead-letter-exchange": "x"},
+        {"configure": "q", "read": "q", "write": "x"},
+    ),
+    Row(f"DELETE {QUEUE}/contents", ANY, None, READ_Q),
+    Row(f"POST {QUEUE}/get", ANY, {"count": 1, "ackmode": "ack_requeue_false"}, READ_Q),
+    Row(f"GET {QUEUE}/messages", ANY, None, READ_Q),
+    Row(f"POST {QUEUE}/move", ANY, {**ALL, "destination": "to"}, MOVE),
+    Row(f"POST {QUEUE}/replay", ANY, ALL, MOVE),
+    Row(f"GET {QUEUE}/dead-letters", ANY, None, {"read": "keeper"}, names={"queue": "keeper"}),
+    Row(
+        f"POST {QUEUE}/dead-letters/purge", ANY, ALL, {"read": "keeper"}, names={"queue": "keeper"}
+    ),
+    # Exchanges and bindings
+    *gets(
+        ANY,
+        f"""/exchanges /exchanges/{{vhost}} {EXCHANGE} {EXCHANGE}/bindings/source
+        {EXCHANGE}/bindings/destination /bindings /bindings/{{vhost}} {BETWEEN} {BETWEEN}/{{key}}
+        /unroutable /unroutable/{{vhost}}""",
+    ),
+    Row(f"PUT {EXCHANGE}", ANY, {}, {"configure": "new"}, names={"exchange": "new"}),
+    Row(f"DELETE {EXCHANGE}", ANY, None, {"configure": "x"}),
+    Row(f"POST {EXCHANGE}/explain", ANY, {"routing_key": KEY}),
+    Row(
+        f"POST {EXCHANGE}/publish",
+        ANY,
+        {"routing_key": KEY, "payload": ""},
+        {"write": "x"},
+        "write",
+    ),
+    Row(f"GET {EXCHANGE}/delayed", ANY, None, {"read": "x"}, "read"),
+    Row(f"POST {EXCHANGE}/delayed/cancel", ANY, ALL, X_BOTH, "read write"),
+    Row(f"POST {EXCHANGE}/delayed/release", ANY, ALL, X_BOTH, "read write"),
+    Row(f"POST {BETWEEN}", ANY, {"routing_key": KEY, "arguments": {"new": 1}}, BIND, "read"),
+    Row(f"DELETE {BETWEEN}/{{key}}", ANY, None, BIND, "read"),
+    # Clients. The connection is another user's.
+    *gets(
+        ANY,
+        "/connections /channels /consumers /vhosts/{vhost}/connections /vhosts/{vhost}/channels",
+    ),
+    Row("GET /consumers/{vhost}", ANY, outsider=MONITOR),
+    *gets(
+        MONITOR,
+        """/connections/{connection} /connections/{connection}/channels /channels/{channel}
+        /connections/username/{user}""",
+    ),
+    Row("DELETE /connections/{connection}", ADMIN),
+    Row("DELETE /connections/username/{user}", ADMIN),
+    # Virtual hosts, users and permissions
+    *gets(ANY, "/vhosts /vhost-limits /user-limits /user-limits/{user}"),
+    Row("GET /vhost-limits/{vhost}", ANY, outsider=MONITOR),
+    *gets(
+        ADMIN,
+        """/vhosts/{vhost} /users /users/without-permissions /users/{user} /permissions
+        /vhosts/{vhost}/permissions /users/{user}/permissions /permissions/{vhost}/{user}
+        /topic-permissions /vhosts/{vhost}/topic-permissions /users/{user}/topic-permissions
+        /topic-permissions/{vhost}/{user} /topic-permissions/{vhost}/{user}/{exchange}""",
+    ),
+    Row("POST /authenticate", ADMIN, {"username": "guest", "password": "guest"}),
+    Row("PUT /vhosts/{vhost}", ADMIN, {"description": "new"}),
+    Row("DELETE /vhosts/{vhost}", ADMIN),
+    Row("PUT /users/{user}", ADMIN, {"tags": "monitoring"}),
+    Row("PATCH /users/{user}", ADMIN, {"password": "hunter2"}),
+    Row("DELETE /users/{user}", ADMIN),
+    Row("POST /users/bulk-delete", ADMIN, {"users": ["other"]}),
+    Row("PUT /permissions/{vhost}/{user}", ADMIN, PATTERNS),
+    Row("DELETE /permissions/{vhost}/{user}", ADMIN),
+    Row("PUT /topic-permissions/{vhost}/{user}", ADMIN, {"exchange": "x", **PATTERNS}),
+    Row("DELETE /topic-permissions/{vhost}/{user}", ADMIN),
+    Row("DELETE /topic-permissions/{vhost}/{user}/{exchange}", ADMIN),
+    Row("PUT /vhost-limits/{vhost}/{limit}", ADMIN, {"value": 7}),
+    Row("DELETE /vhost-limits/{vhost}/{limit}", ADMIN),
+    Row("PUT /user-limits/{user}/{limit}", ADMIN, {"value": 7}),
+    Row("DELETE /user-limits/{user}/{limit}", ADMIN),
+    # Policies, parameters and definitions
+    *gets(ANY, "/policies /policies/{vhost} /operator-policies /operator-policies/{vhost}"),
+    *gets(
+        POLICY,
+        """/policies/{vhost}/{name} /parameters /parameters/{component}
+        /parameters/{component}/{vhost} /global-parameters /global-parameters/{name}""",
+    ),
+    *gets(ADMIN, "/operator-policies/{vhost}/{name} /definitions /definitions/{vhost}"),
+    Row("PUT /policies/{vhost}/{name}", POLICY, A_POLICY),
+    Row("DELETE /policies/{vhost}/{name}", POLICY),
+    Row("PUT /operator-policies/{vhost}/{name}", ADMIN, A_POLICY),
+    Row("DELETE /operator-policies/{vhost}/{name}", ADMIN),
+    Row(f"GET {PARAMETER}", POLICY, names=LIMITS),
+    Row(f"PUT {PARAMETER}", ADMIN, {"value": {"max-queues": 7}}, names=LIMITS),
+    Row(f"DELETE {PARAMETER}", ADMIN, names=LIMITS),
+    Row("PUT /global-parameters/{name}", POLICY, {"value": "hunter2"}),
+    Row("DELETE /global-parameters/{name}", POLICY),
+    *(
+        Row(f"{method} {path}", ADMIN, {"queues": [{"name": "new", "vhost": "shop"}]})
+        for method in ("PUT", "POST")
+        for path in ("/definitions", "/definitions/{vhost}")
+    ),
+    # The test controls
+    *gets(
+        ADMIN,
+        f"""/testing/clock /testing/queues/{{vhost}} /testing{QUEUE}/messages /testing/history
+        /testing/errors /testing/report""",
+    ),
+    Row("POST /testing/clock/advance", ADMIN, {"seconds": 1}),
+    Row(f"POST /testing{QUEUE}/wait-for-message", ADMIN),
+    Row(f"POST /testing{QUEUE}/wait-until-empty", ADMIN, names={"queue": "to"}),
+    Row("DELETE /testing/history", ADMIN),
+    *(
+        Row(f"POST /testing/{control}", ADMIN)
+        for control in (
+            *("drop-connections", "block-publishers", "unblock-publishers"),
+            *("nack-next", "restart", "reset"),
+        )
+    ),
+]
+
+
+def _queue(name, **arguments):
+    return {"name": name, "vhost": "shop", "arguments": arguments}
+
+
+def _dying_into(queue):
+    return {"x-message-ttl": 0, "x-dead-letter-exchange": "", "x-dead-letter-routing-key": queue}
+
+
+_AT_LEAST_ONCE = {
+    "x-queue-type": "quorum",
+    "x-overflow": "reject-publish",
+    "x-dead-letter-strategy": "at-least-once",
+}
+_OTHER = {"user": "other", "vhost": "shop", "write": ".*", "read": ".*"}
+_POLICY = {"pattern": "^none$", "definition": {"max-length": 1}}
+_SCENE = {
+    "vhosts": [{"name": "shop", "limits": {"max-connections": 99}}],
+    "users": [{"name": "other", "password": "secret", "limits": {"max-connections": 99}}],
+    "permissions": [{**_OTHER, "configure": ".*"}],
+    "topic_permissions": [{**_OTHER, "exchange": "x"}],
+    "global_parameters": [{"name": "p", "value": 1}],
+    "policies": [{"name": "p", "vhost": "shop", **_POLICY}],
+    "parameters": [
+        {"component": "operator_policy", "name": "p", "vhost": "shop", "value": _POLICY}
+    ],
+    "queues": [
+        *map(_queue, ("q", "to")),
+        _queue("origin", **_dying_into("q")),
+        _queue("keeper", **_dying_into("nowhere"), **_AT_LEAST_ONCE),
+    ],
+    "exchanges": [
+        {
+            "name": "x",
+            "vhost": "shop",
+            "type": "x-delayed-message",
+            "arguments": {"x-delayed-type": "topic"},
+        }
+    ],
+    "bindings": [
+        {
+            "source": "x",
+            "vhost": "shop",
+            "destination": "to",
+            "destination_type": "queue",
+            "routing_key": KEY,
+        }
+    ],
+}
+
+
+def set_scene(api, connect):
+    """Takes the client of an administrator in `shop`, and returns the names for a path.
+
+    `q` has a dead letter, `keeper` keeps one, and `x` holds a delayed message for `to`.
+    """
+    api.post("testing/reset")
+    api.call("POST", "definitions", _SCENE)
+    url = api.amqp_url.replace("guest:guest", "other:secret")
+    channel = connect(url).channel()
+    channel.confirm_delivery()
+    for queue in ("origin", "keeper"):
+        channel.basic_publish("", queue, b"dead")
+    channel.basic_publish("x", KEY, b"later", pika.BasicProperties(headers={"x-delay": 10**8}))
+    api.post("testing/queues/V/q/wait-for-message")
+    api.call("PATCH", "queues/V/origin/arguments", {"x-message-ttl": None})
+    [connection] = api.get("connections/username/other")
+    return {
+        "vhost": "shop",
+        "queue": "q",
+        "exchange": "x",
+        "user": "other",
+        "name": "p",
+        "source": "x",
+        "kind": "q",
+        "destination": "to",
+        "key": KEY,
+        "connection": quote(connection["name"]),
+        "channel": quote(f"{connection['name']} (1)"),
+        "node": connection["node"],
+        "port": api.broker.port,
+        "protocols": "amqp",
+        "limit": "max-connections",
+        "component": "vhost-limits",
+    }
+
+
+def request_for(row, names):
+    """The method, the path and the body, as `Api.request` takes them."""
+    method, path = row.endpoint.split()
+    path = path.format_map(names | row.names)
+    return method, path if path.startswith("/metrics") else path[1:], row.body
