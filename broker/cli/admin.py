@@ -49,6 +49,7 @@ _DONE = {"declare": "declared", "delete": "deleted", "purge": "purged"}
 @click.option("-V", "--vhost", default="/")
 @click.option("-H", "--host")
 @click.option("-P", "--port", type=click.IntRange(1, 65535))
+@click.option("--path-prefix", default="")
 @click.option("-u", "--username")
 @click.option("-p", "--password")
 @click.option("-q", "--quiet", is_flag=True)
@@ -60,6 +61,7 @@ def admin(
     vhost: str,
     host: str | None,
     port: int | None,
+    path_prefix: str,
     username: str | None,
     password: str | None,
     quiet: bool,
@@ -77,7 +79,7 @@ def admin(
     url = None
     if host or port or username or password:
         login = ":".join(quote(os.fsencode(part or "guest"), "") for part in (username, password))
-        url = f"http://{login}@{host or 'localhost'}:{port or 15672}"
+        url = f"http://{login}@{host or 'localhost'}:{port or 15672}/{path_prefix.strip('/')}"
     given = {"vhost": vhost} | _read_pairs(pairs)
     try:
         api = Api(url, data_dir, 120)

@@ -76,7 +76,6 @@ _ONLY = {
         "rabbit_peer_discovery_classic_config",
     ),
     "deprecated_features.permit.*": ("true",),
-    "management.path_prefix": ("/",),
     "prometheus.path": ("/metrics",),
     "vhost_max": ("infinity",),
     "channel_max_per_node": ("infinity",),

@@ -50,6 +50,7 @@ KEYS: dict[str, Key] = {
     },
     "management.tcp.listener": Key(_NONE),
     "prometheus.tcp.listener": Key(_NONE),
+    "management.path_prefix": Key(values.path_prefix, "management_prefix", "/"),
     "management.allowed_hosts.*": Key(values.host),
     "prometheus.return_per_object_metrics": Key(flag, "per_object_metrics"),
     **{f"{group}.{name}": key for group in TLS_GROUPS for name, key in _TLS.items()},

@@ -35,6 +35,14 @@ def path(value: str) -> Path:
     return Path(text(value))
 
 
+def path_prefix(value: str) -> str:
+    """With a slash before it and none after it, however it was written."""
+    segments = [segment for segment in value.split("/") if segment]
+    if not all(re.fullmatch(r"(?!\.\.?$)[\w.~!$&'()*+,;=:@-]+", s, re.ASCII) for s in segments):
+        raise ValueError("a path such as /rabbit, with nothing in it that a URL must escape")
+    return "".join(f"/{segment}" for segment in segments)
+
+
 def flag(value: str) -> bool:
     if value.lower() not in ("true", "false", "on", "off", "yes", "no", "1", "0"):
         raise ValueError("true or false")

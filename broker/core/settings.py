@@ -48,6 +48,7 @@ class Settings:
     metrics_tls_listeners: list[Listener] = field(default_factory=list)
     management_is_optional: bool = False  # If its port is taken, warn and go on without.
     management_hosts: list[str] = field(default_factory=list)  # More names allowed in `Host`.
+    management_prefix: str = ""  # Such as `/rabbit`: the path that the API and console lie under.
     per_object_metrics: bool = False
     testing: bool = False  # Puts the test controls on the HTTP API.
     data_dir: Path | None = None  # None keeps everything in memory.

@@ -11,7 +11,7 @@ from typing import TypeVar
 import uvicorn
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response
+from starlette.responses import RedirectResponse, Response
 from starlette.routing import BaseRoute, Route, Router
 from starlette.types import Message, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
@@ -70,10 +70,8 @@ def _console_files() -> dict[str, tuple[bytes, str]]:
     }
 
 
-def _routed_path(scope: Scope) -> str:
-    """Still percent-encoded, since a name may hold a slash."""
-    path = scope["raw_path"].decode("latin-1").removesuffix("/")
-    return re.sub(r"^(/api/exchanges/[^/]+)//", r"\1/amq.default/", path)
+def _routed_path(path: str) -> str:
+    return re.sub(r"^(/api/exchanges/[^/]+)//", r"\1/amq.default/", path.removesuffix("/"))
 
 
 async def _not_found(scope: Scope, receive: Receive, send: Send) -> None:
@@ -145,7 +143,7 @@ class Application:
             await send(message)
 
         # With `app` set, Starlette raises its 405 for `_failure` to answer.
-        scope.update(path=_routed_path(scope), app=self)
+        scope["app"] = self
         request = Request(scope, receive)
         client.set_busy(False)
         try:
@@ -163,7 +161,16 @@ class Application:
 
     async def _serve(self, client: Client, request: Request, send: Send) -> None:
         scope = request.scope
-        path = scope["path"]
+        # Still percent-encoded, since a name may hold a slash.
+        path = scope["raw_path"].decode("latin-1")
+        prefix = self._node.settings.management_prefix if client.kind == "management" else ""
+        if prefix and path in ("/", prefix):
+            # The console's links are relative, and need the last slash.
+            await RedirectResponse(f"{prefix}/", 302)(scope, request.receive, send)
+            return
+        if not path.startswith(f"{prefix}/"):
+            raise missing()
+        path = scope["path"] = _routed_path(path.removeprefix(prefix))
         scope["user"] = None
         if client.kind == "management":
             if not path.startswith(("/api/", "/metrics")):

@@ -134,3 +134,12 @@ def test_the_policy_stops_inline_code_and_these_tests_would_notice(open_console,
         )
     assert not console.page.evaluate("window.ran")
     assert "Content Security Policy" in console.problems.pop()
+
+
+def test_the_console_works_under_a_path_prefix(open_console, tmp_path):
+    with Daemon(tmp_path, config="management.path_prefix = /ops/mq") as daemon:
+        console = open_console(daemon)
+        console.log_in("guest", "guest")
+        console.go("exchanges")
+        expect(console.main).to_contain_text("amq.topic")
+        assert console.page.url.startswith(f"{daemon.http_url}/ops/mq/")
