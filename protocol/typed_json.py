@@ -8,10 +8,14 @@ value of the same shape, its types:
 
 Text, booleans, null and 64-bit integers need no type. Whatever has no exact plain form, such as
 bytes that are not UTF-8 or a NaN, is its bytes in base64.
+
+The *readable* form, which the HTTP API gives, says in the value itself that text is in base64, in
+RabbitMQ's words, and has "NaN", "Infinity" and "-Infinity". Both forms are read.
 """
 
 import base64
 import binascii
+import json
 import math
 import struct
 from fractions import Fraction
@@ -51,14 +55,16 @@ _NAMES = {tag: name for name, (tag, _) in _TYPES.items()}
 _IMPLIED = ("bool", "long", "longstr")
 _DECIMAL = ">Bi"  # The number of decimal places, and the digits. Clients take them to be signed.
 _BASE64 = "base64"
+_NOT_TEXT = "Not UTF-8, base64 is: "
+_NOT_FINITE = ("NaN", "Infinity", "-Infinity")
 
 
-def field_to_json(field: Field) -> tuple[Any, Any]:
+def field_to_json(field: Field, readable: bool = False) -> tuple[Any, Any]:
     """The value and its types, which are None if it needs none."""
     if (table := tables.as_table(field)) is not None:
-        return _by_name({name: field_to_json(item) for name, item in table.items()})
+        return _by_name({name: field_to_json(item, readable) for name, item in table.items()})
     if (array := tables.as_array(field)) is not None:
-        pairs = [field_to_json(item) for item in array]
+        pairs = [field_to_json(item, readable) for item in array]
         types = [types for _, types in pairs]
         return [value for value, _ in pairs], types if any(types) else None
     if field == tables.VOID:
@@ -70,8 +76,10 @@ def field_to_json(field: Field) -> tuple[Any, Any]:
     form = _TYPES[name][1]
     data = field[1:] if form else field[5:]
     value = _exact_number(form, data) if form else _exact_text(data)
+    if value is None and form and readable:
+        return json.dumps(struct.unpack(form, data)[0]), name
     if value is None:
-        return base64.b64encode(data).decode(), f"{name}:{_BASE64}"
+        return _to_base64(data, readable), f"{name}:{_BASE64}"
     return value, None if name in _IMPLIED else name
 
 
@@ -124,28 +132,36 @@ def _scalar(value: Any, kind: object) -> Field:
                 return tag + (data if form else tables.sized(data))
         case ["longstr" | "binary" as name] if isinstance(value, str):
             return _TYPES[name][0] + tables.sized(value.encode())
+        case ["float" | "double" as name] if value in _NOT_FINITE:
+            return _TYPES[name][0] + struct.pack(_TYPES[name][1], float(value))
         case [name] if name in _TYPES and isinstance(value, bool) == (name == "bool"):
             tag, form = _TYPES[name]
             return tag + struct.pack(form, value)
     raise ValueError
 
 
+def _to_base64(data: bytes, readable: bool) -> str:
+    return _NOT_TEXT * readable + base64.b64encode(data).decode()
+
+
 def _from_base64(value: Any) -> bytes:
     try:
-        return base64.b64decode(value, validate=True)
+        return base64.b64decode(str.removeprefix(value, _NOT_TEXT), validate=True)
     except (binascii.Error, TypeError):
         raise ValueError(f"{value!r:.40} is not base64") from None
 
 
-def properties_to_json(header: bytes) -> tuple[dict[str, Any], dict[str, Any] | None]:
+def properties_to_json(
+    header: bytes, readable: bool = False
+) -> tuple[dict[str, Any], dict[str, Any] | None]:
     """The properties of a content header by name, and their types."""
     pairs: dict[str, tuple[Any, Any]] = {}
     for name, value in header_to_python(header).items():
         data = get_property(header, NAMES.index(name))[1:]
         if name == NAMES[HEADERS]:
-            pairs[name] = field_to_json(tables.table_field(get_headers(header)))
+            pairs[name] = field_to_json(tables.table_field(get_headers(header)), readable)
         elif isinstance(value, str) and _exact_text(data) is None:
-            pairs[name] = base64.b64encode(data).decode(), _BASE64
+            pairs[name] = _to_base64(data, readable), _BASE64
         else:
             pairs[name] = value, None
     return _by_name(pairs)

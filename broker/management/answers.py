@@ -10,6 +10,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from leveret.protocol.errors import AmqpError, Code
+from leveret.protocol.typed_json import properties_to_json
 
 JSON = "application/json"
 _CHUNK_BYTES = 64 * 1024
@@ -84,6 +85,12 @@ def to_json(value: object, exact: bool = False) -> bytes:
     except ValueError:
         text = encode(_finite(value))
     return printable(text).encode()
+
+
+def properties_row(header: bytes) -> Row:
+    """A message's `properties` and, if JSON cannot say all of them, their `property_types`."""
+    values, types = properties_to_json(header, readable=True)
+    return {"properties": values, **({"property_types": types} if types else {})}
 
 
 def answer(value: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:

@@ -3,6 +3,8 @@
 import base64
 import contextlib
 from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
+from decimal import Decimal
 
 import pytest
 import requests
@@ -356,3 +358,30 @@ def test_an_alarm_stops_publishing_and_moving_but_not_getting(daemon):
     assert api.get("overview")["alarms"] == ["disk"]
     assert api.get("nodes")[0]["disk_free_alarm"] is True
     assert len(api.post("queues/V/q/get", count=5, ackmode="ack_requeue_false")) == 1
+
+
+def test_get_and_browse_give_properties_that_publish_turns_back_into_the_same_bytes(api, channel):
+    channel.queue_declare("q")
+    channel.confirm_delivery()
+    headers = {
+        "binary": b"\xff\xfe",
+        "nested": {"list": [b"\x80", b"text", "Not UTF-8, base64 is: AA=="]},
+        "at": datetime(2024, 1, 1, tzinfo=UTC),
+        "price": Decimal("9.50"),
+        "small": 7,
+    }
+    publish(channel, "q", b"x", headers=headers, correlation_id=b"\xfe", message_id="plain")
+    [browsed] = api.browse("queues/V/q/messages")
+    [got] = api.post("queues/V/q/get", count=1, ackmode="ack_requeue_false")
+    # As RabbitMQ words it.
+    assert got["properties"]["headers"]["binary"] == "Not UTF-8, base64 is: //4="
+    assert (got["properties"]["headers"]["price"], got["properties"]["message_id"]) == (
+        9.5,
+        "plain",
+    )
+    for row in (browsed, got):
+        api.call("POST", "exchanges/V/amq.default/publish", row)
+        _, properties, _ = channel.basic_get("q", auto_ack=True)
+        assert (properties.headers, properties.correlation_id) == (headers, b"\xfe")
+    wrong = got | {"property_types": {"headers": {"small": "binary:base64"}}}
+    assert "does not fit" in api.refusal(400, "POST", "exchanges/V/amq.default/publish", wrong)

@@ -229,7 +229,9 @@ def test_bytes_that_are_not_utf8_and_nan_do_not_break_an_answer(api, channel):
     channel.confirm_delivery()
     channel.basic_publish("amq.fanout", "", b"\xff", WithNan())
     [message] = api.get("queues/V/q%FF/messages")["items"]
-    assert message["properties"] == {"headers": {"n": "NaN", "\ufffd": "\ufffd"}}
+    assert message["properties"] == {
+        "headers": {"n": "NaN", "\ufffd": "Not UTF-8, base64 is: /w=="}
+    }
     assert (message["payload"], message["payload_encoding"]) == ("/w==", "base64")
 
     exported = api.request("GET", "definitions/V").content

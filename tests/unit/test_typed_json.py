@@ -113,3 +113,10 @@ def test_a_property_that_is_not_text():
     assert properties_from_json(3, values, types) == header
     with pytest.raises(ValueError, match="does not fit the property 'type'"):
         properties_from_json(3, values, {"type": "byte"})
+
+
+@pytest.mark.parametrize("tag, number", [("d", "NaN"), ("f", "Infinity"), ("d", "-Infinity")])
+def test_the_readable_form_names_what_is_not_finite(tag, number):
+    field = tag.encode() + struct.pack(f">{tag}", float(number))
+    value, types = through_text(field_to_json(field, readable=True))
+    assert (value, field_from_json(value, types)) == (number, field)

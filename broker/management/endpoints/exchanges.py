@@ -5,7 +5,7 @@ from operator import attrgetter
 from starlette.responses import Response
 
 from leveret.broker.core.clock import MILLISECOND
-from leveret.broker.management.answers import Row, answer, bad_request, done
+from leveret.broker.management.answers import Row, answer, bad_request, done, properties_row
 from leveret.broker.management.calls import Call, Endpoints
 from leveret.broker.management.listing import listing, one
 from leveret.broker.management.pacing import paced, paced_sort
@@ -15,8 +15,8 @@ from leveret.broker.routing.exchange import Exchange
 from leveret.broker.routing.router import Unroutable
 from leveret.broker.state.vhost import VirtualHost
 from leveret.protocol.errors import AmqpError
-from leveret.protocol.properties import header_from_python, header_to_python
 from leveret.protocol.strings import address_exchange, address_key, make_address
+from leveret.protocol.typed_json import properties_from_json
 
 ENDPOINTS = Endpoints()
 _EXCHANGE = "/exchanges/{vhost}/{exchange}"
@@ -68,7 +68,7 @@ async def explain_route(call: Call) -> Response:
         properties["headers"] = headers
     try:
         make_address(name, key)
-        header = header_from_python(0, properties)
+        header = properties_from_json(0, properties, call.field("property_types", dict, {}))
     except ValueError as error:
         raise bad_request(str(error)) from None
     route = explain(operations, name, key, header)
@@ -106,7 +106,7 @@ def _unroutable_row(item: tuple[VirtualHost, Unroutable]) -> Row:
         "vhost": vhost.name,
         "exchange": address_exchange(publish.address),
         "routing_key": address_key(publish.address),
-        "properties": header_to_python(publish.header),
+        **properties_row(publish.header),
         "payload_bytes": publish.size,
         "cause": publish.cause,
         "returned": publish.returned,

@@ -24,6 +24,7 @@ from leveret.broker.management.answers import (
     answer,
     bad_request,
     json_array,
+    properties_row,
     to_json,
     unauthorised,
     unavailable,
@@ -37,8 +38,9 @@ from leveret.broker.queues.consumers import Receiver
 from leveret.broker.queues.queue import Queue
 from leveret.broker.routing.router import NACKED
 from leveret.broker.state.alarms import DISK
-from leveret.protocol.properties import NAMES, header_from_python, header_to_python
+from leveret.protocol.properties import NAMES, header_to_python
 from leveret.protocol.strings import address_exchange, address_key, make_address, to_bytes
+from leveret.protocol.typed_json import properties_from_json
 from leveret.storage.records import NEVER
 
 MAX_COUNT = 10_000
@@ -71,7 +73,7 @@ async def publish(call: Call) -> Response:
         if encoding == "base64":
             body = base64.b64decode(b"".join(body.split()), validate=True)
         address = make_address(exchange, call.field("routing_key", str))
-        header = header_from_python(len(body), properties)
+        header = properties_from_json(len(body), properties, call.field("property_types", dict, {}))
     except ValueError as error:
         raise bad_request(f"the message is invalid: {error}") from None
     if len(header) > call.node.settings.frame_max - 8:
@@ -106,7 +108,7 @@ def _message_row(entry: Entry, header: bytes, limit: int, as_text: bool) -> Row:
         "exchange": address_exchange(message.address),
         "routing_key": address_key(message.address),
         "redelivered": entry.redelivered or message.redelivered,
-        "properties": header_to_python(header),
+        **properties_row(header),
         **_payload(message.body, limit, as_text),
     }
 
