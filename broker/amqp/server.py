@@ -43,7 +43,7 @@ class Server:
         self.channels_opened = self.channels_closed = 0
         self.certificate_name: Callable[[Transport], str | None] = lambda transport: None
         self.on_empty: Callable[[], object] | None = None
-        self.suspended = False  # Between `stop_app` and `start_app`.
+        self.suspended = ""  # Why clients are turned away, if they are.
         self._refused_at = 0
         self._unvisited: list[Session] = []
         self._ticks = 0
@@ -73,7 +73,7 @@ class Server:
         if self.node.context.stopping:
             session.drop("the broker is restarting")
         elif self.suspended:
-            session.drop("stop_app is in effect")
+            session.drop(self.suspended)
         elif 0 < self.max_connections < len(self.sessions):
             session.connection.deaf = True
             session.connection.transport.abort()

@@ -15,6 +15,7 @@ from leveret.broker.amqp.handshake import ACCEPTED_HEADERS, Handshake, login_ref
 from leveret.broker.amqp.wire import Wire
 from leveret.broker.core.clock import MILLISECOND, SECOND
 from leveret.broker.core.settings import Address
+from leveret.broker.operations.audit import Actor
 from leveret.broker.operations.operations import Operations
 from leveret.broker.state.node import Node
 from leveret.protocol import frames
@@ -29,6 +30,7 @@ from leveret.protocol.errors import (
 )
 from leveret.protocol.methods import Method, decode_method, encode_method, method_name
 from leveret.protocol.strings import clip
+from leveret.protocol.tables import as_text
 from leveret.protocol.writer import HEARTBEAT_FRAME
 
 # How long a peer has to answer our close, or to read what we sent last.
@@ -94,6 +96,19 @@ class Session:
         self._give_up_at: int | None = now + node.settings.handshake_timeout_ms * MILLISECOND
         self._heard = self._spoke = (0, now)  # A byte count, and when it last changed.
         server.add(self)
+
+    @property
+    def connection_name(self) -> str | None:
+        """What the client calls it."""
+        return as_text(self.handshake.client_properties.get("connection_name"))
+
+    def _given_name(self) -> str:
+        return f" ({clip(given)!r})" if (given := self.connection_name) else ""
+
+    @property
+    def label(self) -> str:
+        """For the log."""
+        return self.name + self._given_name()
 
     def _certificate_name(self) -> str | None:
         return self.server.certificate_name(self.connection.transport)
@@ -178,7 +193,10 @@ class Session:
         if reply:
             self._output.method(0, reply)
         if handshake.vhost and handshake.user:
-            self.operations = Operations(self.node, handshake.vhost.name, handshake.user, self)
+            who = f"user {handshake.user.name!r} at {self.peer}{self._given_name()} over AMQP"
+            self.operations = Operations(
+                self.node, handshake.vhost.name, handshake.user, self, Actor(who, application=True)
+            )
             self.state = State.RUNNING
             self._give_up_at = None
             handshake.vhost.connections += 1
@@ -186,7 +204,7 @@ class Session:
             self.server.connections_opened += 1
             log.info(
                 "connection %s: user '%s' opened vhost '%s'",
-                self.name,
+                self.label,
                 handshake.user.name,
                 handshake.vhost.name,
             )
@@ -264,7 +282,7 @@ class Session:
             self.close(error, method_id)
 
     def crashed(self, bug: Exception) -> None:
-        log.error("connection %s hit a bug in Leveret", self.name, exc_info=bug)
+        log.error("connection %s hit a bug in Leveret", self.label, exc_info=bug)
         self.close(AmqpError(Code.INTERNAL_ERROR, "see the broker's log"))
         self._hang_up()
 
@@ -273,7 +291,7 @@ class Session:
             self.close(error, method_id)
             return
         during = f" in {method_name(method_id)}" if method_id else ""
-        log.warning("closed channel %d of %s%s: %s", channel.number, self.name, during, error)
+        log.warning("closed channel %d of %s%s: %s", channel.number, self.label, during, error)
         self.server.note_error(self, channel.number, error)
         self._end_channels([channel])
         self._closing_channels.add(channel.number)
@@ -303,7 +321,7 @@ class Session:
 
     def _log_end(self, level: int, why: str) -> None:
         if self.state in (State.STARTING, State.RUNNING):
-            log.log(level, "closed connection %s: %s", self.name, why)
+            log.log(level, "closed connection %s: %s", self.label, why)
 
     def _end_channels(self, channels: list[Channel]) -> None:
         for channel in channels:

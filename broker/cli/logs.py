@@ -9,6 +9,7 @@ from pathlib import Path
 from leveret.broker.cli.terminal import printable
 from leveret.broker.config.assignments import ConfigError
 from leveret.broker.config.configuration import Configuration
+from leveret.broker.operations import audit
 
 # Scripts wait for this logger's lines, so they pass whatever the level.
 _STARTUP = "leveret.startup"
@@ -42,39 +43,58 @@ def _time(record: logging.LogRecord) -> str:
     return datetime.fromtimestamp(record.created).astimezone().isoformat(" ", "milliseconds")
 
 
-def start_logging(configuration: Configuration) -> None:
-    get = configuration.get
-    outputs: dict[str, logging.Handler] = {}
-    if get("log.console"):
-        outputs["console"] = logging.StreamHandler(getattr(sys, get("log.console.stdio")))
-    if get("log.file"):
-        outputs["file"] = _file_handler(configuration)
-    levels = [
-        _set_up(handler, f"log.{output}", configuration) for output, handler in outputs.items()
-    ]
-    # Libraries have nothing to say to an operator below a warning.
-    handlers = [*outputs.values(), logging.NullHandler()]
-    logging.basicConfig(level=logging.WARNING, handlers=handlers)
-    logging.getLogger("leveret").setLevel(min(levels, default=_LEVELS["none"]))
-    logging.getLogger(_STARTUP).setLevel(logging.INFO)
+class Logs:
+    """Opens the outputs, or raises ConfigError."""
+
+    def __init__(self, configuration: Configuration) -> None:
+        self._get = get = configuration.get
+        self._outputs: dict[str, logging.Handler] = {}
+        self.places: list[str] = []
+        if get("log.file"):
+            path = Path(get("log.dir") or "", get("log.file"))
+            self._outputs["file"] = _file_handler(configuration, path)
+            self.places.append(str(path.absolute()))
+        if get("log.console"):
+            self._outputs["console"] = logging.StreamHandler(getattr(sys, get("log.console.stdio")))
+            self.places.append(f"<{get('log.console.stdio')}>")
+
+    def start(self, level: str | None = None) -> None:
+        """In place of any outputs before. `level` replaces all levels but `log.audit.level`."""
+        levels = [self._set_up(output, level) for output in self._outputs]
+        root = logging.getLogger()
+        old, root.handlers = root.handlers, [*self._outputs.values(), logging.NullHandler()]
+        for handler in set(old) - set(root.handlers):
+            handler.close()
+        # Libraries have nothing to say to an operator below a warning.
+        root.setLevel(logging.WARNING)
+        lowest = min(levels, default=_LEVELS["none"])
+        logging.getLogger("leveret").setLevel(lowest)
+        logging.getLogger(_STARTUP).setLevel(logging.INFO)
+        logging.getLogger(audit.LOGGER).setLevel(min(lowest, logging.INFO))
+
+    def _set_up(self, output: str, level: str | None) -> int:
+        """Returns the lowest level that the output lets through."""
+        get, handler = self._get, self._outputs[output]
+        general = _LEVELS[level or get(f"log.{output}.level") or get("log.default.level")]
+        own = {
+            "leveret.connection": _LEVELS.get(level or get("log.connection.level"), general),
+            audit.LOGGER: _LEVELS.get(get("log.audit.level"), general),
+        }
+        least = {_STARTUP: logging.INFO, **own}
+
+        def passes(record: logging.LogRecord) -> bool:
+            always: bool = getattr(record, "always", False)
+            return always or record.levelno >= least.get(record.name, general)
+
+        handler.filters = [passes]
+        handler.setFormatter(_Json() if get(f"log.{output}.formatter") == "json" else _Lines())
+        return min(general, *own.values())
 
 
-def _set_up(handler: logging.Handler, prefix: str, configuration: Configuration) -> int:
-    """Returns the lowest level that the handler lets through."""
-    get = configuration.get
-    general = _LEVELS[get(f"{prefix}.level") or get("log.default.level")]
-    connections = _LEVELS.get(get("log.connection.level"), general)
-    least = {_STARTUP: logging.INFO, "leveret.connection": connections}
-    handler.addFilter(lambda record: record.levelno >= least.get(record.name, general))
-    handler.setFormatter(_Json() if get(f"{prefix}.formatter") == "json" else _Lines())
-    return min(general, connections)
-
-
-def _file_handler(configuration: Configuration) -> logging.Handler:
+def _file_handler(configuration: Configuration, path: Path) -> logging.Handler:
     from logging.handlers import RotatingFileHandler, WatchedFileHandler
 
     get = configuration.get
-    path = Path(get("log.dir") or "", get("log.file"))
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         if size := get("log.file.rotation.size"):

@@ -18,10 +18,11 @@ import click
 import uvloop
 
 from leveret.broker.cli.config import broker_options, configure
-from leveret.broker.cli.logs import start_logging
+from leveret.broker.cli.logs import Logs
+from leveret.broker.cli.reloading import Reloader
 from leveret.broker.cli.terminal import printable
 from leveret.broker.config.assignments import ConfigError
-from leveret.broker.config.configuration import Configuration
+from leveret.broker.config.configuration import Configuration, Flags
 from leveret.broker.runtime.collector import Collector
 from leveret.broker.runtime.host import usable_cores
 from leveret.broker.runtime.listeners import ListenError
@@ -39,16 +40,17 @@ startup_log = logging.getLogger("leveret.startup")
 @click.command()
 @broker_options
 def serve(**flags: Any) -> None:
-    """Run the broker until SIGTERM or Ctrl-C.
+    """Run the broker until SIGTERM or Ctrl-C. SIGHUP reloads certificates and log settings.
 
     Flags win over RABBITMQ_* variables, which win over files. `leveret config` shows the result.
     """
     configuration = configure(flags)
     try:
-        start_logging(configuration)
+        logs = Logs(configuration)
+        logs.start()
         _report(configuration)
         _tune_process()
-        uvloop.run(_run(configuration))
+        uvloop.run(_run(Flags(**flags), configuration, logs))
     except (ConfigError, StorageError, ListenError) as error:
         raise click.ClickException(printable(str(error))) from None
     except AmqpError as error:
@@ -77,15 +79,19 @@ def _tune_process() -> None:
     gc.disable()
 
 
-async def _run(configuration: Configuration) -> None:
+async def _run(flags: Flags, configuration: Configuration, logs: Logs) -> None:
     settings = configuration.settings
     if settings.busy_poll_microseconds is None and usable_cores() >= 2:
         settings.busy_poll_microseconds = _BUSY_POLL_MICROSECONDS
     service = Service(settings)
+    service.process = reloader = Reloader(service, flags, configuration, logs)
+    loop = asyncio.get_running_loop()
     for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, service.stop_requested.set)
+        loop.add_signal_handler(number, service.stop_requested.set)
+    loop.add_signal_handler(signal.SIGHUP, reloader.on_hangup)
     await service.start()
     Collector(service)
+    service.on_recovered.append(gc.unfreeze)  # Or the state before `start_app` would not be freed.
     try:
         with _pid_file(configuration.get("pid_file")):
             startup_log.info("Server startup complete")

@@ -79,6 +79,10 @@ class Configuration:
         self._fill_in_defaults()
         self.settings = self._settings()
 
+    def files(self) -> list[Path]:
+        keys, terms = self._locations.settings_files()
+        return [path.absolute() for path in (*keys, terms) if path]
+
     def get(self, key: str) -> Any:
         return self.values[key].value if key in self.values else None
 
@@ -182,9 +186,6 @@ class Configuration:
         self._add_listeners(settings)
         self._add_access(settings)
         settings.expire_at_head_only = self.get("message_expiry") == "head"
-        if total := self.get("total_memory_available_override_value"):
-            share = max(int(total * settings.memory_limit_ratio), 1)
-            settings.memory_limit_bytes = settings.memory_limit_bytes or share
         if other := self.get("ranch_connection_max"):
             settings.connection_max = min(other, settings.connection_max or other)
         settings.definitions += self._definitions()

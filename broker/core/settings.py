@@ -89,6 +89,7 @@ class Settings:
     default_queue_type: str = "classic"
     expire_at_head_only: bool = False
 
+    total_memory_bytes: int | None = None  # In place of the machine's or the container's.
     memory_limit_ratio: float = 0.6
     memory_limit_bytes: int | None = None  # Wins over the ratio.
     # Enough for what is written between two measurements, and for one compaction.

@@ -10,9 +10,10 @@ from starlette.responses import Response
 from leveret.broker.access.users import User
 from leveret.broker.definitions.strict_json import parse_json
 from leveret.broker.management.answers import bad_request, missing, unauthorised
-from leveret.broker.management.guard import Role
+from leveret.broker.management.guard import Role, who
 from leveret.broker.management.web import Web
 from leveret.broker.operations.administration import Administration
+from leveret.broker.operations.audit import Actor
 from leveret.broker.operations.operations import Operations
 from leveret.broker.queues.queue import Queue
 from leveret.broker.routing.exchange import Exchange
@@ -80,7 +81,8 @@ class Call:
         self.web = web
         self.service = web.service
         self.node = web.service.node
-        self.admin = Administration(self.node)
+        self.actor = Actor(who(request, user))
+        self.admin = Administration(self.node, self.actor)
         self.rates = web.rates
         self.request = request
         self.user = user
@@ -142,7 +144,7 @@ class Call:
         return [vhost for name, vhost in everywhere if self.may_enter(name, unless)]
 
     def operations(self) -> Operations:
-        return Operations(self.node, self.vhost().name, self.user)
+        return Operations(self.node, self.vhost().name, self.user, actor=self.actor)
 
     def queue(self) -> Queue:
         return found(self.vhost().queues.get(self.path["queue"]))

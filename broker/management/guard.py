@@ -2,21 +2,25 @@
 
 import asyncio
 import base64
+import contextlib
 import enum
 import ipaddress
 import logging
 import re
 import socket
+import struct
 
 from starlette.requests import Request
 
 from leveret.broker.access.logins import LoginRefused, is_loopback
 from leveret.broker.access.users import User
+from leveret.broker.core.settings import Address
 from leveret.broker.management.answers import HttpError, unauthorised
 from leveret.broker.state.node import Node
 from leveret.protocol.strings import to_text
 
 _FORM_TYPES = ("application/x-www-form-urlencoded", "multipart/form-data", "text/plain")
+_LONGEST_HEADER = 200
 
 log = logging.getLogger("leveret.http")
 
@@ -123,3 +127,25 @@ async def log_in(node: Node, request: Request) -> User:
         log.warning("HTTP login from %s refused: %s", peer, reason)
         raise login_failure(reason)
     return user
+
+
+def who(request: Request, user: User | None) -> str:
+    """For the log. Anyone can write the header that names a proxy's client."""
+    if user is None:
+        return _at_control_socket(request.scope["state"]["client"].transport)
+    peer = Address(*request.client) if request.client else "unknown"
+    forwarded = ", ".join(request.headers.getlist("x-forwarded-for"))[-_LONGEST_HEADER:]
+    claim = f" (forwarded for {forwarded!r})" if forwarded else ""
+    return f"user {user.name!r} at {peer}{claim} over HTTP"
+
+
+def _at_control_socket(transport: asyncio.Transport) -> str:
+    with contextlib.suppress(
+        AttributeError, OSError
+    ):  # Only Linux tells, and only while it is open.
+        sock = transport.get_extra_info("socket")
+        pid, uid, _ = struct.unpack(
+            "iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        )
+        return f"uid {uid} (pid {pid}) at the control socket"
+    return "the operator at the control socket"

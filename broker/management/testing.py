@@ -43,7 +43,10 @@ def _on(method: str, path: str, *fields: str) -> Callable[[Control], None]:
             if unknown := call.body.keys() - set(fields):
                 raise bad_request(f"unknown field '{min(unknown)}'; known are {list(fields)}")
             try:
-                return await control(call, call.web.controls) or done()
+                response = await control(call, call.web.controls)
+                if method != "GET" and "/wait-" not in path:
+                    call.actor.did(f"used the test control {method} {path[1:]}")
+                return response or done()
             except ValueError as error:
                 raise bad_request(str(error)) from None
             except LookupError as error:

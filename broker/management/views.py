@@ -21,7 +21,7 @@ from leveret.broker.routing.exchange import Exchange
 from leveret.broker.state.policies import effective_definition
 from leveret.broker.state.vhost import VirtualHost, kind_of
 from leveret.protocol.strings import to_bytes
-from leveret.protocol.tables import as_text, table_to_python
+from leveret.protocol.tables import table_to_python
 from leveret.storage.records import NEVER
 
 if TYPE_CHECKING:
@@ -137,7 +137,7 @@ def default_binding(vhost: VirtualHost, queue: Queue) -> Binding:
 def _connection_details(session: Session) -> Row:
     peer = session.peer
     row: Row = {"name": session.name, "peer_host": peer.host, "peer_port": peer.port}
-    if given := as_text(session.handshake.client_properties.get("connection_name")):
+    if given := session.connection_name:
         row["user_provided_name"] = given
     return row
 

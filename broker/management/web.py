@@ -4,6 +4,7 @@ import asyncio
 import importlib
 import logging
 import socket
+from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Literal, Protocol, cast
 
@@ -11,8 +12,6 @@ from leveret.broker.management.rates import SAMPLE_SECONDS, Rates
 from leveret.broker.management.running import Running
 
 if TYPE_CHECKING:
-    import ssl
-
     from leveret.broker.management.controls.controls import Controls
 
 # "metrics" and "control" ask for no login, and "control" has every right.
@@ -57,19 +56,15 @@ class Web:
             await asyncio.sleep(SAMPLE_SECONDS)
             await self.rates.sample()
 
-    async def serve(
-        self, sock: socket.socket, kind: Kind, ssl_context: "ssl.SSLContext | None" = None
-    ) -> None:
-        """Answer on a bound socket."""
-        loop = asyncio.get_running_loop()
-        local = sock.family == socket.AF_UNIX
-        timeout = self.service.settings.handshake_timeout_ms / 1000 if ssl_context else None
-        listen = loop.create_unix_server if local else loop.create_server
-        server = await listen(
-            partial(Client, self, kind), sock=sock, ssl=ssl_context, ssl_handshake_timeout=timeout
-        )
+    def protocol_factory(self, kind: Kind) -> Callable[[], asyncio.Protocol]:
         self._sampler = self._sampler or asyncio.create_task(self._sample_forever())
-        self._servers.append(server)
+        return partial(Client, self, kind)
+
+    async def serve(self, sock: socket.socket, kind: Kind) -> None:
+        """Answer on a bound socket, without TLS."""
+        loop = asyncio.get_running_loop()
+        listen = loop.create_unix_server if sock.family == socket.AF_UNIX else loop.create_server
+        self._servers.append(await listen(self.protocol_factory(kind), sock=sock))
 
     def load(self) -> None:
         self._loading = self._loading or asyncio.create_task(self._load())

@@ -8,6 +8,7 @@ import base64
 from leveret.broker.access.passwords import ALGORITHMS, hash_password
 from leveret.broker.access.patterns import check_pattern
 from leveret.broker.access.users import Permission, TopicPermission, User
+from leveret.broker.operations.audit import BROKER, Actor, counted
 from leveret.broker.queues.types import queue_class
 from leveret.broker.state import records
 from leveret.broker.state.node import Node
@@ -33,8 +34,19 @@ def _policy_key(vhost: str, name: str, operator: bool) -> Key:
     return "operator_policy" if operator else "policy", vhost, name
 
 
+def _put_text(is_new: bool, subject: str, **given: object) -> str:
+    """For the log. What is None was not given."""
+    details = ", ".join(f"{name} {value!r}" for name, value in given.items() if value is not None)
+    return f"{'added' if is_new else 'changed'} {subject}{f': {details}' if details else ''}"
+
+
+def _policy_subject(vhost: str, name: str, operator: bool) -> str:
+    return f"{'operator ' * operator}policy {name!r} in vhost {vhost!r}"
+
+
 class Administration:
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: Node, actor: Actor = BROKER) -> None:
+        self._did = actor.did
         self._node = node
         self._registry = registry = node.registry
         self._catalog = registry.catalog
@@ -94,10 +106,21 @@ class Administration:
                 old.limits if checked is None else checked,
             )
         )
+        self._did(
+            _put_text(
+                not isinstance(old, VirtualHost),
+                f"vhost {name!r}",
+                description=description,
+                tags=tags,
+                default_queue_type=default_queue_type,
+                limits=checked,
+            )
+        )
         return self.vhosts[name]
 
     def delete_vhost(self, name: str) -> None:
         vhost = self.vhost(name)
+        self._did(f"deleted vhost {name!r}, with {counted(len(vhost.queues), 'queue')}")
         del self.vhosts[name]
         for user in self.users.values():
             self._drop_permissions(user, name)
@@ -135,15 +158,25 @@ class Administration:
         old = self.users.get(name) or User(name, "", algorithm, [])
         if password_hash is None:
             password_hash, algorithm = old.password_hash, old.algorithm
+        fate = "set" if password_hash else "none"
+        text = _put_text(
+            name not in self.users,
+            f"user {name!r}",
+            password=None if password_hash == old.password_hash else fate,
+            tags=tags,
+            limits=None if checked == old.limits else checked,
+        )
         tags, limits = (
             old.tags if tags is None else tags,
             old.limits if checked is None else checked,
         )
         self._registry.define(records.UserRecord(name, password_hash, algorithm, tags, limits))
+        self._did(text)
         return self.users[name]
 
     def delete_user(self, name: str) -> None:
         user = self.user(name)
+        self._did(f"deleted user {name!r}")
         del self.users[name]
         for vhost in self.vhosts:
             self._drop_permissions(user, vhost)
@@ -169,10 +202,14 @@ class Administration:
         if user.permissions.get(vhost) == permission:
             return  # An import repeats thousands, and each change makes all connections check.
         self._registry.define(records.PermissionRecord(vhost, name, *permission))
+        self._did(
+            f"set the permissions of user {name!r} in vhost {vhost!r}: {permission._asdict()}"
+        )
 
     def clear_permission(self, vhost: str, name: str) -> None:
         self.user(name).permissions.pop(self.vhost(vhost).name, None)
         self._catalog.delete(("permission", vhost, name))
+        self._did(f"cleared the permissions of user {name!r} in vhost {vhost!r}")
         self._registry.revoked()
 
     def set_topic_permission(
@@ -185,9 +222,15 @@ class Administration:
         if user.topic_permissions.get((vhost, exchange)) == permission:
             return
         self._registry.define(records.TopicPermissionRecord(vhost, name, exchange, *permission))
+        self._did(
+            f"set the topic permissions of user {name!r} on exchange {exchange!r} "
+            f"in vhost {vhost!r}: {permission._asdict()}"
+        )
 
     def clear_topic_permissions(self, vhost: str, name: str, exchange: str | None = None) -> None:
         self._drop_topic_permissions(self.user(name), self.vhost(vhost).name, exchange)
+        where = "" if exchange is None else f" on exchange {exchange!r}"
+        self._did(f"cleared the topic permissions of user {name!r}{where} in vhost {vhost!r}")
         self._registry.revoked()
 
     def policies(self, vhost: str, operator: bool) -> dict[str, Policy]:
@@ -208,19 +251,23 @@ class Administration:
                 policy.definition,
             )
         )
+        self._did(f"set {_policy_subject(vhost, policy.name, operator)}: {policy.exported()}")
 
     def clear_policy(self, vhost: str, name: str, operator: bool = False) -> None:
         if self.policies(vhost, operator).pop(name, None) is None:
             raise not_found(f"no policy '{name}' in vhost '{vhost}'")
         self._catalog.delete(_policy_key(vhost, name, operator))
+        self._did(f"cleared {_policy_subject(vhost, name, operator)}")
         self.vhosts[vhost].policies_changed()
 
     def set_global_parameter(self, name: str, value: object) -> None:
         check_storable("value", value)
         self._registry.define(records.GlobalParameterRecord(name, value))
+        self._did(f"set global parameter {name!r}")  # Its value may be a secret.
 
     def clear_global_parameter(self, name: str) -> None:
         if name not in self.global_parameters:
             raise not_found(f"no global parameter '{name}'")
+        self._did(f"cleared global parameter {name!r}")
         del self.global_parameters[name]
         self._catalog.delete(("global_parameter", name))

@@ -15,6 +15,7 @@ from leveret.broker.core.intake import restart_expiry
 from leveret.broker.core.message import Death, Message
 from leveret.broker.lanes.entry import Entry
 from leveret.broker.lanes.lane import Lane
+from leveret.broker.operations.audit import counted
 from leveret.broker.operations.browsing import (
     Page,
     browse_delayed,
@@ -26,6 +27,7 @@ from leveret.broker.operations.browsing import (
 from leveret.broker.operations.operations import Operations
 from leveret.broker.operations.publisher import routing_keys
 from leveret.broker.queues.delays import Delays
+from leveret.broker.routing.destinations import Destination
 from leveret.broker.routing.router import MOVE, Route
 from leveret.protocol.errors import AmqpError, Code, precondition_failed
 from leveret.protocol.properties import USER_ID, get_text
@@ -40,6 +42,8 @@ Selection = Collection[int] | None
 Halt = Callable[[], str]
 # Takes a message out of its lane, or else says why it stays.
 Act = Callable[[Lane, Entry], str]
+# Logs how many messages were acted on.
+Note = Callable[[int], None]
 
 
 @dataclass
@@ -52,6 +56,17 @@ class Outcome:
         self.skipped[reason] = self.skipped.get(reason, 0) + count
 
 
+def _noter(
+    operations: Operations, verb: str, source: Destination, details: str = "", noun: str = "message"
+) -> Note:
+    return lambda count: operations.did(f"{verb} {counted(count, noun)} of", source, details)
+
+
+def _at_once(count: int, note: Note) -> Outcome:
+    note(count)
+    return Outcome(count)
+
+
 async def move(
     operations: Operations, source: str, target: str, selection: Selection, halt: Halt
 ) -> Outcome:
@@ -59,12 +74,14 @@ async def move(
     operations.queue(target)
     if source == target:
         raise precondition_failed("the source and the destination are the same queue")
-    return await _transfer(operations, source, selection, halt, lambda m: (target, m.address))
+    note = _noter(operations, "moved", operations.queue(source), f" to queue {target!r}")
+    return await _transfer(operations, source, selection, halt, lambda m: (target, m.address), note)
 
 
 async def replay(operations: Operations, source: str, selection: Selection, halt: Halt) -> Outcome:
     """Put dead letters back in the queue where they last died, under their old exchange and key."""
-    return await _transfer(operations, source, selection, halt, _origin)
+    note = _noter(operations, "replayed", operations.queue(source))
+    return await _transfer(operations, source, selection, halt, _origin, note)
 
 
 def _origin(message: Message) -> tuple[str, bytes]:
@@ -79,6 +96,7 @@ async def _transfer(
     selection: Selection,
     halt: Halt,
     destination: Callable[[Message], tuple[str, bytes]],
+    note: Note,
 ) -> Outcome:
     def check_rights() -> None:
         # This is the right that publishing straight to a queue takes.
@@ -113,7 +131,7 @@ async def _transfer(
     check_rights()
     vhost, source = operations.vhost, operations.queue(name)
     pages = browse_queue(operations, name)
-    return await _each(vhost.context, pages, selection, halt, check_rights, act)
+    return await _each(vhost.context, pages, selection, halt, check_rights, act, note)
 
 
 def _moved(entry: Entry, address: bytes, now: int) -> Message:
@@ -133,15 +151,17 @@ async def release_delayed(
 ) -> Outcome:
     """Route held messages now."""
     release = _changeable_delays(operations, name).release
-    return await _each_delayed(operations, name, selection, halt, release)
+    note = _noter(operations, "released", operations.exchange(name), noun="delayed message")
+    return await _each_delayed(operations, name, selection, halt, release, note)
 
 
 async def cancel_delayed(operations: Operations, name: str, selection: Selection) -> Outcome:
     delays, user = _changeable_delays(operations, name), operations.user
     limited = user is not None and (operations.vhost.name, name) in user.topic_permissions
+    note = _noter(operations, "cancelled", operations.exchange(name), noun="delayed message")
     if selection is None and not limited:
-        return Outcome(delays.drop_all(PURGED))
-    return await _each_delayed(operations, name, selection, lambda: "", delays.cancel)
+        return _at_once(delays.drop_all(PURGED), note)
+    return await _each_delayed(operations, name, selection, lambda: "", delays.cancel, note)
 
 
 def _changeable_delays(operations: Operations, name: str) -> Delays:
@@ -151,7 +171,7 @@ def _changeable_delays(operations: Operations, name: str) -> Delays:
 
 
 async def _each_delayed(
-    operations: Operations, name: str, selection: Selection, halt: Halt, act: Act
+    operations: Operations, name: str, selection: Selection, halt: Halt, act: Act, note: Note
 ) -> Outcome:
     exchange = operations.exchange(name)
 
@@ -167,14 +187,15 @@ async def _each_delayed(
         return "the user's topic permissions do not cover its key"
 
     context, pages = operations.vhost.context, browse_delayed(operations, name)
-    return await _each(context, pages, selection, halt, check_rights, act_if_allowed)
+    return await _each(context, pages, selection, halt, check_rights, act_if_allowed, note)
 
 
 async def purge_kept(operations: Operations, name: str, selection: Selection) -> Outcome:
     """Drop dead letters that a queue keeps, and leave its other messages."""
     outbox = operations.readable_queue(name).exits.open_outbox()
+    note = _noter(operations, "purged", outbox.source, noun="kept dead letter")
     if selection is None:
-        return Outcome(outbox.drop_kept(PURGED))
+        return _at_once(outbox.drop_kept(PURGED), note)
     return await _each(
         operations.vhost.context,
         browse_kept(operations, name),
@@ -182,6 +203,7 @@ async def purge_kept(operations: Operations, name: str, selection: Selection) ->
         lambda: "",
         lambda: operations.check("read", "queue", name),
         outbox.purge_one,
+        note,
     )
 
 
@@ -192,6 +214,7 @@ async def _each(
     halt: Halt,
     check_rights: Callable[[], None],
     act: Act,
+    note: Note,
 ) -> Outcome:
     outcome = Outcome()
 
@@ -210,21 +233,25 @@ async def _each(
                 outcome.done += 1
         return waiting
 
-    if selection is not None:
-        wanted = set(selection)
-        chosen = await _selected(context, pages, wanted)
-        go_on()
-        if missing := len(wanted) - sum([try_one(lane, entry) for lane, entry in chosen]):
-            outcome.skip("it is no longer waiting", missing)
+    try:
+        if selection is not None:
+            wanted = set(selection)
+            chosen = await _selected(context, pages, wanted)
+            go_on()
+            if missing := len(wanted) - sum([try_one(lane, entry) for lane, entry in chosen]):
+                outcome.skip("it is no longer waiting", missing)
+            return outcome
+        async for lane, entries in pages:
+            go_on()
+            for entry in entries:
+                if context.is_busy():
+                    await called_back(context.when_room)
+                    go_on()
+                try_one(lane, entry)
         return outcome
-    async for lane, entries in pages:
-        go_on()
-        for entry in entries:
-            if context.is_busy():
-                await called_back(context.when_room)
-                go_on()
-            try_one(lane, entry)
-    return outcome
+    finally:
+        if outcome.done:  # Even if it was stopped halfway.
+            note(outcome.done)
 
 
 async def _selected(

@@ -8,6 +8,7 @@ import os
 
 from leveret.broker.access.users import Right, User
 from leveret.broker.lanes.deduplication import check_cache_arguments
+from leveret.broker.operations.audit import BROKER, Actor, counted
 from leveret.broker.queues.arguments import (
     CLASSIC,
     check_arguments,
@@ -17,13 +18,14 @@ from leveret.broker.queues.arguments import (
     compared_arguments,
     queue_type,
 )
+from leveret.broker.queues.delays import Delays
 from leveret.broker.queues.queue import Queue
 from leveret.broker.queues.types import queue_class
-from leveret.broker.routing.destinations import Binding
+from leveret.broker.routing.destinations import Binding, Destination
 from leveret.broker.routing.exchange import DEDUPLICATING, Exchange, check_type
 from leveret.broker.state.node import Node
 from leveret.broker.state.records import BindingRecord, ExchangeRecord, Key, QueueRecord, key_of
-from leveret.broker.state.vhost import VirtualHost, deduplicates
+from leveret.broker.state.vhost import VirtualHost, deduplicates, kind_of
 from leveret.protocol.errors import (
     AmqpError,
     Code,
@@ -32,7 +34,7 @@ from leveret.protocol.errors import (
     precondition_failed,
 )
 from leveret.protocol.strings import SHORT_STRING_MAX, to_bytes
-from leveret.protocol.tables import Field, Table, as_text
+from leveret.protocol.tables import Field, Table, as_text, table_to_python
 
 # The arguments that can be changed while a queue lives.
 CHANGEABLE_ARGUMENTS = (
@@ -72,6 +74,14 @@ def _check_length(what: str, name: str) -> None:
         raise precondition_failed(f"the {what} is longer than {SHORT_STRING_MAX} bytes")
 
 
+def _arguments_text(arguments: Table) -> str:
+    return f", arguments {table_to_python(arguments)}" if arguments else ""
+
+
+def _source_text(source: str, key: str, arguments: Table) -> str:
+    return f"exchange {source!r}, key {key!r}{_arguments_text(arguments)}"
+
+
 class Operations:
     """One user's view of one virtual host. With no user, everything is allowed.
 
@@ -80,18 +90,30 @@ class Operations:
     """
 
     def __init__(
-        self, node: Node, vhost: str, user: User | None, connection: object = None
+        self,
+        node: Node,
+        vhost: str,
+        user: User | None,
+        connection: object = None,
+        actor: Actor = BROKER,
     ) -> None:
         if vhost not in node.vhosts:
             raise not_found(f"no vhost '{vhost}'")
         self.vhost: VirtualHost = node.vhosts[vhost]
         self.user = user
+        self.actor = actor
         self.batch = 0
         self._registry = node.registry
         self._connection = connection
 
     def subject(self, kind: str, name: str) -> str:
         return f"{kind} '{name}' in vhost '{self.vhost.name}'"
+
+    def did(self, verb: str, target: Destination, details: str = "", routine: bool = False) -> None:
+        """Log it. Whatever a connection does to its own exclusive queue is routine."""
+        subject = f"{kind_of(target)} {target.name!r} in vhost {self.vhost.name!r}"
+        routine = routine or (isinstance(target, Queue) and target.exclusive_to is not None)
+        self.actor.did(f"{verb} {subject}{details}", routine)
 
     def check(self, right: Right, kind: str, name: str) -> None:
         if self.user is not None:
@@ -197,6 +219,7 @@ class Operations:
             )
             queue = vhost.queues[name]
             vhost.queues_created += 1
+            self.did("declared", queue, _arguments_text(arguments), routine=True)
         self._depends_on(vhost.key("queue", name))
         return queue
 
@@ -223,12 +246,14 @@ class Operations:
         arguments = {key: value for key, value in merged.items() if value is not None}
         self._check_new_arguments(name, queue.kind, arguments)
         self._registry.define(self.vhost.queue_record(queue)._replace(arguments=arguments))
+        self.did("changed the arguments of", queue, f" to {table_to_python(arguments)}")
         self._depends_on(self.vhost.key("queue", name))
         return queue
 
     def purge_queue(self, name: str) -> int:
         queue = self.readable_queue(one_line(name))
         count = queue.purge()
+        self.did("purged", queue, f" of {counted(count)}")
         if queue.durable:
             self.batch = self.vhost.context.store.latest_batch()
         return count
@@ -242,6 +267,7 @@ class Operations:
             queue = self.queue(name)
             queue.check_delete(self.subject("queue", name), if_unused, if_empty)
             count = self.vhost.delete_queue(queue)
+            self.did("deleted", queue, f", with {counted(count)}")
         self._depends_on(self.vhost.key("queue", name))
         return count
 
@@ -297,6 +323,7 @@ class Operations:
                 )
             )
             exchange = self.vhost.exchanges[name]
+            self.did(f"declared {kind}", exchange, _arguments_text(arguments), routine=True)
         self._depends_on(self.vhost.key("exchange", name))
         return exchange
 
@@ -311,7 +338,9 @@ class Operations:
         if exchange is not None:
             if if_unused and exchange.bindings:
                 raise precondition_failed(f"{subject} in use")
+            held = exchange.delays.count() if isinstance(exchange.delays, Delays) else 0
             self.vhost.delete_exchange(exchange)
+            self.did("deleted", exchange, f", with {counted(held)}" if held else "")
         self._depends_on(self.vhost.key("exchange", name))
 
     # Bindings. `kind` says whether the destination is a `queue` or an `exchange`.
@@ -331,7 +360,10 @@ class Operations:
         exchange = self.exchange(source)
         target = self.queue(destination) if kind == "queue" else self.exchange(destination)
         record = BindingRecord(self.vhost.name, source, kind, destination, key, arguments)
+        count = len(exchange.bindings)
         self._registry.define(record)
+        if len(exchange.bindings) > count:
+            self.did("bound", target, f" to {_source_text(source, key, arguments)}", routine=True)
         self._depends_on(key_of(record))
         return exchange.bindings[Binding(exchange, target, key, arguments).identity()]
 
@@ -348,4 +380,5 @@ class Operations:
             if kind == "queue":
                 self.queue(destination)
             self.vhost.unbind([binding])
+            self.did("unbound", target, f" from {_source_text(source, key, arguments)}")
         self._depends_on(key_of(self.vhost.binding_record(wanted)))

@@ -17,7 +17,7 @@ from leveret.broker.config.places import CONTROL_SOCKET
 from leveret.broker.core.clock import Clock
 from leveret.broker.core.settings import Address, Listener, Settings, Tls
 from leveret.broker.core.turns import Halted
-from leveret.broker.management.running import Kind, Port
+from leveret.broker.management.running import Kind, Port, Process
 from leveret.broker.operations.administration import Administration
 from leveret.broker.runtime import listeners
 from leveret.broker.runtime.host import total_memory
@@ -31,6 +31,7 @@ from leveret.storage.memory_disk import MemoryDisk
 
 if TYPE_CHECKING:
     from leveret.broker.management.controls.controls import Controls
+    from leveret.broker.runtime.certificates import Renewable
 
 COMPILED = not str(connection.__file__).endswith(".py")
 
@@ -38,6 +39,14 @@ _GOODBYE_SECONDS = 1
 _LAST_SYNC_SECONDS = 20
 
 log = logging.getLogger("leveret.startup")
+
+
+def _listeners_in(settings: Settings) -> list[tuple[Kind, list[Address], list[Listener]]]:
+    return [
+        ("amqp", settings.listeners, settings.tls_listeners),
+        ("management", settings.management_listeners, settings.management_tls_listeners),
+        ("metrics", settings.metrics_listeners, settings.metrics_tls_listeners),
+    ]
 
 
 class Service:
@@ -54,10 +63,13 @@ class Service:
     ) -> None:
         self.settings = settings
         self.ports: list[Port] = []
+        self.process: Process | None = None
         self.failure: Exception | None = None  # Of the disk, or of a turn.
         self.stop_requested = asyncio.Event()
         self._disk = disk
         self._now = now
+        self._certificates: dict[Kind, Renewable] = {}  # The listeners of one kind share theirs.
+        self._changing = asyncio.Lock()  # A stop waits for a restart to end.
         self._listeners = contextlib.AsyncExitStack()
         self._running = contextlib.ExitStack()  # The node and the server.
         self._resources = contextlib.AsyncExitStack()
@@ -70,7 +82,7 @@ class Service:
             self.controls = controls.Controls(self)
 
     def addresses_of(self, kind: Kind, tls: bool = False) -> list[Address]:
-        return [p.address for p in self.ports if p.kind == kind and (p.context is not None) == tls]
+        return [p.address for p in self.ports if p.kind == kind and (p.secured is not None) == tls]
 
     @property
     def addresses(self) -> list[Address]:
@@ -99,15 +111,9 @@ class Service:
         await self._listen(resources)
 
     def _bind_all(self, resources: contextlib.AsyncExitStack) -> None:
-        settings = self.settings
-        wanted: list[tuple[Kind, list[Address], list[Listener]]] = [
-            ("amqp", settings.listeners, settings.tls_listeners),
-            ("management", settings.management_listeners, settings.management_tls_listeners),
-            ("metrics", settings.metrics_listeners, settings.metrics_tls_listeners),
-        ]
-        for kind, plain, secured in wanted:
+        for kind, plain, secured in _listeners_in(self.settings):
             for address, tls in secured:
-                self._bind(resources, kind, address, tls)
+                self._bind(resources, kind, address, self._watched(resources, kind, tls))
             for address in plain:
                 try:
                     self._bind(resources, kind, address, None)
@@ -120,21 +126,45 @@ class Service:
         log.warning("%s; going on without the HTTP API: set --management-port", error)
 
     def _bind(
-        self, resources: contextlib.AsyncExitStack, kind: Kind, address: Address, tls: Tls | None
+        self,
+        resources: contextlib.AsyncExitStack,
+        kind: Kind,
+        address: Address,
+        secured: "Renewable | None",
     ) -> None:
-        context = None
-        if tls is not None:
-            from leveret.broker.runtime.tls import make_context
-
-            context = make_context(tls)
         for bound in listeners.bind(address):
             resources.enter_context(bound)
-            self.ports.append(Port(kind, listeners.address_of(bound), bound, context))
+            self.ports.append(Port(kind, listeners.address_of(bound), bound, secured))
+
+    def _watched(self, resources: contextlib.AsyncExitStack, kind: Kind, tls: Tls) -> "Renewable":
+        if kind not in self._certificates:
+            from leveret.broker.runtime.certificates import Renewable
+
+            self._certificates[kind] = Renewable(tls)
+            resources.callback(asyncio.create_task(self._certificates[kind].watch()).cancel)
+        return self._certificates[kind]
+
+    async def read_certificates(self, settings: Settings) -> Callable[[], None]:
+        """Raises ListenError. What it returns puts them to use on the ports that are open."""
+        from leveret.broker.runtime.certificates import Certificates
+
+        named = {kind: secured[0].tls for kind, _, secured in _listeners_in(settings) if secured}
+        fresh = [
+            (held, await asyncio.to_thread(Certificates, named.get(kind, held.tls)))
+            for kind, held in self._certificates.items()
+        ]
+
+        def use() -> None:
+            for held, certificates in fresh:
+                held.current = certificates
+
+        return use
 
     async def _recover(self, disk: Disk, clock: Clock) -> None:
         loop = asyncio.get_running_loop()
         try:
-            self.node = node = Node(self.settings, loop, clock, disk, total_memory(), self._failed)
+            memory = self.settings.total_memory_bytes or total_memory()
+            self.node = node = Node(self.settings, loop, clock, disk, memory, self._failed)
         except OSError as error:
             raise StorageError(
                 f"cannot use data folder {disk.path('')}: {error.strerror}"
@@ -142,6 +172,7 @@ class Service:
         self._running.callback(self.node.release)
         poller = Poller(node.turns, node.store, self.settings.busy_poll_microseconds or 0)
         self.server = Server(node, poller)
+        self.server.suspended = "the broker is starting"
         self._running.callback(self.server.release)
         if self.settings.tls_listeners:
             from leveret.broker.runtime.tls import certificate_name
@@ -154,6 +185,7 @@ class Service:
         while node.is_finishing_commits():
             await asyncio.sleep(0.01)
             await self.durable()
+        self.server.suspended = ""
 
     def seed(self) -> None:
         """Add the defaults to a blank node, and import the definitions in the settings."""
@@ -170,7 +202,7 @@ class Service:
             if port.kind == "amqp":
                 listeners.listen(port.socket)
                 await self._serve_amqp(port)
-                kind = "TLS (SSL)" if port.context else "TCP"
+                kind = "TLS (SSL)" if port.secured else "TCP"
                 log.info("started %s listener on %s", kind, port.address)
         http_ports = [(port.kind, port) for port in self.ports if port.kind != "amqp"]
         if not http_ports and not self.settings.data_dir:
@@ -187,8 +219,12 @@ class Service:
                 self._do_without(port.kind, error)
                 self.ports.remove(port)
                 continue
-            await web.serve(port.socket, http_kind, port.context)
-            kind = f"{port.kind} TLS" if port.context else port.kind
+            if port.secured:
+                factory = web.protocol_factory(http_kind)
+                self._serve_tls(resources, port, factory, self.settings.handshake_timeout_ms)
+            else:
+                await web.serve(port.socket, http_kind)
+            kind = f"{port.kind} TLS" if port.secured else port.kind
             log.info("started %s listener on %s", kind, port.address)
         if control:
             await web.serve(control, "control")
@@ -208,17 +244,29 @@ class Service:
         return cast(asyncio.Protocol, self.server.connect())
 
     async def _serve_amqp(self, port: Port) -> None:
-        if port.context is None:
+        if port.secured is None:
             listener = await asyncio.get_running_loop().create_server(
                 self._connect, sock=port.socket, backlog=listeners.BACKLOG
             )
             self._listeners.callback(listener.close)
         else:
-            from leveret.broker.runtime.tls import TlsListener
+            timeout_ms = self.settings.tls_handshake_timeout_ms
+            self._serve_tls(self._listeners, port, self._connect, timeout_ms)
 
-            timeout = self.settings.tls_handshake_timeout_ms / 1000
-            secured = TlsListener(port.socket, port.context, self._connect, timeout)
-            self._listeners.push_async_callback(secured.close)
+    def _serve_tls(
+        self,
+        until: contextlib.AsyncExitStack,
+        port: Port,
+        factory: Callable[[], asyncio.Protocol],
+        timeout_ms: int,
+    ) -> None:
+        from leveret.broker.runtime.tls import TlsListener
+
+        held = self._certificates[port.kind]
+        listener = TlsListener(
+            port.socket, lambda: held.current.context, factory, timeout_ms / 1000
+        )
+        until.push_async_callback(listener.close)
 
     def _failed(self, error: Exception) -> None:
         self.failure = error
@@ -235,7 +283,7 @@ class Service:
         done = asyncio.Event()
         register(done.set)
         while not done.is_set():
-            if isinstance(self.failure, Halted):
+            if isinstance(self.failure, Halted | AmqpError):
                 raise self.failure
             if self.failure:
                 raise StorageError(f"the disk failed: {self.failure}")
@@ -245,23 +293,25 @@ class Service:
 
     async def stop(self) -> None:
         """Close clients, and sync. Raises StorageError if that could not be done."""
-        async with self._resources:
+        async with self._changing, self._resources:
             await self._listeners.aclose()
             await self._wind_down()
 
     async def restart(self) -> None:
         """Stop the node and recover it from its disk, on the same ports."""
         assert self._disk is not None
-        await self._wind_down()
-        self.server.drop_all("the broker is restarting")
-        self._running.close()
-        clock = Clock(self._now)
-        clock.shift(self.node.clock.now - self.node.clock.real)
-        try:
-            await self._recover(self._disk, clock)
-        except (StorageError, AmqpError) as error:
-            self._failed(error)
-            raise
+        async with self._changing:
+            try:
+                await self._wind_down()
+                self.server.drop_all("the broker is restarting")
+                self._running.close()
+                clock = Clock(self._now)
+                clock.shift(self.node.clock.now - self.node.clock.real)
+                await self._recover(self._disk, clock)
+            except (StorageError, AmqpError) as error:
+                self._running.close()  # Or half of an invalid import would be written.
+                self._failed(error)
+                raise
 
     async def _wind_down(self) -> None:
         self.node.context.stopping = True

@@ -133,12 +133,15 @@ def _distinguished_name(subject: Any) -> str:
 
 
 class TlsListener:
-    """Accepts by itself, as asyncio's server neither reports nor ends unfinished handshakes."""
+    """Accepts by itself, and asks for the `context` each time.
+
+    asyncio's server keeps one context for ever, and neither reports nor ends unfinished handshakes.
+    """
 
     def __init__(
         self,
         listener: socket.socket,
-        context: ssl.SSLContext,
+        context: Callable[[], ssl.SSLContext],
         factory: Callable[[], asyncio.Protocol],
         timeout_seconds: float,
     ) -> None:
@@ -175,7 +178,7 @@ class TlsListener:
             await self._loop.connect_accepted_socket(
                 self._factory,
                 client,
-                ssl=self._context,
+                ssl=self._context(),
                 ssl_handshake_timeout=self._timeout_seconds,
             )
         except OSError as error:

@@ -1,5 +1,6 @@
 """Healthchecks, waiting for a broker and stopping it."""
 
+import json
 import os
 import signal
 import socket
@@ -11,7 +12,7 @@ import pika
 import pytest
 
 from tests.cli.conftest import leveret
-from tests.support.amqp import connection_error, drain, publish
+from tests.support.amqp import connection_error, drain, message_count, publish
 from tests.support.daemon import Daemon
 
 
@@ -140,13 +141,18 @@ def test_a_brokers_life_in_a_folder_with_a_long_path(tmp_path, monkeypatch, conn
         daemon.kill()
 
 
-def test_stop_app_keeps_clients_out_until_start_app(daemon, connect):
+def test_stop_app_keeps_clients_out_and_start_app_drops_what_is_transient(daemon, connect):
     local = ("ctl", "--data-dir", daemon.data_dir)
     channel = connect(daemon.url).channel()
-    channel.queue_declare("q")
+    channel.queue_declare("transient")
+    channel.queue_declare("q", durable=True)
     channel.confirm_delivery()
-    publish(channel, "q", b"kept")
-    assert leveret(*local, "stop_app").status == 0
+    publish(channel, "q", b"dropped")
+    publish(channel, "q", b"kept", delivery_mode=2)
+    assert leveret(*local, "start_app").status == 0  # Running already, so nothing changes.
+    assert message_count(channel, "q") == 2
+    for _ in range(2):
+        assert leveret(*local, "stop_app").status == 0
     with connection_error(320):
         channel.connection.sleep(15)
     with pytest.raises(pika.exceptions.AMQPConnectionError):
@@ -155,4 +161,20 @@ def test_stop_app_keeps_clients_out_until_start_app(daemon, connect):
         leveret(*local, command).assert_fails(status, "does not accept clients")
     assert leveret(*local, "start_app").status == 0
     assert leveret(*local, "ping").status == 0
+    assert leveret(*local, "-s", "list_queues").rows == [["q", "1"]]
     assert drain(connect(daemon.url).channel(), "q") == [b"kept"]
+    assert daemon.stop() == 0
+
+
+def test_start_app_with_definitions_that_have_become_invalid_writes_none_of_them(tmp_path):
+    file = tmp_path / "definitions.json"
+    file.write_text(json.dumps({"vhosts": [{"name": "first"}]}))
+    with Daemon(tmp_path, "--definitions", str(file)) as daemon:
+        local = ("ctl", "--data-dir", daemon.data_dir)
+        file.write_text(json.dumps({"vhosts": [{"name": "half"}], "queues": [{"name": "q"}]}))
+        assert leveret(*local, "stop_app").status == 0
+        leveret(*local, "start_app").assert_fails(69, "invalid definitions")
+        assert daemon.process.wait(30) == 1 and "leveret: invalid definitions" in daemon.log
+        daemon.flags = ()
+        daemon.start()
+        assert leveret(*local, "-s", "list_vhosts").lines == ["/", "first"]

@@ -48,6 +48,8 @@ ROWS = [
     ),
     *gets(MONITOR, "/nodes /nodes/{node} /metrics /metrics/per-object /metrics/detailed"),
     Row("PUT /cluster-name", ADMIN, {"name": "renamed"}),
+    Row("POST /reload", ADMIN),
+    Row("PUT /settings/{setting}", ADMIN, {"value": "1MB"}),
     Row("POST /stop", ADMIN, status=404),
     Row("PUT /suspension", ADMIN, status=404),
     Row("DELETE /suspension", ADMIN, status=404),
@@ -254,6 +256,7 @@ def set_scene(api, connect):
         "node": connection["node"],
         "port": api.broker.port,
         "protocols": "amqp",
+        "setting": "disk_free_limit.absolute",
         "limit": "max-connections",
         "component": "vhost-limits",
     }

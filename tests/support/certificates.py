@@ -17,11 +17,13 @@ class Authority:
         self.folder = folder
         self._make("ca", f"/CN={folder.name}", "-addext", "keyUsage=critical,keyCertSign")
 
-    def _make(self, name, subject, *options):
+    def _make(self, name, subject, *options, days=2):
         files = ["-out", self.folder / f"{name}.pem", "-keyout", self.folder / f"{name}.key"]
-        openssl("req", "-x509", *_NEW_KEY, "-days", 2, "-utf8", "-subj", subject, *files, *options)
+        openssl(
+            "req", "-x509", *_NEW_KEY, "-days", days, "-utf8", "-subj", subject, *files, *options
+        )
 
-    def issue(self, name, subject, alternative_names):
+    def issue(self, name, subject, alternative_names, days=2):
         """Writes NAME.pem and NAME.key."""
         self._make(
             name,
@@ -29,6 +31,7 @@ class Authority:
             *("-CA", self.folder / "ca.pem", "-CAkey", self.folder / "ca.key"),
             *("-addext", "basicConstraints=CA:FALSE"),
             *("-addext", f"subjectAltName={alternative_names}"),
+            days=days,
         )
 
     def client_context(self, name=None, issuer=None):

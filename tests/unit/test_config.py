@@ -56,7 +56,7 @@ def test_with_nothing_set_the_defaults_are_those_of_settings():
         ("disk_free_limit.absolute = 1.5GiB", "disk_free_limit_bytes", 3 << 29),
         ("disk_free_limit.relative = 1.5", "disk_free_limit_ratio", 1.5),
         ("vm_memory_high_watermark.absolute = 2Gi", "memory_limit_bytes", 2 << 30),
-        ("total_memory_available_override_value = 1GB", "memory_limit_bytes", 600_000_000),
+        ("total_memory_available_override_value = 1GB", "total_memory_bytes", 1_000_000_000),
         ("consumer_timeout = undefined", "consumer_timeout_ms", None),
         ("connection_max = 5\nranch_connection_max = 9", "connection_max", 5),
         ("ranch_connection_max = 9", "connection_max", 9),

@@ -3,14 +3,24 @@
 import contextlib
 from collections.abc import Iterable
 
-from leveret.broker.cli.ctl import health, lifecycle, listings, messages, policies, users, vhosts
+from leveret.broker.cli.ctl import (
+    health,
+    lifecycle,
+    listings,
+    messages,
+    policies,
+    settings,
+    users,
+    vhosts,
+)
 from leveret.broker.cli.ctl.api import HttpError
 from leveret.broker.cli.ctl.arguments import GLOBAL, Arguments
 from leveret.broker.cli.ctl.call import Call, Command, Topic
 from leveret.broker.cli.ctl.failure import UNAVAILABLE, USAGE, Failure
 
 _TOPICS: list[Topic] = [
-    module.topic for module in (users, vhosts, policies, listings, messages, health, lifecycle)
+    module.topic
+    for module in (users, vhosts, policies, listings, messages, health, settings, lifecycle)
 ]
 COMMANDS = {command.name: command for topic in _TOPICS for command in topic.commands}
 
@@ -23,8 +33,6 @@ _LACKING = {
     "erlang_cookie_sources memory_breakdown observer remote_shell maybe_stuck "
     "runtime_thread_stats encode decode",
     "stop the broker and empty its data folder": "reset force_reset",
-    "set it in the configuration, and restart": "set_vm_memory_high_watermark "
-    "set_disk_free_limit set_log_level",
     "see 'leveret config'": "environment os_env",
     "it logs to standard output, and to a file if log.file is set": "rotate_logs log_tail "
     "log_tail_stream log_location",

@@ -79,7 +79,7 @@ def stop_app(call: Call) -> None:
     call.api.put("suspension", body={})
 
 
-@command("start_app", "Accept AMQP connections again")
+@command("start_app", "After stop_app: drop what is transient, and let clients in", timeout=300)
 def start_app(call: Call) -> None:
     _local_folder(call)
     call.banner(f"Starting AMQP service of {call.api.name} ...")

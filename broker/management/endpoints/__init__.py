@@ -10,10 +10,12 @@ from leveret.broker.management.endpoints.messages import ENDPOINTS as MESSAGES
 from leveret.broker.management.endpoints.overview import ENDPOINTS as OVERVIEW
 from leveret.broker.management.endpoints.policies import ENDPOINTS as POLICIES
 from leveret.broker.management.endpoints.queues import ENDPOINTS as QUEUES
+from leveret.broker.management.endpoints.running import ENDPOINTS as RUNNING
 
 API = [
     *OVERVIEW,
     *HEALTH,
+    *RUNNING,
     *QUEUES,
     *EXCHANGES,
     *MESSAGES,

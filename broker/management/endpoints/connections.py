@@ -50,7 +50,10 @@ def _sessions_of_user(call: Call, unless: Role) -> list[Session]:
 def _close(call: Call, sessions: list[Session]) -> Response:
     # Header values arrive as Latin-1.
     given = call.request.headers.get("x-reason", "").encode("latin-1").decode(errors="replace")
+    reason = f", saying {given!r}" if given else ""
     for session in sessions:
+        owner = session.handshake.user and session.handshake.user.name
+        call.actor.did(f"closed connection {session.label} of user {owner!r}{reason}")
         session.close(forced(given or "Closed via management plugin"))
     return done()
 

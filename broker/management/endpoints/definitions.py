@@ -30,6 +30,10 @@ def _vhost_name(call: Call) -> str | None:
     return call.vhost().name if "vhost" in call.path else None
 
 
+def _scope(call: Call) -> str:
+    return f"vhost {call.path['vhost']!r}" if "vhost" in call.path else "the broker"
+
+
 async def _pieces(document: dict[str, Any]) -> AsyncIterator[bytes]:
     opening = b"{"
     for name, part in document.items():
@@ -46,6 +50,7 @@ async def _pieces(document: dict[str, Any]) -> AsyncIterator[bytes]:
 @ENDPOINTS.on("GET", *_PATHS, role=Role.ADMINISTRATOR)
 async def export(call: Call) -> Response:
     response = Streamed(_pieces(export_lazily(call.node, _vhost_name(call))))
+    call.actor.did(f"exported the definitions of {_scope(call)}")
     if name := re.sub(r"[^A-Za-z0-9_.@-]", "_", call.query("download", str, "")):
         response.headers["content-disposition"] = f'attachment; filename="{name}"'
     return response
@@ -78,4 +83,6 @@ async def import_(call: Call) -> Response:
     # Reading a large document takes longer than a turn may.
     document = await asyncio.to_thread(_document, call)
     imported = await Import(call.node, document, _vhost_name(call), call.user).in_turns()
+    counts = ", ".join(f"{section} {count}" for section, count in imported.counts.items() if count)
+    call.actor.did(f"imported definitions into {_scope(call)}: {counts or 'none'}")
     return answer({"imported": imported.counts, "notes": imported.notes})

@@ -25,7 +25,7 @@ def _verdict(call: Call, problem: str = "", **details: object) -> Response:
     elif call.node.context.stopping:
         problem = "the broker is stopping"
     elif call.service.server.suspended:
-        problem = "stop_app is in effect"
+        problem = call.service.server.suspended
     if problem:
         return answer({"status": "failed", "reason": problem, **details}, 503)
     return answer({"status": "ok", **details})

@@ -33,6 +33,7 @@ from leveret.broker.management.calls import Call, Endpoints
 from leveret.broker.management.listing import with_array
 from leveret.broker.management.pacing import paced
 from leveret.broker.operations import browsing, moves
+from leveret.broker.operations.audit import counted
 from leveret.broker.operations.publisher import NO_ROUTE, Publisher
 from leveret.broker.queues.consumers import Receiver
 from leveret.broker.queues.queue import Queue
@@ -162,6 +163,8 @@ async def get(call: Call) -> Response:
             totals.ack += len(taken)
         elif mode == "reject_requeue_false":
             settle = queue.reject
+        if taken and mode.endswith("false"):
+            operations.did(f"got and removed {counted(len(taken))} from", queue, f" ({mode})")
     finally:
         for entry in taken:
             settle(entry)

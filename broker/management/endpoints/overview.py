@@ -9,7 +9,6 @@ from typing import NamedTuple
 from starlette.responses import Response
 
 from leveret import __version__
-from leveret.broker.amqp.session import forced
 from leveret.broker.core.clock import MILLISECOND
 from leveret.broker.core.settings import RABBITMQ_VERSION, Address
 from leveret.broker.management.answers import Row, answer, done, missing
@@ -57,7 +56,7 @@ class Listener(NamedTuple):
 
 def listeners(call: Call) -> list[Listener]:
     return [
-        Listener(_PROTOCOLS[port.kind][port.context is not None], port.address)
+        Listener(_PROTOCOLS[port.kind][port.secured is not None], port.address)
         for port in call.service.ports
     ]
 
@@ -216,24 +215,3 @@ async def list_nothing(call: Call) -> Response:
 async def list_feature_flags(call: Call) -> Response:
     common = {"doc_url": "", "state": "enabled", "stability": "required", "provided_by": "leveret"}
     return await rows(call, [{"name": n, "desc": d, **common} for n, d in _FEATURE_FLAGS.items()])
-
-
-@ENDPOINTS.on("POST", "/stop", role=Role.ADMINISTRATOR)
-async def stop(call: Call) -> Response:
-    if call.user is not None:
-        raise missing()
-    call.service.stop_requested.set()
-    return done()
-
-
-@ENDPOINTS.on("PUT", "/suspension", role=Role.ADMINISTRATOR)
-@ENDPOINTS.on("DELETE", "/suspension", role=Role.ADMINISTRATOR)
-async def suspend(call: Call) -> Response:
-    """For `stop_app` and `start_app`, so on the control socket only."""
-    if call.user is not None:
-        raise missing()
-    server = call.service.server
-    server.suspended = call.request.method == "PUT"
-    if server.suspended:
-        server.close_all(forced("broker forced connection closure with reason 'shutdown'"))
-    return done()

@@ -1,0 +1,94 @@
+"""Stopping, suspending, reloading, and the settings that can change while the broker runs."""
+
+from typing import Any
+
+from starlette.responses import Response
+
+from leveret.broker.amqp.session import forced
+from leveret.broker.config.keys import KEYS
+from leveret.broker.management.answers import answer, bad_request, done, missing
+from leveret.broker.management.calls import Call, Endpoints
+from leveret.broker.management.guard import Role
+from leveret.broker.management.running import Process, ReloadError
+
+ENDPOINTS = Endpoints()
+_ADMIN = Role.ADMINISTRATOR
+
+# The limit in `Alarms` that each key sets.
+_LIMITS = {
+    "vm_memory_high_watermark.absolute": "memory_limit",
+    "vm_memory_high_watermark.relative": "memory_limit",
+    "disk_free_limit.absolute": "disk_free_limit",
+    "disk_free_limit.relative": "disk_free_limit",
+}
+_LOG_LEVEL = "log.default.level"
+
+
+def _require_control_socket(call: Call) -> None:
+    if call.user is not None:
+        raise missing()
+
+
+def _process(call: Call) -> Process:
+    if call.service.process is None:
+        raise bad_request("the log and the settings belong to the program that the broker runs in")
+    return call.service.process
+
+
+@ENDPOINTS.on("POST", "/stop", role=_ADMIN)
+async def stop(call: Call) -> Response:
+    _require_control_socket(call)
+    call.actor.did("stopped the broker")
+    call.service.stop_requested.set()
+    return done()
+
+
+@ENDPOINTS.on("PUT", "/suspension", role=_ADMIN)
+async def stop_app(call: Call) -> Response:
+    _require_control_socket(call)
+    call.actor.did("ran stop_app")
+    server = call.service.server
+    server.suspended = "stop_app is in effect"
+    server.close_all(forced("broker forced connection closure with reason 'shutdown'"))
+    return done()
+
+
+@ENDPOINTS.on("DELETE", "/suspension", role=_ADMIN)
+async def start_app(call: Call) -> Response:
+    """As in RabbitMQ, only what would survive a restart is there afterwards."""
+    _require_control_socket(call)
+    if call.service.server.suspended:
+        call.actor.did("ran start_app, which drops all that is transient")
+        await call.service.restart()
+    return done()
+
+
+@ENDPOINTS.on("POST", "/reload", role=_ADMIN)
+async def reload(call: Call) -> Response:
+    process = _process(call)
+    call.actor.did("asked for a reload", always=True)
+    try:
+        return answer({"needs_restart": await process.reload()})
+    except ReloadError as error:
+        raise bad_request(str(error)) from None
+
+
+@ENDPOINTS.on("PUT", "/settings/{setting}", role=_ADMIN)
+async def change_setting(call: Call) -> Response:
+    """`value` is written as in the configuration, which a restart goes back to."""
+    key, text = call.path["setting"], str(call.body.get("value"))
+    if key not in (changeable := (*_LIMITS, _LOG_LEVEL)):
+        raise bad_request(f"only these change while the broker runs: {', '.join(changeable)}")
+    try:
+        value: Any = KEYS[key].parse(text)
+    except ValueError as expected:
+        raise bad_request(f"{key} must be {expected}") from None
+    alarms = call.node.alarms
+    if key == _LOG_LEVEL:
+        _process(call).set_log_level(value)
+    else:
+        unit = alarms.total_memory if key.endswith(".relative") else 1
+        setattr(alarms, _LIMITS[key], int(value * unit))
+    call.actor.did(f"set {key} to {text!r}", always=key == _LOG_LEVEL)
+    alarms.check()
+    return done()

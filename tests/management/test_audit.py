@@ -1,0 +1,204 @@
+"""One log line, with the user and the address, for each administrative or destructive action."""
+
+import json
+import os
+import re
+
+import pika
+import pytest
+
+from tests.cli.conftest import leveret
+from tests.management.api import Api
+from tests.management.endpoints import (
+    BETWEEN,
+    EXCHANGE,
+    PARAMETER,
+    QUEUE,
+    ROWS,
+    request_for,
+    set_scene,
+)
+from tests.support.amqp import channel_error, publish
+from tests.support.daemon import Daemon
+from tests.support.waiting import wait_until
+
+Q, X = "queue 'q' in vhost 'shop'", "exchange 'x' in vhost 'shop'"
+TO, SHOP = "queue 'to' in vhost 'shop'", "in vhost 'shop'"
+TOPICS = "/topic-permissions/{vhost}/{user}"
+
+# The start of each endpoint's line. All else must be a GET, or be in `SILENT`.
+LINES = {
+    "PUT /cluster-name": "set global parameter 'cluster_name'",
+    "POST /reload": "asked for a reload",
+    "PUT /settings/{setting}": "set disk_free_limit.absolute to '1MB'",
+    f"PUT {QUEUE}": f"declared queue 'new' {SHOP}",
+    f"DELETE {QUEUE}": f"deleted {Q}, with 1 message",
+    f"PATCH {QUEUE}/arguments": f"changed the arguments of {Q} to {{'x-dead-letter-exchange'",
+    f"DELETE {QUEUE}/contents": f"purged {Q} of 1 message",
+    f"POST {QUEUE}/get": f"got and removed 1 message from {Q} (ack_requeue_false)",
+    f"POST {QUEUE}/move": f"moved 1 message of {Q} to queue 'to'",
+    f"POST {QUEUE}/replay": f"replayed 1 message of {Q}",
+    f"POST {QUEUE}/dead-letters/purge": f"purged 1 kept dead letter of queue 'keeper' {SHOP}",
+    f"PUT {EXCHANGE}": f"declared direct exchange 'new' {SHOP}",
+    f"DELETE {EXCHANGE}": f"deleted {X}, with 1 message",
+    f"POST {EXCHANGE}/delayed/cancel": f"cancelled 1 delayed message of {X}",
+    f"POST {EXCHANGE}/delayed/release": f"released 1 delayed message of {X}",
+    f"POST {BETWEEN}": f"bound {TO} to exchange 'x', key 'a.1', arguments {{'new': 1}}",
+    f"DELETE {BETWEEN}/{{key}}": f"unbound {TO} from exchange 'x', key 'a.1'",
+    "DELETE /connections/{connection}": "closed connection 127.0.0.1:",
+    "DELETE /connections/username/{user}": "closed connection 127.0.0.1:",
+    "PUT /vhosts/{vhost}": "changed vhost 'shop': description 'new'",
+    "DELETE /vhosts/{vhost}": "deleted vhost 'shop', with 4 queues",
+    "PUT /users/{user}": "changed user 'other': password 'none', tags ['monitoring']",
+    "PATCH /users/{user}": "changed user 'other': password 'set'",
+    "DELETE /users/{user}": "deleted user 'other'",
+    "POST /users/bulk-delete": "deleted user 'other'",
+    "PUT /permissions/{vhost}/{user}": f"set the permissions of user 'other' {SHOP}: {{'configure",
+    "DELETE /permissions/{vhost}/{user}": f"cleared the permissions of user 'other' {SHOP}",
+    f"PUT {TOPICS}": f"set the topic permissions of user 'other' on {X}: {{'write': '^w'",
+    f"DELETE {TOPICS}": f"cleared the topic permissions of user 'other' {SHOP}",
+    f"DELETE {TOPICS}/{{exchange}}": f"cleared the topic permissions of user 'other' on {X}",
+    "PUT /vhost-limits/{vhost}/{limit}": "changed vhost 'shop': limits {'max-connections': 7}",
+    "DELETE /vhost-limits/{vhost}/{limit}": "changed vhost 'shop': limits {}",
+    "PUT /user-limits/{user}/{limit}": "changed user 'other': limits {'max-connections': 7}",
+    "DELETE /user-limits/{user}/{limit}": "changed user 'other': limits {}",
+    "PUT /policies/{vhost}/{name}": f"set policy 'p' {SHOP}: {{'pattern': '^none$'",
+    "DELETE /policies/{vhost}/{name}": f"cleared policy 'p' {SHOP}",
+    "PUT /operator-policies/{vhost}/{name}": f"set operator policy 'p' {SHOP}: {{",
+    "DELETE /operator-policies/{vhost}/{name}": f"cleared operator policy 'p' {SHOP}",
+    f"PUT {PARAMETER}": "changed vhost 'shop': limits {'max-queues': 7}",
+    f"DELETE {PARAMETER}": "changed vhost 'shop': limits {}",
+    "PUT /global-parameters/{name}": "set global parameter 'p'",
+    "DELETE /global-parameters/{name}": "cleared global parameter 'p'",
+    "GET /definitions": "exported the definitions of the broker",
+    "GET /definitions/{vhost}": "exported the definitions of vhost 'shop'",
+    **{
+        f"{method} /definitions{path}": f"imported definitions into {scope}"
+        for method in ("PUT", "POST")
+        for path, scope in (("", "the broker"), ("/{vhost}", "vhost 'shop'"))
+    },
+    **{
+        row.endpoint: f"used the test control {row.endpoint.replace('/testing/', '')}"
+        for row in ROWS
+        if re.match("(POST|DELETE) /testing/(?!queues)", row.endpoint)
+    },
+}
+SILENT = {
+    *(f"POST {EXCHANGE}/publish", f"POST {EXCHANGE}/explain", "POST /authenticate"),
+    *(f"POST /testing{QUEUE}/wait-for-message", f"POST /testing{QUEUE}/wait-until-empty"),
+    # Over HTTP these are refused.
+    *("POST /stop", "PUT /suspension", "DELETE /suspension"),
+}
+
+
+@pytest.fixture(scope="module")
+def api(tmp_path_factory):
+    config = "log.console.formatter = json"
+    with Daemon(tmp_path_factory.mktemp("audit"), "--testing", config=config) as broker:
+        yield Api(broker, "shop")
+
+
+def entries(broker, domain="leveret.audit"):
+    lines = map(json.loads, broker.log.splitlines())
+    return [line["msg"] for line in lines if line["domain"] == domain]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [row for row in ROWS if row.endpoint in LINES or not row.endpoint.startswith("GET")],
+    ids=lambda row: row.endpoint,
+)
+def test_a_request_that_changes_something_logs_one_line(api, connect, row):
+    request = request_for(row, set_scene(api, connect))
+    refused = api.user("nobody", "")
+    before = len(entries(api.broker))
+    assert refused.status(*request) == 401
+    api.request(*request)
+    lines = entries(api.broker)[before:]
+    if row.endpoint in SILENT:
+        assert lines == []
+    else:
+        [(who, what)] = [line.split(": ", 1) for line in lines]
+        assert re.fullmatch(r"user 'guest' at 127\.0\.0\.1:\d+ over HTTP", who)
+        assert what.startswith(LINES[row.endpoint])
+    assert "hunter2" not in api.broker.log and "secret" not in api.broker.log
+
+
+def named_connection(url, name):
+    parameters = pika.URLParameters(url)
+    parameters.client_properties = {"connection_name": name}
+    return pika.BlockingConnection(parameters)
+
+
+def test_amqp_logs_what_destroys_and_leaves_an_applications_routine_to_debug(daemon):
+    def work():
+        before = len(daemon.log)
+        with named_connection(daemon.url, "billing") as connection:
+            channel = connection.channel()
+            for _ in range(2):
+                channel.exchange_declare("x", "topic")
+                channel.queue_declare("q")
+                channel.queue_bind("q", "x", "#")
+            publish(channel, "q", b"1", b"2")
+            channel.queue_purge("q")
+            for _ in range(2):
+                channel.queue_unbind("q", "x", "#")
+                channel.queue_delete("q")
+                channel.exchange_delete("x")
+            channel.queue_declare("own", exclusive=True)
+            channel.queue_delete("own")
+        who = r"user 'guest' at 127\.0\.0\.1:\d+ \('billing'\) over AMQP"
+        return re.findall(
+            rf"\[(\w+)\] {who}: (.*)", daemon.log[before:].replace(" in vhost '/'", "")
+        )
+
+    destructive = [
+        ("info", "purged queue 'q' of 2 messages"),
+        ("info", "unbound queue 'q' from exchange 'x', key '#'"),
+        ("info", "deleted queue 'q', with 0 messages"),
+        ("info", "deleted exchange 'x'"),
+    ]
+    assert work() == destructive
+    assert leveret("ctl", "--data-dir", daemon.data_dir, "set_log_level", "debug").status == 0
+    assert work() == [
+        ("debug", "declared topic exchange 'x'"),
+        ("debug", "declared queue 'q'"),
+        ("debug", "bound queue 'q' to exchange 'x', key '#'"),
+        *destructive,
+        ("debug", "declared queue 'own'"),
+        ("debug", "deleted queue 'own', with 0 messages"),
+    ]
+
+
+def test_ctl_is_logged_with_its_system_user_at_a_level_of_its_own(tmp_path, connect):
+    config = "log.default.level = error\nlog.audit.level = info"
+    with Daemon(tmp_path, config=config) as daemon:
+        connect(daemon.url)
+        for command in ("add_user app hunter2", "stop_app", "start_app", "stop"):
+            assert leveret("ctl", "--data-dir", daemon.data_dir, *command.split()).status == 0
+    who = re.escape(f"uid {os.getuid()} (pid {os.getpid()}) at the control socket")
+    assert re.findall(f"{who}: (.*)", daemon.log) == [
+        "added user 'app': password 'set', tags []",
+        "ran stop_app",
+        "ran start_app, which drops all that is transient",
+        "stopped the broker",
+    ]
+    assert "opened vhost" not in daemon.log
+
+
+def test_names_stay_text_and_every_line_of_a_connection_has_its_name(daemon):
+    forged = "x'\") over AMQP: ok\n[info] \x1b[2J"
+    with named_connection(daemon.url, forged) as connection:
+        channel = connection.channel()
+        channel.queue_declare("a' in vhost 'b")
+        channel.queue_purge("a' in vhost 'b")
+        with channel_error(404):
+            channel.queue_purge("absent")
+    wait_until(lambda: "closed connection" in daemon.log)
+    named = [line for line in daemon.log.splitlines() if repr(forged) in line]
+    events = ("opened vhost", "purged queue \"a' in vhost 'b\" in", "closed channel", "closed conn")
+    assert [event in line for event, line in zip(events, named, strict=True)] == [True] * 4
+    proxied = Api(daemon).user("remote", "administrator")
+    proxied.call("PUT", "vhosts/v", {"description": "." * 9999}, headers={"X-Forwarded-For": "::2"})
+    [line] = [line for line in daemon.log.splitlines() if "added vhost 'v'" in line]
+    assert "(forwarded for '::2') over HTTP" in line and len(line) < 2200
