@@ -2,7 +2,7 @@
 
 They are PCRE, matched against a name's bytes, as in RabbitMQ. PCRE backtracks, so `(a+)+$` could
 hold the loop for years on a name of fifty letters. A match is therefore given up after a number of
-steps. A timeout would make a permission depend on the load, and the JIT compiler counts steps
+steps, which is the lower the more one step of that pattern may cost. A timeout would make a permission depend on the load, and the JIT compiler counts steps
 differently on each kind of processor, so neither is used.
 """
 
@@ -14,6 +14,10 @@ from leveret.protocol.errors import AmqpError, precondition_failed
 from leveret.protocol.strings import SHORT_STRING_MAX, to_bytes
 
 _MOST_STEPS = 200_000
+# The nanoseconds that the steps of one match may take at worst. Any user can send a filter, and
+# refusing one does less harm than denying a right.
+_FILTER_NANOSECONDS = 25_000_000
+_RULE_NANOSECONDS = 300_000_000
 _MOST_KIBIBYTES = 8192
 # Every start uses these, and should not have to load the library for them.
 _MATCH_ALL = ("", ".*")
@@ -21,15 +25,31 @@ _MATCH_ALL = ("", ".*")
 _OPTIONS = re.compile(rb"(?:\(\*(?!(?:ACCEPT|COMMIT|F|FAIL|PRUNE|SKIP|THEN)\))[A-Z0-9_=]+\))*")
 # Verbs such as (*SKIP), and recursion into the whole pattern, mean something else inside a group.
 _NEEDS_TO_STAND_ALONE = re.compile(rb"\(\*|\(\?(?:R|0+)\)|\\g[<']0")
+_LETTERS = re.compile(rb"[\w-]+")
+# PCRE writes a group out as often as it is counted. A count after a letter or a class is no group's.
+_COUNT_OF_GROUP = re.compile(rb"(?<![\].0-9a-zA-DF-Z])\{([0-9]*),?([0-9]*)\}")
+_NEEDS_UNICODE = re.compile(rb"\\[pPX]|\(\*")
+_LARGEST_COMPILED = 65_536
 
 
 class TooManySteps(Exception):
     """It is not known whether the pattern matches."""
 
 
-def _limited(options: bytes, body: bytes) -> bytes:
+def _step_nanoseconds(source: bytes) -> int:
+    """At worst, a step reads the whole name and passes all of the pattern that takes no letter."""
+    signs = len(_LETTERS.sub(b"", source))
+    for counts in _COUNT_OF_GROUP.findall(source):
+        times = max(int(count[-6:] or 1) for count in counts) + 1
+        signs = min(signs * times, _LARGEST_COMPILED)
+    # Such a class is a list, which is searched anew for each letter of the name.
+    unicode = 1000 + 60 * len(source) if _NEEDS_UNICODE.search(source) else 0
+    return 500 + 4 * signs + unicode
+
+
+def _limited(options: bytes, body: bytes, nanoseconds: int) -> bytes:
     """Our limits come after any of the pattern's own, because the last one counts."""
-    steps = _MOST_STEPS
+    steps = min(_MOST_STEPS, nanoseconds // _step_nanoseconds(options + body))
     if _NEEDS_TO_STAND_ALONE.search(body):
         steps //= SHORT_STRING_MAX
     else:
@@ -40,7 +60,7 @@ def _limited(options: bytes, body: bytes) -> bytes:
 
 
 @functools.lru_cache(maxsize=4096)
-def _compiled(pattern: str, ignore_case: bool) -> Any:
+def _compiled(pattern: str, as_filter: bool) -> Any:
     import pcre2  # type: ignore[import-untyped]
 
     from leveret.broker.access.pcre_dialect import respelled
@@ -50,8 +70,9 @@ def _compiled(pattern: str, ignore_case: bool) -> Any:
         # By itself first, since a group around it would make `a)(b` valid.
         pcre2.compile(source, jit=False)
         body = _OPTIONS.sub(b"", source, 1)
-        limited = _limited(source.removesuffix(body), body)
-        return pcre2.compile(limited, pcre2.IGNORECASE if ignore_case else 0, jit=False)
+        nanoseconds = _FILTER_NANOSECONDS if as_filter else _RULE_NANOSECONDS
+        limited = _limited(source.removesuffix(body), body, nanoseconds)
+        return pcre2.compile(limited, pcre2.IGNORECASE if as_filter else 0, jit=False)
     except (pcre2.PatternError, UnicodeError) as error:
         # The library starts with a position, which may be off after the respelling.
         problem = str(error).split("; ", 1)[-1]
@@ -63,13 +84,16 @@ def check_pattern(pattern: str) -> None:
         _compiled(pattern, False)
 
 
-def search(pattern: str, name: str, ignore_case: bool = False) -> bool:
-    """Whether it matches anywhere in the name. Raises TooManySteps, or AmqpError if invalid."""
+def search(pattern: str, name: str, as_filter: bool = False) -> bool:
+    """Whether it matches anywhere in the name, in any case `as_filter`.
+
+    Raises TooManySteps, or AmqpError if it is invalid.
+    """
     if pattern in _MATCH_ALL:
         return True
     import pcre2
 
-    compiled = _compiled(pattern, ignore_case)
+    compiled = _compiled(pattern, as_filter)
     if len(name) > SHORT_STRING_MAX:  # One step may read all of the name.
         raise TooManySteps
     try:

@@ -22,6 +22,7 @@ from leveret.broker.management.pacing import paced, paced_sort
 DEFAULT_PAGE_SIZE = 100
 MAX_PAGE_SIZE = 500
 REGEX_SECONDS = 2  # Of processor time, for all the names of one list.
+MAX_REGEX_LENGTH = 1000
 _MAX_SORT_KEYS = 4
 
 T = TypeVar("T")
@@ -57,13 +58,15 @@ def _sort_key(row: object, column: str) -> tuple[int, float | str]:
 
 
 async def _matching(pattern: str, items: list[T], name_of: Callable[[T], str]) -> list[T]:
+    if len(pattern) > MAX_REGEX_LENGTH:
+        raise bad_request(f"the regular expression is longer than {MAX_REGEX_LENGTH} characters")
     check_pattern(pattern)
     too_slow = bad_request(f"the regular expression '{pattern}' takes too long to match")
     matching, seconds = [], 0.0
     async for item in paced(items):
         began = time.thread_time()
         try:
-            if search(pattern, name_of(item), ignore_case=True):
+            if search(pattern, name_of(item), as_filter=True):
                 matching.append(item)
         except TooManySteps:
             raise too_slow from None

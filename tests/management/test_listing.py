@@ -61,6 +61,7 @@ def test_an_endless_regular_expression_is_refused(api, channel):
     channel.queue_declare("a" * 100 + "!")
     query = {"name": "(a+)+$", "use_regex": "true"}
     assert "takes too long" in api.refusal(400, "GET", "queues/V", params=query)
+    assert "longer than" in api.refusal(400, "GET", "queues/V", params=query | {"name": "a" * 1001})
 
 
 def test_a_regular_expression_that_is_slow_on_many_names_is_ended_and_holds_up_nobody(api, channel):

@@ -91,6 +91,27 @@ def test_a_match_that_takes_too_many_steps_denies(pattern):
     assert not finds(pattern, "a" * 254 + "!")
 
 
+@pytest.mark.parametrize(
+    "costly", [r"[\pN\pP\pS\pZ\pC\pM\pL]*+", r"(?:\B\B\B\B\B\B\B\B){1000}"], ids=("class", "group")
+)
+def test_a_pattern_whose_steps_cost_more_gets_fewer_and_a_filter_fewer_still(costly):
+    def after_many_steps(part):
+        return f"^(?:a|a){{12}}{part}!|a$"
+
+    name = "a" * 255
+    assert search(after_many_steps("a*+"), name, as_filter=True)
+    with pytest.raises(TooManySteps):
+        search(after_many_steps(costly), name, as_filter=True)
+    with pytest.raises(TooManySteps):
+        search(after_many_steps(costly + "[" + r"\pN" * 999 + "]?+"), name)
+
+
+def test_a_long_list_of_names_is_within_the_limits():
+    names = [f"orders.eu.{number}x" for number in range(500)]
+    assert search("|".join(names), "service." * 8 + names[-1])
+    assert search("|".join(names[:60]), "service." * 8 + names[59], as_filter=True)
+
+
 def test_a_name_too_long_to_be_one_is_not_matched():
     assert finds("a", "a" * 255)
     assert not finds("a", "a" * 256)
