@@ -2,8 +2,9 @@
 
 They are PCRE, matched against a name's bytes, as in RabbitMQ. PCRE backtracks, so `(a+)+$` could
 hold the loop for years on a name of fifty letters. A match is therefore given up after a number of
-steps, which is the lower the more one step of that pattern may cost. A timeout would make a permission depend on the load, and the JIT compiler counts steps
-differently on each kind of processor, so neither is used.
+steps, which is the lower the more one step of that pattern may cost. A timeout would make a
+permission depend on the load, and the JIT compiler counts steps differently on each kind of
+processor, so neither is used.
 """
 
 import functools
@@ -26,7 +27,7 @@ _OPTIONS = re.compile(rb"(?:\(\*(?!(?:ACCEPT|COMMIT|F|FAIL|PRUNE|SKIP|THEN)\))[A
 # Verbs such as (*SKIP), and recursion into the whole pattern, mean something else inside a group.
 _NEEDS_TO_STAND_ALONE = re.compile(rb"\(\*|\(\?(?:R|0+)\)|\\g[<']0")
 _LETTERS = re.compile(rb"[\w-]+")
-# PCRE writes a group out as often as it is counted. A count after a letter or a class is no group's.
+# PCRE writes a group out as often as it is counted. A letter or a class is not written out.
 _COUNT_OF_GROUP = re.compile(rb"(?<![\].0-9a-zA-DF-Z])\{([0-9]*),?([0-9]*)\}")
 _NEEDS_UNICODE = re.compile(rb"\\[pPX]|\(\*")
 _LARGEST_COMPILED = 65_536

@@ -96,7 +96,7 @@ def test_a_match_that_takes_too_many_steps_denies(pattern):
 )
 def test_a_pattern_whose_steps_cost_more_gets_fewer_and_a_filter_fewer_still(costly):
     def after_many_steps(part):
-        return f"^(?:a|a){{12}}{part}!|a$"
+        return f"^(?:a|a){{14}}{part}!|a$"
 
     name = "a" * 255
     assert search(after_many_steps("a*+"), name, as_filter=True)
