@@ -65,7 +65,7 @@ def test_an_endless_regular_expression_is_refused(api, channel):
 
 
 def test_a_regular_expression_that_is_slow_on_many_names_is_ended_and_holds_up_nobody(api, channel):
-    slow = [{"name": f"{'a' * 14}!{number}", "durable": False} for number in range(10_000)]
+    slow = [{"name": f"{'a' * 13}!{number}", "durable": False} for number in range(20_000)]
     api.post("definitions/V", queues=slow)
     query = {"name": "(a+)+$", "use_regex": "true"}
     answered_meanwhile = 0
