@@ -15,7 +15,7 @@ COMPILED = {
     "protocol": "frames properties strings tables writer",
     "storage": "cached_reads checkpoint files index ledger reader records recovery replay "
     "rewriting runs store",
-    "broker/core": "clock context counters intake memory message timers turns",
+    "broker/core": "clock context counters flows intake memory message timers turns",
     "broker/lanes": "cursor deadlines deduplication delivery_counts entry lane levels numbers "
     "packed_map paging recovered staging stretch",
     "broker/routing": "consistent_hash destinations exchange headers matchers router topic",

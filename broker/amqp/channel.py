@@ -14,6 +14,7 @@ from leveret.broker.amqp.output import Output
 from leveret.broker.amqp.transaction import Transaction
 from leveret.broker.core.context import Context
 from leveret.broker.core.counters import Traffic
+from leveret.broker.core.flows import Sender
 from leveret.broker.core.message import Message
 from leveret.broker.core.turns import Waiters
 from leveret.broker.operations.operations import Operations
@@ -62,7 +63,8 @@ class Channel:
         self._cancel_notify = cancel_notify
         self._on_error = on_error
         self._router: Router = operations.vhost.router
-        self._publisher = Publisher(operations, self.traffic)
+        self.sender = Sender(operations.connection, number)
+        self._publisher = Publisher(operations, self.traffic, self.sender)
         self._address = b""
         self._bits = 0
         self._header = b""
@@ -218,4 +220,5 @@ class Channel:
             self.set_reply_consumer(None)
         for subscription in list(self.deliveries.subscriptions.values()):
             self.cancel(subscription)
+        self.sender.close(self.context.flows)
         self.deliveries.give_back()

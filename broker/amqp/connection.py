@@ -56,6 +56,7 @@ class Connection(Wire):
 
     def data_received(self, data: bytes) -> None:
         self.received_bytes += len(data)
+        self.reads += 1
         if self.deaf:
             return
         self.framer.feed(data)

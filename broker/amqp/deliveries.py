@@ -126,7 +126,6 @@ class Deliveries:
             writer.deliver(self._channel, subscription.wire_tag, tag, again, message.address)
         writer.content(self._channel, header, message.body)
         self._traffic.count_delivery(subscription.pulled, subscription.no_ack, again)
-        self._totals.count_delivery(subscription.pulled, subscription.no_ack, again)
         if not subscription.no_ack:
             self._await_answer(tag, subscription, entry)
         self.output.wrote()
@@ -230,7 +229,6 @@ class Deliveries:
             self.stored_answers += 1
         if verdict == ACK:
             self._traffic.ack += 1
-            self._totals.ack += 1
             subscription.queue.ack(entry)
         elif verdict == REJECT:
             subscription.queue.reject(entry)

@@ -62,6 +62,7 @@ class Output:
         self.congested = False
         self.overrun = 0  # Bytes written while congested: replies, to a peer that does not read.
         self.sent_bytes = 0
+        self.writes = 0
         self._flusher = flusher
         self._store = store
         self._transport = transport
@@ -122,6 +123,7 @@ class Output:
             self.congested = self._closed = True
             return
         self.sent_bytes += size
+        self.writes += 1
         if len(pieces) == 1:
             self._transport.write(pieces[0])
         else:

@@ -226,7 +226,7 @@ def _get(channel: Channel, request: Any) -> Wait | None:
     elif queue.depth.count:
         return Wait(queue.on_advanced(), True)
     else:
-        for traffic in (queue.traffic, channel.traffic, channel.totals):
+        for traffic in (queue.traffic, queue.totals, channel.traffic):
             traffic.get_empty += 1
         _reply(channel, request, "basic.get-empty")
     return None

@@ -338,6 +338,8 @@ class Session:
             self._end_channels(list(self.connection.channels.values()))
             operations.vhost.drop_exclusive_queues(self)
             operations.vhost.connections -= 1
+            operations.vhost.received_bytes += self.connection.received_bytes
+            operations.vhost.sent_bytes += self._output.sent_bytes
             operations.user.connections -= 1
             self.server.connections_closed += 1
 

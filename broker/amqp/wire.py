@@ -25,6 +25,7 @@ class Wire:
         self.pauses = 0
         self.alarmed = False
         self.received_bytes = 0
+        self.reads = 0
         self.greeted = False
         self.deaf = False  # What still comes in is dropped.
 

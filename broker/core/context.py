@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import final
 
+from leveret.broker.core.flows import Flows
 from leveret.broker.core.memory import Memory
 from leveret.broker.core.settings import Settings
 from leveret.broker.core.timers import Timers
@@ -20,6 +21,8 @@ class Context:
         self.timers = Timers(turns)
         self.store = store
         self.memory = Memory(turns, store, settings.message_memory_bytes)
+        self.flows = Flows()
+        self.disk_reads = 0  # Messages read back from the log.
         self.stopping = False
         # Of the definitions. A remembered route or permission holds until it changes.
         self.version = 0

@@ -67,18 +67,18 @@ class Losses:
     def __init__(self, totals: "Losses | None" = None) -> None:
         self.dropped: dict[str, int] = {}
         self.dead_lettered: dict[str, int] = {}
-        self._totals = totals
+        self.totals = totals
 
     def drop(self, reason: str, count: int = 1) -> None:
         if count:
             self.dropped[reason] = self.dropped.get(reason, 0) + count
-        if self._totals is not None:
-            self._totals.drop(reason, count)
+        if self.totals is not None:
+            self.totals.drop(reason, count)
 
     def dead_letter(self, reason: str, count: int = 1) -> None:
         self.dead_lettered[reason] = self.dead_lettered.get(reason, 0) + count
-        if self._totals is not None:
-            self._totals.dead_letter(reason, count)
+        if self.totals is not None:
+            self.totals.dead_letter(reason, count)
 
 
 @final

@@ -5,7 +5,7 @@ from typing import Any
 
 from leveret import __version__
 from leveret.broker.core.settings import RABBITMQ_VERSION
-from leveret.broker.operations.administration import Administration
+from leveret.broker.operations.administration import CLUSTER_ID, Administration
 from leveret.broker.queues.arguments import QUORUM
 from leveret.broker.queues.queue import Queue
 from leveret.broker.routing.destinations import Binding
@@ -33,8 +33,22 @@ def export_lazily(node: Node, vhost: str | None = None) -> Object:
     }
     if vhost is not None:
         host = Administration(node).vhost(vhost)
+        metadata = _vhost(host)["metadata"]
+        document |= {
+            "rabbitmq_definition_format": "single_virtual_host",
+            "original_vhost_name": vhost,
+            "explanation": f"Definitions of virtual host '{vhost}'",
+            "description": host.description,
+            "metadata": metadata,
+            "limits": dict(host.limits),
+        }
         return document | {section: list_(host) for section, list_ in _IN_VHOST.items()}
-    document |= _access(node)
+    document |= {
+        "rabbitmq_definition_format": "cluster",
+        "original_cluster_name": node.cluster_name,
+        "explanation": f"Definitions of cluster '{node.cluster_name}'",
+        **_access(node),
+    }
     for section, list_ in _IN_VHOST.items():
         listed = [(host.name, list_(host)) for host in node.vhosts.values()]
         document[section] = ({"vhost": name, **item} for name, items in listed for item in items)
@@ -68,6 +82,7 @@ def _access(node: Node) -> Object:
         "global_parameters": [
             {"name": name, "value": value}
             for name, value in node.registry.global_parameters.items()
+            if name != CLUSTER_ID  # No import takes it.
         ],
     }
 

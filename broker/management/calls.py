@@ -1,5 +1,6 @@
 """One request as an endpoint sees it: who asks, what the path names, and what the body says."""
 
+import re
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import unquote
@@ -11,6 +12,7 @@ from leveret.broker.access.users import User
 from leveret.broker.definitions.strict_json import parse_json
 from leveret.broker.management.answers import bad_request, missing, unauthorised
 from leveret.broker.management.guard import Role, who
+from leveret.broker.management.history import Span
 from leveret.broker.management.web import Web
 from leveret.broker.operations.administration import Administration
 from leveret.broker.operations.audit import Actor
@@ -92,6 +94,7 @@ class Call:
             for name, value in request.path_params.items()
         }
         self._body: dict[str, Any] | None = None
+        self._spans: dict[str, Span | None] = {}
 
     # The body and the query
 
@@ -120,6 +123,17 @@ class Call:
     def query(self, name: str, kind: type[T], default: T) -> T:
         value = self.request.query_params.get(name)
         return _converted(name, value, kind) if value else default
+
+    def span(self, group: str) -> Span | None:
+        """How much history is asked for, as in `lengths_age=600&lengths_incr=5`."""
+        if group not in self._spans:
+            texts = [self.request.query_params.get(f"{group}_{n}", "") for n in ("age", "incr")]
+            given = all(re.fullmatch("-?[0-9]{1,12}", text) for text in texts)
+            span = Span(*map(int, texts)) if given else None
+            if span and span.step <= 0:
+                raise bad_request(f"Invalid range parameters: age {span.age}, incr {span.step}")
+            self._spans[group] = span
+        return self._spans[group]
 
     # What the user may see
 

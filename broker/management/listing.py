@@ -1,7 +1,7 @@
 """Lists with RabbitMQ's query parameters: filters, sorting, paging and `columns`."""
 
 import time
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 from starlette.responses import Response
@@ -39,6 +39,11 @@ def _columns(call: Call) -> Columns | None:
             level = level.setdefault(parent, {})
         level[last] = None
     return columns or None
+
+
+def asks_for(call: Call, *names: str) -> bool:
+    columns = _columns(call)
+    return columns is None or not columns.keys().isdisjoint(names)
 
 
 def _cut(value: object, columns: Columns | None) -> object:
@@ -102,8 +107,12 @@ async def listing(
     row_of: Callable[[T], Row],
     name_of: Callable[[T], str],
     shortcuts: Mapping[str, Callable[[T], Any]] | None = None,
+    prepare: Callable[[list[T]], Awaitable[None]] | None = None,
 ) -> Response:
-    """`items` are in their default order. `shortcuts` give a column without making the row."""
+    """`items` are in their default order. `shortcuts` give a column without making the row.
+
+    `prepare` gets those that will be shown.
+    """
     page, size = call.query("page", int, 1), call.query("page_size", int, DEFAULT_PAGE_SIZE)
     paging = bool(call.request.query_params.get("page"))
     if paging and not (page > 0 and 0 < size <= MAX_PAGE_SIZE):
@@ -129,6 +138,8 @@ async def listing(
             raise HttpError(400, "page_out_of_range", reason)
         items = items[(page - 1) * size : page * size]
         counts |= {"item_count": len(items), "page": page, "page_size": size, "page_count": pages}
+    if prepare:
+        await prepare(items)
     columns = _columns(call)
     array = json_array(_cut(row_of(item), columns) async for item in paced(items))
     return Streamed(with_array(counts, "items", array) if paging else array)

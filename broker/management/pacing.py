@@ -22,6 +22,11 @@ async def paced(items: Iterable[T]) -> AsyncIterator[T]:
             pause_at = time.monotonic() + _SLICE_SECONDS
 
 
+def in_chunks(items: list[T], size: int = 256) -> AsyncIterator[list[T]]:
+    """For work on each item that takes less time than `paced` itself would."""
+    return paced(items[first : first + size] for first in range(0, len(items), size))
+
+
 async def paced_sort(items: list[T], key: Callable[[T], Any]) -> list[T]:
     """Each key is taken once, since it may change while others run."""
     keys = [key(item) async for item in paced(items)]

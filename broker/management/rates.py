@@ -1,142 +1,241 @@
-"""Counters and their rates. A queue or exchange is sampled only while it is in use."""
+"""Samples the counters, for their rates and their history.
+
+A queue or exchange is sampled only while it is `active`, which its first message makes it.
+"""
 
 import time
-from collections import Counter
-from functools import cache
-from itertools import chain
-from operator import attrgetter
+from collections.abc import Iterable
+from datetime import UTC, datetime
+from typing import Any
 
-from leveret.broker.amqp.channel import Channel
 from leveret.broker.amqp.server import Server
-from leveret.broker.amqp.session import Session
-from leveret.broker.management.pacing import paced
+from leveret.broker.core.clock import SECOND
+from leveret.broker.core.flows import Tally
+from leveret.broker.core.settings import MIB
+from leveret.broker.management.counts import (
+    DEPTHS,
+    Counted,
+    Counts,
+    Simple,
+    Totals,
+    names_of,
+    values_of,
+)
+from leveret.broker.management.history import TICK_SECONDS, History, Span, Values
+from leveret.broker.management.pacing import in_chunks, paced
 from leveret.broker.queues.queue import Queue
 from leveret.broker.routing.destinations import Destination
 from leveret.broker.routing.exchange import Exchange
 from leveret.broker.state.vhost import VirtualHost
 
-# A rate looks back between one and two of these.
-SAMPLE_SECONDS = 5
-
-_DELIVERIES = ("deliver", "deliver_no_ack", "get", "get_no_ack")
-_QUEUE_TRAFFIC = ("publish", *_DELIVERIES, "get_empty", "redeliver", "ack")
-_CHANNEL_TRAFFIC = (*_QUEUE_TRAFFIC, "confirm", "return_unroutable", "drop_unroutable")
-_VHOST_TRAFFIC = (*_CHANNEL_TRAFFIC, "publish_confirm", "routed")
-_reader = cache(attrgetter)
-
-QUEUE_STATS = (*_QUEUE_TRAFFIC, "deliver_get")
-CHANNEL_STATS = (*_CHANNEL_TRAFFIC, "deliver_get")
-DEPTHS = ("messages", "messages_ready", "messages_unacknowledged")
-
-Counts = dict[str, int]
-Counted = Destination | Channel | Session | VirtualHost | Server
+Stats = dict[str, Any]
 
 
-def _traffic(owner: Queue | Channel | VirtualHost, names: tuple[str, ...]) -> Counts:
-    counts = dict(zip(names, _reader(*names)(owner.traffic), strict=True))
-    counts["deliver_get"] = (
-        counts["deliver"] + counts["deliver_no_ack"] + counts["get"] + counts["get_no_ack"]
-    )
-    return counts
+def _width_of(owner: Counted) -> int:
+    return len(names_of(owner))
 
 
-def _losses(name: str, counts: Counts) -> Counts:
-    return {f"{name}_{reason}": count for reason, count in counts.items()}
+def _history_row(ticks: range, series: list[int]) -> Stats:
+    samples = [
+        {"sample": value, "timestamp": tick * TICK_SECONDS * 1000}
+        for tick, value in zip(ticks, series, strict=True)
+    ]
+    seconds = (ticks[0] - ticks[-1]) * TICK_SECONDS
+    rate = (series[0] - series[-1]) / seconds if seconds else 0.0
+    return {"samples": samples, "avg": sum(series) / len(series), "avg_rate": rate}
 
 
-def _vhost_counts(vhost: VirtualHost) -> Counts:
-    return _traffic(vhost, _VHOST_TRAFFIC) | {
-        "queue_declared": vhost.queues_declared,
-        "queue_created": vhost.queues_created,
-        "queue_deleted": vhost.queues_deleted,
-        **_losses("queue_dropped", vhost.router.queue_losses.dropped),
-        **_losses("exchange_dropped", vhost.router.exchange_losses.dropped),
-        **_losses("dead_lettered", vhost.router.queue_losses.dead_lettered),
-        "body_bytes": vhost.sizes.total_bytes,
-        **{f"size_bucket_{n}": count for n, count in enumerate(vhost.sizes.buckets)},
-    }
+def add_stats(total: Stats, more: Stats) -> None:
+    """Both are from `Rates.stats`, for the same names and span."""
+    for name, value in more.items():
+        if name not in total:
+            total[name] = value
+        elif isinstance(value, dict):
+            add_stats(total[name], value)
+        elif isinstance(value, list):
+            for sample, other in zip(total[name], value, strict=False):
+                sample["sample"] += other["sample"]
+        else:
+            total[name] = round(total[name] + value, 3)
 
 
 class Rates:
+    """A rate looks back between one and two ticks."""
+
     def __init__(self, server: Server) -> None:
         self.server = server
-        self._node = server.node
-        self._older: dict[Counted, Counts] = {}
-        self._newer: dict[Counted, Counts] = {}
-        self._newer_at = time.monotonic()
-        self._older_at = self._newer_at - SAMPLE_SECONDS
-        # Totals must not fall when a virtual host is deleted.
-        self._counted_vhosts: set[VirtualHost] = set()
-        self._of_deleted_vhosts: Counter[str] = Counter()
-        self._node.context.on_active = self._watch
-        for vhost in self._node.vhosts.values():
-            for destination in chain(vhost.queues.values(), vhost.exchanges.values()):
+        self.totals = Totals(server)
+        self._node = node = server.node
+        self._older: dict[Counted, Values] = {}
+        self._newer: dict[Counted, Values] = {}
+        self._older_at = self._newer_at = time.monotonic()
+        self._first_tick = self._tick = 0
+        self._blank_histories()
+        node.context.on_active = self._watch
+        for vhost in node.vhosts.values():
+            for destination in (*vhost.queues.values(), *vhost.exchanges.values()):
                 destination.active = False  # It may have been, with nobody watching.
 
-    def counts(self, owner: Counted) -> Counts:
-        if isinstance(owner, Queue):
-            counts = _traffic(owner, _QUEUE_TRAFFIC)
-            counts["messages_ready"] = owner.depth.count
-            counts["messages_unacknowledged"] = owner.unacked
-            counts["messages"] = owner.total()
-            return counts
-        if isinstance(owner, Exchange):
-            return {"publish_in": owner.publish_in, "publish_out": owner.publish_out}
-        if isinstance(owner, Channel):
-            return _traffic(owner, _CHANNEL_TRAFFIC)
-        if isinstance(owner, Session):
-            connection = owner.connection
-            return {"recv_oct": connection.received_bytes, "send_oct": connection.output.sent_bytes}
-        if isinstance(owner, VirtualHost):
-            return _vhost_counts(owner)
-        return self._totals()
+    def _blank_histories(self) -> None:
+        """Apart, so that a crowd of one kind does not cost the others their detail."""
+        self.of_totals: History[Counted] = History(8 * MIB, _width_of)
+        self.of_destinations: History[Counted] = History(32 * MIB, _width_of)
+        self.of_clients: History[Counted] = History(8 * MIB, _width_of)
 
-    def _totals(self) -> Counts:
-        current = set(self._node.vhosts.values())
-        for vhost in self._counted_vhosts - current:
-            self._of_deleted_vhosts.update(_vhost_counts(vhost))
-        self._counted_vhosts = current
-        totals = self._of_deleted_vhosts.copy()
-        for vhost in current:
-            totals.update(_vhost_counts(vhost))
-        totals["connection_created"] = self.server.connections_opened
-        totals["connection_closed"] = self.server.connections_closed
-        totals["channel_created"] = self.server.channels_opened
-        totals["channel_closed"] = self.server.channels_closed
-        return totals
+    def _history_of(self, owner: Counted) -> History[Counted]:
+        if isinstance(owner, Destination):
+            return self.of_destinations
+        return self.of_totals if isinstance(owner, VirtualHost | Server) else self.of_clients
 
-    def rates(self, owner: Counted, names: tuple[str, ...]) -> dict[str, float]:
-        """Each count's change per second."""
-        if isinstance(owner, Destination) and owner not in self._older:
-            return dict.fromkeys(names, 0.0)
-        # Anything else that has no sample was made since, with all its counts at zero.
-        before, now = self._older.get(owner, {}), self.counts(owner)
-        seconds = time.monotonic() - self._older_at
-        return {name: (now[name] - before.get(name, 0)) / seconds for name in names}
+    # Answering
 
-    def stats(self, owner: Counted, names: tuple[str, ...]) -> dict[str, object]:
-        """Each count as `NAME`, and its rate as `NAME_details.rate`."""
-        counts = self.counts(owner)
-        stats: dict[str, object] = {}
-        for name, rate in self.rates(owner, names).items():
-            stats[name] = counts[name]
-            stats[f"{name}_details"] = {"rate": round(rate, 1) if rate else 0.0}
+    def _seconds(self) -> float:
+        return max(time.monotonic() - self._older_at, TICK_SECONDS)
+
+    def stats(self, owner: Simple, names: tuple[str, ...], span: Span | None) -> Stats:
+        """Each count as `NAME`, and its rate and any samples as `NAME_details`."""
+        return self._stats(owner, values_of(owner), names, span)
+
+    def total_stats(
+        self,
+        owner: VirtualHost | Server,
+        counts: Counts,
+        names: tuple[str, ...],
+        span: Span | None,
+    ) -> Stats:
+        """`counts` are from `totals`."""
+        return self._stats(owner, [counts[name] for name in names_of(owner)], names, span)
+
+    def _stats(
+        self, owner: Counted, now: Values, names: tuple[str, ...], span: Span | None
+    ) -> Stats:
+        # Others with no sample are idle, or are levels that were never zero.
+        resting = isinstance(owner, Destination | Server)
+        before = self._older.get(owner) or (now if resting else [0] * len(now))
+        seconds, known = self._seconds(), names_of(owner)
+        ticks, past = self._past(owner, now, span) if span else (range(0), [])
+        stats: Stats = {}
+        for name in names:
+            at = known.index(name)
+            change = now[at] - before[at]
+            details = {"rate": round(change / seconds, 1) if change else 0.0}
+            if ticks:
+                details |= _history_row(ticks, [values[at] for values in past])
+            stats[name], stats[f"{name}_details"] = now[at], details
         return stats
 
-    def _watch(self, destination: Destination) -> None:
-        self._older[destination] = self._newer[destination] = self.counts(destination)
+    def _past(self, owner: Counted, now: Values, span: Span) -> tuple[range, list[Values]]:
+        if not self._tick:
+            tick = self._present_tick()
+            return range(tick, tick + 1), [now]
+        history = self._history_of(owner)
+        ticks = history.ticks_for(span, self._first_tick, self._tick)
+        if owner in history.rows:
+            return ticks, history.values_at(owner, ticks)
+        return ticks, [now if isinstance(owner, Destination) else [0] * len(now)] * len(ticks)
+
+    def idle_since(self, owner: Simple) -> str | None:
+        """When its counts last moved, if that was some ticks ago. None for one never used."""
+        history = self._history_of(owner)
+        if owner not in history.rows or (isinstance(owner, Destination) and owner.active):
+            return None
+        tick = history.last_tick(owner)
+        if not 0 < tick < self._tick or tuple(history.last(owner)) != values_of(owner):
+            return None
+        return datetime.fromtimestamp(tick * TICK_SECONDS, UTC).isoformat("T", "milliseconds")
+
+    def flow_stats(self, tallies: Iterable[Tally]) -> Stats:
+        period = self._node.context.flows.period
+        count = lately = 0
+        for tally in tallies:
+            count += tally.count
+            lately += tally.lately(period)
+        return {"publish": count, "publish_details": {"rate": round(lately / self._seconds(), 1)}}
+
+    # Sampling
+
+    def _present_tick(self) -> int:
+        return self._node.clock.real // (TICK_SECONDS * SECOND)
+
+    def seconds_to_next_tick(self) -> float:
+        """A little more, since a timer may be early."""
+        return TICK_SECONDS - self._node.clock.real / SECOND % TICK_SECONDS + 0.005
+
+    def _watch(self, destination: Queue | Exchange) -> None:
+        self._older[destination] = self._newer[destination] = values = values_of(destination)
+        self.of_destinations.begin(destination, values)
 
     async def sample(self) -> None:
-        owners: list[Counted] = [self.server, *self._node.vhosts.values()]
-        for session in self.server.sessions:
-            owners += [session, *session.connection.channels.values()]
-        owners += [owner for owner in self._newer if isinstance(owner, Destination)]
+        with self._node.turns:
+            tick = self._present_tick()
+        if tick < self._tick:  # The clock was set back, and the history lies in the future.
+            self._blank_histories()
+            self._first_tick = 0
+        await self._wake_changed_queues()
+        destinations = [owner for owner in self._newer if isinstance(owner, Queue | Exchange)]
         self._older, self._older_at = self._newer, self._newer_at
         self._newer, self._newer_at = {}, time.monotonic()
-        async for owner in paced(owners):
-            counts = self.counts(owner)
-            if isinstance(owner, Destination) and (owner.deleted or counts == self._older[owner]):
-                owner.active = False
-                del self._older[owner]
-            else:
-                self._newer[owner] = counts
+        self._node.context.flows.period += 1
+        await self._sample_totals(tick)
+        await self._sample_clients(tick)
+        await self._sample_destinations(tick, destinations)
+        self._first_tick, self._tick = self._first_tick or tick, tick
+        for history in (self.of_totals, self.of_clients, self.of_destinations):
+            await history.thin(tick)
+
+    async def _wake_changed_queues(self) -> None:
+        """Messages can leave by expiry or a purge, which does not make their queue active."""
+        history = self.of_destinations
+        for vhost in list(self._node.vhosts.values()):
+            async for queues in in_chunks(list(vhost.queues.values())):
+                for queue in queues:
+                    if queue.active:
+                        continue
+                    if (rows := history.rows.get(queue)) is None:
+                        if queue.total():  # From before the start.
+                            history.begin(queue, values_of(queue))
+                    elif (rows[-len(DEPTHS)], rows[-2]) != (queue.total(), queue.depth.count):
+                        queue.active = True
+                        self._older[queue] = self._newer[queue] = history.last(queue)
+
+    def _record(self, owner: Counted, tick: int, values: tuple[int, ...]) -> None:
+        """Of one that counts from zero."""
+        history = self._history_of(owner)
+        history.begin(owner, [0] * len(values))
+        history.record(owner, tick, values)
+        self._newer[owner] = values
+
+    def _forget_unsampled(self, history: History[Counted]) -> None:
+        for owner in [owner for owner in history.rows if owner not in self._newer]:
+            history.forget(owner)
+
+    async def _sample_totals(self, tick: int) -> None:
+        totals, by_vhost = await self.totals.of_all()
+        owners: list[tuple[Counted, Counts]] = [(self.server, totals), *by_vhost.items()]
+        async for owner, counts in paced(owners):
+            self._record(owner, tick, tuple(counts[name] for name in names_of(owner)))
+        self._forget_unsampled(self.of_totals)
+
+    async def _sample_clients(self, tick: int) -> None:
+        async for session in paced(list(self.server.sessions)):
+            self._record(session, tick, values_of(session))
+            for channel in session.connection.channels.values():
+                self._record(channel, tick, values_of(channel))
+        self._forget_unsampled(self.of_clients)
+
+    async def _sample_destinations(self, tick: int, active: list[Queue | Exchange]) -> None:
+        history = self.of_destinations
+        async for chunk in in_chunks(active):
+            for destination in chunk:
+                values = values_of(destination)
+                history.begin(destination, values)
+                history.record(destination, tick, values)
+                if destination.deleted or values == self._older[destination]:
+                    destination.active = False
+                    del self._older[destination]
+                else:
+                    self._newer[destination] = values
+        async for owners in in_chunks(list(history.rows)):
+            for owner in owners:
+                if isinstance(owner, Destination) and owner.deleted:
+                    history.forget(owner)

@@ -8,20 +8,21 @@ from pathlib import Path
 from typing import Literal, NamedTuple, Protocol
 
 from leveret.broker.amqp.server import Server
-from leveret.broker.core.settings import Address, Settings, Tls
+from leveret.broker.core.settings import Address, Settings
 from leveret.broker.state.node import Node
 
 Kind = Literal["amqp", "management", "metrics"]
 
 
+class CertificateFile(NamedTuple):
+    path: Path
+    expiries: list[datetime]  # Of each certificate in it.
+
+
 class Secured(Protocol):
-    """The certificates that a port uses now."""
-
     @property
-    def tls(self) -> Tls: ...
-
-    @property
-    def expiries(self) -> dict[Path, list[datetime]]: ...
+    def files(self) -> dict[str, CertificateFile]:
+        """Those that a port uses now, by their option: `certfile`, and perhaps `cacertfile`."""
 
 
 class Port(NamedTuple):

@@ -2,18 +2,29 @@
 
 import base64
 import hashlib
+import re
+import time
 from collections import Counter
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote_plus
 
+from leveret.broker.access.subjects import distinguished_name
 from leveret.broker.amqp import pauses
 from leveret.broker.amqp.channel import Channel
 from leveret.broker.amqp.deliveries import Subscription
 from leveret.broker.amqp.session import Session
-from leveret.broker.core.clock import MILLISECOND
+from leveret.broker.core.clock import MILLISECOND, SECOND
 from leveret.broker.management.answers import Row
 from leveret.broker.management.calls import Call
-from leveret.broker.management.rates import CHANNEL_STATS, DEPTHS, QUEUE_STATS
+from leveret.broker.management.counts import (
+    CHANNEL_STATS,
+    DEPTHS,
+    EXCHANGE_STATS,
+    OCTETS,
+    QUEUE_STATS,
+    delivered,
+)
+from leveret.broker.management.heads import Head
 from leveret.broker.queues.delays import Delays
 from leveret.broker.queues.queue import Queue
 from leveret.broker.routing.destinations import Binding
@@ -39,6 +50,60 @@ def _policies(vhost: VirtualHost, target: Queue | Exchange) -> Row:
     }
 
 
+def queue_arguments(queue: Queue) -> Row:
+    """RabbitMQ 4 spells the type out, even where it was left to the default."""
+    return table_to_python(queue.arguments) | {"x-queue-type": queue.kind}
+
+
+def consumer_capacity(queue: Queue) -> float:
+    """1 if its consumers keep up at this moment, and 0 if not."""
+    consumers = queue.consumers
+    return float(bool(consumers.all) and not (queue.depth.count and consumers.room() <= 0))
+
+
+def _consumer_tags(queue: Queue) -> Row:
+    first, active = next(iter(queue.consumers.all), None), queue.consumers.active
+    alone = first.tag if isinstance(first, Subscription) and first.exclusive else None
+    return {
+        "exclusive_consumer_tag": alone,
+        "single_active_consumer_tag": active.tag if isinstance(active, Subscription) else None,
+    }
+
+
+def head_age(call: Call, head: Head) -> float:
+    return round(max(call.node.clock.now - head.stored_at, 0) / SECOND, 3)
+
+
+def _head(call: Call, head: Head | None) -> Row:
+    return {
+        "head_message_age": head and head_age(call, head),
+        "head_message_timestamp": head and head.timestamp,
+    }
+
+
+def paged_out(queue: Queue) -> tuple[int, int]:
+    """The ready messages that only the disk has, and their bytes."""
+    count = size = 0
+    for lane in queue.levels.lanes:
+        for stretch in lane.stretches:
+            if stretch.entries is None:
+                count += stretch.count
+                size += stretch.size
+    return count, size
+
+
+def _places(queue: Queue) -> Row:
+    count, size = paged_out(queue)
+    return {
+        "messages_paged_out": count,
+        "message_bytes_paged_out": size,
+        "messages_ready_ram": queue.depth.count - count,
+        "messages_unacknowledged_ram": queue.unacked,
+        "messages_ram": queue.depth.count - count + queue.unacked,
+        "message_bytes_ram": queue.depth.size - size + queue.unacked_size,
+    }
+
+
 def queue_row(call: Call, vhost: VirtualHost, queue: Queue, stats: bool = True) -> Row:
     row: Row = {
         "name": queue.name,
@@ -47,10 +112,19 @@ def queue_row(call: Call, vhost: VirtualHost, queue: Queue, stats: bool = True) 
         "durable": queue.declared_durable,
         "auto_delete": queue.auto_delete,
         "exclusive": queue.exclusive_to is not None,
-        "arguments": table_to_python(queue.arguments),
+        "internal": False,
+        "arguments": queue_arguments(queue),
         "node": NODE_NAME,
         "state": "running",
         "consumers": len(queue.consumers.all),
+        **dict.fromkeys(("consumer_capacity", "consumer_utilisation"), consumer_capacity(queue)),
+        "publishers": sum(i.sender is not None for i in queue.inflow.tallies)
+        if queue.inflow
+        else 0,
+        **_consumer_tags(queue),
+        "idle_since": call.rates.idle_since(queue),
+        **_head(call, call.web.heads.of(queue)),
+        **_places(queue),
         "message_bytes": queue.depth.size + queue.unacked_size + queue.exits.held_size(),
         "message_bytes_ready": queue.depth.size,
         "message_bytes_unacknowledged": queue.unacked_size,
@@ -60,17 +134,18 @@ def queue_row(call: Call, vhost: VirtualHost, queue: Queue, stats: bool = True) 
         "dead_lettered": dict(queue.losses.dead_lettered),
         "memory": sum([lane.resident for lane in queue.levels.lanes]),
         **_policies(vhost, queue),
-        **call.rates.stats(queue, DEPTHS),
+        **call.rates.stats(queue, DEPTHS, call.span("lengths")),
     }
     # As in RabbitMQ, a queue that has never been used has none.
-    traffic = queue.traffic
-    if stats and (traffic.publish or traffic.get_empty or queue.active or _has_delivered(queue)):
-        row["message_stats"] = call.rates.stats(queue, QUEUE_STATS)
+    if stats and has_been_used(queue):
+        row["message_stats"] = call.rates.stats(queue, QUEUE_STATS, call.span("msg_rates"))
     if isinstance(owner := queue.exclusive_to, Session):
         row["owner_pid_details"] = _connection_details(owner)
     if (limit := queue.delivery_limit()) is not None:
         row["delivery_limit"] = "unlimited" if limit == NEVER else limit
         row |= {"leader": NODE_NAME, "members": [NODE_NAME], "online": [NODE_NAME]}
+        normal = queue.levels.lowest.count
+        row |= {"messages_ready_normal": normal, "messages_ready_high": queue.depth.count - normal}
     return row
 
 
@@ -85,9 +160,9 @@ def losses_row(vhosts: list[VirtualHost]) -> Row:
     return {"dropped": dropped, "dead_lettered": dead_lettered}
 
 
-def _has_delivered(queue: Queue) -> bool:
+def has_been_used(queue: Queue) -> bool:
     traffic = queue.traffic
-    return bool(traffic.deliver or traffic.deliver_no_ack or traffic.get or traffic.get_no_ack)
+    return bool(traffic.publish or traffic.get_empty or queue.active or delivered(traffic))
 
 
 def exchange_row(call: Call, vhost: VirtualHost, exchange: Exchange) -> Row:
@@ -99,11 +174,12 @@ def exchange_row(call: Call, vhost: VirtualHost, exchange: Exchange) -> Row:
         "auto_delete": exchange.auto_delete,
         "internal": exchange.internal,
         "arguments": table_to_python(exchange.arguments),
+        "user_who_performed_action": exchange.declared_by,
         "dropped": dict(exchange.losses.dropped),
         **_policies(vhost, exchange),
     }
     if exchange.publish_in:
-        row["message_stats"] = call.rates.stats(exchange, ("publish_in", "publish_out"))
+        row["message_stats"] = call.rates.stats(exchange, EXCHANGE_STATS, call.span("msg_rates"))
     if isinstance(exchange.delays, Delays):
         row["messages_delayed"] = exchange.delays.count()
     return row
@@ -144,7 +220,8 @@ def _connection_details(session: Session) -> Row:
 
 def _identity(session: Session) -> Row:
     user, vhost = session.handshake.user, session.handshake.vhost
-    return {"user": user and user.name, "vhost": vhost and vhost.name, "node": NODE_NAME}
+    names = dict.fromkeys(("user", "user_who_performed_action"), user and user.name)
+    return {**names, "vhost": vhost and vhost.name, "node": NODE_NAME}
 
 
 def _state(session: Session) -> str:
@@ -154,12 +231,38 @@ def _state(session: Session) -> str:
     return "flow" if connection.pauses & pauses.BACKLOGGED else "running"
 
 
+def _tls(tls: "SSLObject | None") -> Row:
+    cipher = (tls and tls.cipher()) or ("",)
+    peer: Any = tls and tls.getpeercert()
+    # OpenSSL's names, as in ECDHE-RSA-AES128-GCM-SHA256. Those of TLS 1.3 name no key exchange.
+    named = re.match("(?:EC)?DHE-[A-Z]+", cipher[0])
+    key_exchange = named[0] if named else "any" if cipher[0].startswith("TLS_") else "rsa"
+    digest = re.search("SHA[0-9]*$", cipher[0])
+    return {
+        "ssl": tls is not None,
+        "ssl_protocol": tls and (tls.version() or "").lower(),
+        "ssl_cipher": cipher[0] or None,
+        "ssl_key_exchange": tls and key_exchange.lower().replace("-", "_"),
+        "ssl_hash": digest and digest[0].lower(),
+        "peer_cert_subject": distinguished_name(peer["subject"]) if peer else None,
+        "peer_cert_issuer": distinguished_name(peer["issuer"]) if peer else None,
+        "peer_cert_validity": _validity(peer) if peer else None,
+    }
+
+
+def _validity(certificate: Any) -> str:
+    from ssl import cert_time_to_seconds
+
+    ends = (
+        time.gmtime(cert_time_to_seconds(certificate[end])) for end in ("notBefore", "notAfter")
+    )
+    return " - ".join(time.strftime("%Y-%m-%dT%H:%M:%SZ", end) for end in ends)
+
+
 def connection_row(call: Call, session: Session) -> Row:
     handshake = session.handshake
     transport = session.connection.transport
-    tls: SSLObject | None = (
-        None if transport.is_closing() else transport.get_extra_info("ssl_object")
-    )
+    is_open = not transport.is_closing()
     return {
         **_connection_details(session),
         **_identity(session),
@@ -169,21 +272,33 @@ def connection_row(call: Call, session: Session) -> Row:
         "type": "network",
         "protocol": "AMQP 0-9-1",
         "auth_mechanism": handshake.mechanism,
-        "ssl": tls is not None,
-        "ssl_protocol": tls and (tls.version() or "").lower(),
-        "ssl_cipher": tls and (tls.cipher() or [None])[0],
+        **_tls(transport.get_extra_info("ssl_object") if is_open else None),
         "channels": len(session.connection.channels),
         "channel_max": handshake.channel_max,
         "frame_max": handshake.frame_max,
         "timeout": handshake.heartbeat,
         "connected_at": session.connected_at // MILLISECOND,
         "client_properties": table_to_python(handshake.client_properties),
-        **call.rates.stats(session, ("recv_oct", "send_oct")),
+        "recv_cnt": session.connection.reads,
+        "send_cnt": session.connection.output.writes,
+        "send_pend": transport.get_write_buffer_size() if is_open else 0,
+        **call.rates.stats(session, OCTETS, call.span("data_rates")),
     }
 
 
 def channel_name(session: Session, number: int) -> str:
     return f"{session.name} ({number})"
+
+
+def channel_details(session: Session, number: int) -> Row:
+    return {
+        **_connection_details(session),
+        "name": channel_name(session, number),
+        "number": number,
+        "connection_name": session.name,
+        "user": _identity(session)["user"],
+        "node": NODE_NAME,
+    }
 
 
 def channel_row(call: Call, session: Session, channel: Channel) -> Row:
@@ -204,7 +319,8 @@ def channel_row(call: Call, session: Session, channel: Channel) -> Row:
         "messages_unconfirmed": confirms.published - confirms.answered if confirms else 0,
         "messages_uncommitted": transaction.published if transaction else 0,
         "acks_uncommitted": uncommitted,
-        "message_stats": call.rates.stats(channel, CHANNEL_STATS),
+        "idle_since": call.rates.idle_since(channel),
+        "message_stats": call.rates.stats(channel, CHANNEL_STATS, call.span("msg_rates")),
     }
 
 
@@ -216,14 +332,7 @@ def consumer_row(session: Session, channel: Channel, subscription: Subscription)
     return {
         "consumer_tag": subscription.tag,
         "queue": {"name": queue.name, "vhost": channel.operations.vhost.name},
-        "channel_details": {
-            **_connection_details(session),
-            "name": channel_name(session, channel.number),
-            "number": channel.number,
-            "connection_name": session.name,
-            "user": _identity(session)["user"],
-            "node": NODE_NAME,
-        },
+        "channel_details": channel_details(session, channel.number),
         "ack_required": not subscription.no_ack,
         "exclusive": subscription.exclusive,
         "prefetch_count": subscription.prefetch,

@@ -8,7 +8,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Literal, Protocol, cast
 
-from leveret.broker.management.rates import SAMPLE_SECONDS, Rates
+from leveret.broker.management.heads import Heads
+from leveret.broker.management.rates import Rates
 from leveret.broker.management.running import Running
 
 if TYPE_CHECKING:
@@ -43,17 +44,16 @@ class Web:
         self._servers: list[asyncio.Server] = []
         self._loading: asyncio.Task[None] | None = None
         self._sampler: asyncio.Task[None] | None = None
-        self._rates = Rates(service.server)
+        self._attach()
+        service.on_recovered.append(self._attach)
 
-    @property
-    def rates(self) -> Rates:
-        if self._rates.server is not self.service.server:  # It has restarted.
-            self._rates = Rates(self.service.server)
-        return self._rates
+    def _attach(self) -> None:
+        self.rates = Rates(self.service.server)
+        self.heads = Heads(self.service.node.context)
 
     async def _sample_forever(self) -> None:
         while True:
-            await asyncio.sleep(SAMPLE_SECONDS)
+            await asyncio.sleep(self.rates.seconds_to_next_tick())
             await self.rates.sample()
 
     def protocol_factory(self, kind: Kind) -> Callable[[], asyncio.Protocol]:

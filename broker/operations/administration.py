@@ -9,6 +9,7 @@ from leveret.broker.access.passwords import ALGORITHMS, hash_password
 from leveret.broker.access.patterns import check_pattern
 from leveret.broker.access.users import Permission, TopicPermission, User
 from leveret.broker.operations.audit import BROKER, Actor, counted
+from leveret.broker.operations.operations import generated_name
 from leveret.broker.queues.types import queue_class
 from leveret.broker.state import records
 from leveret.broker.state.node import Node
@@ -17,6 +18,7 @@ from leveret.broker.state.records import Key
 from leveret.broker.state.vhost import VirtualHost
 from leveret.protocol.errors import not_found, precondition_failed
 
+CLUSTER_ID = "internal_cluster_id"  # A global parameter, by which tools tell brokers apart.
 VHOST_LIMITS = ("max-connections", "max-queues")
 USER_LIMITS = ("max-connections", "max-channels")
 
@@ -56,6 +58,8 @@ class Administration:
 
     def seed(self, default_user: bool = True) -> None:
         """Give a blank broker its default virtual host and, if wanted, its default user."""
+        if CLUSTER_ID not in self.global_parameters:
+            self.set_global_parameter(CLUSTER_ID, generated_name("rabbitmq-cluster-id-"))
         if not self._node.is_blank:
             return
         settings = self._node.settings

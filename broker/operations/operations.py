@@ -104,7 +104,7 @@ class Operations:
         self.actor = actor
         self.batch = 0
         self._registry = node.registry
-        self._connection = connection
+        self.connection = connection
 
     def subject(self, kind: str, name: str) -> str:
         return f"{kind} '{name}' in vhost '{self.vhost.name}'"
@@ -146,7 +146,7 @@ class Operations:
     def queue(self, name: str) -> Queue:
         """Look a queue up, for a caller who has checked the right to do what comes next."""
         queue = self.any_queue(name)
-        if queue.exclusive_to not in (None, self._connection):
+        if queue.exclusive_to not in (None, self.connection):
             raise self._locked(name)
         return queue
 
@@ -212,7 +212,7 @@ class Operations:
                     f"cannot declare queue '{name}': "
                     f"queue limit in vhost '{vhost.name}' ({limit}) is reached"
                 )
-            holder = self._connection if exclusive else None
+            holder = self.connection if exclusive else None
             owner = vhost.context.new_owner()
             self._registry.define(
                 QueueRecord(vhost.name, name, owner, kind, auto_delete, arguments, durable, holder)
@@ -236,6 +236,8 @@ class Operations:
         """Set arguments, or remove those given as None. The messages stay, under the new rules."""
         self.check("configure", "queue", name)
         queue = self.queue(name)
+        if as_text(changes.get("x-queue-type")) == queue.kind:  # As the API has shown it.
+            changes = {key: value for key, value in changes.items() if key != "x-queue-type"}
         for argument in changes:
             if argument not in CHANGEABLE_ARGUMENTS:
                 raise precondition_failed(
@@ -323,6 +325,7 @@ class Operations:
                 )
             )
             exchange = self.vhost.exchanges[name]
+            exchange.declared_by = self.user.name if self.user else "rmq-cli"
             self.did(f"declared {kind}", exchange, _arguments_text(arguments), routine=True)
         self._depends_on(self.vhost.key("exchange", name))
         return exchange

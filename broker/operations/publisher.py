@@ -5,6 +5,7 @@ from typing import Final, final
 from leveret.broker.access.users import User
 from leveret.broker.core.context import Context
 from leveret.broker.core.counters import UNROUTABLE, Sizes, Traffic
+from leveret.broker.core.flows import Inlet, Sender
 from leveret.broker.core.intake import make_message
 from leveret.broker.core.message import Message
 from leveret.broker.operations.operations import Operations
@@ -27,7 +28,7 @@ def routing_keys(message: Message) -> list[str]:
 
 @final
 class Publisher:
-    def __init__(self, operations: Operations, traffic: Traffic) -> None:
+    def __init__(self, operations: Operations, traffic: Traffic, sender: Sender | None) -> None:
         self.summary = Summary()
         self._operations = operations
         self._vhost: VirtualHost = operations.vhost
@@ -44,6 +45,8 @@ class Publisher:
         self._checks_topics = False
         self._address = b""
         self._route: Route | None = None
+        self._sender = sender
+        self._inlet: Inlet | None = None
 
     def read_header(self, header: bytes) -> None:
         """Check a content header before its body is taken in, and fill `summary`."""
@@ -112,6 +115,12 @@ class Publisher:
             route.exchange.activate(self._context)
         route.exchange.publish_in += 1
         route.exchange.publish_out += len(route.sinks)
+        if self._sender is not None:
+            inlet, flows = self._inlet, self._context.flows
+            if inlet is None or inlet.trunk is not route.exchange.inlet:
+                inlet = self._inlet = self._sender.inlet_to(route.exchange.inlet, flows)
+            inlet.published.add(flows.period)
+            route.inlet = inlet
         outcome = self._router.send(message, route)
         if route.sinks or route.duplicate is not None:
             return outcome

@@ -71,6 +71,7 @@ class Queue(Sink):
         self.unacked = 0
         self.unacked_size = 0
         self.traffic = Traffic()
+        self.totals = router.deliveries.setdefault(self.kind, Traffic())
         self._returning = 0  # Channels that are still giving its messages back.
         self._on_unused = on_unused
         self._timer: Timer | None = None
@@ -368,6 +369,7 @@ class Queue(Sink):
         if not self.active:
             self.activate(self.context)
         self.traffic.count_delivery(pulled, consumer.no_ack, entry.redelivered)
+        self.totals.count_delivery(pulled, consumer.no_ack, entry.redelivered)
         consumer.deliver(entry, header)
         if consumer.no_ack:
             self.exits.settle(entry, True)
@@ -398,6 +400,7 @@ class Queue(Sink):
     def ack(self, entry: Entry) -> None:
         self._answered(entry)
         self.traffic.ack += 1
+        self.totals.ack += 1
         self.exits.settle(entry, True)
 
     def reject(self, entry: Entry) -> None:
@@ -495,6 +498,8 @@ class Queue(Sink):
         """
         self._trim()
         self.deleted = True
+        if self.inflow is not None:
+            self.inflow.close(self.context.flows)
         for consumer in list(self.consumers.all):
             consumer.dismiss(None)
         if self._timer is not None:

@@ -4,6 +4,7 @@ from typing import Final
 
 from leveret.broker.core.context import Context
 from leveret.broker.core.counters import Losses
+from leveret.broker.core.flows import Inflow
 from leveret.broker.core.message import Message
 from leveret.broker.core.turns import Waiters
 from leveret.protocol.tables import Table, encode_table
@@ -41,6 +42,7 @@ class Sink(Destination):
     def __init__(self, name: str, durable: bool, totals: Losses) -> None:
         super().__init__(name, durable, totals)
         self.is_queue = False
+        self.inflow: Inflow | None = None  # A queue has one from its first message on.
         self.moved_in = 0  # The batch that last moved a message here.
 
     def refuses(self, message: Message) -> bool:

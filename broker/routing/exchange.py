@@ -3,6 +3,7 @@
 from typing import Final, final
 
 from leveret.broker.core.counters import Losses
+from leveret.broker.core.flows import Inlet
 from leveret.broker.lanes.deduplication import SeenIds
 from leveret.broker.routing.consistent_hash import ConsistentHashMatcher
 from leveret.broker.routing.destinations import Binding, Destination, Sink
@@ -83,6 +84,8 @@ class Exchange(Destination):
         self.alternate: str | None = None
         self.delays: Sink | None = None
         self.seen: SeenIds | None = None
+        self.inlet = Inlet(name, None, None)
+        self.declared_by = "unknown"  # The log does not keep it.
         self.publish_in = 0
         self.publish_out = 0
 

@@ -4,7 +4,8 @@ from collections import deque
 from typing import Final, NamedTuple, final
 
 from leveret.broker.core.context import Context
-from leveret.broker.core.counters import DUPLICATE, Losses
+from leveret.broker.core.counters import DUPLICATE, Losses, Traffic
+from leveret.broker.core.flows import Inflow
 from leveret.broker.core.message import Message
 from leveret.broker.lanes.deduplication import SeenIds
 from leveret.broker.routing.destinations import (
@@ -69,6 +70,7 @@ def delay_ms(message: Message) -> int:
 class Route:
     def __init__(self, exchange: Exchange, cause: str) -> None:
         self.exchange = exchange
+        self.inlet = exchange.inlet
         self.cause = cause
         self.sinks: list[Sink] = []
         self.by_key_alone = True  # So it holds for the next message with this address too.
@@ -94,6 +96,7 @@ class Router:
         # Of all its queues and of all its exchanges, the deleted ones too.
         self.queue_losses = Losses()
         self.exchange_losses = Losses()
+        self.deliveries: dict[str, Traffic] = {}  # From its queues, by their type.
         self._context = context
         self._stamp = 0
 
@@ -210,6 +213,10 @@ class Router:
         spilled: list[Sink] | None = None
         declined: list[Sink] | None = None
         for sink in route.sinks:
+            if sink.inflow is None and sink.is_queue:
+                sink.inflow = Inflow(sink.name)
+            if sink.inflow is not None:
+                sink.inflow.add(route.inlet, self._context.flows)
             verdict = sink.admit(message, route.promised)
             if verdict == KEEP:
                 sink.put(message, 0)

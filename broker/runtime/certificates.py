@@ -10,6 +10,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from leveret.broker.core.settings import Tls
+from leveret.broker.management.running import CertificateFile
 from leveret.broker.runtime.listeners import ListenError
 from leveret.broker.runtime.tls import make_context
 
@@ -46,9 +47,10 @@ def _expiry(der: bytes) -> datetime:
     return datetime.strptime(text[:14].decode(), "%Y%m%d%H%M%S").replace(tzinfo=UTC)
 
 
-def _expiries(path: Path) -> list[datetime]:
+def _read(path: Path) -> CertificateFile:
     try:
-        return [_expiry(base64.b64decode(body)) for body in _PEM.findall(path.read_bytes())]
+        bodies = _PEM.findall(path.read_bytes())
+        return CertificateFile(path, [_expiry(base64.b64decode(body)) for body in bodies])
     except (OSError, ValueError, IndexError, StopIteration):
         raise ListenError(f"cannot read when the certificates in {path} expire") from None
 
@@ -70,7 +72,8 @@ class Certificates:
         self.tls = tls
         self.stamps = _stamps(tls)
         self.context = make_context(tls)
-        self.expiries = {path: _expiries(path) for path in (tls.certfile, tls.cacertfile) if path}
+        paths = {"certfile": tls.certfile, "cacertfile": tls.cacertfile}
+        self.files = {name: _read(path) for name, path in paths.items() if path}
 
 
 class Renewable:
@@ -80,12 +83,8 @@ class Renewable:
         self.current = Certificates(tls)
 
     @property
-    def tls(self) -> Tls:
-        return self.current.tls
-
-    @property
-    def expiries(self) -> dict[Path, list[datetime]]:
-        return self.current.expiries
+    def files(self) -> dict[str, CertificateFile]:
+        return self.current.files
 
     async def watch(self) -> None:
         refused: list[object] | None = None
@@ -104,5 +103,5 @@ class Renewable:
                 continue
             if self.current is old:  # Or a reload has come between.
                 self.current = new
-                until = min(new.expiries[new.tls.certfile]).isoformat(" ")
+                until = min(new.files["certfile"].expiries).isoformat(" ")
                 log.info("read the TLS files of %s anew; valid until %s", new.tls.certfile, until)

@@ -150,7 +150,7 @@ class Service:
 
         named = {kind: secured[0].tls for kind, _, secured in _listeners_in(settings) if secured}
         fresh = [
-            (held, await asyncio.to_thread(Certificates, named.get(kind, held.tls)))
+            (held, await asyncio.to_thread(Certificates, named.get(kind, held.current.tls)))
             for kind, held in self._certificates.items()
         ]
 

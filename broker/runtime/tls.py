@@ -2,31 +2,16 @@
 
 import asyncio
 import logging
-import re
 import socket
 import ssl
 from collections.abc import Callable
 from typing import Any
 
+from leveret.broker.access.subjects import distinguished_name
 from leveret.broker.core.settings import Address, Settings, Tls
 from leveret.broker.runtime.listeners import ListenError, address_of
 
 _VERSIONS = {"tlsv1.2": ssl.TLSVersion.TLSv1_2, "tlsv1.3": ssl.TLSVersion.TLSv1_3}
-# As RabbitMQ spells them. It puts the others in capitals.
-_ATTRIBUTES = {
-    "commonName": "CN",
-    "countryName": "C",
-    "domainComponent": "DC",
-    "emailAddress": "EMAILADDRESS",
-    "localityName": "L",
-    "organizationName": "O",
-    "organizationalUnitName": "OU",
-    "postalCode": "2.5.4.17",
-    "stateOrProvinceName": "ST",
-    "streetAddress": "2.5.4.9",
-    "surname": "SN",
-    "userId": "UID",
-}
 _SAN_TYPES = {"dns": "DNS", "email": "email", "ip": "IP Address", "uri": "URI"}
 _RETRY_SECONDS = 0.1
 
@@ -114,22 +99,11 @@ def certificate_name(settings: Settings, transport: asyncio.Transport) -> str | 
     if settings.certificate_login_from == "common_name":
         return ",".join(text for part in subject for key, text in part if key == "commonName")
     if settings.certificate_login_from == "distinguished_name":
-        return _distinguished_name(subject)
+        return distinguished_name(subject)
     wanted = _SAN_TYPES[settings.certificate_san_type]
     names: list[str] = [n for kind, n in certificate.get("subjectAltName", ()) if kind == wanted]
     index = settings.certificate_san_index
     return names[index] if index < len(names) else None
-
-
-def _distinguished_name(subject: Any) -> str:
-    """As RFC 4514 writes it, with the last part first."""
-
-    def attribute(key: str, text: str) -> str:
-        escaped = re.sub(r'[,+"\\<>;]|^[ #]| \Z', r"\\\g<0>", text)
-        escaped = "".join(chr(b) if 32 <= b < 127 else f"\\{b:02X}" for b in escaped.encode())
-        return f"{_ATTRIBUTES.get(key, key.upper())}={escaped}"
-
-    return ",".join("+".join(attribute(*pair) for pair in part) for part in reversed(subject))
 
 
 class TlsListener:

@@ -4,7 +4,7 @@ Nothing here checks a request; `Operations` does. What ends is also taken out of
 """
 
 from leveret.broker.core.context import Context
-from leveret.broker.core.counters import DELETED, Sizes, Traffic
+from leveret.broker.core.counters import DELETED, Losses, Sizes, Traffic
 from leveret.broker.core.turns import Waiters
 from leveret.broker.lanes.deduplication import SeenIds
 from leveret.broker.queues.delays import Delays
@@ -61,6 +61,9 @@ class VirtualHost:
         self.connections = 0
         self.traffic = Traffic()
         self.sizes = Sizes()
+        self.received_bytes = self.sent_bytes = 0  # By connections that have closed.
+        # Of its queues, by their type and their dead-letter strategy.
+        self.losses_by_terms: dict[tuple[str, str], Losses] = {}
         self.queues_declared = self.queues_created = self.queues_deleted = 0
         self._catalog = catalog
         # By owner, those of deleted queues that may still have dead letters on their way.
@@ -70,7 +73,8 @@ class VirtualHost:
         self.on_policies_applied = Waiters(context.turns)
         for exchange, kind in BUILT_IN_EXCHANGES.items():
             internal = exchange == "amq.rabbitmq.trace"
-            self.add_exchange(ExchangeRecord(name, exchange, 0, kind, False, internal, {}))
+            record = ExchangeRecord(name, exchange, 0, kind, False, internal, {})
+            self.add_exchange(record).declared_by = "rmq-internal"
 
     def key(self, kind: str, name: str) -> Key:
         return kind, self.name, name
@@ -167,6 +171,7 @@ class VirtualHost:
     def _remove_exchange(self, exchange: Exchange) -> list[Binding]:
         """Returns the bindings that must go with it."""
         exchange.deleted = True
+        exchange.inlet.close(self.context.flows)
         del self.exchanges[exchange.name]
         self._catalog.delete(self.key("exchange", exchange.name))
         if isinstance(exchange.delays, Delays):
@@ -241,8 +246,17 @@ class VirtualHost:
             arguments = effective_arguments(arguments, definition, kind)
         if isinstance(target, Queue):
             target.apply(arguments)
+            target.losses.totals = self._losses_of(target)
         else:
             target.alternate = as_text(arguments.get("alternate-exchange"))
+
+    def _losses_of(self, queue: Queue) -> Losses:
+        terms = queue.rules.dead_letters
+        strategy = "at_least_once" if terms and terms.at_least_once else "at_most_once"
+        key = queue.kind, strategy if terms else "disabled"
+        if key not in self.losses_by_terms:
+            self.losses_by_terms[key] = Losses(self.router.queue_losses)
+        return self.losses_by_terms[key]
 
     def clear(self) -> None:
         """Delete every queue, binding and exchange that is not built in."""

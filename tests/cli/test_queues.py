@@ -9,6 +9,7 @@ import pytest
 
 from tests.cli.conftest import LEVERET, leveret
 from tests.support.amqp import Inbox, connection_error, drain, message_count, publish, take
+from tests.support.waiting import wait_until
 
 UNRULY = "a\tb\n\x1b[2J\u202e[red]é"
 
@@ -29,9 +30,11 @@ def test_lists_look_like_rabbitmqctls(ctl, channel, vhost):
         "q\t1",
     ]
     columns = ("durable", "arguments", "policy")
-    assert ctl("list_queues", "-s", *columns).rows == [["true", '[{"x-message-ttl",500000}]', ""]]
+    terms = '[{"x-message-ttl",500000},{"x-queue-type","classic"}]'
+    typed = [["x-message-ttl", "long", 500_000], ["x-queue-type", "longstr", "classic"]]
+    assert ctl("list_queues", "-s", *columns).rows == [["true", terms, ""]]
     assert ctl("list_queues", *columns, "--formatter", "json").json == [
-        {"durable": True, "arguments": [["x-message-ttl", "long", 500_000]], "policy": ""}
+        {"durable": True, "arguments": typed, "policy": ""}
     ]
     assert ctl("list_bindings", "--no-table-headers").lines == [
         f"Listing bindings for vhost {vhost}...",
@@ -55,7 +58,8 @@ def test_every_column_on_offer_has_a_value(ctl, channel, queue, kind):
     offered = ctl(f"list_{kind}", "bogus").err.split("Leveret has: ")[1]
     rows = ctl(f"list_{kind}", offered, "--formatter", "json").json
     empty = {column for column in rows[0] if all(row[column] == "" for row in rows)}
-    assert empty <= {"policy", "operator_policy", "ssl_protocol", "ssl_cipher", "description"}
+    unset = ("policy", "operator_policy", "description", "ssl_", "peer_cert_", "head_message_")
+    assert [column for column in empty if not column.startswith(unset)] == []
 
 
 def test_names_stay_text(ctl, channel):
@@ -162,7 +166,10 @@ def test_arguments_change_in_place(ctl, channel):
     channel.queue_declare("q", arguments={"x-max-length": 1})
     publish(channel, "q", b"1")
     changes = json.dumps({"x-max-length": None, "x-message-ttl": 60_000})
-    assert ctl("-q", "set_queue_arguments", "q", changes).json == {"x-message-ttl": 60_000}
+    assert ctl("-q", "set_queue_arguments", "q", changes).json == {
+        "x-message-ttl": 60_000,
+        "x-queue-type": "classic",
+    }
     publish(channel, "q", b"2")
     assert message_count(channel, "q") == 2
 
@@ -246,3 +253,36 @@ def test_rabbitmqadmin_as_testcontainers_runs_it(admin, shared, connect, unique)
 )
 def test_rabbitmqadmin_refuses_clearly(admin, line, complaint):
     admin(*line.split()).assert_fails(1, complaint)
+
+
+def test_losses_heads_publishers_and_kept_dead_letters_have_columns_and_commands(ctl, channel):
+    careful = {
+        "x-queue-type": "quorum",
+        "x-overflow": "reject-publish",
+        "x-dead-letter-strategy": "at-least-once",
+        "x-dead-letter-exchange": "amq.direct",
+    }
+    channel.queue_declare("q", durable=True, arguments=careful)
+    publish(channel, "q", b"one", b"two", b"waits", timestamp=77)
+    publish(channel, "nowhere", b"")
+    for _ in range(2):
+        channel.basic_reject(take(channel, "q", False)[0].delivery_tag, requeue=False)
+    kept = wait_until(lambda: ctl("-s", "list_dead_letters", "q", "id,payload,died_in").rows[1:])
+    assert (kept[0][1], json.loads(kept[0][2])["queue"]) == ("two", "q")
+    assert ctl("-q", "purge_dead_letters", "q", kept[0][0]).lines == ["Purged 1 messages"]
+    wanted = {
+        "messages": 2,
+        "messages_dlx": 1,
+        "dropped": {"purged": 1},
+        "publishers": 1,
+        "dead_lettered": {"rejected": 2},
+        "head_message_timestamp": 77,
+        "publish": 3,
+        "ack": 0,
+    }
+    assert ctl("list_queues", *wanted, "--formatter", "json").json == [wanted]
+    assert float(ctl("-s", "list_queues", "head_message_age").lines[0]) > 0
+    assert ctl("-s", "list_publishers", "q", "user,exchange,publish").rows == [["guest", "", "3"]]
+    assert ctl("-s", "list_exchanges", "name", "dropped").rows[0] == ["", '{"unroutable":1}']
+    assert ctl("-s", "list_unroutable", "cause").lines == ["dead-letter"] * 2 + ["publish"]
+    assert '{"rejected":2}' in ctl("-s", "list_vhosts", "dead_lettered").lines

@@ -44,9 +44,12 @@ ROWS = [
         /health/checks/metadata-store/initialized /health/checks/node-is-quorum-critical
         /health/checks/alarms /health/checks/local-alarms /health/checks/ready-to-serve-clients
         /health/checks/below-node-connection-limit /health/checks/port-listener/{port}
-        /health/checks/protocol-listener/{protocols}""",
+        /health/checks/protocol-listener/{protocols}
+        /health/checks/certificate-expiration/{within}/{unit}""",
     ),
-    *gets(MONITOR, "/nodes /nodes/{node} /metrics /metrics/per-object /metrics/detailed"),
+    *gets(MONITOR, "/nodes /nodes/{node} /nodes/{node}/memory /nodes/{node}/memory/relative"),
+    Row("PUT /feature-flags/{flag}/enable", ADMIN),
+    *gets(MONITOR, "/metrics /metrics/per-object /metrics/detailed"),
     Row("PUT /cluster-name", ADMIN, {"name": "renamed"}),
     Row("POST /reload", ADMIN),
     Row("PUT /settings/{setting}", ADMIN, {"value": "1MB"}),
@@ -256,6 +259,9 @@ def set_scene(api, connect):
         "node": connection["node"],
         "port": api.broker.port,
         "protocols": "amqp",
+        "within": 1,
+        "unit": "days",
+        "flag": "quorum_queue",
         "setting": "disk_free_limit.absolute",
         "limit": "max-connections",
         "component": "vhost-limits",

@@ -14,6 +14,7 @@ def test_the_broker_describes_itself(storm):
     [node] = storm.nodes()
     assert storm.node(node["name"])["running"] is True
     assert storm.overview()["node"] == node["name"]
+    assert storm.healthchecks.get(storm.overview()["contexts"][0]["node"]) == {"status": "ok"}
     assert storm.whoami()["name"] == "guest"
     assert storm.cluster_name() == {"name": "leveret"}
     assert storm.aliveness_test("/") == storm.healthchecks.get() == {"status": "ok"}

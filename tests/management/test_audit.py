@@ -86,6 +86,7 @@ LINES = {
 SILENT = {
     *(f"POST {EXCHANGE}/publish", f"POST {EXCHANGE}/explain", "POST /authenticate"),
     *(f"POST /testing{QUEUE}/wait-for-message", f"POST /testing{QUEUE}/wait-until-empty"),
+    "PUT /feature-flags/{flag}/enable",
     # Over HTTP these are refused.
     *("POST /stop", "PUT /suspension", "DELETE /suspension"),
 }

@@ -233,7 +233,9 @@ def test_changed_arguments_apply_to_the_messages_that_wait(api, channel):
     path = "queues/V/q/arguments"
     assert "in place" in api.refusal(400, "PATCH", path, {"x-max-priority": 3})
     assert "x-max-length" in api.refusal(400, "PATCH", path, {"x-max-length": -1})
-    assert api.call("PATCH", path, {"x-max-length": 5}) == {"arguments": {"x-max-length": 5}}
+    assert "in place" in api.refusal(400, "PATCH", path, {"x-queue-type": "quorum"})
+    changed = api.get("queues/V/q")["arguments"] | {"x-max-length": 5}
+    assert api.call("PATCH", path, changed) == {"arguments": changed}
     wait_until(lambda: payloads(api.browse("queues/V/q/messages")) == BACKLOG[-5:])
     assert consume(channel, "q", 5) == BACKLOG[-5:]
 

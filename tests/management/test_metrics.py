@@ -1,16 +1,14 @@
-"""Prometheus metrics, and the sampling behind rates."""
+"""Prometheus metrics."""
 
-import asyncio
+from collections import Counter
+from functools import partial
 from types import SimpleNamespace
 
-import aio_pika
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from leveret.broker.core.settings import Address, Settings
-from leveret.broker.management import rates
-from leveret.broker.runtime.service import Service
 from tests.management.api import Api
-from tests.support.amqp import publish
+from tests.support.amqp import drain, publish, take
 
 
 def scrape(api, path="/metrics", **options):
@@ -22,7 +20,10 @@ def scrape(api, path="/metrics", **options):
 
 
 def values(api):
-    return {sample.name.removeprefix("rabbitmq_"): sample.value for sample in scrape(api)}
+    sums = Counter()
+    for sample in scrape(api):
+        sums[sample.name.removeprefix("rabbitmq_")] += sample.value
+    return sums
 
 
 def test_metrics_take_a_monitoring_login_except_on_their_own_port(api, unique):
@@ -80,29 +81,56 @@ def test_labels_stay_text_and_stay_apart(api, channel):
             if sample.name == f"{prefix}queue_messages" and sample.labels["vhost"] == api.vhost
         }
         assert (len(depths), depths[tricky]) == (303, 1)
-    assert "ra_metrics" in api.refusal(400, "GET", "/metrics/detailed?family=ra_metrics")
 
 
-async def test_a_rate_follows_the_traffic_and_an_idle_queue_is_not_sampled(monkeypatch):
-    now = 0
-    monkeypatch.setattr(rates, "time", SimpleNamespace(monotonic=lambda: now))
-    service = Service(Settings(listeners=[Address("127.0.0.1", 0)]))
-    await service.start()
-    try:
-        sampler = rates.Rates(service.server)
-        async with await aio_pika.connect(port=service.addresses[0].port) as connection:
-            channel = await connection.channel()
-            for name in ("busy", "idle"):
-                await channel.declare_queue(name)
-            busy, idle = service.node.vhosts["/"].queues.values()
-            seen = []
-            for count in (50, 50, 0, 0, 20):
-                send = channel.default_exchange.publish
-                await asyncio.gather(*(send(aio_pika.Message(b""), "busy") for _ in range(count)))
-                now += rates.SAMPLE_SECONDS
-                await sampler.sample()
-                seen.append((sampler.rates(busy, ("publish",))["publish"], busy.active))
-        assert seen == [(10, True), (10, True), (0, False), (0, False), (4, True)]
-        assert not idle.active
-    finally:
-        await service.stop()
+def test_an_unknown_family_does_not_fail_a_scrape(api):
+    api.put("queues/V/q")
+    query = {"family": ["ra_metrics", "nonsense", "queue_consumer_count"], "vhost": api.vhost}
+    names = {sample.name for sample in scrape(api, "/metrics/detailed", params=query)}
+    assert {name for name in names if "detailed" in name} == {
+        "rabbitmq_detailed_queue_consumers",
+        "rabbitmq_detailed_queue_info",
+    }
+
+
+def total(samples, name, **labels):
+    chosen = [s for s in samples if s.name == name and labels.items() <= s.labels.items()]
+    assert chosen, (name, labels)
+    return sum(sample.value for sample in chosen)
+
+
+@pytest.mark.parametrize("kind", ["classic", "quorum"])
+def test_deliveries_and_deaths_are_counted_by_queue_and_by_its_type(api, channel, kind):
+    before = scrape(api)
+    channel.confirm_delivery()
+    channel.queue_declare("q", durable=True, arguments={"x-queue-type": kind})
+    publish(channel, "q", *[b"x"] * 6)
+    channel.basic_ack(take(channel, "q", False)[0].delivery_tag)
+    api.post("queues/V/q/get", count=1, ackmode="ack_requeue_false")
+    api.post("queues/V/q/get", count=1, ackmode="reject_requeue_false")
+    api.put("policies/V/p", pattern="^q$", definition={"dead-letter-exchange": "amq.fanout"})
+    api.post("queues/V/q/get", count=2, ackmode="reject_requeue_false")
+    assert len(drain(channel, "q")) == 1
+    label = f"rabbit_{kind}_queue"
+    for path, prefix in (("per-object", "rabbitmq_"), ("detailed", "rabbitmq_detailed_")):
+        families = ["queue_delivery_metrics", "queue_exchange_metrics", "queue_metrics"]
+        samples = scrape(api, f"/metrics/{path}", params={"family": families})
+        of_queue = partial(total, samples, vhost=api.vhost, queue="q")
+        assert of_queue(f"{prefix}queue_info", queue_type=label) == 1
+        counts = {"messages_published": 6, "get_ack": 5, "get": 1, "messages_acked": 2}
+        assert {name: of_queue(f"{prefix}queue_{name}_total") for name in counts} == counts
+        assert of_queue(f"{prefix}queue_exchange_messages_published_total", exchange="") == 6
+    channel.queue_delete("q")
+    after = scrape(api)
+
+    def rise(name, **labels):
+        name = f"rabbitmq_{name}_total"
+        return total(after, name, **labels) - total(before, name, **labels)
+
+    rejected = "global_messages_dead_lettered_rejected"
+    assert rise(rejected, queue_type=label, dead_letter_strategy="disabled") == 1
+    assert rise(rejected, queue_type=label, dead_letter_strategy="at_most_once") == 2
+    for name, count in {"delivered": 6, "acknowledged": 2, "get_empty": 1}.items():
+        name = f"global_messages_{name}"
+        assert rise(name, queue_type=label) == rise(name) == count
+    assert rise("queue_messages_acked") == 2

@@ -11,6 +11,8 @@ from tests.management.api import Api
 from tests.support.amqp import Inbox, channel_error, connection_error, publish
 from tests.support.waiting import wait_until
 
+CLASSIC = {"x-queue-type": "classic"}
+
 
 def test_a_queue_is_created_once_and_then_gone(api):
     path = "queues/V/a%2Fb%20c"
@@ -19,7 +21,7 @@ def test_a_queue_is_created_once_and_then_gone(api):
     assert "inequivalent arg 'durable'" in api.refusal(400, "PUT", path, {})
     queue = api.get(path)
     assert (queue["name"], queue["vhost"], queue["durable"]) == ("a/b c", api.vhost, True)
-    assert (queue["type"], queue["arguments"]) == ("classic", {"x-max-length": 5})
+    assert (queue["type"], queue["arguments"]) == ("classic", {"x-max-length": 5, **CLASSIC})
     assert api.status("DELETE", path) == 204
     gone = api.request("DELETE", path)
     assert gone.status_code == 404
@@ -289,5 +291,5 @@ def test_what_was_answered_survives_a_kill(daemon):
     api.call("PATCH", "queues/V/q/arguments", {"x-message-ttl": 600_000})
     daemon.crash_and_restart()
     queue = user.get("queues/V/q")
-    assert (queue["policy"], queue["arguments"]) == ("p", {"x-message-ttl": 600_000})
+    assert (queue["policy"], queue["arguments"]) == ("p", {"x-message-ttl": 600_000, **CLASSIC})
     assert [message["payload"] for message in user.browse("queues/V/q/messages")] == ["kept"]

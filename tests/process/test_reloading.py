@@ -6,6 +6,7 @@ import re
 import shlex
 import signal
 import socket
+import ssl
 import subprocess
 import sys
 from pathlib import Path
@@ -15,6 +16,7 @@ import pytest
 
 from tests.cli.conftest import leveret
 from tests.management.api import Api
+from tests.management.test_metrics import scrape
 from tests.support.amqp import drain, publish, temporary_queue
 from tests.support.certificates import Authority
 from tests.support.daemon import READY, Daemon
@@ -193,3 +195,29 @@ def test_a_limit_blocks_and_frees_publishers(
         ctl(daemon, command, "plenty").assert_fails(65, "must be")
         ctl(daemon, command, "roughly", "1").assert_fails(64, "give one value")
         assert Api(daemon).get("nodes")[0][field] == expected
+
+
+def test_certificate_expiry_is_reported_and_follows_a_renewal(secured, authority):
+    api = Api(secured)
+
+    def expiries():
+        metrics = {s.value for s in scrape(api) if s.name.startswith("leveret_certificate_expiry")}
+        listeners = [each for each in api.get("overview")["listeners"] if each["tls"]]
+        return metrics | {each["certificate_expires_at"] / 1000 for each in listeners}
+
+    def not_after(name):
+        command = ["openssl", "x509", "-noout", "-enddate", "-in", secured.folder / name]
+        line = subprocess.check_output(command, text=True)
+        return ssl.cert_time_to_seconds(line.strip().removeprefix("notAfter="))
+
+    check = "health/checks/certificate-expiration"
+    assert expiries() == {not_after("old.pem")}
+    spans = ("1/days", "3/days", "1/weeks", "x/days", "1/ages")
+    assert [api.status("GET", f"{check}/{span}") for span in spans] == [200, 503, 503, 400, 400]
+    failed = api.request("GET", f"{check}/1/months").json()["expired"]
+    assert {each["protocol"] for each in failed} == {"amqp/ssl", "https", "https/prometheus"}
+    ctl(secured, "check_certificate_expiration").assert_fails(69, "old.pem of port")
+    # Past 2049 a certificate writes its year in another form.
+    authority.issue("old", "/CN=renewed", "IP:127.0.0.1", days=20_000)
+    wait_until(lambda: expiries() == {not_after("old.pem")})
+    assert ctl(secured, "check_certificate_expiration", "--within=9", "--unit=years").status == 0

@@ -4,6 +4,7 @@ import http.client
 import os
 import socket
 import ssl
+from datetime import datetime
 from pathlib import Path
 
 import pika
@@ -215,3 +216,15 @@ def test_listed_ciphers_are_the_only_ones(authority):
     context = make_context(Tls(*files, ciphers=(cipher,)))
     assert [c["name"] for c in context.get_ciphers() if c["protocol"] != "TLSv1.3"] == [cipher]
     assert context.maximum_version == ssl.TLSVersion.TLSv1_2
+
+
+def test_a_connection_shows_its_cipher_and_its_clients_certificate(strict, authority):
+    with dial(strict, authority.client_context("till"), external=True):
+        [row] = [c for c in Operator(strict).call("GET", "connections") if c["ssl"]]
+    assert (row["peer_cert_subject"], row["peer_cert_issuer"]) == (
+        DISTINGUISHED_NAME,
+        f"CN={authority.folder.name}",
+    )
+    assert (row["ssl_key_exchange"], row["ssl_hash"]) == ("any", row["ssl_cipher"][-6:].lower())
+    start, end = map(datetime.fromisoformat, row["peer_cert_validity"].split(" - "))
+    assert (end - start).days == 2

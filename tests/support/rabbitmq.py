@@ -9,6 +9,7 @@ import socket
 import subprocess
 from pathlib import Path
 
+from tests.support.operator import Operator
 from tests.support.waiting import wait_until
 
 
@@ -31,6 +32,22 @@ class RabbitMQ:
     def pid(self):
         """The Erlang machine's process id; the child that we start is a shell script."""
         return int((self.folder / "pid").read_text())
+
+    @property
+    def http_url(self):
+        return f"http://127.0.0.1:{self.management_port}"
+
+    def wait_for_api(self):
+        """Returns the overview."""
+
+        def overview():
+            try:
+                status, answer = Operator(self).request("GET", "overview")
+            except OSError:
+                return None
+            return status == 200 and answer
+
+        return wait_until(overview, 60)
 
     def __enter__(self):
         scripts = (

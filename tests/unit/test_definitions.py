@@ -62,7 +62,8 @@ def test_one_vhost_goes_into_another_without_its_users(node):
     with pytest.raises(AmqpError, match="must be imported into one vhost"):
         import_definitions(node, export)
     notes = import_definitions(node, export | {"users": [user("new", password="x")]}, "/")
-    assert export_definitions(node, "/") == export
+    origin = dict.fromkeys(("original_vhost_name", "explanation"))
+    assert export_definitions(node, "/") | origin == export | origin
     assert "new" not in Administration(node).users and "left out 'users'" in notes[0]
 
 

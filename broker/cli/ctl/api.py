@@ -16,10 +16,11 @@ _CONNECT_SECONDS = 60
 class HttpError(Failure):
     """The API answered with an error."""
 
-    def __init__(self, http_status: int, reason: str) -> None:
+    def __init__(self, http_status: int, reason: str, answer: dict[str, Any]) -> None:
         super().__init__(UNAVAILABLE, *reason.strip().split("\n\n"))
         self.http_status = http_status
         self.reason = reason
+        self.answer = answer
 
 
 def path(*segments: str) -> str:
@@ -124,10 +125,11 @@ class Api:
             answer = None
         if status < 300:
             return answer
-        reason = answer.get("reason") if isinstance(answer, dict) else None
+        refusal = answer if isinstance(answer, dict) else {}
+        reason = refusal.get("reason")
         if reason == "Not Found":
             reason = _missing(where)
-        raise HttpError(status, str(reason or f"HTTP {status} {phrase} from {self.name}"))
+        raise HttpError(status, str(reason or f"HTTP {status} {phrase} from {self.name}"), refusal)
 
     def get(self, *segments: str, **query: object) -> Any:
         return self.request("GET", path(*segments), **query)

@@ -13,6 +13,7 @@ topic = Topic("Health and status")
 command = topic.command
 
 _UNITS = {"bytes": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "tb": 10**12}
+_TIME_UNITS = ("days", "weeks", "months", "years")
 _PROTOCOLS = {
     **dict.fromkeys(("amqp091", "amqp0.9.1", "amqp0-9-1", "amqp0_9_1"), "amqp"),
     **dict.fromkeys(("amqps", "amqp+ssl", "amqp+tls", "amqp/tls"), "amqp/ssl"),
@@ -178,6 +179,28 @@ def check_protocol_listener(call: Call, given: str) -> None:
             f"Found listeners for the following protocols: {', '.join(active)}",
         )
     call.say(f"A listener for protocol {given} is running on node {overview['node']}.")
+
+
+@command(
+    "check_certificate_expiration [--within N] [--unit UNIT]",
+    "Fail if a listener's certificate expires within N days, weeks, months or years",
+)
+def check_certificate_expiration(call: Call) -> None:
+    within, unit = call.number("within", 1), call.options.get("unit", "weeks").lower()
+    if unit not in _TIME_UNITS:
+        raise Failure(USAGE, f"--unit must be one of {', '.join(_TIME_UNITS)}")
+    call.banner(f"Checking the certificates of {call.api.name} ...")
+    try:
+        call.api.get("health", "checks", "certificate-expiration", str(within), unit)
+    except HttpError as refusal:
+        lines = [
+            f"{listener[file]} of port {listener['port']} expires on {end} UTC"
+            for listener in refusal.answer.get("expired", [])
+            for file in ("certfile", "cacertfile")
+            for end in listener.get(f"{file}_expires_on", [])
+        ]
+        raise Failure(UNAVAILABLE, refusal.reason, *dict.fromkeys(lines)) from None
+    call.say(f"No certificates are expiring within {within} {unit}.")
 
 
 @command("listeners", "List the addresses that the broker listens on")

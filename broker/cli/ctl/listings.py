@@ -11,6 +11,7 @@ topic = Topic("Queues, exchanges and clients")
 command = topic.command
 
 _FIELD_TABLES = ("arguments", "client_properties", "effective_policy_definition")
+_COUNTERS = ("publish", "deliver_get", "redeliver", "ack")
 
 
 def _field(item: Row, dotted: str) -> object:
@@ -18,6 +19,8 @@ def _field(item: Row, dotted: str) -> object:
     value = item.get(outer)
     if dotted in _FIELD_TABLES:
         return FieldTable(value or {})
+    if outer == "message_stats":
+        return (value or {}).get(inner, 0)  # A queue that has never been used has none.
     if inner and isinstance(value, dict):
         value = value.get(inner)
     return "" if value is None else value
@@ -38,17 +41,20 @@ def list_queues(call: Call, *asked: str) -> None:
         "name messages",
         "messages_ready messages_unacknowledged message_bytes message_bytes_ready consumers type "
         "message_bytes_unacknowledged memory state durable auto_delete exclusive arguments policy "
-        "operator_policy effective_policy_definition",
+        "operator_policy effective_policy_definition messages_dlx message_bytes_dlx dropped "
+        "dead_lettered head_message_timestamp head_message_age consumer_utilisation "
+        "consumer_capacity publishers messages_ram messages_ready_ram messages_unacknowledged_ram "
+        "message_bytes_ram messages_paged_out message_bytes_paged_out " + " ".join(_COUNTERS),
     )
     # Scripts skip a fixed number of lines, so this one is kept.
     call.banner(f"Timeout: {call.api.timeout:.1f} seconds ...")
     call.banner(f"Listing queues for vhost {call.vhost} ...")
-    _list(call, ("queues", call.vhost), columns)
+    _list(call, ("queues", call.vhost), columns, **{c: f"message_stats.{c}" for c in _COUNTERS})
 
 
 @command("list_exchanges [COLUMN...] [--vhost VHOST]", "List exchanges")
 def list_exchanges(call: Call, *asked: str) -> None:
-    others = "durable auto_delete internal arguments policy messages_delayed"
+    others = "durable auto_delete internal arguments policy messages_delayed dropped"
     columns = chosen_columns(asked, "name type", others)
     call.banner(f"Listing exchanges for vhost {call.vhost} ...")
     _list(call, ("exchanges", call.vhost), columns)
@@ -79,7 +85,9 @@ def list_connections(call: Call, *asked: str) -> None:
         asked,
         "user peer_host peer_port state",
         "pid name vhost host port channels protocol auth_mechanism ssl timeout frame_max "
-        "channel_max client_properties connected_at recv_oct send_oct ssl_protocol ssl_cipher",
+        "channel_max client_properties connected_at recv_oct send_oct ssl_protocol ssl_cipher "
+        "ssl_key_exchange ssl_hash peer_cert_subject peer_cert_issuer peer_cert_validity recv_cnt "
+        "send_cnt send_pend",
     )
     call.banner("Listing connections ...")
     _list(call, ("connections",), columns, pid="name")
@@ -106,7 +114,26 @@ def list_consumers(call: Call, *asked: str) -> None:
     _list(call, where, columns, queue_name="queue.name", channel_pid="channel_details.name")
 
 
-@command("purge_queue QUEUE [--vhost VHOST]", "Drop a queue's ready messages")
+@command("list_publishers QUEUE [COLUMN...] [--vhost VHOST]", "List who publishes into a queue")
+def list_publishers(call: Call, queue: str, *asked: str) -> None:
+    columns = chosen_columns(asked, "channel_pid user_provided_name user exchange publish rate")
+    call.banner(f"Listing publishers of queue '{queue}' in vhost '{call.vhost}' ...")
+    found = call.api.get("queues", call.vhost, queue, columns="publisher_details")
+    rows = (
+        {
+            "user_provided_name": "",
+            **each["channel_details"],
+            "channel_pid": each["channel_details"]["name"],
+            "exchange": each["exchange"]["name"],
+            "publish": each["stats"]["publish"],
+            "rate": each["stats"]["publish_details"]["rate"],
+        }
+        for each in found.get("publisher_details", [])
+    )
+    call.table(columns, rows)
+
+
+@command("purge_queue QUEUE [--vhost VHOST]", "Drop a queue's ready messages and kept dead letters")
 def purge_queue(call: Call, queue: str) -> None:
     call.banner(f"Purging queue '{queue}' in vhost '{call.vhost}' ...")
     call.api.delete("queues", call.vhost, queue, "contents")

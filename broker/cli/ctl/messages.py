@@ -16,7 +16,7 @@ command = topic.command
 _PAGE = 100
 _BROWSING = "[--vhost VHOST] [--search TEXT] [--offset N] [--count N] [--all] [--truncate BYTES]"
 _SELECTING = "[ID...] [--all] [--vhost VHOST]"
-_DETAILS = "properties payload_bytes payload_encoding truncated stored_at"
+_DETAILS = "properties property_types payload_bytes payload_encoding truncated stored_at"
 _TIMES = ("stored_at", "expires_at", "due_at", "at")
 
 
@@ -40,7 +40,10 @@ def _browse(call: Call, *where: str) -> Iterator[Row]:
     query = {"search": call.options.get("search"), "truncate": call.number("truncate", 50_000)}
     while left > 0 and offset is not None:
         page = call.api.get(*where, offset=offset, count=min(left, _PAGE), **query)
-        yield from (_with_times(call, message) for message in page["items"])
+        absent = dict.fromkeys(
+            ("died_in", "property_types"), None if call.arguments.as_json else ""
+        )
+        yield from (_with_times(call, absent | message) for message in page["items"])
         left -= len(page["items"])
         offset = page["next_offset"]
     if offset is not None:
@@ -59,9 +62,20 @@ def _message_columns(call: Call, asked: Sequence[str], usual: str, others: str) 
 )
 def list_messages(call: Call, queue: str, *asked: str) -> None:
     usual = "id exchange routing_key payload"
-    columns = _message_columns(call, asked, usual, f"redelivered {_DETAILS} expires_at")
+    columns = _message_columns(call, asked, usual, f"redelivered {_DETAILS} expires_at died_in")
     call.banner(f"Listing messages of queue '{queue}' in vhost '{call.vhost}' ...")
     call.table(columns, _browse(call, "queues", call.vhost, queue, "messages"))
+
+
+@command(
+    f"list_dead_letters QUEUE [COLUMN...] {_BROWSING}",
+    "Browse or search the dead letters that a queue keeps",
+)
+def list_dead_letters(call: Call, queue: str, *asked: str) -> None:
+    usual = "id exchange routing_key payload"
+    columns = _message_columns(call, asked, usual, f"{_DETAILS} died_in")
+    call.banner(f"Listing kept dead letters of queue '{queue}' in vhost '{call.vhost}' ...")
+    call.table(columns, _browse(call, "queues", call.vhost, queue, "dead-letters"))
 
 
 @command(
@@ -110,6 +124,17 @@ def move_messages(call: Call, source: str, destination: str, *ids: str) -> None:
     selection = _selection(call, ids) | {"destination": destination}
     call.banner(f"Moving messages from '{source}' to '{destination}' in vhost '{call.vhost}' ...")
     _act(call, "Moved", selection, "queues", call.vhost, source, "move")
+
+
+@command(
+    f"purge_dead_letters QUEUE {_SELECTING}",
+    "Drop dead letters that a queue keeps",
+    timeout=math.inf,
+)
+def purge_dead_letters(call: Call, queue: str, *ids: str) -> None:
+    selection = _selection(call, ids)
+    call.banner(f"Purging kept dead letters of queue '{queue}' in vhost '{call.vhost}' ...")
+    _act(call, "Purged", selection, "queues", call.vhost, queue, "dead-letters", "purge")
 
 
 @command(f"release_delayed EXCHANGE {_SELECTING}", "Route delayed messages now", timeout=math.inf)
@@ -173,6 +198,6 @@ def explain_route(call: Call, exchange: str, key: str) -> None:
 )
 def list_unroutable(call: Call, *asked: str) -> None:
     usual = "at exchange routing_key user returned"
-    columns = chosen_columns(asked, usual, "properties payload_bytes")
+    columns = chosen_columns(asked, usual, "cause properties payload_bytes")
     call.banner(f"Listing unroutable publishes in vhost '{call.vhost}' ...")
     call.table(columns, (_with_times(call, row) for row in call.api.get("unroutable", call.vhost)))

@@ -57,7 +57,9 @@ def delete_vhost(call: Call, name: str) -> None:
 
 @command("list_vhosts [COLUMN...]", "List virtual hosts")
 def list_vhosts(call: Call, *asked: str) -> None:
-    columns = chosen_columns(asked, "name", " ".join([*_METADATA, "tracing"]))
+    columns = chosen_columns(
+        asked, "name", " ".join([*_METADATA, "tracing", "dropped", "dead_lettered"])
+    )
     call.banner("Listing vhosts ...")
     call.table(columns, (dict.fromkeys(columns, "") | vhost for vhost in call.api.get("vhosts")))
 

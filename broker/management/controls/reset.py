@@ -5,7 +5,7 @@ from typing import Any
 from leveret.broker.definitions.exporting import export_definitions
 from leveret.broker.definitions.importing import Import
 from leveret.broker.definitions.seeding import seed
-from leveret.broker.operations.administration import Administration
+from leveret.broker.operations.administration import CLUSTER_ID, Administration
 from leveret.broker.state.node import Node
 
 
@@ -26,7 +26,7 @@ def reset(node: Node) -> None:
         admin.delete_user(name)
     for name in admin.vhosts.keys() - {vhost["name"] for vhost in document["vhosts"]}:
         admin.delete_vhost(name)
-    for name in list(admin.global_parameters):
+    for name in admin.global_parameters.keys() - {CLUSTER_ID}:
         admin.clear_global_parameter(name)
     permitted = {(each["user"], each["vhost"]) for each in document["permissions"]}
     for user in admin.users.values():

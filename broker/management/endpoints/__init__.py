@@ -7,6 +7,7 @@ from leveret.broker.management.endpoints.definitions import ENDPOINTS as DEFINIT
 from leveret.broker.management.endpoints.exchanges import ENDPOINTS as EXCHANGES
 from leveret.broker.management.endpoints.health import ENDPOINTS as HEALTH
 from leveret.broker.management.endpoints.messages import ENDPOINTS as MESSAGES
+from leveret.broker.management.endpoints.nodes import ENDPOINTS as NODES
 from leveret.broker.management.endpoints.overview import ENDPOINTS as OVERVIEW
 from leveret.broker.management.endpoints.policies import ENDPOINTS as POLICIES
 from leveret.broker.management.endpoints.queues import ENDPOINTS as QUEUES
@@ -14,6 +15,7 @@ from leveret.broker.management.endpoints.running import ENDPOINTS as RUNNING
 
 API = [
     *OVERVIEW,
+    *NODES,
     *HEALTH,
     *RUNNING,
     *QUEUES,

@@ -1,5 +1,8 @@
 """Virtual hosts, users, permissions and limits."""
 
+from functools import partial
+from operator import attrgetter
+
 from starlette.responses import Response
 
 from leveret.broker.access.users import Permission, TopicPermission, User
@@ -7,11 +10,9 @@ from leveret.broker.definitions.document import tags_of
 from leveret.broker.management import guard
 from leveret.broker.management.answers import Row, bad_request, done, missing
 from leveret.broker.management.calls import Call, Endpoints, found
-from leveret.broker.management.endpoints.overview import queue_totals
+from leveret.broker.management.counts import CHANNEL_STATS, DEPTHS, OCTETS, Counts
 from leveret.broker.management.guard import Role
-from leveret.broker.management.listing import one, rows
-from leveret.broker.management.pacing import paced
-from leveret.broker.management.rates import CHANNEL_STATS
+from leveret.broker.management.listing import listing, one, rows
 from leveret.broker.management.views import NODE_NAME, losses_row
 from leveret.broker.state.vhost import VirtualHost
 
@@ -39,7 +40,8 @@ async def authenticate(call: Call) -> Response:
 # Virtual hosts
 
 
-async def _vhost_row(call: Call, vhost: VirtualHost) -> Row:
+def _vhost_row(call: Call, vhost: VirtualHost, counts: Counts) -> Row:
+    stats = partial(call.rates.total_stats, vhost, counts)
     metadata = {
         "description": vhost.description,
         "tags": vhost.tags,
@@ -53,20 +55,24 @@ async def _vhost_row(call: Call, vhost: VirtualHost) -> Row:
         "tracing": False,
         "protected_from_deletion": False,
         "cluster_state": {NODE_NAME: "running"},
-        "message_stats": call.rates.stats(vhost, CHANNEL_STATS),
-        **await queue_totals(call, [vhost]),
+        "message_stats": stats(CHANNEL_STATS, call.span("msg_rates")),
+        **stats(OCTETS, call.span("data_rates")),
+        **stats(DEPTHS, call.span("lengths")),
     }
 
 
 @ENDPOINTS.on("GET", "/vhosts")
 async def list_vhosts(call: Call) -> Response:
-    vhosts = call.vhosts(Role.MONITORING)
-    return await rows(call, [await _vhost_row(call, vhost) async for vhost in paced(vhosts)])
+    counts = await call.rates.totals.of_vhosts(call.vhosts(Role.MONITORING))
+    return await listing(
+        call, list(counts), lambda each: _vhost_row(call, each, counts[each]), attrgetter("name")
+    )
 
 
 @ENDPOINTS.on("GET", "/vhosts/{vhost}", role=_ADMIN)
 async def show_vhost(call: Call) -> Response:
-    return one(call, await _vhost_row(call, call.vhost()))
+    [(vhost, counts)] = (await call.rates.totals.of_vhosts([call.vhost()])).items()
+    return one(call, _vhost_row(call, vhost, counts))
 
 
 @ENDPOINTS.on("PUT", "/vhosts/{vhost}", role=_ADMIN)

@@ -7,6 +7,7 @@ from starlette.responses import Response
 from leveret.broker.amqp.channel import Channel
 from leveret.broker.amqp.deliveries import Subscription
 from leveret.broker.amqp.session import Session, forced
+from leveret.broker.management import breakdowns
 from leveret.broker.management.answers import done, missing, unauthorised
 from leveret.broker.management.calls import Call, Endpoints, found
 from leveret.broker.management.guard import Role
@@ -119,7 +120,8 @@ async def show_channel(call: Call) -> Response:
         if channel_name(session, channel.number) == name:
             subscriptions = channel.deliveries.subscriptions.values()
             consumers = [consumer_row(session, channel, each) for each in subscriptions]
-            return one(call, channel_row(call, session, channel) | {"consumer_details": consumers})
+            row = channel_row(call, session, channel) | {"consumer_details": consumers}
+            return one(call, row | await breakdowns.of_channel(call, channel))
     raise missing()
 
 

@@ -5,9 +5,10 @@ from operator import attrgetter
 from starlette.responses import Response
 
 from leveret.broker.core.clock import MILLISECOND
+from leveret.broker.management import breakdowns
 from leveret.broker.management.answers import Row, answer, bad_request, done, properties_row
 from leveret.broker.management.calls import Call, Endpoints
-from leveret.broker.management.listing import listing, one
+from leveret.broker.management.listing import asks_for, listing, one
 from leveret.broker.management.pacing import paced, paced_sort
 from leveret.broker.management.views import binding_row, exchange_row
 from leveret.broker.operations.explaining import explain
@@ -35,7 +36,10 @@ async def list_exchanges(call: Call) -> Response:
 
 @ENDPOINTS.on("GET", _EXCHANGE)
 async def show_exchange(call: Call) -> Response:
-    return one(call, exchange_row(call, call.vhost(), call.exchange()))
+    vhost, exchange = call.vhost(), call.exchange()
+    wanted = asks_for(call, "incoming", "outgoing")
+    flows = await breakdowns.of_exchange(call, vhost, exchange) if wanted else {}
+    return one(call, exchange_row(call, vhost, exchange) | flows)
 
 
 @ENDPOINTS.on("PUT", _EXCHANGE)

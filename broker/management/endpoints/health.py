@@ -2,9 +2,10 @@
 
 from starlette.responses import Response
 
-from leveret.broker.management.answers import answer, bad_request
+from leveret.broker.core.clock import SECOND
+from leveret.broker.management.answers import Row, answer, bad_request
 from leveret.broker.management.calls import Call, Endpoints
-from leveret.broker.management.endpoints.overview import listeners
+from leveret.broker.management.endpoints.nodes import protocol_of
 from leveret.broker.management.views import NODE_NAME
 
 ENDPOINTS = Endpoints()
@@ -17,6 +18,7 @@ _PROTOCOL_ALIASES = {
     "http_api": "http",
     "prometheus": "http/prometheus",
 }
+_DAYS = {"days": 1, "weeks": 7, "months": 365.25 / 12, "years": 365.25}
 
 
 def _verdict(call: Call, problem: str = "", **details: object) -> Response:
@@ -27,7 +29,7 @@ def _verdict(call: Call, problem: str = "", **details: object) -> Response:
     elif call.service.server.suspended:
         problem = call.service.server.suspended
     if problem:
-        return answer({"status": "failed", "reason": problem, **details}, 503)
+        return answer({"status": "failed", **details, "reason": problem}, 503)
     return answer({"status": "ok", **details})
 
 
@@ -36,13 +38,17 @@ def _verdict(call: Call, problem: str = "", **details: object) -> Response:
     f"{_CHECKS}/is-in-service",
     f"{_CHECKS}/virtual-hosts",
     f"{_CHECKS}/metadata-store/initialized",
-    f"{_CHECKS}/node-is-quorum-critical",
     "/healthchecks/node",
     "/healthchecks/node/{node}",
 )
 async def in_service(call: Call) -> Response:
     """Nothing listens until every virtual host has recovered."""
     return _verdict(call)
+
+
+@ENDPOINTS.on("GET", f"{_CHECKS}/node-is-quorum-critical")
+async def quorum_critical(call: Call) -> Response:
+    return _verdict(call, reason="single node cluster")
 
 
 @ENDPOINTS.on("GET", "/aliveness-test/{vhost}")
@@ -71,7 +77,7 @@ async def port_listener(call: Call) -> Response:
     text = call.path["port"]
     if not (text.isdecimal() and len(text) <= 5):
         raise bad_request("Invalid port")
-    ports = sorted({listener.address.port for listener in listeners(call)})
+    ports = sorted({port.address.port for port in call.service.ports})
     if int(text) in ports:
         return _verdict(call, port=int(text))
     return _verdict(call, "No active listener", missing=int(text), ports=ports)
@@ -79,8 +85,30 @@ async def port_listener(call: Call) -> Response:
 
 @ENDPOINTS.on("GET", f"{_CHECKS}/protocol-listener/{{protocols}}")
 async def protocol_listener(call: Call) -> Response:
-    active = sorted({listener.protocol for listener in listeners(call)})
+    active = sorted({protocol_of(port) for port in call.service.ports})
     wanted = call.path["protocols"].lower().split(",")
     if absent := [name for name in wanted if _PROTOCOL_ALIASES.get(name, name) not in active]:
         return _verdict(call, "No active listener", missing=absent, protocols=active)
     return _verdict(call, protocols=active)
+
+
+@ENDPOINTS.on("GET", f"{_CHECKS}/certificate-expiration/{{within}}/{{unit}}")
+async def certificate_expiration(call: Call) -> Response:
+    within, unit = call.path["within"], call.path["unit"].lower()
+    if not (within.isascii() and within.isdecimal() and len(within) <= 9):
+        raise bad_request("Invalid expiration value.")
+    if unit not in _DAYS:
+        raise bad_request(f"Time unit not recognised. Supported units: {', '.join(_DAYS)}.")
+    limit = call.node.clock.real / SECOND + int(within) * _DAYS[unit] * 86400
+    expiring: list[Row] = []
+    for port in call.service.ports:
+        row: Row = {}
+        for option, (path, ends) in port.secured.files.items() if port.secured else ():
+            soon = [f"{end:%Y-%m-%d %H:%M:%S}" for end in ends if end.timestamp() < limit]
+            row |= {option: str(path), f"{option}_expires_on": soon}
+        if any(value for name, value in row.items() if name.endswith("_expires_on")):
+            where = {"interface": port.address.host, "port": port.address.port}
+            expiring.append({"node": NODE_NAME, "protocol": protocol_of(port), **where, **row})
+    if expiring:
+        return _verdict(call, "Certificates expiring", expired=expiring)
+    return _verdict(call)

@@ -79,7 +79,7 @@ async def publish(call: Call) -> Response:
         raise bad_request(f"the message is invalid: {error}") from None
     if len(header) > call.node.settings.frame_max - 8:
         raise bad_request("the properties do not fit in one frame, so no client could read them")
-    publisher = Publisher(operations, Traffic())
+    publisher = Publisher(operations, Traffic(), None)
     publisher.read_header(header)
     message = publisher.message(address, header, body)
     route = publisher.route(message, True)
@@ -139,7 +139,6 @@ async def get(call: Call) -> Response:
         raise bad_request(f"'ackmode' must be one of {', '.join(_ACK_MODES)}")
     if encoding not in ("auto", "base64"):
         raise bad_request("'encoding' must be 'auto' or 'base64'")
-    totals = operations.vhost.traffic
     receiver = Receiver()
     taken: list[Entry] = []
     rows: list[Row] = []
@@ -150,17 +149,15 @@ async def get(call: Call) -> Response:
             if room <= 0 or (entry := await _take(queue)) is None:
                 break
             queue.hand_out(receiver, entry, True)
-            totals.count_delivery(True, False, entry.redelivered)
             taken.append(entry)
             row = _message_row(entry, receiver.header, limit, encoding == "auto")
             rows.append(row | {"message_count": queue.depth.count})
             room -= entry.cost
         if count and not taken:
             queue.traffic.get_empty += 1
-            totals.get_empty += 1
+            queue.totals.get_empty += 1
         if mode == "ack_requeue_false":
             settle = queue.ack
-            totals.ack += len(taken)
         elif mode == "reject_requeue_false":
             settle = queue.reject
         if taken and mode.endswith("false"):

@@ -6,15 +6,16 @@ from starlette.responses import Response
 
 from leveret.broker.amqp.deliveries import Subscription
 from leveret.broker.core.coroutines import called_back
+from leveret.broker.management import breakdowns
 from leveret.broker.management.answers import Row, answer, bad_request, done
 from leveret.broker.management.calls import Call, Endpoints
 from leveret.broker.management.endpoints.connections import consumers_of, open_sessions
-from leveret.broker.management.listing import listing, one
+from leveret.broker.management.listing import asks_for, listing, one
 from leveret.broker.management.pacing import paced, paced_sort
-from leveret.broker.management.views import consumer_row, queue_row
+from leveret.broker.management.views import consumer_row, queue_arguments, queue_row
 from leveret.broker.queues.queue import Queue
 from leveret.broker.state.vhost import VirtualHost
-from leveret.protocol.tables import table_from_python, table_to_python
+from leveret.protocol.tables import table_from_python
 
 ENDPOINTS = Endpoints()
 _QUEUE = "/queues/{vhost}/{queue}"
@@ -38,6 +39,7 @@ async def list_queues(call: Call) -> Response:
             "messages_unacknowledged": lambda queue: queue.unacked,
             "consumers": lambda queue: len(queue.consumers.all),
         },
+        call.web.heads.read if asks_for(call, "head_message_timestamp") else None,
     )
 
 
@@ -45,15 +47,13 @@ async def list_queues(call: Call) -> Response:
 async def show_queue(call: Call) -> Response:
     vhost, queue = call.vhost(), call.queue()
     consumers = await consumers_of(open_sessions(call), queue) if queue.consumers.all else []
-    exclusive = next((each.tag for _, _, each in consumers if each.exclusive), None)
-    active = queue.consumers.active
+    await call.web.heads.read([queue])
+    flows = await breakdowns.of_queue(call, vhost, queue)
     details = {
         "consumer_details": [consumer_row(*consumer) async for consumer in paced(consumers)],
-        "exclusive_consumer_tag": exclusive,
-        "single_active_consumer_tag": active.tag if isinstance(active, Subscription) else None,
         "hints": _hints(vhost, queue),
     }
-    return one(call, queue_row(call, vhost, queue) | details)
+    return one(call, queue_row(call, vhost, queue) | flows | details)
 
 
 def _hints(vhost: VirtualHost, queue: Queue) -> list[Row]:
@@ -141,4 +141,4 @@ async def change_arguments(call: Call) -> Response:
         raise bad_request(f"the arguments are invalid: {error}") from None
     changes = {key: None if call.body.get(key) is None else field for key, field in fields.items()}
     queue = call.operations().change_queue_arguments(name, changes)
-    return answer({"arguments": table_to_python(queue.arguments)})
+    return answer({"arguments": queue_arguments(queue)})

@@ -1,0 +1,87 @@
+"""Where the messages of a queue, an exchange or a channel come from and go to."""
+
+from collections import defaultdict
+
+from leveret.broker.amqp.channel import Channel
+from leveret.broker.amqp.session import Session
+from leveret.broker.core.flows import Inlet, Tally
+from leveret.broker.management.answers import Row
+from leveret.broker.management.calls import Call
+from leveret.broker.management.pacing import in_chunks, paced, paced_sort
+from leveret.broker.management.rates import Stats
+from leveret.broker.management.views import channel_details
+from leveret.broker.queues.queue import Queue
+from leveret.broker.routing.exchange import Exchange
+from leveret.broker.state.vhost import VirtualHost
+
+# An exchange can feed every queue, and one answer is made in one turn.
+MOST_ROWS = 1000
+
+
+async def _busiest(rows: list[Stats]) -> list[Stats]:
+    def idleness(row: Stats) -> tuple[float, int]:
+        return -row["stats"]["publish_details"]["rate"], -row["stats"]["publish"]
+
+    return (await paced_sort(rows, idleness))[:MOST_ROWS]
+
+
+def _sender_row(call: Call, vhost: VirtualHost, inlet: Inlet, tally: Tally) -> Row | None:
+    sender = inlet.sender
+    if sender is None or not isinstance(sender.connection, Session):
+        return None
+    return {
+        "channel_details": channel_details(sender.connection, sender.number),
+        "exchange": {"name": inlet.exchange, "vhost": vhost.name},
+        "stats": call.rates.flow_stats([tally]),
+    }
+
+
+async def _senders(call: Call, vhost: VirtualHost, tallies: dict[Inlet, Tally]) -> list[Row]:
+    rows = [_sender_row(call, vhost, *each) async for each in paced(tallies.items())]
+    return await _busiest([row for row in rows if row])
+
+
+async def _by_name(
+    call: Call, vhost: VirtualHost, kind: str, tallies: dict[str, list[Tally]]
+) -> list[Row]:
+    rows = [
+        {kind: {"name": name, "vhost": vhost.name}, "stats": call.rates.flow_stats(each)}
+        async for name, each in paced(tallies.items())
+    ]
+    return await _busiest(rows)
+
+
+def by_exchange(queue: Queue) -> dict[str, list[Tally]]:
+    found = defaultdict(list)
+    for inlet, tally in queue.inflow.tallies.items() if queue.inflow else ():
+        found[inlet.exchange].append(tally)
+    return found
+
+
+async def of_queue(call: Call, vhost: VirtualHost, queue: Queue) -> Row:
+    tallies = dict(queue.inflow.tallies) if queue.inflow else {}
+    return {
+        "incoming": await _by_name(call, vhost, "exchange", by_exchange(queue)),
+        "publisher_details": await _senders(call, vhost, tallies),
+        "deliveries": [],
+    }
+
+
+async def of_exchange(call: Call, vhost: VirtualHost, exchange: Exchange) -> Row:
+    branches = list(exchange.inlet.branches)
+    by_queue = defaultdict(list)
+    async for inlet in paced([exchange.inlet, *branches]):
+        async for inflows in in_chunks(list(inlet.inflows)):
+            for inflow in inflows:
+                if tally := inflow.tallies.get(inlet):
+                    by_queue[inflow.queue].append(tally)
+    return {
+        "incoming": await _senders(call, vhost, {inlet: inlet.published for inlet in branches}),
+        "outgoing": await _by_name(call, vhost, "queue", by_queue),
+    }
+
+
+async def of_channel(call: Call, channel: Channel) -> Row:
+    tallies = {inlet.exchange: [inlet.published] for inlet in channel.sender.inlets.values()}
+    vhost = channel.operations.vhost
+    return {"publishes": await _by_name(call, vhost, "exchange", tallies), "deliveries": []}

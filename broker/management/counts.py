@@ -1,0 +1,177 @@
+"""Reads the counters of each kind of object, under the names that RabbitMQ's API has for them."""
+
+import contextlib
+import os
+import resource
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from operator import attrgetter
+
+from leveret.broker.amqp.channel import Channel
+from leveret.broker.amqp.server import Server
+from leveret.broker.amqp.session import Session
+from leveret.broker.core.counters import Traffic
+from leveret.broker.management.pacing import in_chunks, paced
+from leveret.broker.queues.queue import Queue
+from leveret.broker.routing.exchange import Exchange
+from leveret.broker.state.vhost import VirtualHost
+
+DELIVERIES = ("deliver", "deliver_no_ack", "get", "get_no_ack", "get_empty", "redeliver", "ack")
+_QUEUE_TRAFFIC = (*DELIVERIES, "publish")
+_CHANNEL_TRAFFIC = (*_QUEUE_TRAFFIC, "confirm", "return_unroutable", "drop_unroutable")
+_VHOST_TRAFFIC = (*_CHANNEL_TRAFFIC, "publish_confirm", "routed")
+_read_queue, _read_channel = attrgetter(*_QUEUE_TRAFFIC), attrgetter(*_CHANNEL_TRAFFIC)
+_read_vhost = attrgetter(*_VHOST_TRAFFIC)
+
+QUEUE_STATS = ("deliver_get", *_QUEUE_TRAFFIC)
+CHANNEL_STATS = ("deliver_get", *_CHANNEL_TRAFFIC)
+EXCHANGE_STATS = ("publish_in", "publish_out")
+DEPTHS = ("messages", "messages_ready", "messages_unacknowledged")
+OCTETS = ("recv_oct", "send_oct")
+DISK_STATS = ("disk_reads", "disk_writes")
+RESOURCES = ("mem_used", "disk_free", "fd_used", "sockets_used")
+CHURN = (
+    *("connection_created", "connection_closed", "channel_created", "channel_closed"),
+    *("queue_declared", "queue_created", "queue_deleted"),
+)
+
+Counts = Mapping[str, int]
+# These can be read at once. A virtual host's counts, and the server's, take a pass over the queues.
+Simple = Queue | Exchange | Channel | Session
+Counted = Simple | VirtualHost | Server
+
+_NAMES: dict[type, tuple[str, ...]] = {
+    Exchange: EXCHANGE_STATS,
+    Channel: CHANNEL_STATS,
+    Session: OCTETS,
+    VirtualHost: (*CHANNEL_STATS, *OCTETS, *DEPTHS),
+    Server: (*CHANNEL_STATS, *DISK_STATS, *CHURN, *RESOURCES, *DEPTHS),
+}
+_QUEUE_NAMES = (*QUEUE_STATS, *DEPTHS)
+
+
+def names_of(owner: Counted) -> tuple[str, ...]:
+    """Those that have a rate and a history."""
+    return _NAMES.get(type(owner), _QUEUE_NAMES)
+
+
+def delivered(traffic: Traffic) -> int:
+    return traffic.deliver + traffic.deliver_no_ack + traffic.get + traffic.get_no_ack
+
+
+def values_of(owner: Simple) -> tuple[int, ...]:
+    """In the order of `names_of`."""
+    if isinstance(owner, Queue):
+        traffic = owner.traffic
+        depths = owner.total(), owner.depth.count, owner.unacked
+        return delivered(traffic), *_read_queue(traffic), *depths
+    if isinstance(owner, Exchange):
+        return owner.publish_in, owner.publish_out
+    if isinstance(owner, Channel):
+        return delivered(owner.traffic), *_read_channel(owner.traffic)
+    return owner.connection.received_bytes, owner.connection.output.sent_bytes
+
+
+def open_descriptors() -> int:
+    with contextlib.suppress(OSError):
+        # Linux 6.2 and later give their number as the folder's size.
+        size = os.stat("/proc/self/fd").st_size if os.path.isdir("/proc/self/fd") else 0
+        return size or len(os.listdir("/dev/fd")) - 1
+    return max_descriptors()  # None was left for looking.
+
+
+def max_descriptors() -> int:
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+
+
+def _named(prefix: str, counts: Counts) -> dict[str, int]:
+    return {f"{prefix}.{name}": count for name, count in counts.items()}
+
+
+def _traffic(traffic: Traffic) -> dict[str, int]:
+    counts = dict(zip(_VHOST_TRAFFIC, _read_vhost(traffic), strict=True))
+    return counts | {"deliver_get": delivered(traffic)}
+
+
+def _counters(vhost: VirtualHost) -> Counter[str]:
+    """Those that only rise. Its own traffic has the deliveries of direct replies."""
+    own = _traffic(vhost.traffic)
+    counts = Counter(own | _named("volatile", own))
+    for kind, traffic in vhost.router.deliveries.items():
+        of_kind = _traffic(traffic)
+        counts.update(of_kind | _named(kind, of_kind))
+    for (kind, strategy), losses in vhost.losses_by_terms.items():
+        deaths = losses.dropped if strategy == "disabled" else losses.dead_lettered
+        counts.update(_named(f"{kind}.{strategy}", deaths))
+    counts.update(
+        {
+            "queue_declared": vhost.queues_declared,
+            "queue_created": vhost.queues_created,
+            "queue_deleted": vhost.queues_deleted,
+            **_named("queue_dropped", vhost.router.queue_losses.dropped),
+            **_named("exchange_dropped", vhost.router.exchange_losses.dropped),
+            **_named("dead_lettered", vhost.router.queue_losses.dead_lettered),
+            "body_bytes": vhost.sizes.total_bytes,
+            **{f"size_bucket.{n}": count for n, count in enumerate(vhost.sizes.buckets)},
+        }
+    )
+    return counts
+
+
+async def _depths(vhost: VirtualHost) -> dict[str, int]:
+    total = ready = unacked = 0
+    async for queues in in_chunks(list(vhost.queues.values())):
+        for queue in queues:
+            total += queue.total()
+            ready += queue.depth.count
+            unacked += queue.unacked
+    return dict(zip(DEPTHS, (total, ready, unacked), strict=True))
+
+
+class Totals:
+    """Counts of whole virtual hosts, and of the broker. A name that is not among them gives 0.
+
+    The broker's counters do not fall when a virtual host is deleted.
+    """
+
+    def __init__(self, server: Server) -> None:
+        self._server = server
+        self._seen: set[VirtualHost] = set()
+        self._of_deleted: Counter[str] = Counter()
+
+    async def of_vhosts(self, vhosts: Iterable[VirtualHost]) -> dict[VirtualHost, Counts]:
+        octets = {vhost: [vhost.received_bytes, vhost.sent_bytes] for vhost in vhosts}
+        for session in self._server.sessions:
+            if session.operations and (sums := octets.get(session.operations.vhost)):
+                sums[0] += session.connection.received_bytes
+                sums[1] += session.connection.output.sent_bytes
+        found: dict[VirtualHost, Counts] = {}
+        async for vhost, sums in paced(octets.items()):
+            found[vhost] = counts = _counters(vhost)
+            counts.update(dict(zip(OCTETS, sums, strict=True)) | await _depths(vhost))
+        return found
+
+    async def of_all(self) -> tuple[Counts, dict[VirtualHost, Counts]]:
+        """The broker's, and each virtual host's."""
+        server, node = self._server, self._server.node
+        current = set(node.vhosts.values())
+        for vhost in self._seen - current:
+            self._of_deleted.update(_counters(vhost))
+        self._seen = current
+        totals = self._of_deleted.copy()
+        by_vhost = await self.of_vhosts(current)
+        async for counts in paced(by_vhost.values()):
+            totals.update(counts)
+        totals.update(
+            connection_created=server.connections_opened,
+            connection_closed=server.connections_closed,
+            channel_created=server.channels_opened,
+            channel_closed=server.channels_closed,
+            disk_reads=node.context.disk_reads,
+            disk_writes=node.store.appended,
+            mem_used=node.alarms.memory_used(),
+            disk_free=node.store.free_bytes(),
+            fd_used=open_descriptors(),
+            sockets_used=len(server.sessions),
+        )
+        return totals, by_vhost

@@ -1,0 +1,87 @@
+"""The age and the timestamp of the message that has waited longest at the front of a queue.
+
+What is known of one that lies on disk is remembered, so each is read only once.
+"""
+
+import asyncio
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from leveret.broker.core.context import Context
+from leveret.broker.core.message import from_record
+from leveret.broker.core.settings import MIB
+from leveret.broker.lanes.lane import Lane
+from leveret.broker.management.pacing import in_chunks
+from leveret.broker.queues.queue import Queue
+from leveret.protocol.properties import TIMESTAMP, get_property
+from leveret.storage.errors import StorageError
+from leveret.storage.records import NEVER, Record
+
+_READ_BYTES = 4 * MIB  # A larger message is not read for its timestamp alone.
+_SPARE_HEADS = 256
+
+
+class Head(NamedTuple):
+    stored_at: int
+    timestamp: int | None  # The property, in seconds.
+    unread: bool = False  # It lies on disk, and may have a timestamp.
+
+
+def _timestamp(header: bytes) -> int | None:
+    value = get_property(header, TIMESTAMP)
+    return int.from_bytes(value, "big") if value else None
+
+
+def _paged_position(lane: Lane) -> int:
+    """That of its first message, or 0 if that is in memory."""
+    first = lane.stretches[0]
+    return 0 if first.entries is not None else first.base + first.first() - first.first_order
+
+
+class Heads:
+    def __init__(self, context: Context) -> None:
+        self._store = context.store
+        self._paged: dict[int, Head] = {}  # By position.
+        self._prune_at = _SPARE_HEADS
+
+    def of(self, queue: Queue) -> Head | None:
+        """Each priority has a front. A timestamp that is on disk takes `read` first."""
+        if not queue.depth.count:
+            return None
+        heads = [self._of_lane(lane) for lane in queue.levels.lanes if lane.count]
+        return min(filter(None, heads), key=lambda head: head.stored_at, default=None)
+
+    def _of_lane(self, lane: Lane) -> Head | None:
+        position = _paged_position(lane)
+        if position in self._paged:
+            return self._paged[position]
+        entry = lane.peek_unread()
+        if entry is None or entry.stored_at == NEVER:
+            return None
+        if entry.message is not None:
+            return Head(entry.stored_at, _timestamp(entry.message.header))
+        if len(self._paged) >= self._prune_at:
+            self._paged = {at: head for at, head in self._paged.items() if self._store.is_live(at)}
+            self._prune_at = 2 * len(self._paged) + _SPARE_HEADS
+        self._paged[position] = Head(entry.stored_at, None, entry.size <= _READ_BYTES)
+        return self._paged[position]
+
+    async def read(self, queues: Iterable[Queue]) -> None:
+        async for chunk in in_chunks([queue for queue in queues if queue.depth.count], 32):
+            lanes = [lane for queue in chunk for lane in queue.levels.lanes if lane.count]
+            heads = [(at, self._of_lane(lane)) for lane in lanes if (at := _paged_position(lane))]
+            unread = [position for position, head in heads if head and head.unread]
+            while unread := [position for position in unread if self._store.is_live(position)]:
+                unread = unread[await self._read_some(unread) :]
+
+    async def _read_some(self, positions: list[int]) -> int:
+        """Returns how many it is done with. Damage is for the queue to report."""
+        results: asyncio.Queue[list[Record] | StorageError] = asyncio.Queue()
+        self._store.reader.read(positions, _READ_BYTES, results.put_nowait)
+        records = await results.get()
+        if isinstance(records, StorageError):
+            return 1
+        for record in records:
+            timestamp = _timestamp(from_record(record).header)
+            self._paged[record.position] = Head(record.stored_at, timestamp)
+        return len(records)

@@ -1,0 +1,51 @@
+"""Prometheus metrics, under the names that RabbitMQ's dashboards and alerts use."""
+
+from collections.abc import AsyncIterator
+
+from starlette.responses import Response
+
+from leveret.broker.management.answers import Streamed
+from leveret.broker.management.calls import Call, Endpoints
+from leveret.broker.management.guard import Role
+from leveret.broker.management.metrics import node, objects
+
+ENDPOINTS = Endpoints()
+_MEDIA_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+
+async def _everything(call: Call, per_object: bool) -> AsyncIterator[bytes]:
+    totals, _ = await call.rates.totals.of_all()
+    yield node.collect(call, totals, per_object).text()
+    measures = [each for each in objects.MEASURES if per_object or each.combine]
+    async for piece in objects.pieces(call, measures, call.vhosts(Role.MONITORING), per_object):
+        yield piece
+
+
+@ENDPOINTS.on("GET", "/metrics", role=Role.MONITORING)
+async def scrape(call: Call) -> Response:
+    return Streamed(_everything(call, call.node.settings.per_object_metrics), _MEDIA_TYPE)
+
+
+@ENDPOINTS.on("GET", "/metrics/per-object", role=Role.MONITORING)
+async def scrape_per_object(call: Call) -> Response:
+    return Streamed(_everything(call, True), _MEDIA_TYPE)
+
+
+@ENDPOINTS.on("GET", "/metrics/detailed", role=Role.MONITORING)
+async def scrape_detailed(call: Call) -> Response:
+    """A family that Leveret lacks adds nothing, as an unknown one adds nothing in RabbitMQ."""
+    query = call.request.query_params
+    families, wanted = set(query.getlist("family")), query.getlist("vhost")
+    measures = [
+        each._replace(name=each.name.replace("rabbitmq_", "rabbitmq_detailed_"))
+        for each in objects.MEASURES
+        if not families.isdisjoint(each.families.split())
+    ]
+    vhosts = [vhost for vhost in call.vhosts(Role.MONITORING) if not wanted or vhost.name in wanted]
+
+    async def pieces() -> AsyncIterator[bytes]:
+        yield node.identity(call, "detailed").text()
+        async for piece in objects.pieces(call, measures, vhosts, True):
+            yield piece
+
+    return Streamed(pieces(), _MEDIA_TYPE)
