@@ -14,6 +14,7 @@ from leveret.broker.core.flows import Tally
 from leveret.broker.core.settings import MIB
 from leveret.broker.management.counts import (
     DEPTHS,
+    RESOURCES,
     Counted,
     Counts,
     Simple,
@@ -29,6 +30,8 @@ from leveret.broker.routing.exchange import Exchange
 from leveret.broker.state.vhost import VirtualHost
 
 Stats = dict[str, Any]
+
+_LEVELS = {*DEPTHS, *RESOURCES}
 
 
 def _width_of(owner: Counted) -> int:
@@ -109,10 +112,13 @@ class Rates:
     def _stats(
         self, owner: Counted, now: Values, names: tuple[str, ...], span: Span | None
     ) -> Stats:
-        # Others with no sample are idle, or are levels that were never zero.
-        resting = isinstance(owner, Destination | Server)
-        before = self._older.get(owner) or (now if resting else [0] * len(now))
         seconds, known = self._seconds(), names_of(owner)
+        before = self._older.get(owner)
+        if before is None and isinstance(owner, Destination):
+            before = now  # It is idle.
+        elif before is None:
+            # It is new. Its counters began at zero, but its levels need not have.
+            before = [value * (name in _LEVELS) for name, value in zip(known, now, strict=True)]
         ticks, past = self._past(owner, now, span) if span else (range(0), [])
         stats: Stats = {}
         for name in names:

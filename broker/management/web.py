@@ -54,7 +54,10 @@ class Web:
     async def _sample_forever(self) -> None:
         while True:
             await asyncio.sleep(self.rates.seconds_to_next_tick())
-            await self.rates.sample()
+            try:
+                await self.rates.sample()
+            except Exception:
+                log.exception("sampling the rates hit a bug")
 
     def protocol_factory(self, kind: Kind) -> Callable[[], asyncio.Protocol]:
         self._sampler = self._sampler or asyncio.create_task(self._sample_forever())

@@ -86,6 +86,13 @@ async def test_a_rate_follows_the_traffic_and_an_idle_queue_is_not_sampled(stage
     assert not idle.active and idle not in stage.web.rates.of_destinations.rows
 
 
+async def test_the_totals_have_rates_from_the_start(stage):
+    await stage.send("q", 10)
+    overview, [node] = await stage.ask("GET", "overview"), await stage.ask("GET", "nodes")
+    assert overview["message_stats"]["publish_details"] == {"rate": 2}
+    assert node["disk_free_details"] == {"rate": 0}
+
+
 async def test_every_kind_of_object_has_samples(stage):
     await stage.ask("PUT", "users/member", {"password": "member", "tags": "management"})
     await stage.ask(
