@@ -126,7 +126,7 @@ def test_a_refusal_shows_its_reason_and_keeps_the_form(console, site, channel):
         expect(console.dialog.get_by_role("alert")).to_contain_text(reason)
     console.submit("Add queue", {"Message TTL": "60000", "+ Max length": str(2**63 - 1)})
     expected = {"x-message-ttl": 60_000, "x-max-length": 2**63 - 1}
-    assert site.call("GET", "queues", "mine")["arguments"] == expected
+    assert site.call("GET", "queues", "mine")["arguments"] == expected | {"x-queue-type": "classic"}
 
     console.link("mine").click()
     console.button("Change").click()
