@@ -6,7 +6,6 @@ Each of the busy queues gets a message at every tick, and ticks follow each othe
 """
 
 import asyncio
-import gc
 import sys
 import time
 
@@ -18,6 +17,7 @@ from leveret.broker.management.history import TICK_SECONDS
 from leveret.broker.management.rates import Rates
 from leveret.broker.operations.operations import Operations
 from leveret.broker.operations.publisher import Publisher
+from leveret.broker.runtime.collector import Collector
 from leveret.broker.runtime.service import COMPILED, Service
 from leveret.protocol.properties import header_from_python
 from leveret.protocol.strings import make_address
@@ -50,7 +50,7 @@ async def measure(count=50_000, busy=50_000, ticks=100):
     operations, names = Operations(service.node, "/", None), [f"q{n}" for n in range(count)]
     for name in names:
         operations.declare_queue(name, False, False, False, {"x-max-length": b"b\x01"})
-    gc.freeze()  # As `leveret serve` does with what it has recovered.
+    Collector(service)  # As in `leveret serve`.
     rates, costs = Rates(service.server), []
     publish_to(operations, names)
     for _ in range(ticks):
