@@ -125,14 +125,14 @@ def test_a_refusal_shows_its_reason_and_keeps_the_form(console, site, channel):
         console.press("Add queue")
         expect(console.dialog.get_by_role("alert")).to_contain_text(reason)
     console.submit("Add queue", {"Message TTL": "60000", "+ Max length": str(2**63 - 1)})
-    expected = {"x-message-ttl": 60_000, "x-max-length": 2**63 - 1}
-    assert site.call("GET", "queues", "mine")["arguments"] == expected | {"x-queue-type": "classic"}
+    lasting = {"x-max-length": 2**63 - 1, "x-queue-type": "classic"}
+    assert site.call("GET", "queues", "mine")["arguments"] == lasting | {"x-message-ttl": 60_000}
 
     console.link("mine").click()
     console.button("Change").click()
     console.press("Remove x-message-ttl")
     console.submit("Save")
-    assert site.call("GET", "queues", "mine")["arguments"] == {"x-max-length": 2**63 - 1}
+    assert site.call("GET", "queues", "mine")["arguments"] == lasting
 
 
 def test_destructive_actions_ask_first(console, site, channel):
