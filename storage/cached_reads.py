@@ -22,7 +22,7 @@ _MARGIN_ROWS: Final = 40
 def read_cached(
     file: File, run: Run, positions: list[int], room: int, records: list[Record]
 ) -> int:
-    """Add the first records at these rising positions of one run. Returns how many bytes they take."""
+    """Add the first records at these rising positions of one run. Returns their size."""
     index = _rows_around(file, run, positions[0] & SLOT_MASK, positions[-1] & SLOT_MASK)
     if index is None:
         return 0

@@ -34,6 +34,8 @@ def is_set(bitmap: bytes, slot: int) -> bool:
 
 
 def slots_in(slots: int) -> list[int]:
+    if slots.bit_count() == 1:
+        return [slots.bit_length() - 1]
     found: list[int] = []
     bitmap = slots.to_bytes((slots.bit_length() + 7) >> 3, "little")
     for at in range(len(bitmap)):

@@ -24,7 +24,7 @@ from leveret.broker.core.turns import BYTES_PER_UNIT_SHIFT, Chore, Waiters
 from leveret.broker.lanes.entry import Entry
 from leveret.broker.lanes.numbers import STAGED_ANSWERS
 from leveret.broker.lanes.staging import Staging
-from leveret.broker.queues.handovers import Label, Ranges, encode_label
+from leveret.broker.queues.handovers import Ranges
 from leveret.broker.routing.destinations import Sink
 from leveret.broker.routing.router import AWAITS_SYNC, Route, Router
 from leveret.protocol.errors import AmqpError, precondition_failed
@@ -228,13 +228,13 @@ class Transaction:
 
     def _stage_answers(self, staging: Staging) -> Iterator[int]:
         """A restart requeues by itself, so it needs to know only the acks and the rejects."""
-        gathered: dict[Label | None, Ranges] = {}
+        gathered: dict[bytes, Ranges] = {}
         for count, (entry, verdict) in enumerate(self._answered_entries(), 1):
             if self._ended:
                 return
             if verdict != REQUEUE:
                 exits = subscription_of(entry).queue.exits
-                label = None if verdict == ACK else exits.label_for(REJECTED)
+                label = b"" if verdict == ACK else exits.label_for(REJECTED)
                 if label not in gathered:
                     gathered[label] = Ranges()
                 gathered[label].add(entry)
@@ -282,10 +282,9 @@ class Transaction:
             done()
 
 
-def _write_answers(staging: Staging, gathered: dict[Label | None, Ranges]) -> None:
+def _write_answers(staging: Staging, gathered: dict[bytes, Ranges]) -> None:
     """As handovers. One with no label is of messages that simply go."""
     for label, ranges in gathered.items():
         if ranges.ranges:
-            envelope = b"" if label is None else encode_label(label)
-            staging.add_record(STAGED_ANSWERS, envelope, ranges.encode())
+            staging.add_record(STAGED_ANSWERS, label, ranges.encode())
     gathered.clear()

@@ -5,7 +5,7 @@ from typing import Final, final
 from leveret.broker.amqp.blocks import BLOCK_ENTRIES, Block
 from leveret.broker.core.context import Context
 from leveret.broker.core.memory import Holder
-from leveret.broker.lanes.entry import Entry
+from leveret.broker.lanes.entry import Entry, can_evict
 from leveret.storage.records import NEVER
 
 # The window is left alone until it has this many more holes than entries.
@@ -74,6 +74,8 @@ class Unacked(Holder):
         if not self._unpacked:
             return False
         block = next(iter(self._unpacked))
+        if not can_evict(block.entries, self._context.store):
+            return False
         del self._unpacked[block]
         for entry in block.entries:
             self._context.turns.spend(3, 0 if entry.position else entry.size)

@@ -29,6 +29,7 @@ class Context:
         self.on_changed = Waiters(turns)
         # Set by a queue that has just taken a message, if its publisher should wait for these.
         self.crowded: Waiters | None = None
+        self.in_outboxes = 0  # The messages that are on their way in all of them.
         # For tests only: how many publishes in confirm mode to refuse next, and who is told of
         # every message that is routed. It gets the vhost's name, the message, the route, the
         # outcome and the sinks that declined it.

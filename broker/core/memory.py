@@ -13,13 +13,16 @@ from collections import OrderedDict, deque
 from collections.abc import Callable
 from typing import Final, final
 
+from leveret.broker.core.clock import MILLISECOND
 from leveret.broker.core.turns import Turns, Waiters
 from leveret.protocol.errors import AmqpError, Code
 from leveret.storage.records import NEVER
 from leveret.storage.store import Store
 
 _SMALL_BYTES: Final = 1 << 20
-_RETRY_SECONDS: Final = 0.1
+_RETRY_SECONDS: Final = 0.025
+# What has just been read stays for this long, or it might be evicted before its reader's turn.
+GRACE: Final = 50 * MILLISECOND
 
 log: Final = logging.getLogger("leveret.alarms")
 
@@ -55,7 +58,10 @@ class Memory:
         self._evicting = False
         self._passed_over = 0  # Holders in a row that gave up nothing.
         self._retrying = False
+        self._reads_wait = False  # For room in the budget.
         self._reading = 0
+        self._read_at = 0  # When the last read ended.
+        self._unevictable = 0  # As of the last eviction that had nothing to spare.
         self._reads: deque[tuple[int, Callable[[], None]]] = deque()
 
     def follow_alarm(self, limit: int, raised: bool) -> None:
@@ -103,6 +109,9 @@ class Memory:
         self.used -= cost
         if cost and not holder.resident:
             del self._holders[holder]
+        if self._reads_wait and self.used < self.budget:
+            self._reads_wait = False
+            self._turns.defer(self._admit_reads)
 
     def is_ample(self) -> bool:
         return self.used <= self.budget >> 1
@@ -115,8 +124,6 @@ class Memory:
         holders = self._holders
         # The first round spares the small ones, since those are the queues that flow.
         while not self.is_ample() and self._passed_over < 2 * len(holders):
-            if self._store.is_backlogged():
-                break
             if self._turns.is_spent():
                 self._turns.soon(self._evict)
                 return
@@ -129,6 +136,8 @@ class Memory:
             else:
                 self._passed_over += 1
         self._evicting = False
+        if self.used < self._unevictable or self._turns.clock.steady - self._read_at > GRACE:
+            self._unevictable = self.used
         if not self.is_ample() and not self._retrying:
             self._retrying = True
             self._turns.call_later(_RETRY_SECONDS, self._turns.soon, self._retry)
@@ -137,6 +146,7 @@ class Memory:
     def _retry(self) -> None:
         self._retrying = False
         self._check()
+        self._admit_reads()
 
     # Reads
 
@@ -147,11 +157,15 @@ class Memory:
 
     def after_read(self, size: int) -> None:
         self._reading -= size
+        self._read_at = self._turns.clock.steady
         if self._reads:
             self._turns.defer(self._admit_reads)
 
     def _admit_reads(self) -> None:
-        while self._reads and not (self._evicting and self.used > self.budget):
+        while self._reads:
+            self._reads_wait = self.used > max(self.budget, self._unevictable + _SMALL_BYTES)
+            if self._reads_wait:
+                return
             size, start = self._reads[0]
             if self._reading and self._reading + size > self.budget >> 3:
                 return

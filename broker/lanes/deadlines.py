@@ -25,7 +25,13 @@ from leveret.storage.runs import is_set
 # A timetable's row: when it is due i64 | order i64 | body size u32 | durable u8
 _ROW_SIZE: Final = 21
 _FEWEST_ROWS: Final = 16
-_PLACE_BITS: Final = 20
+_PLACE_BITS: Final = 24
+_PLACE_MASK: Final = (1 << _PLACE_BITS) - 1
+
+
+def _key(time: int, place: int) -> int:
+    """Plain integers sort several times faster than pairs."""
+    return time << _PLACE_BITS | place
 
 
 @final
@@ -64,13 +70,15 @@ class Deadlines:
         if context.stopping:
             return
         now = context.clock.now
-        heap = [(s.due, at, s) for at, s in enumerate(lane.stretches) if s.due <= now]
+        due = [stretch for stretch in lane.stretches if stretch.due <= now]
+        heap = [_key(due[at].due - now, at) for at in range(len(due))]
         heapq.heapify(heap)
-        context.turns.spent += len(heap) >> 2
+        context.turns.spent += len(heap) + (len(lane.stretches) >> 4)
         self._busy = True
         look: Chore = self._look
         while heap:
-            _, at, stretch = heap[0]
+            at = heap[0] & _PLACE_MASK
+            stretch = due[at]
             if stretch.timetable_at < len(stretch.timetable):
                 if self._must_wait(look):
                     return
@@ -80,7 +88,7 @@ class Deadlines:
             else:
                 return
             if more and stretch.due <= now:
-                heapq.heapreplace(heap, (stretch.due, at, stretch))
+                heapq.heapreplace(heap, _key(stretch.due - now, at))
             else:
                 heapq.heappop(heap)
             if heap and context.turns.is_spent():
@@ -146,13 +154,10 @@ class Deadlines:
         memory = self._context.memory
         room = min(memory.share(), (memory.budget >> 3) // len(self._lane.stretches))
         first = min(times)
-        # Plain integers sort several times faster than pairs.
-        keys = [
-            (time - first) << _PLACE_BITS | at for at, time in enumerate(times) if time != NEVER
-        ]
+        keys = [_key(time - first, at) for at, time in enumerate(times) if time != NEVER]
         keys.sort()
         most = max(room // _ROW_SIZE, _FEWEST_ROWS)
-        return [key & ((1 << _PLACE_BITS) - 1) for key in keys[:most]]
+        return [key & _PLACE_MASK for key in keys[:most]]
 
     def _write_timetable(self, stretch: Stretch, entries: list[Entry]) -> None:
         lane = self._lane

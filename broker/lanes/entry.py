@@ -66,6 +66,11 @@ def entry_for(message: Message, position: int, order: int, durable: bool) -> Ent
     return entry
 
 
+def can_evict(entries: list[Entry], store: Store) -> bool:
+    """Adding to a log that is backlogged would only move them to another place in memory."""
+    return not store.is_backlogged() or all(entry.position for entry in entries)
+
+
 def due_time(stored_at: int, deadline: int, ttl: int) -> int:
     """When a message's own deadline or its queue's TTL comes, whichever is first."""
     return deadline if ttl == NEVER or stored_at == NEVER else min(deadline, stored_at + ttl)

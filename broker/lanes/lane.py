@@ -9,12 +9,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Final, final
 
-from leveret.broker.core.clock import MILLISECOND
 from leveret.broker.core.context import Context
-from leveret.broker.core.memory import Holder
+from leveret.broker.core.memory import GRACE, Holder
 from leveret.broker.core.message import Message
 from leveret.broker.core.turns import Waiters
-from leveret.broker.lanes.entry import Entry, due_time, entry_for
+from leveret.broker.lanes.entry import Entry, can_evict, due_time, entry_for
 from leveret.broker.lanes.numbers import EVICTED_LANE
 from leveret.broker.lanes.paging import PageRead
 from leveret.broker.lanes.stretch import Stretch
@@ -27,8 +26,6 @@ FIRST_ORDER: Final = 1 << 40
 
 _STRETCH_ENTRIES: Final = 256
 _RETRY_DAMAGED_SECONDS: Final = 10
-# What has just been read stays for this long, or it might be evicted before its reader's turn.
-_GRACE: Final = 100 * MILLISECOND
 
 log: Final = logging.getLogger("leveret.queues")
 
@@ -368,10 +365,10 @@ class Lane(Holder):
 
     def evict(self) -> bool:
         """The last stretch that holds anything, since it is the last to be needed."""
-        spared = 1 if self.context.clock.steady - self._loaded_at < _GRACE else 0
+        spared = 1 if self.context.clock.steady - self._loaded_at < GRACE else 0
         for at in range(len(self.stretches) - 1, spared - 1, -1):
             stretch = self.stretches[at]
-            if stretch.entries is not None:
+            if stretch.entries is not None and can_evict(stretch.entries, self.context.store):
                 self._evict(at)
                 return True
             if stretch.timetable:

@@ -1,6 +1,5 @@
 """How messages leave a queue for good, and with them what was noted of them."""
 
-from collections import deque
 from typing import final
 
 from leveret.broker.core.context import Context
@@ -12,7 +11,6 @@ from leveret.broker.lanes.numbers import KEPT, KEPT_FOR
 from leveret.broker.lanes.recovered import Recovered
 from leveret.broker.lanes.stretch import Stretch
 from leveret.broker.queues.forwarding import Terms
-from leveret.broker.queues.handovers import Label
 from leveret.broker.queues.outbox import Outbox
 from leveret.broker.routing.destinations import Destination
 from leveret.broker.routing.router import Router
@@ -32,7 +30,7 @@ class Exits:
         self._queue = queue
         self._owner = owner
         self._terms: Terms | None = None
-        self._to_forget: deque[Stretch] = deque()
+        self._to_forget: list[Stretch] = []
 
     def recover(self, recovered: Recovered) -> None:
         if self.counts is not None:
@@ -68,10 +66,10 @@ class Exits:
     def has_exchange(self) -> bool:
         return self._terms is not None and self._terms.exchange in self._router.exchanges
 
-    def label_for(self, reason: str) -> Label | None:
-        """For the log's record of a dead letter. None if the message would be dropped."""
+    def label_for(self, reason: str) -> bytes:
+        """For the log's record of a dead letter. Empty if the message would be dropped."""
         terms = None if self._queue.deleted else self._terms
-        return None if terms is None else self.open_outbox().label_for(reason, terms)
+        return b"" if terms is None else self.open_outbox().label_for(reason, terms)
 
     # The ways out
 
@@ -126,7 +124,7 @@ class Exits:
     def _forget_some(self) -> None:
         turns = self._context.turns
         while self._to_forget and not turns.is_spent():
-            for position in self._to_forget.popleft().positions():
+            for position in self._to_forget.pop().positions():
                 turns.spent += 3
                 self._forget(position, False)
         if self._to_forget:

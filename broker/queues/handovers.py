@@ -80,17 +80,21 @@ class Ranges:
 
 @final
 class Handover:
+    """With no `label` it writes no record, and a restart finds the messages where they were."""
+
     def __init__(
         self,
         context: Context,
         reason: str,
         terms: Terms,
+        label: bytes,
         depth: Depth,
         on_loaded: Callable[[], None],
     ) -> None:
         self.reason = reason
         self.terms = terms
         self.lane = Lane(context, 0, 0, depth, on_loaded)
+        self._label = label
         self._store = context.store
         self._unrecorded = Ranges()
         self._records: list[tuple[int, int]] = []  # A position and the size of the body.
@@ -109,11 +113,11 @@ class Handover:
             self._unrecorded.ranges.append((stretch.base + at, count))
         self.lane.adopt(stretch)
 
-    def record(self, label: Label | None) -> None:
-        """As the turn ends. With no label, a restart finds the messages where they were."""
-        if label is not None and self._unrecorded.ranges:
-            envelope, body = encode_label(label), self._unrecorded.encode()
-            position = self._store.append(HANDOVER_LANE, envelope, body, 0, NEVER, True)
+    def record(self) -> None:
+        """As the turn ends."""
+        if self._label and self._unrecorded.ranges:
+            body = self._unrecorded.encode()
+            position = self._store.append(HANDOVER_LANE, self._label, body, 0, NEVER, True)
             self._records.append((position, len(body)))
         self._unrecorded.ranges = []
 
@@ -129,3 +133,4 @@ class Handover:
         self._unrecorded.ranges = []
         for position, size in self._records:
             self._store.settle(position, 1, size)
+        self._records = []

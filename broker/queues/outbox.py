@@ -9,7 +9,6 @@ and settled in the same batch as its copies are stored. One rule covers what may
 Each source has an outbox of its own, and those take turns, so no backlog holds up another.
 """
 
-from collections import deque
 from typing import Final, final
 
 from leveret.broker.core.context import Context
@@ -23,7 +22,7 @@ from leveret.broker.lanes.recovered import Recovered
 from leveret.broker.lanes.stretch import Stretch
 from leveret.broker.queues.deaths import dead_letter_of
 from leveret.broker.queues.forwarding import Forward, Terms, released
-from leveret.broker.queues.handovers import Handover, Label
+from leveret.broker.queues.handovers import Handover, Label, encode_label
 from leveret.broker.queues.kept import Kept, KeptForRoom, KeptForRoute, kept_for_label, read_label
 from leveret.broker.routing.destinations import Destination, Sink
 from leveret.broker.routing.router import DEAD_LETTER, DELAY, Router
@@ -32,6 +31,9 @@ from leveret.storage.records import NEVER, Record
 # With more than this on its way, those who add to it must wait.
 _LONG_COUNT: Final = 4096
 _LONG_BYTES: Final = 16 << 20
+# With more than this in all outboxes together, a few in one are enough.
+_CROWDED_COUNT: Final = 16_384
+_FEW: Final = 8
 _SEND_UNITS: Final = 30
 
 
@@ -47,7 +49,7 @@ class Outbox:
         self._context = context
         self._router = router
         self._owner = owner
-        self._handovers: deque[Handover] = deque()
+        self._handovers: list[Handover] = []  # The last stays when it is empty, for the next one.
         self._unrecorded: list[Handover] = []
         self._working = False  # A call of `_work` is on its way.
         self._work_later: Chore = self._work
@@ -60,16 +62,22 @@ class Outbox:
     # Taking messages
 
     def add(self, entry: Entry, reason: str, terms: Terms) -> None:
+        self._context.in_outboxes += 1
         self._handover(reason, terms).add(entry)
 
     def add_stretch(self, stretch: Stretch, reason: str, terms: Terms) -> None:
+        self._context.in_outboxes += stretch.count
         self._handover(reason, terms).add_stretch(stretch)
 
     def _handover(self, reason: str, terms: Terms) -> Handover:
         turns = self._context.turns
         if not self._handovers or not self._handovers[-1].takes(reason, terms):
+            # A message that was due before a restart is due after it, and is found again.
+            label = b"" if terms.cause == DELAY else self.label_for(reason, terms)
+            if not self.on_its_way.count:
+                self._drop_handovers(len(self._handovers))
             self._handovers.append(
-                Handover(self._context, reason, terms, self.on_its_way, self._wake)
+                Handover(self._context, reason, terms, label, self.on_its_way, self._wake)
             )
         handover = self._handovers[-1]
         if not self._unrecorded:
@@ -81,23 +89,24 @@ class Outbox:
 
     def _record(self) -> None:
         for handover in self._unrecorded:
-            terms = handover.terms
-            # A message that was due before a restart is due after it, and is found again.
-            handover.record(
-                None if terms.cause == DELAY else self.label_for(handover.reason, terms)
-            )
+            handover.record()
         self._unrecorded = []
 
-    def label_for(self, reason: str, terms: Terms) -> Label:
-        vhost, name = self._router.vhost, self.source.name
-        return Label(
-            vhost, name, self._owner, reason, terms.exchange, terms.key, terms.at_least_once
-        )
+    def _drop_handovers(self, count: int) -> None:
+        for _ in range(count):
+            self._handovers.pop(0).finish()
+
+    def label_for(self, reason: str, terms: Terms) -> bytes:
+        source = self._router.vhost, self.source.name, self._owner
+        return encode_label(Label(*source, reason, terms.exchange, terms.key, terms.at_least_once))
 
     def recover_handover(self, label: Label, record: Record, recovered: Recovered) -> None:
         terms = Terms(DEAD_LETTER, label.exchange, label.key, label.at_least_once)
-        handover = Handover(self._context, label.reason, terms, self.on_its_way, self._wake)
+        handover = Handover(
+            self._context, label.reason, terms, record.envelope, self.on_its_way, self._wake
+        )
         handover.recover(record, recovered)
+        self._context.in_outboxes += handover.lane.count
         self._handovers.append(handover)
         self._wake()
 
@@ -105,7 +114,8 @@ class Outbox:
 
     def is_long(self) -> bool:
         waiting = self.on_its_way
-        return (waiting.count > _LONG_COUNT or waiting.size > _LONG_BYTES) and self.is_moving()
+        most = _FEW if self._context.in_outboxes > _CROWDED_COUNT else _LONG_COUNT
+        return (waiting.count > most or waiting.size > _LONG_BYTES) and self.is_moving()
 
     def is_moving(self) -> bool:
         """Whether it has messages on their way, and can read the first."""
@@ -133,10 +143,10 @@ class Outbox:
 
     def _work(self) -> None:
         context = self._context
-        while self._handovers:
+        while self.on_its_way.count:
             handover = self._handovers[0]
             if not handover.lane.count:
-                self._handovers.popleft().finish()
+                self._drop_handovers(1)
                 continue
             if context.is_busy():
                 context.when_room(self._work_later)
@@ -147,6 +157,7 @@ class Outbox:
                 break
             handover.lane.pop(entry)
             entry.settle(context.store)
+            context.in_outboxes -= 1
             if handover.terms.cause == DELAY:
                 message = released(entry.loaded())
             else:
@@ -157,6 +168,8 @@ class Outbox:
             self._credit = min(self._credit + 1, _LONG_COUNT)
         else:
             self._working = False
+            self._drop_handovers(len(self._handovers) - 1)
+            self._handovers[0].finish()
         if self._credit >= 0 or not self.is_long():
             self.on_progress.wake()
 
@@ -321,6 +334,7 @@ class Outbox:
         count = self.on_its_way.count
         for handover in self._handovers:
             handover.lane.purge()
-        self._wake()
+            self._wake()
+        self._context.in_outboxes -= count
         self.source.losses.drop(reason, count)
         return count + self.drop_kept(reason)

@@ -26,6 +26,8 @@ class Collector:
         self._began = 0.0
         self._freeze_all()
         gc.callbacks.append(self._watch)
+        # Full collections come sooner, while there is still little for them to walk.
+        gc.set_threshold(*gc.get_threshold()[:2], 2)
         gc.enable()
         self._check()
 

@@ -293,7 +293,9 @@ class Yard:
         later = vhost.exchanges.get("later")
         assert self.lossy or not (later and later.losses.dropped), "balance: a delay was dropped"
         self.seen.update(f"dropped as {reason}" for reason in totals)
-        return totals.total() - totals["refused"]
+        # Beside publishes, only a deleted queue's last dead letters may be refused.
+        nacked = self.nacks if machine is self.machine else 0
+        return totals.total() - min(nacked if self.lossy else totals["refused"], totals["refused"])
 
     def allowed(self, queue):
         always = {"refused"} if queue == "small" else set()

@@ -73,8 +73,8 @@ class VirtualLoop(asyncio.AbstractEventLoop):
             with contextlib.suppress(Exception):
                 task.get_coro().close()
 
-    def run_for(self, seconds):
-        self._run(lambda: False, seconds)
+    def run_for(self, seconds, after_each=lambda: None):
+        self._run(after_each, seconds)
 
     def run_until(self, condition, timeout=60):
         assert self._run(condition, timeout), f"still waiting after {timeout} virtual seconds"

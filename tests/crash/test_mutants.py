@@ -8,7 +8,7 @@ SIMULATION = "tests/crash/test_broker.py::test_every_promise_and_the_balance_hol
 FIXES = {
     "a handover is recorded": (
         "queues/handovers.py",
-        "if label is not None and self._unrecorded.ranges:",
+        "if self._label and self._unrecorded.ranges:",
         "if False:",
     ),
     "a delayed message waits for room": (
