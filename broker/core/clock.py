@@ -27,6 +27,10 @@ class Clock:
         self.steady += min(max(self.real - before, 0), SECOND)
         self.now = self.real + self._offset
 
+    def elapsed(self) -> int:
+        """Since it was last read."""
+        return int(self._source() * SECOND) - self.real
+
     def shift(self, microseconds: int) -> None:
         self._offset += microseconds
         self.refresh()

@@ -24,6 +24,7 @@ from leveret.storage.worker import Cancellable, Loop
 SHARE: Final = 12_000
 BYTES_PER_UNIT_SHIFT: Final = 7
 _CHORE_UNITS: Final = 10
+_CHORES_MICROSECONDS: Final = 4000
 
 Chore = Callable[[], None]
 
@@ -135,6 +136,9 @@ class Turns:
                 self.spent += _CHORE_UNITS
                 self._do(self._chores.popleft())
                 self.end_step()
+                # Work that is spread over thousands of queues takes far longer than its units say.
+                if self.clock.elapsed() > _CHORES_MICROSECONDS:
+                    break
         self._scheduled = False
         if self._chores:
             self._schedule()

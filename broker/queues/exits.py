@@ -116,7 +116,8 @@ class Exits:
 
     def _forget_later(self, stretches: list[Stretch]) -> None:
         """In steps, since there may be an id or a count for each message of a deep queue."""
-        if stretches and (self.ids is not None or (self.counts is not None and self.counts.groups)):
+        has_counts = self.counts is not None and not self.counts.is_empty()
+        if stretches and (self.ids is not None or has_counts):
             if not self._to_forget:
                 self._context.turns.defer(self._forget_some)
             self._to_forget.extend([stretch.copy() for stretch in stretches])

@@ -13,7 +13,7 @@ import time
 
 from leveret.broker.runtime.service import Service
 
-_SLOW_SECONDS = 0.006
+_SLOW_SECONDS = 0.004
 _CHECK_SECONDS = 5
 # Several times what a queue, a binding, a connection or a channel takes.
 _OBJECTS_PER_THING = 100
@@ -27,7 +27,7 @@ class Collector:
         self._freeze_all()
         gc.callbacks.append(self._watch)
         # Full collections come sooner, while there is still little for them to walk.
-        gc.set_threshold(*gc.get_threshold()[:2], 2)
+        gc.set_threshold(2000, 4, 1)
         gc.enable()
         self._check()
 

@@ -47,7 +47,7 @@ class Shape:
 
     def messages(self, budget):
         """At scale 1: half as many again as the budget holds, unless copies make that too many."""
-        copies = min(1.5 * budget / (self.size / self.width + 350), 3 * budget / self.size)
+        copies = min(1.5 * budget / (self.size / self.width + 350), 3 * budget / self.size, 100_000)
         return max(round(copies / self.width), self.queues // self.width, 2)
 
 
