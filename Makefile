@@ -14,7 +14,7 @@ SOURCES := pyproject.toml setup.py $(wildcard src/leveret/*.py) \
 INTERPRETED := PYTHONPATH=$(CURDIR)/src
 
 .PHONY: run test test-interpreted test-paged test-clients test-browser test-install test-image \
-	test-reference lint soak fuzz bench clean
+	test-cluster test-reference lint soak fuzz bench clean
 
 run: $(VENV)/installed
 	$(BIN)/leveret serve $(ARGS)
@@ -38,6 +38,9 @@ test-browser: $(VENV)/test $(VENV)/clients
 test-install: $(VENV)/test
 	LEVERET_WHEEL=$(CURDIR)/$$(echo $(WHEELS)/*.whl) $(PYTEST) -n 2 tests/install
 
+test-cluster: $(VENV)/test $(VENV)/cluster $(VENV)/clients
+	$(PYTEST) -n 2 tests/cluster $(ARGS)
+
 test-image: $(VENV)/test
 	$(PYTEST) tests/image
 
@@ -45,20 +48,22 @@ test-reference: $(VENV)/test
 	$(PYTEST) -n 2 tests/wire tests/model --rabbitmq
 	$(PYTEST) tests/reference
 
-lint: $(VENV)/lint
+lint: $(VENV)/lint $(VENV)/cluster
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(INTERPRETED) $(BIN)/lint-imports
 
-soak: $(VENV)/test
+soak: $(VENV)/test $(VENV)/cluster
 	LEVERET_SEEDS=10000 LEVERET_KILLS=200 $(PYTEST) -n 2 --timeout 0 tests/crash
+	LEVERET_ROUNDS=500 $(PYTEST) tests/cluster/test_failures.py
 
 fuzz: $(VENV)/test $(VENV)/fuzz
 	$(INTERPRETED) $(BIN)/python -m tests.fuzz $(ARGS)
 
-bench: $(VENV)/test $(VENV)/bin/interpreted
+bench: $(VENV)/test $(VENV)/cluster $(VENV)/bin/interpreted
 	$(BIN)/python -m tests.benchmarks.compare --interpreted-python $(BIN)/interpreted $(ARGS)
+	$(BIN)/python -m tests.benchmarks.cluster
 
 $(VENV)/bin/interpreted: $(VENV)/pyvenv.cfg
 	printf '#!/bin/sh\n$(INTERPRETED) exec $(BIN)/python "$$@"\n' > $@
@@ -81,6 +86,6 @@ $(VENV)/installed: $(VENV)/pyvenv.cfg constraints.txt $(SOURCES)
 	@touch $@
 
 # Each is one of the extras in pyproject.toml.
-$(VENV)/test $(VENV)/clients $(VENV)/lint $(VENV)/fuzz: $(VENV)/installed
+$(VENV)/test $(VENV)/clients $(VENV)/cluster $(VENV)/lint $(VENV)/fuzz: $(VENV)/installed
 	$(PIP) install --constraint constraints.txt "$$(echo $(WHEELS)/*.whl)[$(@F)]"
 	@touch $@

@@ -14,6 +14,9 @@ from leveret.storage.worker import Loop, ThreadWorker, Worker
 
 UNFINISHED = ".new"
 RESERVE = "reserve"  # A file that only holds space, to be given up when the disk is full.
+MEMBERSHIP = "cluster"  # In a folder that is a member of one.
+BACKUP = "backup"  # In a backup, until a broker opens it.
+PARTIAL_BACKUP = "backup-incomplete"
 
 _PIECES_PER_WRITE = 512
 

@@ -32,9 +32,17 @@ class SyncError(StorageError):
         super().__init__(f"cannot sync {path}: {cause.strerror}")
 
 
+class TryAgain(StorageError):
+    """The disk cannot be written for now, but has lost nothing."""
+
+
 def is_disk_full(error: Exception) -> bool:
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
 def is_out_of_descriptors(error: Exception) -> bool:
     return isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE)
+
+
+def will_pass(error: Exception) -> bool:
+    return is_disk_full(error) or is_out_of_descriptors(error) or isinstance(error, TryAgain)

@@ -11,7 +11,7 @@ from functools import partial
 
 from leveret.storage.checkpoint import write_checkpoint
 from leveret.storage.disk import RESERVE, Disk
-from leveret.storage.errors import DamageError, is_disk_full, is_out_of_descriptors
+from leveret.storage.errors import DamageError, is_disk_full, will_pass
 from leveret.storage.files import OpenFiles, SegmentFile
 from leveret.storage.ledger import Ledger, Segment
 from leveret.storage.log import with_reserve
@@ -138,7 +138,7 @@ class Janitor:
             done(result)
             self._busy = False
             self._next()
-        elif is_disk_full(result) or is_out_of_descriptors(result):
+        elif will_pass(result):
             # The next tick tries again. There is none at the end, but replay can do without.
             self._busy = False
             if is_disk_full(result):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 
 from leveret.storage.disk import RESERVE, Disk
-from leveret.storage.errors import is_disk_full, is_out_of_descriptors
+from leveret.storage.errors import is_disk_full, will_pass
 from leveret.storage.records import Payload
 from leveret.storage.runs import Run
 from leveret.storage.segments import SegmentWriter
@@ -18,7 +18,7 @@ log = logging.getLogger("leveret.storage")
 
 
 class Log:
-    """A step that finds the disk full is tried again until it fits; any other error is final."""
+    """A step is tried again while the disk is full or says so; any other error is final."""
 
     def __init__(
         self, loop: Loop, disk: Disk, writer: SegmentWriter, on_failure: Callable[[Exception], None]
@@ -78,7 +78,7 @@ class Log:
                 self._start()
             if done:
                 done()
-        elif is_disk_full(result) or is_out_of_descriptors(result):
+        elif will_pass(result):
             if is_disk_full(result) and not self.disk_full:
                 self.disk_full = True
                 log.error("the disk is full; nothing is confirmed until there is room")

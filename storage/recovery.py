@@ -14,7 +14,7 @@ Nothing is changed on disk until all of it has been read.
 """
 
 import logging
-from typing import Final
+from typing import Final, NamedTuple
 
 from leveret.storage.checkpoint import CHECKPOINT, read_checkpoint, snapshot, write_checkpoint
 from leveret.storage.disk import RESERVE, UNFINISHED, Disk, File
@@ -49,7 +49,7 @@ log: Final = logging.getLogger("leveret.storage")
 
 
 class Tail:
-    """How a replayed segment ends, leaving its index aside."""
+    """How a replayed segment ends."""
 
     def __init__(self, header: Header) -> None:
         self.header = header
@@ -57,11 +57,16 @@ class Tail:
         self.end = HEADER_SIZE
         self.next_batch = header.first_batch
         self.torn = False
+        self.is_sealed = False
 
 
-def recover(disk: Disk) -> tuple[Ledger, SegmentWriter]:
-    """The persistent records that are live, and an empty segment to go on in."""
-    ledger, tail = _read_log(disk)
+class Recovery(NamedTuple):
+    ledger: Ledger  # With the persistent records that are live.
+    writer: SegmentWriter  # Of an empty segment to go on in.
+
+
+def recover(disk: Disk) -> Recovery:
+    ledger, tail = read_log(disk)
     # The last broker may have died between a rename and its sync.
     disk.sync()
     for name in disk.names():
@@ -76,10 +81,10 @@ def recover(disk: Disk) -> tuple[Ledger, SegmentWriter]:
         raise
     number = writer.header.number
     (ledger.segments.get(number) or ledger.add_segment(number)).size = writer.end
-    return ledger, writer
+    return Recovery(ledger, writer)
 
 
-def _read_log(disk: Disk) -> tuple[Ledger, Tail | None]:
+def read_log(disk: Disk) -> tuple[Ledger, Tail | None]:
     """The half of recovery that only reads. There is no tail in an empty folder."""
     ledger = Ledger()
     numbers = segment_numbers(disk)
@@ -169,11 +174,12 @@ def _replay(file: File, ledger: Ledger, segment: Segment, is_last: bool) -> Tail
     while batch := read_batch(file, tail.header, tail.end):
         if batch.number != tail.next_batch:
             raise DamageError(file.path, batch.offset, "the batch is out of sequence")
-        if batch.seals:
-            return tail
-        restorer.replay(batch.payload, batch.payload_offset)
         tail.last_batch_at = batch.offset
         tail.end = batch.end
+        if batch.seals:
+            tail.is_sealed = True
+            return tail
+        restorer.replay(batch.payload, batch.payload_offset)
         tail.next_batch += 1
     tail.torn = not is_blank(file, tail.end)
     if not is_last or (tail.torn and find_batch(file, tail.header, tail.end)):
@@ -202,7 +208,9 @@ def _resume(disk: Disk, ledger: Ledger, tail: Tail) -> SegmentWriter:
         if reused:
             return writer
         segment = ledger.segments[number]
-        writer.seal(segment.close_runs())
+        runs = segment.close_runs()
+        if not tail.is_sealed:
+            writer.seal(runs)
     finally:
         if not reused:
             file.close()

@@ -45,6 +45,10 @@ def segment_name(number: int) -> str:
     return f"{number:010}.segment"
 
 
+def segment_number(name: str) -> int:
+    return int(name.partition(".")[0])
+
+
 def segment_numbers(disk: Disk) -> list[int]:
     found = (re.fullmatch(r"([0-9]{10})\.segment", name) for name in disk.names())
     return sorted(int(match[1]) for match in found if match)

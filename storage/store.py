@@ -16,7 +16,7 @@ from leveret.storage.ledger import Segment
 from leveret.storage.log import Log
 from leveret.storage.reader import Reader
 from leveret.storage.records import BatchBuilder, append_size
-from leveret.storage.recovery import recover
+from leveret.storage.recovery import Recovery, recover
 from leveret.storage.runs import (
     ROW_SIZE,
     RUN_SLOTS,
@@ -46,7 +46,10 @@ _RUN_BYTES: Final = 450
 
 @final
 class Store:
-    """`on_failure` is called once if the disk fails. Nothing becomes durable after that."""
+    """`on_failure` is called once if the disk fails. Nothing becomes durable after that.
+
+    It recovers the disk, unless it is given a `recovery` that has just been made.
+    """
 
     def __init__(
         self,
@@ -54,8 +57,9 @@ class Store:
         disk: Disk,
         on_failure: Callable[[Exception], None],
         segment_bytes: int = SEGMENT_BYTES,
+        recovery: Recovery | None = None,
     ) -> None:
-        ledger, writer = recover(disk)
+        ledger, writer = recovery or recover(disk)
         self.ledger = ledger
         self.batch: int = writer.next_batch  # The number of the batch that is gathering.
         self.durable: int = self.batch - 1

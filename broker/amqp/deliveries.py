@@ -117,6 +117,7 @@ class Deliveries:
         self.last_tag += 1
         tag = self.last_tag
         message = entry.loaded()
+        self.output.delivers = True
         writer = self.output.writer
         again = entry.redelivered
         if subscription.pulled:

@@ -34,6 +34,10 @@ class Flusher:
     def __init__(self, turns: Turns, watcher: Watcher) -> None:
         self.watcher = watcher
         self.more_follows = False  # Another turn comes at once, so the write can wait for it.
+        # In a cluster, deliveries go out only while this holds. It is asked just before each write,
+        # since the process may have been frozen since the turn began.
+        self.has_lease: Callable[[], bool] | None = None
+        self._without_lease: dict[Output, None] = {}
         self._turns = turns
         self._due: list[Output] = []
         self._flush: Callable[[], None] = self.flush
@@ -50,6 +54,20 @@ class Flusher:
         while self._due:
             self._due.pop().end_turn()
 
+    def may_deliver(self) -> bool:
+        return self.has_lease is None or self.has_lease()
+
+    def holds_back(self, output: "Output") -> bool:
+        if not output.delivers or self.may_deliver():
+            return False
+        self._without_lease[output] = None
+        return True
+
+    def release_deliveries(self) -> None:
+        outputs, self._without_lease = self._without_lease, {}
+        for output in outputs:
+            output.release()
+
 
 @final
 class Output:
@@ -62,6 +80,7 @@ class Output:
         self.congested = False
         self.overrun = 0  # Bytes written while congested: replies, to a peer that does not read.
         self.sent_bytes = 0
+        self.delivers = False  # It has carried a message.
         self.writes = 0
         self._flusher = flusher
         self._store = store
@@ -110,6 +129,8 @@ class Output:
         pieces = self.writer.take()
         if self.congested:
             self.overrun += size
+        if not self._held and self._flusher.holds_back(self):
+            self._held.append((0, []))
         if self._held:
             self._held[-1][1].extend(pieces)
             self._held_bytes += size
@@ -139,11 +160,13 @@ class Output:
         if batch > self._store.durable and not (self._held and self._held[-1][0] >= batch):
             self.flush()
             self._held.append((batch, []))
-            self._store.after_batch(batch, self._release)
+            self._store.after_batch(batch, self.release)
 
-    def _release(self) -> None:
+    def release(self) -> None:
         self.flush()
         while self._held and self._held[0][0] <= self._store.durable:
+            if self._flusher.holds_back(self):
+                break
             pieces = self._held.pop(0)[1]
             size = sum([len(piece) for piece in pieces])
             self._held_bytes -= size
@@ -165,6 +188,7 @@ class Output:
         """Their batches will never be durable."""
         self.flush()
         self._held = []
+        self.delivers = False
 
     def set_socket_full(self, full: bool) -> None:
         self._socket_full = full

@@ -11,6 +11,7 @@ from leveret.broker.amqp.connection import Connection
 from leveret.broker.amqp.output import Flusher, Watcher
 from leveret.broker.amqp.session import Session
 from leveret.broker.core.clock import SECOND
+from leveret.broker.core.settings import Origin
 from leveret.broker.state.node import Node
 from leveret.protocol.errors import AmqpError
 
@@ -64,8 +65,10 @@ class Server:
         wanted = self.node.settings.connection_max
         return room if wanted is None or 0 < room < wanted else wanted
 
-    def connect(self) -> Connection:
-        return Connection(self, self.flusher)
+    def connect(self, origin: Origin | None = None) -> Connection:
+        connection = Connection(self, self.flusher)
+        connection.origin = origin
+        return connection
 
     def add(self, session: Session) -> None:
         self.sessions[session] = None

@@ -84,6 +84,8 @@ class Session:
         self.node = node = server.node
         self.peer = _address(connection.transport.get_extra_info("peername"))
         self.local = _address(connection.transport.get_extra_info("sockname"))
+        if connection.origin is not None:
+            self.peer, self.local, _ = connection.origin
         self.name = f"{self.peer} -> {self.local}"
         self.state = State.STARTING
         self.handshake = Handshake(node, self.peer.host, self._certificate_name)

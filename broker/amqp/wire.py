@@ -7,6 +7,7 @@ from leveret.broker.amqp.channel import Channel
 from leveret.broker.amqp.output import CONGESTED_BYTES, Flusher, Output
 from leveret.broker.amqp.pauses import NOT_READING
 from leveret.broker.core.context import Context
+from leveret.broker.core.settings import Origin
 from leveret.broker.core.turns import Waiters
 from leveret.protocol.frames import Framer
 
@@ -22,6 +23,7 @@ class Wire:
         self.channels: dict[int, Channel] = {}  # The open ones.
         self.last_channel: Channel | None = None  # That of the last frame.
         self.half_sent = 0  # The bytes of all its unfinished messages.
+        self.origin: Origin | None = None
         self.pauses = 0
         self.alarmed = False
         self.received_bytes = 0

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import os
+from typing import TYPE_CHECKING
 
 from leveret.broker.cli.logs import Logs
 from leveret.broker.config.assignments import ConfigError
@@ -12,6 +13,9 @@ from leveret.broker.config.keys import TLS_GROUPS
 from leveret.broker.management.running import ReloadError
 from leveret.broker.runtime.listeners import ListenError
 from leveret.broker.runtime.service import Service
+
+if TYPE_CHECKING:
+    from leveret.broker.runtime.cluster_node import ClusterNode
 
 _RELOADED = ("log.", *(f"{group}." for group in TLS_GROUPS))
 
@@ -24,7 +28,11 @@ def _needs_restart(key: str) -> bool:
 
 class Reloader:
     def __init__(
-        self, service: Service, flags: Flags, configuration: Configuration, logs: Logs
+        self,
+        service: "Service | ClusterNode",
+        flags: Flags,
+        configuration: Configuration,
+        logs: Logs,
     ) -> None:
         self._service = service
         self._flags = flags

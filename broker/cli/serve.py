@@ -12,7 +12,7 @@ import socket
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 import uvloop
@@ -23,12 +23,16 @@ from leveret.broker.cli.reloading import Reloader
 from leveret.broker.cli.terminal import printable
 from leveret.broker.config.assignments import ConfigError
 from leveret.broker.config.configuration import Configuration, Flags
+from leveret.broker.core.settings import Settings
 from leveret.broker.runtime.collector import Collector
 from leveret.broker.runtime.host import usable_cores
 from leveret.broker.runtime.listeners import ListenError
 from leveret.broker.runtime.service import Service
 from leveret.protocol.errors import AmqpError
 from leveret.storage.errors import StorageError
+
+if TYPE_CHECKING:
+    from leveret.broker.runtime.cluster_node import ClusterNode
 
 _BUSY_POLL_MICROSECONDS = 200
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -79,18 +83,27 @@ def _tune_process() -> None:
     gc.disable()
 
 
+def _make_service(settings: Settings) -> "Service | ClusterNode":
+    if settings.cluster_url is None:
+        return Service(settings)
+    from leveret.broker.runtime.cluster_node import ClusterNode
+
+    return ClusterNode(settings)
+
+
 async def _run(flags: Flags, configuration: Configuration, logs: Logs) -> None:
     settings = configuration.settings
-    if settings.busy_poll_microseconds is None and usable_cores() >= 2:
+    may_poll = usable_cores() >= 2 and settings.cluster_url is None
+    if settings.busy_poll_microseconds is None and may_poll:
         settings.busy_poll_microseconds = _BUSY_POLL_MICROSECONDS
-    service = Service(settings)
+    service = _make_service(settings)
     service.process = reloader = Reloader(service, flags, configuration, logs)
     loop = asyncio.get_running_loop()
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, service.stop_requested.set)
     loop.add_signal_handler(signal.SIGHUP, reloader.on_hangup)
     await service.start()
-    Collector(service)
+    Collector(lambda: service if isinstance(service, Service) else service.service)
     service.on_recovered.append(gc.unfreeze)  # Or the state before `start_app` would not be freed.
     try:
         with _pid_file(configuration.get("pid_file")):

@@ -1,4 +1,4 @@
-"""`leveret storage`: check and repair the data folder of a broker that is not running."""
+"""`leveret storage`: back up, check and repair a data folder."""
 
 import contextlib
 from collections import Counter
@@ -12,8 +12,9 @@ from leveret.broker.lanes import numbers
 from leveret.broker.lanes.numbers import CATALOG_LANE, HANDOVER_LANE, split_lane_number
 from leveret.broker.queues.kept import read_label
 from leveret.broker.state.records import ExchangeRecord, QueueRecord, Seeded, decode, key_of
-from leveret.storage.checkpoint import CHECKPOINT
-from leveret.storage.disk import Disk, LocalDisk
+from leveret.storage.backup import back_up
+from leveret.storage.copies import log_names
+from leveret.storage.disk import PARTIAL_BACKUP, Disk, LocalDisk
 from leveret.storage.errors import StorageError
 from leveret.storage.offline import check as checking
 from leveret.storage.offline import repair as repairing
@@ -25,9 +26,11 @@ _NOT_MESSAGES = {
     numbers.WAITING_IDS: "deduplication id",
     numbers.SEEN_IDS: "deduplication id",
     numbers.KEPT_FOR: "definition",
+    numbers.STAGED_ANSWERS: "staged answer",
+    numbers.STAGED_DEFINITIONS: "definition",
 }
 
-_data_dir_option = click.option(
+data_dir_option = click.option(
     "--data-dir",
     type=click.Path(path_type=Path),
     default=served_data_folder,
@@ -37,11 +40,22 @@ _data_dir_option = click.option(
 
 @click.group()
 def storage() -> None:
-    """Check or repair a stopped broker's data."""
+    """Back up a broker's data, or check or repair that of a stopped one."""
 
 
 @storage.command()
-@_data_dir_option
+@click.argument("dest", type=click.Path(path_type=Path))
+@data_dir_option
+def backup(dest: Path, data_dir: Path) -> None:
+    """Copy a broker, running or not, into DEST. Run again, it copies only what has changed."""
+    with _refusing(data_dir), _progress("Copying") as progress:
+        _require_data(data_dir)
+        copied = back_up(data_dir, dest, progress)
+    click.echo(f"{dest} is a complete backup. Copied {_count(copied, 'byte')}.")
+
+
+@storage.command()
+@data_dir_option
 def check(data_dir: Path) -> None:
     """Verify every byte, and change nothing. Exits with 1 if there is damage."""
     with _opened(data_dir, read_only=True) as disk:
@@ -51,7 +65,7 @@ def check(data_dir: Path) -> None:
 
 
 @storage.command()
-@_data_dir_option
+@data_dir_option
 def repair(data_dir: Path) -> None:
     """Salvage all that is intact, and keep the originals."""
     with _opened(data_dir, read_only=False) as disk:
@@ -64,16 +78,26 @@ def repair(data_dir: Path) -> None:
                 click.echo(f"  {disk.path(name)}")
 
 
+def _require_data(folder: Path) -> None:
+    """A mistyped path must be neither created nor found healthy."""
+    if not log_names(path.name for path in folder.iterdir()):
+        raise click.ClickException(f"{folder} holds no Leveret data")
+    if (folder / PARTIAL_BACKUP).exists():
+        raise click.ClickException(f"{folder} is a backup that was interrupted")
+
+
 @contextlib.contextmanager
 def _opened(folder: Path, read_only: bool) -> Iterator[Disk]:
-    try:
-        # A mistyped path must be neither created nor found healthy.
-        if not any(
-            path.name == CHECKPOINT or path.suffix == ".segment" for path in folder.iterdir()
-        ):
-            raise click.ClickException(f"{folder} holds no Leveret data")
+    with _refusing(folder):
+        _require_data(folder)
         with contextlib.closing(LocalDisk(folder, read_only)) as disk:
             yield disk
+
+
+@contextlib.contextmanager
+def _refusing(folder: Path) -> Iterator[None]:
+    try:
+        yield
     except StorageError as error:
         raise click.ClickException(str(error)) from None
     except OSError as error:

@@ -1,6 +1,7 @@
 """Merges the assignments of all sources, and builds the Settings that they stand for."""
 
 import dataclasses
+import socket
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -47,6 +48,9 @@ class Flags:
     data_dir: Path | None = None
     in_memory: bool = False
     definitions: tuple[Path, ...] = ()
+    cluster: str | None = None
+    cluster_name: str | None = None
+    node_name: str | None = None
     testing: bool = False
     log_level: str | None = None
     log_format: str | None = None
@@ -56,6 +60,9 @@ class Flags:
             (PORT, "--port", self.port),
             ("management.tcp.port", "--management-port", self.management_port),
             ("listeners.bind", "--bind", self.bind),
+            ("cluster.url", "--cluster", self.cluster),
+            ("cluster_name", "--cluster-name", self.cluster_name),
+            ("cluster.node_name", "--node-name", self.node_name),
             ("testing", "--testing", "true" if self.testing else None),
             ("log.default.level", "--log-level", self.log_level),
             ("log.console.level", "--log-level", self.log_level),
@@ -191,7 +198,21 @@ class Configuration:
         settings.definitions += self._definitions()
         self.values["data_dir"] = self._data_dir()
         settings.data_dir = self.get("data_dir")
+        self._add_cluster(settings)
         return settings
+
+    def _add_cluster(self, settings: Settings) -> None:
+        if settings.cluster_url is None:
+            # Each node would go on alone, and nobody would notice until one of them failed.
+            if given := self.values.get("cluster.node_name"):
+                raise ConfigError(f"{given.source}: a node's name needs the cluster's URL too")
+            return
+        if settings.data_dir is None or settings.testing:
+            raise ConfigError("a node of a cluster cannot run with --in-memory or --testing")
+        self._default("cluster.node_name", socket.gethostname())
+        settings.node_name = self.get("cluster.node_name")
+        # Or each takeover would bring back the users that have been deleted since.
+        settings.skip_unchanged_definitions = True
 
     def _definitions(self) -> list[Path]:
         if paths := list(self._flags.definitions):

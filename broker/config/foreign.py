@@ -108,7 +108,7 @@ _REFUSED = {
         management.headers.* management.login_session_timeout management.listener.ssl_opts*
         management.require_auth_for_api_reference config_entry_decoder.* ssl.*
     """,
-    "for clustering, and Leveret runs as one node": "cluster_formation.* cluster_nodes*",
+    "for RabbitMQ's clustering; see cluster.url": "cluster_formation.* cluster_nodes*",
     "for a protocol or plugin that Leveret does not have": """
         mqtt.* stomp.* web_mqtt.* web_stomp.* amqp1_0.* shovel.* federation.* aws.* rabbitmq_*.*
     """,

@@ -18,6 +18,11 @@ HOST = "amqp host"
 
 _KEYS = {
     "LEVERET_BIND": "listeners.bind",
+    "LEVERET_CLUSTER": "cluster.url",
+    "LEVERET_CLUSTER_NAME": "cluster_name",
+    "LEVERET_CLUSTER_ADDRESS": "cluster.address",
+    "LEVERET_CLUSTER_PORT": "cluster.port",
+    "LEVERET_NODE_NAME": "cluster.node_name",
     "LEVERET_TESTING": "testing",
     "RABBITMQ_DEFAULT_USER": "default_user",
     "RABBITMQ_DEFAULT_PASS": "default_pass",

@@ -123,3 +123,22 @@ def address(value: str) -> Address:
         return Address(host(name) if colon else "", port(number))
     except ValueError:
         raise ValueError("a port, or an address and port such as 127.0.0.1:5672") from None
+
+
+def database_url(value: str) -> str:
+    # Without this, an unset variable would stand for libpq's default database.
+    if not value.startswith(("postgresql://", "postgres://")):
+        raise ValueError("a URL such as postgresql://user@host/database")
+    return value
+
+
+def node_name(value: str) -> str:
+    if not re.fullmatch(r"[\w@][\w@.-]{0,127}", value, re.ASCII):
+        raise ValueError("up to 128 letters, digits, dots, dashes, underscores and @")
+    return value
+
+
+def own_host(value: str) -> str:
+    if host(value) in ("0.0.0.0", "::"):
+        raise ValueError("the one address at which the other nodes reach this one")
+    return host(value)

@@ -18,6 +18,14 @@ class Address(NamedTuple):
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
+class Origin(NamedTuple):
+    """Of a connection that a standby has relayed."""
+
+    peer: Address
+    local: Address  # The standby's address that the client has dialled.
+    standby: str
+
+
 @dataclass
 class Tls:
     certfile: Path
@@ -53,6 +61,11 @@ class Settings:
     testing: bool = False  # Puts the test controls on the HTTP API.
     data_dir: Path | None = None  # None keeps everything in memory.
     cluster_name: str = "leveret"
+    cluster_url: str | None = field(default=None, repr=False)  # None for a single node.
+    node_name: str = "leveret@localhost"
+    # Where the other nodes reach this one. By default, a free port on the way to the database.
+    cluster_host: str | None = None
+    cluster_port: int = 0
 
     # What a blank data folder starts with.
     default_user: str = "guest"

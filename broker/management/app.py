@@ -134,6 +134,8 @@ class Application:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         client: Client = scope["state"]["client"]
         started = False
+        if client.origin is not None:
+            scope["client"], scope["server"] = client.origin[:2]
 
         async def send_guarded(message: Message) -> None:
             nonlocal started
@@ -219,6 +221,8 @@ class Application:
         endpoint.role.check(user)
         if changes and self._node.context.stopping:
             raise unavailable("the broker is stopping")
+        if changes and not self._web.service.server.flusher.may_deliver():
+            raise unavailable("the cluster's database cannot be reached")
         response = await self._in_turns(endpoint.handler(Call(self._web, request, user, data)))
         if changes:
             await self._web.service.durable()

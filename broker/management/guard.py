@@ -132,7 +132,10 @@ async def log_in(node: Node, request: Request) -> User:
 def who(request: Request, user: User | None) -> str:
     """For the log. Anyone can write the header that names a proxy's client."""
     if user is None:
-        return _at_control_socket(request.scope["state"]["client"].transport)
+        client = request.scope["state"]["client"]
+        if client.origin is not None:
+            return f"the operator at the control socket of node {client.origin.standby!r}"
+        return _at_control_socket(client.transport)
     peer = Address(*request.client) if request.client else "unknown"
     forwarded = ", ".join(request.headers.getlist("x-forwarded-for"))[-_LONGEST_HEADER:]
     claim = f" (forwarded for {forwarded!r})" if forwarded else ""

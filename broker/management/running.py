@@ -1,11 +1,12 @@
 """What the HTTP API and the test controls need of the service that runs them."""
 
 import asyncio
+import json
 import socket
 from collections.abc import Callable
 from datetime import datetime
 from pathlib import Path
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from leveret.broker.amqp.server import Server
 from leveret.broker.core.settings import Address, Settings
@@ -49,12 +50,55 @@ class Process(Protocol):
     async def reload(self) -> list[str]: ...
 
 
+class Standing(NamedTuple):
+    """Of a node in a cluster. The lag of one that is not running is unknown."""
+
+    name: str
+    role: str  # "leader" or "standby"
+    running: bool
+    lag_seconds: float | None
+    lag_bytes: int | None
+    details: dict[str, Any]
+
+
+def standings_as_metrics(standings: list[Standing]) -> bytes:
+    """In Prometheus's text format. A standby writes its own without loading the HTTP libraries."""
+    gauges: dict[str, tuple[str, Callable[[Standing], float | None]]] = {
+        "up": ("1 if the node is running", lambda each: each.running),
+        "leader": (
+            "1 if the node leads, and 0 if it stands by",
+            lambda each: each.role == "leader",
+        ),
+        "lag_seconds": ("How old the node's copy is", lambda each: each.lag_seconds),
+        "lag_bytes": ("How much the node has still to fetch", lambda each: each.lag_bytes),
+    }
+    lines = []
+    for suffix, (text, measure) in gauges.items():
+        name = f"leveret_cluster_node_{suffix}"
+        lines += [f"# HELP {name} {text}", f"# TYPE {name} gauge"]
+        for each in standings:
+            if (value := measure(each)) is not None:
+                lines.append(f"{name}{{node={json.dumps(each.name)}}} {float(value)}")
+    return "".join(f"{line}\n" for line in lines).encode()
+
+
+class Cluster(Protocol):
+    """What only the leader of a cluster has."""
+
+    def standings(self) -> list[Standing]: ...
+
+    def hand_over(self, heir: str) -> None: ...
+
+    async def forget(self, node: str) -> None: ...
+
+
 class Running(Protocol):
     settings: Settings
     node: Node  # It and `server` are new after a restart.
     server: Server
     ports: list[Port]
     process: Process | None
+    cluster: Cluster | None
     failure: Exception | None
     stop_requested: asyncio.Event
     goodbye_seconds: float

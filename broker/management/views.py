@@ -38,8 +38,6 @@ from leveret.storage.records import NEVER
 if TYPE_CHECKING:
     from ssl import SSLObject
 
-NODE_NAME = "leveret@localhost"
-
 
 def _policies(vhost: VirtualHost, target: Queue | Exchange) -> Row:
     policy, operator = vhost.policies_of(target)
@@ -114,7 +112,7 @@ def queue_row(call: Call, vhost: VirtualHost, queue: Queue, stats: bool = True) 
         "exclusive": queue.exclusive_to is not None,
         "internal": False,
         "arguments": queue_arguments(queue),
-        "node": NODE_NAME,
+        "node": call.node.name,
         "state": "running",
         "consumers": len(queue.consumers.all),
         **dict.fromkeys(("consumer_capacity", "consumer_utilisation"), consumer_capacity(queue)),
@@ -143,7 +141,7 @@ def queue_row(call: Call, vhost: VirtualHost, queue: Queue, stats: bool = True) 
         row["owner_pid_details"] = _connection_details(owner)
     if (limit := queue.delivery_limit()) is not None:
         row["delivery_limit"] = "unlimited" if limit == NEVER else limit
-        row |= {"leader": NODE_NAME, "members": [NODE_NAME], "online": [NODE_NAME]}
+        row |= {"leader": call.node.name, "members": [call.node.name], "online": [call.node.name]}
         normal = queue.levels.lowest.count
         row |= {"messages_ready_normal": normal, "messages_ready_high": queue.depth.count - normal}
     return row
@@ -221,7 +219,7 @@ def _connection_details(session: Session) -> Row:
 def _identity(session: Session) -> Row:
     user, vhost = session.handshake.user, session.handshake.vhost
     names = dict.fromkeys(("user", "user_who_performed_action"), user and user.name)
-    return {**names, "vhost": vhost and vhost.name, "node": NODE_NAME}
+    return {**names, "vhost": vhost and vhost.name, "node": session.node.name}
 
 
 def _state(session: Session) -> str:
@@ -297,7 +295,7 @@ def channel_details(session: Session, number: int) -> Row:
         "number": number,
         "connection_name": session.name,
         "user": _identity(session)["user"],
-        "node": NODE_NAME,
+        "node": session.node.name,
     }
 
 

@@ -3,11 +3,11 @@
 import asyncio
 import importlib
 import logging
-import socket
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Literal, Protocol, cast
 
+from leveret.broker.core.settings import Origin
 from leveret.broker.management.heads import Heads
 from leveret.broker.management.rates import Rates
 from leveret.broker.management.running import Running
@@ -41,7 +41,6 @@ class Web:
         self.service = service
         self.application: Application | None = None
         self.clients: dict[Kind, dict[Client, None]] = {}
-        self._servers: list[asyncio.Server] = []
         self._loading: asyncio.Task[None] | None = None
         self._sampler: asyncio.Task[None] | None = None
         self._attach()
@@ -59,15 +58,9 @@ class Web:
             except Exception:
                 log.exception("sampling the rates hit a bug")
 
-    def protocol_factory(self, kind: Kind) -> Callable[[], asyncio.Protocol]:
+    def protocol_factory(self, kind: Kind, origin: Origin | None) -> Callable[[], asyncio.Protocol]:
         self._sampler = self._sampler or asyncio.create_task(self._sample_forever())
-        return partial(Client, self, kind)
-
-    async def serve(self, sock: socket.socket, kind: Kind) -> None:
-        """Answer on a bound socket, without TLS."""
-        loop = asyncio.get_running_loop()
-        listen = loop.create_unix_server if sock.family == socket.AF_UNIX else loop.create_server
-        self._servers.append(await listen(self.protocol_factory(kind), sock=sock))
+        return partial(Client, self, kind, origin)
 
     def load(self) -> None:
         self._loading = self._loading or asyncio.create_task(self._load())
@@ -90,8 +83,6 @@ class Web:
 
     async def close(self) -> None:
         """Requests under way get a moment to finish."""
-        for server in self._servers:
-            server.close()
         if self._loading:
             await self._loading
         requests = self.application.requests if self.application else set()
@@ -110,8 +101,9 @@ class Client(asyncio.Protocol):
 
     transport: asyncio.Transport
 
-    def __init__(self, web: Web, kind: Kind) -> None:
+    def __init__(self, web: Web, kind: Kind, origin: Origin | None) -> None:
         self.kind = kind
+        self.origin = origin
         self.busy = False  # With a request that has logged in.
         self.patience_seconds = PATIENCE * web.service.settings.handshake_timeout_ms / 1000
         self._web = web

@@ -10,6 +10,7 @@ This concerns the whole process, so an embedded broker does without it.
 import asyncio
 import gc
 import time
+from collections.abc import Callable
 
 from leveret.broker.runtime.service import Service
 
@@ -21,7 +22,8 @@ _SPARE_OBJECTS = 200_000
 
 
 class Collector:
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: Callable[[], Service | None]) -> None:
+        """A standby has no `service`."""
         self._service = service
         self._began = 0.0
         self._freeze_all()
@@ -37,7 +39,10 @@ class Collector:
         self._spare = _SPARE_OBJECTS + max(self._frozen - _OBJECTS_PER_THING * self._things(), 0)
 
     def _things(self) -> int:
-        node, server = self._service.node, self._service.server
+        service = self._service()
+        if service is None:
+            return 0
+        node, server = service.node, service.server
         things = len(node.users) + len(server.sessions)
         things += server.channels_opened - server.channels_closed
         for vhost in node.vhosts.values():

@@ -1,10 +1,12 @@
-"""Listening sockets. They are bound first and listen last, so an open port means a ready broker."""
+"""Binding sockets, and accepting on them."""
 
+import asyncio
 import contextlib
 import errno
+import logging
 import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from pathlib import Path
 
 from leveret.broker.core.settings import Address
@@ -13,6 +15,9 @@ BACKLOG = 4096
 _PICKS = 5
 # A Unix socket's address holds 104 bytes on macOS and 108 on Linux.
 _LONGEST_SOCKET_PATH = 100
+_RETRY_SECONDS = 1
+
+log = logging.getLogger("leveret.connection")
 
 
 class ListenError(Exception):
@@ -111,3 +116,67 @@ def private_socket(path: Path) -> Iterator[socket.socket]:
         finally:
             with contextlib.suppress(OSError):
                 path.unlink()
+
+
+class Acceptor:
+    """Gives each client's socket to a task, and ends those that still run when it is closed.
+
+    asyncio's server keeps one TLS context for ever, and neither reports nor ends a handshake.
+    """
+
+    def __init__(
+        self, listener: socket.socket, serve: Callable[[socket.socket], Coroutine[None, None, None]]
+    ) -> None:
+        self._listener = listener
+        self._serve = serve
+        self._loop = asyncio.get_running_loop()
+        self._tasks: dict[asyncio.Task[None], socket.socket] = {}
+        self._retry: asyncio.TimerHandle | None = None
+        listener.setblocking(False)
+        self._watch()
+
+    def _watch(self) -> None:
+        self._loop.add_reader(self._listener.fileno(), self._accept)
+
+    def _accept(self) -> None:
+        try:
+            client, _ = self._listener.accept()
+        except (BlockingIOError, ConnectionAbortedError):
+            return
+        except OSError as error:
+            log.warning("cannot accept on %s: %s", self._listener.getsockname(), error.strerror)
+            self._loop.remove_reader(self._listener.fileno())
+            self._retry = self._loop.call_later(_RETRY_SECONDS, self._watch)
+            return
+        client.setblocking(False)
+        task = self._loop.create_task(self._serve(client))
+        self._tasks[task] = client
+        task.add_done_callback(self._tasks.pop)
+
+    def stop_accepting(self) -> None:
+        if self._retry:
+            self._retry.cancel()
+        if self._listener.fileno() >= 0:
+            self._loop.remove_reader(self._listener.fileno())
+            self._listener.close()
+
+    async def close(self) -> None:
+        self.stop_accepting()
+        unfinished = dict(self._tasks)
+        for task in unfinished:
+            task.cancel()
+        if unfinished:
+            await asyncio.wait(unfinished)
+        for task, client in unfinished.items():
+            if task.cancelled():
+                client.close()
+
+
+def ends_of(client: socket.socket) -> tuple[Address, Address]:
+    """The client's address and ours."""
+    if client.family == socket.AF_UNIX:
+        return Address("", 0), Address("", 0)
+    try:
+        return Address(*client.getpeername()[:2]), address_of(client)
+    except OSError:  # It has gone already.
+        return Address("unknown", 0), address_of(client)

@@ -7,31 +7,34 @@ import socket
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Literal, cast
 
 from leveret import __version__
 from leveret.broker.amqp import connection
 from leveret.broker.amqp.server import Server
 from leveret.broker.amqp.session import forced
-from leveret.broker.config.places import CONTROL_SOCKET
+from leveret.broker.cluster.belonging import check_stands_alone
+from leveret.broker.cluster.database import Deposed
 from leveret.broker.core.clock import Clock
-from leveret.broker.core.settings import Address, Listener, Settings, Tls
+from leveret.broker.core.settings import Address, Origin, Settings
 from leveret.broker.core.turns import Halted
-from leveret.broker.management.running import Kind, Port, Process
+from leveret.broker.management.running import Cluster, Kind, Process
 from leveret.broker.operations.administration import Administration
-from leveret.broker.runtime import listeners
 from leveret.broker.runtime.host import total_memory
-from leveret.broker.runtime.listeners import ListenError
+from leveret.broker.runtime.listeners import BACKLOG, Acceptor, ends_of
 from leveret.broker.runtime.polling import Poller
+from leveret.broker.runtime.ports import Ports
 from leveret.broker.state.node import Node
 from leveret.protocol.errors import AmqpError, Code
+from leveret.storage.copies import claim_backup
 from leveret.storage.disk import Disk, LocalDisk
 from leveret.storage.errors import StorageError
 from leveret.storage.memory_disk import MemoryDisk
+from leveret.storage.recovery import Recovery
 
 if TYPE_CHECKING:
     from leveret.broker.management.controls.controls import Controls
-    from leveret.broker.runtime.certificates import Renewable
+    from leveret.broker.management.web import Web
 
 COMPILED = not str(connection.__file__).endswith(".py")
 
@@ -41,12 +44,11 @@ _LAST_SYNC_SECONDS = 20
 log = logging.getLogger("leveret.startup")
 
 
-def _listeners_in(settings: Settings) -> list[tuple[Kind, list[Address], list[Listener]]]:
-    return [
-        ("amqp", settings.listeners, settings.tls_listeners),
-        ("management", settings.management_listeners, settings.management_tls_listeners),
-        ("metrics", settings.metrics_listeners, settings.metrics_tls_listeners),
-    ]
+def _last_words(failure: Exception | None) -> AmqpError:
+    if isinstance(failure, Deposed):
+        return forced("another node of the cluster takes over")
+    why = "see the broker's log" if isinstance(failure, Halted) else "the broker's disk failed"
+    return AmqpError(Code.INTERNAL_ERROR, why)
 
 
 class Service:
@@ -59,16 +61,23 @@ class Service:
     server: Server
 
     def __init__(
-        self, settings: Settings, disk: Disk | None = None, now: Callable[[], float] = time.time
+        self,
+        settings: Settings,
+        disk: Disk | None = None,
+        now: Callable[[], float] = time.time,
+        ports: Ports | None = None,
     ) -> None:
         self.settings = settings
-        self.ports: list[Port] = []
+        self._ports = ports or Ports(settings)
+        self.ports = self._ports.all
+        self.read_certificates = self._ports.read_certificates
+        self.cluster: Cluster | None = None
         self.process: Process | None = None
         self.failure: Exception | None = None  # Of the disk, or of a turn.
         self.stop_requested = asyncio.Event()
         self._disk = disk
         self._now = now
-        self._certificates: dict[Kind, Renewable] = {}  # The listeners of one kind share theirs.
+        self._web: Web | None = None
         self._changing = asyncio.Lock()  # A stop waits for a restart to end.
         self._listeners = contextlib.AsyncExitStack()
         self._running = contextlib.ExitStack()  # The node and the server.
@@ -99,9 +108,11 @@ class Service:
 
     async def _start(self, resources: contextlib.AsyncExitStack) -> None:
         folder = self.settings.data_dir
-        self._bind_all(resources)
+        self._ports.bind(resources)
         disk = self._disk = self._disk or (LocalDisk(folder) if folder else MemoryDisk())
         resources.callback(disk.close)
+        check_stands_alone(disk)
+        claim_backup(disk)
         resources.enter_context(self._running)
         await resources.enter_async_context(self._listeners)
         await self._recover(disk, Clock(self._now))
@@ -110,61 +121,13 @@ class Service:
         log.info("data: %s", disk.path("") if folder else "in memory, lost at exit")
         await self._listen(resources)
 
-    def _bind_all(self, resources: contextlib.AsyncExitStack) -> None:
-        for kind, plain, secured in _listeners_in(self.settings):
-            for address, tls in secured:
-                self._bind(resources, kind, address, self._watched(resources, kind, tls))
-            for address in plain:
-                try:
-                    self._bind(resources, kind, address, None)
-                except ListenError as error:
-                    self._do_without(kind, error)
-
-    def _do_without(self, kind: Kind, error: ListenError) -> None:
-        if kind != "management" or not self.settings.management_is_optional:
-            raise error
-        log.warning("%s; going on without the HTTP API: set --management-port", error)
-
-    def _bind(
-        self,
-        resources: contextlib.AsyncExitStack,
-        kind: Kind,
-        address: Address,
-        secured: "Renewable | None",
-    ) -> None:
-        for bound in listeners.bind(address):
-            resources.enter_context(bound)
-            self.ports.append(Port(kind, listeners.address_of(bound), bound, secured))
-
-    def _watched(self, resources: contextlib.AsyncExitStack, kind: Kind, tls: Tls) -> "Renewable":
-        if kind not in self._certificates:
-            from leveret.broker.runtime.certificates import Renewable
-
-            self._certificates[kind] = Renewable(tls)
-            resources.callback(asyncio.create_task(self._certificates[kind].watch()).cancel)
-        return self._certificates[kind]
-
-    async def read_certificates(self, settings: Settings) -> Callable[[], None]:
-        """Raises ListenError. What it returns puts them to use on the ports that are open."""
-        from leveret.broker.runtime.certificates import Certificates
-
-        named = {kind: secured[0].tls for kind, _, secured in _listeners_in(settings) if secured}
-        fresh = [
-            (held, await asyncio.to_thread(Certificates, named.get(kind, held.current.tls)))
-            for kind, held in self._certificates.items()
-        ]
-
-        def use() -> None:
-            for held, certificates in fresh:
-                held.current = certificates
-
-        return use
-
-    async def _recover(self, disk: Disk, clock: Clock) -> None:
+    async def _recover(self, disk: Disk, clock: Clock, recovery: Recovery | None = None) -> None:
         loop = asyncio.get_running_loop()
         try:
             memory = self.settings.total_memory_bytes or total_memory()
-            self.node = node = Node(self.settings, loop, clock, disk, memory, self._failed)
+            self.node = node = Node(
+                self.settings, loop, clock, disk, memory, self._failed, recovery
+            )
         except OSError as error:
             raise StorageError(
                 f"cannot use data folder {disk.path('')}: {error.strerror}"
@@ -198,75 +161,50 @@ class Service:
 
     async def _listen(self, resources: contextlib.AsyncExitStack) -> None:
         """HTTP opens after AMQP, so that an answer there means that clients can connect."""
-        for port in self.ports:
-            if port.kind == "amqp":
-                listeners.listen(port.socket)
-                await self._serve_amqp(port)
-                kind = "TLS (SSL)" if port.secured else "TCP"
-                log.info("started %s listener on %s", kind, port.address)
-        http_ports = [(port.kind, port) for port in self.ports if port.kind != "amqp"]
-        if not http_ports and not self.settings.data_dir:
-            return
-        from leveret.broker.management.web import Web
-
-        control = self._control_socket(resources)
-        web = Web(self, self.controls)
-        resources.push_async_callback(web.close)
-        for http_kind, port in http_ports:
-            try:
-                listeners.listen(port.socket)
-            except ListenError as error:
-                self._do_without(port.kind, error)
-                self.ports.remove(port)
+        loop = asyncio.get_running_loop()
+        for port in list(self.ports):
+            if not self._ports.listen(port):
                 continue
+            until = self._listeners if port.kind == "amqp" else resources
+            factory = self._factory(resources, port.kind, None)
             if port.secured:
-                factory = web.protocol_factory(http_kind)
-                self._serve_tls(resources, port, factory, self.settings.handshake_timeout_ms)
+                acceptor = Acceptor(port.socket, partial(self._serve_tls, port.kind, factory))
+                until.push_async_callback(acceptor.close)
             else:
-                await web.serve(port.socket, http_kind)
-            kind = f"{port.kind} TLS" if port.secured else port.kind
-            log.info("started %s listener on %s", kind, port.address)
-        if control:
-            await web.serve(control, "control")
+                server = await loop.create_server(factory, sock=port.socket, backlog=BACKLOG)
+                until.callback(server.close)
+        if control := self._ports.control_socket(resources):
+            factory = self._factory(resources, "control", None)
+            resources.callback((await loop.create_unix_server(factory, sock=control)).close)
 
-    def _control_socket(self, resources: contextlib.AsyncExitStack) -> socket.socket | None:
-        if not self.settings.data_dir:
-            return None
-        path = self.settings.data_dir.absolute() / CONTROL_SOCKET
-        try:
-            return resources.enter_context(listeners.private_socket(path))
-        except OSError as error:
-            # Folders that are shared with a virtual machine often cannot hold a socket.
-            log.warning("cannot make %s (%s): 'leveret ctl' needs --url", path, error.strerror)
-            return None
-
-    def _connect(self) -> asyncio.Protocol:
-        return cast(asyncio.Protocol, self.server.connect())
-
-    async def _serve_amqp(self, port: Port) -> None:
-        if port.secured is None:
-            listener = await asyncio.get_running_loop().create_server(
-                self._connect, sock=port.socket, backlog=listeners.BACKLOG
-            )
-            self._listeners.callback(listener.close)
-        else:
-            timeout_ms = self.settings.tls_handshake_timeout_ms
-            self._serve_tls(self._listeners, port, self._connect, timeout_ms)
-
-    def _serve_tls(
+    def _factory(
         self,
-        until: contextlib.AsyncExitStack,
-        port: Port,
-        factory: Callable[[], asyncio.Protocol],
-        timeout_ms: int,
-    ) -> None:
-        from leveret.broker.runtime.tls import TlsListener
+        resources: contextlib.AsyncExitStack,
+        kind: Kind | Literal["control"],
+        origin: Origin | None,
+    ) -> Callable[[], asyncio.Protocol]:
+        if kind == "amqp":
+            return lambda: cast(asyncio.Protocol, self.server.connect(origin))
+        if self._web is None:
+            from leveret.broker.management.web import Web
 
-        held = self._certificates[port.kind]
-        listener = TlsListener(
-            port.socket, lambda: held.current.context, factory, timeout_ms / 1000
-        )
-        until.push_async_callback(listener.close)
+            self._web = Web(self, self.controls)
+            resources.push_async_callback(self._web.close)
+        return self._web.protocol_factory(kind, origin)
+
+    async def _serve_tls(
+        self,
+        kind: Kind,
+        factory: Callable[[], asyncio.Protocol],
+        client: socket.socket,
+        origin: Origin | None = None,
+    ) -> None:
+        from leveret.broker.runtime.tls import shake_hands
+
+        peer, local = origin[:2] if origin else ends_of(client)
+        context, seconds = self._ports.context(kind), self._ports.handshake_seconds(kind)
+        assert context is not None
+        await shake_hands(client, f"{peer} -> {local}", factory, context, seconds)
 
     def _failed(self, error: Exception) -> None:
         self.failure = error
@@ -283,13 +221,14 @@ class Service:
         done = asyncio.Event()
         register(done.set)
         while not done.is_set():
-            if isinstance(self.failure, Halted | AmqpError):
+            if isinstance(self.failure, Halted | AmqpError | Deposed):
                 raise self.failure
             if self.failure:
                 raise StorageError(f"the disk failed: {self.failure}")
             # A failure calls nobody back, and is rare enough to be looked for.
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(done.wait(), 0.1)
+                async with asyncio.timeout(0.1):
+                    await done.wait()
 
     async def stop(self) -> None:
         """Close clients, and sync. Raises StorageError if that could not be done."""
@@ -327,12 +266,7 @@ class Service:
         finally:
             for session in self.server.sessions:
                 session.connection.output.forget_held()
-            why = (
-                "see the broker's log"
-                if isinstance(self.failure, Halted)
-                else "the broker's disk failed"
-            )
-            await self._dismiss(AmqpError(Code.INTERNAL_ERROR, why))
+            await self._dismiss(_last_words(self.failure))
 
     async def _dismiss(self, error: AmqpError) -> None:
         server = self.server
@@ -342,4 +276,5 @@ class Service:
             if server.sessions:
                 send_off()
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(gone.wait(), self.goodbye_seconds)
+                    async with asyncio.timeout(self.goodbye_seconds):
+                        await gone.wait()

@@ -8,12 +8,11 @@ from collections.abc import Callable
 from typing import Any
 
 from leveret.broker.access.subjects import distinguished_name
-from leveret.broker.core.settings import Address, Settings, Tls
-from leveret.broker.runtime.listeners import ListenError, address_of
+from leveret.broker.core.settings import Settings, Tls
+from leveret.broker.runtime.listeners import ListenError
 
 _VERSIONS = {"tlsv1.2": ssl.TLSVersion.TLSv1_2, "tlsv1.3": ssl.TLSVersion.TLSv1_3}
 _SAN_TYPES = {"dns": "DNS", "email": "email", "ip": "IP Address", "uri": "URI"}
-_RETRY_SECONDS = 0.1
 
 log = logging.getLogger("leveret.connection")
 
@@ -106,72 +105,20 @@ def certificate_name(settings: Settings, transport: asyncio.Transport) -> str | 
     return names[index] if index < len(names) else None
 
 
-class TlsListener:
-    """Accepts by itself, and asks for the `context` each time.
-
-    asyncio's server keeps one context for ever, and neither reports nor ends unfinished handshakes.
-    """
-
-    def __init__(
-        self,
-        listener: socket.socket,
-        context: Callable[[], ssl.SSLContext],
-        factory: Callable[[], asyncio.Protocol],
-        timeout_seconds: float,
-    ) -> None:
-        self._listener = listener
-        self._context = context
-        self._factory = factory
-        self._timeout_seconds = timeout_seconds
-        self._loop = asyncio.get_running_loop()
-        self._address = address_of(listener)
-        self._handshakes: dict[asyncio.Task[None], socket.socket] = {}
-        self._retry: asyncio.TimerHandle | None = None
-        listener.setblocking(False)
-        self._watch()
-
-    def _watch(self) -> None:
-        self._loop.add_reader(self._listener.fileno(), self._accept)
-
-    def _accept(self) -> None:
-        try:
-            client, peer = self._listener.accept()
-        except (BlockingIOError, ConnectionAbortedError):
-            return
-        except OSError as error:
-            log.warning("cannot accept on %s: %s", self._address, error.strerror)
-            self._loop.remove_reader(self._listener.fileno())
-            self._retry = self._loop.call_later(_RETRY_SECONDS, self._watch)
-            return
-        task = self._loop.create_task(self._shake_hands(client, Address(*peer[:2])))
-        self._handshakes[task] = client
-        task.add_done_callback(self._handshakes.pop)
-
-    async def _shake_hands(self, client: socket.socket, peer: Address) -> None:
-        try:
-            await self._loop.connect_accepted_socket(
-                self._factory,
-                client,
-                ssl=self._context(),
-                ssl_handshake_timeout=self._timeout_seconds,
-            )
-        except OSError as error:
-            # Health checks open the port and leave, many times a minute.
-            level = logging.DEBUG if isinstance(error, ConnectionResetError) else logging.WARNING
-            why = "it timed out" if isinstance(error, ConnectionAbortedError) else error
-            name = f"{peer} -> {self._address}"
-            log.log(level, "closed connection %s: the TLS handshake failed: %s", name, why)
-
-    async def close(self) -> None:
-        if self._retry:
-            self._retry.cancel()
-        self._loop.remove_reader(self._listener.fileno())
-        self._listener.close()
-        unfinished = dict(self._handshakes)
-        for task in unfinished:
-            task.cancel()
-        if unfinished:
-            await asyncio.wait(unfinished)
-        for task, client in unfinished.items():
-            if task.cancelled():
-                client.close()
+async def shake_hands(
+    client: socket.socket,
+    name: str,
+    factory: Callable[[], asyncio.Protocol],
+    context: ssl.SSLContext,
+    timeout_seconds: float,
+) -> None:
+    """And then serve the client. `name` is the connection's, for the log."""
+    try:
+        await asyncio.get_running_loop().connect_accepted_socket(
+            factory, client, ssl=context, ssl_handshake_timeout=timeout_seconds
+        )
+    except OSError as error:
+        # Health checks open the port and leave, many times a minute.
+        level = logging.DEBUG if isinstance(error, ConnectionResetError) else logging.WARNING
+        why = "it timed out" if isinstance(error, ConnectionAbortedError) else error
+        log.log(level, "closed connection %s: the TLS handshake failed: %s", name, why)

@@ -12,6 +12,7 @@ from leveret.storage.store import Store
 
 MEMORY = "memory"
 DISK = "disk"
+DATABASE = "database"
 
 log = logging.getLogger("leveret.alarms")
 
@@ -54,6 +55,7 @@ class Alarms:
         )
         self.raised: set[str] = set()
         self.forced: set[str] = set()  # Raised whatever the measurements say, for tests.
+        self.lacks_database = False  # The leader of a cluster cannot renew its lease.
         self.on_change: list[Callable[[], None]] = []
         self._store = store
         self._memory = memory
@@ -65,6 +67,8 @@ class Alarms:
 
     def reason(self) -> str:
         """As `connection.blocked` gives it."""
+        if DATABASE in self.raised:
+            return "the cluster's database cannot be reached"
         return f"low on {' & '.join(sorted(self.raised))}" if self.raised else ""
 
     def check(self) -> None:
@@ -76,11 +80,14 @@ class Alarms:
             raised.add(MEMORY)
         if free < self.disk_free_limit or self._store.is_disk_full():
             raised.add(DISK)
+        if self.lacks_database:
+            raised.add(DATABASE)
         self._memory.follow_alarm(self.memory_limit, MEMORY in raised)
         if raised == self.raised:
             return
         figures = {
             MEMORY: f"{used // MIB} MiB used, limit {self.memory_limit // MIB} MiB",
+            DATABASE: "by the cluster's lease",
             DISK: f"{free // MIB} MiB free, limit {self.disk_free_limit // MIB} MiB",
         }
         for alarm in sorted(raised - self.raised):

@@ -14,6 +14,7 @@ from leveret.broker.state.restore import restore
 from leveret.storage.disk import Disk
 from leveret.storage.memory_disk import MemoryDisk
 from leveret.storage.records import NEVER
+from leveret.storage.recovery import Recovery
 from leveret.storage.store import Store
 from leveret.storage.worker import Loop
 
@@ -33,12 +34,15 @@ class Node:
         disk: Disk,
         total_memory: int,
         on_failure: Callable[[Exception], None],
+        recovery: Recovery | None = None,
     ) -> None:
         self.settings = settings
+        self.name = settings.node_name
         self.clock = clock
         self.started_at = clock.real
         self.turns = Turns(loop, clock)
-        self.store = self.turns.store = Store(self.turns, disk, on_failure, settings.segment_bytes)
+        self.store = Store(self.turns, disk, on_failure, settings.segment_bytes, recovery)
+        self.turns.store = self.store
         self.context = context = Context(settings, self.turns, self.store)
         self.registry = Registry(context)
         self.vhosts = self.registry.vhosts

@@ -14,7 +14,7 @@ from leveret.broker.state.policies import Policy
 from leveret.protocol.errors import AmqpError
 from leveret.protocol.properties import header_to_python
 from leveret.storage.errors import StorageError
-from tests.crash.disk import Crash
+from tests.crash.loop import Crash
 
 VHOST = "yard"
 

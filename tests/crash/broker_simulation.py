@@ -15,7 +15,8 @@ from leveret.broker.core.settings import Settings
 from leveret.storage.errors import StorageError
 from tests.crash import faults
 from tests.crash.balance import Yard
-from tests.crash.disk import PLENTY, Crash, SimulatedDisk
+from tests.crash.disk import PLENTY, SimulatedDisk
+from tests.crash.loop import Crash
 from tests.crash.machine import Machine
 from tests.crash.promises import DEAD, Promises
 

@@ -13,7 +13,7 @@ import errno
 import os
 
 from leveret.storage.errors import SyncError
-from tests.crash.loop import VirtualWorker
+from tests.crash.loop import Crash, VirtualWorker
 
 SECTOR = 64
 PLENTY = 1 << 40
@@ -21,10 +21,6 @@ PLENTY = 1 << 40
 _MOST_ALLOCATED = 512
 # A rare long stall lets one worker get far ahead of another.
 _LATENCIES = [0, 0.0001, 0.001, 0.001, 0.01, 0.04] * 8 + [1.5]
-
-
-class Crash(BaseException):
-    """The process is gone, so no `except Exception` may tidy up."""
 
 
 def _error(code, path):

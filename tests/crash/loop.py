@@ -9,6 +9,10 @@ from collections import deque
 from leveret.storage.worker import outcome
 
 
+class Crash(BaseException):
+    """The process is gone, so no `except Exception` may tidy up."""
+
+
 class Timer:
     def __init__(self, callback, args):
         self.callback = callback
@@ -69,15 +73,30 @@ class VirtualLoop(asyncio.AbstractEventLoop):
 
     def close(self):
         """Now, and not whenever the garbage collector finds them."""
-        for task in self._tasks:
-            with contextlib.suppress(Exception):
-                task.get_coro().close()
+        for task in list(self._tasks):
+            # One that waits again as it cleans up takes another try.
+            while task.get_coro().cr_frame is not None:
+                with contextlib.suppress(Exception, Crash):
+                    task.get_coro().close()
 
     def run_for(self, seconds, after_each=lambda: None):
         self._run(after_each, seconds)
 
     def run_until(self, condition, timeout=60):
         assert self._run(condition, timeout), f"still waiting after {timeout} virtual seconds"
+
+    def next_time(self):
+        return self._timers[0][0] if self._timers else float("inf")
+
+    def step(self):
+        """Run the first timer now, however late it is."""
+        timer, outer = heapq.heappop(self._timers)[2], asyncio._get_running_loop()
+        asyncio._set_running_loop(self)
+        try:
+            if timer.callback:
+                timer.callback(*timer.args)
+        finally:
+            asyncio._set_running_loop(outer)
 
     def _run(self, condition, seconds):
         outer = asyncio._get_running_loop()

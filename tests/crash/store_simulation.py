@@ -12,8 +12,8 @@ from leveret.storage.records import NEVER
 from leveret.storage.runs import RUN_SLOTS
 from leveret.storage.store import Store
 from tests.crash import faults
-from tests.crash.disk import PLENTY, Crash, SimulatedDisk
-from tests.crash.loop import VirtualLoop
+from tests.crash.disk import PLENTY, SimulatedDisk
+from tests.crash.loop import Crash, VirtualLoop
 from tests.support.log import read_all
 
 LIVES = 5

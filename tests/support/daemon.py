@@ -56,7 +56,7 @@ class Daemon:
             command += ["--config", str(self.folder / "leveret.conf")]
         return [*command, *self.flags]
 
-    def start(self):
+    def launch(self):
         # The variables of whoever runs the tests must not configure their broker.
         ours = ("RABBITMQ_", "LEVERET_")
         env = {k: v for k, v in os.environ.items() if not k.startswith(ours)} | self.env
@@ -64,6 +64,9 @@ class Daemon:
             self.process = subprocess.Popen(
                 self.command(), stdout=log, stderr=log, cwd=self.folder, env=env
             )
+
+    def start(self):
+        self.launch()
         wait_until(lambda: READY in self.log or self.process.poll() is not None, timeout=60)
         assert READY in self.log, self.log
         self.port, self.management_port = self.port_of("TCP"), self.port_of("management")

@@ -24,7 +24,11 @@ class RabbitMQ:
         self.folder = Path(folder)
         self.prefix = prefix or os.environ.get("RABBITMQ_PREFIX")
         self.plugins = plugins
+        self.settings = {}
+        self.first = self  # Of a cluster. It runs the port mapper, and its folder has the cookie.
+        self.mapper_port = free_port()
         self.port = free_port()
+        self.name = f"reference{self.port}@localhost"
         self.management_port = free_port()
         self.url = f"amqp://guest:guest@127.0.0.1:{self.port}/%2F"
 
@@ -56,18 +60,18 @@ class RabbitMQ:
         if not (scripts / "rabbitmq-server").exists():
             raise FileNotFoundError(f"no RabbitMQ in {scripts}: install rabbitmq-server")
         self.folder.mkdir(parents=True, exist_ok=True)
-        settings = {"listeners.tcp.only": f"127.0.0.1:{self.port}"}
+        settings = {"listeners.tcp.only": f"127.0.0.1:{self.port}"} | self.settings
         if "rabbitmq_management" in self.plugins:
             settings["management.tcp.ip"] = "127.0.0.1"
             settings["management.tcp.port"] = self.management_port
         (self.folder / "node.conf").write_text("".join(f"{k} = {v}\n" for k, v in settings.items()))
         (self.folder / "plugins").write_text(f"[{','.join(self.plugins)}].")
         # A port mapper of its own, so that nothing outlives the node.
-        mapper_port = free_port()
+        mapper_port = self.first.mapper_port
         env = os.environ | {
-            "HOME": str(self.folder),
+            "HOME": str(self.first.folder),
             "ERL_EPMD_PORT": str(mapper_port),
-            "RABBITMQ_NODENAME": f"reference{self.port}@localhost",
+            "RABBITMQ_NODENAME": self.name,
             "RABBITMQ_DIST_PORT": str(free_port()),
             "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": "-kernel inet_dist_use_interface {127,0,0,1}",
             "RABBITMQ_CONFIG_FILE": str(self.folder / "node.conf"),
@@ -79,16 +83,14 @@ class RabbitMQ:
         if self.prefix:
             env["PATH"] = f"{self.prefix}/bin:{env['PATH']}"
         output = self.folder / "output"
+        mapper = [["epmd", "-address", "127.0.0.1", "-port", str(mapper_port)]]
         with open(output, "wb") as log:
             self.children = [
                 subprocess.Popen(command, env=env, stdout=log, stderr=log, start_new_session=True)
-                for command in (
-                    ["epmd", "-address", "127.0.0.1", "-port", str(mapper_port)],
-                    [scripts / "rabbitmq-server"],
-                )
+                for command in (*mapper * (self.first is self), [scripts / "rabbitmq-server"])
             ]
         try:
-            wait_until(lambda: self._accepts() or self.children[1].poll() is not None, timeout=120)
+            wait_until(lambda: self._accepts() or self.children[-1].poll() is not None, timeout=120)
             assert self._accepts(), output.read_text()
         except BaseException:
             self.__exit__()

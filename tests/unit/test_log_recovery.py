@@ -7,7 +7,7 @@ import pytest
 from leveret.storage.disk import LocalDisk
 from leveret.storage.errors import DamageError, NewerFormatError, StorageError
 from leveret.storage.segments import BATCH_HEADER_SIZE, HEADER_SIZE
-from tests.crash.disk import Crash
+from tests.crash.loop import Crash
 from tests.support.log import OpenLog, as_next_version, bodies, disk_with, flipped
 
 FIRST = "0000000001.segment"

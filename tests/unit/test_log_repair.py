@@ -10,7 +10,8 @@ from leveret.storage.errors import NewerFormatError
 from leveret.storage.offline.check import check
 from leveret.storage.offline.repair import ORIGINAL, live_records, repair
 from leveret.storage.records import NEVER, BatchBuilder
-from tests.crash.disk import Crash, SimulatedFile
+from tests.crash.disk import SimulatedFile
+from tests.crash.loop import Crash
 from tests.support.log import OpenLog, as_next_version, bodies, disk_with, flipped, recovered
 
 FIRST = "0000000001.segment"

@@ -26,7 +26,7 @@ COMMANDS = {command.name: command for topic in _TOPICS for command in topic.comm
 
 # RabbitMQ's other commands, by why Leveret lacks them.
 _LACKING = {
-    "it runs as a single node": "join_cluster forget_cluster_node change_cluster_node_type "
+    "a node joins by 'leveret serve --cluster'": "join_cluster change_cluster_node_type "
     "rename_cluster_node update_cluster_nodes await_online_nodes force_boot discover_peers "
     "sync_queue cancel_sync_queue",
     "it does not run on Erlang": "eval eval_file exec force_gc erlang_version erlang_cookie_hash "

@@ -3,7 +3,6 @@
 import socket
 from typing import Any
 
-from leveret import __version__
 from leveret.broker.cli.ctl.api import HttpError
 from leveret.broker.cli.ctl.call import Call, Topic, whole_number
 from leveret.broker.cli.ctl.control import NOT_READY, READY_PATH
@@ -63,8 +62,12 @@ def _listener_lines(overview: dict[str, Any], start: str = "Interface") -> list[
 
 
 def _alarms(node: dict[str, Any]) -> list[str]:
-    kinds = {"mem_alarm": "Memory", "disk_free_alarm": "Free disk space"}
-    return [f"{kind} alarm on node {node['name']}" for key, kind in kinds.items() if node[key]]
+    kinds = {
+        "mem_alarm": "Memory",
+        "disk_free_alarm": "Free disk space",
+        "database_alarm": "Database",
+    }
+    return [f"{kind} alarm on node {node['name']}" for key, kind in kinds.items() if node.get(key)]
 
 
 def _node(call: Call, overview: dict[str, Any]) -> dict[str, Any]:
@@ -271,50 +274,40 @@ def status(call: Call) -> None:
     )
 
 
-@command("cluster_status", "Show the one node")
+def _standing(node: dict[str, Any]) -> str:
+    if not node["running"]:
+        return f"{node['name']}: down"
+    if node.get("role", "leader") == "leader":
+        return f"{node['name']}: leader"
+    lag = f"{node['lag_seconds']:.1f} s and {node['lag_bytes']:,} bytes"
+    return f"{node['name']}: standby, behind by {lag}"
+
+
+@command("cluster_status", "Show each node, its role and its lag")
 def cluster_status(call: Call) -> None:
     overview = _running(call, USAGE)
+    nodes = call.api.get("nodes")
     name, raised = overview["node"], _alarms(_node(call, overview))
+    names = [node["name"] for node in nodes]
+    running = [node["name"] for node in nodes if node["running"]]
     call.banner(f"Cluster status of node {name} ...")
     sections = {
         "Basics": [f"Cluster name: {overview['cluster_name']}"],
-        "Disk Nodes": [name],
-        "Running Nodes": [name],
+        "Disk Nodes": names,
+        "Running Nodes": running,
+        "Roles": [_standing(node) for node in nodes],
         "Alarms": raised,
         "Network Partitions": [],
         "Listeners": _listener_lines(overview, f"Node: {name}, interface"),
     }
+    fields = ("role", "running", "lag_seconds", "lag_bytes")
     call.say(
         *_sections(sections),
         cluster_name=overview["cluster_name"],
-        disk_nodes=[name],
-        running_nodes=[name],
+        disk_nodes=names,
+        running_nodes=running,
+        nodes={node["name"]: {field: node.get(field) for field in fields} for node in nodes},
         alarms=raised,
         partitions={},
         listeners={name: overview["listeners"]},
     )
-
-
-@command("list_feature_flags", "List the feature flags that clients may rely on")
-def list_feature_flags(call: Call) -> None:
-    call.banner("Listing feature flags ...")
-    call.table(("name", "state"), call.api.get("feature-flags"))
-
-
-@command("enable_feature_flag FLAG", "Succeed for 'all' and for a listed flag, which is always on")
-def enable_feature_flag(call: Call, name: str) -> None:
-    call.banner(f'Enabling feature flag "{name}" ...')
-    if name not in ("all", *(flag["name"] for flag in call.api.get("feature-flags"))):
-        raise Failure(UNAVAILABLE, f"Leveret does not implement the feature flag '{name}'")
-
-
-@command("version", "Print this command's own version; needs no broker")
-def version(call: Call) -> None:
-    call.say(__version__, result="ok", value=__version__)
-
-
-@command("server_version", "Print the level of RabbitMQ that clients may assume")
-def server_version(call: Call) -> None:
-    call.banner(f"Asking {call.api.name} for its RabbitMQ version...")
-    level = call.api.get("overview")["rabbitmq_version"]
-    call.say(level, result="ok", value=level)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from leveret.broker.cli.ctl import control
 from leveret.broker.cli.ctl.api import HttpError
 from leveret.broker.cli.ctl.call import Call, Topic
-from leveret.broker.cli.ctl.failure import TIMED_OUT, USAGE, Failure
+from leveret.broker.cli.ctl.failure import TIMED_OUT, UNAVAILABLE, USAGE, Failure
 from leveret.broker.cli.ctl.health import passes
 
 topic = Topic("Starting and stopping")
@@ -84,3 +84,26 @@ def start_app(call: Call) -> None:
     _local_folder(call)
     call.banner(f"Starting AMQP service of {call.api.name} ...")
     call.api.delete("suspension")
+
+
+@command("hand_over [NODE]", "Let a standby lead the cluster, and wait until it does")
+def hand_over(call: Call, node: str = "") -> None:
+    plan = call.api.post("cluster", "hand-over", body={"node": node} if node else {})
+    call.banner(f"Node {plan['from']} hands over to node {plan['to']} ...")
+
+    def leader() -> str:
+        try:
+            return str(call.api.get("overview", columns="node")["node"])
+        except Failure:  # The old leader cuts its connections.
+            return str(plan["from"])
+
+    _wait_until(call, lambda: leader() != plan["from"], "hand over")
+    if (name := leader()) != plan["to"]:
+        raise Failure(UNAVAILABLE, f"Node {name} leads, since {plan['to']} was too slow")
+    call.say(f"Node {name} leads", result="ok", leader=name)
+
+
+@command("forget_cluster_node NODE", "Take a node that has stopped for good off the list")
+def forget_cluster_node(call: Call, node: str) -> None:
+    call.banner(f"Removing node {node} from the cluster ...")
+    call.api.delete("nodes", node)

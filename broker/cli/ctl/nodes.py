@@ -16,7 +16,9 @@ _REPORTED = "leveret@localhost"  # By the HTTP API.
 def check_node(given: str, url: str | None) -> None:
     own_name, _, own_host = (served_variables().get("RABBITMQ_NODENAME") or "rabbit").partition("@")
     name, _, host = given.partition("@")
-    if given == _REPORTED or (name == own_name and _is_its_host(host.lower(), own_host, url)):
+    if given in (_REPORTED, served_variables().get("LEVERET_NODE_NAME")):
+        return
+    if name == own_name and _is_its_host(host.lower(), own_host, url):
         return
     raise Failure(
         UNAVAILABLE,

@@ -13,7 +13,7 @@ from leveret.broker.management.calls import Call, Endpoints, found
 from leveret.broker.management.counts import CHANNEL_STATS, DEPTHS, OCTETS, Counts
 from leveret.broker.management.guard import Role
 from leveret.broker.management.listing import listing, one, rows
-from leveret.broker.management.views import NODE_NAME, losses_row
+from leveret.broker.management.views import losses_row
 from leveret.broker.state.vhost import VirtualHost
 
 ENDPOINTS = Endpoints()
@@ -54,7 +54,7 @@ def _vhost_row(call: Call, vhost: VirtualHost, counts: Counts) -> Row:
         "metadata": metadata,
         "tracing": False,
         "protected_from_deletion": False,
-        "cluster_state": {NODE_NAME: "running"},
+        "cluster_state": {call.node.name: "running"},
         "message_stats": stats(CHANNEL_STATS, call.span("msg_rates")),
         **stats(OCTETS, call.span("data_rates")),
         **stats(DEPTHS, call.span("lengths")),

@@ -5,11 +5,11 @@ from starlette.responses import Response
 from leveret.broker.core.clock import SECOND
 from leveret.broker.management.answers import Row, answer, bad_request
 from leveret.broker.management.calls import Call, Endpoints
-from leveret.broker.management.endpoints.nodes import protocol_of
-from leveret.broker.management.views import NODE_NAME
+from leveret.broker.management.endpoints.nodes import protocol_of, standbys
 
 ENDPOINTS = Endpoints()
 _CHECKS = "/health/checks"
+_MOST_LAG_SECONDS = 10
 _PROTOCOL_ALIASES = {
     "amqp091": "amqp",
     "amqp0-9-1": "amqp",
@@ -28,6 +28,8 @@ def _verdict(call: Call, problem: str = "", **details: object) -> Response:
         problem = "the broker is stopping"
     elif call.service.server.suspended:
         problem = call.service.server.suspended
+    elif call.node.alarms.lacks_database:
+        problem = problem or call.node.alarms.reason()
     if problem:
         return answer({"status": "failed", **details, "reason": problem}, 503)
     return answer({"status": "ok", **details})
@@ -48,7 +50,18 @@ async def in_service(call: Call) -> Response:
 
 @ENDPOINTS.on("GET", f"{_CHECKS}/node-is-quorum-critical")
 async def quorum_critical(call: Call) -> Response:
-    return _verdict(call, reason="single node cluster")
+    """Whether to stop the node that was asked would leave none."""
+    if call.service.cluster is None:
+        return _verdict(call, reason="single node cluster")
+    return await has_standby(call)
+
+
+@ENDPOINTS.on("GET", f"{_CHECKS}/standby")
+async def has_standby(call: Call) -> Response:
+    lags = {each.name: each.lag_seconds for each in standbys(call) if each.lag_seconds is not None}
+    is_covered = any(lag < _MOST_LAG_SECONDS for lag in lags.values())
+    problem = "" if is_covered else "no standby is running and up to date"
+    return _verdict(call, problem, leader=call.node.name, standby_lag_seconds=lags)
 
 
 @ENDPOINTS.on("GET", "/aliveness-test/{vhost}")
@@ -60,7 +73,9 @@ async def alive(call: Call) -> Response:
 
 @ENDPOINTS.on("GET", f"{_CHECKS}/alarms", f"{_CHECKS}/local-alarms")
 async def alarms(call: Call) -> Response:
-    raised = [{"node": NODE_NAME, "resource": name} for name in sorted(call.node.alarms.raised)]
+    raised = [
+        {"node": call.node.name, "resource": name} for name in sorted(call.node.alarms.raised)
+    ]
     if raised:
         return _verdict(call, "There are alarms in effect in the cluster", alarms=raised)
     return _verdict(call)
@@ -108,7 +123,7 @@ async def certificate_expiration(call: Call) -> Response:
             row |= {option: str(path), f"{option}_expires_on": soon}
         if any(value for name, value in row.items() if name.endswith("_expires_on")):
             where = {"interface": port.address.host, "port": port.address.port}
-            expiring.append({"node": NODE_NAME, "protocol": protocol_of(port), **where, **row})
+            expiring.append({"node": call.node.name, "protocol": protocol_of(port), **where, **row})
     if expiring:
         return _verdict(call, "Certificates expiring", expired=expiring)
     return _verdict(call)

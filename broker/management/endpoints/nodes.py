@@ -1,5 +1,6 @@
-"""The one node: its resources, its memory and its listeners."""
+"""The node that serves, with its resources, memory and listeners, and a cluster's standbys."""
 
+import asyncio
 import os
 import platform
 import ssl
@@ -10,18 +11,18 @@ from leveret import __version__
 from leveret.broker.config.plugins import ALWAYS_ON, MANAGEMENT, PROMETHEUS
 from leveret.broker.core.clock import MILLISECOND
 from leveret.broker.core.settings import RABBITMQ_VERSION
-from leveret.broker.management.answers import Row, missing
+from leveret.broker.management.answers import Row, answer, bad_request, done, missing
 from leveret.broker.management.calls import Call, Endpoints
 from leveret.broker.management.counts import CHURN, RESOURCES, max_descriptors
 from leveret.broker.management.guard import Role
 from leveret.broker.management.listing import one, rows
-from leveret.broker.management.running import Port
-from leveret.broker.management.views import NODE_NAME
+from leveret.broker.management.running import Cluster, Port, Standing
 from leveret.broker.routing.exchange import EXCHANGE_TYPES
-from leveret.broker.state.alarms import DISK, MEMORY
+from leveret.broker.state.alarms import DATABASE, DISK, MEMORY
 
 ENDPOINTS = Endpoints()
 _MONITOR = Role.MONITORING
+_ANSWER_SECONDS = 0.1
 
 _PROTOCOLS = {
     "amqp": ("amqp", "amqp/ssl"),
@@ -36,9 +37,9 @@ def protocol_of(port: Port) -> str:
     return _PROTOCOLS[port.kind][port.secured is not None]
 
 
-def listener_row(port: Port) -> Row:
+def listener_row(call: Call, port: Port) -> Row:
     row: Row = {
-        "node": NODE_NAME,
+        "node": call.node.name,
         "protocol": protocol_of(port),
         "ip_address": port.address.host,
         "port": port.address.port,
@@ -55,7 +56,7 @@ def contexts(call: Call) -> list[Row]:
     prefix = call.node.settings.management_prefix
     return [
         {
-            "node": NODE_NAME,
+            "node": call.node.name,
             "description": f"Leveret {port.kind}",
             "path": (port.kind == "management" and prefix) or "/",
             "ip": port.address.host,
@@ -99,9 +100,13 @@ async def _node_row(call: Call) -> Row:
     totals, _ = await call.rates.totals.of_all()
     plugins = {_PLUGINS[port.kind] for port in call.service.ports if port.kind in _PLUGINS}
     return {
-        "name": NODE_NAME,
+        "name": call.node.name,
         "type": "disc" if node.settings.data_dir else "ram",
         "running": True,
+        "role": "leader",
+        "lag_seconds": 0,
+        "lag_bytes": 0,
+        "database_alarm": DATABASE in node.alarms.raised,
         "being_drained": False,
         "partitions": [],
         "cluster_links": [],
@@ -128,18 +133,40 @@ async def _node_row(call: Call) -> Row:
     }
 
 
+def standbys(call: Call) -> list[Standing]:
+    cluster = call.service.cluster
+    return [each for each in cluster.standings() if each.role == "standby"] if cluster else []
+
+
+def _standby_row(standing: Standing) -> Row:
+    """It holds no messages in memory, and so has no alarms."""
+    row: Row = standing._asdict()
+    del row["details"]
+    alarms = dict.fromkeys(("mem_alarm", "disk_free_alarm", "database_alarm"), False)
+    return {
+        **row,
+        "type": "disc",
+        "being_drained": False,
+        "partitions": [],
+        **alarms,
+    } | standing.details
+
+
 def _check_name(call: Call) -> None:
-    if call.path["node"] != NODE_NAME:
+    if call.path["node"] != call.node.name:
         raise missing()
 
 
 @ENDPOINTS.on("GET", "/nodes", role=_MONITOR)
 async def list_nodes(call: Call) -> Response:
-    return await rows(call, [await _node_row(call)])
+    return await rows(call, [await _node_row(call), *map(_standby_row, standbys(call))])
 
 
 @ENDPOINTS.on("GET", "/nodes/{node}", role=_MONITOR)
 async def show_node(call: Call) -> Response:
+    for standing in standbys(call):
+        if standing.name == call.path["node"]:
+            return one(call, _standby_row(standing))
     _check_name(call)
     return one(call, await _node_row(call))
 
@@ -156,3 +183,36 @@ async def show_memory_in_percent(call: Call) -> Response:
     total, parts = _memory_parts(call)
     shares = {name: round(100 * size / max(total, 1)) for name, size in parts.items()}
     return one(call, {"memory": {**shares, "total": 100}})
+
+
+def _cluster(call: Call) -> Cluster:
+    if call.service.cluster is None:
+        raise bad_request("this broker is a single node")
+    return call.service.cluster
+
+
+@ENDPOINTS.on("POST", "/cluster/hand-over", role=Role.ADMINISTRATOR)
+async def hand_over(call: Call) -> Response:
+    """To the standby that is named in `node`, or else to the one that lags least."""
+    cluster, wanted = _cluster(call), call.body.get("node")
+    able = [each for each in standbys(call) if each.running and wanted in (None, each.name)]
+    if not able:
+        raise bad_request(f"no standby {'' if wanted is None else f'named {wanted!r} '}is running")
+    heir = min(able, key=lambda each: each.lag_bytes or 0).name
+    call.actor.did(f"told node {call.node.name!r} to hand over to node {heir!r}")
+    # After this request has been answered, which it could not be once the log is closed.
+    asyncio.get_running_loop().call_later(_ANSWER_SECONDS, cluster.hand_over, heir)
+    return answer({"from": call.node.name, "to": heir}, 202)
+
+
+@ENDPOINTS.on("DELETE", "/nodes/{node}", role=Role.ADMINISTRATOR)
+async def forget_node(call: Call) -> Response:
+    cluster, name = _cluster(call), call.path["node"]
+    found = next((each for each in cluster.standings() if each.name == name), None)
+    if found is None:
+        raise missing()
+    if found.running:
+        raise bad_request(f"node {name!r} is running: stop it first")
+    await cluster.forget(name)
+    call.actor.did(f"forgot node {name!r}")
+    return done()

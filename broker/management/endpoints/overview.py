@@ -13,7 +13,7 @@ from leveret.broker.management.guard import Role
 from leveret.broker.management.listing import one, rows
 from leveret.broker.management.pacing import paced
 from leveret.broker.management.rates import Stats, add_stats
-from leveret.broker.management.views import NODE_NAME, losses_row
+from leveret.broker.management.views import losses_row
 from leveret.broker.state.vhost import VirtualHost
 
 ENDPOINTS = Endpoints()
@@ -79,7 +79,7 @@ async def overview(call: Call) -> Response:
         "management_version": RABBITMQ_VERSION,
         **common_row(),
         "cluster_name": call.node.cluster_name,
-        "node": NODE_NAME,
+        "node": call.node.name,
         "sample_retention_policies": {"global": _SPANS, "basic": _SPANS, "detailed": []},
         "disable_stats": False,
         "enable_queue_totals": False,
@@ -99,7 +99,7 @@ async def overview(call: Call) -> Response:
     if call.has(Role.MONITORING):
         row["statistics_db_event_queue"] = 0
         row["contexts"] = contexts(call)
-        row["listeners"] = [listener_row(port) for port in call.service.ports]
+        row["listeners"] = [listener_row(call, port) for port in call.service.ports]
     return one(call, row)
 
 

@@ -29,7 +29,17 @@ def _require_control_socket(call: Call) -> None:
         raise missing()
 
 
+def _require_own_node(call: Call) -> None:
+    """What is meant for a standby's process must not be done to the leader's."""
+    if (origin := call.request.scope["state"]["client"].origin) is not None:
+        raise bad_request(
+            f"node {origin.standby!r} stands by, and this would act on the leader, "
+            f"{call.node.name!r}. Ask that node, or the standby's own control socket"
+        )
+
+
 def _process(call: Call) -> Process:
+    _require_own_node(call)
     if call.service.process is None:
         raise bad_request("the log and the settings belong to the program that the broker runs in")
     return call.service.process
@@ -38,6 +48,7 @@ def _process(call: Call) -> Process:
 @ENDPOINTS.on("POST", "/stop", role=_ADMIN)
 async def stop(call: Call) -> Response:
     _require_control_socket(call)
+    _require_own_node(call)
     call.actor.did("stopped the broker")
     call.service.stop_requested.set()
     return done()
@@ -46,6 +57,8 @@ async def stop(call: Call) -> Response:
 @ENDPOINTS.on("PUT", "/suspension", role=_ADMIN)
 async def stop_app(call: Call) -> Response:
     _require_control_socket(call)
+    if call.service.cluster is not None:
+        raise bad_request("a node of a cluster is either running or stopped: use hand_over or stop")
     call.actor.did("ran stop_app")
     server = call.service.server
     server.suspended = "stop_app is in effect"
@@ -83,6 +96,7 @@ async def change_setting(call: Call) -> Response:
         value: Any = KEYS[key].parse(text)
     except ValueError as expected:
         raise bad_request(f"{key} must be {expected}") from None
+    _require_own_node(call)
     alarms = call.node.alarms
     if key == _LOG_LEVEL:
         _process(call).set_log_level(value)

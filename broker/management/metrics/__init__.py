@@ -8,6 +8,7 @@ from leveret.broker.management.answers import Streamed
 from leveret.broker.management.calls import Call, Endpoints
 from leveret.broker.management.guard import Role
 from leveret.broker.management.metrics import node, objects
+from leveret.broker.management.running import standings_as_metrics
 
 ENDPOINTS = Endpoints()
 _MEDIA_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -16,6 +17,8 @@ _MEDIA_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 async def _everything(call: Call, per_object: bool) -> AsyncIterator[bytes]:
     totals, _ = await call.rates.totals.of_all()
     yield node.collect(call, totals, per_object).text()
+    if call.service.cluster is not None:
+        yield standings_as_metrics(call.service.cluster.standings())
     measures = [each for each in objects.MEASURES if per_object or each.combine]
     async for piece in objects.pieces(call, measures, call.vhosts(Role.MONITORING), per_object):
         yield piece

@@ -19,9 +19,8 @@ from leveret.broker.management.endpoints.connections import open_sessions
 from leveret.broker.management.endpoints.nodes import protocol_of
 from leveret.broker.management.metrics.exposition import QUEUE_TYPES, Collected
 from leveret.broker.management.metrics.objects import QUEUE_COUNTERS
-from leveret.broker.management.views import NODE_NAME
 from leveret.broker.operations.administration import CLUSTER_ID
-from leveret.broker.state.alarms import DISK, MEMORY
+from leveret.broker.state.alarms import DATABASE, DISK, MEMORY
 
 _AMQP = {"protocol": "amqp091"}
 _STRATEGIES = {
@@ -75,7 +74,7 @@ def identity(call: Call, endpoint: str) -> Collected:
         "leveret_version": __version__,
     }
     names = {
-        "rabbitmq_node": NODE_NAME,
+        "rabbitmq_node": call.node.name,
         "rabbitmq_cluster": call.node.cluster_name,
         "rabbitmq_cluster_permanent_id": str(call.admin.global_parameters.get(CLUSTER_ID, "")),
         "rabbitmq_endpoint": endpoint,
@@ -108,6 +107,7 @@ def _gauges(call: Call, totals: Counts) -> dict[str, tuple[str, float]]:
         "process_max_fds": ("Limit on file descriptors", max_descriptors()),
         "alarms_memory_used_watermark": ("1 during a memory alarm", MEMORY in alarms.raised),
         "alarms_free_disk_space_watermark": ("1 during a disk alarm", DISK in alarms.raised),
+        "alarms_database": ("1 while a cluster's database is away", DATABASE in alarms.raised),
         "alarms_file_descriptor_limit": (
             "1 while no more connections are taken",
             server.is_full,

@@ -1,0 +1,93 @@
+"""`leveret cluster`: what a person must decide when a folder and a database part ways."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from leveret.broker.cli.storage import data_dir_option
+from leveret.broker.cli.terminal import printable
+from leveret.broker.cluster.belonging import read_belonging
+from leveret.broker.cluster.database import ClusterError, View
+from leveret.broker.cluster.member import is_running
+from leveret.broker.runtime.cluster_node import connector
+from leveret.storage.disk import MEMBERSHIP, LocalDisk
+from leveret.storage.errors import StorageError
+from leveret.storage.recovery import read_log
+
+if TYPE_CHECKING:
+    from leveret.broker.cluster.postgres import Postgres
+
+
+@click.group()
+def cluster() -> None:
+    """Take a folder out of a cluster, or resume or drop one."""
+
+
+@contextlib.contextmanager
+def _refusing() -> Iterator[None]:
+    try:
+        yield
+    except StorageError as error:
+        raise click.ClickException(printable(str(error))) from None
+
+
+def _names_a_cluster(command: Callable[..., None]) -> Callable[..., None]:
+    url = click.option("--cluster", "url", metavar="URL", required=True, envvar="LEVERET_CLUSTER")
+    name = click.option(
+        "--cluster-name", "name", metavar="NAME", default="leveret", envvar="LEVERET_CLUSTER_NAME"
+    )
+    return url(name(command))
+
+
+def _look(url: str, name: str) -> "tuple[Postgres, View]":
+    database = connector(url, name)()
+    if (view := database.look(None)) is None:
+        raise ClusterError(f"the database has no cluster '{name}'")
+    return database, view
+
+
+@cluster.command()
+@data_dir_option
+def leave(data_dir: Path) -> None:
+    """Make a stopped node's folder that of a single node, which can also seed a new cluster."""
+    if not (data_dir / MEMBERSHIP).exists():
+        raise click.ClickException(printable(f"{data_dir} belongs to no cluster"))
+    with _refusing(), contextlib.closing(LocalDisk(data_dir)) as disk:
+        belonging, current_at = read_belonging(disk), (data_dir / MEMBERSHIP).stat().st_mtime
+        assert belonging is not None
+        if read_log(disk)[1] is None:
+            raise ClusterError(f"{data_dir} has not fetched the cluster's data, and holds nothing")
+        disk.remove(MEMBERSHIP)
+        disk.sync()
+    when = time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(current_at))
+    left = f"{data_dir} has left cluster '{belonging.cluster}', with its data as of {when}."
+    click.echo(printable(left))
+
+
+@cluster.command()
+@_names_a_cluster
+def resume(url: str, name: str) -> None:
+    """Let a cluster go on whose database has gone back in time, and accept the loss."""
+    with _refusing():
+        database, view = _look(url, name)
+        if not view.halted:
+            raise ClusterError(f"cluster '{name}' is not halted")
+        database.resume()
+    click.echo("The cluster may go on. Empty the folder of each node that has newer data.")
+
+
+@cluster.command()
+@_names_a_cluster
+@click.confirmation_option(prompt="Delete all of the cluster's data from the database?")
+def drop(url: str, name: str) -> None:
+    """Delete a stopped cluster from its database. The nodes' folders stay."""
+    with _refusing():
+        database, view = _look(url, name)
+        if running := [peer.name for peer in view.peers if is_running(peer)]:
+            raise ClusterError(f"stop these nodes first: {', '.join(running)}")
+        database.drop(view)
+    click.echo(printable(f"Dropped cluster '{name}'."))

@@ -1,0 +1,1 @@
+"""Several nodes on one PostgreSQL database: one leads, and the others stand by."""

@@ -1,0 +1,229 @@
+"""The SQL of a cluster. `postgres.py` fills in the braces.
+
+Each call is one message to the server, so a node that freezes never holds a transaction open, and
+nothing rests on the session, so a pooler in transaction mode does no harm.
+
+Space is given back by truncating a shelf, and all other rows are updated in place. Neither waits
+for a vacuum.
+"""
+
+LAYOUT = 1
+
+TABLES = """
+select pg_advisory_xact_lock(hashtext('leveret'));
+create table if not exists leveret_clusters (
+    id integer generated always as identity primary key,
+    name text not null unique,
+    layout integer not null,
+    history text not null,
+    secret bytea not null,
+    is_seeded boolean not null,
+    halted text not null default '',
+    epoch bigint not null default 0,
+    token bigint not null default 0,
+    leader text not null default '',
+    address text not null default '',
+    heir text not null default '',
+    renewed_at timestamptz not null default now(),
+    changes bigint not null default 0,
+    -- With the token in a key, a takeover waits for writes at the fence, and a renewal does not.
+    unique (id, token)
+);
+create table if not exists leveret_terms (
+    cluster integer, epoch bigint, token bigint not null,
+    first_segment bigint not null, first_size bigint not null,
+    primary key (cluster, epoch)
+);
+create table if not exists leveret_shelves (
+    cluster integer, shelf integer, name text, mark bytea, size bigint,
+    primary key (cluster, shelf)
+);
+create table if not exists leveret_nodes (
+    cluster integer, name text, process bigint not null, seen_at timestamptz, report jsonb not null,
+    primary key (cluster, name)
+)
+"""
+
+SETTINGS = """
+select current_setting('fsync'), current_setting('synchronous_standby_names'),
+    to_regclass('leveret_nodes') is not null
+"""
+
+# Whatever the server's or the user's default is, a commit must wait for the disk and the standby.
+SYNCHRONOUS = """set_config('synchronous_commit',
+    case current_setting('synchronous_commit') when 'remote_apply' then 'remote_apply'
+    else 'on' end, true)"""
+
+CREATE = """
+insert into leveret_clusters (name, layout, history, secret, is_seeded)
+select {name}, {layout}, {history}, {secret}, {is_seeded} from {synchronous}
+on conflict do nothing
+"""
+
+CLUSTER = """
+select id, layout, history, secret, is_seeded, halted, epoch, token, leader, address, heir, changes,
+    abs(extract(epoch from clock_timestamp() - renewed_at))::float8,
+    case when changes <> {known_changes} or token <> {known_token} then (
+        select coalesce(json_agg(json_build_array(name, shelf, encode(mark, 'hex'), size)), '[]')
+        from leveret_shelves where cluster = c.id
+    ) end,
+    (
+        select coalesce(json_agg(json_build_array(
+            name, process, abs(extract(epoch from clock_timestamp() - seen_at)), report
+        ) order by name), '[]')
+        from leveret_nodes where cluster = c.id
+    )
+from leveret_clusters c where name = {name}
+"""
+
+TAIL_SIZE = "(select max(until) from {shelf} where mark = {mark})"
+
+# A row can be visible before the standby has it. This commit vouches for all that was read.
+VOUCH = """
+with noted as (
+    insert into leveret_nodes
+    select {id}, {node}, {process}, case when {running} then clock_timestamp() end, {report}::jsonb
+    from {synchronous} where {node} <> ''
+    on conflict (cluster, name) do update
+    set process = excluded.process, seen_at = excluded.seen_at, report = excluded.report
+)
+select changes, {tail_size} from leveret_clusters where id = {id}
+"""
+
+END_OF = """
+select next.first_segment, next.first_size
+from leveret_terms own
+join leveret_terms next on (next.cluster, next.epoch) = (own.cluster, own.epoch + 1)
+where (own.cluster, own.epoch, own.token) = ({id}, {epoch}, {token})
+"""
+
+READ = """
+select data from {shelf} where mark = {mark} and until > {start} and until <= greatest({end},
+    (select min(until) from {shelf} where mark = {mark} and until > {start}))
+order by until
+"""
+
+# The body of a block. Each statement in it sees what was committed before that statement began.
+ACQUIRE = """
+declare
+    tail leveret_shelves;
+    tail_size bigint;
+begin
+    set local lock_timeout = '300ms';
+    update leveret_clusters
+    set epoch = {epoch}, token = {token}, leader = {leader}, address = {address}, heir = '',
+        renewed_at = clock_timestamp(), changes = changes + 1
+    where id = {id} and (epoch, token) = ({last_epoch}, {last_token}) and halted = '' and (
+        {early} or leader = '' or abs(extract(epoch from clock_timestamp() - renewed_at)) > {lease}
+    );
+    if not found then raise sqlstate 'LV002'; end if;
+    select * into tail from leveret_shelves
+    where cluster = {id} and name is not null and size is null;
+    if found then
+        execute 'select max(until) from leveret_shelf_' || {id} || '_' || tail.shelf
+            || ' where mark = $1'
+        into tail_size using tail.mark;
+    end if;
+    insert into leveret_terms values (
+        {id}, {epoch}, {token}, coalesce(left(tail.name, 10)::bigint, 0), coalesce(tail_size, 0)
+    );
+end
+"""
+
+# A leader can freeze between the last two packets of a call, and then holds the fence's lock.
+END_STALLED = """
+select pg_terminate_backend(a.pid) from pg_stat_activity a
+where a.usename = current_user and a.datname = current_database() and a.wait_event = 'ClientRead'
+    and a.xact_start < clock_timestamp() - make_interval(secs => {lease})
+    and exists (
+        select from pg_locks l where l.pid = a.pid and l.relation = 'leveret_clusters'::regclass
+            and l.mode in ('RowShareLock', 'RowExclusiveLock')
+    )
+"""
+
+HALT = """
+update leveret_clusters set halted = {reason}, leader = ''
+from {synchronous} where id = {id} and halted = ''
+"""
+
+RESUME = "update leveret_clusters set halted = '' from {synchronous} where id = {id}"
+
+FORGET = "delete from leveret_nodes where cluster = {id} and name = {node}"
+
+FENCE = "id = {id} and token = {token} and changes >= {changes} and leader <> ''"
+
+RENEW = (
+    "update leveret_clusters set renewed_at = clock_timestamp() from {synchronous} where {fence}"
+)
+
+RESIGN = """
+update leveret_clusters set renewed_at = clock_timestamp(), leader = '', heir = {heir}
+from {synchronous} where {fence}
+"""
+
+# A repeat writes too, so that its commit vouches for the first try.
+APPEND = """
+with fence as (select {synchronous} from leveret_clusters where {fence} for key share)
+insert into {shelf} select %(mark)b, %(until)b::bigint, %(data)b from fence
+where %(offset)b = 0 or exists (select from {shelf} where mark = %(mark)b and until = %(offset)b)
+on conflict (mark, until) do update set until = excluded.until
+"""
+
+CHANGE = """
+begin
+    update leveret_clusters set changes = {number}, is_seeded = {is_seeded}
+    where {fence} and changes < {number};
+    if not found then raise sqlstate 'LV001'; end if;
+    update leveret_shelves set name = null, mark = null, size = null
+    where cluster = {id} and name = any({names}::text[]);
+    {puts}
+end
+"""
+
+PUT = """
+    if (select coalesce(sum(length(data)), 0) from {shelf} where mark = {mark})
+        < coalesce({size}, 1)
+    then raise sqlstate 'LV001'; end if;
+    update leveret_shelves set name = {file}, mark = {mark}, size = {size}
+    where cluster = {id} and shelf = {number};
+"""
+
+# The table's lock comes first, so that the fence's is not held while a reader is waited for.
+CLEAR = """
+declare
+    is_new boolean := not exists (
+        select from leveret_shelves where (cluster, shelf) = ({id}, {number})
+    );
+begin
+    set local lock_timeout = '50ms';
+    if is_new then
+        -- By default PostgreSQL would try to compress each chunk, at half the speed.
+        create table {shelf} (
+            mark bytea, until bigint, data bytea not null, primary key (mark, until)
+        ) with (autovacuum_enabled = off, toast.autovacuum_enabled = off);
+        alter table {shelf} alter data set storage external;
+        insert into leveret_shelves values ({id}, {number});
+    else
+        truncate {shelf};
+    end if;
+    perform from leveret_clusters where {fence} for key share;
+    if not found then raise sqlstate 'LV001'; end if;
+    perform from leveret_shelves where (cluster, shelf) = ({id}, {number}) and name is not null;
+    if found then raise sqlstate 'LV002'; end if;
+    if not {keep} then
+        drop table {shelf};
+        delete from leveret_shelves where (cluster, shelf) = ({id}, {number});
+    end if;
+end
+"""
+
+DROP_SHELF = """
+drop table if exists {shelf};
+delete from leveret_shelves where (cluster, shelf) = ({id}, {number})
+"""
+
+DROP = """
+delete from leveret_nodes where cluster = {id};
+delete from leveret_terms where cluster = {id};
+delete from leveret_clusters where id = {id}
+"""
