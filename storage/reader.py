@@ -19,6 +19,7 @@ from leveret.storage.worker import Job, Loop, outcome
 
 _CACHED_INDEX_BYTES: Final = 2 << 20
 _INDEX_OVERHEAD_BYTES: Final = 200
+_MOST_RECENT_BYTES: Final = 8 << 20
 
 ReadDone = Callable[[list[Record] | StorageError], None]
 IndexDone = Callable[[Index | StorageError], None]
@@ -45,6 +46,28 @@ class _Extent:
 
 
 @final
+class _Recent:
+    """The last large records, so that the queues of a fanout share one copy of each body."""
+
+    def __init__(self) -> None:
+        self.records: dict[tuple[File, int], tuple[bytes, bytes]] = {}  # Its front and its body.
+
+    def get(self, extent: _Extent) -> Record | None:
+        found = self.records.get((extent.file, extent.offset))
+        if found is None:
+            return None
+        record = Record(extent.position, found[0], 0)
+        record.body = found[1]
+        return record
+
+    def add(self, extent: _Extent, data: bytes, record: Record) -> None:
+        records = self.records
+        if sum([len(body) for _, body in records.values()]) + extent.size > _MOST_RECENT_BYTES:
+            records = self.records = {}
+        records[extent.file, extent.offset] = data[: extent.size - len(record.body)], record.body
+
+
+@final
 class Reader:
     """`after_batch` calls back when a batch is in its file."""
 
@@ -67,6 +90,8 @@ class Reader:
         # By base, the least recently used first. With each, how many slots its run had used.
         self._indexes: dict[int, tuple[Index, int]] = {}
         self._index_bytes = 0
+        self._recent = _Recent()
+        self._is_reading = False  # Since the last tick.
 
     def read(self, positions: list[int], max_bytes: int, done: ReadDone) -> None:
         """Fetch the first of these live records: one at least, and no more than fit."""
@@ -84,7 +109,8 @@ class Reader:
                 sources[run.base] = _Source(run, file)
                 written = max(written, run.last_batch)
             count += 1
-        job = partial(_read, self._disk, positions[:count], sources, max_bytes)
+        job = partial(_read, self._disk, positions[:count], sources, max_bytes, self._recent)
+        self._is_reading = True
         self._start(list(files), written, job, done)
 
     def read_cached(self, positions: list[int], max_bytes: int) -> list[Record]:
@@ -116,7 +142,7 @@ class Reader:
         records: list[Record] = []
         while len(records) < len(positions):
             rest = positions[len(records) :]
-            job = partial(_read, self._disk, rest, {run.base: source}, READ_BYTES)
+            job = partial(_read, self._disk, rest, {run.base: source}, READ_BYTES, _Recent())
             records += self._run_now(source.file, job)
         return records
 
@@ -198,6 +224,11 @@ class Reader:
         self.under_way -= 1
         done(_unreadable(files[0], result) if isinstance(result, Exception) else result)
 
+    def tick(self) -> None:
+        if not self._is_reading:
+            self._recent = _Recent()
+        self._is_reading = False
+
     def close(self) -> None:
         self._worker.stop()
 
@@ -213,7 +244,7 @@ def _read_index(disk: Disk, source: _Source) -> Index:
 
 
 def _read(
-    disk: Disk, positions: list[int], sources: dict[int, _Source], max_bytes: int
+    disk: Disk, positions: list[int], sources: dict[int, _Source], max_bytes: int, recent: _Recent
 ) -> list[Record]:
     """Stops short of damage, so that the records before it can still be had."""
     extents: list[_Extent] = []
@@ -225,7 +256,7 @@ def _read(
             raise
     try:
         while len(records) < len(extents):
-            _read_adjacent(extents, records)
+            _read_adjacent(extents, records, recent)
     except DamageError:
         if not records:
             raise
@@ -251,9 +282,13 @@ def _locate(
         extents.append(_Extent(position, file, index.offset(row), index.record_size(row)))
 
 
-def _read_adjacent(extents: list[_Extent], records: list[Record]) -> None:
+def _read_adjacent(extents: list[_Extent], records: list[Record], recent: _Recent) -> None:
     """Add the next record, and those that lie close behind it, with one system call."""
     first = extents[len(records)]
+    known = recent.get(first) if first.size > READ_BYTES else None
+    if known is not None:
+        records.append(known)
+        return
     end = first.offset + first.size
     after = len(records) + 1
     while after < len(extents) and end - first.offset < READ_BYTES:
@@ -268,3 +303,5 @@ def _read_adjacent(extents: list[_Extent], records: list[Record]) -> None:
         if not is_intact(data, at, extent.size):
             raise DamageError(first.file.path, extent.offset, "the record fails its checksum")
         records.append(Record(extent.position, data, at))
+    if first.size > READ_BYTES:
+        recent.add(first, data, records[-1])

@@ -321,6 +321,7 @@ class Store:
     def _tick(self) -> None:
         self._ticker = self._loop.call_later(_TICK_SECONDS, self._tick)
         self._janitor.tick()
+        self.reader.tick()
         active = self._active
         # Only a sealed segment gives space back, and a disk alarm may be waiting for this one's.
         if active.garbage() > max(active.size // 2, self._segment_bytes // _EARLY_ROLL_FRACTION):

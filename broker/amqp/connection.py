@@ -53,6 +53,7 @@ class Connection(Wire):
         with self.turns:
             self.deaf = True
             self.session.lost(error)
+            self.output.forget_bodies()
 
     def data_received(self, data: bytes) -> None:
         self.received_bytes += len(data)

@@ -8,6 +8,7 @@ from leveret.broker.amqp.unacked import Unacked
 from leveret.broker.core.clock import SECOND
 from leveret.broker.core.context import Context
 from leveret.broker.core.counters import Traffic
+from leveret.broker.core.memory import LARGE_BYTES
 from leveret.broker.core.message import Message
 from leveret.broker.core.turns import Waiters
 from leveret.broker.lanes.entry import Entry
@@ -126,6 +127,8 @@ class Deliveries:
         else:
             writer.deliver(self._channel, subscription.wire_tag, tag, again, message.address)
         writer.content(self._channel, header, message.body)
+        if entry.size >= LARGE_BYTES:
+            self.output.count_body(message.body)
         self._traffic.count_delivery(subscription.pulled, subscription.no_ack, again)
         if not subscription.no_ack:
             self._await_answer(tag, subscription, entry)

@@ -4,6 +4,7 @@ from asyncio import Transport
 from collections.abc import Callable
 from typing import Final, final
 
+from leveret.broker.core.context import Context
 from leveret.broker.core.turns import Turns
 from leveret.protocol.frames import FRAME_MIN, METHOD
 from leveret.protocol.writer import FrameWriter, Piece
@@ -74,7 +75,7 @@ class Output:
     """`on_room` is called when congestion has passed."""
 
     def __init__(
-        self, flusher: Flusher, store: Store, transport: Transport, on_room: Callable[[], None]
+        self, flusher: Flusher, context: Context, transport: Transport, on_room: Callable[[], None]
     ) -> None:
         self.writer = FrameWriter(FRAME_MIN)
         self.congested = False
@@ -83,7 +84,9 @@ class Output:
         self.delivers = False  # It has carried a message.
         self.writes = 0
         self._flusher = flusher
-        self._store = store
+        self._store: Store = context.store
+        self._memory = context.memory
+        self._bodies: list[bytes] = []  # The large ones that may not have left yet.
         self._transport = transport
         self._on_room = on_room
         self._due = False
@@ -121,6 +124,16 @@ class Output:
         self.catch_up()
         self._due = False
         self.flush()
+        if self._bodies and not self.congested:
+            self.forget_bodies()
+
+    def count_body(self, body: bytes) -> None:
+        self._bodies.append(body)
+        self._memory.count_unsent(body, 1)
+
+    def forget_bodies(self) -> None:
+        while self._bodies:
+            self._memory.count_unsent(self._bodies.pop(), -1)
 
     def flush(self) -> None:
         size = self.writer.size()
@@ -199,4 +212,5 @@ class Output:
         self.congested = self._socket_full or self._closed or self._held_bytes >= CONGESTED_BYTES
         if was_congested and not self.congested:
             self.overrun = 0
+            self.forget_bodies()
             self._on_room()

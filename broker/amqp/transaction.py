@@ -210,7 +210,11 @@ class Transaction:
             left = self._router.route(route.exchange, message, mandatory, route.cause)
         else:
             left = Route(route.exchange, route.cause)
-            left.sinks = [sink for sink in route.sinks if not sink.deleted]
+            for sink in route.sinks:
+                # A queue may have been deleted and declared again.
+                heir = self._router.by_name.get(sink.name) if sink.is_queue else None
+                if heir is not None or not sink.deleted:
+                    left.sinks.append(heir or sink)
             left.duplicate = route.duplicate
         left.promised = True
         return left

@@ -34,7 +34,7 @@ class Wire:
     def connection_made(self, transport: Transport) -> None:
         transport.set_write_buffer_limits(CONGESTED_BYTES)
         self.transport = transport
-        self.output = Output(self.flusher, self.context.store, transport, self.make_room)
+        self.output = Output(self.flusher, self.context, transport, self.make_room)
 
     def eof_received(self) -> None:
         pass

@@ -11,6 +11,7 @@ of that is left for the buffers around the log. What cannot be evicted comes off
 import logging
 from collections import OrderedDict, deque
 from collections.abc import Callable
+from functools import partial
 from typing import Final, final
 
 from leveret.broker.core.clock import MILLISECOND
@@ -20,6 +21,8 @@ from leveret.storage.records import NEVER
 from leveret.storage.store import Store
 
 _SMALL_BYTES: Final = 1 << 20
+# From this size on, a body is counted while it waits for a client's socket.
+LARGE_BYTES: Final = 256 << 10
 _RETRY_SECONDS: Final = 0.025
 # What has just been read stays for this long, or it might be evicted before its reader's turn.
 GRACE: Final = 50 * MILLISECOND
@@ -47,11 +50,12 @@ class Memory:
         # Half-sent messages and open transactions, which cannot be evicted.
         self.unfinished = 0
         self.pinned = 0
+        self.remembered = 0  # The part of that which is ids of messages that have gone.
         self._bookkeeping = 0
         self._most = budget
         self._alarm_limit = NEVER
         self._on_unpinned = Waiters(turns)
-        self._warned = False
+        self._warned: set[str] = set()
         self._turns = turns
         self._store = store
         self._holders: OrderedDict[Holder, None] = OrderedDict()
@@ -62,7 +66,10 @@ class Memory:
         self._reading = 0
         self._read_at = 0  # When the last read ended.
         self._unevictable = 0  # As of the last eviction that had nothing to spare.
-        self._reads: deque[tuple[int, Callable[[], None]]] = deque()
+        self._reads: deque[tuple[int, bool, Callable[[], None]]] = deque()
+        self._unsent: dict[int, int] = {}  # How many sockets wait to send a body, by its id.
+        self._unsent_bytes = 0
+        self._on_sent = Waiters(turns)
 
     def follow_alarm(self, limit: int, raised: bool) -> None:
         self._alarm_limit = limit
@@ -83,13 +90,28 @@ class Memory:
         return self.pinned > self._alarm_limit >> 2
 
     def wait_for_unpinning(self) -> Waiters:
-        if not self._warned:
-            self._warned = True
-            log.warning(
-                "deduplication ids take a quarter of vm_memory_high_watermark: "
-                "publishers to deduplicating queues wait while that is so"
-            )
+        self._warn("a quarter", "publishers to deduplicating queues wait while that is so")
         return self._on_unpinned
+
+    def remembers_too_much(self) -> bool:
+        if self.remembered > self._alarm_limit >> 3:
+            self._warn("an eighth", "the oldest are forgotten before x-cache-size is reached")
+        return self.remembered > self._alarm_limit >> 3
+
+    def _warn(self, share: str, effect: str) -> None:
+        if effect not in self._warned:
+            self._warned.add(effect)
+            log.warning("deduplication ids take %s of vm_memory_high_watermark: %s", share, effect)
+
+    def count_unsent(self, body: bytes, change: int) -> None:
+        """A client that does not read holds the last body that it was given."""
+        before = self._unsent.pop(id(body), 0)
+        if before + change:
+            self._unsent[id(body)] = before + change
+        if not before or not before + change:
+            self._unsent_bytes += change * len(body)
+        if change < 0 and self._unsent_bytes <= self._alarm_limit >> 2:
+            self._on_sent.wake()
 
     def charge(self, holder: Holder, cost: int) -> None:
         if cost and not holder.resident:
@@ -115,6 +137,9 @@ class Memory:
 
     def is_ample(self) -> bool:
         return self.used <= self.budget >> 1
+
+    def has_ample_room(self, cost: int) -> bool:
+        return self.used + cost <= self.budget >> 1
 
     def share(self) -> int:
         """What each holder may read ahead, so that together they leave the others room."""
@@ -150,9 +175,9 @@ class Memory:
 
     # Reads
 
-    def before_read(self, size: int, start: Callable[[], None]) -> None:
+    def before_read(self, size: int, is_large: bool, start: Callable[[], None]) -> None:
         """Call `start` when there is room for a read, which must end with `after_read`."""
-        self._reads.append((size, start))
+        self._reads.append((size, is_large, start))
         self._admit_reads()
 
     def after_read(self, size: int) -> None:
@@ -166,7 +191,11 @@ class Memory:
             self._reads_wait = self.used > max(self.budget, self._unevictable + _SMALL_BYTES)
             if self._reads_wait:
                 return
-            size, start = self._reads[0]
+            size, is_large, start = self._reads[0]
+            if is_large and self._unsent_bytes > self._alarm_limit >> 2:
+                # Or clients that do not read would raise the alarm. Small messages go on.
+                self._on_sent.add(partial(self.before_read, *self._reads.popleft()))
+                continue
             if self._reading and self._reading + size > self.budget >> 3:
                 return
             self._reads.popleft()

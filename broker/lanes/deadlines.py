@@ -5,7 +5,6 @@ timetable, from the index if it is paged, so no body is read and no index is rea
 """
 
 import heapq
-from collections.abc import Callable
 from functools import partial
 from typing import Final, final
 
@@ -24,7 +23,7 @@ from leveret.storage.runs import is_set
 
 # A timetable's row: when it is due i64 | order i64 | body size u32 | durable u8
 _ROW_SIZE: Final = 21
-_FEWEST_ROWS: Final = 16
+_FEWEST_ROWS: Final = 32
 _PLACE_BITS: Final = 24
 _PLACE_MASK: Final = (1 << _PLACE_BITS) - 1
 
@@ -34,20 +33,26 @@ def _key(time: int, place: int) -> int:
     return time << _PLACE_BITS | place
 
 
+class Expiry:
+    """Gets what is due, read or not, in the order of its times, and must pass it on."""
+
+    def take_due(self, entry: Entry) -> None:
+        raise NotImplementedError
+
+    def take_all_due(self, stretch: Stretch) -> None:
+        raise NotImplementedError
+
+    def must_wait(self, callback: Chore) -> bool:
+        """It is asked before each. If so, it calls back when there is room."""
+        raise NotImplementedError
+
+
 @final
 class Deadlines:
-    """`on_due` gets each entry, read or not, in the order of their times, and must pass it on.
-
-    `must_wait` is asked before each. If it says so, it calls its argument when there is room.
-    """
-
-    def __init__(
-        self, lane: Lane, on_due: Callable[[Entry], None], must_wait: Callable[[Chore], bool]
-    ) -> None:
+    def __init__(self, lane: Lane, expiry: Expiry) -> None:
         self._context = lane.context
         self._lane = lane
-        self._on_due = on_due
-        self._must_wait = must_wait
+        self._expiry = expiry
         self._timer = Timer(lane.context.timers, self._on_timer)
         self._busy = False  # A call of `_look` is on its way.
 
@@ -79,10 +84,15 @@ class Deadlines:
         while heap:
             at = heap[0] & _PLACE_MASK
             stretch = due[at]
+            if self._expiry.must_wait(look):
+                return
             if stretch.timetable_at < len(stretch.timetable):
-                if self._must_wait(look):
-                    return
                 more = self._take_next(stretch)
+            elif stretch.earliest == NEVER and due_time(stretch.newest, NEVER, lane.ttl) <= now:
+                # None has a time of its own, so they are due in the order in which they wait.
+                context.turns.spent += 8 + len(stretch.entries or [])
+                self._expiry.take_all_due(lane.take_stretch(lane.find(stretch.first())))
+                more = False
             elif self._list(stretch):
                 more = True
             else:
@@ -110,7 +120,7 @@ class Deadlines:
         more = stretch.count > 1
         entry = Entry(0, order, int(read_u32_be(timetable, at + 16)), stretch.oldest, due)
         entry.durable = timetable[at + 20] == 1
-        self._on_due(self._lane.remove(entry))
+        self._expiry.take_due(self._lane.remove(entry))
         return more
 
     def _list(self, stretch: Stretch) -> bool:
@@ -145,6 +155,7 @@ class Deadlines:
         ttl = self._lane.ttl
         rows = [row for row in range(index.count) if is_set(members, index.slot(row))]
         times = [due_time(index.stored_at(row), index.deadline(row), ttl) for row in rows]
+        stretch.newest = max([index.stored_at(row) for row in rows])
         soonest = [stretch.unread(index, rows[at]) for at in self._soonest(times)]
         self._write_timetable(stretch, soonest)
 

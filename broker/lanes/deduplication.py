@@ -30,6 +30,9 @@ _ID_SIZE: Final = 20
 _SEEN: Final = struct.Struct(">qqq")  # A deadline, a position and a serial number.
 _MOST_FORGOTTEN_AT_ONCE: Final = 4096
 _ID_UNITS: Final = 8
+_SEEN_BYTES: Final = 88
+# A window keeps this many, however much memory the others take.
+_FEWEST_KEPT: Final = 1000
 
 
 def id_of(message: Message) -> bytes | None:
@@ -129,13 +132,20 @@ class SeenIds:
         self._seen.add(identity, _SEEN.pack(deadline, position, self._next_serial))
         self._by_serial.add(_packed(self._next_serial), identity)
         self._next_serial += 1
+        self._context.memory.remembered += _SEEN_BYTES
+
+    def _has_room(self) -> bool:
+        count = self._seen.count
+        return count < self._size and (
+            count < _FEWEST_KEPT or not self._context.memory.remembers_too_much()
+        )
 
     def _make_room(self) -> None:
         end = min(self._next_serial, self._oldest + _MOST_FORGOTTEN_AT_ONCE)
         while self._oldest < end:
             oldest = self._by_serial.get(_packed(self._oldest))
             if oldest is not None:
-                if self._seen.count < self._size and self.has_id(oldest):
+                if self._has_room() and self.has_id(oldest):
                     break
                 self._forget(oldest)
             self._oldest += 1
@@ -146,6 +156,7 @@ class SeenIds:
             self._context.turns.spent += _ID_UNITS
             _, position, serial = _SEEN.unpack(seen)
             self._by_serial.pop(_packed(serial))
+            self._context.memory.remembered -= _SEEN_BYTES
             if position > 0:
                 self._context.store.settle(position, 1, 0)
 

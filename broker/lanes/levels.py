@@ -4,9 +4,7 @@ from collections.abc import Callable
 from typing import final
 
 from leveret.broker.core.context import Context
-from leveret.broker.core.turns import Chore
-from leveret.broker.lanes.deadlines import Deadlines
-from leveret.broker.lanes.entry import Entry
+from leveret.broker.lanes.deadlines import Deadlines, Expiry
 from leveret.broker.lanes.lane import Depth, Lane
 from leveret.broker.lanes.numbers import DELIVERY_COUNTS, lane_number
 from leveret.broker.lanes.recovered import Recovered
@@ -16,15 +14,14 @@ from leveret.storage.records import NEVER
 
 @final
 class Levels:
-    """`on_loaded` is as for `Lane`, and `on_due` and `must_wait` as for `Deadlines`."""
+    """`on_loaded` is as for `Lane`."""
 
     def __init__(
         self,
         context: Context,
         owner: int,
         on_loaded: Callable[[], None],
-        on_due: Callable[[Entry], None],
-        must_wait: Callable[[Chore], bool],
+        expiry: Expiry,
     ) -> None:
         self.depth = Depth()
         self.lowest = Lane(context, lane_number(owner, 0), 0, self.depth, on_loaded)
@@ -34,8 +31,7 @@ class Levels:
         self._context = context
         self._owner = owner
         self._on_loaded = on_loaded
-        self._on_due = on_due
-        self._must_wait = must_wait
+        self._expiry = expiry
         self._deadlines: dict[int, Deadlines] = {}
 
     def recover(self, recovered: Recovered, delivered_through: dict[int, int] | None) -> None:
@@ -80,7 +76,7 @@ class Levels:
     def expect(self, lane: Lane, due: int) -> None:
         if due != NEVER and not self.head_only:
             if lane.level not in self._deadlines:
-                self._deadlines[lane.level] = Deadlines(lane, self._on_due, self._must_wait)
+                self._deadlines[lane.level] = Deadlines(lane, self._expiry)
             self._deadlines[lane.level].expect(due)
 
     def purge(self) -> list[Stretch]:

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Final, final
 
 from leveret.broker.core.context import Context
+from leveret.broker.core.memory import LARGE_BYTES
 from leveret.broker.core.message import from_record
 from leveret.broker.lanes.entry import Entry, entry_for
 from leveret.broker.lanes.stretch import Stretch
@@ -45,8 +46,9 @@ class PageRead:
 
     def start(self) -> None:
         first = self._stretches_from(self._order)[0]
-        self._size = max(self._context.memory.share(), first.size // first.count, 1)
-        self._context.memory.before_read(self._size, self._admitted)
+        each = first.size // first.count
+        self._size = max(self._context.memory.share(), each, 1)
+        self._context.memory.before_read(self._size, each >= LARGE_BYTES, self._admitted)
 
     def _admitted(self) -> None:
         self._context.turns.soon(self._begin)

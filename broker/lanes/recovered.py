@@ -7,7 +7,7 @@ from typing import final
 from leveret.broker.lanes.lane import Lane
 from leveret.broker.lanes.numbers import split_lane_number
 from leveret.broker.lanes.stretch import Stretch
-from leveret.storage.records import Record
+from leveret.storage.records import NEVER, Record
 from leveret.storage.runs import Run, slots_in
 from leveret.storage.store import Store
 
@@ -78,4 +78,5 @@ def _stretch(run: Run, slots: int, size: int) -> Stretch:
     stretch.size = size
     stretch.earliest = run.earliest
     stretch.oldest = run.oldest
+    stretch.newest = NEVER
     return stretch

@@ -29,6 +29,7 @@ class Stretch:
         self.earliest = NEVER
         self.oldest = NEVER
         self.due = NEVER
+        self.newest = 0  # None was stored later.
         # `Deadlines` lists those that are due next, up to a time, and has come so far in the list.
         self.timetable = b""
         self.timetable_until = 0
@@ -50,6 +51,8 @@ class Stretch:
         self.size += size
         if stored_at < self.oldest:
             self.oldest = stored_at
+        if stored_at > self.newest:
+            self.newest = stored_at
         if due != NEVER:
             self.earliest = min(self.earliest, deadline)
             self.due = min(self.due, due)

@@ -5,16 +5,34 @@ from typing import final
 from leveret.broker.core.clock import MILLISECOND
 from leveret.broker.core.context import Context
 from leveret.broker.core.message import Message
-from leveret.broker.lanes.deadlines import Deadlines
+from leveret.broker.core.turns import Chore
+from leveret.broker.lanes.deadlines import Deadlines, Expiry
 from leveret.broker.lanes.entry import Entry
 from leveret.broker.lanes.lane import Depth, Lane
 from leveret.broker.lanes.numbers import lane_number
 from leveret.broker.lanes.recovered import Recovered
+from leveret.broker.lanes.stretch import Stretch
 from leveret.broker.queues.forwarding import Terms, released
 from leveret.broker.queues.outbox import Outbox
 from leveret.broker.routing.destinations import KEEP, SELF_PERSIST, Sink
 from leveret.broker.routing.exchange import Exchange
 from leveret.broker.routing.router import DELAY, Router, delay_ms
+
+
+@final
+class _Releases(Expiry):
+    def __init__(self, outbox: Outbox, terms: Terms) -> None:
+        self._outbox = outbox
+        self._terms = terms
+
+    def take_due(self, entry: Entry) -> None:
+        self._outbox.add(entry, DELAY, self._terms)
+
+    def take_all_due(self, stretch: Stretch) -> None:
+        self._outbox.add_stretch(stretch, DELAY, self._terms)
+
+    def must_wait(self, callback: Chore) -> bool:
+        return self._outbox.must_wait(callback)
 
 
 @final
@@ -28,7 +46,7 @@ class Delays(Sink):
         self._outbox = Outbox(context, router, exchange, exchange.owner)
         self._outbox.terms = self._terms
         self._lane = Lane(context, lane_number(exchange.owner, 0), 0, Depth(), self._look_again)
-        self._deadlines = Deadlines(self._lane, self._due, self._outbox.must_wait)
+        self._deadlines = Deadlines(self._lane, _Releases(self._outbox, self._terms))
 
     def recover(self, recovered: Recovered) -> None:
         recovered.fill(self._lane)
@@ -60,9 +78,6 @@ class Delays(Sink):
         lane.push(lane.new_entry(held, position, self.durable), paging)
         self._deadlines.expect(held.deadline)
 
-    def _due(self, entry: Entry) -> None:
-        self._outbox.add(entry, DELAY, self._terms)
-
     def release(self, lane: Lane, entry: Entry) -> str:
         """Route a message of one of its `lanes` now, or say why it stays."""
         outbox = self._outbox
@@ -73,7 +88,7 @@ class Delays(Sink):
         if not forward.route.sinks and forward.route.duplicate is None:
             return "no queue is bound for it"
         for sink in forward.route.sinks:
-            if sink.refuses(forward.message):
+            if sink.is_full_for(1, entry.size):  # As in a move, no other is dropped to make room.
                 return f"queue '{sink.name}' is full"
         lane.remove(entry).settle(self._context.store)
         outbox.send(message, forward, self._terms)

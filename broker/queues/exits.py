@@ -3,7 +3,9 @@
 from typing import final
 
 from leveret.broker.core.context import Context
+from leveret.broker.core.counters import EXPIRED
 from leveret.broker.core.turns import Chore, Waiters
+from leveret.broker.lanes.deadlines import Expiry
 from leveret.broker.lanes.deduplication import WaitingIds
 from leveret.broker.lanes.delivery_counts import DeliveryCounts
 from leveret.broker.lanes.entry import Entry
@@ -18,7 +20,7 @@ from leveret.protocol.tables import Table, as_bool
 
 
 @final
-class Exits:
+class Exits(Expiry):
     """A message is acknowledged, moved, dropped for a reason that is counted, or dead-lettered."""
 
     def __init__(self, context: Context, router: Router, queue: Destination, owner: int) -> None:
@@ -100,6 +102,12 @@ class Exits:
         else:
             self._queue.losses.dead_letter(reason, stretch.count)
             self.open_outbox().add_stretch(stretch, reason, self._terms)
+
+    def take_due(self, entry: Entry) -> None:
+        self.dead_letter(entry, EXPIRED)
+
+    def take_all_due(self, stretch: Stretch) -> None:
+        self.dead_letter_stretch(stretch, EXPIRED)
 
     def purged(self, stretches: list[Stretch], reason: str) -> int:
         """Drop the kept dead letters too, and return their number."""

@@ -7,6 +7,7 @@ is in `classic.py` and `quorum.py`.
 from collections.abc import Callable
 from typing import Final
 
+from leveret.broker.core.clock import SECOND
 from leveret.broker.core.context import Context
 from leveret.broker.core.counters import (
     DELETED,
@@ -65,7 +66,7 @@ class Queue(Sink):
         self.rules = Rules({}, None)
         self.consumers = Consumers(as_bool(arguments.get("x-single-active-consumer")) is True)
         self.exits = Exits(context, router, self, owner)
-        self.levels = Levels(context, owner, self._loaded, self._expire, self.exits.must_wait)
+        self.levels = Levels(context, owner, self._loaded, self.exits)
         self.depth = self.levels.depth
         self._reserved = Depth()  # For transactions that commit over several turns.
         self.unacked = 0
@@ -256,13 +257,16 @@ class Queue(Sink):
             if self.depth.count or self._returning or context.stopping
             else self.consumers.next()
         )
-        if consumer is not None:
+        due = lane.due(entry)
+        if consumer is not None and context.turns.is_spent() and self._may_wait(due):
+            self._advance_later()
+        elif consumer is not None:
+            context.turns.spend(0, entry.size)
             self.consumers.served(consumer)
             self.hand_out(consumer, entry, False)
             return
-        due = lane.due(entry)
         if due <= context.clock.now and not (self.levels.head_only and self.depth.count):
-            self._expire(entry)
+            self.exits.take_due(entry)
         else:
             lane.push(entry, position != 0 and lane.is_paging(bool(self.consumers.all)))
             self.levels.expect(lane, due)
@@ -271,10 +275,12 @@ class Queue(Sink):
                 context.crowded = self.on_advanced()
         self.exits.slow_publisher()
 
-    # What leaves by itself
+    def _may_wait(self, due: int) -> bool:
+        """For a later turn, as in a wide fanout. No limit or TTL must drop it for that."""
+        is_unlimited = self.rules.max_length == NEVER and self.rules.max_bytes == NEVER
+        return is_unlimited and due > self.context.clock.now + 60 * SECOND
 
-    def _expire(self, entry: Entry) -> None:
-        self.exits.dead_letter(entry, EXPIRED)
+    # What leaves by itself
 
     def _trim(self) -> bool:
         """Drop what is over the limit, unread. Returns whether there was any."""
@@ -355,7 +361,7 @@ class Queue(Sink):
                 self.pop(lane, entry)
                 return entry
             lane.pop(entry)
-            self._expire(entry)
+            self.exits.take_due(entry)
         return None
 
     def _unreadable(self) -> AmqpError:

@@ -48,6 +48,10 @@ class Sink(Destination):
     def refuses(self, message: Message) -> bool:
         return False
 
+    def is_full_for(self, count: int, size: int) -> bool:
+        """Whatever it does then."""
+        return False
+
     def takes_all(self, messages: list[Message]) -> bool:
         """Whether it would refuse none of them, if they came one after the other."""
         return not self.refuses(messages[0])

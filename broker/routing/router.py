@@ -212,12 +212,18 @@ class Router:
         persisted: list[Sink] | None = None
         spilled: list[Sink] | None = None
         declined: list[Sink] | None = None
+        # Copies that are likely to be evicted are better stored now, once for all their queues.
+        is_heavy = len(route.sinks) > 1 and not self._context.memory.has_ample_room(
+            len(route.sinks) * message.cost()
+        )
         for sink in route.sinks:
             if sink.inflow is None and sink.is_queue:
                 sink.inflow = Inflow(sink.name)
             if sink.inflow is not None:
                 sink.inflow.add(route.inlet, self._context.flows)
             verdict = sink.admit(message, route.promised)
+            if is_heavy and verdict == KEEP and sink.is_queue:
+                verdict = SPILL
             if verdict == KEEP:
                 sink.put(message, 0)
             elif verdict == PERSIST:

@@ -14,6 +14,8 @@ MEMORY = "memory"
 DISK = "disk"
 DATABASE = "database"
 
+_TRIM_STEP = 16 * MIB
+
 log = logging.getLogger("leveret.alarms")
 
 
@@ -36,7 +38,7 @@ class _ResidentMemory:
 
 
 def _return_freed_memory() -> None:
-    """glibc keeps what was freed, which would hold the alarm on after the cause has gone."""
+    """glibc keeps what was freed, which would count towards the alarm and hold it on."""
     import ctypes
 
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
@@ -60,6 +62,7 @@ class Alarms:
         self._store = store
         self._memory = memory
         self._resident = _ResidentMemory()
+        self._trimmed_at = self.memory_used() + 2 * _TRIM_STEP
 
     def memory_used(self) -> int:
         """Resident memory on Linux. Elsewhere only messages are counted."""
@@ -72,8 +75,9 @@ class Alarms:
         return f"low on {' & '.join(sorted(self.raised))}" if self.raised else ""
 
     def check(self) -> None:
-        if self.memory_used() > self.memory_limit:
+        if self.memory_used() > min(self.memory_limit, self._trimmed_at + _TRIM_STEP):
             _return_freed_memory()
+            self._trimmed_at = self.memory_used() + _TRIM_STEP // 2
         used, free = self.memory_used(), self._store.free_bytes()
         raised = set(self.forced)
         if used > self.memory_limit:

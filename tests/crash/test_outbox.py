@@ -382,3 +382,23 @@ def test_a_move_keeps_a_flag_that_a_message_got_after_its_page_was_read(broker):
 
     machine.ask(moves.move(machine.operations(), "q", "other", None, deliver_meanwhile))
     assert broker.client.get("other").redelivered
+
+
+def test_a_release_by_hand_drops_no_other_to_make_room(broker):
+    broker.delayed("later")
+    broker.queue("q", {"x-max-length": 1}, ("later", ""))
+    broker.publish("q", b"waiting")
+    broker.delay(b"held", milliseconds=60_000)
+    release = moves.release_delayed(broker.machine.operations(), "later", None, lambda: "")
+    assert broker.machine.ask(release).done == 0
+    assert broker.take("q") == [b"waiting"]
+
+
+def test_a_commit_finds_the_queue_that_replaced_its_own(broker):
+    broker.queue("q")
+    broker.client.call("tx.select")
+    broker.publish("q", b"1")
+    broker.client.call("queue.delete", queue="q")
+    broker.queue("q")
+    broker.client.call("tx.commit")
+    assert broker.take("q") == [b"1"]

@@ -57,6 +57,44 @@ def test_too_many_ids_hold_up_their_own_publisher_and_raise_no_alarm():
         assert count(other, "q") == held
 
 
+@pytest.mark.parametrize("bodies", ["shared", "distinct"])
+def test_consumers_that_do_not_read_large_messages_raise_no_alarm(start, bodies):
+    daemon = start("vm_memory_high_watermark.absolute = 200MiB\nmessage_memory = 1MiB\n")
+    client, names = daemon.login(), [f"q{number}" for number in range(40)]
+    for name in (*names, "small"):
+        client.call("queue.declare", queue=name)
+    for name in names:
+        client.call("queue.bind", queue=name, exchange="amq.fanout")
+    for name in names if bodies == "distinct" else [""]:
+        client.publish(name, bytes(12 * MIB), "" if name else "amq.fanout")
+    client.publish("small", b"goes on")
+    client.call("basic.qos")
+    consumers = [daemon.login() for _ in names]
+    for consumer, name in zip(consumers, names, strict=True):
+        consumer.call("basic.consume", queue=name, no_ack=True)
+    least = len(names) if bodies == "shared" else 4
+    wait_until(lambda: sum(not count(client, name) for name in names) >= least)
+    assert client.get("small").body == b"goes on"
+    for consumer in consumers:
+        assert len(consumer.expect("basic.deliver").body) == 12 * MIB
+    assert "memory alarm" not in daemon.log and memory(daemon, "VmHWM") < 200 * MIB
+
+
+@pytest.mark.parametrize("exchange", ["", "once"])
+def test_a_window_of_ids_that_is_too_large_for_the_memory_forgets_the_oldest(exchange):
+    with Machine(Settings(memory_limit_bytes=1 << 40), disk_with(), pytest.fail) as machine:
+        client, window = machine.connect(), {"x-message-deduplication": True, "x-cache-size": 10**9}
+        client.call("queue.declare", queue="q", arguments=None if exchange else window)
+        client.call("exchange.declare", exchange="once", type="fanout", arguments=window)
+        client.call("queue.bind", queue="q", exchange="once")
+        client.call("basic.consume", queue="q", no_ack=True)
+        machine.node.context.memory.remembered += 1 << 37  # An eighth.
+        for number in (*range(1500), 0, 1499):
+            client.publish("q", b"", exchange, headers={"x-deduplication-header": number})
+        machine.loop.run_for(1)
+        assert machine.node.vhosts["/"].queues["q"].traffic.publish == 1501
+
+
 def test_the_disk_alarm_blocks_publishers_and_nobody_else(start, tmp_path):
     too_much = shutil.disk_usage(tmp_path).total * 2
     daemon = start(f"disk_free_limit.absolute = {too_much}\n")

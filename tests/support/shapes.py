@@ -47,7 +47,8 @@ class Shape:
 
     def messages(self, budget):
         """At scale 1: half as many again as the budget holds, unless copies make that too many."""
-        copies = min(1.5 * budget / (self.size / self.width + 350), 3 * budget / self.size, 100_000)
+        copies = min(1.5 * budget / (self.size / self.width + 350), 3 * budget / self.size)
+        copies = copies if self.width > 10 else min(copies, 100_000)
         return max(round(copies / self.width), self.queues // self.width, 2)
 
 
@@ -276,6 +277,9 @@ class Play:
 
     def drain(self):
         """It ends only if every copy has been acknowledged or counted as dropped."""
+        if self.shape.queue_ttl == "short" or self.shape.own_ttl == "random":
+            # Or the share that expires, and with it the work, would depend on the broker's speed.
+            self._rest(self._span_ms / 1000 * (1 + bool(self.shape.delay)) + 0.05)
         if self.shape.one_at_a_time:
             self._drain_each()
         client = self.consume([*self.names, "dead"], 100)
@@ -287,6 +291,11 @@ class Play:
         client.ack()
         self.leave(client)
         assert self.consumed + self.stage.dropped() == self.copies
+
+    def _rest(self, seconds):
+        end = self.stage.now() + seconds
+        while self.stage.now() < end:
+            self.stage.wait()
 
     def _receive(self, client, total, quiet):
         return self.until(lambda: client.delivered >= total, client.ack, quiet=quiet)
