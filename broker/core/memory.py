@@ -11,7 +11,6 @@ of that is left for the buffers around the log. What cannot be evicted comes off
 import logging
 from collections import OrderedDict, deque
 from collections.abc import Callable
-from functools import partial
 from typing import Final, final
 
 from leveret.broker.core.clock import MILLISECOND
@@ -42,6 +41,21 @@ class Holder:
 
 
 @final
+class Reads:
+    """Those that wait for room, with their sizes, and how many bytes are being read."""
+
+    def __init__(self) -> None:
+        self.waiting: deque[tuple[int, Callable[[], None]]] = deque()
+        self.under_way = 0
+
+    def admit(self, most: int) -> None:
+        while self.waiting and not (self.under_way and self.under_way + self.waiting[0][0] > most):
+            size, start = self.waiting.popleft()
+            self.under_way += size
+            start()
+
+
+@final
 class Memory:
     def __init__(self, turns: Turns, store: Store, budget: int) -> None:
         self.budget = budget
@@ -62,14 +76,14 @@ class Memory:
         self._evicting = False
         self._passed_over = 0  # Holders in a row that gave up nothing.
         self._retrying = False
-        self._reads_wait = False  # For room in the budget.
-        self._reading = 0
+        self._reads_wait_for = 0  # Some can start once less than this is used.
         self._read_at = 0  # When the last read ended.
         self._unevictable = 0  # As of the last eviction that had nothing to spare.
-        self._reads: deque[tuple[int, bool, Callable[[], None]]] = deque()
+        # Apart, so that small messages never wait behind a long line of large ones.
+        self._small_reads = Reads()
+        self._large_reads = Reads()
         self._unsent: dict[int, int] = {}  # How many sockets wait to send a body, by its id.
         self._unsent_bytes = 0
-        self._on_sent = Waiters(turns)
 
     def follow_alarm(self, limit: int, raised: bool) -> None:
         self._alarm_limit = limit
@@ -110,8 +124,8 @@ class Memory:
             self._unsent[id(body)] = before + change
         if not before or not before + change:
             self._unsent_bytes += change * len(body)
-        if change < 0 and self._unsent_bytes <= self._alarm_limit >> 2:
-            self._on_sent.wake()
+        if change < 0 and self._large_reads.waiting:
+            self._turns.defer(self._admit_reads)
 
     def charge(self, holder: Holder, cost: int) -> None:
         if cost and not holder.resident:
@@ -131,8 +145,8 @@ class Memory:
         self.used -= cost
         if cost and not holder.resident:
             del self._holders[holder]
-        if self._reads_wait and self.used < self.budget:
-            self._reads_wait = False
+        if self.used < self._reads_wait_for:
+            self._reads_wait_for = 0
             self._turns.defer(self._admit_reads)
 
     def is_ample(self) -> bool:
@@ -143,7 +157,7 @@ class Memory:
 
     def share(self) -> int:
         """What each holder may read ahead, so that together they leave the others room."""
-        return self.budget // max(64, 4 * (len(self._holders) + len(self._reads)))
+        return self.budget // max(64, 4 * (len(self._holders) + len(self._small_reads.waiting)))
 
     def _evict(self) -> None:
         holders = self._holders
@@ -177,30 +191,29 @@ class Memory:
 
     def before_read(self, size: int, is_large: bool, start: Callable[[], None]) -> None:
         """Call `start` when there is room for a read, which must end with `after_read`."""
-        self._reads.append((size, is_large, start))
+        (self._large_reads if is_large else self._small_reads).waiting.append((size, start))
         self._admit_reads()
 
-    def after_read(self, size: int) -> None:
-        self._reading -= size
+    def after_read(self, size: int, is_large: bool) -> None:
+        reads = self._large_reads if is_large else self._small_reads
+        reads.under_way -= size
         self._read_at = self._turns.clock.steady
-        if self._reads:
+        if reads.waiting:
             self._turns.defer(self._admit_reads)
 
     def _admit_reads(self) -> None:
-        while self._reads:
-            self._reads_wait = self.used > max(self.budget, self._unevictable + _SMALL_BYTES)
-            if self._reads_wait:
-                return
-            size, is_large, start = self._reads[0]
-            if is_large and self._unsent_bytes > self._alarm_limit >> 2:
-                # Or clients that do not read would raise the alarm. Small messages go on.
-                self._on_sent.add(partial(self.before_read, *self._reads.popleft()))
-                continue
-            if self._reading and self._reading + size > self.budget >> 3:
-                return
-            self._reads.popleft()
-            self._reading += size
-            start()
+        most = max(self.budget, self._unevictable + (self.budget >> 2) + _SMALL_BYTES)
+        self._reads_wait_for = 0
+        # Large ones leave room for the others. And clients that do not read raise no alarm.
+        if self._unsent_bytes <= self._alarm_limit >> 2:
+            self._admit(self._large_reads, most - (self.budget >> 2))
+        self._admit(self._small_reads, most)
+
+    def _admit(self, reads: Reads, most: int) -> None:
+        if self.used <= most:
+            reads.admit(self.budget >> 3)
+        elif reads.waiting:
+            self._reads_wait_for = most
 
     def hold_unfinished(self, size: int, own: int) -> None:
         """Count more of a half-sent message or an open transaction, which has `own` bytes in all.

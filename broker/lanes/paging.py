@@ -42,13 +42,15 @@ class PageRead:
         self._order = order
         self._done = done
         self._size = 0
+        self._is_large = False
         self._plan: list[tuple[Stretch, int, int]] = []  # With its slots and its first order.
 
     def start(self) -> None:
         first = self._stretches_from(self._order)[0]
         each = first.size // first.count
         self._size = max(self._context.memory.share(), each, 1)
-        self._context.memory.before_read(self._size, each >= LARGE_BYTES, self._admitted)
+        self._is_large = each >= LARGE_BYTES
+        self._context.memory.before_read(self._size, self._is_large, self._admitted)
 
     def _admitted(self) -> None:
         self._context.turns.soon(self._begin)
@@ -80,7 +82,7 @@ class PageRead:
         self._context.turns.soon(partial(self._finish, result))
 
     def _finish(self, result: list[Record] | StorageError) -> None:
-        self._context.memory.after_read(self._size)
+        self._context.memory.after_read(self._size, self._is_large)
         if isinstance(result, StorageError):
             self.damage = result
             result = []

@@ -402,3 +402,19 @@ def test_a_commit_finds_the_queue_that_replaced_its_own(broker):
     broker.queue("q")
     broker.client.call("tx.commit")
     assert broker.take("q") == [b"1"]
+
+
+def test_a_long_line_of_large_reads_holds_up_no_small_one(broker):
+    broker.queue("dead", {"x-max-length": 1})
+    broker.queue("small")
+    for number in range(100):
+        broker.queue(
+            f"q{number}", {"x-message-ttl": 500} | dead_letters_to("dead"), ("amq.fanout", "")
+        )
+    broker.publish("small", b"1")
+    broker.publish("", bytes(1 << 20), exchange="amq.fanout")
+    broker.cut_power()
+    context = broker.machine.node.context
+    broker.machine.loop.run_until(lambda: context.in_outboxes > 90)
+    assert broker.client.get("small").body == b"1"
+    assert context.in_outboxes > 50
