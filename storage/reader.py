@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Final, final
+from zlib import crc32
 
 from mypy_extensions import mypyc_attr
 
@@ -14,7 +15,7 @@ from leveret.storage.index import Index, IndexSource
 from leveret.storage.ledger import Ledger
 from leveret.storage.log import RETRY_SECONDS
 from leveret.storage.records import Record, is_intact
-from leveret.storage.runs import RUN_SLOTS, SLOT_MASK, Run
+from leveret.storage.runs import ROW_SIZE, RUN_SLOTS, SLOT_MASK, Run
 from leveret.storage.worker import Job, Loop, outcome
 
 _CACHED_INDEX_BYTES: Final = 2 << 20
@@ -154,9 +155,15 @@ class Reader:
             self._indexes[run.base] = cached
             if cached[1] == run.count:
                 return cached[0]
-        if run.rows is None:
-            return None
-        return self._cache(run.base, run.count, Index(run.rows.first(run.filed)))
+        data = self._cached_rows(run) if run.rows is None else run.rows.first(run.filed)
+        return None if data is None else self._cache(run.base, run.count, Index(data))
+
+    def _cached_rows(self, run: Run) -> bytes | None:
+        """From the system's cache."""
+        file = self._ledger.home_of(run).file
+        opened = self._files.open_idle(file, self._disk) if file.dated else None
+        data = None if opened is None else opened.read_cached(run.index_at, run.filed * ROW_SIZE)
+        return data if data is not None and crc32(data) == run.index_checksum else None
 
     def fetch_index(self, run: Run, done: IndexDone) -> None:
         source = _Source(run, self._ledger.home_of(run).file)

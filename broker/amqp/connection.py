@@ -94,7 +94,7 @@ class Connection(Wire):
                 self._take_frame(framer)
                 turns.end_step()
                 turns.spent += 1
-                if turns.spent > SHARE and not self.pauses:
+                if (turns.is_spent() or turns.spent > SHARE) and not self.pauses:
                     self.pause(YIELDED)
                     turns.call_soon(self.resume, YIELDED)
         except AmqpError as error:

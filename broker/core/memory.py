@@ -22,6 +22,7 @@ from leveret.storage.store import Store
 _SMALL_BYTES: Final = 1 << 20
 # From this size on, a body is counted while it waits for a client's socket.
 LARGE_BYTES: Final = 256 << 10
+_MOST_SHARES: Final = 1024
 _RETRY_SECONDS: Final = 0.025
 # What has just been read stays for this long, or it might be evicted before its reader's turn.
 GRACE: Final = 50 * MILLISECOND
@@ -157,7 +158,9 @@ class Memory:
 
     def share(self) -> int:
         """What each holder may read ahead, so that together they leave the others room."""
-        return self.budget // max(64, 4 * (len(self._holders) + len(self._small_reads.waiting)))
+        sharers = len(self._holders) + len(self._small_reads.waiting)
+        # Past a point, reading some messages twice is cheaper than reading fewer at a time.
+        return self.budget // min(max(64, 4 * sharers), _MOST_SHARES)
 
     def _evict(self) -> None:
         holders = self._holders

@@ -24,7 +24,8 @@ from leveret.storage.worker import Cancellable, Loop
 SHARE: Final = 12_000
 BYTES_PER_UNIT_SHIFT: Final = 7
 _CHORE_UNITS: Final = 10
-_CHORES_MICROSECONDS: Final = 4000
+_UNITS_PER_MICROSECOND: Final = 3
+_UNITS_BETWEEN_LOOKS: Final = 1000
 
 Chore = Callable[[], None]
 
@@ -44,6 +45,7 @@ class Turns:
         self.clock = clock
         self.spent = 0
         self.store: Store | None = None
+        self._look_at = 0  # With so much spent, it looks at the clock.
         self._depth = 0
         self._deferred: list[Chore] = []
         self._closing: list[Chore] = []
@@ -56,6 +58,7 @@ class Turns:
         if not self._depth:
             self.clock.refresh()
             self.spent = 0
+            self._look_at = _UNITS_BETWEEN_LOOKS
             self._begin_step()
         self._depth += 1
 
@@ -75,6 +78,10 @@ class Turns:
         self._depth -= 1
 
     def is_spent(self) -> bool:
+        # Work that is spread over thousands of queues takes far longer than its units say.
+        if self.spent > self._look_at:
+            self._look_at = self.spent + _UNITS_BETWEEN_LOOKS
+            self.spent = max(self.spent, self.clock.elapsed() * _UNITS_PER_MICROSECOND)
         return self.spent > 2 * SHARE
 
     def spend(self, units: int, size: int) -> None:
@@ -131,14 +138,11 @@ class Turns:
     def _do_chores(self) -> None:
         with self:
             for _ in range(len(self._chores)):
-                if self.spent > SHARE or self._stopped:
+                if self.is_spent() or self.spent > SHARE or self._stopped:
                     break
                 self.spent += _CHORE_UNITS
                 self._do(self._chores.popleft())
                 self.end_step()
-                # Work that is spread over thousands of queues takes far longer than its units say.
-                if self.clock.elapsed() > _CHORES_MICROSECONDS:
-                    break
         self._scheduled = False
         if self._chores:
             self._schedule()

@@ -161,7 +161,7 @@ class Deadlines:
 
     def _soonest(self, times: list[int]) -> list[int]:
         """The places in `times` of as many as a timetable may have, in order."""
-        self._context.turns.spent += len(times)
+        self._context.turns.spent += 20 + len(times)
         memory = self._context.memory
         room = min(memory.share(), (memory.budget >> 3) // len(self._lane.stretches))
         first = min(times)
