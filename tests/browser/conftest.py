@@ -14,9 +14,9 @@ TIMEOUT_MS = 20_000
 expect.set_options(timeout=TIMEOUT_MS)
 
 
-@pytest.fixture(scope="package")
-def browser():
-    with sync_playwright() as playwright, launch(playwright) as browser:
+@pytest.fixture(scope="package", params=["chromium", "firefox"])
+def browser(request):
+    with sync_playwright() as playwright, launch(playwright, request.param) as browser:
         yield browser
 
 

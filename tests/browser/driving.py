@@ -1,4 +1,4 @@
-"""Starts Chromium, works the console as a person does, and asks the broker what came of it."""
+"""Starts a browser, works the console as a person does, and asks the broker what came of it."""
 
 import base64
 import json
@@ -17,9 +17,12 @@ FLAGS = [
 ]
 
 
-def launch(playwright):
-    program = shutil.which("chromium")
-    assert program, "these tests need chromium on PATH"
+def launch(playwright, name="chromium"):
+    program = shutil.which(name) or shutil.which(f"{name}-esr")
+    assert program, f"these tests need {name} on PATH"
+    if name == "firefox":
+        # This channel speaks WebDriver BiDi, so it needs no build of Playwright's own.
+        return playwright.firefox.launch(executable_path=program, channel="moz-firefox")
     return playwright.chromium.launch(executable_path=program, args=FLAGS)
 
 
