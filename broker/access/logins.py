@@ -44,14 +44,14 @@ class Logins:
         user = self._users.get(name, self._nobody)
         if not is_password(password, user.password_hash, user.algorithm) or user is self._nobody:
             raise self._refusal(name, host, "invalid credentials")
-        return self._from_host(user, host)
+        return self.from_host(user, host)
 
     def with_certificate(self, name: str, host: str) -> User:
         if name not in self._users:
             raise self._refusal(name, host, "no such user")
-        return self._from_host(self._users[name], host)
+        return self.from_host(self._users[name], host)
 
-    def _from_host(self, user: User, host: str) -> User:
+    def from_host(self, user: User, host: str) -> User:
         if user.name in self._settings.loopback_users and not is_loopback(host):
             hint = (
                 f"user '{user.name}' can only connect via localhost; to open it, name it in "

@@ -79,14 +79,22 @@ class Import:
 
     async def in_turns(self) -> Imported:
         """Once the rehearsal is over it goes through, even if this is cancelled."""
-        context = self._node.context
+        await self._rehearse()
+        await called_back(partial(self._node.context.in_steps, self._stage_and_define()))
+        return self._result()
+
+    async def preview(self) -> tuple[Imported, Iterator[list[Definition]]]:
+        """What it would report, and the records that it would define. Nothing changes."""
+        await self._rehearse()
+        return self._result(), self._groups()
+
+    async def _rehearse(self) -> None:
+        turns = self._node.turns
         with contextlib.closing(self._rehearsal.steps(self._items())) as steps:
             for units in steps:
-                context.turns.spent += units
-                if context.turns.is_spent():
-                    await called_back(context.turns.soon)
-        await called_back(partial(context.in_steps, self._stage_and_define()))
-        return self._result()
+                turns.spent += units
+                if turns.is_spent():
+                    await called_back(turns.soon)
 
     def _result(self) -> Imported:
         return Imported(self._rehearsal.counts, self._notes + self._rehearsal.notes)

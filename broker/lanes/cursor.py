@@ -35,6 +35,11 @@ class Cursor:
         self._order = self._end
         return count
 
+    def narrow(self, first: int, end: int) -> None:
+        """Leave out the orders below `first`, and those from `end` on."""
+        self._order = max(self._order, first)
+        self._end = min(self._end, end)
+
     def has_more(self) -> bool:
         stretches = self.lane.stretches
         at = self.lane.find(self._order)

@@ -23,6 +23,7 @@ from leveret.storage.runs import RUN_SLOTS, SLOT_MASK, Run
 
 # The orders below this are for messages that come back ahead of all that were never delivered.
 FIRST_ORDER: Final = 1 << 40
+ORDER_BITS: Final = 44
 
 _STRETCH_ENTRIES: Final = 256
 _RETRY_DAMAGED_SECONDS: Final = 10
@@ -84,8 +85,12 @@ class Lane(Holder):
         """The same for as long as the message waits, and across a restart if it survives one."""
         if entry.durable:
             return entry.position
+        return -(self.serial() << ORDER_BITS | entry.order)
+
+    def serial(self) -> int:
+        """No other lane has it, nor this one after a restart, when its orders begin anew."""
         self._serial = self._serial or self.context.new_owner()
-        return -(self._serial << 44 | entry.order)
+        return self._serial
 
     def find(self, order: int) -> int:
         """The number of the first stretch that does not end before this order."""

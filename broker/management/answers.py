@@ -40,6 +40,10 @@ def missing() -> HttpError:
     return HttpError(404, "Object Not Found", "Not Found")
 
 
+def changed_meanwhile(reason: str) -> HttpError:
+    return HttpError(412, "precondition_failed", reason)
+
+
 def unavailable(reason: str) -> HttpError:
     return HttpError(503, "service_unavailable", reason)
 

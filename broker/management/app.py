@@ -173,13 +173,14 @@ class Application:
         if not path.startswith(f"{prefix}/"):
             raise missing()
         path = scope["path"] = _routed_path(path.removeprefix(prefix))
-        scope["user"] = None
+        scope["user"] = scope["auth"] = None
         if client.kind == "management":
             if not path.startswith(("/api/", "/metrics")):
                 await self._console_file(request)(scope, request.receive, send)
                 return
             guard.check_same_site(self._node, request)
-            scope["user"] = await self._in_turns(guard.log_in(self._node, request))
+            login = guard.log_in(self._node, self._web.sessions, request)
+            scope["user"], scope["auth"] = await self._in_turns(login)
             Role.MANAGEMENT.check(scope["user"])
         client.set_busy(True)
         held = 0
@@ -217,6 +218,8 @@ class Application:
         data = await request.body() if changes else b""
         # A body can take long enough for its sender to lose the right.
         if user is not None and self._node.users.get(user.name) is not user:
+            raise guard.login_failure()
+        if request.auth is not None and not self._web.sessions.is_open(request.auth):
             raise guard.login_failure()
         endpoint.role.check(user)
         if changes and self._node.context.stopping:

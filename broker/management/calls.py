@@ -14,6 +14,7 @@ from leveret.broker.management.answers import bad_request, missing, unauthorised
 from leveret.broker.management.guard import Role, who
 from leveret.broker.management.history import Span
 from leveret.broker.management.web import Web
+from leveret.broker.management.web_sessions import WebSession
 from leveret.broker.operations.administration import Administration
 from leveret.broker.operations.audit import Actor
 from leveret.broker.operations.operations import Operations
@@ -88,6 +89,7 @@ class Call:
         self.rates = web.rates
         self.request = request
         self.user = user
+        self.web_session: WebSession | None = request.auth
         self.data = data
         self.path = {
             name: unquote(value, errors="surrogateescape")

@@ -16,11 +16,13 @@ from leveret.broker.access.logins import LoginRefused, is_loopback
 from leveret.broker.access.users import User
 from leveret.broker.core.settings import Address
 from leveret.broker.management.answers import HttpError, unauthorised
+from leveret.broker.management.web_sessions import WebSession, WebSessions
 from leveret.broker.state.node import Node
 from leveret.protocol.strings import to_text
 
 _FORM_TYPES = ("application/x-www-form-urlencoded", "multipart/form-data", "text/plain")
 _LONGEST_HEADER = 200
+_SESSION_KEY = "x-session-key"
 
 log = logging.getLogger("leveret.http")
 
@@ -110,14 +112,36 @@ async def check_password(node: Node, name: str, password: bytes, host: str) -> U
         raise login_failure(refusal.hint) from None
 
 
-async def log_in(node: Node, request: Request) -> User:
+def cookie_name(request: Request) -> str:
+    """A host's ports share their cookies, and another port may be another broker's."""
+    port = re.search(r":([0-9]{1,5})$", request.headers.get("host", ""))
+    return f"leveret_{port[1]}" if port else "leveret"
+
+
+def _resume(node: Node, sessions: WebSessions, request: Request, peer: str) -> WebSession:
+    cookie = request.cookies.get(cookie_name(request), "")
+    session = sessions.use(cookie, request.headers[_SESSION_KEY])
+    if session is None:
+        raise login_failure("the session has ended")
+    try:
+        node.logins.from_host(session.user, peer)
+    except LoginRefused as refusal:
+        raise login_failure(refusal.hint) from None
+    return session
+
+
+async def log_in(
+    node: Node, sessions: WebSessions, request: Request
+) -> tuple[User, WebSession | None]:
     peer = request.client.host if request.client else "unknown"
     if is_loopback(peer):
         # A proxy on this machine must not make its clients local. The header can only take away.
         forwarded = ",".join(request.headers.getlist("x-forwarded-for")).replace(",", " ").split()
         if not all(map(is_loopback, forwarded)):
             peer = f"a proxy at {peer}"
-    user = await check_password(node, *_credentials(request), peer)
+    # A session never falls back on a Basic login, which a browser may add unasked.
+    session = _resume(node, sessions, request, peer) if _SESSION_KEY in request.headers else None
+    user = session.user if session else await check_password(node, *_credentials(request), peer)
     host = _host_name(request.headers.get("host", ""))
     if user.name in node.settings.loopback_users and not _is_own_host(node, host):
         reason = (
@@ -126,7 +150,7 @@ async def log_in(node: Node, request: Request) -> User:
         )
         log.warning("HTTP login from %s refused: %s", peer, reason)
         raise login_failure(reason)
-    return user
+    return user, session
 
 
 def who(request: Request, user: User | None) -> str:

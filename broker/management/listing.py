@@ -62,7 +62,7 @@ def _sort_key(row: object, column: str) -> tuple[int, float | str]:
     return (0, 0) if row is None else (2, str(row))
 
 
-async def _matching(pattern: str, items: list[T], name_of: Callable[[T], str]) -> list[T]:
+async def _matching(pattern: str, items: list[T], texts_of: Callable[[T], list[str]]) -> list[T]:
     if len(pattern) > MAX_REGEX_LENGTH:
         raise bad_request(f"the regular expression is longer than {MAX_REGEX_LENGTH} characters")
     check_pattern(pattern)
@@ -71,7 +71,7 @@ async def _matching(pattern: str, items: list[T], name_of: Callable[[T], str]) -
     async for item in paced(items):
         began = time.thread_time()
         try:
-            if search(pattern, name_of(item), as_filter=True):
+            if any(search(pattern, text, as_filter=True) for text in texts_of(item)):
                 matching.append(item)
         except TooManySteps:
             raise too_slow from None
@@ -81,14 +81,14 @@ async def _matching(pattern: str, items: list[T], name_of: Callable[[T], str]) -
     return matching
 
 
-async def _filtered(call: Call, items: list[T], name_of: Callable[[T], str]) -> list[T]:
+async def _filtered(call: Call, items: list[T], texts_of: Callable[[T], list[str]]) -> list[T]:
     wanted = call.query("name", str, "")
     if not wanted:
         return items
     if call.query("use_regex", bool, False):
-        return await _matching(wanted, items, name_of)
+        return await _matching(wanted, items, texts_of)
     wanted = wanted.lower()
-    return [item async for item in paced(items) if wanted in name_of(item).lower()]
+    return [item async for item in paced(items) if wanted in "\0".join(texts_of(item)).lower()]
 
 
 def one(call: Call, row: Mapping[str, object]) -> Response:
@@ -108,10 +108,12 @@ async def listing(
     name_of: Callable[[T], str],
     shortcuts: Mapping[str, Callable[[T], Any]] | None = None,
     prepare: Callable[[list[T]], Awaitable[None]] | None = None,
+    labels_of: Callable[[T], list[str]] | None = None,
 ) -> Response:
     """`items` are in their default order. `shortcuts` give a column without making the row.
 
-    `prepare` gets those that will be shown.
+    `prepare` gets those that will be shown. With `labels=true`, the filter also looks in what
+    `labels_of` gives.
     """
     page, size = call.query("page", int, 1), call.query("page_size", int, DEFAULT_PAGE_SIZE)
     paging = bool(call.request.query_params.get("page"))
@@ -119,7 +121,8 @@ async def listing(
         reason = f"Invalid pagination parameters: page number {page}, page size {size}"
         raise HttpError(400, "invalid_pagination_parameters", reason)
     total = len(items)
-    items = await _filtered(call, items, name_of)
+    labels = labels_of if labels_of and call.query("labels", bool, False) else lambda _: []
+    items = await _filtered(call, items, lambda item: [name_of(item), *labels(item)])
     if sort := call.query("sort", str, ""):
         by = sort.split(",")[:_MAX_SORT_KEYS]
 

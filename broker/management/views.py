@@ -193,6 +193,8 @@ def properties_key(binding: Binding) -> str:
 
 
 def binding_row(vhost: VirtualHost, binding: Binding) -> Row:
+    target = binding.destination
+    is_locked = isinstance(target, Queue) and target.exclusive_to is not None
     return {
         "source": binding.source.name,
         "vhost": vhost.name,
@@ -201,6 +203,7 @@ def binding_row(vhost: VirtualHost, binding: Binding) -> Row:
         "routing_key": binding.key,
         "arguments": table_to_python(binding.arguments),
         "properties_key": properties_key(binding),
+        **({"destination_exclusive": True} if is_locked else {}),
     }
 
 
@@ -322,6 +325,18 @@ def channel_row(call: Call, session: Session, channel: Channel) -> Row:
     }
 
 
+def held_back_by(subscription: Subscription) -> str | None:
+    """Why it would get no message now, if so."""
+    deliveries = subscription.deliveries
+    if subscription.room() > 0:
+        return None
+    if deliveries.output.congested:
+        return "socket"
+    if 0 < subscription.prefetch <= subscription.unacked:
+        return "prefetch"
+    return "global_prefetch" if 0 < deliveries.shared_prefetch <= deliveries.pushed else "memory"
+
+
 def consumer_row(session: Session, channel: Channel, subscription: Subscription) -> Row:
     queue = subscription.queue
     active = not queue.consumers.single_active or queue.consumers.active is subscription
@@ -334,6 +349,8 @@ def consumer_row(session: Session, channel: Channel, subscription: Subscription)
         "ack_required": not subscription.no_ack,
         "exclusive": subscription.exclusive,
         "prefetch_count": subscription.prefetch,
+        "global_prefetch_count": channel.deliveries.shared_prefetch,
+        "held_back_by": held_back_by(subscription),
         "active": active,
         "activity_status": status,
         "arguments": table_to_python(subscription.arguments),

@@ -32,36 +32,50 @@ def may_see_delayed(operations: Operations, exchange: Exchange, message: Message
     return operations.may_use_topics("read", exchange, [address_key(message.address)])
 
 
-def browse_queue(operations: Operations, name: str, offset: int = 0) -> AsyncIterator[Page]:
-    """A queue's ready messages, by priority and then in order."""
+def ready_lanes(operations: Operations, name: str) -> list[Lane]:
+    """Those of a queue's ready messages, by priority."""
     operations.check("read", "queue", name)
-    return _pages(operations.any_queue(name).levels.lanes, offset)
+    return operations.any_queue(name).levels.lanes
 
 
-def browse_kept(operations: Operations, name: str, offset: int = 0) -> AsyncIterator[Page]:
-    """The dead letters that a queue keeps because they cannot go on."""
+def kept_lanes(operations: Operations, name: str) -> list[Lane]:
+    """Those of the dead letters that a queue keeps because they cannot go on."""
     operations.check("read", "queue", name)
     outbox = operations.any_queue(name).exits.outbox
-    return _pages([] if outbox is None else outbox.kept_lanes(), offset)
+    return [] if outbox is None else outbox.kept_lanes()
 
 
-def browse_delayed(operations: Operations, exchange: str, offset: int = 0) -> AsyncIterator[Page]:
+def browse_queue(operations: Operations, name: str) -> AsyncIterator[Page]:
+    return pages_of(ready_lanes(operations, name))
+
+
+def browse_kept(operations: Operations, name: str) -> AsyncIterator[Page]:
+    return pages_of(kept_lanes(operations, name))
+
+
+def browse_delayed(operations: Operations, exchange: str) -> AsyncIterator[Page]:
     """Those that wait for a full queue, then the rest. `Entry.deadline` is when each is due.
 
     The caller must show only those that the user `may_see_delayed`.
     """
-    return _pages(delays_of(operations, exchange).lanes(), offset)
+    return pages_of(delays_of(operations, exchange).lanes())
 
 
-async def _pages(lanes: list[Lane], offset: int) -> AsyncIterator[Page]:
-    """What is added meanwhile is left out. Raises StorageError at a record that cannot be read."""
-    cursors = [Cursor(lane) for lane in lanes]
-    for cursor in cursors:
-        offset = cursor.skip(offset)
+def pages_of(lanes: list[Lane]) -> AsyncIterator[Page]:
+    """What is added from now on is left out."""
+    return pages_from([Cursor(lane) for lane in lanes])
+
+
+async def pages_from(cursors: list[Cursor]) -> AsyncIterator[Page]:
     for cursor in cursors:
         while cursor.has_more():
-            results: asyncio.Queue[list[Entry] | StorageError] = asyncio.Queue()
-            cursor.read(results.put_nowait)
-            if isinstance(result := await results.get(), StorageError):
-                raise result
-            yield cursor.lane, result
+            yield cursor.lane, await next_page(cursor)
+
+
+async def next_page(cursor: Cursor) -> list[Entry]:
+    """Raises StorageError at a record that cannot be read."""
+    results: asyncio.Queue[list[Entry] | StorageError] = asyncio.Queue()
+    cursor.read(results.put_nowait)
+    if isinstance(result := await results.get(), StorageError):
+        raise result
+    return result

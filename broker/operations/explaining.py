@@ -2,14 +2,13 @@
 
 from dataclasses import dataclass
 
-from leveret.broker.core.intake import make_message
-from leveret.broker.operations.operations import Operations
+from leveret.broker.core.message import Message
 from leveret.broker.queues.queue import Queue
 from leveret.broker.routing.destinations import Binding
 from leveret.broker.routing.exchange import Exchange
 from leveret.broker.routing.router import PUBLISH, delay_ms
-from leveret.protocol.properties import Summary
-from leveret.protocol.strings import make_address
+from leveret.broker.state.vhost import VirtualHost
+from leveret.protocol.strings import address_key
 
 
 @dataclass
@@ -24,17 +23,15 @@ class Step:
 class Explanation:
     steps: list[Step]
     queues: list[Queue]
+    delayed: set[Queue]  # Those that it reaches only after its delay.
+    duplicate_at: Exchange | None  # One on the way that has seen it before.
     delay_ms: int
     reason: str  # Why no queue would get it, if so.
 
 
-def explain(operations: Operations, name: str, key: str, header: bytes) -> Explanation:
+def explain(vhost: VirtualHost, exchange: Exchange, message: Message) -> Explanation:
     """It shows bindings only, so it takes no more right than listing them does."""
-    vhost = operations.vhost
-    exchange = operations.exchange(name)
-    summary = Summary()
-    summary.read(header)
-    message = make_message(make_address(name, key), header, summary, b"", vhost.context.clock.now)
+    name, key = exchange.name, address_key(message.address)
     traced: list[tuple[Exchange, list[Binding]]] = []
     route = vhost.router.trace(exchange, message, PUBLISH, False, traced)
     steps = []
@@ -51,8 +48,31 @@ def explain(operations: Operations, name: str, key: str, header: bytes) -> Expla
         reason = f"the default exchange routes by queue name, and there is no queue '{key}'"
     else:
         reason = "; ".join(s.reason for s in steps if s.reason) or "its bindings lead in a circle"
-    delayed = any(step.exchange.delays is not None for step in steps)
-    return Explanation(steps, queues, delay_ms(message) if delayed else 0, reason)
+    delay = delay_ms(message) if any(step.exchange.delays is not None for step in steps) else 0
+    delayed = set(queues) if delay else set()
+    if delay:
+        delayed.difference_update(vhost.router.trace(exchange, message, PUBLISH, True, None).sinks)
+    return Explanation(steps, queues, delayed, route.duplicate, delay, reason)
+
+
+def outcome_at(queue: Queue, message: Message) -> str:
+    """What the queue would do with the message now."""
+    rules = queue.rules
+    if queue.exits.ids is not None and queue.is_duplicate(message):
+        return "duplicate"
+    if rules.refuses and queue.refuses(message):
+        return "refused"
+    depth, size = queue.depth, len(message.body)
+    is_over = not rules.refuses and rules.exceeded_by(depth.count + 1, depth.size + size)
+    expires = not rules.ttl or message.deadline <= message.stored_at
+    if not (is_over or expires) or (not depth.count and queue.consumers.room() > 0):
+        return "queued"
+    if expires:
+        return "expired"
+    # Room is made at the front, which is where the only one of the highest priority would be.
+    if rules.exceeded_by(1, size) or queue.lane_of(message).level > queue.front().level:
+        return "overflowed"
+    return "displaced_others"
 
 
 def _why_nothing(exchange: Exchange, key: str, alternate: Exchange | None) -> str:

@@ -5,7 +5,7 @@ exactly one of them. One that cannot go stays where it is. A selection goes in o
 "all" goes in steps. Success may be reported only once the log has synced.
 """
 
-from collections.abc import AsyncIterator, Callable, Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 from leveret.broker.core.context import Context
@@ -17,15 +17,15 @@ from leveret.broker.lanes.entry import Entry
 from leveret.broker.lanes.lane import Lane
 from leveret.broker.operations.audit import counted
 from leveret.broker.operations.browsing import (
-    Page,
-    browse_delayed,
-    browse_kept,
-    browse_queue,
     delays_of,
+    kept_lanes,
     may_see_delayed,
+    pages_from,
+    ready_lanes,
 )
 from leveret.broker.operations.operations import Operations
 from leveret.broker.operations.publisher import routing_keys
+from leveret.broker.operations.selecting import Listed, with_ids
 from leveret.broker.queues.delays import Delays
 from leveret.broker.routing.destinations import Destination
 from leveret.broker.routing.router import MOVE, Route
@@ -36,8 +36,8 @@ MAX_SELECTION = 10_000
 
 _STEP_UNITS = 40
 
-# The identities of some messages, or None for all that wait now.
-Selection = Collection[int] | None
+# The identities of some messages, those of a listing, or None for all that wait now.
+Selection = Collection[int] | Listed | None
 # Asked before each batch. It gives the reason to stop, or nothing.
 Halt = Callable[[], str]
 # Takes a message out of its lane, or else says why it stays.
@@ -60,6 +60,10 @@ def _noter(
     operations: Operations, verb: str, source: Destination, details: str = "", noun: str = "message"
 ) -> Note:
     return lambda count: operations.did(f"{verb} {counted(count, noun)} of", source, details)
+
+
+def _is_all(selection: Selection, lanes: list[Lane]) -> bool:
+    return selection is None or (isinstance(selection, Listed) and selection.is_all_of(lanes))
 
 
 def _at_once(count: int, note: Note) -> Outcome:
@@ -130,8 +134,8 @@ async def _transfer(
 
     check_rights()
     vhost, source = operations.vhost, operations.queue(name)
-    pages = browse_queue(operations, name)
-    return await _each(vhost.context, pages, selection, halt, check_rights, act, note)
+    lanes = ready_lanes(operations, name)
+    return await _each(vhost.context, lanes, selection, halt, check_rights, act, note)
 
 
 def _moved(entry: Entry, address: bytes, now: int) -> Message:
@@ -159,7 +163,9 @@ async def cancel_delayed(operations: Operations, name: str, selection: Selection
     delays, user = _changeable_delays(operations, name), operations.user
     limited = user is not None and (operations.vhost.name, name) in user.topic_permissions
     note = _noter(operations, "cancelled", operations.exchange(name), noun="delayed message")
-    if selection is None and not limited:
+    # Those that are due and on their way are in none of its lanes, so no listing has shown them.
+    unlisted = selection is not None and delays.count() > sum(n.count for n in delays.lanes())
+    if _is_all(selection, delays.lanes()) and not limited and not unlisted:
         return _at_once(delays.drop_all(PURGED), note)
     return await _each_delayed(operations, name, selection, lambda: "", delays.cancel, note)
 
@@ -186,19 +192,20 @@ async def _each_delayed(
             return act(lane, entry)
         return "the user's topic permissions do not cover its key"
 
-    context, pages = operations.vhost.context, browse_delayed(operations, name)
-    return await _each(context, pages, selection, halt, check_rights, act_if_allowed, note)
+    context, lanes = operations.vhost.context, delays_of(operations, name).lanes()
+    return await _each(context, lanes, selection, halt, check_rights, act_if_allowed, note)
 
 
 async def purge_kept(operations: Operations, name: str, selection: Selection) -> Outcome:
     """Drop dead letters that a queue keeps, and leave its other messages."""
     outbox = operations.readable_queue(name).exits.open_outbox()
     note = _noter(operations, "purged", outbox.source, noun="kept dead letter")
-    if selection is None:
+    lanes = kept_lanes(operations, name)
+    if _is_all(selection, lanes):
         return _at_once(outbox.drop_kept(PURGED), note)
     return await _each(
         operations.vhost.context,
-        browse_kept(operations, name),
+        lanes,
         selection,
         lambda: "",
         lambda: operations.check("read", "queue", name),
@@ -209,7 +216,7 @@ async def purge_kept(operations: Operations, name: str, selection: Selection) ->
 
 async def _each(
     context: Context,
-    pages: AsyncIterator[Page],
+    lanes: list[Lane],
     selection: Selection,
     halt: Halt,
     check_rights: Callable[[], None],
@@ -234,16 +241,21 @@ async def _each(
         return waiting
 
     try:
-        if selection is not None:
+        if isinstance(selection, Collection):
             wanted = set(selection)
-            chosen = await _selected(context, pages, wanted)
+            chosen = await _selected(context, lanes, wanted)
             go_on()
             if missing := len(wanted) - sum([try_one(lane, entry) for lane, entry in chosen]):
                 outcome.skip("it is no longer waiting", missing)
             return outcome
-        async for lane, entries in pages:
+        listed = selection or Listed(None, None, ())
+        async for lane, entries in pages_from(listed.cursors(lanes)):
             go_on()
             for entry in entries:
+                if not await listed.has(lane, entry):
+                    continue
+                if listed.search is not None:
+                    go_on()  # It may have taken several turns.
                 if context.is_busy():
                     await called_back(context.when_room)
                     go_on()
@@ -255,20 +267,16 @@ async def _each(
 
 
 async def _selected(
-    context: Context, pages: AsyncIterator[Page], wanted: set[int]
+    context: Context, lanes: list[Lane], wanted: set[int]
 ) -> list[tuple[Lane, Entry]]:
     found: dict[int, tuple[Lane, Entry]] = {}
     room = context.settings.max_transaction_size
-    async for lane, entries in pages:
-        for entry in entries:
-            if lane.identity(entry) in wanted:
-                found[lane.identity(entry)] = lane, entry
-                room -= entry.cost
+    async for lane, entry in with_ids(lanes, wanted):
+        found[lane.identity(entry)] = lane, entry
+        room -= entry.cost
         if room < 0:
             raise precondition_failed(
                 "the selection is larger than max_transaction_size "
                 f"({context.settings.max_transaction_size} bytes): select fewer messages"
             )
-        if len(found) == len(wanted):
-            break
     return list(found.values())

@@ -232,8 +232,8 @@ class Operations:
             self.check("read", "queue", name)
             self.check("write", "exchange", exchange)
 
-    def change_queue_arguments(self, name: str, changes: dict[str, Field | None]) -> Queue:
-        """Set arguments, or remove those given as None. The messages stay, under the new rules."""
+    def changed_arguments(self, name: str, changes: dict[str, Field | None]) -> Table:
+        """Check a change, and return all the arguments that it would leave the queue with."""
         self.check("configure", "queue", name)
         queue = self.queue(name)
         if as_text(changes.get("x-queue-type")) == queue.kind:  # As the API has shown it.
@@ -247,6 +247,11 @@ class Operations:
         merged: dict[str, Field | None] = {**queue.arguments, **changes}
         arguments = {key: value for key, value in merged.items() if value is not None}
         self._check_new_arguments(name, queue.kind, arguments)
+        return arguments
+
+    def change_queue_arguments(self, name: str, changes: dict[str, Field | None]) -> Queue:
+        """Set arguments, or remove those given as None. The messages stay, under the new rules."""
+        arguments, queue = self.changed_arguments(name, changes), self.queue(name)
         self._registry.define(self.vhost.queue_record(queue)._replace(arguments=arguments))
         self.did("changed the arguments of", queue, f" to {table_to_python(arguments)}")
         self._depends_on(self.vhost.key("queue", name))

@@ -36,6 +36,8 @@ class Registry:
         self.global_parameters: dict[str, object] = {}
         # Called when someone may have lost a right, so that open connections can be checked.
         self.on_revoked: list[Callable[[], None]] = []
+        # Called when a user's password or tags may have changed.
+        self.on_user_changed: list[Callable[[User], None]] = []
         # In a rehearsal this gets what is defined, in place of the catalog.
         self.rehearsed: list[Definition] | None = None
         self._context = context
@@ -92,6 +94,8 @@ class Registry:
             case records.UserRecord():
                 user = self.users.setdefault(record.name, User(*record))
                 user.password_hash, user.algorithm, user.tags, user.limits = record[1:]
+                for callback in self.on_user_changed:
+                    callback(user)
             case records.PermissionRecord():
                 name = self._vhost(record.vhost).name
                 self._user(record.user).permissions[name] = Permission(*record[2:])

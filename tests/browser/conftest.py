@@ -1,4 +1,4 @@
-"""One Chromium and one broker for all tests. Each test has its own virtual host and user."""
+"""One browser of each kind and one broker for all tests. Each test has its own virtual host and user."""
 
 import contextlib
 from dataclasses import dataclass
@@ -40,6 +40,10 @@ class Site:
         call(self.broker, "PUT", path("users", name), {"password": "secret", "tags": tags})
         rights = {"configure": configure, "write": write, "read": read}
         self.call("PUT", "permissions", name, body=rights)
+
+    def policy(self, name, pattern, definition, **more):
+        body = {"pattern": pattern, "definition": definition, **more}
+        self.call("PUT", "policies", name, body=body)
 
     def depth(self, queue):
         return self.call("GET", "queues", queue)["messages_ready"]
@@ -103,5 +107,5 @@ def open_console(browser):
 def console(open_console, site):
     console = open_console(site.broker, site.name)
     console.log_in(site.name, "secret")
-    console.page.get_by_label("Show", exact=True).select_option(site.name)
+    console.choose_vhost(site.name)
     return console

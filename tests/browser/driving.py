@@ -58,6 +58,8 @@ class Console:
         self.problems = problems
         self.main = page.get_by_role("main")
         self.dialog = page.get_by_role("dialog")
+        self.toasts = page.locator(".toasts")
+        self.messages = self.main.get_by_role("list", name="Messages").get_by_role("listitem")
 
     def log_in(self, name="guest", password="guest"):
         log_in(self.page, name, password)
@@ -74,6 +76,9 @@ class Console:
 
     def link(self, name):
         return self.main.get_by_role("link", name=name, exact=True)
+
+    def card(self, title):
+        return self.main.get_by_role("region", name=title, exact=True)
 
     def row(self, text):
         return self.main.get_by_role("row").filter(has_text=text)
@@ -99,7 +104,22 @@ class Console:
         self.press(action)
         self.dialog.wait_for(state="hidden")
 
+    def review(self, action, fields=None):
+        """Send a form as far as its review, and return that."""
+        self.fill(fields or {})
+        self.press(action)
+        review = self.dialog.locator(".review")
+        review.wait_for()
+        return review
+
+    def confirm(self, action, fields=None):
+        self.review(action, fields)
+        self.submit("Confirm")
+
+    def choose_vhost(self, name):
+        self.page.get_by_label("Show", exact=True).select_option(name)
+
     def poll(self):
         """Bring the next update forward, and wait until the broker has answered it."""
-        with self.page.expect_response("**/api/overview"):
+        with self.page.expect_response("**/api/whoami"):
             self.page.clock.fast_forward(2500)

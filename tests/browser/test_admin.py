@@ -60,17 +60,17 @@ def test_a_new_user_gets_a_narrower_view(console, site, channel, unique):
     expect(console.main).to_contain_text("2 queues")
     expect(console.button("Add a queue")).to_have_count(0)
     console.link("team.jobs").click()
-    expect(console.main.get_by_role("button")).to_contain_text(["Purge"])
+    expect(console.button("Purge")).to_be_visible()
     for action in ("Delete", "Publish", "Change", "Add a binding"):
         expect(console.button(action)).to_have_count(0)
     console.link("Messages 1").click()
     expect(console.main.locator("pre")).to_have_text("private")
     console.show("queues", "payroll", "messages")
-    expect(console.main.get_by_role("alert")).to_contain_text("read access to queue 'payroll'")
+    expect(console.main.get_by_role("alert")).to_contain_text("Read access to queue 'payroll'")
 
     call(site.broker, "DELETE", path("users", name))
     console.poll()
-    expect(console.main).to_contain_text("no longer accepts your login")
+    expect(console.main).to_contain_text("Your session has ended")
 
 
 def test_changing_your_own_password_keeps_you_in(console, site):
@@ -86,9 +86,9 @@ def test_policies_limits_and_topic_permissions(console, site, channel):
     channel.queue_declare("logs")
     console.go("policies")
     console.button("Add a policy").click()
-    console.submit("Save policy", {"Name": "cap", "Pattern": "^lo", "+ Max length": "5"})
+    console.confirm("Save policy", {"Name": "cap", "Pattern": "^lo", "+ Max length": "5"})
     console.button("Edit").click()
-    console.submit("Save policy", {"Max length": "7"})
+    console.confirm("Save policy", {"Max length": "7"})
     assert site.call("GET", "queues", "logs")["effective_policy_definition"] == {"max-length": 7}
     console.button("Delete").click()
     console.submit("Delete policy")
@@ -113,7 +113,7 @@ def test_editing_an_imported_policy_for_streams_does_not_turn_it_on_queues(conso
     site.call("PUT", "policies", "retention", body=policy)
     console.go("policies")
     console.button("Edit").click()
-    console.submit("Save policy", {"Priority": "2"})
+    console.confirm("Save policy", {"Priority": "2"})
     saved = site.call("GET", "policies", "retention")
     assert (saved["priority"], saved["apply-to"]) == (2, "streams")
 
@@ -145,7 +145,6 @@ def test_definitions_travel_to_a_new_virtual_host(console, site, channel, unique
     file.write_text(exported[:-20])
     console.main.get_by_label("File").set_input_files(file)
     console.button("Import…").click()
-    console.press("Import")
     expect(console.dialog.get_by_role("alert")).to_contain_text("JSON")
     console.submit("Cancel")
     file = tmp_path / "saved on Windows.json"

@@ -9,10 +9,6 @@ def drain(channel, queue):
     return [(body, got.redelivered) for got, _, body in deliveries]
 
 
-def items(console):
-    return console.main.get_by_role("list", name="Messages").get_by_role("listitem")
-
-
 def test_bodies_and_headers_are_shown_as_they_are(console, channel):
     channel.queue_declare("mixed")
     forged = {"x-death": [{"queue": {"href": "x"}}, 3], "<u>name</u>": 2**63 - 1, "t": {"id": "x"}}
@@ -33,7 +29,7 @@ def test_bodies_and_headers_are_shown_as_they_are(console, channel):
     for text in ("<u>name</u>", str(2**63 - 1), '[{"queue":{"href":"x"}},3]', '{"id":"x"}'):
         expect(reader).to_contain_text(text)
 
-    items(console).first.get_by_role("button").click()
+    console.messages.first.get_by_role("button").click()
     for expected in (bodies[1].decode(), "0000 ff 00 41 42 ..AB"):
         console.page.keyboard.press("ArrowDown")
         expect(shown).to_have_text(expected)
@@ -56,7 +52,7 @@ def test_search_pages_and_moves(console, site, channel):
     console.button("Next").click()
     expect(console.main).to_contain_text("26–50 of 60")
     console.main.get_by_label("Search messages").fill("订单")
-    expect(items(console)).to_have_count(3)
+    expect(console.messages).to_have_count(3)
     console.main.get_by_label("Select this page").check()
     console.button("Move…").click()
     console.submit("Move", {"To queue": "target"})
@@ -81,16 +77,16 @@ def test_delayed_messages_are_released_and_cancelled(console, site, channel):
         channel.basic_publish("later", "", body, properties)
     console.show("exchanges", "later")
     console.link("Delayed messages 3").click()
-    expect(items(console).first).to_contain_text("due in 2 h")
+    expect(console.messages.first).to_contain_text("due in 2 h")
     for text, action, confirmation in (
         ("release me", "Release now", "Release"),
-        ("cancel me", "Cancel delivery", "Discard"),
+        ("cancel me", "Discard…", "Discard"),
     ):
-        items(console).filter(has_text=text).get_by_role("checkbox").check()
+        console.messages.filter(has_text=text).get_by_role("checkbox").check()
         console.button(action).click()
         console.submit(confirmation)
-    expect(items(console)).to_have_count(1)
-    expect(items(console)).to_contain_text("keep me")
+    expect(console.messages).to_have_count(1)
+    expect(console.messages).to_contain_text("keep me")
     assert drain(channel, "due") == [(b"release me", False)]
 
 

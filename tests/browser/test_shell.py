@@ -79,6 +79,8 @@ def test_a_lost_connection_and_an_alarm_are_shown(open_console, tmp_path):
         daemon.config = "disk_free_limit.absolute = 1000000GB"
         daemon.start()
         console.poll()
+        expect(console.main.get_by_role("alert")).to_contain_text("when the broker restarts")
+        console.log_in()
         expect(console.main.get_by_role("alert")).to_have_text(
             "Publishers are blocked. Free disk space is under its limit."
         )
@@ -104,7 +106,7 @@ def test_every_page_fits_a_narrow_window(console, site, channel):
     for address, title in titles.items():
         console.go(address)
         expect(console.main.get_by_role("heading", level=1)).to_have_text(title)
-        assert console.page.evaluate("document.documentElement.scrollWidth") == 380, address
+        assert console.page.evaluate("document.documentElement.scrollWidth") <= 380, address
     console.page.get_by_role("button", name="Menu").click()
     console.page.get_by_role("link", name="Queues").click()
     expect(console.link(long)).to_be_visible()

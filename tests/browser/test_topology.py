@@ -119,7 +119,7 @@ def test_a_refusal_shows_its_reason_and_keeps_the_form(console, site, channel):
         ({"Name": "taken"}, "already exists"),
         ({"Name": "amq.mine"}, "reserved prefix"),
         ({"Name": "mine", "+ Message TTL": "soon"}, "'x-message-ttl' must be a number"),
-        ({"Message TTL": "-1"}, "invalid arg 'x-message-ttl'"),
+        ({"Message TTL": "-1"}, "'x-message-ttl' cannot be negative"),
     ):
         console.fill(fields)
         console.press("Add queue")
@@ -131,7 +131,7 @@ def test_a_refusal_shows_its_reason_and_keeps_the_form(console, site, channel):
     console.link("mine").click()
     console.button("Change").click()
     console.press("Remove x-message-ttl")
-    console.submit("Save")
+    console.confirm("Save")
     assert site.call("GET", "queues", "mine")["arguments"] == lasting
 
 
@@ -175,7 +175,7 @@ def test_a_stuck_queue_leads_to_its_consumer_which_can_be_closed(console, site, 
     expect(console.main.get_by_role("heading", level=1)).to_have_text("Consumers")
     expect(console.row("<i>tag</i>")).to_contain_text("at its prefetch")
     console.row("<i>tag</i>").get_by_role("link", name="(1)").click()
-    console.main.get_by_role("link", name="->").click()
+    console.card("Details").get_by_role("link", name="<b>worker</b>").click()
     expect(console.main.get_by_role("heading", level=1)).to_have_text("<b>worker</b>")
     console.button("Close").click()
     console.submit("Close connection")

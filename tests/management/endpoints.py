@@ -48,6 +48,9 @@ ROWS = [
         /health/checks/certificate-expiration/{within}/{unit}""",
     ),
     *gets(MONITOR, "/nodes /nodes/{node} /nodes/{node}/memory /nodes/{node}/memory/relative"),
+    Row("GET /overview/{vhost}", ANY, outsider=MONITOR),
+    Row("POST /session", ANY),
+    Row("DELETE /session", ANY, status=400),
     Row("PUT /feature-flags/{flag}/enable", ADMIN),
     *gets(MONITOR, "/metrics /metrics/per-object /metrics/detailed"),
     Row("PUT /cluster-name", ADMIN, {"name": "renamed"}),
@@ -176,6 +179,20 @@ ROWS = [
         )
     ),
 ]
+# A preview takes the same as the change itself.
+PREVIEWED = (
+    *(f"DELETE {QUEUE}", f"DELETE {QUEUE}/contents", f"PATCH {QUEUE}/arguments"),
+    *(f"DELETE {EXCHANGE}", "DELETE /vhosts/{vhost}"),
+    *("PUT /policies/{vhost}/{name}", "PUT /operator-policies/{vhost}/{name}"),
+    *("DELETE /policies/{vhost}/{name}", "DELETE /operator-policies/{vhost}/{name}"),
+    *("POST /definitions", "POST /definitions/{vhost}"),
+)
+PREVIEWS = [
+    row._replace(endpoint=row.endpoint.replace(" ", " /preview"))
+    for row in ROWS
+    if row.endpoint in PREVIEWED
+]
+ROWS += PREVIEWS
 
 
 def _queue(name, **arguments):

@@ -17,7 +17,10 @@ from tests.support.waiting import wait_until
 
 RECORDED = Path(__file__).with_name("rabbitmq-fields.txt")
 
-_OURS_ALONE = ("/testing", "/metrics", "/unroutable", "/messages", "/dead-letters", "/delayed")
+_OURS_ALONE = (
+    *("/testing", "/metrics", "/unroutable", "/overview/"),
+    *("/messages", "/dead-letters", "/delayed"),
+)
 _GETS = [
     row
     for row in ROWS

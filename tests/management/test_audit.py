@@ -13,6 +13,7 @@ from tests.management.endpoints import (
     BETWEEN,
     EXCHANGE,
     PARAMETER,
+    PREVIEWS,
     QUEUE,
     ROWS,
     request_for,
@@ -29,6 +30,7 @@ TOPICS = "/topic-permissions/{vhost}/{user}"
 # The start of each endpoint's line. All else must be a GET, or be in `SILENT`.
 LINES = {
     "PUT /cluster-name": "set global parameter 'cluster_name'",
+    "POST /session": "logged in to the console",
     "POST /reload": "asked for a reload",
     "PUT /settings/{setting}": "set disk_free_limit.absolute to '1MB'",
     f"PUT {QUEUE}": f"declared queue 'new' {SHOP}",
@@ -87,6 +89,8 @@ SILENT = {
     *(f"POST {EXCHANGE}/publish", f"POST {EXCHANGE}/explain", "POST /authenticate"),
     *(f"POST /testing{QUEUE}/wait-for-message", f"POST /testing{QUEUE}/wait-until-empty"),
     "PUT /feature-flags/{flag}/enable",
+    *(row.endpoint for row in PREVIEWS),
+    "DELETE /session",  # With a Basic login there is none to end.
     # Over HTTP these are refused.
     *("POST /stop", "PUT /suspension", "DELETE /suspension"),
 }

@@ -1,14 +1,14 @@
 // What surrounds every page: navigation, the choice of virtual host, alarms and failures.
 
-import { go, href } from "./core/address.js";
+import { go, href, listHref } from "./core/address.js";
 import { h } from "./core/dom.js";
 import { clockTime, compact } from "./core/format.js";
-import { live, refresh } from "./core/live.js";
+import { live, open } from "./core/live.js";
 import { chooseVhost, logOut, session } from "./core/session.js";
-import { mayOpen } from "./routes.js";
+import { mayOpen, pageFor } from "./routes.js";
 import { select } from "./widgets/fields.js";
 import { icon } from "./widgets/icons.js";
-import { empty, heading, iconButton, link, linkButton, notice } from "./widgets/parts.js";
+import { code, empty, heading, iconButton, link, linkButton, notice } from "./widgets/parts.js";
 
 const THEME = "leveret.theme";
 const MENU = {
@@ -54,12 +54,14 @@ function switchVhost(event) {
   chooseVhost(event.target.value);
   // An address that names an object belongs to the virtual host that was just left.
   const address = href(live.page.section ?? "");
-  if (location.hash.split("?")[0] === address) refresh();
-  else go(address);
+  // Nothing of the old one may stay on show, under the new one's name.
+  live.overview = null;
+  if (location.hash.split("?")[0] !== address) go(address);
+  open(pageFor(location.hash));
 }
 
 function menuItem([section, label, symbol]) {
-  const total = !session.vhost && live.overview?.object_totals?.[section];
+  const total = live.overview?.object_totals?.[section];
   const current = live.page?.section === section ? "page" : null;
   return h(
     "a",
@@ -100,6 +102,7 @@ function sidebar() {
     h(
       ".brand",
       link("#/", h("img", { src: "logo.svg", alt: "", width: 28, height: 28 }), "Leveret"),
+      session.vhost && h("span.chosen", code(session.vhost)),
       iconButton("menu", "Menu", () => (menuIsOpen = !menuIsOpen), { "aria-expanded": menuIsOpen }),
     ),
     session.vhosts.length > 1 &&
@@ -125,7 +128,7 @@ function sidebar() {
 function content() {
   const { title, loaded, error, render, section = "" } = live.page;
   if (error?.status === 404) {
-    const back = linkButton(href(section), "Back to the list");
+    const back = linkButton(listHref(section), "Back to the list");
     return h(
       ".page",
       heading(title),

@@ -10,8 +10,11 @@ from leveret.broker.management.endpoints.messages import ENDPOINTS as MESSAGES
 from leveret.broker.management.endpoints.nodes import ENDPOINTS as NODES
 from leveret.broker.management.endpoints.overview import ENDPOINTS as OVERVIEW
 from leveret.broker.management.endpoints.policies import ENDPOINTS as POLICIES
+from leveret.broker.management.endpoints.previews import ENDPOINTS as PREVIEWS
 from leveret.broker.management.endpoints.queues import ENDPOINTS as QUEUES
 from leveret.broker.management.endpoints.running import ENDPOINTS as RUNNING
+from leveret.broker.management.endpoints.session import ENDPOINTS as SESSION
+from leveret.broker.management.endpoints.waiting import ENDPOINTS as WAITING
 
 API = [
     *OVERVIEW,
@@ -21,9 +24,12 @@ API = [
     *QUEUES,
     *EXCHANGES,
     *MESSAGES,
+    *WAITING,
     *BINDINGS,
     *CONNECTIONS,
     *ACCESS,
     *POLICIES,
     *DEFINITIONS,
+    *PREVIEWS,
+    *SESSION,
 ]

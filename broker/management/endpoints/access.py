@@ -10,10 +10,13 @@ from leveret.broker.definitions.document import tags_of
 from leveret.broker.management import guard
 from leveret.broker.management.answers import Row, bad_request, done, missing
 from leveret.broker.management.calls import Call, Endpoints, found
+from leveret.broker.management.conditions import check_at_most, check_expected
 from leveret.broker.management.counts import CHANNEL_STATS, DEPTHS, OCTETS, Counts
+from leveret.broker.management.damage import messages_of
 from leveret.broker.management.guard import Role
 from leveret.broker.management.listing import listing, one, rows
 from leveret.broker.management.views import losses_row
+from leveret.broker.management.web_sessions import surviving_a_new_password
 from leveret.broker.state.vhost import VirtualHost
 
 ENDPOINTS = Endpoints()
@@ -40,18 +43,22 @@ async def authenticate(call: Call) -> Response:
 # Virtual hosts
 
 
-def _vhost_row(call: Call, vhost: VirtualHost, counts: Counts) -> Row:
-    stats = partial(call.rates.total_stats, vhost, counts)
-    metadata = {
+def _vhost_settings(call: Call, vhost: VirtualHost) -> Row:
+    return {
         "description": vhost.description,
         "tags": vhost.tags,
         "default_queue_type": vhost.default_queue_type or call.node.settings.default_queue_type,
-        **losses_row([vhost]),
     }
+
+
+def _vhost_row(call: Call, vhost: VirtualHost, counts: Counts) -> Row:
+    stats = partial(call.rates.total_stats, vhost, counts)
+    metadata = _vhost_settings(call, vhost)
     return {
         "name": vhost.name,
         **metadata,
         "metadata": metadata,
+        **losses_row([vhost]),
         "tracing": False,
         "protected_from_deletion": False,
         "cluster_state": {call.node.name: "running"},
@@ -81,7 +88,9 @@ async def put_vhost(call: Call) -> Response:
     for feature in ("tracing", "protected_from_deletion"):
         if call.field(feature, bool, False):
             raise bad_request(f"Leveret does not implement '{feature}'")
-    created = name not in call.node.vhosts
+    old = call.node.vhosts.get(name)
+    created = old is None
+    check_expected(call, f"vhost '{name}'", _vhost_settings(call, old) if old else None)
     queue_type = call.field("default_queue_type", str, call.field("defaultqueuetype", str, ""))
     call.admin.put_vhost(
         name,
@@ -96,7 +105,9 @@ async def put_vhost(call: Call) -> Response:
 
 @ENDPOINTS.on("DELETE", "/vhosts/{vhost}", role=_ADMIN)
 async def delete_vhost(call: Call) -> Response:
-    call.admin.delete_vhost(call.vhost().name)
+    vhost = call.vhost()
+    check_at_most(call, f"vhost '{vhost.name}'", messages_of(vhost))
+    call.admin.delete_vhost(vhost.name)
     return done()
 
 
@@ -130,6 +141,8 @@ async def list_users(call: Call) -> Response:
 
 @ENDPOINTS.on("GET", "/users/without-permissions", role=_ADMIN)
 async def list_users_without_permissions(call: Call) -> Response:
+    if namesake := call.admin.users.get("without-permissions"):  # It has no other address.
+        return one(call, _user_row(namesake))
     return await rows(call, (_user_row(user) for user in _users(call) if not user.permissions))
 
 
@@ -146,25 +159,32 @@ async def show_user(call: Call) -> Response:
     return one(call, _user_row(_user(call)))
 
 
+def _check_user(call: Call) -> None:
+    user = call.admin.users.get(call.path["user"])
+    check_expected(call, f"user '{call.path['user']}'", _user_row(user) if user else None)
+
+
 def _put_user(call: Call, default_hash: str | None) -> None:
     name = call.path["user"]
     password, password_hash = call.optional("password", str), call.optional("password_hash", str)
     if password and password_hash:
         raise bad_request("give either 'password' or 'password_hash', not both")
     old = call.admin.users.get(name)
-    call.admin.put_user(
-        name,
-        password=None if password_hash else password,
-        password_hash=default_hash if password_hash is None else password_hash,
-        algorithm=call.field("hashing_algorithm", str, "").removeprefix(_HASHING),
-        tags=tags_of(call.body.get("tags")),
-        limits=(old.limits if old else {}) | call.field("limits", dict, {}),
-    )
+    with surviving_a_new_password(call.web_session):
+        call.admin.put_user(
+            name,
+            password=None if password_hash else password,
+            password_hash=default_hash if password_hash is None else password_hash,
+            algorithm=call.field("hashing_algorithm", str, "").removeprefix(_HASHING),
+            tags=tags_of(call.body.get("tags")),
+            limits=(old.limits if old else {}) | call.field("limits", dict, {}),
+        )
 
 
 @ENDPOINTS.on("PUT", "/users/{user}", role=_ADMIN)
 async def put_user(call: Call) -> Response:
     """As in RabbitMQ, a body with no password removes the old one."""
+    _check_user(call)
     created = call.path["user"] not in call.admin.users
     if not created and all(call.body.get(n) is None for n in ("tags", "password", "password_hash")):
         raise bad_request("tags_not_present")
@@ -174,6 +194,7 @@ async def put_user(call: Call) -> Response:
 
 @ENDPOINTS.on("PATCH", "/users/{user}", role=_ADMIN)
 async def change_user(call: Call) -> Response:
+    _check_user(call)
     _user(call)
     _put_user(call, default_hash=None)
     return done()
@@ -181,6 +202,7 @@ async def change_user(call: Call) -> Response:
 
 @ENDPOINTS.on("DELETE", "/users/{user}", role=_ADMIN)
 async def delete_user(call: Call) -> Response:
+    _check_user(call)
     call.admin.delete_user(_user(call).name)
     return done()
 
@@ -220,6 +242,17 @@ def _grantee(call: Call) -> User:
     return _user(call)
 
 
+def _check_permission(call: Call, exchange: str | None = None) -> None:
+    """With an exchange, it is a topic permission."""
+    user, vhost = _user(call), call.path["vhost"]
+    old: Permission | TopicPermission | None = user.permissions.get(vhost)
+    subject = f"permission of user '{user.name}' in vhost '{vhost}'"
+    if exchange is not None:
+        old = user.topic_permissions.get((vhost, exchange))
+        subject = f"topic {subject} on exchange '{exchange}'"
+    check_expected(call, f"the {subject}", old._asdict() if old else None)
+
+
 def _list_paths(kind: str) -> tuple[str, ...]:
     return f"/{kind}", f"/vhosts/{{vhost}}/{kind}", f"/users/{{user}}/{kind}"
 
@@ -237,6 +270,7 @@ async def show_permission(call: Call) -> Response:
 @ENDPOINTS.on("PUT", "/permissions/{vhost}/{user}", role=_ADMIN)
 async def set_permission(call: Call) -> Response:
     user, vhost = _grantee(call), call.path["vhost"]
+    _check_permission(call)
     created = vhost not in user.permissions
     permission = Permission(*(call.field(right, str) for right in Permission._fields))
     call.admin.set_permission(vhost, user.name, permission)
@@ -245,6 +279,7 @@ async def set_permission(call: Call) -> Response:
 
 @ENDPOINTS.on("DELETE", "/permissions/{vhost}/{user}", role=_ADMIN)
 async def clear_permission(call: Call) -> Response:
+    _check_permission(call)
     _some(_permission_rows(call))
     call.admin.clear_permission(call.path["vhost"], call.path["user"])
     return done()
@@ -266,6 +301,7 @@ async def show_topic_permissions(call: Call) -> Response:
 @ENDPOINTS.on("PUT", _TOPIC_PERMISSIONS, role=_ADMIN)
 async def set_topic_permission(call: Call) -> Response:
     user, vhost, exchange = _grantee(call), call.path["vhost"], call.field("exchange", str)
+    _check_permission(call, exchange)
     created = not _topic_permission_rows(call)
     permission = TopicPermission(call.field("write", str), call.field("read", str))
     call.admin.set_topic_permission(vhost, user.name, exchange, permission)
@@ -274,8 +310,10 @@ async def set_topic_permission(call: Call) -> Response:
 
 @ENDPOINTS.on("DELETE", _TOPIC_PERMISSIONS, f"{_TOPIC_PERMISSIONS}/{{exchange}}", role=_ADMIN)
 async def clear_topic_permissions(call: Call) -> Response:
-    _some(_topic_permission_rows(call))
     path = call.path
+    if "exchange" in path:
+        _check_permission(call, path["exchange"])
+    _some(_topic_permission_rows(call))
     call.admin.clear_topic_permissions(path["vhost"], path["user"], path.get("exchange"))
     return done()
 
@@ -285,6 +323,7 @@ async def clear_topic_permissions(call: Call) -> Response:
 
 def _changed_limits(call: Call, limits: dict[str, int]) -> dict[str, int]:
     name = call.path["limit"]
+    check_expected(call, f"the limit {name}", {"value": limits[name]} if name in limits else None)
     if call.request.method == "PUT":
         return limits | {name: call.field("value", int)}
     return {other: value for other, value in limits.items() if other != name}

@@ -15,6 +15,7 @@ from leveret.broker.management.listing import listing, one
 from leveret.broker.management.pacing import paced
 from leveret.broker.management.views import channel_name, channel_row, connection_row, consumer_row
 from leveret.broker.queues.queue import Queue
+from leveret.protocol.strings import clip
 
 ENDPOINTS = Endpoints()
 
@@ -88,6 +89,13 @@ async def close_connection(call: Call) -> Response:
     return _close(call, [_session(call, call.path["connection"], Role.ADMINISTRATOR)])
 
 
+def _labels(session: Session, channel: Channel) -> list[str]:
+    """As the console shows them. A regular expression takes none that is longer than a name."""
+    client = session.connection_name or session.name.partition(" -> ")[0]
+    user = session.handshake.user
+    return [clip(f"{client} ({channel.number})"), clip(user.name if user else "")]
+
+
 async def _channels(call: Call, sessions: list[Session]) -> Response:
     owners = {
         channel: session
@@ -99,6 +107,7 @@ async def _channels(call: Call, sessions: list[Session]) -> Response:
         list(owners),
         lambda channel: channel_row(call, owners[channel], channel),
         lambda channel: channel_name(owners[channel], channel.number),
+        labels_of=lambda channel: _labels(owners[channel], channel),
     )
 
 

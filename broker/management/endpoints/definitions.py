@@ -21,6 +21,7 @@ from leveret.broker.management.answers import (
 from leveret.broker.management.calls import Call, Endpoints, parse_object
 from leveret.broker.management.guard import Role
 from leveret.broker.management.pacing import paced
+from leveret.broker.management.web_sessions import surviving_a_new_password
 
 ENDPOINTS = Endpoints()
 _PATHS = ("/definitions", "/definitions/{vhost}")
@@ -77,12 +78,18 @@ def _document(call: Call) -> dict[str, Any]:
     return parse_object(data)
 
 
+async def given_import(call: Call) -> Import:
+    # Reading a large document takes longer than a turn may.
+    document = await asyncio.to_thread(_document, call)
+    return Import(call.node, document, _vhost_name(call), call.user)
+
+
 @ENDPOINTS.on("POST", *_PATHS, role=Role.ADMINISTRATOR)
 @ENDPOINTS.on("PUT", *_PATHS, role=Role.ADMINISTRATOR)
 async def import_(call: Call) -> Response:
-    # Reading a large document takes longer than a turn may.
-    document = await asyncio.to_thread(_document, call)
-    imported = await Import(call.node, document, _vhost_name(call), call.user).in_turns()
+    given = await given_import(call)
+    with surviving_a_new_password(call.web_session):
+        imported = await given.in_turns()
     counts = ", ".join(f"{section} {count}" for section, count in imported.counts.items() if count)
     call.actor.did(f"imported definitions into {_scope(call)}: {counts or 'none'}")
     return answer({"imported": imported.counts, "notes": imported.notes})

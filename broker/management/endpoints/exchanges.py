@@ -1,21 +1,26 @@
 """Exchanges: listing, declaring and deleting, and where their messages go."""
 
+from collections import defaultdict
 from operator import attrgetter
 
 from starlette.responses import Response
 
 from leveret.broker.core.clock import MILLISECOND
+from leveret.broker.core.intake import make_message
 from leveret.broker.management import breakdowns
 from leveret.broker.management.answers import Row, answer, bad_request, done, properties_row
 from leveret.broker.management.calls import Call, Endpoints
+from leveret.broker.management.conditions import check_at_most, check_expected
+from leveret.broker.management.damage import messages_of
 from leveret.broker.management.listing import asks_for, listing, one
 from leveret.broker.management.pacing import paced, paced_sort
 from leveret.broker.management.views import binding_row, exchange_row
-from leveret.broker.operations.explaining import explain
+from leveret.broker.operations.explaining import Explanation, explain, outcome_at
 from leveret.broker.routing.exchange import Exchange
 from leveret.broker.routing.router import Unroutable
 from leveret.broker.state.vhost import VirtualHost
 from leveret.protocol.errors import AmqpError
+from leveret.protocol.properties import Summary
 from leveret.protocol.strings import address_exchange, address_key, make_address
 from leveret.protocol.typed_json import properties_from_json
 
@@ -45,9 +50,11 @@ async def show_exchange(call: Call) -> Response:
 @ENDPOINTS.on("PUT", _EXCHANGE)
 async def declare_exchange(call: Call) -> Response:
     operations = call.operations()
-    count = len(operations.vhost.exchanges)
+    count, name = len(operations.vhost.exchanges), call.exchange_name()
+    old = operations.vhost.exchanges.get(name)
+    check_expected(call, operations.subject("exchange", name), {"type": old.kind} if old else None)
     operations.declare_exchange(
-        call.exchange_name(),
+        name,
         call.field("type", str, "direct"),
         call.field("durable", bool, False),
         call.field("auto_delete", bool, False),
@@ -59,36 +66,51 @@ async def declare_exchange(call: Call) -> Response:
 
 @ENDPOINTS.on("DELETE", _EXCHANGE)
 async def delete_exchange(call: Call) -> Response:
-    call.operations().delete_exchange(call.exchange().name, call.query("if-unused", bool, False))
+    operations, exchange = call.operations(), call.exchange()
+    check_at_most(call, operations.subject("exchange", exchange.name), messages_of(exchange))
+    operations.delete_exchange(exchange.name, call.query("if-unused", bool, False))
     return done()
+
+
+def route_row(route: Explanation, outcomes: list[str]) -> Row:
+    """`outcomes` are those at each of its queues."""
+    by_outcome = defaultdict(list)
+    for queue, outcome in zip(route.queues, outcomes, strict=True):
+        by_outcome["delayed" if queue in route.delayed else outcome].append(queue.name)
+    return {
+        "queues": [queue.name for queue in route.queues],
+        "outcomes": by_outcome,
+        "duplicate_at": route.duplicate_at and route.duplicate_at.name,
+        "reason": route.reason,
+        "delay_ms": route.delay_ms,
+    }
 
 
 @ENDPOINTS.on("POST", f"{_EXCHANGE}/explain")
 async def explain_route(call: Call) -> Response:
-    operations, name = call.operations(), call.exchange().name
-    key = call.field("routing_key", str, "")
-    properties = call.field("properties", dict, {})
+    vhost, exchange = call.vhost(), call.exchange()
+    properties, summary = call.field("properties", dict, {}), Summary()
     if headers := call.field("headers", dict, {}):
         properties["headers"] = headers
     try:
-        make_address(name, key)
+        address = make_address(exchange.name, call.field("routing_key", str, ""))
         header = properties_from_json(0, properties, call.field("property_types", dict, {}))
     except ValueError as error:
         raise bad_request(str(error)) from None
-    route = explain(operations, name, key, header)
+    summary.read(header)
+    message = make_message(address, header, summary, b"", call.node.clock.now)
+    route = explain(vhost, exchange, message)
+    outcomes = [outcome_at(queue, message) async for queue in paced(route.queues)]
     steps = [
         {
             "exchange": step.exchange.name,
-            "bindings": [binding_row(operations.vhost, each) async for each in paced(step.matched)],
+            "bindings": [binding_row(vhost, each) async for each in paced(step.matched)],
             "alternate": step.alternate and step.alternate.name,
             "reason": step.reason,
         }
         for step in route.steps
     ]
-    queues = [queue.name for queue in route.queues]
-    return answer(
-        {"queues": queues, "reason": route.reason, "delay_ms": route.delay_ms, "steps": steps}
-    )
+    return answer(route_row(route, outcomes) | {"steps": steps})
 
 
 def _may_read(call: Call, vhost: VirtualHost, publish: Unroutable) -> bool:

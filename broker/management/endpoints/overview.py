@@ -48,19 +48,19 @@ async def _summed(
 
 
 async def _counts(call: Call, vhosts: list[VirtualHost]) -> Row:
-    """A monitor's are of the whole broker, and another user's of the user's virtual hosts."""
+    """Unless the path names one, a monitor's are of all virtual hosts, and others' of their own."""
     totals, by_vhost = await call.rates.totals.of_all()
 
     def of_broker(names: tuple[str, ...], group: str) -> Stats:
         return call.rates.total_stats(call.service.server, totals, names, call.span(group))
 
-    if call.has(Role.MONITORING):
+    if call.has(Role.MONITORING) and "vhost" not in call.path:
         return {
             "message_stats": of_broker((*CHANNEL_STATS, *DISK_STATS), "msg_rates"),
             "queue_totals": of_broker(DEPTHS, "lengths"),
             "churn_rates": of_broker(CHURN, "msg_rates"),
         }
-    own = {vhost: by_vhost[vhost] for vhost in vhosts}
+    own = {vhost: by_vhost[vhost] for vhost in vhosts if vhost in by_vhost}
     traffic = await _summed(call, own, CHANNEL_STATS, "msg_rates")
     return {
         "message_stats": traffic | of_broker(DISK_STATS, "msg_rates"),
@@ -68,9 +68,9 @@ async def _counts(call: Call, vhosts: list[VirtualHost]) -> Row:
     }
 
 
-@ENDPOINTS.on("GET", "/overview")
+@ENDPOINTS.on("GET", "/overview", "/overview/{vhost}")
 async def overview(call: Call) -> Response:
-    vhosts, sessions = call.vhosts(Role.MONITORING), visible_sessions(call)
+    vhosts, sessions = call.vhosts(Role.MONITORING), visible_sessions(call, Role.MONITORING)
     channels = [channel for each in sessions for channel in each.connection.channels.values()]
     row: Row = {
         "product_name": "Leveret",

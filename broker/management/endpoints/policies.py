@@ -4,6 +4,7 @@ from starlette.responses import Response
 
 from leveret.broker.management.answers import Row, bad_request, done, missing
 from leveret.broker.management.calls import Call, Endpoints, found
+from leveret.broker.management.conditions import check_expected
 from leveret.broker.management.guard import Role
 from leveret.broker.management.listing import one, rows
 from leveret.broker.state.policies import Policy
@@ -15,8 +16,9 @@ _POLICYMAKER = Role.POLICYMAKER
 _PARAMETER = "/parameters/{component}/{vhost}/{name}"
 
 
-def _is_operator(call: Call) -> bool:
-    return bool(call.request.scope["path"].startswith("/api/operator-policies"))
+def is_operator(call: Call) -> bool:
+    path: str = call.request.scope["path"]
+    return path.startswith(("/api/operator-policies", "/api/preview/operator-policies"))
 
 
 def _policy_row(vhost: VirtualHost, policy: Policy) -> Row:
@@ -29,32 +31,44 @@ async def list_policies(call: Call) -> Response:
     listed = [
         _policy_row(vhost, policy)
         for vhost in call.vhosts()
-        for _, policy in sorted(call.admin.policies(vhost.name, _is_operator(call)).items())
+        for _, policy in sorted(call.admin.policies(vhost.name, is_operator(call)).items())
     ]
     return await rows(call, listed)
 
 
-def _policy(call: Call) -> Policy:
-    return found(call.admin.policies(call.vhost().name, _is_operator(call)).get(call.path["name"]))
+def named_policy(call: Call) -> Policy:
+    return found(call.admin.policies(call.vhost().name, is_operator(call)).get(call.path["name"]))
 
 
 @ENDPOINTS.on("GET", "/policies/{vhost}/{name}", role=_POLICYMAKER)
 @ENDPOINTS.on("GET", "/operator-policies/{vhost}/{name}", role=_ADMIN)
 async def show_policy(call: Call) -> Response:
-    return one(call, _policy_row(call.vhost(), _policy(call)))
+    return one(call, _policy_row(call.vhost(), named_policy(call)))
 
 
-@ENDPOINTS.on("PUT", "/policies/{vhost}/{name}", role=_POLICYMAKER)
-@ENDPOINTS.on("PUT", "/operator-policies/{vhost}/{name}", role=_ADMIN)
-async def set_policy(call: Call) -> Response:
-    vhost, operator = call.vhost().name, _is_operator(call)
-    policy = Policy(
+def check_policy(call: Call) -> None:
+    vhost, name = call.vhost(), call.path["name"]
+    old = call.admin.policies(vhost.name, is_operator(call)).get(name)
+    check_expected(
+        call, f"policy '{name}' in vhost '{vhost.name}'", old.exported() if old else None
+    )
+
+
+def given_policy(call: Call) -> Policy:
+    return Policy(
         call.path["name"],
         call.field("pattern", str),
         call.field("apply-to", str, "") or "all",
         call.field("priority", int, 0),
         call.field("definition", dict),
     )
+
+
+@ENDPOINTS.on("PUT", "/policies/{vhost}/{name}", role=_POLICYMAKER)
+@ENDPOINTS.on("PUT", "/operator-policies/{vhost}/{name}", role=_ADMIN)
+async def set_policy(call: Call) -> Response:
+    check_policy(call)
+    vhost, operator, policy = call.vhost().name, is_operator(call), given_policy(call)
     created = policy.name not in call.admin.policies(vhost, operator)
     call.admin.set_policy(vhost, policy, operator)
     return done(created)
@@ -63,7 +77,8 @@ async def set_policy(call: Call) -> Response:
 @ENDPOINTS.on("DELETE", "/policies/{vhost}/{name}", role=_POLICYMAKER)
 @ENDPOINTS.on("DELETE", "/operator-policies/{vhost}/{name}", role=_ADMIN)
 async def clear_policy(call: Call) -> Response:
-    call.admin.clear_policy(call.vhost().name, _policy(call).name, _is_operator(call))
+    check_policy(call)
+    call.admin.clear_policy(call.vhost().name, named_policy(call).name, is_operator(call))
     return done()
 
 

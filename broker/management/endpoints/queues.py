@@ -4,24 +4,35 @@ from operator import attrgetter
 
 from starlette.responses import Response
 
-from leveret.broker.amqp.deliveries import Subscription
 from leveret.broker.core.coroutines import called_back
 from leveret.broker.management import breakdowns
 from leveret.broker.management.answers import Row, answer, bad_request, done
 from leveret.broker.management.calls import Call, Endpoints
+from leveret.broker.management.conditions import check_at_most, check_expected
+from leveret.broker.management.damage import messages_of, overrides, purged_by
 from leveret.broker.management.endpoints.connections import consumers_of, open_sessions
+from leveret.broker.management.endpoints.waiting import may_browse
+from leveret.broker.management.hints import hints_for
 from leveret.broker.management.listing import asks_for, listing, one
 from leveret.broker.management.pacing import paced, paced_sort
 from leveret.broker.management.views import consumer_row, queue_arguments, queue_row
 from leveret.broker.queues.queue import Queue
 from leveret.broker.state.vhost import VirtualHost
-from leveret.protocol.tables import table_from_python
+from leveret.protocol.tables import Field, table_from_python
 
 ENDPOINTS = Endpoints()
 _QUEUE = "/queues/{vhost}/{queue}"
 
 
-@ENDPOINTS.on("GET", "/queues", "/queues/detailed", "/queues/{vhost}")
+@ENDPOINTS.on("GET", "/queues/detailed")
+async def list_queues_in_detail(call: Call) -> Response:
+    """A virtual host of that name has no other address, whereas `/queues` gives this list too."""
+    if "detailed" in call.node.vhosts:
+        call.path["vhost"] = "detailed"
+    return await list_queues(call)
+
+
+@ENDPOINTS.on("GET", "/queues", "/queues/{vhost}")
 async def list_queues(call: Call) -> Response:
     homes: dict[Queue, VirtualHost] = {}
     for vhost in call.vhosts():
@@ -51,46 +62,12 @@ async def show_queue(call: Call) -> Response:
     flows = await breakdowns.of_queue(call, vhost, queue)
     details = {
         "consumer_details": [consumer_row(*consumer) async for consumer in paced(consumers)],
-        "hints": _hints(vhost, queue),
+        "hints": hints_for(call, vhost, queue),
+        "overridden": overrides(vhost, queue, queue.arguments, queue.arguments),
+        "browsable": may_browse(call, queue),
+        "messages_kept": queue.exits.outbox.kept.count if queue.exits.outbox else 0,
     }
     return one(call, queue_row(call, vhost, queue) | flows | details)
-
-
-def _hints(vhost: VirtualHost, queue: Queue) -> list[Row]:
-    """Why messages may be piling up or getting lost."""
-    hints = {}
-    rules, consumers = queue.rules, queue.consumers
-    serving = [consumers.active] if consumers.active else list(consumers.all)
-    if queue.depth.count and not serving:
-        hints["no_consumers"] = "Messages are waiting, and the queue has no consumer."
-    elif queue.depth.count and not any(consumer.room() for consumer in serving):
-        if any(isinstance(c, Subscription) and c.deliveries.output.congested for c in serving):
-            hints["consumers_not_reading"] = "A consumer is not reading its socket fast enough."
-        else:
-            hints["consumers_at_prefetch"] = (
-                "Every consumer holds as many unacknowledged messages as its prefetch allows."
-            )
-    if (terms := rules.dead_letters) is not None:
-        name, fate = terms.exchange, "kept" if terms.at_least_once else "dropped"
-        exchange = vhost.exchanges.get(name)
-        if exchange is None:
-            hints["missing_dead_letter_exchange"] = (
-                f"The dead-letter exchange '{name}' does not exist, so dead letters are {fate}."
-            )
-        elif name and not exchange.bindings and not exchange.alternate:
-            hints["unbound_dead_letter_exchange"] = (
-                f"The dead-letter exchange '{name}' has no bindings, so dead letters are {fate}."
-            )
-    if queue.exits.outbox and (kept := queue.exits.outbox.kept.count):
-        hints["kept_dead_letters"] = (
-            f"It keeps {kept} dead letter{'s' * (kept > 1)} that no queue has taken yet."
-        )
-    if queue.depth.count + queue.exits.held_count() >= rules.max_length:
-        fate = "new messages are refused" if rules.refuses else "the oldest make room for new ones"
-        hints["full"] = f"The queue is at its length limit of {rules.max_length}, so {fate}."
-    if damage := next((lane.damage for lane in queue.levels.lanes if lane.damage), None):
-        hints["unreadable"] = f"The next message cannot be read: {damage}"
-    return [{"kind": kind, "text": text} for kind, text in hints.items()]
 
 
 @ENDPOINTS.on("PUT", _QUEUE)
@@ -98,9 +75,11 @@ async def declare_queue(call: Call) -> Response:
     operations = call.operations()
     if call.field("exclusive", bool, False):
         raise bad_request("an exclusive queue needs an AMQP connection to own it")
-    count = len(operations.vhost.queues)
+    count, name = len(operations.vhost.queues), call.path["queue"]
+    old = operations.vhost.queues.get(name)
+    check_expected(call, operations.subject("queue", name), {"type": old.kind} if old else None)
     operations.declare_queue(
-        call.path["queue"],
+        name,
         call.field("durable", bool, False),
         False,
         call.field("auto_delete", bool, False),
@@ -121,24 +100,35 @@ async def _dead_letters_sent(queue: Queue) -> Response:
 @ENDPOINTS.on("DELETE", _QUEUE)
 async def delete_queue(call: Call) -> Response:
     if_unused, if_empty = call.query("if-unused", bool, False), call.query("if-empty", bool, False)
-    queue = call.queue()
-    call.operations().delete_queue(queue.name, if_unused, if_empty)
+    operations, queue = call.operations(), call.queue()
+    check_at_most(call, operations.subject("queue", queue.name), messages_of(queue))
+    operations.delete_queue(queue.name, if_unused, if_empty)
     return await _dead_letters_sent(queue)
 
 
 @ENDPOINTS.on("DELETE", f"{_QUEUE}/contents")
 async def purge_queue(call: Call) -> Response:
-    call.operations().purge_queue(call.queue().name)
-    return await _dead_letters_sent(call.queue())
+    operations, queue = call.operations(), call.queue()
+    check_at_most(call, operations.subject("queue", queue.name), purged_by(queue))
+    operations.purge_queue(queue.name)
+    return await _dead_letters_sent(queue)
 
 
-@ENDPOINTS.on("PATCH", f"{_QUEUE}/arguments")
-async def change_arguments(call: Call) -> Response:
-    name = call.queue().name
+def given_changes(call: Call) -> dict[str, Field | None]:
+    queue = call.queue()
+    check_expected(call, call.operations().subject("queue", queue.name), queue_arguments(queue))
     try:
         fields = table_from_python(call.body)
     except ValueError as error:
         raise bad_request(f"the arguments are invalid: {error}") from None
-    changes = {key: None if call.body.get(key) is None else field for key, field in fields.items()}
-    queue = call.operations().change_queue_arguments(name, changes)
-    return answer({"arguments": queue_arguments(queue)})
+    return {key: None if call.body.get(key) is None else field for key, field in fields.items()}
+
+
+@ENDPOINTS.on("PATCH", f"{_QUEUE}/arguments")
+async def change_arguments(call: Call) -> Response:
+    changes = given_changes(call)
+    queue = call.operations().change_queue_arguments(call.queue().name, changes)
+    row: Row = {"arguments": queue_arguments(queue)}
+    if overridden := overrides(call.vhost(), queue, queue.arguments, changes):
+        row["overridden"] = overridden
+    return answer(row)

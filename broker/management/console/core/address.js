@@ -19,9 +19,16 @@ export function readQuery() {
   return Object.fromEntries(new URLSearchParams(location.hash.match(/\?(.*)/)?.[1]));
 }
 
+// The query that each page last had.
+const queries = new Map();
+
 /** Changes the address without opening the page anew. */
 export function writeQuery(changes) {
   const kept = Object.entries({ ...readQuery(), ...changes }).filter(([, value]) => value);
-  const query = kept.length ? `?${new URLSearchParams(kept)}` : "";
-  history.replaceState(null, "", (location.hash.split("?")[0] || "#/") + query);
+  const page = location.hash.split("?")[0] || "#/";
+  queries.set(page, kept.length ? `?${new URLSearchParams(kept)}` : "");
+  history.replaceState(null, "", page + queries.get(page));
 }
+
+/** The way back to a list, with the filter and the order that it was left in. */
+export const listHref = (section) => href(section) + (queries.get(href(section)) ?? "");

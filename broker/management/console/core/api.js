@@ -1,10 +1,11 @@
 // Requests to the broker's HTTP API.
 
 import { parse, stringify } from "./json.js";
+import { plainWords } from "./refusals.js";
 
 const READ_TIMEOUT_MS = 20_000;
 
-let authorization = "";
+let sessionKey = "";
 
 /** `status` is 0 when the broker did not answer. */
 export class ApiError extends Error {
@@ -14,8 +15,9 @@ export class ApiError extends Error {
   }
 }
 
-export function authorizeAs(header) {
-  authorization = header;
+/** It is one half of the login. The other is a cookie, which no script can read. */
+export function useSessionKey(key) {
+  sessionKey = key;
 }
 
 /** A template tag that escapes names: path`queues/${vhost}/${name}`. */
@@ -30,14 +32,21 @@ export function path(literals, ...names) {
   return String.raw(literals, ...segments);
 }
 
-async function request(method, target, body) {
+/** `expected` has the fields that must still be as they were seen, or is null for a new object. */
+function headersFor(expected) {
+  const escape = (letter) => `\\u${letter.charCodeAt(0).toString(16).padStart(4, "0")}`;
+  const condition = expected !== undefined && stringify(expected).replace(/[^ -~]/g, escape);
+  return { "X-Session-Key": sessionKey, ...(condition && { "X-Expected": condition }) };
+}
+
+async function request(method, target, body, headers = headersFor()) {
   let response, text;
   try {
     response = await fetch(`api/${target}`, {
       method,
       body: body === undefined || body instanceof Blob ? body : stringify(body),
       headers: {
-        Authorization: authorization,
+        ...headers,
         "Content-Type": "application/json",
         "X-Requested-With": "leveret-console",
       },
@@ -53,7 +62,8 @@ async function request(method, target, body) {
   const answer = isJson ? parse(text) : null;
   if (response.ok) return answer;
   const reason = answer?.reason ?? `${response.status} ${response.statusText}`;
-  throw new ApiError(response.status, typeof reason === "string" ? reason : stringify(reason));
+  const said = typeof reason === "string" ? reason : stringify(reason);
+  throw new ApiError(response.status, plainWords(said));
 }
 
 export function get(target, query = {}) {
@@ -61,18 +71,18 @@ export function get(target, query = {}) {
   return request("GET", given.length ? `${target}?${new URLSearchParams(given)}` : target);
 }
 
-export const put = (target, body = {}) => request("PUT", target, body);
 export const post = (target, body = {}) => request("POST", target, body);
-export const patch = (target, body) => request("PATCH", target, body);
-export const remove = (target) => request("DELETE", target);
+export const put = (target, body, expected) => request("PUT", target, body, headersFor(expected));
+export const patch = (target, body, expected) =>
+  request("PATCH", target, body, headersFor(expected));
+export const remove = (target, expected) =>
+  request("DELETE", target, undefined, headersFor(expected));
 
-/** PUT creates or overwrites, so a form that means to create has to look first. */
-export async function refuseExisting(target, subject) {
-  try {
-    await get(target);
-  } catch (error) {
-    if (error.status === 404) return;
-    throw error;
-  }
-  throw new Error(`${subject} already exists.`);
+/** The same request to this address says what it would do, and changes nothing. */
+export const previewOf = (target) => `preview/${target}`;
+
+export function openSession(name, password) {
+  const bytes = new TextEncoder().encode(`${name}:${password}`);
+  const login = `Basic ${btoa(String.fromCharCode(...bytes))}`;
+  return request("POST", "session", {}, { Authorization: login });
 }

@@ -5,6 +5,7 @@ import { stringify } from "./json.js";
 const whole = new Intl.NumberFormat("en", { maximumFractionDigits: 0 });
 const tenths = new Intl.NumberFormat("en", { maximumFractionDigits: 1 });
 const short = new Intl.NumberFormat("en", { notation: "compact", maximumFractionDigits: 1 });
+const NAMED = 5;
 const UNITS = [
   ["d", 86_400_000],
   ["h", 3_600_000],
@@ -45,9 +46,21 @@ export function dateTime(ms) {
   return new Date(ms).toLocaleString([], { dateStyle: "medium", timeStyle: "medium" });
 }
 
+/** Spaces and the like at either end of a name, where nobody would see them. */
+export const STRAY = /^[\s\p{Cf}]+|[\s\p{Cf}]+$/gu;
+export const withStraysShown = (name) => name.replace(STRAY, (found) => "␣".repeat(found.length));
+
+/** "a, b and 3 others". `total` is their number, if `names` are only some. */
+export function someOf(names, total = names.length) {
+  const shown = names.slice(0, NAMED).map(withStraysShown).join(", ");
+  const rest = total - Math.min(names.length, NAMED);
+  return rest > 0 ? `${shown} and ${plural(rest, "other")}` : shown;
+}
+
+export const peerAddress = (connection) => connection.name.split(" -> ")[0];
+
 /** The name that a client gave its connection, or else its address. */
-export const clientName = (connection) =>
-  connection.user_provided_name ?? connection.name.split(" -> ")[0];
+export const clientName = (connection) => connection.user_provided_name ?? peerAddress(connection);
 
 /** For a channel, or a consumer's `channel_details`. */
 export const channelName = (channel) =>

@@ -2,8 +2,7 @@
 
 import { ApiError, get } from "./api.js";
 import { redraw } from "./dom.js";
-import { forgetHistory, record } from "./history.js";
-import { endLogin, loadVhosts, session } from "./session.js";
+import { endLogin, inVhost, loadVhosts, session } from "./session.js";
 
 const INTERVAL_MS = 2000;
 // The broker answers on the thread that moves messages, so a slow page is asked for less often.
@@ -16,10 +15,7 @@ export const live = { page: null, overview: null, paused: false, lostSince: null
 let vhostsDue = 0;
 
 export function open(page) {
-  if (!page) {
-    forgetHistory();
-    Object.assign(live, { overview: null, lostSince: null });
-  }
+  if (!page) Object.assign(live, { overview: null, lostSince: null });
   live.page = page && { ...page, loaded: !page.load, error: null, due: 0 };
   document.title = page ? `${page.title} · Leveret` : "Leveret";
   if (page) refresh();
@@ -53,7 +49,7 @@ async function load(page) {
   const [broker, own] = await Promise.allSettled([loadBroker(page), page.load?.()]);
   if (page !== live.page) return;
   if (broker.reason?.status === 401) {
-    endLogin(`The broker no longer accepts your login: ${broker.reason.message}`);
+    endLogin();
     return;
   }
   const error = own.reason ?? broker.reason ?? null;
@@ -67,18 +63,25 @@ async function load(page) {
   page.loaded ||= own.status === "fulfilled";
 }
 
+const loadOverview = async () => get(inVhost("overview"));
+
 async function loadBroker(page) {
-  const vhostsAreDue = Date.now() >= vhostsDue;
-  const [user, overview] = await Promise.all([
+  const chosen = session.vhost;
+  const [user, overview] = await Promise.allSettled([
     get("whoami"),
-    get("overview"),
-    vhostsAreDue && loadVhosts(),
+    loadOverview(),
   ]);
-  if (vhostsAreDue) vhostsDue = Date.now() + VHOSTS_INTERVAL_MS;
+  if (user.reason) throw user.reason;
   if (page !== live.page) return;
-  session.user = user;
-  live.overview = overview;
-  record("overview", { ...overview, ...overview.queue_totals });
+  session.user = user.value;
+  if (overview.reason || Date.now() >= vhostsDue) {
+    await loadVhosts();
+    vhostsDue = Date.now() + VHOSTS_INTERVAL_MS;
+  }
+  // The chosen virtual host is gone, or closed to this user now.
+  if (session.vhost !== chosen) page.stale = true;
+  else if (overview.reason) throw overview.reason;
+  else live.overview = overview.value;
 }
 
 export function startPolling() {

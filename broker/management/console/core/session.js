@@ -1,60 +1,76 @@
 // Who is logged in, what they may do, and which virtual host they look at.
 
-import { authorizeAs, get, path } from "./api.js";
+import { get, openSession, path, remove, useSessionKey } from "./api.js";
 
-const LOGIN = "leveret.login";
+// Two brokers can share an origin behind a proxy.
+const KEY = `leveret.session ${location.pathname.replace(/[^/]*$/, "")}`;
 const VHOST = "leveret.vhost";
+const ENDED =
+  "Your session has ended. That happens after an hour without use, when the broker restarts, " +
+  "and when your password changes or you lose a tag.";
 
 // `vhost` is "" for all of them. `notice` says why the login form is showing.
 export const session = { user: null, vhosts: [], vhost: "", notice: "" };
 
-// The login is kept for the life of a tab only. A new tab asks the open ones for it.
-const tabs = new BroadcastChannel("leveret");
+let key = null;
 let changed = () => {};
 
 export function whenLoginChanges(callback) {
   changed = callback;
 }
 
-async function enter(header) {
-  authorizeAs(header);
-  const user = await get("whoami");
-  await loadVhosts();
-  sessionStorage.setItem(LOGIN, header);
-  Object.assign(session, { user, notice: "" });
-  changed();
-}
-
-export function logIn(name, password) {
-  const bytes = new TextEncoder().encode(`${name}:${password}`);
-  return enter(`Basic ${btoa(String.fromCharCode(...bytes))}`);
-}
-
-export function endLogin(notice = "") {
-  sessionStorage.removeItem(LOGIN);
-  authorizeAs("");
+function leave(notice = "") {
+  key = null;
+  useSessionKey("");
   Object.assign(session, { user: null, vhosts: [], notice });
   changed();
 }
 
-export function logOut() {
-  tabs.postMessage({ loggedOut: sessionStorage.getItem(LOGIN) });
-  endLogin();
+/** Takes up the login that all tabs share, or the lack of one. */
+async function followStoredKey() {
+  const stored = localStorage.getItem(KEY);
+  if (stored === key) return;
+  leave();
+  if (!stored) return;
+  useSessionKey((key = stored));
+  try {
+    const [user] = await Promise.all([get("whoami"), loadVhosts()]);
+    if (key === stored) session.user = user;
+    changed();
+  } catch (error) {
+    if (key === stored && error.status === 401) endLogin();
+    else if (key === stored) leave(error.message);
+  }
 }
 
-export async function resume() {
+export async function logIn(name, password) {
+  localStorage.setItem(KEY, (await openSession(name, password)).key);
+  await followStoredKey();
+}
+
+export function endLogin(notice = ENDED) {
+  // Another tab may have logged in anew.
+  if (localStorage.getItem(KEY) === key) localStorage.removeItem(KEY);
+  leave(notice);
+}
+
+export async function logOut() {
+  const ending = remove("session");
+  // Without its key the cookie is of no use, even if the broker cannot be told.
+  localStorage.removeItem(KEY);
+  await ending.catch(() => {});
+  await followStoredKey();
+}
+
+export function resume() {
+  // Version 0.1.0 kept the password there, and a tab can outlive an upgrade.
+  sessionStorage.removeItem("leveret.login");
   session.vhost = sessionStorage.getItem(VHOST) ?? "";
-  const header = sessionStorage.getItem(LOGIN);
-  if (header) await enter(header).catch((error) => (session.notice = error.message));
-  else tabs.postMessage({ asking: true });
+  addEventListener("storage", followStoredKey);
+  // A page that comes back from the browser's cache has heard nothing meanwhile.
+  addEventListener("pageshow", followStoredKey);
+  return followStoredKey();
 }
-
-tabs.onmessage = ({ data }) => {
-  const header = sessionStorage.getItem(LOGIN);
-  if (data.asking && session.user) tabs.postMessage({ header });
-  else if (data.header && !session.user) enter(data.header).catch((e) => endLogin(e.message));
-  else if (header && data.loggedOut === header) endLogin();
-};
 
 export async function loadVhosts() {
   session.vhosts = (await get("vhosts", { columns: "name" })).map(({ name }) => name).sort();
@@ -73,18 +89,17 @@ export function inVhost(kind) {
   return nested ? path`vhosts/${session.vhost}/${kind}` : path`${kind}/${session.vhost}`;
 }
 
-/** The virtual hosts whose objects the user may work with, the chosen one first. */
-export function usableVhosts() {
-  const usable = session.vhosts.filter(permissionIn);
-  const first = session.vhost || "/";
-  return usable.includes(first) ? [first, ...usable.filter((name) => name !== first)] : usable;
-}
+/** The chosen virtual host, or else all of them. */
+export const vhostsInView = () => (session.vhost ? [session.vhost] : session.vhosts);
+
+/** A monitor sees the totals of every virtual host, but not what is in it. */
+export const mayList = (vhost) => hasTag("administrator") || Boolean(permissionIn(vhost));
 
 export function hasTag(tag) {
   return session.user.tags.includes(tag) || session.user.tags.includes("administrator");
 }
 
-function permissionIn(vhost) {
+export function permissionIn(vhost) {
   return session.user.permissions.find((permission) => permission.vhost === vhost);
 }
 
@@ -95,11 +110,12 @@ export function may(right, vhost, name) {
   try {
     return new RegExp(pattern, "u").test(name || "amq.default");
   } catch {
-    // Python's syntax, which a browser does not know all of.
+    // PCRE's syntax, which a browser does not know all of.
     return true;
   }
 }
 
 export function vhostsToConfigure() {
-  return usableVhosts().filter((vhost) => !["", "^$"].includes(permissionIn(vhost).configure));
+  const allows = (vhost) => !["", "^$"].includes(permissionIn(vhost)?.configure ?? "");
+  return vhostsInView().some(allows) ? session.vhosts.filter(allows) : [];
 }

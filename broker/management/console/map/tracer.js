@@ -3,24 +3,41 @@
 import { exchangeId, readQuery, writeQuery } from "../core/address.js";
 import { path, post } from "../core/api.js";
 import { h, redraw } from "../core/dom.js";
-import { exchangeName, plural } from "../core/format.js";
+import { dateTime, exchangeName } from "../core/format.js";
 import { parse, stringify } from "../core/json.js";
+import { live } from "../core/live.js";
 import { may } from "../core/session.js";
 import { HEADERS } from "../core/settings.js";
-import { describeRoute, openPublish } from "../messages/publish.js";
+import { outcomeNotice } from "../messages/outcomes.js";
+import { openPublish } from "../messages/publish.js";
 import { input, select } from "../widgets/fields.js";
 import { pairEditor } from "../widgets/pair-editor.js";
 import { button, notice } from "../widgets/parts.js";
 import { bindingId, bindingLabel, edgeId, nodeId } from "./graph.js";
 
-function headersIn(query) {
+const inQuery = (table) => Object.keys(table ?? {}).length > 0 && stringify(table);
+
+/** The query that traces a message as the API lists it, with its time and its headers' types. */
+export function traceQuery({ exchange, routing_key: key, properties, property_types: types, at }) {
+  // Of the other properties, routing can depend only on these.
+  const { headers, message_id, correlation_id, timestamp } = properties;
+  const hashed = parse(stringify({ message_id, correlation_id, timestamp }));
+  const tables = Object.entries({ headers, types: types?.headers, properties: hashed });
+  const given = tables.map(([name, table]) => [name, inQuery(table)]).filter(([, text]) => text);
+  return { exchange: exchangeId(exchange), key, at, ...Object.fromEntries(given) };
+}
+
+function tableIn(text) {
   try {
-    return parse(query.headers ?? "{}") ?? {};
+    return parse(text ?? "{}") ?? {};
   } catch {
     // An address that was cut short still opens the map.
     return {};
   }
 }
+
+const today = (at) =>
+  `This traces the bindings as they are now. They may have been different on ${dateTime(at)}, when the message reached no queue.`;
 
 function pathOf(start, { steps, queues }) {
   const lit = new Set([nodeId("exchange", start)]);
@@ -52,11 +69,14 @@ export function routeTracer(vhost) {
   const query = readQuery();
   const headers = pairEditor("Headers", {
     known: HEADERS,
-    initial: headersIn(query),
+    initial: tableIn(query.headers),
+    types: tableIn(query.types),
     other: "Header",
     onchange: ask,
   });
   let { exchange = "", key = "" } = query;
+  // When the message that is traced went astray, and its properties.
+  let [at, hashed] = [Number(query.at), tableIn(query.properties)];
   let answer = null;
   let failure = "";
   let latest = 0;
@@ -67,7 +87,11 @@ export function routeTracer(vhost) {
     const mine = ++latest;
     let outcome = [null, ""];
     try {
-      const asked = { routing_key: key, headers: headers.value() };
+      const asked = {
+        routing_key: key,
+        properties: { ...hashed, headers: headers.value() },
+        property_types: { headers: headers.types() },
+      };
       const start = name();
       const route = exchange && (await post(path`exchanges/${vhost}/${exchange}/explain`, asked));
       if (route) outcome = [{ ...route, ...pathOf(start, route), asked }, ""];
@@ -78,9 +102,11 @@ export function routeTracer(vhost) {
   }
 
   async function ask() {
+    const { page } = live;
     await load();
-    const table = answer?.asked.headers ?? {};
-    writeQuery({ exchange, key, headers: Object.keys(table).length && stringify(table) });
+    if (live.page !== page) return;
+    const [table, types] = [answer?.asked.properties.headers, headers.types()].map(inQuery);
+    writeQuery({ exchange, key, headers: table, types, at, properties: inQuery(hashed) });
     redraw();
   }
 
@@ -92,17 +118,10 @@ export function routeTracer(vhost) {
   function verdict() {
     if (failure) return notice("bad", failure);
     if (!answer) return null;
-    if (!answer.queues.length)
-      return notice("warn", h("strong", "No queue would get it: "), `${answer.reason}.`);
     const detours = answer.steps
-      .filter(({ alternate }) => alternate)
+      .filter(({ alternate }) => alternate && answer.queues.length)
       .map(({ reason }) => ` It takes an alternate exchange, because ${reason}.`);
-    return notice(
-      "good",
-      h("strong", `Reaches ${plural(answer.queues.length, "queue")}: `),
-      `${describeRoute(answer)}.`,
-      detours,
-    );
+    return outcomeNotice(answer, false, detours);
   }
 
   /** `suggested` is the exchange to start from if a key is typed before one is chosen. */
@@ -118,11 +137,11 @@ export function routeTracer(vhost) {
       return startAt(exchange || exchangeId(suggested));
     };
     const clear = () => {
-      key = "";
+      [key, at, hashed] = ["", 0, {}];
       return startAt("");
     };
     const publish = () =>
-      openPublish({ vhost, exchange: name(), key, headers: answer.asked.headers, isDelayed });
+      openPublish({ vhost, exchange: name(), like: answer.asked, isDelayed });
     return h(
       ".tracer",
       h(
@@ -150,6 +169,7 @@ export function routeTracer(vhost) {
               button("Publish…", publish, { symbol: "send" }),
           ),
       ),
+      answer && at > 0 && notice("info", today(at)),
       verdict(),
     );
   }

@@ -1,92 +1,109 @@
 // Pages through waiting messages without taking them: a list to select from, beside a reader.
 
+import { readQuery, writeQuery } from "../core/address.js";
 import { get } from "../core/api.js";
-import { h } from "../core/dom.js";
+import { h, redraw } from "../core/dom.js";
 import { bytes, count, plural } from "../core/format.js";
-import { refresh } from "../core/live.js";
-import { badge, button, empty, moment, muted, searchBox } from "../widgets/parts.js";
+import { live, refresh } from "../core/live.js";
+import { badge, button, empty, moment, muted, notice, searchBox } from "../widgets/parts.js";
+import { reportFailure } from "../widgets/toast.js";
 import { preview } from "./body.js";
 import { deathBadge } from "./deaths.js";
 import { messageReader } from "./reader.js";
+import { messageSelection } from "./selection.js";
 
 const PAGE_SIZE = 25;
 const PREVIEW_BYTES = 20_000;
 const TYPING_PAUSE_MS = 250;
+const FIRST = [{ offset: 0 }];
 
 /** `source()` is the API's list, and `actions(pick)` gives the buttons for a selection. */
 export function messageBrowser({ vhost, source, actions, whenEmpty }) {
-  const selected = new Map();
-  let isAllSelected = false;
-  let search = "";
+  const selected = messageSelection();
+  let { search = "" } = readQuery();
   // Where each page so far began, since a search's pages are of no fixed length.
-  let offsets = [0];
+  let starts = FIRST;
   let page, reader, typing;
+  // How far the counting of all matches has come.
+  let tally = null;
   let isReading = false;
   let isDue = true;
 
   // The list stands still under someone who reads or selects, and a search is too dear to repeat.
-  const isHeld = () => isReading || selected.size > 0 || search !== "";
+  const isHeld = () => isReading || selected.size() > 0 || search !== "";
 
   const hold = () => (isReading = true);
 
   async function load() {
     if (!isDue && isHeld()) return;
     const wasDue = isDue;
-    const query = { offset: offsets.at(-1), count: PAGE_SIZE, search, truncate: PREVIEW_BYTES };
+    const query = { ...starts.at(-1), search, as_of: selected.asOf() };
     isDue = false;
     try {
-      const found = await get(source(), query);
+      const found = await get(source(), { ...query, count: PAGE_SIZE, truncate: PREVIEW_BYTES });
       if (!wasDue && isHeld()) return;
+      // What is acted on must be what is seen.
+      if (page?.query.search !== query.search || selected.asOf() !== query.as_of) clearSelection();
       page = { ...found, query };
     } catch (error) {
       isDue = true;
       throw error;
     }
-    if (!page.items.some(({ id }) => id === reader?.id)) read(0);
+    if (!page.items.some(({ id }) => id === reader?.id)) read(page.items[0]);
   }
 
-  function reload(pages = offsets) {
-    offsets = pages;
+  function reload(pages = starts) {
+    starts = pages;
     isReading = false;
     isDue = true;
     return refresh();
   }
 
-  function read(index) {
-    const { query, items } = page;
-    const message = items[index];
+  function turnPage() {
+    const start = { offset: page.next_offset, from: page.query.search && page.next };
+    return start.offset > starts.at(-1).offset && reload([...starts, start]);
+  }
+
+  function read(message) {
     const fetchWhole = async () => {
-      const skipped = index && (await get(source(), { ...query, count: index, truncate: 1 }));
-      const offset = index ? skipped.next_offset : query.offset;
-      const found = await get(source(), {
-        ...query,
-        offset,
-        count: 1,
-        truncate: message.payload_bytes,
-      });
-      if (found.items[0]?.id !== message.id)
-        throw new Error("The message has moved on. Refresh the list.");
-      return found.items[0];
+      const { items } = await get(source(), { id: message.id, truncate: message.payload_bytes });
+      if (!items.length) throw new Error("This message is no longer waiting here.");
+      return items[0];
     };
     reader = message && messageReader(vhost, message, fetchWhole);
   }
 
-  function select(messages, isSelected) {
-    isAllSelected = false;
-    for (const message of messages) {
-      if (isSelected) selected.set(message.id, message);
-      else selected.delete(message.id);
-    }
+  function clearSelection() {
+    selected.clear();
+    tally = null;
   }
 
-  const clearSelection = () => select([...selected.values()], false);
+  async function selectAllMatches() {
+    const { as_of, query } = page;
+    const [mine, shownPage] = [{ size: 0, offset: 0 }, live.page];
+    tally = mine;
+    try {
+      do {
+        const { offset, from } = mine;
+        const found = await get(source(), { tally: true, search: query.search, as_of, offset, from });
+        if (tally !== mine || live.page !== shownPage) return;
+        mine.size += found.matched;
+        Object.assign(mine, { offset: found.next_offset, from: found.next });
+        redraw();
+      } while (mine.from);
+      selected.takeWhole({ as_of, search: query.search, size: mine.size });
+    } catch (error) {
+      reportFailure(error);
+    }
+    if (tally === mine) tally = null;
+  }
 
   function onSearch(text) {
     search = text;
-    // What is acted on must be what is seen.
+    writeQuery({ search });
     clearSelection();
     clearTimeout(typing);
-    typing = setTimeout(() => reload([0]), TYPING_PAUSE_MS);
+    typing = setTimeout(() => reload(FIRST), TYPING_PAUSE_MS);
   }
 
   function onkeydown(event) {
@@ -101,10 +118,16 @@ export function messageBrowser({ vhost, source, actions, whenEmpty }) {
   }
 
   function row(message, index) {
-    const onchange = (event) => select([message], event.target.checked);
-    const onclick = () => {
+    const onchange = (event) => {
+      tally = null;
+      selected.set([message], event.target.checked);
+    };
+    const onclick = (event) => {
       hold();
-      if (reader?.id !== message.id) read(index);
+      if (reader?.id !== message.id) read(message);
+      // In a narrow window the reader lies below the list.
+      const panes = event.target.closest(".panes");
+      if (getComputedStyle(panes).display === "block") panes.scrollIntoView();
     };
     const isOpen = reader?.id === message.id;
     return h(
@@ -113,7 +136,7 @@ export function messageBrowser({ vhost, source, actions, whenEmpty }) {
       h("input", {
         type: "checkbox",
         "aria-label": `Select message ${index + 1}`,
-        checked: isAllSelected || selected.has(message.id),
+        checked: selected.has(message),
         onchange,
       }),
       h(
@@ -134,17 +157,25 @@ export function messageBrowser({ vhost, source, actions, whenEmpty }) {
     );
   }
 
+  function widening() {
+    const { total, as_of, query } = page;
+    if (tally) return muted(`Counting matches: ${count(tally.size)} in ${count(tally.offset)}…`);
+    if (selected.asOf() || (starts.length === 1 && page.next === null)) return null;
+    const takeAll = () => selected.takeWhole({ as_of, size: total });
+    return query.search
+      ? button("Select all matches", selectAllMatches, { tone: "small" })
+      : button(`Select all ${count(total)}`, takeAll, { tone: "small" });
+  }
+
   function selectionBar() {
-    const size = isAllSelected ? page.total : selected.size;
-    const isPageSelected = page.items.every(({ id }) => isAllSelected || selected.has(id));
+    const size = selected.size();
+    const isPageSelected = page.items.every(selected.has);
     const finish = () => {
       clearSelection();
-      reload([0]);
+      reload(FIRST);
     };
-    const selection = isAllSelected ? { all: true } : { ids: [...selected.keys()] };
     const onchange = (event) =>
-      event.target.checked ? select(page.items, true) : clearSelection();
-    const canWiden = isPageSelected && !isAllSelected && !search && size < page.total;
+      event.target.checked ? selected.set(page.items, true) : clearSelection();
     return h(
       ".selection",
       { class: size > 0 && "active" },
@@ -159,62 +190,61 @@ export function messageBrowser({ vhost, source, actions, whenEmpty }) {
         }),
         size ? `${count(size)} selected` : "Select",
       ),
-      canWiden &&
-        button(`Select all ${count(page.total)}`, () => (isAllSelected = true), { tone: "small" }),
+      isPageSelected && widening(),
       h(
         ".actions",
         size > 0
-          ? actions({ selection, size, finish, messages: [...selected.values()] })
+          ? !tally && actions({ ...selected.pick(), finish })
           : muted("Looking changes nothing: messages keep their place and their flags."),
       ),
     );
   }
 
   function nothingFound() {
-    if (!page.query.search)
-      return empty(
-        "No messages on this page",
-        null,
-        button("Go to the first", () => reload([0])),
-      );
-    if (page.next_offset === null)
-      return empty(
-        "No message matches",
-        "The search looks in routing keys, properties, headers and bodies.",
-      );
-    const more = button("Search further", () => reload([...offsets, page.next_offset]));
-    return empty(`No match up to message ${count(page.next_offset)}`, null, more);
+    const first = button("Go to the first", () => reload(FIRST));
+    if (!page.query.search) return empty("No messages on this page", null, first);
+    if (page.next !== null) return null;
+    if (starts.length > 1) return empty("No more matches", null, first);
+    return empty(
+      "No message matches",
+      "The search looks in routing keys, properties, headers and bodies.",
+    );
+  }
+
+  /** A search ends at a full page, or when its time is up. */
+  function unfinished() {
+    const { query, next_offset: reached, total } = page;
+    if (!query.search || reached === null) return null;
+    return notice(
+      "info",
+      `The search stopped after message ${count(reached)} of ${count(total)}. `,
+      button("Search further", turnPage, { tone: "small" }),
+    );
   }
 
   function render() {
-    const { items, total, next_offset: next, query } = page;
+    const { items, total, next, query, searched } = page;
     if (!total && !search && !query.search) return h(".card", whenEmpty());
-    const range = `${count(query.offset + 1)}–${count(query.offset + items.length)} of ${count(total)}`;
+    const range = `${count(query.offset + 1)}–${count(query.offset + searched)} of ${count(total)}`;
+    const found = `${count(items.length)} found in ${searched < total ? range : plural(total, "message")}`;
     return h(
       ".card.browser",
       h(
         ".toolbar",
         searchBox("Search messages", search, onSearch),
-        h(
-          "span.tally",
-          query.search
-            ? `${count(items.length)} found here, among ${plural(total, "message")}`
-            : items.length > 0 && range,
-        ),
+        h("span.tally", searched > 0 && (query.search ? found : range)),
         isHeld() &&
           badge("not updating", "", "The list stands still while you read, select or search"),
         button("Refresh", () => reload(), { tone: "small" }),
-        (offsets.length > 1 || next !== null) && [
-          button("Previous", () => reload(offsets.slice(0, -1)), {
+        (starts.length > 1 || next !== null) && [
+          button("Previous", () => reload(starts.slice(0, -1)), {
             tone: "small",
-            disabled: offsets.length === 1,
+            disabled: starts.length === 1,
           }),
-          button("Next", () => next > offsets.at(-1) && reload([...offsets, next]), {
-            tone: "small",
-            disabled: next === null,
-          }),
+          button("Next", turnPage, { tone: "small", disabled: next === null }),
         ],
       ),
+      unfinished(),
       items.length
         ? [
             selectionBar(),

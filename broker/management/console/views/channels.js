@@ -1,8 +1,7 @@
-import { href } from "../core/address.js";
 import { get, path } from "../core/api.js";
 import { h } from "../core/dom.js";
 import { channelName, count } from "../core/format.js";
-import { record } from "../core/history.js";
+import { withHistory } from "../core/history.js";
 import { inVhost } from "../core/session.js";
 import { FLOW, rateChart } from "../widgets/chart.js";
 import { closeButton } from "../widgets/close-button.js";
@@ -10,15 +9,18 @@ import {
   badge,
   badges,
   card,
+  channelLink,
+  connectionLink,
   empty,
   facts,
   heading,
-  objectLink,
   stateBadge,
   vhostLabel,
 } from "../widgets/parts.js";
 import { countColumn, list, rateColumn, vhostColumn } from "../widgets/table.js";
 import { consumerList } from "./consumers.js";
+
+const BY_LABEL = "connection_details.user_provided_name,connection_details.name,number";
 
 const modes = (c) =>
   badges(
@@ -31,15 +33,12 @@ export function channelList({ inner } = {}) {
   return list({
     noun: "channel",
     inner,
+    text: (c) => `${channelName(c)} ${c.name}`,
     source: inner ? null : () => inVhost("channels"),
     whenEmpty: () =>
       empty("No channels", "Clients open channels on their connections to publish and consume."),
     columns: () => [
-      {
-        label: "Channel",
-        sort: "name",
-        cell: (c) => objectLink("channels", c.name, channelName(c)),
-      },
+      { label: "Channel", sort: inner ? "number" : BY_LABEL, cell: channelLink },
       !inner && vhostColumn(),
       !inner && { label: "User", minor: true, sort: "user", cell: (c) => c.user },
       { label: "Status", cell: modes },
@@ -62,21 +61,24 @@ export function channels() {
 }
 
 export function channel(name) {
-  const address = href("channels", name);
   const consumers = consumerList({ inner: true, omit: "Channel" });
   let channel;
 
   async function load() {
-    channel = await get(path`channels/${name}`);
-    record(address, channel);
+    channel = await get(path`channels/${name}`, withHistory());
   }
 
   function render() {
-    const connection = { name: channel.connection_details.name, user: channel.user };
+    const connection = { ...channel.connection_details, user: channel.user, vhost: channel.vhost };
+    const { prefetch_count: each, global_prefetch_count: shared } = channel;
+    const limits = [
+      each && `${count(each)} for each consumer`,
+      shared && `${count(shared)} for the whole channel`,
+    ];
     const rows = [
-      ["Connection", objectLink("connections", connection.name)],
+      ["Connection", connectionLink(connection)],
       ["User", channel.user],
-      ["Prefetch", channel.prefetch_count ? count(channel.prefetch_count) : "No limit"],
+      ["Prefetch", limits.filter(Boolean).join(", and ") || "No limit"],
       ["Unacknowledged", count(channel.messages_unacknowledged)],
       ["Unconfirmed", channel.confirm && count(channel.messages_unconfirmed)],
       ["Uncommitted", channel.transactional && count(channel.messages_uncommitted)],
@@ -86,9 +88,9 @@ export function channel(name) {
       heading(channelName(channel), {
         parent: ["channels", "Channels"],
         about,
-        actions: closeButton(connection, "Close its connection"),
+        actions: closeButton(connection, "Close its connection", { leaves: true }),
       }),
-      h(".columns", rateChart(address, FLOW), card("Details", facts(rows))),
+      h(".columns", rateChart(channel, FLOW), card("Details", facts(rows))),
       card("Consumers", consumers.render(channel.consumer_details)),
     ];
   }

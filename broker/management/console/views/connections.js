@@ -1,6 +1,6 @@
 import { get, path } from "../core/api.js";
 import { h } from "../core/dom.js";
-import { bytes, clientName, count, dateTime, valueText } from "../core/format.js";
+import { bytes, clientName, count, dateTime, peerAddress, valueText } from "../core/format.js";
 import { inVhost } from "../core/session.js";
 import { closeButton } from "../widgets/close-button.js";
 import {
@@ -8,12 +8,12 @@ import {
   badge,
   badges,
   card,
+  connectionLink,
   empty,
   facts,
   heading,
   moment,
   none,
-  objectLink,
   stateBadge,
   vhostLabel,
 } from "../widgets/parts.js";
@@ -40,7 +40,7 @@ export function connections() {
     whenEmpty: () =>
       empty("No connections", "Point an AMQP 0-9-1 client at this broker, and it shows up here."),
     columns: () => [
-      { label: "Name", sort: "label", cell: (c) => objectLink("connections", c.name, c.label) },
+      { label: "Name", sort: "label", cell: connectionLink },
       vhostColumn(),
       { label: "User", sort: "user", cell: (c) => c.user },
       { label: "Client", minor: true, cell: library },
@@ -55,7 +55,7 @@ export function connections() {
         sort: "connected_at",
         cell: (c) => moment(c.connected_at),
       },
-      actionColumn((c) => closeButton(c, "Close", "small")),
+      actionColumn((c) => closeButton(c, "Close", { size: "small" })),
     ],
   });
   return {
@@ -100,12 +100,13 @@ export function connection(name) {
         abilities.length ? badges(abilities.map(([ability]) => badge(ability))) : none(),
       ],
     ];
-    const about = [vhostLabel(connection.vhost), status(connection)];
+    const from = h("span", `From ${peerAddress(connection)}`);
+    const about = [vhostLabel(connection.vhost), from, status(connection)];
     return [
       heading(clientName(connection), {
         parent: ["connections", "Connections"],
         about,
-        actions: closeButton(connection, "Close"),
+        actions: closeButton(connection, "Close", { leaves: true }),
       }),
       card("Channels", channelRows.render(channels)),
       h(".columns", card("Details", facts(rows)), card("Client properties", facts(client))),

@@ -6,20 +6,37 @@ import { closeButton } from "../widgets/close-button.js";
 import {
   badge,
   badges,
+  channelLink,
   code,
   empty,
   heading,
   muted,
-  objectLink,
   queueLink,
 } from "../widgets/parts.js";
 import { actionColumn, countColumn, list, vhostColumn } from "../widgets/table.js";
 
+const HELD_BACK = {
+  prefetch: "at its prefetch",
+  global_prefetch: "at its channel's prefetch",
+  socket: "not reading",
+  memory: "holds too many",
+};
+
+function prefetch({ prefetch_count: own, global_prefetch_count: shared }) {
+  const limits = [own && count(own), shared && `${count(shared)} per channel`];
+  return limits.filter(Boolean).join(", ") || muted("no limit");
+}
+
+function disconnectButton({ channel_details: channel, queue }) {
+  const connection = { ...channel, name: channel.connection_name, vhost: queue.vhost };
+  return closeButton(connection, "Disconnect", { size: "small" });
+}
+
 function status(consumer) {
-  const { prefetch_count: prefetch, messages_unacknowledged: held, arguments: args } = consumer;
+  const { held_back_by: limit, arguments: args } = consumer;
   let state = badge("active", "good");
   if (!consumer.active) state = badge("standing by");
-  else if (prefetch > 0 && held >= prefetch) state = badge("at its prefetch", "warn");
+  else if (limit) state = badge(HELD_BACK[limit], "warn");
   return badges(
     state,
     !consumer.ack_required && badge("auto-ack"),
@@ -36,8 +53,7 @@ export function consumerList({ inner, omit } = {}) {
     {
       label: "Channel",
       sort: "channel_details.name",
-      cell: ({ channel_details: channel }) =>
-        objectLink("channels", channel.name, channelName(channel)),
+      cell: (c) => channelLink(c.channel_details),
     },
     {
       label: "Tag",
@@ -47,22 +63,15 @@ export function consumerList({ inner, omit } = {}) {
     },
     { label: "Status", cell: status },
     countColumn("Unacked", "messages_unacknowledged", true),
-    {
-      label: "Prefetch",
-      minor: true,
-      numeric: true,
-      sort: "prefetch_count",
-      cell: (c) => (c.prefetch_count ? count(c.prefetch_count) : muted("no limit")),
-    },
-    actionColumn(({ channel_details: channel }) =>
-      closeButton({ name: channel.connection_name, user: channel.user }, "Disconnect", "small"),
-    ),
+    { label: "Prefetch", minor: true, numeric: true, sort: "prefetch_count", cell: prefetch },
+    actionColumn(disconnectButton),
   ];
   return list({
     noun: "consumer",
     inner,
     key: (c) => `${c.channel_details.name} ${c.consumer_tag}`,
-    text: (c) => `${c.queue.name} ${c.consumer_tag} ${channelName(c.channel_details)}`,
+    text: ({ queue, consumer_tag: tag, channel_details: channel }) =>
+      `${queue.name} ${tag} ${channelName(channel)} ${channel.name}`,
     whenEmpty: () =>
       empty("No consumers", "A client that subscribes with basic.consume shows up here."),
     columns: () => columns().filter(({ label }) => label && label !== omit),

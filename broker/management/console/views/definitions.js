@@ -1,14 +1,49 @@
-import { get, path, post } from "../core/api.js";
+import { get, path, post, previewOf } from "../core/api.js";
 import { h } from "../core/dom.js";
+import { count, someOf } from "../core/format.js";
 import { stringify } from "../core/json.js";
 import { session } from "../core/session.js";
+import { damageReview } from "../widgets/damage.js";
 import { confirmAction } from "../widgets/dialog.js";
 import { input, select } from "../widgets/fields.js";
 import { button, card, download, heading, notice } from "../widgets/parts.js";
-import { reportFailure } from "../widgets/toast.js";
+import { reportFailure, toast } from "../widgets/toast.js";
 
 const target = (vhost) => (vhost ? path`definitions/${vhost}` : "definitions");
-const scope = (label, name) => select(label, name, [["", "The whole broker"], ...session.vhosts]);
+const scope = (label, name) =>
+  select(label, name, [["", "The whole broker"], ...session.vhosts], { value: session.vhost });
+const bullets = (texts) => h("ul", texts.map((text) => h("li", text)));
+
+const contentsOf = ({ imported }) =>
+  Object.entries(imported)
+    .map(([section, number]) => `${section}: ${count(number)}`)
+    .join(", ") || "nothing";
+
+function importReview(preview, vhost) {
+  const { replaced, notes, own_tags_lost: tags, administrators_left: administrators } = preview;
+  const damage = damageReview(preview, vhost);
+  const more = replaced.count - replaced.names.length;
+  const content = [
+    h("p", `It has ${contentsOf(preview)}.`),
+    !administrators && notice("warn", "No administrator would be left who can log in."),
+    tags.length > 0 && notice("warn", `You would lose the tag ${someOf(tags)}, and be logged out.`),
+    replaced.count > 0 &&
+      notice("warn", "It replaces:", bullets(replaced.names), more > 0 && `And ${count(more)} more.`),
+    damage.content,
+    notes.length > 0 && notice("info", bullets(notes)),
+  ];
+  const harm = { ...damage.harm, replaced: replaced.count };
+  return { ...damage, content, harm, endsLogin: tags.length > 0 };
+}
+
+/** A browser will not read a file that was edited after it was chosen. */
+async function contentOf(file) {
+  try {
+    return new Blob([await file.arrayBuffer()]);
+  } catch {
+    throw new Error(`${file.name} has changed or gone since you chose it. Choose it again.`);
+  }
+}
 
 async function exportFile(event) {
   const vhost = event.target.form.elements.from.value;
@@ -22,32 +57,31 @@ async function exportFile(event) {
 export function definitions() {
   let report = null;
 
-  function importFile(event) {
+  async function importFile(event) {
     event.preventDefault();
-    const { file, into } = Object.fromEntries(new FormData(event.target));
+    const { elements } = event.target;
+    const [file, into] = [elements.file.files[0], elements.into.value];
     report = null;
+    // What is imported is what was previewed, whatever becomes of the file.
+    const content = await contentOf(file).catch(reportFailure);
+    elements.file.value = "";
+    if (!content) return;
     confirmAction({
-      title: `Import ${file.name}?`,
-      text: "What it defines is added. Users, permissions and policies of the same name are replaced.",
+      title: `Import ${file.name}${into ? "" : " into the whole broker"}?`,
+      vhost: into,
       action: "Import",
-      async submit() {
-        report = { name: file.name, ...(await post(target(into), file)) };
+      review: async () => importReview(await post(previewOf(target(into)), content), into),
+      async submit(_, { endsLogin }) {
+        const answer = await post(target(into), content);
+        report = { ...answer, said: `Imported ${file.name} (${contentsOf(answer)})` };
+        if (endsLogin) toast([`${report.said}.`, ...answer.notes].join(" "), "warn");
       },
     });
   }
 
-  function outcome({ name, imported, notes }) {
-    const counts = Object.entries(imported).map(([section, count]) => `${section}: ${count}`);
-    const said = `Imported ${name} (${counts.join(", ") || "nothing"})`;
+  function outcome({ said, notes }) {
     if (!notes.length) return notice("good", `${said}.`);
-    return notice(
-      "warn",
-      `${said}, with these notes:`,
-      h(
-        "ul",
-        notes.map((note) => h("li", note)),
-      ),
-    );
+    return notice("warn", `${said}, with these notes:`, bullets(notes));
   }
 
   const render = () => [

@@ -1,8 +1,8 @@
-import { exchangeId, go, href, mapHref } from "../core/address.js";
-import { get, path, remove } from "../core/api.js";
+import { exchangeId, go, href, listHref, mapHref } from "../core/address.js";
+import { get, path } from "../core/api.js";
 import { h } from "../core/dom.js";
 import { count, exchangeName, plural } from "../core/format.js";
-import { record } from "../core/history.js";
+import { withHistory } from "../core/history.js";
 import { may } from "../core/session.js";
 import { routesAs } from "../core/settings.js";
 import { messageBrowser } from "../messages/browser.js";
@@ -10,7 +10,7 @@ import { openPublish } from "../messages/publish.js";
 import { delayedActions } from "../messages/transfers.js";
 import { bindingList, openBind } from "../widgets/bindings.js";
 import { rateChart } from "../widgets/chart.js";
-import { confirmAction } from "../widgets/dialog.js";
+import { confirmLoss } from "../widgets/damage.js";
 import { featureBadges, settingRows } from "../widgets/features.js";
 import {
   aside,
@@ -24,17 +24,21 @@ import {
   tabs,
   vhostLabel,
 } from "../widgets/parts.js";
+import { lossCard, publisherList } from "../widgets/traffic.js";
+import { noPermissionNotice } from "../widgets/unlisted.js";
 import { EXCHANGE_TYPES } from "./exchanges.js";
 
-function destroy({ vhost, name, messages_delayed: delayed }) {
-  const held = delayed ? ` and ${plural(delayed, "delayed message")}` : "";
-  confirmAction({
+function destroy({ vhost, name }) {
+  const held = ({ messages }) => (messages ? ` and ${plural(messages, "delayed message")}` : "");
+  confirmLoss({
     title: `Delete ${name}?`,
-    text: `Its bindings${held} go with it, and publishing to it will fail. This cannot be undone.`,
+    vhost,
     action: "Delete exchange",
-    async submit() {
-      await remove(path`exchanges/${vhost}/${name}`);
-      go(href("exchanges"));
+    target: path`exchanges/${vhost}/${name}`,
+    describe: (found) =>
+      `It has ${plural(found.bindings, "binding")}${held(found)}, which go with it. Publishing to it will fail.`,
+    finish() {
+      go(listHref("exchanges"));
       return `Exchange '${name}' deleted.`;
     },
   });
@@ -50,10 +54,11 @@ export function exchange(vhost, id, tab) {
     "Messages published here go nowhere until you bind a queue.",
   );
   const incomingRows = bindingList("source");
+  const publishers = publisherList({ omit: "Through" });
   const browser = messageBrowser({
     vhost,
     source: () => `${target()}/delayed`,
-    actions: delayedActions(vhost, name),
+    actions: (pick) => delayedActions(exchange, pick),
     whenEmpty: () =>
       empty(
         "No delayed messages",
@@ -65,12 +70,11 @@ export function exchange(vhost, id, tab) {
   async function load() {
     const bindings = (end) => (name && !isBrowsing ? get(`${target()}/bindings/${end}`) : []);
     [exchange, outgoing, incoming] = await Promise.all([
-      get(target()),
+      get(target(), withHistory()),
       bindings("source"),
       bindings("destination"),
       isBrowsing && browser.load(),
     ]);
-    record(address, exchange);
   }
 
   function details() {
@@ -83,7 +87,7 @@ export function exchange(vhost, id, tab) {
     return [
       h(
         ".columns",
-        rateChart(address, { publish_in: "In", publish_out: "Out" }),
+        rateChart(exchange, { publish_in: "In", publish_out: "Out" }),
         card("Settings", facts(rows)),
       ),
       name
@@ -96,6 +100,7 @@ export function exchange(vhost, id, tab) {
             ),
           ),
       incoming.length > 0 && card("Fed by other exchanges", incomingRows.render(incoming)),
+      h(".columns", card("Publishers", publishers.render(exchange.incoming)), lossCard(exchange)),
     ];
   }
 
@@ -120,6 +125,7 @@ export function exchange(vhost, id, tab) {
     const delayed = ["Delayed messages ", h("span.total", count(exchange.messages_delayed))];
     return [
       heading(exchangeName(name), { parent: ["exchanges", "Exchanges"], about, actions }),
+      noPermissionNotice(vhost),
       exchange.type === "x-delayed-message" &&
         may("read", vhost, name) &&
         tabs([

@@ -1,16 +1,15 @@
-import { exchangeId, href } from "../core/address.js";
-import { path, put, refuseExisting } from "../core/api.js";
+import { path, put } from "../core/api.js";
 import { h } from "../core/dom.js";
 import { count } from "../core/format.js";
-import { record } from "../core/history.js";
-import { inVhost, vhostsToConfigure } from "../core/session.js";
+import { inVhost, session, vhostsToConfigure } from "../core/session.js";
 import { EXCHANGE_ARGUMENTS } from "../core/settings.js";
 import { openForm } from "../widgets/dialog.js";
 import { featureBadges } from "../widgets/features.js";
-import { checkbox, input, row, select } from "../widgets/fields.js";
+import { checkbox, input, row, select, vhostField } from "../widgets/fields.js";
 import { pairEditor } from "../widgets/pair-editor.js";
 import { badge, badges, button, empty, exchangeLink, heading } from "../widgets/parts.js";
 import { list, rateColumn, vhostColumn } from "../widgets/table.js";
+import { noPermissionNotice, unlistedNotice } from "../widgets/unlisted.js";
 
 export const EXCHANGE_TYPES = {
   direct: "Routes to the bindings whose key equals the message's.",
@@ -36,10 +35,7 @@ function openAddExchange() {
     title: "Add an exchange",
     action: "Add exchange",
     body: ({ type, routing }) => [
-      row(
-        input("Name", "name", { required: true }),
-        select("Virtual host", "vhost", vhostsToConfigure()),
-      ),
+      row(input("Name", "name", { required: true }), vhostField(vhostsToConfigure())),
       select("Type", "type", types, { help: EXCHANGE_TYPES[type] }),
       type === "x-delayed-message" &&
         select(
@@ -57,14 +53,13 @@ function openAddExchange() {
     async submit({ vhost, name, type, routing, durable, auto_delete, internal }) {
       const target = path`exchanges/${vhost}/${name}`;
       const table = { ...(routing && { "x-delayed-type": routing }), ...args.value() };
-      await refuseExisting(target, `The exchange '${name}'`);
       const flags = {
         durable: Boolean(durable),
         auto_delete: Boolean(auto_delete),
         internal: Boolean(internal),
       };
-      await put(target, { type, ...flags, arguments: table });
-      return `Exchange '${name}' added.`;
+      await put(target, { type, ...flags, arguments: table }, null);
+      return `Exchange '${name}' added to '${vhost}'.`;
     },
   });
 }
@@ -91,11 +86,12 @@ export function exchanges() {
     button("Add an exchange", openAddExchange, { tone: "primary", symbol: "add" });
   return {
     title: "Exchanges",
-    async load() {
-      for (const exchange of await rows.load()) {
-        record(href("exchanges", exchange.vhost, exchangeId(exchange.name)), exchange);
-      }
-    },
-    render: () => [heading("Exchanges", { actions: add() }), h(".card", rows.render())],
+    load: rows.load,
+    render: () => [
+      heading("Exchanges", { actions: add() }),
+      noPermissionNotice(session.vhost),
+      unlistedNotice("exchanges"),
+      h(".card", rows.render()),
+    ],
   };
 }

@@ -2,7 +2,7 @@ import { get, path, put, remove } from "../core/api.js";
 import { count } from "../core/format.js";
 import { session } from "../core/session.js";
 import { confirmAction, openForm } from "../widgets/dialog.js";
-import { input, row, select } from "../widgets/fields.js";
+import { choice, input, row, select, vhostField } from "../widgets/fields.js";
 import { button, card, code, empty, heading, objectLink } from "../widgets/parts.js";
 import { actionColumn, table } from "../widgets/table.js";
 
@@ -11,28 +11,42 @@ const USER = { label: "User", owner: "user", limits: ["max-connections", "max-ch
 
 const target = (kind, owner, name) => path`${kind.owner}-limits/${owner}/${name}`;
 
-function openLimitForm(kind, owners) {
+/** `rows` are the limits that are there now. */
+function openLimitForm(kind, owners, rows) {
+  const existing = ({ owner, name }) =>
+    rows.find((each) => each.owner === owner && each.name === name);
   openForm({
     title: "Set a limit",
     action: "Save",
-    body: () => [
-      row(select(kind.label, "owner", owners), select("Limit", "name", kind.limits)),
-      input("At most", "value", { type: "number", min: 0, required: true }),
+    body: (values) => [
+      row(
+        kind === VHOST ? vhostField(owners, "owner") : choice(kind.label, "owner", owners),
+        select("Limit", "name", kind.limits),
+      ),
+      input("At most", "value", {
+        type: "number",
+        min: 0,
+        required: true,
+        help: existing(values) && `This replaces the present limit of ${existing(values).value}.`,
+      }),
     ],
-    async submit({ owner, name, value }) {
-      await put(target(kind, owner, name), { value: Number(value) });
-      return "Limit saved.";
+    async submit(values) {
+      const { owner, name, value } = values;
+      const expected = existing(values) ? { value: existing(values).value } : null;
+      await put(target(kind, owner, name), { value: Number(value) }, expected);
+      return `The limit of '${owner}' is saved.`;
     },
   });
 }
 
-function clear(kind, { owner, name }) {
+function clear(kind, { owner, name, value }) {
   confirmAction({
     title: "Remove this limit?",
+    vhost: kind === VHOST && owner,
     text: `'${owner}' will have no ${name}.`,
     action: "Remove",
     async submit() {
-      await remove(target(kind, owner, name));
+      await remove(target(kind, owner, name), { value });
       return "Limit removed.";
     },
   });
@@ -42,6 +56,7 @@ function limitCard(kind, found, owners) {
   const rows = found.flatMap((entry) =>
     Object.entries(entry.value).map(([name, value]) => ({ owner: entry[kind.owner], name, value })),
   );
+  const shown = rows.filter(({ owner }) => kind === USER || ["", owner].includes(session.vhost));
   const columns = [
     { label: kind.label, cell: ({ owner }) => objectLink(`${kind.owner}s`, owner) },
     { label: "Limit", cell: ({ name }) => code(name) },
@@ -54,10 +69,10 @@ function limitCard(kind, found, owners) {
   ];
   return card(
     `${kind.label} limits`,
-    rows.length
-      ? table(columns, rows, { key: ({ owner, name }) => `${name} ${owner}` })
+    shown.length
+      ? table(columns, shown, { key: ({ owner, name }) => `${name} ${owner}` })
       : empty("No limits", `Set ${kind.limits.join(" or ")} to contain a client that leaks them.`),
-    button("Set a limit", () => openLimitForm(kind, owners), { tone: "small" }),
+    button("Set a limit", () => openLimitForm(kind, owners, rows), { tone: "small" }),
   );
 }
 

@@ -3,11 +3,6 @@ import { logIn, session } from "../core/session.js";
 import { input } from "../widgets/fields.js";
 import { notice } from "../widgets/parts.js";
 
-const PLAINER = new Map([
-  ["Not_Authorized", "Wrong user name or password."],
-  ["Not management user", "This user needs a tag, such as management, to use the console."],
-]);
-
 async function onsubmit(event) {
   event.preventDefault();
   const { username, password } = Object.fromEntries(new FormData(event.target));
@@ -15,7 +10,7 @@ async function onsubmit(event) {
   try {
     await logIn(username, password);
   } catch (error) {
-    session.notice = PLAINER.get(error.message) ?? error.message;
+    session.notice = error.message;
   }
 }
 

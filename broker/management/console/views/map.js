@@ -3,7 +3,7 @@ import { get, path } from "../core/api.js";
 import { h, redraw } from "../core/dom.js";
 import { count, exchangeName } from "../core/format.js";
 import { live } from "../core/live.js";
-import { may, usableVhosts } from "../core/session.js";
+import { may, mayList, vhostsInView } from "../core/session.js";
 import { drawMap } from "../map/drawing.js";
 import { ROOM, buildGraph, nodeId, visibleNodes } from "../map/graph.js";
 import { layOut } from "../map/layout.js";
@@ -21,6 +21,7 @@ import {
 
 const QUEUE_COLUMNS = [
   "name",
+  "exclusive",
   "arguments",
   "effective_policy_definition",
   "consumers",
@@ -132,6 +133,7 @@ function mapOf(vhost) {
       node.object && linkButton(address, `Open ${node.kind}`),
       node.object &&
         node.kind === "queue" &&
+        !node.object.exclusive &&
         may("read", vhost, node.name) &&
         linkButton(`${address}/messages`, "Messages"),
       more,
@@ -192,7 +194,7 @@ export function map(named) {
   return {
     title: "Map",
     async load() {
-      const vhost = named ?? usableVhosts()[0];
+      const vhost = named ?? vhostsInView().find(mayList);
       const next = shown?.vhost === vhost ? shown : vhost && mapOf(vhost);
       await next?.load();
       shown = next;

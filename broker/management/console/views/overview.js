@@ -2,9 +2,8 @@ import { href } from "../core/address.js";
 import { get } from "../core/api.js";
 import { h } from "../core/dom.js";
 import { bytes, count, duration, perSecond, plural, rateOf } from "../core/format.js";
-import { record } from "../core/history.js";
-import { live } from "../core/live.js";
-import { hasTag } from "../core/session.js";
+import { withHistory } from "../core/history.js";
+import { hasTag, inVhost, mayList, session } from "../core/session.js";
 import { FLOW, depthChart, rateChart } from "../widgets/chart.js";
 import {
   aside,
@@ -22,8 +21,11 @@ import {
   queueLink,
   rate,
   tile,
+  vhostLabel,
 } from "../widgets/parts.js";
 import { table } from "../widgets/table.js";
+import { lossCard } from "../widgets/traffic.js";
+import { emptyUnlessUnlisted, unlistedNotice } from "../widgets/unlisted.js";
 import { queueStatus } from "./queues.js";
 
 const DEEPEST = { page: 1, page_size: 6, sort: "messages", sort_reverse: true };
@@ -77,38 +79,36 @@ function brokerCard(summary, node) {
 }
 
 function deepestCard(queues) {
+  const isMixed = !session.vhost && session.vhosts.length > 1;
   const columns = [
     {
       label: "Queue",
-      cell: (q) => [queueLink(q.vhost, q.name), q.vhost !== "/" && muted(` in ${q.vhost}`)],
+      cell: (q) => [queueLink(q.vhost, q.name), isMixed && muted(` in ${q.vhost}`)],
     },
     { label: "Status", cell: queueStatus },
     { label: "Messages", numeric: true, cell: (q) => number(q.messages) },
     { label: "In", numeric: true, minor: true, cell: (q) => rate(rateOf(q, "publish")) },
   ];
   const advice = "Declare one from a client, or add one here and publish a message to it.";
+  const none = empty("No queues yet", advice, linkButton(href("queues"), "Go to queues"));
   return queues.length
     ? card("Deepest queues", table(columns, queues), link(href("queues"), "All queues"))
-    : card(
-        "Deepest queues",
-        empty("No queues yet", advice, linkButton(href("queues"), "Go to queues")),
-      );
+    : card("Deepest queues", emptyUnlessUnlisted("queues", none));
 }
 
 export function overview() {
-  let node, deepest;
+  let summary, node, deepest;
 
   async function load() {
-    const [queues, nodes] = await Promise.all([
-      get("queues", DEEPEST),
+    const [totals, queues, nodes] = await Promise.all([
+      get(inVhost("overview"), withHistory()),
+      !session.vhost || mayList(session.vhost) ? get(inVhost("queues"), DEEPEST) : { items: [] },
       hasTag("monitoring") ? get("nodes") : [],
     ]);
-    [node, deepest] = [nodes[0], queues.items];
-    for (const queue of deepest) record(href("queues", queue.vhost, queue.name), queue);
+    [summary, node, deepest] = [totals, nodes[0], queues.items];
   }
 
   function render() {
-    const summary = live.overview;
     const { queue_totals: depth, object_totals: totals } = summary;
     const flow = (name) => perSecond(rateOf(summary, name));
     const lost = rateOf(summary, "drop_unroutable") + rateOf(summary, "return_unroutable");
@@ -117,8 +117,10 @@ export function overview() {
       : `${flow("confirm")} confirmed`;
     return [
       heading("Overview", {
+        about: session.vhost && vhostLabel(session.vhost),
         actions: linkButton(href("map"), "Open the map", "map"),
       }),
+      unlistedNotice("queues"),
       h(
         ".tiles",
         tile(
@@ -139,8 +141,9 @@ export function overview() {
           link(href("channels"), plural(totals.channels, "channel")),
         ),
       ),
-      h(".columns", depthChart("overview"), rateChart("overview", FLOW)),
+      h(".columns", depthChart(depth), rateChart(summary, FLOW)),
       h(".columns", deepestCard(deepest), brokerCard(summary, node)),
+      lossCard(summary),
     ];
   }
 

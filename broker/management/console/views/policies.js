@@ -1,8 +1,10 @@
-import { get, path, put, refuseExisting, remove } from "../core/api.js";
-import { hasTag, inVhost, usableVhosts } from "../core/session.js";
+import { get, path, previewOf, put, remove } from "../core/api.js";
+import { withStraysShown } from "../core/format.js";
+import { hasTag, inVhost, mayList, session } from "../core/session.js";
 import { OPERATOR_POLICY_KEYS, POLICY_KEYS } from "../core/settings.js";
+import { damageReview } from "../widgets/damage.js";
 import { confirmAction, openForm } from "../widgets/dialog.js";
-import { input, row, select } from "../widgets/fields.js";
+import { input, row, select, vhostField } from "../widgets/fields.js";
 import { pairEditor } from "../widgets/pair-editor.js";
 import { button, card, code, empty, heading, pairs } from "../widgets/parts.js";
 import { actionColumn, list, vhostColumn } from "../widgets/table.js";
@@ -30,6 +32,8 @@ const OPERATOR = {
   advice: "An administrator can add one to set limits that no policy or argument can exceed.",
 };
 
+const fieldsOf = ({ name, vhost, ...fields }) => fields;
+
 function openPolicyForm(kind, existing) {
   const definition = pairEditor("Definition", { known: kind.keys, initial: existing?.definition });
   const applies = (target) => (key) =>
@@ -37,14 +41,21 @@ function openPolicyForm(kind, existing) {
   // Definitions can bring a policy for streams, which must not start to apply when it is edited.
   const applyTo = existing?.["apply-to"] ?? "queues";
   const targets = new Map(TARGETS).has(applyTo) ? TARGETS : [...TARGETS, applyTo];
+  // Its fields act together, so it is saved only if none of them has changed meanwhile.
+  const save = ({ name = existing.name, vhost = existing.vhost, priority, ...rest }, address) => {
+    const policy = { ...rest, priority: Number(priority), definition: definition.value() };
+    const target = path`${kind.resource}/${vhost}/${name}`;
+    return put(address(target), policy, existing ? fieldsOf(existing) : null);
+  };
   openForm({
     title: existing ? `Edit ${existing.name}` : kind.add,
+    vhost: existing?.vhost,
     action: "Save policy",
     body: (values) => [
       !existing &&
         row(
           input("Name", "name", { required: true }),
-          select("Virtual host", "vhost", usableVhosts()),
+          vhostField(session.vhosts.filter(mayList)),
         ),
       input("Pattern", "pattern", {
         class: "mono",
@@ -63,22 +74,27 @@ function openPolicyForm(kind, existing) {
       ),
       definition.render(applies(values["apply-to"])),
     ],
-    async submit({ name = existing.name, vhost = existing.vhost, priority, ...rest }) {
-      const target = path`${kind.resource}/${vhost}/${name}`;
-      if (!existing) await refuseExisting(target, `The policy '${name}'`);
-      await put(target, { ...rest, priority: Number(priority), definition: definition.value() });
-      return `Policy '${name}' saved.`;
+    review: async (values) =>
+      damageReview(await save(values, previewOf), values.vhost ?? existing.vhost),
+    async submit(values) {
+      await save(values, (target) => target);
+      const { name, vhost } = existing ?? values;
+      return `Policy '${name}' saved in '${vhost}'.`;
     },
   });
 }
 
-function destroy(kind, { vhost, name }) {
+function destroy(kind, policy) {
+  const { vhost, name } = policy;
+  const target = () => path`${kind.resource}/${vhost}/${name}`;
   confirmAction({
     title: `Delete ${name}?`,
-    text: "The queues and exchanges that it matches lose its settings at once.",
+    vhost,
+    text: "What it applies to loses its settings at once, and another policy may take its place.",
     action: "Delete policy",
+    review: async () => damageReview(await remove(previewOf(target()), fieldsOf(policy)), vhost),
     async submit() {
-      await remove(path`${kind.resource}/${vhost}/${name}`);
+      await remove(target(), fieldsOf(policy));
       return `Policy '${name}' deleted.`;
     },
   });
@@ -89,12 +105,14 @@ function section(title, kind) {
     button("Edit", () => openPolicyForm(kind, policy), { tone: "small" }),
     button("Delete", () => destroy(kind, policy), { tone: "small risky" }),
   ];
+  const definition = (policy) => pairs(policy.definition);
   const rows = list({
     noun: "result",
     inner: true,
+    id: kind.resource,
     whenEmpty: () => empty(`No ${title.toLowerCase()}`, kind.advice),
     columns: () => [
-      { label: "Name", sort: "name", cell: (p) => p.name },
+      { label: "Name", sort: "name", cell: (p) => withStraysShown(p.name) },
       vhostColumn(),
       { label: "Pattern", cell: (p) => code(p.pattern) },
       {
@@ -102,16 +120,17 @@ function section(title, kind) {
         minor: true,
         cell: (p) => new Map(TARGETS).get(p["apply-to"]) ?? p["apply-to"],
       },
-      { label: "Definition", minor: true, cell: (p) => pairs(p.definition) },
+      { label: "Definition", cell: definition, folds: definition },
       { label: "Priority", minor: true, numeric: true, sort: "priority", cell: (p) => p.priority },
       hasTag(kind.tag) && actionColumn(actions),
     ],
   });
   let found;
+  const mayAdd = () => hasTag(kind.tag) && session.vhosts.some(mayList);
   const add = button(kind.add, () => openPolicyForm(kind), { tone: "small" });
   return {
     load: async () => (found = await get(inVhost(kind.resource))),
-    render: () => card(title, rows.render(found), hasTag(kind.tag) && add),
+    render: () => card(title, rows.render(found), mayAdd() && add),
   };
 }
 

@@ -1,122 +1,91 @@
-import { go, href, mapHref } from "../core/address.js";
-import { get, patch, path, remove } from "../core/api.js";
+import { href, mapHref } from "../core/address.js";
+import { get, path } from "../core/api.js";
 import { h } from "../core/dom.js";
 import { bytes, count, perSecond, plural, rateOf } from "../core/format.js";
-import { record } from "../core/history.js";
+import { withHistory } from "../core/history.js";
 import { may } from "../core/session.js";
-import { CHANGEABLE_ARGUMENTS, settingOf } from "../core/settings.js";
 import { messageBrowser } from "../messages/browser.js";
 import { openPublish } from "../messages/publish.js";
-import { queueActions } from "../messages/transfers.js";
+import { keptActions, queueActions } from "../messages/transfers.js";
 import { bindingList, openBind } from "../widgets/bindings.js";
 import { FLOW, depthChart, rateChart } from "../widgets/chart.js";
-import { confirmAction, openForm } from "../widgets/dialog.js";
 import { featureBadges, settingRows } from "../widgets/features.js";
-import { pairEditor } from "../widgets/pair-editor.js";
 import {
   button,
   card,
+  connectionLink,
   empty,
   facts,
   heading,
   linkButton,
   notice,
-  objectLink,
   tabs,
   tile,
   vhostLabel,
 } from "../widgets/parts.js";
+import { lossCard, publisherList, publishersOf } from "../widgets/traffic.js";
+import { noPermissionNotice } from "../widgets/unlisted.js";
 import { consumerList } from "./consumers.js";
+import { changeArguments, destroy, purge } from "./queue-forms.js";
+import { headAge } from "./queues.js";
 
-const target = ({ vhost, name }) => path`queues/${vhost}/${name}`;
-
-function purge(queue) {
-  confirmAction({
-    title: `Purge ${queue.name}?`,
-    text: `This discards every ready message (${count(queue.messages_ready)} now), and cannot be undone.`,
-    action: "Purge",
-    async submit() {
-      await remove(`${target(queue)}/contents`);
-      return `Queue '${queue.name}' purged.`;
+// The tabs that list messages, by their name in the address and in the API.
+const LISTS = new Map([
+  [
+    "messages",
+    {
+      actions: queueActions,
+      absent: "No ready messages",
+      advice:
+        "Publish one to see it here. Messages that consumers hold unacknowledged are not listed.",
     },
-  });
-}
-
-function destroy(queue) {
-  const contents = `${plural(queue.messages, "message")} and ${plural(queue.consumers, "consumer")}`;
-  confirmAction({
-    title: `Delete ${queue.name}?`,
-    text: `It has ${contents}. Its messages and bindings go with it, and this cannot be undone.`,
-    action: "Delete queue",
-    async submit() {
-      await remove(target(queue));
-      go(href("queues"));
-      return `Queue '${queue.name}' deleted.`;
+  ],
+  [
+    "dead-letters",
+    {
+      actions: keptActions,
+      absent: "No dead letters are kept",
+      advice: "With the at-least-once strategy, one waits here until a queue takes it.",
     },
-  });
-}
-
-function changeArguments(queue) {
-  const before = Object.entries(queue.arguments).filter(([name]) =>
-    settingOf(CHANGEABLE_ARGUMENTS, name),
-  );
-  const args = pairEditor("Arguments", {
-    known: CHANGEABLE_ARGUMENTS,
-    initial: Object.fromEntries(before),
-    other: null,
-  });
-  const caution =
-    "The messages stay, under the new rules: a lower limit or TTL can drop some at once. " +
-    "A client that declares this queue with the old arguments will be refused.";
-  openForm({
-    title: `Change ${queue.name}`,
-    action: "Save",
-    body: () => [
-      args.render((name) => name !== "x-delivery-limit" || queue.type === "quorum"),
-      notice("warn", caution),
-    ],
-    async submit() {
-      const removed = Object.fromEntries(before.map(([name]) => [name, null]));
-      await patch(`${target(queue)}/arguments`, { ...removed, ...args.value() });
-      return "Arguments changed.";
-    },
-  });
-}
+  ],
+]);
+const EXCLUSIVE =
+  "This queue is exclusive. Only the connection that owns it can change, purge or delete it.";
 
 export function queue(vhost, name, tab) {
   const address = href("queues", vhost, name);
-  const isBrowsing = tab === "messages";
+  const target = () => path`queues/${vhost}/${name}`;
   const consumers = consumerList({ inner: true, omit: "Queue" });
+  const publishers = publisherList();
   const bindingRows = bindingList(
     "source",
     "Bind it to an exchange to receive that exchange's messages.",
   );
-  const browser = messageBrowser({
-    vhost,
-    source: () => `${target({ vhost, name })}/messages`,
-    actions: queueActions(vhost, name),
-    whenEmpty: () =>
-      empty(
-        "No ready messages",
-        "Publish one to see it here. Messages that consumers hold unacknowledged are not listed.",
-      ),
-  });
+  const listed = LISTS.get(tab);
+  const browser =
+    listed &&
+    messageBrowser({
+      vhost,
+      source: () => `${target()}/${tab}`,
+      actions: (pick) => listed.actions(queue, pick),
+      whenEmpty: () => empty(listed.absent, listed.advice),
+    });
   let queue, bindings;
 
+  const mayUse = (right) => !queue.exclusive && may(right, vhost, name);
+
   async function load() {
-    const own = target({ vhost, name });
     [queue, bindings] = await Promise.all([
-      get(own),
-      isBrowsing ? browser.load() : get(`${own}/bindings`),
+      get(target(), browser ? {} : withHistory()),
+      browser ? browser.load() : get(`${target()}/bindings`),
     ]);
-    record(address, queue);
   }
 
   function details() {
-    const owner = queue.owner_pid_details?.name;
+    const owner = queue.owner_pid_details;
     const rows = [
       ["Type", queue.type],
-      ["Exclusive to", owner && objectLink("connections", owner)],
+      ["Exclusive to", owner && connectionLink(owner)],
       ...settingRows(queue),
     ];
     const flow = (stat) => perSecond(rateOf(queue, stat));
@@ -125,6 +94,7 @@ export function queue(vhost, name, tab) {
       h(
         ".tiles",
         tile("Ready", count(queue.messages_ready), bytes(queue.message_bytes_ready)),
+        tile("Oldest", headAge(queue), "waiting at the head"),
         tile(
           "Unacked",
           count(queue.messages_unacknowledged),
@@ -137,20 +107,20 @@ export function queue(vhost, name, tab) {
         ),
         tile("Delivered", flow("deliver_get"), `${flow("ack")} acked`),
       ),
-      h(".columns", depthChart(address), rateChart(address, FLOW)),
+      h(".columns", depthChart(queue), rateChart(queue, FLOW)),
       card("Consumers", consumers.render(queue.consumer_details)),
+      h(".columns", card("Publishers", publishers.render(publishersOf(queue))), lossCard(queue)),
       h(
         ".columns",
         card(
           "Bindings",
           bindingRows.render(bindings),
-          may("write", vhost, name) && button("Add a binding", bind, { tone: "small" }),
+          mayUse("write") && button("Add a binding", bind, { tone: "small" }),
         ),
         card(
           "Settings",
           facts(rows),
-          may("configure", vhost, name) &&
-            button("Change", () => changeArguments(queue), { tone: "small" }),
+          mayUse("configure") && button("Change", () => changeArguments(queue), { tone: "small" }),
         ),
       ),
     ];
@@ -159,15 +129,22 @@ export function queue(vhost, name, tab) {
   function render() {
     const actions = [
       linkButton(mapHref(vhost, { focus: `queue:${name}` }), "Show on the map", "map"),
-      may("read", vhost, name) && button("Purge", () => purge(queue), { tone: "risky" }),
-      may("configure", vhost, name) && button("Delete", () => destroy(queue), { tone: "risky" }),
+      mayUse("read") && button("Purge", () => purge(queue), { tone: "risky" }),
+      mayUse("configure") && button("Delete", () => destroy(queue), { tone: "risky" }),
       may("write", vhost, "") &&
         button("Publish", () => openPublish({ vhost, queue: name }), {
           tone: "primary",
           symbol: "send",
         }),
     ];
-    const messages = ["Messages ", h("span.total", count(queue.messages_ready))];
+    const listTab = (id, label, total) =>
+      queue.browsable &&
+      may("read", vhost, name) && [
+        `${address}/${id}`,
+        [`${label} `, h("span.total", count(total))],
+        tab === id,
+      ];
+    const keeps = queue.messages_kept > 0 || tab === "dead-letters";
     return [
       heading(name, {
         parent: ["queues", "Queues"],
@@ -175,10 +152,13 @@ export function queue(vhost, name, tab) {
         actions,
       }),
       tabs([
-        [address, "Details", !isBrowsing],
-        ...(may("read", vhost, name) ? [[`${address}/messages`, messages, isBrowsing]] : []),
+        [address, "Details", !browser],
+        listTab("messages", "Messages", queue.messages_ready),
+        keeps && listTab("dead-letters", "Kept dead letters", queue.messages_kept),
       ]),
-      isBrowsing
+      noPermissionNotice(vhost),
+      queue.exclusive && notice("info", EXCLUSIVE),
+      browser
         ? browser.render()
         : [queue.hints.map(({ text }) => notice("warn", text)), details()],
     ];

@@ -1,16 +1,15 @@
-import { href } from "../core/address.js";
-import { path, put, refuseExisting } from "../core/api.js";
+import { path, put } from "../core/api.js";
 import { h } from "../core/dom.js";
-import { rateOf } from "../core/format.js";
-import { record } from "../core/history.js";
-import { inVhost, vhostsToConfigure } from "../core/session.js";
+import { duration, rateOf } from "../core/format.js";
+import { inVhost, session, vhostsToConfigure } from "../core/session.js";
 import { QUEUE_ARGUMENTS } from "../core/settings.js";
 import { openForm } from "../widgets/dialog.js";
 import { featureBadges } from "../widgets/features.js";
-import { checkbox, input, row, select } from "../widgets/fields.js";
+import { checkbox, input, row, select, vhostField } from "../widgets/fields.js";
 import { pairEditor } from "../widgets/pair-editor.js";
-import { badge, button, empty, heading, queueLink } from "../widgets/parts.js";
+import { badge, button, empty, heading, none, queueLink } from "../widgets/parts.js";
 import { countColumn, list, rateColumn, vhostColumn } from "../widgets/table.js";
+import { emptyUnlessUnlisted, noPermissionNotice, unlistedNotice } from "../widgets/unlisted.js";
 
 const TYPES = [
   ["", "The virtual host's default"],
@@ -25,6 +24,11 @@ export function queueStatus(queue) {
   return queue.messages_ready > 0 ? badge("waiting", "warn") : badge("idle");
 }
 
+/** How long the first ready message has waited. */
+export function headAge({ head_message_age: seconds }) {
+  return seconds == null ? none() : duration(seconds * 1000);
+}
+
 function openAddQueue() {
   const args = pairEditor("Arguments", { known: QUEUE_ARGUMENTS });
   openForm({
@@ -32,7 +36,7 @@ function openAddQueue() {
     action: "Add queue",
     body: ({ type }) => [
       input("Name", "name", { required: true }),
-      row(select("Virtual host", "vhost", vhostsToConfigure()), select("Type", "type", TYPES)),
+      row(vhostField(vhostsToConfigure()), select("Type", "type", TYPES)),
       row(
         checkbox("Durable", "durable", { checked: true, help: "Survives a restart." }),
         checkbox("Auto-delete", "auto_delete", { help: "Goes when its last consumer does." }),
@@ -42,32 +46,27 @@ function openAddQueue() {
     async submit({ vhost, name, type, durable, auto_delete }) {
       const target = path`queues/${vhost}/${name}`;
       const table = { ...(type && { "x-queue-type": type }), ...args.value() };
-      await refuseExisting(target, `The queue '${name}'`);
-      await put(target, {
-        durable: Boolean(durable),
-        auto_delete: Boolean(auto_delete),
-        arguments: table,
-      });
-      return `Queue '${name}' added.`;
+      const flags = { durable: Boolean(durable), auto_delete: Boolean(auto_delete) };
+      await put(target, { ...flags, arguments: table }, null);
+      return `Queue '${name}' added to '${vhost}'.`;
     },
   });
 }
 
 export function queues() {
+  const advice =
+    "A queue holds messages until a consumer takes them. Declare one from a client, or add one here.";
   const rows = list({
     noun: "queue",
     source: () => inVhost("queues"),
-    whenEmpty: () =>
-      empty(
-        "No queues yet",
-        "A queue holds messages until a consumer takes them. Declare one from a client, or add one here.",
-      ),
+    whenEmpty: () => emptyUnlessUnlisted("queues", empty("No queues yet", advice)),
     columns: () => [
       { label: "Name", sort: "name", cell: (q) => queueLink(q.vhost, q.name) },
       vhostColumn(),
       { label: "Features", minor: true, cell: featureBadges },
       { label: "Status", cell: queueStatus },
       countColumn("Ready", "messages_ready"),
+      { label: "Oldest", minor: true, numeric: true, sort: "head_message_age", cell: headAge },
       countColumn("Unacked", "messages_unacknowledged", true),
       countColumn("Consumers", "consumers", true),
       rateColumn("In", "publish"),
@@ -79,9 +78,12 @@ export function queues() {
     button("Add a queue", openAddQueue, { tone: "primary", symbol: "add" });
   return {
     title: "Queues",
-    async load() {
-      for (const queue of await rows.load()) record(href("queues", queue.vhost, queue.name), queue);
-    },
-    render: () => [heading("Queues", { actions: add() }), h(".card", rows.render())],
+    load: rows.load,
+    render: () => [
+      heading("Queues", { actions: add() }),
+      noPermissionNotice(session.vhost),
+      unlistedNotice("queues"),
+      h(".card", rows.render()),
+    ],
   };
 }

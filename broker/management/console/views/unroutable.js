@@ -1,25 +1,25 @@
-import { exchangeId, mapHref } from "../core/address.js";
+import { mapHref } from "../core/address.js";
 import { get } from "../core/api.js";
 import { h } from "../core/dom.js";
 import { bytes } from "../core/format.js";
-import { stringify } from "../core/json.js";
 import { inVhost } from "../core/session.js";
+import { traceQuery } from "../map/tracer.js";
 import {
   badge,
-  code,
   empty,
   exchangeLink,
   heading,
   link,
   moment,
+  nameCode,
   pairs,
 } from "../widgets/parts.js";
 import { actionColumn, list, vhostColumn } from "../widgets/table.js";
 
-function whyLink({ vhost, exchange, routing_key: key, properties }) {
-  const query = { exchange: exchangeId(exchange), key };
-  if (properties.headers) query.headers = stringify(properties.headers);
-  return link(mapHref(vhost, query), "Why?");
+function fate({ cause, returned }) {
+  if (cause === "dead-letter") return badge("dead letter", "warn", "Its queue dropped or keeps it");
+  if (returned) return badge("returned", "info");
+  return badge(cause === "delay" ? "dropped when due" : "dropped", "warn");
 }
 
 export function unroutable() {
@@ -37,14 +37,10 @@ export function unroutable() {
       { label: "When", sort: "at", cell: (m) => moment(m.at) },
       vhostColumn(),
       { label: "Exchange", sort: "exchange", cell: (m) => exchangeLink(m.vhost, m.exchange) },
-      { label: "Routing key", sort: "routing_key", cell: (m) => code(m.routing_key) },
+      { label: "Routing key", sort: "routing_key", cell: (m) => nameCode(m.routing_key) },
       { label: "Headers", minor: true, cell: (m) => pairs(m.properties.headers) },
       { label: "User", minor: true, sort: "user", cell: (m) => m.user },
-      {
-        label: "Fate",
-        minor: true,
-        cell: (m) => (m.returned ? badge("returned", "info") : badge("dropped", "warn")),
-      },
+      { label: "Fate", minor: true, cell: fate },
       {
         label: "Size",
         minor: true,
@@ -52,7 +48,7 @@ export function unroutable() {
         sort: "payload_bytes",
         cell: (m) => bytes(m.payload_bytes),
       },
-      actionColumn(whyLink),
+      actionColumn((m) => link(mapHref(m.vhost, traceQuery(m)), "Why?")),
     ],
   });
   const about = "The latest messages that reached no queue. Their bodies are not kept.";

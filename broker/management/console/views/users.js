@@ -1,7 +1,9 @@
-import { go, href } from "../core/address.js";
-import { get, patch, path, put, refuseExisting, remove } from "../core/api.js";
+import { go, href, listHref } from "../core/address.js";
+import { get, patch, path, put, remove } from "../core/api.js";
 import { h } from "../core/dom.js";
-import { logIn, session } from "../core/session.js";
+import { someOf } from "../core/format.js";
+import { session } from "../core/session.js";
+import { edits } from "../core/settings.js";
 import { confirmAction, openForm } from "../widgets/dialog.js";
 import { checkbox, input, row, select } from "../widgets/fields.js";
 import {
@@ -15,7 +17,9 @@ import {
   objectLink,
 } from "../widgets/parts.js";
 import { permissionCards } from "../widgets/permissions.js";
+import { warnings } from "../widgets/review.js";
 import { list } from "../widgets/table.js";
+import { toast } from "../widgets/toast.js";
 
 const TAGS = {
   management: "Uses this console, within their permissions.",
@@ -64,42 +68,69 @@ function openAddUser() {
     async submit(values) {
       const { name, password, vhost } = values;
       checkPassword(values);
-      await refuseExisting(path`users/${name}`, `The user '${name}'`);
-      await put(path`users/${name}`, { password, tags: chosenTags(values) });
-      if (vhost) await put(path`permissions/${vhost}/${name}`, EVERYTHING);
+      await put(path`users/${name}`, { password, tags: chosenTags(values) }, null);
+      // The user is there now, so this form cannot be sent again.
+      const failed = (error) => toast(`'${name}' has no permissions yet. ${error.message}`, "bad");
+      if (vhost) await put(path`permissions/${vhost}/${name}`, EVERYTHING).catch(failed);
       go(href("users", name));
       return `User '${name}' added.`;
     },
   });
 }
 
-function openEditUser({ name, tags }) {
+/** What follows if a user is left with only these tags. */
+async function tagReview({ name, tags }, kept) {
+  const lost = tags.filter((tag) => !kept.includes(tag));
+  const isOther = (each) =>
+    each.name !== name && each.tags.includes("administrator") && each.password_hash;
+  const isLast = lost.includes("administrator") && !(await get("users")).some(isOther);
+  return warnings(
+    isLast &&
+      `'${name}' is the last administrator. After this, only the command line can manage users.`,
+    lost.length > 0 && name === session.user.name && "This is you, so you will be logged out.",
+  );
+}
+
+function openEditUser(user) {
+  const { name, tags, password_hash } = user;
+  const tagsIn = (values) => [
+    ...tags.filter((tag) => isCustom(tag) || values[tag]),
+    ...chosenTags(values).filter((tag) => !tags.includes(tag)),
+  ];
   openForm({
     title: `Edit ${name}`,
     action: "Save",
     body: () => [passwordFields({ help: "Leave empty to keep it." }), tagFields(tags)],
+    review(values) {
+      checkPassword(values);
+      return tagReview(user, tagsIn(values));
+    },
     async submit(values) {
       const { password } = values;
-      checkPassword(values);
-      await patch(path`users/${name}`, {
-        tags: [...chosenTags(values), ...tags.filter(isCustom)],
-        ...(password && { password }),
-      });
-      if (password && name === session.user.name) await logIn(name, password);
+      const { changes, expected, isEmpty } = edits({ tags }, { tags: tagsIn(values) });
+      if (isEmpty && !password) return "Nothing was edited, so nothing has changed.";
+      await patch(
+        path`users/${name}`,
+        { ...changes, ...(password && { password }) },
+        { ...expected, ...(password && { password_hash }) },
+      );
       return `User '${name}' saved.`;
     },
   });
 }
 
-function destroy(name) {
-  const own = name === session.user.name ? " This is you, so you will be logged out." : "";
+function destroy(user, permissions) {
+  const { name, tags } = user;
+  const vhosts = someOf(permissions.map(({ vhost }) => `'${vhost}'`));
+  const access = vhosts ? `Their permissions in ${vhosts} go too` : "They have no permissions";
   confirmAction({
     title: `Delete ${name}?`,
-    text: `Their permissions go too, and their connections close.${own}`,
+    text: `${access}, and their connections close.`,
     action: "Delete user",
+    review: () => tagReview(user, []),
     async submit() {
-      await remove(path`users/${name}`);
-      go(href("users"));
+      await remove(path`users/${name}`, { tags });
+      go(listHref("users"));
       return `User '${name}' deleted.`;
     },
   });
@@ -144,7 +175,7 @@ export function user(name) {
 
   function render() {
     const actions = [
-      button("Delete", () => destroy(name), { tone: "risky" }),
+      button("Delete", () => destroy(user, permissions), { tone: "risky" }),
       button("Change password or tags", () => openEditUser(user)),
     ];
     return [

@@ -1,11 +1,13 @@
-import { go, href } from "../core/address.js";
-import { get, path, put, refuseExisting, remove } from "../core/api.js";
+import { go, href, listHref } from "../core/address.js";
+import { get, path, put } from "../core/api.js";
 import { h } from "../core/dom.js";
 import { plural } from "../core/format.js";
-import { record } from "../core/history.js";
+import { withHistory } from "../core/history.js";
 import { live } from "../core/live.js";
+import { edits } from "../core/settings.js";
 import { FLOW, depthChart, rateChart } from "../widgets/chart.js";
-import { confirmAction, openForm } from "../widgets/dialog.js";
+import { confirmLoss } from "../widgets/damage.js";
+import { openForm } from "../widgets/dialog.js";
 import { input, select } from "../widgets/fields.js";
 import { badge, button, empty, heading, linkButton, none, objectLink } from "../widgets/parts.js";
 import { permissionCards } from "../widgets/permissions.js";
@@ -23,21 +25,24 @@ function openVhostForm(existing) {
       }),
     ],
     async submit({ name = existing.name, ...settings }) {
-      if (!existing) await refuseExisting(path`vhosts/${name}`, `The virtual host '${name}'`);
-      await put(path`vhosts/${name}`, settings);
+      const { description, default_queue_type } = existing ?? {};
+      const { changes, expected } = edits({ description, default_queue_type }, settings);
+      await put(path`vhosts/${name}`, changes, existing ? expected : null);
       return `Virtual host '${name}' ${existing ? "saved" : "added"}.`;
     },
   });
 }
 
-function destroy({ name, messages }) {
-  confirmAction({
+function destroy({ name }) {
+  confirmLoss({
     title: `Delete ${name}?`,
-    text: `All its queues, exchanges, policies and permissions go with it, and so do ${plural(messages ?? 0, "message")}. This cannot be undone.`,
+    vhost: name,
     action: "Delete virtual host",
-    async submit() {
-      await remove(path`vhosts/${name}`);
-      go(href("vhosts"));
+    target: path`vhosts/${name}`,
+    describe: ({ queues, messages, connections }) =>
+      `It has ${plural(queues, "queue")}, ${plural(messages, "message")} and ${plural(connections, "connection")}. They go with it, and so do its exchanges, policies and permissions.`,
+    finish() {
+      go(listHref("vhosts"));
       return `Virtual host '${name}' deleted.`;
     },
   });
@@ -70,18 +75,16 @@ export function vhosts() {
 }
 
 export function vhost(name) {
-  const address = href("vhosts", name);
   let vhost, permissions, topics, users;
 
   async function load() {
     const target = path`vhosts/${name}`;
     [vhost, permissions, topics, users] = await Promise.all([
-      get(target),
+      get(target, withHistory()),
       get(`${target}/permissions`),
       get(`${target}/topic-permissions`),
       get("users", { columns: "name" }),
     ]);
-    record(address, vhost);
   }
 
   function render() {
@@ -97,7 +100,7 @@ export function vhost(name) {
     ];
     return [
       heading(name, { parent: ["vhosts", "Virtual hosts"], about, actions }),
-      h(".columns", depthChart(address), rateChart(address, FLOW)),
+      h(".columns", depthChart(vhost), rateChart(vhost, FLOW)),
       permissionCards(
         { vhost: name },
         users.map((user) => user.name),

@@ -7,7 +7,7 @@ import { BINDING_ARGUMENTS } from "../core/settings.js";
 import { confirmAction, openForm } from "./dialog.js";
 import { input, namePicker, row, select } from "./fields.js";
 import { pairEditor } from "./pair-editor.js";
-import { badge, button, code, empty, exchangeLink, muted, pairs, queueLink } from "./parts.js";
+import { badge, button, empty, exchangeLink, muted, nameCode, pairs, queueLink } from "./parts.js";
 import { actionColumn, list } from "./table.js";
 
 const KEY_HELP = {
@@ -28,6 +28,7 @@ export function openBind(given, type) {
   const names = (kind) => path`${`${kind}s`}/${given.vhost}`;
   openForm({
     title: given.source ? `Bind from ${given.source}` : `Bind to ${given.destination}`,
+    vhost: given.vhost,
     action: "Bind",
     body: ({ destination_type: kind = "queue" }) => [
       given.source
@@ -50,9 +51,10 @@ export function openBind(given, type) {
 }
 
 function unbind(binding) {
-  const { source, destination, routing_key: key } = binding;
+  const { vhost, source, destination, routing_key: key } = binding;
   confirmAction({
     title: "Remove this binding?",
+    vhost,
     text: `'${source}' will stop routing to '${destination}'${key ? ` by the key '${key}'` : ""}.`,
     action: "Unbind",
     async submit() {
@@ -70,6 +72,7 @@ function destinationCell({ vhost, destination, destination_type: kind }) {
 function unbindCell(binding) {
   const { vhost, source, destination } = binding;
   if (!source) return muted("built in");
+  if (binding.destination_exclusive) return muted("exclusive");
   const allowed = may("read", vhost, source) && may("write", vhost, destination);
   return allowed && button("Unbind", () => unbind(binding), { tone: "small" });
 }
@@ -79,12 +82,13 @@ export function bindingList(end, advice) {
   const endCell = end === "source" ? (b) => exchangeLink(b.vhost, b.source) : destinationCell;
   const keyCell = (binding) => {
     const hasArguments = Object.keys(binding.arguments).length > 0;
-    const key = (binding.routing_key || !hasArguments) && code(binding.routing_key);
+    const key = (binding.routing_key || !hasArguments) && nameCode(binding.routing_key);
     return h("span.badges", key, hasArguments && pairs(binding.arguments));
   };
   return list({
     noun: "binding",
     inner: true,
+    id: end,
     key: (b) => JSON.stringify([b[end], b.destination_type, b.properties_key]),
     text: (binding) => `${binding[end]} ${binding.routing_key}`,
     whenEmpty: () => empty("No bindings", advice),

@@ -1,13 +1,11 @@
-// Line charts of the samples in history.js.
+// Line charts of the broker's history. An object must have been fetched `withHistory`.
 
 import { h } from "../core/dom.js";
-import { clockTime, compact, count, duration, perSecond, rateOf } from "../core/format.js";
-import { HISTORY_MS, samplesOf } from "../core/history.js";
+import { clockTime, compact, count, duration, perSecond } from "../core/format.js";
+import { RANGES, chooseRange, levelPoints, rangeSeconds, ratePoints } from "../core/history.js";
+import { refresh } from "../core/live.js";
+import { options } from "./fields.js";
 import { card } from "./parts.js";
-
-const WINDOWS_MS = [30_000, 60_000, 120_000, 300_000, HISTORY_MS];
-// Samples further apart than this were not watched in between, so no line joins them.
-const GAP_MS = 25_000;
 
 // Which chart the pointer is over, and how far across.
 let pointer = null;
@@ -18,36 +16,43 @@ function ceiling(highest) {
   return [2, 3, 4, 6, 8, 10].map((step) => step * magnitude).find((top) => top >= highest);
 }
 
-function stretches(samples) {
-  const found = [];
-  samples.forEach((sample, index) => {
-    if (!index || sample.at - samples[index - 1].at > GAP_MS) found.push([]);
-    found.at(-1).push(sample);
-  });
-  return found;
+function rangePicker(title) {
+  const onchange = (event) => {
+    chooseRange(event.target.value);
+    return refresh();
+  };
+  const named = { "aria-label": `Range of ${title.toLowerCase()}` };
+  return h("select.range", { ...named, value: rangeSeconds(), onchange }, options([...RANGES]));
 }
 
-function chart(title, subject, series, show) {
-  const samples = samplesOf(subject);
-  if (!samples.length) return null;
-  const end = samples.at(-1).at;
-  const span = WINDOWS_MS.find((ms) => ms >= end - samples[0].at) ?? HISTORY_MS;
-  const top = ceiling(Math.max(...series.flatMap(({ read }) => samples.map(read))));
-  const x = (sample) => 100 - (100 * (end - sample.at)) / span;
+/** Each of `series` is `{label, tone, points}`. */
+function chart(title, series, show) {
+  const span = rangeSeconds() * 1000;
+  const end = Math.max(...series.map(({ points }) => points.at(-1).at));
+  const top = ceiling(Math.max(...series.flatMap(({ points }) => points.map((p) => p.value))));
+  const x = (point) => Math.max(100 - (100 * (end - point.at)) / span, 0);
+  const y = (point) => 100 - (100 * point.value) / top;
   const isPointed = pointer?.title === title;
-  const away = (sample) => Math.abs(x(sample) - pointer.x);
-  const marked = isPointed ? samples.reduce((a, b) => (away(a) < away(b) ? a : b)) : samples.at(-1);
+  const away = (point) => Math.abs(x(point) - pointer.x);
+  const markedIn = (points) =>
+    isPointed ? points.reduce((a, b) => (away(a) < away(b) ? a : b)) : points.at(-1);
+  const marked = markedIn(series[0].points);
 
-  const lines = series.map(({ read, tone }) => {
-    const y = (sample) => 100 - (100 * read(sample)) / top;
-    const draw = (stretch) => {
-      const points = stretch.map((sample) => `${x(sample)},${y(sample)}`).join(" ");
-      const area = `${x(stretch[0])},100 ${points} ${x(stretch.at(-1))},100`;
-      return [h("polygon", { points: area }), h("polyline", { points })];
-    };
-    const dot = h("path.dot", { d: `M${x(marked)},${y(marked)}h0` });
-    return h("g", { class: tone }, stretches(samples).map(draw), dot);
+  const lines = series.map(({ points, tone }) => {
+    const line = points.map((point) => `${x(point)},${y(point)}`).join(" ");
+    return h(
+      "g",
+      { class: tone },
+      h("polygon", { points: `${x(points[0])},100 ${line} 100,100` }),
+      h("polyline", { points: line }),
+      h("path.dot", { d: `M${x(markedIn(points))},${y(markedIn(points))}h0` }),
+    );
   });
+  const first = series[0].points[0];
+  const note =
+    series[0].points.length > 1
+      ? x(first) > 50 && "The history begins with the broker's start."
+      : !first.value && "Nothing so far.";
   const onpointermove = (event) => {
     const box = event.currentTarget.getBoundingClientRect();
     pointer = { title, x: (100 * (event.clientX - box.left)) / box.width };
@@ -64,8 +69,8 @@ function chart(title, subject, series, show) {
     h("path.rules", { d: `M0,0H100M0,50H100M0,100H100${isPointed ? `M${x(marked)},0V100` : ""}` }),
     lines.reverse(),
   );
-  const legend = series.map(({ label, read, tone }) =>
-    h("li", { class: tone }, `${label} `, h("strong", show(read(marked)))),
+  const legend = series.map(({ label, points, tone }) =>
+    h("li", { class: tone }, `${label} `, h("strong", show(markedIn(points).value))),
   );
   return card(
     title,
@@ -77,28 +82,29 @@ function chart(title, subject, series, show) {
         [top, top / 2, 0].map((value) => h("span", compact(value))),
       ),
       plot,
-      samples.length < 4 && h(".chart-note", "The chart fills in while this page is open."),
+      note && h(".chart-note", note),
       h(".x-axis", h("span", `${duration(span)} earlier`), h("span", clockTime(marked.at))),
     ),
+    rangePicker(title),
   );
 }
 
-export function depthChart(subject) {
+export function depthChart(object) {
   const series = [
-    { label: "Ready", tone: "series-1", read: (sample) => sample.messages_ready ?? 0 },
-    { label: "Unacked", tone: "series-3", read: (sample) => sample.messages_unacknowledged ?? 0 },
+    { label: "Ready", tone: "series-1", points: levelPoints(object, "messages_ready") },
+    { label: "Unacked", tone: "series-3", points: levelPoints(object, "messages_unacknowledged") },
   ];
-  return chart("Queued messages", subject, series, count);
+  return chart("Queued messages", series, count);
 }
 
 /** `labels` names the `message_stats` to draw. */
-export function rateChart(subject, labels) {
+export function rateChart(object, labels) {
   const series = Object.entries(labels).map(([name, label], index) => ({
     label,
     tone: `series-${index + 1}`,
-    read: (sample) => rateOf(sample, name),
+    points: ratePoints(object, name),
   }));
-  return chart("Message rates", subject, series, perSecond);
+  return chart("Message rates", series, perSecond);
 }
 
 export const FLOW = {

@@ -2,6 +2,7 @@
 
 import { href } from "../core/address.js";
 import { count, duration, exchangeName, valueText } from "../core/format.js";
+import { stringify } from "../core/json.js";
 import { hasTag } from "../core/session.js";
 import {
   EXCHANGE_ARGUMENTS,
@@ -37,13 +38,14 @@ export function featureBadges(object) {
   );
 }
 
-function settingRow(vhost, [name, value], origin) {
+function settingRow(vhost, [name, value], origin, overridden) {
   const setting = settingOf(KNOWN, name);
   let shown = code(valueText(value));
   if (setting && name.endsWith("-exchange") && typeof value === "string")
     shown = exchangeLink(vhost, value);
   else if (setting?.show && typeof value === "number") shown = setting.show(value);
-  return [setting?.label ?? name, [shown, setting && aside(origin ?? name)]];
+  const loses = overridden && [" ", badge(`overridden by policy ${overridden.policy}`, "warn")];
+  return [setting?.label ?? name, [shown, setting && aside(origin ?? name), loses]];
 }
 
 /** Rows for `facts`. */
@@ -51,12 +53,17 @@ export function settingRows(object) {
   const { vhost, policy } = object;
   const own = Object.entries(object.arguments).filter(([name]) => name !== "x-queue-type");
   const inherited = Object.entries(object.effective_policy_definition ?? {});
+  const overridden = ([name]) => object.overridden?.find(({ argument }) => argument === name);
+  const origin = ([key, value]) =>
+    stringify(effective(object, key)) === stringify(value)
+      ? "by policy"
+      : "by policy, but its own argument wins";
   return [
     ["Durable", object.durable ? "Yes" : "No, it is gone after a restart"],
     ["Auto-delete", object.auto_delete && "Yes"],
-    ...own.map((entry) => settingRow(vhost, entry)),
+    ...own.map((entry) => settingRow(vhost, entry, null, overridden(entry))),
     ["Policy", policy && (hasTag("policymaker") ? link(href("policies"), policy) : policy)],
     ["Operator policy", object.operator_policy],
-    ...inherited.map((entry) => settingRow(vhost, entry, "by policy")),
+    ...inherited.map((entry) => settingRow(vhost, entry, origin(entry))),
   ];
 }

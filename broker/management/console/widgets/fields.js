@@ -2,6 +2,8 @@
 
 import { get } from "../core/api.js";
 import { h, redraw } from "../core/dom.js";
+import { withStraysShown } from "../core/format.js";
+import { session } from "../core/session.js";
 
 const SUGGESTIONS = 30;
 
@@ -27,8 +29,8 @@ export function textArea(label, name, { help, ...props } = {}) {
 
 /** `choices` are values, or `[value, label]`. */
 export function options(choices) {
-  return choices.map((choice) => {
-    const [value, label] = Array.isArray(choice) ? choice : [choice, choice];
+  return choices.map((each) => {
+    const [value, label] = Array.isArray(each) ? each : [each, withStraysShown(each)];
     return h("option", { key: value, value }, label);
   });
 }
@@ -36,6 +38,17 @@ export function options(choices) {
 export function select(label, name, choices, { help, ...props } = {}) {
   return field(label, name, help, (own) => h("select", { ...own, ...props }, options(choices)));
 }
+
+/** Of several, none is filled in unasked. */
+export function choice(label, name, names, value = "") {
+  const isKnown = names.length === 1 || names.includes(value);
+  const choices = isKnown ? names : [["", "Choose…"], ...names];
+  return select(label, name, choices, { required: true, ...(names.includes(value) && { value }) });
+}
+
+/** It starts at the virtual host that is chosen in the sidebar. */
+export const vhostField = (names, name = "vhost") =>
+  choice("Virtual host", name, names, session.vhost);
 
 export function checkbox(label, name, { help, checked } = {}) {
   return h(
@@ -59,10 +72,11 @@ export function namePicker() {
   let latest = 0;
   async function suggest(source, text) {
     const mine = ++latest;
-    const query = { page: 1, page_size: SUGGESTIONS, name: text, columns: "name" };
+    const query = { page: 1, page_size: SUGGESTIONS, name: text, columns: "name,exclusive" };
     // The field works without suggestions, and sending the form reports a real failure.
     const found = await get(source, query).catch(() => ({ items: [] }));
-    if (mine === latest) names = found.items.map(({ name }) => name).filter(Boolean);
+    const usable = found.items.filter(({ name, exclusive }) => name && !exclusive);
+    if (mine === latest) names = usable.map(({ name }) => name);
     redraw();
   }
   return (label, name, source) => {

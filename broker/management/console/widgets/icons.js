@@ -24,6 +24,7 @@ const PATHS = {
   replay: "M3.5 3v4.5H8M3.8 7.5A6.7 6.7 0 1 1 3.6 12",
   search: `${ring(8.5, 8.5, 5.5)}M12.5 12.5l5 5`,
   warning: "M10 3l8 14H2zM10 8.5v3.5M10 14.5v.1",
+  info: `${ring(10, 10, 7.5)}M10 9.5V14M10 6.4v.1`,
   done: "M4 10.5l4 4 8-9",
   pause: "M7 4.5v11M13 4.5v11",
   play: "M6 4l10 6-10 6z",

@@ -33,8 +33,12 @@ function valueOf({ name, type, text }) {
   throw new Error(`The value of '${name}' must be ${wanted}.`);
 }
 
-/** `known` are offered by name (see settings.js), and `other` is the button for any other name. */
-export function pairEditor(legend, { known = {}, initial = {}, other = "Other", onchange } = {}) {
+/**
+ * `known` are offered by name (see settings.js), and `other` is the button for any other name.
+ * `types` are the AMQP types of the `initial` values, where JSON cannot say them.
+ */
+export function pairEditor(legend, settings = {}) {
+  const { known = {}, initial = {}, types = {}, other = "Other", onchange } = settings;
   let serial = 0;
   let rows = Object.entries(initial).map(([name, value]) => ({
     key: serial++,
@@ -42,7 +46,9 @@ export function pairEditor(legend, { known = {}, initial = {}, other = "Other", 
     type: typeOf(value),
     text: valueText(value),
     setting: settingOf(known, name),
+    given: { type: typeOf(value), exact: settingOf(types, name) },
   }));
+  const exactType = ({ type, given }) => (type === given?.type ? given.exact : undefined);
 
   function add(name, setting) {
     const text = setting?.choices?.[0] ?? (setting?.type === "boolean" ? "true" : "");
@@ -81,6 +87,7 @@ export function pairEditor(legend, { known = {}, initial = {}, other = "Other", 
           }),
       !setting && h("select", bound("type", "Type of value"), options(TYPES)),
       iconButton("close", `Remove ${pair.name || "row"}`, drop),
+      exactType(pair) && h("small", `Its AMQP type is ${valueText(exactType(pair))}.`),
       setting?.help && h("small", setting.help, amount && h("strong", ` That is ${amount}.`)),
     );
   }
@@ -106,6 +113,9 @@ export function pairEditor(legend, { known = {}, initial = {}, other = "Other", 
         ),
       );
     },
+
+    types: () =>
+      Object.fromEntries(rows.filter(exactType).map((pair) => [pair.name, exactType(pair)])),
 
     value() {
       const filled = rows.filter(({ name, text }) => name || text);

@@ -1,6 +1,6 @@
 // The small pieces that pages are made of.
 
-import { exchangeId, href } from "../core/address.js";
+import { exchangeId, href, listHref } from "../core/address.js";
 import { h } from "../core/dom.js";
 import * as format from "../core/format.js";
 import { icon } from "./icons.js";
@@ -12,18 +12,36 @@ export const none = () => h("span.faint", "–");
 export const badge = (text, tone, title) => h("span.badge", { class: tone, title }, text);
 export const badges = (...items) => h("span.badges", items);
 export const code = (text) => (text === "" ? h("span.faint", "(empty)") : h("code", text));
-export const vhostLabel = (name) => h("span", "Virtual host ", code(name));
+export const nameCode = (name) => code(format.withStraysShown(name));
+export const vhostLabel = (name) => h("span", "Virtual host ", nameCode(name));
 export const number = (value) => (value ? format.count(value) : h("span.faint", "0"));
 export const rate = (value) => (value ? format.perSecond(value) : none());
 export const moment = (ms) => h("time", { title: format.dateTime(ms) }, format.relativeTime(ms));
 
 // `bdi` keeps a right-to-left name from reordering the text around it.
-const nameLink = (address, name) => h("a.name", { href: address }, h("bdi", name));
+const nameLink = (address, name) =>
+  h("a.name", { href: address }, h("bdi", format.withStraysShown(name)));
 export const objectLink = (section, name, label = name) => nameLink(href(section, name), label);
 export const queueLink = (vhost, name) => nameLink(href("queues", vhost, name), name);
 
 export function exchangeLink(vhost, name) {
   return nameLink(href("exchanges", vhost, exchangeId(name)), format.exchangeName(name));
+}
+
+/** Clients often give many connections one name, so the address stands beside it. */
+const peerAside = (connection) =>
+  connection.user_provided_name != null && aside(format.peerAddress(connection));
+
+export function connectionLink(connection) {
+  const label = format.clientName(connection);
+  return [objectLink("connections", connection.name, label), peerAside(connection)];
+}
+
+/** For a channel, or the `channel_details` of a consumer or a publisher. */
+export function channelLink(channel) {
+  const label = format.channelName(channel);
+  const connection = channel.connection_details ?? channel;
+  return [objectLink("channels", channel.name, label), peerAside(connection)];
 }
 
 export function button(label, onclick, { tone, symbol, ...props } = {}) {
@@ -44,8 +62,8 @@ export function heading(title, { parent, about, actions } = {}) {
     "header.heading",
     h(
       ".heading-text",
-      parent && h(".crumb", link(href(parent[0]), parent[1]), " /"),
-      h("h1", h("bdi", title)),
+      parent && h(".crumb", link(listHref(parent[0]), parent[1]), " /"),
+      h("h1", h("bdi", format.withStraysShown(title))),
       about && h(".about", about),
     ),
     h(".actions", actions),
@@ -66,7 +84,7 @@ export function empty(title, advice, action) {
 }
 
 export function notice(tone, ...content) {
-  const symbol = tone === "good" ? "done" : "warning";
+  const symbol = { good: "done", info: "info" }[tone] ?? "warning";
   const role = tone === "bad" ? "alert" : "status";
   return h(".notice", { class: tone, role }, icon(symbol), h("div", content));
 }
@@ -94,7 +112,7 @@ export function pairs(table) {
 export function tabs(items) {
   const tab = ([address, label, isCurrent]) =>
     h("a", { href: address, "aria-current": isCurrent ? "page" : null }, label);
-  return h("nav.tabs", { "aria-label": "Sections" }, items.map(tab));
+  return h("nav.tabs", { "aria-label": "Sections" }, items.filter(Boolean).map(tab));
 }
 
 export function meter(label, share, tone) {

@@ -1,9 +1,10 @@
 // The permissions of one user or one virtual host, on names and on topics.
 
 import { path, put, remove } from "../core/api.js";
+import { h } from "../core/dom.js";
 import { confirmAction, openForm } from "./dialog.js";
-import { input, row, select } from "./fields.js";
-import { button, card, code, empty, muted, objectLink } from "./parts.js";
+import { choice, input, row, vhostField } from "./fields.js";
+import { button, card, code, empty, muted, notice, objectLink } from "./parts.js";
 import { actionColumn, table } from "./table.js";
 
 const NAMES = {
@@ -30,42 +31,60 @@ const TOPICS = {
   revoked: "will be free to use any routing key on this exchange in",
 };
 
-function openEdit(kind, given, choices) {
-  const rights = Object.entries(kind.rights);
-  const end = (label, name) =>
-    select(label, name, given[name] === undefined ? choices : [given[name]]);
-  openForm({
-    title: `Set a ${kind.noun}`,
-    action: "Save",
-    body: () => [
-      row(end("User", "user"), end("Virtual host", "vhost")),
+const patternsOf = (kind, permission) =>
+  Object.fromEntries(Object.keys(kind.rights).map((right) => [right, permission[right]]));
+
+/** `given` has the ends that are fixed, and `rows` are the permissions that are there now. */
+function openEdit(kind, given, choices, rows) {
+  const existing = (values) => {
+    const ends = { ...given, ...values };
+    return rows.find((p) => ["user", "vhost", "exchange"].every((end) => p[end] === ends[end]));
+  };
+  const body = (values) => {
+    const old = existing(values);
+    const pattern = ([name, [label, help]]) =>
+      input(label, name, { help, class: "mono", value: old?.[name] ?? ".*" });
+    return [
+      row(
+        choice("User", "user", given.user ? [given.user] : choices),
+        vhostField(given.vhost ? [given.vhost] : choices),
+      ),
       kind === TOPICS &&
         input("Exchange", "exchange", {
           required: true,
           value: given.exchange,
           readonly: "exchange" in given,
         }),
-      rights.map(([name, [label, help]]) =>
-        input(label, name, { help, class: "mono", value: given[name] ?? ".*" }),
-      ),
+      old && notice("info", `This ${kind.noun} exists, and these are its patterns.`),
+      // Anew for each, so that nothing typed for one is saved over another.
+      h(".fields", { key: JSON.stringify(old ?? null) }, Object.entries(kind.rights).map(pattern)),
       muted("Each is a regular expression: .* allows everything, and an empty one nothing."),
-    ],
-    async submit({ user, vhost, ...patterns }) {
-      await put(path`${kind.resource}/${vhost}/${user}`, patterns);
-      return "Permission saved.";
+    ];
+  };
+  openForm({
+    title: `Set a ${kind.noun}`,
+    action: "Save",
+    body,
+    async submit(values) {
+      const { user, vhost, ...patterns } = values;
+      const old = existing(values);
+      const expected = old ? patternsOf(kind, old) : null;
+      await put(path`${kind.resource}/${vhost}/${user}`, patterns, expected);
+      return `The ${kind.noun} of '${user}' in '${vhost}' is saved.`;
     },
   });
 }
 
-function revoke(kind, { user, vhost, exchange }) {
+function revoke(kind, permission) {
+  const { user, vhost, exchange } = permission;
   confirmAction({
     title: `Remove this ${kind.noun}?`,
+    vhost,
     text: `'${user}' ${kind.revoked} the virtual host '${vhost}'.`,
     action: "Remove",
     async submit() {
-      await remove(
-        path`${kind.resource}/${vhost}/${user}` + (kind === TOPICS ? path`/${exchange}` : ""),
-      );
+      const end = kind === TOPICS ? path`/${exchange}` : "";
+      await remove(path`${kind.resource}/${vhost}/${user}` + end, patternsOf(kind, permission));
       return "Permission removed.";
     },
   });
@@ -81,7 +100,7 @@ function permissionCard(kind, given, choices, rows) {
     kind === TOPICS && { label: "Exchange", cell: (p) => p.exchange },
     ...Object.entries(kind.rights).map(([name, [label]]) => ({ label, cell: pattern(name) })),
     actionColumn((p) => [
-      button("Edit", () => openEdit(kind, p), { tone: "small" }),
+      button("Edit", () => openEdit(kind, p, [], rows), { tone: "small" }),
       button("Remove", () => revoke(kind, p), { tone: "small risky" }),
     ]),
   ];
@@ -89,7 +108,7 @@ function permissionCard(kind, given, choices, rows) {
   return card(
     kind.title,
     rows.length ? table(columns, rows, { key }) : empty(`No ${kind.noun}s`, kind.absent),
-    button(`Set a ${kind.noun}`, () => openEdit(kind, given, choices), { tone: "small" }),
+    button(`Set a ${kind.noun}`, () => openEdit(kind, given, choices, rows), { tone: "small" }),
   );
 }
 

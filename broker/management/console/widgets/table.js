@@ -6,7 +6,7 @@ import { h } from "../core/dom.js";
 import { count, rateOf } from "../core/format.js";
 import { refresh } from "../core/live.js";
 import { session } from "../core/session.js";
-import { button, empty, number, rate, searchBox } from "./parts.js";
+import { button, empty, notice, number, rate, searchBox } from "./parts.js";
 
 const PAGE_SIZE = 50;
 const INNER_PAGE_SIZE = 15;
@@ -14,22 +14,29 @@ const INNER_PAGE_SIZE = 15;
 const collator = new Intl.Collator(undefined, { numeric: true });
 const identity = (row) => JSON.stringify([row.vhost, row.name]);
 
-/** A column is `{label, cell(row), sort: "field.path", numeric, minor}`. Minor ones hide first. */
+/**
+ * A column is `{label, cell(row), sort: "field.path", numeric, minor, folds}`. In a narrow window a
+ * minor one is hidden, and of one with `folds(row)` that is shown under the first.
+ */
 export function table(
   columns,
   rows,
   { key = identity, header = ({ label }) => label, order } = {},
 ) {
   const shown = columns.filter(Boolean);
-  const classes = (column) => [column.numeric && "numeric", column.minor && "minor"];
+  const classes = (column) => [column.numeric && "numeric", (column.minor || column.folds) && "minor"];
   const head = (column) =>
     h(
       "th",
       { key: column.label, scope: "col", class: classes(column), "aria-sort": order?.(column) },
       header(column),
     );
-  const cell = (row) => (column) =>
-    h("td", { key: column.label, class: classes(column) }, [column.cell(row)]);
+  const folded = (row) =>
+    shown.filter(({ folds }) => folds).map(({ folds }) => h("small.folded", folds(row)));
+  const cell = (row) => (column, index) => {
+    const content = [column.cell(row), !index && folded(row)];
+    return h("td", { key: column.label, class: classes(column) }, content);
+  };
   return h(
     ".table-scroll",
     h(
@@ -44,10 +51,9 @@ export function table(
 }
 
 export function vhostColumn(cell = (row) => row.vhost) {
-  return (
-    !session.vhost &&
-    session.vhosts.length > 1 && { label: "Virtual host", cell, sort: "vhost", minor: true }
-  );
+  const folds = (row) => `in ${cell(row)}`;
+  const isMixed = !session.vhost && session.vhosts.length > 1;
+  return isMixed && { label: "Virtual host", cell, sort: "vhost", folds };
 }
 
 export function rateColumn(label, name, minor = true) {
@@ -75,23 +81,30 @@ function compareBy(field, sign) {
 /**
  * With `source()`, the broker does the work and `load()` fetches a page. Otherwise the rows are
  * handed to `render`, and `text(row)` is what the filter looks in. An `inner` list is a part of a
- * page, and stays out of the address.
+ * page, and its `id` sets its state apart in the address.
  */
-export function list({ noun, columns, whenEmpty, source, text = (row) => row.name, key, inner }) {
+export function list(settings) {
+  const { noun, columns, whenEmpty, source, text = (row) => row.name, key, inner } = settings;
+  const prefix = inner ? `${settings.id ?? noun}.` : "";
   const size = inner ? INNER_PAGE_SIZE : PAGE_SIZE;
-  const query = inner ? {} : readQuery();
+  const given = (name) => readQuery()[prefix + name] ?? "";
   const state = {
-    filter: query.filter ?? "",
-    regex: query.regex ?? "",
-    sort: query.sort ?? "",
-    reverse: query.reverse ?? "",
-    page: Math.max(Number.parseInt(query.page) || 1, 1),
+    filter: given("filter"),
+    regex: given("regex"),
+    sort: given("sort"),
+    reverse: given("reverse"),
+    page: Math.max(Number.parseInt(given("page")) || 1, 1),
   };
   let fetched = null;
 
+  function remember() {
+    const entries = Object.entries({ ...state, page: state.page > 1 && state.page });
+    writeQuery(Object.fromEntries(entries.map(([name, value]) => [prefix + name, value])));
+  }
+
   function change(changes) {
     Object.assign(state, { page: 1 }, changes);
-    if (!inner) writeQuery({ ...state, page: state.page > 1 && state.page });
+    remember();
     if (source) refresh();
   }
 
@@ -99,13 +112,13 @@ export function list({ noun, columns, whenEmpty, source, text = (row) => row.nam
     const { page, filter, sort, reverse } = state;
     try {
       const asked = { page, page_size: size, name: filter, sort, sort_reverse: reverse };
-      fetched = await get(source(), { ...asked, use_regex: state.regex });
-      return fetched.items;
+      fetched = await get(source(), { ...asked, use_regex: state.regex, labels: true });
     } catch (error) {
-      // The list has shrunk, and this page is past its end.
-      if (error.status !== 400 || page === 1) throw error;
+      if (error.status !== 400 || (page === 1 && !state.regex)) throw error;
+      // Past the first page, the list has shrunk. On it, the filter is at fault.
       state.page = 1;
-      return load();
+      if (page > 1) return load();
+      fetched = { items: [], page, filtered_count: 0, flaw: error.message };
     }
   }
 
@@ -146,6 +159,7 @@ export function list({ noun, columns, whenEmpty, source, text = (row) => row.nam
       page,
       filtered_count: matching,
       total_count: total,
+      flaw,
     } = rows ? pageOf(rows) : fetched;
     if (!total && !state.filter) return whenEmpty();
     const first = (page - 1) * size;
@@ -161,6 +175,7 @@ export function list({ noun, columns, whenEmpty, source, text = (row) => row.nam
           h("span.tally", range, count(matching), ` ${noun}`, matching !== 1 && "s"),
           range && [turn("Previous", -1, page === 1), turn("Next", 1, first + size >= matching)],
         ),
+      flaw && notice("bad", flaw),
       items.length
         ? table(columns(), items, { key, header, order })
         : empty(
@@ -171,5 +186,6 @@ export function list({ noun, columns, whenEmpty, source, text = (row) => row.nam
     ];
   }
 
+  remember();
   return { load, render };
 }

@@ -1,0 +1,76 @@
+// Purging, deleting and changing a queue.
+
+import { go, listHref } from "../core/address.js";
+import { patch, path, previewOf } from "../core/api.js";
+import { plural, valueText } from "../core/format.js";
+import { CHANGEABLE_ARGUMENTS, edits, settingOf } from "../core/settings.js";
+import { confirmLoss, damageReview } from "../widgets/damage.js";
+import { openForm } from "../widgets/dialog.js";
+import { pairEditor } from "../widgets/pair-editor.js";
+import { muted, notice } from "../widgets/parts.js";
+import { toast } from "../widgets/toast.js";
+
+export function purge({ vhost, name }) {
+  confirmLoss({
+    title: `Purge ${name}?`,
+    vhost,
+    action: "Purge",
+    target: path`queues/${vhost}/${name}/contents`,
+    describe({ messages, messages_ready: ready }) {
+      const kept = messages > ready ? ` and ${plural(messages - ready, "kept dead letter")}` : "";
+      return `This discards ${plural(ready, "ready message")}${kept}.`;
+    },
+    finish: () => `Queue '${name}' purged.`,
+  });
+}
+
+export function destroy({ vhost, name }) {
+  confirmLoss({
+    title: `Delete ${name}?`,
+    vhost,
+    action: "Delete queue",
+    target: path`queues/${vhost}/${name}`,
+    describe: ({ messages, consumers }) =>
+      `It has ${plural(messages, "message")} and ${plural(consumers, "consumer")}. Its messages and bindings go with it.`,
+    finish() {
+      go(listHref("queues"));
+      return `Queue '${name}' deleted.`;
+    },
+  });
+}
+
+const overrideText = ({ argument, applies, policy }) =>
+  `The policy '${policy}' overrides ${argument}: ${valueText(applies)} applies.`;
+
+export function changeArguments({ vhost, name, type, arguments: all }) {
+  const target = path`queues/${vhost}/${name}/arguments`;
+  const initial = Object.fromEntries(
+    Object.entries(all).filter(([argument]) => settingOf(CHANGEABLE_ARGUMENTS, argument)),
+  );
+  const args = pairEditor("Arguments", { known: CHANGEABLE_ARGUMENTS, initial, other: null });
+  openForm({
+    title: `Change ${name}`,
+    vhost,
+    action: "Save",
+    body: () => [
+      args.render((argument) => argument !== "x-delivery-limit" || type === "quorum"),
+      muted("A client that declares this queue with the old arguments will be refused."),
+    ],
+    async review() {
+      const { changes, expected, isEmpty } = edits(initial, args.value());
+      if (isEmpty) return null;
+      const preview = await patch(previewOf(target), changes, expected);
+      const damage = damageReview(preview, vhost);
+      const overridden = preview.overridden.map((each) => notice("warn", overrideText(each)));
+      const idle = !overridden.length && notice("info", "The queue's settings stay as they are.");
+      return { ...damage, content: [overridden, preview.queues ? damage.content : idle] };
+    },
+    async submit() {
+      const { changes, expected, isEmpty } = edits(initial, args.value());
+      if (isEmpty) return "Nothing was edited, so nothing has changed.";
+      const { overridden } = await patch(target, changes, expected);
+      if (!overridden) return "Arguments changed.";
+      toast(`Arguments saved. ${overridden.map(overrideText).join(" ")}`, "warn");
+    },
+  });
+}

@@ -1,0 +1,101 @@
+// Shows the broker's previews: what a change would touch, and what would go with a deletion.
+
+import { previewOf, remove } from "../core/api.js";
+import { h } from "../core/dom.js";
+import { count, plural, someOf, valueText, withStraysShown } from "../core/format.js";
+import { confirmAction } from "./dialog.js";
+import { checkbox } from "./fields.js";
+import { aside, badge, badges, muted, notice } from "./parts.js";
+
+// In a queue that flows, the count is never the same twice.
+const SLACK = 0.1;
+
+const orNone = (value) => (value === null ? "none" : valueText(value));
+
+function lostPolicy(label, [before, after]) {
+  if (before === null || before === after) return null;
+  return badge(`loses ${label} ${before}${after === null ? "" : ` to ${after}`}`, "warn");
+}
+
+function touchedRow(each, namesVhost) {
+  const changes = Object.entries(each.changes).map(
+    ([name, [before, after]]) => `${name}: ${orNone(before)} → ${orNone(after)}`,
+  );
+  return h(
+    "li",
+    h("strong", h("bdi", withStraysShown(each.name))),
+    each.kind === "exchange" && aside("exchange"),
+    namesVhost && aside(`in ${each.vhost}`),
+    " ",
+    badges(
+      each.dropped > 0 && badge(`drops ${count(each.dropped)}`, "bad"),
+      each.dead_lettered > 0 && badge(`dead-letters ${count(each.dead_lettered)}`, "warn"),
+      "expires_with" in each && badge(`expires with ${plural(each.expires_with, "message")}`, "bad"),
+      lostPolicy("policy", each.policy),
+      lostPolicy("operator policy", each.operator_policy),
+    ),
+    h("small", changes.join(", ") || "Its settings stay as they are."),
+    each.dead_end && h("small", `They are not dead-lettered, as ${each.dead_end}.`),
+  );
+}
+
+/** A review (see review.js) of a preview. Without `vhost`, each row names its own. */
+export function damageReview(preview, vhost) {
+  const { queues, exchanges, dropped, dead_lettered, lose_policy, expiring, touched } = preview;
+  const objects = [queues && plural(queues, "queue"), exchanges && plural(exchanges, "exchange")];
+  const where = vhost ? ` in virtual host '${vhost}'` : "";
+  const said = [
+    `This touches ${objects.filter(Boolean).join(" and ") || "no existing queue"}${where}.`,
+    dropped > 0 && `It drops ${plural(dropped, "message")} at once.`,
+    dead_lettered > 0 && `It dead-letters ${plural(dead_lettered, "message")} at once.`,
+    queues > 0 && !dropped && !dead_lettered && "No message is dropped now.",
+    lose_policy > 0 && `${count(lose_policy)} will lose the present policy.`,
+    expiring > 0 && `${plural(expiring, "queue")} without consumers will expire if left unused.`,
+  ];
+  const isGrave = dropped + dead_lettered + lose_policy + expiring > 0;
+  const rest = queues + exchanges - touched.length;
+  const rows = touched.map((each) => touchedRow(each, !vhost));
+  const content = [
+    notice(isGrave ? "warn" : "info", said.filter(Boolean).join(" ")),
+    rows.length > 0 &&
+      h("ul.touched", rows, rest > 0 && h("li", muted(`And ${count(rest)} more, none worse off.`))),
+  ];
+  const harm = { dropped, dead_lettered, lose_policy, expiring };
+  return { content, harm, slack: SLACK, isGrave };
+}
+
+function dependants({ dead_letters_of: queues, alternate_of: exchanges }) {
+  const named = (some) => someOf(some.names, some.count);
+  return [
+    queues?.count > 0 && notice("warn", `The dead letters of ${named(queues)} go here.`),
+    exchanges?.count > 0 && notice("warn", `What ${named(exchanges)} cannot route goes here.`),
+  ];
+}
+
+/**
+ * Confirms a DELETE that destroys messages, and destroys no more of them than it has said.
+ * `describe(preview)` gives the text, and `finish()` the toast.
+ */
+export function confirmLoss({ target, describe, finish, ...form }) {
+  let firstCount = null;
+  confirmAction({
+    ...form,
+    async review({ regardless }) {
+      const preview = await remove(previewOf(target));
+      const { messages } = preview;
+      firstCount ??= messages;
+      const content = [
+        h("p", `${describe(preview)} This cannot be undone.`),
+        dependants(preview),
+        // Or a queue that keeps filling could never be deleted.
+        messages > firstCount && checkbox("Also discard whatever arrives meanwhile", "regardless"),
+      ];
+      const feeders = (preview.dead_letters_of?.count ?? 0) + (preview.alternate_of?.count ?? 0);
+      return { content, messages, harm: regardless ? { feeders } : { feeders, messages } };
+    },
+    async submit({ regardless }, shown) {
+      await remove(regardless ? target : `${target}?if-at-most=${shown.messages}`);
+      return finish();
+    },
+  });
+}

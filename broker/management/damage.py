@@ -1,0 +1,180 @@
+"""What a change of policies or arguments, or a deletion, would do. Nothing here changes state."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable
+from typing import Any, NamedTuple
+
+from leveret.broker.management.answers import Row
+from leveret.broker.management.dead_ends import dead_end_of
+from leveret.broker.management.pacing import paced, paced_sort
+from leveret.broker.management.shedding import count_shed
+from leveret.broker.queues.delays import Delays
+from leveret.broker.queues.queue import Queue
+from leveret.broker.routing.exchange import Exchange
+from leveret.broker.state.policies import (
+    Policy,
+    best_match,
+    effective_arguments,
+    effective_definition,
+)
+from leveret.broker.state.vhost import VirtualHost, kind_of
+from leveret.protocol.tables import Table, table_to_python
+
+MOST_ROWS = 100
+
+
+class Governance(NamedTuple):
+    """What a queue's or an exchange's settings come from."""
+
+    arguments: Table
+    policy: Policy | None
+    operator_policy: Policy | None
+
+    def settings(self, target: Queue | Exchange) -> Table:
+        definition = effective_definition(self.policy, self.operator_policy)
+        return effective_arguments(self.arguments, definition, _type_of(target))
+
+
+def _type_of(target: Queue | Exchange) -> str:
+    return target.kind if isinstance(target, Queue) else "exchange"
+
+
+def _concerns(target: Queue | Exchange, setting: str) -> bool:
+    return (setting == "alternate-exchange") == isinstance(target, Exchange)
+
+
+def overrides(
+    vhost: VirtualHost, queue: Queue, arguments: Table, names: Iterable[str]
+) -> list[Row]:
+    """Those of the named arguments in whose place a policy's value applies."""
+    policy, operator = vhost.policies_of(queue)
+    own = table_to_python(arguments)
+    applied = table_to_python(Governance(arguments, policy, operator).settings(queue))
+    rows: list[Row] = []
+    for name in names:
+        value = applied.get(name)
+        by_operator = operator and operator.definition.get(name.removeprefix("x-")) == value
+        source = operator if by_operator else policy
+        if source and value not in (None, own.get(name)):
+            rows.append({"argument": name, "applies": value, "policy": source.name})
+    return rows
+
+
+class Damage:
+    """Sums up what becomes of queues and exchanges, and keeps the worst for showing.
+
+    `rebound` are the virtual hosts and names of the exchanges that get bindings with the change.
+    """
+
+    def __init__(self, rebound: Collection[tuple[str, str]] = ()) -> None:
+        self._rebound = rebound
+        self._rows: list[dict[str, Any]] = []
+        self._totals = Counter(
+            queues=0, exchanges=0, dropped=0, dead_lettered=0, lose_policy=0, expiring=0
+        )
+
+    async def of_policies(
+        self, vhost: VirtualHost, policies: list[Policy], operator_policies: list[Policy]
+    ) -> None:
+        """If these were all that it had."""
+        targets: list[Queue | Exchange] = [*vhost.queues.values(), *vhost.exchanges.values()]
+        async for target in paced(targets):
+            if target.name and not target.deleted:
+                name, kind = target.name, _type_of(target)
+                matches = (best_match(each, name, kind) for each in (policies, operator_policies))
+                await self.of_one(vhost, target, Governance(target.arguments, *matches))
+
+    async def of_one(self, vhost: VirtualHost, target: Queue | Exchange, new: Governance) -> None:
+        old = Governance(target.arguments, *vhost.policies_of(target))
+        if old == new:
+            return
+        settings = new.settings(target)
+        before, after = table_to_python(old.settings(target)), table_to_python(settings)
+        changes = {
+            name: [before.get(name), after.get(name)]
+            for name in sorted(before.keys() | after.keys())
+            if before.get(name) != after.get(name) and _concerns(target, name)
+        }
+        names = [[each and each.name for each in side[1:]] for side in (old, new)]
+        if not changes and names[0] == names[1]:
+            return
+        row: dict[str, Any] = {"vhost": vhost.name, "name": target.name, "kind": kind_of(target)}
+        row["changes"] = changes
+        row["policy"], row["operator_policy"] = map(list, zip(*names, strict=True))
+        row["loses_policy"] = any(was not in (None, now) for was, now in zip(*names, strict=True))
+        row |= {"dropped": 0, "dead_lettered": 0}
+        if isinstance(target, Queue):
+            row |= await self._losses(vhost, target, settings)
+        self._rows.append(row)
+        self._totals.update(
+            {f"{row['kind']}s": 1, "lose_policy": int(row["loses_policy"])},
+            dropped=row["dropped"],
+            dead_lettered=row["dead_lettered"],
+        )
+        if len(self._rows) >= 10 * MOST_ROWS:
+            await self._keep_the_worst()
+
+    async def _losses(self, vhost: VirtualHost, queue: Queue, settings: Table) -> Row:
+        rules, row = queue.rules_for(settings), Row()
+        if rules.expires < queue.rules.expires and not queue.consumers.all:
+            row["expires_with"] = queue.total()
+            self._totals["expiring"] += 1
+        if shed := await count_shed(queue, rules):
+            terms = rules.dead_letters
+            if (
+                terms
+                and not terms.at_least_once
+                and (vhost.name, terms.exchange) not in self._rebound
+            ):
+                dead_end = dead_end_of(vhost, queue, terms)
+                row["dead_end"] = dead_end and dead_end.text
+            row["dead_lettered" if terms and not row.get("dead_end") else "dropped"] = shed
+        return row
+
+    async def _keep_the_worst(self) -> None:
+        def mildness(row: dict[str, Any]) -> tuple[object, ...]:
+            harm = row["dropped"], row["dead_lettered"], row.get("expires_with", -1)
+            return *(-each for each in harm), not row["loses_policy"], row["vhost"], row["name"]
+
+        self._rows = (await paced_sort(self._rows, mildness))[:MOST_ROWS]
+
+    async def row(self) -> Row:
+        await self._keep_the_worst()
+        return {**self._totals, "touched": self._rows}
+
+
+def messages_of(target: VirtualHost | Queue | Exchange) -> int:
+    """Those that would go with it."""
+    if isinstance(target, Queue):
+        return target.total()
+    if isinstance(target, Exchange):
+        return target.delays.count() if isinstance(target.delays, Delays) else 0
+    delayed = sum(messages_of(each) for each in target.exchanges.values() if each.delays)
+    return delayed + sum([queue.total() for queue in target.queues.values()])
+
+
+def purged_by(queue: Queue) -> int:
+    """The messages that a purge would drop."""
+    return queue.depth.count + (queue.exits.outbox.kept.count if queue.exits.outbox else 0)
+
+
+def _some(names: list[str]) -> Row:
+    return {"count": len(names), "names": names[:MOST_ROWS]}
+
+
+async def dependants(vhost: VirtualHost, target: Queue | Exchange) -> Row:
+    """The queues whose dead letters go to it, and the exchanges whose alternate it is or feeds."""
+    feeders = {binding.source.name async for binding in paced(list(target.inbound))}
+    if isinstance(target, Exchange):
+        feeders.add(target.name)
+    queues = []
+    async for queue in paced(list(vhost.queues.values())):
+        if (terms := queue.rules.dead_letters) is not None and queue is not target:
+            by_name = isinstance(target, Queue) and (terms.exchange, terms.key) == ("", target.name)
+            queues += [queue.name] if by_name or terms.exchange in feeders else []
+    exchanges = [
+        exchange.name
+        async for exchange in paced(list(vhost.exchanges.values()))
+        if exchange.alternate in feeders and exchange is not target
+    ]
+    return {"dead_letters_of": _some(queues), "alternate_of": _some(exchanges)}

@@ -1,0 +1,189 @@
+"""What a change would do. Each takes the same method, body and rights as the change itself.
+
+They have paths of their own, since a server that did not know a parameter would make the change.
+"""
+
+from collections import defaultdict
+
+from starlette.responses import Response
+
+from leveret.broker.access.users import User
+from leveret.broker.management.answers import Row, answer
+from leveret.broker.management.calls import Call, Endpoints
+from leveret.broker.management.damage import (
+    MOST_ROWS,
+    Damage,
+    Governance,
+    dependants,
+    messages_of,
+    overrides,
+    purged_by,
+)
+from leveret.broker.management.endpoints.definitions import given_import
+from leveret.broker.management.endpoints.policies import (
+    check_policy,
+    given_policy,
+    is_operator,
+    named_policy,
+)
+from leveret.broker.management.endpoints.queues import given_changes
+from leveret.broker.management.guard import Role
+from leveret.broker.management.pacing import paced
+from leveret.broker.state import records
+from leveret.broker.state.node import Node
+from leveret.broker.state.policies import Policy
+from leveret.broker.state.vhost import VirtualHost
+
+ENDPOINTS = Endpoints()
+_ADMIN = Role.ADMINISTRATOR
+_QUEUE = "/preview/queues/{vhost}/{queue}"
+_POLICY = "/preview/policies/{vhost}/{name}"
+_OPERATOR_POLICY = "/preview/operator-policies/{vhost}/{name}"
+
+# By whether it is an operator's, and its name. None deletes it.
+PolicyChanges = dict[tuple[bool, str], Policy | None]
+
+
+async def _add_policies(damage: Damage, vhost: VirtualHost, changes: PolicyChanges) -> None:
+    def after(operator: bool, present: dict[str, Policy]) -> list[Policy]:
+        given = {name: policy for (kind, name), policy in changes.items() if kind == operator}
+        return [policy for policy in (present | given).values() if policy]
+
+    await damage.of_policies(
+        vhost, after(False, vhost.policies), after(True, vhost.operator_policies)
+    )
+
+
+@ENDPOINTS.on("PUT", _POLICY, role=Role.POLICYMAKER)
+@ENDPOINTS.on("DELETE", _POLICY, role=Role.POLICYMAKER)
+@ENDPOINTS.on("PUT", _OPERATOR_POLICY, role=_ADMIN)
+@ENDPOINTS.on("DELETE", _OPERATOR_POLICY, role=_ADMIN)
+async def preview_policy(call: Call) -> Response:
+    check_policy(call)
+    operator, damage = is_operator(call), Damage()
+    if call.request.method == "PUT":
+        policy = given_policy(call)
+        policy.check(operator)
+        await _add_policies(damage, call.vhost(), {(operator, policy.name): policy})
+    else:
+        await _add_policies(damage, call.vhost(), {(operator, named_policy(call).name): None})
+    return answer(await damage.row())
+
+
+@ENDPOINTS.on("PATCH", f"{_QUEUE}/arguments")
+async def preview_arguments(call: Call) -> Response:
+    vhost, queue, changes, damage = call.vhost(), call.queue(), given_changes(call), Damage()
+    arguments = call.operations().changed_arguments(queue.name, changes)
+    await damage.of_one(vhost, queue, Governance(arguments, *vhost.policies_of(queue)))
+    return answer(await damage.row() | {"overridden": overrides(vhost, queue, arguments, changes)})
+
+
+# Deletions. `messages` is the number to give as `if-at-most`.
+
+
+@ENDPOINTS.on("DELETE", _QUEUE)
+async def preview_queue_deletion(call: Call) -> Response:
+    operations = call.operations()
+    operations.check("configure", "queue", call.queue().name)
+    queue = operations.queue(call.queue().name)
+    row = await dependants(call.vhost(), queue)
+    return answer(row | {"messages": messages_of(queue), "consumers": len(queue.consumers.all)})
+
+
+@ENDPOINTS.on("DELETE", f"{_QUEUE}/contents")
+async def preview_purge(call: Call) -> Response:
+    queue = call.operations().readable_queue(call.queue().name)
+    return answer({"messages": purged_by(queue), "messages_ready": queue.depth.count})
+
+
+@ENDPOINTS.on("DELETE", "/preview/exchanges/{vhost}/{exchange}")
+async def preview_exchange_deletion(call: Call) -> Response:
+    exchange = call.exchange()
+    call.operations().check("configure", "exchange", exchange.name)
+    row = await dependants(call.vhost(), exchange)
+    return answer(row | {"messages": messages_of(exchange), "bindings": len(exchange.bindings)})
+
+
+@ENDPOINTS.on("DELETE", "/preview/vhosts/{vhost}", role=_ADMIN)
+async def preview_vhost_deletion(call: Call) -> Response:
+    vhost = call.vhost()
+    counts = {"queues": len(vhost.queues), "connections": vhost.connections}
+    return answer({"messages": messages_of(vhost), **counts})
+
+
+# Imports
+
+
+def _replacement(node: Node, record: records.Definition) -> str:
+    """What the record would overwrite, if anything."""
+    user = node.users.get(getattr(record, "user", getattr(record, "name", "")))
+    vhost = node.vhosts.get(getattr(record, "vhost", getattr(record, "name", "")))
+    old: object
+    new: object
+    match record:
+        case records.UserRecord() if user:
+            parts = {
+                "password": user.password_hash != record.password_hash,
+                "tags": set(user.tags) != set(record.tags),
+                "limits": user.limits != record.limits,
+            }
+            changed = " and ".join(part for part, differs in parts.items() if differs)
+            return changed and f"the {changed} of user '{user.name}'"
+        case records.PermissionRecord() if user:
+            old, new = user.permissions.get(record.vhost), record[2:]
+            subject = f"the permission of user '{user.name}' in vhost '{record.vhost}'"
+        case records.TopicPermissionRecord() if user:
+            old, new = user.topic_permissions.get((record.vhost, record.exchange)), record[3:]
+            subject = f"a topic permission of user '{user.name}' in vhost '{record.vhost}'"
+        case records.PolicyRecord() if vhost:
+            operator = isinstance(record, records.OperatorPolicyRecord)
+            old = (vhost.operator_policies if operator else vhost.policies).get(record.name)
+            new = Policy(*record[1:])
+            subject = f"{'operator ' * operator}policy '{record.name}' in vhost '{vhost.name}'"
+        case records.VhostRecord() if vhost:
+            return f"the limits of vhost '{vhost.name}'" if vhost.limits != record.limits else ""
+        case _:
+            return ""
+    return subject if old not in (None, new) else ""
+
+
+async def _administrators(call: Call, given: dict[str, records.UserRecord]) -> Row:
+    """What is left of them once the given users have replaced those of their names."""
+    after: dict[str, User | records.UserRecord] = {**call.node.users, **given}
+    left = [
+        user.name
+        async for user in paced(after.values())
+        if "administrator" in user.tags and user.password_hash
+    ]
+    own = call.user and given.get(call.user.name)
+    lost = sorted(set(call.user.tags) - set(own.tags)) if call.user and own else []
+    return {"administrators_left": len(left), "own_tags_lost": lost}
+
+
+@ENDPOINTS.on("POST", "/preview/definitions", "/preview/definitions/{vhost}", role=_ADMIN)
+async def preview_import(call: Call) -> Response:
+    imported, groups = await (await given_import(call)).preview()
+    policies: dict[str, PolicyChanges] = defaultdict(dict)
+    users: dict[str, records.UserRecord] = {}
+    rebound: set[tuple[str, str]] = set()
+    replaced: dict[str, None] = {}
+    async for record in paced(record for group in groups for record in group):
+        if text := _replacement(call.node, record):
+            replaced[text] = None
+        if isinstance(record, records.PolicyRecord):
+            operator = isinstance(record, records.OperatorPolicyRecord)
+            policies[record.vhost][operator, record.name] = Policy(*record[1:])
+        elif isinstance(record, records.UserRecord):
+            users[record.name] = record
+        elif isinstance(record, records.BindingRecord):
+            rebound.add((record.vhost, record.source))
+    damage = Damage(rebound)
+    for name, changes in policies.items():
+        if vhost := call.node.vhosts.get(name):
+            await _add_policies(damage, vhost, changes)
+    row = {
+        "imported": imported.counts,
+        "notes": imported.notes,
+        "replaced": {"count": len(replaced), "names": list(replaced)[:MOST_ROWS]},
+    }
+    return answer(row | await _administrators(call, users) | await damage.row())

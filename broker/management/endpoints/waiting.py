@@ -1,0 +1,236 @@
+"""Messages that wait, ready, kept or delayed: browsing, searching, moving and dropping them."""
+
+import re
+import time
+from collections.abc import AsyncIterator, Callable
+from functools import partial
+
+from starlette.responses import Response
+
+from leveret.broker.amqp.session import Session
+from leveret.broker.core.clock import MILLISECOND
+from leveret.broker.core.message import Message
+from leveret.broker.lanes.entry import Entry
+from leveret.broker.lanes.lane import Lane
+from leveret.broker.management.answers import (
+    Row,
+    Streamed,
+    answer,
+    bad_request,
+    changed_meanwhile,
+    json_array,
+    unauthorised,
+)
+from leveret.broker.management.calls import Call, Endpoints
+from leveret.broker.management.endpoints.messages import (
+    MAX_ANSWER_BYTES,
+    check_amounts,
+    message_row,
+)
+from leveret.broker.management.listing import with_array
+from leveret.broker.management.pacing import paced
+from leveret.broker.operations import browsing, moves
+from leveret.broker.operations.audit import counted
+from leveret.broker.operations.searching import Search
+from leveret.broker.operations.selecting import (
+    Listed,
+    Mark,
+    cursors_at,
+    mark_of,
+    place_of,
+    with_ids,
+)
+from leveret.broker.queues.queue import Queue
+from leveret.broker.state.alarms import DISK
+from leveret.protocol.strings import address_exchange, address_key
+from leveret.storage.records import NEVER
+
+SEARCH_SECONDS = 2
+_LONGEST_SEARCH = 65_536  # As much as an address can hold.
+
+ENDPOINTS = Endpoints()
+_QUEUE = "/queues/{vhost}/{queue}"
+_EXCHANGE = "/exchanges/{vhost}/{exchange}"
+
+
+def _ids(given: list[object]) -> set[int]:
+    if len(given) > moves.MAX_SELECTION:
+        raise bad_request(f"at most {moves.MAX_SELECTION} messages can be selected at once")
+    for each in given:
+        if not re.fullmatch("-?[0-9]{1,40}", str(each)):
+            raise bad_request(f"{str(each)[:40]!r} is not the id of a message")
+    return {int(str(each)) for each in given}
+
+
+def _search(call: Call, text: str) -> Search | None:
+    if len(text) > _LONGEST_SEARCH:
+        raise bad_request(f"a search has at most {_LONGEST_SEARCH} characters")
+    return Search(call.node.turns, text) if text else None
+
+
+# Browsing
+
+
+def _waiting(lane: Lane, entry: Entry, deadline: str) -> Row:
+    """`deadline` is the name for when it leaves by itself."""
+    row: Row = {"id": str(lane.identity(entry)), "stored_at": entry.stored_at // MILLISECOND}
+    if lane.due(entry) != NEVER:
+        row[deadline] = lane.due(entry) // MILLISECOND
+    if (death := entry.loaded().death) is not None:
+        exchange, key = address_exchange(death.address), address_key(death.address)
+        row["died_in"] = {"queue": death.queue, "exchange": exchange, "routing_key": key}
+    return row
+
+
+def _asked_for(
+    call: Call, lanes: list[Lane], offset: int, mark: Mark | None
+) -> AsyncIterator[tuple[Lane, Entry]]:
+    if identity := call.query("id", str, ""):
+        return with_ids(lanes, _ids([identity]))
+    cursors = cursors_at(lanes, offset, call.query("from", str, ""))
+    pages = browsing.pages_from(mark.narrowed(cursors) if mark else cursors)
+    return ((lane, entry) async for lane, page in pages async for entry in paced(page))
+
+
+async def _browse(
+    call: Call,
+    lanes: list[Lane],
+    deadline: str,
+    visible: Callable[[Message], bool] = lambda message: True,
+) -> Response:
+    count, limit = call.query("count", int, 20), call.query("truncate", int, 50_000)
+    offset = place = call.query("offset", int, 0)
+    check_amounts(count, limit, offset)
+    search = _search(call, call.query("search", str, ""))
+    only_counts = call.query("tally", bool, False)
+    as_text = call.query("encoding", str, "auto") != "base64"
+    as_of = call.query("as_of", str, "")
+    mark = Mark(as_of) if as_of else None
+    fields: Row = {
+        "total": mark.count(lanes) if mark else sum(lane.count for lane in lanes),
+        "as_of": as_of or mark_of(lanes),
+        "next_offset": None,
+        "next": None,
+    }
+    rows: list[Row] = []
+    matched, room = 0, MAX_ANSWER_BYTES
+    stop_at = time.monotonic() + SEARCH_SECONDS
+    async for lane, entry in _asked_for(call, lanes, offset, mark):
+        late = place > offset and time.monotonic() > stop_at
+        if (len(rows) >= count and not only_counts) or room <= 0 or late:
+            fields |= {"next_offset": place, "next": place_of(lane, entry)}
+            break
+        place += 1
+        message = entry.loaded()
+        if not visible(message) or (search and not await search.finds(message)):
+            continue
+        matched += 1
+        if not only_counts:
+            row = message_row(entry, message.header, limit, as_text)
+            rows.append(row | _waiting(lane, entry, deadline))
+            room -= min(entry.size, limit) + len(message.header)
+    fields |= {"searched": place - offset, "matched": matched}
+    return Streamed(with_array(fields, "items", json_array(paced(rows))))
+
+
+def may_browse(call: Call, queue: Queue) -> bool:
+    """Over AMQP, no permission opens another's exclusive queue, which often holds RPC replies."""
+    owner = queue.exclusive_to
+    return not isinstance(owner, Session) or call.user in (None, owner.handshake.user)
+
+
+def _check_owner(call: Call) -> None:
+    queue = call.queue()
+    if not may_browse(call, queue):
+        raise unauthorised(f"queue '{queue.name}' is exclusive to another user's connection")
+
+
+def _ready(call: Call) -> list[Lane]:
+    return browsing.ready_lanes(call.operations(), call.queue().name)
+
+
+def _kept(call: Call) -> list[Lane]:
+    return browsing.kept_lanes(call.operations(), call.queue().name)
+
+
+def _delayed(call: Call) -> list[Lane]:
+    return browsing.delays_of(call.operations(), call.exchange().name).lanes()
+
+
+@ENDPOINTS.on("GET", f"{_QUEUE}/messages")
+async def browse_queue(call: Call) -> Response:
+    _check_owner(call)
+    return await _browse(call, _ready(call), "expires_at")
+
+
+@ENDPOINTS.on("GET", f"{_QUEUE}/dead-letters")
+async def browse_kept(call: Call) -> Response:
+    _check_owner(call)
+    return await _browse(call, _kept(call), "expires_at")
+
+
+@ENDPOINTS.on("GET", f"{_EXCHANGE}/delayed")
+async def browse_delayed(call: Call) -> Response:
+    visible = partial(browsing.may_see_delayed, call.operations(), call.exchange())
+    return await _browse(call, _delayed(call), "due_at", visible)
+
+
+# Acting on a selection
+
+
+def _selection(call: Call, lanes_of: Callable[[Call], list[Lane]]) -> moves.Selection:
+    ids, everything = call.optional("ids", list), call.field("all", bool, False)
+    if everything == (ids is not None):
+        raise bad_request('give either "ids": [...] or "all": true')
+    text, excepted = call.optional("as_of", str), _ids(call.field("except", list, []))
+    search = _search(call, call.field("search", str, ""))
+    if text is None and search is None and not excepted:
+        return None if ids is None else _ids(ids)
+    if ids is not None:
+        raise bad_request("'as_of', 'search' and 'except' go with 'all', and not with 'ids'")
+    mark = None if text is None else Mark(text)
+    if mark and (returned := mark.count_returned(lanes_of(call))):
+        raise changed_meanwhile(f"consumers have given back {counted(returned)} since that listing")
+    return Listed(mark, search, excepted)
+
+
+def _halt(call: Call) -> moves.Halt:
+    """A move writes each message anew, so it must not go on filling a disk that is short."""
+    alarms = call.node.alarms
+    return lambda: f"the broker is {alarms.reason()}" if DISK in alarms.raised else ""
+
+
+def _outcome(outcome: moves.Outcome) -> Response:
+    skipped = [{"reason": reason, "count": count} for reason, count in outcome.skipped.items()]
+    return answer({"done": outcome.done, "skipped": skipped})
+
+
+@ENDPOINTS.on("POST", f"{_QUEUE}/move")
+async def move(call: Call) -> Response:
+    source, target = call.queue().name, call.field("destination", str)
+    selection = _selection(call, _ready)
+    return _outcome(await moves.move(call.operations(), source, target, selection, _halt(call)))
+
+
+@ENDPOINTS.on("POST", f"{_QUEUE}/replay")
+async def replay(call: Call) -> Response:
+    source, selection = call.queue().name, _selection(call, _ready)
+    return _outcome(await moves.replay(call.operations(), source, selection, _halt(call)))
+
+
+@ENDPOINTS.on("POST", f"{_QUEUE}/dead-letters/purge")
+async def purge_kept(call: Call) -> Response:
+    name, selection = call.queue().name, _selection(call, _kept)
+    return _outcome(await moves.purge_kept(call.operations(), name, selection))
+
+
+@ENDPOINTS.on("POST", f"{_EXCHANGE}/delayed/release")
+async def release_delayed(call: Call) -> Response:
+    name, selection = call.exchange().name, _selection(call, _delayed)
+    return _outcome(await moves.release_delayed(call.operations(), name, selection, _halt(call)))
+
+
+@ENDPOINTS.on("POST", f"{_EXCHANGE}/delayed/cancel")
+async def cancel_delayed(call: Call) -> Response:
+    name, selection = call.exchange().name, _selection(call, _delayed)
+    return _outcome(await moves.cancel_delayed(call.operations(), name, selection))

@@ -1,0 +1,71 @@
+"""Why a queue's messages may be piling up or getting lost."""
+
+from collections.abc import Iterator
+
+from leveret.broker.amqp.deliveries import Subscription
+from leveret.broker.management.answers import Row
+from leveret.broker.management.calls import Call
+from leveret.broker.management.dead_ends import dead_end_of
+from leveret.broker.management.views import held_back_by
+from leveret.broker.operations.audit import counted
+from leveret.broker.queues.queue import Queue
+from leveret.broker.state.vhost import VirtualHost
+
+# A consumer that gets through what it holds in this time is only busy.
+_BUSY_SECONDS = 5
+
+Hints = Iterator[tuple[str, str]]
+
+
+def hints_for(call: Call, vhost: VirtualHost, queue: Queue) -> list[Row]:
+    hints = (*_of_consumers(queue), *_of_hoarding(call, queue), *_of_losses(vhost, queue))
+    return [{"kind": kind, "text": text} for kind, text in hints]
+
+
+def _of_consumers(queue: Queue) -> Hints:
+    consumers = queue.consumers
+    serving = [consumers.active] if consumers.active else list(consumers.all)
+    if not queue.depth.count or any(consumer.room() for consumer in serving):
+        return
+    limits = {held_back_by(each) for each in serving if isinstance(each, Subscription)}
+    if not serving:
+        yield "no_consumers", "Messages are waiting, and the queue has no consumer."
+    elif "socket" in limits:
+        yield "consumers_not_reading", "A consumer is not reading its socket fast enough."
+    else:
+        whose = "its channel's global" if limits == {"global_prefetch"} else "its"
+        text = f"Every consumer holds as many unacknowledged messages as {whose} prefetch allows."
+        yield "consumers_at_prefetch", text
+
+
+def _of_hoarding(call: Call, queue: Queue) -> Hints:
+    holder = max(queue.consumers.all, key=lambda consumer: consumer.unacked, default=None)
+    if not isinstance(holder, Subscription) or holder.prefetch or holder.deliveries.shared_prefetch:
+        return
+    acks_per_second = call.rates.stats(queue, ("ack",), None)["ack_details"]["rate"]
+    if holder.unacked > max(queue.total() // 2, acks_per_second * _BUSY_SECONDS, 1):
+        text = (
+            f"The consumer '{holder.tag}' has no prefetch limit, and holds {holder.unacked} of "
+            f"{counted(queue.total())} unacknowledged. No other consumer can get those."
+        )
+        yield "unlimited_consumer", text
+
+
+def _of_losses(vhost: VirtualHost, queue: Queue) -> Hints:
+    rules = queue.rules
+    if (terms := rules.dead_letters) and (end := dead_end_of(vhost, queue, terms)):
+        fate = "kept" if terms.at_least_once else "dropped"
+        which = "such dead letters" if end.kind == "unmatched_dead_letters" else "dead letters"
+        yield end.kind, f"{end.text[0].upper()}{end.text[1:]}, so {which} are {fate}."
+    if queue.exits.outbox and (kept := queue.exits.outbox.kept.count):
+        text = f"It keeps {counted(kept, 'dead letter')} that no queue has taken yet."
+        yield "kept_dead_letters", text
+    count = queue.depth.count + queue.exits.held_count()
+    size = queue.depth.size + queue.exits.held_size()
+    fate = "new messages are refused" if rules.refuses else "the oldest make room for new ones"
+    if count >= rules.max_length:
+        yield "full", f"The queue is at its length limit of {rules.max_length}, so {fate}."
+    elif size + max(size // max(count, 1), 1) > rules.max_bytes:  # One more of the usual size.
+        yield "full", f"The queue has {size} of the {rules.max_bytes} bytes it may hold, so {fate}."
+    if damage := next((lane.damage for lane in queue.levels.lanes if lane.damage), None):
+        yield "unreadable", f"The next message cannot be read: {damage}"
