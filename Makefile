@@ -33,7 +33,7 @@ test-clients: $(VENV)/test $(VENV)/clients
 	$(PYTEST) -n 2 tests/clients
 
 test-browser: $(VENV)/test $(VENV)/clients
-	$(PYTEST) tests/browser
+	$(PYTEST) -n 2 --dist worksteal tests/browser
 
 test-install: $(VENV)/test
 	LEVERET_WHEEL=$(CURDIR)/$$(echo $(WHEELS)/*.whl) $(PYTEST) -n 2 tests/install

@@ -27,7 +27,8 @@ _PUNCTUATION = "{}[],:"
 _DOTS = bytes(byte if 32 <= byte < 127 else ord(".") for byte in range(256))
 # What the hex view has around its bytes: a row's offset, and its characters.
 _HEX_MARGINS = re.compile(r"^[0-9a-f]{4}  |  .{16}\s{0,2}[0-9a-f]{4}  |  .*$")
-_HEX_BYTES = re.compile(r"[0-9a-f]{2}( ?[0-9a-f]{2})*")
+# A selection may begin or end in the middle of a byte.
+_HEX_BYTES = re.compile(r"(?:[0-9a-f] )?([0-9a-f]{2}(?: ?[0-9a-f]{2})*)(?: [0-9a-f])?")
 
 _as_json = json.JSONEncoder(ensure_ascii=False).encode
 
@@ -56,7 +57,8 @@ def _tight(text: str) -> str:
 
 def _hex_bytes(text: str) -> bytes:
     digits = _HEX_MARGINS.sub(" ", text.strip().lower()).strip()
-    return bytes.fromhex(digits) if _HEX_BYTES.fullmatch(digits) else b""
+    found = _HEX_BYTES.fullmatch(digits)
+    return bytes.fromhex(found[1]) if found else b""
 
 
 def _value_text(value: object) -> str:

@@ -1,6 +1,7 @@
-"""One browser of each kind and one broker for all tests. Each test has its own virtual host and user."""
+"""All tests share the browsers and one broker. Each has its own virtual host and user."""
 
 import contextlib
+import functools
 from dataclasses import dataclass
 
 import pika
@@ -14,10 +15,22 @@ TIMEOUT_MS = 20_000
 expect.set_options(timeout=TIMEOUT_MS)
 
 
-@pytest.fixture(scope="package", params=["chromium", "firefox"])
-def browser(request):
-    with sync_playwright() as playwright, launch(playwright, request.param) as browser:
-        yield browser
+def pytest_generate_tests(metafunc):
+    in_both = metafunc.definition.get_closest_marker("every_browser")
+    metafunc.parametrize(
+        "browser", ["chromium", "firefox"] if in_both else ["chromium"], indirect=True
+    )
+
+
+@pytest.fixture(scope="package")
+def browser_named():
+    with sync_playwright() as playwright, contextlib.ExitStack() as stack:
+        yield functools.cache(lambda name: stack.enter_context(launch(playwright, name)))
+
+
+@pytest.fixture
+def browser(browser_named, request):
+    return browser_named(request.param)
 
 
 @pytest.fixture(scope="package")

@@ -10,6 +10,7 @@ import math
 import sys
 import tempfile
 import threading
+import time
 from pathlib import Path
 
 import pika
@@ -60,7 +61,7 @@ PAGES = {
         *("users", "vhosts", "policies", "limits", "definitions"),
     )
 }
-# For each picture: the page to start from, and what to click there.
+# For each picture: the page to start from, and what to click there or, after =>, to type.
 CLICKS = {
     "connection": ("connections", ["text=billing-worker"]),
     "channel": ("channels", ["td a"]),
@@ -68,7 +69,13 @@ CLICKS = {
     "add-exchange": ("exchanges", ["text=Add an exchange"]),
     "add-user": ("users", ["text=Add a user"]),
     "publish": ("exchanges/%2F/orders", ["button:text('Publish')", "dialog .primary"]),
-    "delete": ("queues/%2F/billing", ["button:text('Delete')"]),
+    "delete": ("queues/%2F/failed-orders", ["button:text('Delete')"]),
+    "policy": ("policies", ["text=Edit", "[aria-label='Max length']=>10", "dialog .primary"]),
+    "move": (
+        "queues/%2F/failed-orders/messages",
+        ["text=Select", "text=Move…", "[name=destination]=>shipping.us", "dialog .primary"],
+    ),
+    "reading": ("queues/%2F/analytics/messages?search=ZÜRICH", [".messages button"]),
 }
 
 
@@ -153,12 +160,11 @@ def photograph(browser, daemon, folder, look):
     page.wait_for_selector("form")
     page.screenshot(path=folder / f"{look}-login.png")
     log_in(page)
-    # The charts need some samples.
-    page.wait_for_timeout(10_000)
+    page.get_by_label("Range of queued messages").select_option(label="Last minute")
     for name, (address, clicks) in ({n: (a, []) for n, a in PAGES.items()} | CLICKS).items():
         page.evaluate("address => { location.hash = address }", f"#/{address}")
-        for selector in clicks:
-            page.click(selector)
+        for selector, _, text in (click.partition("=>") for click in clicks):
+            page.fill(selector, text) if text else page.click(selector)
         page.wait_for_timeout(500)
         page.screenshot(path=folder / f"{look}-{name}.png", full_page=not clicks)
         page.keyboard.press("Escape")
@@ -168,6 +174,7 @@ def photograph(browser, daemon, folder, look):
 def main(folder, *looks):
     with shop() as daemon, sync_playwright() as playwright:
         browser = launch(playwright)
+        time.sleep(30)  # The charts need some history.
         for look in looks or LOOKS:
             photograph(browser, daemon, Path(folder), look)
 

@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 from playwright.sync_api import expect
 
 from tests.browser.driving import call, path
@@ -30,6 +31,7 @@ def test_logging_in_and_out(open_console, site, unique):
     expect(console.page.get_by_label("User name")).to_be_focused()
 
 
+@pytest.mark.every_browser
 def test_a_new_user_gets_a_narrower_view(console, site, channel, unique):
     name, password = unique("订单/<b>"), "pä:ss 密码"
     for queue in ("team.jobs", "payroll"):

@@ -2,6 +2,7 @@
 
 import itertools
 
+import pytest
 from playwright.sync_api import expect
 
 from tests.browser.driving import call
@@ -12,6 +13,7 @@ def expect_lit(console, *names):
     expect(console.main.locator(".node.lit strong")).to_have_text(list(names))
 
 
+@pytest.mark.every_browser
 def test_the_path_of_a_key_or_headers_lights_up(console, site, channel):
     channel.exchange_declare("orders", "topic", arguments={"alternate-exchange": "sorter"})
     channel.exchange_declare("sorter", "headers")

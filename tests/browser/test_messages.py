@@ -1,7 +1,12 @@
 """The message browser, delayed messages and unroutable ones."""
 
+import json
+
 import pika
+import pytest
 from playwright.sync_api import expect
+
+from tests.support.amqp import publish
 
 
 def drain(channel, queue):
@@ -43,6 +48,7 @@ def test_bodies_and_headers_are_shown_as_they_are(console, channel):
     assert drain(channel, "mixed") == [(body, False) for body in bodies]
 
 
+@pytest.mark.every_browser
 def test_search_pages_and_moves(console, site, channel):
     channel.queue_declare("source")
     channel.queue_declare("target")
@@ -98,3 +104,53 @@ def test_an_unroutable_message_leads_to_the_reason(console, channel):
     expect(console.row("oder.placed")).to_contain_text("dropped")
     console.link("Why?").click()
     expect(console.main).to_contain_text("matches the key 'oder.placed&x=#'")
+
+
+@pytest.mark.every_browser
+def test_text_that_is_copied_from_the_reader_is_found(console, channel):
+    channel.queue_declare("q")
+    bodies = [json.dumps({"customer": "张伟", "items": [1, {"a": None}]}), bytes(range(120, 170))]
+    publish(channel, "q", *bodies)
+    console.show("queues", "q", "messages")
+    box = console.main.get_by_label("Search messages")
+    for index, preview in enumerate(("customer", "78 79")):
+        console.messages.nth(index).get_by_role("button").click()
+        expect(console.main.locator("pre")).to_contain_text(preview)
+        box.fill(console.main.locator("pre").inner_text())
+        expect(console.main).to_contain_text("1 found in 2 messages")
+        expect(console.messages).to_contain_text([preview])
+        box.fill("")
+        expect(console.messages).to_have_count(2)
+
+
+def test_a_search_says_how_far_it_got_and_is_selected_as_a_whole(console, site, channel):
+    for name in ("q", "to"):
+        channel.queue_declare(name)
+    publish(channel, "q", *[b"Gr\xc3\xbcn", b"rot"] * 60)
+    console.show("queues", "q", "messages")
+    console.main.get_by_label("Search messages").fill("GRÜN")
+    expect(console.main).to_contain_text("The search stopped after message 49 of 120")
+    console.button("Search further").click()
+    expect(console.main).to_contain_text("25 found in 50–99 of 120")
+    publish(channel, "q", "grün, but late".encode())
+    console.main.get_by_label("Select this page").check()
+    console.button("Select all matches").click()
+    expect(console.main).to_contain_text("60 selected")
+    console.button("Move…").click()
+    console.submit("Move", {"To queue": "to"})
+    assert (site.depth("q"), site.depth("to")) == (61, 60)
+
+
+def test_a_download_goes_by_id(console, channel):
+    channel.queue_declare("q")
+    large = b"x" * 30_000
+    publish(channel, "q", b"ahead", large)
+    console.show("queues", "q", "messages")
+    console.messages.last.get_by_role("button").click()
+    channel.basic_get("q", auto_ack=True)
+    with console.page.expect_download() as download:
+        console.button("Download").click()
+    assert download.value.path().read_bytes() == large
+    channel.basic_get("q", auto_ack=True)
+    console.button("Download").click()
+    expect(console.toasts).to_contain_text("no longer waiting")

@@ -1,8 +1,10 @@
 """What holds on every page: updates, failures, the keyboard, themes and narrow windows."""
 
+import pytest
 from playwright.sync_api import expect
 
 from tests.browser.driving import path
+from tests.support.amqp import publish
 from tests.support.daemon import Daemon
 from tests.support.waiting import wait_until
 
@@ -86,6 +88,7 @@ def test_a_lost_connection_and_an_alarm_are_shown(open_console, tmp_path):
         )
 
 
+@pytest.mark.every_browser
 def test_every_page_fits_a_narrow_window(console, site, channel):
     long = "long" * 60
     channel.queue_declare(long, arguments={"x-dead-letter-exchange": long})
@@ -145,3 +148,17 @@ def test_the_console_works_under_a_path_prefix(open_console, tmp_path):
         console.go("exchanges")
         expect(console.main).to_contain_text("amq.topic")
         assert console.page.url.startswith(f"{daemon.http_url}/ops/mq/")
+
+
+@pytest.mark.every_browser
+def test_a_phone_shows_the_reader_and_each_policys_virtual_host(console, site, channel):
+    channel.queue_declare("q")
+    publish(channel, "q", *[b"job"] * 20)
+    site.policy("cap", "^none", {"max-length": 1})
+    console.choose_vhost("")
+    console.page.set_viewport_size({"width": 360, "height": 640})
+    console.go("policies")
+    expect(console.row("cap").get_by_text(f"in {site.name}")).to_be_visible()
+    console.show("queues", "q", "messages")
+    console.messages.first.get_by_role("button").click()
+    expect(console.main.locator("pre")).to_be_in_viewport(ratio=1)

@@ -6,6 +6,7 @@ from playwright.sync_api import expect
 from tests.support.waiting import wait_until
 
 
+@pytest.mark.every_browser
 def test_from_an_empty_broker_to_a_replayed_dead_letter(console, site, channel):
     console.go("exchanges")
     for name, kind in {"orders": "topic", "dead": "fanout"}.items():
@@ -74,6 +75,7 @@ def test_a_queue_shows_the_lower_of_its_own_limit_and_its_policys(console, site,
     expect(console.row("policy cap")).to_contain_text("TTL 5 smax 7")
 
 
+@pytest.mark.every_browser
 def test_awkward_names_stay_text_and_reach_the_right_object(console, site, channel):
     for name in ("<img src=x onerror=alert(1)>", "a/b#c%d?e", "订单"):
         console.go("queues")
@@ -182,3 +184,44 @@ def test_a_stuck_queue_leads_to_its_consumer_which_can_be_closed(console, site, 
     with pytest.raises(Exception, match="CONNECTION_FORCED"):
         wait_until(channel.connection.process_data_events)
     wait_until(lambda: site.depth("jobs") == 2)
+
+
+def test_an_exclusive_queue_offers_only_what_works(console, site, channel):
+    channel.queue_declare("replies", exclusive=True)
+    channel.queue_bind("replies", "amq.topic", "#")
+    console.show("queues", "replies")
+    expect(console.main).to_contain_text("This queue is exclusive")
+    expect(console.main.locator("button.button:not(.skip)")).to_have_text(["Publish"])
+    expect(console.main.get_by_role("navigation").get_by_role("link")).to_have_text(["Details"])
+    console.show("exchanges", "amq.topic")
+    expect(console.row("replies")).to_contain_text("exclusive")
+    expect(console.button("Unbind")).to_have_count(0)
+
+
+def test_a_stray_space_is_pointed_out_and_stays_visible(console, site):
+    console.go("queues")
+    console.button("Add a queue").click()
+    expect(console.review("Add queue", {"Name": "jobs "})).to_contain_text("jobs␣ has a space")
+    assert site.call("GET", "queues") == []
+    console.submit("Confirm")
+    expect(console.link("jobs␣")).to_be_visible()
+
+
+def test_refusals_are_in_plain_words(console):
+    console.go("queues")
+    for fields, reason in (
+        ({"+ Auto expire": "0"}, "'x-expires' must be more than 0."),
+        ({"+ Max length": "1.5"}, "'x-max-length' must be a whole number."),
+        ({"+ Max priority": "256"}, "'x-max-priority' can be 255 at most."),
+        (
+            {"+ Dead-letter key": "k"},
+            "'x-dead-letter-routing-key' needs a dead-letter exchange too.",
+        ),
+        ({"+ Delivery limit": "1"}, "'x-delivery-limit' does not apply to a classic queue."),
+        ({"Type": "quorum", "Durable": False}, "A quorum queue cannot be non-durable."),
+    ):
+        console.button("Add a queue").click()
+        console.fill({"Name": "it's: {odd}", **fields})
+        console.press("Add queue")
+        expect(console.dialog.get_by_role("alert")).to_have_text(reason)
+        console.submit("Cancel")

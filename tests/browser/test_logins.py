@@ -1,0 +1,77 @@
+"""A login ends in every tab, and leaves no password in the browser."""
+
+import base64
+import http.server
+import json
+import threading
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.browser.driving import call, path
+from tests.support.daemon import Daemon
+
+
+@pytest.fixture
+def other_site():
+    class Page(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200)
+            self.send_header("Content-Type", "text/html")
+            self.end_headers()
+            self.wfile.write(b"<!doctype html><h1>Elsewhere</h1>")
+
+        def log_message(self, *_):
+            pass
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Page) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield f"http://127.0.0.1:{server.server_port}/"
+        server.shutdown()
+
+
+@pytest.mark.every_browser
+def test_a_tab_that_was_away_does_not_outlive_a_logout(console, site, other_site):
+    console.main.get_by_role("heading", name="Overview").wait_for()
+    away = console.page.context.new_page()
+    away.goto(f"{site.broker.http_url}/#/users")
+    expect(away.get_by_role("heading", level=1)).to_have_text("Users")
+    held = away.evaluate("JSON.stringify([localStorage, sessionStorage, document.cookie])")
+    token = base64.b64encode(f"{site.name}:secret".encode()).decode()
+    assert "secret" not in held and token not in held and json.loads(held)[2] == ""
+    [cookie] = console.page.context.cookies()
+    assert (cookie["httpOnly"], cookie["sameSite"]) == (True, "Strict")
+
+    away.goto(other_site)
+    console.page.get_by_label("Log out").click()
+    console.page.get_by_label("User name").wait_for()
+    away.evaluate("history.back()")
+    expect(away.get_by_label("User name")).to_be_visible()
+    expect(console.page.get_by_label("User name")).to_be_visible()
+    assert console.page.context.cookies() == []
+    assert all(url.startswith(other_site) for url in console.problems)
+    console.problems.clear()
+
+
+def test_a_lost_tag_ends_the_login(console, site):
+    console.main.get_by_role("heading", name="Overview").wait_for()
+    call(site.broker, "PATCH", path("users", site.name), {"tags": ["management"]})
+    console.poll()
+    expect(console.main.get_by_role("alert")).to_contain_text("Your session has ended")
+
+
+def test_the_last_administrator_is_warned(open_console, tmp_path):
+    with Daemon(tmp_path, "--in-memory") as daemon:
+        console = open_console(daemon, address="#/users/guest")
+        console.log_in()
+        console.button("Delete").click()
+        expect(console.dialog).to_contain_text("'guest' is the last administrator")
+        expect(console.dialog).to_contain_text("permissions in '/' go too")
+        console.submit("Cancel")
+        console.button("Change password or tags").click()
+        review = console.review("Save", {"administrator": False, "management": True})
+        expect(review).to_contain_text("'guest' is the last administrator")
+        assert call(daemon, "GET", "whoami")["tags"] == ["administrator"]
+        console.submit("Confirm")
+        expect(console.page.get_by_label("User name")).to_be_visible()
+        assert call(daemon, "GET", "whoami")["tags"] == ["management"]
