@@ -70,7 +70,9 @@ class Search:
         self._turns = turns
         self._raw = text.encode(errors="replace")
         self._text = _folded(text)
-        self._has_layout = any(each.isspace() or each in _PUNCTUATION for each in text)
+        # Outside JSON, a space at either end is meant: "job 7 " must not find "job 70".
+        has_words = len(text.split()) > 1 and text == text.strip()
+        self._has_layout = has_words or not set(text).isdisjoint(_PUNCTUATION + '"')
         self._in_json = self._json_form(text)
         self._bytes = _hex_bytes(text)
         # A number such as 41 is not meant as the letter A.

@@ -32,7 +32,16 @@ SEARCHES = {
         base64.b64encode(BINARY).decode()[5:30],
     ],
     "headers": ["-12", "true", "retries: -12", "urgent true", "ZÜRICH", '"k":[false]', "nested"],
-    None: ["张三", "-13", "herrmüller", '"id": 8', "c9 cb", "message_id", " " * 9 + "?"],
+    None: [
+        "张三",
+        "-13",
+        "herrmüller",
+        "herr mü ",
+        '"id": 8',
+        "c9 cb",
+        "message_id",
+        " " * 9 + "?",
+    ],
 }
 
 

@@ -48,11 +48,9 @@ function chart(title, series, show) {
       h("path.dot", { d: `M${x(markedIn(points))},${y(markedIn(points))}h0` }),
     );
   });
-  const first = series[0].points[0];
+  const { length, 0: first } = series[0].points;
   const note =
-    series[0].points.length > 1
-      ? x(first) > 50 && "The history begins with the broker's start."
-      : !first.value && "Nothing so far.";
+    length > 1 ? x(first) > 55 && "The history begins when the broker starts." : "No history in this range.";
   const onpointermove = (event) => {
     const box = event.currentTarget.getBoundingClientRect();
     pointer = { title, x: (100 * (event.clientX - box.left)) / box.width };
