@@ -134,4 +134,6 @@ class Search:
             shown = _value_text(value)
             # By itself, a property's name would find nearly every message.
             texts += [f"{name}: {shown}", f"{name} {shown}"] if self._has_layout else [shown]
-        return self._in_text("\0".join(texts))
+        text = "\0".join(texts)
+        # A value that is shown as base64 may still have text in it.
+        return self._in_text(text) or ("base64" in text and self._raw.lower() in header.lower())

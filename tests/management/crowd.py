@@ -50,7 +50,7 @@ async def measure(count=50_000, busy=50_000, ticks=100):
     operations, names = Operations(service.node, "/", None), [f"q{n}" for n in range(count)]
     for name in names:
         operations.declare_queue(name, False, False, False, {"x-max-length": b"b\x01"})
-    Collector(service)  # As in `leveret serve`.
+    Collector(lambda: service)  # As in `leveret serve`.
     rates, costs = Rates(service.server), []
     publish_to(operations, names)
     for _ in range(ticks):

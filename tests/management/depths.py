@@ -89,7 +89,7 @@ async def measure(queues=50_000, messages=10_000_000):
         http = [Address("127.0.0.1", 0)]
         service = Service(Settings(listeners=[], management_listeners=http, data_dir=Path(folder)))
         await service.start()
-        Collector(service)  # As in `leveret serve`.
+        Collector(lambda: service)  # As in `leveret serve`.
         api = Api(SimpleNamespace(http_url=f"http://127.0.0.1:{service.ports[0].address.port}"))
         await in_depth(service, api, messages)
         await among_queues(service, api, queues)

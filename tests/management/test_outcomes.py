@@ -66,6 +66,17 @@ def test_a_publish_reports_a_delay_and_an_exchange_that_has_seen_it(api, channel
     assert (second["outcomes"], second["duplicate_at"]) == ({}, "once")
 
 
+def test_a_report_on_thousands_of_queues_has_them_all(api):
+    names = [f"q{number}" for number in range(5001)]
+    queues = [{"name": name, "durable": False} for name in names]
+    queues[-1]["arguments"] = {"x-max-length": 0, "x-overflow": "reject-publish"}
+    ends = {"source": "amq.fanout", "destination_type": "queue"}
+    api.post("definitions/V", queues=queues, bindings=[ends | {"destination": n} for n in names])
+    report = api.post("exchanges/V/amq.fanout/publish", routing_key="", payload="", report=True)
+    assert (len(report["outcomes"]["queued"]), report["outcomes"]["refused"]) == (5000, names[-1:])
+    assert api.get("vhosts/V")["messages"] == 5000
+
+
 def test_a_global_prefetch_and_the_lack_of_any_are_named(api, connect, channel):
     channel.queue_declare("q")
     channel.basic_qos(prefetch_count=2, global_qos=True)
@@ -75,9 +86,8 @@ def test_a_global_prefetch_and_the_lack_of_any_are_named(api, connect, channel):
     [consumer] = api.get("consumers/V")
     assert (consumer["held_back_by"], consumer["global_prefetch_count"]) == ("global_prefetch", 2)
     connect(api.amqp_url).channel().basic_consume("q", print, consumer_tag="greedy")
-    text = wait_until(lambda: hints(api).get("unlimited_consumer"))
     wait_until(lambda: "'greedy' has no prefetch limit, and holds 7 of 9" in str(hints(api)))
-    assert hints(api).keys() == {"unlimited_consumer"}, text
+    assert hints(api).keys() == {"unlimited_consumer"}
 
 
 def test_a_queue_that_is_full_by_bytes_says_so(api):

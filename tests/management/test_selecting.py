@@ -14,7 +14,7 @@ MESSAGES = {
     "compact": ('{"id":7,"tags":["x","y"],"path":"c\\/d\\u00e9"}', {}),
     "german": ("Herr Müller, Straße", {}),
     "decomposed": ("Cafe\u0301", {}),
-    "binary": (BINARY, {}),
+    "binary": (BINARY, {"raw": b"\xff token"}),
     "headers": ("", {"retries": -12, "urgent": True, "nested": {"town": "Zürich", "k": [False]}}),
 }
 HEX_VIEW = (
@@ -28,7 +28,7 @@ SEARCHES = {
     "german": ["MÜLLER", "STRASSE", "herr müller"],
     "decomposed": ["CAFÉ"],
     "binary": [
-        *("c9 ca cb", "C9CACB", "41 42 00 43", "AB.CD", HEX_VIEW, HEX_VIEW[12:100]),
+        *("c9 ca cb", "C9CACB", "41 42 00 43", "AB.CD", "TOKEN", HEX_VIEW, HEX_VIEW[12:100]),
         base64.b64encode(BINARY).decode()[5:30],
     ],
     "headers": ["-12", "true", "retries: -12", "urgent true", "ZÜRICH", '"k":[false]', "nested"],

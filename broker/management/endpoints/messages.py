@@ -1,5 +1,6 @@
 """Messages: publishing and getting them."""
 
+import asyncio
 import base64
 import codecs
 import contextlib
@@ -40,6 +41,7 @@ from leveret.protocol.typed_json import properties_from_json
 MAX_COUNT = 10_000
 # An answer ends with the message that takes its bodies past this.
 MAX_ANSWER_BYTES = 64 * MIB
+_REPORTED_AT_ONCE = 5000  # Queues.
 
 ENDPOINTS = Endpoints()
 _QUEUE = "/queues/{vhost}/{queue}"
@@ -75,10 +77,12 @@ async def publish(call: Call) -> Response:
     publisher = Publisher(operations, Traffic(), None)
     publisher.read_header(header)
     message = publisher.message(address, header, body)
-    route = publisher.route(message, True)
+    route, report = publisher.route(message, True), Row()
+    if wants_report:
+        report = await _report(operations.vhost, route.exchange, message)
+        route = publisher.route(message, True)  # Other turns may have passed.
     if call.node.alarms.raised:
         raise unavailable(f"publishers are blocked: the broker is {call.node.alarms.reason()}")
-    report = _report(operations.vhost, route.exchange, message) if wants_report else {}
     outcome = publisher.send(message, route, True)
     if outcome & NACKED and not wants_report:
         await call.service.durable()  # Other queues may have taken it.
@@ -86,10 +90,15 @@ async def publish(call: Call) -> Response:
     return answer({"routed": not outcome & NO_ROUTE, **report})
 
 
-def _report(vhost: VirtualHost, exchange: Exchange, message: Message) -> Row:
-    """It holds for a message that is sent in this turn."""
-    route = explain(vhost, exchange, message)
-    return route_row(route, [outcome_at(queue, message) for queue in route.queues])
+async def _report(vhost: VirtualHost, exchange: Exchange, message: Message) -> Row:
+    """It is exact for a message that is sent in this turn, unless the queues are very many."""
+    route, outcomes = explain(vhost, exchange, message), list[str]()
+    for first in range(0, len(route.queues), _REPORTED_AT_ONCE):
+        queues = route.queues[first : first + _REPORTED_AT_ONCE]
+        outcomes += [outcome_at(queue, message) for queue in queues]
+        if len(route.queues) > _REPORTED_AT_ONCE:
+            await asyncio.sleep(0)
+    return route_row(route, outcomes)
 
 
 def _payload(body: bytes, limit: int, as_text: bool) -> Row:

@@ -67,10 +67,7 @@ const loadOverview = async () => get(inVhost("overview"));
 
 async function loadBroker(page) {
   const chosen = session.vhost;
-  const [user, overview] = await Promise.allSettled([
-    get("whoami"),
-    loadOverview(),
-  ]);
+  const [user, overview] = await Promise.allSettled([get("whoami"), loadOverview()]);
   if (user.reason) throw user.reason;
   if (page !== live.page) return;
   session.user = user.value;

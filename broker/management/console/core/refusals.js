@@ -29,5 +29,7 @@ const PLAINER = [
 
 export function plainWords(reason) {
   const known = PLAINER.find(([pattern]) => pattern.test(reason));
-  return known ? reason.replace(...known) : reason.replace(/^[a-z]/, (first) => first.toUpperCase());
+  return known
+    ? reason.replace(...known)
+    : reason.replace(/^[a-z]/, (first) => first.toUpperCase());
 }

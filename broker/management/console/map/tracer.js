@@ -140,8 +140,7 @@ export function routeTracer(vhost) {
       [key, at, hashed] = ["", 0, {}];
       return startAt("");
     };
-    const publish = () =>
-      openPublish({ vhost, exchange: name(), like: answer.asked, isDelayed });
+    const publish = () => openPublish({ vhost, exchange: name(), like: answer.asked, isDelayed });
     return h(
       ".tracer",
       h(

@@ -85,7 +85,13 @@ export function messageBrowser({ vhost, source, actions, whenEmpty }) {
     try {
       do {
         const { offset, from } = mine;
-        const found = await get(source(), { tally: true, search: query.search, as_of, offset, from });
+        const found = await get(source(), {
+          tally: true,
+          search: query.search,
+          as_of,
+          offset,
+          from,
+        });
         if (tally !== mine || live.page !== shownPage) return;
         mine.size += found.matched;
         Object.assign(mine, { offset: found.next_offset, from: found.next });

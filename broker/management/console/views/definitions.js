@@ -12,7 +12,11 @@ import { reportFailure, toast } from "../widgets/toast.js";
 const target = (vhost) => (vhost ? path`definitions/${vhost}` : "definitions");
 const scope = (label, name) =>
   select(label, name, [["", "The whole broker"], ...session.vhosts], { value: session.vhost });
-const bullets = (texts) => h("ul", texts.map((text) => h("li", text)));
+const bullets = (texts) =>
+  h(
+    "ul",
+    texts.map((text) => h("li", text)),
+  );
 
 const contentsOf = ({ imported }) =>
   Object.entries(imported)
@@ -28,7 +32,12 @@ function importReview(preview, vhost) {
     !administrators && notice("warn", "No administrator would be left who can log in."),
     tags.length > 0 && notice("warn", `You would lose the tag ${someOf(tags)}, and be logged out.`),
     replaced.count > 0 &&
-      notice("warn", "It replaces:", bullets(replaced.names), more > 0 && `And ${count(more)} more.`),
+      notice(
+        "warn",
+        "It replaces:",
+        bullets(replaced.names),
+        more > 0 && `And ${count(more)} more.`,
+      ),
     damage.content,
     notes.length > 0 && notice("info", bullets(notes)),
   ];

@@ -53,10 +53,7 @@ function openPolicyForm(kind, existing) {
     action: "Save policy",
     body: (values) => [
       !existing &&
-        row(
-          input("Name", "name", { required: true }),
-          vhostField(session.vhosts.filter(mayList)),
-        ),
+        row(input("Name", "name", { required: true }), vhostField(session.vhosts.filter(mayList))),
       input("Pattern", "pattern", {
         class: "mono",
         required: true,

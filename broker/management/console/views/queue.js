@@ -158,9 +158,7 @@ export function queue(vhost, name, tab) {
       ]),
       noPermissionNotice(vhost),
       queue.exclusive && notice("info", EXCLUSIVE),
-      browser
-        ? browser.render()
-        : [queue.hints.map(({ text }) => notice("warn", text)), details()],
+      browser ? browser.render() : [queue.hints.map(({ text }) => notice("warn", text)), details()],
     ];
   }
 

@@ -50,7 +50,9 @@ function chart(title, series, show) {
   });
   const { length, 0: first } = series[0].points;
   const note =
-    length > 1 ? x(first) > 55 && "The history begins when the broker starts." : "No history in this range.";
+    length > 1
+      ? x(first) > 55 && "The history begins when the broker starts."
+      : "No history in this range.";
   const onpointermove = (event) => {
     const box = event.currentTarget.getBoundingClientRect();
     pointer = { title, x: (100 * (event.clientX - box.left)) / box.width };

@@ -30,7 +30,8 @@ function touchedRow(each, namesVhost) {
     badges(
       each.dropped > 0 && badge(`drops ${count(each.dropped)}`, "bad"),
       each.dead_lettered > 0 && badge(`dead-letters ${count(each.dead_lettered)}`, "warn"),
-      "expires_with" in each && badge(`expires with ${plural(each.expires_with, "message")}`, "bad"),
+      "expires_with" in each &&
+        badge(`expires with ${plural(each.expires_with, "message")}`, "bad"),
       lostPolicy("policy", each.policy),
       lostPolicy("operator policy", each.operator_policy),
     ),

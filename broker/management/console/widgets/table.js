@@ -24,7 +24,10 @@ export function table(
   { key = identity, header = ({ label }) => label, order } = {},
 ) {
   const shown = columns.filter(Boolean);
-  const classes = (column) => [column.numeric && "numeric", (column.minor || column.folds) && "minor"];
+  const classes = (column) => [
+    column.numeric && "numeric",
+    (column.minor || column.folds) && "minor",
+  ];
   const head = (column) =>
     h(
       "th",

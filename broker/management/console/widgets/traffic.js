@@ -41,7 +41,12 @@ export function publisherList({ omit } = {}) {
     { label: "From", cell: who },
     { label: "User", minor: true, cell: (p) => p.channel_details?.user },
     { label: "Through", cell: ({ exchange }) => exchangeLink(exchange.vhost, exchange.name) },
-    { label: "Messages", numeric: true, sort: "stats.publish", cell: (p) => count(p.stats.publish) },
+    {
+      label: "Messages",
+      numeric: true,
+      sort: "stats.publish",
+      cell: (p) => count(p.stats.publish),
+    },
     { label: "Rate", numeric: true, minor: true, cell: (p) => rate(p.stats.publish_details.rate) },
   ];
   return list({
