@@ -1,6 +1,7 @@
-"""One Chromium and one broker for all tests. Each test has its own virtual host and user."""
+"""All tests share the browsers and one broker. Each has its own virtual host and user."""
 
 import contextlib
+import functools
 from dataclasses import dataclass
 
 import pika
@@ -14,10 +15,22 @@ TIMEOUT_MS = 20_000
 expect.set_options(timeout=TIMEOUT_MS)
 
 
+def pytest_generate_tests(metafunc):
+    in_both = metafunc.definition.get_closest_marker("every_browser")
+    metafunc.parametrize(
+        "browser", ["chromium", "firefox"] if in_both else ["chromium"], indirect=True
+    )
+
+
 @pytest.fixture(scope="package")
-def browser():
-    with sync_playwright() as playwright, launch(playwright) as browser:
-        yield browser
+def browser_named():
+    with sync_playwright() as playwright, contextlib.ExitStack() as stack:
+        yield functools.cache(lambda name: stack.enter_context(launch(playwright, name)))
+
+
+@pytest.fixture
+def browser(browser_named, request):
+    return browser_named(request.param)
 
 
 @pytest.fixture(scope="package")
@@ -40,6 +53,10 @@ class Site:
         call(self.broker, "PUT", path("users", name), {"password": "secret", "tags": tags})
         rights = {"configure": configure, "write": write, "read": read}
         self.call("PUT", "permissions", name, body=rights)
+
+    def policy(self, name, pattern, definition, **more):
+        body = {"pattern": pattern, "definition": definition, **more}
+        self.call("PUT", "policies", name, body=body)
 
     def depth(self, queue):
         return self.call("GET", "queues", queue)["messages_ready"]
@@ -103,5 +120,5 @@ def open_console(browser):
 def console(open_console, site):
     console = open_console(site.broker, site.name)
     console.log_in(site.name, "secret")
-    console.page.get_by_label("Show", exact=True).select_option(site.name)
+    console.choose_vhost(site.name)
     return console

@@ -1,16 +1,17 @@
 """The message browser, delayed messages and unroutable ones."""
 
+import json
+
 import pika
+import pytest
 from playwright.sync_api import expect
+
+from tests.support.amqp import publish
 
 
 def drain(channel, queue):
     deliveries = iter(lambda: channel.basic_get(queue, auto_ack=True), (None, None, None))
     return [(body, got.redelivered) for got, _, body in deliveries]
-
-
-def items(console):
-    return console.main.get_by_role("list", name="Messages").get_by_role("listitem")
 
 
 def test_bodies_and_headers_are_shown_as_they_are(console, channel):
@@ -33,7 +34,7 @@ def test_bodies_and_headers_are_shown_as_they_are(console, channel):
     for text in ("<u>name</u>", str(2**63 - 1), '[{"queue":{"href":"x"}},3]', '{"id":"x"}'):
         expect(reader).to_contain_text(text)
 
-    items(console).first.get_by_role("button").click()
+    console.messages.first.get_by_role("button").click()
     for expected in (bodies[1].decode(), "0000 ff 00 41 42 ..AB"):
         console.page.keyboard.press("ArrowDown")
         expect(shown).to_have_text(expected)
@@ -47,6 +48,7 @@ def test_bodies_and_headers_are_shown_as_they_are(console, channel):
     assert drain(channel, "mixed") == [(body, False) for body in bodies]
 
 
+@pytest.mark.every_browser
 def test_search_pages_and_moves(console, site, channel):
     channel.queue_declare("source")
     channel.queue_declare("target")
@@ -56,7 +58,7 @@ def test_search_pages_and_moves(console, site, channel):
     console.button("Next").click()
     expect(console.main).to_contain_text("26–50 of 60")
     console.main.get_by_label("Search messages").fill("订单")
-    expect(items(console)).to_have_count(3)
+    expect(console.messages).to_have_count(3)
     console.main.get_by_label("Select this page").check()
     console.button("Move…").click()
     console.submit("Move", {"To queue": "target"})
@@ -81,16 +83,16 @@ def test_delayed_messages_are_released_and_cancelled(console, site, channel):
         channel.basic_publish("later", "", body, properties)
     console.show("exchanges", "later")
     console.link("Delayed messages 3").click()
-    expect(items(console).first).to_contain_text("due in 2 h")
+    expect(console.messages.first).to_contain_text("due in 2 h")
     for text, action, confirmation in (
         ("release me", "Release now", "Release"),
-        ("cancel me", "Cancel delivery", "Discard"),
+        ("cancel me", "Discard…", "Discard"),
     ):
-        items(console).filter(has_text=text).get_by_role("checkbox").check()
+        console.messages.filter(has_text=text).get_by_role("checkbox").check()
         console.button(action).click()
         console.submit(confirmation)
-    expect(items(console)).to_have_count(1)
-    expect(items(console)).to_contain_text("keep me")
+    expect(console.messages).to_have_count(1)
+    expect(console.messages).to_contain_text("keep me")
     assert drain(channel, "due") == [(b"release me", False)]
 
 
@@ -102,3 +104,53 @@ def test_an_unroutable_message_leads_to_the_reason(console, channel):
     expect(console.row("oder.placed")).to_contain_text("dropped")
     console.link("Why?").click()
     expect(console.main).to_contain_text("matches the key 'oder.placed&x=#'")
+
+
+@pytest.mark.every_browser
+def test_text_that_is_copied_from_the_reader_is_found(console, channel):
+    channel.queue_declare("q")
+    bodies = [json.dumps({"customer": "张伟", "items": [1, {"a": None}]}), bytes(range(120, 170))]
+    publish(channel, "q", *bodies)
+    console.show("queues", "q", "messages")
+    box = console.main.get_by_label("Search messages")
+    for index, preview in enumerate(("customer", "78 79")):
+        console.messages.nth(index).get_by_role("button").click()
+        expect(console.main.locator("pre")).to_contain_text(preview)
+        box.fill(console.main.locator("pre").inner_text())
+        expect(console.main).to_contain_text("1 found in 2 messages")
+        expect(console.messages).to_contain_text([preview])
+        box.fill("")
+        expect(console.messages).to_have_count(2)
+
+
+def test_a_search_says_how_far_it_got_and_is_selected_as_a_whole(console, site, channel):
+    for name in ("q", "to"):
+        channel.queue_declare(name)
+    publish(channel, "q", *[b"Gr\xc3\xbcn", b"rot"] * 60)
+    console.show("queues", "q", "messages")
+    console.main.get_by_label("Search messages").fill("GRÜN")
+    expect(console.main).to_contain_text("The search stopped after message 49 of 120")
+    console.button("Search further").click()
+    expect(console.main).to_contain_text("25 found in 50–99 of 120")
+    publish(channel, "q", "grün, but late".encode())
+    console.main.get_by_label("Select this page").check()
+    console.button("Select all matches").click()
+    expect(console.main).to_contain_text("60 selected")
+    console.button("Move…").click()
+    console.submit("Move", {"To queue": "to"})
+    assert (site.depth("q"), site.depth("to")) == (61, 60)
+
+
+def test_a_download_goes_by_id(console, channel):
+    channel.queue_declare("q")
+    large = b"x" * 30_000
+    publish(channel, "q", b"ahead", large)
+    console.show("queues", "q", "messages")
+    console.messages.last.get_by_role("button").click()
+    channel.basic_get("q", auto_ack=True)
+    with console.page.expect_download() as download:
+        console.button("Download").click()
+    assert download.value.path().read_bytes() == large
+    channel.basic_get("q", auto_ack=True)
+    console.button("Download").click()
+    expect(console.toasts).to_contain_text("no longer waiting")
