@@ -3,6 +3,7 @@
 import socket
 from typing import Any
 
+from leveret import __version__
 from leveret.broker.cli.ctl.api import HttpError
 from leveret.broker.cli.ctl.call import Call, Topic, whole_number
 from leveret.broker.cli.ctl.control import NOT_READY, READY_PATH
@@ -311,3 +312,28 @@ def cluster_status(call: Call) -> None:
         partitions={},
         listeners={name: overview["listeners"]},
     )
+
+
+@command("list_feature_flags", "List the feature flags that clients may rely on")
+def list_feature_flags(call: Call) -> None:
+    call.banner("Listing feature flags ...")
+    call.table(("name", "state"), call.api.get("feature-flags"))
+
+
+@command("enable_feature_flag FLAG", "Succeed for 'all' and for a listed flag, which is always on")
+def enable_feature_flag(call: Call, name: str) -> None:
+    call.banner(f'Enabling feature flag "{name}" ...')
+    if name not in ("all", *(flag["name"] for flag in call.api.get("feature-flags"))):
+        raise Failure(UNAVAILABLE, f"Leveret does not implement the feature flag '{name}'")
+
+
+@command("version", "Print this command's own version; needs no broker")
+def version(call: Call) -> None:
+    call.say(__version__, result="ok", value=__version__)
+
+
+@command("server_version", "Print the level of RabbitMQ that clients may assume")
+def server_version(call: Call) -> None:
+    call.banner(f"Asking {call.api.name} for its RabbitMQ version...")
+    level = call.api.get("overview")["rabbitmq_version"]
+    call.say(level, result="ok", value=level)
