@@ -24,6 +24,8 @@ COMPILED = {
     "broker/operations": "publisher",
     "broker/amqp": "blocks channel confirms connection deliveries direct_reply output transaction "
     "unacked wire",
+    "broker/client": "channel dialled outgoing receipts",
+    "broker/links": "destinations pump rewriting sources",
     "broker/runtime": "polling",
     "broker/bench": "traffic",
 }

@@ -9,6 +9,7 @@ from leveret.protocol.frames import (
     BASIC_DELIVER,
     BASIC_GET_OK,
     BASIC_NACK,
+    BASIC_PUBLISH,
     BASIC_RETURN,
     BODY,
     FRAME_END,
@@ -60,6 +61,14 @@ class FrameWriter:
     def frame(self, kind: int, channel: int, payload: bytes) -> None:
         out = self._begin(kind, channel, len(payload))
         out.write(payload)
+        out.append(FRAME_END)
+
+    def publish(self, channel: int, address: bytes, mandatory: bool) -> None:
+        out = self._begin(METHOD, channel, 7 + len(address))
+        write_u32_be(out, BASIC_PUBLISH)
+        write_u16_be(out, 0)
+        out.write(address)
+        out.append(1 if mandatory else 0)
         out.append(FRAME_END)
 
     def deliver(

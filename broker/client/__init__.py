@@ -1,1 +1,1 @@
-"""Dialling a broker, for our own commands."""
+"""Dialling a broker: blocking for simple commands, and on a loop for links and `migrate`."""

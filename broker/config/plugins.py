@@ -10,13 +10,20 @@ ALWAYS_ON = (
     "rabbitmq_consistent_hash_exchange",
     "rabbitmq_delayed_message_exchange",
     "rabbitmq_message_deduplication",
+    "rabbitmq_shovel",
 )
 _HTTP_PARTS = ("rabbitmq_management_agent", "rabbitmq_web_dispatch")
-BUILT_IN_PLUGINS = tuple(sorted((MANAGEMENT, PROMETHEUS, *ALWAYS_ON, *_HTTP_PARTS)))
+# Listing one of these only brings in the plugin whose port it adds to.
+_ADDITIONS = {
+    "rabbitmq_shovel_management": MANAGEMENT,
+    "rabbitmq_shovel_prometheus": PROMETHEUS,
+}
+BUILT_IN_PLUGINS = tuple(sorted((MANAGEMENT, PROMETHEUS, *ALWAYS_ON, *_HTTP_PARTS, *_ADDITIONS)))
 
 _NEEDS = {
     MANAGEMENT: _HTTP_PARTS,
     PROMETHEUS: _HTTP_PARTS,
+    **{addition: (plugin, *_HTTP_PARTS) for addition, plugin in _ADDITIONS.items()},
     "rabbitmq_top": (MANAGEMENT, *_HTTP_PARTS),
     "rabbitmq_management_visualiser": (MANAGEMENT, *_HTTP_PARTS),
 }

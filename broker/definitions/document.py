@@ -16,7 +16,7 @@ SECTIONS = {
     "permissions": "user vhost configure write read",
     "topic_permissions": "user vhost exchange write read configure",
     "global_parameters": "name value",
-    "parameters": "vhost component name value",
+    "parameters": "vhost component name value user",
     "policies": "vhost name pattern apply-to definition priority",
     "queues": "vhost name type durable auto_delete arguments",
     "exchanges": "vhost name type durable auto_delete internal arguments",

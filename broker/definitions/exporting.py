@@ -8,11 +8,12 @@ from leveret.broker.core.settings import RABBITMQ_VERSION
 from leveret.broker.operations.administration import CLUSTER_ID, Administration
 from leveret.broker.queues.arguments import QUORUM
 from leveret.broker.queues.queue import Queue
-from leveret.broker.routing.destinations import Binding
+from leveret.broker.routing.destinations import Binding, Destination
 from leveret.broker.routing.exchange import Exchange
 from leveret.broker.state.node import Node
+from leveret.broker.state.shovels import PURPOSE, SHOVEL
 from leveret.broker.state.vhost import BUILT_IN_EXCHANGES, VirtualHost, kind_of
-from leveret.protocol.tables import table_to_python
+from leveret.protocol.tables import as_text, table_to_python
 
 Object = dict[str, Any]
 
@@ -99,6 +100,18 @@ def _parameters(host: VirtualHost) -> Iterator[Object]:
         yield {"component": "operator_policy", "name": name, "value": policy.exported()}
     if host.limits:
         yield {"component": "vhost-limits", "name": "limits", "value": dict(host.limits)}
+    for link in host.parameters.values():
+        # With its user, or an import by an administrator would widen its rights.
+        maker = {} if link.user is None else {"user": link.user}
+        yield {"component": link.component, "name": link.name, "value": link.value, **maker}
+
+
+def _is_private(destination: Destination) -> bool:
+    """It ends with a connection or a shovel."""
+    return isinstance(destination, Queue) and (
+        destination.exclusive_to is not None
+        or as_text(destination.arguments.get(PURPOSE)) == SHOVEL
+    )
 
 
 def _policies(host: VirtualHost) -> Iterator[Object]:
@@ -109,7 +122,7 @@ def _policies(host: VirtualHost) -> Iterator[Object]:
 def _queues(host: VirtualHost, queues: list[Queue]) -> Iterator[Object]:
     default = host.default_queue_type or host.context.settings.default_queue_type
     for queue in queues:
-        if queue.exclusive_to is not None:
+        if _is_private(queue):
             continue
         arguments = table_to_python(queue.arguments)
         if QUORUM in (queue.kind, default):
@@ -138,7 +151,7 @@ def _exchanges(exchanges: list[Exchange]) -> Iterator[Object]:
 
 def _bindings(bindings: list[Binding]) -> Iterator[Object]:
     for binding in bindings:
-        if getattr(binding.destination, "exclusive_to", None) is None:
+        if not _is_private(binding.destination):
             yield {
                 "source": binding.source.name,
                 "destination": binding.destination.name,

@@ -136,6 +136,9 @@ class Import:
         # together, or a policy could cut a queue that the next one was to spare.
         for policies in self._rehearsal.policies.values():
             yield list(policies)
+        # A shovel that began sooner would declare its queues without their arguments.
+        for link in self._rehearsal.links:
+            yield [link._replace(user=user.name) if user and link.user is None else link]
 
     def _stage_and_define(self) -> Iterator[int]:
         context = self._node.context

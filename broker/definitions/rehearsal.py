@@ -14,6 +14,7 @@ from leveret.broker.state.node import Node
 from leveret.broker.state.records import (
     Definition,
     ExchangeRecord,
+    ParameterRecord,
     PolicyRecord,
     QueueRecord,
     VhostRecord,
@@ -26,11 +27,12 @@ _ITEMS_BETWEEN_CLEARINGS = 50
 
 
 class Rehearsal:
-    """Afterwards `records` has the definitions in order, and `policies` those of each vhost."""
+    """Afterwards `records` has the definitions in order, but for `policies` and `links`."""
 
     def __init__(self, node: Node, vhost: str | None) -> None:
         self.records: list[Definition] = []
-        self.policies: dict[str, list[PolicyRecord]] = {}
+        self.policies: dict[str, list[PolicyRecord]] = {}  # By vhost.
+        self.links: list[ParameterRecord] = []
         self.counts: dict[str, int] = {}  # By section, of the objects that are taken.
         self.notes: list[str] = []
         self._node = node
@@ -72,6 +74,9 @@ class Rehearsal:
     def _keep(self, record: Definition, item: Item) -> None:
         if isinstance(record, PolicyRecord):
             self.policies.setdefault(record.vhost, []).append(record)
+            return
+        if isinstance(record, ParameterRecord):
+            self.links.append(record)
             return
         if isinstance(record, QueueRecord):
             record = record._replace(owner=self._node.context.new_owner())

@@ -7,6 +7,7 @@ from leveret.broker.access.users import Permission, TopicPermission
 from leveret.broker.definitions.document import SECTIONS, Item
 from leveret.broker.operations.administration import Administration
 from leveret.broker.operations.operations import Operations
+from leveret.broker.operations.parameters import COMPONENTS, Parameters
 from leveret.broker.routing.exchange import DELAYED, EXCHANGE_TYPES
 from leveret.broker.state.node import Node
 from leveret.broker.state.policies import UNSUPPORTED, WITHOUT_EFFECT, Policy
@@ -126,9 +127,22 @@ class Sections:
         elif component == "operator_policy":
             value = Item(item.mapping("value"), item.label)
             self._add_policy(operations, item.text("name"), value, operator=True)
+        elif component in COMPONENTS:
+            self._link(operations, component, item)
         else:
             why = "Leveret does not support it"
             self._leave_out(operations, f"{component} parameter", item.text("name"), why)
+
+    def _link(self, operations: Operations, component: str, item: Item) -> None:
+        name, value = item.text("name"), item.fields.get("value")
+        try:
+            Parameters(self._node).define(
+                operations.vhost.name, component, name, value, item.optional_text("user")
+            )
+        except AmqpError as error:
+            # RabbitMQ takes values that are refused here, and its export must still import.
+            why = error.reason.strip().rpartition("\n")[2]
+            self._leave_out(operations, f"{component} parameter", name, why)
 
     def _policy(self, item: Item) -> None:
         self._add_policy(self._operations(item), item.text("name"), item, operator=False)

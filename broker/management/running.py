@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 from leveret.broker.amqp.server import Server
 from leveret.broker.core.settings import Address, Settings
+from leveret.broker.links.links import Links
 from leveret.broker.state.node import Node
 
 Kind = Literal["amqp", "management", "metrics"]
@@ -94,8 +95,9 @@ class Cluster(Protocol):
 
 class Running(Protocol):
     settings: Settings
-    node: Node  # It and `server` are new after a restart.
+    node: Node  # It, `server` and `links` are new after a restart.
     server: Server
+    links: Links
     ports: list[Port]
     process: Process | None
     cluster: Cluster | None

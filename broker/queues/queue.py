@@ -431,6 +431,17 @@ class Queue(Sink):
         self.levels.expect(lane, due)
         self._advance_later()
 
+    def give_back(self, entry: Entry) -> None:
+        """A link could not pass it on. That is no fault of the message's, so it is not counted."""
+        self._answered(entry)
+        if self.deleted:
+            self.exits.drop(entry, DELETED)
+            return
+        lane = self.levels.lane(entry.level)
+        lane.put_back(entry)
+        self.levels.expect(lane, lane.due(entry))
+        self._advance_later()
+
     def hold(self, holding: bool) -> None:
         """Nothing is delivered while many messages come back, so that their order holds."""
         self._returning += 1 if holding else -1

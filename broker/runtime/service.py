@@ -18,6 +18,7 @@ from leveret.broker.cluster.database import Deposed
 from leveret.broker.core.clock import Clock
 from leveret.broker.core.settings import Address, Origin, Settings
 from leveret.broker.core.turns import Halted
+from leveret.broker.links.links import Links
 from leveret.broker.management.running import Cluster, Kind, Process
 from leveret.broker.operations.administration import Administration
 from leveret.broker.runtime.host import total_memory
@@ -59,6 +60,7 @@ class Service:
 
     node: Node
     server: Server
+    links: Links
 
     def __init__(
         self,
@@ -137,6 +139,8 @@ class Service:
         self.server = Server(node, poller)
         self.server.suspended = "the broker is starting"
         self._running.callback(self.server.release)
+        self.links = Links(node, self.server.flusher.may_deliver)
+        self._running.callback(self.links.release)
         if self.settings.tls_listeners:
             from leveret.broker.runtime.tls import certificate_name
 
@@ -148,6 +152,8 @@ class Service:
         while node.is_finishing_commits():
             await asyncio.sleep(0.01)
             await self.durable()
+        self.links.start()
+        await self.durable()
         self.server.suspended = ""
 
     def seed(self) -> None:
@@ -215,6 +221,7 @@ class Service:
         for vhost in list(self.node.vhosts.values()):
             if vhost.is_applying_policies():
                 await self._until(vhost.on_policies_applied.add)
+        await self._until(self.links.when_settled)
         await self._until(self.node.store.when_durable)
 
     async def _until(self, register: Callable[[Callable[[], None]], None]) -> None:
@@ -256,6 +263,7 @@ class Service:
         self.node.context.stopping = True
         try:
             async with asyncio.timeout(_LAST_SYNC_SECONDS):
+                await self.links.stop(0 if self.failure else _GOODBYE_SECONDS)
                 await self.durable()  # So that publishers get the confirms they are owed.
                 await self._dismiss(
                     forced("broker forced connection closure with reason 'shutdown'")

@@ -31,12 +31,16 @@ class TermService(Service):
         super().__init__(settings, disk, now, ports)
         self._recovery = recovery
         self._has_lease = has_lease
+        self.on_recovered.append(self._heed_lease)
+
+    def _heed_lease(self) -> None:
+        """From the start, since links send as soon as the node has recovered."""
+        self.server.flusher.has_lease = self._has_lease
 
     async def _start(self, resources: contextlib.AsyncExitStack) -> None:
         assert self._disk is not None
         resources.enter_context(self._running)
         await self._recover(self._disk, Clock(self._now), self._recovery)
-        self.server.flusher.has_lease = self._has_lease
 
     def follow_lease(self) -> None:
         """Without it another node may be leading, so nothing is taken in or delivered."""

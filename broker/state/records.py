@@ -72,6 +72,17 @@ class OperatorPolicyRecord(PolicyRecord):
     pass
 
 
+class ParameterRecord(NamedTuple):
+    """A shovel, a federation upstream or a set of those."""
+
+    vhost: str
+    component: str
+    name: str
+    value: object
+    user: str | None  # Who made it. None is the operator, who has every right.
+    remaining: int | None  # What a shovel that ends by itself has still to move, once it has begun.
+
+
 class ExchangeRecord(NamedTuple):
     vhost: str
     name: str
@@ -112,6 +123,7 @@ Definition = (
     | PermissionRecord
     | TopicPermissionRecord
     | PolicyRecord
+    | ParameterRecord
     | ExchangeRecord
     | QueueRecord
     | BindingRecord
@@ -128,6 +140,7 @@ KINDS: dict[str, tuple[Any, int]] = {
     "topic_permission": (TopicPermissionRecord, 3),
     "policy": (PolicyRecord, 2),
     "operator_policy": (OperatorPolicyRecord, 2),
+    "parameter": (ParameterRecord, 3),
     "exchange": (ExchangeRecord, 2),
     "queue": (QueueRecord, 2),
     "binding": (BindingRecord, 6),

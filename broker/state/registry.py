@@ -8,6 +8,7 @@ from leveret.broker.access.users import Permission, TopicPermission, User
 from leveret.broker.core.context import Context
 from leveret.broker.state import records
 from leveret.broker.state.catalog import Catalog
+from leveret.broker.state.link_changes import LinkChanges
 from leveret.broker.state.policies import Policy
 from leveret.broker.state.records import Definition
 from leveret.broker.state.vhost import VirtualHost
@@ -34,6 +35,7 @@ class Registry:
         self.vhosts: dict[str, VirtualHost] = {}
         self.users: dict[str, User] = {}
         self.global_parameters: dict[str, object] = {}
+        self.link_changes = LinkChanges()
         # Called when someone may have lost a right, so that open connections can be checked.
         self.on_revoked: list[Callable[[], None]] = []
         # In a rehearsal this gets what is defined, in place of the catalog.
@@ -60,6 +62,11 @@ class Registry:
                 record.name in self._vhost(record.vhost).exchanges
             ):
                 return
+            elif isinstance(record, records.ParameterRecord):
+                old = self._vhost(record.vhost).parameters.get((record.component, record.name))
+                # The same file at each start must not begin a shovel's count again.
+                if old is not None and old._replace(remaining=None) == record:
+                    return
             self.define(record)
 
     def apply(self, record: Definition) -> bool:
@@ -84,9 +91,13 @@ class Registry:
             case records.PolicyRecord():
                 operator = isinstance(record, records.OperatorPolicyRecord)
                 self._vhost(record.vhost).put_policy(Policy(*record[1:]), operator)
+            case records.ParameterRecord():
+                self._vhost(record.vhost).put_parameter(record)
             case records.VhostRecord():
                 if record.name not in self.vhosts:
-                    self.vhosts[record.name] = VirtualHost(record.name, self._context, self.catalog)
+                    self.vhosts[record.name] = VirtualHost(
+                        record.name, self._context, self.catalog, self.link_changes
+                    )
                 vhost = self.vhosts[record.name]
                 vhost.description, vhost.tags, vhost.default_queue_type, vhost.limits = record[1:]
             case records.UserRecord():

@@ -15,13 +15,21 @@ from leveret.broker.routing.destinations import Binding, Destination
 from leveret.broker.routing.exchange import DEDUPLICATING, DELAYED, Exchange
 from leveret.broker.routing.router import Router
 from leveret.broker.state.catalog import Catalog
+from leveret.broker.state.link_changes import LinkChanges
 from leveret.broker.state.policies import (
     Policy,
     best_match,
     effective_arguments,
     effective_definition,
 )
-from leveret.broker.state.records import BindingRecord, ExchangeRecord, Key, QueueRecord, key_of
+from leveret.broker.state.records import (
+    BindingRecord,
+    ExchangeRecord,
+    Key,
+    ParameterRecord,
+    QueueRecord,
+    key_of,
+)
 from leveret.protocol.tables import Table, as_bool, as_text
 
 BUILT_IN_EXCHANGES = {
@@ -45,7 +53,9 @@ def deduplicates(kind: str, arguments: Table) -> bool:
 
 
 class VirtualHost:
-    def __init__(self, name: str, context: Context, catalog: Catalog) -> None:
+    def __init__(
+        self, name: str, context: Context, catalog: Catalog, link_changes: LinkChanges
+    ) -> None:
         self.name = name
         self.context = context
         self.description = ""
@@ -54,6 +64,7 @@ class VirtualHost:
         self.limits: dict[str, int] = {}
         self.policies: dict[str, Policy] = {}
         self.operator_policies: dict[str, Policy] = {}
+        self.parameters: dict[tuple[str, str], ParameterRecord] = {}  # By component and name.
         self.router = Router(context, name)
         self.exchanges = self.router.exchanges
         self.queues: dict[str, Queue] = {}
@@ -66,6 +77,7 @@ class VirtualHost:
         self.losses_by_terms: dict[tuple[str, str], Losses] = {}
         self.queues_declared = self.queues_created = self.queues_deleted = 0
         self._catalog = catalog
+        self._link_changes = link_changes
         # By owner, those of deleted queues that may still have dead letters on their way.
         self._orphans: dict[int, Outbox] = {}
         self._policies_changed = False
@@ -199,6 +211,18 @@ class VirtualHost:
                 if ends and not self.context.stopping:
                     bindings += self._remove_exchange(source)
 
+    def put_parameter(self, record: ParameterRecord) -> None:
+        self.parameters[record.component, record.name] = record
+        self._parameter_changed(record)
+
+    def delete_parameter(self, component: str, name: str) -> None:
+        record = self.parameters.pop((component, name))
+        self._catalog.delete(key_of(record))
+        self._parameter_changed(record)
+
+    def _parameter_changed(self, record: ParameterRecord) -> None:
+        self._link_changes.note(self.name, record.name)
+
     def put_policy(self, policy: Policy, operator: bool) -> None:
         (self.operator_policies if operator else self.policies)[policy.name] = policy
         self.policies_changed()
@@ -259,7 +283,9 @@ class VirtualHost:
         return self.losses_by_terms[key]
 
     def clear(self) -> None:
-        """Delete every queue, binding and exchange that is not built in."""
+        """Delete every parameter, queue, binding and exchange that is not built in."""
+        for component, name in list(self.parameters):
+            self.delete_parameter(component, name)
         for queue in list(self.queues.values()):
             self.delete_queue(queue)
         for outbox in self._orphans.values():

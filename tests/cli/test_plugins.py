@@ -34,7 +34,7 @@ def test_the_list_names_only_what_was_enabled(file):
 
 
 def test_the_marks_and_filters_of_the_list(file):
-    assert [line.split()[:-1] for line in plugins("list", "-q", "manage|prom|delay").lines] == [
+    assert [line.split()[:-1] for line in plugins("list", "-q", "q_manage|q_prom|delay").lines] == [
         ["[e*]", DELAYED],
         ["[E*]", MANAGEMENT],
         ["[e*]", "rabbitmq_management_agent"],
@@ -60,7 +60,7 @@ def test_disabling_takes_out_what_needs_the_plugin_and_what_leveret_lacks(file):
 @pytest.mark.parametrize(
     ("line", "status", "complaint"),
     [
-        (f"enable {PROMETHEUS} rabbitmq_shovel", 70, "does not implement rabbitmq_shovel,"),
+        (f"enable {PROMETHEUS} rabbitmq_stomp", 70, "does not implement rabbitmq_stomp,"),
         ("disable rabbitmq_managment", 70, "does not implement rabbitmq_managment,"),
         (f"disable {DELAYED}", 70, f"cannot turn off: {DELAYED}"),
         (f"set {MANAGEMENT}", 70, f"cannot turn off: {DELAYED}"),

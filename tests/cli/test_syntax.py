@@ -27,7 +27,7 @@ from tests.cli.conftest import leveret
         ("list_queus", "Did you mean 'list_queues'?"),
         ("join_cluster other", "does not implement 'join_cluster'"),
         ("eval 1.", "does not implement 'eval'"),
-        ("set_parameter shovel s {}", "does not implement 'set_parameter'"),
+        ("force_gc", "does not implement 'force_gc'"),
         ("ping -t soon", "--timeout must be"),
         ("ping -t nan", "--timeout must be"),
         ("ping --formatter erlang", "--formatter must be"),

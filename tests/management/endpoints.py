@@ -29,6 +29,7 @@ ALL = {"all": True}
 QUEUE, EXCHANGE = "/queues/{vhost}/{queue}", "/exchanges/{vhost}/{exchange}"
 BETWEEN = "/bindings/{vhost}/e/{source}/{kind}/{destination}"
 PARAMETER = "/parameters/{component}/{vhost}/{name}"
+SHOVEL = "/shovels/vhost/{vhost}/{name}"
 READ_Q, MOVE = {"read": "q"}, {"read": "q", "write": "amq.default"}
 X_BOTH, BIND = {"read": "x", "write": "x"}, {"read": "x", "write": "to"}
 A_POLICY = {"pattern": "^none$", "definition": {"max-length": 9}}
@@ -151,6 +152,10 @@ ROWS = [
     Row(f"GET {PARAMETER}", POLICY, names=LIMITS),
     Row(f"PUT {PARAMETER}", ADMIN, {"value": {"max-queues": 7}}, names=LIMITS),
     Row(f"DELETE {PARAMETER}", ADMIN, names=LIMITS),
+    *gets(MONITOR, "/shovels /shovels/{vhost}"),
+    Row(f"GET {SHOVEL}", POLICY),
+    Row(f"DELETE {SHOVEL}", POLICY),
+    Row(f"DELETE {SHOVEL}/restart", MONITOR),
     Row("PUT /global-parameters/{name}", POLICY, {"value": "hunter2"}),
     Row("DELETE /global-parameters/{name}", POLICY),
     *(
@@ -193,6 +198,8 @@ _AT_LEAST_ONCE = {
 }
 _OTHER = {"user": "other", "vhost": "shop", "write": ".*", "read": ".*"}
 _POLICY = {"pattern": "^none$", "definition": {"max-length": 1}}
+# It is never running, so that it adds no queue and moves nothing.
+_SHOVEL = {"src-uri": "amqp:///none", "src-queue": "q", "dest-uri": "amqp:///none"}
 _SCENE = {
     "vhosts": [{"name": "shop", "limits": {"max-connections": 99}}],
     "users": [{"name": "other", "password": "secret", "limits": {"max-connections": 99}}],
@@ -201,7 +208,8 @@ _SCENE = {
     "global_parameters": [{"name": "p", "value": 1}],
     "policies": [{"name": "p", "vhost": "shop", **_POLICY}],
     "parameters": [
-        {"component": "operator_policy", "name": "p", "vhost": "shop", "value": _POLICY}
+        {"component": "operator_policy", "name": "p", "vhost": "shop", "value": _POLICY},
+        {"component": "shovel", "name": "p", "vhost": "shop", "value": _SHOVEL},
     ],
     "queues": [
         *map(_queue, ("q", "to")),

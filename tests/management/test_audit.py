@@ -15,6 +15,7 @@ from tests.management.endpoints import (
     PARAMETER,
     QUEUE,
     ROWS,
+    SHOVEL,
     request_for,
     set_scene,
 )
@@ -68,6 +69,8 @@ LINES = {
     "DELETE /operator-policies/{vhost}/{name}": f"cleared operator policy 'p' {SHOP}",
     f"PUT {PARAMETER}": "changed vhost 'shop': limits {'max-queues': 7}",
     f"DELETE {PARAMETER}": "changed vhost 'shop': limits {}",
+    f"DELETE {SHOVEL}": f"cleared shovel 'p' {SHOP}",
+    f"DELETE {SHOVEL}/restart": f"restarted shovel 'p' {SHOP}",
     "PUT /global-parameters/{name}": "set global parameter 'p'",
     "DELETE /global-parameters/{name}": "cleared global parameter 'p'",
     "GET /definitions": "exported the definitions of the broker",

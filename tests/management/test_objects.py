@@ -154,8 +154,8 @@ def test_policies_apply_to_live_queues(api):
     assert (queue["delivery_limit"], api.get("queues/V/q")["delivery_limit"]) == ("unlimited", 20)
 
 
-@pytest.mark.parametrize("component", ["shovel", "federation-upstream"])
-def test_shovels_and_federation_are_refused_by_name(api, component):
+def test_an_unknown_component_is_refused_by_name(api):
+    component = "sharding-definition"
     assert component in api.refusal(400, "PUT", f"parameters/{component}/V/p", {"value": {}})
     assert api.get(f"parameters/{component}") == []
 

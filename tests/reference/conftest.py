@@ -11,3 +11,15 @@ def managed_rabbitmq(tmp_path_factory):
     with RabbitMQ(tmp_path_factory.mktemp("managed"), plugins=plugins) as rabbitmq:
         rabbitmq.major = int(rabbitmq.wait_for_api()["rabbitmq_version"].split(".")[0])
         yield rabbitmq
+
+
+@pytest.fixture(scope="session")
+def linking_rabbitmq(tmp_path_factory):
+    plugins = (
+        "rabbitmq_management",
+        "rabbitmq_shovel_management",
+        "rabbitmq_federation_management",
+    )
+    with RabbitMQ(tmp_path_factory.mktemp("linking"), plugins=plugins) as rabbitmq:
+        rabbitmq.wait_for_api()
+        yield rabbitmq

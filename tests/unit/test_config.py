@@ -381,7 +381,7 @@ def test_other_programs_variables_pass_and_a_near_miss_is_reported():
 @pytest.mark.parametrize(
     ("name", "text", "expected"),
     [
-        ("enabled_plugins", "[rabbitmq_shovel].", "does not have the plugin rabbitmq_shovel"),
+        ("enabled_plugins", "[rabbitmq_stomp].", "does not have the plugin rabbitmq_stomp"),
         ("enabled_plugins", "[a\nb].", "not a valid Erlang term, on line 2"),
         ("advanced.config", "[" * 5000, "not a valid Erlang term"),
         ("advanced.config", "[{rabbitmq_auth_backend_ldap, [{port, 1}]}].", "security setting"),

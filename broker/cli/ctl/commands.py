@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from leveret.broker.cli.ctl import (
     health,
     lifecycle,
+    links,
     listings,
     messages,
     policies,
@@ -20,7 +21,7 @@ from leveret.broker.cli.ctl.failure import UNAVAILABLE, USAGE, Failure
 
 _TOPICS: list[Topic] = [
     module.topic
-    for module in (users, vhosts, policies, listings, messages, health, settings, lifecycle)
+    for module in (users, vhosts, policies, links, listings, messages, health, settings, lifecycle)
 ]
 COMMANDS = {command.name: command for topic in _TOPICS for command in topic.commands}
 
@@ -36,8 +37,7 @@ _LACKING = {
     "see 'leveret config'": "environment os_env",
     "it logs to standard output, and to a file if log.file is set": "rotate_logs log_tail "
     "log_tail_stream log_location",
-    "it has no shovels or federation; see set_vhost_limits and set_operator_policy": "set_parameter"
-    " clear_parameter list_parameters shovel_status federation_status",
+    "it has no federation": "federation_status",
     "it has no firehose; see list_messages and explain_route": "trace_on trace_off",
 }
 

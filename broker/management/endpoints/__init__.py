@@ -6,6 +6,7 @@ from leveret.broker.management.endpoints.connections import ENDPOINTS as CONNECT
 from leveret.broker.management.endpoints.definitions import ENDPOINTS as DEFINITIONS
 from leveret.broker.management.endpoints.exchanges import ENDPOINTS as EXCHANGES
 from leveret.broker.management.endpoints.health import ENDPOINTS as HEALTH
+from leveret.broker.management.endpoints.links import ENDPOINTS as LINKS
 from leveret.broker.management.endpoints.messages import ENDPOINTS as MESSAGES
 from leveret.broker.management.endpoints.nodes import ENDPOINTS as NODES
 from leveret.broker.management.endpoints.overview import ENDPOINTS as OVERVIEW
@@ -25,5 +26,6 @@ API = [
     *CONNECTIONS,
     *ACCESS,
     *POLICIES,
+    *LINKS,
     *DEFINITIONS,
 ]

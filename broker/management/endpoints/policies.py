@@ -6,7 +6,9 @@ from leveret.broker.management.answers import Row, bad_request, done, missing
 from leveret.broker.management.calls import Call, Endpoints, found
 from leveret.broker.management.guard import Role
 from leveret.broker.management.listing import one, rows
+from leveret.broker.operations.parameters import Parameters
 from leveret.broker.state.policies import Policy
+from leveret.broker.state.records import ParameterRecord
 from leveret.broker.state.vhost import VirtualHost
 
 ENDPOINTS = Endpoints()
@@ -67,13 +69,24 @@ async def clear_policy(call: Call) -> Response:
     return done()
 
 
+def parameter_row(record: ParameterRecord) -> Row:
+    return {field: getattr(record, field) for field in ("vhost", "component", "name", "value")}
+
+
+def _link_parameter(call: Call) -> ParameterRecord | None:
+    return call.vhost().parameters.get((call.path["component"], call.path["name"]))
+
+
 def _parameters(call: Call) -> list[Row]:
-    """RabbitMQ keeps a virtual host's limits as a parameter. No other component exists here."""
+    """RabbitMQ keeps a virtual host's limits as a parameter too."""
+    if link := "name" in call.path and _link_parameter(call):
+        return [parameter_row(link)]
     every: list[Row] = [
         {"vhost": vhost.name, "component": "vhost-limits", "name": "limits", "value": vhost.limits}
         for vhost in call.vhosts()
         if vhost.limits
     ]
+    every += [parameter_row(each) for vhost in call.vhosts() for each in vhost.parameters.values()]
     return [row for row in every if all(row[key] == value for key, value in call.path.items())]
 
 
@@ -97,7 +110,10 @@ async def show_parameter(call: Call) -> Response:
 async def set_parameter(call: Call) -> Response:
     vhost, component = call.vhost(), call.path["component"]
     if component != "vhost-limits":
-        raise bad_request(f"Leveret does not implement the parameter component '{component}'")
+        is_new, value = _link_parameter(call) is None, call.body.get("value")
+        parameters = Parameters(call.node, call.actor)
+        parameters.set(vhost.name, component, call.path["name"], value, call.user)
+        return done(is_new)
     _ADMIN.check(call.user)
     created = not vhost.limits
     call.admin.put_vhost(vhost.name, limits=call.field("value", dict))
@@ -108,6 +124,9 @@ async def set_parameter(call: Call) -> Response:
 async def clear_parameter(call: Call) -> Response:
     if not _parameters(call):
         raise missing()
+    if link := _link_parameter(call):
+        Parameters(call.node, call.actor).clear(link.vhost, link.component, link.name)
+        return done()
     _ADMIN.check(call.user)
     call.admin.put_vhost(call.vhost().name, limits={})
     return done()

@@ -63,6 +63,7 @@ async def stop_app(call: Call) -> Response:
     server = call.service.server
     server.suspended = "stop_app is in effect"
     server.close_all(forced("broker forced connection closure with reason 'shutdown'"))
+    await call.service.links.stop(call.service.goodbye_seconds)
     return done()
 
 

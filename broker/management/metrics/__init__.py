@@ -7,7 +7,7 @@ from starlette.responses import Response
 from leveret.broker.management.answers import Streamed
 from leveret.broker.management.calls import Call, Endpoints
 from leveret.broker.management.guard import Role
-from leveret.broker.management.metrics import node, objects
+from leveret.broker.management.metrics import links, node, objects
 from leveret.broker.management.running import standings_as_metrics
 
 ENDPOINTS = Endpoints()
@@ -21,6 +21,9 @@ async def _everything(call: Call, per_object: bool) -> AsyncIterator[bytes]:
         yield standings_as_metrics(call.service.cluster.standings())
     measures = [each for each in objects.MEASURES if per_object or each.combine]
     async for piece in objects.pieces(call, measures, call.vhosts(Role.MONITORING), per_object):
+        yield piece
+    vhosts = {vhost.name for vhost in call.vhosts(Role.MONITORING)}
+    async for piece in links.pieces(call, vhosts, per_object):
         yield piece
 
 

@@ -1,0 +1,236 @@
+"""The broker at one end of a link: this one, or one that is dialled.
+
+Both take AMQP's methods and raise PeerError, so a link sets either up in the same way.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from leveret.broker.client.channel import Channel
+from leveret.broker.client.errors import PeerError
+from leveret.broker.client.peer import Peer, call, call_each
+from leveret.broker.core.coroutines import called_back
+from leveret.broker.links.destinations import LocalDestination, RemoteDestination
+from leveret.broker.links.pump import Destination, Pump, Source
+from leveret.broker.links.sources import LocalSource, RemoteSource
+from leveret.broker.operations.operations import Operations
+from leveret.broker.operations.parameters import acting_user
+from leveret.broker.queues.arguments import check_consumer_arguments
+from leveret.broker.state.node import Node
+from leveret.protocol.errors import AmqpError, Code, access_refused
+from leveret.protocol.methods import encode_method
+from leveret.protocol.tables import Table
+from leveret.protocol.uris import Uri
+
+# Requests sent ahead of their replies.
+_PIPELINE = 100
+_REQUEST_UNITS = 300
+
+
+class Declared(NamedTuple):
+    queue: str
+    ready: int
+
+
+class End:
+    def __init__(self, uri: Uri) -> None:
+        self.uri = uri
+        self.failure: PeerError | None = None
+        self.on_lost: Callable[[PeerError], None] = lambda _: None
+
+    def fail(self, failure: PeerError) -> None:
+        if self.failure is None:
+            self.failure = failure
+            self.on_lost(failure)
+            self._hang_up()
+
+    def close(self) -> None:
+        self.fail(PeerError("it was closed"))
+
+    def _hang_up(self) -> None:
+        pass
+
+    async def closed(self) -> None:
+        pass
+
+    def check_rights(self) -> None:
+        """Someone may have lost one."""
+
+    async def ask_each(self, name: str, requests: list[dict[str, Any]]) -> None:
+        raise NotImplementedError
+
+    async def ask(self, name: str, /, **fields: Any) -> None:
+        await self.ask_each(name, [fields])
+
+    async def declare_queue(self, **fields: Any) -> Declared:
+        raise NotImplementedError
+
+    async def ensure_queue(self, name: str, **fields: Any) -> Declared:
+        """One that exists is taken as it is."""
+        try:
+            return await self.declare_queue(queue=name, passive=True)
+        except PeerError as error:
+            if error.code != Code.NOT_FOUND:
+                raise
+        return await self.declare_queue(queue=name, **fields)
+
+    async def source(self, pump: Pump, queue: str, tag: str, arguments: Table) -> Source:
+        raise NotImplementedError
+
+    async def destination(
+        self, pump: Pump, confirms: bool, on_unroutable: Callable[[], bool]
+    ) -> Destination:
+        raise NotImplementedError
+
+
+class RemoteEnd(End):
+    def __init__(self, peer: Peer) -> None:
+        super().__init__(peer.uri)
+        self.peer = peer
+        self._commands: Channel | None = None
+        peer.on_lost = self.fail
+
+    def _hang_up(self) -> None:
+        self.peer.close()
+
+    async def closed(self) -> None:
+        await self.peer.closed()
+
+    async def _for_commands(self) -> Channel:
+        """A refusal closes it, so messages have another."""
+        if self._commands is None or self._commands.failure is not None:
+            self._commands = await self.peer.channel()
+        return self._commands
+
+    async def ask_each(self, name: str, requests: list[dict[str, Any]]) -> None:
+        for first in range(0, len(requests), _PIPELINE):
+            some = [encode_method(name, **each) for each in requests[first : first + _PIPELINE]]
+            await call_each(await self._for_commands(), some)
+
+    async def declare_queue(self, **fields: Any) -> Declared:
+        reply = await call(await self._for_commands(), "queue.declare", **fields)
+        return Declared(reply.queue, reply.message_count)
+
+    async def _for_messages(self) -> Channel:
+        channel = await self.peer.channel()
+        if channel.failure is not None:
+            raise channel.failure
+        channel.on_closed = self.fail
+        return channel
+
+    async def source(self, pump: Pump, queue: str, tag: str, arguments: Table) -> Source:
+        channel = await self._for_messages()
+        return RemoteSource(pump, self.peer.dialled, channel, queue, tag, arguments)
+
+    async def destination(
+        self, pump: Pump, confirms: bool, on_unroutable: Callable[[], bool]
+    ) -> Destination:
+        channel = await self._for_messages()
+        if confirms:
+            await call(channel, "confirm.select")
+        return RemoteDestination(pump, self.peer, channel, confirms, on_unroutable)
+
+
+def _as_peer_error(error: AmqpError) -> PeerError:
+    return PeerError(str(error), error.code)
+
+
+class LocalEnd(End):
+    """It has the rights that the link's `maker` has at each moment. None is the operator."""
+
+    def __init__(self, node: Node, uri: Uri, maker: str | None) -> None:
+        super().__init__(uri)
+        self._node = node
+        self._maker = maker
+        self._reads: str | None = None
+        try:
+            self.operations = self._enter()
+        except AmqpError as error:
+            raise PeerError(error.reason.strip().rpartition("\n")[2], error.code) from None
+
+    def _enter(self) -> Operations:
+        users, vhost = self._node.users, self.uri.vhost
+        if self._maker is not None and self._maker not in users:
+            raise access_refused(f"user '{self._maker}', who made this link, is deleted")
+        name = acting_user(users.get(self._maker or ""), self.uri)
+        user = users.get(name or "")
+        operations = Operations(self._node, vhost, user)
+        if name is not None and (user is None or vhost not in user.permissions):
+            raise access_refused(f"access to vhost '{vhost}' refused for user '{name}'")
+        return operations
+
+    def check_rights(self) -> None:
+        try:
+            now, before = self._enter(), self.operations
+            if now.user is not before.user or now.vhost is not before.vhost:
+                raise access_refused("its user or its vhost has been replaced")
+            if self._reads is not None:
+                now.check("read", "queue", self._reads)
+        except AmqpError as error:
+            self.fail(PeerError(error.reason, error.code))
+
+    async def ask_each(self, name: str, requests: list[dict[str, Any]]) -> None:
+        context = self._node.context
+        for fields in requests:
+            if context.is_busy():
+                await called_back(context.when_room)
+            if self.failure is not None:
+                raise self.failure
+            context.turns.spent += _REQUEST_UNITS
+            try:
+                self._do(name, fields)
+            except AmqpError as error:
+                raise _as_peer_error(error) from None
+
+    def _do(self, name: str, fields: dict[str, Any]) -> None:
+        operations, arguments = self.operations, fields.get("arguments", {})
+        key = fields.get("routing_key", "")
+        match name:
+            case "queue.bind":
+                operations.bind(fields["exchange"], "queue", fields["queue"], key, arguments)
+            case "queue.delete":
+                operations.delete_queue(fields["queue"])
+            case "exchange.bind":
+                operations.bind(fields["source"], "exchange", fields["destination"], key, arguments)
+            case "exchange.unbind":
+                operations.unbind(
+                    fields["source"], "exchange", fields["destination"], key, arguments
+                )
+            case "exchange.delete":
+                operations.delete_exchange(fields["exchange"])
+            case "exchange.declare" if fields.get("passive"):
+                operations.passive_exchange(fields["exchange"])
+            case "exchange.declare":
+                flags = fields["durable"], fields["auto_delete"], fields["internal"]
+                operations.declare_exchange(
+                    fields["exchange"], fields["exchange_type"], *flags, arguments
+                )
+            case _:
+                raise NotImplementedError(name)
+
+    async def declare_queue(self, **fields: Any) -> Declared:
+        try:
+            if fields.get("passive"):
+                queue = self.operations.passive_queue(fields["queue"])
+            else:
+                flags = fields["durable"], False, fields.get("auto_delete", False)
+                queue = self.operations.declare_queue(fields["queue"], *flags, fields["arguments"])
+        except AmqpError as error:
+            raise _as_peer_error(error) from None
+        return Declared(queue.name, queue.depth.count)
+
+    async def source(self, pump: Pump, queue: str, tag: str, arguments: Table) -> Source:
+        subject = self.operations.subject("queue", queue)
+        try:
+            found = self.operations.readable_queue(queue)
+            check_consumer_arguments(arguments, found.kind, subject)
+            found.check_consumer(subject, False, False)
+        except AmqpError as error:
+            raise _as_peer_error(error) from None
+        self._reads = queue
+        return LocalSource(pump, found, arguments, lambda why: self.fail(PeerError(why)))
+
+    async def destination(
+        self, pump: Pump, confirms: bool, on_unroutable: Callable[[], bool]
+    ) -> LocalDestination:
+        return LocalDestination(pump, self.operations, self._node.alarms, confirms, on_unroutable)

@@ -1,0 +1,262 @@
+"""A link's life: keeps each of its two ends open, says how it stands, and stops in order."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+from leveret.broker.client.channel import TOO_LARGE
+from leveret.broker.client.errors import PeerError
+from leveret.broker.core.clock import SECOND
+from leveret.broker.links.backoff import Backoff
+from leveret.broker.links.ends import End
+from leveret.broker.links.home import Home, log
+from leveret.broker.links.pump import Destination, Pump, Source
+from leveret.broker.links.rewriting import Rewriter
+from leveret.broker.state.vhost import VirtualHost
+from leveret.protocol.uris import Uri
+
+STARTING = "starting"
+RUNNING = "running"
+BLOCKED = "blocked"  # Both ends are there, but the destination takes nothing.
+DOWN = "down"
+
+# A link that keeps failing and recovering is logged once in this time.
+_LOG_INTERVAL = 60 * SECOND
+
+
+class Side:
+    def __init__(self, role: str, uris: tuple[Uri, ...]) -> None:
+        self.role = role
+        self.uris = uris
+        self.uri = uris[0]  # The one in use, or last tried.
+        self.end: End | None = None
+        self.is_open = False
+        self.problem = ""
+        self.woken = asyncio.Event()
+
+
+class Link:
+    """A subclass says how each end is set up. `label` names it in the log and at other brokers."""
+
+    def __init__(
+        self,
+        home: Home,
+        vhost: VirtualHost,
+        label: str,
+        maker: str | None,
+        sides: tuple[Side, Side],
+        rewriter: Rewriter,
+        prefetch: int,
+        reconnect_delay: float,
+    ) -> None:
+        self.home = home
+        self.vhost = vhost
+        self.label = label
+        self.maker = maker
+        self.source, self.destination = sides
+        self.context = vhost.context
+        self.pump = Pump(self.context, rewriter, prefetch, reconnect_delay, self.changed)
+        self.reconnects = True
+        self.stopping = False
+        self.state = STARTING
+        self.reason = ""
+        self.since = self.context.clock.now  # When `state` last changed.
+        self._reconnect_delay = reconnect_delay
+        self._tasks: list[asyncio.Task[None]] = []
+        self._predecessor: asyncio.Task[None] | None = None
+        self._progress = asyncio.Event()
+        self._logged = ("", 0)  # The last reason that was, and when.
+        self._owes_good_news = False
+
+    # What a kind of link decides
+
+    def labels(self) -> dict[str, str]:
+        """What tells it from the others of its vhost, in the metrics."""
+        raise NotImplementedError
+
+    def take_up(self) -> None:
+        """Its predecessor has ended. It may be called twice."""
+
+    async def open_source(self, end: End) -> Source:
+        raise NotImplementedError
+
+    async def open_destination(self, end: End) -> Destination:
+        raise NotImplementedError
+
+    async def tend_source(self, end: End) -> None:
+        """Called when the source is open, and whenever its side is woken."""
+
+    async def tidy(self) -> None:
+        """Remove what the link has made at another broker, now that it is gone for good."""
+
+    # Keeping the ends open
+
+    def start(self, predecessor: asyncio.Task[None] | None) -> None:
+        """Its predecessor must have let go first, or messages would overtake each other."""
+        self._predecessor = predecessor
+        for side, attach in ((self.destination, self._to), (self.source, self._from)):
+            self._tasks.append(self.home.spawn(self._keep(side, attach), self._hit_bug))
+
+    async def _outlast_predecessor(self) -> None:
+        if self._predecessor is not None:
+            await asyncio.wait([self._predecessor])
+            self._predecessor = None
+
+    async def _from(self, end: End) -> None:
+        self.pump.source = await self.open_source(end)
+
+    async def _to(self, end: End) -> None:
+        self.pump.set_destination(await self.open_destination(end), "")
+
+    async def _keep(self, side: Side, attach: Callable[[End], Awaitable[None]]) -> None:
+        await self._outlast_predecessor()
+        self.take_up()
+        due = asyncio.Event()
+        backoff = Backoff(self.context, self._reconnect_delay, due.set)
+        try:
+            while not self.stopping:
+                forwarded, began = self.pump.forwarded, self.context.clock.now
+                failure = await self._serve(side, attach)
+                if failure.code == TOO_LARGE or not self.reconnects:
+                    # Each new try at a message that is too large would use up its delivery limit.
+                    self._halt()
+                    return
+                lasted = self.context.clock.now - began > self._reconnect_delay * SECOND
+                if lasted or self.pump.forwarded > forwarded:
+                    backoff.reset()
+                due.clear()
+                backoff.start()
+                await due.wait()
+                while side is self.source and (old := self.pump.source) and old.held():
+                    await self._next_change()
+        finally:
+            backoff.cancel()
+
+    async def _serve(self, side: Side, attach: Callable[[End], Awaitable[None]]) -> PeerError:
+        """Returns why the side is closed again."""
+        try:
+            side.end = end = await self.reach(side)
+        except PeerError as failure:
+            self._lost(side, failure)
+            return failure
+        end.on_lost = partial(self._lost, side)
+        try:
+            await attach(end)
+            if end.failure is not None:
+                self._lost(side, end.failure)  # Just before the pump was given it.
+                return end.failure
+            side.is_open, side.problem = True, ""
+            self.pump.note_change()
+            while end.failure is None:
+                side.woken.clear()
+                if side is self.source:
+                    await self.tend_source(end)
+                await side.woken.wait()
+        except PeerError as failure:
+            end.fail(failure)
+        assert end.failure is not None
+        return end.failure
+
+    async def reach(self, side: Side) -> End:
+        """The first of its URIs that answers."""
+        for uri in side.uris[:-1]:
+            with contextlib.suppress(PeerError):
+                side.uri = uri
+                return await self.home.reach(uri, self.maker, self.label)
+        side.uri = side.uris[-1]
+        return await self.home.reach(side.uri, self.maker, self.label)
+
+    def _lost(self, side: Side, failure: PeerError) -> None:
+        side.is_open = False
+        side.woken.set()
+        if not self.pump.stopped:
+            side.problem = f"{side.role} {side.uri}: {failure}"
+        if side is self.destination:
+            self.pump.set_destination(None, side.problem)
+        elif self.pump.source is not None:
+            self.pump.source.close()
+        self.pump.note_change()
+
+    def check_rights(self) -> None:
+        for side in (self.source, self.destination):
+            if side.end is not None:
+                side.end.check_rights()
+
+    # How it stands
+
+    def changed(self) -> None:
+        self._progress.set()
+        pump = self.pump
+        problems = [self.source.problem, self.destination.problem]
+        obstacle = "" if pump.destination is None else pump.destination.obstacle()
+        reason = "; ".join(filter(None, dict.fromkeys((*problems, obstacle, pump.refusal))))
+        if any(problems):
+            state = DOWN
+        elif not (self.source.is_open and self.destination.is_open):
+            state = STARTING
+        else:
+            state = BLOCKED if reason else RUNNING
+        if (state, reason) != (self.state, self.reason) and not self.stopping:
+            if state != self.state:
+                self.since = self.context.clock.now
+            self.state, self.reason = state, reason
+            self._log()
+
+    def _log(self) -> None:
+        now, where = self.context.clock.steady, f"{self.label!r} in vhost {self.vhost.name!r}"
+        last, at = self._logged
+        if self.reason and (not last or now - at > _LOG_INTERVAL or not self._is_alike(last)):
+            self._logged, self._owes_good_news = (self.reason, now), True
+            log.warning("%s is %s: %r", where, self.state, self.reason)
+        elif self.state == RUNNING and (self._owes_good_news or not at):
+            self._logged, self._owes_good_news = (last, at or now or 1), False
+            log.info("%s is running", where)
+
+    def _is_alike(self, logged: str) -> bool:
+        """A refusal can name another routing key each time."""
+        return self.reason.partition("'")[0] == logged.partition("'")[0]
+
+    async def _next_change(self) -> None:
+        self._progress.clear()
+        await self._progress.wait()
+
+    # The end
+
+    def _hit_bug(self) -> None:
+        self.source.problem = "it hit a bug in Leveret; see the broker's log"
+        self._halt()
+
+    def _halt(self) -> None:
+        """It stays as it is until it is restarted."""
+        self.pump.stop()
+        for task in self._tasks:
+            if task is not asyncio.current_task():
+                task.cancel()
+        for side in (self.destination, self.source):
+            if side.end is not None:
+                side.end.close()
+        if self.pump.source is not None:
+            self.pump.source.close()
+        self.pump.note_change()
+
+    def stop(self, seconds: float, for_good: bool) -> asyncio.Task[None]:
+        """What is under way gets this long to be confirmed, so that it does not arrive twice."""
+        self.stopping = True
+        self.pump.prefetch = 0
+        self.pump.wake()
+        return self.home.spawn(self._wind_down(seconds, for_good), self._halt)
+
+    async def _wind_down(self, seconds: float, for_good: bool) -> None:
+        pump = self.pump
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while pump.flight.count or (pump.source and pump.source.held() and pump.room()):
+                    await self._next_change()
+        self._halt()
+        await self._outlast_predecessor()
+        if for_good:
+            await self.tidy()
+        for side in (self.destination, self.source):
+            if side.end is not None:
+                await side.end.closed()

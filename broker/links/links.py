@@ -1,0 +1,166 @@
+"""All of a broker's links. It starts and stops them as the definitions say, a few in each turn."""
+
+import asyncio
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from functools import partial
+
+from leveret.broker.core.turns import Chore
+from leveret.broker.links.home import Home
+from leveret.broker.links.link import Link
+from leveret.broker.links.shovel import Shovel
+from leveret.broker.state.link_changes import Subject
+from leveret.broker.state.node import Node
+from leveret.broker.state.shovels import SHOVEL
+
+# What is in flight has this long to be confirmed, when a link is changed or deleted.
+_DRAIN_SECONDS = 2
+_GOODBYE_SECONDS = 1
+# Most of a link's start is done by its tasks, just after the turn.
+_LINK_UNITS = 1000
+_CHECK_UNITS = 100
+_STOPPED_TOGETHER = 32
+
+
+class Links:
+    def __init__(self, node: Node, may_send: Callable[[], bool]) -> None:
+        self.shovels: dict[tuple[str, str], Shovel] = {}  # By vhost and name.
+        self._node = node
+        self._home = Home(node, may_send)
+        self._running = False
+        self._jobs: OrderedDict[Hashable, Chore] = OrderedDict()
+        self._working = False
+        self._on_settled: list[Chore] = []
+        self._leaving: dict[Hashable, asyncio.Task[None]] = {}
+
+    def all(self) -> list[Link]:
+        return [*self.shovels.values()]
+
+    def start(self) -> None:
+        node = self._node
+        self._running = True
+        node.registry.link_changes.listener = self._note
+        node.registry.on_revoked.append(partial(self._for_all, _check_rights))
+        node.alarms.on_change.append(partial(self._for_all, _look_again))
+        for vhost in node.vhosts.values():
+            for component, name in vhost.parameters:
+                if component == SHOVEL:
+                    self._note((vhost.name, name))
+
+    # Work that waits
+
+    def _note(self, subject: Subject) -> None:
+        self._add(subject, partial(self._adjust, subject))
+
+    def _for_all(self, act: Callable[[Link], None]) -> None:
+        def spread() -> None:
+            for link in self.all():
+                self._add((link, act), partial(act, link))
+
+        if self.shovels:
+            self._add(act, spread)
+
+    def _add(self, key: Hashable, job: Chore) -> None:
+        if self._running:
+            self._jobs[key] = job
+            if not self._working:
+                self._working = True
+                self._node.turns.defer(self._work)
+
+    def _work(self) -> None:
+        turns = self._node.turns
+        while self._jobs and not turns.is_spent():
+            turns.spent += _CHECK_UNITS
+            self._jobs.popitem(last=False)[1]()
+        if self._jobs:
+            turns.soon(self._work)
+        else:
+            turns.call_soon(self._settle)  # After the first steps of the tasks that it has made.
+
+    def _settle(self) -> None:
+        if self._jobs:
+            self._work()
+            return
+        self._working = False
+        callbacks, self._on_settled = self._on_settled, []
+        for callback in callbacks:
+            callback()
+
+    def when_settled(self, callback: Chore) -> None:
+        """Once the links follow the definitions, and have set up their ends within this broker."""
+        if self._working and self._running:
+            self._on_settled.append(callback)
+        else:
+            callback()
+
+    # Following the definitions
+
+    def _adjust(self, subject: Subject, anew: bool = False) -> None:
+        vhost, what = subject
+        if isinstance(what, str):
+            self._adjust_shovel(vhost, what, anew)
+
+    def _adjust_shovel(self, vhost_name: str, name: str, anew: bool) -> None:
+        key, vhost = (vhost_name, name), self._node.vhosts.get(vhost_name)
+        old = self.shovels.get(key)
+        if old is not None and old.is_current() and not anew:
+            return
+        self._node.turns.spent += _LINK_UNITS
+        record = vhost and vhost.parameters.get((SHOVEL, name))
+        new = Shovel(self._home, vhost, record) if vhost and record else None
+        if old is not None:
+            del self.shovels[key]
+            self._see_off(key, old.retire(_DRAIN_SECONDS, new))
+        if new is not None:
+            self.shovels[key] = new
+            new.start(self._leaving.get(key))
+
+    def _see_off(self, key: Hashable, task: asyncio.Task[None]) -> None:
+        def forget(_: object) -> None:
+            if self._leaving.get(key) is task:
+                del self._leaving[key]
+
+        self._leaving[key] = task
+        task.add_done_callback(forget)
+
+    def restart(self, link: Link) -> None:
+        if self._running and isinstance(link, Shovel):
+            self._adjust_shovel(link.vhost.name, link.record.name, True)
+
+    # The end
+
+    async def stop(self, seconds: float) -> None:
+        """What is in flight has this long to be confirmed. With 0, nothing more is said."""
+        links = self.all() if self._running and seconds else []
+        self._stop_following()
+        for first in range(0, len(links), _STOPPED_TOGETHER):
+            with self._node.turns:
+                for link in links[first : first + _STOPPED_TOGETHER]:
+                    link.stop(seconds, False)
+            await asyncio.sleep(0)
+        if self._home.tasks and seconds:
+            await asyncio.wait(self._home.tasks, timeout=seconds + _GOODBYE_SECONDS)
+        self.release()
+        if self._home.tasks:
+            await asyncio.wait(self._home.tasks)
+
+    def _stop_following(self) -> None:
+        self._running = False
+        self._jobs.clear()
+        self._settle()
+
+    def release(self) -> None:
+        self._stop_following()
+        for link in self.all():
+            link.stopping = True
+            link.pump.stop()
+        self.shovels.clear()
+        self._home.release()
+
+
+def _check_rights(link: Link) -> None:
+    link.check_rights()
+
+
+def _look_again(link: Link) -> None:
+    link.pump.note_change()

@@ -1,0 +1,180 @@
+"""A shovel: a link from a queue or an exchange to another, which may end by itself."""
+
+import asyncio
+import hashlib
+
+from leveret.broker.client.errors import PeerError
+from leveret.broker.links.destinations import LocalDestination
+from leveret.broker.links.ends import Declared, End, LocalEnd
+from leveret.broker.links.home import Home, log
+from leveret.broker.links.link import Link, Side
+from leveret.broker.links.pump import Destination, Source
+from leveret.broker.links.rewriting import ShovelRewriter
+from leveret.broker.operations.audit import counted
+from leveret.broker.queues.queue import Queue
+from leveret.broker.state.records import ParameterRecord
+from leveret.broker.state.shovels import PURPOSE, QUEUE_LENGTH, SHOVEL, ShovelEnd, read_shovel
+from leveret.broker.state.terms import ON_CONFIRM
+from leveret.broker.state.vhost import VirtualHost
+from leveret.protocol.strings import SHORT_STRING_MAX, to_bytes
+from leveret.protocol.tables import as_text, table_from_python, text_field
+from leveret.storage.records import NEVER
+
+_RETRY_SECONDS = 5  # For refusals, if it is not to reconnect.
+
+
+def fitted(name: str, room: int = SHORT_STRING_MAX) -> str:
+    """A name that a link makes up of others, cut to a length that AMQP can carry."""
+    data = to_bytes(name)
+    if len(data) <= room:
+        return name
+    return f"{data[: room - 17].decode(errors='ignore')} {hashlib.sha256(data).hexdigest()[:16]}"
+
+
+class Shovel(Link):
+    def __init__(self, home: Home, vhost: VirtualHost, record: ParameterRecord) -> None:
+        self.record = record
+        self.terms = terms = read_shovel(record.value)
+        to = terms.destination
+        address = (to.exchange, to.key) if to.queue is None else ("", to.queue)
+        clock = vhost.context.clock if terms.timestamp_header else None
+        self._rewriter = ShovelRewriter(*address, terms.properties, clock)
+        super().__init__(
+            home,
+            vhost,
+            f"Shovel {record.name}",
+            record.user,
+            (Side("source", terms.source.uris), Side("destination", to.uris)),
+            self._rewriter,
+            terms.prefetch,
+            terms.reconnect_delay or _RETRY_SECONDS,
+        )
+        self.reconnects = terms.reconnect_delay > 0
+        # Where it reads an exchange of this broker through.
+        self.private_queue = fitted(f"shovel: {record.name} ({vhost.name})")
+        self._has_begun = False
+        self._counted = terms.delete_after != QUEUE_LENGTH
+        if isinstance(terms.delete_after, int):
+            self.pump.remaining = terms.delete_after
+
+    def take_up(self) -> None:
+        """After a restart, the count goes on from where its predecessor has left it."""
+        now = self.vhost.parameters.get((SHOVEL, self.record.name))
+        if now is not None and now.remaining is not None and now.value is self.record.value:
+            self.record = now
+            self.pump.remaining = min(self.pump.remaining, now.remaining)
+        self._has_begun = True
+
+    def labels(self) -> dict[str, str]:
+        return {"type": SHOVEL, "name": self.record.name}
+
+    async def _queue_at(self, end: End, terms: ShovelEnd, name: str) -> Declared:
+        if terms.predeclared:
+            return await end.declare_queue(queue=name, passive=True)
+        return await end.ensure_queue(name, durable=True, arguments=terms.queue_arguments)
+
+    async def open_source(self, end: End) -> Source:
+        terms = self.terms.source
+        if terms.queue is not None:
+            declared = await self._queue_at(end, terms, terms.queue)
+        else:
+            declared = await self._tap(end, terms)
+        source = await end.source(
+            self.pump, declared.queue, fitted(self.label), self.terms.consumer_arguments
+        )
+        if not self._counted:
+            # After a crash, a few more may have gone than the log knows of.
+            self.pump.remaining = min(self.pump.remaining, declared.ready)
+            self._counted = True
+        self._write_trail()
+        return source
+
+    async def _tap(self, end: End, terms: ShovelEnd) -> Declared:
+        """Here the queue is durable. At another broker it would be left to grow if we vanished."""
+        key = terms.key or ""
+        await end.ask("exchange.declare", exchange=terms.exchange, passive=True)
+        if not isinstance(end, LocalEnd):
+            declared = await end.declare_queue(exclusive=True)
+        else:
+            purpose = {PURPOSE: text_field(SHOVEL)}
+            declared = await end.ensure_queue(self.private_queue, durable=True, arguments=purpose)
+            vhost = end.operations.vhost
+            queue = vhost.queues[declared.queue]
+            if not _is_private(queue):
+                raise PeerError(f"it needs the name of queue '{queue.name}' for its own")
+            # From before the shovel was changed.
+            wanted = terms.exchange, key
+            vhost.unbind([each for each in queue.inbound if (each.source.name, each.key) != wanted])
+        await end.ask("queue.bind", queue=declared.queue, exchange=terms.exchange, routing_key=key)
+        return declared
+
+    async def open_destination(self, end: End) -> Destination:
+        terms = self.terms.destination
+        if terms.queue is not None:
+            await self._queue_at(end, terms, terms.queue)
+        elif terms.exchange:
+            await end.ask("exchange.declare", exchange=terms.exchange, passive=True)
+
+        def on_unroutable() -> bool:
+            if terms.queue is not None:  # Opening the end again declares it again.
+                end.fail(PeerError(f"queue '{terms.queue}' is gone"))
+            return True
+
+        confirms = self.terms.ack_mode == ON_CONFIRM
+        destination = await end.destination(self.pump, confirms, on_unroutable)
+        if isinstance(destination, LocalDestination):
+            destination.to_one_queue = terms.queue is not None
+        self._write_trail()
+        return destination
+
+    def _write_trail(self) -> None:
+        if self.terms.forward_headers:
+            trail: dict[str, object] = {
+                "shovelled-by": self.home.node.cluster_name,
+                "shovel-type": "dynamic",
+                "shovel-name": self.record.name,
+                "shovel-vhost": self.vhost.name,
+                "src-uri": str(self.source.uri),
+                "dest-uri": str(self.destination.uri),
+            }
+            for side, end in (("src", self.terms.source), ("dest", self.terms.destination)):
+                trail |= {f"{side}-{key}": name for key, name in end.named().items()}
+            self._rewriter.trail = table_from_python(trail)
+
+    def changed(self) -> None:
+        super().changed()
+        record, remaining = self.record, self.pump.remaining
+        if remaining in (NEVER, record.remaining) or not (self._has_begun and self.is_current()):
+            return
+        if remaining:
+            # In the batch that settles the messages, so that a crash does not begin the count anew.
+            self.record = self.vhost.parameters[SHOVEL, record.name] = record._replace(
+                remaining=remaining
+            )
+            self.home.node.registry.catalog.put(self.record)
+        else:
+            self.vhost.delete_parameter(SHOVEL, record.name)
+            moved = counted(self.pump.forwarded)
+            log.info("%r in vhost %r is done, after %s", self.label, self.vhost.name, moved)
+
+    def is_current(self) -> bool:
+        return self.vhost.parameters.get((SHOVEL, self.record.name)) is self.record
+
+    def tapped_vhosts(self) -> set[str]:
+        """Those of this broker in which it may have its private queue."""
+        source = self.terms.source
+        return {uri.vhost for uri in source.uris if not uri.host and source.queue is None}
+
+    def retire(self, seconds: float, successor: "Shovel | None") -> asyncio.Task[None]:
+        """Its private queue goes now, in the batch that takes its parameter out."""
+        stopped = self.stop(seconds, False)
+        for name in self.tapped_vhosts() - (successor.tapped_vhosts() if successor else set()):
+            vhost = self.home.node.vhosts.get(name)
+            queue = vhost and vhost.queues.get(self.private_queue)
+            if vhost and queue and _is_private(queue):
+                vhost.delete_queue(queue)
+        return stopped
+
+
+def _is_private(queue: Queue) -> bool:
+    return as_text(queue.arguments.get(PURPOSE)) == SHOVEL

@@ -1,0 +1,98 @@
+"""How shovels and federation links stand. What defines them is among the parameters."""
+
+import time
+
+from starlette.responses import Response
+
+from leveret.broker.core.clock import SECOND
+from leveret.broker.links.link import BLOCKED, DOWN, Link
+from leveret.broker.links.shovel import Shovel
+from leveret.broker.management.answers import Row, done
+from leveret.broker.management.calls import Call, Endpoints, found
+from leveret.broker.management.endpoints.policies import parameter_row
+from leveret.broker.management.guard import Role
+from leveret.broker.management.listing import listing, one
+from leveret.broker.operations.parameters import Parameters
+from leveret.broker.state.shovels import SHOVEL
+from leveret.storage.records import NEVER
+
+ENDPOINTS = Endpoints()
+_SHOVEL = "/shovels/vhost/{vhost}/{name}"
+
+
+def _link_row(call: Call, link: Link) -> Row:
+    pump = link.pump
+    return {
+        "node": call.node.name,
+        "vhost": link.vhost.name,
+        "timestamp": time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(link.since // SECOND)),
+        "user": link.maker,
+        "forwarded": pump.forwarded,
+        "refusals": pump.refusals,
+        "pending": pump.source.held() if pump.source else 0,
+    }
+
+
+def shovel_state(shovel: Link) -> str:
+    return "terminated" if shovel.state == DOWN else shovel.state
+
+
+def _shovel_row(call: Call, shovel: Shovel) -> Row:
+    pump = shovel.pump
+    endless = pump.remaining == NEVER
+    row = _link_row(call, shovel) | {
+        "name": shovel.record.name,
+        "type": "dynamic",
+        "state": shovel_state(shovel),
+        "blocked_status": BLOCKED if shovel.state == BLOCKED else "running",
+        "remaining": "unlimited" if endless else pump.remaining,
+        "remaining_unacked": "unlimited" if endless else pump.remaining - pump.flight.count,
+        **({"reason": shovel.reason} if shovel.reason else {}),
+    }
+    terms = shovel.terms
+    for prefix, side, end in (
+        ("src", shovel.source, terms.source),
+        ("dest", shovel.destination, terms.destination),
+    ):
+        named = {"uri": str(side.uri), "protocol": end.protocol, **end.named()}
+        if not side.uri.host:
+            named["vhost"] = side.uri.vhost
+        row |= {f"{prefix}_{key.replace('-', '_')}": value for key, value in named.items()}
+    return row
+
+
+@ENDPOINTS.on("GET", "/shovels", "/shovels/{vhost}", role=Role.MONITORING)
+async def list_shovels(call: Call) -> Response:
+    vhosts, shovels = {vhost.name for vhost in call.vhosts()}, call.service.links.shovels
+    listed = [shovels[key] for key in sorted(shovels) if key[0] in vhosts]
+    return await listing(
+        call, listed, lambda shovel: _shovel_row(call, shovel), lambda shovel: shovel.record.name
+    )
+
+
+def _shovel(call: Call) -> Shovel:
+    return found(call.service.links.shovels.get((call.vhost().name, call.path["name"])))
+
+
+# RabbitMQ lets a monitoring user do these too, which shows passwords and stops traffic.
+
+
+@ENDPOINTS.on("GET", _SHOVEL, role=Role.POLICYMAKER)
+async def show_shovel(call: Call) -> Response:
+    return one(call, parameter_row(_shovel(call).record))
+
+
+@ENDPOINTS.on("DELETE", _SHOVEL, role=Role.POLICYMAKER)
+async def delete_shovel(call: Call) -> Response:
+    vhost = call.vhost()
+    found(vhost.parameters.get((SHOVEL, call.path["name"])))
+    Parameters(call.node, call.actor).clear(vhost.name, SHOVEL, call.path["name"])
+    return done()
+
+
+@ENDPOINTS.on("DELETE", f"{_SHOVEL}/restart", role=Role.MONITORING)
+async def restart_shovel(call: Call) -> Response:
+    shovel = _shovel(call)
+    call.actor.did(f"restarted shovel {shovel.record.name!r} in vhost {shovel.vhost.name!r}")
+    call.service.links.restart(shovel)
+    return done()

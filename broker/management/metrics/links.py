@@ -1,0 +1,45 @@
+"""The metrics of shovels and federation links."""
+
+from collections import Counter
+from collections.abc import AsyncIterator, Callable
+
+from leveret.broker.links.link import BLOCKED, DOWN, RUNNING, STARTING, Link
+from leveret.broker.management.calls import Call
+from leveret.broker.management.metrics.exposition import Collected, Labels
+from leveret.broker.management.pacing import in_chunks
+
+_MEASURES: dict[str, tuple[str, Callable[[Link], float]]] = {
+    "stuck": ("1 if the link is down or blocked", lambda link: link.state in (BLOCKED, DOWN)),
+    "messages_forwarded_total": ("Messages that have arrived", lambda link: link.pump.forwarded),
+    "refusals_total": ("Tries that the destination refused", lambda link: link.pump.refusals),
+    "messages_pending": (
+        "Messages taken from the source and not yet confirmed",
+        lambda link: link.pump.source.held() if link.pump.source else 0,
+    ),
+}
+
+
+def _by_status(links: list[Link], down: str) -> list[tuple[Labels, float]]:
+    """RabbitMQ counts a blocked link as running."""
+    counts = Counter(link.state for link in links)
+    statuses = {
+        STARTING: counts[STARTING],
+        RUNNING: counts[RUNNING] + counts[BLOCKED],
+        down: counts[DOWN],
+    }
+    return [({"status": status}, count) for status, count in statuses.items()]
+
+
+async def pieces(call: Call, vhosts: set[str], labelled: bool) -> AsyncIterator[bytes]:
+    links = call.service.links
+    stuck = sum(link.state in (BLOCKED, DOWN) for link in links.all())
+    shovels = _by_status(list(links.shovels.values()), "terminated")
+    totals = Collected().add("rabbitmq_shovel_dynamic", "Dynamic shovels", shovels)
+    yield totals.add("leveret_links_stuck", "Links that are down or blocked", [({}, stuck)]).text()
+    shown = [link for link in links.all() if labelled and link.vhost.name in vhosts]
+    for suffix, (text, read) in _MEASURES.items() if shown else ():
+        name = f"leveret_link_{suffix}"
+        yield (heading := Collected().add(name, text, ()).text())
+        async for chunk in in_chunks(shown, 64):
+            samples = [({"vhost": link.vhost.name} | link.labels(), read(link)) for link in chunk]
+            yield Collected().add(name, text, samples).text()[len(heading) :]

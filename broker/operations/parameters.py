@@ -1,0 +1,75 @@
+"""The operations on the parameters that define links."""
+
+from leveret.broker.access.users import User
+from leveret.broker.operations.administration import Administration
+from leveret.broker.operations.audit import BROKER, Actor
+from leveret.broker.state.node import Node
+from leveret.broker.state.policies import check_storable
+from leveret.broker.state.records import ParameterRecord
+from leveret.broker.state.shovels import SHOVEL, read_shovel
+from leveret.broker.state.terms import invalid
+from leveret.protocol.errors import not_found, not_implemented, precondition_failed
+from leveret.protocol.uris import Uri
+
+COMPONENTS = (SHOVEL,)
+
+
+def _uris_in(component: str, value: object, vhost: str) -> tuple[Uri, ...]:
+    """Raises AmqpError unless all of the value is valid."""
+    if component == SHOVEL:
+        shovel = read_shovel(value)
+        return shovel.source.uris + shovel.destination.uris
+    raise not_implemented(f"Leveret does not implement the parameter component '{component}'")
+
+
+def acting_user(maker: User | None, uri: Uri) -> str | None:
+    """Whose rights a link has within this broker. None stands for every right.
+
+    An administrator could set any user's password, and so may name any user.
+    """
+    if maker is None or uri.user is None:
+        return uri.user if maker is None else maker.name
+    if uri.user != maker.name and "administrator" not in maker.tags:
+        raise invalid(f'user "{maker.name}" may not make a link that acts as another user')
+    return uri.user
+
+
+class Parameters:
+    """Callers check the user's tags first, and report success only once the log has synced."""
+
+    def __init__(self, node: Node, actor: Actor = BROKER) -> None:
+        self._node = node
+        self._admin = Administration(node)
+        self._did = actor.did
+
+    def set(self, vhost: str, component: str, name: str, value: object, user: User | None) -> None:
+        """For a user who is there to be told that a link would be refused."""
+        for uri in _uris_in(component, value, vhost):
+            if not uri.host:
+                self._check_entry(uri, acting_user(user, uri))
+        self.define(vhost, component, name, value, None if user is None else user.name)
+
+    def _check_entry(self, uri: Uri, name: str | None) -> None:
+        user = self._node.users.get(name or "")
+        if name is not None and (user is None or uri.vhost not in user.permissions):
+            raise invalid(f'user "{name}" may not connect to vhost "{uri.vhost}"')
+        if uri.vhost not in self._node.vhosts:
+            raise invalid(f'there is no vhost "{uri.vhost}"')
+
+    def define(
+        self, vhost: str, component: str, name: str, value: object, user: str | None
+    ) -> None:
+        self._admin.vhost(vhost)
+        if not name:
+            raise precondition_failed("a parameter's name must not be empty")
+        uris = ", ".join(map(str, _uris_in(component, value, vhost)))
+        check_storable("value", value)
+        self._node.registry.define(ParameterRecord(vhost, component, name, value, user, None))
+        self._did(f"set {component} {name!r} in vhost {vhost!r}{f': {uris!r}' if uris else ''}")
+
+    def clear(self, vhost: str, component: str, name: str) -> None:
+        host = self._admin.vhost(vhost)
+        if (component, name) not in host.parameters:
+            raise not_found(f"no {component} '{name}' in vhost '{vhost}'")
+        host.delete_parameter(component, name)
+        self._did(f"cleared {component} {name!r} in vhost {vhost!r}")

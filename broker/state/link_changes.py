@@ -1,0 +1,18 @@
+"""How a change of definitions reaches the shovels and federation links, which lie above them."""
+
+from collections.abc import Callable
+
+from leveret.broker.routing.destinations import Destination
+
+# A vhost's name, and in it a shovel's name or a queue or exchange that may be federated.
+Subject = tuple[str, str | Destination]
+
+
+class LinkChanges:
+    def __init__(self) -> None:
+        # Nobody listens in a rehearsal, or before the broker serves.
+        self.listener: Callable[[Subject], None] | None = None
+
+    def note(self, vhost: str, what: str | Destination) -> None:
+        if self.listener is not None:
+            self.listener((vhost, what))

@@ -1,0 +1,115 @@
+"""What a shovel's parameter asks for."""
+
+from dataclasses import dataclass
+
+from leveret.broker.state.terms import Terms, invalid
+from leveret.protocol.errors import not_implemented
+from leveret.protocol.properties import NAMES, get_property, header_from_python
+from leveret.protocol.tables import Table
+from leveret.protocol.uris import Uri
+
+SHOVEL = "shovel"
+QUEUE_LENGTH = "queue-length"
+# Marks a queue that a link has made for itself. The name is RabbitMQ's.
+PURPOSE = "x-internal-purpose"
+
+
+@dataclass(frozen=True)
+class ShovelEnd:
+    uris: tuple[Uri, ...]
+    protocol: str
+    queue: str | None
+    exchange: str | None
+    key: str | None
+    queue_arguments: Table
+    predeclared: bool
+
+    def named(self) -> dict[str, str]:
+        """What the parameter names at this end, by its key less `src-` or `dest-`."""
+        given = {"exchange": self.exchange, "exchange-key": self.key, "queue": self.queue}
+        return {key: name for key, name in given.items() if name is not None}
+
+
+@dataclass(frozen=True)
+class ShovelTerms:
+    source: ShovelEnd
+    destination: ShovelEnd
+    ack_mode: str
+    prefetch: int
+    reconnect_delay: float
+    delete_after: int | str | None  # A count, `QUEUE_LENGTH`, or never.
+    consumer_arguments: Table
+    forward_headers: bool
+    timestamp_header: bool
+    properties: dict[int, bytes]  # To set on each message, in wire form.
+
+
+def read_shovel(value: object) -> ShovelTerms:
+    """Raises AmqpError."""
+    terms = Terms(value)
+    if terms.flag("internal") or terms.get("internal_owner") is not None:
+        raise not_implemented("Leveret does not implement internal shovels")
+    shovel = ShovelTerms(
+        _end(terms, "src"),
+        _end(terms, "dest"),
+        terms.ack_mode(),
+        terms.prefetch("src-prefetch-count", "prefetch-count"),
+        terms.reconnect_delay(),
+        _delete_after(terms),
+        terms.table("src-consumer-args"),
+        terms.flag("dest-add-forward-headers", "add-forward-headers"),
+        terms.flag("dest-add-timestamp-header", "add-timestamp-header"),
+        _properties(terms),
+    )
+    terms.check_all_read()
+    if not (shovel.source.queue or shovel.source.exchange):
+        raise invalid("Must specify 'src-exchange' or 'src-queue'")
+    if shovel.destination.queue == "":
+        raise invalid("dest-queue should not be empty")
+    if shovel.ack_mode == "no-ack" and isinstance(shovel.delete_after, int):
+        raise invalid("Cannot specify 'no-ack' and numerical 'delete-after'")
+    return shovel
+
+
+def _end(terms: Terms, side: str) -> ShovelEnd:
+    if terms.get(f"{side}-protocol") == "amqp10":
+        raise not_implemented(f"Leveret does not implement AMQP 1.0, which {side}-protocol names")
+    end = ShovelEnd(
+        terms.uris(f"{side}-uri", "/"),
+        terms.choice(f"{side}-protocol", "amqp091", "local"),
+        terms.name(f"{side}-queue"),
+        terms.name(f"{side}-exchange"),
+        terms.name(f"{side}-exchange-key"),
+        terms.table(f"{side}-queue-args"),
+        terms.flag(f"{side}-predeclared"),
+    )
+    if end.queue is not None and end.exchange is not None:
+        raise invalid(f"Cannot specify '{side}-exchange' and '{side}-queue'")
+    if end.protocol == "local" and any(uri.host for uri in end.uris):
+        raise invalid(f"with the protocol local, {side}-uri must have no host, as in amqp:///vhost")
+    return end
+
+
+def _delete_after(terms: Terms) -> int | str | None:
+    value = terms.get("src-delete-after", "delete-after")
+    if value in (None, "never"):
+        return None
+    if value == QUEUE_LENGTH:
+        return QUEUE_LENGTH
+    if type(value) is not int or not 0 <= value < 1 << 62:
+        raise invalid(
+            "src-delete-after should be a number greater than or equal to 0, "
+            '"never" or "queue-length"'
+        )
+    return value
+
+
+def _properties(terms: Terms) -> dict[int, bytes]:
+    values = terms.mapping("dest-publish-properties", "publish-properties")
+    if "headers" in values:
+        raise invalid("dest-publish-properties cannot set headers")
+    try:
+        header = header_from_python(0, values)
+    except ValueError as error:
+        raise invalid(f"dest-publish-properties is invalid: {error}") from None
+    return {NAMES.index(name): get_property(header, NAMES.index(name)) for name in values}

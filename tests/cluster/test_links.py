@@ -1,0 +1,44 @@
+"""Links run on the leader alone, and move with the lead."""
+
+from tests.cluster.conftest import put
+from tests.links.sites import Site, numbers
+from tests.support.waiting import wait_until
+
+
+def test_a_shovel_goes_on_from_the_new_leader_and_loses_nothing(cluster, daemon):
+    first, second = cluster.start("ab")
+    put(first, "in", *numbers(600))
+    with Site(daemon, "/") as far:
+        near = Site(first, "/")
+        far.declare("out", "back")
+        far.fill("back", numbers(600))
+        near.shovel(near, far, "push", src_prefetch_count=1)
+        near.shovel(far, near, "pull", src_queue="back", dest_queue="here", src_prefetch_count=1)
+        wait_until(lambda: all(each["forwarded"] > 20 for each in near.shovels().values()))
+        first.kill()
+        assert far.ready("out") < 600
+        assert cluster.leader(but=first) is second
+        with Site(second, "/") as near:
+            for site, queue in ((far, "out"), (near, "here")):
+                seen = []
+                wait_until(lambda: seen.extend(site.drain(queue)) or b"599" in seen, 40)  # noqa: B023
+                assert list(dict.fromkeys(seen)) == numbers(600)
+
+
+def test_a_deposed_leader_sends_nothing_when_it_wakes(cluster, daemon):
+    first, second = cluster.start("ab")
+    put(first, "in", *numbers(2000))
+    with Site(daemon, "/") as far:
+        far.declare("out")
+        Site(first, "/").shovel(
+            Site(first, "/"), far, src_prefetch_count=1, dest_uri=far.uri(), src_uri="amqp://"
+        )
+        wait_until(lambda: far.ready("out") > 20)
+        first.freeze()
+        assert cluster.leader(but=first) is second
+        seen = []
+        wait_until(lambda: seen.extend(far.drain("out")) or b"1999" in seen, 40)
+        first.thaw()
+        wait_until(lambda: not first.leads())
+        cluster.await_standbys(1)
+        assert far.ready("out") == 0

@@ -1,0 +1,145 @@
+"""Whose rights a link has, whom it trusts, and where its passwords do not appear."""
+
+import json
+from urllib.parse import quote
+
+import pytest
+
+from tests.cli.conftest import leveret
+from tests.links.sites import Site, numbers
+from tests.management.api import Api
+from tests.support.certificates import Authority
+from tests.support.daemon import Daemon
+from tests.support.waiting import wait_until
+
+
+@pytest.fixture
+def maker(near, unique):
+    """A policymaker in `near` who may read `in` and publish straight to queues."""
+    name = unique("maker")
+    near.call("PUT", "users", name, body={"password": "secret", "tags": "policymaker"})
+    near.permit(name, "", "^amq.default$", "^in$")
+    near.declare("in", "out", "secret")
+    made = Site(near.broker, near.vhost, f"{name}:secret")
+    made.name = name
+    return made
+
+
+def test_a_link_within_the_broker_has_its_makers_rights_from_moment_to_moment(near, maker):
+    near.fill("secret", [b"x"])
+    maker.shovel(near, near, "peek", src_queue="secret")
+    near.await_shovel("terminated", "read access to queue 'secret'", "peek", user=maker.name)
+    maker.shovel(near, near, "make", src_queue="new")
+    near.await_shovel("terminated", "configure access to queue 'new'", "make")
+    maker.shovel(near, near)
+    near.fill("in", numbers(1))
+    near.await_shovel(forwarded=1)
+
+    near.permit(maker.name, "", "", "^in$")
+    near.fill("in", numbers(1, 1))
+    near.await_shovel("blocked", "write access to exchange 'amq.default'")
+    near.permit(maker.name, "", ".*", "")
+    assert "read access to queue 'in'" in near.shovels()["s"]["reason"]
+    near.permit(maker.name, "", ".*", "^in$")
+    near.await_shovel(forwarded=2)
+
+    near.call("DELETE", "users", maker.name)
+    near.fill("in", numbers(1, 2))
+    near.await_shovel("terminated", "who made this link, is deleted")
+    assert (near.ready("in"), near.ready("secret"), near.drain("out")) == (1, 1, numbers(2))
+
+
+def test_topic_permissions_hold_for_a_link(near, maker):
+    near.permit(maker.name, "", ".*", "^in$")
+    near.permit_topics(maker.name, write="^mine$")
+    near.fill("in", [b"x"])
+    maker.shovel(near, near, dest_queue=None, dest_exchange="amq.topic", dest_exchange_key="other")
+    near.await_shovel("blocked", "write access to topic 'other'")
+
+
+def test_a_maker_can_name_neither_a_closed_vhost_nor_another_user(near, maker, site):
+    here, closed = near.seen_from(near), site(near.broker).seen_from(near)
+    for uri, why in ((closed, "may not connect"), (here.replace("//", "//guest@"), "another user")):
+        status, answer = maker.put_parameter(
+            "shovel", "s", src_uri=uri, dest_uri=here, src_queue="q"
+        )
+        assert status == 400 and why in answer["reason"]
+    near.shovel(near, near, src_uri=here.replace("//", f"//{maker.name}@"), src_queue="secret")
+    near.await_shovel("terminated", f"refused for user '{maker.name}'")
+
+
+def test_an_export_and_import_keep_a_links_maker_and_leave_out_its_own_queue(near, maker):
+    maker.shovel(near, near, src_queue="secret")
+    near.shovel(near, near, "tap", src_queue=None, src_exchange="amq.fanout")
+    export = near.call("GET", "definitions", near.vhost)
+    assert (len(export["queues"]), export["bindings"]) == (3, [])
+    for name in ("s", "tap"):
+        near.call("DELETE", "parameters", "shovel", near.vhost, name)
+    export["queues"].append({"name": "late", "arguments": {"x-max-length": 3}})
+    value = export["parameters"][1]["value"] | {"dest-queue": "late"}
+    export["parameters"].append({"component": "shovel", "name": "new", "value": value})
+    answer = near.call("POST", "definitions", near.vhost, body=export)
+    assert (answer["imported"]["parameters"], answer["notes"]) == (3, [])
+    near.await_shovel("terminated", "read access", user=maker.name)
+    near.await_shovel(name="new", user="guest")
+    assert near.call("GET", "queues", near.vhost, "late")["arguments"]["x-max-length"] == 3
+
+
+def test_a_password_is_in_the_parameter_and_nowhere_else(near, far, unique):
+    password, user = "p@ss/w0rd-hunter2", unique("user")
+    far.add_user(user)
+    uri = far.uri(f"{user}:{quote(password, safe='')}")
+    value = {"src-uri": near.seen_from(near), "src-queue": "in", "dest-uri": uri}
+    value |= {"dest-queue": "out", "dest-add-forward-headers": True, "reconnect-delay": 0.1}
+    ctl = ("ctl", "--data-dir", near.broker.data_dir, "-p", near.vhost)
+    said = [leveret(*ctl, "set_parameter", "shovel", "s", json.dumps(value)).lines]
+    said.append(near.await_shovel("terminated", "Login was refused"))
+    far.call("PUT", "users", user, body={"password": password, "tags": ""})
+    near.fill("in", [b"x"])
+    said += [near.await_shovel(forwarded=1), far.receive("out", 1)[0][1].headers]
+    for bad in (far.uri(f"u:{password}"), f"{uri}?hunter2=1", f"{uri}?heartbeat=hunter2"):
+        status, answer = near.put_parameter("shovel", "bad", **value | {"dest-uri": bad})
+        assert status == 400
+        said.append(answer)
+    said += [leveret(*ctl, "shovel_status").lines, far.call("GET", "connections")]
+    said += [Api(near.broker).request("GET", "/metrics/per-object").text, near.broker.log]
+    assert "hunter2" not in str(said) + far.broker.log
+    assert f"set shovel 's' in vhost '{near.vhost}'" in near.broker.log
+    assert "hunter2" in leveret(*ctl, "list_parameters").out
+
+
+def test_amqps_verifies_the_peer_unless_told_not_to(near, tmp_path):
+    authority = Authority(tmp_path)
+    authority.issue("server", "/CN=server", "IP:127.0.0.1")
+    authority.issue("client", "/CN=guest", "DNS:client")
+    config = f"""
+        listeners.ssl.default = 127.0.0.1:0
+        ssl_options.certfile = {tmp_path}/server.pem
+        ssl_options.keyfile = {tmp_path}/server.key
+        ssl_options.cacertfile = {tmp_path}/ca.pem
+        ssl_options.verify = verify_peer
+        ssl_options.fail_if_no_peer_cert = false
+        ssl_cert_login_from = common_name
+        auth_mechanisms.1 = PLAIN
+        auth_mechanisms.2 = EXTERNAL
+    """
+    trusting = f"cacertfile={tmp_path}/ca.pem"
+    signed = f"certfile={tmp_path}/client.pem&keyfile={tmp_path}/client.key"
+    reasons = {
+        "": "certificate",
+        f"{trusting}&server_name_indication=other": "mismatch",
+        f"cacertfile={tmp_path}/missing": "cannot use the TLS files",
+        trusting: "",
+        "verify=verify_none": "",
+        f"{trusting}&{signed}&auth_mechanism=external": "",
+    }
+    with Daemon(tmp_path / "broker", "--in-memory", config=config) as secured:
+        for number, (query, reason) in enumerate(reasons.items()):
+            login = "" if "external" in query else "guest:guest@"
+            uri = f"amqps://{login}127.0.0.1:{secured.port_of('TLS (SSL)')}?{query}"
+            near.shovel(near, near, dest_uri=uri)
+            near.await_shovel("terminated" if reason else "running", reason)
+            if not reason:
+                near.fill("in", [b"%d" % number])
+                near.await_shovel(forwarded=1)
+        wait_until(lambda: Api(secured).get("queues/V/out")["messages"] == 3)

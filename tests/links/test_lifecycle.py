@@ -1,0 +1,170 @@
+"""Shovels across crashes, restarts, alarms and a moved clock, and how they are operated."""
+
+import json
+import re
+
+import pytest
+
+from leveret import Broker
+from tests.cli.conftest import leveret
+from tests.links.sites import QUORUM, Site, numbers
+from tests.management.api import Api
+from tests.support.daemon import Daemon
+from tests.support.waiting import wait_until
+
+
+@pytest.fixture
+def own(site, tmp_path):
+    config = "message_memory = 1MiB\nmax_message_size = 200000"
+    with Daemon(tmp_path, config=config) as broker:
+        yield site(broker)
+
+
+def crash_while_moving(own, names):
+    wait_until(lambda: all(own.shovels()[name]["forwarded"] > 50 for name in names))
+    own.broker.crash_and_restart()
+    own.reconnect()
+
+
+def test_a_crash_loses_nothing_and_does_not_begin_a_count_anew(own, far):
+    for site, queue in ((own, "a"), (own, "b"), (far, "c")):
+        site.declare(queue)
+        site.fill(queue, numbers(2500))
+    slow = {"src_prefetch_count": 2}
+    own.shovel(own, far, "push", src_queue="b", **slow)
+    own.shovel(far, own, "pull", src_queue="c", **slow)
+    # A small queue keeps this one from being done before the crash.
+    own.declare("gate", **{"x-max-length": 100, "x-overflow": "reject-publish"})
+    own.shovel(own, own, "counted", src_queue="a", dest_queue="gate", src_delete_after=2000)
+    own.shovel(own, far, "gated", src_queue="gate", dest_queue="sink", **slow)
+    crash_while_moving(own, ("push", "pull", "gated"))
+    for name, source, target, queue in (("push", own, far, "b"), ("pull", far, own, "c")):
+        own.shovel(source, target, name, src_queue=queue)
+    own.call("DELETE", "shovels", "vhost", own.vhost, "gated")
+    own.shovel(own, own, "rest", src_queue="gate", dest_queue="sink")
+    wait_until(lambda: "counted" not in own.shovels(), 30)
+    assert own.drain("a") == numbers(500, 2000)
+    assert list(dict.fromkeys(far.drain("sink") + own.drain("sink"))) == numbers(2000)
+    for target in (far, own):
+        seen = []
+        wait_until(lambda: seen.extend(target.drain("out")) or b"2499" in seen)  # noqa: B023
+        assert list(dict.fromkeys(seen)) == numbers(2500)
+
+
+def test_a_message_that_circles_within_one_broker_is_in_one_place_after_a_crash(own):
+    own.declare("in", **QUORUM)
+    own.fill("in", numbers(300))
+    own.shovel(own, own)
+    own.shovel(own, own, "back", src_queue="out", dest_queue="in")
+    own.shovel(
+        own,
+        own,
+        "tap",
+        src_queue=None,
+        src_exchange="amq.fanout",
+        dest_queue=None,
+        dest_exchange="amq.direct",
+    )
+    own.fill("k", [b"tapped"], "amq.fanout")
+    crash_while_moving(own, ("s", "back"))
+    own.call("DELETE", "shovels", "vhost", own.vhost, "back")
+    own.await_ready("out", 300)
+    assert (sorted(own.drain("out")), own.ready("in")) == (sorted(numbers(300)), 0)
+    own.amqp.queue_bind("out", "amq.direct", "k")
+    assert own.bodies("out", 1) == [b"tapped"]
+
+
+def metric(site, name):
+    text = Api(site.broker).request("GET", "/metrics/per-object").text
+    return float(re.search(rf"^{re.escape(name)} (\S+)$", text, re.M)[1])
+
+
+def test_what_a_stuck_link_holds_stays_within_the_memory_budget(own, far):
+    far.declare("in")
+    bodies = [body.rjust(150_000) for body in numbers(200)]
+    far.fill("in", [*bodies, bytes(200_001)])
+    own.shovel(far, own, dest_queue=None, dest_exchange="amq.fanout", src_prefetch_count=200)
+    own.await_shovel("blocked", pending=200)
+    folder = own.broker.data_dir
+    wait_until(lambda: sum(each.stat().st_size for each in folder.glob("*.segment")) > 28_000_000)
+    labels = f'{{name="s",type="shovel",vhost="{own.vhost}"}}'
+    assert metric(own, f"leveret_link_messages_pending{labels}") == 200
+    assert metric(own, f"leveret_link_stuck{labels}") == metric(own, "leveret_links_stuck") == 1
+    assert metric(own, 'rabbitmq_shovel_dynamic{status="running"}') == 1
+    own.declare("out")
+    own.amqp.queue_bind("out", "amq.fanout")
+    own.await_shovel("terminated", "200001 bytes is larger than max_message_size")
+    wait_until(lambda: far.call("GET", "queues", far.vhost, "in")["messages_unacknowledged"] == 0)
+    arrived = own.drain("out")
+    assert arrived == bodies[: len(arrived)] and arrived
+    assert list(dict.fromkeys(arrived + far.drain("in")))[:200] == bodies
+
+
+def test_ctl_sets_lists_restarts_and_deletes_a_shovel(near):
+    def ctl(*line):
+        return leveret("ctl", "-q", "--data-dir", near.broker.data_dir, "-p", near.vhost, *line)
+
+    here = near.seen_from(near)
+    value = json.dumps({"src-uri": here, "dest-uri": here, "src-queue": "in", "dest-queue": "out"})
+    assert ctl("set_parameter", "shovel", "s", value).lines == []
+    assert ctl("list_parameters").rows[1][:2] == ["shovel", "s"]
+    near.fill("in", [b"x"])
+    [row] = [
+        r for r in ctl("shovel_status", "--formatter", "json").json if r["vhost"] == near.vhost
+    ]
+    wanted = {"state": "running", "source": here, "destination_queue": "out", "forwarded": 1}
+    assert row.items() >= wanted.items()
+    assert ctl("restart_shovel", "s").lines == []
+    near.await_shovel(forwarded=0)
+    assert ctl("delete_shovel", "s").lines == []
+    ctl("delete_shovel", "s").assert_fails(69, "not found")
+    ctl("restart_shovel", "s").assert_fails(69, "not found")
+    ctl("clear_parameter", "shovel", "s").assert_fails(69, "Parameter does not exist")
+    ctl("set_parameter", "shovel", "s", "{}").assert_fails(69, "Validation failed")
+    amqp10 = value.replace("{", '{"src-protocol":"amqp10",')
+    ctl("set_parameter", "shovel", "s", amqp10).assert_fails(69, "does not implement AMQP 1.0")
+
+
+def shovel_to(uri, **value):
+    value = {"src-uri": "amqp://", "src-queue": "in", "dest-uri": uri} | value
+    return {"parameters": [{"vhost": "/", "component": "shovel", "name": "s", "value": value}]}
+
+
+def status_of(broker):
+    broker.management_port = int(broker.management_url.rpartition(":")[2])
+    return Site(broker, "/")
+
+
+def test_an_embedded_broker_retries_by_its_clock_and_keeps_its_shovels(connect):
+    value = {"dest-exchange": "amq.fanout", "reconnect-delay": 3600}
+    with Broker(definitions=shovel_to("amqp://", **value), management=True) as broker:
+        site, channel = status_of(broker), connect(broker.url).channel()
+        channel.basic_publish("", "in", b"x")
+        broker.clock.advance(365 * 86400)
+        # From the twentieth on, the tries are an hour apart.
+        wait_until(lambda: broker.clock.advance(3600) or site.shovels()["s"]["refusals"] > 20)
+        channel.queue_bind(channel.queue_declare("out").method.queue, "amq.fanout")
+        broker.clock.advance(3600)
+        assert broker.wait_for_message("out").body == b"x"
+        for change in (broker.restart, broker.reset):
+            change()
+            assert broker.queues()["in"].consumers == 1
+
+
+@pytest.mark.parametrize("end", ["own", "other"])
+def test_an_alarm_at_the_destination_blocks_a_link_until_it_clears(connect, end):
+    with Broker() as other:
+        definitions = shovel_to(other.url if end == "other" else "amqp://", **{"dest-queue": "out"})
+        with Broker(definitions=definitions, management=True) as broker:
+            site, blocked = status_of(broker), other if end == "other" else broker
+            site.await_shovel()
+            channel = connect(broker.url).channel()
+            dying = {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": "in"}
+            channel.queue_declare("wait", arguments={"x-message-ttl": 10**6} | dying)
+            channel.basic_publish("", "wait", b"x")
+            blocked.block_publishers()
+            broker.clock.advance(1000)
+            site.await_shovel("blocked", "blocks publishers: low on memory", forwarded=0)
+            blocked.unblock_publishers()
+            assert blocked.wait_for_message("out").body == b"x"
+            site.await_shovel(forwarded=1)
