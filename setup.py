@@ -18,7 +18,7 @@ COMPILED = {
     "broker/core": "clock context counters flows intake memory message timers turns",
     "broker/lanes": "cursor deadlines deduplication delivery_counts entry lane levels numbers "
     "packed_map paging recovered staging stretch",
-    "broker/routing": "consistent_hash destinations exchange headers matchers router topic",
+    "broker/routing": "consistent_hash destinations exchange headers hops matchers router topic",
     "broker/queues": "classic consumers deaths delays exits forwarding handovers kept outbox queue "
     "quorum rules",
     "broker/operations": "publisher",

@@ -82,7 +82,9 @@ class Handshake:
         return [name for name in offered if name != "EXTERNAL" or self._certificate_name()]
 
     def start(self) -> bytes:
-        properties = _PROPERTIES | table_from_python({"cluster_name": self._node.cluster_name})
+        node = self._node
+        identity = {"cluster_name": node.cluster_name, "cluster_id": node.cluster_id}
+        properties = _PROPERTIES | table_from_python(dict(identity))
         return encode_method(
             "connection.start",
             version_minor=9,

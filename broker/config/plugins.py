@@ -9,12 +9,18 @@ ALWAYS_ON = (
     "rabbitmq_auth_mechanism_ssl",
     "rabbitmq_consistent_hash_exchange",
     "rabbitmq_delayed_message_exchange",
+    "rabbitmq_exchange_federation",
+    "rabbitmq_federation",
+    "rabbitmq_federation_common",
     "rabbitmq_message_deduplication",
+    "rabbitmq_queue_federation",
     "rabbitmq_shovel",
 )
 _HTTP_PARTS = ("rabbitmq_management_agent", "rabbitmq_web_dispatch")
 # Listing one of these only brings in the plugin whose port it adds to.
 _ADDITIONS = {
+    "rabbitmq_federation_management": MANAGEMENT,
+    "rabbitmq_federation_prometheus": PROMETHEUS,
     "rabbitmq_shovel_management": MANAGEMENT,
     "rabbitmq_shovel_prometheus": PROMETHEUS,
 }

@@ -5,12 +5,12 @@ from typing import Any
 
 from leveret import __version__
 from leveret.broker.core.settings import RABBITMQ_VERSION
-from leveret.broker.operations.administration import CLUSTER_ID, Administration
+from leveret.broker.operations.administration import Administration
 from leveret.broker.queues.arguments import QUORUM
 from leveret.broker.queues.queue import Queue
 from leveret.broker.routing.destinations import Binding, Destination
 from leveret.broker.routing.exchange import Exchange
-from leveret.broker.state.node import Node
+from leveret.broker.state.node import CLUSTER_ID, Node
 from leveret.broker.state.shovels import PURPOSE, SHOVEL
 from leveret.broker.state.vhost import BUILT_IN_EXCHANGES, VirtualHost, kind_of
 from leveret.protocol.tables import as_text, table_to_python

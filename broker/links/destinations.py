@@ -105,7 +105,9 @@ class LocalDestination(Destination):
     def _message(self, address: bytes, header: bytes, body: bytes) -> Message:
         publisher = self._publisher
         publisher.read_header(header)
-        if self.trusts_user_id:
+        user = self._operations.user
+        # An administrator could give anyone the tag that this otherwise takes.
+        if self.trusts_user_id and user is not None and "administrator" in user.tags:
             message = make_message(
                 address, header, publisher.summary, body, self._context.clock.now
             )

@@ -16,6 +16,7 @@ from leveret.broker.links.sources import LocalSource, RemoteSource
 from leveret.broker.operations.operations import Operations
 from leveret.broker.operations.parameters import acting_user
 from leveret.broker.queues.arguments import check_consumer_arguments
+from leveret.broker.routing.hops import Stop
 from leveret.broker.state.node import Node
 from leveret.protocol.errors import AmqpError, Code, access_refused
 from leveret.protocol.methods import encode_method
@@ -33,8 +34,9 @@ class Declared(NamedTuple):
 
 
 class End:
-    def __init__(self, uri: Uri) -> None:
+    def __init__(self, uri: Uri, cluster_name: str, cluster_id: str) -> None:
         self.uri = uri
+        self.stop = Stop(cluster_name, cluster_id, uri.vhost)
         self.failure: PeerError | None = None
         self.on_lost: Callable[[PeerError], None] = lambda _: None
 
@@ -85,7 +87,7 @@ class End:
 
 class RemoteEnd(End):
     def __init__(self, peer: Peer) -> None:
-        super().__init__(peer.uri)
+        super().__init__(peer.uri, peer.told("cluster_name"), peer.told("cluster_id"))
         self.peer = peer
         self._commands: Channel | None = None
         peer.on_lost = self.fail
@@ -139,7 +141,7 @@ class LocalEnd(End):
     """It has the rights that the link's `maker` has at each moment. None is the operator."""
 
     def __init__(self, node: Node, uri: Uri, maker: str | None) -> None:
-        super().__init__(uri)
+        super().__init__(uri, node.cluster_name, node.cluster_id)
         self._node = node
         self._maker = maker
         self._reads: str | None = None

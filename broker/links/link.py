@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import hashlib
 from collections.abc import Awaitable, Callable
 from functools import partial
 
@@ -14,6 +15,7 @@ from leveret.broker.links.home import Home, log
 from leveret.broker.links.pump import Destination, Pump, Source
 from leveret.broker.links.rewriting import Rewriter
 from leveret.broker.state.vhost import VirtualHost
+from leveret.protocol.strings import SHORT_STRING_MAX, to_bytes
 from leveret.protocol.uris import Uri
 
 STARTING = "starting"
@@ -23,6 +25,14 @@ DOWN = "down"
 
 # A link that keeps failing and recovering is logged once in this time.
 _LOG_INTERVAL = 60 * SECOND
+
+
+def fitted(name: str, room: int = SHORT_STRING_MAX) -> str:
+    """A name that a link makes up of others, cut to a length that AMQP can carry."""
+    data = to_bytes(name)
+    if len(data) <= room:
+        return name
+    return f"{data[: room - 17].decode(errors='ignore')} {hashlib.sha256(data).hexdigest()[:16]}"
 
 
 class Side:
@@ -58,6 +68,7 @@ class Link:
         self.context = vhost.context
         self.pump = Pump(self.context, rewriter, prefetch, reconnect_delay, self.changed)
         self.reconnects = True
+        self.outlasts_restart = True
         self.stopping = False
         self.state = STARTING
         self.reason = ""

@@ -6,12 +6,20 @@ from collections.abc import Callable, Hashable
 from functools import partial
 
 from leveret.broker.core.turns import Chore
+from leveret.broker.links.federated_exchange import ExchangeLink
+from leveret.broker.links.federated_queue import QueueLink
+from leveret.broker.links.federation import FederationLink, LinkKey, key_for
 from leveret.broker.links.home import Home
 from leveret.broker.links.link import Link
 from leveret.broker.links.shovel import Shovel
+from leveret.broker.queues.queue import Queue
+from leveret.broker.routing.destinations import Destination
+from leveret.broker.routing.exchange import Exchange
 from leveret.broker.state.link_changes import Subject
 from leveret.broker.state.node import Node
 from leveret.broker.state.shovels import SHOVEL
+from leveret.broker.state.upstreams import Upstream, upstreams_for
+from leveret.broker.state.vhost import VirtualHost
 
 # What is in flight has this long to be confirmed, when a link is changed or deleted.
 _DRAIN_SECONDS = 2
@@ -25,6 +33,7 @@ _STOPPED_TOGETHER = 32
 class Links:
     def __init__(self, node: Node, may_send: Callable[[], bool]) -> None:
         self.shovels: dict[tuple[str, str], Shovel] = {}  # By vhost and name.
+        self._federated: dict[Destination, dict[LinkKey, FederationLink]] = {}
         self._node = node
         self._home = Home(node, may_send)
         self._running = False
@@ -33,8 +42,11 @@ class Links:
         self._on_settled: list[Chore] = []
         self._leaving: dict[Hashable, asyncio.Task[None]] = {}
 
+    def federation(self) -> list[FederationLink]:
+        return [link for links in self._federated.values() for link in links.values()]
+
     def all(self) -> list[Link]:
-        return [*self.shovels.values()]
+        return [*self.shovels.values(), *self.federation()]
 
     def start(self) -> None:
         node = self._node
@@ -46,6 +58,8 @@ class Links:
             for component, name in vhost.parameters:
                 if component == SHOVEL:
                     self._note((vhost.name, name))
+            if vhost.federated:
+                self._note((vhost.name, None))
 
     # Work that waits
 
@@ -57,7 +71,7 @@ class Links:
             for link in self.all():
                 self._add((link, act), partial(act, link))
 
-        if self.shovels:
+        if self.shovels or self._federated:
             self._add(act, spread)
 
     def _add(self, key: Hashable, job: Chore) -> None:
@@ -95,10 +109,40 @@ class Links:
 
     # Following the definitions
 
-    def _adjust(self, subject: Subject, anew: bool = False) -> None:
-        vhost, what = subject
+    def _adjust(self, subject: Subject) -> None:
+        name, what = subject
+        vhost = self._node.vhosts.get(name)
         if isinstance(what, str):
-            self._adjust_shovel(vhost, what, anew)
+            self._adjust_shovel(name, what, False)
+        elif isinstance(what, Queue | Exchange):
+            self._adjust_federation(vhost, what, None)
+        elif vhost is not None:
+            for target in vhost.federated:
+                self._note((name, target))
+
+    def _adjust_federation(
+        self, vhost: VirtualHost | None, target: Queue | Exchange, anew: Link | None
+    ) -> None:
+        wanted: dict[LinkKey, Upstream] = {}
+        if vhost is not None and target in vhost.federated:
+            upstreams = upstreams_for(vhost.federated[target], vhost.parameters)
+            wanted = {key_for(vhost, target, each): each for each in upstreams}
+        links = self._federated.pop(target, {})
+        self._node.turns.spent += _LINK_UNITS * max(len(links), len(wanted))
+        for key, link in list(links.items()):
+            if link is anew or link.upstream != wanted.get(key):
+                del links[key]
+                self._see_off(key, link.stop(_DRAIN_SECONDS, key not in wanted))
+                link.warn_if_moved(wanted.get(key))
+        for key, upstream in wanted.items():
+            if vhost is not None and key not in links:
+                if isinstance(target, Queue):
+                    links[key] = QueueLink(self._home, vhost, target, upstream)
+                else:
+                    links[key] = ExchangeLink(self._home, vhost, target, upstream)
+                links[key].start(self._leaving.get(key))
+        if links:
+            self._federated[target] = links
 
     def _adjust_shovel(self, vhost_name: str, name: str, anew: bool) -> None:
         key, vhost = (vhost_name, name), self._node.vhosts.get(vhost_name)
@@ -126,6 +170,8 @@ class Links:
     def restart(self, link: Link) -> None:
         if self._running and isinstance(link, Shovel):
             self._adjust_shovel(link.vhost.name, link.record.name, True)
+        elif self._running and isinstance(link, FederationLink):
+            self._adjust_federation(link.vhost, link.target, link)
 
     # The end
 
@@ -136,7 +182,7 @@ class Links:
         for first in range(0, len(links), _STOPPED_TOGETHER):
             with self._node.turns:
                 for link in links[first : first + _STOPPED_TOGETHER]:
-                    link.stop(seconds, False)
+                    link.stop(seconds, not link.outlasts_restart)
             await asyncio.sleep(0)
         if self._home.tasks and seconds:
             await asyncio.wait(self._home.tasks, timeout=seconds + _GOODBYE_SECONDS)
@@ -155,6 +201,7 @@ class Links:
             link.stopping = True
             link.pump.stop()
         self.shovels.clear()
+        self._federated.clear()
         self._home.release()
 
 

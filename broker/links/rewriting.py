@@ -4,14 +4,18 @@ from typing import final
 
 from leveret.broker.core.clock import SECOND, Clock
 from leveret.broker.core.message import Message
-from leveret.protocol.properties import get_headers, with_headers, with_property
-from leveret.protocol.strings import short_string
+from leveret.broker.routing.hops import RECEIVED_FROM, Stop
+from leveret.protocol.properties import USER_ID, get_headers, with_headers, with_property
+from leveret.protocol.strings import address_exchange, address_key, short_string
 from leveret.protocol.tables import (
     Table,
     array_field,
     as_array,
+    as_int,
+    as_table,
     long_field,
     table_field,
+    text_field,
 )
 
 
@@ -67,3 +71,63 @@ class ShovelRewriter(Rewriter):
         if self._clock is not None:
             headers["x-shovelled-timestamp"] = long_field(self._clock.now // SECOND)
         return with_headers(header, headers)
+
+
+def _flag(value: bool) -> bytes:
+    return b"t\x01" if value else b"t\x00"
+
+
+def _unsigned(header: bytes, trusts_user_id: bool) -> bytes:
+    """Another broker's users are not this one's."""
+    return header if trusts_user_id else with_property(header, USER_ID, b"")
+
+
+@final
+class ExchangeRewriter(Rewriter):
+    def __init__(self, exchange: str, trusts_user_id: bool, here: Stop, max_hops: int) -> None:
+        super().__init__(exchange, None)
+        self._trusts_user_id = trusts_user_id
+        self._here = here
+        self._max_hops = max_hops
+        self._origin: Table = {}
+
+    def set_origin(self, uri: str, exchange: str, upstream: Stop) -> None:
+        self._origin = {"uri": text_field(uri), "exchange": text_field(exchange)}
+        self._origin.update(upstream.fields())
+
+    def header(self, message: Message, redelivered: bool) -> bytes:
+        if not self._here.may_receive(message.header, self._max_hops):
+            return b""
+        headers = get_headers(message.header)
+        prepend(headers, RECEIVED_FROM, self._origin | {"redelivered": _flag(redelivered)})
+        return _unsigned(with_headers(message.header, headers), self._trusts_user_id)
+
+
+@final
+class QueueRewriter(Rewriter):
+    """A message may go back and forth between queues, so its trail counts visits."""
+
+    def __init__(self, queue: str, trusts_user_id: bool) -> None:
+        super().__init__("", queue)
+        self.origin: Table = {}  # The upstream's `uri` and `queue`.
+        self._trusts_user_id = trusts_user_id
+
+    def header(self, message: Message, redelivered: bool) -> bytes:
+        headers = get_headers(message.header)
+        trail = as_array(headers.get(RECEIVED_FROM))
+        if trail is None:
+            headers["x-original-exchange"] = text_field(address_exchange(message.address))
+            headers["x-original-routing-key"] = text_field(address_key(message.address))
+        if "CC" in headers:
+            headers["x-original-cc"] = headers.pop("CC")
+        visits = 1
+        others: list[bytes] = []
+        for item in trail or []:
+            hop = as_table(item) or {}
+            if self.origin.items() <= hop.items():
+                visits += max(min(as_int(hop.get("visit-count")) or 0, 1 << 32), 0)
+            else:
+                others.append(item)
+        visit = {"redelivered": _flag(redelivered), "visit-count": long_field(visits)}
+        headers[RECEIVED_FROM] = array_field([table_field(self.origin | visit), *others])
+        return _unsigned(with_headers(message.header, headers), self._trusts_user_id)

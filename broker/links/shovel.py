@@ -1,13 +1,12 @@
 """A shovel: a link from a queue or an exchange to another, which may end by itself."""
 
 import asyncio
-import hashlib
 
 from leveret.broker.client.errors import PeerError
 from leveret.broker.links.destinations import LocalDestination
 from leveret.broker.links.ends import Declared, End, LocalEnd
 from leveret.broker.links.home import Home, log
-from leveret.broker.links.link import Link, Side
+from leveret.broker.links.link import Link, Side, fitted
 from leveret.broker.links.pump import Destination, Source
 from leveret.broker.links.rewriting import ShovelRewriter
 from leveret.broker.operations.audit import counted
@@ -16,19 +15,10 @@ from leveret.broker.state.records import ParameterRecord
 from leveret.broker.state.shovels import PURPOSE, QUEUE_LENGTH, SHOVEL, ShovelEnd, read_shovel
 from leveret.broker.state.terms import ON_CONFIRM
 from leveret.broker.state.vhost import VirtualHost
-from leveret.protocol.strings import SHORT_STRING_MAX, to_bytes
 from leveret.protocol.tables import as_text, table_from_python, text_field
 from leveret.storage.records import NEVER
 
 _RETRY_SECONDS = 5  # For refusals, if it is not to reconnect.
-
-
-def fitted(name: str, room: int = SHORT_STRING_MAX) -> str:
-    """A name that a link makes up of others, cut to a length that AMQP can carry."""
-    data = to_bytes(name)
-    if len(data) <= room:
-        return name
-    return f"{data[: room - 17].decode(errors='ignore')} {hashlib.sha256(data).hexdigest()[:16]}"
 
 
 class Shovel(Link):

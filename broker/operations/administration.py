@@ -12,13 +12,12 @@ from leveret.broker.operations.audit import BROKER, Actor, counted
 from leveret.broker.operations.operations import generated_name
 from leveret.broker.queues.types import queue_class
 from leveret.broker.state import records
-from leveret.broker.state.node import Node
+from leveret.broker.state.node import CLUSTER_ID, Node
 from leveret.broker.state.policies import Policy, check_storable
 from leveret.broker.state.records import Key
 from leveret.broker.state.vhost import VirtualHost
 from leveret.protocol.errors import not_found, precondition_failed
 
-CLUSTER_ID = "internal_cluster_id"  # A global parameter, by which tools tell brokers apart.
 VHOST_LIMITS = ("max-connections", "max-queues")
 USER_LIMITS = ("max-connections", "max-channels")
 

@@ -8,10 +8,11 @@ from leveret.broker.state.policies import check_storable
 from leveret.broker.state.records import ParameterRecord
 from leveret.broker.state.shovels import SHOVEL, read_shovel
 from leveret.broker.state.terms import invalid
+from leveret.broker.state.upstreams import UPSTREAM, UPSTREAM_SET, read_set, read_upstream
 from leveret.protocol.errors import not_found, not_implemented, precondition_failed
 from leveret.protocol.uris import Uri
 
-COMPONENTS = (SHOVEL,)
+COMPONENTS = (SHOVEL, UPSTREAM, UPSTREAM_SET)
 
 
 def _uris_in(component: str, value: object, vhost: str) -> tuple[Uri, ...]:
@@ -19,6 +20,11 @@ def _uris_in(component: str, value: object, vhost: str) -> tuple[Uri, ...]:
     if component == SHOVEL:
         shovel = read_shovel(value)
         return shovel.source.uris + shovel.destination.uris
+    if component == UPSTREAM:
+        return read_upstream(vhost, "", value).uris
+    if component == UPSTREAM_SET:
+        read_set(value)
+        return ()
     raise not_implemented(f"Leveret does not implement the parameter component '{component}'")
 
 

@@ -2,6 +2,7 @@
 
 from typing import final
 
+from leveret.broker.core.turns import Turns, Waiters
 from leveret.broker.lanes.entry import Entry
 from leveret.protocol.errors import AmqpError
 
@@ -53,8 +54,20 @@ class Consumers:
         self._has_priorities = False
         self._first: Consumer | None = None
         self._last: Consumer | None = None
+        self._on_change: Waiters | None = None
+
+    def watch(self, turns: Turns) -> Waiters:
+        """For when one comes, goes, or may have room again."""
+        if self._on_change is None:
+            self._on_change = Waiters(turns)
+        return self._on_change
+
+    def _changed(self) -> None:
+        if self._on_change is not None:
+            self._on_change.wake()
 
     def add(self, consumer: Consumer) -> None:
+        self._changed()
         self.all[consumer] = None
         self._has_priorities = self._has_priorities or consumer.priority != 0
         if not self.single_active:
@@ -63,6 +76,7 @@ class Consumers:
             self._activate(consumer)
 
     def remove(self, consumer: Consumer) -> None:
+        self._changed()
         del self.all[consumer]
         if not consumer.parked:
             self._leave_line(consumer)
@@ -107,6 +121,7 @@ class Consumers:
         return sum([consumer.room() for consumer in self.all])
 
     def wake(self, consumer: Consumer) -> None:
+        self._changed()
         if self._outranked:
             self.give_way()
         else:

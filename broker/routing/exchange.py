@@ -8,6 +8,7 @@ from leveret.broker.lanes.deduplication import SeenIds
 from leveret.broker.routing.consistent_hash import ConsistentHashMatcher
 from leveret.broker.routing.destinations import Binding, Destination, Sink
 from leveret.broker.routing.headers import HeadersMatcher
+from leveret.broker.routing.hops import FEDERATION_UPSTREAM, HopsMatcher
 from leveret.broker.routing.matchers import DirectMatcher, FanoutMatcher, Matcher
 from leveret.broker.routing.topic import TopicMatcher
 from leveret.protocol.errors import precondition_failed
@@ -23,6 +24,7 @@ EXCHANGE_TYPES: Final = (
     "x-consistent-hash",
     DELAYED,
     DEDUPLICATING,
+    FEDERATION_UPSTREAM,
 )
 
 
@@ -56,6 +58,8 @@ def _matcher(routes_as: str, arguments: Table) -> Matcher:
         return HeadersMatcher()
     if routes_as == "x-consistent-hash":
         return ConsistentHashMatcher(arguments)
+    if routes_as == FEDERATION_UPSTREAM:
+        return HopsMatcher(arguments)
     return FanoutMatcher()
 
 

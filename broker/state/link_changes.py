@@ -4,8 +4,9 @@ from collections.abc import Callable
 
 from leveret.broker.routing.destinations import Destination
 
-# A vhost's name, and in it a shovel's name or a queue or exchange that may be federated.
-Subject = tuple[str, str | Destination]
+# A vhost's name, and in it a shovel's name or a queue or exchange that may be federated. None
+# stands for the upstreams.
+Subject = tuple[str, str | Destination | None]
 
 
 class LinkChanges:
@@ -13,6 +14,6 @@ class LinkChanges:
         # Nobody listens in a rehearsal, or before the broker serves.
         self.listener: Callable[[Subject], None] | None = None
 
-    def note(self, vhost: str, what: str | Destination) -> None:
+    def note(self, vhost: str, what: str | Destination | None) -> None:
         if self.listener is not None:
             self.listener((vhost, what))

@@ -18,6 +18,8 @@ from leveret.storage.recovery import Recovery
 from leveret.storage.store import Store
 from leveret.storage.worker import Loop
 
+CLUSTER_ID = "internal_cluster_id"  # A global parameter, by which tools tell brokers apart.
+
 
 class Node:
     """Recovers from `disk` at once. `on_failure` is called if the disk fails later, or a turn does.
@@ -63,6 +65,10 @@ class Node:
     @property
     def cluster_name(self) -> str:
         return str(self.registry.global_parameters.get("cluster_name", self.settings.cluster_name))
+
+    @property
+    def cluster_id(self) -> str:
+        return str(self.registry.global_parameters.get(CLUSTER_ID, ""))
 
     @property
     def is_blank(self) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from leveret.broker.access.patterns import check_pattern, finds
 from leveret.broker.core.intake import MAX_TTL_MS
 from leveret.broker.queues.arguments import OVERFLOW_MODES, QUORUM
+from leveret.broker.state.upstreams import POLICY_KEYS, UPSTREAM_PATTERN
 from leveret.protocol.errors import precondition_failed
 from leveret.protocol.tables import Table, as_int, from_python
 
@@ -46,7 +47,7 @@ WITHOUT_EFFECT = (
     "target-group-size",
 )
 _FOR_OPERATORS = (*_LIMITS, "overflow")
-_FOR_USERS = (*_LIMITS, *_NAMES, *_CHOICES, _DEDUPLICATION)
+_FOR_USERS = (*_LIMITS, *_NAMES, *_CHOICES, _DEDUPLICATION, *POLICY_KEYS)
 # As in RabbitMQ, a policy with one of these keys passes over that type of queue altogether.
 _FOREIGN_TO = {
     "classic": (
@@ -64,9 +65,6 @@ _FOREIGN_TO = {
 }
 # They are valid in RabbitMQ, for streams and for plugins that Leveret has no match for.
 UNSUPPORTED = (
-    "federation-upstream",
-    "federation-upstream-pattern",
-    "federation-upstream-set",
     "initial-cluster-size",
     "max-age",
     "routing-key",
@@ -103,6 +101,9 @@ class Policy:
                 raise precondition_failed(f"'{key}' is not {which} setting that Leveret implements")
             if not _is_valid(key, value):
                 raise precondition_failed(f"{value!r} is not a valid value for '{key}'")
+        if len(self.definition.keys() & POLICY_KEYS) > 1:
+            raise precondition_failed(f"cannot specify {', '.join(POLICY_KEYS)} together")
+        check_pattern(str(self.definition.get(UPSTREAM_PATTERN, "")))
 
     def exported(self) -> dict[str, object]:
         """All but its name, as the HTTP API and definitions have it."""
@@ -165,7 +166,7 @@ def effective_arguments(arguments: Table, definition: dict[str, object], kind: s
     """An argument wins over a policy, except for a lower limit and a quorum queue's overflow."""
     merged = dict(arguments)
     for key, value in definition.items():
-        if key in WITHOUT_EFFECT:
+        if key in WITHOUT_EFFECT or key in POLICY_KEYS:
             continue
         name = key if key in ("alternate-exchange", _DEDUPLICATION) else f"x-{key}"
         given = as_int(merged.get(name))

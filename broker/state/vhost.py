@@ -3,6 +3,8 @@
 Nothing here checks a request; `Operations` does. What ends is also taken out of the catalog.
 """
 
+from collections.abc import Callable
+
 from leveret.broker.core.context import Context
 from leveret.broker.core.counters import DELETED, Losses, Sizes, Traffic
 from leveret.broker.core.turns import Waiters
@@ -30,6 +32,8 @@ from leveret.broker.state.records import (
     QueueRecord,
     key_of,
 )
+from leveret.broker.state.shovels import PURPOSE, SHOVEL
+from leveret.broker.state.upstreams import POLICY_KEYS
 from leveret.protocol.tables import Table, as_bool, as_text
 
 BUILT_IN_EXCHANGES = {
@@ -52,6 +56,13 @@ def deduplicates(kind: str, arguments: Table) -> bool:
     return kind == DEDUPLICATING or as_bool(arguments.get("x-message-deduplication")) is True
 
 
+def _is_federable(target: Queue | Exchange) -> bool:
+    """What a link has made is not, nor is a queue whose name no upstream would take."""
+    if isinstance(target, Exchange):
+        return not target.internal
+    return PURPOSE not in target.arguments and not target.name.startswith("amq.")
+
+
 class VirtualHost:
     def __init__(
         self, name: str, context: Context, catalog: Catalog, link_changes: LinkChanges
@@ -65,6 +76,10 @@ class VirtualHost:
         self.policies: dict[str, Policy] = {}
         self.operator_policies: dict[str, Policy] = {}
         self.parameters: dict[tuple[str, str], ParameterRecord] = {}  # By component and name.
+        # Those whose policy names upstreams, with its definition.
+        self.federated: dict[Destination, dict[str, object]] = {}
+        # They are told of each binding that an exchange gains, with True, or loses.
+        self.binding_watchers: dict[Exchange, list[Callable[[Binding, bool], None]]] = {}
         self.router = Router(context, name)
         self.exchanges = self.router.exchanges
         self.queues: dict[str, Queue] = {}
@@ -134,6 +149,7 @@ class VirtualHost:
         self.router.set_name(queue.name, None)
         self.exclusive_queues.get(queue.exclusive_to, {}).pop(queue, None)
         self._catalog.delete(self.key("queue", queue.name))
+        self._federate(queue, {})
         self.queues_deleted += 1
         count = queue.destroy()
         self.unbind(list(queue.inbound))
@@ -185,6 +201,7 @@ class VirtualHost:
         exchange.deleted = True
         exchange.inlet.close(self.context.flows)
         del self.exchanges[exchange.name]
+        self._federate(exchange, {})
         self._catalog.delete(self.key("exchange", exchange.name))
         if isinstance(exchange.delays, Delays):
             exchange.delays.deleted = True
@@ -195,7 +212,10 @@ class VirtualHost:
 
     def bind(self, source: Exchange, destination: Destination, record: BindingRecord) -> bool:
         """Returns whether the binding is new and durable."""
-        is_new = source.bind(Binding(source, destination, record.routing_key, record.arguments))
+        binding = Binding(source, destination, record.routing_key, record.arguments)
+        if is_new := source.bind(binding):
+            for watcher in self.binding_watchers.get(source, ()):
+                watcher(binding, True)
         return is_new and source.durable and destination.durable
 
     def unbind(self, bindings: list[Binding]) -> None:
@@ -206,6 +226,8 @@ class VirtualHost:
             assert isinstance(source, Exchange)
             if binding in binding.destination.inbound:
                 source.unbind(binding)
+                for watcher in self.binding_watchers.get(source, ()):
+                    watcher(binding, False)
                 self._catalog.delete(key_of(self.binding_record(binding)))
                 ends = source.auto_delete and not source.bindings and not source.deleted
                 if ends and not self.context.stopping:
@@ -221,7 +243,15 @@ class VirtualHost:
         self._parameter_changed(record)
 
     def _parameter_changed(self, record: ParameterRecord) -> None:
-        self._link_changes.note(self.name, record.name)
+        self._link_changes.note(self.name, record.name if record.component == SHOVEL else None)
+
+    def _federate(self, target: Queue | Exchange, definition: dict[str, object]) -> None:
+        if definition and not definition.keys().isdisjoint(POLICY_KEYS) and _is_federable(target):
+            if self.federated.get(target) != definition:
+                self.federated[target] = definition
+                self._link_changes.note(self.name, target)
+        elif self.federated.pop(target, None) is not None:
+            self._link_changes.note(self.name, target)
 
     def put_policy(self, policy: Policy, operator: bool) -> None:
         (self.operator_policies if operator else self.policies)[policy.name] = policy
@@ -264,10 +294,12 @@ class VirtualHost:
 
     def apply_policies(self, target: Queue | Exchange) -> None:
         arguments = target.arguments
+        definition: dict[str, object] = {}
         if self.policies or self.operator_policies:
             definition = effective_definition(*self.policies_of(target))
             kind = target.kind if isinstance(target, Queue) else "exchange"
             arguments = effective_arguments(arguments, definition, kind)
+        self._federate(target, definition)
         if isinstance(target, Queue):
             target.apply(arguments)
             target.losses.totals = self._losses_of(target)

@@ -87,6 +87,34 @@ class Site(Operator):
         status, answer = self.put_parameter("shovel", name, **value)
         assert status < 300, answer
 
+    def federate(self, upstream, pattern="^x$", name="u", **value):
+        value = {"uri": upstream.seen_from(self), "reconnect_delay": 1} | value
+        status, answer = self.put_parameter("federation-upstream", name, **value)
+        assert status < 300, answer
+        self.set_policy("federate", pattern, {"federation-upstream-set": "all"})
+
+    def links(self):
+        return self.call("GET", "federation-links", self.vhost)
+
+    def await_links(self, count=1, status="running"):
+        wait_until(lambda: [each["status"] for each in self.links()] == [status] * count, 30)
+        return self.links()
+
+    def copied_keys(self, exchange="x"):
+        """Of the bindings that links have made to an exchange here."""
+        bindings = self.call("GET", "bindings", self.vhost)
+        copies = [each for each in bindings if "x-bound-from" in each["arguments"]]
+        return sorted(each["routing_key"] for each in copies if each["source"] == exchange)
+
+    def await_copies(self, *keys, exchange="x"):
+        wait_until(lambda: self.copied_keys(exchange) == sorted(keys), 30)
+
+    def subscribe(self, queue, *keys):
+        self.amqp.exchange_declare("x", "topic", durable=True)
+        self.declare(queue)
+        for key in keys:
+            self.amqp.queue_bind(queue, "x", key)
+
     def shovels(self):
         return {each["name"]: each for each in self.call("GET", "shovels", self.vhost)}
 

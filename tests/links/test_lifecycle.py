@@ -1,5 +1,6 @@
 """Shovels across crashes, restarts, alarms and a moved clock, and how they are operated."""
 
+import contextlib
 import json
 import re
 
@@ -168,3 +169,21 @@ def test_an_alarm_at_the_destination_blocks_a_link_until_it_clears(connect, end)
             blocked.unblock_publishers()
             assert blocked.wait_for_message("out").body == b"x"
             site.await_shovel(forwarded=1)
+
+
+def test_brokers_with_the_default_name_are_told_apart():
+    """Or two would share a queue upstream, and the third would take a message for its own."""
+    with contextlib.ExitStack() as stack:
+        brokers = [stack.enter_context(Broker(management=True)) for _ in range(3)]
+        top, middle, last = sites = [stack.enter_context(status_of(each)) for each in brokers]
+        for each in sites:
+            each.subscribe("q", "k")
+        middle.federate(top, max_hops=2)
+        last.federate(middle, max_hops=2)
+        top.await_copies("k", "k")
+        top.fill("k", [b"two hops"], "x")
+        assert last.bodies("q", 1) == top.bodies("q", 1) == [b"two hops"]
+        top.federate(middle)
+        middle.await_copies("k", "k")
+        middle.fill("k", numbers(4), "x")
+        assert last.bodies("q", 4) == top.bodies("q", 4) == numbers(4)

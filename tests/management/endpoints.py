@@ -30,6 +30,7 @@ QUEUE, EXCHANGE = "/queues/{vhost}/{queue}", "/exchanges/{vhost}/{exchange}"
 BETWEEN = "/bindings/{vhost}/e/{source}/{kind}/{destination}"
 PARAMETER = "/parameters/{component}/{vhost}/{name}"
 SHOVEL = "/shovels/vhost/{vhost}/{name}"
+FEDERATION_LINK = "/federation-links/vhost/{vhost}/{id}/{node}"
 READ_Q, MOVE = {"read": "q"}, {"read": "q", "write": "amq.default"}
 X_BOTH, BIND = {"read": "x", "write": "x"}, {"read": "x", "write": "to"}
 A_POLICY = {"pattern": "^none$", "definition": {"max-length": 9}}
@@ -153,6 +154,12 @@ ROWS = [
     Row(f"PUT {PARAMETER}", ADMIN, {"value": {"max-queues": 7}}, names=LIMITS),
     Row(f"DELETE {PARAMETER}", ADMIN, names=LIMITS),
     *gets(MONITOR, "/shovels /shovels/{vhost}"),
+    *gets(
+        MONITOR,
+        """/federation-links /federation-links/{vhost} /federation-links/state/down
+        /federation-links/{vhost}/state/down""",
+    ),
+    Row(f"DELETE {FEDERATION_LINK}/restart", MONITOR),
     Row(f"GET {SHOVEL}", POLICY),
     Row(f"DELETE {SHOVEL}", POLICY),
     Row(f"DELETE {SHOVEL}/restart", MONITOR),
@@ -198,18 +205,24 @@ _AT_LEAST_ONCE = {
 }
 _OTHER = {"user": "other", "vhost": "shop", "write": ".*", "read": ".*"}
 _POLICY = {"pattern": "^none$", "definition": {"max-length": 1}}
-# It is never running, so that it adds no queue and moves nothing.
+# These never run, so that they add no queue and move nothing.
 _SHOVEL = {"src-uri": "amqp:///none", "src-queue": "q", "dest-uri": "amqp:///none"}
+_UPSTREAM = {"uri": "amqp:///none"}
+_FEDERATING = {"pattern": "^amq.match$", "definition": {"federation-upstream": "u"}}
 _SCENE = {
     "vhosts": [{"name": "shop", "limits": {"max-connections": 99}}],
     "users": [{"name": "other", "password": "secret", "limits": {"max-connections": 99}}],
     "permissions": [{**_OTHER, "configure": ".*"}],
     "topic_permissions": [{**_OTHER, "exchange": "x"}],
     "global_parameters": [{"name": "p", "value": 1}],
-    "policies": [{"name": "p", "vhost": "shop", **_POLICY}],
+    "policies": [
+        {"name": "p", "vhost": "shop", **_POLICY},
+        {"name": "f", "vhost": "shop", **_FEDERATING},
+    ],
     "parameters": [
         {"component": "operator_policy", "name": "p", "vhost": "shop", "value": _POLICY},
         {"component": "shovel", "name": "p", "vhost": "shop", "value": _SHOVEL},
+        {"component": "federation-upstream", "name": "u", "vhost": "shop", "value": _UPSTREAM},
     ],
     "queues": [
         *map(_queue, ("q", "to")),
@@ -265,6 +278,7 @@ def set_scene(api, connect):
         "connection": quote(connection["name"]),
         "channel": quote(f"{connection['name']} (1)"),
         "node": connection["node"],
+        "id": api.get("federation-links")[0]["id"],
         "port": api.broker.port,
         "protocols": "amqp",
         "within": 1,

@@ -12,6 +12,7 @@ from tests.management.api import Api
 from tests.management.endpoints import (
     BETWEEN,
     EXCHANGE,
+    FEDERATION_LINK,
     PARAMETER,
     QUEUE,
     ROWS,
@@ -71,6 +72,7 @@ LINES = {
     f"DELETE {PARAMETER}": "changed vhost 'shop': limits {}",
     f"DELETE {SHOVEL}": f"cleared shovel 'p' {SHOP}",
     f"DELETE {SHOVEL}/restart": f"restarted shovel 'p' {SHOP}",
+    f"DELETE {FEDERATION_LINK}/restart": "restarted 'Federation link (upstream: u, exchange: amq.m",
     "PUT /global-parameters/{name}": "set global parameter 'p'",
     "DELETE /global-parameters/{name}": "cleared global parameter 'p'",
     "GET /definitions": "exported the definitions of the broker",

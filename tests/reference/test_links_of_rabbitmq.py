@@ -3,6 +3,7 @@
 import pytest
 
 from tests.links.conftest import *  # noqa: F403
+from tests.links.test_federation import *  # noqa: F403
 from tests.links.test_shovels import *  # noqa: F403
 
 

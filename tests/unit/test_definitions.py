@@ -211,7 +211,7 @@ def test_what_is_not_supported_is_left_out_and_named(node):
         "queues": [queue("log", queue_type="stream"), queue("q") | {"durabel": False}],
         "exchanges": [exchange("dice", "x-random")],
         "bindings": [binding("dice", "q"), binding("amq.rabbitmq.event", "q")],
-        "policies": [policy("far", ".", {"federation-upstream-set": "all"})],
+        "policies": [policy("far", ".", {"shards-per-node": 2})],
         "parameters": [shovel],
         "users": [user("fax", "md5") | {"hashing_algorithm": None}],
         "queus": [queue("lost")],

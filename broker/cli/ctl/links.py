@@ -14,6 +14,10 @@ _SHOVEL_COLUMNS = (
     "destination destination_protocol destination_queue destination_exchange "
     "destination_exchange_key forwarded pending remaining last_changed termination_reason"
 )
+_FEDERATION_COLUMNS = (
+    "id vhost type exchange queue upstream upstream_exchange upstream_queue uri status forwarded "
+    "pending last_changed error"
+)
 _API_NAMES = {
     "source": "src_uri",
     "destination": "dest_uri",
@@ -85,3 +89,21 @@ def delete_shovel(call: Call, name: str) -> None:
     if call.api.find("parameters", "shovel", call.vhost, name) is None:
         raise Failure(UNAVAILABLE, f"Shovel '{name}' was not found in virtual host '{call.vhost}'")
     call.api.delete("shovels", "vhost", call.vhost, name)
+
+
+@command("federation_status [--only-down]", "Show how each federation link stands")
+def federation_status(call: Call) -> None:
+    down = ("state", "down") if "only-down" in call.options else ()
+    call.banner(f"Listing federation links{' which are down' if down else ''} ...")
+    _table(call, _FEDERATION_COLUMNS, call.api.get("federation-links", *down))
+
+
+@command("restart_federation_link ID", "Make a federation link connect anew")
+def restart_federation_link(call: Call, link_id: str) -> None:
+    call.banner(f"Restarting federation link {link_id} ...")
+    for link in call.api.get("federation-links"):
+        if link["id"] == link_id:
+            where = link["vhost"], link_id, link["node"]
+            call.api.delete("federation-links", "vhost", *where, "restart")
+            return
+    raise Failure(UNAVAILABLE, "Link with the given ID was not found")

@@ -5,8 +5,8 @@ from typing import Any
 from leveret.broker.definitions.exporting import export_definitions
 from leveret.broker.definitions.importing import Import
 from leveret.broker.definitions.seeding import seed
-from leveret.broker.operations.administration import CLUSTER_ID, Administration
-from leveret.broker.state.node import Node
+from leveret.broker.operations.administration import Administration
+from leveret.broker.state.node import CLUSTER_ID, Node
 
 
 def _blank_definitions(node: Node) -> dict[str, Any]:

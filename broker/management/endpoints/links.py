@@ -5,6 +5,7 @@ import time
 from starlette.responses import Response
 
 from leveret.broker.core.clock import SECOND
+from leveret.broker.links.federation import FederationLink
 from leveret.broker.links.link import BLOCKED, DOWN, Link
 from leveret.broker.links.shovel import Shovel
 from leveret.broker.management.answers import Row, done
@@ -18,6 +19,7 @@ from leveret.storage.records import NEVER
 
 ENDPOINTS = Endpoints()
 _SHOVEL = "/shovels/vhost/{vhost}/{name}"
+_LINKS_DOWN = ("/federation-links/state/down", "/federation-links/{vhost}/state/down")
 
 
 def _link_row(call: Call, link: Link) -> Row:
@@ -33,17 +35,13 @@ def _link_row(call: Call, link: Link) -> Row:
     }
 
 
-def shovel_state(shovel: Link) -> str:
-    return "terminated" if shovel.state == DOWN else shovel.state
-
-
 def _shovel_row(call: Call, shovel: Shovel) -> Row:
     pump = shovel.pump
     endless = pump.remaining == NEVER
     row = _link_row(call, shovel) | {
         "name": shovel.record.name,
         "type": "dynamic",
-        "state": shovel_state(shovel),
+        "state": "terminated" if shovel.state == DOWN else shovel.state,
         "blocked_status": BLOCKED if shovel.state == BLOCKED else "running",
         "remaining": "unlimited" if endless else pump.remaining,
         "remaining_unacked": "unlimited" if endless else pump.remaining - pump.flight.count,
@@ -95,4 +93,47 @@ async def restart_shovel(call: Call) -> Response:
     shovel = _shovel(call)
     call.actor.did(f"restarted shovel {shovel.record.name!r} in vhost {shovel.vhost.name!r}")
     call.service.links.restart(shovel)
+    return done()
+
+
+def _federation_row(call: Call, link: FederationLink) -> Row:
+    uri = link.source.uri
+    return _link_row(call, link) | {
+        "id": link.id,
+        "type": link.kind,
+        link.kind: link.target.name,
+        f"upstream_{link.kind}": link.upstream_name,
+        "upstream": link.upstream.name,
+        "uri": str(uri),
+        "status": "error" if link.state == DOWN else link.state,
+        **({} if uri.host else {"upstream_vhost": uri.vhost}),
+        **({"consumer_tag": link.consumer_tag} if link.kind == "queue" else {}),
+        **({"error": link.reason} if link.reason else {}),
+    }
+
+
+@ENDPOINTS.on("GET", "/federation-links", "/federation-links/{vhost}", role=Role.MONITORING)
+@ENDPOINTS.on("GET", *_LINKS_DOWN, role=Role.MONITORING)
+async def list_federation_links(call: Call) -> Response:
+    vhosts = {vhost.name for vhost in call.vhosts()}
+    only_down = call.request.scope["path"].endswith("/state/down")
+    listed = [
+        link
+        for link in call.service.links.federation()
+        if link.vhost.name in vhosts and (link.state in (BLOCKED, DOWN) or not only_down)
+    ]
+    listed.sort(key=lambda link: link.key)
+    return await listing(
+        call, listed, lambda link: _federation_row(call, link), lambda link: link.target.name
+    )
+
+
+@ENDPOINTS.on("DELETE", "/federation-links/vhost/{vhost}/{id}/{node}/restart", role=Role.MONITORING)
+async def restart_federation_link(call: Call) -> Response:
+    """Links run on the leader, whichever node is named."""
+    vhost, links = call.vhost(), call.service.links
+    named = (each for each in links.federation() if each.id == call.path["id"])
+    link = found(next((each for each in named if each.vhost is vhost), None))
+    call.actor.did(f"restarted {link.label!r} in vhost {vhost.name!r}")
+    links.restart(link)
     return done()

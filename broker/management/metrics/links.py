@@ -35,6 +35,9 @@ async def pieces(call: Call, vhosts: set[str], labelled: bool) -> AsyncIterator[
     stuck = sum(link.state in (BLOCKED, DOWN) for link in links.all())
     shovels = _by_status(list(links.shovels.values()), "terminated")
     totals = Collected().add("rabbitmq_shovel_dynamic", "Dynamic shovels", shovels)
+    totals.add(
+        "rabbitmq_federation_links", "Federation links", _by_status([*links.federation()], "error")
+    )
     yield totals.add("leveret_links_stuck", "Links that are down or blocked", [({}, stuck)]).text()
     shown = [link for link in links.all() if labelled and link.vhost.name in vhosts]
     for suffix, (text, read) in _MEASURES.items() if shown else ():

@@ -19,7 +19,6 @@ from leveret.broker.management.endpoints.connections import open_sessions
 from leveret.broker.management.endpoints.nodes import protocol_of
 from leveret.broker.management.metrics.exposition import QUEUE_TYPES, Collected
 from leveret.broker.management.metrics.objects import QUEUE_COUNTERS
-from leveret.broker.operations.administration import CLUSTER_ID
 from leveret.broker.state.alarms import DATABASE, DISK, MEMORY
 
 _AMQP = {"protocol": "amqp091"}
@@ -76,7 +75,7 @@ def identity(call: Call, endpoint: str) -> Collected:
     names = {
         "rabbitmq_node": call.node.name,
         "rabbitmq_cluster": call.node.cluster_name,
-        "rabbitmq_cluster_permanent_id": str(call.admin.global_parameters.get(CLUSTER_ID, "")),
+        "rabbitmq_cluster_permanent_id": call.node.cluster_id,
         "rabbitmq_endpoint": endpoint,
     }
     found.add("rabbitmq_build_info", "Versions", [(versions, 1)])

@@ -1,0 +1,68 @@
+"""What the links of a federated exchange and of a federated queue share."""
+
+import hashlib
+from collections.abc import Callable
+
+from leveret.broker.links.destinations import LocalDestination
+from leveret.broker.links.ends import End, LocalEnd
+from leveret.broker.links.home import Home
+from leveret.broker.links.link import Link, Side
+from leveret.broker.links.rewriting import Rewriter
+from leveret.broker.queues.queue import Queue
+from leveret.broker.routing.exchange import Exchange
+from leveret.broker.state.terms import ON_CONFIRM
+from leveret.broker.state.upstreams import Upstream
+from leveret.broker.state.vhost import VirtualHost, kind_of
+from leveret.protocol.uris import Uri
+
+# The vhost, `queue` or `exchange` and its name, the upstream, and the name there.
+LinkKey = tuple[str, str, str, str, str]
+
+_RETRY_SECONDS = 1  # For a `reconnect-delay` of 0, which some tools send for none.
+
+
+def key_for(vhost: VirtualHost, target: Queue | Exchange, upstream: Upstream) -> LinkKey:
+    there = upstream.queue if isinstance(target, Queue) else upstream.exchange
+    return vhost.name, kind_of(target), target.name, upstream.name, there or target.name
+
+
+class FederationLink(Link):
+    def __init__(
+        self,
+        home: Home,
+        vhost: VirtualHost,
+        target: Queue | Exchange,
+        upstream: Upstream,
+        rewriter: Rewriter,
+    ) -> None:
+        self.target = target
+        self.upstream = upstream
+        self.key = key_for(vhost, target, upstream)
+        self.kind, self.upstream_name = self.key[1], self.key[4]
+        self.id = hashlib.sha256(ascii(self.key).encode()).hexdigest()[:8]
+        self.consumer_tag = upstream.consumer_tag or f"federation-link-{upstream.name}"
+        here = Uri("on this broker", False, "", 0, vhost.name, None, None, {})
+        super().__init__(
+            home,
+            vhost,
+            f"Federation link (upstream: {upstream.name}, {self.kind}: {target.name})",
+            upstream.maker,
+            (Side("upstream", upstream.uris), Side("downstream", (here,))),
+            rewriter,
+            upstream.prefetch,
+            upstream.reconnect_delay or _RETRY_SECONDS,
+        )
+
+    def labels(self) -> dict[str, str]:
+        named = {"type": self.kind, "name": self.target.name, "upstream": self.upstream.name}
+        return named | {"id": self.id}
+
+    def warn_if_moved(self, successor: Upstream | None) -> None:
+        """Its upstream's terms have changed, or with None the link has no successor."""
+
+    async def downstream(self, end: End, on_unroutable: Callable[[], bool]) -> LocalDestination:
+        assert isinstance(end, LocalEnd)
+        confirms = self.upstream.ack_mode == ON_CONFIRM
+        destination = await end.destination(self.pump, confirms, on_unroutable)
+        destination.trusts_user_id = self.upstream.trusts_user_id
+        return destination

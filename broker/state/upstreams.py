@@ -1,0 +1,100 @@
+"""What federation's parameters ask for, and which upstreams a policy names."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from leveret.broker.access.patterns import finds
+from leveret.broker.core.intake import MAX_TTL_MS
+from leveret.broker.state.records import ParameterRecord
+from leveret.broker.state.terms import Terms, invalid
+from leveret.protocol.uris import Uri
+
+UPSTREAM = "federation-upstream"
+UPSTREAM_SET = "federation-upstream-set"
+UPSTREAM_PATTERN = "federation-upstream-pattern"
+POLICY_KEYS = (UPSTREAM, UPSTREAM_SET, UPSTREAM_PATTERN)
+
+
+@dataclass(frozen=True)
+class Upstream:
+    name: str
+    maker: str | None
+    uris: tuple[Uri, ...]
+    exchange: str | None
+    queue: str | None
+    consumer_tag: str | None
+    ack_mode: str
+    prefetch: int
+    reconnect_delay: float
+    max_hops: int
+    expires: int | None
+    message_ttl: int | None
+    queue_type: str
+    trusts_user_id: bool
+    cleans_up: bool
+
+
+def read_upstream(vhost: str, name: str, value: object, maker: str | None = None) -> Upstream:
+    """Raises AmqpError."""
+    terms = Terms(value)
+    upstream = Upstream(
+        name,
+        maker,
+        terms.uris("uri", vhost),
+        terms.name("exchange") or None,
+        terms.name("queue") or None,
+        terms.name("consumer-tag") or None,
+        terms.ack_mode(),
+        terms.prefetch("prefetch-count"),
+        terms.reconnect_delay(),
+        terms.count(1, "max-hops", least=1, most=32767),
+        terms.count(None, "expires", least=1, most=MAX_TTL_MS),
+        terms.count(None, "message-ttl", most=MAX_TTL_MS),
+        terms.choice("queue-type", "classic", "quorum"),
+        terms.flag("trust-user-id"),
+        terms.choice("resource-cleanup-mode", "default", "never") == "default",
+    )
+    # These tune how RabbitMQ sends bindings. Here they always go ahead of their replies.
+    terms.flag("bind-nowait")
+    terms.choice("channel-use-mode", "multiple", "single")
+    terms.check_all_read()
+    return upstream
+
+
+def read_set(value: object) -> list[tuple[str, dict[str, Any]]]:
+    """Each member's upstream, and the keys of it that the member replaces. Raises AmqpError."""
+    if not isinstance(value, list) or not all(isinstance(member, dict) for member in value):
+        raise invalid("the value must be a list of objects")
+    members = []
+    for member in value:
+        own = dict(member)
+        if not isinstance(name := own.pop("upstream", None), str):
+            raise invalid('Key "upstream" not found')
+        if "uri" in own:
+            raise invalid("Unrecognised terms: uri")
+        read_upstream("/", name, own | {"uri": "amqp://"})
+        members.append((name, own))
+    return members
+
+
+def upstreams_for(
+    definition: Mapping[str, object], parameters: Mapping[tuple[str, str], ParameterRecord]
+) -> list[Upstream]:
+    """A name that has no parameter stands for nothing, until it has one."""
+    set_maker = None
+    members: list[tuple[str, dict[str, Any]]] = []
+    if UPSTREAM in definition:
+        members = [(str(definition[UPSTREAM]), {})]
+    elif UPSTREAM_PATTERN in definition or definition[UPSTREAM_SET] == "all":
+        pattern = str(definition.get(UPSTREAM_PATTERN, ""))
+        members = [(n, {}) for kind, n in parameters if kind == UPSTREAM and finds(pattern, n)]
+    elif found := parameters.get((UPSTREAM_SET, str(definition[UPSTREAM_SET]))):
+        members, set_maker = read_set(found.value), found.user
+    upstreams = []
+    for name, own in members:
+        if (record := parameters.get((UPSTREAM, name))) and isinstance(record.value, dict):
+            # Whoever changes an upstream's terms must not borrow the rights of its maker.
+            maker = set_maker if own and set_maker is not None else record.user
+            upstreams.append(read_upstream(record.vhost, name, record.value | own, maker))
+    return upstreams
