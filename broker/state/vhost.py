@@ -3,6 +3,8 @@
 Nothing here checks a request; `Operations` does. What ends is also taken out of the catalog.
 """
 
+from collections.abc import Callable
+
 from leveret.broker.core.context import Context
 from leveret.broker.core.counters import DELETED, Losses, Sizes, Traffic
 from leveret.broker.core.turns import Waiters
@@ -15,13 +17,23 @@ from leveret.broker.routing.destinations import Binding, Destination
 from leveret.broker.routing.exchange import DEDUPLICATING, DELAYED, Exchange
 from leveret.broker.routing.router import Router
 from leveret.broker.state.catalog import Catalog
+from leveret.broker.state.link_changes import LinkChanges
 from leveret.broker.state.policies import (
     Policy,
     best_match,
     effective_arguments,
     effective_definition,
 )
-from leveret.broker.state.records import BindingRecord, ExchangeRecord, Key, QueueRecord, key_of
+from leveret.broker.state.records import (
+    BindingRecord,
+    ExchangeRecord,
+    Key,
+    ParameterRecord,
+    QueueRecord,
+    key_of,
+)
+from leveret.broker.state.shovels import PURPOSE, SHOVEL
+from leveret.broker.state.upstreams import POLICY_KEYS
 from leveret.protocol.tables import Table, as_bool, as_text
 
 BUILT_IN_EXCHANGES = {
@@ -44,8 +56,17 @@ def deduplicates(kind: str, arguments: Table) -> bool:
     return kind == DEDUPLICATING or as_bool(arguments.get("x-message-deduplication")) is True
 
 
+def _is_federable(target: Queue | Exchange) -> bool:
+    """What a link has made is not, nor is a queue whose name no upstream would take."""
+    if isinstance(target, Exchange):
+        return not target.internal
+    return PURPOSE not in target.arguments and not target.name.startswith("amq.")
+
+
 class VirtualHost:
-    def __init__(self, name: str, context: Context, catalog: Catalog) -> None:
+    def __init__(
+        self, name: str, context: Context, catalog: Catalog, link_changes: LinkChanges
+    ) -> None:
         self.name = name
         self.context = context
         self.description = ""
@@ -54,6 +75,11 @@ class VirtualHost:
         self.limits: dict[str, int] = {}
         self.policies: dict[str, Policy] = {}
         self.operator_policies: dict[str, Policy] = {}
+        self.parameters: dict[tuple[str, str], ParameterRecord] = {}  # By component and name.
+        # Those whose policy names upstreams, with its definition.
+        self.federated: dict[Destination, dict[str, object]] = {}
+        # They are told of each binding that an exchange gains, with True, or loses.
+        self.binding_watchers: dict[Exchange, list[Callable[[Binding, bool], None]]] = {}
         self.router = Router(context, name)
         self.exchanges = self.router.exchanges
         self.queues: dict[str, Queue] = {}
@@ -66,6 +92,7 @@ class VirtualHost:
         self.losses_by_terms: dict[tuple[str, str], Losses] = {}
         self.queues_declared = self.queues_created = self.queues_deleted = 0
         self._catalog = catalog
+        self._link_changes = link_changes
         # By owner, those of deleted queues that may still have dead letters on their way.
         self._orphans: dict[int, Outbox] = {}
         self._policies_changed = False
@@ -122,6 +149,7 @@ class VirtualHost:
         self.router.set_name(queue.name, None)
         self.exclusive_queues.get(queue.exclusive_to, {}).pop(queue, None)
         self._catalog.delete(self.key("queue", queue.name))
+        self._federate(queue, {})
         self.queues_deleted += 1
         count = queue.destroy()
         self.unbind(list(queue.inbound))
@@ -173,6 +201,7 @@ class VirtualHost:
         exchange.deleted = True
         exchange.inlet.close(self.context.flows)
         del self.exchanges[exchange.name]
+        self._federate(exchange, {})
         self._catalog.delete(self.key("exchange", exchange.name))
         if isinstance(exchange.delays, Delays):
             exchange.delays.deleted = True
@@ -183,7 +212,10 @@ class VirtualHost:
 
     def bind(self, source: Exchange, destination: Destination, record: BindingRecord) -> bool:
         """Returns whether the binding is new and durable."""
-        is_new = source.bind(Binding(source, destination, record.routing_key, record.arguments))
+        binding = Binding(source, destination, record.routing_key, record.arguments)
+        if is_new := source.bind(binding):
+            for watcher in self.binding_watchers.get(source, ()):
+                watcher(binding, True)
         return is_new and source.durable and destination.durable
 
     def unbind(self, bindings: list[Binding]) -> None:
@@ -194,10 +226,32 @@ class VirtualHost:
             assert isinstance(source, Exchange)
             if binding in binding.destination.inbound:
                 source.unbind(binding)
+                for watcher in self.binding_watchers.get(source, ()):
+                    watcher(binding, False)
                 self._catalog.delete(key_of(self.binding_record(binding)))
                 ends = source.auto_delete and not source.bindings and not source.deleted
                 if ends and not self.context.stopping:
                     bindings += self._remove_exchange(source)
+
+    def put_parameter(self, record: ParameterRecord) -> None:
+        self.parameters[record.component, record.name] = record
+        self._parameter_changed(record)
+
+    def delete_parameter(self, component: str, name: str) -> None:
+        record = self.parameters.pop((component, name))
+        self._catalog.delete(key_of(record))
+        self._parameter_changed(record)
+
+    def _parameter_changed(self, record: ParameterRecord) -> None:
+        self._link_changes.note(self.name, record.name if record.component == SHOVEL else None)
+
+    def _federate(self, target: Queue | Exchange, definition: dict[str, object]) -> None:
+        if definition and not definition.keys().isdisjoint(POLICY_KEYS) and _is_federable(target):
+            if self.federated.get(target) != definition:
+                self.federated[target] = definition
+                self._link_changes.note(self.name, target)
+        elif self.federated.pop(target, None) is not None:
+            self._link_changes.note(self.name, target)
 
     def put_policy(self, policy: Policy, operator: bool) -> None:
         (self.operator_policies if operator else self.policies)[policy.name] = policy
@@ -240,10 +294,12 @@ class VirtualHost:
 
     def apply_policies(self, target: Queue | Exchange) -> None:
         arguments = target.arguments
+        definition: dict[str, object] = {}
         if self.policies or self.operator_policies:
             definition = effective_definition(*self.policies_of(target))
             kind = target.kind if isinstance(target, Queue) else "exchange"
             arguments = effective_arguments(arguments, definition, kind)
+        self._federate(target, definition)
         if isinstance(target, Queue):
             target.apply(arguments)
             target.losses.totals = self._losses_of(target)
@@ -259,7 +315,9 @@ class VirtualHost:
         return self.losses_by_terms[key]
 
     def clear(self) -> None:
-        """Delete every queue, binding and exchange that is not built in."""
+        """Delete every parameter, queue, binding and exchange that is not built in."""
+        for component, name in list(self.parameters):
+            self.delete_parameter(component, name)
         for queue in list(self.queues.values()):
             self.delete_queue(queue)
         for outbox in self._orphans.values():

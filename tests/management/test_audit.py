@@ -12,10 +12,12 @@ from tests.management.api import Api
 from tests.management.endpoints import (
     BETWEEN,
     EXCHANGE,
+    FEDERATION_LINK,
     PARAMETER,
     PREVIEWS,
     QUEUE,
     ROWS,
+    SHOVEL,
     request_for,
     set_scene,
 )
@@ -70,6 +72,9 @@ LINES = {
     "DELETE /operator-policies/{vhost}/{name}": f"cleared operator policy 'p' {SHOP}",
     f"PUT {PARAMETER}": "changed vhost 'shop': limits {'max-queues': 7}",
     f"DELETE {PARAMETER}": "changed vhost 'shop': limits {}",
+    f"DELETE {SHOVEL}": f"cleared shovel 'p' {SHOP}",
+    f"DELETE {SHOVEL}/restart": f"restarted shovel 'p' {SHOP}",
+    f"DELETE {FEDERATION_LINK}/restart": "restarted 'Federation link (upstream: u, exchange: amq.m",
     "PUT /global-parameters/{name}": "set global parameter 'p'",
     "DELETE /global-parameters/{name}": "cleared global parameter 'p'",
     "GET /definitions": "exported the definitions of the broker",
