@@ -32,7 +32,7 @@ test-paged: $(VENV)/test
 test-clients: $(VENV)/test $(VENV)/clients
 	$(PYTEST) -n 2 tests/clients
 
-test-browser: $(VENV)/test $(VENV)/clients
+test-browser: $(VENV)/test $(VENV)/clients $(VENV)/cluster
 	$(PYTEST) -n 2 --dist worksteal tests/browser
 
 test-install: $(VENV)/test

@@ -7,6 +7,7 @@ from leveret.broker.amqp.session import Session
 from leveret.broker.core.flows import Inlet, Tally
 from leveret.broker.management.answers import Row
 from leveret.broker.management.calls import Call
+from leveret.broker.management.guard import Role
 from leveret.broker.management.pacing import in_chunks, paced, paced_sort
 from leveret.broker.management.rates import Stats
 from leveret.broker.management.views import channel_details
@@ -29,6 +30,8 @@ def _sender_row(call: Call, vhost: VirtualHost, inlet: Inlet, tally: Tally) -> R
     sender = inlet.sender
     if sender is None or not isinstance(sender.connection, Session):
         return None
+    if sender.connection.handshake.user is not call.user and not call.has(Role.MONITORING):
+        return None  # As in the list of connections.
     return {
         "channel_details": channel_details(sender.connection, sender.number),
         "exchange": {"name": inlet.exchange, "vhost": vhost.name},

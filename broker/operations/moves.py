@@ -1,11 +1,11 @@
 """Moves, replays, releases and drops waiting messages by hand.
 
 A message leaves its old place and takes its new one in the same batch, so a crash leaves it in
-exactly one of them. One that cannot go stays where it is. A selection goes in one batch as a whole;
-"all" goes in steps. Success may be reported only once the log has synced.
+exactly one of them. One that cannot go stays where it is. A list of ids goes in one batch,
+unless it is large; "all" goes in steps. Success may be reported only once the log has synced.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import AsyncIterator, Callable, Collection
 from dataclasses import dataclass, field
 
 from leveret.broker.core.context import Context
@@ -35,6 +35,8 @@ from leveret.protocol.properties import USER_ID, get_text
 MAX_SELECTION = 10_000
 
 _STEP_UNITS = 40
+# So much of a list of ids is in memory at once, and goes in one turn.
+_GROUP_MESSAGES, _GROUP_BYTES = 2048, 8 << 20
 
 # The identities of some messages, those of a listing, or None for all that wait now.
 Selection = Collection[int] | Listed | None
@@ -243,9 +245,11 @@ async def _each(
     try:
         if isinstance(selection, Collection):
             wanted = set(selection)
-            chosen = await _selected(context, lanes, wanted)
-            go_on()
-            if missing := len(wanted) - sum([try_one(lane, entry) for lane, entry in chosen]):
+            missing = len(wanted)
+            async for group in _in_groups(context, lanes, wanted):
+                go_on()
+                missing -= sum([try_one(lane, entry) for lane, entry in group])
+            if missing:
                 outcome.skip("it is no longer waiting", missing)
             return outcome
         listed = selection or Listed(None, None, ())
@@ -266,17 +270,16 @@ async def _each(
             note(outcome.done)
 
 
-async def _selected(
+async def _in_groups(
     context: Context, lanes: list[Lane], wanted: set[int]
-) -> list[tuple[Lane, Entry]]:
-    found: dict[int, tuple[Lane, Entry]] = {}
-    room = context.settings.max_transaction_size
+) -> AsyncIterator[list[tuple[Lane, Entry]]]:
+    group: list[tuple[Lane, Entry]] = []
+    size = 0
     async for lane, entry in with_ids(lanes, wanted):
-        found[lane.identity(entry)] = lane, entry
-        room -= entry.cost
-        if room < 0:
-            raise precondition_failed(
-                "the selection is larger than max_transaction_size "
-                f"({context.settings.max_transaction_size} bytes): select fewer messages"
-            )
-    return list(found.values())
+        group.append((lane, entry))
+        size += entry.size
+        if len(group) >= _GROUP_MESSAGES or size >= _GROUP_BYTES:
+            yield group
+            group, size = [], 0
+            await called_back(context.when_room)
+    yield group

@@ -18,14 +18,15 @@ def test_the_faults_reach_every_case():
 
 
 @pytest.mark.parametrize(
-    ("safeguard", "complaint"), [("fenced", "lost"), ("heeds_lease", "a deposed leader")]
+    ("safeguard", "complaint"),
+    [("fenced", "has confirmed data that it lacks"), ("heeds_lease", "a deposed leader")],
 )
 def test_it_fails_without(safeguard, complaint):
     def complains(seed):
         try:
             ClusterSimulation(seed, **{safeguard: False}).run()
         except AssertionError as error:
-            return str(error).startswith(complaint)
+            return complaint in str(error)
         return False
 
     assert any(map(complains, range(500)))

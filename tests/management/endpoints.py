@@ -57,6 +57,10 @@ ROWS = [
     *gets(MONITOR, "/metrics /metrics/per-object /metrics/detailed"),
     Row("PUT /cluster-name", ADMIN, {"name": "renamed"}),
     Row("POST /reload", ADMIN),
+    # A single node has no standby.
+    Row("POST /cluster/hand-over", ADMIN, {}, status=400),
+    Row("DELETE /nodes/{node}", ADMIN, status=400),
+    Row("GET /health/checks/standby", ANY, status=503),
     Row("PUT /settings/{setting}", ADMIN, {"value": "1MB"}),
     Row("POST /stop", ADMIN, status=404),
     Row("PUT /suspension", ADMIN, status=404),

@@ -96,6 +96,8 @@ SILENT = {
     "PUT /feature-flags/{flag}/enable",
     *(row.endpoint for row in PREVIEWS),
     "DELETE /session",  # With a Basic login there is none to end.
+    # A single node refuses these.
+    *("POST /cluster/hand-over", "DELETE /nodes/{node}"),
     # Over HTTP these are refused.
     *("POST /stop", "PUT /suspension", "DELETE /suspension"),
 }

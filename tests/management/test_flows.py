@@ -153,3 +153,11 @@ def test_the_heads_age_and_timestamp_follow_the_queue(tmp_path, connect, paged):
         assert head() == ({None}, {1})
         drain(channel, "q")
         assert head() == ({None}, {0}) and api.get("queues/V/q")["head_message_age"] is None
+
+
+def test_only_a_monitoring_user_sees_the_channels_of_other_users(api, channel):
+    channel.queue_declare("q")
+    publish(publisher(api.amqp_url, "theirs"), "q", b"")
+    for tag, seen in (("management", []), ("monitoring", [("theirs", "", 1)])):
+        other = api.user(f"flows-{tag}", tag, read=".*")
+        assert senders(other.get("queues/V/q")["publisher_details"]) == seen

@@ -387,3 +387,14 @@ def test_get_and_browse_give_properties_that_publish_turns_back_into_the_same_by
         assert (properties.headers, properties.correlation_id) == (headers, b"\xfe")
     wrong = got | {"property_types": {"headers": {"small": "binary:base64"}}}
     assert "does not fit" in api.refusal(400, "POST", "exchanges/V/amq.default/publish", wrong)
+
+
+def test_a_long_list_of_ids_goes_in_groups_and_in_order(api, channel):
+    bodies = [f"{number:0100}" for number in range(5000)]
+    for queue in ("q", "to"):
+        channel.queue_declare(queue)
+    publish(channel, "q", *bodies)
+    assert message_count(channel, "q") == len(bodies)
+    ids = [each["id"] for each in api.browse("queues/V/q/messages")]
+    assert api.post("queues/V/q/move", ids=ids[1:], destination="to")["done"] == len(ids) - 1
+    assert payloads(api.browse("queues/V/to/messages")) == bodies[1:]

@@ -116,7 +116,7 @@ def test_what_a_line_sets(text, field, value):
         ("default_pass = $(<absent)", "cannot read absent"),
         ("management.listener.port = 1\nmanagement.tcp.port = 2", "differs from management.tcp"),
         ("proxy_protocol = true", "implements only proxy_protocol = false"),
-        ("cluster_formation.classic_config.nodes.1 = a@b", "Leveret runs as one node"),
+        ("cluster_formation.classic_config.nodes.1 = a@b", "clustering; see cluster.url"),
         ("mqtt.listeners.tcp.1 = 1883", "a protocol or plugin that Leveret does not have"),
         ("ssl_options.verify = verify_peer", "needs ssl_options.cacertfile"),
         ("ssl_options.fail_if_no_peer_cert = true", "needs ssl_options.verify = verify_peer"),

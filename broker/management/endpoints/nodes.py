@@ -104,6 +104,7 @@ async def _node_row(call: Call) -> Row:
         "type": "disc" if node.settings.data_dir else "ram",
         "running": True,
         "role": "leader",
+        "leveret_version": __version__,
         "lag_seconds": 0,
         "lag_bytes": 0,
         "database_alarm": DATABASE in node.alarms.raised,

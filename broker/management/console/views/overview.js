@@ -78,6 +78,23 @@ function brokerCard(summary, node) {
   ]);
 }
 
+function clusterCard(nodes) {
+  const role = (node) =>
+    node.running ? badge(node.role, node.role === "leader" && "good") : badge("down", "bad");
+  const lag = ({ role, running, lag_seconds, lag_bytes }) =>
+    role === "standby" && running && `${lag_seconds.toFixed(1)} s, ${bytes(lag_bytes)}`;
+  const columns = [
+    { label: "Node", cell: (node) => node.name },
+    {
+      label: "Role",
+      cell: (node) => [role(node), " ", node.database_alarm && badge("no database", "bad")],
+    },
+    { label: "Behind by", numeric: true, cell: lag },
+    { label: "Version", minor: true, cell: (node) => node.leveret_version },
+  ];
+  return card("Cluster", table(columns, nodes));
+}
+
 function deepestCard(queues) {
   const isMixed = !session.vhost && session.vhosts.length > 1;
   const columns = [
@@ -97,15 +114,15 @@ function deepestCard(queues) {
 }
 
 export function overview() {
-  let summary, node, deepest;
+  let summary, nodes, deepest;
 
   async function load() {
-    const [totals, queues, nodes] = await Promise.all([
+    const [totals, queues, members] = await Promise.all([
       get(inVhost("overview"), withHistory()),
       !session.vhost || mayList(session.vhost) ? get(inVhost("queues"), DEEPEST) : { items: [] },
       hasTag("monitoring") ? get("nodes") : [],
     ]);
-    [summary, node, deepest] = [totals, nodes[0], queues.items];
+    [summary, nodes, deepest] = [totals, members, queues.items];
   }
 
   function render() {
@@ -142,7 +159,8 @@ export function overview() {
         ),
       ),
       h(".columns", depthChart(depth), rateChart(summary, FLOW)),
-      h(".columns", deepestCard(deepest), brokerCard(summary, node)),
+      h(".columns", deepestCard(deepest), brokerCard(summary, nodes[0])),
+      nodes.length > 1 && clusterCard(nodes),
       lossCard(summary),
     ];
   }

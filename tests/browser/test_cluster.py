@@ -1,0 +1,18 @@
+"""The console through a standby."""
+
+from playwright.sync_api import expect
+
+from tests.support.cluster import Cluster
+from tests.support.postgres import Postgres
+
+
+def test_the_overview_lists_the_nodes_with_their_roles(open_console, tmp_path):
+    with Postgres() as postgres, Cluster(tmp_path, postgres.new_database()) as cluster:
+        _, standby, third = cluster.start(["one", "two", "three"])
+        third.stop()
+        console = open_console(standby)
+        console.log_in("guest", "guest")
+        for name, role in (("one", "leader"), ("two", r"standby 0."), ("three", "down")):
+            row = console.page.get_by_role("row", name=f"{name} {role}")
+            expect(row).to_be_visible()
+        console.page.close()
