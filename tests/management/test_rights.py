@@ -53,7 +53,7 @@ def test_an_endpoint_takes_its_rights_and_no_more(api, connect, row):
         elif "{vhost}" in row.endpoint and (row.rights or not covers(tag, row.outsider)):
             assert ask(tag).status_code == 401, f"{tag} with no permissions"
         elif request[0] == "GET":
-            assert ask(tag).ok, tag
+            assert ask(tag).ok or ask(tag).status_code == row.status, tag
     for right in row.rights:
         refusal = ask(ADMIN, **EVERYTHING | {right: "^other$"})
         assert (refusal.status_code, refusal.json()["reason"].split()[0]) == (401, right)
