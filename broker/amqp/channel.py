@@ -124,11 +124,10 @@ class Channel:
             # Its commits may be filling the log, so it waits as one that stores messages does.
             self.stored = True
             return
-        if self.context.nacks_ahead and self.confirms is not None:
-            self.context.nacks_ahead -= 1
+        if self.confirms is not None and self.context.take_nack():
             self.confirms.add(0, False)
-            if self.context.on_sent is not None:
-                self.context.on_sent(self._router.vhost, message, route, NACKED, route.sinks)
+            if self.context.shared.on_sent is not None:
+                self.context.shared.on_sent(self._router.vhost, message, route, NACKED, route.sinks)
             return
         appended = self.context.store.appended
         outcome = self._send(message, route, mandatory)

@@ -72,7 +72,6 @@ class Server:
 
     def add(self, session: Session) -> None:
         self.sessions[session] = None
-        session.connection.alarmed = bool(self.node.alarms.raised)
         if self.node.context.stopping:
             session.drop("the broker is restarting")
         elif self.suspended:
@@ -96,9 +95,8 @@ class Server:
         self.recent_errors.append(ClosedWithError(session.name, channel, error.code, str(error)))
 
     def _alarms_changed(self) -> None:
-        alarmed = bool(self.node.alarms.raised)
         for session in self.sessions:
-            session.connection.alarmed = alarmed
+            session.connection.alarmed = alarmed = bool(self.node.alarms.reason(session.vhost))
             session.connection.make_room()
             if not alarmed:
                 session.unblock()

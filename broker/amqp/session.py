@@ -18,6 +18,7 @@ from leveret.broker.core.settings import Address
 from leveret.broker.operations.audit import Actor
 from leveret.broker.operations.operations import Operations
 from leveret.broker.state.node import Node
+from leveret.broker.state.vhost import VirtualHost
 from leveret.protocol import frames
 from leveret.protocol.errors import (
     AmqpError,
@@ -103,6 +104,11 @@ class Session:
     def connection_name(self) -> str | None:
         """What the client calls it."""
         return as_text(self.handshake.client_properties.get("connection_name"))
+
+    @property
+    def vhost(self) -> VirtualHost | None:
+        """The one that it has opened."""
+        return self.handshake.vhost
 
     def _given_name(self) -> str:
         return f" ({clip(given)!r})" if (given := self.connection_name) else ""
@@ -201,6 +207,7 @@ class Session:
             )
             self.state = State.RUNNING
             self._give_up_at = None
+            self.connection.alarmed = self.node.alarms.blocks(handshake.vhost)
             handshake.vhost.connections += 1
             handshake.user.connections += 1
             self.server.connections_opened += 1
@@ -386,7 +393,7 @@ class Session:
     def blocked(self) -> None:
         if not self._told_blocked and self.handshake.can("connection.blocked"):
             self._told_blocked = True
-            reason = self.node.alarms.reason()
+            reason = self.node.alarms.reason(self.vhost)
             self._output.method(0, encode_method("connection.blocked", reason=reason))
 
     def unblock(self) -> None:

@@ -1,4 +1,4 @@
-"""The one clock that message timers read. It counts microseconds and can be moved forward."""
+"""The time that messages go by, in microseconds. A test can move it, for all vhosts or for one."""
 
 import time
 from collections.abc import Callable
@@ -17,6 +17,7 @@ class Clock:
         # For timeouts: real time without its jumps. The server reads it many times a second.
         self.steady = 0
         self.now = 0  # Real time, and however far a test has moved it.
+        self.leads: dict[str, int] = {}  # How much further a test has moved single vhosts.
         self._source = source
         self._offset = 0
         self.refresh()
@@ -34,3 +35,35 @@ class Clock:
     def shift(self, microseconds: int) -> None:
         self._offset += microseconds
         self.refresh()
+
+    def continued(self) -> "Clock":
+        """One for the broker's next start, moved as far as this one."""
+        clock = Clock(self._source)
+        clock.leads = dict(self.leads)
+        clock.shift(self._offset)
+        return clock
+
+
+@final
+class VhostClock:
+    """The broker's clock as one vhost sees it. Its queues, exchanges and links read no other."""
+
+    def __init__(self, clock: Clock, vhost: str) -> None:
+        self._clock = clock
+        self._vhost = vhost
+        self._lead = clock.leads.get(vhost, 0)
+
+    @property
+    def now(self) -> int:
+        return self._clock.now + self._lead
+
+    @property
+    def steady(self) -> int:
+        return self._clock.steady
+
+    def shift(self, microseconds: int) -> None:
+        self._lead = self._clock.leads[self._vhost] = self._lead + microseconds
+
+    def forget(self) -> None:
+        """The vhost is deleted, and a new one of its name starts at the broker's time."""
+        self._clock.leads.pop(self._vhost, None)

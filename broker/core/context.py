@@ -1,9 +1,10 @@
-"""What every queue, exchange and connection of one broker is handed."""
+"""What every queue, exchange and connection is handed: its broker, as its vhost sees that."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import final
 
+from leveret.broker.core.clock import VhostClock
 from leveret.broker.core.flows import Flows
 from leveret.broker.core.memory import Memory
 from leveret.broker.core.settings import Settings
@@ -13,12 +14,12 @@ from leveret.storage.store import Store
 
 
 @final
-class Context:
+class Shared:
+    """What a broker has once, whatever the vhost."""
+
     def __init__(self, settings: Settings, turns: Turns, store: Store) -> None:
         self.settings = settings
-        self.clock = turns.clock
         self.turns = turns
-        self.timers = Timers(turns)
         self.store = store
         self.memory = Memory(turns, store, settings.message_memory_bytes)
         self.flows = Flows()
@@ -27,8 +28,6 @@ class Context:
         # Of the definitions. A remembered route or permission holds until it changes.
         self.version = 0
         self.on_changed = Waiters(turns)
-        # Set by a queue that has just taken a message, if its publisher should wait for these.
-        self.crowded: Waiters | None = None
         self.in_outboxes = 0  # The messages that are on their way in all of them.
         # For tests only: how many publishes in confirm mode to refuse next, and who is told of
         # every message that is routed. It gets the vhost's name, the message, the route, the
@@ -38,11 +37,44 @@ class Context:
         # Told of a queue or exchange that is not `active`, just before its counters move.
         self.on_active: Callable[..., None] | None = None
         # Never used twice, because a repair can bring a deleted queue back.
-        self.next_owner = self.clock.real
+        self.next_owner = turns.clock.real
+
+
+@final
+class Context:
+    """Each vhost has its own, for its clock and timers. What is in no vhost uses the node's."""
+
+    def __init__(self, shared: Shared, vhost: str = "") -> None:
+        self.shared = shared
+        self.settings = shared.settings
+        self.turns = shared.turns
+        self.store = shared.store
+        self.memory = shared.memory
+        self.flows = shared.flows
+        self.on_changed = shared.on_changed
+        self.clock = VhostClock(shared.turns.clock, vhost)
+        self.timers = Timers(shared.turns, self.clock)
+        # Set by a queue that has just taken a message, if its publisher should wait for these.
+        self.crowded: Waiters | None = None
+        self.nacks_ahead = 0  # For tests only: like the broker's, and used up before those.
+
+    @property
+    def stopping(self) -> bool:
+        return self.shared.stopping
 
     def changed(self) -> None:
-        self.version += 1
+        self.shared.version += 1
         self.on_changed.wake()
+
+    def take_nack(self) -> bool:
+        """Whether a test wants this publish refused."""
+        if self.nacks_ahead:
+            self.nacks_ahead -= 1
+        elif self.shared.nacks_ahead:
+            self.shared.nacks_ahead -= 1
+        else:
+            return False
+        return True
 
     def take_crowded(self) -> Waiters | None:
         crowded, self.crowded = self.crowded, None
@@ -72,5 +104,5 @@ class Context:
         done()
 
     def new_owner(self) -> int:
-        self.next_owner += 1
-        return self.next_owner - 1
+        self.shared.next_owner += 1
+        return self.shared.next_owner - 1

@@ -1,10 +1,10 @@
-"""Deadlines on the broker's clock. All of them share one timer of the event loop."""
+"""Deadlines on one vhost's clock. All of them share one timer of the event loop."""
 
 import heapq
 from collections.abc import Callable
 from typing import Final, final
 
-from leveret.broker.core.clock import MILLISECOND, SECOND
+from leveret.broker.core.clock import MILLISECOND, SECOND, VhostClock
 from leveret.broker.core.turns import Turns
 from leveret.storage.records import NEVER
 from leveret.storage.worker import Cancellable
@@ -15,9 +15,9 @@ _LONGEST_SLEEP: Final = SECOND
 
 @final
 class Timers:
-    def __init__(self, turns: Turns) -> None:
+    def __init__(self, turns: Turns, clock: VhostClock) -> None:
         self._turns = turns
-        self._clock = turns.clock
+        self._clock = clock
         self._heap: list[tuple[int, int, Timer]] = []
         self._sequence = 0
         self._stale = 0
@@ -31,10 +31,12 @@ class Timers:
             self._stale -= 1
         return self._heap[0][0] if self._heap else NEVER
 
-    def shift(self, microseconds: int) -> None:
-        """Move the clock forward, and fire the timers that this makes due."""
-        self._clock.shift(microseconds)
-        self._fire()
+    def catch_up(self) -> None:
+        """The clock has been moved: fire what is due now, and wake in time for the rest."""
+        if self._heap:
+            self._fire()
+        else:
+            self._sleep_until(NEVER)
 
     def stop(self) -> None:
         self._stopped = True

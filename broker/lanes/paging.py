@@ -86,7 +86,7 @@ class PageRead:
         if isinstance(result, StorageError):
             self.damage = result
             result = []
-        self._context.disk_reads += len(result)
+        self._context.shared.disk_reads += len(result)
         at = 0
         for stretch, slots, first_order in self._plan:
             records = result[at : at + slots.bit_count()]

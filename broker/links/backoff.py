@@ -10,7 +10,7 @@ _ARMING_SECONDS = 0.01
 
 
 class Backoff:
-    """It goes by the broker's clock, so a test can move that in place of waiting."""
+    """It goes by its vhost's clock, so a test can move that in place of waiting."""
 
     def __init__(self, context: Context, longest_seconds: float, retry: Chore) -> None:
         self._context = context

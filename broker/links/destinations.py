@@ -49,7 +49,8 @@ class LocalDestination(Destination):
         self.to_one_queue = False  # So a `CC` header must not add others.
         self.trusts_user_id = False
         self._pump = pump
-        self._context = pump.context
+        self._vhost = operations.vhost
+        self._context = operations.vhost.context
         self._operations = operations
         self._publisher = Publisher(operations, Traffic(), None)
         self._alarms = alarms
@@ -61,12 +62,11 @@ class LocalDestination(Destination):
         self._confirmed_tag = pump.last_tag
 
     def obstacle(self) -> str:
-        return (
-            f"this broker blocks publishers: {self._alarms.reason()}" if self._alarms.raised else ""
-        )
+        reason = self._alarms.reason(self._vhost)
+        return f"this broker blocks publishers: {reason}" if reason else ""
 
     def has_room(self) -> bool:
-        if self._paused or self._alarms.raised:
+        if self._paused or self._alarms.raised or self._vhost.blocked:
             return False
         if self._context.store.is_backlogged():
             self._paused = True

@@ -2,7 +2,7 @@
 
 from typing import final
 
-from leveret.broker.core.clock import SECOND, Clock
+from leveret.broker.core.clock import SECOND, VhostClock
 from leveret.broker.core.message import Message
 from leveret.broker.routing.hops import RECEIVED_FROM, Stop
 from leveret.protocol.properties import USER_ID, get_headers, with_headers, with_property
@@ -51,7 +51,7 @@ class ShovelRewriter(Rewriter):
         exchange: str | None,
         key: str | None,
         properties: dict[int, bytes],
-        clock: Clock | None,
+        clock: VhostClock | None,
     ) -> None:
         """With a clock it adds the time."""
         super().__init__(exchange, key)

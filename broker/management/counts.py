@@ -167,7 +167,7 @@ class Totals:
             connection_closed=server.connections_closed,
             channel_created=server.channels_opened,
             channel_closed=server.channels_closed,
-            disk_reads=node.context.disk_reads,
+            disk_reads=node.context.shared.disk_reads,
             disk_writes=node.store.appended,
             mem_used=node.alarms.memory_used(),
             disk_free=node.store.free_bytes(),

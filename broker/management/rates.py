@@ -74,7 +74,7 @@ class Rates:
         self._older_at = self._newer_at = time.monotonic()
         self._first_tick = self._tick = 0
         self._blank_histories()
-        node.context.on_active = self._watch
+        node.context.shared.on_active = self._watch
         for vhost in node.vhosts.values():
             for destination in (*vhost.queues.values(), *vhost.exchanges.values()):
                 destination.active = False  # It may have been, with nobody watching.

@@ -68,13 +68,13 @@ def _consumer_tags(queue: Queue) -> Row:
     }
 
 
-def head_age(call: Call, head: Head) -> float:
-    return round(max(call.node.clock.now - head.stored_at, 0) / SECOND, 3)
+def head_age(queue: Queue, head: Head) -> float:
+    return round(max(queue.context.clock.now - head.stored_at, 0) / SECOND, 3)
 
 
-def _head(call: Call, head: Head | None) -> Row:
+def _head(queue: Queue, head: Head | None) -> Row:
     return {
-        "head_message_age": head and head_age(call, head),
+        "head_message_age": head and head_age(queue, head),
         "head_message_timestamp": head and head.timestamp,
     }
 
@@ -121,7 +121,7 @@ def queue_row(call: Call, vhost: VirtualHost, queue: Queue, stats: bool = True) 
         else 0,
         **_consumer_tags(queue),
         "idle_since": call.rates.idle_since(queue),
-        **_head(call, call.web.heads.of(queue)),
+        **_head(queue, call.web.heads.of(queue)),
         **_places(queue),
         "message_bytes": queue.depth.size + queue.unacked_size + queue.exits.held_size(),
         "message_bytes_ready": queue.depth.size,

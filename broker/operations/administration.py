@@ -129,6 +129,8 @@ class Administration:
             self._drop_permissions(user, name)
         self._registry.revoked()
         vhost.clear()
+        vhost.context.timers.stop()
+        vhost.context.clock.forget()
         for operator, policies in ((False, vhost.policies), (True, vhost.operator_policies)):
             for policy in policies:
                 self._catalog.delete(_policy_key(name, policy, operator))

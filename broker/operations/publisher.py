@@ -71,8 +71,8 @@ class Publisher:
     def route(self, message: Message, mandatory: bool) -> Route:
         address = message.address
         route = self._route
-        if self._version != self._context.version:
-            self._version = self._context.version
+        if self._version != self._context.shared.version:
+            self._version = self._context.shared.version
             self._exchanges = {}
             self._checks_topics = self._user is not None and bool(self._user.topic_permissions)
         elif route is not None and message.copies is None and address == self._address:

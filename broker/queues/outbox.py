@@ -62,11 +62,11 @@ class Outbox:
     # Taking messages
 
     def add(self, entry: Entry, reason: str, terms: Terms) -> None:
-        self._context.in_outboxes += 1
+        self._context.shared.in_outboxes += 1
         self._handover(reason, terms).add(entry)
 
     def add_stretch(self, stretch: Stretch, reason: str, terms: Terms) -> None:
-        self._context.in_outboxes += stretch.count
+        self._context.shared.in_outboxes += stretch.count
         self._handover(reason, terms).add_stretch(stretch)
 
     def _handover(self, reason: str, terms: Terms) -> Handover:
@@ -106,7 +106,7 @@ class Outbox:
             self._context, label.reason, terms, record.envelope, self.on_its_way, self._wake
         )
         handover.recover(record, recovered)
-        self._context.in_outboxes += handover.lane.count
+        self._context.shared.in_outboxes += handover.lane.count
         self._handovers.append(handover)
         self._wake()
 
@@ -114,7 +114,7 @@ class Outbox:
 
     def is_long(self) -> bool:
         waiting = self.on_its_way
-        most = _FEW if self._context.in_outboxes > _CROWDED_COUNT else _LONG_COUNT
+        most = _FEW if self._context.shared.in_outboxes > _CROWDED_COUNT else _LONG_COUNT
         return (waiting.count > most or waiting.size > _LONG_BYTES) and self.is_moving()
 
     def is_moving(self) -> bool:
@@ -157,7 +157,7 @@ class Outbox:
                 break
             handover.lane.pop(entry)
             entry.settle(context.store)
-            context.in_outboxes -= 1
+            context.shared.in_outboxes -= 1
             if handover.terms.cause == DELAY:
                 message = released(entry.loaded())
             else:
@@ -335,6 +335,6 @@ class Outbox:
         for handover in self._handovers:
             handover.lane.purge()
             self._wake()
-        self._context.in_outboxes -= count
+        self._context.shared.in_outboxes -= count
         self.source.losses.drop(reason, count)
         return count + self.drop_kept(reason)

@@ -32,8 +32,8 @@ class Destination:
 
     def activate(self, context: Context) -> None:
         self.active = True
-        if context.on_active is not None:
-            context.on_active(self)
+        if context.shared.on_active is not None:
+            context.shared.on_active(self)
 
 
 class Sink(Destination):

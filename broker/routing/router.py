@@ -248,8 +248,8 @@ class Router:
         if route.filters is not None and route.sinks and not outcome & NACKED:
             for seen in route.filters:
                 seen.note(message)
-        if self._context.on_sent is not None:
-            self._context.on_sent(self.vhost, message, route, outcome, declined)
+        if self._context.shared.on_sent is not None:
+            self._context.shared.on_sent(self.vhost, message, route, outcome, declined)
         return outcome
 
     def move(self, message: Message, route: Route) -> None:

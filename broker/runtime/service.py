@@ -251,16 +251,14 @@ class Service:
                 await self._wind_down()
                 self.server.drop_all("the broker is restarting")
                 self._running.close()
-                clock = Clock(self._now)
-                clock.shift(self.node.clock.now - self.node.clock.real)
-                await self._recover(self._disk, clock)
+                await self._recover(self._disk, self.node.clock.continued())
             except (StorageError, AmqpError) as error:
                 self._running.close()  # Or half of an invalid import would be written.
                 self._failed(error)
                 raise
 
     async def _wind_down(self) -> None:
-        self.node.context.stopping = True
+        self.node.context.shared.stopping = True
         try:
             async with asyncio.timeout(_LAST_SYNC_SECONDS):
                 await self.links.stop(0 if self.failure else _GOODBYE_SECONDS)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from leveret.broker.core.memory import Memory
 from leveret.broker.core.settings import MIB, Settings
+from leveret.broker.state.vhost import VirtualHost
 from leveret.storage.store import Store
 
 MEMORY = "memory"
@@ -68,8 +69,13 @@ class Alarms:
         """Resident memory on Linux. Elsewhere only messages are counted."""
         return self._resident.read() or self._memory.used
 
-    def reason(self) -> str:
+    def blocks(self, vhost: VirtualHost) -> bool:
+        return bool(self.raised) or vhost.blocked
+
+    def reason(self, vhost: VirtualHost | None = None) -> str:
         """As `connection.blocked` gives it."""
+        if not self.raised and vhost is not None and vhost.blocked:
+            return f"low on {MEMORY}"
         if DATABASE in self.raised:
             return "the cluster's database cannot be reached"
         return f"low on {' & '.join(sorted(self.raised))}" if self.raised else ""
@@ -99,6 +105,10 @@ class Alarms:
         for alarm in sorted(self.raised - raised):
             log.info("%s alarm cleared (%s)", alarm, figures[alarm])
         self.raised = raised
+        self.announce()
+
+    def announce(self) -> None:
+        """Which publishers are blocked has changed."""
         for callback in self.on_change:
             callback()
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from leveret.broker.access.logins import Logins
 from leveret.broker.core.clock import Clock
-from leveret.broker.core.context import Context
+from leveret.broker.core.context import Context, Shared
 from leveret.broker.core.settings import Settings
 from leveret.broker.core.turns import Turns
 from leveret.broker.state.alarms import Alarms
@@ -45,7 +45,7 @@ class Node:
         self.turns = Turns(loop, clock)
         self.store = Store(self.turns, disk, on_failure, settings.segment_bytes, recovery)
         self.turns.store = self.store
-        self.context = context = Context(settings, self.turns, self.store)
+        self.context = context = Context(Shared(settings, self.turns, self.store))
         self.registry = Registry(context)
         self.vhosts = self.registry.vhosts
         self.users = self.registry.users
@@ -98,8 +98,10 @@ class Node:
         self.store.close(closed)
 
     def _stop(self) -> None:
-        self.context.stopping = True
+        self.context.shared.stopping = True
         self.context.timers.stop()
+        for vhost in self.vhosts.values():
+            vhost.context.timers.stop()
         self.turns.stop()
 
     def release(self) -> None:

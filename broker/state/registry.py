@@ -97,8 +97,9 @@ class Registry:
                 self._vhost(record.vhost).put_parameter(record)
             case records.VhostRecord():
                 if record.name not in self.vhosts:
+                    context = Context(self._context.shared, record.name)
                     self.vhosts[record.name] = VirtualHost(
-                        record.name, self._context, self.catalog, self.link_changes
+                        record.name, context, self.catalog, self.link_changes
                     )
                 vhost = self.vhosts[record.name]
                 vhost.description, vhost.tags, vhost.default_queue_type, vhost.limits = record[1:]

@@ -37,7 +37,7 @@ def restore(context: Context, registry: Registry) -> list[Staging]:
     Raises StorageError at a definition that makes no sense. Nothing must be written then.
     """
     recovered = Recovered(context.store)
-    context.next_owner = max(context.next_owner, recovered.last_owner() + 1)
+    context.shared.next_owner = max(context.shared.next_owner, recovered.last_owner() + 1)
     delivered_through = _define(context, registry, recovered)
     commits = [committed(context, record) for record in recovered.records(COMMIT_LANE)]
     for staging in commits:
@@ -115,7 +115,7 @@ def _define(context: Context, registry: Registry, recovered: Recovered) -> dict[
     for key in sorted(definitions, key=lambda key: rank[key[0]]):
         record = definitions[key]
         if isinstance(record, QueueRecord | ExchangeRecord):
-            context.next_owner = max(context.next_owner, record.owner + 1)
+            context.shared.next_owner = max(context.shared.next_owner, record.owner + 1)
         elif isinstance(record, CleanStop):
             delivered_through = dict(record.delivered_through)
             catalog.delete(key)

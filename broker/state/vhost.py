@@ -85,6 +85,7 @@ class VirtualHost:
         self.queues: dict[str, Queue] = {}
         self.exclusive_queues: dict[object, dict[Queue, None]] = {}  # By their connection.
         self.connections = 0
+        self.blocked = False  # A test has blocked its publishers, as a memory alarm would.
         self.traffic = Traffic()
         self.sizes = Sizes()
         self.received_bytes = self.sent_bytes = 0  # By connections that have closed.

@@ -39,7 +39,7 @@ def test_a_bug_between_a_settle_and_its_send_writes_neither(road):
         client = one_message(machine)
         context, dead = machine.node.context, machine.node.vhosts["/"].queues["dead"]
         dead.active = False
-        context.on_active = lambda queue: queue is dead and bug()
+        context.shared.on_active = lambda queue: queue is dead and bug()
         if road == "move":
             with pytest.raises(ZeroDivisionError):
                 machine.ask(moves.move(machine.operations(), "q", "dead", None, lambda: ""))
@@ -60,10 +60,10 @@ def test_a_bug_between_a_settle_and_its_send_writes_neither(road):
 def test_a_bug_that_has_changed_nothing_costs_only_its_own_connection():
     with Machine(Settings(), disk_with(), pytest.fail) as machine:
         client = one_message(machine)
-        machine.node.context.on_active = bug
+        machine.node.context.shared.on_active = bug
         client.send("basic.get", queue="dead")
         assert client.expect("connection.close").reply_code == 541
-        machine.node.context.on_active = None
+        machine.node.context.shared.on_active = None
         assert machine.connect().get("q").body == b"m"
 
 

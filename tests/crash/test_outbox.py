@@ -415,6 +415,6 @@ def test_a_long_line_of_large_reads_holds_up_no_small_one(broker):
     broker.publish("", bytes(1 << 20), exchange="amq.fanout")
     broker.cut_power()
     context = broker.machine.node.context
-    broker.machine.loop.run_until(lambda: context.in_outboxes > 90)
+    broker.machine.loop.run_until(lambda: context.shared.in_outboxes > 90)
     assert broker.client.get("small").body == b"1"
-    assert context.in_outboxes > 50
+    assert context.shared.in_outboxes > 50

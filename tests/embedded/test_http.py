@@ -155,4 +155,4 @@ async def test_without_the_flag_nothing_is_recorded():
     service = Service(Settings(listeners=[]))
     await service.start()
     await service.stop()
-    assert service.controls is None and service.node.context.on_sent is None
+    assert service.controls is None and service.node.context.shared.on_sent is None

@@ -78,7 +78,7 @@ def play_through(shape, scale):
         assert stage.units <= MOST_UNITS, shape
         machine.loop.run_for(15)
         context = machine.node.context
-        assert context.memory.used == context.in_outboxes == 0, shape
+        assert context.memory.used == context.shared.in_outboxes == 0, shape
         left = sum(len(data) for name, data in disk.contents().items() if name != "reserve")
         assert left <= BUDGET // 2, shape
     return read / play.copies

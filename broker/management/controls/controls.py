@@ -50,7 +50,7 @@ class Controls:
 
     def _attach(self) -> None:
         """The history and the errors go on across a restart."""
-        self._service.node.context.on_sent = self._history.add
+        self._service.node.context.shared.on_sent = self._history.add
         if self._errors is None:
             self._errors = self._service.server.recent_errors
         self._service.server.recent_errors = self._errors
@@ -207,7 +207,7 @@ class Controls:
         if type(count) is not int or not 0 <= count <= _MOST_NACKS:
             raise ValueError(f"the count must be a whole number from 0 to 10^9, not {count!r}")
         async with self._settled():
-            self._service.node.context.nacks_ahead = count
+            self._service.node.context.shared.nacks_ahead = count
 
     async def restart(self) -> None:
         async with self._settled():
@@ -224,7 +224,7 @@ class Controls:
         # What blocked publishers were holding belongs to the state that is being discarded.
         async with self._settled():
             service = self._service
-            service.node.context.nacks_ahead = 0
+            service.node.context.shared.nacks_ahead = 0
             with service.node.turns:
                 reset(service.node)
             await service.durable()

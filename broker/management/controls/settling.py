@@ -76,8 +76,10 @@ async def advance(node: Node, microseconds: int) -> None:
 
 def _shift(node: Node, most: int) -> int:
     """As far as the next timer, if that comes first."""
-    timers = node.context.timers
+    contexts = [vhost.context for vhost in node.vhosts.values()]
     with node.turns:
-        step = min(max(timers.next_due() - node.clock.now, 0), most)
-        timers.shift(step)
+        step = max(min([most, *(each.timers.next_due() - each.clock.now for each in contexts)]), 0)
+        node.clock.shift(step)
+        for context in contexts:
+            context.timers.catch_up()
     return step

@@ -98,7 +98,7 @@ async def explain_route(call: Call) -> Response:
     except ValueError as error:
         raise bad_request(str(error)) from None
     summary.read(header)
-    message = make_message(address, header, summary, b"", call.node.clock.now)
+    message = make_message(address, header, summary, b"", vhost.context.clock.now)
     route = explain(vhost, exchange, message)
     outcomes = [outcome_at(queue, message) async for queue in paced(route.queues)]
     steps = [

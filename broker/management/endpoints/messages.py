@@ -81,8 +81,8 @@ async def publish(call: Call) -> Response:
     if wants_report:
         report = await _report(operations.vhost, route.exchange, message)
         route = publisher.route(message, True)  # Other turns may have passed.
-    if call.node.alarms.raised:
-        raise unavailable(f"publishers are blocked: the broker is {call.node.alarms.reason()}")
+    if reason := call.node.alarms.reason(operations.vhost):
+        raise unavailable(f"publishers are blocked: the broker is {reason}")
     outcome = publisher.send(message, route, True)
     if outcome & NACKED and not wants_report:
         await call.service.durable()  # Other queues may have taken it.

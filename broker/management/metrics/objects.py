@@ -66,7 +66,7 @@ def _info(_: Call, queue: Queue) -> list[tuple[Labels, float]]:
 
 
 def _head_age(call: Call, queue: Queue) -> float:
-    return head_age(call, head) if (head := call.web.heads.of(queue)) else 0
+    return head_age(queue, head) if (head := call.web.heads.of(queue)) else 0
 
 
 def _head_timestamp(call: Call, queue: Queue) -> float | None:
