@@ -15,10 +15,11 @@ COMPILED = {
     "protocol": "frames properties strings tables writer",
     "storage": "cached_reads checkpoint files index ledger reader records recovery replay "
     "rewriting runs store",
-    "broker/core": "clock context counters flows intake memory message timers turns",
+    "broker/core": "clock context counters flows intake memory message party timers turns",
     "broker/lanes": "cursor deadlines deduplication delivery_counts entry lane levels numbers "
     "packed_map paging recovered staging stretch",
-    "broker/routing": "consistent_hash destinations exchange headers hops matchers router topic",
+    "broker/routing": "consistent_hash destinations exchange headers hops matchers router tap "
+    "topic",
     "broker/queues": "classic consumers deaths delays exits forwarding handovers kept outbox queue "
     "quorum rules",
     "broker/operations": "publisher",

@@ -65,6 +65,7 @@ class Channel:
         self._router: Router = operations.vhost.router
         self.sender = Sender(operations.connection, number)
         self._publisher = Publisher(operations, self.traffic, self.sender)
+        self.deliveries.party = self._publisher.party
         self._address = b""
         self._bits = 0
         self._header = b""

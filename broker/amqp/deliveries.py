@@ -10,6 +10,7 @@ from leveret.broker.core.context import Context
 from leveret.broker.core.counters import Traffic
 from leveret.broker.core.memory import LARGE_BYTES
 from leveret.broker.core.message import Message
+from leveret.broker.core.party import NOBODY
 from leveret.broker.core.turns import Waiters
 from leveret.broker.lanes.entry import Entry
 from leveret.broker.queues.consumers import Consumer
@@ -47,6 +48,7 @@ class Subscription(Consumer):
     ) -> None:
         super().__init__(as_int(arguments.get("x-priority")) or 0, exclusive, no_ack)
         self.queue = queue
+        self.party = deliveries.party
         self.tag = tag
         self.wire_tag = short_string(tag)
         self.pulled = not tag
@@ -95,6 +97,7 @@ class Deliveries:
     ) -> None:
         self.output = output
         self.on_dismissed = on_dismissed
+        self.party = NOBODY
         self.subscriptions: dict[str, Subscription] = {}
         self.unacked = Unacked(context)
         self.prefetch = 0  # For each consumer that starts from now on.

@@ -3,10 +3,12 @@
 from typing import Final, final
 
 from leveret.broker.amqp.deliveries import Deliveries
-from leveret.broker.core.counters import REFUSED, Losses
+from leveret.broker.core.counters import REFUSED
 from leveret.broker.core.message import Message
+from leveret.broker.lanes.entry import entry_for
 from leveret.broker.operations.operations import generated_name
 from leveret.broker.routing.destinations import KEEP, REFUSE, Sink
+from leveret.broker.routing.router import Router
 from leveret.protocol.strings import short_string
 
 REPLY_TO_QUEUE: Final = "amq.rabbitmq.reply-to"
@@ -17,11 +19,12 @@ _MAX_UNREAD_BYTES: Final = 64 << 20
 
 @final
 class ReplyConsumer(Sink):
-    def __init__(self, deliveries: Deliveries, tag: str, totals: Losses) -> None:
-        super().__init__(generated_name(REPLY_TO_QUEUE + "."), False, totals)
+    def __init__(self, deliveries: Deliveries, tag: str, router: Router) -> None:
+        super().__init__(generated_name(REPLY_TO_QUEUE + "."), False, router.queue_losses)
         self.tag = tag
         self._wire_tag = short_string(tag)
         self._deliveries = deliveries
+        self._tap = router.tap
 
     def refuses(self, message: Message) -> bool:
         return self._deliveries.output.overrun > _MAX_UNREAD_BYTES
@@ -33,4 +36,7 @@ class ReplyConsumer(Sink):
         return REFUSE
 
     def put(self, message: Message, position: int) -> None:
+        if self._tap.on:
+            entry, party = entry_for(message, 0, 0, False), self._deliveries.party
+            self._tap.delivered(self, entry, message.header, party, self.tag, True)
         self._deliveries.send_reply(self._wire_tag, message)

@@ -190,7 +190,7 @@ def _consume(channel: Channel, request: Any) -> None:
         if not request.no_ack:
             raise precondition_failed("reply consumer cannot acknowledge")
         channel.set_reply_consumer(
-            ReplyConsumer(channel.deliveries, tag, channel.operations.vhost.router.queue_losses)
+            ReplyConsumer(channel.deliveries, tag, channel.operations.vhost.router)
         )
         _reply(channel, request, "basic.consume-ok", consumer_tag=tag)
         return

@@ -196,8 +196,9 @@ class Session:
             self._output.method(0, reply)
         if handshake.vhost and handshake.user:
             who = f"user {handshake.user.name!r} at {self.peer}{self._given_name()} over AMQP"
+            actor = Actor(who, True, handshake.user.name, self.name)
             self.operations = Operations(
-                self.node, handshake.vhost.name, handshake.user, self, Actor(who, application=True)
+                self.node, handshake.vhost.name, handshake.user, self, actor
             )
             self.state = State.RUNNING
             self._give_up_at = None

@@ -216,6 +216,7 @@ class Transaction:
                 if heir is not None or not sink.deleted:
                     left.sinks.append(heir or sink)
             left.duplicate = route.duplicate
+        left.sender = route.sender
         left.promised = True
         return left
 

@@ -120,6 +120,7 @@ class Deadlines:
         more = stretch.count > 1
         entry = Entry(0, order, int(read_u32_be(timetable, at + 16)), stretch.oldest, due)
         entry.durable = timetable[at + 20] == 1
+        entry.level = self._lane.level
         self._expiry.take_due(self._lane.remove(entry))
         return more
 

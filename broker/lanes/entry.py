@@ -9,6 +9,7 @@ from leveret.broker.lanes.numbers import EVICTED_LANE
 from leveret.storage.records import NEVER
 from leveret.storage.store import Store
 
+LEVEL_BITS: Final = 8
 _EVICTED_COST: Final = 160
 
 
@@ -64,6 +65,11 @@ def entry_for(message: Message, position: int, order: int, durable: bool) -> Ent
     entry.cost = message.cost()
     entry.durable = durable
     return entry
+
+
+def place(level: int, order: int) -> int:
+    """It tells a message from all others in its queue, in memory or not."""
+    return order << LEVEL_BITS | level
 
 
 def can_evict(entries: list[Entry], store: Store) -> bool:

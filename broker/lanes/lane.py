@@ -258,7 +258,9 @@ class Lane(Holder):
         except StorageError as damage:
             self.report(damage)
             return None
-        return stretch.unread(index, index.find(stretch.first() - stretch.first_order))
+        entry = stretch.unread(index, index.find(stretch.first() - stretch.first_order))
+        entry.level = self.level
+        return entry
 
     def pop(self, entry: Entry) -> None:
         """Remove what `peek` or `peek_unread` gave. The caller must settle it, or pass it on."""
@@ -305,6 +307,7 @@ class Lane(Holder):
 
     def take_stretch(self, at: int) -> Stretch:
         stretch = self.stretches.pop(at)
+        stretch.level = self.level
         self._memory.release(self, stretch.cost + len(stretch.timetable))
         stretch.timetable, stretch.timetable_at = b"", 0
         self._account(-stretch.count, -stretch.size)

@@ -20,6 +20,7 @@ class Stretch:
         self.entries: list[Entry] | None = None if base else []
         self.base = base  # Of its run.
         self.first_order = first_order  # The order that the run's slot 0 has, or would have.
+        self.level = 0  # Of the lane that it has been taken out of.
         self.slots = 0
         self.redelivered = 0  # Those of the slots that are.
         self.count = 0

@@ -84,7 +84,7 @@ class Call:
         self.web = web
         self.service = web.service
         self.node = web.service.node
-        self.actor = Actor(who(request, user))
+        self.actor = Actor(who(request, user), False, user.name if user else "rmq-cli", "HTTP")
         self.admin = Administration(self.node, self.actor)
         self.rates = web.rates
         self.request = request

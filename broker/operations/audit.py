@@ -22,7 +22,11 @@ class Actor:
     An `application` declares and binds in the course of its work, as often as it connects.
     """
 
-    def __init__(self, who: str = "", application: bool = False) -> None:
+    def __init__(
+        self, who: str = "", application: bool = False, user: str = "", connection: str = ""
+    ) -> None:
+        self.user = user
+        self.connection = connection
         self._who = who
         self._application = application
 

@@ -7,6 +7,7 @@ import base64
 import os
 
 from leveret.broker.access.users import Right, User
+from leveret.broker.core.party import Party
 from leveret.broker.lanes.deduplication import check_cache_arguments
 from leveret.broker.operations.audit import BROKER, Actor, counted
 from leveret.broker.queues.arguments import (
@@ -108,6 +109,9 @@ class Operations:
 
     def subject(self, kind: str, name: str) -> str:
         return f"{kind} '{name}' in vhost '{self.vhost.name}'"
+
+    def party(self, channel: int) -> Party:
+        return Party(self.user.name if self.user else "", self.actor.connection, channel)
 
     def did(self, verb: str, target: Destination, details: str = "", routine: bool = False) -> None:
         """Log it. Whatever a connection does to its own exclusive queue is routine."""

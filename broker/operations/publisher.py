@@ -11,6 +11,7 @@ from leveret.broker.core.message import Message
 from leveret.broker.operations.operations import Operations
 from leveret.broker.routing.exchange import Exchange
 from leveret.broker.routing.router import PUBLISH, Route, Router
+from leveret.broker.routing.tap import DROPPED, RETURNED
 from leveret.broker.state.vhost import VirtualHost
 from leveret.protocol.errors import access_refused, precondition_failed
 from leveret.protocol.properties import Summary
@@ -46,6 +47,7 @@ class Publisher:
         self._address = b""
         self._route: Route | None = None
         self._sender = sender
+        self.party = operations.party(0 if sender is None else sender.number)
         self._inlet: Inlet | None = None
 
     def read_header(self, header: bytes) -> None:
@@ -82,6 +84,7 @@ class Publisher:
         if self._checks_topics and exchange.routes_as == "topic":
             self._check_topics(exchange, message)
         route = self._router.route(exchange, message, mandatory, PUBLISH)
+        route.sender = self.party
         if route.by_key_alone:
             self._address = address
             self._route = route
@@ -133,4 +136,7 @@ class Publisher:
             route.exchange.losses.drop(UNROUTABLE)
         user = "" if self._user is None else self._user.name
         self._router.note_unroutable(message, PUBLISH, mandatory, user)
+        if self._router.tap.on:
+            fate = RETURNED if mandatory else DROPPED
+            self._router.tap.stranded(message, PUBLISH, fate, UNROUTABLE)
         return outcome | NO_ROUTE

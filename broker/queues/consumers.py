@@ -2,6 +2,7 @@
 
 from typing import final
 
+from leveret.broker.core.party import NOBODY, Party
 from leveret.broker.core.turns import Turns, Waiters
 from leveret.broker.lanes.entry import Entry
 from leveret.protocol.errors import AmqpError
@@ -14,6 +15,8 @@ class Consumer:
         self.priority = priority
         self.exclusive = exclusive
         self.no_ack = no_ack
+        self.party = NOBODY
+        self.tag = ""
         self.unacked = 0
         self.parked = False  # Found full. Whoever makes room must tell the queue.
         self.following: Consumer | None = None
@@ -34,8 +37,9 @@ class Consumer:
 class Receiver(Consumer):
     """Takes messages for a caller who has no channel, and who must answer for each."""
 
-    def __init__(self) -> None:
+    def __init__(self, party: Party) -> None:
         super().__init__(0, False, False)
+        self.party = party
         self.header = b""  # Of the last message, as a client would get it.
 
     def deliver(self, entry: Entry, header: bytes) -> None:

@@ -16,6 +16,7 @@ from leveret.broker.queues.forwarding import Terms
 from leveret.broker.queues.outbox import Outbox
 from leveret.broker.routing.destinations import Destination
 from leveret.broker.routing.router import Router
+from leveret.broker.routing.tap import DEAD_LETTERED, DROPPED
 from leveret.protocol.tables import Table, as_bool
 
 
@@ -29,6 +30,7 @@ class Exits(Expiry):
         self.outbox: Outbox | None = None  # Made for the first dead letter.
         self._context = context
         self._router = router
+        self._tap = router.tap
         self._queue = queue
         self._owner = owner
         self._terms: Terms | None = None
@@ -82,6 +84,8 @@ class Exits(Expiry):
 
     def drop(self, entry: Entry, reason: str) -> None:
         self._queue.losses.drop(reason)
+        if self._tap.on:
+            self._tap.left(self._queue, entry, DROPPED, reason)
         self.settle(entry, False)
 
     def dead_letter(self, entry: Entry, reason: str) -> None:
@@ -91,10 +95,15 @@ class Exits(Expiry):
             self.drop(entry, reason)
             return
         self._queue.losses.dead_letter(reason)
+        if self._tap.on:
+            self._tap.left(self._queue, entry, DEAD_LETTERED, reason)
         self._forget(entry.position, False)
         self.open_outbox().add(entry, reason, self._terms)
 
     def dead_letter_stretch(self, stretch: Stretch, reason: str) -> None:
+        if self._tap.on:
+            fate = DROPPED if self._terms is None else DEAD_LETTERED
+            self._tap.left_together(self._queue, [stretch], fate, reason)
         self._forget_later([stretch])
         if self._terms is None:
             self._queue.losses.drop(reason, stretch.count)

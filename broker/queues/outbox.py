@@ -12,7 +12,7 @@ Each source has an outbox of its own, and those take turns, so no backlog holds 
 from typing import Final, final
 
 from leveret.broker.core.context import Context
-from leveret.broker.core.counters import PURGED
+from leveret.broker.core.counters import PURGED, REFUSED
 from leveret.broker.core.message import Message
 from leveret.broker.core.turns import Chore, Waiters
 from leveret.broker.lanes.entry import Entry
@@ -24,6 +24,7 @@ from leveret.broker.queues.deaths import dead_letter_of
 from leveret.broker.queues.forwarding import Forward, Terms, released
 from leveret.broker.queues.handovers import Handover, Label, encode_label
 from leveret.broker.queues.kept import Kept, KeptForRoom, KeptForRoute, kept_for_label, read_label
+from leveret.broker.routing import tap
 from leveret.broker.routing.destinations import Destination, Sink
 from leveret.broker.routing.router import DEAD_LETTER, DELAY, Router
 from leveret.storage.records import NEVER, Record
@@ -183,11 +184,14 @@ class Outbox:
         if not route.sinks and route.duplicate is None:
             self._router.note_unroutable(forward.message, terms.cause, False, "")
             if terms.at_least_once and not self.source.deleted:
+                self._report(forward, tap.KEPT, forward.dead_end)
                 self._keep(message, [self._kept_for_route()])
                 return
             self.source.losses.drop(forward.dead_end)
+            self._report(forward, tap.DROPPED, forward.dead_end)
         full = [sink for sink in route.sinks if self._waits_for(sink, forward.message, terms)]
         if full and not self.source.deleted:
+            self._report(forward, tap.KEPT, REFUSED)
             message.partly_routed = len(route.sinks) > 1
             self._keep(message, [self._kept_for(sink, forward.message) for sink in full])
             held = set(full)
@@ -195,6 +199,10 @@ class Outbox:
             if not route.sinks:
                 return
         self._router.move(forward.message, route)
+
+    def _report(self, forward: Forward, fate: str, reason: str) -> None:
+        if self._router.tap.on:
+            self._router.tap.stranded(forward.message, forward.route.cause, fate, reason)
 
     def _waits_for(self, sink: Sink, message: Message, terms: Terms) -> bool:
         if sink.refuses(message):

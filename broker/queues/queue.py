@@ -23,7 +23,7 @@ from leveret.broker.core.message import Message
 from leveret.broker.core.timers import Timer
 from leveret.broker.core.turns import Waiters
 from leveret.broker.lanes.deduplication import id_of
-from leveret.broker.lanes.entry import Entry
+from leveret.broker.lanes.entry import Entry, place
 from leveret.broker.lanes.lane import Depth, Lane
 from leveret.broker.lanes.levels import Levels
 from leveret.broker.lanes.recovered import Recovered
@@ -32,6 +32,7 @@ from leveret.broker.queues.exits import Exits
 from leveret.broker.queues.rules import Rules
 from leveret.broker.routing.destinations import IGNORE, KEEP, PERSIST, REFUSE, SPILL, Sink
 from leveret.broker.routing.router import Router
+from leveret.broker.routing.tap import ACKNOWLEDGED, DROPPED, MOVED
 from leveret.protocol.errors import AmqpError, Code
 from leveret.protocol.tables import Table, as_bool
 from leveret.storage.records import NEVER
@@ -58,6 +59,7 @@ class Queue(Sink):
         super().__init__(name, durable and exclusive_to is None, router.queue_losses)
         self.is_queue = True
         self.context = context
+        self.tap = router.tap
         self.declared_durable = durable
         self.owner = owner  # Of its lanes in the log.
         self.auto_delete = auto_delete
@@ -240,6 +242,10 @@ class Queue(Sink):
         self.exits.report_room(self.depth.on_fall)
         return self.depth.on_fall
 
+    def next_place(self, message: Message) -> int:
+        lane = self.lane_of(message)
+        return place(lane.level, lane.next_order)
+
     def lane_for(self, message: Message) -> int:
         return self.lane_of(message).number
 
@@ -376,6 +382,8 @@ class Queue(Sink):
             self.activate(self.context)
         self.traffic.count_delivery(pulled, consumer.no_ack, entry.redelivered)
         self.totals.count_delivery(pulled, consumer.no_ack, entry.redelivered)
+        if self.tap.on:
+            self.tap.delivered(self, entry, header, consumer.party, consumer.tag, consumer.no_ack)
         consumer.deliver(entry, header)
         if consumer.no_ack:
             self.exits.settle(entry, True)
@@ -407,6 +415,8 @@ class Queue(Sink):
         self._answered(entry)
         self.traffic.ack += 1
         self.totals.ack += 1
+        if self.tap.on:
+            self.tap.left(self, entry, ACKNOWLEDGED, "")
         self.exits.settle(entry, True)
 
     def reject(self, entry: Entry) -> None:
@@ -427,7 +437,10 @@ class Queue(Sink):
         if entry.durable:
             lane.delivered_through = max(lane.delivered_through, entry.position)
         due = lane.due(entry)
+        order, waiting = entry.order, self.depth.count
         self.put_back(lane, entry, nacked)
+        if self.tap.on and self.depth.count > waiting:
+            self.tap.requeued(self, entry, order, nacked)
         self.levels.expect(lane, due)
         self._advance_later()
 
@@ -439,6 +452,8 @@ class Queue(Sink):
             return
         lane = self.levels.lane(entry.level)
         lane.put_back(entry)
+        if self.tap.on:
+            self.tap.requeued(self, entry, entry.order, True)
         self.levels.expect(lane, lane.due(entry))
         self._advance_later()
 
@@ -455,6 +470,8 @@ class Queue(Sink):
 
     def remove(self, lane: Lane, copy: Entry) -> None:
         """Settle a waiting message, which the caller puts somewhere else in this turn."""
+        if self.tap.on:
+            self.tap.left(self, copy, MOVED, "")
         self.exits.settle(lane.remove(copy), False)
         self._advance_later()
 
@@ -462,7 +479,10 @@ class Queue(Sink):
         """Its kept dead letters go too, since they count towards its limit."""
         count = self.depth.count
         self.losses.drop(reason, count)
-        return count + self.exits.purged(self.levels.purge(), reason)
+        stretches = self.levels.purge()
+        if self.tap.on and count:
+            self.tap.left_together(self, stretches, DROPPED, reason)
+        return count + self.exits.purged(stretches, reason)
 
     # Consumers, and the queue's own end
 

@@ -78,6 +78,10 @@ class Sink(Destination):
         """One that `takes_all` has `promised` to take is not refused."""
         return KEEP
 
+    def next_place(self, message: Message) -> int:
+        """The `place` that its entry would get, or -1 if it would get none."""
+        return -1
+
     def lane_for(self, message: Message) -> int:
         raise NotImplementedError
 

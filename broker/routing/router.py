@@ -7,6 +7,7 @@ from leveret.broker.core.context import Context
 from leveret.broker.core.counters import DUPLICATE, Losses, Traffic
 from leveret.broker.core.flows import Inflow
 from leveret.broker.core.message import Message
+from leveret.broker.core.party import NOBODY
 from leveret.broker.lanes.deduplication import SeenIds
 from leveret.broker.routing.destinations import (
     IGNORE,
@@ -21,6 +22,7 @@ from leveret.broker.routing.destinations import (
 )
 from leveret.broker.routing.exchange import Exchange
 from leveret.broker.routing.matchers import FanoutMatcher, Matcher
+from leveret.broker.routing.tap import Tap
 from leveret.protocol.properties import get_headers
 from leveret.protocol.strings import address_key, clip
 from leveret.protocol.tables import to_python
@@ -72,6 +74,7 @@ class Route:
         self.exchange = exchange
         self.inlet = exchange.inlet
         self.cause = cause
+        self.sender = NOBODY
         self.sinks: list[Sink] = []
         self.by_key_alone = True  # So it holds for the next message with this address too.
         self.duplicate: Exchange | None = None  # One on the way that has seen the message before.
@@ -97,6 +100,7 @@ class Router:
         self.queue_losses = Losses()
         self.exchange_losses = Losses()
         self.deliveries: dict[str, Traffic] = {}  # From its queues, by their type.
+        self.tap = Tap(context.settings.testing)
         self._context = context
         self._stamp = 0
 
@@ -204,6 +208,9 @@ class Router:
     def send(self, message: Message, route: Route) -> int:
         """Put the message in its sinks, and in the log once for all that need it there."""
         self._context.turns.spent += len(route.sinks)
+        is_tapped = self.tap.on
+        if is_tapped:
+            self.tap.sending(message, route.cause, route.sinks, route.sender)
         outcome = 0
         if route.duplicate is not None:
             route.duplicate.losses.drop(DUPLICATE)
@@ -248,8 +255,10 @@ class Router:
         if route.filters is not None and route.sinks and not outcome & NACKED:
             for seen in route.filters:
                 seen.note(message)
-        if self._context.on_sent is not None:
-            self._context.on_sent(self.vhost, message, route, outcome, declined)
+        if is_tapped:
+            if self._context.on_sent is not None:
+                self._context.on_sent(self.vhost, message, route, outcome, declined)
+            self.tap.sent(message, declined, route.duplicate is not None)
         return outcome
 
     def move(self, message: Message, route: Route) -> None:

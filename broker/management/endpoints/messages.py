@@ -148,7 +148,7 @@ async def get(call: Call) -> Response:
         raise bad_request(f"'ackmode' must be one of {', '.join(_ACK_MODES)}")
     if encoding not in ("auto", "base64"):
         raise bad_request("'encoding' must be 'auto' or 'base64'")
-    receiver = Receiver()
+    receiver = Receiver(operations.party(0))
     taken: list[Entry] = []
     rows: list[Row] = []
     room = MAX_ANSWER_BYTES

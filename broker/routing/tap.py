@@ -1,0 +1,100 @@
+"""The one place at which the messages of a virtual host can be observed.
+
+Whoever reports to it asks `on` first, and that test is all that it costs while nobody observes.
+An observer is called in the midst of a queue's work, so it must not enter any queue then.
+"""
+
+from typing import Final, final
+
+from leveret.broker.core.message import Message
+from leveret.broker.core.party import Party
+from leveret.broker.lanes.entry import Entry
+from leveret.broker.lanes.stretch import Stretch
+from leveret.broker.routing.destinations import Destination, Sink
+
+# What can become of a message.
+ACKNOWLEDGED: Final = "acknowledged"
+DEAD_LETTERED: Final = "dead_lettered"
+DROPPED: Final = "dropped"
+KEPT: Final = "kept"  # In an outbox, until it has a route or its queue has room.
+MOVED: Final = "moved"
+RETURNED: Final = "returned"
+
+
+class Observer:
+    """An entry's message may be in the log alone, except in `delivered`."""
+
+    def sending(self, message: Message, cause: str, sinks: list[Sink], sender: Party) -> None:
+        """It is about to be offered to these sinks, which may deliver or drop it at once."""
+
+    def sent(self, message: Message, declined: list[Sink] | None, duplicate: bool) -> None:
+        """This ends `sending`. It is a `duplicate` if an exchange on its way has seen it before."""
+
+    def stranded(self, message: Message, cause: str, fate: str, reason: str) -> None:
+        """It has no route, or is kept for a queue that is full."""
+
+    def delivered(
+        self, queue: Sink, entry: Entry, header: bytes, to: Party, tag: str, no_ack: bool
+    ) -> None:
+        """`tag` is the consumer's, or empty for a `basic.get`."""
+
+    def requeued(self, queue: Destination, entry: Entry, old_order: int, nacked: bool) -> None:
+        """It waits again, perhaps under another order."""
+
+    def left(self, queue: Destination, entry: Entry, fate: str, reason: str) -> None:
+        """The queue has it no longer."""
+
+    def left_together(
+        self, queue: Destination, stretches: list[Stretch], fate: str, reason: str
+    ) -> None:
+        """As `left`, for all of their messages."""
+
+
+@final
+class Tap(Observer):
+    """Passes each call on. It is `always_on` where tests keep a history of what is routed."""
+
+    def __init__(self, always_on: bool) -> None:
+        self.on = always_on
+        self._always_on = always_on
+        self._observers: list[Observer] = []  # Replaced, never changed, since a call may be in it.
+
+    def add(self, observer: Observer) -> None:
+        self._observers = [*self._observers, observer]
+        self.on = True
+
+    def remove(self, observer: Observer) -> None:
+        self._observers = [each for each in self._observers if each is not observer]
+        self.on = self._always_on or bool(self._observers)
+
+    def sending(self, message: Message, cause: str, sinks: list[Sink], sender: Party) -> None:
+        for observer in self._observers:
+            observer.sending(message, cause, sinks, sender)
+
+    def sent(self, message: Message, declined: list[Sink] | None, duplicate: bool) -> None:
+        for observer in self._observers:
+            observer.sent(message, declined, duplicate)
+
+    def stranded(self, message: Message, cause: str, fate: str, reason: str) -> None:
+        for observer in self._observers:
+            observer.stranded(message, cause, fate, reason)
+
+    def delivered(
+        self, queue: Sink, entry: Entry, header: bytes, to: Party, tag: str, no_ack: bool
+    ) -> None:
+        for observer in self._observers:
+            observer.delivered(queue, entry, header, to, tag, no_ack)
+
+    def requeued(self, queue: Destination, entry: Entry, old_order: int, nacked: bool) -> None:
+        for observer in self._observers:
+            observer.requeued(queue, entry, old_order, nacked)
+
+    def left(self, queue: Destination, entry: Entry, fate: str, reason: str) -> None:
+        for observer in self._observers:
+            observer.left(queue, entry, fate, reason)
+
+    def left_together(
+        self, queue: Destination, stretches: list[Stretch], fate: str, reason: str
+    ) -> None:
+        for observer in self._observers:
+            observer.left_together(queue, stretches, fate, reason)
