@@ -19,6 +19,7 @@ from leveret.broker.core.message import Message
 from leveret.broker.core.turns import Waiters
 from leveret.broker.operations.operations import Operations
 from leveret.broker.operations.publisher import NO_ROUTE, Publisher
+from leveret.broker.queues.queue import Queue
 from leveret.broker.routing.router import AWAITS_SYNC, NACKED, Route, Router
 from leveret.protocol.errors import AmqpError, frame_error, not_implemented, precondition_failed
 from leveret.protocol.frames import BODY, HEADER, IMMEDIATE, MANDATORY, METHOD
@@ -70,6 +71,9 @@ class Channel:
         self._header = b""
         self._parts: list[bytes] = []
         self._joined_parts = 0
+
+    def publish_into(self, queue: Queue) -> None:
+        self._publisher.aim_at(queue)
 
     def begin_publish(self, address: bytes, bits: int) -> None:
         self._address = address

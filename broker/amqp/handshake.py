@@ -36,6 +36,7 @@ _CAPABILITIES = (
     "authentication_failure_close",
     "per_consumer_qos",
     "direct_reply_to",
+    "publish_into_queue",
 )
 _PROPERTIES = table_from_python(
     {

@@ -10,6 +10,7 @@ from leveret.broker.amqp.direct_reply import REPLY_TO_QUEUE, ReplyConsumer
 from leveret.broker.amqp.transaction import Transaction
 from leveret.broker.core.turns import Waiters
 from leveret.broker.operations.operations import generated_name
+from leveret.broker.operations.publisher import PUBLISH_INTO
 from leveret.broker.queues.arguments import check_consumer_arguments
 from leveret.protocol.errors import (
     AmqpError,
@@ -120,6 +121,8 @@ def _declare_queue(channel: Channel, request: Any) -> None:
         return
     if request.passive:
         queue = operations.passive_queue(name)
+        if PUBLISH_INTO in request.arguments:
+            channel.publish_into(queue)
     else:
         queue = operations.declare_queue(
             name, request.durable, request.exclusive, request.auto_delete, request.arguments

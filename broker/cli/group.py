@@ -7,7 +7,17 @@ import click
 from leveret import __version__
 
 # Each is the attribute of that name in the module of that name.
-_COMMANDS = ("serve", "config", "publish", "consume", "storage", "cluster", "bench", "admin")
+_COMMANDS = (
+    "serve",
+    "config",
+    "publish",
+    "consume",
+    "migrate",
+    "storage",
+    "cluster",
+    "bench",
+    "admin",
+)
 # `main` starts these itself, so they are here only to be listed.
 _LISTED = {
     "ctl": "Operate a running broker, as with rabbitmqctl.",

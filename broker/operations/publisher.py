@@ -9,15 +9,19 @@ from leveret.broker.core.flows import Inlet, Sender
 from leveret.broker.core.intake import make_message
 from leveret.broker.core.message import Message
 from leveret.broker.operations.operations import Operations
+from leveret.broker.routing.destinations import Sink
 from leveret.broker.routing.exchange import Exchange
 from leveret.broker.routing.router import PUBLISH, Route, Router
 from leveret.broker.state.vhost import VirtualHost
 from leveret.protocol.errors import access_refused, precondition_failed
 from leveret.protocol.properties import Summary
-from leveret.protocol.strings import address_key, short_string_at, to_text
+from leveret.protocol.strings import address_exchange, address_key, short_string_at, to_text
 
 # Added to the router's flags.
 NO_ROUTE: Final = 4
+
+# An argument of a passive `queue.declare`, which then calls `Publisher.aim_at`.
+PUBLISH_INTO: Final = "x-publish-into"
 
 _REMEMBERED_EXCHANGES: Final = 64
 
@@ -47,6 +51,14 @@ class Publisher:
         self._route: Route | None = None
         self._sender = sender
         self._inlet: Inlet | None = None
+        self._only: Sink | None = None
+
+    def aim_at(self, queue: Sink) -> None:
+        """From now on a message goes to this queue alone, and keeps the exchange and key it names.
+
+        That is how `leveret migrate` puts back what was routed on another broker.
+        """
+        self._only, self._route = queue, None
 
     def read_header(self, header: bytes) -> None:
         """Check a content header before its body is taken in, and fill `summary`."""
@@ -78,6 +90,8 @@ class Publisher:
         elif route is not None and message.copies is None and address == self._address:
             return route
         self._route = None
+        if self._only is not None:
+            return self._route_to(self._only, message)
         exchange = self._exchange(address[1 : 1 + address[0]])
         if self._checks_topics and exchange.routes_as == "topic":
             self._check_topics(exchange, message)
@@ -85,6 +99,19 @@ class Publisher:
         if route.by_key_alone:
             self._address = address
             self._route = route
+        return route
+
+    def _route_to(self, queue: Sink, message: Message) -> Route:
+        """Consumers may trust the exchange and the key, so it takes the rights to both ways."""
+        name = address_exchange(message.address)
+        self._operations.check("write", "exchange", name)
+        named = self._router.exchanges.get(name)
+        if named is not None and self._checks_topics:
+            self._check_topics(named, message)
+        route = Route(self._exchange(b""), PUBLISH)
+        if not queue.deleted:
+            route.sinks.append(queue)
+        self._address, self._route = message.address, route
         return route
 
     def _exchange(self, raw_name: bytes) -> Exchange:

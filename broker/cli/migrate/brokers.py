@@ -1,0 +1,119 @@
+"""The two brokers of a migration, each with its HTTP API and its AMQP connections."""
+
+import asyncio
+from dataclasses import replace
+from typing import Any
+
+from leveret.broker.cli.ctl.api import Api
+from leveret.broker.cli.ctl.failure import UNAVAILABLE, Failure
+from leveret.broker.client.channel import Channel
+from leveret.broker.client.errors import PeerError
+from leveret.broker.client.peer import Peer, call
+from leveret.broker.core.turns import Turns
+from leveret.protocol.tables import as_bool, as_table
+from leveret.protocol.uris import Uri
+
+Object = dict[str, Any]
+
+_CHANNELS = 250  # On one connection.
+_QUEUE_COLUMNS = (
+    "vhost,name,type,durable,auto_delete,exclusive,arguments,effective_policy_definition,"
+    "messages,messages_unacknowledged,messages_dlx,message_bytes"
+)
+
+
+class Broker:
+    """`role` is `source` or `target`."""
+
+    def __init__(self, role: str, api: Api, uri: Uri, turns: Turns) -> None:
+        self.role = role
+        self.api = api
+        self.uri = uri
+        self.login = "guest" if uri.user is None else uri.user
+        self.overview: Object = {}
+        self.cluster_id: object = None
+        self.blocked = ""  # Why it takes no publishes, if so.
+        self.publishes_into_queues = False
+        self._turns = turns
+        self._peers: dict[str, list[Peer]] = {}  # By vhost.
+        self._askers: dict[str, Channel] = {}
+        self._dialling = asyncio.Lock()
+        self._asking = asyncio.Lock()
+
+    @property
+    def product(self) -> str:
+        return str(self.overview.get("product_name", "RabbitMQ"))
+
+    def __str__(self) -> str:
+        version = self.overview.get("product_version") or self.overview.get("rabbitmq_version")
+        return f"{self.product} {version} at {self.uri.host}:{self.uri.port}"
+
+    async def ask(self, method: str, where: str, body: object = None, **query: object) -> Any:
+        """Raises Failure."""
+        try:
+            return await asyncio.to_thread(self.api.request, method, where, body, **query)
+        except Failure as failure:
+            reason = " ".join(failure.lines)
+            raise Failure(failure.status, f"the {self.role}'s API: {reason}") from None
+
+    async def identify(self) -> None:
+        self.overview = await self.ask("GET", "overview")
+        parameters = {p["name"]: p["value"] for p in await self.ask("GET", "global-parameters")}
+        self.cluster_id = parameters.get("internal_cluster_id")
+
+    async def queues(self) -> list[Object]:
+        listed: list[Object] = await self.ask("GET", "queues", columns=_QUEUE_COLUMNS)
+        return listed
+
+    async def channel(self, vhost: str) -> Channel:
+        async with self._dialling:
+            peers = self._peers[vhost] = [
+                peer for peer in self._peers.get(vhost, []) if peer.failure is None
+            ]
+            for peer in peers:
+                if len(peer.dialled.channels) < min(_CHANNELS, peer.channel_max):
+                    return await peer.channel()
+            peer = Peer(replace(self.uri, vhost=vhost), self._turns)
+            try:
+                await peer.open("leveret migrate")
+                self._check_identity(peer)
+            except BaseException:
+                peer.abort()
+                raise
+            peer.on_blocked = self._set_blocked
+            peers.append(peer)
+            return await peer.channel()
+
+    def _set_blocked(self, reason: str) -> None:
+        self.blocked = reason
+
+    def _check_identity(self, peer: Peer) -> None:
+        """With the AMQP URLs swapped, messages would go the wrong way."""
+        pairs = [(peer.told("cluster_name"), self.overview.get("cluster_name"))]
+        if peer.told("product") == "Leveret" or self.product == "Leveret":
+            pairs = [(peer.told("cluster_id"), self.cluster_id)]
+        if any(told != known for told, known in pairs):
+            raise Failure(UNAVAILABLE, f"the {self.role}'s two URLs lead to different brokers")
+        capabilities = as_table(peer.properties.get("capabilities")) or {}
+        self.publishes_into_queues = as_bool(capabilities.get("publish_into_queue")) is True
+
+    async def counts(self, vhost: str, queue: str) -> tuple[int, int]:
+        """Its ready messages and its consumers. RabbitMQ's API trails by seconds; this does not."""
+        async with self._asking:
+            channel = self._askers.get(vhost)
+            if channel is None or channel.failure is not None:
+                channel = self._askers[vhost] = await self.channel(vhost)
+            reply = await call(channel, "queue.declare", queue=queue, passive=True)
+            return reply.message_count, reply.consumer_count
+
+    async def close(self) -> None:
+        peers = [peer for peers in self._peers.values() for peer in peers]
+        self._peers = {}
+        for peer in peers:
+            peer.close()
+        for peer in peers:
+            await peer.closed()
+
+
+def blaming(broker: Broker, error: PeerError) -> PeerError:
+    return PeerError(f"the {broker.role}: {error}", error.code)
