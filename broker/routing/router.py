@@ -36,6 +36,8 @@ PUBLISH: Final = "publish"
 DEAD_LETTER: Final = "dead-letter"
 DELAY: Final = "delay"
 MOVE: Final = "move"
+TRACE: Final = "trace"
+EVENT: Final = "event"
 
 # Later than this, a due time would not fit the log's 62 bits. It is over 30,000 years.
 _LONGEST_DELAY_MS: Final = 10**15
@@ -256,8 +258,8 @@ class Router:
             for seen in route.filters:
                 seen.note(message)
         if is_tapped:
-            if self._context.on_sent is not None:
-                self._context.on_sent(self.vhost, message, route, outcome, declined)
+            if self._context.shared.on_sent is not None:
+                self._context.shared.on_sent(self.vhost, message, route, outcome, declined)
             self.tap.sent(message, declined, route.duplicate is not None)
         return outcome
 
