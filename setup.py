@@ -22,7 +22,8 @@ COMPILED = {
     "topic",
     "broker/queues": "classic consumers deaths delays exits forwarding handovers kept outbox queue "
     "quorum rules",
-    "broker/operations": "publisher",
+    "broker/state": "firehose notices",
+    "broker/operations": "followed publisher sight watching",
     "broker/amqp": "blocks channel confirms connection deliveries direct_reply output transaction "
     "unacked wire",
     "broker/client": "channel dialled outgoing receipts",

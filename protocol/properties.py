@@ -45,6 +45,7 @@ DELIVERY_MODE: Final = 3
 PRIORITY: Final = 4
 REPLY_TO: Final = 6
 EXPIRATION: Final = 7
+MESSAGE_ID: Final = 8
 TIMESTAMP: Final = 9
 USER_ID: Final = 11
 
@@ -180,6 +181,27 @@ def header_to_python(header: bytes) -> dict[str, object]:
         else:
             values[NAMES[which]] = short_string_at(value, 0)
     return values
+
+
+def header_to_table(header: bytes) -> Table:
+    """The properties that are present, by name. The headers among them keep their wire types."""
+    table: Table = {}
+    flags = int(read_u16_be(header, _FLAGS_AT))
+    at = _FIRST_AT
+    for which in range(_COUNT):
+        if not flags & (_FIRST_FLAG >> which):
+            continue
+        end = _property_end(header, at, which)
+        value, at = header[at:end], end
+        if which == HEADERS:
+            table[NAMES[which]] = b"F" + value
+        elif which == TIMESTAMP:
+            table[NAMES[which]] = b"l" + value
+        elif which in (DELIVERY_MODE, PRIORITY):
+            table[NAMES[which]] = b"I\0\0\0" + value
+        else:
+            table[NAMES[which]] = b"S" + sized(value[1:])
+    return table
 
 
 def header_from_python(body_size: int, values: dict[str, object]) -> bytes:

@@ -17,8 +17,9 @@ _REMEMBERED_LOGINS = 10_000
 class LoginRefused(Exception):
     """The text is for the log. The client gets only `hint`, and only after `delay_seconds`."""
 
-    def __init__(self, reason: str, delay_seconds: float, hint: str = "") -> None:
+    def __init__(self, user: str, reason: str, delay_seconds: float, hint: str = "") -> None:
         super().__init__(reason)
+        self.user = user
         self.delay_seconds = delay_seconds
         self.hint = hint
 
@@ -57,7 +58,7 @@ class Logins:
                 f"user '{user.name}' can only connect via localhost; to open it, name it in "
                 f"RABBITMQ_DEFAULT_USER or set loopback_users.{user.name} = false"
             )
-            raise LoginRefused(hint, _FIRST_DELAY_SECONDS, hint)
+            raise LoginRefused(user.name, hint, _FIRST_DELAY_SECONDS, hint)
         return user
 
     def _refusal(self, name: str, host: str, problem: str) -> LoginRefused:
@@ -70,4 +71,4 @@ class Logins:
         self._failures[key] = (delay, now)
         if len(self._failures) > _REMEMBERED_LOGINS:
             self._failures.popitem(last=False)
-        return LoginRefused(f"user '{key[1]}' - {problem}", delay)
+        return LoginRefused(key[1], f"user '{key[1]}' - {problem}", delay)

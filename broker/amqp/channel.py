@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Final, final
 
+from leveret.broker.amqp.client_events import consumer_event
 from leveret.broker.amqp.confirms import Confirms
 from leveret.broker.amqp.deliveries import REQUEUE, Deliveries, Subscription
 from leveret.broker.amqp.direct_reply import REPLY_TO_QUEUE, ReplyConsumer
@@ -185,6 +186,7 @@ class Channel:
 
     def cancel(self, subscription: Subscription) -> None:
         del self.deliveries.subscriptions[subscription.tag]
+        consumer_event("consumer.deleted", self.operations.vhost, subscription)
         subscription.queue.remove_consumer(subscription)
 
     def set_reply_consumer(self, consumer: ReplyConsumer | None) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from leveret.broker.amqp.channel import Channel
+from leveret.broker.amqp.client_events import consumer_event
 from leveret.broker.amqp.confirms import Confirms
 from leveret.broker.amqp.deliveries import Subscription
 from leveret.broker.amqp.direct_reply import REPLY_TO_QUEUE, ReplyConsumer
@@ -207,6 +208,7 @@ def _consume(channel: Channel, request: Any) -> None:
     )
     queue.add_consumer(subscription)
     channel.deliveries.subscriptions[tag] = subscription
+    consumer_event("consumer.created", channel.operations.vhost, subscription)
     _reply(channel, request, "basic.consume-ok", consumer_tag=tag)
 
 

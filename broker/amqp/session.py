@@ -10,6 +10,7 @@ from typing import Protocol
 from leveret.broker.access.logins import LoginRefused
 from leveret.broker.amqp import pauses, requests
 from leveret.broker.amqp.channel import Channel
+from leveret.broker.amqp.client_events import channel_event, connection_facts, socket_facts
 from leveret.broker.amqp.deliveries import Subscription
 from leveret.broker.amqp.handshake import ACCEPTED_HEADERS, Handshake, login_refusal
 from leveret.broker.amqp.wire import Wire
@@ -17,6 +18,7 @@ from leveret.broker.core.clock import MILLISECOND, SECOND
 from leveret.broker.core.settings import Address
 from leveret.broker.operations.audit import Actor
 from leveret.broker.operations.operations import Operations
+from leveret.broker.state.events import Facts
 from leveret.broker.state.node import Node
 from leveret.broker.state.vhost import VirtualHost
 from leveret.protocol import frames
@@ -194,9 +196,12 @@ class Session:
         try:
             reply = handshake.answer(method)
         except LoginRefused as refusal:
+            self._announce_login("failure", {"name": refusal.user, "error": str(refusal)})
             self.connection.pause(pauses.WAITING)
             self.node.turns.call_later(refusal.delay_seconds, self._refuse_login, refusal)
             return
+        if method.name == "connection.start-ok" and handshake.user:
+            self._announce_login("success", {"name": handshake.user.name})
         self.connection.framer.frame_max = self._output.writer.frame_max = handshake.frame_max
         if reply:
             self._output.method(0, reply)
@@ -212,12 +217,30 @@ class Session:
             handshake.vhost.connections += 1
             handshake.user.connections += 1
             self.server.connections_opened += 1
+            self._announce("connection.created", handshake.user.name)
             log.info(
                 "connection %s: user '%s' opened vhost '%s'",
                 self.label,
                 handshake.user.name,
                 handshake.vhost.name,
             )
+
+    def _socket_facts(self) -> Facts:
+        is_tls = self.connection.transport.get_extra_info("ssl_object") is not None
+        return socket_facts(self.handshake, self.peer, self.local, is_tls)
+
+    def _announce_login(self, outcome: str, facts: Facts) -> None:
+        if (events := self.node.registry.events).are_on:
+            facts |= {"connection_name": self.name, "connection_type": "network"}
+            events.emit(f"user.authentication.{outcome}", None, facts | self._socket_facts())
+
+    def _announce(self, key: str, user: str) -> None:
+        if (events := self.node.registry.events).are_on:
+            facts = connection_facts(self.handshake, self.name, self.node.name)
+            facts["connected_at"] = self.connected_at // MILLISECOND
+            if self.connection_name is not None:
+                facts["user_provided_name"] = self.connection_name
+            events.emit(key, user, facts | self._socket_facts())
 
     def _refuse_login(self, refusal: LoginRefused) -> None:
         if self.state is not State.STARTING:
@@ -269,6 +292,7 @@ class Session:
             self.connection.channels[number] = channel
             user.channels += 1
             self.server.channels_opened += 1
+            channel_event("channel.created", operations.vhost, channel.deliveries.party)
             self._output.method(number, encode_method("channel.open-ok"))
 
     # Errors
@@ -340,6 +364,7 @@ class Session:
             assert channel.operations.user is not None
             channel.operations.user.channels -= 1
             self.server.channels_closed += 1
+            channel_event("channel.closed", channel.operations.vhost, channel.deliveries.party)
 
     def _release(self) -> None:
         """Give up channels and exclusive queues."""
@@ -352,6 +377,7 @@ class Session:
             operations.vhost.sent_bytes += self._output.sent_bytes
             operations.user.connections -= 1
             self.server.connections_closed += 1
+            self._announce("connection.closed", operations.user.name)
 
     def _stop_listening(self) -> None:
         self._release()

@@ -12,6 +12,7 @@ _COMMANDS = (
     "config",
     "publish",
     "consume",
+    "trace",
     "migrate",
     "storage",
     "cluster",

@@ -1,11 +1,12 @@
 """`leveret plugins`: rabbitmq-plugins for a broker whose features are all built in.
 
 It keeps `enabled_plugins`, which decides at each start whether the HTTP API and the metrics port
-open. No broker needs to run, so it also works in a Dockerfile.
+open, and whether there is an event exchange. No broker needs to run, so it works in a Dockerfile.
 """
 
 import os
 from pathlib import Path
+from typing import Any
 
 from leveret import __version__
 from leveret.broker.access.patterns import check_pattern, finds
@@ -22,6 +23,7 @@ from leveret.broker.config.places import default_data_folder
 from leveret.broker.config.plugins import (
     ALWAYS_ON,
     BUILT_IN_PLUGINS,
+    EVENT_EXCHANGE,
     MANAGEMENT,
     PROMETHEUS,
     with_dependencies,
@@ -52,7 +54,8 @@ Usage: leveret plugins COMMAND [--config PATH] [--data-dir DIR] [--offline] [-q]
   is_enabled NAME...           Succeed if all of these are on
   list [-E|-e] [-m] [PATTERN]  All, the listed, or all that are on; with -m, the names alone
 
-A port opens or closes only when the broker starts. While it runs, such a change needs --offline."""
+A port opens or closes only when the broker starts, and so the event exchange comes or goes.
+While it runs, such a change needs --offline."""
 
 
 def run(line: list[str]) -> int:
@@ -132,13 +135,17 @@ class _Plugins:
             raise Failure(OTHER, f"Leveret has built in, and cannot turn off: {', '.join(stuck)}")
         if ports := _WITH_PORTS & (going | with_dependencies(enabled)):
             self._check_ports(ports, going, wanted)
+        if EVENT_EXCHANGE in going | enabled:
+            self._check_events(EVENT_EXCHANGE in after)
         remarks = []
         if wanted != self.listed and (problem := self._write(wanted)):
-            if going or (after - before) & _WITH_PORTS:
+            if going or (after - before) & {*_WITH_PORTS, EVENT_EXCHANGE}:
                 raise Failure(OTHER, f"Nothing was changed, because {problem}.")
             remarks.append(f"They are on already, but the list is unchanged, because {problem}.")
         elif (before ^ after) & _WITH_PORTS:
             remarks.append("Ports open or close when the broker next starts with this list.")
+        elif EVENT_EXCHANGE in before ^ after:
+            remarks.append("The event exchange comes or goes when the broker next starts.")
         self._say("The following plugins have been configured:", after, *remarks)
 
     def _check_ports(self, plugins: set[str], going: set[str], wanted: set[str]) -> None:
@@ -153,6 +160,17 @@ class _Plugins:
                 OTHER,
                 f"Nothing was changed: a running broker cannot open or close the port of "
                 f"{' or '.join(pending)}.",
+                "Repeat this with --offline, and restart the broker.",
+            )
+
+    def _check_events(self, are_wanted: bool) -> None:
+        nodes = None if "offline" in self._options else self._ask("nodes")
+        if nodes and are_wanted != any(
+            EVENT_EXCHANGE in n.get("enabled_plugins", ()) for n in nodes
+        ):
+            raise Failure(
+                OTHER,
+                f"Nothing was changed: a running broker cannot turn {EVENT_EXCHANGE} on or off.",
                 "Repeat this with --offline, and restart the broker.",
             )
 
@@ -171,15 +189,20 @@ class _Plugins:
 
     def _serving(self) -> set[str] | None:
         """The plugins whose ports are open now, or None if no broker runs."""
+        if (overview := self._ask("overview")) is None:
+            return None
+        protocols = {listener["protocol"] for listener in overview["listeners"]}
+        return {plugin for protocol, plugin in _BY_PROTOCOL.items() if protocol in protocols}
+
+    def _ask(self, where: str) -> Any:
+        """None if no broker runs."""
         folder = self._options.get("data-dir") or default_data_folder(self._locations.variables)
         try:
-            listeners = Api(None, folder, self._arguments.timeout(60)).get("overview")["listeners"]
+            return Api(None, folder, self._arguments.timeout(60)).get(where)
         except NoBroker:
             if "online" in self._options:
                 raise
             return None
-        protocols = {listener["protocol"] for listener in listeners}
-        return {plugin for protocol, plugin in _BY_PROTOCOL.items() if protocol in protocols}
 
     def _write(self, names: set[str]) -> str | None:
         """Returns why it cannot be done."""

@@ -20,6 +20,7 @@ from leveret.broker.config.keys import (
 )
 from leveret.broker.config.locations import Locations
 from leveret.broker.config.places import DATA_VARIABLES, default_data_folder
+from leveret.broker.config.plugins import EVENT_EXCHANGE
 from leveret.broker.config.sources import HOST, PORT, all_assignments
 from leveret.broker.core.settings import Address, Listener, Settings, Tls
 
@@ -193,6 +194,7 @@ class Configuration:
         self._add_listeners(settings)
         self._add_access(settings)
         settings.expire_at_head_only = self.get("message_expiry") == "head"
+        settings.event_exchange = f"plugins.{EVENT_EXCHANGE}" in self.values
         if other := self.get("ranch_connection_max"):
             settings.connection_max = min(other, settings.connection_max or other)
         settings.definitions += self._definitions()

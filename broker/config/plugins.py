@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 MANAGEMENT = "rabbitmq_management"
 PROMETHEUS = "rabbitmq_prometheus"
+EVENT_EXCHANGE = "rabbitmq_event_exchange"
 # Their features are there whatever the list says.
 ALWAYS_ON = (
     "rabbitmq_auth_mechanism_ssl",
@@ -24,7 +25,9 @@ _ADDITIONS = {
     "rabbitmq_shovel_management": MANAGEMENT,
     "rabbitmq_shovel_prometheus": PROMETHEUS,
 }
-BUILT_IN_PLUGINS = tuple(sorted((MANAGEMENT, PROMETHEUS, *ALWAYS_ON, *_HTTP_PARTS, *_ADDITIONS)))
+BUILT_IN_PLUGINS = tuple(
+    sorted((MANAGEMENT, PROMETHEUS, EVENT_EXCHANGE, *ALWAYS_ON, *_HTTP_PARTS, *_ADDITIONS))
+)
 
 _NEEDS = {
     MANAGEMENT: _HTTP_PARTS,

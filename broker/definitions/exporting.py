@@ -12,7 +12,7 @@ from leveret.broker.routing.destinations import Binding, Destination
 from leveret.broker.routing.exchange import Exchange
 from leveret.broker.state.node import CLUSTER_ID, Node
 from leveret.broker.state.shovels import PURPOSE, SHOVEL
-from leveret.broker.state.vhost import BUILT_IN_EXCHANGES, VirtualHost, kind_of
+from leveret.broker.state.vhost import VirtualHost, is_built_in, kind_of
 from leveret.protocol.tables import as_text, table_to_python
 
 Object = dict[str, Any]
@@ -138,7 +138,7 @@ def _queues(host: VirtualHost, queues: list[Queue]) -> Iterator[Object]:
 
 def _exchanges(exchanges: list[Exchange]) -> Iterator[Object]:
     for exchange in exchanges:
-        if exchange.name not in BUILT_IN_EXCHANGES:
+        if not is_built_in(exchange.name):
             yield {
                 "name": exchange.name,
                 "type": exchange.kind,

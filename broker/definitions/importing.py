@@ -61,6 +61,7 @@ class Import:
         self._document = document
         self._vhost = vhost
         self._user = user
+        self._who = user.name if user else ""
         self._rehearsal = Rehearsal(node, vhost)
         self._notes = [
             f"left out the unknown section '{name}'"
@@ -74,7 +75,7 @@ class Import:
             pass
         for group in self._groups():
             for record in group:
-                self._node.registry.merge(record)
+                self._node.registry.merge(record, self._who)
         return self._result()
 
     async def in_turns(self) -> Imported:
@@ -160,7 +161,7 @@ class Import:
         self._rehearsal.records.clear()
         while staged:
             for record, position in (step := staged.pop()):
-                self._node.registry.merge(record)
+                self._node.registry.merge(record, self._who)
                 if position:
                     staging.settle(position)
             yield _DEFINE_UNITS * len(step)

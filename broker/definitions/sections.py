@@ -11,7 +11,7 @@ from leveret.broker.operations.parameters import COMPONENTS, Parameters
 from leveret.broker.routing.exchange import DELAYED, EXCHANGE_TYPES
 from leveret.broker.state.node import Node
 from leveret.broker.state.policies import UNSUPPORTED, WITHOUT_EFFECT, Policy
-from leveret.broker.state.vhost import BUILT_IN_EXCHANGES
+from leveret.broker.state.vhost import is_built_in
 from leveret.protocol.errors import AmqpError, Code, precondition_failed
 from leveret.protocol.tables import as_text, text_field
 
@@ -19,7 +19,7 @@ from leveret.protocol.tables import as_text, text_field
 IMPORTED_HASH = "imported_definition_hash_value"
 # They describe the broker that made the export.
 _OWN_PARAMETERS = ("internal_cluster_id", IMPORTED_HASH)
-# RabbitMQ's own exchanges for its log and its events.
+# RabbitMQ's exchange for its log, and the one for events unless its plugin is enabled.
 _ABSENT_EXCHANGES = ("amq.rabbitmq.log", "amq.rabbitmq.event")
 
 
@@ -93,15 +93,16 @@ class Sections:
         queue_type = given.optional_text("default_queue_type")
         if queue_type == "stream":
             self._note(f"left out the default queue type of vhost '{name}': it is stream")
-        for feature in ("tracing", "protected_from_deletion"):
-            if given.fields.get(feature) is True:
-                self._note(f"left out '{feature}' of vhost '{name}': Leveret does not support it")
+        if given.fields.get(feature := "protected_from_deletion") is True:
+            self._note(f"left out '{feature}' of vhost '{name}': Leveret does not support it")
+        tracing = given.fields.get("tracing")
         self._admin.put_vhost(
             name,
             description=given.optional_text("description"),
             tags=given.tags(),
             default_queue_type=None if queue_type in ("stream", "undefined", "") else queue_type,
             limits=item.mapping("limits") or None,
+            tracing=tracing if isinstance(tracing, bool) else None,
         )
 
     def _permission(self, item: Item) -> None:
@@ -185,7 +186,7 @@ class Sections:
 
     def _exchange(self, item: Item) -> None:
         operations, name, arguments = self._operations(item), item.text("name"), item.arguments()
-        if name in BUILT_IN_EXCHANGES:
+        if is_built_in(name) and name in operations.vhost.exchanges:
             return
         kind = item.text("type")
         routes_as = (kind == DELAYED and as_text(arguments.get("x-delayed-type"))) or kind

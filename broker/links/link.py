@@ -14,6 +14,7 @@ from leveret.broker.links.ends import End
 from leveret.broker.links.home import Home, log
 from leveret.broker.links.pump import Destination, Pump, Source
 from leveret.broker.links.rewriting import Rewriter
+from leveret.broker.state.shovels import SHOVEL
 from leveret.broker.state.vhost import VirtualHost
 from leveret.protocol.strings import SHORT_STRING_MAX, to_bytes
 from leveret.protocol.uris import Uri
@@ -209,10 +210,24 @@ class Link:
         else:
             state = BLOCKED if reason else RUNNING
         if (state, reason) != (self.state, self.reason) and not self.stopping:
-            if state != self.state:
+            is_news = state != self.state
+            if is_news:
                 self.since = self.context.clock.now
             self.state, self.reason = state, reason
             self._log()
+            if is_news:
+                self._announce("status")
+
+    def _announce(self, what: str) -> None:
+        """On the event exchange, in the words that the HTTP API has for a status."""
+        facts: dict[str, object] = {"vhost": self.vhost.name, **self.labels()}
+        is_shovel = facts["type"] == SHOVEL
+        if what == "status":
+            down = "terminated" if is_shovel else "error"
+            facts["status"] = down if self.state == DOWN else self.state
+            facts |= {"reason": self.reason} if self.reason else {}
+        subject = "shovel.worker" if is_shovel else "federation.link"
+        self.vhost.events.emit(f"{subject}.{what}", None, facts)
 
     def _log(self) -> None:
         now, where = self.context.clock.steady, f"{self.label!r} in vhost {self.vhost.name!r}"
@@ -253,6 +268,8 @@ class Link:
 
     def stop(self, seconds: float, for_good: bool) -> asyncio.Task[None]:
         """What is under way gets this long to be confirmed, so that it does not arrive twice."""
+        if for_good:
+            self._announce("removed")
         self.stopping = True
         self.pump.prefetch = 0
         self.pump.wake()

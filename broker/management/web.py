@@ -11,6 +11,7 @@ from leveret.broker.core.settings import Origin
 from leveret.broker.management.heads import Heads
 from leveret.broker.management.rates import Rates
 from leveret.broker.management.running import Running
+from leveret.broker.management.watchers import Watchers
 from leveret.broker.management.web_sessions import WebSessions
 
 if TYPE_CHECKING:
@@ -51,6 +52,7 @@ class Web:
         self.rates = Rates(self.service.server)
         self.heads = Heads(self.service.node.context)
         self.sessions = WebSessions(self.service.node)
+        self.watchers = Watchers(self.service.node)
 
     async def _sample_forever(self) -> None:
         while True:

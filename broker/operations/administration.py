@@ -15,7 +15,7 @@ from leveret.broker.state import records
 from leveret.broker.state.node import CLUSTER_ID, Node
 from leveret.broker.state.policies import Policy, check_storable
 from leveret.broker.state.records import Key
-from leveret.broker.state.vhost import VirtualHost
+from leveret.broker.state.vhost import VirtualHost, parameter_facts
 from leveret.protocol.errors import not_found, precondition_failed
 
 VHOST_LIMITS = ("max-connections", "max-queues")
@@ -48,12 +48,19 @@ def _policy_subject(vhost: str, name: str, operator: bool) -> str:
 class Administration:
     def __init__(self, node: Node, actor: Actor = BROKER) -> None:
         self._did = actor.did
+        self._who = actor.user
         self._node = node
         self._registry = registry = node.registry
         self._catalog = registry.catalog
         self.vhosts = registry.vhosts
         self.users = registry.users
         self.global_parameters = registry.global_parameters
+
+    def _define(self, record: records.Definition) -> None:
+        self._registry.define(record, self._who)
+
+    def _emit(self, key: str, **facts: object) -> None:
+        self._registry.events.emit(key, self._who, facts)
 
     def seed(self, default_user: bool = True) -> None:
         """Give a blank broker its default virtual host and, if wanted, its default user."""
@@ -62,7 +69,7 @@ class Administration:
         if not self._node.is_blank:
             return
         settings = self._node.settings
-        self._registry.define(records.Seeded())
+        self._define(records.Seeded())
         self.put_vhost(settings.default_vhost)
         if default_user:
             name = settings.default_user
@@ -90,6 +97,7 @@ class Administration:
         tags: list[str] | None = None,
         default_queue_type: str | None = None,
         limits: dict[str, int] | None = None,
+        tracing: bool | None = None,
     ) -> VirtualHost:
         """Add a virtual host, or change what is given."""
         if not 0 < len(name.encode(errors="replace")) <= 255:
@@ -100,13 +108,14 @@ class Administration:
         old: VirtualHost | records.VhostRecord = self.vhosts.get(name) or records.VhostRecord(
             name, "", [], None, {}
         )
-        self._registry.define(
+        self._define(
             records.VhostRecord(
                 name,
                 old.description if description is None else description,
                 old.tags if tags is None else tags,
                 default_queue_type or old.default_queue_type,
                 old.limits if checked is None else checked,
+                tracing,
             )
         )
         self._did(
@@ -117,6 +126,7 @@ class Administration:
                 tags=tags,
                 default_queue_type=default_queue_type,
                 limits=checked,
+                tracing=tracing,
             )
         )
         return self.vhosts[name]
@@ -135,6 +145,7 @@ class Administration:
             for policy in policies:
                 self._catalog.delete(_policy_key(name, policy, operator))
         self._catalog.delete(("vhost", name))
+        self._emit("vhost.deleted", name=name)
 
     def put_user(
         self,
@@ -175,7 +186,7 @@ class Administration:
             old.tags if tags is None else tags,
             old.limits if checked is None else checked,
         )
-        self._registry.define(records.UserRecord(name, password_hash, algorithm, tags, limits))
+        self._define(records.UserRecord(name, password_hash, algorithm, tags, limits))
         self._did(text)
         return self.users[name]
 
@@ -186,18 +197,24 @@ class Administration:
         for vhost in self.vhosts:
             self._drop_permissions(user, vhost)
         self._catalog.delete(("user", name))
+        self._emit("user.deleted", name=name)
         self._registry.revoked()
 
     def _drop_permissions(self, user: User, vhost: str) -> None:
-        user.permissions.pop(vhost, None)
-        self._catalog.delete(("permission", vhost, user.name))
+        self._drop_permission(user, vhost)
         self._drop_topic_permissions(user, vhost, None)
+
+    def _drop_permission(self, user: User, vhost: str) -> None:
+        if user.permissions.pop(vhost, None) is not None:
+            self._emit("permission.deleted", user=user.name, vhost=vhost)
+        self._catalog.delete(("permission", vhost, user.name))
 
     def _drop_topic_permissions(self, user: User, vhost: str, exchange: str | None) -> None:
         for key in list(user.topic_permissions):
             if key[0] == vhost and exchange in (None, key[1]):
                 del user.topic_permissions[key]
                 self._catalog.delete(("topic_permission", vhost, user.name, key[1]))
+                self._emit("topic.permission.deleted", user=user.name, vhost=vhost, exchange=key[1])
 
     def set_permission(self, vhost: str, name: str, permission: Permission) -> None:
         user = self.user(name)
@@ -206,14 +223,13 @@ class Administration:
             check_pattern(pattern)
         if user.permissions.get(vhost) == permission:
             return  # An import repeats thousands, and each change makes all connections check.
-        self._registry.define(records.PermissionRecord(vhost, name, *permission))
+        self._define(records.PermissionRecord(vhost, name, *permission))
         self._did(
             f"set the permissions of user {name!r} in vhost {vhost!r}: {permission._asdict()}"
         )
 
     def clear_permission(self, vhost: str, name: str) -> None:
-        self.user(name).permissions.pop(self.vhost(vhost).name, None)
-        self._catalog.delete(("permission", vhost, name))
+        self._drop_permission(self.user(name), self.vhost(vhost).name)
         self._did(f"cleared the permissions of user {name!r} in vhost {vhost!r}")
         self._registry.revoked()
 
@@ -226,7 +242,7 @@ class Administration:
             check_pattern(pattern)
         if user.topic_permissions.get((vhost, exchange)) == permission:
             return
-        self._registry.define(records.TopicPermissionRecord(vhost, name, exchange, *permission))
+        self._define(records.TopicPermissionRecord(vhost, name, exchange, *permission))
         self._did(
             f"set the topic permissions of user {name!r} on exchange {exchange!r} "
             f"in vhost {vhost!r}: {permission._asdict()}"
@@ -246,7 +262,7 @@ class Administration:
         self.vhost(vhost)
         policy.check(operator)
         record = records.OperatorPolicyRecord if operator else records.PolicyRecord
-        self._registry.define(
+        self._define(
             record(
                 vhost,
                 policy.name,
@@ -264,10 +280,14 @@ class Administration:
         self._catalog.delete(_policy_key(vhost, name, operator))
         self._did(f"cleared {_policy_subject(vhost, name, operator)}")
         self.vhosts[vhost].policies_changed()
+        self.vhosts[vhost].policies_changed_by = self._who
+        if operator:
+            self._emit("parameter.cleared", **parameter_facts(vhost, "operator_policy", name))
+        self._emit(f"{'operator.' * operator}policy.cleared", name=name, vhost=vhost)
 
     def set_global_parameter(self, name: str, value: object) -> None:
         check_storable("value", value)
-        self._registry.define(records.GlobalParameterRecord(name, value))
+        self._define(records.GlobalParameterRecord(name, value))
         self._did(f"set global parameter {name!r}")  # Its value may be a secret.
 
     def clear_global_parameter(self, name: str) -> None:
@@ -276,3 +296,4 @@ class Administration:
         self._did(f"cleared global parameter {name!r}")
         del self.global_parameters[name]
         self._catalog.delete(("global_parameter", name))
+        self._emit("parameter.cleared", component="global", name=name)

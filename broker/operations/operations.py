@@ -103,6 +103,7 @@ class Operations:
         self.vhost: VirtualHost = node.vhosts[vhost]
         self.user = user
         self.actor = actor
+        self._who = user.name if user else actor.user
         self.batch = 0
         self._registry = node.registry
         self.connection = connection
@@ -219,7 +220,8 @@ class Operations:
             holder = self.connection if exclusive else None
             owner = vhost.context.new_owner()
             self._registry.define(
-                QueueRecord(vhost.name, name, owner, kind, auto_delete, arguments, durable, holder)
+                QueueRecord(vhost.name, name, owner, kind, auto_delete, arguments, durable, holder),
+                self._who,
             )
             queue = vhost.queues[name]
             vhost.queues_created += 1
@@ -256,7 +258,9 @@ class Operations:
     def change_queue_arguments(self, name: str, changes: dict[str, Field | None]) -> Queue:
         """Set arguments, or remove those given as None. The messages stay, under the new rules."""
         arguments, queue = self.changed_arguments(name, changes), self.queue(name)
-        self._registry.define(self.vhost.queue_record(queue)._replace(arguments=arguments))
+        self._registry.define(
+            self.vhost.queue_record(queue)._replace(arguments=arguments), self._who
+        )
         self.did("changed the arguments of", queue, f" to {table_to_python(arguments)}")
         self._depends_on(self.vhost.key("queue", name))
         return queue
@@ -277,7 +281,7 @@ class Operations:
         if name in self.vhost.queues:
             queue = self.queue(name)
             queue.check_delete(self.subject("queue", name), if_unused, if_empty)
-            count = self.vhost.delete_queue(queue)
+            count = self.vhost.delete_queue(queue, self._who)
             self.did("deleted", queue, f", with {counted(count)}")
         self._depends_on(self.vhost.key("queue", name))
         return count
@@ -331,7 +335,8 @@ class Operations:
             self._registry.define(
                 ExchangeRecord(
                     self.vhost.name, name, owner, kind, auto_delete, internal, arguments, durable
-                )
+                ),
+                self._who,
             )
             exchange = self.vhost.exchanges[name]
             exchange.declared_by = self.user.name if self.user else "rmq-cli"
@@ -351,7 +356,7 @@ class Operations:
             if if_unused and exchange.bindings:
                 raise precondition_failed(f"{subject} in use")
             held = exchange.delays.count() if isinstance(exchange.delays, Delays) else 0
-            self.vhost.delete_exchange(exchange)
+            self.vhost.delete_exchange(exchange, self._who)
             self.did("deleted", exchange, f", with {counted(held)}" if held else "")
         self._depends_on(self.vhost.key("exchange", name))
 
@@ -373,7 +378,7 @@ class Operations:
         target = self.queue(destination) if kind == "queue" else self.exchange(destination)
         record = BindingRecord(self.vhost.name, source, kind, destination, key, arguments)
         count = len(exchange.bindings)
-        self._registry.define(record)
+        self._registry.define(record, self._who)
         if len(exchange.bindings) > count:
             self.did("bound", target, f" to {_source_text(source, key, arguments)}", routine=True)
         self._depends_on(key_of(record))
@@ -391,6 +396,6 @@ class Operations:
         if binding is not None:
             if kind == "queue":
                 self.queue(destination)
-            self.vhost.unbind([binding])
+            self.vhost.unbind([binding], self._who)
             self.did("unbound", target, f" from {_source_text(source, key, arguments)}")
         self._depends_on(key_of(self.vhost.binding_record(wanted)))

@@ -47,6 +47,7 @@ class Parameters:
         self._node = node
         self._admin = Administration(node)
         self._did = actor.did
+        self._who = actor.user
 
     def set(self, vhost: str, component: str, name: str, value: object, user: User | None) -> None:
         """For a user who is there to be told that a link would be refused."""
@@ -70,12 +71,14 @@ class Parameters:
             raise precondition_failed("a parameter's name must not be empty")
         uris = ", ".join(map(str, _uris_in(component, value, vhost)))
         check_storable("value", value)
-        self._node.registry.define(ParameterRecord(vhost, component, name, value, user, None))
+        self._node.registry.define(
+            ParameterRecord(vhost, component, name, value, user, None), self._who
+        )
         self._did(f"set {component} {name!r} in vhost {vhost!r}{f': {uris!r}' if uris else ''}")
 
     def clear(self, vhost: str, component: str, name: str) -> None:
         host = self._admin.vhost(vhost)
         if (component, name) not in host.parameters:
             raise not_found(f"no {component} '{name}' in vhost '{vhost}'")
-        host.delete_parameter(component, name)
+        host.delete_parameter(component, name, self._who)
         self._did(f"cleared {component} {name!r} in vhost {vhost!r}")

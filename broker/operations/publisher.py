@@ -112,6 +112,7 @@ class Publisher:
         if named is not None and self._checks_topics:
             self._check_topics(named, message)
         route = Route(self._exchange(b""), PUBLISH)
+        route.sender = self.party
         if not queue.deleted:
             route.sinks.append(queue)
         self._address, self._route = message.address, route

@@ -51,16 +51,26 @@ class Node:
         self.users = self.registry.users
         self.logins = Logins(settings, clock, self.users)
         self.alarms = Alarms(settings, self.store, context.memory, total_memory)
+        self._announced_alarms: set[str] = set()
+        self.alarms.on_change.append(self._announce_alarms)
         try:
             self._commits = restore(context, self.registry)
         except BaseException:
             self.release()
             raise
 
+    def _announce_alarms(self) -> None:
+        before, self._announced_alarms = self._announced_alarms, set(self.alarms.raised)
+        for source in sorted(before ^ self.alarms.raised):
+            key = "alarm.cleared" if source in before else "alarm.set"
+            self.registry.events.emit(key, None, {"node": self.name, "source": source})
+
     def scratch(self) -> "Node":
         """A blank one in memory with the same settings, which the caller must `release`."""
         memory = self.alarms.total_memory
-        return Node(self.settings, self.turns.loop, Clock(), MemoryDisk(), memory, lambda _: None)
+        node = Node(self.settings, self.turns.loop, Clock(), MemoryDisk(), memory, lambda _: None)
+        node.registry.events.is_muted = True
+        return node
 
     @property
     def cluster_name(self) -> str:

@@ -33,6 +33,7 @@ class VhostRecord(NamedTuple):
     tags: list[str]
     default_queue_type: str | None
     limits: dict[str, int]
+    tracing: bool | None = None  # None leaves the firehose as it is.
 
 
 class UserRecord(NamedTuple):

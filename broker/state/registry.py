@@ -8,6 +8,8 @@ from leveret.broker.access.users import Permission, TopicPermission, User
 from leveret.broker.core.context import Context
 from leveret.broker.state import records
 from leveret.broker.state.catalog import Catalog
+from leveret.broker.state.definition_events import events_of
+from leveret.broker.state.events import Events
 from leveret.broker.state.link_changes import LinkChanges
 from leveret.broker.state.policies import Policy
 from leveret.broker.state.records import Definition
@@ -36,6 +38,7 @@ class Registry:
         self.users: dict[str, User] = {}
         self.global_parameters: dict[str, object] = {}
         self.link_changes = LinkChanges()
+        self.events = Events(context)
         # Called when someone may have lost a right, so that open connections can be checked.
         self.on_revoked: list[Callable[[], None]] = []
         # Called when a user's password or tags may have changed.
@@ -44,14 +47,20 @@ class Registry:
         self.rehearsed: list[Definition] | None = None
         self._context = context
 
-    def define(self, record: Definition) -> None:
+    def define(self, record: Definition, who: str = "") -> None:
+        """`who` is the user whom its events name."""
+        news = list(events_of(record, self.vhosts, self.users)) if self.events.are_on else []
         durable = self.apply(record)
+        if isinstance(record, records.PolicyRecord):
+            self.vhosts[record.vhost].policies_changed_by = who
+        for key, facts in news:
+            self.events.emit(key, who, facts)
         if self.rehearsed is not None:
             self.rehearsed.append(record)
         elif durable:
             self.catalog.put(record)
 
-    def merge(self, record: Definition) -> None:
+    def merge(self, record: Definition, who: str = "") -> None:
         """Define what a rehearsal gave. Whatever others have done since then counts as later."""
         with contextlib.suppress(Dangling, AmqpError):
             if isinstance(record, records.QueueRecord):
@@ -69,7 +78,7 @@ class Registry:
                 # The same file at each start must not begin a shovel's count again.
                 if old is not None and old._replace(remaining=None) == record:
                     return
-            self.define(record)
+            self.define(record, who)
 
     def apply(self, record: Definition) -> bool:
         """Add or change what it defines. Returns whether the log needs the record."""
@@ -99,10 +108,12 @@ class Registry:
                 if record.name not in self.vhosts:
                     context = Context(self._context.shared, record.name)
                     self.vhosts[record.name] = VirtualHost(
-                        record.name, context, self.catalog, self.link_changes
+                        record.name, context, self.catalog, self.link_changes, self.events
                     )
                 vhost = self.vhosts[record.name]
-                vhost.description, vhost.tags, vhost.default_queue_type, vhost.limits = record[1:]
+                vhost.description, vhost.tags, vhost.default_queue_type, vhost.limits = record[1:5]
+                if record.tracing is not None:
+                    vhost.firehose.switch(record.tracing)
             case records.UserRecord():
                 user = self.users.setdefault(record.name, User(*record))
                 user.password_hash, user.algorithm, user.tags, user.limits = record[1:]

@@ -20,6 +20,7 @@ from leveret.broker.lanes.staging import Staging, committed
 from leveret.broker.queues.delays import Delays
 from leveret.broker.queues.handovers import label_of, ranges_of
 from leveret.broker.routing.router import PUBLISH
+from leveret.broker.state.events import EVENT_EXCHANGE
 from leveret.broker.state.records import KINDS, CleanStop, ExchangeRecord, QueueRecord, decode
 from leveret.broker.state.registry import Dangling, Registry
 from leveret.broker.state.vhost import VirtualHost
@@ -122,7 +123,10 @@ def _define(context: Context, registry: Registry, recovered: Recovered) -> dict[
         try:
             registry.apply(record)
         except Dangling as missing:
-            log.warning("dropped %s, since a repair lost %s", key, missing)
+            if EVENT_EXCHANGE in key:
+                log.warning("dropped %s, since that vhost has no event exchange now", key)
+            else:
+                log.warning("dropped %s, since a repair lost %s", key, missing)
             catalog.delete(key)
         except AmqpError as error:
             raise StorageError(f"cannot use the definition {list(key)}: {error.reason}") from None

@@ -15,9 +15,12 @@ from leveret.broker.queues.queue import Queue
 from leveret.broker.queues.types import queue_class
 from leveret.broker.routing.destinations import Binding, Destination
 from leveret.broker.routing.exchange import DEDUPLICATING, DELAYED, Exchange
-from leveret.broker.routing.router import Router
+from leveret.broker.routing.router import EVENT, Router
 from leveret.broker.state.catalog import Catalog
+from leveret.broker.state.events import EVENT_EXCHANGE, Arguments, Events, Facts
+from leveret.broker.state.firehose import TRACE_EXCHANGE, Firehose
 from leveret.broker.state.link_changes import LinkChanges
+from leveret.broker.state.notices import Notices
 from leveret.broker.state.policies import (
     Policy,
     best_match,
@@ -42,10 +45,14 @@ BUILT_IN_EXCHANGES = {
     "amq.fanout": "fanout",
     "amq.headers": "headers",
     "amq.match": "headers",
-    "amq.rabbitmq.trace": "topic",
+    TRACE_EXCHANGE: "topic",
     "amq.topic": "topic",
 }
 _POLICY_UNITS = 40
+
+
+def is_built_in(exchange: str) -> bool:
+    return exchange in BUILT_IN_EXCHANGES or exchange == EVENT_EXCHANGE
 
 
 def kind_of(destination: Destination) -> str:
@@ -63,12 +70,48 @@ def _is_federable(target: Queue | Exchange) -> bool:
     return PURPOSE not in target.arguments and not target.name.startswith("amq.")
 
 
+def queue_facts(vhost: str, name: str, kind: str) -> Facts:
+    return {"name": name, "vhost": vhost, "type": f"rabbit_{kind}_queue"}
+
+
+def binding_facts(record: BindingRecord) -> Facts:
+    return {
+        "vhost": record.vhost,
+        "source_name": record.source,
+        "source_kind": "exchange",
+        "destination_name": record.destination,
+        "destination_kind": record.destination_type,
+        "routing_key": record.routing_key,
+        "arguments": Arguments(record.arguments),
+    }
+
+
+def parameter_facts(vhost: str, component: str, name: str) -> Facts:
+    """Without the value, which may hold a password."""
+    return {"vhost": vhost, "component": component, "name": name}
+
+
+def policy_facts(policy: Policy) -> Facts:
+    return {
+        "pattern": policy.pattern,
+        "apply-to": policy.apply_to,
+        "priority": policy.priority,
+        "definition": policy.definition,
+    }
+
+
 class VirtualHost:
     def __init__(
-        self, name: str, context: Context, catalog: Catalog, link_changes: LinkChanges
+        self,
+        name: str,
+        context: Context,
+        catalog: Catalog,
+        link_changes: LinkChanges,
+        events: Events,
     ) -> None:
         self.name = name
         self.context = context
+        self.events = events
         self.description = ""
         self.tags: list[str] = []
         self.default_queue_type: str | None = None
@@ -99,10 +142,21 @@ class VirtualHost:
         self._policies_changed = False
         self._unapplied: list[Queue | Exchange] = []  # The policies have changed for these.
         self.on_policies_applied = Waiters(context.turns)
+        self.policies_changed_by = ""
+        self._announced_policies: dict[Queue, Policy] = {}  # Only while events are on.
         for exchange, kind in BUILT_IN_EXCHANGES.items():
-            internal = exchange == "amq.rabbitmq.trace"
-            record = ExchangeRecord(name, exchange, 0, kind, False, internal, {})
-            self.add_exchange(record).declared_by = "rmq-internal"
+            self._add_built_in(exchange, kind, exchange == TRACE_EXCHANGE)
+        self.firehose = Firehose(context, self.router)
+        settings = context.settings
+        home = settings.event_exchange_vhost or settings.default_vhost
+        if settings.event_exchange and name == home:
+            added = self._add_built_in(EVENT_EXCHANGE, "topic", True)
+            events.notices = Notices(context, self.router, added, EVENT)
+
+    def _add_built_in(self, name: str, kind: str, internal: bool) -> Exchange:
+        exchange = self.add_exchange(ExchangeRecord(self.name, name, 0, kind, False, internal, {}))
+        exchange.declared_by = "rmq-internal"
+        return exchange
 
     def key(self, kind: str, name: str) -> Key:
         return kind, self.name, name
@@ -144,8 +198,8 @@ class VirtualHost:
         self.apply_policies(queue)
         return queue
 
-    def delete_queue(self, queue: Queue) -> int:
-        """Returns how many messages were waiting."""
+    def delete_queue(self, queue: Queue, who: str = "") -> int:
+        """Returns how many messages were waiting. `who` is the user whom the events name."""
         del self.queues[queue.name]
         self.router.set_name(queue.name, None)
         self.exclusive_queues.get(queue.exclusive_to, {}).pop(queue, None)
@@ -153,7 +207,9 @@ class VirtualHost:
         self._federate(queue, {})
         self.queues_deleted += 1
         count = queue.destroy()
-        self.unbind(list(queue.inbound))
+        self.unbind(list(queue.inbound), who)
+        self._announced_policies.pop(queue, None)
+        self.events.emit("queue.deleted", who, queue_facts(self.name, queue.name, queue.kind))
         if (outbox := queue.exits.outbox) and outbox.on_its_way.count:
             self._orphans = {n: each for n, each in self._orphans.items() if each.on_its_way.count}
             self._orphans[queue.owner] = outbox
@@ -194,10 +250,10 @@ class VirtualHost:
         self.apply_policies(exchange)
         return exchange
 
-    def delete_exchange(self, exchange: Exchange) -> None:
-        self.unbind(self._remove_exchange(exchange))
+    def delete_exchange(self, exchange: Exchange, who: str = "") -> None:
+        self.unbind(self._remove_exchange(exchange, who), who)
 
-    def _remove_exchange(self, exchange: Exchange) -> list[Binding]:
+    def _remove_exchange(self, exchange: Exchange, who: str) -> list[Binding]:
         """Returns the bindings that must go with it."""
         exchange.deleted = True
         exchange.inlet.close(self.context.flows)
@@ -209,6 +265,7 @@ class VirtualHost:
             exchange.delays.drop_all(DELETED)
         if exchange.seen is not None:
             exchange.seen.clear()
+        self.events.emit("exchange.deleted", who, {"name": exchange.name, "vhost": self.name})
         return [*exchange.bindings.values(), *exchange.inbound]
 
     def bind(self, source: Exchange, destination: Destination, record: BindingRecord) -> bool:
@@ -219,7 +276,7 @@ class VirtualHost:
                 watcher(binding, True)
         return is_new and source.durable and destination.durable
 
-    def unbind(self, bindings: list[Binding]) -> None:
+    def unbind(self, bindings: list[Binding], who: str = "") -> None:
         """An auto-delete exchange ends with its last binding, and so may a chain of them."""
         while bindings:
             binding = bindings.pop()
@@ -229,19 +286,23 @@ class VirtualHost:
                 source.unbind(binding)
                 for watcher in self.binding_watchers.get(source, ()):
                     watcher(binding, False)
-                self._catalog.delete(key_of(self.binding_record(binding)))
+                record = self.binding_record(binding)
+                self._catalog.delete(key_of(record))
+                if self.events.are_on:
+                    self.events.emit("binding.deleted", who, binding_facts(record))
                 ends = source.auto_delete and not source.bindings and not source.deleted
                 if ends and not self.context.stopping:
-                    bindings += self._remove_exchange(source)
+                    bindings += self._remove_exchange(source, "")
 
     def put_parameter(self, record: ParameterRecord) -> None:
         self.parameters[record.component, record.name] = record
         self._parameter_changed(record)
 
-    def delete_parameter(self, component: str, name: str) -> None:
+    def delete_parameter(self, component: str, name: str, who: str = "") -> None:
         record = self.parameters.pop((component, name))
         self._catalog.delete(key_of(record))
         self._parameter_changed(record)
+        self.events.emit("parameter.cleared", who, parameter_facts(self.name, component, name))
 
     def _parameter_changed(self, record: ParameterRecord) -> None:
         self._link_changes.note(self.name, record.name if record.component == SHOVEL else None)
@@ -276,7 +337,7 @@ class VirtualHost:
         while self._unapplied and not turns.is_spent():
             turns.spent += units
             if not (target := self._unapplied.pop()).deleted:
-                self.apply_policies(target)
+                self.apply_policies(target, True)
         self.context.changed()
         if self._unapplied:
             turns.soon(self._apply_some_policies)
@@ -293,7 +354,7 @@ class VirtualHost:
             best_match(self.operator_policies.values(), target.name, kind),
         )
 
-    def apply_policies(self, target: Queue | Exchange) -> None:
+    def apply_policies(self, target: Queue | Exchange, is_change: bool = False) -> None:
         arguments = target.arguments
         definition: dict[str, object] = {}
         if self.policies or self.operator_policies:
@@ -304,8 +365,22 @@ class VirtualHost:
         if isinstance(target, Queue):
             target.apply(arguments)
             target.losses.totals = self._losses_of(target)
+            if self.events.are_on:
+                self._announce_policy(target, is_change)
         else:
             target.alternate = as_text(arguments.get("alternate-exchange"))
+
+    def _announce_policy(self, queue: Queue, is_change: bool) -> None:
+        """Unless the policies have changed, the queue is new or restored, and no news."""
+        own, operators = self.policies_of(queue)
+        policy, old = own or operators, self._announced_policies.pop(queue, None)
+        if policy is not None:
+            self._announced_policies[queue] = policy
+        if policy != old and is_change:
+            facts = queue_facts(self.name, queue.name, queue.kind)
+            facts |= {} if policy is None else policy_facts(policy)
+            key = "queue.policy.cleared" if policy is None else "queue.policy.updated"
+            self.events.emit(key, self.policies_changed_by, facts)
 
     def _losses_of(self, queue: Queue) -> Losses:
         terms = queue.rules.dead_letters
@@ -317,6 +392,7 @@ class VirtualHost:
 
     def clear(self) -> None:
         """Delete every parameter, queue, binding and exchange that is not built in."""
+        self.firehose.switch(False)
         for component, name in list(self.parameters):
             self.delete_parameter(component, name)
         for queue in list(self.queues.values()):
@@ -324,7 +400,7 @@ class VirtualHost:
         for outbox in self._orphans.values():
             outbox.drop_all(DELETED)
         for exchange in list(self.exchanges.values()):
-            if exchange.name in BUILT_IN_EXCHANGES:
+            if is_built_in(exchange.name):
                 self.unbind(list(exchange.bindings.values()))
             elif not exchange.deleted:
                 self.delete_exchange(exchange)

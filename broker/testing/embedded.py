@@ -37,6 +37,7 @@ class Broker:
         data_dir: Keeps durable state in this folder, not in memory.
         definitions: A RabbitMQ definitions file or its contents, to load at the start.
         management: Also serves the HTTP API and the console, at `management_url`.
+        events: Whether it has RabbitMQ's event exchange, `amq.rabbitmq.event`.
         port: The AMQP port, if not any free one.
         username: With `password`, the administrator that is created and that `url` names.
     """
@@ -47,6 +48,7 @@ class Broker:
         data_dir: str | os.PathLike[str] | None = None,
         definitions: str | os.PathLike[str] | dict[str, Any] | None = None,
         management: bool = False,
+        events: bool = False,
         port: int = 0,
         username: str = "guest",
         password: str = "guest",
@@ -61,6 +63,7 @@ class Broker:
             default_user=username,
             default_pass=password,
             keep_default_user=True,
+            event_exchange=events,
         )
         if definitions:
             document = definitions if isinstance(definitions, dict) else Path(definitions)

@@ -3,6 +3,7 @@
 import base64
 import http.client
 import json
+from collections.abc import Iterator
 from typing import Any
 from urllib.parse import quote, unquote, unquote_to_bytes, urlencode, urlsplit
 
@@ -97,10 +98,7 @@ class Api:
         self, method: str, where: str, body: object = None, reason: str = "", /, **query: object
     ) -> Any:
         """The decoded answer, or None if it is empty. A query value of None is left out."""
-        given = {name: value for name, value in query.items() if value is not None}
-        target = self._root + where
-        if given:
-            target += "?" + urlencode(given, errors="surrogateescape")
+        target = self._target(where, query)
         headers = dict(self._headers)
         if reason:
             headers["X-Reason"] = printable(reason).encode().decode("latin-1")
@@ -115,6 +113,24 @@ class Api:
         finally:
             connection.close()
         return self._decode(where, response.status, response.reason, data)
+
+    def _target(self, where: str, query: dict[str, object]) -> str:
+        given = {name: value for name, value in query.items() if value is not None}
+        return self._root + where + ("?" + urlencode(given, errors="surrogateescape")) * bool(given)
+
+    def lines(self, where: str, /, **query: object) -> Iterator[Any]:
+        """The lines of JSON of an answer that goes on and on, each as it comes."""
+        connection = self._connect()
+        try:
+            connection.request("GET", self._target(where, query), None, self._headers)
+            response = connection.getresponse()
+            if response.status >= 300:
+                self._decode(where, response.status, response.reason, response.read())
+            yield from (json.loads(line) for line in response if line.strip())
+        except (OSError, ValueError, http.client.HTTPException) as error:
+            raise control.broken_off(error, self.timeout) from None
+        finally:
+            connection.close()
 
     def _decode(self, where: str, status: int, phrase: str, data: bytes) -> Any:
         try:

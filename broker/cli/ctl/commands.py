@@ -37,7 +37,6 @@ _LACKING = {
     "see 'leveret config'": "environment os_env",
     "it logs to standard output, and to a file if log.file is set": "rotate_logs log_tail "
     "log_tail_stream log_location",
-    "it has no firehose; see list_messages and explain_route": "trace_on trace_off",
 }
 
 _HELP = """\

@@ -48,6 +48,22 @@ def set_vhost_tags(call: Call, name: str, *tags: str) -> None:
     call.api.put("vhosts", name, body=_existing(call, name) | {"tags": ",".join(tags)})
 
 
+def _switch_tracing(call: Call, on: bool) -> None:
+    call.banner(f'{"Starting" if on else "Stopping"} tracing for vhost "{call.vhost}" ...')
+    call.api.put("vhosts", call.vhost, body=_existing(call, call.vhost) | {"tracing": on})
+    call.say(f"Trace {'enabled' if on else 'disabled'} for vhost {call.vhost}")
+
+
+@command("trace_on [--vhost VHOST]", "Copy each publish and delivery to amq.rabbitmq.trace")
+def trace_on(call: Call) -> None:
+    _switch_tracing(call, True)
+
+
+@command("trace_off [--vhost VHOST]", "Stop copying to amq.rabbitmq.trace")
+def trace_off(call: Call) -> None:
+    _switch_tracing(call, False)
+
+
 @command("delete_vhost VHOST", "Delete a virtual host and all that is in it")
 def delete_vhost(call: Call, name: str) -> None:
     call.banner(f'Deleting vhost "{name}" ...')

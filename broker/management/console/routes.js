@@ -14,6 +14,7 @@ import { overview } from "./views/overview.js";
 import { policies } from "./views/policies.js";
 import { queue } from "./views/queue.js";
 import { queues } from "./views/queues.js";
+import { trace } from "./views/trace.js";
 import { unroutable } from "./views/unroutable.js";
 import { user, users } from "./views/users.js";
 import { vhost, vhosts } from "./views/vhosts.js";
@@ -27,6 +28,7 @@ const SECTIONS = new Map([
   ["queues", { all: queues, one: queue, names: 2 }],
   ["exchanges", { all: exchanges, one: exchange, names: 2 }],
   ["unroutable", { all: unroutable }],
+  ["trace", { all: trace }],
   ["connections", { all: connections, one: connection, names: 1 }],
   ["channels", { all: channels, one: channel, names: 1 }],
   ["consumers", { all: consumers }],

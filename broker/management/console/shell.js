@@ -20,6 +20,7 @@ const MENU = {
     ["queues", "Queues", "queue"],
     ["exchanges", "Exchanges", "exchange"],
     ["unroutable", "Unroutable", "unroutable"],
+    ["trace", "Trace", "trace"],
   ],
   Clients: [
     ["connections", "Connections", "connection"],

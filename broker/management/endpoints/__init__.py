@@ -15,6 +15,7 @@ from leveret.broker.management.endpoints.previews import ENDPOINTS as PREVIEWS
 from leveret.broker.management.endpoints.queues import ENDPOINTS as QUEUES
 from leveret.broker.management.endpoints.running import ENDPOINTS as RUNNING
 from leveret.broker.management.endpoints.session import ENDPOINTS as SESSION
+from leveret.broker.management.endpoints.tracing import ENDPOINTS as TRACING
 from leveret.broker.management.endpoints.waiting import ENDPOINTS as WAITING
 
 API = [
@@ -26,6 +27,7 @@ API = [
     *EXCHANGES,
     *MESSAGES,
     *WAITING,
+    *TRACING,
     *BINDINGS,
     *CONNECTIONS,
     *ACCESS,

@@ -59,7 +59,7 @@ def _vhost_row(call: Call, vhost: VirtualHost, counts: Counts) -> Row:
         **metadata,
         "metadata": metadata,
         **losses_row([vhost]),
-        "tracing": False,
+        "tracing": vhost.firehose.is_on,
         "protected_from_deletion": False,
         "cluster_state": {call.node.name: "running"},
         "message_stats": stats(CHANNEL_STATS, call.span("msg_rates")),
@@ -85,18 +85,19 @@ async def show_vhost(call: Call) -> Response:
 @ENDPOINTS.on("PUT", "/vhosts/{vhost}", role=_ADMIN)
 async def put_vhost(call: Call) -> Response:
     name = call.path["vhost"]
-    for feature in ("tracing", "protected_from_deletion"):
-        if call.field(feature, bool, False):
-            raise bad_request(f"Leveret does not implement '{feature}'")
+    if call.field("protected_from_deletion", bool, False):
+        raise bad_request("Leveret does not implement 'protected_from_deletion'")
     old = call.node.vhosts.get(name)
     created = old is None
-    check_expected(call, f"vhost '{name}'", _vhost_settings(call, old) if old else None)
+    as_it_is = _vhost_settings(call, old) | {"tracing": old.firehose.is_on} if old else None
+    check_expected(call, f"vhost '{name}'", as_it_is)
     queue_type = call.field("default_queue_type", str, call.field("defaultqueuetype", str, ""))
     call.admin.put_vhost(
         name,
         description=call.optional("description", str),
         tags=tags_of(call.body.get("tags")),
         default_queue_type=None if queue_type in ("", "undefined") else queue_type,
+        tracing=call.optional("tracing", bool),
     )
     if created and call.user:
         call.admin.set_permission(name, call.user.name, Permission(".*", ".*", ".*"))

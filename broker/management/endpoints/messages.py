@@ -101,13 +101,13 @@ async def _report(vhost: VirtualHost, exchange: Exchange, message: Message) -> R
     return route_row(route, outcomes)
 
 
-def _payload(body: bytes, limit: int, as_text: bool) -> Row:
-    shown = body[:limit]
-    fields: Row = {"payload_bytes": len(body), "truncated": len(shown) < len(body)}
+def payload_row(shown: bytes, size: int, as_text: bool) -> Row:
+    """`shown` is the start of a body of this size."""
+    fields: Row = {"payload_bytes": size, "truncated": len(shown) < size}
     if as_text:
         with contextlib.suppress(UnicodeDecodeError):
             # A cut through the last character does not make text binary.
-            text = codecs.getincrementaldecoder("utf-8")().decode(shown, len(shown) == len(body))
+            text = codecs.getincrementaldecoder("utf-8")().decode(shown, len(shown) == size)
             return fields | {"payload": text, "payload_encoding": "string"}
     return fields | {"payload": base64.b64encode(shown).decode(), "payload_encoding": "base64"}
 
@@ -119,7 +119,7 @@ def message_row(entry: Entry, header: bytes, limit: int, as_text: bool) -> Row:
         "routing_key": address_key(message.address),
         "redelivered": entry.redelivered or message.redelivered,
         **properties_row(header),
-        **_payload(message.body, limit, as_text),
+        **payload_row(message.body[:limit], len(message.body), as_text),
     }
 
 

@@ -8,7 +8,7 @@ import ssl
 from starlette.responses import Response
 
 from leveret import __version__
-from leveret.broker.config.plugins import ALWAYS_ON, MANAGEMENT, PROMETHEUS
+from leveret.broker.config.plugins import ALWAYS_ON, EVENT_EXCHANGE, MANAGEMENT, PROMETHEUS
 from leveret.broker.core.clock import MILLISECOND
 from leveret.broker.core.settings import RABBITMQ_VERSION
 from leveret.broker.management.answers import Row, answer, bad_request, done, missing
@@ -99,6 +99,8 @@ async def _node_row(call: Call) -> Row:
     node, server, process = call.node, call.service.server, call.service.process
     totals, _ = await call.rates.totals.of_all()
     plugins = {_PLUGINS[port.kind] for port in call.service.ports if port.kind in _PLUGINS}
+    if node.settings.event_exchange:
+        plugins.add(EVENT_EXCHANGE)
     return {
         "name": call.node.name,
         "type": "disc" if node.settings.data_dir else "ram",

@@ -11,6 +11,11 @@ export function mapHref(vhost, query) {
   return `${href("map", vhost)}?${new URLSearchParams(query)}`;
 }
 
+/** Opened with a filter, that page starts to follow by itself. */
+export function traceHref(vhost, filter) {
+  return `${href("trace", vhost)}?${new URLSearchParams(filter)}`;
+}
+
 export function go(address) {
   location.hash = address;
 }

@@ -58,6 +58,10 @@ async function request(method, target, body, headers = headersFor()) {
   } catch {
     throw new ApiError(0, "The broker does not answer.");
   }
+  return answerOf(response, text);
+}
+
+function answerOf(response, text) {
   const isJson = text && response.headers.get("Content-Type")?.includes("json");
   const answer = isJson ? parse(text) : null;
   if (response.ok) return answer;
@@ -66,9 +70,30 @@ async function request(method, target, body, headers = headersFor()) {
   throw new ApiError(response.status, plainWords(said));
 }
 
-export function get(target, query = {}) {
+function withQuery(target, query) {
   const given = Object.entries(query).filter(([, value]) => value != null && value !== "");
-  return request("GET", given.length ? `${target}?${new URLSearchParams(given)}` : target);
+  return given.length ? `${target}?${new URLSearchParams(given)}` : target;
+}
+
+export const get = (target, query = {}) => request("GET", withQuery(target, query));
+
+/** Hands `take` each line of JSON of an answer that goes on until it ends or `signal` aborts it. */
+export async function follow(target, query, signal, take) {
+  const silence = () => {
+    throw new ApiError(0, "The broker does not answer.");
+  };
+  const headers = { ...headersFor(), "X-Requested-With": "leveret-console" };
+  const options = { headers, cache: "no-store", signal };
+  const response = await fetch(`api/${withQuery(target, query)}`, options).catch(silence);
+  if (!response.ok) return answerOf(response, await response.text().catch(silence));
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  for (let rest = ""; ; ) {
+    const { done, value } = await reader.read().catch(silence);
+    if (done || signal.aborted) return null;
+    const lines = (rest + value).split("\n");
+    rest = lines.pop();
+    for (const line of lines) if (line) take(parse(line));
+  }
 }
 
 export const post = (target, body = {}) => request("POST", target, body);

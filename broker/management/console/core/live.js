@@ -1,4 +1,5 @@
-// Keeps the open page up to date. A page is `{title, load(), render()}`.
+// Keeps the open page up to date. A page is `{title, load(), render()}`. One that holds a request
+// open also has `opened()` and `closed()`.
 
 import { ApiError, get } from "./api.js";
 import { redraw } from "./dom.js";
@@ -15,9 +16,11 @@ export const live = { page: null, overview: null, paused: false, lostSince: null
 let vhostsDue = 0;
 
 export function open(page) {
+  live.page?.closed?.();
   if (!page) Object.assign(live, { overview: null, lostSince: null });
   live.page = page && { ...page, loaded: !page.load, error: null, due: 0 };
   document.title = page ? `${page.title} · Leveret` : "Leveret";
+  page?.opened?.();
   if (page) refresh();
 }
 

@@ -1,4 +1,4 @@
-import { exchangeId, go, href, listHref, mapHref } from "../core/address.js";
+import { exchangeId, go, href, listHref, mapHref, traceHref } from "../core/address.js";
 import { get, path } from "../core/api.js";
 import { h } from "../core/dom.js";
 import { count, exchangeName, plural } from "../core/format.js";
@@ -114,6 +114,8 @@ export function exchange(vhost, id, tab) {
         "Show on the map",
         "map",
       ),
+      may("read", vhost, name) &&
+        linkButton(traceHref(vhost, { exchange: exchangeId(name) }), "Trace", "trace"),
       !isBuiltIn &&
         may("configure", vhost, name) &&
         button("Delete", () => destroy(exchange), { tone: "risky" }),

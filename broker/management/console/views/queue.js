@@ -1,4 +1,4 @@
-import { href, mapHref } from "../core/address.js";
+import { href, mapHref, traceHref } from "../core/address.js";
 import { get, path } from "../core/api.js";
 import { h } from "../core/dom.js";
 import { bytes, count, perSecond, plural, rateOf } from "../core/format.js";
@@ -129,6 +129,7 @@ export function queue(vhost, name, tab) {
   function render() {
     const actions = [
       linkButton(mapHref(vhost, { focus: `queue:${name}` }), "Show on the map", "map"),
+      may("read", vhost, name) && linkButton(traceHref(vhost, { queue: name }), "Trace", "trace"),
       mayUse("read") && button("Purge", () => purge(queue), { tone: "risky" }),
       mayUse("configure") && button("Delete", () => destroy(queue), { tone: "risky" }),
       may("write", vhost, "") &&

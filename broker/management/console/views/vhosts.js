@@ -7,7 +7,7 @@ import { live } from "../core/live.js";
 import { edits } from "../core/settings.js";
 import { FLOW, depthChart, rateChart } from "../widgets/chart.js";
 import { confirmLoss } from "../widgets/damage.js";
-import { openForm } from "../widgets/dialog.js";
+import { confirmAction, openForm } from "../widgets/dialog.js";
 import { input, select } from "../widgets/fields.js";
 import { badge, button, empty, heading, linkButton, none, objectLink } from "../widgets/parts.js";
 import { permissionCards } from "../widgets/permissions.js";
@@ -44,6 +44,20 @@ function destroy({ name }) {
     finish() {
       go(listHref("vhosts"));
       return `Virtual host '${name}' deleted.`;
+    },
+  });
+}
+
+function switchFirehose({ name, tracing }) {
+  confirmAction({
+    title: `Turn the firehose ${tracing ? "off" : "on"}?`,
+    text: tracing
+      ? "Nothing more is copied to amq.rabbitmq.trace."
+      : "Each publish and delivery is copied to amq.rabbitmq.trace, until the broker restarts. Whoever may read that exchange can then see every message of this virtual host.",
+    action: tracing ? "Turn off" : "Turn on",
+    async submit() {
+      await put(path`vhosts/${name}`, { tracing: !tracing }, { tracing });
+      return `The firehose of '${name}' is ${tracing ? "off" : "on"}.`;
     },
   });
 }
@@ -90,6 +104,7 @@ export function vhost(name) {
   function render() {
     const actions = [
       linkButton(href("map", name), "Open the map", "map"),
+      button("Firehose", () => switchFirehose(vhost)),
       button("Edit", () => openVhostForm(vhost)),
       button("Delete", () => destroy(vhost), { tone: "risky" }),
     ];
@@ -97,6 +112,7 @@ export function vhost(name) {
       vhost.description,
       vhost.tags.map((tag) => badge(tag)),
       vhost.default_queue_type === "quorum" && badge("quorum by default", "queue"),
+      vhost.tracing && badge("firehose on", "warn"),
     ];
     return [
       heading(name, { parent: ["vhosts", "Virtual hosts"], about, actions }),

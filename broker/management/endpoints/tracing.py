@@ -1,0 +1,166 @@
+"""A live trace: a line of JSON for all that happens to a message, until the client leaves."""
+
+import asyncio
+import time
+
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from leveret.broker.core.clock import MILLISECOND
+from leveret.broker.core.party import NOBODY
+from leveret.broker.management.answers import (
+    Row,
+    bad_request,
+    properties_row,
+    to_json,
+    unauthorised,
+)
+from leveret.broker.management.calls import Call, Endpoints
+from leveret.broker.management.endpoints.messages import payload_row
+from leveret.broker.management.guard import Role
+from leveret.broker.management.watchers import Watcher
+from leveret.broker.operations.sight import Sight
+from leveret.broker.operations.watching import DELIVERED, ROUTED, Line, Watch
+from leveret.protocol.strings import SHORT_STRING_MAX, address_exchange, address_key, to_bytes
+
+ENDPOINTS = Endpoints()
+MEDIA_TYPE = "application/x-ndjson"
+MOST_PAYLOAD_BYTES = 64 * 1024
+_USUAL_PAYLOAD_BYTES = 256
+
+_WORK_SECONDS = 0.002  # On lines, at one go.
+# All watchers together get about a twentieth of the loop's time for their lines.
+_REST_PER_WORK = 20
+_IDLE_SECONDS = 0.05
+_LONGEST_REST = 1  # Work can seem long because the whole process was held up.
+# An empty line keeps proxies from giving up, and finds a peer that is gone.
+_QUIET_SECONDS = 5
+
+
+@ENDPOINTS.on("GET", "/trace/{vhost}")
+async def trace(call: Call) -> Response:
+    operations, query = call.operations(), call.request.query_params
+    vhost = operations.vhost
+    if call.user is not None and vhost.name not in call.user.permissions:
+        raise unauthorised("User not authorised to access virtual host")
+    if unknown := query.keys() - {"exchange", "routing_key", "queue", "truncate"}:
+        raise bad_request(f"'{min(unknown)}' is not exchange, routing_key, queue or truncate")
+    exchange, pattern, queue = query.get("exchange"), query.get("routing_key"), query.get("queue")
+    truncate = call.query("truncate", int, _USUAL_PAYLOAD_BYTES)
+    if not 0 <= truncate <= MOST_PAYLOAD_BYTES:
+        raise bad_request(f"'truncate' must be from 0 to {MOST_PAYLOAD_BYTES}")
+    if len(to_bytes(pattern or "")) > SHORT_STRING_MAX:
+        raise bad_request(f"'routing_key' is longer than {SHORT_STRING_MAX} bytes")
+    sight = Sight(operations, "" if exchange == "amq.default" else exchange, pattern, queue)
+    sight.check()
+    if sight.exchange is not None:
+        operations.exchange(sight.exchange)
+    if queue is not None:
+        operations.any_queue(queue)
+    if call.request.method == "HEAD":
+        return Response(media_type=MEDIA_TYPE)
+    watcher = call.web.watchers.open(Watch(vhost.context, sight, truncate), vhost, call.user)
+    filters = {name: query[name] for name in ("exchange", "routing_key", "queue") if name in query}
+    call.actor.did(f"began to trace vhost {vhost.name!r}{f': {filters}' if filters else ''}")
+    return _Trace(call, watcher)
+
+
+def _row(line: Line, call: Call) -> Row:
+    row: Row = {"event": line.event, "at": line.at // MILLISECOND}
+    if (seen := line.seen) is None:
+        row["count"] = line.count
+    else:
+        row |= {"message": seen.number, "exchange": address_exchange(seen.address)}
+        row |= {"routing_key": address_key(seen.address), "payload_bytes": seen.size}
+    if line.queue is not None:
+        row["queue"] = line.queue
+    if line.cause:
+        row["cause"] = line.cause
+    if line.reason:
+        row["reason"] = line.reason
+    if line.event == ROUTED:
+        row |= {"queues": line.queues, "other_queues": line.other_queues, "delayed": line.delayed}
+    elif line.event == DELIVERED:
+        row |= {"redelivered": line.redelivered, "no_ack": line.no_ack}
+    if line.tag:
+        row["consumer_tag"] = line.tag
+    if (party := line.party) is not NOBODY:
+        row["user"] = party.user
+        # As in the lists of connections and channels.
+        if call.user is None or call.user.name == party.user or call.has(Role.MONITORING):
+            row |= {"connection": party.connection, "channel": party.channel}
+    if seen is not None and line.header:
+        row |= properties_row(line.header) | payload_row(line.payload, seen.size, True)
+    return row
+
+
+class _Trace(Response):
+    def __init__(self, call: Call, watcher: Watcher) -> None:
+        self.status_code = 200
+        self.media_type = MEDIA_TYPE
+        self.init_headers({"x-accel-buffering": "no"})  # Or nginx would gather the lines.
+        self._call = call
+        self._watcher = watcher
+        self._watchers = call.web.watchers
+        self._password_hash = call.user.password_hash if call.user else ""
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def write(data: bytes, more: bool = True) -> None:
+            await send({"type": "http.response.body", "body": data, "more_body": more})
+
+        transport = scope["state"]["client"].transport
+        try:
+            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+            await write(self._own_line("started"))
+            wrote_at = time.monotonic()
+            while not transport.is_closing() and not (why := self._why_ended()):
+                began = time.monotonic()
+                data, is_behind = self._next_lines(began + _WORK_SECONDS)
+                rest = (time.monotonic() - began) * _REST_PER_WORK * len(self._watchers.all)
+                if data or began - wrote_at > _QUIET_SECONDS:
+                    await write(data or b"\n")
+                    wrote_at = began
+                await asyncio.sleep(
+                    min(max(rest, 0 if is_behind else _IDLE_SECONDS), _LONGEST_REST)
+                )
+            if not transport.is_closing():
+                self._watchers.close(self._watcher, why)
+                await write(self._own_line("ended", reason=why), more=False)
+            else:
+                # Until uvicorn has heard of it, it takes an unfinished answer for our bug.
+                self._watchers.close(self._watcher, "the client left")
+                while (await receive())["type"] != "http.disconnect":
+                    pass
+        finally:
+            self._watchers.close(self._watcher, "the client left")
+
+    def _own_line(self, event: str, **fields: object) -> bytes:
+        at = self._watcher.vhost.context.clock.now // MILLISECOND
+        return to_json({"event": event, "at": at, **fields}) + b"\n"
+
+    def _next_lines(self, until: float) -> tuple[bytes, bool]:
+        """And whether more may be waiting."""
+        watch, data = self._watcher.watch, bytearray()
+        while lines := watch.take(1):
+            data += to_json(_row(lines[0], self._call)) + b"\n"
+            if time.monotonic() > until:
+                break
+        if lost := watch.lost:
+            watch.lost = 0
+            self._watchers.lines_lost += lost
+            data += self._own_line("lost", count=lost)
+        return bytes(data), bool(lines)
+
+    def _why_ended(self) -> str:
+        call = self._call
+        if self._watcher.ended:
+            return self._watcher.ended
+        if call.node.context.stopping:
+            return "the broker is stopping"
+        if not call.has(Role.MANAGEMENT):
+            return "the user has lost the management tag"
+        if call.web_session is not None:
+            return "" if call.web.sessions.is_open(call.web_session) else "the login has ended"
+        if call.user is not None and call.user.password_hash != self._password_hash:
+            return "the user's password has changed"
+        return ""

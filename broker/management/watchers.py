@@ -1,0 +1,77 @@
+"""The live traces that are open, and the rights that each goes on resting on."""
+
+from leveret.broker.access.users import User
+from leveret.broker.operations.watching import Watch
+from leveret.broker.state.node import Node
+from leveret.broker.state.vhost import VirtualHost
+from leveret.protocol.errors import AmqpError, Code
+
+# Each one adds a little to every message of its vhost.
+MOST_WATCHERS = 16
+MOST_PER_USER = 8
+
+
+class Watcher:
+    def __init__(self, watch: Watch, vhost: VirtualHost, user: User | None) -> None:
+        self.watch = watch
+        self.vhost = vhost
+        self.user = user
+        self.ended = ""  # Why, once it has.
+        self.rights = self.present_rights()
+
+    def present_rights(self) -> object:
+        if self.user is None:
+            return None
+        return self.user.permissions.get(self.vhost.name), dict(self.user.topic_permissions)
+
+
+class Watchers:
+    def __init__(self, node: Node) -> None:
+        self.all: dict[Watcher, None] = {}
+        self.lines_lost = 0
+        self._node = node
+        node.registry.on_revoked.append(self._check_rights)
+
+    def open(self, watch: Watch, vhost: VirtualHost, user: User | None) -> Watcher:
+        """The operator, who is no user, always has a share of places that no user can take."""
+        own = sum(each.user is user for each in self.all)
+        of_users = sum(each.user is not None for each in self.all)
+        if own >= MOST_PER_USER or (user is not None and of_users >= MOST_WATCHERS):
+            raise AmqpError(
+                Code.RESOURCE_ERROR,
+                f"too many traces are open: one user may have {MOST_PER_USER}, "
+                f"and all users together {MOST_WATCHERS}",
+            )
+        watcher = Watcher(watch, vhost, user)
+        self.all[watcher] = None
+        vhost.router.tap.add(watch)
+        return watcher
+
+    def close(self, watcher: Watcher, why: str) -> None:
+        if watcher in self.all:
+            del self.all[watcher]
+            watcher.vhost.router.tap.remove(watcher.watch)
+            watcher.ended = why
+
+    def _check_rights(self) -> None:
+        """At once, so that not one more message is noted under rights that are gone."""
+        for watcher in list(self.all):
+            if why := self._lost_right(watcher):
+                self.close(watcher, why)
+            elif (rights := watcher.present_rights()) != watcher.rights:
+                watcher.rights = rights
+                watcher.watch.forget()
+
+    def _lost_right(self, watcher: Watcher) -> str:
+        user, vhost = watcher.user, watcher.vhost
+        if self._node.vhosts.get(vhost.name) is not vhost:
+            return f"vhost '{vhost.name}' is deleted"
+        if user is not None and self._node.users.get(user.name) is not user:
+            return f"user '{user.name}' is deleted"
+        if user is not None and vhost.name not in user.permissions:
+            return f"access to vhost '{vhost.name}' revoked for user '{user.name}'"
+        try:
+            watcher.watch.sight.check()
+        except AmqpError as refusal:
+            return refusal.reason
+        return ""

@@ -1,0 +1,109 @@
+"""The events that a definition brings, under RabbitMQ's keys and with its headers."""
+
+from collections.abc import Iterator, Mapping
+
+from leveret.broker.access.users import User
+from leveret.broker.routing.destinations import Binding
+from leveret.broker.state import records
+from leveret.broker.state.events import Arguments, Facts
+from leveret.broker.state.policies import Policy
+from leveret.broker.state.records import Definition
+from leveret.broker.state.vhost import (
+    VirtualHost,
+    binding_facts,
+    parameter_facts,
+    policy_facts,
+    queue_facts,
+)
+
+Event = tuple[str, Facts]
+
+
+def events_of(
+    record: Definition, vhosts: Mapping[str, VirtualHost], users: Mapping[str, User]
+) -> Iterator[Event]:
+    """By how things are before it is applied."""
+    match record:
+        case records.VhostRecord():
+            yield from _of_vhost(record, vhosts.get(record.name))
+        case records.UserRecord():
+            yield from _of_user(record, users.get(record.name))
+        case records.PermissionRecord():
+            yield "permission.created", dict(record._asdict())
+        case records.TopicPermissionRecord():
+            yield "topic.permission.created", dict(record._asdict())
+        case records.PolicyRecord():
+            if isinstance(record, records.OperatorPolicyRecord):
+                yield "parameter.set", parameter_facts(record.vhost, "operator_policy", record.name)
+            named: Facts = {"name": record.name, "vhost": record.vhost}
+            yield "policy.set", named | policy_facts(Policy(*record[1:]))
+        case records.GlobalParameterRecord():
+            yield "parameter.set", {"component": "global", "name": record.name}
+        case (
+            records.QueueRecord()
+            | records.ExchangeRecord()
+            | records.BindingRecord()
+            | records.ParameterRecord()
+        ) if record.vhost in vhosts:
+            yield from _within(vhosts[record.vhost], record)
+
+
+def _within(vhost: VirtualHost, record: Definition) -> Iterator[Event]:
+    match record:
+        case records.QueueRecord() if record.name not in vhost.queues:
+            facts = queue_facts(vhost.name, record.name, record.type)
+            facts |= {"durable": record.durable, "exclusive": record.exclusive_to is not None}
+            facts |= {"auto_delete": record.auto_delete, "arguments": Arguments(record.arguments)}
+            yield "queue.created", facts
+        case records.ExchangeRecord():
+            facts = {name: value for name, value in record._asdict().items() if name != "owner"}
+            yield "exchange.created", facts | {"arguments": Arguments(record.arguments)}
+        case records.BindingRecord() if _is_new(vhost, record):
+            yield "binding.created", binding_facts(record)
+        case records.ParameterRecord():
+            old = vhost.parameters.get((record.component, record.name))
+            # A shovel that counts down writes its record again and again.
+            if old is None or record.remaining is None:
+                yield "parameter.set", parameter_facts(vhost.name, record.component, record.name)
+
+
+def _is_new(vhost: VirtualHost, record: records.BindingRecord) -> bool:
+    source = vhost.exchanges.get(record.source)
+    among = vhost.queues if record.destination_type == "queue" else vhost.exchanges
+    destination = among.get(record.destination)
+    if source is None or destination is None:
+        return False
+    binding = Binding(source, destination, record.routing_key, record.arguments)
+    return binding.identity() not in source.bindings
+
+
+def _of_vhost(record: records.VhostRecord, old: VirtualHost | None) -> Iterator[Event]:
+    was_tracing = old is not None and old.firehose.is_on
+    facts: Facts = {
+        "name": record.name,
+        "description": record.description,
+        "tags": record.tags,
+        "default_queue_type": record.default_queue_type or "undefined",
+        "tracing": was_tracing if record.tracing is None else record.tracing,
+    }
+    if old is None:
+        yield "vhost.created", facts
+    elif record.limits == old.limits:
+        yield "vhost.updated", facts
+    if record.limits != (old.limits if old else {}):
+        key = "vhost.limits.set" if record.limits else "vhost.limits.cleared"
+        yield key, {"name": "limits", "vhost": record.name, **record.limits}
+
+
+def _of_user(record: records.UserRecord, old: User | None) -> Iterator[Event]:
+    named: Facts = {"name": record.name}
+    if old is None:
+        yield "user.created", named
+    else:
+        if record.password_hash != old.password_hash:
+            yield f"user.password.{'changed' if record.password_hash else 'cleared'}", named
+        if record.tags != old.tags:
+            yield "user.tags.set", named | {"tags": record.tags}
+    if record.limits != (old.limits if old else {}):
+        key = "user.limits.set" if record.limits else "user.limits.cleared"
+        yield key, {"name": "limits", "username": record.name, **record.limits}
