@@ -84,6 +84,8 @@ def test_version_and_help():
         "plugins",
         "publish",
         "consume",
+        "trace",
+        "migrate",
         "storage",
         "cluster",
         "bench",

@@ -18,6 +18,7 @@ class Row(NamedTuple):
     topics: str = ""  # The topic rights that must cover `KEY`.
     outsider: str = ADMIN  # The tag that needs no permissions in the path's virtual host.
     names: dict[str, str] = {}  # In the path, in place of the scene's usual ones.  # noqa: RUF012
+    query: str = ""
     status: int = 0  # If the answer to a call with every right is no success.
 
 
@@ -84,6 +85,7 @@ ROWS = [
     Row(
         f"POST {QUEUE}/dead-letters/purge", ANY, ALL, {"read": "keeper"}, names={"queue": "keeper"}
     ),
+    Row("GET /trace/{vhost}", ANY, None, {"read": "q"}, query="?queue=q&seconds=0"),
     # Exchanges and bindings
     *gets(
         ANY,
@@ -314,5 +316,5 @@ def set_scene(api, connect):
 def request_for(row, names):
     """The method, the path and the body, as `Api.request` takes them."""
     method, path = row.endpoint.split()
-    path = path.format_map(names | row.names)
+    path = path.format_map(names | row.names) + row.query
     return method, path if path.startswith("/metrics") else path[1:], row.body

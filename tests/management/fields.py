@@ -19,7 +19,7 @@ RECORDED = Path(__file__).with_name("rabbitmq-fields.txt")
 
 _OURS_ALONE = (
     *("/testing", "/metrics", "/unroutable", "/overview/"),
-    *("/messages", "/dead-letters", "/delayed"),
+    *("/messages", "/dead-letters", "/delayed", "/trace/"),
 )
 _GETS = [
     row

@@ -33,6 +33,7 @@ TOPICS = "/topic-permissions/{vhost}/{user}"
 LINES = {
     "PUT /cluster-name": "set global parameter 'cluster_name'",
     "POST /session": "logged in to the console",
+    "GET /trace/{vhost}": "began to trace vhost 'shop': {'queue': 'q'}",
     "POST /reload": "asked for a reload",
     "PUT /settings/{setting}": "set disk_free_limit.absolute to '1MB'",
     f"PUT {QUEUE}": f"declared queue 'new' {SHOP}",

@@ -30,7 +30,8 @@ def covers(tag, needed):
 
 
 def did_nothing(response):
-    answer = response.json() if response.status_code == 200 and response.text[0] == "{" else {}
+    is_json = response.status_code == 200 and response.headers["content-type"].endswith("/json")
+    answer = response.json() if is_json and response.text[0] == "{" else {}
     return response.status_code == 401 or answer.get("done") == 0 or answer.get("items") == []
 
 

@@ -14,6 +14,14 @@ def managed_rabbitmq(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def eventful_rabbitmq(tmp_path_factory):
+    plugins = ("rabbitmq_management", "rabbitmq_event_exchange", "rabbitmq_shovel")
+    with RabbitMQ(tmp_path_factory.mktemp("eventful"), plugins=plugins) as rabbitmq:
+        rabbitmq.major = int(rabbitmq.wait_for_api()["rabbitmq_version"].split(".")[0])
+        yield rabbitmq
+
+
+@pytest.fixture(scope="session")
 def linking_rabbitmq(tmp_path_factory):
     plugins = (
         "rabbitmq_management",

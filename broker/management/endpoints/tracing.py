@@ -2,7 +2,9 @@
 
 import asyncio
 import time
+from collections.abc import Awaitable, Callable
 
+from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
@@ -22,11 +24,13 @@ from leveret.broker.management.watchers import Watcher
 from leveret.broker.operations.sight import Sight
 from leveret.broker.operations.watching import DELIVERED, ROUTED, Line, Watch
 from leveret.protocol.strings import SHORT_STRING_MAX, address_exchange, address_key, to_bytes
+from leveret.storage.records import NEVER
 
 ENDPOINTS = Endpoints()
 MEDIA_TYPE = "application/x-ndjson"
 MOST_PAYLOAD_BYTES = 64 * 1024
 _USUAL_PAYLOAD_BYTES = 256
+_FILTERS = ("exchange", "routing_key", "queue")
 
 _WORK_SECONDS = 0.002  # On lines, at one go.
 # All watchers together get about a twentieth of the loop's time for their lines.
@@ -43,9 +47,12 @@ async def trace(call: Call) -> Response:
     vhost = operations.vhost
     if call.user is not None and vhost.name not in call.user.permissions:
         raise unauthorised("User not authorised to access virtual host")
-    if unknown := query.keys() - {"exchange", "routing_key", "queue", "truncate"}:
-        raise bad_request(f"'{min(unknown)}' is not exchange, routing_key, queue or truncate")
-    exchange, pattern, queue = query.get("exchange"), query.get("routing_key"), query.get("queue")
+    if unknown := query.keys() - {*_FILTERS, "truncate", "seconds"}:
+        raise bad_request(f"'{min(unknown)}' is none of {', '.join(_FILTERS)}, truncate, seconds")
+    exchange, pattern, queue = map(query.get, _FILTERS)
+    seconds = call.query("seconds", int, NEVER)
+    if seconds < 0:
+        raise bad_request("'seconds' must not be negative")
     truncate = call.query("truncate", int, _USUAL_PAYLOAD_BYTES)
     if not 0 <= truncate <= MOST_PAYLOAD_BYTES:
         raise bad_request(f"'truncate' must be from 0 to {MOST_PAYLOAD_BYTES}")
@@ -60,9 +67,9 @@ async def trace(call: Call) -> Response:
     if call.request.method == "HEAD":
         return Response(media_type=MEDIA_TYPE)
     watcher = call.web.watchers.open(Watch(vhost.context, sight, truncate), vhost, call.user)
-    filters = {name: query[name] for name in ("exchange", "routing_key", "queue") if name in query}
+    filters = {name: query[name] for name in _FILTERS if name in query}
     call.actor.did(f"began to trace vhost {vhost.name!r}{f': {filters}' if filters else ''}")
-    return _Trace(call, watcher)
+    return _Trace(call, watcher, seconds)
 
 
 def _row(line: Line, call: Call) -> Row:
@@ -95,12 +102,13 @@ def _row(line: Line, call: Call) -> Row:
 
 
 class _Trace(Response):
-    def __init__(self, call: Call, watcher: Watcher) -> None:
+    def __init__(self, call: Call, watcher: Watcher, seconds: int) -> None:
         self.status_code = 200
         self.media_type = MEDIA_TYPE
         self.init_headers({"x-accel-buffering": "no"})  # Or nginx would gather the lines.
         self._call = call
         self._watcher = watcher
+        self._seconds = seconds
         self._watchers = call.web.watchers
         self._password_hash = call.user.password_hash if call.user else ""
 
@@ -112,27 +120,33 @@ class _Trace(Response):
         try:
             await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
             await write(self._own_line("started"))
-            wrote_at = time.monotonic()
-            while not transport.is_closing() and not (why := self._why_ended()):
-                began = time.monotonic()
-                data, is_behind = self._next_lines(began + _WORK_SECONDS)
-                rest = (time.monotonic() - began) * _REST_PER_WORK * len(self._watchers.all)
-                if data or began - wrote_at > _QUIET_SECONDS:
-                    await write(data or b"\n")
-                    wrote_at = began
-                await asyncio.sleep(
-                    min(max(rest, 0 if is_behind else _IDLE_SECONDS), _LONGEST_REST)
-                )
-            if not transport.is_closing():
-                self._watchers.close(self._watcher, why)
-                await write(self._own_line("ended", reason=why), more=False)
-            else:
-                # Until uvicorn has heard of it, it takes an unfinished answer for our bug.
-                self._watchers.close(self._watcher, "the client left")
-                while (await receive())["type"] != "http.disconnect":
-                    pass
+            why = await self._follow(write, transport)
         finally:
-            self._watchers.close(self._watcher, "the client left")
+            self._watchers.close(self._watcher, "")
+        if transport.is_closing():
+            raise ClientDisconnect
+        await write(self._own_line("ended", reason=why), more=False)
+
+    async def _follow(
+        self, write: Callable[[bytes], Awaitable[None]], transport: asyncio.Transport
+    ) -> str:
+        """Returns why it has ended."""
+        started = wrote_at = time.monotonic()
+        while not transport.is_closing():
+            if why := self._why_ended():
+                return why
+            began = time.monotonic()
+            if is_time_up := began - started >= self._seconds:
+                self._watcher.vhost.router.tap.remove(self._watcher.watch)
+            data, is_behind = self._next_lines(began + _WORK_SECONDS)
+            rest = (time.monotonic() - began) * _REST_PER_WORK * len(self._watchers.all)
+            if data or began - wrote_at > _QUIET_SECONDS:
+                await write(data or b"\n")
+                wrote_at = began
+            if is_time_up and not is_behind:
+                return "its time is up"
+            await asyncio.sleep(min(max(rest, 0 if is_behind else _IDLE_SECONDS), _LONGEST_REST))
+        return "the client has left"
 
     def _own_line(self, event: str, **fields: object) -> bytes:
         at = self._watcher.vhost.context.clock.now // MILLISECOND
