@@ -158,6 +158,8 @@ class Shovel(Link):
     def retire(self, seconds: float, successor: "Shovel | None") -> asyncio.Task[None]:
         """Its private queue goes now, in the batch that takes its parameter out."""
         stopped = self.stop(seconds, False)
+        if successor is None:
+            self._announce("removed")
         for name in self.tapped_vhosts() - (successor.tapped_vhosts() if successor else set()):
             vhost = self.home.node.vhosts.get(name)
             queue = vhost and vhost.queues.get(self.private_queue)
