@@ -17,11 +17,11 @@ COMPILED = {
     "rewriting runs store",
     "broker/core": "clock context counters flows intake memory message party timers turns",
     "broker/lanes": "cursor deadlines deduplication delivery_counts entry lane levels numbers "
-    "packed_map paging recovered staging stretch",
+    "packed_map paging recovered staging stretch window",
     "broker/routing": "consistent_hash destinations exchange headers hops matchers router tap "
     "topic",
-    "broker/queues": "classic consumers deaths delays exits forwarding handovers kept outbox queue "
-    "quorum rules",
+    "broker/queues": "classic consumers deaths delays exits forwarding handovers kept offsets "
+    "outbox queue quorum readers rules stream work_queue",
     "broker/operations": "publisher",
     "broker/amqp": "blocks channel confirms connection deliveries direct_reply output transaction "
     "unacked wire",

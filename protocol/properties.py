@@ -8,7 +8,14 @@ checked header apart, for the rarer cases that read or change it.
 
 from typing import Final, final
 
-from librt.strings import read_i64_be, read_u16_be
+from librt.strings import (
+    BytesWriter,
+    read_i64_be,
+    read_u16_be,
+    write_i64_be,
+    write_u16_be,
+    write_u32_be,
+)
 
 from leveret.protocol.errors import frame_error, unexpected_frame
 from leveret.protocol.frames import BASIC_CLASS
@@ -18,6 +25,7 @@ from leveret.protocol.tables import (
     check_field,
     decode_table,
     encode_table,
+    long_field,
     sized,
     sized_end,
     table_from_python,
@@ -52,6 +60,7 @@ _FLAGS_AT: Final = 12
 _FIRST_AT: Final = 14
 _FIRST_FLAG: Final = 0x8000
 _COUNT: Final = 14
+_LONG_SIZE: Final = 9  # With its type.
 
 
 def _property_end(header: bytes, at: int, which: int) -> int:
@@ -164,6 +173,26 @@ def with_property(header: bytes, which: int, value: bytes) -> bytes:
 
 def with_headers(header: bytes, headers: Table) -> bytes:
     return with_property(header, HEADERS, sized(encode_table(headers)))
+
+
+def with_number(header: bytes, name: bytes, number: int) -> bytes:
+    """The header with one more among its `headers`, a long. `name` is a short string."""
+    start, end = _span(header, HEADERS)
+    if end - start > len(name) and name in header:
+        return with_headers(
+            header, get_headers(header) | {short_string_at(name, 0): long_field(number)}
+        )
+    out = BytesWriter()
+    out.write(header[:_FLAGS_AT])
+    write_u16_be(out, int(read_u16_be(header, _FLAGS_AT)) | _FIRST_FLAG >> HEADERS)
+    out.write(header[_FIRST_AT:start])
+    write_u32_be(out, max(end - start - 4, 0) + len(name) + _LONG_SIZE)
+    out.write(header[start + 4 : end])
+    out.write(name)
+    out.write(b"l")
+    write_i64_be(out, number)
+    out.write(header[end:])
+    return out.getvalue()
 
 
 def header_to_python(header: bytes) -> dict[str, object]:

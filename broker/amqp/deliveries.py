@@ -17,7 +17,7 @@ from leveret.broker.queues.consumers import Consumer
 from leveret.broker.queues.queue import Queue
 from leveret.protocol.errors import AmqpError, precondition_failed
 from leveret.protocol.strings import short_string
-from leveret.protocol.tables import Table, as_int
+from leveret.protocol.tables import Table
 from leveret.storage.records import NEVER
 
 ACK: Final = 0
@@ -46,14 +46,12 @@ class Subscription(Consumer):
         exclusive: bool,
         arguments: Table,
     ) -> None:
-        super().__init__(as_int(arguments.get("x-priority")) or 0, exclusive, no_ack)
+        super().__init__(arguments, exclusive, no_ack, deliveries.prefetch)
         self.queue = queue
         self.party = deliveries.party
         self.tag = tag
         self.wire_tag = short_string(tag)
         self.pulled = not tag
-        self.arguments = arguments
-        self.prefetch = deliveries.prefetch
         self.deliveries = deliveries
 
     def room(self) -> int:

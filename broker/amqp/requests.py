@@ -200,11 +200,10 @@ def _consume(channel: Channel, request: Any) -> None:
     queue = channel.operations.readable_queue(_queue_name(channel, request))
     subject = channel.operations.subject("queue", queue.name)
     check_consumer_arguments(request.arguments, queue.kind, subject)
-    shares_prefetch = channel.deliveries.shared_prefetch > 0
-    exclusive = queue.check_consumer(subject, request.exclusive, shares_prefetch)
     subscription = Subscription(
-        channel.deliveries, queue, tag, request.no_ack, exclusive, request.arguments
+        channel.deliveries, queue, tag, request.no_ack, request.exclusive, request.arguments
     )
+    queue.check_consumer(subject, subscription, channel.deliveries.shared_prefetch > 0)
     queue.add_consumer(subscription)
     channel.deliveries.subscriptions[tag] = subscription
     _reply(channel, request, "basic.consume-ok", consumer_tag=tag)

@@ -25,6 +25,7 @@ _NOT_MESSAGES = {
     numbers.DELIVERY_COUNTS: "delivery count",
     numbers.WAITING_IDS: "deduplication id",
     numbers.SEEN_IDS: "deduplication id",
+    numbers.FIRST_OFFSET: "first offset",
     numbers.KEPT_FOR: "definition",
     numbers.STAGED_ANSWERS: "staged answer",
     numbers.STAGED_DEFINITIONS: "definition",

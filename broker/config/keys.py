@@ -91,7 +91,7 @@ KEYS: dict[str, Key] = {
     "consumer_timeout": Key(
         or_none(integer(1), "undefined", "infinity", "false"), "consumer_timeout_ms"
     ),
-    "default_queue_type": Key(one_of("classic", "quorum"), "default_queue_type"),
+    "default_queue_type": Key(one_of("classic", "quorum", "stream"), "default_queue_type"),
     "message_expiry": Key(one_of("each", "head"), default="each"),
     "vm_memory_high_watermark.relative": Key(ratio(1), "memory_limit_ratio"),
     "vm_memory_high_watermark.absolute": Key(size(), "memory_limit_bytes"),

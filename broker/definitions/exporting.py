@@ -6,7 +6,7 @@ from typing import Any
 from leveret import __version__
 from leveret.broker.core.settings import RABBITMQ_VERSION
 from leveret.broker.operations.administration import Administration
-from leveret.broker.queues.arguments import QUORUM
+from leveret.broker.queues.arguments import CLASSIC
 from leveret.broker.queues.queue import Queue
 from leveret.broker.routing.destinations import Binding, Destination
 from leveret.broker.routing.exchange import Exchange
@@ -125,7 +125,7 @@ def _queues(host: VirtualHost, queues: list[Queue]) -> Iterator[Object]:
         if _is_private(queue):
             continue
         arguments = table_to_python(queue.arguments)
-        if QUORUM in (queue.kind, default):
+        if {queue.kind, default} != {CLASSIC}:
             # The importing broker may have another default.
             arguments["x-queue-type"] = queue.kind
         yield {

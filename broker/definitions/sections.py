@@ -91,8 +91,6 @@ class Sections:
         name = item.text("name")
         given = Item(item.fields | item.mapping("metadata"), item.label)
         queue_type = given.optional_text("default_queue_type")
-        if queue_type == "stream":
-            self._note(f"left out the default queue type of vhost '{name}': it is stream")
         for feature in ("tracing", "protected_from_deletion"):
             if given.fields.get(feature) is True:
                 self._note(f"left out '{feature}' of vhost '{name}': Leveret does not support it")
@@ -100,7 +98,7 @@ class Sections:
             name,
             description=given.optional_text("description"),
             tags=given.tags(),
-            default_queue_type=None if queue_type in ("stream", "undefined", "") else queue_type,
+            default_queue_type=None if queue_type in ("undefined", "") else queue_type,
             limits=item.mapping("limits") or None,
         )
 
@@ -170,7 +168,7 @@ class Sections:
         kind = as_text(arguments.get("x-queue-type")) or listed
         if not name:
             raise precondition_failed("'name' must not be empty")
-        if kind in ("stream", "rabbit_mqtt_qos0_queue", "mqtt_qos0"):
+        if kind in ("rabbit_mqtt_qos0_queue", "mqtt_qos0"):
             self._leave_out(operations, "queue", name, f"Leveret does not support {kind} queues")
         elif name.startswith("amq."):
             self._leave_out(operations, "queue", name, "names that begin with 'amq.' are reserved")

@@ -11,6 +11,7 @@ KEPT: Final = 259
 KEPT_FOR: Final = 260
 STAGED_ANSWERS: Final = 261
 STAGED_DEFINITIONS: Final = 262
+FIRST_OFFSET: Final = 263
 
 # The lanes of owner 0, which is the broker itself.
 CATALOG_LANE: Final = 0

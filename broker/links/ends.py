@@ -16,6 +16,7 @@ from leveret.broker.links.sources import LocalSource, RemoteSource
 from leveret.broker.operations.operations import Operations
 from leveret.broker.operations.parameters import acting_user
 from leveret.broker.queues.arguments import check_consumer_arguments
+from leveret.broker.queues.consumers import Consumer
 from leveret.broker.routing.hops import Stop
 from leveret.broker.state.node import Node
 from leveret.protocol.errors import AmqpError, Code, access_refused
@@ -226,7 +227,7 @@ class LocalEnd(End):
         try:
             found = self.operations.readable_queue(queue)
             check_consumer_arguments(arguments, found.kind, subject)
-            found.check_consumer(subject, False, False)
+            found.check_consumer(subject, Consumer(arguments, False, False, 1), False)
         except AmqpError as error:
             raise _as_peer_error(error) from None
         self._reads = queue

@@ -15,7 +15,7 @@ from leveret.broker.queues.consumers import Consumer
 from leveret.broker.queues.queue import Queue
 from leveret.protocol.errors import AmqpError
 from leveret.protocol.methods import encode_method
-from leveret.protocol.tables import Table, as_int
+from leveret.protocol.tables import Table
 
 # Taken from a queue in one go. What the pump then leaves has to be put back.
 _HANDFUL: Final = 64
@@ -26,8 +26,9 @@ _HANDFUL_BYTES: Final = 64 * 1024
 class _Intake(Consumer):
     """It holds what it is delivered only until the end of the step."""
 
-    def __init__(self, pump: Pump, priority: int, on_lost: Callable[[str], None]) -> None:
-        super().__init__(priority, False, False)
+    def __init__(self, pump: Pump, arguments: Table, on_lost: Callable[[str], None]) -> None:
+        super().__init__(arguments, False, False, _HANDFUL)
+        self.needs_message = True
         self.entries: list[Entry] = []
         self.taken = 0
         self.size = 0
@@ -61,7 +62,7 @@ class LocalSource(Source):
         super().__init__(True)
         self._pump = pump
         self._queue = queue
-        self._intake = _Intake(pump, as_int(arguments.get("x-priority")) or 0, on_lost)
+        self._intake = _Intake(pump, arguments, on_lost)
         self._on_lost = on_lost
         self._consuming = False
 
@@ -77,7 +78,7 @@ class LocalSource(Source):
         wanted = self._pump.prefetch > 0 and not self.closed
         if wanted and not self._consuming:
             try:
-                self._queue.check_consumer(f"queue '{self._queue.name}'", False, False)
+                self._queue.check_consumer(f"queue '{self._queue.name}'", self._intake, False)
                 self._queue.add_consumer(self._intake)
             except AmqpError as error:
                 self._on_lost(error.reason)
@@ -111,7 +112,7 @@ class LocalSource(Source):
     def give_back(self, entry: Entry) -> None:
         self._intake.unacked -= 1
         entry.consumer = None
-        self._queue.give_back(entry)
+        self._queue.give_back(entry, self._intake)
 
     def held(self) -> int:
         return self._intake.unacked

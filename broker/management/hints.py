@@ -8,6 +8,7 @@ from leveret.broker.management.calls import Call
 from leveret.broker.management.dead_ends import dead_end_of
 from leveret.broker.management.views import held_back_by
 from leveret.broker.operations.audit import counted
+from leveret.broker.queues.arguments import STREAM
 from leveret.broker.queues.queue import Queue
 from leveret.broker.state.vhost import VirtualHost
 
@@ -18,6 +19,8 @@ Hints = Iterator[tuple[str, str]]
 
 
 def hints_for(call: Call, vhost: VirtualHost, queue: Queue) -> list[Row]:
+    if queue.kind == STREAM:  # Messages are meant to stay in one, and to leave at its limits.
+        return []
     hints = (*_of_consumers(queue), *_of_hoarding(call, queue), *_of_losses(vhost, queue))
     return [{"kind": kind, "text": text} for kind, text in hints]
 

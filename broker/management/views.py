@@ -25,8 +25,10 @@ from leveret.broker.management.counts import (
     delivered,
 )
 from leveret.broker.management.heads import Head
+from leveret.broker.queues.arguments import CLASSIC
 from leveret.broker.queues.delays import Delays
 from leveret.broker.queues.queue import Queue
+from leveret.broker.queues.stream import Stream
 from leveret.broker.routing.destinations import Binding
 from leveret.broker.routing.exchange import Exchange
 from leveret.broker.state.policies import effective_definition
@@ -139,9 +141,13 @@ def queue_row(call: Call, vhost: VirtualHost, queue: Queue, stats: bool = True) 
         row["message_stats"] = call.rates.stats(queue, QUEUE_STATS, call.span("msg_rates"))
     if isinstance(owner := queue.exclusive_to, Session):
         row["owner_pid_details"] = _connection_details(owner)
+    if queue.kind != CLASSIC:
+        row |= {"leader": call.node.name, "members": [call.node.name], "online": [call.node.name]}
+    if isinstance(queue, Stream):
+        row["first_offset"], row["next_offset"] = queue.offset_range()
+        row["readers"] = {call.node.name: len(queue.consumers.all)}
     if (limit := queue.delivery_limit()) is not None:
         row["delivery_limit"] = "unlimited" if limit == NEVER else limit
-        row |= {"leader": call.node.name, "members": [call.node.name], "online": [call.node.name]}
         normal = queue.levels.lowest.count
         row |= {"messages_ready_normal": normal, "messages_ready_high": queue.depth.count - normal}
     return row
@@ -337,6 +343,11 @@ def held_back_by(subscription: Subscription) -> str | None:
     return "global_prefetch" if 0 < deliveries.shared_prefetch <= deliveries.pushed else "memory"
 
 
+def _place_in(stream: Stream, subscription: Subscription) -> Row:
+    offset = stream.offset_of(subscription)
+    return {"offset": offset, "offset_lag": max(stream.offset_range()[1] - offset, 0)}
+
+
 def consumer_row(session: Session, channel: Channel, subscription: Subscription) -> Row:
     queue = subscription.queue
     active = not queue.consumers.single_active or queue.consumers.active is subscription
@@ -356,4 +367,5 @@ def consumer_row(session: Session, channel: Channel, subscription: Subscription)
         "arguments": table_to_python(subscription.arguments),
         "messages_unacknowledged": subscription.unacked,
         **({} if timeout == NEVER else {"consumer_timeout": timeout // MILLISECOND}),
+        **(_place_in(queue, subscription) if isinstance(queue, Stream) else {}),
     }

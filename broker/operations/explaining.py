@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from leveret.broker.core.message import Message
+from leveret.broker.queues.arguments import STREAM
 from leveret.broker.queues.queue import Queue
 from leveret.broker.routing.destinations import Binding
 from leveret.broker.routing.exchange import Exchange
@@ -63,6 +64,8 @@ def outcome_at(queue: Queue, message: Message) -> str:
     if rules.refuses and queue.refuses(message):
         return "refused"
     depth, size = queue.depth, len(message.body)
+    if queue.kind == STREAM:
+        return "displaced_others" if depth.count and queue.is_full_for(1, size) else "queued"
     is_over = not rules.refuses and rules.exceeded_by(depth.count + 1, depth.size + size)
     expires = not rules.ttl or message.deadline <= message.stored_at
     if not (is_over or expires) or (not depth.count and queue.consumers.room() > 0):

@@ -136,6 +136,7 @@ async def _transfer(
 
     check_rights()
     vhost, source = operations.vhost, operations.queue(name)
+    source.check_removal(operations.subject("queue", name), "moving messages out")
     lanes = ready_lanes(operations, name)
     return await _each(vhost.context, lanes, selection, halt, check_rights, act, note)
 

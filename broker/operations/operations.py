@@ -47,6 +47,7 @@ CHANGEABLE_ARGUMENTS = (
     "x-dead-letter-exchange",
     "x-dead-letter-routing-key",
     "x-delivery-limit",
+    "x-max-age",
 )
 
 
@@ -191,7 +192,7 @@ class Operations:
         self.check("configure", "queue", name)
         subject = self.subject("queue", name)
         default = vhost.default_queue_type or vhost.context.settings.default_queue_type
-        # A default of quorum only applies to the queues that can be one.
+        # A default of quorum or stream only applies to the queues that can be one.
         fits_default = named and durable and not exclusive and not auto_delete
         kind = queue_type(arguments, default if fits_default else CLASSIC, subject)
         vhost.queues_declared += 1
@@ -263,6 +264,7 @@ class Operations:
 
     def purge_queue(self, name: str) -> int:
         queue = self.readable_queue(one_line(name))
+        queue.check_removal(self.subject("queue", queue.name), "queue.purge")
         count = queue.purge()
         self.did("purged", queue, f" of {counted(count)}")
         if queue.durable:

@@ -1,5 +1,6 @@
 """A queue's arguments: which are valid, and which must match on a redeclare."""
 
+import re
 from collections.abc import Callable
 from typing import Final
 
@@ -19,10 +20,22 @@ from leveret.protocol.tables import (
 
 CLASSIC: Final = "classic"
 QUORUM: Final = "quorum"
+STREAM: Final = "stream"
 OVERFLOW_MODES: Final = ("drop-head", "reject-publish", "reject-publish-dlx")
+
+FILTER_SIZES: Final = range(16, 256)
+_MOST_SEGMENT_BYTES: Final = 3_000_000_000
+_DAY: Final = 86400
+_AGE_SECONDS: Final = {"Y": 365 * _DAY, "M": 30 * _DAY, "D": _DAY, "h": 3600, "m": 60, "s": 1}
 
 # A check returns what is wrong, in RabbitMQ's words, or None.
 Check = Callable[[Field], str | None]
+
+
+def age_ms(text: object) -> int:
+    """Of an age such as `7D`, or 0 if it is none."""
+    found = re.fullmatch("([0-9]{1,18})([YMDhms])", text) if isinstance(text, str) else None
+    return 1000 * int(found[1]) * _AGE_SECONDS[found[2]] if found else 0
 
 
 def _integer(least: int | None, most: int | None = None, excess: str = "value_too_large") -> Check:
@@ -62,11 +75,16 @@ def _version(field: Field) -> str | None:
     )
 
 
+def _age(field: Field) -> str | None:
+    return _one_of(None)(field) or (None if age_ms(as_text(field)) else "invalid_max_age")
+
+
 def _anything(field: Field) -> str | None:
     return None
 
 
 _BOTH: Final = (CLASSIC, QUORUM)
+_ALL: Final = (CLASSIC, QUORUM, STREAM)
 # In the order in which they are compared: the types of queue that take each, and its check.
 _ARGUMENTS: Final[dict[str, tuple[tuple[str, ...], Check]]] = {
     "x-expires": (_BOTH, _integer(1, MAX_TTL_MS)),
@@ -78,7 +96,7 @@ _ARGUMENTS: Final[dict[str, tuple[tuple[str, ...], Check]]] = {
         _one_of(("at-most-once", "at-least-once"), "invalid_dlx_strategy"),
     ),
     "x-max-length": (_BOTH, _integer(0)),
-    "x-max-length-bytes": (_BOTH, _integer(0)),
+    "x-max-length-bytes": (_ALL, _integer(0)),
     "x-max-in-memory-length": ((QUORUM,), _integer(0)),
     "x-max-in-memory-bytes": ((QUORUM,), _integer(0)),
     "x-max-priority": ((CLASSIC,), _integer(0, 255, "max_value_exceeded")),
@@ -89,16 +107,16 @@ _ARGUMENTS: Final[dict[str, tuple[tuple[str, ...], Check]]] = {
     "x-delivery-limit": ((QUORUM,), _anything),
     "x-quorum-initial-group-size": ((QUORUM,), _integer(1)),
     "x-queue-leader-locator": (
-        _BOTH,
+        _ALL,
         _one_of(
             ("balanced", "client-local", "random", "least-leaders"), "invalid_queue_locator_arg"
         ),
     ),
     "x-queue-master-locator": ((CLASSIC,), _anything),
     "x-message-deduplication": (_BOTH, _boolean),
-    "x-max-age": ((), _anything),
-    "x-stream-max-segment-size-bytes": ((), _anything),
-    "x-initial-cluster-size": ((), _anything),
+    "x-max-age": ((STREAM,), _age),
+    "x-stream-max-segment-size-bytes": ((STREAM,), _integer(0)),
+    "x-initial-cluster-size": ((STREAM,), _integer(1)),
 }
 
 
@@ -107,14 +125,10 @@ def queue_type(arguments: Table, default: str, subject: str) -> str:
     field = arguments.get("x-queue-type")
     if field is None:
         return default
-    if as_text(field) == "stream":
-        raise precondition_failed(
-            f"invalid arg 'x-queue-type' for {subject}: Leveret does not support stream queues"
-        )
-    problem = _one_of((*_BOTH, "undefined"), "\"unsupported queue type '%s'\"")(field)
+    problem = _one_of((*_ALL, "undefined"), "\"unsupported queue type '%s'\"")(field)
     if problem:
         raise precondition_failed(f"invalid arg 'x-queue-type' for {subject}: {problem}")
-    return QUORUM if as_text(field) == QUORUM else CLASSIC
+    return next((kind for kind in _ALL if kind == as_text(field)), CLASSIC)
 
 
 def check_exchange_argument(arguments: Table, name: str, subject: str) -> None:
@@ -139,13 +153,20 @@ def check_arguments(arguments: Table, kind: str, subject: str) -> None:
             raise precondition_failed(f"invalid arg '{name}' for {subject}: {problem}")
     if as_bool(arguments.get("x-message-deduplication")):
         check_cache_arguments(arguments, False)
+    if (as_int(arguments.get("x-stream-max-segment-size-bytes")) or 0) > _MOST_SEGMENT_BYTES:
+        raise precondition_failed("Exceeded max value for x-stream-max-segment-size-bytes")
+    filter_size = arguments.get("x-stream-filter-size-bytes")
+    if kind == STREAM and filter_size is not None and as_int(filter_size) not in FILTER_SIZES:
+        raise precondition_failed("Invalid value for  x-stream-filter-size-bytes")
 
 
 def check_consumer_arguments(arguments: Table, kind: str, subject: str) -> None:
-    if "x-stream-offset" in arguments:
-        raise precondition_failed(
-            f"invalid arg 'x-stream-offset' for {subject} of queue type rabbit_{kind}_queue"
-        )
+    for_streams = ["x-stream-offset", "x-stream-filter", "x-stream-match-unfiltered"]
+    for name in ["x-priority"] if kind == STREAM else for_streams:
+        if name in arguments:
+            raise precondition_failed(
+                f"invalid arg '{name}' for {subject} of queue type rabbit_{kind}_queue"
+            )
     if "x-priority" in arguments and (problem := _integer(None)(arguments["x-priority"])):
         raise precondition_failed(f"invalid arg 'x-priority' for {subject}: {problem}")
 

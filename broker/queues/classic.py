@@ -6,18 +6,20 @@ from leveret.broker.core.message import Message
 from leveret.broker.lanes.entry import Entry
 from leveret.broker.lanes.lane import Lane
 from leveret.broker.queues.arguments import CLASSIC
-from leveret.broker.queues.queue import Queue
-from leveret.protocol.errors import access_refused, precondition_failed
+from leveret.broker.queues.consumers import Consumer
+from leveret.broker.queues.work_queue import WorkQueue
+from leveret.protocol.errors import access_refused
 from leveret.protocol.tables import as_int
 
 
 @final
-class ClassicQueue(Queue):
+class ClassicQueue(WorkQueue):
     @property
     def kind(self) -> str:
         return CLASSIC
 
     def set_up(self) -> None:
+        super().set_up()
         self._max_priority = as_int(self.arguments.get("x-max-priority")) or 0
 
     def persists(self, message: Message) -> bool:
@@ -31,16 +33,9 @@ class ClassicQueue(Queue):
     def put_back(self, lane: Lane, entry: Entry, nacked: bool) -> None:
         lane.put_back(entry)
 
-    def check_consumer(self, subject: str, exclusive: bool, shared_prefetch: bool) -> bool:
-        first = next(iter(self.consumers.all), None)
+    def check_consumer(self, subject: str, consumer: Consumer, shared_prefetch: bool) -> None:
+        first, exclusive = next(iter(self.consumers.all), None), consumer.exclusive
         if (first and (exclusive or first.exclusive)) or (
             exclusive and self.consumers.single_active
         ):
             raise access_refused(f"{subject} in exclusive use")
-        return exclusive
-
-    def check_delete(self, subject: str, if_unused: bool, if_empty: bool) -> None:
-        if if_empty and self.depth.count:
-            raise precondition_failed(f"{subject} not empty")
-        if if_unused and self.consumers.all:
-            raise precondition_failed(f"{subject} in use")

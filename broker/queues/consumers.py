@@ -6,18 +6,22 @@ from leveret.broker.core.party import NOBODY, Party
 from leveret.broker.core.turns import Turns, Waiters
 from leveret.broker.lanes.entry import Entry
 from leveret.protocol.errors import AmqpError
+from leveret.protocol.tables import Table, as_int
 
 
 class Consumer:
     """What a queue knows of a consumer."""
 
-    def __init__(self, priority: int, exclusive: bool, no_ack: bool) -> None:
-        self.priority = priority
+    def __init__(self, arguments: Table, exclusive: bool, no_ack: bool, prefetch: int) -> None:
+        self.arguments = arguments
+        self.priority = as_int(arguments.get("x-priority")) or 0
+        self.prefetch = prefetch
         self.exclusive = exclusive
         self.no_ack = no_ack
         self.party = NOBODY
         self.tag = ""
         self.unacked = 0
+        self.needs_message = False  # It still reads an entry's message after `deliver`.
         self.parked = False  # Found full. Whoever makes room must tell the queue.
         self.following: Consumer | None = None
 
@@ -38,7 +42,7 @@ class Receiver(Consumer):
     """Takes messages for a caller who has no channel, and who must answer for each."""
 
     def __init__(self, party: Party) -> None:
-        super().__init__(0, False, False)
+        super().__init__({}, False, False, 0)
         self.party = party
         self.header = b""  # Of the last message, as a client would get it.
 

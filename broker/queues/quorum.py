@@ -10,9 +10,10 @@ from leveret.broker.lanes.lane import FIRST_ORDER, Lane
 from leveret.broker.lanes.numbers import DELIVERY_COUNTS, lane_number
 from leveret.broker.queues.arguments import QUORUM
 from leveret.broker.queues.consumers import Consumer
-from leveret.broker.queues.queue import Queue
+from leveret.broker.queues.queue import check_replicable
 from leveret.broker.queues.rules import Rules
-from leveret.protocol.errors import AmqpError, Code, not_implemented, precondition_failed
+from leveret.broker.queues.work_queue import WorkQueue
+from leveret.protocol.errors import AmqpError, Code, not_implemented
 from leveret.protocol.properties import get_headers, with_headers
 from leveret.protocol.tables import Table, long_field
 from leveret.storage.records import NEVER
@@ -28,7 +29,7 @@ def _has_returned(lane: Lane) -> bool:
 
 
 @final
-class QuorumQueue(Queue):
+class QuorumQueue(WorkQueue):
     @property
     def kind(self) -> str:
         return QUORUM
@@ -37,20 +38,10 @@ class QuorumQueue(Queue):
     def check_flags(
         subject: str, named: bool, durable: bool, exclusive: bool, auto_delete: bool
     ) -> None:
-        if not named:
-            raise precondition_failed(
-                "Cannot declare a server-named queue for type rabbit_quorum_queue"
-            )
-        flaws = {
-            "auto-delete": auto_delete,
-            "exclusive-owner": exclusive,
-            "non-durable": not durable,
-        }
-        for flaw, present in flaws.items():
-            if present:
-                raise precondition_failed(f"invalid property '{flaw}' for {subject}")
+        check_replicable(QUORUM, subject, named, durable, exclusive, auto_delete)
 
     def set_up(self) -> None:
+        super().set_up()
         self._counts = DeliveryCounts(self.context, lane_number(self.owner, DELIVERY_COUNTS))
         self.exits.counts = self._counts
         self._streak = 0
@@ -118,10 +109,10 @@ class QuorumQueue(Queue):
                 "operations are not supported by quorum queues with single active consumer",
             )
 
-    def check_consumer(self, subject: str, exclusive: bool, shared_prefetch: bool) -> bool:
+    def check_consumer(self, subject: str, consumer: Consumer, shared_prefetch: bool) -> None:
         if shared_prefetch:
             raise not_implemented(f"{subject} does not support global qos")
-        return False
+        consumer.exclusive = False
 
     def check_delete(self, subject: str, if_unused: bool, if_empty: bool) -> None:
         if if_unused or if_empty:

@@ -5,18 +5,18 @@ from dataclasses import dataclass
 
 from leveret.broker.access.patterns import check_pattern, finds
 from leveret.broker.core.intake import MAX_TTL_MS
-from leveret.broker.queues.arguments import OVERFLOW_MODES, QUORUM
+from leveret.broker.queues.arguments import OVERFLOW_MODES, QUORUM, age_ms
 from leveret.broker.state.upstreams import POLICY_KEYS, UPSTREAM_PATTERN
 from leveret.protocol.errors import precondition_failed
-from leveret.protocol.tables import Table, as_int, from_python
+from leveret.protocol.tables import Table, as_int, as_text, from_python
 
 _TARGETS = {
-    "all": ("exchange", "classic", "quorum"),
+    "all": ("exchange", "classic", "quorum", "stream"),
     "exchanges": ("exchange",),
-    "queues": ("classic", "quorum"),
+    "queues": ("classic", "quorum", "stream"),
     "classic_queues": ("classic",),
     "quorum_queues": ("quorum",),
-    "streams": (),
+    "streams": ("stream",),
 }
 # Of two values for one of these, the lower applies.
 _LIMITS = {
@@ -30,7 +30,12 @@ _LIMITS = {
 _NAMES = ("dead-letter-exchange", "dead-letter-routing-key", "alternate-exchange")
 _CHOICES = {"overflow": OVERFLOW_MODES, "dead-letter-strategy": ("at-most-once", "at-least-once")}
 _DEDUPLICATION = "x-message-deduplication"
-# They place replicas or tune RabbitMQ's storage, which changes nothing on one node.
+_STREAM_TUNING = (
+    "initial-cluster-size",
+    "stream-filter-size-bytes",
+    "stream-max-segment-size-bytes",
+)
+# They place replicas or tune RabbitMQ's storage, which changes nothing here.
 WITHOUT_EFFECT = (
     "ha-mode",
     "ha-params",
@@ -45,9 +50,10 @@ WITHOUT_EFFECT = (
     "max-in-memory-length",
     "max-in-memory-bytes",
     "target-group-size",
+    *_STREAM_TUNING,
 )
 _FOR_OPERATORS = (*_LIMITS, "overflow")
-_FOR_USERS = (*_LIMITS, *_NAMES, *_CHOICES, _DEDUPLICATION, *POLICY_KEYS)
+_FOR_USERS = (*_LIMITS, *_NAMES, *_CHOICES, _DEDUPLICATION, "max-age", *POLICY_KEYS)
 # As in RabbitMQ, a policy with one of these keys passes over that type of queue altogether.
 _FOREIGN_TO = {
     "classic": (
@@ -56,22 +62,24 @@ _FOREIGN_TO = {
         "max-in-memory-bytes",
         "max-in-memory-length",
         "target-group-size",
+        *("max-age", *_STREAM_TUNING),
     ),
     "quorum": (
+        *("max-age", *_STREAM_TUNING),
         "queue-master-locator",
         "queue-mode",
         *(key for key in WITHOUT_EFFECT if key.startswith("ha-")),
     ),
+    "stream": (
+        *("expires", "message-ttl", "max-length", "delivery-limit", *_CHOICES),
+        *("dead-letter-exchange", "dead-letter-routing-key"),
+        *("max-in-memory-length", "max-in-memory-bytes", "target-group-size"),
+        *("queue-mode", "queue-master-locator", "ha-mode", "ha-params", "ha-sync-mode"),
+        *("ha-promote-on-shutdown", "ha-promote-on-failure"),
+    ),
 }
-# They are valid in RabbitMQ, for streams and for plugins that Leveret has no match for.
-UNSUPPORTED = (
-    "initial-cluster-size",
-    "max-age",
-    "routing-key",
-    "shards-per-node",
-    "stream-filter-size-bytes",
-    "stream-max-segment-size-bytes",
-)
+# They are valid in RabbitMQ, for plugins that Leveret has no match for.
+UNSUPPORTED = ("routing-key", "shards-per-node")
 
 
 @dataclass(frozen=True)
@@ -134,6 +142,8 @@ def check_storable(name: str, value: object) -> None:
 def _is_valid(key: str, value: object) -> bool:
     if key in _LIMITS:
         return type(value) is int and value in _LIMITS[key]
+    if key == "max-age":
+        return age_ms(value) > 0
     if key == _DEDUPLICATION:
         return isinstance(value, bool)
     if key in _CHOICES:
@@ -172,6 +182,8 @@ def effective_arguments(arguments: Table, definition: dict[str, object], kind: s
         given = as_int(merged.get(name))
         if key in _LIMITS and isinstance(value, int):
             merged[name] = from_python(value if given is None else _lower(given, value))
+        elif key == "max-age" and name in merged:
+            merged[name] = from_python(min(value, as_text(merged[name]), key=age_ms))
         elif name not in merged or (kind == QUORUM and key == "overflow"):
             merged[name] = from_python(value)
     return merged

@@ -19,12 +19,12 @@ from leveret.broker.state.vhost import VirtualHost
 ENDPOINTS = Endpoints()
 
 _FEATURE_FLAGS = {
-    "quorum_queue": "Queues of type quorum, on one node",
+    "quorum_queue": "Queues of type quorum",
     "implicit_default_bindings": "Every queue is bound to the default exchange",
     "virtual_host_metadata": "Descriptions and tags on virtual hosts",
     "user_limits": "Limits on a user's connections and channels",
-    # NServiceBus does not start without it, though it declares no stream.
-    "stream_queue": "Listed for clients that check it. Declaring a stream is refused",
+    "stream_queue": "Queues of type stream, over AMQP 0-9-1",
+    "stream_filtering": "A stream's consumer can give x-stream-filter",
 }
 _DEPRECATED = {
     "global_qos": "A prefetch for a whole channel. RabbitMQ deprecates it, and Leveret does not",

@@ -11,7 +11,7 @@ from leveret.broker.amqp.session import Session
 from leveret.broker.core.clock import MILLISECOND
 from leveret.broker.core.message import Message
 from leveret.broker.lanes.entry import Entry
-from leveret.broker.lanes.lane import Lane
+from leveret.broker.lanes.lane import FIRST_ORDER, Lane
 from leveret.broker.management.answers import (
     Row,
     Streamed,
@@ -40,6 +40,7 @@ from leveret.broker.operations.selecting import (
     place_of,
     with_ids,
 )
+from leveret.broker.queues.arguments import STREAM
 from leveret.broker.queues.queue import Queue
 from leveret.broker.state.alarms import DISK
 from leveret.protocol.strings import address_exchange, address_key
@@ -71,11 +72,17 @@ def _search(call: Call, text: str) -> Search | None:
 # Browsing
 
 
-def _waiting(lane: Lane, entry: Entry, deadline: str) -> Row:
-    """`deadline` is the name for when it leaves by itself."""
+def _deadline(name: str, lane: Lane, entry: Entry) -> Row:
+    """When it leaves by itself."""
+    return {} if lane.due(entry) == NEVER else {name: lane.due(entry) // MILLISECOND}
+
+
+def _offset(lane: Lane, entry: Entry) -> Row:
+    return {"offset": entry.order - FIRST_ORDER}
+
+
+def _waiting(lane: Lane, entry: Entry) -> Row:
     row: Row = {"id": str(lane.identity(entry)), "stored_at": entry.stored_at // MILLISECOND}
-    if lane.due(entry) != NEVER:
-        row[deadline] = lane.due(entry) // MILLISECOND
     if (death := entry.loaded().death) is not None:
         exchange, key = address_exchange(death.address), address_key(death.address)
         row["died_in"] = {"queue": death.queue, "exchange": exchange, "routing_key": key}
@@ -95,7 +102,7 @@ def _asked_for(
 async def _browse(
     call: Call,
     lanes: list[Lane],
-    deadline: str,
+    particulars: Callable[[Lane, Entry], Row],
     visible: Callable[[Message], bool] = lambda message: True,
 ) -> Response:
     count, limit = call.query("count", int, 20), call.query("truncate", int, 50_000)
@@ -127,7 +134,7 @@ async def _browse(
         matched += 1
         if not only_counts:
             row = message_row(entry, message.header, limit, as_text)
-            rows.append(row | _waiting(lane, entry, deadline))
+            rows.append(row | _waiting(lane, entry) | particulars(lane, entry))
             room -= min(entry.size, limit) + len(message.header)
     fields |= {"searched": place - offset, "matched": matched}
     return Streamed(with_array(fields, "items", json_array(paced(rows))))
@@ -160,19 +167,22 @@ def _delayed(call: Call) -> list[Lane]:
 @ENDPOINTS.on("GET", f"{_QUEUE}/messages")
 async def browse_queue(call: Call) -> Response:
     _check_owner(call)
-    return await _browse(call, _ready(call), "expires_at")
+    is_stream = call.queue().kind == STREAM
+    return await _browse(
+        call, _ready(call), _offset if is_stream else partial(_deadline, "expires_at")
+    )
 
 
 @ENDPOINTS.on("GET", f"{_QUEUE}/dead-letters")
 async def browse_kept(call: Call) -> Response:
     _check_owner(call)
-    return await _browse(call, _kept(call), "expires_at")
+    return await _browse(call, _kept(call), partial(_deadline, "expires_at"))
 
 
 @ENDPOINTS.on("GET", f"{_EXCHANGE}/delayed")
 async def browse_delayed(call: Call) -> Response:
     visible = partial(browsing.may_see_delayed, call.operations(), call.exchange())
-    return await _browse(call, _delayed(call), "due_at", visible)
+    return await _browse(call, _delayed(call), partial(_deadline, "due_at"), visible)
 
 
 # Acting on a selection

@@ -10,7 +10,7 @@ Labels = dict[str, str]
 Samples = Iterable[tuple[Labels, float]]
 
 # RabbitMQ's names for the types of queue. Direct replies count as coming from a volatile one.
-QUEUE_TYPES = {kind: f"rabbit_{kind}_queue" for kind in ("classic", "quorum", "volatile")}
+QUEUE_TYPES = {kind: f"rabbit_{kind}_queue" for kind in ("classic", "quorum", "stream", "volatile")}
 
 
 def _label(name: str) -> str:

@@ -21,6 +21,7 @@ export const CHANGEABLE_ARGUMENTS = {
   "x-dead-letter-exchange": text("Dead-letter exchange", "Takes rejected and expired messages."),
   "x-dead-letter-routing-key": text("Dead-letter key", "Replaces a dead letter's routing key."),
   "x-delivery-limit": number("Delivery limit", "Redeliveries allowed, in a quorum queue."),
+  "x-max-age": text("Max age", "How long a stream keeps a message: a count, then Y, M, D, h, m or s."),
 };
 
 export const QUEUE_ARGUMENTS = {
@@ -29,6 +30,14 @@ export const QUEUE_ARGUMENTS = {
   "x-single-active-consumer": flag("Single active consumer", "Deliver to one consumer at a time."),
   "x-message-deduplication": flag("Deduplication", "Drop a repeated x-deduplication-header."),
 };
+
+const ONLY_FOR = { "x-max-priority": "classic", "x-delivery-limit": "quorum", "x-max-age": "stream" };
+
+/** Whether a queue of this type takes the argument. */
+export const takes = (type, name) =>
+  type === "stream"
+    ? ["x-max-age", "x-max-length-bytes"].includes(name)
+    : (ONLY_FOR[name] ?? type) === type;
 
 export const EXCHANGE_ARGUMENTS = {
   "alternate-exchange": text("Alternate exchange", "Takes the messages that match no binding."),

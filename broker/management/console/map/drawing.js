@@ -33,7 +33,7 @@ function describe({ kind, name, object, node, out }) {
     };
   }
   const { messages_ready: ready, messages_unacknowledged: unacked } = object;
-  const isStuck = ready > 0 && !object.consumers;
+  const isStuck = ready > 0 && !object.consumers && object.type !== "stream";
   return {
     title,
     detail:

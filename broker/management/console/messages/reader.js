@@ -103,6 +103,7 @@ export function messageReader(vhost, first, fetchWhole) {
         "Routing key",
         badges(code(message.routing_key), message.redelivered && badge("redelivered", "warn")),
       ],
+      ["Offset", message.offset?.toString()],
       ["Arrived", when(message.stored_at)],
       ["Expires", when(message.expires_at)],
       ["Due", when(message.due_at)],

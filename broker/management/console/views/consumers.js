@@ -39,6 +39,7 @@ function status(consumer) {
   else if (limit) state = badge(HELD_BACK[limit], "warn");
   return badges(
     state,
+    consumer.offset != null && badge(`offset ${consumer.offset}, ${count(consumer.offset_lag)} behind`),
     !consumer.ack_required && badge("auto-ack"),
     consumer.exclusive && badge("exclusive"),
     args?.["x-priority"] != null && badge(`priority ${args["x-priority"]}`),

@@ -21,6 +21,7 @@ import {
 
 const QUEUE_COLUMNS = [
   "name",
+  "type",
   "exclusive",
   "arguments",
   "effective_policy_definition",

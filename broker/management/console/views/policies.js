@@ -13,6 +13,7 @@ const TARGETS = [
   ["queues", "Queues"],
   ["classic_queues", "Classic queues"],
   ["quorum_queues", "Quorum queues"],
+  ["streams", "Streams"],
   ["exchanges", "Exchanges"],
   ["all", "Queues and exchanges"],
 ];
@@ -38,9 +39,7 @@ function openPolicyForm(kind, existing) {
   const definition = pairEditor("Definition", { known: kind.keys, initial: existing?.definition });
   const applies = (target) => (key) =>
     target === "all" || (key === "alternate-exchange") === (target === "exchanges");
-  // Definitions can bring a policy for streams, which must not start to apply when it is edited.
   const applyTo = existing?.["apply-to"] ?? "queues";
-  const targets = new Map(TARGETS).has(applyTo) ? TARGETS : [...TARGETS, applyTo];
   // Its fields act together, so it is saved only if none of them has changed meanwhile.
   const save = ({ name = existing.name, vhost = existing.vhost, priority, ...rest }, address) => {
     const policy = { ...rest, priority: Number(priority), definition: definition.value() };
@@ -61,7 +60,7 @@ function openPolicyForm(kind, existing) {
         help: "A regular expression for names, such as ^orders\\.",
       }),
       row(
-        select("Apply to", "apply-to", targets, { value: applyTo }),
+        select("Apply to", "apply-to", TARGETS, { value: applyTo }),
         input("Priority", "priority", {
           type: "number",
           required: true,

@@ -3,7 +3,7 @@
 import { go, listHref } from "../core/address.js";
 import { patch, path, previewOf } from "../core/api.js";
 import { plural, valueText } from "../core/format.js";
-import { CHANGEABLE_ARGUMENTS, edits, settingOf } from "../core/settings.js";
+import { CHANGEABLE_ARGUMENTS, edits, settingOf, takes } from "../core/settings.js";
 import { confirmLoss, damageReview } from "../widgets/damage.js";
 import { openForm } from "../widgets/dialog.js";
 import { pairEditor } from "../widgets/pair-editor.js";
@@ -53,7 +53,7 @@ export function changeArguments({ vhost, name, type, arguments: all }) {
     vhost,
     action: "Save",
     body: () => [
-      args.render((argument) => argument !== "x-delivery-limit" || type === "quorum"),
+      args.render((argument) => takes(type, argument)),
       muted("A client that declares this queue with the old arguments will be refused."),
     ],
     async review() {

@@ -18,6 +18,7 @@ import {
   facts,
   heading,
   linkButton,
+  muted,
   notice,
   tabs,
   tile,
@@ -67,11 +68,13 @@ export function queue(vhost, name, tab) {
     messageBrowser({
       vhost,
       source: () => `${target()}/${tab}`,
-      actions: (pick) => listed.actions(queue, pick),
+      actions: (pick) =>
+        isStream() ? muted("Messages cannot be taken out of a stream.") : listed.actions(queue, pick),
       whenEmpty: () => empty(listed.absent, listed.advice),
     });
   let queue, bindings;
 
+  const isStream = () => queue.type === "stream";
   const mayUse = (right) => !queue.exclusive && may(right, vhost, name);
 
   async function load() {
@@ -85,6 +88,7 @@ export function queue(vhost, name, tab) {
     const owner = queue.owner_pid_details;
     const rows = [
       ["Type", queue.type],
+      ["Offsets", isStream() && `from ${queue.first_offset}, next ${queue.next_offset}`],
       ["Exclusive to", owner && connectionLink(owner)],
       ...settingRows(queue),
     ];
@@ -93,7 +97,7 @@ export function queue(vhost, name, tab) {
     return [
       h(
         ".tiles",
-        tile("Ready", count(queue.messages_ready), bytes(queue.message_bytes_ready)),
+        tile(isStream() ? "Stored" : "Ready", count(queue.messages_ready), bytes(queue.message_bytes_ready)),
         tile("Oldest", headAge(queue), "waiting at the head"),
         tile(
           "Unacked",
@@ -129,7 +133,7 @@ export function queue(vhost, name, tab) {
   function render() {
     const actions = [
       linkButton(mapHref(vhost, { focus: `queue:${name}` }), "Show on the map", "map"),
-      mayUse("read") && button("Purge", () => purge(queue), { tone: "risky" }),
+      mayUse("read") && !isStream() && button("Purge", () => purge(queue), { tone: "risky" }),
       mayUse("configure") && button("Delete", () => destroy(queue), { tone: "risky" }),
       may("write", vhost, "") &&
         button("Publish", () => openPublish({ vhost, queue: name }), {

@@ -2,7 +2,7 @@ import { path, put } from "../core/api.js";
 import { h } from "../core/dom.js";
 import { duration, rateOf } from "../core/format.js";
 import { inVhost, session, vhostsToConfigure } from "../core/session.js";
-import { QUEUE_ARGUMENTS } from "../core/settings.js";
+import { QUEUE_ARGUMENTS, takes } from "../core/settings.js";
 import { openForm } from "../widgets/dialog.js";
 import { featureBadges } from "../widgets/features.js";
 import { checkbox, input, row, select, vhostField } from "../widgets/fields.js";
@@ -15,13 +15,14 @@ const TYPES = [
   ["", "The virtual host's default"],
   ["classic", "Classic"],
   ["quorum", "Quorum"],
+  ["stream", "Stream"],
 ];
-const ONLY_FOR = { "x-max-priority": "classic", "x-delivery-limit": "quorum" };
 
 export function queueStatus(queue) {
-  if (queue.messages_ready > 0 && !queue.consumers) return badge("no consumers", "warn");
+  const isWaiting = queue.messages_ready > 0 && queue.type !== "stream";
+  if (isWaiting && !queue.consumers) return badge("no consumers", "warn");
   if (rateOf(queue, "publish") || rateOf(queue, "deliver_get")) return badge("flowing", "good");
-  return queue.messages_ready > 0 ? badge("waiting", "warn") : badge("idle");
+  return isWaiting ? badge("waiting", "warn") : badge("idle");
 }
 
 /** How long the first ready message has waited. */
@@ -41,7 +42,7 @@ function openAddQueue() {
         checkbox("Durable", "durable", { checked: true, help: "Survives a restart." }),
         checkbox("Auto-delete", "auto_delete", { help: "Goes when its last consumer does." }),
       ),
-      args.render((name) => !type || (ONLY_FOR[name] ?? type) === type),
+      args.render((name) => !type || takes(type, name)),
     ],
     async submit({ vhost, name, type, durable, auto_delete }) {
       const target = path`queues/${vhost}/${name}`;

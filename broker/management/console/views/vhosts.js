@@ -20,7 +20,7 @@ function openVhostForm(existing) {
     body: () => [
       !existing && input("Name", "name", { required: true }),
       input("Description", "description", { value: existing?.description }),
-      select("Default queue type", "default_queue_type", ["classic", "quorum"], {
+      select("Default queue type", "default_queue_type", ["classic", "quorum", "stream"], {
         value: (existing ?? live.overview).default_queue_type,
       }),
     ],
@@ -96,7 +96,8 @@ export function vhost(name) {
     const about = [
       vhost.description,
       vhost.tags.map((tag) => badge(tag)),
-      vhost.default_queue_type === "quorum" && badge("quorum by default", "queue"),
+      vhost.default_queue_type !== "classic" &&
+        badge(`${vhost.default_queue_type} by default`, "queue"),
     ];
     return [
       heading(name, { parent: ["vhosts", "Virtual hosts"], about, actions }),

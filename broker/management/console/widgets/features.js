@@ -23,7 +23,7 @@ export function featureBadges(object) {
     "alternate-exchange",
   ].map((key) => effective(object, key));
   return badges(
-    object.type === "quorum" && badge("quorum", "queue"),
+    ["quorum", "stream"].includes(object.type) && badge(object.type, "queue"),
     !object.durable && badge("transient", "", "Gone after a restart"),
     object.exclusive && badge("exclusive", "", "Belongs to one connection"),
     object.auto_delete && badge("auto-delete"),
