@@ -36,6 +36,8 @@ PUBLISH: Final = "publish"
 DEAD_LETTER: Final = "dead-letter"
 DELAY: Final = "delay"
 MOVE: Final = "move"
+TRACE: Final = "trace"
+EVENT: Final = "event"
 
 # Later than this, a due time would not fit the log's 62 bits. It is over 30,000 years.
 _LONGEST_DELAY_MS: Final = 10**15
@@ -100,7 +102,7 @@ class Router:
         self.queue_losses = Losses()
         self.exchange_losses = Losses()
         self.deliveries: dict[str, Traffic] = {}  # From its queues, by their type.
-        self.tap = Tap(context.settings.testing)
+        self.tap = Tap(context.settings.keeps_history)
         self._context = context
         self._stamp = 0
 
