@@ -3,9 +3,7 @@
 import logging
 import resource
 from asyncio import Transport
-from collections import deque
 from collections.abc import Callable
-from typing import NamedTuple
 
 from leveret.broker.amqp.connection import Connection
 from leveret.broker.amqp.output import Flusher, Watcher
@@ -20,16 +18,8 @@ _TICK_SECONDS = 0.05
 _ROUNDS = 5
 # Left for the log's files, the listeners and HTTP clients.
 _SPARE_DESCRIPTORS = 64
-_RECENT_ERRORS = 100
 
 log = logging.getLogger("leveret.connection")
-
-
-class ClosedWithError(NamedTuple):
-    connection: str
-    channel: int  # 0 if the whole connection was closed.
-    code: int
-    text: str
 
 
 class Server:
@@ -39,7 +29,8 @@ class Server:
         self.node = node
         self.flusher = Flusher(node.turns, watcher)
         self.sessions: dict[Session, None] = {}
-        self.recent_errors: deque[ClosedWithError] = deque(maxlen=_RECENT_ERRORS)
+        # For tests only: told of an error that closes a channel or, with 0, a connection.
+        self.on_error: Callable[[Session, int, AmqpError], None] | None = None
         self.connections_opened = self.connections_closed = 0
         self.channels_opened = self.channels_closed = 0
         self.certificate_name: Callable[[Transport], str | None] = lambda transport: None
@@ -92,7 +83,8 @@ class Server:
             self.on_empty()
 
     def note_error(self, session: Session, channel: int, error: AmqpError) -> None:
-        self.recent_errors.append(ClosedWithError(session.name, channel, error.code, str(error)))
+        if self.on_error is not None:
+            self.on_error(session, channel, error)
 
     def _alarms_changed(self) -> None:
         for session in self.sessions:

@@ -88,7 +88,7 @@ def check_same_site(node: Node, request: Request) -> None:
         raise HttpError(403, "forbidden", "a page of another site may not make changes here")
 
 
-def _credentials(request: Request) -> tuple[str, bytes]:
+def basic_credentials(request: Request) -> tuple[str, bytes]:
     scheme, _, token = request.headers.get("authorization", "").partition(" ")
     try:
         name, colon, password = base64.b64decode(token).partition(b":")
@@ -141,7 +141,9 @@ async def log_in(
             peer = f"a proxy at {peer}"
     # A session never falls back on a Basic login, which a browser may add unasked.
     session = _resume(node, sessions, request, peer) if _SESSION_KEY in request.headers else None
-    user = session.user if session else await check_password(node, *_credentials(request), peer)
+    user = (
+        session.user if session else await check_password(node, *basic_credentials(request), peer)
+    )
     host = _host_name(request.headers.get("host", ""))
     if user.name in node.settings.loopback_users and not _is_own_host(node, host):
         reason = (

@@ -7,6 +7,7 @@ from typing import Any
 
 from starlette.responses import Response
 
+from leveret.broker.core.settings import Address
 from leveret.broker.management.answers import (
     HttpError,
     Row,
@@ -18,9 +19,10 @@ from leveret.broker.management.answers import (
     unavailable,
 )
 from leveret.broker.management.calls import Call, Endpoints
-from leveret.broker.management.controls.controls import WAIT_SECONDS, Controls
+from leveret.broker.management.controls.controls import QUIET_SECONDS, WAIT_SECONDS, Controls
 from leveret.broker.management.controls.history import Message
-from leveret.broker.management.guard import Role
+from leveret.broker.management.controls.vhosts import amqp_url
+from leveret.broker.management.guard import Role, basic_credentials
 from leveret.broker.management.pacing import paced
 from leveret.protocol.strings import to_bytes
 
@@ -29,8 +31,10 @@ MAX_WAIT_SECONDS = 300
 
 ENDPOINTS = Endpoints()
 _QUEUE = "/queues/{vhost}/{queue}"
+_VHOST = "/vhosts/{vhost}"
 
 Control = Callable[[Call, Controls], Awaitable[Response | None]]
+ScopedControl = Callable[[Call, Controls, str | None], Awaitable[Response | None]]
 
 
 def _on(method: str, path: str, *fields: str) -> Callable[[Control], None]:
@@ -45,7 +49,8 @@ def _on(method: str, path: str, *fields: str) -> Callable[[Control], None]:
             try:
                 response = await control(call, call.web.controls)
                 if method != "GET" and "/wait-" not in path:
-                    call.actor.did(f"used the test control {method} {path[1:]}")
+                    where = f" in vhost {call.path['vhost']!r}" if call.path else ""
+                    call.actor.did(f"used the test control {method} {path[1:]}{where}")
                 return response or done()
             except ValueError as error:
                 raise bad_request(str(error)) from None
@@ -56,6 +61,18 @@ def _on(method: str, path: str, *fields: str) -> Callable[[Control], None]:
             except TimeoutError as error:
                 # Not 408, which HTTP clients retry by themselves.
                 raise HttpError(417, "timeout", str(error)) from None
+
+    return register
+
+
+def _on_both(method: str, path: str, *fields: str) -> Callable[[ScopedControl], None]:
+    """For the whole broker and, under `_VHOST`, for one vhost."""
+
+    def register(control: ScopedControl) -> None:
+        for prefix in ("", _VHOST):
+            _on(method, prefix + path, *fields)(
+                lambda call, controls: control(call, controls, call.path.get("vhost"))
+            )
 
     return register
 
@@ -74,23 +91,32 @@ def _listed(messages: Iterable[Message]) -> Response:
     return Streamed(json_array(paced(map(_row, messages))))
 
 
-def _timeout(call: Call) -> Any:
-    timeout = call.body.get("timeout", WAIT_SECONDS)
-    if isinstance(timeout, int | float) and timeout > MAX_WAIT_SECONDS:
-        raise bad_request(f"the timeout must be {MAX_WAIT_SECONDS} seconds at most")
-    return timeout
+def _wait(call: Call, field: str = "timeout", default: float = WAIT_SECONDS) -> Any:
+    seconds = call.body.get(field, default)
+    if isinstance(seconds, int | float) and seconds > MAX_WAIT_SECONDS:
+        raise bad_request(f"the {field} must be {MAX_WAIT_SECONDS} seconds at most")
+    return seconds
 
 
-@_on("GET", "/clock")
-async def now(call: Call, controls: Controls) -> Response:
-    return answer({"now": await controls.now()})
-
-
-@_on("POST", "/clock/advance", "seconds")
-async def advance(call: Call, controls: Controls) -> None:
+def _span(call: Call) -> Any:
     if "seconds" not in call.body:
         raise bad_request("the body lacks 'seconds'")
-    await controls.advance(call.body["seconds"])
+    return call.body["seconds"]
+
+
+@_on_both("GET", "/clock")
+async def now(call: Call, controls: Controls, vhost: str | None) -> Response:
+    return answer({"now": await controls.now(vhost)})
+
+
+@_on_both("POST", "/clock/advance", "seconds")
+async def advance(call: Call, controls: Controls, vhost: str | None) -> None:
+    await controls.advance(_span(call), vhost)
+
+
+@_on_both("POST", "/clock/run-for", "seconds", "timeout", "quiet")
+async def run_for(call: Call, controls: Controls, vhost: str | None) -> None:
+    await controls.run_for(_span(call), vhost, _wait(call), _wait(call, "quiet", QUIET_SECONDS))
 
 
 @_on("GET", "/queues/{vhost}")
@@ -116,59 +142,95 @@ async def wait_for_message(call: Call, controls: Controls) -> Response:
 
     wanted = match if part or key is not None else None
     queue, vhost = call.path["queue"], call.path["vhost"]
-    return answer(_row(await controls.wait_for_message(queue, vhost, wanted, _timeout(call))))
+    return answer(_row(await controls.wait_for_message(queue, vhost, wanted, _wait(call))))
 
 
 @_on("POST", f"{_QUEUE}/wait-until-empty", "timeout")
 async def wait_until_empty(call: Call, controls: Controls) -> None:
-    await controls.wait_until_empty(call.path["queue"], call.path["vhost"], _timeout(call))
+    await controls.wait_until_empty(call.path["queue"], call.path["vhost"], _wait(call))
 
 
-@_on("GET", "/history")
-async def history(call: Call, controls: Controls) -> Response:
-    return _listed(await controls.history())
+@_on_both("GET", "/history")
+async def history(call: Call, controls: Controls, vhost: str | None) -> Response:
+    return _listed(await controls.history(vhost))
 
 
-@_on("DELETE", "/history")
-async def clear_history(call: Call, controls: Controls) -> None:
-    await controls.clear_history()
+@_on_both("DELETE", "/history")
+async def clear_history(call: Call, controls: Controls, vhost: str | None) -> None:
+    await controls.clear_history(vhost)
 
 
-@_on("GET", "/errors")
-async def errors(call: Call, controls: Controls) -> Response:
-    return answer([error._asdict() for error in await controls.errors()])
+@_on_both("GET", "/errors")
+async def errors(call: Call, controls: Controls, vhost: str | None) -> Response:
+    return answer([error._asdict() for error in await controls.errors(vhost)])
 
 
-@_on("GET", "/report")
-async def report(call: Call, controls: Controls) -> Response:
-    return answer({"report": await controls.report()})
+@_on_both("GET", "/report")
+async def report(call: Call, controls: Controls, vhost: str | None) -> Response:
+    return answer({"report": await controls.report(vhost)})
 
 
-@_on("POST", "/drop-connections")
-async def drop_connections(call: Call, controls: Controls) -> Response:
-    return answer({"dropped": await controls.drop_connections()})
+@_on_both("POST", "/drop-connections")
+async def drop_connections(call: Call, controls: Controls, vhost: str | None) -> Response:
+    return answer({"dropped": await controls.drop_connections(vhost)})
 
 
-@_on("POST", "/block-publishers")
-async def block_publishers(call: Call, controls: Controls) -> None:
-    await controls.block_publishers(True)
+@_on_both("POST", "/block-publishers")
+async def block_publishers(call: Call, controls: Controls, vhost: str | None) -> None:
+    await controls.block_publishers(True, vhost)
 
 
-@_on("POST", "/unblock-publishers")
-async def unblock_publishers(call: Call, controls: Controls) -> None:
-    await controls.block_publishers(False)
+@_on_both("POST", "/unblock-publishers")
+async def unblock_publishers(call: Call, controls: Controls, vhost: str | None) -> None:
+    await controls.block_publishers(False, vhost)
 
 
-@_on("POST", "/nack-next", "count")
-async def nack_next(call: Call, controls: Controls) -> None:
-    await controls.nack_next(call.field("count", int, 1))
+@_on_both("POST", "/nack-next", "count")
+async def nack_next(call: Call, controls: Controls, vhost: str | None) -> None:
+    await controls.nack_next(call.field("count", int, 1), vhost)
 
 
-@_on("POST", "/restart")
-async def restart(call: Call, controls: Controls) -> None:
+@_on_both("POST", "/restart")
+async def restart(call: Call, controls: Controls, vhost: str | None) -> None:
+    if vhost is not None:
+        raise bad_request("a restart is of the whole broker; one vhost has drop-connections")
     await controls.restart()
 
 
-@_on("POST", "/reset")
-async def reset(call: Call, controls: Controls) -> None:
-    await controls.reset()
+@_on_both("POST", "/reset")
+async def reset(call: Call, controls: Controls, vhost: str | None) -> None:
+    await controls.reset(vhost)
+
+
+def _address(call: Call) -> tuple[str, Address]:
+    """The scheme and the address of AMQP for this caller, who knows best if a port is mapped."""
+    ports = [each for each in call.service.ports if each.kind == "amqp"]
+    port = min(ports, key=lambda each: each.secured is not None, default=None)
+    if port is None:
+        raise unavailable("the broker does not listen for AMQP")
+    host = call.field("host", str, call.request.url.hostname or "localhost")
+    number = call.field("port", int, port.address.port)
+    if not 0 < number <= 65535:
+        raise bad_request(f"the port must be from 1 to 65535, not {number}")
+    return "amqps" if port.secured else "amqp", Address(host, number)
+
+
+def _login(call: Call) -> tuple[bytes, ...]:
+    """The caller's own. Only a request with a Basic login has the password."""
+    if call.user is None:
+        return ()
+    name = to_bytes(call.user.name)
+    return (name,) if call.web_session else (name, basic_credentials(call.request)[1])
+
+
+@_on("POST", "/vhosts", "like", "host", "port")
+async def add_vhost(call: Call, controls: Controls) -> Response:
+    scheme, address = _address(call)
+    user = call.user.name if call.user else None
+    name = await controls.add_vhost(call.optional("like", str), user)
+    return answer({"name": name, "url": amqp_url(scheme, _login(call), address, name)})
+
+
+@_on("DELETE", _VHOST)
+async def delete_vhost(call: Call, controls: Controls) -> None:
+    await controls.delete_vhost(call.path["vhost"])

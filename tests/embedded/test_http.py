@@ -4,6 +4,7 @@ import pika
 import pytest
 
 from tests.embedded.api import Api
+from tests.embedded.retries import QUEUES, worker
 from tests.support.amqp import channel_error, drain, publish
 from tests.support.daemon import Daemon
 
@@ -42,6 +43,41 @@ def test_the_clock_moves(api, channel):
     api.ok("POST", "testing/clock/advance", {"seconds": 100})
     assert api.ok("GET", "testing/queues/%2F") == {"q": {"ready": 0, "unacked": 0, "consumers": 0}}
     assert api.ok("GET", "testing/clock")["now"] >= before + 600.5
+
+
+def test_a_fresh_vhost_has_controls_of_its_own_until_it_is_given_back(
+    served, api, channel, connect
+):
+    fresh = api.ok("POST", "testing/vhosts")
+    name, url = fresh["name"], fresh["url"]
+    assert url == f"amqp://guest:guest@127.0.0.1:{served.port}/{name}"
+    own, controls = connect(url).channel(), f"testing/vhosts/{name}"
+    for queue, arguments in QUEUES.items():
+        own.queue_declare(queue, arguments=arguments)
+    publish(channel, "q", b"outside", expiration="300000")
+    with worker(url):
+        publish(own, "orders", b"17")
+        api.ok("POST", f"{controls}/clock/run-for", {"seconds": 400})
+    assert payloads(api.ok("GET", f"testing/queues/{name}/failed/messages")) == ["17"]
+    assert {each["vhost"] for each in api.ok("GET", f"{controls}/history")} == {name}
+    api.ok("POST", f"{controls}/reset")
+    assert api.ok("GET", f"testing/queues/{name}") == {}
+    assert api.ok("POST", f"{controls}/drop-connections")["dropped"]
+    api.ok("DELETE", controls)
+    assert api.ask("GET", f"{controls}/clock")[0] == 404
+    assert drain(channel, "q") == [b"outside"]
+
+
+def test_a_fresh_vhosts_url_can_name_a_mapped_port(api):
+    fresh = api.ok("POST", "testing/vhosts", {"host": "::1", "port": 32768})
+    assert fresh["url"] == f"amqp://guest:guest@[::1]:32768/{fresh['name']}"
+
+
+def test_a_run_that_times_out_names_the_consumer(api, channel):
+    channel.basic_consume("q", lambda *_: None, consumer_tag="stuck")
+    publish(channel, "q", b"m")
+    status, answer = api.ask("POST", "testing/clock/run-for", {"seconds": 9, "timeout": 0.02})
+    assert status == 417 and "consumer 'stuck' holds 1 message of queue 'q'" in answer["reason"]
 
 
 def test_the_history_runs_from_the_start_of_the_process(tmp_path, connect):
@@ -114,6 +150,12 @@ def test_the_whole_api_follows_a_restart(api, channel, served, connect):
     ("method", "path", "body", "status", "reason"),
     [
         ("POST", "testing/clock/advance", {}, 400, "lacks 'seconds'"),
+        ("POST", "testing/clock/run-for", {"seconds": 1, "quiet": 301}, 400, "300 seconds at most"),
+        ("POST", "testing/vhosts", {"like": "none"}, 404, "have no vhost 'none'"),
+        ("POST", "testing/vhosts", {"port": 0}, 400, "from 1 to 65535"),
+        ("POST", "testing/vhosts/none/reset", {}, 404, "no vhost 'none'"),
+        ("POST", "testing/vhosts/%2F/restart", {}, 400, "of the whole broker"),
+        ("POST", "testing/reset", {"vhost": "/"}, 400, "unknown field 'vhost'"),
         ("POST", "testing/clock/advance", {"seconds": -1}, 400, "0 or more"),
         ("POST", "testing/clock/advance", {"seconds": "soon"}, 400, "number of seconds"),
         ("POST", "testing/clock/advance", {"seconds": 1e300}, 400, "1,000 years"),

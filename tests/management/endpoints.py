@@ -174,20 +174,26 @@ ROWS = [
         for path in ("/definitions", "/definitions/{vhost}")
     ),
     # The test controls
-    *gets(
-        ADMIN,
-        f"""/testing/clock /testing/queues/{{vhost}} /testing{QUEUE}/messages /testing/history
-        /testing/errors /testing/report""",
-    ),
-    Row("POST /testing/clock/advance", ADMIN, {"seconds": 1}),
+    *gets(ADMIN, f"/testing/queues/{{vhost}} /testing{QUEUE}/messages"),
     Row(f"POST /testing{QUEUE}/wait-for-message", ADMIN),
     Row(f"POST /testing{QUEUE}/wait-until-empty", ADMIN, names={"queue": "to"}),
-    Row("DELETE /testing/history", ADMIN),
+    Row("POST /testing/restart", ADMIN),
+    Row("POST /testing/vhosts/{vhost}/restart", ADMIN, status=400),
+    Row("POST /testing/vhosts", ADMIN),
+    Row("DELETE /testing/vhosts/{vhost}", ADMIN),
     *(
-        Row(f"POST /testing/{control}", ADMIN)
-        for control in (
-            *("drop-connections", "block-publishers", "unblock-publishers"),
-            *("nack-next", "restart", "reset"),
+        row
+        for scope in ("/testing", "/testing/vhosts/{vhost}")
+        for row in (
+            *gets(ADMIN, f"{scope}/clock {scope}/history {scope}/errors {scope}/report"),
+            Row(f"POST {scope}/clock/advance", ADMIN, {"seconds": 1}),
+            Row(f"POST {scope}/clock/run-for", ADMIN, {"seconds": 1}),
+            Row(f"DELETE {scope}/history", ADMIN),
+            Row(f"POST {scope}/drop-connections", ADMIN),
+            Row(f"POST {scope}/block-publishers", ADMIN),
+            Row(f"POST {scope}/unblock-publishers", ADMIN),
+            Row(f"POST {scope}/nack-next", ADMIN),
+            Row(f"POST {scope}/reset", ADMIN),
         )
     ),
 ]

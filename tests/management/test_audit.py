@@ -96,6 +96,7 @@ SILENT = {
     "PUT /feature-flags/{flag}/enable",
     *(row.endpoint for row in PREVIEWS),
     "DELETE /session",  # With a Basic login there is none to end.
+    "POST /testing/vhosts/{vhost}/restart",  # It is refused.
     # Over HTTP these are refused.
     *("POST /stop", "PUT /suspension", "DELETE /suspension"),
 }

@@ -3,7 +3,7 @@
 import json
 from collections import deque
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, takewhile
 from typing import Any, NamedTuple
 
 from leveret.broker.core import message as stored
@@ -62,6 +62,7 @@ def show(message: stored.Message) -> Message:
 class Record(NamedTuple):
     """Properties are decoded only when somebody looks."""
 
+    number: int  # Counts up through all vhosts.
     message: stored.Message
     vhost: str
     cause: str
@@ -73,12 +74,23 @@ class Record(NamedTuple):
         return Routed(*fields, self.vhost, self.cause, self.outcome, list(self.queues))
 
 
-class History:
-    """The latest records: `MAX_RECORDS` at most, and `MAX_BYTES` unless one alone is larger."""
+class _Records:
+    """One vhost's."""
 
     def __init__(self) -> None:
         self.records: deque[Record] = deque()
+        self.bytes = 0
+
+
+class History:
+    """The latest `MAX_RECORDS` of each vhost, and `MAX_BYTES` in all unless one alone is larger.
+
+    The vhost that holds the most bytes gives way, so that no test loses a record to its neighbours.
+    """
+
+    def __init__(self) -> None:
         self.added = 0
+        self._by_vhost: dict[str, _Records] = {}
         self._bytes = 0
 
     def add(
@@ -97,18 +109,44 @@ class History:
             outcome = "routed" if queues else "delayed"
         else:
             outcome = "duplicate" if route.duplicate or declined else "unroutable"
-        self.records.append(Record(message, vhost, route.cause, outcome, queues))
         self.added += 1
-        self._bytes += message.cost()
-        while len(self.records) > MAX_RECORDS or (
-            self._bytes > MAX_BYTES and len(self.records) > 1
-        ):
-            self._bytes -= self.records.popleft().message.cost()
+        self._keep(Record(self.added, message, vhost, route.cause, outcome, queues))
 
-    def since(self, added: int) -> list[Record]:
+    def _keep(self, record: Record) -> None:
+        if record.vhost not in self._by_vhost:
+            self._by_vhost[record.vhost] = _Records()
+        own, cost = self._by_vhost[record.vhost], record.message.cost()
+        own.records.append(record)
+        own.bytes += cost
+        self._bytes += cost
+        if len(own.records) > MAX_RECORDS:
+            self._drop_oldest(own)
+        while self._bytes > MAX_BYTES:
+            largest = max(self._by_vhost.values(), key=lambda each: each.bytes)
+            if largest.records[0] is record:
+                break
+            self._drop_oldest(largest)
+
+    def _drop_oldest(self, kept: _Records) -> None:
+        record = kept.records.popleft()
+        cost = record.message.cost()
+        kept.bytes -= cost
+        self._bytes -= cost
+        if not kept.records:
+            del self._by_vhost[record.vhost]
+
+    def of(self, vhost: str | None) -> list[Record]:
+        """Oldest first. With no vhost, the latest `MAX_RECORDS` of the whole broker."""
+        if vhost is not None:
+            return self.since(vhost, 0)
+        records = chain(*(each.records for each in self._by_vhost.values()))
+        return sorted(records, key=lambda record: record.number)[-MAX_RECORDS:]
+
+    def since(self, vhost: str, added: int) -> list[Record]:
         """What has come since `self.added` had this value."""
-        return list(islice(reversed(self.records), self.added - added))[::-1]
+        newest_first = reversed(self._by_vhost.get(vhost, _Records()).records)
+        return list(takewhile(lambda record: record.number > added, newest_first))[::-1]
 
-    def clear(self) -> None:
-        self.records.clear()
-        self._bytes = 0
+    def clear(self, vhost: str | None) -> None:
+        for name in list(self._by_vhost) if vhost is None else [vhost]:
+            self._bytes -= self._by_vhost.pop(name, _Records()).bytes

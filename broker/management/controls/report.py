@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from leveret.broker.amqp.server import Server
+from leveret.broker.management.controls.errors import Errors
 from leveret.broker.management.controls.history import History, Record
+from leveret.broker.management.controls.scope import Scope
 from leveret.broker.queues.delays import Delays
 from leveret.broker.queues.queue import Queue
 from leveret.broker.state.vhost import VirtualHost
@@ -39,13 +40,16 @@ def _section(title: str, lines: Sequence[str], total: int | None = None) -> list
     return [f"{title}:", *shown, *([f"  and {more} more"] if more else [])]
 
 
+def brief(body: bytes) -> str:
+    return f"{body[:_BODY_BYTES]!r}{'...' if len(body) > _BODY_BYTES else ''}"
+
+
 def _describe(record: Record) -> str:
     message = record.show()
-    body = f"{message.body[:_BODY_BYTES]!r}{'...' if len(message.body) > _BODY_BYTES else ''}"
     fate = f"to {', '.join(map(repr, record.queues))}" if record.queues else record.outcome
     return (
         f"{record.cause} to exchange {message.exchange!r}{_where(record.vhost)} "
-        f"with key {message.routing_key!r}, {body}: {fate}"
+        f"with key {message.routing_key!r}, {brief(message.body)}: {fate}"
     )
 
 
@@ -61,23 +65,25 @@ def _delayed(vhost: VirtualHost) -> list[str]:
     ]
 
 
-def report(server: Server, history: History) -> str:
-    node = server.node
-    queues = [(vhost, queue) for vhost in node.vhosts.values() for queue in vhost.queues.values()]
+def report(scope: Scope, history: History, errors: Errors) -> str:
+    vhosts, records = scope.vhosts(), history.of(scope.name)
+    queues = [(vhost, queue) for vhost in vhosts for queue in vhost.queues.values()]
     queues.sort(key=lambda pair: not (pair[1].depth.count or pair[1].unacked))
     lines = _section("queues", [f"{q.name!r}{_where(v.name)}: {state_of(q)}" for v, q in queues])
-    if delayed := [line for vhost in node.vhosts.values() for line in _delayed(vhost)]:
+    if delayed := [line for vhost in vhosts for line in _delayed(vhost)]:
         lines += _section("messages held by delayed exchanges", delayed)
-    lost = [record for record in history.records if record.outcome == "unroutable"]
+    lost = [record for record in records if record.outcome == "unroutable"]
     lines += _messages("unroutable messages", lost)
-    errors = [
+    closes = [
         f"{f'channel {error.channel}' if error.channel else 'connection'} "
         f"closed with {error.code}: {error.text!r}"
-        for error in reversed(server.recent_errors)
+        for error in reversed(errors.of(scope.name))
     ]
-    lines += _section("channel errors", errors)
-    others = [record for record in history.records if record.outcome != "unroutable"]
+    lines += _section("channel errors", closes)
+    others = [record for record in records if record.outcome != "unroutable"]
     lines += _messages("latest other messages", others)
-    if node.alarms.raised:
-        lines.append(f"publishers are blocked: {node.alarms.reason()}")
+    if reason := scope.node.alarms.reason(scope.vhost):
+        lines.append(f"publishers are blocked: {reason}")
+    elif blocked := [repr(vhost.name) for vhost in vhosts if vhost.blocked]:
+        lines += _section("vhosts whose publishers are blocked", blocked)
     return "\n".join(lines)

@@ -7,9 +7,11 @@ from leveret.broker.definitions.importing import Import
 from leveret.broker.definitions.seeding import seed
 from leveret.broker.operations.administration import Administration
 from leveret.broker.state.node import CLUSTER_ID, Node
+from leveret.broker.state.vhost import VirtualHost
 
 
-def _blank_definitions(node: Node) -> dict[str, Any]:
+def loaded_definitions(node: Node) -> dict[str, Any]:
+    """With the default user and vhost, as a blank node would export them."""
     blank = node.scratch()
     try:
         seed(blank)
@@ -20,7 +22,12 @@ def _blank_definitions(node: Node) -> dict[str, Any]:
 
 def reset(node: Node) -> None:
     """Users, virtual hosts and permissions that stay are never deleted, so connections stay too."""
-    document = _blank_definitions(node)
+    document = loaded_definitions(node)  # Before the turn, where an error would stop the broker.
+    with node.turns:
+        _reset(node, document)
+
+
+def _reset(node: Node, document: dict[str, Any]) -> None:
     admin = Administration(node)
     for name in admin.users.keys() - {user["name"] for user in document["users"]}:
         admin.delete_user(name)
@@ -37,11 +44,16 @@ def reset(node: Node) -> None:
         for name, exchange in list(user.topic_permissions):
             admin.clear_topic_permissions(name, user.name, exchange)
     for vhost in admin.vhosts.values():
-        vhost.clear()
-        vhost.router.unroutable.clear()
-        vhost.default_queue_type = None
-        admin.put_vhost(vhost.name, description="", tags=[], limits={})
-        for operator in (False, True):
-            for name in list(admin.policies(vhost.name, operator)):
-                admin.clear_policy(vhost.name, name, operator)
+        empty(admin, vhost)
     Import(node, document).at_once()
+
+
+def empty(admin: Administration, vhost: VirtualHost) -> None:
+    """Leave it as it was when it was made. Permissions and connections stay."""
+    vhost.clear()
+    vhost.router.unroutable.clear()
+    vhost.default_queue_type = None
+    admin.put_vhost(vhost.name, description="", tags=[], limits={})
+    for operator in (False, True):
+        for name in list(admin.policies(vhost.name, operator)):
+            admin.clear_policy(vhost.name, name, operator)

@@ -9,10 +9,9 @@ import termios
 import time
 
 from leveret.broker.amqp import pauses
-from leveret.broker.amqp.server import Server
 from leveret.broker.amqp.session import Session, State
 from leveret.broker.core.settings import MIB
-from leveret.broker.state.node import Node
+from leveret.broker.management.controls.scope import Scope
 
 # More than the buffers at both ends of a socket hold, so the rest was written after the call.
 _MOST_UNREAD_BYTES = 16 * MIB
@@ -38,12 +37,12 @@ def _has_input(session: Session) -> bool:
     return False
 
 
-async def take_in(server: Server) -> None:
+async def take_in(scope: Scope) -> None:
     """Serve what clients have already written. One that never stops is not waited for."""
     give_up_at = time.monotonic() + _MOST_READING_SECONDS
     limits = {
         session: session.connection.received_bytes + _MOST_UNREAD_BYTES
-        for session in server.sessions
+        for session in scope.sessions()
     }
     while limits and time.monotonic() < give_up_at:
         limits = {
@@ -54,11 +53,11 @@ async def take_in(server: Server) -> None:
         await asyncio.sleep(0)
 
 
-async def finish_due_work(node: Node) -> None:
+async def finish_due_work(scope: Scope) -> None:
     """Raises TimeoutError if the broker never comes to rest."""
     give_up_at = time.monotonic() + _MOST_WORKING_SECONDS
-    _shift(node, 0)
-    turns = 0
+    shift(scope, 0)
+    node, turns = scope.node, 0
     # Work that was put off until a write has ended shows only as that write.
     while not node.is_idle() or node.store.durable < node.store.batch - 1:
         if time.monotonic() > give_up_at:
@@ -67,19 +66,13 @@ async def finish_due_work(node: Node) -> None:
         await asyncio.sleep(0 if turns < _EAGER_TURNS else _DISK_POLL_SECONDS)
 
 
-async def advance(node: Node, microseconds: int) -> None:
-    """Stop at every timer on the way, so that each link of a chain starts at its own time."""
-    while microseconds:
-        microseconds -= _shift(node, microseconds)
-        await finish_due_work(node)
-
-
-def _shift(node: Node, most: int) -> int:
-    """As far as the next timer, if that comes first."""
-    contexts = [vhost.context for vhost in node.vhosts.values()]
-    with node.turns:
-        step = max(min([most, *(each.timers.next_due() - each.clock.now for each in contexts)]), 0)
-        node.clock.shift(step)
+def shift(scope: Scope, most: int) -> int:
+    """Move the clock, but no further than the next timer. Returns by how many microseconds."""
+    contexts = [vhost.context for vhost in scope.vhosts()]
+    with scope.node.turns:
+        waits = [each.timers.next_due() - each.clock.now for each in contexts]
+        step = max(min([most, *waits]), 0)
+        scope.clock.shift(step)
         for context in contexts:
             context.timers.catch_up()
     return step
