@@ -28,10 +28,14 @@ def build(project, folder, *command, **options):
     run(*command, cwd=folder, timeout=BUILD_SECONDS, **options)
 
 
+def maven(project, folder, *arguments):
+    env = os.environ | {"MAVEN_OPTS": " ".join([*QUICK_JVM, os.environ.get("MAVEN_OPTS", "")])}
+    build(project, folder, "mvn", "--batch-mode", "--quiet", *arguments, env=env)
+
+
 def build_java(project, folder, main_class, *maven_flags):
     """Return the command that starts `main_class`."""
-    maven = ["mvn", "--batch-mode", "--quiet", "-Dmdep.outputFile=classpath", *maven_flags]
-    env = os.environ | {"MAVEN_OPTS": " ".join([*QUICK_JVM, os.environ.get("MAVEN_OPTS", "")])}
-    build(project, folder, *maven, "compile", "dependency:build-classpath", env=env)
+    goals = "compile", "dependency:build-classpath"
+    maven(project, folder, "-Dmdep.outputFile=classpath", *maven_flags, *goals)
     classpath = os.pathsep.join([f"{folder}/target/classes", (folder / "classpath").read_text()])
     return ["java", *QUICK_JVM, "-cp", classpath, main_class]
