@@ -1,5 +1,8 @@
 """Valid inputs for the fuzzer to start from."""
 
+import json
+
+from leveret.protocol.typed_json import properties_to_json
 from leveret.storage.records import NEVER, BatchBuilder
 from tests.fuzz.targets import LOGIN, unframed
 from tests.support.raw import (
@@ -86,9 +89,17 @@ def _records():
 
 _EVERY_METHOD = [method_frame(name, 0 if name.startswith("connection.") else 1) for name in METHODS]
 
+_HEADERS = [header_frame(1, encode_properties(**each))[7:-1] for each in PROPERTIES]
+
+
+def _as_json(header, readable):
+    values, types = properties_to_json(header, readable)
+    return json.dumps([values, types or {}]).encode()
+
+
 SEEDS = {
     "tables": [table_entries(table) for table in (TABLE, DEATH, *QUEUES)],
-    "properties": [header_frame(1, encode_properties(**each))[7:-1] for each in PROPERTIES],
+    "properties": _HEADERS,
     "framer": [b"\x05" + b"".join(LOGIN), *(b"\x00" + each for each in _EVERY_METHOD)],
     "connection": [
         b"\x00" + unframed(*LOGIN),
@@ -97,4 +108,29 @@ SEEDS = {
     ],
     "log": [b"", b"\x00", b"\x01\x00\x50\xff", b"\xff\x00\x60\x00\x00"],
     "records": _records(),
+    "uris": [
+        b"amqp://",
+        b"amqp://user:p%40ss@host:5673/%2F?heartbeat=5&frame_max=8192&auth_mechanism=plain",
+        b"amqps://[::1]/shop?verify=verify_none&cacertfile=ca.pem&connection_timeout=9",
+    ],
+    "to_json": _HEADERS,
+    "from_json": [
+        *(_as_json(header, readable) for header in _HEADERS for readable in (False, True)),
+        b'[{"headers": {"a": ["NaN", "/w=="]}, "type": "/w=="},'
+        b' {"headers": {"a": ["float", "longstr:base64"]}, "type": "base64"}]',
+    ],
+    "conf_file": [
+        b"# A comment\nlisteners.tcp.1 = $(PORT) # More\na\\.b = '$(listeners.tcp.1)#'\n",
+        b"include *.conf\ninclude other.conf\nkey = $(<other.conf)\n",
+        b"\xef\xbb\xbfkey = '''two\r\nlines'''\r\nquoted = \"value\"\n",
+    ],
+    "env_file": [
+        b"# A comment\nNODE_PORT=$PORT; export A='x y' B=~/data:~ C\n",
+        b'A="${EMPTY:-${PORT-1}} \\" $"\nB=${UNSET:-"a b"}\\\nc\n',
+    ],
+    "erlang_terms": [
+        b'[{rabbit, [{heartbeat, 30}, {default_user, <<"a\\x{41}\\101">>}, % A comment\n'
+        b" {tcp_listeners, [{\"::\", 5672}]}, {'quoted', 0.5}]}].",
+        b'-rabbit heartbeat 30 loopback_users [<<"guest">>, b] +S 2:2',
+    ],
 }

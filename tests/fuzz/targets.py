@@ -1,13 +1,22 @@
 """What the fuzzer feeds. Each target raises only when the broker has done something wrong."""
 
 import contextlib
+import json
 import logging
+import tempfile
+from pathlib import Path
 from zlib import crc32
 
+from leveret.broker.config import erlang
+from leveret.broker.config.assignments import ConfigError
+from leveret.broker.config.conf_file import read_conf
+from leveret.broker.config.env_file import read_env_file
 from leveret.broker.core.settings import Settings
-from leveret.protocol import frames, properties, tables
+from leveret.broker.definitions.strict_json import parse_json
+from leveret.protocol import frames, properties, tables, typed_json
 from leveret.protocol.errors import AmqpError
 from leveret.protocol.methods import decode_method
+from leveret.protocol.uris import parse_uri
 from leveret.storage.errors import StorageError
 from leveret.storage.memory_disk import MemoryDisk
 from leveret.storage.offline.check import check
@@ -158,6 +167,84 @@ def fuzz_records(data):
         check(disk_with(files))
     with contextlib.suppress(StorageError):
         recovered(files)
+
+
+def fuzz_uris(data):
+    """What is shown of a URI names the same place, and has no login in it."""
+    try:
+        uri = parse_uri(data.decode(errors="surrogateescape"))
+    except ValueError as error:
+        assert type(error) is ValueError  # Any other kind is a library's, and may quote the URI.
+        return
+    assert "@" not in str(uri)
+    shown = parse_uri(f"{uri}?")
+    assert (shown.tls, shown.host, shown.port, shown.vhost) == (
+        uri.tls,
+        uri.host,
+        uri.port,
+        uri.vhost,
+    )
+    for option in ("heartbeat", "connection_timeout", "channel_max", "frame_max"):
+        assert uri.number(option, 0) >= 0
+
+
+def fuzz_to_json(data):
+    """Properties come back from either form of their JSON as they were."""
+    try:
+        properties.Summary().read(data)
+    except AmqpError:
+        return
+    exact = typed_json.properties_to_json(data)
+    for readable in (False, True):
+        values, types = parse_json(json.dumps(typed_json.properties_to_json(data, readable)))
+        header = typed_json.properties_from_json(0, values, types or {})
+        assert typed_json.properties_to_json(header) == exact
+
+
+def fuzz_from_json(data):
+    """A pair of properties and their types is refused, or gives a header that can be read."""
+    try:
+        match parse_json(data):
+            case [dict(values), dict(types)]:
+                header = typed_json.properties_from_json(0, values, types)
+            case _:
+                return
+    except ValueError:
+        return
+    with contextlib.suppress(AmqpError):  # As for a publisher's header, such as a bad expiration.
+        properties.Summary().read(header)
+        typed_json.properties_to_json(header)
+
+
+_VARIABLES = {"HOME": "/home/rabbit", "EMPTY": "", "PORT": "5672"}
+
+
+@contextlib.contextmanager
+def _config_file(data):
+    """It may be refused, but only with a ConfigError."""
+    with tempfile.TemporaryDirectory() as folder, contextlib.suppress(ConfigError):
+        Path(folder, "other.conf").write_text("heartbeat = 30\n")
+        path = Path(folder, "given")
+        path.write_bytes(data)
+        yield path
+
+
+def fuzz_conf_file(data):
+    # With no slash, `include` and `$(<name)` cannot reach a file outside the folder.
+    with _config_file(data.replace(b"/", b"_")) as path:
+        read_conf([path], _VARIABLES, [])
+
+
+def fuzz_env_file(data):
+    with _config_file(data) as path:
+        read_env_file(path, _VARIABLES, [])
+
+
+def fuzz_erlang_terms(data):
+    with _config_file(data) as path:
+        list(erlang.read_config(path))
+    with contextlib.suppress(ConfigError):
+        list(erlang.read_arguments(data.decode(errors="surrogateescape"), "a variable"))
 
 
 TARGETS = {name[5:]: target for name, target in globals().items() if name.startswith("fuzz_")}
