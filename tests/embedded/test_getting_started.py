@@ -1,0 +1,55 @@
+"""Follows docs/getting-started.md: saves its files, types its commands and compares the output."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.waiting import wait_until
+
+PAGE = (Path(__file__).parents[2] / "docs/getting-started.md").read_text()
+SESSIONS = re.findall(r"^```console\n(.*?)^```", PAGE, re.S | re.M)
+
+
+@pytest.fixture
+def python(broker, tmp_path):
+    """Starts Python in a folder with the page's files."""
+    for code in re.findall(r"^```python\n(.*?)^```", PAGE, re.S | re.M):
+        (tmp_path / code.partition("\n")[0].removeprefix("# ")).write_text(code)
+    env = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST")}
+
+    def start(*arguments):
+        return subprocess.Popen(
+            [sys.executable, "-u", *arguments],
+            cwd=tmp_path,
+            env=env | {"AMQP_URL": broker.url},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+
+    return start
+
+
+def test_each_session_prints_what_the_page_shows(broker, python):
+    assert len(SESSIONS) == 3
+    for session in SESSIONS:
+        sender, worker, *expected = session.splitlines()
+        with python(*sender.removeprefix("$ python ").split()) as sending:
+            assert (sending.stdout.read(), sending.wait()) == ("", 0)
+        with python(*worker.removeprefix("$ python ").split()) as working:
+            try:
+                wait_until(lambda: broker.queues()["mail"].consumers)
+                broker.clock.run_for(400, timeout=30)
+            finally:
+                working.terminate()
+            assert working.stdout.read().splitlines() == expected
+        wait_until(lambda: not broker.queues()["mail"].consumers)
+
+
+def test_its_first_test_passes(python):
+    with python("-m", "pytest") as testing:
+        assert "= 1 passed" in testing.stdout.read()
