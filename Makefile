@@ -1,6 +1,8 @@
 # `make run` and `make test` need only Python 3.11 or later. With a C compiler they are faster.
 
 PYTHON ?= python3
+NEWEST_PYTHON ?= $(shell for minor in $$(seq 30 -1 12); do \
+	python3.$$minor -c '' 2>/dev/null && echo python3.$$minor && break; done)
 VENV := .venv
 BIN := $(CURDIR)/$(VENV)/bin
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
@@ -14,7 +16,7 @@ SOURCES := pyproject.toml setup.py $(wildcard src/leveret/*.py) \
 INTERPRETED := PYTHONPATH=$(CURDIR)/src
 
 .PHONY: run test test-interpreted test-paged test-clients test-browser test-install test-image \
-	test-cluster test-reference lint soak fuzz bench clean
+	test-cluster test-reference test-newest test-wire dist lint soak fuzz bench clean
 
 run: $(VENV)/installed
 	$(BIN)/leveret serve $(ARGS)
@@ -29,14 +31,27 @@ test-interpreted: $(VENV)/test
 test-paged: $(VENV)/test
 	$(PYTEST) $(PARALLEL) tests/wire tests/model --broker-config 'message_memory = 1'
 
+# The wire tests, compiled for another Python in an environment of its own.
+test-newest:
+	@test -n "$(NEWEST_PYTHON)" || { echo "No Python newer than 3.11 is on the PATH." \
+		"Name one with: make test-newest NEWEST_PYTHON=python3.15"; exit 1; }
+	$(MAKE) --no-print-directory test-wire PYTHON=$(NEWEST_PYTHON) VENV=.venv-newest \
+		WHEELS=build/wheel-newest
+
+test-wire: $(VENV)/test
+	$(BIN)/python --version
+	@$(BIN)/python -c 'from leveret.broker.runtime.service import COMPILED; \
+		raise SystemExit(None if COMPILED else "Leveret was not compiled.")'
+	$(PYTEST) $(PARALLEL) tests/wire $(ARGS)
+
 test-clients: $(VENV)/test $(VENV)/clients
 	$(PYTEST) -n 2 tests/clients
 
 test-browser: $(VENV)/test $(VENV)/clients
 	$(PYTEST) -n 2 --dist worksteal tests/browser
 
-test-install: $(VENV)/test
-	LEVERET_WHEEL=$(CURDIR)/$$(echo $(WHEELS)/*.whl) $(PYTEST) -n 2 tests/install
+test-install: $(VENV)/test dist
+	LEVERET_WHEEL=$(CURDIR)/$$(echo dist/*.whl) $(PYTEST) -n 2 tests/install
 
 test-cluster: $(VENV)/test $(VENV)/cluster $(VENV)/clients
 	$(PYTEST) -n 2 tests/cluster $(ARGS)
@@ -47,6 +62,12 @@ test-image: $(VENV)/test
 test-reference: $(VENV)/test
 	$(PYTEST) -n 2 tests/wire tests/model --rabbitmq
 	$(PYTEST) tests/reference
+
+# The wheel needs nothing but the C library, so auditwheel only checks that and gives it its tag.
+dist: $(VENV)/dist
+	rm -rf dist
+	$(BIN)/python -m build --quiet --sdist --outdir dist .
+	$(BIN)/auditwheel repair --patcher none --wheel-dir dist $(WHEELS)/*.whl
 
 lint: $(VENV)/lint $(VENV)/cluster
 	$(BIN)/ruff check .
@@ -70,7 +91,7 @@ $(VENV)/bin/interpreted: $(VENV)/pyvenv.cfg
 	chmod +x $@
 
 clean:
-	rm -rf $(VENV) build dist src/*.egg-info
+	rm -rf $(VENV) .venv-newest build dist src/*.egg-info
 
 $(VENV)/pyvenv.cfg:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
@@ -86,6 +107,7 @@ $(VENV)/installed: $(VENV)/pyvenv.cfg constraints.txt $(SOURCES)
 	@touch $@
 
 # Each is one of the extras in pyproject.toml.
-$(VENV)/test $(VENV)/clients $(VENV)/cluster $(VENV)/lint $(VENV)/fuzz: $(VENV)/installed
+$(VENV)/test $(VENV)/clients $(VENV)/cluster $(VENV)/lint $(VENV)/dist $(VENV)/fuzz: \
+		$(VENV)/installed
 	$(PIP) install --constraint constraints.txt "$$(echo $(WHEELS)/*.whl)[$(@F)]"
 	@touch $@

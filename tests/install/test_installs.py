@@ -1,7 +1,6 @@
 """Each way of installing gives a broker that serves a client, away from the checkout."""
 
 import os
-import shutil
 import subprocess
 import sys
 import sysconfig
@@ -13,6 +12,7 @@ from tests.support.amqp import publish, take, temporary_queue
 from tests.support.daemon import Daemon
 
 PROJECT = Path(__file__).parents[2]
+WHEEL = Path(os.environ.get("LEVERET_WHEEL", ""))  # From `make dist`, with the sdist beside it.
 # Unoptimised code builds in a third of the time, and is enough to show that it builds.
 ENV = {k: v for k, v in os.environ.items() if k != "PYTHONPATH"} | {"MYPYC_OPT_LEVEL": "0"}
 
@@ -43,12 +43,12 @@ def install(python, *what, **options):
     return run(sys.executable, "-m", "pip", "--python", python, "install", "-v", *what, **options)
 
 
-def log_of_serving(python, connect):
+def log_of_serving(python, connect, **env):
     class Installed(Daemon):
         def command(self):
             return [python.with_name("leveret"), *super().command()[3:]]
 
-    with Installed(python.parents[2] / "run", env={"PYTHONPATH": ""}) as daemon:
+    with Installed(python.parents[2] / "run", env={"PYTHONPATH": "", **env}) as daemon:
         channel = connect(daemon.url).channel()
         queue = temporary_queue(channel)
         publish(channel, queue, b"hello")
@@ -67,15 +67,21 @@ def assert_adds_only_leveret(python):
 
 @pytest.mark.parametrize("pamqp", ["pamqp==3.3.0", "pamqp>=4"])
 def test_from_the_wheel(python, connect, pamqp):
-    install(python, os.environ["LEVERET_WHEEL"], pamqp)
+    install(python, WHEEL, pamqp)
     assert_adds_only_leveret(python)
     assert "running compiled" in log_of_serving(python, connect)
 
 
-def test_from_the_sdist(python, clone, connect, tmp_path):
-    run(sys.executable, "-m", "build", "--sdist", "--outdir", tmp_path / "dist", clone)
-    shutil.rmtree(clone)
-    install(python, *(tmp_path / "dist").glob("*.tar.gz"))
+def test_the_manylinux_wheel_runs_compiled_where_there_is_no_compiler(python, connect):
+    assert "manylinux" in WHEEL.name
+    # Nothing is on the PATH, and no dependency may be built either.
+    bare = {"PATH": str(python.parent), "CC": "no-such-compiler"}
+    install(python, "--only-binary=:all:", WHEEL, **bare)
+    assert "running compiled" in log_of_serving(python, connect, **bare)
+
+
+def test_from_the_sdist(python, connect):
+    install(python, *WHEEL.parent.glob("*.tar.gz"))
     assert_adds_only_leveret(python)
     assert "running compiled" in log_of_serving(python, connect)
 
