@@ -10,6 +10,7 @@ from leveret.broker.amqp.direct_reply import REPLY_TO_QUEUE, ReplyConsumer
 from leveret.broker.amqp.transaction import Transaction
 from leveret.broker.core.turns import Waiters
 from leveret.broker.operations.operations import generated_name
+from leveret.broker.operations.publisher import PUBLISH_INTO
 from leveret.broker.queues.arguments import check_consumer_arguments
 from leveret.protocol.errors import (
     AmqpError,
@@ -120,6 +121,8 @@ def _declare_queue(channel: Channel, request: Any) -> None:
         return
     if request.passive:
         queue = operations.passive_queue(name)
+        if PUBLISH_INTO in request.arguments:
+            channel.publish_into(queue)
     else:
         queue = operations.declare_queue(
             name, request.durable, request.exclusive, request.auto_delete, request.arguments
@@ -190,7 +193,7 @@ def _consume(channel: Channel, request: Any) -> None:
         if not request.no_ack:
             raise precondition_failed("reply consumer cannot acknowledge")
         channel.set_reply_consumer(
-            ReplyConsumer(channel.deliveries, tag, channel.operations.vhost.router.queue_losses)
+            ReplyConsumer(channel.deliveries, tag, channel.operations.vhost.router)
         )
         _reply(channel, request, "basic.consume-ok", consumer_tag=tag)
         return

@@ -97,6 +97,8 @@ SILENT = {
     *(row.endpoint for row in PREVIEWS),
     "DELETE /session",  # With a Basic login there is none to end.
     "POST /testing/vhosts/{vhost}/restart",  # It is refused.
+    # A single node refuses these.
+    *("POST /cluster/hand-over", "DELETE /nodes/{node}"),
     # Over HTTP these are refused.
     *("POST /stop", "PUT /suspension", "DELETE /suspension"),
 }
