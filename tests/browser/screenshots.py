@@ -57,7 +57,7 @@ PAGES = {
 } | {
     name: name
     for name in (
-        *("unroutable", "connections", "channels", "consumers"),
+        *("unroutable", "connections", "channels", "consumers", "shovels", "federation"),
         *("users", "vhosts", "policies", "limits", "definitions"),
     )
 }
@@ -67,6 +67,7 @@ CLICKS = {
     "channel": ("channels", ["td a"]),
     "add-queue": ("queues", ["text=Add a queue", "text=+ Message TTL", "text=+ Other"]),
     "add-exchange": ("exchanges", ["text=Add an exchange"]),
+    "add-shovel": ("shovels", ["text=Add a shovel"]),
     "add-user": ("users", ["text=Add a user"]),
     "publish": ("exchanges/%2F/orders", ["button:text('Publish')", "dialog .primary"]),
     "delete": ("queues/%2F/failed-orders", ["button:text('Delete')"]),
@@ -121,7 +122,23 @@ def open_shop(daemon):
     call(daemon, "PUT", "permissions/%2F/shop", rights)
     policy = {"pattern": r"^shipping\.", "apply-to": "queues", "definition": {"max-length": 50_000}}
     call(daemon, "PUT", "policies/%2F/shipping-cap", policy)
+    link_up(daemon)
     return channel
+
+
+def link_up(daemon):
+    """Two shovels, of which one is stuck, and a federated exchange."""
+    here, staging = "amqp:///%2F", "amqp:///staging"
+    rights = dict.fromkeys(("configure", "write", "read"), ".*")
+    call(daemon, "PUT", "permissions/staging/guest", rights)
+    for name, value in {
+        "sample": {"src-queue": "strays.old", "dest-uri": here, "dest-queue": "strays"},
+        "archive": {"src-queue": "billing", "dest-uri": staging, "dest-exchange": "archive"},
+    }.items():
+        call(daemon, "PUT", f"parameters/shovel/%2F/{name}", {"value": {"src-uri": here, **value}})
+    call(daemon, "PUT", "parameters/federation-upstream/%2F/staging", {"value": {"uri": staging}})
+    policy = {"pattern": "^orders$", "definition": {"federation-upstream": "staging"}}
+    call(daemon, "PUT", "policies/%2F/federate", policy)
 
 
 def trade(daemon, storefront, closing):

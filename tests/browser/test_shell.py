@@ -3,7 +3,7 @@
 import pytest
 from playwright.sync_api import expect
 
-from tests.browser.driving import path
+from tests.browser.driving import call, path
 from tests.support.amqp import publish
 from tests.support.daemon import Daemon
 from tests.support.waiting import wait_until
@@ -94,6 +94,9 @@ def test_every_page_fits_a_narrow_window(console, site, channel):
     channel.queue_declare(long, arguments={"x-dead-letter-exchange": long})
     channel.basic_publish("", long, long.encode())
     channel.basic_publish("amq.topic", long, b"")
+    here = f"amqp:///{site.name}"
+    shovel = {"src-uri": here, "src-queue": "in", "dest-uri": here, "dest-exchange": long}
+    call(site.broker, "PUT", path("parameters", "shovel", site.name, long), {"value": shovel})
     console.page.set_viewport_size({"width": 380, "height": 700})
     lists = ("Map", "Queues", "Exchanges", "Unroutable", "Connections", "Channels", "Consumers")
     titles = {title.lower(): title for title in (*lists, "Users", "Policies", "Limits")} | {
@@ -105,6 +108,8 @@ def test_every_page_fits_a_narrow_window(console, site, channel):
         path("users", "guest"): "guest",
         path("vhosts", site.name): site.name,
         "definitions": "Definitions",
+        "dynamic-shovels": "Shovels",
+        "federation-upstreams": "Federation",
     }
     for address, title in titles.items():
         console.go(address)

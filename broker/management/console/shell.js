@@ -26,6 +26,10 @@ const MENU = {
     ["channels", "Channels", "channel"],
     ["consumers", "Consumers", "consumer"],
   ],
+  Links: [
+    ["shovels", "Shovels", "link"],
+    ["federation", "Federation", "federation"],
+  ],
   Admin: [
     ["users", "Users", "user"],
     ["vhosts", "Virtual hosts", "vhost"],

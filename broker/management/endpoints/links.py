@@ -55,6 +55,8 @@ def _shovel_row(call: Call, shovel: Shovel) -> Row:
         named = {"uri": str(side.uri), "protocol": end.protocol, **end.named()}
         if not side.uri.host:
             named["vhost"] = side.uri.vhost
+            if side is shovel.source and end.queue is None:
+                named["own-queue"] = shovel.private_queue
         row |= {f"{prefix}_{key.replace('-', '_')}": value for key, value in named.items()}
     return row
 

@@ -125,10 +125,13 @@ async def show_parameter(call: Call) -> Response:
 async def set_parameter(call: Call) -> Response:
     vhost, component = call.vhost(), call.path["component"]
     if component != "vhost-limits":
-        is_new, value = _link_parameter(call) is None, call.body.get("value")
+        name, old = call.path["name"], _link_parameter(call)
+        subject = f"{component} '{name}' in vhost '{vhost.name}'"
+        # A difference in the value would be quoted, with its passwords.
+        check_expected(call, subject, None if old is None else {})
         parameters = Parameters(call.node, call.actor)
-        parameters.set(vhost.name, component, call.path["name"], value, call.user)
-        return done(is_new)
+        parameters.set(vhost.name, component, name, call.body.get("value"), call.user)
+        return done(old is None)
     _ADMIN.check(call.user)
     created = not vhost.limits
     call.admin.put_vhost(vhost.name, limits=call.field("value", dict))

@@ -86,7 +86,8 @@ export function chooseVhost(name) {
 export function inVhost(kind) {
   if (!session.vhost) return kind;
   const nested = kind === "connections" || kind === "channels";
-  return nested ? path`vhosts/${session.vhost}/${kind}` : path`${kind}/${session.vhost}`;
+  const vhost = path`${session.vhost}`;
+  return nested ? `vhosts/${vhost}/${kind}` : `${kind}/${vhost}`;
 }
 
 /** The chosen virtual host, or else all of them. */

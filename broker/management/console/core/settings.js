@@ -73,6 +73,33 @@ export const POLICY_KEYS = {
   ...Object.fromEntries(Object.entries(CHANGEABLE_ARGUMENTS).map(([k, v]) => [k.slice(2), v])),
   "consumer-timeout": ms("Consumer timeout", "How long a delivery may stay unacknowledged"),
   "alternate-exchange": EXCHANGE_ARGUMENTS["alternate-exchange"],
+  "federation-upstream": text("Federation upstream", "The upstream to fetch messages from."),
+  "federation-upstream-set": text("Federation upstream set", "The set 'all' has every upstream."),
+};
+
+const ACK_MODE = text("Ack mode", "Only on-confirm loses nothing when a broker fails.", [
+  "on-confirm",
+  "on-publish",
+  "no-ack",
+]);
+const PREFETCH = number("Prefetch", "How many messages may be on their way.");
+const RECONNECT_DELAY = number("Reconnect delay", "The longest wait between tries, in seconds.");
+
+export const SHOVEL_KEYS = {
+  "ack-mode": ACK_MODE,
+  "src-prefetch-count": PREFETCH,
+  "reconnect-delay": RECONNECT_DELAY,
+  "dest-add-forward-headers": flag("Forwarding headers", "Adds x-shovelled to each message."),
+};
+
+export const UPSTREAM_KEYS = {
+  exchange: text("Exchange", "Its name at the upstream, if that is another."),
+  queue: text("Queue", "Its name at the upstream, if that is another."),
+  "max-hops": number("Max hops", "How many links a message may cross."),
+  expires: ms("Expires", "How long the upstream keeps an exchange's messages with no link"),
+  "ack-mode": ACK_MODE,
+  "prefetch-count": PREFETCH,
+  "reconnect-delay": RECONNECT_DELAY,
 };
 
 export const OPERATOR_POLICY_KEYS = Object.fromEntries(

@@ -4,7 +4,7 @@ import { h } from "../core/dom.js";
 import { compact, count, exchangeName, perSecond, plural, rateOf } from "../core/format.js";
 import { icon } from "../widgets/icons.js";
 
-const TONES = ["binding", "alternate", "dead", "consumer", "lit"];
+const TONES = ["binding", "alternate", "dead", "consumer", "link", "lit"];
 
 const px = (sizes) =>
   Object.fromEntries(Object.entries(sizes).map(([name, size]) => [name, `${size}px`]));
@@ -14,6 +14,10 @@ const flow = (object, name) => rateOf(object, name) > 0 && perSecond(rateOf(obje
 function describe({ kind, name, object, node, out }) {
   const title = kind === "exchange" ? exchangeName(name) : name;
   if (!object) return { title, detail: "does not exist", tone: "missing" };
+  if (kind === "link") {
+    const { noun, state, tone, beyond, reason } = object;
+    return { title, detail: joined(tone === "good" ? noun : state, beyond), tone, reason };
+  }
   if (kind === "consumers") {
     const [clients, size] = [[...object.clients].join(", "), plural(object.consumers, "consumer")];
     return {
@@ -50,7 +54,7 @@ function describe({ kind, name, object, node, out }) {
 
 // The broker counts per exchange and per queue, so an edge is busy when both of its ends are.
 function isBusy({ kind, from, to }) {
-  if (!from.object || !to.object || kind === "dead") return false;
+  if (!from.object || !to.object || kind === "dead" || kind === "link") return false;
   if (kind === "consumer") return rateOf(from.object, "deliver_get") > 0;
   return (
     rateOf(from.object, "publish_out") > 0 &&
@@ -108,14 +112,14 @@ export function drawMap(
   };
 
   const node = (box) => {
-    const { title, detail, figure, meaning, tone } = describe(box);
+    const { title, detail, figure, meaning, tone, reason } = describe(box);
     const point = (id) => () => onPoint(id);
     return h(
       "button.node",
       {
         key: box.id,
         type: "button",
-        title,
+        title: joined(title, reason),
         class: [box.kind, tone, isLit(box) && "lit", trace?.deadEnds.has(box.id) && "dead-end"],
         style: px({
           left: box.x,

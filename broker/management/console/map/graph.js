@@ -5,6 +5,7 @@ import { effective } from "../core/settings.js";
 
 // A map with more queues than this shows only some.
 export const ROOM = 30;
+const LINKS_PER_NODE = 3;
 
 export const nodeId = (kind, name) => `${kind}:${name}`;
 
@@ -21,7 +22,7 @@ export function bindingLabel({ routing_key: key, arguments: args }) {
 }
 
 /** A node that is named but does not exist has no `object`. */
-export function buildGraph({ exchanges, queues, bindings, consumers }) {
+export function buildGraph({ exchanges, queues, bindings, consumers, links }) {
   const nodes = new Map();
   const edges = new Map();
 
@@ -54,6 +55,15 @@ export function buildGraph({ exchanges, queues, bindings, consumers }) {
     if (alternate)
       connect("alternate", node("exchange", exchange.name), node("exchange", alternate));
   }
+  const named = new Map();
+  for (const { queue } of consumers) named.set(queue.name, (named.get(queue.name) ?? 0) + 1);
+  for (const link of links) {
+    const middle = Object.assign(node("link", link.id, link), { name: link.name });
+    // It stands with the consumers of the queue that it reads, or else among the exchanges.
+    middle.place = link.from[0] === "queue" ? "consumers" : "exchange";
+    if (link.from) connect("link", node(...link.from), middle);
+    if (link.to) connect("link", middle, node(...link.to));
+  }
   for (const queue of queues) {
     const from = node("queue", queue.name);
     const [dead, key] = ["exchange", "routing-key"].map((part) =>
@@ -61,8 +71,13 @@ export function buildGraph({ exchanges, queues, bindings, consumers }) {
     );
     if (dead != null)
       connect("dead", from, dead === "" && key ? node("queue", key) : node("exchange", dead));
-    if (queue.consumers)
-      connect("consumer", from, node("consumers", queue.name, { ...queue, clients: new Set() }));
+    // A link counts among its queue's consumers, though not while it has lost that queue.
+    const linked = from.out.filter(({ kind }) => kind === "link").length;
+    const others = Math.max(queue.consumers - linked, named.get(queue.name) ?? 0);
+    if (others > 0) {
+      const served = { ...queue, consumers: others, clients: new Set() };
+      connect("consumer", from, node("consumers", queue.name, served));
+    }
   }
   for (const { queue, channel_details: channel } of consumers) {
     const clients = nodes.get(nodeId("consumers", queue.name))?.object.clients;
@@ -71,14 +86,14 @@ export function buildGraph({ exchanges, queues, bindings, consumers }) {
   // Every queue hangs on the default exchange. Drawing that for all of them would say nothing.
   const hangOnDefault = (queue) => connect("binding", node("exchange", ""), queue);
   for (const queue of queues.map(({ name }) => node("queue", name))) {
-    if (!queue.into.some(({ kind }) => kind === "binding")) hangOnDefault(queue);
+    if (!queue.into.some(({ kind }) => kind === "binding" || kind === "link")) hangOnDefault(queue);
   }
   return { nodes, edges, hangOnDefault };
 }
 
 /** Coarse, so that nodes do not come and go with every update. */
 function activity({ kind, object }) {
-  if (!object) return Infinity;
+  if (!object || object.tone === "bad") return Infinity;
   const rate = rateOf(object, kind === "exchange" ? "publish_in" : "publish");
   return Math.ceil(Math.log10(1 + 10 * rate + (object.messages ?? 0) + (object.consumers ?? 0)));
 }
@@ -138,8 +153,12 @@ export function visibleNodes({ nodes }, { focus, lit, deadEnds, room }) {
     room / 3,
   );
   const visible = new Set([...shown, ...path, ...missed]);
+  // A link that reads a queue takes its row from that queue.
+  for (const node of visible) if (node.place === "consumers") visible.add(node.into[0].from);
   for (const node of [...visible]) {
     for (const { kind, to } of node.out) if (kind === "consumer") visible.add(to);
+    const links = targets(node).filter(({ kind }) => kind === "link");
+    for (const link of busiest(links, LINKS_PER_NODE)) visible.add(link);
   }
   return { visible, hiddenCount: all.filter((node) => !visible.has(node)).length };
 }

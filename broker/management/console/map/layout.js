@@ -1,5 +1,6 @@
 // Places nodes in columns: exchanges by their distance from a publisher, then queues, then
-// consumers. Rows come from a walk down the bindings, so that a tree's edges never cross.
+// consumers. Rows come from a walk down the bindings, so that a tree's edges never cross. A shovel
+// or a federation link has no column of its own, and its `place` says with whom it stands.
 
 const NODE_HEIGHT = 50;
 const ROW_GAP = 12;
@@ -9,6 +10,7 @@ const MARGIN = 20;
 // A map that is too wide shrinks this far, and then scrolls.
 const MIN_ZOOM = 0.75;
 const NODE_WIDTHS = { exchange: 180, queue: 196, consumers: 164 };
+const LINK_WIDTH = 250;
 const MAX_NODE_WIDTH = 340;
 // The least and the most room to the left of a column. Labels are drawn there.
 const GAPS = { exchange: [104, 170], queue: [150, 330], consumers: [36, 80] };
@@ -17,17 +19,22 @@ const collator = new Intl.Collator(undefined, { numeric: true });
 // The default exchange goes last, since it is only a home for the queues without bindings.
 const byName = (a, b) => !a.name - !b.name || collator.compare(a.name, b.name);
 
+// From a link that stands with the consumers, to a queue or an exchange on its left.
+const goesBack = (edge) => edge.from.place === "consumers";
+
 function assignRows(boxes) {
   let bottom = MARGIN;
   const finished = [];
   const seen = new Set();
-  const forward = (edge) => edge.kind !== "dead";
+  const forward = (edge) => edge.kind !== "dead" && !goesBack(edge);
 
   function visit(box) {
     seen.add(box);
     const children = [];
+    // Consumers need a row of their own only beside a link.
+    const hasLinks = box.out.some(({ kind }) => kind === "link");
     const next = box.out
-      .filter((edge) => forward(edge) && edge.kind !== "consumer")
+      .filter((edge) => forward(edge) && (hasLinks || edge.kind !== "consumer"))
       .map(({ to }) => to);
     next.sort((a, b) => (a.kind === "exchange") - (b.kind === "exchange") || byName(a, b));
     const top = bottom;
@@ -46,23 +53,23 @@ function assignRows(boxes) {
   const rank = (box) =>
     box.kind === "queue" ? 3 : box.into.some(forward) ? 2 : takesDeadLetters(box) ? 1 : 0;
   const roots = boxes
-    .filter(({ kind }) => kind !== "consumers")
+    .filter(({ place }) => place !== "consumers")
     .sort((a, b) => rank(a) - rank(b) || byName(a, b));
   for (const root of roots) {
     if (seen.has(root)) continue;
     visit(root);
     bottom += GROUP_GAP;
   }
-  for (const box of boxes) if (box.kind === "consumers") box.y = box.into[0].from.y;
+  for (const box of boxes) if (!seen.has(box)) box.y = box.into[0].from.y;
   return { order: finished.reverse(), height: bottom - ROW_GAP - GROUP_GAP + MARGIN };
 }
 
 /** In this order, only an edge that closes a circle points backwards. */
 function assignColumns(boxes, order) {
-  const exchanges = order.filter(({ kind }) => kind === "exchange");
+  const exchanges = order.filter(({ place }) => place === "exchange");
   for (const box of exchanges) {
     const before = box.into.filter(
-      ({ from }) => from.kind === "exchange" && from.column !== undefined,
+      ({ from }) => from.place === "exchange" && from.column !== undefined,
     );
     box.column = Math.max(-1, ...before.map(({ from }) => from.column)) + 1;
   }
@@ -74,20 +81,24 @@ function assignColumns(boxes, order) {
       box.column = kinds.length - 1;
   }
   for (const kind of ["queue", "consumers"]) {
-    const members = boxes.filter((box) => box.kind === kind);
+    const members = boxes.filter((box) => box.place === kind);
     for (const box of members) box.column = kinds.length;
     if (members.length) kinds.push(kind);
   }
   return kinds;
 }
 
+const widthFor = ({ kind, name }) => (kind === "link" ? LINK_WIDTH : 90 + 7 * name.length);
+
 /** Long names get the spare width first, and the gaps get what is left. */
 function assignX(boxes, kinds, available) {
   const sum = (numbers) => numbers.reduce((a, b) => a + b, 0);
-  const gaps = kinds.map((kind, column) => (column ? GAPS[kind] : [0, 0]));
+  const turnsBack = boxes.some((box) => box.out.some(goesBack));
+  const gapBefore = (kind) => (kind === "consumers" && turnsBack ? GAPS.exchange : GAPS[kind]);
+  const gaps = kinds.map((kind, column) => (column ? gapBefore(kind) : [0, 0]));
   const widths = kinds.map((kind, column) => {
-    const named = boxes.filter((box) => box.column === column && kind !== "consumers");
-    const wanted = Math.max(NODE_WIDTHS[kind], ...named.map(({ name }) => 90 + 7 * name.length));
+    const named = boxes.filter((box) => box.column === column && box.kind !== "consumers");
+    const wanted = Math.max(NODE_WIDTHS[kind], ...named.map(widthFor));
     return [NODE_WIDTHS[kind], Math.min(wanted, MAX_NODE_WIDTH)];
   });
   const least = 2 * MARGIN + sum([...widths, ...gaps].map(([low]) => low));
@@ -109,8 +120,8 @@ function assignX(boxes, kinds, available) {
 
 // Dead letters leave a queue on its left, back towards the exchanges.
 const leftPorts = (box) => [
-  ...box.into.filter((edge) => edge.kind !== "dead" || box.kind === "queue"),
-  ...box.out.filter(({ kind }) => kind === "dead"),
+  ...box.into.filter((edge) => !goesBack(edge) && (edge.kind !== "dead" || box.kind === "queue")),
+  ...box.out.filter((edge) => edge.kind === "dead" || goesBack(edge)),
 ];
 
 function assignPorts(box) {
@@ -128,6 +139,14 @@ function route(edge, columns) {
   const isNear = to.column === from.column + 1;
   const turn = () =>
     Math.min(columns[from.column + 1].gap * (isNear && edge.labels.length ? 0.4 : 0.9), 150);
+  if (goesBack(edge)) {
+    const [x, y, gapLeft] = [to.x + to.width, to.y + 15, from.x - from.gap + 12];
+    const start = (level) => `M${from.x},${startY}${bend(from.x, startY, gapLeft, level)}`;
+    if (to.kind === "queue") return `${start(y)}H${x}`;
+    // Between two rows, or it would seem to come out of the queue that it passes behind.
+    const under = to.y + (NODE_HEIGHT + ROW_GAP) / 2;
+    return `${start(under)}H${x + 50}${bend(x + 50, under, x + 12, y)}H${x}`;
+  }
   if (edge.kind === "dead" && to.kind === "queue") {
     return `M${from.x},${startY}C${from.x - 56},${startY} ${to.x - 56},${endY} ${to.x},${endY}`;
   }
@@ -146,7 +165,8 @@ function route(edge, columns) {
 
 /** `y` is a box's middle. `available` is the width to fill; the result may need more. */
 export function layOut(visible, available) {
-  const boxOf = new Map([...visible].map((node) => [node, { ...node, node, into: [], out: [] }]));
+  const boxFor = (node) => ({ place: node.kind, ...node, node, into: [], out: [] });
+  const boxOf = new Map([...visible].map((node) => [node, boxFor(node)]));
   const edges = [];
   for (const [node, from] of boxOf) {
     for (const edge of node.out) {

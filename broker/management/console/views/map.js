@@ -7,6 +7,7 @@ import { may, mayList, vhostsInView } from "../core/session.js";
 import { drawMap } from "../map/drawing.js";
 import { ROOM, buildGraph, nodeId, visibleNodes } from "../map/graph.js";
 import { layOut } from "../map/layout.js";
+import { fetchLinks } from "../map/links.js";
 import { routeTracer } from "../map/tracer.js";
 import { icon } from "../widgets/icons.js";
 import {
@@ -35,17 +36,18 @@ const QUEUE_COLUMNS = [
 const MAX_NAMED_CONSUMERS = 500;
 const MAX_ROOM = 300;
 const MATCHES = 8;
-const LEGEND = { binding: "Binding", alternate: "Alternate", dead: "Dead letters" };
+const LEGEND = { binding: "Binding", alternate: "Alternate", dead: "Dead letters", link: "Link" };
 
 async function fetchTopology(vhost) {
   const areMany = live.overview?.object_totals.consumers > MAX_NAMED_CONSUMERS;
-  const [exchanges, queues, bindings, consumers] = await Promise.all([
+  const [exchanges, queues, bindings, consumers, links] = await Promise.all([
     get(path`exchanges/${vhost}`),
     get(path`queues/${vhost}`, { columns: QUEUE_COLUMNS }),
     get(path`bindings/${vhost}`),
     areMany ? [] : get(path`consumers/${vhost}`, { columns: "queue,channel_details" }),
+    fetchLinks(vhost),
   ]);
-  return { exchanges, queues, bindings, consumers };
+  return { exchanges, queues, bindings, consumers, links };
 }
 
 function mapOf(vhost) {
@@ -66,8 +68,8 @@ function mapOf(vhost) {
     writeQuery({ focus });
   }
 
-  function onPick({ kind, name }) {
-    const id = nodeId(kind === "consumers" ? "queue" : kind, name);
+  function onPick(box) {
+    const id = box.kind === "consumers" ? nodeId("queue", box.name) : box.id;
     focusOn(id === focus ? "" : id);
   }
 
@@ -127,10 +129,11 @@ function mapOf(vhost) {
         ),
         more,
       ];
-    const address = href(`${node.kind}s`, vhost, exchangeId(node.name));
+    const address = node.object?.address ?? href(`${node.kind}s`, vhost, exchangeId(node.name));
     return [
       h("span", muted("Around "), h("strong", h("bdi", exchangeName(node.name)))),
-      node.object && linkButton(address, `Open ${node.kind}`),
+      node.object?.reason && h("small.reason", node.object.reason),
+      node.object && linkButton(address, `Open ${node.object.noun ?? node.kind}`),
       node.object &&
         node.kind === "queue" &&
         !node.object.exclusive &&

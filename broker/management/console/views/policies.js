@@ -37,7 +37,9 @@ const fieldsOf = ({ name, vhost, ...fields }) => fields;
 function openPolicyForm(kind, existing) {
   const definition = pairEditor("Definition", { known: kind.keys, initial: existing?.definition });
   const applies = (target) => (key) =>
-    target === "all" || (key === "alternate-exchange") === (target === "exchanges");
+    target === "all" ||
+    key.startsWith("federation") ||
+    (key === "alternate-exchange") === (target === "exchanges");
   // Definitions can bring a policy for streams, which must not start to apply when it is edited.
   const applyTo = existing?.["apply-to"] ?? "queues";
   const targets = new Map(TARGETS).has(applyTo) ? TARGETS : [...TARGETS, applyTo];

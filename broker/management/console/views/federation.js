@@ -1,0 +1,117 @@
+import { href } from "../core/address.js";
+import { get, path, put, remove } from "../core/api.js";
+import { h } from "../core/dom.js";
+import { withStraysShown } from "../core/format.js";
+import { hasTag, inVhost, mayList, session } from "../core/session.js";
+import { UPSTREAM_KEYS } from "../core/settings.js";
+import { confirmAction, openForm } from "../widgets/dialog.js";
+import { input, row, vhostField } from "../widgets/fields.js";
+import {
+  URI_HELP,
+  linkEnd,
+  mayDefineLinks,
+  restartButton,
+  stateColumn,
+  withoutSecrets,
+} from "../widgets/links.js";
+import { pairEditor } from "../widgets/pair-editor.js";
+import { button, card, empty, heading, linkButton, pairs } from "../widgets/parts.js";
+import { actionColumn, countColumn, list, vhostColumn } from "../widgets/table.js";
+
+const target = ({ vhost, name }) => path`parameters/federation-upstream/${vhost}/${name}`;
+const named = (name) => h("bdi.name", withStraysShown(name));
+
+function openAddUpstream() {
+  const more = pairEditor("Settings", { known: UPSTREAM_KEYS });
+  openForm({
+    title: "Add an upstream",
+    action: "Add upstream",
+    body: () => [
+      row(input("Name", "name", { required: true }), vhostField(session.vhosts.filter(mayList))),
+      input("URI", "uri", { class: "mono", required: true, help: URI_HELP }),
+      more.render(),
+    ],
+    async submit(values) {
+      await put(target(values), { value: { uri: values.uri.trim(), ...more.value() } }, null);
+      return `Upstream '${values.name}' added. A policy chooses what is federated from it.`;
+    },
+  });
+}
+
+function destroy(upstream) {
+  confirmAction({
+    title: `Delete ${upstream.name}?`,
+    vhost: upstream.vhost,
+    text:
+      "Its links stop. The queue that a federated exchange has at the upstream is deleted, " +
+      "with the messages that wait there.",
+    action: "Delete upstream",
+    async submit() {
+      await remove(target(upstream));
+      return `Upstream '${upstream.name}' deleted.`;
+    },
+  });
+}
+
+function links() {
+  const here = ({ vhost, queue, exchange }) => linkEnd({ vhost, queue, exchange }, vhost);
+  const there = ({ uri, vhost, type, ...link }) =>
+    linkEnd({ uri, vhost: link.upstream_vhost, [type]: link[`upstream_${type}`] }, vhost);
+  const restart = ({ vhost, id, node }) =>
+    restartButton(
+      () => path`federation-links/vhost/${vhost}/${id}/${node}/restart`,
+      "Link restarted.",
+    );
+  const advice = "An exchange or a queue gets a link for each upstream that its policy names.";
+  const toPolicies = () => hasTag("policymaker") && linkButton(href("policies"), "Go to policies");
+  const rows = list({
+    noun: "link",
+    inner: true,
+    source: () => inVhost("federation-links"),
+    key: ({ id }) => id,
+    whenEmpty: () => empty("No links", advice, toPolicies()),
+    columns: () => [
+      { label: "Into", cell: here },
+      vhostColumn(),
+      { label: "Upstream", minor: true, sort: "upstream", cell: (link) => named(link.upstream) },
+      { label: "From", cell: there, folds: (link) => ["From ", there(link)] },
+      stateColumn("error"),
+      countColumn("Moved", "forwarded", true),
+      countColumn("Pending", "pending", true),
+      actionColumn(restart),
+    ],
+  });
+  return { load: rows.load, render: () => card("Links", rows.render()) };
+}
+
+function upstreams() {
+  const address = ({ value }) => h("span.link-end", withoutSecrets(value.uri));
+  const settings = ({ value: { uri, ...rest } }) => pairs(rest);
+  const rows = list({
+    noun: "upstream",
+    inner: true,
+    source: () => inVhost("parameters/federation-upstream"),
+    whenEmpty: () => empty("No upstreams", "Add the broker or virtual host to fetch from."),
+    columns: () => [
+      { label: "Name", sort: "name", cell: ({ name }) => named(name) },
+      vhostColumn(),
+      { label: "URI", cell: address, folds: address },
+      { label: "Settings", minor: true, cell: settings },
+      actionColumn((each) => button("Delete", () => destroy(each), { tone: "small risky" })),
+    ],
+  });
+  const add = () =>
+    mayDefineLinks() && button("Add an upstream", openAddUpstream, { tone: "small" });
+  return { load: rows.load, render: () => card("Upstreams", rows.render(), add()) };
+}
+
+export function federation() {
+  const sections = [hasTag("monitoring") && links(), hasTag("policymaker") && upstreams()];
+  const shown = sections.filter(Boolean);
+  const about = "Exchanges and queues that fetch messages from their like on another broker.";
+  return {
+    title: "Federation",
+    load: () => Promise.all(shown.map(({ load }) => load())),
+    render: () => [heading("Federation", { about }), shown.map(({ render }) => render())],
+  };
+}

@@ -1,0 +1,144 @@
+"""The pages of shovels and federation, and links on the map."""
+
+import itertools
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.browser.driving import call, path
+from tests.support.waiting import wait_until
+
+
+def define(site, component, name, value):
+    call(site.broker, "PUT", path("parameters", component, site.name, name), {"value": value})
+
+
+def shovel(site, name, **value):
+    here = f"amqp:///{site.name}"
+    value = {key.replace("_", "-"): each for key, each in value.items()}
+    define(site, "shovel", name, {"src-uri": here, "dest-uri": here} | value)
+
+
+def dialled(site):
+    """The same virtual host, over a socket."""
+    return f"amqp://{site.name}:secret@127.0.0.1:{site.broker.port}/{site.name}"
+
+
+def await_text(console, locator, text):
+    wait_until(lambda: console.poll() or text in "".join(locator.all_inner_texts()))
+
+
+@pytest.mark.every_browser
+def test_a_shovel_is_added_says_why_it_is_stuck_and_is_deleted(console, site, channel):
+    channel.queue_declare("in")
+    channel.basic_publish("", "in", b"x")
+    console.go("shovels")
+    fields = {
+        "Name": "<i>out</i>",
+        "Source name": "in",
+        "Destination URI": dialled(site),
+        "Destination kind": "exchange",
+        "Destination name": "amq.direct",
+        "Destination key": "k",
+        "+ Prefetch": "7",
+    }
+    console.button("Add a shovel").click()
+    console.submit("Add shovel", fields)
+    row = console.row("<i>out</i>")
+    await_text(console, row, "exchange 'amq.direct' has no route for key 'k'")
+    expect(row.locator(".badge")).to_have_text("blocked")
+    assert "secret" not in console.main.inner_html()
+
+    console.button("Add a shovel").click()
+    console.fill(fields)
+    console.press("Add shovel")
+    expect(console.dialog).to_contain_text("already exists")
+    console.fill({"Name": "other", "Destination URI": "http://"})
+    console.press("Add shovel")
+    expect(console.dialog).to_contain_text("dest-uri is not a valid URI")
+    console.press("Cancel")
+
+    channel.queue_declare("out")
+    channel.queue_bind("out", "amq.direct", "k")
+    console.button("Restart").click()
+    expect(console.toasts).to_contain_text("restarted")
+    await_text(console, row, "running")
+    wait_until(lambda: site.depth("out") == 1)
+    console.button("Delete").click()
+    expect(console.dialog).to_contain_text("stays in its source queue")
+    console.submit("Delete shovel")
+    expect(console.main).to_contain_text("No shovels")
+
+
+def test_deleting_a_shovel_from_an_exchange_says_what_is_lost(console, site, channel):
+    shovel(site, "tap", src_exchange="amq.fanout", dest_exchange="missing")
+    for _ in range(3):
+        channel.basic_publish("amq.fanout", "", b"x")
+    console.go("shovels")
+    await_text(console, console.row("tap"), "no exchange 'missing'")
+    console.button("Delete").click()
+    expect(console.dialog).to_contain_text("with the 3 messages")
+
+
+def test_an_upstream_and_a_policy_make_a_link(console, site, channel):
+    channel.exchange_declare("here", "fanout")
+    console.go("federation")
+    console.button("Add an upstream").click()
+    console.submit("Add upstream", {"Name": "up", "URI": dialled(site), "+ Exchange": "there"})
+    expect(console.card("Upstreams")).to_contain_text(f"amqp://127.0.0.1:{site.broker.port}/")
+    console.link("Go to policies").click()
+    console.button("Add a policy").click()
+    policy = {"Name": "p", "Pattern": "^here$", "Apply to": "exchanges"}
+    console.confirm("Save policy", policy | {"+ Federation upstream": "up"})
+    console.go("federation")
+    await_text(console, console.card("Links"), "running")
+    expect(console.card("Links")).to_contain_text("exchange there")
+    assert "secret" not in console.main.inner_html()
+    console.button("Restart").click()
+    expect(console.toasts).to_contain_text("Link restarted")
+    console.button("Delete").click()
+    console.submit("Delete upstream")
+    expect(console.card("Links")).to_contain_text("No links")
+
+
+@pytest.mark.parametrize(
+    ("tag", "buttons"), [("monitoring", ["Restart"]), ("policymaker", ["Delete"])]
+)
+def test_each_tag_is_offered_what_it_may_do(open_console, site, unique, tag, buttons):
+    shovel(site, "s", src_queue="in", dest_queue="out", dest_uri=dialled(site))
+    site.add_user(user := unique("user"), [tag])
+    console = open_console(site.broker, site.name, "#/shovels")
+    console.log_in(user, "secret")
+    expect(console.row("queue in").get_by_role("button")).to_have_text(buttons)
+    assert "secret" not in console.main.inner_html()
+    console.go("federation")
+    expect(console.main.get_by_role("heading", level=2)).to_have_count(1)
+    console.go(path("map", site.name))
+    expect(console.main.locator(".node.queue")).to_have_count(2)
+    expect(console.main.locator(".node.link")).to_have_count(int(tag == "monitoring"))
+
+
+def test_the_map_draws_links_without_overlap(console, site, channel):
+    channel.queue_declare("a", durable=True)
+    channel.basic_consume("a", print)
+    shovel(site, "within", src_queue="a", dest_queue="b")
+    shovel(site, "back", src_queue="b", dest_exchange="amq.fanout")
+    shovel(site, "push", src_queue="a", dest_uri=dialled(site), dest_exchange="missing")
+    shovel(site, "tap", src_exchange="amq.fanout", dest_queue="a")
+    define(site, "federation-upstream", "up", {"uri": dialled(site), "queue": "b"})
+    site.policy("federate", "^a$", {"federation-upstream": "up"})
+    console.go("map")
+    stuck = console.main.locator(".node.link.bad")
+    await_text(console, stuck, f"down · to 127.0.0.1:{site.broker.port}")
+    expect(console.main.locator(".node.link")).to_have_count(5)
+    expect(console.main.locator(".edge.link")).to_have_count(8)
+    expect(console.button("consumers <b>worker</b> · 1 consumer")).to_be_visible()
+    nodes = console.main.locator(".node")
+    boxes = nodes.evaluate_all("nodes => nodes.map((node) => node.getBoundingClientRect())")
+    for a, b in itertools.permutations(boxes, 2):
+        beside = a["right"] <= b["left"] or b["right"] <= a["left"]
+        assert beside or a["bottom"] <= b["top"] or b["bottom"] <= a["top"]
+    stuck.click()
+    expect(console.main.locator(".scope")).to_contain_text("no exchange 'missing'")
+    console.link("Open shovel").click()
+    expect(console.main.locator("tbody tr")).to_have_count(1)
