@@ -66,6 +66,7 @@ class Channel:
         self._router: Router = operations.vhost.router
         self.sender = Sender(operations.connection, number)
         self._publisher = Publisher(operations, self.traffic, self.sender)
+        self.deliveries.party = self._publisher.party
         self._address = b""
         self._bits = 0
         self._header = b""
@@ -128,11 +129,10 @@ class Channel:
             # Its commits may be filling the log, so it waits as one that stores messages does.
             self.stored = True
             return
-        if self.context.nacks_ahead and self.confirms is not None:
-            self.context.nacks_ahead -= 1
+        if self.confirms is not None and self.context.take_nack():
             self.confirms.add(0, False)
-            if self.context.on_sent is not None:
-                self.context.on_sent(self._router.vhost, message, route, NACKED, route.sinks)
+            if self.context.shared.on_sent is not None:
+                self.context.shared.on_sent(self._router.vhost, message, route, NACKED, route.sinks)
             return
         appended = self.context.store.appended
         outcome = self._send(message, route, mandatory)

@@ -32,8 +32,8 @@ class Destination:
 
     def activate(self, context: Context) -> None:
         self.active = True
-        if context.on_active is not None:
-            context.on_active(self)
+        if context.shared.on_active is not None:
+            context.shared.on_active(self)
 
 
 class Sink(Destination):
@@ -77,6 +77,10 @@ class Sink(Destination):
     def admit(self, message: Message, promised: bool) -> int:
         """One that `takes_all` has `promised` to take is not refused."""
         return KEEP
+
+    def next_place(self, message: Message) -> int:
+        """The `place` that its entry would get, or -1 if it would get none."""
+        return -1
 
     def lane_for(self, message: Message) -> int:
         raise NotImplementedError

@@ -81,8 +81,8 @@ async def publish(call: Call) -> Response:
     if wants_report:
         report = await _report(operations.vhost, route.exchange, message)
         route = publisher.route(message, True)  # Other turns may have passed.
-    if call.node.alarms.raised:
-        raise unavailable(f"publishers are blocked: the broker is {call.node.alarms.reason()}")
+    if reason := call.node.alarms.reason(operations.vhost):
+        raise unavailable(f"publishers are blocked: the broker is {reason}")
     outcome = publisher.send(message, route, True)
     if outcome & NACKED and not wants_report:
         await call.service.durable()  # Other queues may have taken it.
@@ -148,7 +148,7 @@ async def get(call: Call) -> Response:
         raise bad_request(f"'ackmode' must be one of {', '.join(_ACK_MODES)}")
     if encoding not in ("auto", "base64"):
         raise bad_request("'encoding' must be 'auto' or 'base64'")
-    receiver = Receiver()
+    receiver = Receiver(operations.party(0))
     taken: list[Entry] = []
     rows: list[Row] = []
     room = MAX_ANSWER_BYTES
