@@ -58,6 +58,10 @@ class End:
     def check_rights(self) -> None:
         """Someone may have lost one."""
 
+    def reads(self, vhost: str, queue: str) -> bool:
+        """Whether it is a consumer of this broker's queue."""
+        return False
+
     async def ask_each(self, name: str, requests: list[dict[str, Any]]) -> None:
         raise NotImplementedError
 
@@ -170,6 +174,9 @@ class LocalEnd(End):
                 now.check("read", "queue", self._reads)
         except AmqpError as error:
             self.fail(PeerError(error.reason, error.code))
+
+    def reads(self, vhost: str, queue: str) -> bool:
+        return self.failure is None and (self.uri.vhost, self._reads) == (vhost, queue)
 
     async def ask_each(self, name: str, requests: list[dict[str, Any]]) -> None:
         context = self._node.context

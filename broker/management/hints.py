@@ -6,6 +6,7 @@ from leveret.broker.amqp.deliveries import Subscription
 from leveret.broker.management.answers import Row
 from leveret.broker.management.calls import Call
 from leveret.broker.management.dead_ends import dead_end_of
+from leveret.broker.management.guard import Role
 from leveret.broker.management.views import held_back_by
 from leveret.broker.operations.audit import counted
 from leveret.broker.queues.queue import Queue
@@ -18,8 +19,23 @@ Hints = Iterator[tuple[str, str]]
 
 
 def hints_for(call: Call, vhost: VirtualHost, queue: Queue) -> list[Row]:
-    hints = (*_of_consumers(queue), *_of_hoarding(call, queue), *_of_losses(vhost, queue))
+    waiting = [*_of_links(call, vhost, queue)] or _of_consumers(queue)
+    hints = (*waiting, *_of_hoarding(call, queue), *_of_losses(vhost, queue))
     return [{"kind": kind, "text": text} for kind, text in hints]
+
+
+def _of_links(call: Call, vhost: VirtualHost, queue: Queue) -> Hints:
+    """A link's name and its reason are for those who may see its status."""
+    if not queue.depth.count or all(isinstance(each, Subscription) for each in queue.consumers.all):
+        return
+    for link in call.service.links.all():
+        end = link.source.end
+        if link.reason and end is not None and end.reads(vhost.name, queue.name):
+            text = "A shovel or a federation link reads this queue, and is stuck."
+            if call.has(Role.MONITORING) and call.may_enter(link.vhost.name, Role.ADMINISTRATOR):
+                text = f"{link.label} reads this queue, and is {link.state}: {link.reason}"
+            yield "stuck_link", text
+            return
 
 
 def _of_consumers(queue: Queue) -> Hints:

@@ -10,6 +10,7 @@ from tests.links.sites import Site, numbers
 from tests.management.api import Api
 from tests.support.certificates import Authority
 from tests.support.daemon import Daemon
+from tests.support.operator import Operator
 from tests.support.waiting import wait_until
 
 
@@ -143,3 +144,15 @@ def test_amqps_verifies_the_peer_unless_told_not_to(near, tmp_path):
                 near.fill("in", [b"%d" % number])
                 near.await_shovel(forwarded=1)
         wait_until(lambda: Api(secured).get("queues/V/out")["messages"] == 3)
+
+
+def test_a_queue_says_that_its_shovel_is_stuck_and_tells_a_monitor_why(near, unique):
+    near.declare("in")
+    near.fill("in", [b"x"])
+    near.shovel(near, near, dest_queue=None, dest_exchange="amq.direct")
+    near.await_shovel("blocked")
+    user = near.add_user(unique("user"))
+    near.call("PUT", "users", user, body={"password": "secret", "tags": "management"})
+    for login, is_told in (("guest:guest", True), (f"{user}:secret", False)):
+        (hint,) = Operator(near.broker, login=login).call("GET", "queues", near.vhost, "in")["hints"]
+        assert hint["kind"] == "stuck_link" and ("has no route" in hint["text"]) == is_told
