@@ -77,7 +77,18 @@ def test_version_and_help():
     assert "USER [PASSWORD]" in leveret("ctl", "help", "add_user").out
     assert leveret("ctl", "add_user", "--help") == leveret("ctl", "help", "add_user")
     listed = re.findall(r"^  (\w+)  ", leveret("--help").out, re.MULTILINE)
-    assert listed == ["serve", "config", "ctl", "plugins", "publish", "consume", "storage", "cluster", "bench"]
+    assert listed == [
+        "serve",
+        "config",
+        "ctl",
+        "plugins",
+        "publish",
+        "consume",
+        "migrate",
+        "storage",
+        "cluster",
+        "bench",
+    ]
 
 
 def test_each_usage_fits_its_function():

@@ -154,5 +154,7 @@ def test_a_queue_says_that_its_shovel_is_stuck_and_tells_a_monitor_why(near, uni
     user = near.add_user(unique("user"))
     near.call("PUT", "users", user, body={"password": "secret", "tags": "management"})
     for login, is_told in (("guest:guest", True), (f"{user}:secret", False)):
-        (hint,) = Operator(near.broker, login=login).call("GET", "queues", near.vhost, "in")["hints"]
+        (hint,) = Operator(near.broker, login=login).call("GET", "queues", near.vhost, "in")[
+            "hints"
+        ]
         assert hint["kind"] == "stuck_link" and ("has no route" in hint["text"]) == is_told
