@@ -38,7 +38,9 @@ const fieldsOf = ({ name, vhost, ...fields }) => fields;
 function openPolicyForm(kind, existing) {
   const definition = pairEditor("Definition", { known: kind.keys, initial: existing?.definition });
   const applies = (target) => (key) =>
-    target === "all" || (key === "alternate-exchange") === (target === "exchanges");
+    target === "all" ||
+    key.startsWith("federation") ||
+    (key === "alternate-exchange") === (target === "exchanges");
   const applyTo = existing?.["apply-to"] ?? "queues";
   // Its fields act together, so it is saved only if none of them has changed meanwhile.
   const save = ({ name = existing.name, vhost = existing.vhost, priority, ...rest }, address) => {
