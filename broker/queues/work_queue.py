@@ -167,9 +167,7 @@ class WorkQueue(Queue):
             else self.consumers.next()
         )
         due = lane.due(entry)
-        if consumer is not None and context.turns.is_spent() and self._may_wait(due):
-            self._advance_later()
-        elif consumer is not None:
+        if consumer is not None and not (context.turns.is_spent() and self._may_wait(due)):
             context.turns.spend(0, entry.size)
             self.consumers.served(consumer)
             self.hand_out(consumer, entry, False)
@@ -179,6 +177,8 @@ class WorkQueue(Queue):
         else:
             lane.push(entry, position != 0 and lane.is_paging(bool(self.consumers.all)))
             self.levels.expect(lane, due)
+            if consumer is not None:
+                self._advance_later()
             if self._trim() and self.front().loading and self.consumers.next() is not None:
                 # Or whatever is read for the consumers would have been dropped by the time it came.
                 context.crowded = self.on_advanced()

@@ -232,6 +232,6 @@ def test_an_import_says_what_went_wrong_or_was_left_out(ctl, tmp_path):
     ctl("import_definitions", stdin=b'{"queues": [{}]}').assert_fails(69, "name")
     twice = b'{"users": [{"name": "u"}], "users": []}'
     ctl("import_definitions", stdin=twice).assert_fails(69, "'users' twice")
-    stream = {"name": "events", "durable": True, "arguments": {"x-queue-type": "stream"}}
-    [note] = ctl("-q", "import_definitions", stdin=json.dumps({"queues": [stream]}).encode()).lines
+    mqtt = {"name": "events", "durable": True, "arguments": {"x-queue-type": "mqtt_qos0"}}
+    [note] = ctl("-q", "import_definitions", stdin=json.dumps({"queues": [mqtt]}).encode()).lines
     assert "events" in note

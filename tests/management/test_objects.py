@@ -194,11 +194,11 @@ def test_definitions_go_out_and_in_again(api, unique):
     upload = {"file": ("definitions.json", "\ufeff" + json.dumps(exported))}
     assert api.status("POST", "definitions/V", files=upload) == 200
     assert api.get("definitions/V") == exported
-    stream = {"name": "s", "durable": True, "arguments": {"x-queue-type": "stream"}}
-    answer = api.post("definitions/V", queues=[stream, {"name": "a"}, {"name": "b"}])
+    mqtt = {"name": "s", "durable": True, "arguments": {"x-queue-type": "mqtt_qos0"}}
+    answer = api.post("definitions/V", queues=[mqtt, {"name": "a"}, {"name": "b"}])
     assert answer["imported"] == {"queues": 2}
     [note] = answer["notes"]
-    assert "stream" in note
+    assert "mqtt_qos0" in note
 
 
 def test_a_section_given_twice_is_refused_rather_than_lost(api):
@@ -255,7 +255,7 @@ DEEP = '{"value": %s}' % ("[" * 500 + "]" * 500)
         ("queues/V/q", '{"durable": "perhaps"}', "'durable'"),
         ("queues/V/q", '{"arguments": {"a": 99999999999999999999}}', "64 bits"),
         ("queues/V/q", '{"arguments": {"a": "\\ud800"}}', "'arguments'"),
-        ("queues/V/q", '{"arguments": {"x-queue-type": "stream"}}', "stream"),
+        ("queues/V/q", '{"arguments": {"x-queue-type": "heap"}}', "heap"),
         ("queues/V/" + "q" * 256, "{}", "255"),
         ("exchanges/V/x", '{"type": "nonsense"}', "nonsense"),
         ("policies/V/p", '{"pattern": "("}', "'definition'"),

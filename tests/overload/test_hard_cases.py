@@ -61,7 +61,7 @@ def test_interleaved_deliveries_come_back_in_order(start, total):
     for channel in (1, 2):
         worker.call("basic.consume", channel, queue="q")
     client.write(*(message("q", number.to_bytes(2)) for number in range(total)))
-    assert count(client, "q") == 0
+    wait_until(lambda: count(client, "q") == 0)
     worker.close()
     wait_until(lambda: count(client, "q") == total)
     client.call("basic.consume", queue="q", no_ack=True)
@@ -94,3 +94,13 @@ def test_timeouts_ignore_a_jump_of_the_wall_clock():
     for _ in range(4):
         clock.refresh()
     assert clock.steady - before == 1_750_000
+
+
+def test_a_fanout_too_wide_for_one_turn_reaches_every_waiting_consumer(start):
+    client, queues = start().login(), list(map(str, range(300)))
+    for queue in queues:
+        client.call("queue.declare", queue=queue)
+        client.call("queue.bind", queue=queue, exchange="amq.fanout")
+        client.call("basic.consume", queue=queue, consumer_tag=queue, no_ack=True)
+    client.publish("", bytes(50_000), "amq.fanout")
+    assert {client.expect("basic.deliver").consumer_tag for _ in queues} == set(queues)

@@ -239,7 +239,7 @@ def test_a_policy_on_a_built_in_exchange_survives_a_crash(daemon):
 
 def test_definitions_with_users_cancel_the_user_of_the_variables(tmp_path):
     document = bakery()
-    document["queues"].append(queue("ledger", queue_type="stream"))
+    document["queues"].append(queue("ledger", queue_type="mqtt_qos0"))
     document["policies"].append(policy("mirrors", ".", {"ha-mode": "all"}))
     (tmp_path / "d.json").write_text(json.dumps(document))
     env = {"RABBITMQ_DEFAULT_USER": "app", "RABBITMQ_DEFAULT_PASS": "p#ss word"}

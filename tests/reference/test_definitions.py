@@ -47,7 +47,7 @@ def test_one_vhosts_export_goes_into_another(brokers, unique, direction):
         assert found[section] == expected[section]
 
 
-def test_a_stream_in_rabbitmqs_export_is_left_out_and_named(brokers, unique):
+def test_a_stream_in_rabbitmqs_export_is_imported_with_its_binding(brokers, unique):
     leveret, rabbitmq = brokers
     vhost = unique()
     document = {
@@ -56,8 +56,7 @@ def test_a_stream_in_rabbitmqs_export_is_left_out_and_named(brokers, unique):
         "bindings": [binding("amq.fanout", name, "", vhost) for name in ("ledger", "plain")],
     }
     rabbitmq.call("POST", "definitions", body=document)
-    notes = leveret.call("POST", "definitions", body=rabbitmq.call("GET", "definitions"))["notes"]
-    assert len([note for note in notes if f"queue 'ledger' in vhost '{vhost}'" in note]) == 2
+    leveret.call("POST", "definitions", body=rabbitmq.call("GET", "definitions"))
     imported = leveret.call("GET", "definitions", vhost)
-    assert [item["name"] for item in imported["queues"]] == ["plain"]
-    assert [item["destination"] for item in imported["bindings"]] == ["plain"]
+    assert leveret.call("GET", "queues", vhost, "ledger")["type"] == "stream"
+    assert {item["destination"] for item in imported["bindings"]} == {"ledger", "plain"}

@@ -103,7 +103,7 @@ def test_what_a_line_sets(text, field, value):
         ("max_message_size = 1,000", "must be a size such as"),
         ("max_message_size = 1.000", "must be a size such as"),
         ("vm_memory_high_watermark.relative = 60", "a number from 0 to 1"),
-        ("default_queue_type = stream", "one of classic, quorum"),
+        ("default_queue_type = heap", "one of classic, quorum"),
         ("default_pass = $(ABSENT)", "$(ABSENT), which is neither a key nor a variable"),
         ("default_pass = encrypted:abc", "default_pass is encrypted"),
         ("auth_backends.1 = ldap", "implements only auth_backends.1 = internal"),

@@ -208,7 +208,7 @@ def test_unchanged_definitions_are_skipped_if_that_is_asked_for(start, skipping)
 def test_what_is_not_supported_is_left_out_and_named(node):
     shovel = {"vhost": "/", "component": "shovel", "name": "move", "value": {"src-uri": "s3cr3t"}}
     document = {
-        "queues": [queue("log", queue_type="stream"), queue("q") | {"durabel": False}],
+        "queues": [queue("log", queue_type="mqtt_qos0"), queue("q") | {"durabel": False}],
         "exchanges": [exchange("dice", "x-random")],
         "bindings": [binding("dice", "q"), binding("amq.rabbitmq.event", "q")],
         "policies": [policy("far", ".", {"shards-per-node": 2})],

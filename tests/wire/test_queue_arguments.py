@@ -145,14 +145,6 @@ def test_a_limit_means_the_same_at_every_integer_width(raw, unique):
     assert raw.get(queue).body == b"l"
 
 
-@pytest.mark.differs("RabbitMQ has streams")
-def test_streams_are_refused_by_name(raw, channel, unique):
-    queue = unique()
-    raw.send("queue.declare", queue=queue, durable=True, arguments={"x-queue-type": "stream"})
-    assert "stream" in raw.expect_close("channel", 406, method="queue.declare").reply_text
-    assert not exists(channel.connection, queue)
-
-
 @pytest.mark.parametrize(
     ("name", "current", "received", "shown"),
     [
