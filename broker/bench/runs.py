@@ -11,7 +11,7 @@ from leveret.broker.bench.meter import Meter, Result
 from leveret.broker.bench.topology import Topology, removing, unique_name
 from leveret.broker.bench.traffic import UNLIMITED, Consumer, Publisher, Stream, Template, Traffic
 from leveret.broker.bench.workloads import DURABLE, SHAPES, Shape
-from leveret.broker.client.blocking import Connection, Dialer, close_all, explained
+from leveret.broker.client.blocking import Connection, Dialer, close_all, explained, method_frame
 
 COMPILED = not str(traffic_module.__file__).endswith(".py")
 
@@ -173,10 +173,13 @@ def publisher(
     templates: list[Template],
 ) -> Publisher:
     if shape.window:
-        connection.call("confirm.select")
-    return Publisher(
+        connection.call("tx.select" if shape.transacted else "confirm.select")
+    link = Publisher(
         connection.sock, connection.framer, stream, methods, templates, shape.ahead, shape.window
     )
+    if shape.transacted:
+        link.commit = method_frame("tx.commit")
+    return link
 
 
 def consumers_of(
@@ -188,10 +191,13 @@ def consumers_of(
     for _ in range(shape.consumers_per_queue):
         stream.copies = topology.copies()
         connection = connect()
-        subscribe(connection, queue, shape.prefetch)
-        consumers.append(
-            Consumer(connection.sock, connection.framer, stream, order, shape.prefetch > 0)
-        )
+        consumer = Consumer(connection.sock, connection.framer, stream, order, shape.prefetch > 0)
+        consumer.rejects_first = shape.detour == "retry"
+        if shape.pulled:
+            consumer.pull(method_frame("basic.get", queue=queue), shape.prefetch)
+        else:
+            subscribe(connection, queue, shape.prefetch)
+        consumers.append(consumer)
     return consumers
 
 

@@ -19,6 +19,7 @@ _EXCHANGE_TYPES = {
     "topic-bindings": "topic",
     "headers": "headers",
 }
+_DETOUR_MS = 10
 _PATTERNS = ("orders.{}.*", "orders.{}.#", "*.{}.*")
 
 
@@ -46,6 +47,10 @@ def removing(dialer: Dialer, queues: list[str], exchanges: list[str]) -> Iterato
     remove()
 
 
+def _dead_letters_to(queue: str) -> dict[str, object]:
+    return {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": queue}
+
+
 class Topology:
     """With many bindings, message n matches exactly one, which leads to queue `n % queues`."""
 
@@ -54,18 +59,36 @@ class Topology:
         name = unique_name()
         self.queues = [f"{name}-{index}" for index in range(shape.queues)]
         self.exchange = "" if shape.routing == "queue" else name
+        self.waiting_room = f"{name}-wait"
+
+    def _arguments(self) -> dict[str, dict[str, object]]:
+        """By queue."""
+        shape, room = self.shape, self.waiting_room
+        own: dict[str, object] = {}
+        if shape.priorities:
+            own["x-max-priority"] = shape.priorities - 1
+        if shape.quorum:
+            own["x-queue-type"] = "quorum"
+        queues = dict.fromkeys(self.queues, own)
+        if shape.detour:
+            queues[room] = _dead_letters_to(self.queues[0])
+        if shape.detour == "retry":
+            own |= _dead_letters_to(room)
+            queues[room]["x-message-ttl"] = _DETOUR_MS
+        return queues
 
     @contextlib.contextmanager
     def declared(self, dialer: Dialer) -> Iterator[None]:
         shape = self.shape
-        arguments = table_from_python(
-            {"x-max-priority": shape.priorities - 1} if shape.priorities else {}
-        )
-        with removing(dialer, self.queues, [self.exchange] if self.exchange else []):
+        queues = self._arguments()
+        with removing(dialer, list(queues), [self.exchange] if self.exchange else []):
             with dialer.open() as connection:
                 connection.call_each(
                     "queue.declare",
-                    ({"queue": q, "durable": True, "arguments": arguments} for q in self.queues),
+                    (
+                        {"queue": queue, "durable": True, "arguments": table_from_python(arguments)}
+                        for queue, arguments in queues.items()
+                    ),
                 )
                 if self.exchange:
                     kind = _EXCHANGE_TYPES[shape.routing]
@@ -95,6 +118,8 @@ class Topology:
     def routes(self) -> list[tuple[list[bytes], list[str]]]:
         """For each publisher, its `basic.publish` frames and the queues that they reach."""
         shape = self.shape
+        if shape.detour == "expiry":
+            return [(publish_methods("", [self.waiting_room]), self.queues)]
         if shape.routing == "queue":
             return [(publish_methods("", [queue]), [queue]) for queue in self.queues]
         if shape.routing == "topic-keys":
@@ -112,6 +137,10 @@ class Topology:
             variants = [{"priority": priority} for priority in range(shape.priorities)]
         elif shape.routing == "headers":
             variants = [{"headers": self._headers(index)} for index in range(shape.bindings)]
+        elif shape.labelled:
+            variants = [{"headers": {"kind": "order"}}]
+        if shape.detour == "expiry":
+            variants[0]["expiration"] = str(_DETOUR_MS)
         mode = 2 if shape.persistent else 1
         return [
             template(shape.size, frame_max, traced=shape.traced, delivery_mode=mode, **variant)

@@ -16,10 +16,13 @@ from leveret.broker.bench.errors import BenchError, unexpected
 from leveret.protocol.frames import (
     BASIC_ACK,
     BASIC_DELIVER,
+    BASIC_GET_EMPTY,
+    BASIC_GET_OK,
     BODY,
     FRAME_END,
     HEADER,
     METHOD,
+    TX_COMMIT_OK,
     Framer,
 )
 
@@ -31,6 +34,7 @@ _BATCH_BYTES: Final = 64 * 1024
 _READ_BYTES: Final = 256 * 1024
 # A basic.ack frame on channel 1, before and after its delivery tag.
 _ACK_HEAD: Final = b"\x01\x00\x01\x00\x00\x00\x0d\x00\x3c\x00\x50"
+_REJECT_HEAD: Final = _ACK_HEAD[:-1] + b"\x5a"
 _ACK_TAIL: Final = b"\x00\xce"
 _NOT_NOW: Final = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 _READABLE: Final[int] = select.POLLIN
@@ -184,6 +188,7 @@ class Publisher(Link):
         super().__init__(sock, framer, _READ_BYTES)
         self.stream = stream
         self.confirmed = 0
+        self.commit = b""  # If set, this frame follows each window, and its answer confirms that.
         self._methods = methods
         self._templates = templates
         self._ahead = ahead
@@ -204,12 +209,14 @@ class Publisher(Link):
             allowed = min(allowed, self.confirmed + self._window)
         if self.unsent or stream.published >= allowed:
             return 1.0
+        if self.commit and allowed - stream.published < self._window:
+            return 1.0
         end = allowed
         if stream.rate:
             end = min(end, int((now - stream.started) * stream.rate) + 1)
         number = stream.published
         out = self.out
-        while number < end and len(out) < _BATCH_BYTES:
+        while number < end and (self.commit or len(out) < _BATCH_BYTES):
             out.write(self._methods[number % len(self._methods)])
             template = self._templates[number % len(self._templates)]
             template.write_start(out, number)
@@ -218,6 +225,7 @@ class Publisher(Link):
                 self._send_uncopied(template.rest)
                 break
             out.write(template.rest)
+        out.write(self.commit)
         stream.published = number
         self.flush()
         if self.unsent or number == allowed:
@@ -238,6 +246,8 @@ class Publisher(Link):
         while framer.advance():
             if framer.method == BASIC_ACK:
                 self._confirm(framer.delivery_tag(), framer.bits() & 1 == 1)
+            elif framer.method == TX_COMMIT_OK:
+                self.confirmed = self.stream.published
             elif framer.kind == METHOD:
                 raise unexpected(framer.payload())
 
@@ -273,6 +283,20 @@ class Consumer(Link):
         self._tag = 0
         self._number = -1
         self._body_left = 0
+        self.rejects_first = False  # Only a message that has come back counts.
+        self._rejected = 0
+        self._is_first = False
+        self._get = b""
+        self.most_gets = self._gets = 0
+
+    def pull(self, get: bytes, most: int) -> None:
+        """With this frame, in place of a subscription."""
+        self._get, self.most_gets = get, most
+
+    def ask(self) -> None:
+        while self._gets < self.most_gets and self._gets < self.stream.missing():
+            self.out.write(self._get)
+            self._gets += 1
 
     def take_frames(self) -> None:
         framer = self.framer
@@ -289,6 +313,10 @@ class Consumer(Link):
             elif framer.method == BASIC_DELIVER:
                 after_consumer_tag = framer.start + 5 + framer.data[framer.start + 4]
                 self._tag = int(read_i64_be(framer.data, after_consumer_tag))
+            elif framer.method == BASIC_GET_OK:
+                self._tag = int(read_i64_be(framer.data, framer.start + 4))
+            elif framer.method == BASIC_GET_EMPTY:
+                self._gets -= 1
             elif framer.kind == METHOD:
                 raise unexpected(framer.payload())
 
@@ -302,22 +330,33 @@ class Consumer(Link):
             number = int(read_i64_be(framer.data, framer.start))
             if length < NUMBER_BYTES or not 0 <= number < stream.published:
                 raise self._damage()
-            self._order.check(number)
-            if self._order.shared and number < self._number:
-                raise self._order.disorder(self._number, number)
-            self._number = number
+            self._is_first = self.rejects_first and number == self._rejected
+            if not self._is_first:
+                self._order.check(number)
+                if self._order.shared and number < self._number:
+                    raise self._order.disorder(self._number, number)
+                self._number = number
         self._body_left -= length
         if self._body_left:
             return
         if framer.data[framer.end - 1] != FILLER:
             raise self._damage()
+        if self._is_first:
+            self._rejected += 1
+            self._answer(_REJECT_HEAD)
+            return
         stream.delivered += 1
+        if self._get:
+            self._gets -= 1
         if stream.rate:
             stream.latencies.append(now - stream.started - self._number / stream.rate)
         if self._acks:
-            self.out.write(_ACK_HEAD)
-            write_i64_be(self.out, self._tag)
-            self.out.write(_ACK_TAIL)
+            self._answer(_ACK_HEAD)
+
+    def _answer(self, head: bytes) -> None:
+        self.out.write(head)
+        write_i64_be(self.out, self._tag)
+        self.out.write(_ACK_TAIL)
 
     def _damage(self) -> BenchError:
         return BenchError(f"{self._order.queue} delivered a damaged message")
@@ -332,6 +371,7 @@ class Traffic:
         # fresh pages for every read, which costs more than the read.
         bytes(16 << 20)
         self.publishers = publishers
+        self._pullers = [link for link in consumers if link.most_gets]
         self.streams = list(
             {*(link.stream for link in publishers), *(link.stream for link in consumers)}
         )
@@ -360,6 +400,9 @@ class Traffic:
             for publisher in self.publishers:
                 pause = min(pause, publisher.publish(now))
                 self._watch(publisher)
+            for puller in self._pullers:
+                puller.ask()
+                self._watch(puller)
             for descriptor, events in self._wait(pause):
                 link = self._links[descriptor]
                 if events != _WRITABLE:

@@ -4,6 +4,8 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 Routing = Literal["queue", "fanout", "topic-keys", "topic-bindings", "headers"]
+# On its way, a message waits in a second queue: after one reject, or until its own TTL ends.
+Detour = Literal["", "retry", "expiry"]
 
 
 @dataclass(frozen=True)
@@ -25,10 +27,19 @@ class Shape:
     bindings: int = 0
     keys: int = 0
     priorities: int = 0
+    #: Each message has a second header.
+    labelled: bool = False
+    quorum: bool = False
+    detour: Detour = ""
+    #: The consumer keeps `prefetch` requests of `basic.get` under way.
+    pulled: bool = False
+    #: The publisher commits each `window` of messages, and waits for the answer.
+    transacted: bool = False
 
 
 ACKED = Shape(1024, traced=True, prefetch=500)
 DURABLE = replace(ACKED, persistent=True, window=1000)
+_TAUGHT = replace(DURABLE, labelled=True)
 _ROUTED = replace(ACKED, size=256)
 
 SHAPES = {
@@ -47,6 +58,11 @@ SHAPES = {
     "headers": replace(_ROUTED, routing="headers", queues=10, bindings=1000, ahead=1000),
     "workers": replace(ACKED, prefetch=1, consumers_per_queue=20),
     "priority": replace(ACKED, priorities=10),
+    "retry": replace(_TAUGHT, detour="retry"),
+    "expiry": replace(_TAUGHT, detour="expiry"),
+    "get": replace(_TAUGHT, pulled=True),
+    "transactions": replace(_TAUGHT, transacted=True, window=50),
+    "quorum": replace(_TAUGHT, quorum=True),
 }
 
 WORKLOADS = {
@@ -63,6 +79,11 @@ WORKLOADS = {
     "headers": "256 bytes, acked, 1,000 header bindings to 10 queues",
     "workers": "as acked, with 20 consumers at prefetch 1",
     "priority": "as acked, over 10 priorities",
+    "retry": "as durable; rejected, 10 ms in a TTL queue, and acked when back",
+    "expiry": "as durable; expires by its own TTL of 10 ms into the consumed queue",
+    "get": "as durable, taken by pipelined basic.get",
+    "transactions": "as durable, in transactions of 50",
+    "quorum": "as durable, through a quorum queue",
     "backlog": "as durable, filling a queue to --depth and then draining it",
     "latency": "as durable, at --rate, timing each message to its delivery",
     "connection-churn": "8 clients connect, open a channel and close",
