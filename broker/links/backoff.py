@@ -7,6 +7,8 @@ from leveret.broker.core.turns import Chore
 
 _FIRST_DELAY = 25 * MILLISECOND
 _ARMING_SECONDS = 0.01
+# A try is made just after the turn, and thousands can be due together.
+_RETRY_UNITS = 500
 
 
 class Backoff:
@@ -38,6 +40,7 @@ class Backoff:
     def _fire(self) -> None:
         if self._due is not None and self._context.clock.now >= self._due:
             self._due = None
+            self._context.turns.spent += _RETRY_UNITS
             self._retry()
         else:
             self._arm()

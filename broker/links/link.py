@@ -165,7 +165,8 @@ class Link:
                     await self.tend_source(end)
                 await side.woken.wait()
         except PeerError as failure:
-            end.fail(failure)
+            # A copy, since the traceback refers to the end: each try would leave a cycle behind.
+            end.fail(PeerError(str(failure), failure.code))
         assert end.failure is not None
         return end.failure
 

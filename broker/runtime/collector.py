@@ -18,6 +18,7 @@ _SLOW_SECONDS = 0.004
 _CHECK_SECONDS = 5
 # Several times what a queue, a binding, a connection or a channel takes.
 _OBJECTS_PER_THING = 100
+_THINGS_PER_LINK = 5  # Its two ends, each with a task and perhaps a connection, and its pump.
 _SPARE_OBJECTS = 200_000
 
 
@@ -45,6 +46,7 @@ class Collector:
         node, server = service.node, service.server
         things = len(node.users) + len(server.sessions)
         things += server.channels_opened - server.channels_closed
+        things += _THINGS_PER_LINK * len(service.links.all())
         for vhost in node.vhosts.values():
             things += len(vhost.queues)
             things += sum(1 + len(exchange.bindings) for exchange in vhost.exchanges.values())

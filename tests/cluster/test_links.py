@@ -1,6 +1,9 @@
 """Links run on the leader alone, and move with the lead."""
 
+import contextlib
+
 from tests.cluster.conftest import put
+from tests.links.migrating import Migration
 from tests.links.sites import Site, numbers
 from tests.support.waiting import wait_until
 
@@ -42,3 +45,22 @@ def test_a_deposed_leader_sends_nothing_when_it_wakes(cluster, daemon):
         wait_until(lambda: not first.leads())
         cluster.await_standbys(1)
         assert far.ready("out") == 0
+
+
+def test_a_migration_into_a_cluster_goes_on_through_a_takeover(cluster, daemon, tmp_path):
+    first, second = cluster.start("ab")
+    with Site(daemon, "shop") as source:
+        source.declare("q")
+        source.fill("q", numbers(500))
+        migration = Migration(source, second)
+        with contextlib.ExitStack() as stack:
+            target = stack.push(migration.target)
+            stack.enter_context(migration.started(tmp_path, "--follow", "--rescan", "0.5"))
+            target.await_ready("q", 500)
+            first.kill()
+            source.fill("q", numbers(500, 500))
+            assert cluster.leader(but=first) is second
+            target.reconnect()
+            seen = []
+            wait_until(lambda: seen.extend(target.drain("q")) or b"999" in seen, 40)
+            assert list(dict.fromkeys(seen)) == numbers(1000)
