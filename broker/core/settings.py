@@ -59,6 +59,7 @@ class Settings:
     management_prefix: str = ""  # Such as `/rabbit`: the path that the API and console lie under.
     per_object_metrics: bool = False
     testing: bool = False  # Puts the test controls on the HTTP API.
+    keeps_history: bool = False  # Of what is routed. The test controls set it.
     data_dir: Path | None = None  # None keeps everything in memory.
     cluster_name: str = "leveret"
     cluster_url: str | None = field(default=None, repr=False)  # None for a single node.
@@ -101,6 +102,8 @@ class Settings:
     consumer_timeout_ms: int | None = 30 * 60 * 1000
     default_queue_type: str = "classic"
     expire_at_head_only: bool = False
+    event_exchange: bool = False  # It tells of every virtual host, so it must be asked for.
+    event_exchange_vhost: str | None = None  # Where it is, if not in the default one.
 
     total_memory_bytes: int | None = None  # In place of the machine's or the container's.
     memory_limit_ratio: float = 0.6

@@ -6,13 +6,13 @@ from typing import Any
 from leveret import __version__
 from leveret.broker.core.settings import RABBITMQ_VERSION
 from leveret.broker.operations.administration import Administration
-from leveret.broker.queues.arguments import QUORUM
+from leveret.broker.queues.arguments import CLASSIC
 from leveret.broker.queues.queue import Queue
 from leveret.broker.routing.destinations import Binding, Destination
 from leveret.broker.routing.exchange import Exchange
 from leveret.broker.state.node import CLUSTER_ID, Node
 from leveret.broker.state.shovels import PURPOSE, SHOVEL
-from leveret.broker.state.vhost import BUILT_IN_EXCHANGES, VirtualHost, kind_of
+from leveret.broker.state.vhost import VirtualHost, is_built_in, kind_of
 from leveret.protocol.tables import as_text, table_to_python
 
 Object = dict[str, Any]
@@ -125,7 +125,7 @@ def _queues(host: VirtualHost, queues: list[Queue]) -> Iterator[Object]:
         if _is_private(queue):
             continue
         arguments = table_to_python(queue.arguments)
-        if QUORUM in (queue.kind, default):
+        if {queue.kind, default} != {CLASSIC}:
             # The importing broker may have another default.
             arguments["x-queue-type"] = queue.kind
         yield {
@@ -138,7 +138,7 @@ def _queues(host: VirtualHost, queues: list[Queue]) -> Iterator[Object]:
 
 def _exchanges(exchanges: list[Exchange]) -> Iterator[Object]:
     for exchange in exchanges:
-        if exchange.name not in BUILT_IN_EXCHANGES:
+        if not is_built_in(exchange.name):
             yield {
                 "name": exchange.name,
                 "type": exchange.kind,

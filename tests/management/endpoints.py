@@ -18,6 +18,7 @@ class Row(NamedTuple):
     topics: str = ""  # The topic rights that must cover `KEY`.
     outsider: str = ADMIN  # The tag that needs no permissions in the path's virtual host.
     names: dict[str, str] = {}  # In the path, in place of the scene's usual ones.  # noqa: RUF012
+    query: str = ""
     status: int = 0  # If the answer to a call with every right is no success.
 
 
@@ -84,6 +85,7 @@ ROWS = [
     Row(
         f"POST {QUEUE}/dead-letters/purge", ANY, ALL, {"read": "keeper"}, names={"queue": "keeper"}
     ),
+    Row("GET /trace/{vhost}", ANY, None, {"read": "q"}, query="?queue=q&seconds=0"),
     # Exchanges and bindings
     *gets(
         ANY,
@@ -178,20 +180,26 @@ ROWS = [
         for path in ("/definitions", "/definitions/{vhost}")
     ),
     # The test controls
-    *gets(
-        ADMIN,
-        f"""/testing/clock /testing/queues/{{vhost}} /testing{QUEUE}/messages /testing/history
-        /testing/errors /testing/report""",
-    ),
-    Row("POST /testing/clock/advance", ADMIN, {"seconds": 1}),
+    *gets(ADMIN, f"/testing/queues/{{vhost}} /testing{QUEUE}/messages"),
     Row(f"POST /testing{QUEUE}/wait-for-message", ADMIN),
     Row(f"POST /testing{QUEUE}/wait-until-empty", ADMIN, names={"queue": "to"}),
-    Row("DELETE /testing/history", ADMIN),
+    Row("POST /testing/restart", ADMIN),
+    Row("POST /testing/vhosts/{vhost}/restart", ADMIN, status=400),
+    Row("POST /testing/vhosts", ADMIN),
+    Row("DELETE /testing/vhosts/{vhost}", ADMIN),
     *(
-        Row(f"POST /testing/{control}", ADMIN)
-        for control in (
-            *("drop-connections", "block-publishers", "unblock-publishers"),
-            *("nack-next", "restart", "reset"),
+        row
+        for scope in ("/testing", "/testing/vhosts/{vhost}")
+        for row in (
+            *gets(ADMIN, f"{scope}/clock {scope}/history {scope}/errors {scope}/report"),
+            Row(f"POST {scope}/clock/advance", ADMIN, {"seconds": 1}),
+            Row(f"POST {scope}/clock/run-for", ADMIN, {"seconds": 1}),
+            Row(f"DELETE {scope}/history", ADMIN),
+            Row(f"POST {scope}/drop-connections", ADMIN),
+            Row(f"POST {scope}/block-publishers", ADMIN),
+            Row(f"POST {scope}/unblock-publishers", ADMIN),
+            Row(f"POST {scope}/nack-next", ADMIN),
+            Row(f"POST {scope}/reset", ADMIN),
         )
     ),
 ]
@@ -314,5 +322,5 @@ def set_scene(api, connect):
 def request_for(row, names):
     """The method, the path and the body, as `Api.request` takes them."""
     method, path = row.endpoint.split()
-    path = path.format_map(names | row.names)
+    path = path.format_map(names | row.names) + row.query
     return method, path if path.startswith("/metrics") else path[1:], row.body

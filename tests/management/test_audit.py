@@ -33,6 +33,7 @@ TOPICS = "/topic-permissions/{vhost}/{user}"
 LINES = {
     "PUT /cluster-name": "set global parameter 'cluster_name'",
     "POST /session": "logged in to the console",
+    "GET /trace/{vhost}": "began to trace vhost 'shop': {'queue': 'q'}",
     "POST /reload": "asked for a reload",
     "PUT /settings/{setting}": "set disk_free_limit.absolute to '1MB'",
     f"PUT {QUEUE}": f"declared queue 'new' {SHOP}",
@@ -96,6 +97,7 @@ SILENT = {
     "PUT /feature-flags/{flag}/enable",
     *(row.endpoint for row in PREVIEWS),
     "DELETE /session",  # With a Basic login there is none to end.
+    "POST /testing/vhosts/{vhost}/restart",  # It is refused.
     # A single node refuses these.
     *("POST /cluster/hand-over", "DELETE /nodes/{node}"),
     # Over HTTP these are refused.

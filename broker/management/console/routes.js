@@ -16,6 +16,7 @@ import { policies } from "./views/policies.js";
 import { queue } from "./views/queue.js";
 import { queues } from "./views/queues.js";
 import { shovels } from "./views/shovels.js";
+import { trace } from "./views/trace.js";
 import { unroutable } from "./views/unroutable.js";
 import { user, users } from "./views/users.js";
 import { vhost, vhosts } from "./views/vhosts.js";
@@ -37,6 +38,7 @@ const SECTIONS = new Map([
   ["queues", { all: queues, one: queue, names: 2 }],
   ["exchanges", { all: exchanges, one: exchange, names: 2 }],
   ["unroutable", { all: unroutable }],
+  ["trace", { all: trace }],
   ["connections", { all: connections, one: connection, names: 1 }],
   ["channels", { all: channels, one: channel, names: 1 }],
   ["consumers", { all: consumers }],
