@@ -9,6 +9,7 @@ from tests.support.operator import Operator
 from tests.support.waiting import wait_until
 
 QUORUM = {"x-queue-type": "quorum"}
+STREAM = {"x-queue-type": "stream"}
 
 
 def numbers(count, first=0):
@@ -70,6 +71,19 @@ class Site(Operator):
 
     def bodies(self, queue, count):
         return [body for _, _, body in self.receive(queue, count)]
+
+    def replay(self, stream, last):
+        """Its bodies, from the first up to this one."""
+        got = []
+        with self.connect() as connection:
+            channel = connection.channel()
+            channel.basic_qos(prefetch_count=65535)
+            start = {"x-stream-offset": "first"}
+            for method, _, body in channel.consume(stream, arguments=start, inactivity_timeout=30):
+                assert method, f"only {len(got)} came"
+                got.append(body)
+                if body == last:
+                    return got
 
     def drain(self, queue):
         return self.bodies(queue, count) if (count := self.ready(queue)) else []

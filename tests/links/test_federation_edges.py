@@ -110,3 +110,10 @@ def test_a_link_has_the_rights_of_whoever_set_its_terms(near, site, unique):
     closed.await_copies("k")
     closed.fill("k", [b"x"], "x")
     assert "write access to exchange 'x'" in near.await_links(status="blocked")[0]["error"]
+
+
+def test_a_policy_does_not_federate_a_stream(near, far):
+    near.declare("log", **{"x-queue-type": "stream"})
+    near.declare("plain")
+    near.federate(far, "^(log|plain)$")
+    assert [link["queue"] for link in near.await_links()] == ["plain"]

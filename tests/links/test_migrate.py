@@ -7,7 +7,7 @@ import threading
 import pytest
 
 from tests.links.migrating import Migration, section, tally
-from tests.links.sites import QUORUM, numbers
+from tests.links.sites import QUORUM, STREAM, numbers
 from tests.support.amqp import Inbox, consumer_count, exists, publish
 from tests.support.daemon import Daemon
 from tests.support.waiting import wait_until
@@ -168,6 +168,16 @@ def test_a_full_queue_is_waited_for_and_gets_its_messages_in_order(migration, tm
     with migration.started(tmp_path, "--follow") as process:
         wait_until(lambda: "the target's queue is full" in process.said())
         assert [body for _ in range(3) for body in target.bodies("q", 3)] == numbers(9)
+
+
+def test_a_stream_is_copied_once_however_often_it_runs(migration):
+    source, target = migration.source, migration.target
+    source.declare("log", **STREAM)
+    for first in (0, 700):
+        source.fill("log", numbers(700, first))
+        source.replay("log", b"%d" % (first + 699))
+        assert tally(migration.run().out, "log")[0] == 700
+    assert target.replay("log", b"1399") == source.replay("log", b"1399") == numbers(1400)
 
 
 def test_the_target_can_be_killed_in_the_middle(far, tmp_path):

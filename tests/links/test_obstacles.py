@@ -3,7 +3,7 @@
 import pytest
 
 from tests.links.relay import Relay
-from tests.links.sites import QUORUM, numbers
+from tests.links.sites import QUORUM, STREAM, numbers
 from tests.support.amqp import consumer_count, publish
 from tests.support.raw import RawClient
 from tests.support.waiting import wait_until
@@ -189,3 +189,16 @@ def test_changing_a_busy_shovel_neither_repeats_nor_reorders(way):
         wait_until(lambda: way.owner.shovels()["s"]["forwarded"] or not way.source.ready("in"))
     assert way.target.bodies("out", 3000) == numbers(3000)
     assert way.target.ready("out") == 0
+
+
+def test_a_stream_passes_through_a_small_queue_into_another_stream(way):
+    way.source.declare("in", **STREAM)
+    way.source.fill("in", numbers(1500))
+    way.target.declare("out", **{"x-max-length": 40, "x-overflow": "reject-publish"})
+    way.target.declare("copy", **STREAM)
+    first = {"x-stream-offset": "first"}
+    way.shovel(src_consumer_args=first)
+    way.shovel(name="copy", src_consumer_args=first, dest_queue="copy")
+    way.owner.await_shovel("blocked")
+    assert way.target.replay("copy", b"1499") == numbers(1500)
+    assert sorted(way.target.bodies("out", 1500), key=int) == numbers(1500)

@@ -4,10 +4,8 @@ import pytest
 
 from tests.links.conftest import *  # noqa: F403
 from tests.links.migrating import Migration, section, tally
-from tests.links.sites import numbers
 from tests.links.test_migrate import *  # noqa: F403
 from tests.support.daemon import Daemon
-from tests.support.rabbitmq import RabbitMQ
 
 
 @pytest.fixture(scope="module")
@@ -58,19 +56,3 @@ def test_what_rabbitmq_lacks_or_refuses_is_named(site, linking_rabbitmq, leveret
     assert "lacks the type x-delayed-message" in section(output, "Will not carry over")
     assert "policy 'odd'" in section(output, "The target has refused")
     assert migration.target.drain("q") == [b"x"]
-
-
-def test_a_stream_is_copied_once_however_often_it_runs(site, linking_rabbitmq, tmp_path):
-    source = site(linking_rabbitmq)
-    source.declare("log", **{"x-queue-type": "stream"})
-    with RabbitMQ(tmp_path, plugins=("rabbitmq_management",)) as other:
-        other.wait_for_api()
-        migration = Migration(source, other)
-        for first in (0, 700):
-            for body in numbers(700, first):
-                source.amqp.basic_publish("", "log", body)
-            assert tally(migration.run().out, "log")[0] == 700
-        channel = migration.target.amqp
-        channel.basic_qos(prefetch_count=2000)
-        reading = channel.consume("log", arguments={"x-stream-offset": 0}, inactivity_timeout=30)
-        assert [next(reading)[2] for _ in range(1400)] == numbers(1400)

@@ -20,7 +20,8 @@ _TRIES = 5
 _PATIENCE_SECONDS = 3
 _BLOCKED_SECONDS = 60
 _DRAIN_SECONDS = 30
-# A stream's count trails by seconds, so its copy ends at a silence, or late.
+# A stream's count trails by seconds, so its copy ends at a silence, or late. A short silence is
+# enough only once the target has as many as the source had.
 _STREAM_SILENCE_SECONDS = 1
 _STREAM_SECONDS = 10
 # The source's own consumers come first.
@@ -104,12 +105,14 @@ class Mover:
                 task.waits = self._obstacle(carrier, stays)
                 if isinstance(carrier, StreamCarrier):
                     await carrier.note_progress()
-                elif not endless and self._gives_up(carrier, ready, now - progressed):
+                if not endless and self._gives_up(carrier, ready, now - progressed):
                     return
                 carrier.try_again()
-            if task.is_stream:
-                is_through = now - progressed > _STREAM_SILENCE_SECONDS or (
-                    carrier.received >= task.ready and now - began > _STREAM_SECONDS
+            if isinstance(carrier, StreamCarrier):
+                silence = 0 if carrier.held() else now - progressed
+                is_through = silence > _STREAM_SECONDS or (
+                    carrier.found + carrier.received >= task.ready
+                    and (silence > _STREAM_SILENCE_SECONDS or now - began > _STREAM_SECONDS)
                 )
             else:
                 is_through = carrier.received >= task.ready or not ready
@@ -143,7 +146,7 @@ class Mover:
             if self._follows or (not carrier.is_refused and stalled < _BLOCKED_SECONDS):
                 return False
             task.problem = task.waits or "the target confirms nothing"
-        elif not ready:
+        elif not ready or task.is_stream:
             return False
         elif not self._follows:
             task.problem = "another consumer has it to itself"

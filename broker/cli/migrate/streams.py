@@ -24,9 +24,10 @@ class StreamCarrier(Carrier):
         self._after_last = 0
         notes = {p["name"]: p["value"] for p in await self._ask("GET", "global-parameters")}
         note = notes.get(task.own_name)
+        self.found = (await target.counts(task.vhost, task.name))[0]  # Messages on the target.
         if isinstance(note, dict) and note.get("source") == self._source.cluster_id:
             self._noted = self._after_last = int(note["next"])
-        elif (await target.counts(task.vhost, task.name))[0]:
+        elif self.found:
             raise PeerError("the target's stream has messages already", Code.PRECONDITION_FAILED)
         else:
             self._noted = -1
