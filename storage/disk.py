@@ -19,6 +19,8 @@ BACKUP = "backup"  # In a backup, until a broker opens it.
 PARTIAL_BACKUP = "backup-incomplete"
 
 _PIECES_PER_WRITE = 512
+# Only Linux has it, and not a Python that was built for old systems, as conda-forge's is.
+_NO_WAIT: int | None = getattr(os, "RWF_NOWAIT", None)
 
 
 class Readable(Protocol):
@@ -126,11 +128,11 @@ class LocalFile:
         return data
 
     def read_cached(self, offset: int, length: int) -> bytes | None:
-        if sys.platform != "linux":
+        if _NO_WAIT is None:
             return None
         buffer = bytearray(length)
         try:
-            size = os.preadv(self.descriptor, (buffer,), offset, os.RWF_NOWAIT)
+            size = os.preadv(self.descriptor, (buffer,), offset, _NO_WAIT)
         except OSError:  # Some file systems cannot tell. A real fault shows again in `read`.
             return None
         return bytes(buffer) if size == length else None
