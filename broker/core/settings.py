@@ -59,6 +59,7 @@ class Settings:
     management_prefix: str = ""  # Such as `/rabbit`: the path that the API and console lie under.
     per_object_metrics: bool = False
     testing: bool = False  # Puts the test controls on the HTTP API.
+    keeps_history: bool = False  # Of what is routed. The test controls set it.
     data_dir: Path | None = None  # None keeps everything in memory.
     cluster_name: str = "leveret"
     cluster_url: str | None = field(default=None, repr=False)  # None for a single node.

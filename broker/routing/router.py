@@ -100,7 +100,7 @@ class Router:
         self.queue_losses = Losses()
         self.exchange_losses = Losses()
         self.deliveries: dict[str, Traffic] = {}  # From its queues, by their type.
-        self.tap = Tap(context.settings.testing)
+        self.tap = Tap(context.settings.keeps_history)
         self._context = context
         self._stamp = 0
 

@@ -50,6 +50,7 @@ class Controls:
         self._lock = asyncio.Lock()
         self._errors = Errors()
         service.goodbye_seconds = _GOODBYE_SECONDS
+        service.settings.keeps_history = True
         service.on_recovered.append(self._attach)
 
     def _attach(self) -> None:
