@@ -76,6 +76,8 @@ def field_to_json(field: Field, readable: bool = False) -> tuple[Any, Any]:
     form = _TYPES[name][1]
     data = field[1:] if form else field[5:]
     value = _exact_number(form, data) if form else _exact_text(data)
+    if value is None and name == "bool" and readable:
+        return True, None  # Any byte but 0 is.
     if value is None and form and readable:
         return json.dumps(struct.unpack(form, data)[0]), name
     if value is None:

@@ -26,11 +26,14 @@ class Assignment:
 
 def read_text(path: Path) -> str:
     try:
-        return path.read_text(encoding="utf-8-sig")
+        text = path.read_text(encoding="utf-8-sig")
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeError:
         raise ConfigError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    if "\0" in text:  # No path, user or variable can hold one.
+        raise ConfigError(f"{path} has a NUL byte in it; save it as UTF-8")
+    return text
 
 
 def is_there(path: Path) -> bool:

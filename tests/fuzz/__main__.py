@@ -22,7 +22,7 @@ FINDINGS = Path(__file__).parent / "findings"
 def fuzz(name, seconds, corpus):
     for number, seed in enumerate(SEEDS[name]):
         Path(corpus, str(number)).write_bytes(seed)
-    FINDINGS.mkdir(exist_ok=True)  # Git keeps no empty folder.
+    FINDINGS.mkdir(exist_ok=True)
     logging.getLogger().addHandler(logging.NullHandler())
     flags = [f"-max_total_time={seconds}", "-timeout=20", f"-artifact_prefix={FINDINGS}/{name}-"]
     atheris.Setup([name, *flags, "-verbosity=0", "-print_final_stats=1", corpus], TARGETS[name])

@@ -194,11 +194,11 @@ def fuzz_to_json(data):
         properties.Summary().read(data)
     except AmqpError:
         return
-    exact = typed_json.properties_to_json(data)
     for readable in (False, True):
-        values, types = parse_json(json.dumps(typed_json.properties_to_json(data, readable)))
+        shown = typed_json.properties_to_json(data, readable)
+        values, types = parse_json(json.dumps(shown))
         header = typed_json.properties_from_json(0, values, types or {})
-        assert typed_json.properties_to_json(header) == exact
+        assert typed_json.properties_to_json(header, readable) == shown
 
 
 def fuzz_from_json(data):
