@@ -8,7 +8,14 @@ checked header apart, for the rarer cases that read or change it.
 
 from typing import Final, final
 
-from librt.strings import read_i64_be, read_u16_be
+from librt.strings import (
+    BytesWriter,
+    read_i64_be,
+    read_u16_be,
+    write_i64_be,
+    write_u16_be,
+    write_u32_be,
+)
 
 from leveret.protocol.errors import frame_error, unexpected_frame
 from leveret.protocol.frames import BASIC_CLASS
@@ -18,6 +25,7 @@ from leveret.protocol.tables import (
     check_field,
     decode_table,
     encode_table,
+    long_field,
     sized,
     sized_end,
     table_from_python,
@@ -45,6 +53,7 @@ DELIVERY_MODE: Final = 3
 PRIORITY: Final = 4
 REPLY_TO: Final = 6
 EXPIRATION: Final = 7
+MESSAGE_ID: Final = 8
 TIMESTAMP: Final = 9
 USER_ID: Final = 11
 
@@ -52,6 +61,7 @@ _FLAGS_AT: Final = 12
 _FIRST_AT: Final = 14
 _FIRST_FLAG: Final = 0x8000
 _COUNT: Final = 14
+_LONG_SIZE: Final = 9  # With its type.
 
 
 def _property_end(header: bytes, at: int, which: int) -> int:
@@ -166,6 +176,26 @@ def with_headers(header: bytes, headers: Table) -> bytes:
     return with_property(header, HEADERS, sized(encode_table(headers)))
 
 
+def with_number(header: bytes, name: bytes, number: int) -> bytes:
+    """The header with one more among its `headers`, a long. `name` is a short string."""
+    start, end = _span(header, HEADERS)
+    if end - start > len(name) and name in header:
+        return with_headers(
+            header, get_headers(header) | {short_string_at(name, 0): long_field(number)}
+        )
+    out = BytesWriter()
+    out.write(header[:_FLAGS_AT])
+    write_u16_be(out, int(read_u16_be(header, _FLAGS_AT)) | _FIRST_FLAG >> HEADERS)
+    out.write(header[_FIRST_AT:start])
+    write_u32_be(out, max(end - start - 4, 0) + len(name) + _LONG_SIZE)
+    out.write(header[start + 4 : end])
+    out.write(name)
+    out.write(b"l")
+    write_i64_be(out, number)
+    out.write(header[end:])
+    return out.getvalue()
+
+
 def header_to_python(header: bytes) -> dict[str, object]:
     """The properties that are present, by name."""
     values: dict[str, object] = {}
@@ -180,6 +210,27 @@ def header_to_python(header: bytes) -> dict[str, object]:
         else:
             values[NAMES[which]] = short_string_at(value, 0)
     return values
+
+
+def header_to_table(header: bytes) -> Table:
+    """The properties that are present, by name. The headers among them keep their wire types."""
+    table: Table = {}
+    flags = int(read_u16_be(header, _FLAGS_AT))
+    at = _FIRST_AT
+    for which in range(_COUNT):
+        if not flags & (_FIRST_FLAG >> which):
+            continue
+        end = _property_end(header, at, which)
+        value, at = header[at:end], end
+        if which == HEADERS:
+            table[NAMES[which]] = b"F" + value
+        elif which == TIMESTAMP:
+            table[NAMES[which]] = b"l" + value
+        elif which in (DELIVERY_MODE, PRIORITY):
+            table[NAMES[which]] = b"I\0\0\0" + value
+        else:
+            table[NAMES[which]] = b"S" + sized(value[1:])
+    return table
 
 
 def header_from_python(body_size: int, values: dict[str, object]) -> bytes:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from leveret.broker.amqp.channel import Channel
+from leveret.broker.amqp.client_events import consumer_event
 from leveret.broker.amqp.confirms import Confirms
 from leveret.broker.amqp.deliveries import Subscription
 from leveret.broker.amqp.direct_reply import REPLY_TO_QUEUE, ReplyConsumer
@@ -200,13 +201,13 @@ def _consume(channel: Channel, request: Any) -> None:
     queue = channel.operations.readable_queue(_queue_name(channel, request))
     subject = channel.operations.subject("queue", queue.name)
     check_consumer_arguments(request.arguments, queue.kind, subject)
-    shares_prefetch = channel.deliveries.shared_prefetch > 0
-    exclusive = queue.check_consumer(subject, request.exclusive, shares_prefetch)
     subscription = Subscription(
-        channel.deliveries, queue, tag, request.no_ack, exclusive, request.arguments
+        channel.deliveries, queue, tag, request.no_ack, request.exclusive, request.arguments
     )
+    queue.check_consumer(subject, subscription, channel.deliveries.shared_prefetch > 0)
     queue.add_consumer(subscription)
     channel.deliveries.subscriptions[tag] = subscription
+    consumer_event("consumer.created", channel.operations.vhost, subscription)
     _reply(channel, request, "basic.consume-ok", consumer_tag=tag)
 
 

@@ -36,6 +36,8 @@ PUBLISH: Final = "publish"
 DEAD_LETTER: Final = "dead-letter"
 DELAY: Final = "delay"
 MOVE: Final = "move"
+TRACE: Final = "trace"
+EVENT: Final = "event"
 
 # Later than this, a due time would not fit the log's 62 bits. It is over 30,000 years.
 _LONGEST_DELAY_MS: Final = 10**15

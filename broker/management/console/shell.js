@@ -20,11 +20,16 @@ const MENU = {
     ["queues", "Queues", "queue"],
     ["exchanges", "Exchanges", "exchange"],
     ["unroutable", "Unroutable", "unroutable"],
+    ["trace", "Trace", "trace"],
   ],
   Clients: [
     ["connections", "Connections", "connection"],
     ["channels", "Channels", "channel"],
     ["consumers", "Consumers", "consumer"],
+  ],
+  Links: [
+    ["shovels", "Shovels", "link"],
+    ["federation", "Federation", "federation"],
   ],
   Admin: [
     ["users", "Users", "user"],
