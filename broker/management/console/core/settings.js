@@ -21,6 +21,7 @@ export const CHANGEABLE_ARGUMENTS = {
   "x-dead-letter-exchange": text("Dead-letter exchange", "Takes rejected and expired messages."),
   "x-dead-letter-routing-key": text("Dead-letter key", "Replaces a dead letter's routing key."),
   "x-delivery-limit": number("Delivery limit", "Redeliveries allowed, in a quorum queue."),
+  "x-max-age": text("Max age", "How long a stream keeps a message: a count, then Y, M, D, h, m or s."),
 };
 
 export const QUEUE_ARGUMENTS = {
@@ -29,6 +30,14 @@ export const QUEUE_ARGUMENTS = {
   "x-single-active-consumer": flag("Single active consumer", "Deliver to one consumer at a time."),
   "x-message-deduplication": flag("Deduplication", "Drop a repeated x-deduplication-header."),
 };
+
+const ONLY_FOR = { "x-max-priority": "classic", "x-delivery-limit": "quorum", "x-max-age": "stream" };
+
+/** Whether a queue of this type takes the argument. */
+export const takes = (type, name) =>
+  type === "stream"
+    ? ["x-max-age", "x-max-length-bytes"].includes(name)
+    : (ONLY_FOR[name] ?? type) === type;
 
 export const EXCHANGE_ARGUMENTS = {
   "alternate-exchange": text("Alternate exchange", "Takes the messages that match no binding."),
@@ -73,6 +82,33 @@ export const POLICY_KEYS = {
   ...Object.fromEntries(Object.entries(CHANGEABLE_ARGUMENTS).map(([k, v]) => [k.slice(2), v])),
   "consumer-timeout": ms("Consumer timeout", "How long a delivery may stay unacknowledged"),
   "alternate-exchange": EXCHANGE_ARGUMENTS["alternate-exchange"],
+  "federation-upstream": text("Federation upstream", "The upstream to fetch messages from."),
+  "federation-upstream-set": text("Federation upstream set", "The set 'all' has every upstream."),
+};
+
+const ACK_MODE = text("Ack mode", "Only on-confirm loses nothing when a broker fails.", [
+  "on-confirm",
+  "on-publish",
+  "no-ack",
+]);
+const PREFETCH = number("Prefetch", "How many messages may be on their way.");
+const RECONNECT_DELAY = number("Reconnect delay", "The longest wait between tries, in seconds.");
+
+export const SHOVEL_KEYS = {
+  "ack-mode": ACK_MODE,
+  "src-prefetch-count": PREFETCH,
+  "reconnect-delay": RECONNECT_DELAY,
+  "dest-add-forward-headers": flag("Forwarding headers", "Adds x-shovelled to each message."),
+};
+
+export const UPSTREAM_KEYS = {
+  exchange: text("Exchange", "Its name at the upstream, if that is another."),
+  queue: text("Queue", "Its name at the upstream, if that is another."),
+  "max-hops": number("Max hops", "How many links a message may cross."),
+  expires: ms("Expires", "How long the upstream keeps an exchange's messages with no link"),
+  "ack-mode": ACK_MODE,
+  "prefetch-count": PREFETCH,
+  "reconnect-delay": RECONNECT_DELAY,
 };
 
 export const OPERATOR_POLICY_KEYS = Object.fromEntries(
