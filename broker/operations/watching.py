@@ -18,6 +18,7 @@ from leveret.broker.operations.followed import Copy, Followed, Seen
 from leveret.broker.operations.sight import BARRED, MATCHES, READABLE, Sight
 from leveret.broker.queues.delays import Delays
 from leveret.broker.queues.queue import Queue
+from leveret.broker.queues.stream import Stream
 from leveret.broker.routing.destinations import Destination, Sink
 from leveret.broker.routing.router import DEAD_LETTER, DELAY, MOVE, PUBLISH
 from leveret.broker.routing.tap import ACKNOWLEDGED, DEAD_LETTERED, DROPPED, KEPT, MOVED, Observer
@@ -267,7 +268,8 @@ class Watch(Observer):
             line.redelivered, line.no_ack = entry.redelivered, no_ack
             copy = _or_new(copy, line)
         if copy is not None and not no_ack:
-            copy.is_out, copy.holder, copy.tag = True, to, tag
+            # A stream keeps its message for other readers, whatever this one answers.
+            copy.is_out, copy.holder, copy.tag = not isinstance(queue, Stream), to, tag
             self._followed.put(queue, at, copy)
 
     def requeued(self, queue: Destination, entry: Entry, old_order: int, nacked: bool) -> None:

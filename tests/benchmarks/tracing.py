@@ -32,7 +32,9 @@ def measure(daemon, watchers, filters, firehose):
             stack.callback(watcher.kill)
             watcher.stderr.readline()
         options = ["-w", "acked", "--seconds", "2", "--broker-pid", str(daemon.process.pid)]
-        run = subprocess.run([*LEVERET, "bench", daemon.url, "--json", *options], capture_output=True)
+        run = subprocess.run(
+            [*LEVERET, "bench", daemon.url, "--json", *options], capture_output=True
+        )
     if run.returncode:
         sys.exit(f"{run.stdout.decode()}{run.stderr.decode()}{daemon.log[-2000:]}")
     return json.loads(run.stdout)["results"][0]["broker_cpu_us_each"]
@@ -47,7 +49,6 @@ def main():
         for _ in range(ROUNDS):
             for case, terms in CASES.items():
                 samples[case].append(measure(daemon, *terms))
-                print(case, samples[case][-1], file=sys.stderr)
     for case, figures in samples.items():
         spread = f"{min(figures):.2f} to {max(figures):.2f}"
         print(f"{case:30} {statistics.median(figures):6.2f} µs of CPU a message ({spread})")

@@ -52,6 +52,15 @@ def test_a_copy_always_fits_its_key_and_its_frame(operator):
     assert properties.headers["truncated"] is True and "properties" not in properties.headers
 
 
+def test_the_firehose_fills_a_stream_while_every_message_arrives(operator):
+    catch_copies(operator, **{"x-queue-type": "stream"})
+    channel, count = operator.connect().channel(), 3000
+    inbox = Inbox(operator.channel(), "jobs", auto_ack=True)
+    publish(channel, "jobs", *[b"x"] * count)
+    inbox.wait_for(count)
+    wait_for_count(channel, "copies", 2 * count)
+
+
 def test_a_fanout_to_5000_queues(operator):
     names = [f"queue-{number:030}" for number in range(5000)]
     bound = {"source": "amq.fanout", "destination_type": "queue"}

@@ -215,6 +215,19 @@ def test_a_purge_names_those_that_it_saw_and_counts_the_rest(channel, follow):
     assert lines[2]["count"] == 600
 
 
+def test_a_stream_s_message_goes_to_each_reader_and_leaves_by_age(api, channel, follow):
+    jobs(channel, **{"x-queue-type": "stream", "x-max-age": "1h"})
+    trace = follow(queue="jobs")
+    publish(channel, "jobs", b"1")
+    channel.basic_qos(prefetch_count=1)
+    for _ in range(2):
+        Inbox(channel, "jobs", arguments={"x-stream-offset": "first"}).wait_for(1)
+    advance(api, 3601)
+    lines = trace.take(4)
+    assert story(lines[1:]) == [*["1 delivered jobs"] * 2, "1 dropped jobs expired"]
+    assert lines[1]["consumer_tag"] != lines[2]["consumer_tag"] and "user" not in lines[3]
+
+
 def test_a_direct_reply(channel, follow):
     inbox = Inbox(channel, "amq.rabbitmq.reply-to", auto_ack=True)
     publish(channel, "dead", b"question", reply_to="amq.rabbitmq.reply-to")
