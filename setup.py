@@ -24,8 +24,8 @@ COMPILED = {
     "outbox queue quorum readers rules stream work_queue",
     "broker/state": "firehose notices",
     "broker/operations": "followed publisher sight watching",
-    "broker/amqp": "blocks channel confirms connection deliveries direct_reply output transaction "
-    "unacked wire",
+    "broker/amqp": "blocks channel confirms connection deliveries direct_reply gets output "
+    "transaction unacked wire",
     "broker/client": "channel dialled outgoing receipts",
     "broker/links": "destinations pump rewriting sources",
     "broker/runtime": "polling",

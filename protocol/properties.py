@@ -25,6 +25,7 @@ from leveret.protocol.tables import (
     check_field,
     decode_table,
     encode_table,
+    field_end,
     long_field,
     sized,
     sized_end,
@@ -167,13 +168,30 @@ def with_property(header: bytes, which: int, value: bytes) -> bytes:
     start, end = _span(header, which)
     flag = _FIRST_FLAG >> which
     flags = int(read_u16_be(header, _FLAGS_AT)) & ~flag | (flag if value else 0)
-    return b"".join(
-        [header[:_FLAGS_AT], flags.to_bytes(2, "big"), header[_FIRST_AT:start], value, header[end:]]
-    )
+    out = BytesWriter()
+    out.write(header[:_FLAGS_AT])
+    write_u16_be(out, flags)
+    out.write(header[_FIRST_AT:start])
+    out.write(value)
+    out.write(header[end:])
+    return out.getvalue()
 
 
 def with_headers(header: bytes, headers: Table) -> bytes:
     return with_property(header, HEADERS, sized(encode_table(headers)))
+
+
+def split_headers(header: bytes, names: frozenset[bytes]) -> tuple[bytes, bytes]:
+    """Its `headers` as two tables without their lengths: all others, and those of these names."""
+    start, end = _span(header, HEADERS)
+    others, named = BytesWriter(), BytesWriter()
+    at = start + 4
+    while at < end:
+        value = at + 1 + header[at]
+        after = field_end(header, value, end)
+        (named if header[at + 1 : value] in names else others).write(header[at:after])
+        at = after
+    return others.getvalue(), named.getvalue()
 
 
 def with_number(header: bytes, name: bytes, number: int) -> bytes:

@@ -16,7 +16,6 @@ lack their last field. They are read as if that were 0.
 """
 
 from typing import Final, final
-from zlib import crc32
 
 from librt.strings import (
     BytesWriter,
@@ -28,6 +27,7 @@ from librt.strings import (
     write_u32_be,
 )
 from mypy_extensions import mypyc_attr
+from zlib_ng.zlib_ng import crc32
 
 from leveret.storage.disk import Readable
 from leveret.storage.errors import DamageError

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Final, final
-from zlib import crc32
 
 from mypy_extensions import mypyc_attr
+from zlib_ng.zlib_ng import crc32
 
 from leveret.storage.cached_reads import GAP_BYTES, READ_BYTES, read_cached
 from leveret.storage.disk import Disk, File

@@ -14,7 +14,6 @@ in order. The batch's checksum covers that in place of the payload, so that no b
 """
 
 from typing import Final, final
-from zlib import crc32
 
 from librt.strings import (
     BytesWriter,
@@ -26,6 +25,7 @@ from librt.strings import (
     write_u32_be,
 )
 from mypy_extensions import mypyc_attr
+from zlib_ng.zlib_ng import crc32
 
 PERSISTENT: Final = 1
 TRANSIENT: Final = 2

@@ -16,7 +16,8 @@ import re
 import struct
 from collections.abc import Iterator
 from typing import Final, NamedTuple
-from zlib import crc32
+
+from zlib_ng.zlib_ng import crc32
 
 from leveret.storage.disk import Disk, File, Readable, replacing
 from leveret.storage.errors import DamageError, NewerFormatError, is_disk_full

@@ -11,6 +11,7 @@ from leveret.broker.amqp.client_events import consumer_event
 from leveret.broker.amqp.confirms import Confirms
 from leveret.broker.amqp.deliveries import REQUEUE, Deliveries, Subscription
 from leveret.broker.amqp.direct_reply import REPLY_TO_QUEUE, ReplyConsumer
+from leveret.broker.amqp.gets import Gets
 from leveret.broker.amqp.output import Output
 from leveret.broker.amqp.transaction import Transaction
 from leveret.broker.core.context import Context
@@ -53,6 +54,7 @@ class Channel:
         self.deliveries = Deliveries(
             number, self.context, output, self.traffic, self.totals, self._dismissed
         )
+        self._gets: Gets | None = None
         self.confirms: Confirms | None = None
         self.transaction: Transaction | None = None
         self.reply_consumer: ReplyConsumer | None = None
@@ -157,6 +159,12 @@ class Channel:
             self.output.writer.content(self.number, message.header, message.body)
             self.output.wrote()
         return outcome
+
+    def get(self, request: bytes) -> Waiters | None:
+        """As `Gets.answer`."""
+        if self._gets is None:
+            self._gets = Gets(self.number, self.operations, self.deliveries, self.traffic)
+        return self._gets.answer(request, self.last_queue)
 
     def answer(self, tag: int, multiple: bool, verdict: int) -> Waiters | None:
         """As `Deliveries.answer`."""

@@ -17,6 +17,7 @@ from leveret.broker.core.turns import BYTES_PER_UNIT_SHIFT, SHARE
 from leveret.protocol.errors import AmqpError, Code, stray_content, unexpected_frame
 from leveret.protocol.frames import (
     BASIC_ACK,
+    BASIC_GET,
     BASIC_NACK,
     BASIC_PUBLISH,
     BASIC_REJECT,
@@ -130,6 +131,8 @@ class Connection(Wire):
         elif framer.method == BASIC_REJECT:
             verdict = REQUEUE if framer.bits() & 1 else REJECT
             self._answer(channel, framer.delivery_tag(), False, verdict)
+        elif framer.method == BASIC_GET:
+            self._get(channel, framer)
         else:
             self._take_request()
 
@@ -139,6 +142,15 @@ class Connection(Wire):
             self.pause_until(WAITING, answered)
         if verdict != ACK:
             self.turns.spent += _REQUEST_UNITS
+
+    def _get(self, channel: Channel, framer: Framer) -> None:
+        self.output.catch_up()
+        advanced = channel.get(framer.payload())
+        if advanced is not None:
+            framer.step_back()
+            self.pause_until(WAITING, advanced)
+        elif self.output.overrun > _MAX_UNREAD_REPLIES:
+            self.pause(NOT_READING)
 
     def _take_request(self) -> None:
         self.turns.spent += _REQUEST_UNITS

@@ -1,13 +1,14 @@
 """A channel's methods that do not come once per message."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from leveret.broker.amqp.channel import Channel
 from leveret.broker.amqp.client_events import consumer_event
 from leveret.broker.amqp.confirms import Confirms
 from leveret.broker.amqp.deliveries import Subscription
 from leveret.broker.amqp.direct_reply import REPLY_TO_QUEUE, ReplyConsumer
+from leveret.broker.amqp.gets import queue_named
 from leveret.broker.amqp.transaction import Transaction
 from leveret.broker.core.turns import Waiters
 from leveret.broker.operations.operations import generated_name
@@ -23,21 +24,14 @@ from leveret.protocol.errors import (
 )
 from leveret.protocol.methods import Method, encode_method
 
-
-class Wait(NamedTuple):
-    """The connection is not read meanwhile."""
-
-    waiters: Waiters
-    again: bool  # The handler has done nothing yet, and gets the request again afterwards.
-
-
-Handler = Callable[[Channel, Any], Wait | None]
+# If one returns something, the connection is not read until then.
+Handler = Callable[[Channel, Any], Waiters | None]
 
 _MAX_COUNT = 0xFFFFFFFF
 _HANDLERS: dict[str, Handler] = {}
 
 
-def handle(channel: Channel, method: Method) -> Wait | None:
+def handle(channel: Channel, method: Method) -> Waiters | None:
     if method.name not in _HANDLERS:
         raise AmqpError(Code.COMMAND_INVALID, "unimplemented method")
     return _HANDLERS[method.name](channel, method.fields)
@@ -55,9 +49,7 @@ def _reply(channel: Channel, request: Any, name: str, /, **fields: object) -> No
 
 
 def _queue_name(channel: Channel, request: Any) -> str:
-    if not request.queue and not channel.last_queue:
-        raise not_found("no previously declared queue")
-    return request.queue or channel.last_queue
+    return queue_named(request.queue, channel.last_queue)
 
 
 @_handles("access.request")
@@ -221,31 +213,15 @@ def _cancel(channel: Channel, request: Any) -> None:
     _reply(channel, request, "basic.cancel-ok", consumer_tag=tag)
 
 
-@_handles("basic.get")
-def _get(channel: Channel, request: Any) -> Wait | None:
-    queue = channel.operations.gettable_queue(_queue_name(channel, request))
-    if entry := queue.take():
-        receiver = Subscription(channel.deliveries, queue, "", request.no_ack, False, {})
-        queue.hand_out(receiver, entry, True)
-    elif queue.depth.count:
-        return Wait(queue.on_advanced(), True)
-    else:
-        for traffic in (queue.traffic, queue.totals, channel.traffic):
-            traffic.get_empty += 1
-        _reply(channel, request, "basic.get-empty")
-    return None
-
-
 @_handles("basic.recover-async")
-def _recover_async(channel: Channel, request: Any) -> Wait | None:
+def _recover_async(channel: Channel, request: Any) -> Waiters | None:
     if not request.requeue:
         raise not_implemented("requeue=false")
-    answered = channel.recover()
-    return answered and Wait(answered, False)
+    return channel.recover()
 
 
 @_handles("basic.recover")
-def _recover(channel: Channel, request: Any) -> Wait | None:
+def _recover(channel: Channel, request: Any) -> Waiters | None:
     if request.requeue:
         _reply(channel, request, "basic.recover-ok")
     return _recover_async(channel, request)
@@ -277,13 +253,12 @@ def _transaction(channel: Channel) -> Transaction:
 
 
 @_handles("tx.commit")
-def _commit(channel: Channel, request: Any) -> Wait | None:
+def _commit(channel: Channel, request: Any) -> Waiters | None:
     def done() -> None:
         channel.begin_transaction()
         _reply(channel, request, "tx.commit-ok")
 
-    finished = _transaction(channel).commit(done)
-    return finished and Wait(finished, False)
+    return _transaction(channel).commit(done)
 
 
 @_handles("tx.rollback")

@@ -265,10 +265,8 @@ class Session:
         if method.name == "channel.close":
             self._end_channels([channel])
             self._output.method(number, encode_method("channel.close-ok"))
-        elif wait := requests.handle(channel, method):
-            if wait.again:
-                self.connection.framer.step_back()
-            self.connection.pause_until(pauses.WAITING, wait.waiters)
+        elif waiters := requests.handle(channel, method):
+            self.connection.pause_until(pauses.WAITING, waiters)
 
     def _open_channel(self, operations: Operations, number: int) -> None:
         user = operations.user

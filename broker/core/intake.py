@@ -16,6 +16,8 @@ _LEADING_NUMBER: Final = re.compile(r"[+-]?[0-9]+")
 
 
 def _expiration_ms(text: str) -> int:
+    if text.isascii() and text.isdigit() and (number := int(text)) <= MAX_TTL_MS:
+        return number
     match = _LEADING_NUMBER.match(text)
     if match is None:
         problem = "no_integer"
