@@ -85,6 +85,8 @@ fuzz: $(VENV)/test $(VENV)/fuzz
 bench: $(VENV)/test $(VENV)/cluster $(VENV)/bin/interpreted
 	$(BIN)/python -m tests.benchmarks.compare --interpreted-python $(BIN)/interpreted $(ARGS)
 	$(BIN)/python -m tests.benchmarks.cluster
+	$(BIN)/python -m tests.benchmarks.streams
+	$(BIN)/python -m tests.benchmarks.links
 
 $(VENV)/bin/interpreted: $(VENV)/pyvenv.cfg
 	printf '#!/bin/sh\n$(INTERPRETED) exec $(BIN)/python "$$@"\n' > $@

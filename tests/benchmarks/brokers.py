@@ -91,22 +91,37 @@ def scratch():
     return tempfile.TemporaryDirectory(prefix="leveret-bench-")
 
 
+def _with_tls(authority):
+    """The settings of a listener, and its URL."""
+    port = free_port()
+    authority.issue("broker", "/CN=localhost", "DNS:localhost")
+    settings = {
+        "listeners.ssl.default": f"127.0.0.1:{port}",
+        "ssl_options.certfile": authority.folder / "broker.pem",
+        "ssl_options.keyfile": authority.folder / "broker.key",
+    }
+    return settings, f"amqps://guest:guest@localhost:{port}/%2F"
+
+
 @contextlib.contextmanager
-def leveret(python, console=False):
+def leveret(python, console=False, settings=None, authority=None):
     """Its console is on by default, whereas RabbitMQ's is a plugin."""
-    with scratch() as folder, TimedDaemon(folder, python) as daemon:
+    settings, url = _with_tls(authority) if authority else (settings or {}, None)
+    config = "".join(f"{key} = {value}\n" for key, value in settings.items())
+    with scratch() as folder, TimedDaemon(folder, python, config) as daemon:
         port = daemon.management_port if console else None
-        yield Running(daemon.url, daemon.pid, daemon.start_seconds, port, daemon.data_dir)
+        yield Running(url or daemon.url, daemon.pid, daemon.start_seconds, port, daemon.data_dir)
 
 
 @contextlib.contextmanager
-def rabbitmq(console=False):
+def rabbitmq(console=False, authority=None):
     with scratch() as folder:
         node = RabbitMQ(folder, plugins=("rabbitmq_management",) if console else ())
+        node.settings, url = _with_tls(authority) if authority else ({}, node.url)
         began = time.monotonic()
         with node:
             seconds = time.monotonic() - began
-            yield Running(node.url, node.pid, seconds, node.management_port if console else None)
+            yield Running(url, node.pid, seconds, node.management_port if console else None)
 
 
 def allow_many_files():

@@ -7,7 +7,7 @@ the light or dark colours that the reader's system prefers.
 import math
 from html import escape
 
-from tests.benchmarks.tables import RATE_TARGETS, figure, pairs, rate
+from tests.benchmarks.tables import RATED, figure, pairs, rate
 
 WIDTH = 820
 TOP = 86
@@ -17,11 +17,11 @@ RIGHT = 560
 STYLE = """
 svg { font: 13px system-ui, sans-serif }
 .page { fill: #fff } text { fill: #1f2328 } .quiet { fill: #59636e } .title { font-size: 16px }
-.bold { font-weight: 600 } .met { fill: #2a78d6 } .missed { fill: #d9730d }
-.grid { stroke: #d8dee4 } .even { stroke: #59636e } .target { stroke: #1f2328; stroke-width: 2 }
+.bold { font-weight: 600 } .bar { fill: #2a78d6 }
+.grid { stroke: #d8dee4 } .even { stroke: #59636e }
 @media (prefers-color-scheme: dark) {
-  .page { fill: #0d1117 } text { fill: #e6edf3 } .quiet { fill: #9198a1 } .met { fill: #4493f8 }
-  .grid { stroke: #30363d } .even { stroke: #9198a1 } .target { stroke: #e6edf3 }
+  .page { fill: #0d1117 } text { fill: #e6edf3 } .quiet { fill: #9198a1 } .bar { fill: #4493f8 }
+  .grid { stroke: #30363d } .even { stroke: #9198a1 }
 }
 """
 
@@ -40,16 +40,16 @@ def _box(x, y, width, height, kind):
 
 def chart(report):
     """Ratios on a logarithmic axis. Bars start from parity, so a loss points left."""
-    rows = pairs(report, RATE_TARGETS)
+    rows = pairs(report, RATED)
     ratios = [ours["rate"] / theirs["rate"] for _, ours, theirs in rows]
     low = math.floor(math.log2(min([*ratios, 1])))
-    high = math.ceil(math.log2(max([*ratios, *RATE_TARGETS.values()])))
+    high = math.ceil(math.log2(max([*ratios, 2])))
 
     def place(ratio):
         return LEFT + (RIGHT - LEFT) * (math.log2(ratio) - low) / (high - low)
 
     bottom = TOP + ROW * len(rows)
-    height = bottom + 52
+    height = bottom + 36
     title = f"Leveret's rate as a multiple of RabbitMQ {report['about'].get('rabbitmq', '')}'s"
     parts = [
         _box(0, 0, WIDTH, height, "page"),
@@ -67,25 +67,15 @@ def chart(report):
             parts.append(_text(x, TOP - 8, label, "quiet", "middle"))
     for index, ((measure, ours, theirs), ratio) in enumerate(zip(rows, ratios, strict=True)):
         y = TOP + ROW * index
-        target = RATE_TARGETS[measure]
         start, end = sorted([place(1), place(ratio)])
         parts += [
             _text(LEFT - 12, y + 17, measure, anchor="end"),
-            _box(start, y + 6, end - start, ROW - 12, "met" if ratio >= target else "missed"),
-            _upright(place(target), y + 3, y + ROW - 3, "target"),
+            _box(start, y + 6, end - start, ROW - 12, "bar"),
             _text(630, y + 17, f"{figure(ratio)}×", "bold", "end"),
             _text(716, y + 17, rate(ours), anchor="end"),
             _text(WIDTH - 10, y + 17, rate(theirs), "quiet", "end"),
         ]
-    y = bottom + 30
-    parts += [
-        _upright(LEFT + 1, y - 13, y + 4, "target"),
-        _text(LEFT + 10, y, "target", "quiet"),
-        _box(LEFT + 70, y - 11, 12, 12, "met"),
-        _text(LEFT + 88, y, "met", "quiet"),
-        _box(LEFT + 134, y - 11, 12, 12, "missed"),
-        _text(LEFT + 152, y, "missed", "quiet"),
-    ]
+    y = bottom + 22
     if any("†" in part for part in parts):
         parts.append(_text(WIDTH - 10, y, "† the load generator was the limit", "quiet", "end"))
     return (

@@ -4,6 +4,7 @@ Each round starts both afresh with their default settings. They take turns at ea
 shared machine's speed drifts from minute to minute, and the one that waits is frozen.
 """
 
+from tests.support.certificates import Authority
 import argparse
 import contextlib
 import importlib.metadata
@@ -22,10 +23,12 @@ from leveret.broker.bench.workloads import WORKLOADS
 from leveret.broker.client.blocking import close_all
 from tests.benchmarks import background, brokers, stock_clients
 from tests.benchmarks.chart import chart
-from tests.benchmarks.tables import INTERPRETED, LEVERET, RABBITMQ, markdown, summarise
+from tests.benchmarks.tables import INTERPRETED, LEVERET, LEVERET_TLS, NO_POLLING, RABBITMQ, RABBITMQ_TLS, markdown, summarise
 from tests.benchmarks.verdicts import positive
 
-PARTS = ("rates", "footprint", "latency", "clients")
+PARTS = ("rates", "footprint", "variants", "latency", "clients")
+VARIED = ("transient", "acked", "durable", "topic", "one-confirm", "round-trip", "large")
+VARIED += ("retry", "expiry", "get", "transactions", "quorum")
 IDLE_SECONDS = 1.5
 CONNECTIONS = 1000
 
@@ -52,6 +55,8 @@ class Comparison:
                 for _ in range(options.interpreted_rounds):
                     start = partial(brokers.leveret, options.interpreted_python)
                     self._attempt(INTERPRETED, self._round, [(INTERPRETED, start)])
+        if "variants" in options.parts:
+            self._attempt("variants", self._variants)
         if "latency" in options.parts:
             self._attempt("latency", self._latency)
         if "clients" in options.parts:
@@ -95,6 +100,24 @@ class Comparison:
                     broker.thaw()
                     self._attempt(f"{name}: {workload}", self._rate, name, broker, workload)
                     broker.freeze()
+
+    def _variants(self):
+        leveret = self.starters[LEVERET]
+        with brokers.scratch() as folder:
+            authority = Authority(Path(folder))
+            # The load generator inherits it.
+            os.environ["SSL_CERT_FILE"] = str(authority.folder / "ca.pem")
+            try:
+                for name, start in {
+                    NO_POLLING: partial(leveret, settings={"busy_poll": 0}),
+                    LEVERET_TLS: partial(leveret, authority=authority),
+                    RABBITMQ_TLS: partial(brokers.rabbitmq, authority=authority),
+                }.items():
+                    with start() as broker:
+                        for workload in VARIED:
+                            self._attempt(f"{name}: {workload}", self._rate, name, broker, workload)
+            finally:
+                del os.environ["SSL_CERT_FILE"]
 
     def _footprint(self, name, broker):
         self._note(name, "start", value=broker.start_seconds)

@@ -1,41 +1,24 @@
-"""The comparison's targets, and its figures as Markdown."""
+"""The comparison's figures as Markdown."""
 
 import math
 import statistics
 
+from leveret.broker.bench.workloads import SHAPES
+
 LEVERET = "Leveret"
 INTERPRETED = "Leveret, interpreted"
 RABBITMQ = "RabbitMQ"
+NO_POLLING = "Leveret, `busy_poll = 0`"
+LEVERET_TLS, RABBITMQ_TLS = "Leveret, TLS", "RabbitMQ, TLS"
 
-# How many times RabbitMQ's rate Leveret should reach.
-RATE_TARGETS = {
-    "transient": 12,
-    "acked": 8,
-    "durable": 8,
-    "topic": 8,
-    "one-confirm": 2,
-    "round-trip": 2,
-    "large": 1.3,
-    "many-queues": 3,
-    "fanout": 3,
-    "topic-bindings": 3,
-    "headers": 3,
-    "workers": 3,
-    "priority": 3,
-    "backlog-fill": 3,
-    "backlog-drain": 3,
-    "connection-churn": 1,
-    "queue-churn": 1,
-}
-# Label, unit, and how many times smaller than RabbitMQ's figure Leveret's should be.
+RATED = [*SHAPES, "backlog-fill", "backlog-drain", "connection-churn", "queue-churn"]
 FOOTPRINT = {
-    "start": ("From exec to the first AMQP reply", "s", 10),
-    "idle-memory": ("Idle memory", "MiB", 2.5),
-    "connection-memory": ("Memory per connection with one channel", "KiB", 5),
+    "start": ("From exec to the first AMQP reply", "s"),
+    "idle-memory": ("Idle memory", "MiB"),
+    "connection-memory": ("Memory per connection with one channel", "KiB"),
 }
 # A hypervisor that takes this share of the cores' time has spoilt a run.
 _DISTURBED = 0.1
-LATENCY_TARGETS = {"p50": None, "p99": 1, "p99.9": 1, "max": None}
 
 
 def summarise(samples):
@@ -81,21 +64,17 @@ def table(head, rows):
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
-def _against(more, less, target):
-    if less <= 0:
-        return ["too small to measure", ""]
-    ratio = more / less
-    verdict = f"{target:g}×, {'met' if ratio >= target else '**missed**'}" if target else ""
-    return [f"{figure(ratio)}×", verdict]
+def _ratio(more, less):
+    return f"{figure(more / less)}×" if less > 0 else "too small to measure"
 
 
 def _versus(report, first, rows):
-    """Each row is a label, a function from a broker to its cell, and a ratio with its verdict."""
+    """Each row is a label, a function from a broker to its cell, and a ratio."""
     names = [LEVERET, RABBITMQ]
     extra = [INTERPRETED] if INTERPRETED in report["medians"] else []
     return table(
-        [first, *names, "Ratio", "Target", *extra],
-        [[label, *map(cell, names), *ratio, *map(cell, extra)] for label, cell, ratio in rows],
+        [first, *names, "Ratio", *extra],
+        [[label, *map(cell, names), ratio, *map(cell, extra)] for label, cell, ratio in rows],
     )
 
 
@@ -109,8 +88,8 @@ def _cell(report, measure, show):
 
 def _rates(report):
     rows = [
-        (f"`{m}`", _cell(report, m, rate), _against(ours["rate"], theirs["rate"], RATE_TARGETS[m]))
-        for m, ours, theirs in pairs(report, RATE_TARGETS)
+        (f"`{m}`", _cell(report, m, rate), _ratio(ours["rate"], theirs["rate"]))
+        for m, ours, theirs in pairs(report, RATED)
     ]
     text = _versus(report, "Workload", rows)
     if "†" in text:
@@ -121,24 +100,37 @@ def _rates(report):
 
 
 def _costs(report):
-    head = ["Workload", "Leveret, µs", "RabbitMQ, µs", "Leveret, MiB", "RabbitMQ, MiB"]
-    keys = ("broker_cpu_us_each", "broker_resident_mib")
-    rows = [
-        [f"`{measure}`", *(figure(medians[key]) for key in keys for medians in both)]
-        for measure, *both in pairs(report, RATE_TARGETS)
-    ]
+    head = ["Workload", "Leveret, µs", "RabbitMQ, µs", "Ratio", "Leveret, MiB", "RabbitMQ, MiB"]
+    rows = []
+    for measure, *both in pairs(report, RATED):
+        ours, theirs = (medians["broker_cpu_us_each"] for medians in both)
+        memory = [figure(medians["broker_resident_mib"]) for medians in both]
+        rows.append([f"`{measure}`", figure(ours), figure(theirs), _ratio(theirs, ours), *memory])
     note = (
         "\nWorkloads share one broker in this order, so memory includes what earlier ones left.\n"
     )
     return rows and table(head, rows) + note
 
 
+def _variants(report):
+    names = [NO_POLLING, LEVERET_TLS, RABBITMQ_TLS]
+    if not report["medians"].keys() >= set(names):
+        return ""
+
+    def show(medians):
+        return f"{rate(medians)} ({figure(medians['broker_cpu_us_each'])} µs)"
+
+    measures = report["medians"][NO_POLLING]
+    rows = [[f"`{each}`", *map(_cell(report, each, show), names)] for each in measures]
+    return table(["Workload", *names], rows)
+
+
 def _footprint(report):
     rows = []
     for measure, ours, theirs in pairs(report, FOOTPRINT):
-        label, unit, target = FOOTPRINT[measure]
+        label, unit = FOOTPRINT[measure]
         cell = _cell(report, measure, lambda m, unit=unit: f"{figure(m['value'])} {unit}")
-        rows.append((label, cell, _against(theirs["value"], ours["value"], target)))
+        rows.append((label, cell, _ratio(theirs["value"], ours["value"])))
     return _versus(report, "Measure", rows)
 
 
@@ -148,11 +140,11 @@ def _latency(report):
             [
                 name,
                 *(f"{figure(medians[name])} ms" for medians in (ours, theirs)),
-                *_against(theirs[name], ours[name], target),
+                _ratio(theirs[name], ours[name]),
             ]
-            for name, target in LATENCY_TARGETS.items()
+            for name in ("p50", "p99", "p99.9", "max")
         ]
-        return table(["Publish to delivery", LEVERET, RABBITMQ, "Ratio", "Target"], rows) + (
+        return table(["Publish to delivery", LEVERET, RABBITMQ, "Ratio"], rows) + (
             f"\n`durable` traffic at {report['about']['latency_rate']:,} messages a second, half of"
             f" RabbitMQ's top rate. Leveret carried {rate(ours)} and RabbitMQ {rate(theirs)}."
             f" In a run, Leveret compacted {ours['compactions']:g} segments around"
@@ -183,6 +175,7 @@ def markdown(report):
     sections = {
         "Rates, per second": _rates(report),
         "Broker CPU per message, and peak resident memory": _costs(report),
+        "Without polling, and with TLS: rate and broker CPU": _variants(report),
         "Start and memory": _footprint(report),
         "Latency": _latency(report),
         "Stock clients, messages per second": _clients(report),
