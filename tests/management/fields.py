@@ -18,7 +18,7 @@ from tests.support.waiting import wait_until
 RECORDED = Path(__file__).with_name("rabbitmq-fields.txt")
 
 _OURS_ALONE = (
-    *("/testing", "/metrics", "/unroutable", "/overview/"),
+    *("/testing", "/metrics", "/unroutable", "/overview/", "/standby"),
     *("/messages", "/dead-letters", "/delayed", "/trace/"),
 )
 _GETS = [
@@ -96,6 +96,29 @@ def _has_statistics(api, names):
     )
 
 
+def _of_links(api, names):
+    """They come last, since a RabbitMQ lists their connections and consumers among the others."""
+    here = api.amqp_url
+    shovel = {"src-uri": here, "src-queue": "in", "dest-uri": here, "dest-queue": "out"}
+    if not api.request("PUT", "parameters/shovel/V/p", {"value": shovel}).ok:
+        return {}  # A RabbitMQ without the plugins.
+    api.put(
+        "parameters/federation-upstream/V/u", value={"uri": here, "exchange": "x", "queue": "q"}
+    )
+    api.put("policies/V/f", pattern="^(to|amq.topic)$", definition={"federation-upstream": "u"})
+
+    def states():
+        links = api.get("shovels/V") + api.get("federation-links/V")
+        return [link.get("state") or link["status"] for link in links]
+
+    wait_until(lambda: states() == ["running"] * 3, 30)
+    return {
+        label: api.request(*request_for(row, names))
+        for label, row in COMPARED.items()
+        if label.startswith(("GET /shovels", "GET /federation-links"))
+    }
+
+
 def gather(broker):
     api = Api(broker, "fields")
     api.put("vhosts/V")
@@ -126,6 +149,7 @@ def gather(broker):
         }
         wait_until(lambda: _has_statistics(api, names), 45)
         answers = {label: api.request(*request_for(row, names)) for label, row in COMPARED.items()}
+        answers |= _of_links(api, names)
     api.delete("vhosts/V")
     return {label: fields_of(answer.json()) for label, answer in answers.items() if answer.ok}
 
@@ -137,7 +161,8 @@ def recorded():
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        with RabbitMQ(folder, plugins=("rabbitmq_management",)) as rabbitmq:
+        plugins = [f"rabbitmq_{name}management" for name in ("", "shovel_", "federation_")]
+        with RabbitMQ(folder, plugins=plugins) as rabbitmq:
             version = rabbitmq.wait_for_api()["rabbitmq_version"]
             gathered = gather(rabbitmq)
         blocks = [

@@ -14,12 +14,14 @@ ABSENT = {
         metrics_gc_queue_length* contexts.cowboy_opts contexts.ssl_opts listeners.socket_opts*
         callbacks memory.*_procs memory.*_ets memory.connection_* memory.total.erlang
         memory.total.allocated memory.allocated_unused memory.reserved_unallocated memory.atom
-        memory.code memory.metrics memory.mgmt_db memory.other_proc memory.plugins""",
+        memory.code memory.metrics memory.mgmt_db memory.other_proc memory.plugins
+        local_connection""",
     "of RabbitMQ's stores": """
         io_* mnesia_* msg_store_* queue_index_* ra_open_file_metrics* open_files storage_version
         cached_segments pending_raft_commands memory.metadata_store memory.mnesia
         memory.msg_index""",
-    "of clusters and plugins": "cluster_tags node_tags internal_owner javascript",
+    "of clusters and plugins": """
+        cluster_tags node_tags internal_owner javascript exchange_types.internal_purpose""",
     "left to the importing broker, unless set": "*metadata.default_queue_type",
     "not known of messages on disk": "message*_persistent messages_ready_returned",
 }
