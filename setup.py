@@ -27,7 +27,7 @@ COMPILED = {
     "broker/amqp": "blocks channel confirms connection deliveries direct_reply gets output "
     "transaction unacked wire",
     "broker/client": "channel dialled outgoing receipts",
-    "broker/links": "destinations pump rewriting sources",
+    "broker/links": "bookmark destinations pump rewriting sources",
     "broker/runtime": "polling",
     "broker/bench": "traffic",
 }

@@ -14,6 +14,7 @@ from leveret.broker.core.message import Message
 from leveret.broker.core.turns import Chore
 from leveret.broker.lanes.entry import Entry
 from leveret.broker.links.backoff import Backoff
+from leveret.broker.links.bookmark import Bookmark
 from leveret.broker.links.rewriting import Rewriter
 from leveret.storage.records import NEVER
 
@@ -98,6 +99,7 @@ class Pump:
         self.destination: Destination | None = None
         self.prefetch = prefetch  # 0 while nothing is to be fetched.
         self.remaining = NEVER
+        self.bookmark = Bookmark(None)
         self.forwarded = 0
         self.refusals = 0
         self.refusal = ""  # The latest, until a message has gone through.

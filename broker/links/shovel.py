@@ -15,7 +15,7 @@ from leveret.broker.state.records import ParameterRecord
 from leveret.broker.state.shovels import PURPOSE, QUEUE_LENGTH, SHOVEL, ShovelEnd, read_shovel
 from leveret.broker.state.terms import ON_CONFIRM
 from leveret.broker.state.vhost import VirtualHost
-from leveret.protocol.tables import as_text, table_from_python, text_field
+from leveret.protocol.tables import as_text, long_field, table_from_python, text_field
 from leveret.storage.records import NEVER
 
 _RETRY_SECONDS = 5  # For refusals, if it is not to reconnect.
@@ -48,11 +48,13 @@ class Shovel(Link):
             self.pump.remaining = terms.delete_after
 
     def take_up(self) -> None:
-        """After a restart, the count goes on from where its predecessor has left it."""
+        """After a restart, the count and the offset go on from where its predecessor was."""
         now = self.vhost.parameters.get((SHOVEL, self.record.name))
-        if now is not None and now.remaining is not None and now.value is self.record.value:
+        if now is not None and now.value is self.record.value and not self._has_begun:
             self.record = now
-            self.pump.remaining = min(self.pump.remaining, now.remaining)
+            self.pump.bookmark.move_to(now.offset)
+            if now.remaining is not None:
+                self.pump.remaining = min(self.pump.remaining, now.remaining)
         self._has_begun = True
 
     def labels(self) -> dict[str, str]:
@@ -69,9 +71,11 @@ class Shovel(Link):
             declared = await self._queue_at(end, terms, terms.queue)
         else:
             declared = await self._tap(end, terms)
-        source = await end.source(
-            self.pump, declared.queue, fitted(self.label), self.terms.consumer_arguments
-        )
+        arguments, offset = self.terms.consumer_arguments, self.pump.bookmark.offset()
+        if offset is not None:
+            self.pump.bookmark.move_to(offset)  # What the last source had not settled comes again.
+            arguments = arguments | {"x-stream-offset": long_field(offset)}
+        source = await end.source(self.pump, declared.queue, fitted(self.label), arguments)
         if not self._counted:
             # After a crash, a few more may have gone than the log knows of.
             self.pump.remaining = min(self.pump.remaining, declared.ready)
@@ -133,14 +137,13 @@ class Shovel(Link):
 
     def changed(self) -> None:
         super().changed()
-        record, remaining = self.record, self.pump.remaining
-        if remaining in (NEVER, record.remaining) or not (self._has_begun and self.is_current()):
+        remaining = None if self.pump.remaining == NEVER else self.pump.remaining
+        record = self.record._replace(remaining=remaining, offset=self.pump.bookmark.offset())
+        if record == self.record or not (self._has_begun and self.is_current()):
             return
-        if remaining:
-            # In the batch that settles the messages, so that a crash does not begin the count anew.
-            self.record = self.vhost.parameters[SHOVEL, record.name] = record._replace(
-                remaining=remaining
-            )
+        if remaining != 0:
+            # In the batch that settles the messages, so that a crash makes it begin nothing anew.
+            self.record = self.vhost.parameters[SHOVEL, record.name] = record
             self.home.node.registry.catalog.put(self.record)
         else:
             self.vhost.delete_parameter(SHOVEL, record.name)

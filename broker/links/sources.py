@@ -13,9 +13,11 @@ from leveret.broker.lanes.numbers import EVICTED_LANE
 from leveret.broker.links.pump import Pump, Source
 from leveret.broker.queues.consumers import Consumer
 from leveret.broker.queues.queue import Queue
+from leveret.broker.queues.stream import Stream
 from leveret.protocol.errors import AmqpError
 from leveret.protocol.methods import encode_method
-from leveret.protocol.tables import Table
+from leveret.protocol.properties import get_headers
+from leveret.protocol.tables import Table, as_int
 
 # Taken from a queue in one go. What the pump then leaves has to be put back.
 _HANDFUL: Final = 64
@@ -32,6 +34,7 @@ class _Intake(Consumer):
         self.entries: list[Entry] = []
         self.taken = 0
         self.size = 0
+        self.reads_stream = False
         self._pump = pump
         self._on_lost = on_lost
 
@@ -46,9 +49,13 @@ class _Intake(Consumer):
         self.unacked += 1
         self.size += entry.size
         self.entries.append(entry)
+        if self.reads_stream:
+            self._pump.bookmark.delivered(entry.order, entry.order - FIRST_ORDER)
         self._pump.wake()
 
     def dismiss(self, error: AmqpError | None) -> None:
+        if error is None:
+            self._pump.bookmark.move_to(None)  # Another stream of this name begins at 0.
         self._on_lost("its queue was deleted" if error is None else error.reason)
 
 
@@ -84,6 +91,10 @@ class LocalSource(Source):
                 self._on_lost(error.reason)
                 return
             self._consuming = True
+            if isinstance(self._queue, Stream):
+                self._intake.reads_stream = True
+                self._pump.bookmark.move_to(self._queue.offset_of(self._intake))
+                self._pump.note_change()
         elif not wanted:
             self._stop_consuming()
         else:
@@ -103,11 +114,15 @@ class LocalSource(Source):
             self._queue.remove_consumer(self._intake)
 
     def is_empty(self) -> bool:
-        return not self._queue.depth.count and not self._intake.unacked
+        queue, intake = self._queue, self._intake
+        if isinstance(queue, Stream) and self._consuming:
+            return queue.offset_of(intake) >= queue.offset_range()[1] and not intake.unacked
+        return not queue.depth.count and not intake.unacked
 
     def settle(self, entry: Entry) -> None:
         self._intake.unacked -= 1
         self._queue.ack(entry)
+        self._pump.bookmark.settled(entry.order)
 
     def give_back(self, entry: Entry) -> None:
         self._intake.unacked -= 1
@@ -153,6 +168,8 @@ class RemoteSource(Source):
             "basic.consume", queue=queue, consumer_tag=tag, arguments=arguments
         )
         self._cancel = encode_method("basic.cancel", consumer_tag=tag)
+        # Any message may have such a header, but only a stream takes such an argument.
+        self._reads_stream = "x-stream-offset" in arguments
         self._prefetch = 0  # Of the consumer, while there is one.
         self._lane = Lane(pump.context, EVICTED_LANE, 0, Depth(), pump.wake)
         self._held = 0
@@ -171,6 +188,9 @@ class RemoteSource(Source):
         lane.next_order = FIRST_ORDER + delivery.tag
         entry = lane.new_entry(message, 0, False)
         entry.redelivered = delivery.redelivered
+        if self._reads_stream:
+            offset = as_int(get_headers(delivery.header).get("x-stream-offset"))
+            self._pump.bookmark.delivered(entry.order, offset or 0)
         lane.push(entry, False)
         self._held += 1
         if self._held >= self._pump.remaining:
@@ -206,6 +226,7 @@ class RemoteSource(Source):
     def settle(self, entry: Entry) -> None:
         self._held -= 1
         entry.settle(self._context.store)
+        self._pump.bookmark.settled(entry.order)
         self._channel.ack(entry.order - FIRST_ORDER)
 
     def give_back(self, entry: Entry) -> None:

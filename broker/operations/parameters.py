@@ -72,7 +72,7 @@ class Parameters:
         uris = ", ".join(map(str, _uris_in(component, value, vhost)))
         check_storable("value", value)
         self._node.registry.define(
-            ParameterRecord(vhost, component, name, value, user, None), self._who
+            ParameterRecord(vhost, component, name, value, user, None, None), self._who
         )
         self._did(f"set {component} {name!r} in vhost {vhost!r}{f': {uris!r}' if uris else ''}")
 

@@ -82,6 +82,7 @@ class ParameterRecord(NamedTuple):
     value: object
     user: str | None  # Who made it. None is the operator, who has every right.
     remaining: int | None  # What a shovel that ends by itself has still to move, once it has begun.
+    offset: int | None  # Where a shovel goes on in a stream.
 
 
 class ExchangeRecord(NamedTuple):

@@ -4,7 +4,6 @@ Each round starts both afresh with their default settings. They take turns at ea
 shared machine's speed drifts from minute to minute, and the one that waits is frozen.
 """
 
-from tests.support.certificates import Authority
 import argparse
 import contextlib
 import importlib.metadata
@@ -23,8 +22,18 @@ from leveret.broker.bench.workloads import WORKLOADS
 from leveret.broker.client.blocking import close_all
 from tests.benchmarks import background, brokers, stock_clients
 from tests.benchmarks.chart import chart
-from tests.benchmarks.tables import INTERPRETED, LEVERET, LEVERET_TLS, NO_POLLING, RABBITMQ, RABBITMQ_TLS, markdown, summarise
+from tests.benchmarks.tables import (
+    INTERPRETED,
+    LEVERET,
+    LEVERET_TLS,
+    NO_POLLING,
+    RABBITMQ,
+    RABBITMQ_TLS,
+    markdown,
+    summarise,
+)
 from tests.benchmarks.verdicts import positive
+from tests.support.certificates import Authority
 
 PARTS = ("rates", "footprint", "variants", "latency", "clients")
 VARIED = ("transient", "acked", "durable", "topic", "one-confirm", "round-trip", "large")

@@ -1,0 +1,37 @@
+"""A shovel goes on in a stream where it had left off."""
+
+import pytest
+
+from tests.links.sites import STREAM, numbers
+
+
+@pytest.mark.parametrize("start", ["first", "next"])
+@pytest.mark.parametrize("is_local", [True, False])
+def test_a_restart_neither_repeats_nor_skips(site, daemon, far, is_local, start):
+    near = site(daemon)
+    source = near if is_local else far
+    source.declare("in", **STREAM)
+    near.declare("out", **{"x-max-length": 30, "x-overflow": "reject-publish"})
+    near.shovel(source, near, src_consumer_args={"x-stream-offset": start})
+    near.await_shovel()
+    source.fill("in", numbers(100))
+    near.await_shovel("blocked")
+    near.await_ready("out", 30)
+    daemon.stop()
+    daemon.start()
+    near.reconnect()
+    source.fill("in", numbers(20, 100))
+    assert near.bodies("out", 20) == numbers(20)
+    near.call("PATCH", "queues", near.vhost, "out", "arguments", body={"x-max-length": None})
+    assert near.bodies("out", 100) == numbers(100, 20)
+
+
+def test_it_begins_anew_in_a_stream_that_was_replaced(near):
+    near.declare("in", **STREAM)
+    near.fill("in", numbers(10))
+    near.shovel(near, near, src_predeclared=True, src_consumer_args={"x-stream-offset": "first"})
+    assert near.bodies("out", 10) == numbers(10)
+    near.amqp.queue_delete("in")
+    near.declare("in", **STREAM)
+    near.fill("in", numbers(3, 50))
+    assert near.bodies("out", 3) == numbers(3, 50)
