@@ -33,12 +33,13 @@ COMPILED = {
 }
 
 
-def can_compile() -> bool:
+def can_compile(*flags: str) -> bool:
     compiler = os.environ.get("CC") or sysconfig.get_config_var("CC") or "cc"
     with tempfile.TemporaryDirectory() as folder:
         probe = Path(folder, "probe.c")
         probe.write_text("#include <Python.h>\n")
-        command = [*shlex.split(compiler), "-I", sysconfig.get_path("include"), "-c", probe]
+        command = [*shlex.split(compiler), "-I", sysconfig.get_path("include"), probe]
+        command += [*flags, "-shared", "-fPIC"] if flags else ["-c"]
         try:
             return subprocess.run(command, cwd=folder, capture_output=True).returncode == 0
         except OSError:
@@ -78,12 +79,13 @@ def extensions() -> list:
         group_name="leveret.compiled",
     )
     if sys.platform == "linux":
+        # Or a call from one of our functions to another could not be inlined, and each call of
+        # Python's would take a detour. Optimising at the link lets the compiler use all cores.
+        tuning = ["-fno-semantic-interposition", "-fno-plt"]
+        tuning += ["-flto=auto"] * can_compile("-flto=auto")
         for extension in compiled:
-            # Or a call from one of our functions to another could not be inlined.
-            extension.extra_compile_args = [
-                *extension.extra_compile_args,
-                "-fno-semantic-interposition",
-            ]
+            extension.extra_compile_args = [*extension.extra_compile_args, *tuning]
+            extension.extra_link_args = [*extension.extra_link_args, *tuning]
     return compiled
 
 

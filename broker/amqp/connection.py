@@ -92,9 +92,10 @@ class Connection(Wire):
                 if not framer.advance():
                     break
                 framed = True
-                self._take_frame(framer)
-                turns.end_step()
                 turns.spent += 1
+                if self._take_frame(framer):
+                    continue
+                turns.end_step()
                 if (turns.is_spent() or turns.spent > SHARE) and not self.pauses:
                     self.pause(YIELDED)
                     turns.call_soon(self.resume, YIELDED)
@@ -103,7 +104,8 @@ class Connection(Wire):
             return False
         return True
 
-    def _take_frame(self, framer: Framer) -> None:
+    def _take_frame(self, framer: Framer) -> bool:
+        """Returns whether it has only begun a message, which leaves nothing to be done."""
         channel = self.last_channel
         if channel is None or channel.number != framer.channel:
             channel = self.last_channel = self.channels.get(framer.channel)
@@ -116,13 +118,14 @@ class Connection(Wire):
             self._take_body(channel, framer)
         elif kind == HEADER:
             channel.take_header(framer.payload())
-            if channel.expects == METHOD:
-                self._published(channel)
+            if channel.expects == BODY:
+                return True
+            self._published(channel)
         elif framer.method == BASIC_PUBLISH:
-            if self.alarmed:
-                self._block()
-            else:
+            if not self.alarmed:
                 channel.begin_publish(framer.publish_address(), framer.bits())
+                return True
+            self._block()
         elif framer.method == BASIC_ACK:
             self._answer(channel, framer.delivery_tag(), framer.bits() & 1 != 0, ACK)
         elif framer.method == BASIC_NACK:
@@ -135,6 +138,7 @@ class Connection(Wire):
             self._get(channel, framer)
         else:
             self._take_request()
+        return False
 
     def _answer(self, channel: Channel, tag: int, multiple: bool, verdict: int) -> None:
         answered = channel.answer(tag, multiple, verdict)

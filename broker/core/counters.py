@@ -1,5 +1,6 @@
 """Counts of what happened to messages, kept for each channel, queue and virtual host."""
 
+from bisect import bisect_left
 from typing import Final, final
 
 from mypy_extensions import mypyc_attr
@@ -87,12 +88,22 @@ class Sizes:
 
     def __init__(self) -> None:
         self.total_bytes = 0
-        self.buckets = [0] * (len(SIZE_BOUNDS) + 1)
-        self._bounds = list(SIZE_BOUNDS)
+        self._buckets = [0] * (len(SIZE_BOUNDS) + 1)
+        # Bodies mostly follow each other in one bucket, which is then counted here.
+        self._bucket = self._streak = 0
+        self._above, self._up_to = -1, SIZE_BOUNDS[0]
 
     def count(self, size: int) -> None:
         self.total_bytes += size
-        bucket = 0
-        while bucket < len(self._bounds) and size > self._bounds[bucket]:
-            bucket += 1
-        self.buckets[bucket] += 1
+        if not self._above < size <= self._up_to:
+            self._buckets[self._bucket] += self._streak
+            self._bucket = bucket = bisect_left(SIZE_BOUNDS, size)
+            self._above = SIZE_BOUNDS[bucket - 1] if bucket else -1
+            self._up_to = SIZE_BOUNDS[bucket] if bucket < len(SIZE_BOUNDS) else size
+            self._streak = 0
+        self._streak += 1
+
+    def buckets(self) -> list[int]:
+        counts = list(self._buckets)
+        counts[self._bucket] += self._streak
+        return counts

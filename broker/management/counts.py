@@ -112,7 +112,7 @@ def _counters(vhost: VirtualHost) -> Counter[str]:
             **_named("exchange_dropped", vhost.router.exchange_losses.dropped),
             **_named("dead_lettered", vhost.router.queue_losses.dead_lettered),
             "body_bytes": vhost.sizes.total_bytes,
-            **{f"size_bucket.{n}": count for n, count in enumerate(vhost.sizes.buckets)},
+            **{f"size_bucket.{n}": count for n, count in enumerate(vhost.sizes.buckets())},
         }
     )
     return counts

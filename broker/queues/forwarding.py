@@ -8,7 +8,7 @@ from leveret.broker.core.message import Message
 from leveret.broker.routing.destinations import Sink
 from leveret.broker.routing.router import DEAD_LETTER, DELAY, Route, Router, delay_ms
 from leveret.protocol.properties import get_headers, with_headers
-from leveret.protocol.strings import address_key, make_address
+from leveret.protocol.strings import SHORT_STRING_MAX, clip, short_string, to_bytes
 from leveret.protocol.tables import long_field
 
 
@@ -21,6 +21,14 @@ class Terms:
         self.exchange = exchange
         self.key = key  # In place of each message's own.
         self.at_least_once = at_least_once
+        # An argument may be too long to be any exchange's name.
+        fits = len(to_bytes(exchange)) <= SHORT_STRING_MAX
+        self._exchange = short_string(exchange if fits else clip(exchange))
+        self._address = None if key is None else self._exchange + short_string(key)
+
+    def address_for(self, old: bytes) -> bytes:
+        """Of a dead letter."""
+        return self._address or self._exchange + old[1 + old[0] :]
 
     def waits_for(self, full: Sink) -> bool:
         """A plain dead letter is the only one that a full queue may cost its place there."""
@@ -35,8 +43,7 @@ class Forward:
         exchange = router.exchange_or_dead_end(terms.exchange)
         address = message.address
         if terms.cause == DEAD_LETTER:
-            key = address_key(address) if terms.key is None else terms.key
-            address = make_address(exchange.name, key)
+            address = terms.address_for(address)
         self.message = sent = message.resent(address, message.header, now)
         if terms.key is not None:
             sent.copies = None
