@@ -112,6 +112,17 @@ def test_a_consumer_that_requeues_for_ever_times_out(broker, channel):
             broker.clock.run_for(400, timeout=0.1)
 
 
+def test_a_streams_reader_is_waited_for_but_not_what_the_stream_keeps(broker, channel):
+    channel.queue_declare("events", durable=True, arguments={"x-queue-type": "stream"})
+    channel.basic_qos(prefetch_count=9)
+    channel.basic_consume("events", lambda *_: None)
+    publish(channel, "events", b"paid")
+    with pytest.raises(TimeoutError, match="holds 1 message of queue 'events'"):
+        broker.clock.run_for(400, timeout=0.05, quiet=5)
+    channel.basic_ack(1)
+    broker.clock.run_for(400)
+
+
 def test_what_a_test_took_with_basic_get_holds_nothing_up(broker, channel):
     publish(channel, "orders", b"17")
     assert channel.basic_get("orders")[2] == b"17"
