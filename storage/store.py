@@ -219,6 +219,10 @@ class Store:
         """The batch that must be durable for all changes so far to be."""
         return self.batch - 1 if self._builder.is_empty() else self.batch
 
+    def is_syncing(self) -> bool:
+        """Whether a batch is being written, or is about to be because someone waits for it."""
+        return self.durable < self.batch - 1 or self.batch in self._waiters
+
     def when_durable(self, callback: Callable[[], None]) -> None:
         """Call back, perhaps at once, when all changes so far are on the disk."""
         self.after_batch(self.latest_batch(), callback)

@@ -1,6 +1,7 @@
 """Tests that share a broker, each in a virtual host of its own."""
 
-import threading
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -230,22 +231,16 @@ def test_a_stuck_consumer_holds_up_only_its_own_vhost(broker, mine, theirs, both
 
 
 def test_the_controls_answer_beside_a_neighbour_that_never_rests(mine, theirs, both):
-    stop = threading.Event()
-
-    def flood():
-        while not stop.is_set():
-            publish(both[1], "orders", *[bytes(1000)] * 100, delivery_mode=2)
-
-    with ThreadPoolExecutor() as pool, worker(mine.url):
-        flooding = pool.submit(flood)
+    # With a thousand confirms in flight, the log is always being synced.
+    bench = [sys.executable, "-m", "leveret", "bench", "-w", "durable", "--seconds", "600"]
+    with subprocess.Popen([*bench, theirs.url]) as flood, worker(mine.url):
         try:
-            theirs.wait_for_message("orders")
+            wait_until(lambda: len(theirs.history()) > 2000)
             publish(both[0], "orders", b"17")
             mine.clock.run_for(400, timeout=30)
-            assert stops(mine) == WHOLE_CHAIN
+            assert stops(mine) == WHOLE_CHAIN and flood.poll() is None
         finally:
-            stop.set()
-        flooding.result()
+            flood.kill()
 
 
 # Its history, faults and reset

@@ -20,6 +20,7 @@ _MOST_WORKING_SECONDS = 60
 # Work on the loop is over within a few turns. Longer waits are for a disk.
 _EAGER_TURNS = 50
 _DISK_POLL_SECONDS = 0.0005
+_MOST_BUSY_SYNCS = 16
 
 
 def _has_input(session: Session) -> bool:
@@ -53,13 +54,35 @@ async def take_in(scope: Scope) -> None:
         await asyncio.sleep(0)
 
 
+class _Syncs:
+    """Work that was put off until a write has ended shows only as that write.
+
+    But a client that keeps publishing, perhaps another test's, keeps one under way for ever. So
+    only a few are waited for during which clients have sent something.
+    """
+
+    def __init__(self, scope: Scope) -> None:
+        self._server = scope.server
+        self._store = scope.node.store
+        self._durable = self._received = -1
+        self._busy = 0
+
+    def are_over(self) -> bool:
+        if not self._store.is_syncing():
+            return True
+        if self._durable != self._store.durable:
+            received = sum(each.connection.received_bytes for each in self._server.sessions)
+            self._busy += received != self._received
+            self._durable, self._received = self._store.durable, received
+        return self._busy > _MOST_BUSY_SYNCS
+
+
 async def finish_due_work(scope: Scope) -> None:
     """Raises TimeoutError if the broker never comes to rest."""
     give_up_at = time.monotonic() + _MOST_WORKING_SECONDS
     shift(scope, 0)
-    node, turns = scope.node, 0
-    # Work that was put off until a write has ended shows only as that write.
-    while not node.is_idle() or node.store.durable < node.store.batch - 1:
+    node, syncs, turns = scope.node, _Syncs(scope), 0
+    while not (syncs.are_over() and node.is_idle()):
         if time.monotonic() > give_up_at:
             raise TimeoutError(f"the broker was still busy after {_MOST_WORKING_SECONDS} s")
         turns = 0 if node.turns.has_chores() else turns + 1
