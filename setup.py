@@ -74,7 +74,7 @@ def extensions() -> list:
     flags = ["--config-file=", "--follow-imports=silent"]
     compiled = mypycify(
         [*flags, *paths],
-        opt_level=os.environ.get("MYPYC_OPT_LEVEL", "2"),
+        opt_level=os.environ.get("MYPYC_OPT_LEVEL", "3"),
         debug_level="0",
         group_name="leveret.compiled",
     )

@@ -123,8 +123,8 @@ class Channel:
         publisher = self._publisher
         message = publisher.message(self._address, self._header, body)
         route = publisher.route(message, mandatory)
-        self.crowded = None
-        self.context.take_crowded()  # Whatever another message found.
+        context, confirms = self.context, self.confirms
+        self.crowded = context.crowded = None  # Whatever another message found.
         if publisher.summary.reply_to_at:
             self._name_reply_consumer(message)
         if self.transaction is not None:
@@ -132,18 +132,18 @@ class Channel:
             # Its commits may be filling the log, so it waits as one that stores messages does.
             self.stored = True
             return
-        if self.confirms is not None and self.context.take_nack():
-            self.confirms.add(0, False)
-            if self.context.shared.on_sent is not None:
-                self.context.shared.on_sent(self._router.vhost, message, route, NACKED, route.sinks)
+        if confirms is not None and context.take_nack():
+            confirms.add(0, False)
+            if context.shared.on_sent is not None:
+                context.shared.on_sent(self._router.vhost, message, route, NACKED, route.sinks)
             return
-        appended = self.context.store.appended
+        appended = context.store.appended
         outcome = self._send(message, route, mandatory)
-        self.stored = self.context.store.appended != appended
-        self.crowded = self.context.take_crowded()
-        if self.confirms is not None:
-            batch = self.context.store.latest_batch() if outcome & AWAITS_SYNC else 0
-            self.confirms.add(batch, not outcome & NACKED)
+        self.stored = context.store.appended != appended
+        self.crowded = context.crowded
+        if confirms is not None:
+            batch = context.store.latest_batch() if outcome & AWAITS_SYNC else 0
+            confirms.add(batch, not outcome & NACKED)
 
     def _name_reply_consumer(self, message: Message) -> None:
         if short_string_at(self._header, self._publisher.summary.reply_to_at) == REPLY_TO_QUEUE:

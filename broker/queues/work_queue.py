@@ -166,12 +166,12 @@ class WorkQueue(Queue):
             if self.depth.count or self._returning or context.stopping
             else self.consumers.next()
         )
-        due = lane.due(entry)
-        if consumer is not None and not (context.turns.is_spent() and self._may_wait(due)):
+        if consumer is not None and not (context.turns.is_spent() and self._may_wait(lane, entry)):
             context.turns.spend(0, entry.size)
             self.consumers.served(consumer)
             self.hand_out(consumer, entry, False)
             return
+        due = lane.due(entry)
         if due <= context.clock.now and not (self.levels.head_only and self.depth.count):
             self.exits.take_due(entry)
         else:
@@ -184,10 +184,10 @@ class WorkQueue(Queue):
                 context.crowded = self.on_advanced()
         self.exits.slow_publisher()
 
-    def _may_wait(self, due: int) -> bool:
+    def _may_wait(self, lane: Lane, entry: Entry) -> bool:
         """For a later turn, as in a wide fanout. No limit or TTL must drop it for that."""
         is_unlimited = self.rules.max_length == NEVER and self.rules.max_bytes == NEVER
-        return is_unlimited and due > self.context.clock.now + 60 * SECOND
+        return is_unlimited and lane.due(entry) > self.context.clock.now + 60 * SECOND
 
     # What leaves by itself
 
@@ -241,7 +241,8 @@ class WorkQueue(Queue):
     def _advance(self) -> None:
         if self.context.stopping:
             return
-        self._trim()
+        if self.levels.head_only or self.rules.exceeded_by(self.depth.count, self.depth.size):
+            self._trim()
         while self.depth.count and not self._returning:
             consumer = self.consumers.next()
             entry = None if consumer is None else self._take()
