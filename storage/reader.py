@@ -7,7 +7,7 @@ from typing import Any, Final, final
 from mypy_extensions import mypyc_attr
 from zlib_ng.zlib_ng import crc32
 
-from leveret.storage.cached_reads import GAP_BYTES, READ_BYTES, read_cached
+from leveret.storage.cached_reads import GAP_BYTES, READ_BYTES, SharedRecords, read_cached
 from leveret.storage.disk import Disk, File
 from leveret.storage.errors import DamageError, StorageError, is_out_of_descriptors
 from leveret.storage.files import MOST_OPEN, OpenFiles, SegmentFile
@@ -92,6 +92,7 @@ class Reader:
         self._indexes: dict[int, tuple[Index, int]] = {}
         self._index_bytes = 0
         self._recent = _Recent()
+        self._shared = SharedRecords()
         self._is_reading = False  # Since the last tick.
 
     def read(self, positions: list[int], max_bytes: int, done: ReadDone) -> None:
@@ -131,7 +132,8 @@ class Reader:
                 break
             opened = self._files.open_idle(file, self._disk)
             if opened is not None:
-                room -= read_cached(opened, run, positions[len(records) : end], room, records)
+                wanted = positions[len(records) : end]
+                room -= read_cached(opened, run, wanted, room, records, self._shared)
             if len(records) < end:
                 break
         return records
@@ -232,6 +234,7 @@ class Reader:
         done(_unreadable(files[0], result) if isinstance(result, Exception) else result)
 
     def tick(self) -> None:
+        self._shared.clear()
         if not self._is_reading:
             self._recent = _Recent()
         self._is_reading = False

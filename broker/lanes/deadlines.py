@@ -60,7 +60,7 @@ class Deadlines:
         self._timer.fire_by(due)
 
     def expect_all(self) -> None:
-        self.expect(min([stretch.due for stretch in self._lane.stretches] + [NEVER]))
+        self.expect(self._lane.first_due())
 
     def cancel(self) -> None:
         self._timer.cancel()

@@ -70,6 +70,13 @@ class Lane(Holder):
     def due(self, entry: Entry) -> int:
         return due_time(entry.stored_at, entry.deadline, self.ttl)
 
+    def first_due(self) -> int:
+        """None of its messages is due before then."""
+        due = NEVER
+        for stretch in self.stretches:
+            due = min(due, stretch.due)
+        return due
+
     def set_ttl(self, ttl: int) -> None:
         self.ttl = ttl
         for stretch in self.stretches:
@@ -98,7 +105,7 @@ class Lane(Holder):
         high = len(self.stretches)
         while low < high:
             middle = (low + high) >> 1
-            if self.stretches[middle].last() < order:
+            if self.stretches[middle].ends_before(order):
                 low = middle + 1
             else:
                 high = middle

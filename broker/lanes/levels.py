@@ -43,7 +43,7 @@ class Levels:
                     NEVER if delivered_through is None else delivered_through.get(lane.number, 0)
                 )
                 recovered.fill(lane)
-                self._expect_all(lane)
+                self.expect(lane, lane.first_due())
 
     def lane(self, level: int) -> Lane:
         if not level:
@@ -68,10 +68,7 @@ class Levels:
         if ttl != self.lowest.ttl:
             for lane in self.lanes:
                 lane.set_ttl(ttl)
-                self._expect_all(lane)
-
-    def _expect_all(self, lane: Lane) -> None:
-        self.expect(lane, min([stretch.due for stretch in lane.stretches] + [NEVER]))
+                self.expect(lane, lane.first_due())
 
     def expect(self, lane: Lane, due: int) -> None:
         if due != NEVER and not self.head_only:

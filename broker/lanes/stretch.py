@@ -7,7 +7,7 @@ from mypy_extensions import mypyc_attr
 from leveret.broker.lanes.entry import Entry
 from leveret.storage.index import Index
 from leveret.storage.records import NEVER
-from leveret.storage.runs import slots_in
+from leveret.storage.runs import RUN_SLOTS, slots_in
 from leveret.storage.store import Store
 
 
@@ -46,6 +46,11 @@ class Stretch:
         if self.entries is not None:
             return self.entries[-1].order
         return self.first_order + self.slots.bit_length() - 1
+
+    def ends_before(self, order: int) -> bool:
+        if self.entries is None and not 0 < order - self.first_order < RUN_SLOTS:
+            return order > self.first_order  # This spares a look at its long bitmap.
+        return self.last() < order
 
     def add(self, size: int, stored_at: int, deadline: int, due: int) -> None:
         self.count += 1

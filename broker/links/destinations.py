@@ -93,9 +93,9 @@ class LocalDestination(Destination):
             for sink in route.sinks:
                 if sink.durable and entry.durable:
                     sink.moved_in = context.store.batch
-        context.take_crowded()  # Whatever another message found.
+        context.crowded = None  # Whatever another message found.
         awaits_sync = publisher.send(message, route, False) & AWAITS_SYNC != 0
-        self._wait_for(context.take_crowded())
+        self._wait_for(context.crowded)
         if awaits_sync:
             context.turns.spent += _STORED_UNITS
         if is_local or not self._confirms or not (awaits_sync or self._last_tags):
