@@ -5,7 +5,6 @@ from functools import partial
 from typing import Final, final
 
 from leveret.broker.client.channel import Channel
-from leveret.broker.client.peer import Peer
 from leveret.broker.client.receipts import NACKED, TAKEN, Receipts
 from leveret.broker.core.counters import Traffic
 from leveret.broker.core.intake import make_message
@@ -57,7 +56,6 @@ class LocalDestination(Destination):
         self._confirms = confirms
         self._on_unroutable = on_unroutable
         self._paused = False
-        self._awaited_batch = 0
         self._last_tags: dict[int, int] = {}  # By the batch that they wait for.
         self._confirmed_tag = pump.last_tag
 
@@ -158,14 +156,12 @@ class RemoteDestination(Destination):
     def __init__(
         self,
         pump: Pump,
-        peer: Peer,
         channel: Channel,
         confirms: bool,
         on_unroutable: Callable[[], bool],
     ) -> None:
         super().__init__(not confirms)
         self._pump = pump
-        self._peer = peer
         self._channel = channel
         self._outgoing = channel.outgoing
         self._on_unroutable = on_unroutable

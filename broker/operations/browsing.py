@@ -49,18 +49,6 @@ def browse_queue(operations: Operations, name: str) -> AsyncIterator[Page]:
     return pages_of(ready_lanes(operations, name))
 
 
-def browse_kept(operations: Operations, name: str) -> AsyncIterator[Page]:
-    return pages_of(kept_lanes(operations, name))
-
-
-def browse_delayed(operations: Operations, exchange: str) -> AsyncIterator[Page]:
-    """Those that wait for a full queue, then the rest. `Entry.deadline` is when each is due.
-
-    The caller must show only those that the user `may_see_delayed`.
-    """
-    return pages_of(delays_of(operations, exchange).lanes())
-
-
 def pages_of(lanes: list[Lane]) -> AsyncIterator[Page]:
     """What is added from now on is left out."""
     return pages_from([Cursor(lane) for lane in lanes])

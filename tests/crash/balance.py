@@ -354,16 +354,13 @@ class Yard:
         if VHOST not in machine.node.vhosts:
             return []
         operations = machine.operations(VHOST)
-        places = [
-            browse(operations, name)
+        lanes = [
+            lanes_of(operations, name)
             for name in operations.vhost.queues
-            for browse in (browsing.browse_queue, browsing.browse_kept)
+            for lanes_of in (browsing.ready_lanes, browsing.kept_lanes)
         ]
-        places += [
-            browsing.browse_delayed(operations, x.name)
-            for x in operations.vhost.exchanges.values()
-            if x.delays
-        ]
+        lanes += [x.delays.lanes() for x in operations.vhost.exchanges.values() if x.delays]
+        places = list(map(browsing.pages_of, lanes))
         bodies = []
         for pages in places:
             async for _, entries in pages:
