@@ -5,6 +5,7 @@ from functools import partial
 from typing import Final, final
 
 from leveret.broker.client.channel import Channel
+from leveret.broker.client.peer import Peer
 from leveret.broker.client.receipts import NACKED, TAKEN, Receipts
 from leveret.broker.core.counters import Traffic
 from leveret.broker.core.intake import make_message
@@ -156,6 +157,7 @@ class RemoteDestination(Destination):
     def __init__(
         self,
         pump: Pump,
+        peer: Peer,
         channel: Channel,
         confirms: bool,
         on_unroutable: Callable[[], bool],

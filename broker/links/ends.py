@@ -135,7 +135,7 @@ class RemoteEnd(End):
         channel = await self._for_messages()
         if confirms:
             await call(channel, "confirm.select")
-        return RemoteDestination(pump, channel, confirms, on_unroutable)
+        return RemoteDestination(pump, self.peer, channel, confirms, on_unroutable)
 
 
 def _as_peer_error(error: AmqpError) -> PeerError:
