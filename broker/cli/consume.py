@@ -22,6 +22,7 @@ from leveret.broker.client.blocking import (
     Silence,
     Url,
 )
+from leveret.protocol.tables import Table, from_python
 
 _TAG = "leveret-consume"
 _RETRY_MS = 10
@@ -44,6 +45,11 @@ _RETRY_MS = 10
     metavar="N",
     help="Messages to hold ahead of the output: 100, and 1 with --count.",
 )
+@click.option(
+    "--offset",
+    metavar="WHERE",
+    help="In a stream, start at first, last, next (the default), a number, or an age such as 1h.",
+)
 @click.option("-0", "--null", is_flag=True, help="End each body with a NUL byte, not a line break.")
 @click.option("--raw", is_flag=True, help="Put nothing after a body.")
 @click.option("--json", "as_json", is_flag=True, help="Write JSON lines, with keys and properties.")
@@ -53,6 +59,7 @@ def consume(
     count: int | None,
     idle: float | None,
     prefetch: int,
+    offset: str | None,
     null: bool,
     raw: bool,
     as_json: bool,
@@ -80,7 +87,7 @@ def consume(
     ):
         # With a count, not one message more is delivered, which would mark it as redelivered.
         connection.call("basic.qos", prefetch_count=1 if count else prefetch)
-        connection.call("basic.consume", queue=queue, consumer_tag=_TAG)
+        connection.call("basic.consume", queue=queue, consumer_tag=_TAG, arguments=_start(offset))
         for number, delivery in enumerate(_deliveries(connection, idle), 1):
             data = to_json(delivery) if as_json else delivery.body
             if ending and ending in data and not on_terminal:
@@ -93,6 +100,13 @@ def consume(
             connection.send("basic.ack", delivery_tag=delivery.fields.delivery_tag)
             if number == count:
                 break
+
+
+def _start(offset: str | None) -> Table:
+    if offset is None:
+        return {}
+    is_number = offset.isdecimal() and len(offset) <= 18
+    return {"x-stream-offset": from_python(int(offset) if is_number else offset)}
 
 
 def _split_in_two(number: int, ending: bytes) -> str:

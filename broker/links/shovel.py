@@ -3,6 +3,7 @@
 import asyncio
 
 from leveret.broker.client.errors import PeerError
+from leveret.broker.core.clock import SECOND
 from leveret.broker.links.destinations import LocalDestination
 from leveret.broker.links.ends import Declared, End, LocalEnd
 from leveret.broker.links.home import Home, log
@@ -10,14 +11,23 @@ from leveret.broker.links.link import Link, Side, fitted
 from leveret.broker.links.pump import Destination, Source
 from leveret.broker.links.rewriting import ShovelRewriter
 from leveret.broker.operations.audit import counted
+from leveret.broker.queues.arguments import STREAM
 from leveret.broker.queues.queue import Queue
 from leveret.broker.state.records import ParameterRecord
 from leveret.broker.state.shovels import PURPOSE, QUEUE_LENGTH, SHOVEL, ShovelEnd, read_shovel
 from leveret.broker.state.terms import ON_CONFIRM
 from leveret.broker.state.vhost import VirtualHost
-from leveret.protocol.tables import as_text, long_field, table_from_python, text_field
+from leveret.protocol.tables import (
+    Table,
+    as_text,
+    long_field,
+    table_from_python,
+    text_field,
+    timestamp_field,
+)
 from leveret.storage.records import NEVER
 
+_START = "x-stream-offset"
 _RETRY_SECONDS = 5  # For refusals, if it is not to reconnect.
 
 
@@ -43,6 +53,7 @@ class Shovel(Link):
         # Where it reads an exchange of this broker through.
         self.private_queue = fitted(f"shovel: {record.name} ({vhost.name})")
         self._has_begun = False
+        self._began_at = record.began_at
         self._counted = terms.delete_after != QUEUE_LENGTH
         if isinstance(terms.delete_after, int):
             self.pump.remaining = terms.delete_after
@@ -53,6 +64,7 @@ class Shovel(Link):
         if now is not None and now.value is self.record.value and not self._has_begun:
             self.record = now
             self.pump.bookmark.move_to(now.offset)
+            self._began_at = now.began_at
             if now.remaining is not None:
                 self.pump.remaining = min(self.pump.remaining, now.remaining)
         self._has_begun = True
@@ -71,10 +83,7 @@ class Shovel(Link):
             declared = await self._queue_at(end, terms, terms.queue)
         else:
             declared = await self._tap(end, terms)
-        arguments, offset = self.terms.consumer_arguments, self.pump.bookmark.offset()
-        if offset is not None:
-            self.pump.bookmark.move_to(offset)  # What the last source had not settled comes again.
-            arguments = arguments | {"x-stream-offset": long_field(offset)}
+        arguments = self._consumer_arguments(end, declared.queue)
         source = await end.source(self.pump, declared.queue, fitted(self.label), arguments)
         if not self._counted:
             # After a crash, a few more may have gone than the log knows of.
@@ -82,6 +91,24 @@ class Shovel(Link):
             self._counted = True
         self._write_trail()
         return source
+
+    def _consumer_arguments(self, end: End, queue: str) -> Table:
+        """In a stream it goes on where it has left off."""
+        arguments, bookmark = self.terms.consumer_arguments, self.pump.bookmark
+        is_local = isinstance(end, LocalEnd) and end.operations.vhost.queues[queue].kind == STREAM
+        if not is_local and _START not in arguments:
+            return arguments
+        start = as_text(arguments.get(_START))
+        if self.terms.delete_after == QUEUE_LENGTH and start != "first":
+            raise PeerError(f"in a stream, {QUEUE_LENGTH} needs the {_START} 'first'")
+        if (offset := bookmark.offset()) is not None:
+            bookmark.move_to(offset)  # What the last source had not settled comes again.
+            return arguments | {_START: long_field(offset)}
+        if self._began_at is None:
+            self._began_at = self.context.clock.now // SECOND
+        elif start == "next":  # Another broker tells an offset only with a message.
+            return arguments | {_START: timestamp_field(self._began_at)}
+        return arguments
 
     async def _tap(self, end: End, terms: ShovelEnd) -> Declared:
         """Here the queue is durable. At another broker it would be left to grow if we vanished."""
@@ -138,7 +165,8 @@ class Shovel(Link):
     def changed(self) -> None:
         super().changed()
         remaining = None if self.pump.remaining == NEVER else self.pump.remaining
-        record = self.record._replace(remaining=remaining, offset=self.pump.bookmark.offset())
+        offset = self.pump.bookmark.offset()
+        record = self.record._replace(remaining=remaining, offset=offset, began_at=self._began_at)
         if record == self.record or not (self._has_begun and self.is_current()):
             return
         if remaining != 0:

@@ -40,6 +40,13 @@ def acting_user(maker: User | None, uri: Uri) -> str | None:
     return uri.user
 
 
+def _reads(shovel: object) -> object:
+    """While this stays the same, a shovel keeps its place in a stream."""
+    terms = read_shovel(shovel)
+    places = [(uri.host, uri.port, uri.vhost) for uri in terms.source.uris]
+    return places, terms.source.queue, terms.consumer_arguments
+
+
 class Parameters:
     """Callers check the user's tags first, and report success only once the log has synced."""
 
@@ -66,14 +73,15 @@ class Parameters:
     def define(
         self, vhost: str, component: str, name: str, value: object, user: str | None
     ) -> None:
-        self._admin.vhost(vhost)
+        old = self._admin.vhost(vhost).parameters.get((component, name))
         if not name:
             raise precondition_failed("a parameter's name must not be empty")
         uris = ", ".join(map(str, _uris_in(component, value, vhost)))
         check_storable("value", value)
-        self._node.registry.define(
-            ParameterRecord(vhost, component, name, value, user, None, None), self._who
-        )
+        record = ParameterRecord(vhost, component, name, value, user, None, None, None)
+        if old is not None and old.began_at is not None and _reads(old.value) == _reads(value):
+            record = record._replace(offset=old.offset, began_at=old.began_at)
+        self._node.registry.define(record, self._who)
         self._did(f"set {component} {name!r} in vhost {vhost!r}{f': {uris!r}' if uris else ''}")
 
     def clear(self, vhost: str, component: str, name: str) -> None:

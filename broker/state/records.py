@@ -82,7 +82,9 @@ class ParameterRecord(NamedTuple):
     value: object
     user: str | None  # Who made it. None is the operator, who has every right.
     remaining: int | None  # What a shovel that ends by itself has still to move, once it has begun.
-    offset: int | None  # Where a shovel goes on in a stream.
+    # Of a shovel that reads a stream: where it goes on, and the second in which it began.
+    offset: int | None
+    began_at: int | None
 
 
 class ExchangeRecord(NamedTuple):

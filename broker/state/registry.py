@@ -76,7 +76,7 @@ class Registry:
             elif isinstance(record, records.ParameterRecord):
                 old = self._vhost(record.vhost).parameters.get((record.component, record.name))
                 # The same file at each start must not begin a shovel's count again.
-                if old is not None and old._replace(remaining=None, offset=None) == record:
+                if old is not None and old.value == record.value and old.user == record.user:
                     return
             self.define(record, who)
 

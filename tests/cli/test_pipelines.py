@@ -176,6 +176,14 @@ def test_idle_ends_with_everything_acknowledged(channel):
     assert message_count(channel, "q") == 0
 
 
+def test_a_stream_is_read_from_an_offset(channel):
+    channel.queue_declare("s", durable=True, arguments={"x-queue-type": "stream"})
+    publish(channel, "s", b"0", b"1", b"2")
+    assert leveret("consume", "s", "--offset", "first", "-n", 2).lines == ["0", "1"]
+    assert leveret("consume", "s", "--offset", 2, "-n", 1).lines == ["2"]
+    channel.queue_delete("s")
+
+
 def start(*line, **streams):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     return subprocess.Popen([*LEVERET, *line], bufsize=0, **pipes | streams)

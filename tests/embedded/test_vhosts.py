@@ -104,10 +104,11 @@ def test_a_shovel_in_the_definitions_stays_within_each_copy(connect):
     value = {**ends, "src-queue": "orders", "dest-queue": "failed"}
     shovel = {"vhost": "/", "component": "shovel", "name": "s", "value": value}
     with Broker(definitions=definitions() | {"parameters": [shovel]}) as broker:
-        fresh = broker.fresh_vhost()
-        for each in (fresh, broker):
+        vhosts = broker.fresh_vhost(), broker.fresh_vhost(), broker
+        assert value["src-uri"] == "amqp://"
+        for each in vhosts:
             publish(connect(each.url).channel(), "orders", each.url.encode())
-        for each in (fresh, broker):
+        for each in vhosts:
             assert each.wait_for_message("failed").body == each.url.encode()
             assert each.queues()["orders"].consumers == 1
 

@@ -180,6 +180,32 @@ def test_a_stream_is_copied_once_however_often_it_runs(migration):
     assert target.replay("log", b"1399") == source.replay("log", b"1399") == numbers(1400)
 
 
+def test_a_stream_that_was_replaced_on_either_side_is_not_taken_for_copied(migration):
+    source, target = migration.source, migration.target
+    source.declare("log", **STREAM)
+    source.fill("log", numbers(100))
+    migration.run()
+    source.amqp.queue_delete("log")
+    source.declare("log", **STREAM)
+    source.fill("log", numbers(150, 1000))
+    source.replay("log", b"1149")
+    assert "is not the one that was copied before" in migration.run(status=3).out
+    target.amqp.queue_delete("log")
+    migration.run()
+    assert target.replay("log", b"1149") == numbers(150, 1000)
+
+
+def test_a_shovel_that_has_read_a_stream_does_not_read_its_copy(migration):
+    source = migration.source
+    source.declare("in", **STREAM)
+    source.fill("in", numbers(20))
+    source.shovel(source, source, src_consumer_args={"x-stream-offset": "first"})
+    source.await_shovel()
+    source.await_ready("out", 20)
+    assert "it reads a stream" in section(migration.run().out, "Will not carry over")
+    assert migration.target.drain("out") == numbers(20)
+
+
 def test_the_target_can_be_killed_in_the_middle(far, tmp_path):
     far.declare("q", **QUORUM)
     far.fill("q", numbers(5000))

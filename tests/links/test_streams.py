@@ -35,3 +35,29 @@ def test_it_begins_anew_in_a_stream_that_was_replaced(near):
     near.declare("in", **STREAM)
     near.fill("in", numbers(3, 50))
     assert near.bodies("out", 3) == numbers(3, 50)
+
+
+def test_it_misses_nothing_if_it_stops_before_its_first_message(site, daemon, far):
+    near = site(daemon)
+    far.declare("in", **STREAM)
+    near.shovel(far, near, src_consumer_args={"x-stream-offset": "next"})
+    near.await_shovel()
+    daemon.stop()
+    far.fill("in", numbers(10))
+    daemon.start()
+    assert near.bodies("out", 10) == numbers(10)
+
+
+def test_it_keeps_its_place_when_it_is_put_again(near):
+    near.declare("in", **STREAM)
+    for first, prefetch in ((0, 10), (10, 10), (20, 99)):
+        start = {"x-stream-offset": "first"}
+        near.shovel(near, near, src_consumer_args=start, src_prefetch_count=prefetch)
+        near.fill("in", numbers(10, first))
+        assert near.bodies("out", 10) == numbers(10, first)
+
+
+def test_it_says_why_it_cannot_count_from_the_middle(near):
+    near.declare("in", **STREAM)
+    near.shovel(near, near, src_delete_after="queue-length")
+    near.await_shovel("terminated", "queue-length needs the x-stream-offset 'first'")

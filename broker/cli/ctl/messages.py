@@ -16,7 +16,7 @@ command = topic.command
 _PAGE = 100
 _BROWSING = "[--vhost VHOST] [--search TEXT] [--offset N] [--count N] [--all] [--truncate BYTES]"
 _SELECTING = "[ID...] [--all] [--vhost VHOST]"
-_DETAILS = "properties property_types payload_bytes payload_encoding truncated stored_at"
+_DETAILS = "properties property_types payload_bytes payload_encoding truncated stored_at offset"
 _TIMES = ("stored_at", "expires_at", "due_at", "at")
 
 

@@ -114,6 +114,9 @@ class Mover:
                     carrier.found + carrier.received >= task.ready
                     and (silence > _STREAM_SILENCE_SECONDS or now - began > _STREAM_SECONDS)
                 )
+                is_through = is_through and (not carrier.is_checking or silence > _STREAM_SECONDS)
+                if is_through:
+                    carrier.check_end()
             else:
                 is_through = carrier.received >= task.ready or not ready
             if stays or (is_through and not endless):

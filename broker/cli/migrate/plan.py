@@ -46,6 +46,10 @@ def _compared(section: str, item: Object) -> Object:
     return fields | {"type": item["type"] if section == "exchanges" else None}
 
 
+def _is_stream(queue: Object) -> bool:
+    return "stream" in (queue.get("type"), (queue.get("arguments") or {}).get("x-queue-type"))
+
+
 def _uris_of(link: Object) -> Iterator[str]:
     value = link["value"] if isinstance(link.get("value"), dict) else {}
     for key in ("uri", "src-uri", "dest-uri"):
@@ -71,6 +75,7 @@ class Plan:
         self._uncopied: set[Key] = set()  # Seen, by a look whose copying has not succeeded.
         self._versions: Object = {}
         self._leftovers: list[Object] = []
+        self._streams: set[str] = set()
 
     async def make(self) -> None:
         ours = await self.source.ask("GET", "definitions")
@@ -80,6 +85,7 @@ class Plan:
             raise Failure(USAGE, f"the source has no vhost '{min(unknown)}'")
         self.vhosts = set(self._only_vhosts) or self.vhosts
         self._versions = {key: value for key, value in ours.items() if key.endswith("_version")}
+        self._streams = {each["name"] for each in ours["queues"] if _is_stream(each)}
         # On a later look they are this run's own.
         helpers = [each for each in theirs["exchanges"] if each["name"].startswith(OWN_PREFIX)]
         self._leftovers = [x for x in helpers if x["vhost"] in self.vhosts and not self._seen]
@@ -154,6 +160,13 @@ class Plan:
             return (
                 "a federation link has made it, and makes another once it is pointed at the target"
             )
+        if item.get("component") == "shovel" and isinstance(value := item.get("value"), dict):
+            has_offset = "x-stream-offset" in (value.get("src-consumer-args") or {})
+            if has_offset or value.get("src-queue") in self._streams:
+                return (
+                    "it reads a stream, and would carry again what it has carried: put it on the "
+                    "target afterwards, with the x-stream-offset to go on from"
+                )
         for text in _uris_of(item) if section == "parameters" else ():
             with contextlib.suppress(ValueError):
                 uri = parse_uri(text)

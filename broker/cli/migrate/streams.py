@@ -1,8 +1,13 @@
-"""Copies a stream. Reading removes nothing, so the target keeps a note of how far the copy is."""
+"""Copies a stream. Reading removes nothing, so the target keeps a note of how far the copy is.
+
+The note names the last message that was copied, with a digest. The next run begins at that one, and
+so finds out if the source's stream has been replaced by another of the same name.
+"""
 
 import contextlib
+import hashlib
 from collections import OrderedDict
-from typing import Any
+from typing import Any, NamedTuple
 
 from leveret.broker.cli.ctl.api import path
 from leveret.broker.cli.ctl.failure import Failure
@@ -16,22 +21,36 @@ from leveret.protocol.tables import Table, as_int, long_field
 _OFFSET = "x-stream-offset"
 
 
+class _Copied(NamedTuple):
+    offset: int
+    digest: str
+
+
+def _replaced() -> PeerError:
+    return PeerError(
+        "the source's stream is not the one that was copied before: delete the target's to copy "
+        "it anew",
+        Code.PRECONDITION_FAILED,
+    )
+
+
 class StreamCarrier(Carrier):
     async def open(self) -> None:
         await super().open()
         task, target = self.task, self._target
-        self._offsets: OrderedDict[int, int] = OrderedDict()  # Of those under way, by tag.
-        self._after_last = 0
+        self._under_way: OrderedDict[int, _Copied] = OrderedDict()  # By tag.
+        self._arrived: set[int] = set()  # Those of them that wait only for earlier ones.
+        self._last = self._noted = _Copied(-1, "")
         notes = {p["name"]: p["value"] for p in await self._ask("GET", "global-parameters")}
         note = notes.get(task.own_name)
         self.found = (await target.counts(task.vhost, task.name))[0]  # Messages on the target.
-        if isinstance(note, dict) and note.get("source") == self._source.cluster_id:
-            self._noted = self._after_last = int(note["next"])
-        elif self.found:
-            raise PeerError("the target's stream has messages already", Code.PRECONDITION_FAILED)
+        if not self.found:  # Whatever a note says, that copy is gone.
+            await self._note()
+        elif isinstance(note, dict) and note.get("source") == self._source.cluster_id:
+            self._last = self._noted = _Copied(*note["last"])
         else:
-            self._noted = -1
-            await self.note_progress()
+            raise PeerError("the target's stream has messages already", Code.PRECONDITION_FAILED)
+        self._awaited = self._last if self._last.digest else None
 
     async def _ask(self, method: str, where: str, body: object = None) -> Any:
         """A target that is away holds up this stream, and must not end the whole migration."""
@@ -41,28 +60,54 @@ class StreamCarrier(Carrier):
             raise PeerError(" ".join(failure.lines)) from None
 
     def start(self) -> Table:
-        return {_OFFSET: long_field(self._after_last)}
+        return {_OFFSET: long_field(self._last.offset + (self._awaited is None))}
+
+    @property
+    def is_checking(self) -> bool:
+        """The source has messages, and has not yet shown that they go on from the note."""
+        return self._awaited is not None and self.task.ready > 0
+
+    def check_end(self) -> None:
+        """The source has fallen silent."""
+        if self.is_checking:
+            raise _replaced()
+
+    def _delivered(self, delivery: Delivery) -> None:
+        offset = as_int(get_headers(delivery.header).get(_OFFSET)) or 0
+        copied = _Copied(offset, hashlib.sha256(delivery.body).hexdigest()[:16])
+        awaited, self._awaited = self._awaited, None
+        if awaited is None or offset > awaited.offset:  # Or retention has removed that one.
+            self._under_way[delivery.tag] = copied
+            super()._delivered(delivery)
+        elif copied == awaited:
+            self._in.ack(delivery.tag)
+        else:
+            self._fail(_replaced())
 
     def header_for(self, delivery: Delivery) -> bytes:
         headers = get_headers(delivery.header)
-        offset = self._offsets[delivery.tag] = as_int(headers.pop(_OFFSET, None)) or 0
-        self._after_last = offset + 1
+        headers.pop(_OFFSET, None)
         if headers:
             return with_headers(delivery.header, headers)
         return with_property(delivery.header, HEADERS, b"")
 
     def arrived(self, tag: int) -> None:
         super().arrived(tag)
-        del self._offsets[tag]
+        self._arrived.add(tag)
+        while (first := next(iter(self._under_way), 0)) in self._arrived:
+            self._arrived.remove(first)
+            self._last = self._under_way.pop(first)
 
     async def note_progress(self) -> None:
-        following = next(iter(self._offsets.values()), self._after_last)
-        if following != self._noted:
-            task = self.task
-            note = {"vhost": task.vhost, "stream": task.name, "source": self._source.cluster_id}
-            where = path("global-parameters", task.own_name)
-            await self._ask("PUT", where, {"value": note | {"next": following}})
-            self._noted = following
+        if self._last != self._noted:
+            await self._note()
+
+    async def _note(self) -> None:
+        task, last = self.task, self._last
+        note = {"vhost": task.vhost, "stream": task.name, "source": self._source.cluster_id}
+        where = path("global-parameters", task.own_name)
+        await self._ask("PUT", where, {"value": note | {"last": list(last)}})
+        self._noted = last
 
     async def close(self, patience: float) -> None:
         await super().close(patience)

@@ -73,8 +73,10 @@ def _copy(node: Node, loaded: Object, like: str, name: str) -> Object:
         # With no path, a shovel's URI means "/", and an upstream's means its own vhost.
         default = "/" if parameter["component"] == SHOVEL else like
         if name != like and isinstance(value := parameter["value"], dict):
-            for key in value.keys() & {"uri", "src-uri", "dest-uri"}:
-                value[key] = _redirected(value[key], default, like, name)
+            uris = value.keys() & {"uri", "src-uri", "dest-uri"}
+            parameter["value"] = value | {
+                key: _redirected(value[key], default, like, name) for key in uris
+            }
     return copy
 
 
