@@ -76,8 +76,9 @@ def _await_standby(source: Path, began: float) -> None:
     while membership.exists() and membership.stat().st_mtime < began:
         if time.time() > began + _CATCH_UP_SECONDS:
             raise StorageError(
-                f"the cluster's node in {source} is not running or has not caught up, so its "
-                "folder may lack confirmed messages; back up another node"
+                f"the cluster's node in {source} is not running, is behind or cannot reach its "
+                "database, so its folder may lack confirmed messages. Back up another node, or "
+                "stop this one and copy its folder as it is"
             )
         time.sleep(0.05)
 

@@ -124,7 +124,8 @@ class Channel:
         message = publisher.message(self._address, self._header, body)
         route = publisher.route(message, mandatory)
         context, confirms = self.context, self.confirms
-        self.crowded = context.crowded = None  # Whatever another message found.
+        self.crowded = None
+        context.take_crowded()  # Whatever another message found.
         if publisher.summary.reply_to_at:
             self._name_reply_consumer(message)
         if self.transaction is not None:
@@ -140,7 +141,7 @@ class Channel:
         appended = context.store.appended
         outcome = self._send(message, route, mandatory)
         self.stored = context.store.appended != appended
-        self.crowded = context.crowded
+        self.crowded = context.take_crowded()
         if confirms is not None:
             batch = context.store.latest_batch() if outcome & AWAITS_SYNC else 0
             confirms.add(batch, not outcome & NACKED)

@@ -41,7 +41,7 @@ def join(disk: Disk, database: Database, cluster: str) -> Belonging | None:
     return own
 
 
-def check(disk: Disk, database: Database, follower: Follower, view: View | None, node: str) -> View:
+def check(disk: Disk, database: Database, follower: Follower, view: View | None) -> View:
     """Raises ClusterError unless the folder may follow this view."""
     own, folder = follower.belonging, disk.path("")
     if view is None or view.history != own.history:
@@ -51,18 +51,26 @@ def check(disk: Disk, database: Database, follower: Follower, view: View | None,
             f"Check the URL and the cluster's name. {_WAYS_OUT}"
         )
     if view.halted:
-        raise ClusterError(
-            f"the cluster is halted, since {view.halted}. Let that node's folder seed a new "
-            "cluster, or empty it and accept the loss with 'leveret cluster resume'"
-        )
+        raise ClusterError(f"the cluster is halted, since {view.halted}. {_choice(disk, follower)}")
     if view.is_seeded and follower.is_ahead_of(database, view):
         term = view.leader.term
         has_gone_on = term != own.term and term.epoch >= own.term.epoch
         if not has_gone_on or view.silent_seconds > LEASE_SECONDS:
             # Or a node with an older copy would go on over the gap.
-            database.halt(f"the database has gone back in time, and node '{node}' has newer data")
+            database.halt("the database has gone back in time")
         raise ClusterError(
             f"the database has gone back in time: {folder} has confirmed data that it lacks, as "
-            f"after a restore or the promotion of an asynchronous replica. {_WAYS_OUT}"
+            f"after a restore or the promotion of an asynchronous replica. "
+            + _choice(disk, follower)
         )
     return view
+
+
+def _choice(disk: Disk, follower: Follower) -> str:
+    segment, size = follower.position
+    return (
+        f"{disk.path('')} has come as far as term {follower.belonging.term.epoch}, segment "
+        f"{segment}, byte {size}. Start each node to learn how far its folder has, and empty none "
+        "before that. Then let the furthest seed a new cluster, after 'leveret cluster leave'; or "
+        "accept the loss, with 'leveret cluster resume' and empty folders"
+    )

@@ -134,6 +134,9 @@ class Member:
 
     async def forget(self, node: str) -> None:
         await work(self._worker, self._database.forget, node)
+        await self.look_again()
+
+    async def look_again(self) -> None:
         self.view = await work(self._worker, self._database.look, self._as_peer()) or self.view
 
     def behind_seconds(self) -> float:
@@ -221,7 +224,7 @@ class Member:
         return Peer(self.name, self._process, 0 if running else None, self.report() | lag)
 
     def _check(self, view: View | None) -> View:
-        return joining.check(self._disk, self._database, self._follower, view, self.name)
+        return joining.check(self._disk, self._database, self._follower, view)
 
     # Standing by
 

@@ -76,6 +76,11 @@ class Context:
             return False
         return True
 
+    def take_crowded(self) -> Waiters | None:
+        """A caller that set it to None itself would be compiled as if it stayed None."""
+        crowded, self.crowded = self.crowded, None
+        return crowded
+
     def when_room(self, chore: Chore) -> None:
         """Go on with work that adds to the log, in a later turn, once that is not backlogged."""
         if self.store.is_backlogged():

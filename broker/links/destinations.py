@@ -92,9 +92,9 @@ class LocalDestination(Destination):
             for sink in route.sinks:
                 if sink.durable and entry.durable:
                     sink.moved_in = context.store.batch
-        context.crowded = None  # Whatever another message found.
+        context.take_crowded()  # Whatever another message found.
         awaits_sync = publisher.send(message, route, False) & AWAITS_SYNC != 0
-        self._wait_for(context.crowded)
+        self._wait_for(context.take_crowded())
         if awaits_sync:
             context.turns.spent += _STORED_UNITS
         if is_local or not self._confirms or not (awaits_sync or self._last_tags):

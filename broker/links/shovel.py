@@ -1,6 +1,7 @@
 """A shovel: a link from a queue or an exchange to another, which may end by itself."""
 
 import asyncio
+from functools import partial
 
 from leveret.broker.client.errors import PeerError
 from leveret.broker.core.clock import SECOND
@@ -187,7 +188,7 @@ class Shovel(Link):
         return {uri.vhost for uri in source.uris if not uri.host and source.queue is None}
 
     def retire(self, seconds: float, successor: "Shovel | None") -> asyncio.Task[None]:
-        """Its private queue goes now, in the batch that takes its parameter out."""
+        """Its private queue takes nothing more, and goes unless messages are left in it."""
         stopped = self.stop(seconds, False)
         if successor is None:
             self._announce("removed")
@@ -195,8 +196,23 @@ class Shovel(Link):
             vhost = self.home.node.vhosts.get(name)
             queue = vhost and vhost.queues.get(self.private_queue)
             if vhost and queue and _is_private(queue):
-                vhost.delete_queue(queue)
+                vhost.unbind(list(queue.inbound))
+                if queue.total():
+                    stopped.add_done_callback(partial(self._leave_later, vhost, queue))
+                else:
+                    vhost.delete_queue(queue)
         return stopped
+
+    def _leave_later(self, vhost: VirtualHost, queue: Queue, _: object) -> None:
+        self.context.turns.soon(partial(self._leave, vhost, queue))
+
+    def _leave(self, vhost: VirtualHost, queue: Queue) -> None:
+        if queue.deleted or queue.inbound or queue.consumers.all or self.context.stopping:
+            return  # A new shovel of this name may have taken it over.
+        if left := queue.total():
+            log.warning("%r has left %s in queue %r", self.label, counted(left), queue.name)
+        else:
+            vhost.delete_queue(queue)
 
 
 def _is_private(queue: Queue) -> bool:

@@ -90,6 +90,9 @@ class Cluster(Protocol):
 
     def hand_over(self, heir: str) -> None: ...
 
+    async def look_again(self) -> None:
+        """Bring the `standings` up to date."""
+
     async def forget(self, node: str) -> None: ...
 
 

@@ -207,6 +207,9 @@ class ClusterNode:
     def hand_over(self, heir: str) -> None:
         self._member.hand_over(heir)
 
+    async def look_again(self) -> None:
+        await self._member.look_again()
+
     async def forget(self, node: str) -> None:
         await self._member.forget(node)
 

@@ -70,14 +70,17 @@ def test_a_shovel_is_added_says_why_it_is_stuck_and_is_deleted(console, site, ch
     expect(console.main).to_contain_text("No shovels")
 
 
-def test_deleting_a_shovel_from_an_exchange_says_what_is_lost(console, site, channel):
+def test_deleting_a_shovel_from_an_exchange_says_what_stays(console, site, channel):
     shovel(site, "tap", src_exchange="amq.fanout", dest_exchange="missing")
     for _ in range(3):
         channel.basic_publish("amq.fanout", "", b"x")
     console.go("shovels")
     await_text(console, console.row("tap"), "no exchange 'missing'")
     console.button("Delete").click()
-    expect(console.dialog).to_contain_text("with the 3 messages")
+    expect(console.dialog).to_contain_text("stays in its own queue")
+    console.press("Delete shovel")
+    expect(console.main).to_contain_text("No shovels")
+    assert site.depth(f"shovel: tap ({site.name})") == 3
 
 
 def test_an_upstream_and_a_policy_make_a_link(console, site, channel):

@@ -52,6 +52,18 @@ def test_from_an_exchange_to_an_exchange(way, key):
     wait_until(lambda: way.source.call("GET", "queues", way.source.vhost) == [])
 
 
+def test_what_it_has_gathered_from_an_exchange_outlasts_it(near):
+    if near.call("GET", "overview")["product_name"] != "Leveret":
+        pytest.skip("RabbitMQ drops it")
+    near.shovel(near, near, src_queue=None, src_exchange="amq.fanout", dest_predeclared=True)
+    wait_until(lambda: len(near.call("GET", "bindings", near.vhost)) == 2)
+    near.fill("", numbers(5), "amq.fanout")
+    near.shovel(near, near)
+    near.await_shovel()
+    near.fill("", numbers(1), "amq.fanout")
+    assert near.drain(f"shovel: s ({near.vhost})") == numbers(5)
+
+
 @pytest.mark.parametrize(("after", "moved"), [(7, 7), ("queue-length", 20), (0, 0)])
 def test_a_shovel_with_a_count_moves_that_many_and_deletes_itself(way, after, moved):
     way.source.declare("in")

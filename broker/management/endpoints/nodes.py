@@ -198,6 +198,8 @@ def _cluster(call: Call) -> Cluster:
 async def hand_over(call: Call) -> Response:
     """To the standby that is named in `node`, or else to the one that lags least."""
     cluster, wanted = _cluster(call), call.body.get("node")
+    if wanted == call.node.name:
+        raise bad_request(f"node {wanted!r} leads already")
     able = [each for each in standbys(call) if each.running and wanted in (None, each.name)]
     if not able:
         raise bad_request(f"no standby {'' if wanted is None else f'named {wanted!r} '}is running")
@@ -211,6 +213,7 @@ async def hand_over(call: Call) -> Response:
 @ENDPOINTS.on("DELETE", "/nodes/{node}", role=Role.ADMINISTRATOR)
 async def forget_node(call: Call) -> Response:
     cluster, name = _cluster(call), call.path["node"]
+    await cluster.look_again()  # It may have stopped a moment ago.
     found = next((each for each in cluster.standings() if each.name == name), None)
     if found is None:
         raise missing()

@@ -1,6 +1,6 @@
 import { get, path, put, remove } from "../core/api.js";
 import { h } from "../core/dom.js";
-import { plural, withStraysShown } from "../core/format.js";
+import { withStraysShown } from "../core/format.js";
 import { hasTag, inVhost, mayList, session } from "../core/session.js";
 import { SHOVEL_KEYS } from "../core/settings.js";
 import { confirmAction, openForm } from "../widgets/dialog.js";
@@ -81,20 +81,20 @@ function openAddShovel() {
   });
 }
 
-/** A shovel reads an exchange through a queue of its own, which goes with it. */
-async function lossOf({ src_queue: queue, src_vhost: vhost, src_own_queue: own }) {
+/** A shovel reads an exchange through a queue of its own. */
+function restOf({ src_queue: queue, src_own_queue: own }) {
   if (queue != null) return "What it has not moved stays in its source queue.";
-  const found = own && (await get(path`queues/${vhost}/${own}`).catch(() => null));
-  const lost = found ? plural(found.messages, "message") : "messages";
-  return `Its own queue is deleted, with the ${lost} that it has yet to send on.`;
+  return own
+    ? `What it has not moved stays in its own queue '${own}', which is deleted only if it is empty.`
+    : "Its queue at the other broker is deleted, with the messages that it has yet to send on.";
 }
 
-async function destroy(shovel) {
+function destroy(shovel) {
   const { vhost, name } = shovel;
   confirmAction({
     title: `Delete ${name}?`,
     vhost,
-    text: await lossOf(shovel),
+    text: restOf(shovel),
     action: "Delete shovel",
     async submit() {
       await remove(path`shovels/vhost/${vhost}/${name}`);
