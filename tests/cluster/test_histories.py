@@ -1,5 +1,6 @@
 """A folder and a database that do not belong together are refused, and neither is changed."""
 
+import re
 import shutil
 
 import pytest
@@ -75,6 +76,9 @@ def test_a_database_that_goes_back_in_time_halts_the_cluster(tmp_path):
         postgres.other.start()
         assert a.process.wait(30) == 1 and "has gone back in time" in a.log
         assert "the cluster is halted" in b.refusal()
+        reach = r"term (\d+), segment (\d+), byte (\d+)"
+        ahead, behind = ([*map(int, re.search(reach, n.refusal()).groups())] for n in (a, b))
+        assert ahead > behind
 
         shutil.copytree(a.data_dir, tmp_path / "kept/data")
         assert leveret("cluster", "leave", "--data-dir", tmp_path / "kept/data").status == 0
