@@ -24,19 +24,22 @@ run: $(VENV)/installed
 test: $(VENV)/test
 	$(PYTEST) $(PARALLEL) $(ARGS)
 
+# The mutants are interpreted in `make test` too, and the shapes count the same on either build.
 test-interpreted: $(VENV)/test
-	$(INTERPRETED) $(PYTEST) $(PARALLEL) $(ARGS)
+	$(INTERPRETED) $(PYTEST) $(PARALLEL) --ignore tests/crash/test_mutants.py \
+		--ignore tests/overload/test_shapes.py $(ARGS)
 
 # With no memory to spare, every waiting message takes the road through the disk.
 test-paged: $(VENV)/test
 	$(PYTEST) $(PARALLEL) tests/wire tests/model --broker-config 'message_memory = 1'
 
-# The wire tests, compiled for another Python in an environment of its own.
+# The wire tests, compiled for another Python in an environment of its own. Optimising would
+# only make the build take longer.
 test-newest:
 	@test -n "$(NEWEST_PYTHON)" || { echo "No Python newer than 3.11 is on the PATH." \
 		"Name one with: make test-newest NEWEST_PYTHON=python3.15"; exit 1; }
-	$(MAKE) --no-print-directory test-wire PYTHON=$(NEWEST_PYTHON) VENV=.venv-newest \
-		WHEELS=build/wheel-newest
+	MYPYC_OPT_LEVEL=0 $(MAKE) --no-print-directory test-wire PYTHON=$(NEWEST_PYTHON) \
+		VENV=.venv-newest WHEELS=build/wheel-newest
 
 test-wire: $(VENV)/test
 	$(BIN)/python --version
@@ -77,7 +80,7 @@ lint: $(VENV)/lint $(VENV)/cluster
 
 soak: $(VENV)/test $(VENV)/cluster
 	LEVERET_SEEDS=10000 LEVERET_KILLS=200 $(PYTEST) -n 2 --timeout 0 tests/crash
-	LEVERET_ROUNDS=500 $(PYTEST) tests/cluster/test_failures.py
+	LEVERET_ROUNDS=500 $(PYTEST) -n 2 tests/cluster/test_failures.py
 
 fuzz: $(VENV)/test $(VENV)/fuzz
 	$(INTERPRETED) $(BIN)/python -m tests.fuzz $(ARGS)

@@ -72,9 +72,10 @@ def extensions() -> list:
     ]
     # The rest is only read for its types, and may import what the build does not install.
     flags = ["--config-file=", "--follow-imports=silent"]
+    level = os.environ.get("MYPYC_OPT_LEVEL", "3")
     compiled = mypycify(
         [*flags, *paths],
-        opt_level=os.environ.get("MYPYC_OPT_LEVEL", "3"),
+        opt_level=level,
         debug_level="0",
         group_name="leveret.compiled",
     )
@@ -82,7 +83,7 @@ def extensions() -> list:
         # Or a call from one of our functions to another could not be inlined, and each call of
         # Python's would take a detour. Optimising at the link lets the compiler use all cores.
         tuning = ["-fno-semantic-interposition", "-fno-plt"]
-        tuning += ["-flto=auto"] * can_compile("-flto=auto")
+        tuning += ["-flto=auto"] * (level != "0" and can_compile("-flto=auto"))
         for extension in compiled:
             extension.extra_compile_args = [*extension.extra_compile_args, *tuning]
             extension.extra_link_args = [*extension.extra_link_args, *tuning]
