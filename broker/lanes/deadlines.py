@@ -121,7 +121,7 @@ class Deadlines:
         entry = Entry(0, order, int(read_u32_be(timetable, at + 16)), stretch.oldest, due)
         entry.durable = timetable[at + 20] == 1
         entry.level = self._lane.level
-        self._expiry.take_due(self._lane.remove(entry))
+        self._expiry.take_due(self._lane.remove_from(stretch, entry))
         return more
 
     def _list(self, stretch: Stretch) -> bool:

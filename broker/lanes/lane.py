@@ -26,6 +26,7 @@ FIRST_ORDER: Final = 1 << 40
 ORDER_BITS: Final = 44
 
 _STRETCH_ENTRIES: Final = 256
+_FEW_PARTS: Final = 32
 _RETRY_DAMAGED_SECONDS: Final = 10
 
 log: Final = logging.getLogger("leveret.queues")
@@ -271,7 +272,7 @@ class Lane(Holder):
 
     def pop(self, entry: Entry) -> None:
         """Remove what `peek` or `peek_unread` gave. The caller must settle it, or pass it on."""
-        self._remove(0, 0, entry)
+        self._remove(self.stretches[0], 0, entry)
 
     def has(self, entry: Entry) -> bool:
         at = self.find(entry.order)
@@ -286,21 +287,21 @@ class Lane(Holder):
 
     def remove(self, copy: Entry) -> Entry:
         """Take out the message that a copy or an unread entry stands for, which the lane has."""
-        at = self.find(copy.order)
-        stretch = self.stretches[at]
+        return self.remove_from(self.stretches[self.find(copy.order)], copy)
+
+    def remove_from(self, stretch: Stretch, copy: Entry) -> Entry:
         if stretch.entries is None:
             copy.position = stretch.base + copy.order - stretch.first_order
-            self._remove(at, 0, copy)
+            self._remove(stretch, 0, copy)
             return copy
         place = stretch.place_of(copy.order)
         entry = stretch.entries[place]
-        self._remove(at, place, entry)
+        self._remove(stretch, place, entry)
         return entry
 
-    def _remove(self, at: int, place: int, entry: Entry) -> None:
-        stretch = self.stretches[at]
+    def _remove(self, stretch: Stretch, place: int, entry: Entry) -> None:
         if stretch.count == 1:
-            self.take_stretch(at)
+            self.take_stretch(0 if stretch is self.stretches[0] else self.find(entry.order))
             return
         if stretch.entries is None:
             stretch.slots ^= 1 << (entry.position & SLOT_MASK)
@@ -341,21 +342,31 @@ class Lane(Holder):
         self._loaded_at = self.context.clock.steady
         if read.damage is not None and self.count:
             self.report(read.damage)
+        # What was read is mostly at the front. The rest is set aside, or each change would move it.
+        end = self.find(read.parts[-1][0].last()) + 1 if len(read.parts) > _FEW_PARTS else NEVER
+        rest = self.stretches[end:]
+        del self.stretches[end:]
+        at = 0
         for paged, slots, entries in read.parts:
-            at = self.find(paged.first())
+            if at >= len(self.stretches) or self.stretches[at] is not paged:
+                at = self.find(paged.first())
             if at < len(self.stretches) and self.stretches[at] is paged:
-                self._install(at, slots, entries)
+                at = self._install(at, slots, entries)
+        self.stretches += rest
         self._on_loaded()
 
-    def _install(self, at: int, slots: int, entries: list[Entry]) -> None:
-        """Put what was read of a stretch in front of it, as far as that is still its start."""
+    def _install(self, at: int, slots: int, entries: list[Entry]) -> int:
+        """Put what was read of a stretch in front of it, as far as that is still its start.
+
+        Returns the number of the stretch that follows what it has put there.
+        """
         paged = self.stretches[at]
-        unread = paged.slots & ~slots
-        taken = paged.slots & ((unread & -unread) - 1)
-        if taken != slots:
-            entries = [entry for entry in entries if taken >> (entry.position & SLOT_MASK) & 1]
+        if paged.slots != slots:
+            unread = paged.slots & ~slots
+            slots = paged.slots & ((unread & -unread) - 1)
+            entries = [entry for entry in entries if slots >> (entry.position & SLOT_MASK) & 1]
         size = sum([entry.size for entry in entries])
-        paged.slots ^= taken
+        paged.slots ^= slots
         paged.count -= len(entries)
         paged.size -= size
         self.count -= len(entries)
@@ -366,6 +377,7 @@ class Lane(Holder):
             del self.stretches[at]
         for entry in entries:
             at = self._insert(at, entry)
+        return at
 
     def report(self, damage: StorageError) -> None:
         """Stop at a record that cannot be read. It is never skipped."""

@@ -43,7 +43,8 @@ class PageRead:
         self._done = done
         self._size = 0
         self._is_large = False
-        self._plan: list[tuple[Stretch, int, int]] = []  # With its slots and its first order.
+        # Each with its slots, their number, and its first order.
+        self._plan: list[tuple[Stretch, int, int, int]] = []
 
     def start(self) -> None:
         first = self._stretches_from(self._order)[0]
@@ -62,13 +63,15 @@ class PageRead:
         for stretch in self._stretches_from(self._order):
             if stretch.entries is not None or room <= 0 or len(positions) >= RUN_SLOTS:
                 break
-            skipped = max(self._order - stretch.first_order, 0)
-            slots = stretch.slots >> skipped << skipped
+            slots, skipped = stretch.slots, self._order - stretch.first_order
+            if skipped > 0:
+                slots = slots >> skipped << skipped
             each = stretch.size // stretch.count + _OVERHEAD_BYTES
-            wanted = slots_in(slots)[: room // each + 1]
-            room -= each * len(wanted)
-            positions += [stretch.base + slot for slot in wanted]
-            self._plan.append((stretch, slots, stretch.first_order))
+            all_slots = slots_in(slots)
+            for at in range(min(len(all_slots), room // each + 1)):
+                positions.append(stretch.base + all_slots[at])
+                room -= each
+            self._plan.append((stretch, slots, len(all_slots), stretch.first_order))
         reader = self._context.store.reader
         records = reader.read_cached(positions, self._size)
         self._context.turns.spent += _READ_UNITS + _STRETCH_UNITS * len(self._plan)
@@ -88,14 +91,15 @@ class PageRead:
             result = []
         self._context.shared.disk_reads += len(result)
         at = 0
-        for stretch, slots, first_order in self._plan:
-            records = result[at : at + slots.bit_count()]
+        for stretch, slots, count, first_order in self._plan:
+            records = result[at : at + count]
             if not records:
                 break
             at += len(records)
             entries = [self._entry(record, first_order, stretch.redelivered) for record in records]
-            read = slots & ((2 << (records[-1].position & SLOT_MASK)) - 1)
-            self.parts.append((stretch, read, entries))
+            if len(records) < count:
+                slots &= (2 << (records[-1].position & SLOT_MASK)) - 1
+            self.parts.append((stretch, slots, entries))
         self._done(self)
 
     def _entry(self, record: Record, first_order: int, redelivered: int) -> Entry:

@@ -55,6 +55,7 @@ class Outbox:
         self._working = False  # A call of `_work` is on its way.
         self._work_later: Chore = self._work
         self.on_progress = Waiters(context.turns)
+        self._on_short = Waiters(context.turns)
         self.sent = 0
         self._credit = 0
         self._for_route: KeptForRoute | None = None
@@ -113,19 +114,20 @@ class Outbox:
 
     # Holding back those who add faster than it sends
 
-    def is_long(self) -> bool:
-        waiting = self.on_its_way
+    def is_long(self, factor: int = 1) -> bool:
+        """Or would be, with so many times as much."""
+        count, size = factor * self.on_its_way.count, factor * self.on_its_way.size
         most = _FEW if self._context.shared.in_outboxes > _CROWDED_COUNT else _LONG_COUNT
-        return (waiting.count > most or waiting.size > _LONG_BYTES) and self.is_moving()
+        return (count > most or size > _LONG_BYTES) and self.is_moving()
 
     def is_moving(self) -> bool:
         """Whether it has messages on their way, and can read the first."""
         return self.on_its_way.count > 0 and self._handovers[0].lane.damage is None
 
     def must_wait(self, callback: Chore) -> bool:
-        """For expiry and delays. If so, `callback` is called once it has made progress."""
+        """For expiry and delays. If so, `callback` is called once there is room for many."""
         if self.is_long():
-            self.on_progress.add(callback)
+            self._on_short.add(callback)
         return self.is_long()
 
     def slow_publisher(self) -> None:
@@ -173,6 +175,8 @@ class Outbox:
             self._handovers[0].finish()
         if self._credit >= 0 or not self.is_long():
             self.on_progress.wake()
+        if not self.is_long(4):
+            self._on_short.wake()
 
     def forward(self, message: Message, terms: Terms) -> Forward:
         self._context.turns.spend(_SEND_UNITS, len(message.body))
