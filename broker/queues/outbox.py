@@ -35,6 +35,7 @@ _LONG_BYTES: Final = 16 << 20
 # With more than this in all outboxes together, a few in one are enough.
 _CROWDED_COUNT: Final = 16_384
 _FEW: Final = 8
+_REASONS: Final = 4
 _SEND_UNITS: Final = 30
 
 
@@ -73,21 +74,28 @@ class Outbox:
 
     def _handover(self, reason: str, terms: Terms) -> Handover:
         turns = self._context.turns
-        if not self._handovers or not self._handovers[-1].takes(reason, terms):
+        handover = self._open_handover(reason, terms)
+        if handover is None:
             # A message that was due before a restart is due after it, and is found again.
             label = b"" if terms.cause == DELAY else self.label_for(reason, terms)
             if not self.on_its_way.count:
                 self._drop_handovers(len(self._handovers))
-            self._handovers.append(
-                Handover(self._context, reason, terms, label, self.on_its_way, self._wake)
-            )
-        handover = self._handovers[-1]
+            handover = Handover(self._context, reason, terms, label, self.on_its_way, self._wake)
+            self._handovers.append(handover)
         if not self._unrecorded:
             turns.at_end(self._record)
         if not self._unrecorded or self._unrecorded[-1] is not handover:
             self._unrecorded.append(handover)
         self._wake()
         return handover
+
+    def _open_handover(self, reason: str, terms: Terms) -> Handover | None:
+        """In a backlog, order holds within each reason only, or each message could take one."""
+        count = len(self._handovers)
+        for at in range(count - 1, max(count - (_REASONS if count > _FEW else 1), 0) - 1, -1):
+            if self._handovers[at].takes(reason, terms):
+                return self._handovers[at]
+        return None
 
     def _record(self) -> None:
         for handover in self._unrecorded:

@@ -60,7 +60,7 @@ def limit(sheet, dead_letters, seconds=10):
                     publisher.unsent += burst
                     publishers[publisher] += 100
             if watcher.is_answered():
-                deepest = max(deepest, watcher.depth)
+                deepest = max(deepest, *watcher.depths[-1:], 0)
                 watcher.ask("queue.declare", queue="q0", passive=True)
             gap = max(gap, time.monotonic() - delivered_at)
             if consumer.acked < consumer.delivered:
@@ -96,7 +96,7 @@ def wide_delays(sheet):
     with playing(shape, count) as play, play.stage.measured() as cost:
         play.fill()
         watcher = play.connect()
-        while watcher.depth < count:
+        while watcher.depths[-1:] < [count]:
             watcher.ask("queue.declare", queue=play.names[-1], passive=True)
             play.until(watcher.is_answered)
             time.sleep(0.1)
@@ -178,7 +178,7 @@ def commit(sheet):
             client.ask("tx.commit")
             client.ask("queue.declare", queue="q0", passive=True)
             play.until(client.is_answered)
-    require(client.depth == count, f"the commit left {client.depth:,} messages")
+    require(client.depths == [count], f"the commit left {client.depths[0]:,} messages")
     _bounded(sheet, f"a commit of {count:,} messages of 1 KiB and as many acks", cost)
 
 

@@ -2,9 +2,11 @@
 
 import pytest
 
+from leveret.broker.core.message import Message
 from leveret.broker.core.settings import Settings
 from leveret.broker.operations import moves
 from leveret.broker.state.policies import Policy
+from leveret.protocol.properties import header_from_python
 from tests.crash.machine import Machine
 from tests.support.log import disk_with
 from tests.support.topology import dead_letters_to
@@ -418,3 +420,19 @@ def test_a_long_line_of_large_reads_holds_up_no_small_one(broker):
     broker.machine.loop.run_until(lambda: context.shared.in_outboxes > 90)
     assert broker.client.get("small").body == b"1"
     assert context.shared.in_outboxes > 50
+
+
+def test_reasons_that_alternate_do_not_take_a_handover_each():
+    broker = Broker(1000)
+    broker.queue("dead")
+    broker.queue("q", {"x-max-length": 1} | dead_letters_to("dead"))
+    queue, terms = broker.vhost.queues["q"], broker.vhost.queues["q"].rules.dead_letters
+    with broker.machine.node.turns:
+        for number in range(1000):
+            message = Message(b"\0\0", header_from_python(0, {}), b"", 0)
+            entry = queue.levels.lowest.aside(message, True)
+            queue.exits.open_outbox().add(entry, ("expired", "maxlen")[number % 2], terms)
+        assert len(queue.exits.outbox._handovers) < 12
+    broker.wait(30)
+    assert broker.vhost.queues["dead"].depth.count == 1000
+    broker.machine.__exit__()

@@ -85,7 +85,8 @@ class Client:
         self.link = stage.connect()
         self.unsent = bytearray(raw.PROTOCOL_HEADER)
         self.framer = Framer(FRAME_MAX)
-        self.replies = self.awaited = self.confirmed = self.delivered = self.acked = self.depth = 0
+        self.replies = self.awaited = self.confirmed = self.delivered = self.acked = 0
+        self.depths = []  # As each declare has been answered.
         self.send("connection.start-ok", 0, mechanism="PLAIN", response="\0guest\0guest")
         self.send("connection.tune-ok", 0, channel_max=1, frame_max=FRAME_MAX)
         self.ask("connection.open", 0, virtual_host="/")
@@ -124,7 +125,7 @@ class Client:
                 assert framer.method not in _CLOSES, framer.payload()
                 self.replies += 1
                 if framer.method == _DECLARE_OK:
-                    self.depth = int.from_bytes(framer.payload()[-8:-4])
+                    self.depths.append(int.from_bytes(framer.payload()[-8:-4]))
         return bool(sent or data)
 
 
@@ -303,11 +304,13 @@ class Play:
     def _drain_each(self):
         client = self.connect()
         client.ask("basic.qos", prefetch_count=500)
+        # All at once, since these questions are the driver's and no part of draining.
         for name in self.names:
             client.ask("queue.declare", queue=name, passive=True)
-            self.until(client.is_answered)
-            if client.depth:
-                wanted = client.delivered + client.depth
+        self.until(client.is_answered)
+        for name, depth in zip(self.names, client.depths, strict=True):
+            if depth:
+                wanted = client.delivered + depth
                 client.send("basic.consume", queue=name, consumer_tag=name, nowait=True)
                 self._receive(client, wanted, quiet=0.01)
                 client.send("basic.cancel", consumer_tag=name, nowait=True)
