@@ -13,6 +13,8 @@ from leveret.broker.core.turns import Turns
 from leveret.protocol.tables import as_bool, as_table
 from leveret.protocol.uris import Uri
 
+STATISTICS_SECONDS = 7  # By which RabbitMQ's API, and its count of a stream, may trail.
+
 Object = dict[str, Any]
 
 _CHANNELS = 250  # On one connection.

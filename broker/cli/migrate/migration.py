@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from leveret.broker.cli.ctl.failure import USAGE, Failure
 from leveret.broker.cli.migrate import report
-from leveret.broker.cli.migrate.brokers import Broker
+from leveret.broker.cli.migrate.brokers import STATISTICS_SECONDS, Broker
 from leveret.broker.cli.migrate.mover import Mover
 from leveret.broker.cli.migrate.moving import Signing, Task
 from leveret.broker.cli.migrate.plan import Plan
@@ -21,7 +21,6 @@ from leveret.protocol.errors import Code
 SOME_REMAIN = 3
 INTERRUPTED = 130
 
-_STATISTICS_SECONDS = 7  # By which RabbitMQ's API may trail.
 _FEW_DELIVERIES = 5
 
 
@@ -233,12 +232,15 @@ class Migration:
                 left += held + (task.facts.get("messages") or 0 if at_source is None else at_source)
         moved = amount(sum(task.moved for task in self._tasks.values()), "message")
         say()
-        say(f"Moved {moved}. {f'{left:,} remain' if left else 'None remain'} on the source.")
-        return SOME_REMAIN if left else 0
+        # A stream's count may still be 0.
+        is_cut_short = any(task.is_stream and task.problem for task in self._tasks.values())
+        remain = f"{left:,}" if left else "Some" if is_cut_short else "None"
+        say(f"Moved {moved}. {remain} remain on the source.")
+        return SOME_REMAIN if left or is_cut_short else 0
 
     async def _unacknowledged(self) -> dict[tuple[str, str], int]:
         """RabbitMQ's figures may still have our own in them, which then go within seconds."""
-        give_up_at = time.monotonic() + _STATISTICS_SECONDS * (self._source.product != "Leveret")
+        give_up_at = time.monotonic() + STATISTICS_SECONDS * (self._source.product != "Leveret")
         while True:
             counts, is_stale = {}, False
             for facts in await self._source.queues():

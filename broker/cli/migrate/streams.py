@@ -4,6 +4,7 @@ The note names the last message that was copied, with a digest. The next run beg
 so finds out if the source's stream has been replaced by another of the same name.
 """
 
+import asyncio
 import contextlib
 import hashlib
 from collections import OrderedDict
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 
 from leveret.broker.cli.ctl.api import path
 from leveret.broker.cli.ctl.failure import Failure
+from leveret.broker.cli.migrate.brokers import STATISTICS_SECONDS
 from leveret.broker.cli.migrate.moving import Carrier
 from leveret.broker.client.channel import Delivery
 from leveret.broker.client.errors import PeerError
@@ -44,6 +46,11 @@ class StreamCarrier(Carrier):
         notes = {p["name"]: p["value"] for p in await self._ask("GET", "global-parameters")}
         note = notes.get(task.own_name)
         self.found = (await target.counts(task.vhost, task.name))[0]  # Messages on the target.
+        has_copied = isinstance(note, dict) and _Copied(*note["last"]).digest
+        for _ in range(STATISTICS_SECONDS if has_copied and target.product != "Leveret" else 0):
+            if not self.found:
+                await asyncio.sleep(1)
+                self.found = (await target.counts(task.vhost, task.name))[0]
         if not self.found:  # Whatever a note says, that copy is gone.
             await self._note()
         elif isinstance(note, dict) and note.get("source") == self._source.cluster_id:
