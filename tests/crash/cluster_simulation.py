@@ -288,8 +288,8 @@ class ClusterSimulation:
         self.wait_for(lambda: self._serving() and self.confirmed <= self.consumed, "lost")
         peer = self._serving()[0]
         peer.client.send("basic.consume", queue="kept", consumer_tag="kept")
-        owed = set(itertools.chain(*self.kept.values()))
-        self.wait_for(lambda: owed <= set(peer.kept), "lost")
+        # Confirms may still be coming in.
+        self.wait_for(lambda: set().union(*self.kept.values()) <= set(peer.kept), "lost")
         assert len(peer.kept) == len(set(peer.kept)), "there twice"
         for bodies in self.kept.values():
             assert [body for body in peer.kept if body in bodies] == bodies, "out of order"
