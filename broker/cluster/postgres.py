@@ -1,11 +1,12 @@
-"""The cluster's database on PostgreSQL. This is the only module that needs psycopg."""
+"""The cluster's database on PostgreSQL. Only this and `prepared.py` need psycopg."""
 
 import contextlib
 import json
 import os
 import socket
 import threading
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import psycopg
 from psycopg import sql
@@ -25,6 +26,7 @@ from leveret.broker.cluster.database import (
     Unreachable,
     View,
 )
+from leveret.broker.cluster.prepared import Prepared
 from leveret.storage.segments import segment_number
 
 # The URL can set each of them otherwise. Together they notice a silent network in a few seconds.
@@ -39,6 +41,8 @@ _DEFAULTS = {
 }
 _AT_THE_FENCE, _REFUSED, _LOCKED, _NO_TABLE, _NO_RIGHT = "LV001", "LV002", "55P03", "42P01", "42501"
 _LOOKS = 20
+
+T = TypeVar("T")
 
 
 class _Declined(Exception):
@@ -73,7 +77,7 @@ class Postgres:
         self._aborted = False
         self._warning = ""
         self._last: View | None = None
-        self._append: tuple[tuple[Fence, int], bytes] | None = None
+        self._append: tuple[int, Prepared] | None = None  # With its shelf.
 
     # The connection
 
@@ -81,13 +85,13 @@ class Postgres:
         if self._aborted:
             raise Unreachable("the connection is closed")
         if self._connection is None:
-            # A prepared statement's name could mean something else behind a pooler.
+            # The names of psycopg's own prepared statements could clash behind a pooler.
             connection = psycopg.connect(autocommit=True, prepare_threshold=None, **self._options)
             connection.add_notice_handler(self._notice)
             with self._lock:
                 self._connection = connection
                 self._socket = socket.socket(fileno=os.dup(connection.fileno()))
-                self._last = None
+                self._last = self._append = None
         return self._connection
 
     def _notice(self, notice: psycopg.errors.Diagnostic) -> None:
@@ -112,15 +116,13 @@ class Postgres:
         if hasattr(self, "_lock"):
             self._disconnect()
 
-    def _run(
-        self,
-        query: sql.Composed | bytes,
-        values: dict[str, object] | None = None,
-        binary: bool = False,
-    ) -> psycopg.Cursor[Any]:
+    def _run(self, query: sql.Composed, binary: bool = False) -> psycopg.Cursor[Any]:
+        return self._call(lambda connection: connection.execute(query, binary=binary))
+
+    def _call(self, action: Callable[[psycopg.Connection[Any]], T]) -> T:
         self._warning = ""
         try:
-            cursor = self._connect().execute(query, values, binary=binary)
+            outcome = action(self._connect())
         except (psycopg.Error, OSError) as error:
             state = getattr(error, "sqlstate", None)
             # The server's own errors go on to quote the statement.
@@ -135,7 +137,7 @@ class Postgres:
             raise Unreachable(why) from None
         if self._warning:
             raise Unreachable(self._warning)
-        return cursor
+        return outcome
 
     def _sql(self, text: str, **parts: object) -> sql.Composed:
         if "{id}" in text and not self._id:
@@ -290,14 +292,26 @@ class Postgres:
         self._must(statements.RESIGN, fence=self._fence(fence), heir=heir)
 
     def append(self, fence: Fence, file: Shelved, offset: int, data: bytes) -> None:
-        if self._append is None or self._append[0] != (fence, file.shelf):
-            parts = {"fence": self._fence(fence), "shelf": self._shelf(file.shelf)}
-            self._append = (fence, file.shelf), self._sql(statements.APPEND, **parts).as_bytes()
-        values = {"mark": file.mark, "offset": offset, "until": offset + len(data), "data": data}
+        token, changes, start, end = (n.to_bytes(8) for n in (*fence, offset, offset + len(data)))
+        if not self._id:
+            self._look_up_id()
+
+        def insert(connection: psycopg.Connection[Any]) -> int:
+            if self._append is None or self._append[0] != file.shelf:
+                if self._append is not None:
+                    self._append[1].forget()
+                self._append = file.shelf, Prepared(connection.pgconn, self._append_to(file.shelf))
+            return self._append[1].run([token, changes, file.mark, start, end, data])
+
         with contextlib.suppress(_Declined):
-            if self._run(self._append[1], values).rowcount:
+            if self._call(insert):
                 return
         raise Deposed("this node no longer leads")
+
+    def _append_to(self, shelf: int) -> bytes:
+        token, changes = sql.SQL("$1::bigint"), sql.SQL("$2::bigint")
+        fence = self._sql(statements.FENCE, token=token, changes=changes)
+        return self._sql(statements.APPEND, fence=fence, shelf=self._shelf(shelf)).as_bytes()
 
     def change(
         self, fence: Fence, number: int, put: list[Shelved], removed: list[str], is_seeded: bool

@@ -161,11 +161,12 @@ update leveret_clusters set renewed_at = clock_timestamp(), leader = '', heir = 
 from {synchronous} where {fence}
 """
 
-# A repeat writes too, so that its commit vouches for the first try.
+# A repeat writes too, so that its commit vouches for the first try. The parameters are the fence's
+# token and changes, the file's mark, where the data begins and ends, and the data.
 APPEND = """
 with fence as (select {synchronous} from leveret_clusters where {fence} for key share)
-insert into {shelf} select %(mark)b, %(until)b::bigint, %(data)b from fence
-where %(offset)b = 0 or exists (select from {shelf} where mark = %(mark)b and until = %(offset)b)
+insert into {shelf} select $3::bytea, $5::bigint, $6::bytea from fence
+where $4::bigint = 0 or exists (select from {shelf} where mark = $3 and until = $4)
 on conflict (mark, until) do update set until = excluded.until
 """
 
