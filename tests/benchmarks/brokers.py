@@ -18,6 +18,7 @@ from leveret.broker.client.blocking import Dialer, parse_url
 from leveret.protocol.frames import PROTOCOL_HEADER
 from tests.support.daemon import Daemon
 from tests.support.rabbitmq import RabbitMQ, free_port
+from tests.support.waiting import wait_until
 
 START_SECONDS = 600
 
@@ -91,6 +92,11 @@ def scratch():
     return tempfile.TemporaryDirectory(prefix="leveret-bench-")
 
 
+def _listens(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
 def _with_tls(authority):
     """The settings of a listener, and its URL."""
     port = free_port()
@@ -121,6 +127,7 @@ def rabbitmq(console=False, authority=None):
         began = time.monotonic()
         with node:
             seconds = time.monotonic() - began
+            wait_until(lambda: _listens(parse_url(url).port))  # TLS comes after the plain port.
             yield Running(url, node.pid, seconds, node.management_port if console else None)
 
 

@@ -18,7 +18,7 @@ from tests.benchmarks import brokers
 from tests.benchmarks.loads import backlog_consumer, declare, fill, fresh_broker, pings
 
 STREAM = {"x-queue-type": "stream"}
-SIZE, COUNT, READERS, SECONDS = 1024, 200_000, 20, 4
+SIZE, COUNT, READERS, SECONDS = 1024, 500_000, 20, 4
 LONG, LONG_SIZE = 10_000_000, 16
 
 
@@ -65,7 +65,7 @@ def seek_ms(daemon, offset):
     with daemon.dialer().open() as connection:
         began = time.monotonic()
         subscribe(connection, "long", offset, prefetch=1)
-        connection.expect("basic.deliver")
+        connection.receive("basic.deliver")
         return 1000 * (time.monotonic() - began)
 
 
