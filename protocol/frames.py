@@ -34,6 +34,8 @@ BASIC_REJECT: Final = 0x3C005A
 BASIC_NACK: Final = 0x3C0078
 TX_COMMIT_OK: Final = 0x5A0015
 
+_ACK_FRAME_SIZE: Final = 21
+
 MANDATORY: Final = 1
 IMMEDIATE: Final = 2
 
@@ -94,6 +96,18 @@ class Framer:
             self.data = data[at:]
             self._next = 0
         return False
+
+    def precedes_single_ack(self) -> bool:
+        """Whether the next frame has come whole, and acknowledges one delivery on this channel."""
+        data, at = self.data, self._next
+        return (
+            len(data) - at >= _ACK_FRAME_SIZE
+            and data[at] == METHOD
+            and int(read_u16_be(data, at + 1)) == self.channel
+            and int(read_u32_be(data, at + 3)) == _ACK_FRAME_SIZE - FRAME_OVERHEAD
+            and int(read_u32_be(data, at + 7)) == BASIC_ACK
+            and data[at + _ACK_FRAME_SIZE - 2] == 0
+        )
 
     def step_back(self) -> None:
         """Make `advance` find the current frame again."""

@@ -127,7 +127,11 @@ class Connection(Wire):
                 return True
             self._block()
         elif framer.method == BASIC_ACK:
-            self._answer(channel, framer.delivery_tag(), framer.bits() & 1 != 0, ACK)
+            tag, multiple = framer.delivery_tag(), framer.bits() & 1 != 0
+            if multiple or channel.transaction is not None:
+                self._answer(channel, tag, multiple, ACK)
+            else:
+                channel.deliveries.ack(tag, framer.precedes_single_ack())
         elif framer.method == BASIC_NACK:
             verdict = REQUEUE if framer.bits() & 2 else REJECT
             self._answer(channel, framer.delivery_tag(), framer.bits() & 1 != 0, verdict)

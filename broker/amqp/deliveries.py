@@ -111,6 +111,7 @@ class Deliveries:
         self._answers: list[Answer] = []  # Too many for one turn. The next is the last.
         self._held: dict[Queue, None] = {}  # They deliver nothing until those are through.
         self._on_answered: Waiters | None = None
+        self._unwoken: Subscription | None = None  # It has room, and more acks are coming.
 
     def send(self, subscription: Subscription, entry: Entry, header: bytes) -> None:
         if subscription.queue.moved_in > self.context.store.durable:
@@ -179,6 +180,18 @@ class Deliveries:
             raise unknown_tag(tag)
         self._wake(self._resolve(entry, verdict))
         return None
+
+    def ack(self, tag: int, more_follow: bool) -> None:
+        """Of one delivery. The room that a row of these makes is cheaper to fill all at once."""
+        entry = self.unacked.take(tag)
+        if entry is None:
+            raise unknown_tag(tag)
+        earlier, subscription = self._unwoken, self._resolve(entry, ACK)
+        if earlier is not None and earlier is not subscription:
+            self._wake(earlier)
+        self._unwoken = subscription if more_follow else None
+        if not more_follow:
+            self._wake(subscription)
 
     def give_back(self) -> None:
         """Requeue everything as the channel ends, with its consumers cancelled."""

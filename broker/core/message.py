@@ -37,7 +37,7 @@ class Death:
 
 
 @final
-@mypyc_attr(acyclic=True)
+@mypyc_attr(acyclic=True, free_list_len=1)
 class Message:
     def __init__(self, address: bytes, header: bytes, body: bytes, stored_at: int) -> None:
         self.address = address  # The exchange and the key, as on the wire.

@@ -14,7 +14,7 @@ _EVICTED_COST: Final = 160
 
 
 @final
-@mypyc_attr(acyclic=True)
+@mypyc_attr(acyclic=True, free_list_len=1)
 class Entry:
     """It has all that decisions need, even when the message itself is only in the log."""
 

@@ -84,7 +84,7 @@ class WorkQueue(Queue):
                 ids.make_durable(identity, message, self.lane_of(message))
             self.losses.drop(DUPLICATE)
             return IGNORE
-        if self.refuses(message) and not promised:
+        if self.rules.refuses and self.refuses(message) and not promised:
             if self.dead_letters_refused():
                 # It may be a dead letter already, of which the log has no other copy.
                 entry = self.lane_of(message).aside(message, self.persists(message))
