@@ -34,7 +34,8 @@ class Shared:
         # outcome and the sinks that declined it.
         self.nacks_ahead = 0
         self.on_sent: Callable[..., None] | None = None
-        # Told of a queue or exchange that is not `active`, just before its counters move.
+        # Told of a queue or exchange that is not `active`, just before its counters move, and of
+        # one that has just been deleted.
         self.on_active: Callable[..., None] | None = None
         # Never used twice, because a repair can bring a deleted queue back.
         self.next_owner = turns.clock.real

@@ -168,6 +168,11 @@ class Rates:
         return TICK_SECONDS - self._node.clock.real / SECOND % TICK_SECONDS + 0.005
 
     def _watch(self, destination: Queue | Exchange) -> None:
+        if destination.deleted:  # At once, since thousands can come and go between two samples.
+            self._older.pop(destination, None)
+            self._newer.pop(destination, None)
+            self.of_destinations.forget(destination)
+            return
         self._older[destination] = self._newer[destination] = values = values_of(destination)
         self.of_destinations.begin(destination, values)
 
@@ -195,7 +200,7 @@ class Rates:
         for vhost in list(self._node.vhosts.values()):
             async for queues in in_chunks(list(vhost.queues.values())):
                 for queue in queues:
-                    if queue.active:
+                    if queue.active:  # As a deleted one is.
                         continue
                     if (rows := history.rows.get(queue)) is None:
                         if queue.total():  # From before the start.
@@ -232,16 +237,12 @@ class Rates:
     async def _sample_destinations(self, tick: int, active: list[Queue | Exchange]) -> None:
         history = self.of_destinations
         async for chunk in in_chunks(active):
-            for destination in chunk:
+            for destination in [each for each in chunk if not each.deleted]:
                 values = values_of(destination)
                 history.begin(destination, values)
                 history.record(destination, tick, values)
-                if destination.deleted or values == self._older[destination]:
+                if values == self._older[destination]:
                     destination.active = False
                     del self._older[destination]
                 else:
                     self._newer[destination] = values
-        async for owners in in_chunks(list(history.rows)):
-            for owner in owners:
-                if isinstance(owner, Destination) and owner.deleted:
-                    history.forget(owner)

@@ -209,6 +209,7 @@ class VirtualHost:
         self._federate(queue, {})
         self.queues_deleted += 1
         count = queue.destroy()
+        queue.activate(self.context)
         self.unbind(list(queue.inbound), who)
         self._announced_policies.pop(queue, None)
         self.events.emit("queue.deleted", who, queue_facts(self.name, queue.name, queue.kind))
@@ -258,6 +259,7 @@ class VirtualHost:
     def _remove_exchange(self, exchange: Exchange, who: str) -> list[Binding]:
         """Returns the bindings that must go with it."""
         exchange.deleted = True
+        exchange.activate(self.context)
         exchange.inlet.close(self.context.flows)
         del self.exchanges[exchange.name]
         self._federate(exchange, {})

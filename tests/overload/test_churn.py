@@ -4,6 +4,7 @@ import gc
 import sys
 
 from leveret.broker.core.settings import Settings
+from leveret.broker.management.rates import Rates
 from leveret.storage.memory_disk import MemoryDisk
 from tests.crash.machine import Machine
 from tests.support.raw import method_frame
@@ -52,3 +53,15 @@ def test_connections_queues_and_bindings_leak_nothing(caplog):
         assert blocks_after(range(400, 1000)) - warm < 400
         assert machine.node.context.memory.used == 0
         assert not machine.server.sessions and not machine.node.vhosts["/"].queues
+
+
+def test_a_deleted_queue_is_not_held_until_the_next_sample():
+    with Machine(Settings(), MemoryDisk(), print) as machine:
+        rates, client = Rates(machine.server), machine.connect()
+        client.call("queue.declare", queue="q")
+        client.publish("q", b"")
+        client.call("basic.qos")
+        queue = machine.node.vhosts["/"].queues["q"]
+        assert queue in rates.of_destinations.rows
+        client.call("queue.delete", queue="q")
+        assert queue not in {*rates.of_destinations.rows, *rates._older, *rates._newer}
