@@ -176,11 +176,13 @@ def test_idle_ends_with_everything_acknowledged(channel):
     assert message_count(channel, "q") == 0
 
 
-def test_a_stream_is_read_from_an_offset(channel):
+def test_a_stream_is_read_from_an_offset(channel, ctl):
     channel.queue_declare("s", durable=True, arguments={"x-queue-type": "stream"})
     publish(channel, "s", b"0", b"1", b"2")
     assert leveret("consume", "s", "--offset", "first", "-n", 2).lines == ["0", "1"]
     assert leveret("consume", "s", "--offset", 2, "-n", 1).lines == ["2"]
+    assert ctl("-s", "list_messages", "s", "offset").lines == ["0", "1", "2"]
+    assert ["s", "3"] in ctl("-s", "list_queues", "name", "next_offset").rows
     channel.queue_delete("s")
 
 

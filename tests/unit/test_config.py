@@ -237,7 +237,7 @@ def test_a_named_folder_must_hold_a_configuration():
 
 
 def test_a_broken_link_is_not_taken_for_no_file():
-    Path("advanced.config").symlink_to("../shared/advanced.config")
+    Path("advanced.config").symlink_to("../common/advanced.config")
     assert complaint().startswith("cannot read advanced.config")
 
 

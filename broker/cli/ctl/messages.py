@@ -16,7 +16,7 @@ command = topic.command
 _PAGE = 100
 _BROWSING = "[--vhost VHOST] [--search TEXT] [--offset N] [--count N] [--all] [--truncate BYTES]"
 _SELECTING = "[ID...] [--all] [--vhost VHOST]"
-_DETAILS = "properties property_types payload_bytes payload_encoding truncated stored_at offset"
+_DETAILS = "properties property_types payload_bytes payload_encoding truncated stored_at"
 _TIMES = ("stored_at", "expires_at", "due_at", "at")
 
 
@@ -41,7 +41,7 @@ def _browse(call: Call, *where: str) -> Iterator[Row]:
     while left > 0 and offset is not None:
         page = call.api.get(*where, offset=offset, count=min(left, _PAGE), **query)
         absent = dict.fromkeys(
-            ("died_in", "property_types"), None if call.arguments.as_json else ""
+            ("died_in", "offset", "property_types"), None if call.arguments.as_json else ""
         )
         yield from (_with_times(call, absent | message) for message in page["items"])
         left -= len(page["items"])
@@ -62,7 +62,9 @@ def _message_columns(call: Call, asked: Sequence[str], usual: str, others: str) 
 )
 def list_messages(call: Call, queue: str, *asked: str) -> None:
     usual = "id exchange routing_key payload"
-    columns = _message_columns(call, asked, usual, f"redelivered {_DETAILS} expires_at died_in")
+    columns = _message_columns(
+        call, asked, usual, f"redelivered {_DETAILS} expires_at died_in offset"
+    )
     call.banner(f"Listing messages of queue '{queue}' in vhost '{call.vhost}' ...")
     call.table(columns, _browse(call, "queues", call.vhost, queue, "messages"))
 
