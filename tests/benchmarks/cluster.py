@@ -17,6 +17,7 @@ from leveret.broker.client.blocking import Dialer, parse_url
 from tests.benchmarks import brokers
 from tests.benchmarks.loads import declare, fill, require
 from tests.support.cluster import Cluster
+from tests.support.network import Network
 from tests.support.postgres import Postgres
 from tests.support.rabbitmq import RabbitMQ
 from tests.support.raw import RawClient
@@ -75,7 +76,7 @@ def leveret(postgres, undisturbed=False):
         require(not undisturbed or "no longer leads" not in nodes[0].log, "a standby took over")
 
 
-def longest_wait(leader, other, how):
+def longest_wait(leader, other, strike):
     """Between two confirms, for a publisher at the other node that reconnects when it must."""
     declare(leader, "probe")
     strike_at, longest, since = time.monotonic() + 1, 0, 0
@@ -86,7 +87,7 @@ def longest_wait(leader, other, how):
                 client.login().call("confirm.select")
                 while since < 100:
                     if strike_at and time.monotonic() > strike_at:
-                        os.kill(leader.pid, how)
+                        strike()
                         strike_at = 0
                     client.publish("probe", b"", delivery_mode=2)
                     if client.receive().name == "basic.ack":
@@ -96,6 +97,21 @@ def longest_wait(leader, other, how):
         with contextlib.suppress(ProcessLookupError):
             os.kill(leader.pid, signal.SIGKILL)
     return longest
+
+
+def wait_when_cut_off():
+    """Each node has a network namespace, which takes root."""
+    with (
+        Network() as network,
+        Postgres(network.host, standby=True) as postgres,
+        brokers.scratch() as folder,
+        open(os.devnull, "w") as logs,
+        contextlib.redirect_stdout(logs),
+        Cluster(Path(folder), postgres.new_database(), network) as cluster,
+    ):
+        nodes = cluster.start("abc")
+        leader, other = (Target(node.url, node.process.pid) for node in nodes[:2])
+        return longest_wait(leader, other, partial(network.cut, nodes[0].namespace))
 
 
 def measure(start, samples, is_leveret):
@@ -108,16 +124,15 @@ def measure(start, samples, is_leveret):
             note(f"`{workload}` through another node", other.rate(workload))
     for name, how in (("killed", signal.SIGKILL), ("frozen", signal.SIGSTOP)):
         with start() as (leader, other):
-            note(
-                f"Wait for a confirm when the leader is {name}, s", longest_wait(leader, other, how)
-            )
+            wait = longest_wait(leader, other, partial(os.kill, leader.pid, how))
+            note(f"Wait for a confirm when the leader is {name}, s", wait)
     if is_leveret:
         with start() as (leader, other):
             declare(leader, "deep")
             fill(leader, ["deep"], WAITING, 1024)
             leader.await_standbys()
             note("Database with a million 1 KiB messages waiting, MiB", leader.database_mib())
-            wait = longest_wait(leader, other, signal.SIGKILL)
+            wait = longest_wait(leader, other, partial(os.kill, leader.pid, signal.SIGKILL))
             note("Wait when the leader is killed with those waiting, s", wait)
         with start(undisturbed=True) as (leader, other):
             for third in ("first", "second", "third"):
@@ -134,6 +149,8 @@ def main():
     for _ in range(options.rounds):
         with Postgres(standby=True) as postgres:
             measure(partial(leveret, postgres), ours, True)
+        if not os.geteuid():
+            ours.setdefault("Wait when the leader is cut off, s", []).append(wait_when_cut_off())
         if not options.alone:
             measure(rabbitmq, theirs, False)
     print(f"On {brokers.machine()}.\n\n| Measure | Leveret | RabbitMQ |\n| --- | ---: | ---: |")
