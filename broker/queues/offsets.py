@@ -4,6 +4,8 @@ An offset is the message's order in the lane, less `FIRST_ORDER`. The log has no
 other queues may share a record. It has only the first, and the rest follow from their slots.
 """
 
+from bisect import bisect_left
+from operator import attrgetter
 from typing import final
 
 from leveret.broker.core.clock import MILLISECOND, SECOND
@@ -80,17 +82,10 @@ class Offsets:
     def _since(self, time: int) -> int:
         """The first message that arrived then or later. It takes one run's index."""
         lane = self._lane
-        low = 0
-        high = len(lane.stretches)
-        while low < high:
-            middle = (low + high) >> 1
-            if lane.stretches[middle].oldest < time:
-                low = middle + 1
-            else:
-                high = middle
-        if not low:
+        later = bisect_left(lane.stretches, time, key=attrgetter("oldest"))
+        if not later:
             return self.first_order()
-        stretch = lane.stretches[low - 1]
+        stretch = lane.stretches[later - 1]
         index = lane.context.store.reader.index_now(lane.run_of(stretch))
         for row in range(index.count):
             if index.stored_at(row) >= time:

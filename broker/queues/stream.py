@@ -227,8 +227,6 @@ class Stream(Queue):
             order = self._offsets.start(consumer.arguments.get("x-stream-offset"), subject)
         except StorageError as damage:
             raise self._unreadable(damage) from None
-        if not self._readers:
-            self._tail.evict()  # It must have no gap.
         reader = self._readers[consumer] = Reader(self._lane, consumer, order, values)
         self.consumers.all[consumer] = None
         self._line_up(reader)
