@@ -112,6 +112,11 @@ class Lane(Holder):
                 high = middle
         return low
 
+    def count_before(self, order: int) -> int:
+        at = self.find(order)
+        count = sum([stretch.count for stretch in self.stretches[:at]])
+        return count + (self.stretches[at].count_before(order) if at < len(self.stretches) else 0)
+
     def _account(self, count: int, size: int) -> None:
         depth = self._depth
         self.count += count
@@ -214,7 +219,7 @@ class Lane(Holder):
                 entries.append(entry)
             stretch.cost += entry.cost
             self._memory.charge(self, entry.cost)
-        stretch.add(entry.size, entry.stored_at, entry.deadline, self.due(entry))
+        stretch.count_in(entry, self.due(entry))
         self._account(1, entry.size)
 
     def _fits(self, stretch: Stretch, entry: Entry) -> bool:
@@ -309,8 +314,7 @@ class Lane(Holder):
             stretch.entries.pop(place)
             stretch.cost -= entry.cost
             self._memory.release(self, entry.cost)
-        stretch.count -= 1
-        stretch.size -= entry.size
+        stretch.count_out(entry)
         self._account(-1, -entry.size)
 
     def take_stretch(self, at: int) -> Stretch:
@@ -365,13 +369,12 @@ class Lane(Holder):
             unread = paged.slots & ~slots
             slots = paged.slots & ((unread & -unread) - 1)
             entries = [entry for entry in entries if slots >> (entry.position & SLOT_MASK) & 1]
-        size = sum([entry.size for entry in entries])
         paged.slots ^= slots
-        paged.count -= len(entries)
-        paged.size -= size
+        for entry in entries:
+            paged.count_out(entry)
+            self._depth.size -= entry.size
         self.count -= len(entries)
         self._depth.count -= len(entries)
-        self._depth.size -= size
         if not paged.count:
             self.set_timetable(paged, b"")
             del self.stretches[at]

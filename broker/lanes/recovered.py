@@ -74,8 +74,8 @@ class Recovered:
 def _stretch(run: Run, slots: int, size: int) -> Stretch:
     stretch = Stretch(run.base, 0)
     stretch.slots = slots
-    stretch.count = slots.bit_count()
-    stretch.size = size
+    stretch.count = stretch.durable_count = slots.bit_count()
+    stretch.size = stretch.durable_size = size
     stretch.earliest = run.earliest
     stretch.oldest = run.oldest
     stretch.newest = NEVER

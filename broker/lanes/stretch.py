@@ -25,6 +25,8 @@ class Stretch:
         self.redelivered = 0  # Those of the slots that are.
         self.count = 0
         self.size = 0
+        self.durable_count = 0
+        self.durable_size = 0
         self.cost = 0  # In memory.
         # None of its messages has an earlier deadline, was stored earlier, or is due earlier.
         self.earliest = NEVER
@@ -52,18 +54,34 @@ class Stretch:
             return order > self.first_order  # This spares a look at its long bitmap.
         return self.last() < order
 
-    def add(self, size: int, stored_at: int, deadline: int, due: int) -> None:
+    def count_in(self, entry: Entry, due: int) -> None:
         self.count += 1
-        self.size += size
-        if stored_at < self.oldest:
-            self.oldest = stored_at
-        if stored_at > self.newest:
-            self.newest = stored_at
+        self.size += entry.size
+        if entry.durable:
+            self.durable_count += 1
+            self.durable_size += entry.size
+        if entry.stored_at < self.oldest:
+            self.oldest = entry.stored_at
+        if entry.stored_at > self.newest:
+            self.newest = entry.stored_at
         if due != NEVER:
-            self.earliest = min(self.earliest, deadline)
+            self.earliest = min(self.earliest, entry.deadline)
             self.due = min(self.due, due)
             if due < self.timetable_until:
                 self.timetable_at = len(self.timetable)
+
+    def count_out(self, entry: Entry) -> None:
+        self.count -= 1
+        self.size -= entry.size
+        if entry.durable:
+            self.durable_count -= 1
+            self.durable_size -= entry.size
+
+    def count_before(self, order: int) -> int:
+        if self.entries is not None:
+            return self.place_of(order)
+        below = min(max(order - self.first_order, 0), RUN_SLOTS)
+        return (self.slots & ((1 << below) - 1)).bit_count()
 
     def place_of(self, order: int) -> int:
         """Where among its entries the one of this order is, or would go."""

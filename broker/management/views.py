@@ -14,6 +14,7 @@ from leveret.broker.amqp.channel import Channel
 from leveret.broker.amqp.deliveries import Subscription
 from leveret.broker.amqp.session import Session
 from leveret.broker.core.clock import MILLISECOND, SECOND
+from leveret.broker.lanes.lane import FIRST_ORDER
 from leveret.broker.management.answers import Row
 from leveret.broker.management.calls import Call
 from leveret.broker.management.counts import (
@@ -92,6 +93,29 @@ def paged_out(queue: Queue) -> tuple[int, int]:
     return count, size
 
 
+def _persistent(queue: Queue) -> Row:
+    """Those that a restart would keep."""
+    count, size = queue.unacked_durable, queue.unacked_durable_size
+    for lane in queue.levels.lanes:
+        for stretch in lane.stretches:
+            count += stretch.durable_count
+            size += stretch.durable_size
+    if queue.durable:
+        count += queue.exits.held_count()
+        size += queue.exits.held_size()
+    return {"messages_persistent": count, "message_bytes_persistent": size}
+
+
+def _ready_by_kind(queue: Queue) -> Row:
+    """Of a quorum queue."""
+    counts = dict.fromkeys(("normal", "high", "returned"), 0)
+    for lane in queue.levels.lanes:
+        returned = lane.count_before(FIRST_ORDER)
+        counts["returned"] += returned
+        counts["high" if lane.level else "normal"] += lane.count - returned
+    return {f"messages_ready_{kind}": count for kind, count in counts.items()}
+
+
 def _places(queue: Queue) -> Row:
     count, size = paged_out(queue)
     return {
@@ -125,6 +149,7 @@ def queue_row(call: Call, vhost: VirtualHost, queue: Queue, stats: bool = True) 
         "idle_since": call.rates.idle_since(queue),
         **_head(queue, call.web.heads.of(queue)),
         **_places(queue),
+        **_persistent(queue),
         "message_bytes": queue.depth.size + queue.unacked_size + queue.exits.held_size(),
         "message_bytes_ready": queue.depth.size,
         "message_bytes_unacknowledged": queue.unacked_size,
@@ -148,8 +173,7 @@ def queue_row(call: Call, vhost: VirtualHost, queue: Queue, stats: bool = True) 
         row["readers"] = {call.node.name: len(queue.consumers.all)}
     if (limit := queue.delivery_limit()) is not None:
         row["delivery_limit"] = "unlimited" if limit == NEVER else limit
-        normal = queue.levels.lowest.count
-        row |= {"messages_ready_normal": normal, "messages_ready_high": queue.depth.count - normal}
+        row |= _ready_by_kind(queue)
     return row
 
 

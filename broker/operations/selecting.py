@@ -24,17 +24,6 @@ class _Reach(NamedTuple):
     waiting: int
 
 
-def _count_below(lane: Lane, order: int) -> int:
-    at = lane.find(order)
-    count = sum([stretch.count for stretch in lane.stretches[:at]])
-    for stretch in lane.stretches[at : at + 1]:
-        if stretch.entries is not None:
-            count += stretch.place_of(order)
-        elif order > stretch.first_order:
-            count += (stretch.slots & ((1 << order - stretch.first_order) - 1)).bit_count()
-    return count
-
-
 def mark_of(lanes: list[Lane]) -> str:
     """Stands for the messages that wait now. The broker keeps nothing for it."""
     return ",".join(f"{n.serial():x}.{n.next_order:x}.{n.count:x}" for n in lanes if n.count) or "-"
@@ -60,7 +49,7 @@ class Mark:
         return cursors
 
     def count(self, lanes: list[Lane]) -> int:
-        return sum(_count_below(lane, self._reach(lane).end) for lane in lanes)
+        return sum(lane.count_before(self._reach(lane).end) for lane in lanes)
 
     def count_returned(self, lanes: list[Lane]) -> int:
         """A consumer may have had some then, and have given them back to their old places."""

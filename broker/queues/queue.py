@@ -6,11 +6,7 @@
 from collections.abc import Callable
 
 from leveret.broker.core.context import Context
-from leveret.broker.core.counters import (
-    DELETED,
-    PURGED,
-    Traffic,
-)
+from leveret.broker.core.counters import DELETED, PURGED, Traffic
 from leveret.broker.core.message import Message
 from leveret.broker.core.timers import Timer
 from leveret.broker.core.turns import Waiters
@@ -63,6 +59,8 @@ class Queue(Sink):
         self.depth = self.levels.depth
         self.unacked = 0
         self.unacked_size = 0
+        self.unacked_durable = 0
+        self.unacked_durable_size = 0
         self.traffic = Traffic()
         self.totals = router.deliveries.setdefault(self.kind, Traffic())
         self._on_unused = on_unused

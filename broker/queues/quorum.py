@@ -19,13 +19,21 @@ from leveret.protocol.tables import Table, long_field
 from leveret.storage.records import NEVER
 
 _DEFAULT_DELIVERY_LIMIT: Final = 20
-# Above this a message is of high priority, and two of those are served for each normal one.
+# Above this a message is of high priority. Two of those are served for each normal one, but a
+# normal one never overtakes a high one that came before it.
 _NORMAL_PRIORITY: Final = 4
 _HIGH_STREAK: Final = 2
 
 
 def _has_returned(lane: Lane) -> bool:
     return lane.count > 0 and lane.stretches[0].first() < FIRST_ORDER
+
+
+def _has_waited_longer(lane: Lane, other: Lane) -> bool:
+    first, others_first = lane.peek_unread(), other.peek_unread()
+    return (
+        first is not None and others_first is not None and first.stored_at < others_first.stored_at
+    )
 
 
 @final
@@ -69,11 +77,14 @@ class QuorumQueue(WorkQueue):
         high, low = self.levels.highest(), self.levels.lowest
         if high is low or not low.count or _has_returned(high):
             return high
-        return low if _has_returned(low) or self._streak >= _HIGH_STREAK else high
+        if _has_returned(low):
+            return low
+        return low if self._streak == _HIGH_STREAK and not _has_waited_longer(high, low) else high
 
     def pop(self, lane: Lane, entry: Entry) -> None:
         lane.pop(entry)
-        self._streak = self._streak + 1 if entry.level and self.levels.lowest.count else 0
+        is_ahead = entry.level > 0 and self.levels.lowest.count > 0
+        self._streak = self._streak + 1 if is_ahead and self._streak < _HIGH_STREAK else 0
 
     def header_for(self, entry: Entry) -> bytes:
         header = entry.loaded().header

@@ -280,8 +280,15 @@ class WorkQueue(Queue):
         if consumer.no_ack:
             self.exits.settle(entry, True)
         else:
-            self.unacked += 1
-            self.unacked_size += entry.size
+            self._count_unacked(entry, 1)
+
+    def _count_unacked(self, entry: Entry, change: int) -> None:
+        size = entry.size if change > 0 else -entry.size
+        self.unacked += change
+        self.unacked_size += size
+        if entry.durable:
+            self.unacked_durable += change
+            self.unacked_durable_size += size
 
     def take(self) -> Entry | None:
         if not self.active:
@@ -352,8 +359,7 @@ class WorkQueue(Queue):
     def _answered(self, entry: Entry) -> None:
         if not self.active:
             self.activate(self.context)
-        self.unacked -= 1
-        self.unacked_size -= entry.size
+        self._count_unacked(entry, -1)
 
     def remove(self, lane: Lane, copy: Entry) -> None:
         if self.tap.on:

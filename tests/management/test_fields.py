@@ -3,9 +3,14 @@
 from collections import defaultdict
 from fnmatch import fnmatchcase
 
+import pytest
+from pika import BasicProperties
+
 from tests.management.api import Api
 from tests.management.fields import COMPARED, gather, recorded
 from tests.support.daemon import Daemon
+from tests.support.topology import round_trip
+from tests.support.waiting import wait_until
 
 # By the reason. Each pattern is for a field's name, after the names of those that it lies in.
 ABSENT = {
@@ -23,7 +28,6 @@ ABSENT = {
     "of clusters and plugins": """
         cluster_tags node_tags internal_owner javascript exchange_types.internal_purpose""",
     "left to the importing broker, unless set": "*metadata.default_queue_type",
-    "not known of messages on disk": "message*_persistent messages_ready_returned",
 }
 # A global parameter is of any type. With no limit, RabbitMQ too says "unlimited".
 ANY_TYPE = ("global_parameters.value", "value", "delivery_limit")
@@ -99,3 +103,53 @@ def test_the_node_tells_its_memory_and_its_use_of_the_disk(api, channel):
     assert 0 < memory["binary"] == memory["total"]["rss"] - memory["other_system"]
     api.post("queues/V/q/get", count=200, ackmode="ack_requeue_false")
     assert figures()[0] > writes + 100 and figures()[1] > reads + 100
+
+
+def fill_and_requeue(channel, arguments, durable=True):
+    """Every other message is persistent and large, and the first five have a high priority."""
+    channel.queue_declare("q", durable=durable, arguments=arguments)
+    channel.confirm_delivery()
+    for number in range(10):
+        properties = BasicProperties(delivery_mode=1 + number % 2, priority=9 * (number < 5))
+        channel.basic_publish("", "q", b"." * (100 if number % 2 else 1), properties)
+    tags = [channel.basic_get("q")[0].delivery_tag for _ in range(4)]
+    channel.basic_nack(tags[0])
+    channel.basic_nack(tags[2])
+    round_trip(channel)
+
+
+def persistent(queue):
+    return queue["messages_persistent"], queue["message_bytes_persistent"]
+
+
+# The figures in the next two tests are RabbitMQ 4.2's.
+@pytest.mark.parametrize(
+    ("kind", "durable", "expected"),
+    [("classic", True, (5, 500)), ("classic", False, (0, 0)), ("quorum", True, (10, 505))],
+)
+def test_persistent_messages_are_counted_ready_or_not(api, channel, kind, durable, expected):
+    fill_and_requeue(channel, {"x-queue-type": kind}, durable)
+    assert persistent(api.get("queues/V/q")) == expected
+
+
+def test_a_quorum_queue_counts_returned_messages_apart(api, channel):
+    fill_and_requeue(channel, {"x-queue-type": "quorum"})
+    queue = api.get("queues/V/q")
+    assert [queue[f"messages_ready_{kind}"] for kind in ("returned", "high", "normal")] == [2, 1, 5]
+
+
+def test_the_persistent_count_follows_paging_expiry_and_a_restart(tmp_path, connect):
+    with Daemon(tmp_path, config="message_memory = 64KiB") as daemon:
+        channel, api = connect(daemon.url).channel(), Api(daemon)
+        channel.queue_declare("q", durable=True)
+        channel.confirm_delivery()
+        for number in range(300):
+            expiration = "200" if number % 3 else None
+            properties = BasicProperties(delivery_mode=1 + number % 2, expiration=expiration)
+            channel.basic_publish("", "q", b"." * 1000, properties)
+        wait_until(lambda: api.get("queues/V/q")["messages"] == 100)
+        assert api.get("queues/V/q")["messages_paged_out"] > 50
+        assert persistent(api.get("queues/V/q")) == (50, 50_000)
+        assert daemon.stop() == 0
+        daemon.start()
+        assert persistent(api.get("queues/V/q")) == (50, 50_000)

@@ -122,6 +122,16 @@ class Model:
         # Who fed each queue and channel in that step, causes before their effects.
         self.fed_by = {}
 
+    def persistent_in(self, name):
+        queue = self.queues[name]
+        held = []
+        for channel in self.channels.values():
+            held += channel.unacked.values()
+            for deliveries, _ in channel.uncommitted_settlements:
+                held += deliveries.values()
+        entries = queue.ready + [each.entry for each in held if each.queue == name]
+        return [entry.message for entry in entries if queue.durable and entry.message.persistent]
+
     def apply(self, step):
         self.expected = defaultdict(list)
         self.fed_by = {}

@@ -195,6 +195,12 @@ def imbalance(daemon, model):
             return f"{fates['came']} came and {fates['acked']} were acknowledged, but {row}"
         if counted != {key: n for key, n in fates.items() if isinstance(key, tuple)}:
             return f"the model allows {fates}, but {row}"
+        sizes = [len(message.body) for message in model.persistent_in(row["name"])]
+        if (row["messages_persistent"], row["message_bytes_persistent"]) != (
+            len(sizes),
+            sum(sizes),
+        ):
+            return f"the persistent messages have the sizes {sizes}, but {row}"
     return ""
 
 

@@ -272,6 +272,14 @@ def test_priorities_above_four_are_served_two_to_one(channel, quorum):
     assert b"".join(drain(channel, queue)) == b"UVaWXbYZcd"
 
 
+def test_a_normal_message_does_not_overtake_an_earlier_high_one(channel, quorum):
+    queue = quorum()
+    channel.confirm_delivery()
+    for body in "UVWXabYZ":
+        publish(channel, queue, body, priority=9 if body.isupper() else 0)
+    assert b"".join(drain(channel, queue)) == b"UVWXYaZb"
+
+
 @pytest.mark.parametrize(
     ("reason", "arguments"), [("expired", {"x-message-ttl": 20}), ("maxlen", {"x-max-length": 1})]
 )

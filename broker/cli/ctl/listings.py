@@ -45,7 +45,8 @@ def list_queues(call: Call, *asked: str) -> None:
         "first_offset next_offset "
         "dead_lettered head_message_timestamp head_message_age consumer_utilisation "
         "consumer_capacity publishers messages_ram messages_ready_ram messages_unacknowledged_ram "
-        "message_bytes_ram messages_paged_out message_bytes_paged_out " + " ".join(_COUNTERS),
+        "message_bytes_ram messages_paged_out message_bytes_paged_out messages_persistent "
+        "message_bytes_persistent " + " ".join(_COUNTERS),
     )
     # Scripts skip a fixed number of lines, so this one is kept.
     call.banner(f"Timeout: {call.api.timeout:.1f} seconds ...")
