@@ -53,9 +53,18 @@ class Framer:
         self.end = 0
         self.method = 0
         self._next = 0
+        # When `data` is a frame that was put together, the read in which it ended, and where.
+        self._following = b""
+        self._following_at = 0
 
     def feed(self, data: bytes) -> None:
-        self.data = self.data[self._next :] + data if self._next < len(self.data) else data
+        left = self.data[self._next :] + self._following[self._following_at :]
+        missing = FRAME_OVERHEAD + int(read_u32_be(left, 3)) - len(left) if len(left) >= 7 else 0
+        if 0 < missing < len(data):
+            # Most reads end within a frame, and joining them whole would copy every byte.
+            self.data, self._following, self._following_at = left + data[:missing], data, missing
+        else:
+            self.data, self._following = left + data, b""
         self._next = 0
 
     def take(self, count: int) -> bytes | None:
@@ -91,6 +100,9 @@ class Framer:
                         raise frame_error("a method frame is too short to name its method")
                     self.method = int(read_u32_be(data, at + 7))
                 return True
+        if self._following:
+            self.data, self._next, self._following = self._following, self._following_at, b""
+            return self.advance()
         if at:
             # An idle connection should not keep its last read alive.
             self.data = data[at:]

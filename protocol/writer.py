@@ -42,11 +42,14 @@ class FrameWriter:
         """How much was written since the last body that is a piece of its own."""
         return len(self._buffer)
 
-    def take(self) -> list[Piece]:
-        """All that was written since the last call."""
+    def take(self, more_follows: bool = False) -> list[Piece]:
+        """All that was written since the last call. Only a busy writer should keep its buffer."""
         pieces = self._pieces
         pieces.append(self._buffer.getvalue())
-        self._buffer = BytesWriter()
+        if more_follows:
+            self._buffer.truncate(0)
+        else:
+            self._buffer = BytesWriter()
         self._pieces = []
         self._pieces_size = 0
         return pieces

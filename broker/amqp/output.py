@@ -107,7 +107,7 @@ class Output:
             self._due = True
             self._flusher.add(self)
         if self.writer.copied() >= _WRITE_BYTES or self.writer.size() >= _UNCOPIED_WRITE_BYTES:
-            self.flush()
+            self.flush(True)
 
     def write_later(self, write: Callable[[], None]) -> None:
         """Write something later in this turn, when more of it may have added up."""
@@ -135,11 +135,11 @@ class Output:
         while self._bodies:
             self._memory.count_unsent(self._bodies.pop(), -1)
 
-    def flush(self) -> None:
+    def flush(self, more_follows: bool = False) -> None:
         size = self.writer.size()
+        pieces = self.writer.take(more_follows)
         if not size:
             return
-        pieces = self.writer.take()
         if self.congested:
             self.overrun += size
         if not self._held and self._flusher.holds_back(self):

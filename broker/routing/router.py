@@ -159,24 +159,21 @@ class Router:
                 self._reach_by_name(copy, route)
             return route
         exchange.stamp = self._stamp
-        pending = [exchange]
-        while pending:
+        pending: list[Exchange] = []
+        while True:
+            if self._passes(exchange, message, delaying, route):
+                found = _matching(exchange.matcher, key, message)
+                if exchange.matcher.reads_message:
+                    route.by_key_alone = False
+                for binding in found:
+                    self._reach(binding.destination, route, pending)
+                if not found and exchange.alternate:
+                    self._reach(self.exchanges.get(exchange.alternate), route, pending)
+                if steps is not None:
+                    steps.append((exchange, found))
+            if not pending:
+                return route
             exchange = pending.pop()
-            if not self._passes(exchange, message, delaying, route):
-                continue
-            found: list[Binding] = []
-            exchange.matcher.match(key, message, found)
-            if exchange.matcher.reads_message:
-                route.by_key_alone = False
-            elif copies is not None and not isinstance(exchange.matcher, FanoutMatcher):
-                found = _with_copies(exchange.matcher, copies, message, found)
-            for binding in found:
-                self._reach(binding.destination, route, pending)
-            if not found and exchange.alternate:
-                self._reach(self.exchanges.get(exchange.alternate), route, pending)
-            if steps is not None:
-                steps.append((exchange, found))
-        return route
 
     def _passes(self, exchange: Exchange, message: Message, delaying: bool, route: Route) -> bool:
         """Whether the message gets as far as this exchange's bindings now."""
@@ -286,11 +283,13 @@ class Router:
             sinks[which].put(message, positions[which])
 
 
-def _with_copies(
-    matcher: Matcher, copies: list[str], message: Message, found: list[Binding]
-) -> list[Binding]:
+def _matching(matcher: Matcher, key: str, message: Message) -> list[Binding]:
+    found: list[Binding] = []
+    matcher.match(key, message, found)
+    if message.copies is None or matcher.reads_message or isinstance(matcher, FanoutMatcher):
+        return found
     distinct = set(found)
-    for copy in copies:
+    for copy in message.copies:
         more: list[Binding] = []
         matcher.match(copy, message, more)
         if not distinct.issuperset(more):

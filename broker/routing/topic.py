@@ -1,6 +1,7 @@
-"""Topic exchanges: a trie of the patterns' words, walked along all live branches at once.
+"""Topic exchanges: a trie of the patterns' words.
 
-A node joins each step at most once, so no pattern can cost more than words times nodes.
+A node is visited at most once at each word of a key, so no pattern can cost more than words times
+nodes.
 """
 
 from typing import final
@@ -14,15 +15,21 @@ def _words(key: str) -> list[str]:
     return key.split(".") if key else []
 
 
+def _word_end(key: str, at: int) -> int:
+    dot = key.find(".", at)
+    return len(key) if dot < 0 else dot
+
+
 @final
 class _Node:
-    def __init__(self, repeats: bool) -> None:
-        self.repeats = repeats  # It stands for `#`, which takes any number of words.
+    def __init__(self) -> None:
         self.words: dict[str, _Node] = {}
         self.star: _Node | None = None
         self.hash: _Node | None = None
         self.bindings: dict[Binding, None] = {}
-        self.step = 0
+        # For a `#`: the last match that reached it, and from where in the key it has gone on.
+        self.reached_in = 0
+        self.tried_from = 0
 
     def child(self, word: str) -> "_Node | None":
         return self.star if word == "*" else self.hash if word == "#" else self.words.get(word)
@@ -45,15 +52,15 @@ class _Node:
 class TopicMatcher(Matcher):
     def __init__(self) -> None:
         super().__init__(False)
-        self._root = _Node(False)
-        self._step = 0
+        self._root = _Node()
+        self._matches = 0
 
     def _path(self, words: list[str]) -> list[_Node]:
         path = [self._root]
         for word in words:
             node = path[-1].child(word)
             if node is None:
-                node = _Node(word == "#")
+                node = _Node()
                 path[-1].set_child(word, node)
             path.append(node)
         return path
@@ -69,27 +76,25 @@ class TopicMatcher(Matcher):
             path[-1].set_child(words.pop(), None)
 
     def match(self, key: str, message: Message, found: list[Binding]) -> None:
-        live: list[_Node] = []
-        self._step += 1
-        self._enter(self._root, live)
-        first = 0
-        for word in _words(key):
-            self._step += 1
-            end = len(live)
-            for which in range(first, end):
-                node = live[which]
-                if node.words:
-                    self._enter(node.words.get(word), live)
-                self._enter(node.star, live)
-                if node.repeats:
-                    self._enter(node, live)
-            first = end
-        for which in range(first, len(live)):
-            if live[which].bindings:
-                found.extend(live[which].bindings)
+        self._matches += 1
+        self._visit(self._root, key, 0 if key else 1, found)
 
-    def _enter(self, node: _Node | None, live: list[_Node]) -> None:
-        while node is not None and node.step != self._step:
-            node.step = self._step
-            live.append(node)
-            node = node.hash  # It may take no word at all.
+    def _visit(self, node: _Node, key: str, at: int, found: list[Binding]) -> None:
+        """The key's next word begins `at`. With none left, that is one past its length."""
+        if at > len(key):
+            for binding in node.bindings:
+                found.append(binding)
+        elif node.words or node.star is not None:
+            end = _word_end(key, at)
+            if node.words and (child := node.words.get(key[at:end])) is not None:
+                self._visit(child, key, end + 1, found)
+            if node.star is not None:
+                self._visit(node.star, key, end + 1, found)
+        rest = node.hash
+        if rest is None:
+            return
+        untried = rest.tried_from if rest.reached_in == self._matches else len(key) + 2
+        rest.reached_in, rest.tried_from = self._matches, min(at, untried)
+        while at < untried:  # It takes no word, then one, and so on.
+            self._visit(rest, key, at, found)
+            at = untried if at > len(key) else _word_end(key, at) + 1

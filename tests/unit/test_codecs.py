@@ -1,6 +1,7 @@
 """Our framer, walkers and encoders, held to pamqp byte for byte."""
 
 import datetime
+from random import Random
 
 import pytest
 from hypothesis import given
@@ -134,8 +135,9 @@ def test_answers(tag, first, second):
         assert (framer.method, framer.delivery_tag(), framer.bits()) == (method.index, tag, bits)
 
 
-@given(st.lists(st.tuples(channels, st.binary(min_size=1, max_size=40))), st.randoms())
-def test_frames_are_the_same_however_the_stream_is_cut(sent, random):
+@given(st.lists(st.tuples(channels, st.binary(min_size=1, max_size=40))), st.integers())
+def test_frames_are_the_same_however_the_stream_is_cut(sent, seed):
+    random = Random(seed)
     stream = b"".join(frame.marshal(body.ContentBody(data), channel) for channel, data in sent)
     framer = frames.Framer(4096)
     found = []
@@ -143,8 +145,12 @@ def test_frames_are_the_same_however_the_stream_is_cut(sent, random):
         cut = random.randint(1, 30)
         framer.feed(stream[:cut])
         stream = stream[cut:]
-        while framer.advance():
-            found.append((framer.channel, framer.payload()))
+        # A paused connection can be fed again before it has taken all its frames.
+        while (not stream or random.random() < 0.8) and framer.advance():
+            if random.random() < 0.2:
+                framer.step_back()
+            else:
+                found.append((framer.channel, framer.payload()))
     assert found == sent
 
 
