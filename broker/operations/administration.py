@@ -4,6 +4,7 @@ Callers check the user's tags first, and report success only once the log has sy
 """
 
 import base64
+from collections.abc import Iterator
 
 from leveret.broker.access.passwords import ALGORITHMS, hash_password
 from leveret.broker.access.patterns import check_pattern
@@ -132,8 +133,16 @@ class Administration:
         return self.vhosts[name]
 
     def delete_vhost(self, name: str) -> None:
+        for _ in self.deleting_vhost(name):
+            pass
+
+    def deleting_vhost(self, name: str) -> Iterator[int]:
+        """Steps for `Context.in_steps`. A crash between them leaves the vhost partly emptied."""
         vhost = self.vhost(name)
         self._did(f"deleted vhost {name!r}, with {counted(len(vhost.queues), 'queue')}")
+        yield from vhost.thin_out()
+        if self.vhosts.get(name) is not vhost:  # Another request has overtaken this one.
+            return
         del self.vhosts[name]
         for user in self.users.values():
             self._drop_permissions(user, name)

@@ -3,7 +3,9 @@
 Nothing here checks a request; `Operations` does. What ends is also taken out of the catalog.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import chain, islice
 
 from leveret.broker.core.context import Context
 from leveret.broker.core.counters import DELETED, Losses, Sizes, Traffic
@@ -50,6 +52,8 @@ BUILT_IN_EXCHANGES = {
     "amq.topic": "topic",
 }
 _POLICY_UNITS = 40
+_DELETE_UNITS = 60
+_DELETED_AT_ONCE = 200
 
 
 def is_built_in(exchange: str) -> bool:
@@ -214,9 +218,17 @@ class VirtualHost:
         self._announced_policies.pop(queue, None)
         self.events.emit("queue.deleted", who, queue_facts(self.name, queue.name, queue.kind))
         if (outbox := queue.exits.outbox) and outbox.on_its_way.count:
-            self._orphans = {n: each for n, each in self._orphans.items() if each.on_its_way.count}
             self._orphans[queue.owner] = outbox
+            self._forget_orphan(queue.owner)
         return count
+
+    def _forget_orphan(self, owner: int) -> None:
+        """As soon as it has sent all its dead letters."""
+        outbox = self._orphans[owner]
+        if outbox.on_its_way.count:
+            outbox.on_progress.add(partial(self._forget_orphan, owner))
+        else:
+            del self._orphans[owner]
 
     def outbox_of(self, name: str, owner: int) -> Outbox:
         """For a start, when the queue may be gone."""
@@ -393,6 +405,23 @@ class VirtualHost:
         if key not in self.losses_by_terms:
             self.losses_by_terms[key] = Losses(self.router.queue_losses)
         return self.losses_by_terms[key]
+
+    def thin_out(self) -> Iterator[int]:
+        """Delete in steps, until `clear` has no more left than one turn can take."""
+        bindings = chain.from_iterable(
+            [list(exchange.bindings.values()) for exchange in self.exchanges.values()]
+        )
+        for binding in islice(bindings, _DELETED_AT_ONCE, None):
+            self.unbind([binding])
+            yield _DELETE_UNITS
+        for queue in list(self.queues.values())[_DELETED_AT_ONCE:]:
+            if not queue.deleted:
+                self.delete_queue(queue)
+            yield _DELETE_UNITS
+        for exchange in list(self.exchanges.values())[_DELETED_AT_ONCE:]:
+            if not exchange.deleted:
+                self.delete_exchange(exchange)
+            yield _DELETE_UNITS
 
     def clear(self) -> None:
         """Delete every parameter, queue, binding and exchange that is not built in."""

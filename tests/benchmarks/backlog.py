@@ -35,7 +35,7 @@ SETTLE_SECONDS = 30
 
 
 def _stall(sheet, what, seen, detail):
-    detail = f"{detail}; {seen['count']:,} pings"
+    detail = f"{detail}; {seen['count']:,} pings; {seen['busiest_ms']:.0f} ms of CPU at most"
     sheet.at_most(f"Longest stall during {what}", seen["longest_ms"], STALL_MS, " ms", detail)
 
 

@@ -199,6 +199,21 @@ def definitions(sheet):
     _bounded(sheet, f"a change of policy over {len(names):,} queues", cost)
 
 
+def vhost_deletion(sheet):
+    names = [f"q{number}" for number in range(sheet.scaled(50_000))]
+    bindings = [binding("amq.direct", name, name) for name in names]
+    with playing(Shape(), 1) as play:
+        stage = play.stage
+        stage.api("PUT", "vhosts/large")
+        stage.api(
+            "POST", "definitions/large", {"queues": [*map(queue, names)], "bindings": bindings}
+        )
+        with stage.measured() as cost:
+            stage.api("DELETE", "vhosts/large")
+        require(len(stage.api("GET", "vhosts")) == 1, "the vhost is still there")
+    _bounded(sheet, f"the deletion of a vhost with {len(names):,} bound queues", cost)
+
+
 def ids(sheet):
     count = sheet.scaled(1_000_000)
     with playing(Shape(), count) as play:
@@ -233,6 +248,7 @@ PARTS = {
     "unacknowledged": unacknowledged,
     "commit": commit,
     "definitions": definitions,
+    "vhost-deletion": vhost_deletion,
     "ids": ids,
 }
 

@@ -8,6 +8,7 @@ import pytest
 from leveret.broker.core.settings import Settings
 from leveret.broker.definitions.exporting import export_definitions
 from leveret.broker.definitions.importing import Import
+from leveret.broker.operations.administration import Administration
 from tests.crash.machine import Machine
 from tests.support.definitions import binding, policy, queue
 from tests.support.log import disk_with
@@ -152,3 +153,24 @@ def test_a_large_import_is_whole_or_absent_after_any_batch(machine, disk):
     assert [key for key, _ in itertools.groupby(outcomes)] == [before, after]
     assert outcomes.count(after) > 3
     assert task.result().counts == {"policies": 2, "queues": 500, "bindings": 500}
+
+
+def test_a_large_vhost_is_deleted_over_many_turns_and_only_once(machine, disk):
+    node, names = machine.node, [f"q{number}" for number in range(2000)]
+    document = {
+        "queues": [queue(name) for name in names],
+        "bindings": [binding("amq.direct", name, name) for name in names],
+    }
+    task = machine.loop.spawn(machine.request(Import(node, document).in_turns()))
+    machine.loop.run_until(task.done)
+    vhost, finished, left = node.vhosts["/"], [], []
+    with node.turns:
+        for _ in range(2):
+            steps = Administration(node).deleting_vhost("/")
+            node.context.in_steps(steps, partial(finished.append, True))
+    machine.loop.run_until(lambda: left.append(len(vhost.queues)) or len(finished) == 2)
+    assert max(earlier - later for earlier, later in itertools.pairwise(left)) <= 650
+    assert (left[0], left[-1]) == (2000, 0)
+    machine.loop.run_for(1)
+    with Machine(Settings(), disk_with(disk.stored_contents()), pytest.fail) as restarted:
+        assert restarted.node.vhosts == {}

@@ -6,6 +6,7 @@ from operator import attrgetter
 from starlette.responses import Response
 
 from leveret.broker.access.users import Permission, TopicPermission, User
+from leveret.broker.core.coroutines import called_back
 from leveret.broker.definitions.document import tags_of
 from leveret.broker.management import guard
 from leveret.broker.management.answers import Row, bad_request, done, missing
@@ -108,7 +109,8 @@ async def put_vhost(call: Call) -> Response:
 async def delete_vhost(call: Call) -> Response:
     vhost = call.vhost()
     check_at_most(call, f"vhost '{vhost.name}'", messages_of(vhost))
-    call.admin.delete_vhost(vhost.name)
+    steps = call.admin.deleting_vhost(vhost.name)
+    await called_back(partial(call.node.context.in_steps, steps))
     return done()
 
 
