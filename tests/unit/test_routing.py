@@ -9,6 +9,7 @@ from leveret.broker.routing.exchange import Exchange
 from leveret.protocol.properties import header_from_python
 from leveret.protocol.strings import make_address
 from leveret.protocol.tables import table_from_python
+from tests.model.routing import topic_matches
 
 
 def keys(*words):
@@ -41,14 +42,6 @@ def unbind_some(exchange, bindings, random):
         if number not in left:
             exchange.unbind(binding)
     return left
-
-
-def topic_matches(pattern, words):
-    if not pattern:
-        return not words
-    if pattern[0] == "#":
-        return any(topic_matches(pattern[1:], words[skip:]) for skip in range(len(words) + 1))
-    return bool(words) and pattern[0] in ("*", words[0]) and topic_matches(pattern[1:], words[1:])
 
 
 def words_of(key):

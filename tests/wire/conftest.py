@@ -47,3 +47,9 @@ def declare(broker_url, unique):
 @pytest.fixture
 def queue(declare):
     return declare.queue()
+
+
+@pytest.fixture
+def confirming(channel):
+    """Puts `channel` in confirm mode, so that a publish has arrived when it returns."""
+    channel.confirm_delivery()

@@ -3,18 +3,19 @@
 import pytest
 
 from tests.support.amqp import message_count, publish, take
+from tests.support.topology import deaths
 
 
 @pytest.fixture
 def source(channel, declare, unique):
-    """A queue whose one message was rejected towards a queue that is named but not yet there."""
+    """The name of a queue that is not there yet, and a way to reject a message towards it."""
     target = unique("target")
 
-    def reject(strategy="at-least-once"):
+    def reject():
         arguments = {
             "x-queue-type": "quorum",
             "x-overflow": "reject-publish",
-            "x-dead-letter-strategy": strategy,
+            "x-dead-letter-strategy": "at-least-once",
             "x-dead-letter-exchange": "",
             "x-dead-letter-routing-key": target,
         }
@@ -22,6 +23,7 @@ def source(channel, declare, unique):
         publish(channel, queue, b"dead")
         channel.basic_reject(take(channel, queue, auto_ack=False)[0].delivery_tag, requeue=False)
         assert message_count(channel, queue) == 0
+        return queue
 
     yield target, reject
     channel.queue_delete(target)
@@ -30,8 +32,8 @@ def source(channel, declare, unique):
 def test_dead_letter_with_a_route_goes_at_once(channel, source):
     target, reject = source
     channel.queue_declare(target, durable=True)
-    reject()
-    assert take(channel, target)[1].headers["x-death"][0]["reason"] == "rejected"
+    queue = reject()
+    assert deaths(take(channel, target)[1]) == [(queue, "rejected", 1)]
 
 
 @pytest.mark.differs("RabbitMQ waits three minutes between tries")

@@ -187,13 +187,3 @@ def test_deleting_the_queue_cancels_every_consumer_and_frees_its_tag(channel, ra
     assert sorted((c.consumer_tag, c.nowait) for c in cancels) == [("a", True), ("b", True)]
     raw.call("queue.declare", exclusive=True)
     raw.call("basic.consume", consumer_tag="a")
-
-
-def test_a_client_that_did_not_ask_is_not_told_of_a_cancel(channel, dial):
-    queue = shared_queue(channel)
-    silent, told = dial().login(capabilities=()), dial().login()
-    for client in silent, told:
-        client.call("basic.consume", queue=queue)
-    channel.queue_delete(queue)
-    told.expect("basic.cancel")
-    silent.call("basic.qos")

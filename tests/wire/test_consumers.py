@@ -295,6 +295,12 @@ def test_deleting_a_queue_cancels_consumers_and_tells_those_who_asked(dial, chan
     told.call("basic.consume", queue=declare.queue(), consumer_tag="t")
 
 
+def test_delete_ok_comes_before_the_cancel_that_it_causes(raw, queue):
+    raw.call("basic.consume", queue=queue, consumer_tag="mine")
+    raw.call("queue.delete", queue=queue)
+    assert raw.expect("basic.cancel").consumer_tag == "mine"
+
+
 def test_exclusive_consumer_lets_go_when_cancelled(connect, channel, queue):
     sole = Inbox(channel, queue, exclusive=True, auto_ack=True)
     publish(channel, queue, b"first")

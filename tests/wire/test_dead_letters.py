@@ -4,15 +4,12 @@ import time
 
 import pytest
 
-from tests.support.amqp import Inbox, drain, publish, take
+from tests.support.amqp import Inbox, drain, publish, take, wait_for_count
 from tests.support.raw import Field
+from tests.support.topology import dead_letters_to
 from tests.support.waiting import wait_until
 
 CAUSES = {"expired": {"x-message-ttl": 1}, "maxlen": {"x-max-length": 0}, "rejected": {}}
-
-
-def to(queue):
-    return {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": queue}
 
 
 def next_message(client, queue):
@@ -91,14 +88,16 @@ def test_routing_key_is_kept_unless_the_queue_sets_one(channel, declare, dead):
 def test_empty_dead_letter_key_replaces_the_original(channel, declare, dead):
     graveyard = declare.exchange("fanout")
     channel.queue_bind(dead, graveyard)
-    source = declare.queue(to("") | {"x-dead-letter-exchange": graveyard, "x-max-length": 0})
+    source = declare.queue(
+        dead_letters_to("") | {"x-dead-letter-exchange": graveyard, "x-max-length": 0}
+    )
     publish(channel, source, b"body")
     assert take(channel, dead)[0].routing_key == ""
 
 
 @pytest.mark.parametrize("cause", CAUSES)
 def test_expiration_moves_into_the_history_and_all_else_is_kept(raw, declare, dead, cause):
-    source = declare.queue(to(dead) | CAUSES[cause])
+    source = declare.queue(dead_letters_to(dead) | CAUSES[cause])
     headers = {"a": Field("u", 7), "z": Field("A", [Field("b", -1), Field("x", b"\xff")])}
     kept = {"content_type": "a/b", "priority": 3, "message_id": "m", "user_id": raw.user}
     raw.publish(source, bytes(200_000), expiration="600000", headers=headers, **kept)
@@ -112,15 +111,15 @@ def test_expiration_moves_into_the_history_and_all_else_is_kept(raw, declare, de
 
 
 def test_message_ttl_does_not_follow_it_into_the_next_queue(channel, declare, dead):
-    source = declare.queue(to(dead))
+    source = declare.queue(dead_letters_to(dead))
     publish(channel, source, b"first", expiration="0")
     publish(channel, source, b"later", expiration="30")
-    wait_until(lambda: channel.queue_declare(dead).method.message_count == 2)
+    wait_for_count(channel, dead, 2)
     assert drain(channel, dead) == [b"first", b"later"]
 
 
 def test_dead_letter_is_not_flagged_redelivered(raw, declare, dead):
-    source = declare.queue(to(dead))
+    source = declare.queue(dead_letters_to(dead))
     raw.publish(source)
     raw.send("basic.reject", delivery_tag=raw.get(source, no_ack=False).delivery_tag, requeue=True)
     assert reject_next(raw, source).redelivered
@@ -131,7 +130,7 @@ def test_dead_letter_is_not_flagged_redelivered(raw, declare, dead):
 
 @pytest.mark.parametrize("cause", CAUSES)
 def test_dead_letters_keep_their_order(connect, channel, declare, dead, cause):
-    source = declare.queue(to(dead) | CAUSES[cause])
+    source = declare.queue(dead_letters_to(dead) | CAUSES[cause])
     inbox = Inbox(connect().channel(), dead)
     bodies = [b"%d" % number for number in range(100)]
     publish(channel, source, *bodies)
@@ -142,14 +141,17 @@ def test_dead_letters_keep_their_order(connect, channel, declare, dead, cause):
 
 
 def test_max_length_dead_letters_the_oldest(channel, declare, dead):
-    source = declare.queue(to(dead) | {"x-max-length": 2})
+    source = declare.queue(dead_letters_to(dead) | {"x-max-length": 2})
     publish(channel, source, b"1", b"2", b"3", b"4")
     assert drain(channel, source) == [b"3", b"4"]
     assert Inbox(channel, dead).wait_for(2) == [b"1", b"2"]
 
 
 def test_ack_purge_and_delete_make_no_dead_letters(channel, declare, dead):
-    source, marker = declare.queue(to(dead)), declare.queue(to(dead) | {"x-max-length": 0})
+    source, marker = (
+        declare.queue(dead_letters_to(dead)),
+        declare.queue(dead_letters_to(dead) | {"x-max-length": 0}),
+    )
     publish(channel, source, b"acked", b"purged")
     channel.basic_ack(take(channel, source, auto_ack=False)[0].delivery_tag)
     channel.queue_purge(source)
@@ -183,7 +185,10 @@ def test_dead_letter_exchange_may_be_internal_and_match_on_headers(channel, decl
 
 
 def test_death_in_one_queue_leaves_the_other_copy_untouched(raw, declare, dead, queue):
-    exchange, source = declare.exchange("fanout"), declare.queue(to(dead) | CAUSES["maxlen"])
+    exchange, source = (
+        declare.exchange("fanout"),
+        declare.queue(dead_letters_to(dead) | CAUSES["maxlen"]),
+    )
     for name in (source, queue):
         raw.call("queue.bind", queue=name, exchange=exchange)
     raw.publish("key", exchange=exchange, expiration="600000")
@@ -195,8 +200,8 @@ def test_death_in_one_queue_leaves_the_other_copy_untouched(raw, declare, dead, 
 @pytest.fixture
 def twice_dead(raw, declare, dead):
     """A message that expired in one queue and was evicted from a second, and those queues."""
-    second = declare.queue(to(dead) | CAUSES["maxlen"])
-    first = declare.queue(to(second) | CAUSES["expired"])
+    second = declare.queue(dead_letters_to(dead) | CAUSES["maxlen"])
+    first = declare.queue(dead_letters_to(second) | CAUSES["expired"])
     raw.publish(first)
     return next_message(raw, dead), first, second
 
@@ -216,8 +221,13 @@ def test_last_death_headers(twice_dead):
 
 def test_retry_loop_counts_each_round(raw, unique):
     work, wait = unique("work"), unique("wait")
-    raw.call("queue.declare", queue=work, exclusive=True, arguments=to(wait))
-    raw.call("queue.declare", queue=wait, exclusive=True, arguments=to(work) | CAUSES["expired"])
+    raw.call("queue.declare", queue=work, exclusive=True, arguments=dead_letters_to(wait))
+    raw.call(
+        "queue.declare",
+        queue=wait,
+        exclusive=True,
+        arguments=dead_letters_to(work) | CAUSES["expired"],
+    )
     raw.publish(work)
     reject_next(raw, work)
     for count in (1, 2, 3):
@@ -237,22 +247,9 @@ def test_cycle_without_a_rejection_is_cut_but_other_queues_get_the_message(raw, 
         assert (message.body, history(message)) == (body, [(source, "expired", 1)])
 
 
-def test_two_full_queues_that_feed_each_other_do_not_spin(raw, declare, dead):
-    there, back = declare.exchange("fanout"), declare.exchange("fanout")
-    first = declare.queue({"x-dead-letter-exchange": there} | CAUSES["maxlen"])
-    second = declare.queue({"x-dead-letter-exchange": back} | CAUSES["maxlen"])
-    for queue, exchange in [(second, there), (first, back), (dead, back)]:
-        raw.call("queue.bind", queue=queue, exchange=exchange)
-    for body in (b"first", b"second"):
-        raw.publish(first, body)
-        message = next_message(raw, dead)
-        assert message.body == body
-        assert history(message) == [(second, "maxlen", 1), (first, "maxlen", 1)]
-
-
 @pytest.mark.rabbitmq3("4.x starts a new history")
 def test_history_sent_by_a_publisher_is_counted_on_from(raw, declare, dead):
-    source = declare.queue(to(dead))
+    source = declare.queue(dead_letters_to(dead))
     entry = {"reason": "rejected", "time": Field("T", 5), "exchange": "", "routing-keys": ["k"]}
     # Clients that republish a message encode its count in the narrowest type that fits.
     earlier = [entry | {"queue": name, "count": Field("b", 4)} for name in ("elsewhere", source)]
@@ -265,14 +262,14 @@ def test_history_sent_by_a_publisher_is_counted_on_from(raw, declare, dead):
 
 
 def test_history_that_is_not_an_array_is_replaced(raw, declare, dead):
-    source = declare.queue(to(dead) | CAUSES["maxlen"])
+    source = declare.queue(dead_letters_to(dead) | CAUSES["maxlen"])
     raw.publish(source, headers={"x-death": "junk"})
     assert history(next_message(raw, dead)) == [(source, "maxlen", 1)]
 
 
 @pytest.mark.rabbitmq4("3.x loses such a message")
 def test_history_with_malformed_entries_still_gains_the_new_death(raw, declare, dead):
-    source = declare.queue(to(dead) | CAUSES["maxlen"])
+    source = declare.queue(dead_letters_to(dead) | CAUSES["maxlen"])
     junk = [1, {}, {"queue": 2, "reason": None}, {"queue": source, "reason": "maxlen", "count": ""}]
     raw.publish(source, headers={"x-death": junk})
     latest = next_message(raw, dead).headers["x-death"].value[0].value

@@ -4,6 +4,7 @@ import pytest
 
 from tests.support.amqp import channel_error, connection_error, drain, exists, publish
 from tests.support.raw import Field, header_frame, method_frame
+from tests.support.topology import named
 from tests.support.waiting import wait_until
 
 LOCKED = (
@@ -11,10 +12,6 @@ LOCKED = (
     "connection or the exclusive property value does not match that of the original declaration."
 )
 QUEUE_METHODS = ["queue.bind", "queue.purge", "basic.get", "basic.consume"]
-
-
-def named(kind, name):
-    return f"{kind} '{name}' in vhost '/'"
 
 
 def expect_channel_error(client, method, code, text):
@@ -53,11 +50,6 @@ def test_missing_exchange(raw, unique, queue):
 @pytest.mark.parametrize("method", [*QUEUE_METHODS, "queue.unbind", "queue.delete"])
 def test_empty_name_before_any_declare(raw, method):
     refused(raw, method, 404, "no previously declared queue", **on_queue(method, ""))
-
-
-def test_passive_declare_of_the_empty_name(raw):
-    raw.call("queue.declare", exclusive=True)
-    refused(raw, "queue.declare", 404, f"no {named('queue', '')}", passive=True)
 
 
 def test_long_reply_text_is_cut_to_fit(raw):

@@ -5,8 +5,11 @@ import time
 import pytest
 
 from tests.support.amqp import Inbox, drain, publish, take, wait_for_count
+from tests.support.topology import HOUR
 
-HOUR_MS = 3_600_000
+# So that a count of zero cannot mean "not there yet".
+pytestmark = pytest.mark.usefixtures("confirming")
+
 TEN_YEARS_MS = 315_360_000_000
 
 
@@ -23,17 +26,10 @@ def elapse(connect, declare):
     return elapse
 
 
-@pytest.fixture
-def channel(channel):
-    """In confirm mode, so that a count of zero cannot mean "not there yet"."""
-    channel.confirm_delivery()
-    return channel
-
-
 @pytest.mark.parametrize("durable", [False, True], ids=["transient", "durable"])
 @pytest.mark.parametrize(
     ("queue_ttl", "expiration"),
-    [(150, None), (None, "150"), (150, str(HOUR_MS)), (HOUR_MS, "150")],
+    [(150, None), (None, "150"), (150, str(HOUR)), (HOUR, "150")],
     ids=["queue", "message", "queue shorter", "message shorter"],
 )
 def test_message_expires_unprompted_and_not_early(channel, declare, queue_ttl, expiration, durable):
@@ -71,7 +67,7 @@ def test_stale_message_behind_the_head_is_not_delivered(channel, queue, elapse, 
 
 
 def test_short_ttl_takes_effect_when_the_long_one_before_it_is_taken(channel, queue):
-    publish(channel, queue, b"long", expiration=str(HOUR_MS))
+    publish(channel, queue, b"long", expiration=str(HOUR))
     publish(channel, queue, b"short", expiration="100")
     assert take(channel, queue)[2] == b"long"
     wait_for_count(channel, queue, 0)

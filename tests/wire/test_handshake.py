@@ -247,6 +247,13 @@ def test_close_is_answered(raw):
     assert raw.call("connection.close", reply_code=200, reply_text="bye").channel == 0
 
 
+def test_the_client_is_left_to_hang_up_after_its_close(raw):
+    raw.call("connection.close")
+    raw.socket.settimeout(0.3)
+    with pytest.raises(TimeoutError):
+        raw.socket.recv(1)
+
+
 @pytest.mark.parametrize("scope", ["channel", "connection"])
 def test_publishes_before_a_close_are_kept(raw, channel, queue, scope):
     bodies = [b"%d" % number for number in range(200)]
@@ -276,11 +283,3 @@ def test_channel_max_limits_how_many_are_open_and_not_their_numbers(dial):
     client.send("channel.open", 2)
     text = "number of channels opened (2) has reached the negotiated channel_max (2)"
     client.expect_close("connection", 530, text, method="")
-
-
-def test_flow_on_is_answered(raw):
-    assert raw.call("channel.flow", active=True).active
-
-
-def test_access_request_of_older_clients_is_answered(raw):
-    assert raw.call("access.request", realm="/data").ticket == 1

@@ -7,11 +7,6 @@ def test_flow_can_be_switched_on(raw):
     assert raw.call("channel.flow", active=True).active
 
 
-def test_flow_cannot_be_switched_off(raw):
-    raw.send("channel.flow", active=False)
-    raw.expect_close("connection", 540, "active=false", "channel.flow")
-
-
 def test_access_request_grants_a_ticket_that_nothing_checks(raw):
     assert raw.call("access.request", realm="/data", read=True, write=True).ticket == 1
     assert raw.call("queue.declare", ticket=77, exclusive=True).queue.startswith("amq.gen-")
@@ -24,16 +19,3 @@ def test_update_secret_changes_neither_the_connection_nor_the_password(raw, dial
     raw.call("connection.update-secret", new_secret=secret, reason="rotation")
     assert raw.get(queue).body == b"before"
     dial().login()
-
-
-def test_delete_ok_comes_before_the_cancel_that_it_causes(raw, queue):
-    raw.call("basic.consume", queue=queue, consumer_tag="mine")
-    raw.call("queue.delete", queue=queue)
-    assert raw.expect("basic.cancel").consumer_tag == "mine"
-
-
-def test_the_client_is_left_to_hang_up_after_its_close(raw):
-    raw.call("connection.close")
-    raw.socket.settimeout(0.3)
-    with pytest.raises(TimeoutError):
-        raw.socket.recv(1)

@@ -14,13 +14,9 @@ from tests.support.topology import (
 )
 from tests.support.waiting import wait_until
 
+pytestmark = pytest.mark.usefixtures("confirming")
+
 LEASE = {"x-expires": 400}
-
-
-@pytest.fixture
-def channel(channel):
-    channel.confirm_delivery()
-    return channel
 
 
 def is_gone(channel, queue):

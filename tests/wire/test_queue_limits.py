@@ -12,13 +12,9 @@ from tests.support.topology import (
     queue_and_dead_letters,
 )
 
+pytestmark = pytest.mark.usefixtures("confirming")
+
 REJECT = {"x-overflow": "reject-publish"}
-
-
-@pytest.fixture
-def channel(channel):
-    channel.confirm_delivery()
-    return channel
 
 
 def accepted(channel, queue, *bodies):
@@ -114,6 +110,14 @@ def test_a_limit_of_zero_passes_only_what_a_consumer_can_take_now(channel):
     inbox = Inbox(channel, queue)
     publish(channel, queue, b"taken", b"consumer full")
     assert (all_received(inbox, 1), drain(channel, queue)) == ([b"taken"], [])
+
+
+def test_a_limit_of_zero_spares_a_burst_that_a_consumer_can_take(channel):
+    queue = temporary_queue(channel, {"x-max-length": 0})
+    inbox = Inbox(channel, queue)
+    bodies = [b"%d" % n for n in range(20)]
+    publish(channel.connection.channel(), queue, *bodies)
+    assert inbox.wait_for(20) == bodies
 
 
 def test_a_limit_of_zero_rejects_even_with_a_consumer_waiting(channel):

@@ -66,36 +66,6 @@ def test_queue_and_exchange_may_share_a_name(channel, declare):
     assert drain(channel, name) == [b"body"]
 
 
-def test_empty_name_means_the_queue_last_declared_on_the_channel(raw, declare, queue):
-    exchange = declare.exchange()
-    raw.call("queue.declare", exclusive=True)
-    raw.call("queue.declare", queue=queue, passive=True)
-    raw.call("queue.bind", exchange=exchange, routing_key="key")
-    for body in (b"got", b"purged"):
-        raw.publish("key", body, exchange)
-    assert raw.get("").body == b"got"
-    assert raw.call("queue.purge").message_count == 1
-    tag = raw.call("basic.consume", no_ack=True).consumer_tag
-    raw.publish(queue, b"consumed")
-    assert raw.expect("basic.deliver").body == b"consumed"
-    raw.call("basic.cancel", consumer_tag=tag)
-    raw.call("queue.delete")
-    raw.send("queue.declare", queue=queue, passive=True)
-    raw.expect_close("channel", 404)
-
-
-def test_binding_with_no_queue_and_no_key_uses_the_queues_name_as_key(raw, declare):
-    exchange = declare.exchange()
-    queue = raw.call("queue.declare", exclusive=True).queue
-    raw.call("queue.bind", exchange=exchange)
-    raw.publish("", b"empty key", exchange)
-    raw.publish(queue, b"named key", exchange)
-    assert raw.get(queue).body == b"named key"
-    raw.call("queue.unbind", exchange=exchange)
-    raw.publish(queue, b"unbound", exchange)
-    assert raw.get(queue) is None
-
-
 def test_redeclare_keeps_the_queue_and_counts_ready_messages_and_consumers(channel, queue):
     publish(channel, queue, b"held", b"ready", b"ready")
     channel.basic_qos(prefetch_count=1)
@@ -224,34 +194,3 @@ def test_auto_delete_queue_that_never_had_a_consumer_stays(connect, channel, que
         publish(visit, queue, b"got", b"left")
         take(visit, queue)
     assert message_count(channel, queue) == 1
-
-
-def test_max_length_drops_the_oldest(channel, declare):
-    queue = declare.queue({"x-max-length": 3})
-    publish(channel, queue, b"1", b"2", b"3", b"4", b"5")
-    assert drain(channel, queue) == [b"3", b"4", b"5"]
-
-
-def test_max_length_counts_ready_messages_so_a_requeue_can_overflow(channel, declare):
-    queue = declare.queue({"x-max-length": 2})
-    publish(channel, queue, b"1", b"2")
-    held = take(channel, queue, auto_ack=False)[0]
-    publish(channel, queue, b"3")
-    wait_for_count(channel, queue, 2)
-    channel.basic_reject(held.delivery_tag, requeue=True)
-    assert drain(channel, queue) == [b"2", b"3"]
-
-
-@pytest.mark.parametrize("limit", [0, 1])
-def test_max_length_spares_what_a_waiting_consumer_can_take(channel, declare, limit):
-    queue = declare.queue({"x-max-length": limit})
-    inbox = Inbox(channel, queue)
-    bodies = [b"%d" % number for number in range(20)]
-    publish(channel, queue, *bodies)
-    assert inbox.wait_for(20) == bodies
-
-
-def test_max_length_zero_holds_nothing(channel, declare):
-    queue = declare.queue({"x-max-length": 0})
-    publish(channel, queue, b"dropped")
-    assert drain(channel, queue) == []

@@ -22,13 +22,9 @@ from tests.support.topology import (
     shared_queue,
 )
 
+pytestmark = pytest.mark.usefixtures("confirming")
+
 QUORUM = {"x-queue-type": "quorum"}
-
-
-@pytest.fixture
-def channel(channel):
-    channel.confirm_delivery()
-    return channel
 
 
 @pytest.fixture
@@ -274,7 +270,6 @@ def test_priorities_above_four_are_served_two_to_one(channel, quorum):
 
 def test_a_normal_message_does_not_overtake_an_earlier_high_one(channel, quorum):
     queue = quorum()
-    channel.confirm_delivery()
     for body in "UVWXabYZ":
         publish(channel, queue, body, priority=9 if body.isupper() else 0)
     assert b"".join(drain(channel, queue)) == b"UVWXYaZb"
@@ -288,14 +283,6 @@ def test_ttl_and_length_limits_dead_letter(channel, quorum, dead, reason, argume
     publish(channel, queue, b"a", b"b")
     _, properties, body = take(channel, dead)
     assert (body, deaths(properties)) == (b"a", [(queue, reason, 1)])
-
-
-def test_at_least_once_dead_lettering(channel, quorum, dead):
-    strategy = {"x-dead-letter-strategy": "at-least-once", "x-overflow": "reject-publish"}
-    queue = quorum(strategy | dead_letters_to(dead))
-    publish(channel, queue, b"a")
-    channel.basic_reject(take(channel, queue, auto_ack=False)[0].delivery_tag, requeue=False)
-    assert deaths(take(channel, dead)[1]) == [(queue, "rejected", 1)]
 
 
 def test_reject_publish_nacks_and_keeps_what_it_acked(channel, quorum):

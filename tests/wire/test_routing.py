@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 
+from tests.model.routing import topic_matches
 from tests.support.amqp import drain, publish, take, temporary_queue
 from tests.support.raw import Field
 
@@ -98,14 +99,6 @@ def test_topic_pattern(channel, declare, pattern):
     queue = bound_queue(channel, exchange, pattern)
     publish_keys(channel, exchange, others + matching)
     assert received_keys(channel, queue) == matching
-
-
-def topic_matches(pattern, words):
-    if not pattern:
-        return not words
-    if pattern[0] == "#":
-        return any(topic_matches(pattern[1:], words[skip:]) for skip in range(len(words) + 1))
-    return bool(words) and pattern[0] in ("*", words[0]) and topic_matches(pattern[1:], words[1:])
 
 
 def test_all_short_patterns_on_one_exchange_before_and_after_unbinding_half(channel, declare):

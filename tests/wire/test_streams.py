@@ -7,14 +7,11 @@ import pytest
 
 from tests.support.amqp import Inbox, channel_error, connection_error, publish
 from tests.support.streams import STREAM, offsets, read
+from tests.support.waiting import wait_until
+
+pytestmark = pytest.mark.usefixtures("confirming")
 
 FIVE = [b"0", b"1", b"2", b"3", b"4"]
-
-
-@pytest.fixture
-def channel(channel):
-    channel.confirm_delivery()
-    return channel
 
 
 @pytest.fixture
@@ -242,8 +239,7 @@ def test_deleting_it_cancels_its_consumers(connect, channel, stream):
     channel.add_on_cancel_callback(cancelled.append)
     read(channel, stream, "first", prefetch=2).wait_for(2)
     connect().channel().queue_delete(stream)
-    while not cancelled:
-        channel.connection.process_data_events(1)
+    wait_until(lambda: channel.connection.process_data_events(0) or cancelled)
     channel.basic_ack(2, True)
     assert isinstance(cancelled[0].method, pika.spec.Basic.Cancel)
 
