@@ -1,6 +1,7 @@
 """`leveret cluster`: what a person must decide when a folder and a database part ways."""
 
 import contextlib
+import os
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from leveret.broker.cli.storage import data_dir_option
+from leveret.broker.cli.storage import data_dir_option, refusing
 from leveret.broker.cli.terminal import printable
 from leveret.broker.cluster.belonging import read_belonging
 from leveret.broker.cluster.database import ClusterError, View
@@ -27,14 +28,6 @@ def cluster() -> None:
     """Take a folder out of a cluster, or resume or drop one."""
 
 
-@contextlib.contextmanager
-def _refusing() -> Iterator[None]:
-    try:
-        yield
-    except StorageError as error:
-        raise click.ClickException(printable(str(error))) from None
-
-
 def _names_a_cluster(command: Callable[..., None]) -> Callable[..., None]:
     url = click.option("--cluster", "url", metavar="URL", required=True, envvar="LEVERET_CLUSTER")
     name = click.option(
@@ -43,20 +36,26 @@ def _names_a_cluster(command: Callable[..., None]) -> Callable[..., None]:
     return url(name(command))
 
 
-def _look(url: str, name: str) -> "tuple[Postgres, View]":
-    database = connector(url, name)()
-    if (view := database.look(None)) is None:
-        raise ClusterError(f"the database has no cluster '{name}'")
-    return database, view
+@contextlib.contextmanager
+def _opened(url: str, name: str) -> "Iterator[tuple[Postgres, View]]":
+    """What goes wrong with the database becomes a one-line error."""
+    try:
+        database = connector(url, name)()
+        if (view := database.look(None)) is None:
+            raise ClusterError(f"the database has no cluster '{name}'")
+        yield database, view
+    except StorageError as error:
+        raise click.ClickException(printable(str(error))) from None
 
 
 @cluster.command()
 @data_dir_option
 def leave(data_dir: Path) -> None:
     """Make a stopped node's folder that of a single node, which can also seed a new cluster."""
-    if not (data_dir / MEMBERSHIP).exists():
-        raise click.ClickException(printable(f"{data_dir} belongs to no cluster"))
-    with _refusing(), contextlib.closing(LocalDisk(data_dir)) as disk:
+    with refusing(data_dir):  # Before it is opened, which would create a mistyped folder.
+        if MEMBERSHIP not in os.listdir(data_dir):
+            raise ClusterError(f"{data_dir} belongs to no cluster")
+    with refusing(data_dir), contextlib.closing(LocalDisk(data_dir)) as disk:
         belonging, current_at = read_belonging(disk), (data_dir / MEMBERSHIP).stat().st_mtime
         assert belonging is not None
         if read_log(disk)[1] is None:
@@ -72,8 +71,7 @@ def leave(data_dir: Path) -> None:
 @_names_a_cluster
 def resume(url: str, name: str) -> None:
     """Let a cluster go on whose database has gone back in time, and accept the loss."""
-    with _refusing():
-        database, view = _look(url, name)
+    with _opened(url, name) as (database, view):
         if not view.halted:
             raise ClusterError(f"cluster '{name}' is not halted")
         database.resume()
@@ -85,8 +83,7 @@ def resume(url: str, name: str) -> None:
 @click.confirmation_option(prompt="Delete all of the cluster's data from the database?")
 def drop(url: str, name: str) -> None:
     """Delete a stopped cluster from its database. The nodes' folders stay."""
-    with _refusing():
-        database, view = _look(url, name)
+    with _opened(url, name) as (database, view):
         if running := [peer.name for peer in view.peers if is_running(peer)]:
             raise ClusterError(f"stop these nodes first: {', '.join(running)}")
         database.drop(view)

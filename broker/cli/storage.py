@@ -7,6 +7,7 @@ from pathlib import Path
 
 import click
 
+from leveret.broker.cli.terminal import amount, printable
 from leveret.broker.config.data_folder import served_data_folder
 from leveret.broker.lanes import numbers
 from leveret.broker.lanes.numbers import CATALOG_LANE, HANDOVER_LANE, split_lane_number
@@ -49,10 +50,10 @@ def storage() -> None:
 @data_dir_option
 def backup(dest: Path, data_dir: Path) -> None:
     """Copy a broker, running or not, into DEST. Run again, it copies only what has changed."""
-    with _refusing(data_dir), _progress("Copying") as progress:
+    with refusing(data_dir), _progress("Copying") as progress:
         _require_data(data_dir)
         copied = back_up(data_dir, dest, progress)
-    click.echo(f"{dest} is a complete backup. Copied {_count(copied, 'byte')}.")
+    click.echo(f"{dest} is a complete backup. Copied {amount(copied, 'byte')}.")
 
 
 @storage.command()
@@ -89,20 +90,22 @@ def _require_data(folder: Path) -> None:
 
 @contextlib.contextmanager
 def _opened(folder: Path, read_only: bool) -> Iterator[Disk]:
-    with _refusing(folder):
+    with refusing(folder):
         _require_data(folder)
         with contextlib.closing(LocalDisk(folder, read_only)) as disk:
             yield disk
 
 
 @contextlib.contextmanager
-def _refusing(folder: Path) -> Iterator[None]:
+def refusing(folder: Path) -> Iterator[None]:
+    """What goes wrong with a data folder becomes a one-line error."""
     try:
         yield
     except StorageError as error:
-        raise click.ClickException(str(error)) from None
+        raise click.ClickException(printable(str(error))) from None
     except OSError as error:
-        raise click.ClickException(f"{error.filename or folder}: {error.strerror}") from None
+        problem = f"{error.filename or folder}: {error.strerror}"
+        raise click.ClickException(printable(problem)) from None
 
 
 @contextlib.contextmanager
@@ -121,8 +124,8 @@ def _examine(disk: Disk) -> Findings:
         findings = checking.check(disk, progress)
     surveys = findings.surveys.values()
     click.echo(
-        f"{_count(len(surveys), 'segment')}, {_count(sum(s.size for s in surveys), 'byte')}, "
-        f"{_count(findings.live_by_lane().total(), 'intact live record')}."
+        f"{amount(len(surveys), 'segment')}, {amount(sum(s.size for s in surveys), 'byte')}, "
+        f"{amount(findings.live_by_lane().total(), 'intact live record')}."
     )
     for survey in surveys:
         if survey.torn_at is not None:
@@ -160,7 +163,7 @@ def _consequences(disk: Disk, findings: Findings) -> Iterator[str]:
     for lane, count in findings.lost.items():
         lost[_contents(lane, owners)] += count
     for (noun, whose), count in lost.items():
-        yield f"Lost: {_count(count, noun)} {whose}."
+        yield f"Lost: {amount(count, noun)} {whose}."
     if findings.may_have_lost_more:
         yield "Whatever else the unreadable bytes held is lost: messages or definitions, uncounted."
     if findings.checkpoint_damaged:
@@ -173,7 +176,7 @@ def _consequences(disk: Disk, findings: Findings) -> Iterator[str]:
             orphans += count
     if orphans:
         yield (
-            f"The next start drops {_count(orphans, 'intact message')} whose queue, exchange or "
+            f"The next start drops {amount(orphans, 'intact message')} whose queue, exchange or "
             "vhost has no definition left."
         )
     if key_of(Seeded()) not in definitions:
@@ -198,7 +201,3 @@ def _contents(lane: int | None, owners: dict[int, str]) -> tuple[str, str]:
         return "definition", "(of queues, exchanges, bindings, vhosts, users or policies)"
     whose = f"of {owners.get(owner, 'an undefined queue or exchange')}"
     return _NOT_MESSAGES.get(use, "message"), whose
-
-
-def _count(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -11,6 +11,10 @@ def printable(text: str) -> str:
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
+def amount(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def abandon_stdout() -> None:
     """Keep the interpreter from flushing into a closed pipe again as it exits."""
     nowhere = os.open(os.devnull, os.O_WRONLY)

@@ -67,10 +67,7 @@ def trace(
         api = Api(url, data_dir or served_data_folder(), _SILENCE_SECONDS)
         _print(api.lines(path("trace", vhost), **filters), vhost, count, as_json)
     except Failure as failure:
-        reason = " ".join(failure.lines)
-        if reason == "Not Found":
-            reason = f"no vhost '{vhost}', or the broker is not Leveret"
-        raise click.ClickException(printable(reason)) from None
+        raise click.ClickException(printable(" ".join(failure.lines))) from None
 
 
 def _print(lines: Iterator[Line], vhost: str, count: int | None, as_json: bool) -> None:

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pika
 import pytest
 
+from leveret.broker.cli.ctl.api import Api, HttpError
 from tests.cli.conftest import leveret
 from tests.support.amqp import connection_error, drain, message_count, publish
 from tests.support.daemon import Daemon
@@ -178,3 +179,8 @@ def test_start_app_with_definitions_that_have_become_invalid_writes_none_of_them
         daemon.flags = ()
         daemon.start()
         assert leveret(*local, "-s", "list_vhosts").lines == ["/", "first"]
+
+
+def test_a_node_that_is_not_found_is_named(shared):
+    with pytest.raises(HttpError, match="The cluster has no node 'gone'"):
+        Api(None, str(shared.data_dir), 30).get("nodes", "gone")

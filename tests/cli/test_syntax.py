@@ -112,3 +112,10 @@ def test_an_empty_path_is_not_taken_for_the_working_folder(flag):
 
 def test_empty_definitions_are_called_so():
     leveret("ctl", "import_definitions").assert_fails(69, "Standard input is empty")
+
+
+def test_leaving_a_cluster_tells_a_missing_folder_from_a_single_nodes(tmp_path):
+    leave = ("cluster", "leave", "--data-dir")
+    leveret(*leave, tmp_path / "typo").assert_fails(1, "typo: No such file or directory")
+    leveret(*leave, tmp_path).assert_fails(1, "belongs to no cluster")
+    assert not any(tmp_path.iterdir())

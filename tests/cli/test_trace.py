@@ -71,3 +71,9 @@ def test_the_event_exchange_is_enabled_for_the_next_start(shared, tmp_path):
     leveret(*line, "rabbitmq_event_exchange").assert_fails(70, "--offline")
     assert "next starts" in leveret(*line, "--offline", "rabbitmq_event_exchange").out
     assert "rabbitmq_event_exchange" in (tmp_path / "enabled_plugins").read_text()
+
+
+def test_a_url_that_leads_to_the_amqp_port_is_called_so(shared):
+    url = f"--url=http://127.0.0.1:{shared.port}"
+    leveret("trace", url).assert_fails(1, "speaks AMQP on that port")
+    leveret("ctl", url, "list_users").assert_fails(69, "speaks AMQP on that port")

@@ -141,6 +141,8 @@ def test_each_node_is_listed_with_its_role_and_lag(cluster):
 
     leveret("ctl", "--data-dir", a.data_dir, "forget_cluster_node", "b").assert_fails(69, "running")
     assert leveret("ctl", "--data-dir", a.data_dir, "forget_cluster_node", "c").status == 0
+    again = leveret("ctl", "--data-dir", a.data_dir, "forget_cluster_node", "c")
+    again.assert_fails(69, "The cluster has no node 'c'")
     assert [each["name"] for each in a.api("nodes").json()] == ["a", "b"]
     assert a.api("health/checks/standby").status_code == 200
     b.stop(signal.SIGKILL)

@@ -36,6 +36,10 @@ def _missing(where: str) -> str:
     match [unquote(segment) for segment in where.split("/")]:
         case ["queues" | "exchanges" as kind, vhost, name, *_]:
             return f"No {kind[:-1]} '{name}' in vhost '{vhost}'"
+        case ["nodes", name]:
+            return f"The cluster has no node '{name}'"
+        case ["trace", vhost]:
+            return f"no vhost '{vhost}', or the broker is not Leveret"
     return "Not Found"
 
 
@@ -109,10 +113,20 @@ class Api:
             response = connection.getresponse()
             data = response.read()
         except (OSError, UnicodeError, http.client.HTTPException) as error:
-            raise control.broken_off(error, self.timeout) from None
+            raise self._broken_off(error) from None
         finally:
             connection.close()
         return self._decode(where, response.status, response.reason, data)
+
+    def _broken_off(self, error: Exception) -> Failure:
+        # An AMQP listener answers anything else with its protocol header.
+        if isinstance(error, http.client.BadStatusLine) and str(error).startswith("AMQP"):
+            return Failure(
+                UNAVAILABLE,
+                f"Cannot use {self.name}: it speaks AMQP on that port.",
+                "Give the port of its HTTP API, which is 15672 by default.",
+            )
+        return control.broken_off(error, self.timeout)
 
     def _target(self, where: str, query: dict[str, object]) -> str:
         given = {name: value for name, value in query.items() if value is not None}
@@ -128,7 +142,7 @@ class Api:
                 self._decode(where, response.status, response.reason, response.read())
             yield from (json.loads(line) for line in response if line.strip())
         except (OSError, ValueError, http.client.HTTPException) as error:
-            raise control.broken_off(error, self.timeout) from None
+            raise self._broken_off(error) from None
         finally:
             connection.close()
 

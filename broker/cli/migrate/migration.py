@@ -13,7 +13,8 @@ from leveret.broker.cli.migrate.brokers import STATISTICS_SECONDS, Broker
 from leveret.broker.cli.migrate.mover import Mover
 from leveret.broker.cli.migrate.moving import Signing, Task
 from leveret.broker.cli.migrate.plan import Plan
-from leveret.broker.cli.migrate.report import Tally, amount, say, subject
+from leveret.broker.cli.migrate.report import Tally, say, subject
+from leveret.broker.cli.terminal import amount
 from leveret.broker.client.errors import PeerError
 from leveret.broker.routing.exchange import DELAYED
 from leveret.protocol.errors import Code

@@ -10,7 +10,7 @@ import click
 
 from leveret.broker.cli.migrate.moving import Task
 from leveret.broker.cli.migrate.plan import Plan
-from leveret.broker.cli.terminal import printable
+from leveret.broker.cli.terminal import amount, printable
 from leveret.broker.definitions.document import summary
 
 _LINE_SECONDS = 5  # Between two lines of progress, where one cannot be redrawn.
@@ -27,10 +27,6 @@ def say_list(heading: str, lines: Iterable[str]) -> None:
         say(heading)
         for line in listed:
             say(f"  {line}")
-
-
-def amount(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def subject(task: Task) -> str:
