@@ -41,6 +41,17 @@ def is_own(request: bytes) -> bool:
     return _OWN.match(request) is not None
 
 
+def _log_level(request: bytes) -> str:
+    """Raises ValueError."""
+    body = json.loads(request.partition(b"\r\n\r\n")[2])
+    if not isinstance(body, dict) or body.get("value") is None:
+        raise ValueError("the body lacks 'value'")
+    try:
+        return str(KEYS["log.default.level"].parse(str(body["value"])))
+    except ValueError as expected:
+        raise ValueError(f"log.default.level must be {expected}") from None
+
+
 async def carry_out(request: bytes, process: Process, stop: Callable[[], None]) -> bytes:
     """For the control socket. Returns the answer."""
     result: dict[str, object] = {}
@@ -50,9 +61,8 @@ async def carry_out(request: bytes, process: Process, stop: Callable[[], None]) 
         elif request.startswith(b"POST /api/reload"):
             result["needs_restart"] = await process.reload()
         else:
-            level = str(json.loads(request.partition(b"\r\n\r\n")[2])["value"])
-            process.set_log_level(str(KEYS["log.default.level"].parse(level)))
-    except (ReloadError, ValueError, LookupError, TypeError) as error:
+            process.set_log_level(_log_level(request))
+    except (ReloadError, ValueError) as error:
         refusal = {"error": "bad_request", "reason": str(error)}
         return _answer("400 Bad Request", json.dumps(refusal).encode())
     return _answer("200 OK", json.dumps(result).encode())

@@ -174,3 +174,8 @@ def test_only_the_control_socket_stops_the_broker(daemon):
             assert control.getresponse().status == 204
             assert daemon.process.wait(20) == 0
     assert "[error]" not in daemon.log
+
+
+@pytest.mark.parametrize("body", [{}, {"level": "debug"}, {"value": None}])
+def test_a_missing_value_is_not_taken_for_the_log_level_none(api, body):
+    assert "lacks 'value'" in api.refusal(400, "PUT", "settings/log.default.level", body)

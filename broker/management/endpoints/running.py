@@ -90,9 +90,12 @@ async def reload(call: Call) -> Response:
 @ENDPOINTS.on("PUT", "/settings/{setting}", role=_ADMIN)
 async def change_setting(call: Call) -> Response:
     """`value` is written as in the configuration, which a restart goes back to."""
-    key, text = call.path["setting"], str(call.body.get("value"))
+    key = call.path["setting"]
     if key not in (changeable := (*_LIMITS, _LOG_LEVEL)):
         raise bad_request(f"only these change while the broker runs: {', '.join(changeable)}")
+    if call.body.get("value") is None:
+        raise bad_request("the body lacks 'value'")
+    text = str(call.body["value"])
     try:
         value: Any = KEYS[key].parse(text)
     except ValueError as expected:
