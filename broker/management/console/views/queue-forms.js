@@ -2,7 +2,7 @@
 
 import { go, listHref } from "../core/address.js";
 import { patch, path, previewOf } from "../core/api.js";
-import { plural, valueText } from "../core/format.js";
+import { plural, valueText, withStraysShown } from "../core/format.js";
 import { CHANGEABLE_ARGUMENTS, edits, settingOf, takes } from "../core/settings.js";
 import { confirmLoss, damageReview } from "../widgets/damage.js";
 import { openForm } from "../widgets/dialog.js";
@@ -12,7 +12,7 @@ import { toast } from "../widgets/toast.js";
 
 export function purge({ vhost, name }) {
   confirmLoss({
-    title: `Purge ${name}?`,
+    title: `Purge ${withStraysShown(name)}?`,
     vhost,
     action: "Purge",
     target: path`queues/${vhost}/${name}/contents`,
