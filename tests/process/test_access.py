@@ -1,7 +1,6 @@
 """Where Leveret guards more than RabbitMQ does, and that access rules survive a crash."""
 
 import asyncio
-import json
 import select
 import socket
 import stat
@@ -14,12 +13,18 @@ from leveret.broker.config.configuration import Configuration, Flags
 from leveret.broker.core.settings import Settings
 from leveret.broker.runtime.listeners import short_path
 from leveret.broker.runtime.service import Service
-from tests.support.amqp import Inbox, channel_error, connection_error, drain, publish
+from tests.support.amqp import (
+    Inbox,
+    channel_error,
+    connection_error,
+    drain,
+    publish,
+    wait_for_close,
+)
 from tests.support.daemon import Daemon
-from tests.support.definitions import PASSWORDS, bakery, contained, policy, queue
+from tests.support.definitions import PASSWORDS, bakery, contained
 from tests.support.operator import Operator, own_vhost
 from tests.support.raw import RawClient
-from tests.support.waiting import wait_until
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +67,7 @@ def test_clearing_a_permission_closes_the_connection(operator, unique):
     connection = operator.connect(user := operator.add_user(unique()))
     operator.call("DELETE", "permissions", operator.vhost, user)
     with connection_error(320, f"access to vhost '{operator.vhost}' revoked for user '{user}'"):
-        wait_until(lambda: connection.process_data_events(0.01))
+        wait_for_close(connection)
 
 
 def test_a_copied_key_needs_the_topic_permission_too(operator, unique):
@@ -235,51 +240,3 @@ def test_a_policy_on_a_built_in_exchange_survives_a_crash(daemon):
         channel.queue_bind("q", "amq.fanout")
         publish(channel, "unbound", b"caught", exchange="amq.direct")
         assert drain(channel, "q") == [b"caught"]
-
-
-def test_definitions_with_users_cancel_the_user_of_the_variables(tmp_path):
-    document = bakery()
-    document["queues"].append(queue("ledger", queue_type="mqtt_qos0"))
-    document["policies"].append(policy("mirrors", ".", {"ha-mode": "all"}))
-    (tmp_path / "d.json").write_text(json.dumps(document))
-    env = {"RABBITMQ_DEFAULT_USER": "app", "RABBITMQ_DEFAULT_PASS": "p#ss word"}
-    with Daemon(tmp_path, "--definitions", "d.json", env=env) as daemon, Operator(daemon) as client:
-        assert "left out queue 'ledger' in vhost '/'" in daemon.log and "ha-mode" in daemon.log
-        assert "the default user 'app' is not added" in daemon.log
-        assert "ACCESS_REFUSED" in client.refusal("app", "p#ss word")
-        assert "ACCESS_REFUSED" in client.refusal("guest")
-        client.vhost = "bakery/north"
-        channel = client.channel("fax", PASSWORDS["fax"])
-        publish(channel, "loaf.1", b"kept", exchange="sales", delivery_mode=2)
-        daemon.crash_and_restart()
-        assert drain(client.channel("fax", PASSWORDS["fax"]), "loaves") == [b"kept"]
-
-
-def test_a_password_that_is_rotated_in_the_file_and_the_variable_changes(tmp_path):
-    for password in ("old", "new"):
-        rights = {"user": "app", "vhost": "/", "configure": "", "write": "", "read": ""}
-        document = {"users": [{"name": "app", "password": password}], "permissions": [rights]}
-        (tmp_path / "d.json").write_text(json.dumps(document))
-        env = {"RABBITMQ_DEFAULT_USER": "app", "RABBITMQ_DEFAULT_PASS": password}
-        with (
-            Daemon(tmp_path, "--definitions", "d.json", env=env) as daemon,
-            Operator(daemon) as ask,
-        ):
-            assert ask.connect("app", password).is_open
-
-
-def test_definitions_without_users_leave_the_user_of_the_variables(tmp_path):
-    (tmp_path / "d.json").write_text(json.dumps({"queues": [queue("q")], "users": []}))
-    env = {"RABBITMQ_DEFAULT_USER": "app", "RABBITMQ_DEFAULT_PASS": "secret"}
-    with Daemon(tmp_path, "--definitions", "d.json", env=env) as daemon, Operator(daemon) as client:
-        assert client.connect("app", "secret").is_open
-
-
-def test_an_import_applies_its_policies_together(operator):
-    publish(operator.channel(), "q", b"1", b"2")
-    policies = [
-        policy("low", ".", {"max-length": 0}),
-        policy("high", ".", {"max-length": 9}, "/", 1),
-    ]
-    operator.call("POST", "definitions", operator.vhost, body={"policies": policies})
-    assert drain(operator.channel(), "q") == [b"1", b"2"]

@@ -28,7 +28,7 @@ def publish(client, queue, *bodies):
 
 def kept_in(folder):
     with Daemon(folder) as restored, RawClient(restored.url).login() as client:
-        return [message.body for message in iter(lambda: client.get("kept"), None)]
+        return client.drain("kept")
 
 
 @pytest.fixture

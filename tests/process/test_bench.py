@@ -12,7 +12,6 @@ import subprocess
 import sys
 import threading
 
-import pika
 import pytest
 
 from leveret.broker.bench.errors import BenchError
@@ -22,6 +21,7 @@ from leveret.broker.bench.traffic import Order
 from leveret.broker.bench.workloads import WORKLOADS
 from leveret.broker.client.blocking import ClientError, Dialer, parse_url
 from leveret.protocol.frames import BASIC_ACK, BASIC_DELIVER, BASIC_NACK, BODY, Framer
+from tests.support.amqp import exists
 from tests.support.rabbitmq import free_port
 from tests.support.waiting import wait_until
 
@@ -98,15 +98,6 @@ def run(url, workload, patience=30, depth=2):
     return Bench(Dialer(parse_url(url), patience), seconds=0.05, depth=depth).run(workload)
 
 
-def exists(connect, kind, name):
-    try:
-        getattr(connect().channel(), f"{kind}_declare")(name, passive=True)
-    except pika.exceptions.ChannelClosedByBroker as refusal:
-        assert refusal.reply_code == 404
-        return False
-    return True
-
-
 def test_every_workload_runs(broker_url):
     done = bench(broker_url, "--json", *BRIEFLY)
     assert done.returncode == 0, done.stderr
@@ -159,8 +150,8 @@ def test_a_wrong_delivery_fails_the_run(relay, connect, workload, tamper, compla
     with pytest.raises(ClientError, match=complaint):
         run(wire.url, workload)
     [name] = wire.names
-    assert not exists(connect, "queue", f"{name.decode()}-0")
-    assert not exists(connect, "exchange", name.decode())
+    assert not exists(connect(), f"{name.decode()}-0")
+    assert not exists(connect(), exchange=name.decode())
 
 
 @pytest.mark.parametrize("again", [0, 1, 3])
@@ -206,10 +197,10 @@ def test_an_interrupted_run_cleans_up(relay, connect, how):
     with subprocess.Popen([*COMMAND, wire.url, "-w", "latency", "--seconds", "30"]) as process:
         wait_until(lambda: wire.deliveries)
         [name] = wire.names
-        assert exists(connect, "queue", f"{name.decode()}-0")
+        assert exists(connect(), f"{name.decode()}-0")
         process.send_signal(how)
     assert process.returncode == 130
-    assert not exists(connect, "queue", f"{name.decode()}-0")
+    assert not exists(connect(), f"{name.decode()}-0")
 
 
 @pytest.mark.parametrize(

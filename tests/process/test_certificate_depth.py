@@ -1,6 +1,5 @@
 """`ssl_options.depth` counts the authorities between a client's certificate and the root."""
 
-import re
 import socket
 import ssl
 
@@ -59,7 +58,7 @@ def test_a_longer_chain_is_refused(tmp_path, depth):
         ssl_options.depth = {depth}
     """
     with Daemon(tmp_path, config=config) as daemon:
-        port = int(re.search(r"TLS \(SSL\) listener on \S+:(\d+)", daemon.log)[1])
+        port = daemon.port_of("TLS (SSL)")
         for version in (ssl.TLSVersion.TLSv1_2, ssl.TLSVersion.TLSv1_3):
             assert is_greeted(port, root.client_context("near"), version)
             assert is_greeted(port, root.client_context("far", middle), version) == (depth == 1)

@@ -41,18 +41,6 @@ def consume_for_good(channel):
         consumer.tx_commit()
 
 
-@pytest.fixture
-def reconnect(daemon, connect):
-    """Opens a confirming channel to the daemon as it runs now."""
-
-    def reconnect():
-        channel = connect(daemon.url).channel()
-        channel.confirm_delivery()
-        return channel
-
-    return reconnect
-
-
 @pytest.mark.parametrize("where", [*WITH_WINDOW, "queue"])
 def test_ids_are_known_after_a_kill_and_after_a_stop(daemon, reconnect, where):
     channel = reconnect()

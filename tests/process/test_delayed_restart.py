@@ -17,17 +17,9 @@ def declare(channel):
     channel.queue_bind("due", "later", "k")
 
 
-@pytest.fixture
-def reconnect(daemon, connect):
-    """Opens a confirming channel to the daemon as it runs now."""
-
-    def reconnect():
-        channel = connect(daemon.url).channel()
-        channel.confirm_delivery()
-        return channel
-
+@pytest.fixture(autouse=True)
+def _declared(reconnect):
     declare(reconnect())
-    return reconnect
 
 
 def send(channel, body, delay, key="k", headers=None, delivery_mode=2):

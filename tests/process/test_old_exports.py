@@ -1,14 +1,7 @@
 """Exports from before RabbitMQ 3.6.1 do not say how their passwords were hashed."""
 
-import pytest
-
 from leveret.broker.access.passwords import hash_password
 from tests.support.operator import Operator
-
-
-@pytest.fixture
-def managed(daemon):
-    return daemon
 
 
 def test_the_version_of_an_export_tells_the_algorithm(managed, unique):

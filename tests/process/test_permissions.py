@@ -3,21 +3,13 @@
 import pytest
 
 from tests.support import definitions
-from tests.support.amqp import channel_error, connection_error, drain, publish
-from tests.support.daemon import Daemon
+from tests.support.amqp import channel_error, connection_error, drain, publish, wait_for_close
 from tests.support.operator import own_vhost
-from tests.support.waiting import wait_until
 
 LOGIN_REFUSED = (
     "ACCESS_REFUSED - Login was refused using authentication mechanism PLAIN. "
     "For details see the broker logfile."
 )
-
-
-@pytest.fixture(scope="module")
-def managed(tmp_path_factory):
-    with Daemon(tmp_path_factory.mktemp("permissions")) as daemon:
-        yield daemon
 
 
 @pytest.fixture
@@ -39,10 +31,6 @@ def refused(operator, user, right, subject):
     where = f"in vhost '{operator.vhost}' refused for user '{user}'"
     access = "access" if is_3(operator) else f"{right} access"
     return channel_error(403, f"{access} to {subject} {where}")
-
-
-def listen(connection):
-    wait_until(lambda: connection.process_data_events(0.01))
 
 
 @pytest.mark.parametrize("algorithm", ["sha256", "sha512", "md5"])
@@ -171,14 +159,14 @@ def test_deleting_a_user_closes_its_connections(operator, unique):
     connection = operator.connect(user := operator.add_user(unique()))
     operator.call("DELETE", "users", user)
     with connection_error(320, f"user '{user}' is deleted"):
-        listen(connection)
+        wait_for_close(connection)
 
 
 def test_deleting_a_vhost_closes_its_connections(operator):
     connection = operator.connect()
     operator.call("DELETE", "vhosts", operator.vhost)
     with connection_error(320):
-        listen(connection)
+        wait_for_close(connection)
 
 
 @pytest.mark.parametrize(

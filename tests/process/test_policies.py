@@ -6,18 +6,11 @@ import pika
 import pytest
 
 from tests.support.amqp import drain, exists, publish, take, wait_for_count
-from tests.support.daemon import Daemon
 from tests.support.operator import own_vhost
 from tests.support.waiting import wait_until
 
 OPERATOR = {"kind": "operator-policies", "to": "queues"}
 BODIES = [b"1", b"2", b"3", b"4", b"5"]
-
-
-@pytest.fixture(scope="module")
-def managed(tmp_path_factory):
-    with Daemon(tmp_path_factory.mktemp("policies")) as daemon:
-        yield daemon
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ from pathlib import Path
 import pika
 import pytest
 
-from tests.support.amqp import channel_error, connection_error, drain, publish
+from tests.support.amqp import channel_error, connection_error, drain, publish, wait_for_close
 from tests.support.daemon import READY, Daemon
 from tests.support.operator import Operator
 from tests.support.raw import RawClient
@@ -146,7 +146,7 @@ def test_a_signal_closes_clients_syncs_and_exits_0(daemon, connect, how):
     channel.queue_declare("q", passive=True)
     daemon.process.send_signal(how)
     with connection_error(320, "broker forced connection closure with reason 'shutdown'"):
-        wait_until(lambda: channel.connection.process_data_events(0.01))
+        wait_for_close(channel.connection)
     assert daemon.process.wait(15) == 0
     assert drain(connect(daemon.start().url).channel(), "q") == [b"unconfirmed"]
 
@@ -176,7 +176,7 @@ def test_the_systemd_units_command_starts_with_an_empty_configuration(tmp_path):
     command += ["--port", "0", "--management-port", "0"]
     with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as process:
         try:
-            assert any("Server startup complete" in line for line in process.stdout)
+            assert any(READY in line for line in process.stdout)
         finally:
             process.terminate()
             process.communicate(timeout=30)

@@ -42,7 +42,7 @@ def spoil(path, text):
 
 def drained(daemon):
     with RawClient(daemon.url).login() as client:
-        return [message.body for message in iter(lambda: client.get("orders"), None)]
+        return client.drain("orders")
 
 
 @pytest.fixture

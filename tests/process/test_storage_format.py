@@ -27,10 +27,6 @@ def fixture_disk(folder):
     return disk_with({path.name: path.read_bytes() for path in folder.iterdir()})
 
 
-def bodies(client, queue):
-    return [message.body for message in iter(lambda: client.get(queue), None)]
-
-
 def test_it_passes_the_check(folder):
     findings = check(fixture_disk(folder))
     assert findings.live
@@ -50,13 +46,13 @@ def test_a_broker_serves_it(tmp_path, folder):
         first = client.get("orders")
         assert (first.body, first.exchange, first.routing_key) == (b"shared", "events", "order.new")
         assert (first.properties["content_type"], first.headers["n"].value) == ("text/plain", 1)
-        assert bodies(client, "orders") == [b"", b"routed"]
-        assert bodies(client, "audit") == [b"shared", b"once", b"routed"]
-        assert bodies(client, "unique") == [b"unique"]
-        assert bodies(client, "ranked") == [b"high", b"low"]
-        assert bodies(client, "capped") == [b"newest"]
+        assert client.drain("orders") == [b"", b"routed"]
+        assert client.drain("audit") == [b"shared", b"once", b"routed"]
+        assert client.drain("unique") == [b"unique"]
+        assert client.drain("ranked") == [b"high", b"low"]
+        assert client.drain("capped") == [b"newest"]
         assert client.get("quorum").headers["x-delivery-count"].value == 1
-        assert wait_until(lambda: bodies(client, "released")) == [b"due"]
+        assert wait_until(lambda: client.drain("released")) == [b"due"]
 
         with RawClient(f"amqp://clerk:secret@127.0.0.1:{daemon.port}/shop").login() as clerk:
             clerk.call("queue.declare", queue="clerk-inbox")
@@ -68,7 +64,7 @@ def test_its_long_delay_ends_in_time(folder):
     with Machine(Settings(), fixture_disk(folder), pytest.fail, now=CENTURY_MS / 1000) as machine:
         client = machine.connect(lambda method: None)
         machine.loop.run_for(0.1)
-        assert bodies(client, "released") == [b"due", b"held"]
+        assert client.drain("released") == [b"due", b"held"]
 
 
 @pytest.mark.parametrize("ending", ["killed", "stopped"])
@@ -81,20 +77,20 @@ def test_the_hard_cases_of_format_2_open_whole(ending, restarts):
         disk = disk_with(disk.stored_contents())
     with Machine(Settings(), disk, pytest.fail) as machine:
         client = machine.connect()
-        assert bodies(client, "ranked") == sorted(NUMBERS, key=lambda body: -(int(body) % 4))
+        assert client.drain("ranked") == sorted(NUMBERS, key=lambda body: -(int(body) % 4))
         client.publish("unique", b"again", headers={"x-deduplication-header": 7})
-        assert bodies(client, "unique") == NUMBERS
+        assert client.drain("unique") == NUMBERS
         assert client.get("counted").headers["x-delivery-count"].value == 3
         assert client.get("work").redelivered
         assert machine.ask(moves.replay(machine.operations(), "dead", None, lambda: "")).done == 5
-        assert bodies(client, "work") == NUMBERS[6:] + NUMBERS[:5]
+        assert client.drain("work") == NUMBERS[6:] + NUMBERS[:5]
 
-        assert bodies(client, "careful") == NUMBERS[30:]
+        assert client.drain("careful") == NUMBERS[30:]
         client.call("queue.bind", queue="dead", exchange="amq.fanout")
         machine.loop.run_for(2)
-        assert bodies(client, "dead") == NUMBERS[:30]
+        assert client.drain("dead") == NUMBERS[:30]
 
         for days, dead, released in ((900, [], []), (1100, NUMBERS, []), (2100, [], NUMBERS[::-1])):
             machine.wall_offset = days * DAY_MS / 1000
             machine.loop.run_for(2)
-            assert (bodies(client, "dead"), bodies(client, "released")) == (dead, released)
+            assert (client.drain("dead"), client.drain("released")) == (dead, released)

@@ -130,5 +130,5 @@ def test_a_write_that_does_not_fit_is_confirmed_only_once_it_does(tmp_path):
             committer.expect("tx.commit-ok")
         daemon.crash_and_restart()
         with RawClient(daemon.url).login() as client:
-            bodies = [message.body for message in iter(lambda: client.get("q"), None)]
+            bodies = client.drain("q")
         assert bodies[-1] == body_of(1, 10 * MIB)

@@ -13,7 +13,7 @@ import pytest
 from leveret.broker.core.settings import Settings, Tls
 from leveret.broker.runtime.listeners import ListenError
 from leveret.broker.runtime.tls import certificate_name, make_context
-from tests.support.amqp import Inbox, connection_error, publish, temporary_queue
+from tests.support.amqp import Inbox, connection_error, publish, temporary_queue, wait_for_close
 from tests.support.certificates import Authority, openssl
 from tests.support.daemon import Daemon
 from tests.support.operator import Operator
@@ -168,7 +168,7 @@ def test_stopping_closes_tls_clients_and_unfinished_handshakes(tmp_path, authori
         connection = dial(daemon, authority.client_context())
         daemon.process.terminate()
         with silent, connection_error(320):
-            wait_until(lambda: connection.process_data_events(0.01))
+            wait_for_close(connection)
         assert daemon.process.wait(15) == 0
 
 

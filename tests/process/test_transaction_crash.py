@@ -13,7 +13,7 @@ PERSISTENT = {"delivery_mode": 2}
 
 def contents(daemon, *queues):
     with RawClient(daemon.url).login() as client:
-        return [[m.body for m in iter(lambda q=q: client.get(q), None)] for q in queues]
+        return [client.drain(queue) for queue in queues]
 
 
 def declare(client, *queues, **arguments):

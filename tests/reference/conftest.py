@@ -13,6 +13,12 @@ def managed_rabbitmq(tmp_path_factory):
         yield rabbitmq
 
 
+@pytest.fixture(scope="module")
+def managed(managed_rabbitmq):
+    """The broker of the tests that are imported from tests/process."""
+    return managed_rabbitmq
+
+
 @pytest.fixture(scope="session")
 def eventful_rabbitmq(tmp_path_factory):
     plugins = ("rabbitmq_management", "rabbitmq_event_exchange", "rabbitmq_shovel")

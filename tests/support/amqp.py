@@ -51,6 +51,11 @@ def connection_error(code, text="..."):
     assert_reply(caught.value.reply_code, caught.value.reply_text, code, text)
 
 
+def wait_for_close(connection):
+    """Read until the broker closes the connection, which raises. For use in `connection_error`."""
+    wait_until(lambda: connection.process_data_events(0.01))
+
+
 def temporary_queue(channel, arguments=None):
     """Declare a queue that ends with the connection, and return its name."""
     return channel.queue_declare("", exclusive=True, arguments=arguments).method.queue

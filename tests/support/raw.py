@@ -341,6 +341,10 @@ class RawClient:
         reply = self.expect("basic.get-ok", "basic.get-empty")
         return reply if reply.name == "basic.get-ok" else None
 
+    def drain(self, queue):
+        """Take all that is in the queue now, and return the bodies."""
+        return [message.body for message in iter(lambda: self.get(queue), None)]
+
     def read_frame(self):
         """The next (type, channel, payload). Raises EOFError if the broker has hung up."""
         head = self._stream.read(7)
