@@ -6,8 +6,9 @@ from tests.management.fields import gather, recorded
 
 
 @pytest.mark.timeout(180)
-def test_no_field_is_missing_from_the_record(managed_rabbitmq):
-    if managed_rabbitmq.major != 4:
+def test_no_field_is_missing_from_the_record(blank_rabbitmq):
+    """The listings span all vhosts, so a stream that another test left would add its fields."""
+    if blank_rabbitmq.major != 4:
         pytest.skip("the record is of RabbitMQ 4")
 
     def names(by_endpoint):
@@ -15,4 +16,4 @@ def test_no_field_is_missing_from_the_record(managed_rabbitmq):
             (label, f.partition(":")[0]) for label, fields in by_endpoint.items() for f in fields
         }
 
-    assert names(gather(managed_rabbitmq)) - names(recorded()) == set()
+    assert names(gather(blank_rabbitmq)) - names(recorded()) == set()
