@@ -1,6 +1,7 @@
 """Starts a browser, works the console as a person does, and asks the broker what came of it."""
 
 import base64
+import itertools
 import json
 import shutil
 import urllib.request
@@ -49,6 +50,14 @@ def log_in(page, name="guest", password="guest"):
     page.get_by_label("User name").fill(name)
     page.get_by_label("Password").fill(password)
     page.keyboard.press("Enter")
+
+
+def assert_apart(nodes):
+    """No two of these elements overlap."""
+    boxes = nodes.evaluate_all("nodes => nodes.map((node) => node.getBoundingClientRect())")
+    for a, b in itertools.permutations(boxes, 2):
+        beside = a["right"] <= b["left"] or b["right"] <= a["left"]
+        assert beside or a["bottom"] <= b["top"] or b["bottom"] <= a["top"], (a, b)
 
 
 class Console:

@@ -153,7 +153,6 @@ def test_a_publish_and_the_tracer_name_each_queues_outcome(console, site, channe
 def test_why_keeps_the_types_of_headers_and_says_that_it_traces_today(console, channel):
     channel.queue_declare("q")
     channel.queue_bind("q", "amq.headers", arguments={"raw": "text"})
-    channel.confirm_delivery()
     headers = {"raw": b"\xff"}
     channel.basic_publish("amq.headers", "", b"", pika.BasicProperties(headers=headers))
     console.go("unroutable")

@@ -1,11 +1,9 @@
 """The pages of shovels and federation, and links on the map."""
 
-import itertools
-
 import pytest
 from playwright.sync_api import expect
 
-from tests.browser.driving import call, path
+from tests.browser.driving import assert_apart, call, path
 from tests.support.waiting import wait_until
 
 
@@ -136,11 +134,7 @@ def test_the_map_draws_links_without_overlap(console, site, channel):
     expect(console.main.locator(".node.link")).to_have_count(5)
     expect(console.main.locator(".edge.link")).to_have_count(8)
     expect(console.button("consumers <b>worker</b> · 1 consumer")).to_be_visible()
-    nodes = console.main.locator(".node")
-    boxes = nodes.evaluate_all("nodes => nodes.map((node) => node.getBoundingClientRect())")
-    for a, b in itertools.permutations(boxes, 2):
-        beside = a["right"] <= b["left"] or b["right"] <= a["left"]
-        assert beside or a["bottom"] <= b["top"] or b["bottom"] <= a["top"]
+    assert_apart(console.main.locator(".node"))
     stuck.click()
     expect(console.main.locator(".scope")).to_contain_text("no exchange 'missing'")
     console.link("Open shovel").click()

@@ -1,11 +1,9 @@
 """The map and its tracer, and the console among 10,000 queues."""
 
-import itertools
-
 import pytest
 from playwright.sync_api import expect
 
-from tests.browser.driving import call
+from tests.browser.driving import assert_apart, call
 from tests.support.daemon import Daemon
 
 
@@ -63,10 +61,7 @@ def test_circles_and_shared_queues_are_drawn_without_overlap(console, channel):
     nodes = console.main.locator(".node")
     expect(nodes).to_have_count(6)
     expect(console.main.locator(".edge")).to_have_count(10)
-    boxes = nodes.evaluate_all("nodes => nodes.map((node) => node.getBoundingClientRect())")
-    for a, b in itertools.permutations(boxes, 2):
-        beside = a["right"] <= b["left"] or b["right"] <= a["left"]
-        assert beside or a["bottom"] <= b["top"] or b["bottom"] <= a["top"]
+    assert_apart(nodes)
 
 
 def test_ten_thousand_queues(open_console, tmp_path):

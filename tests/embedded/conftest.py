@@ -10,11 +10,6 @@ def broker():
 
 
 @pytest.fixture
-def channel(broker, connect):
-    return connect(broker.url).channel()
-
-
-@pytest.fixture
 def broker_url(broker):
-    """What `connect()` opens, in place of the broker that other folders share."""
+    """What `connect()` and `channel` open, in place of the broker that other folders share."""
     return broker.url

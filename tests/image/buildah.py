@@ -10,13 +10,13 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+from tests.support.daemon import READY
 from tests.support.waiting import wait_until
 
 REPOSITORY = Path(__file__).parents[2]
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "leveret/images"
 BUILDAH = ["buildah", "--storage-driver=vfs", f"--root={CACHE}/store", f"--runroot={CACHE}/run"]
 BASE = "localhost/leveret-base"
-READY = "Server startup complete"
 _DEBIAN_BUNDLE = "/etc/ssl/certs/ca-certificates.crt"
 
 

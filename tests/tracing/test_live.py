@@ -6,13 +6,17 @@ import re
 import pika
 import pytest
 
+from tests.management import conftest as management
 from tests.management.api import Api
 from tests.support.amqp import Inbox, drain, message_count, publish, take, wait_for_count
 from tests.support.daemon import Daemon
+from tests.support.topology import dead_letters_to
 from tests.support.waiting import wait_until
 from tests.tracing.following import Trace, story
 
-TO_DEAD = {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": "dead"}
+TO_DEAD = dead_letters_to("dead")
+
+api = management.api  # The fixture, on this file's `broker`.
 
 
 @pytest.fixture(scope="module", params=["64MiB", "0"], ids=["in memory", "paged"])
@@ -20,14 +24,6 @@ def broker(request, tmp_path_factory):
     config = f"message_memory = {request.param}"
     with Daemon(tmp_path_factory.mktemp("live"), "--testing", config=config) as running:
         yield running
-
-
-@pytest.fixture
-def api(broker, unique):
-    api = Api(broker, unique("v"))
-    api.put("vhosts/V")
-    yield api
-    api.request("DELETE", "vhosts/V")
 
 
 @pytest.fixture

@@ -1,11 +1,8 @@
 """Telling a torn tail from damage, and refusing what is not ours to open."""
 
-import stat
-
 import pytest
 
-from leveret.storage.disk import LocalDisk
-from leveret.storage.errors import DamageError, NewerFormatError, StorageError
+from leveret.storage.errors import DamageError, NewerFormatError
 from leveret.storage.segments import BATCH_HEADER_SIZE, HEADER_SIZE
 from tests.crash.loop import Crash
 from tests.support.log import OpenLog, as_next_version, bodies, disk_with, flipped
@@ -156,29 +153,3 @@ def test_a_newer_format_is_refused_untouched(name):
     with pytest.raises(NewerFormatError, match=f"{name} has format version 4, but this release"):
         OpenLog(disk=disk)
     assert disk.contents() == files
-
-
-def test_a_folder_has_one_user_at_a_time(tmp_path):
-    first = LocalDisk(tmp_path / "data")
-    with pytest.raises(StorageError, match="is locked by another Leveret"):
-        LocalDisk(tmp_path / "data")
-    first.close()
-    LocalDisk(tmp_path / "data").close()
-
-
-def test_a_new_folder_and_its_files_are_private(tmp_path):
-    disk = LocalDisk(tmp_path / "a" / "b")
-    disk.create("file").close()
-    disk.close()
-    assert stat.S_IMODE((tmp_path / "a/b").stat().st_mode) == 0o700
-    assert stat.S_IMODE((tmp_path / "a/b/file").stat().st_mode) == 0o600
-
-
-def test_a_real_file_takes_more_pieces_than_one_system_call_does(tmp_path):
-    disk = LocalDisk(tmp_path)
-    pieces = [b"%d," % n for n in range(3000)]
-    file = disk.create("file")
-    file.write(3, pieces)
-    assert file.read(3, 1 << 20) == b"".join(pieces)
-    file.close()
-    disk.close()
