@@ -22,6 +22,7 @@ from leveret.broker.client.blocking import (
     Silence,
     Url,
 )
+from leveret.broker.client.streams import STREAM_OFFSET
 from leveret.protocol.tables import Table, from_python
 
 _TAG = "leveret-consume"
@@ -106,7 +107,7 @@ def _start(offset: str | None) -> Table:
     if offset is None:
         return {}
     is_number = offset.isdecimal() and len(offset) <= 18
-    return {"x-stream-offset": from_python(int(offset) if is_number else offset)}
+    return {STREAM_OFFSET: from_python(int(offset) if is_number else offset)}
 
 
 def _split_in_two(number: int, ending: bytes) -> str:

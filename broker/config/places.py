@@ -5,6 +5,8 @@ import sys
 from collections.abc import Mapping
 
 CONTROL_SOCKET = "control.sock"  # In the data folder.
+# In bytes. A Unix socket's address holds 104 on macOS and 108 on Linux.
+LONGEST_SOCKET_PATH = 100
 # The first that is set counts. RabbitMQ's folders get one of ours inside, beside its own files.
 DATA_VARIABLES = {
     "LEVERET_DATA_DIR": (),

@@ -9,7 +9,7 @@ from leveret.broker.operations.administration import Administration
 from leveret.broker.operations.operations import Operations
 from leveret.broker.operations.parameters import COMPONENTS, Parameters
 from leveret.broker.routing.exchange import DELAYED, EXCHANGE_TYPES
-from leveret.broker.state.node import Node
+from leveret.broker.state.node import CLUSTER_ID, Node
 from leveret.broker.state.policies import UNSUPPORTED, WITHOUT_EFFECT, Policy
 from leveret.broker.state.vhost import is_built_in
 from leveret.protocol.errors import AmqpError, Code, precondition_failed
@@ -18,7 +18,7 @@ from leveret.protocol.tables import as_text, text_field
 # What a start last imported, for `definitions.skip_if_unchanged`. The name is RabbitMQ's.
 IMPORTED_HASH = "imported_definition_hash_value"
 # They describe the broker that made the export.
-_OWN_PARAMETERS = ("internal_cluster_id", IMPORTED_HASH)
+_OWN_PARAMETERS = (CLUSTER_ID, IMPORTED_HASH)
 # RabbitMQ's exchange for its log, and the one for events unless its plugin is enabled.
 _ABSENT_EXCHANGES = ("amq.rabbitmq.log", "amq.rabbitmq.event")
 

@@ -27,6 +27,9 @@ def key_for(vhost: VirtualHost, target: Queue | Exchange, upstream: Upstream) ->
 
 
 class FederationLink(Link):
+    event_prefix = "federation.link"
+    down_status = "error"
+
     def __init__(
         self,
         home: Home,

@@ -5,6 +5,7 @@ import contextlib
 import hashlib
 from collections.abc import Awaitable, Callable
 from functools import partial
+from typing import ClassVar
 
 from leveret.broker.client.channel import TOO_LARGE
 from leveret.broker.client.errors import PeerError
@@ -14,7 +15,6 @@ from leveret.broker.links.ends import End
 from leveret.broker.links.home import Home, log
 from leveret.broker.links.pump import Destination, Pump, Source
 from leveret.broker.links.rewriting import Rewriter
-from leveret.broker.state.shovels import SHOVEL
 from leveret.broker.state.vhost import VirtualHost
 from leveret.protocol.strings import SHORT_STRING_MAX, to_bytes
 from leveret.protocol.uris import Uri
@@ -49,6 +49,10 @@ class Side:
 
 class Link:
     """A subclass says how each end is set up. `label` names it in the log and at other brokers."""
+
+    # RabbitMQ's words for this kind of link.
+    event_prefix: ClassVar[str]
+    down_status: ClassVar[str]
 
     def __init__(
         self,
@@ -140,7 +144,7 @@ class Link:
                 due.clear()
                 backoff.start()
                 await due.wait()
-                while side is self.source and (old := self.pump.source) and old.held():
+                while side is self.source and self.pending():
                     await self._next_change()
         finally:
             backoff.cancel()
@@ -198,6 +202,19 @@ class Link:
 
     # How it stands
 
+    @property
+    def status(self) -> str:
+        """`state`, as the HTTP API and the events name it."""
+        return self.down_status if self.state == DOWN else self.state
+
+    @property
+    def is_stuck(self) -> bool:
+        return self.state in (BLOCKED, DOWN)
+
+    def pending(self) -> int:
+        """The messages that it has taken from its source, and not yet settled there."""
+        return self.pump.source.held() if self.pump.source else 0
+
     def changed(self) -> None:
         self._progress.set()
         pump = self.pump
@@ -220,15 +237,12 @@ class Link:
                 self._announce("status")
 
     def _announce(self, what: str) -> None:
-        """On the event exchange, in the words that the HTTP API has for a status."""
+        """On the event exchange."""
         facts: dict[str, object] = {"vhost": self.vhost.name, **self.labels()}
-        is_shovel = facts["type"] == SHOVEL
         if what == "status":
-            down = "terminated" if is_shovel else "error"
-            facts["status"] = down if self.state == DOWN else self.state
+            facts["status"] = self.status
             facts |= {"reason": self.reason} if self.reason else {}
-        subject = "shovel.worker" if is_shovel else "federation.link"
-        self.vhost.events.emit(f"{subject}.{what}", None, facts)
+        self.vhost.events.emit(f"{self.event_prefix}.{what}", None, facts)
 
     def _log(self) -> None:
         now, where = self.context.clock.steady, f"{self.label!r} in vhost {self.vhost.name!r}"
@@ -280,7 +294,7 @@ class Link:
         pump = self.pump
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
-                while pump.flight.count or (pump.source and pump.source.held() and pump.room()):
+                while pump.flight.count or (self.pending() and pump.room()):
                     await self._next_change()
         self._halt()
         await self._outlast_predecessor()

@@ -4,6 +4,7 @@ import asyncio
 from functools import partial
 
 from leveret.broker.client.errors import PeerError
+from leveret.broker.client.streams import STREAM_OFFSET
 from leveret.broker.core.clock import SECOND
 from leveret.broker.links.destinations import LocalDestination
 from leveret.broker.links.ends import Declared, End, LocalEnd
@@ -28,11 +29,13 @@ from leveret.protocol.tables import (
 )
 from leveret.storage.records import NEVER
 
-_START = "x-stream-offset"
 _RETRY_SECONDS = 5  # For refusals, if it is not to reconnect.
 
 
 class Shovel(Link):
+    event_prefix = "shovel.worker"
+    down_status = "terminated"
+
     def __init__(self, home: Home, vhost: VirtualHost, record: ParameterRecord) -> None:
         self.record = record
         self.terms = terms = read_shovel(record.value)
@@ -97,18 +100,18 @@ class Shovel(Link):
         """In a stream it goes on where it has left off."""
         arguments, bookmark = self.terms.consumer_arguments, self.pump.bookmark
         is_local = isinstance(end, LocalEnd) and end.operations.vhost.queues[queue].kind == STREAM
-        if not is_local and _START not in arguments:
+        if not is_local and STREAM_OFFSET not in arguments:
             return arguments
-        start = as_text(arguments.get(_START))
+        start = as_text(arguments.get(STREAM_OFFSET))
         if self.terms.delete_after == QUEUE_LENGTH and start != "first":
-            raise PeerError(f"in a stream, {QUEUE_LENGTH} needs the {_START} 'first'")
+            raise PeerError(f"in a stream, {QUEUE_LENGTH} needs the {STREAM_OFFSET} 'first'")
         if (offset := bookmark.offset()) is not None:
             bookmark.move_to(offset)  # What the last source had not settled comes again.
-            return arguments | {_START: long_field(offset)}
+            return arguments | {STREAM_OFFSET: long_field(offset)}
         if self._began_at is None:
             self._began_at = self.context.clock.now // SECOND
         elif start == "next":  # Another broker tells an offset only with a message.
-            return arguments | {_START: timestamp_field(self._began_at)}
+            return arguments | {STREAM_OFFSET: timestamp_field(self._began_at)}
         return arguments
 
     async def _tap(self, end: End, terms: ShovelEnd) -> Declared:

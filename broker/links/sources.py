@@ -5,6 +5,7 @@ from typing import Final, final
 
 from leveret.broker.client.channel import Channel, Delivery
 from leveret.broker.client.dialled import Dialled
+from leveret.broker.client.streams import STREAM_OFFSET, offset_in
 from leveret.broker.core.memory import Holder
 from leveret.broker.core.message import Message
 from leveret.broker.lanes.entry import Entry
@@ -16,8 +17,7 @@ from leveret.broker.queues.queue import Queue
 from leveret.broker.queues.stream import Stream
 from leveret.protocol.errors import AmqpError
 from leveret.protocol.methods import encode_method
-from leveret.protocol.properties import get_headers
-from leveret.protocol.tables import Table, as_int
+from leveret.protocol.tables import Table
 
 # Taken from a queue in one go. What the pump then leaves has to be put back.
 _HANDFUL: Final = 64
@@ -169,7 +169,7 @@ class RemoteSource(Source):
         )
         self._cancel = encode_method("basic.cancel", consumer_tag=tag)
         # Any message may have such a header, but only a stream takes such an argument.
-        self._reads_stream = "x-stream-offset" in arguments
+        self._reads_stream = STREAM_OFFSET in arguments
         self._prefetch = 0  # Of the consumer, while there is one.
         self._lane = Lane(pump.context, EVICTED_LANE, 0, Depth(), pump.wake)
         self._held = 0
@@ -189,8 +189,7 @@ class RemoteSource(Source):
         entry = lane.new_entry(message, 0, False)
         entry.redelivered = delivery.redelivered
         if self._reads_stream:
-            offset = as_int(get_headers(delivery.header).get("x-stream-offset"))
-            self._pump.bookmark.delivered(entry.order, offset or 0)
+            self._pump.bookmark.delivered(entry.order, offset_in(delivery.header))
         lane.push(entry, False)
         self._held += 1
         if self._held >= self._pump.remaining:

@@ -9,12 +9,11 @@ import socket
 from collections.abc import Callable, Coroutine, Iterator
 from pathlib import Path
 
+from leveret.broker.config.places import LONGEST_SOCKET_PATH
 from leveret.broker.core.settings import Address
 
 BACKLOG = 4096
 _PICKS = 5
-# A Unix socket's address holds 104 bytes on macOS and 108 on Linux.
-_LONGEST_SOCKET_PATH = 100
 _RETRY_SECONDS = 1
 
 log = logging.getLogger("leveret.connection")
@@ -92,7 +91,7 @@ def address_of(listener: socket.socket) -> Address:
 @contextlib.contextmanager
 def short_path(path: Path) -> Iterator[str]:
     """A name for `path` that fits in a Unix socket's address, to bind or connect to."""
-    if len(os.fsencode(path)) <= _LONGEST_SOCKET_PATH:
+    if len(os.fsencode(path)) <= LONGEST_SOCKET_PATH:
         yield str(path)
         return
     import tempfile

@@ -4,11 +4,10 @@ import os
 import socket
 
 from leveret.broker.cli.ctl.failure import TIMED_OUT, UNAVAILABLE, Failure
-from leveret.broker.config.places import CONTROL_SOCKET
+from leveret.broker.config.places import CONTROL_SOCKET, LONGEST_SOCKET_PATH
 
 READY_PATH = "health/checks/ready-to-serve-clients"
 NOT_READY = "The broker is running, but does not accept clients"
-_LONGEST_ADDRESS = 100  # Of a Unix socket, in bytes: 107 on Linux and 103 on macOS.
 
 
 class NoBroker(Failure):
@@ -20,7 +19,7 @@ def connect(folder: str, timeout: float) -> socket.socket:
     sock.settimeout(timeout)
     path = os.path.join(folder, CONTROL_SOCKET)
     try:
-        if len(os.fsencode(path)) <= _LONGEST_ADDRESS:
+        if len(os.fsencode(path)) <= LONGEST_SOCKET_PATH:
             sock.connect(path)
         else:
             _connect_from_inside(sock, folder)

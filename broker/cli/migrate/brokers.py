@@ -10,6 +10,7 @@ from leveret.broker.client.channel import Channel
 from leveret.broker.client.errors import PeerError
 from leveret.broker.client.peer import Peer, call
 from leveret.broker.core.turns import Turns
+from leveret.broker.state.node import CLUSTER_ID
 from leveret.protocol.tables import as_bool, as_table
 from leveret.protocol.uris import Uri
 
@@ -61,7 +62,7 @@ class Broker:
     async def identify(self) -> None:
         self.overview = await self.ask("GET", "overview")
         parameters = {p["name"]: p["value"] for p in await self.ask("GET", "global-parameters")}
-        self.cluster_id = parameters.get("internal_cluster_id")
+        self.cluster_id = parameters.get(CLUSTER_ID)
 
     async def queues(self) -> list[Object]:
         listed: list[Object] = await self.ask("GET", "queues", columns=_QUEUE_COLUMNS)

@@ -13,6 +13,7 @@ from leveret.broker.cli.ctl.api import path
 from leveret.broker.cli.ctl.failure import UNAVAILABLE, USAGE, Failure
 from leveret.broker.cli.migrate.brokers import Broker, Object
 from leveret.broker.cli.migrate.fitting import Fitting, fitting_for, named
+from leveret.broker.client.streams import STREAM_OFFSET
 from leveret.broker.definitions.document import SECTIONS
 from leveret.broker.definitions.sections import IMPORTED_HASH
 from leveret.broker.state.node import CLUSTER_ID
@@ -161,11 +162,11 @@ class Plan:
                 "a federation link has made it, and makes another once it is pointed at the target"
             )
         if item.get("component") == "shovel" and isinstance(value := item.get("value"), dict):
-            has_offset = "x-stream-offset" in (value.get("src-consumer-args") or {})
+            has_offset = STREAM_OFFSET in (value.get("src-consumer-args") or {})
             if has_offset or value.get("src-queue") in self._streams:
                 return (
                     "it reads a stream, and would carry again what it has carried: put it on the "
-                    "target afterwards, with the x-stream-offset to go on from"
+                    f"target afterwards, with the {STREAM_OFFSET} to go on from"
                 )
         for text in _uris_of(item) if section == "parameters" else ():
             with contextlib.suppress(ValueError):

@@ -16,11 +16,10 @@ from leveret.broker.cli.migrate.brokers import STATISTICS_SECONDS
 from leveret.broker.cli.migrate.moving import Carrier
 from leveret.broker.client.channel import Delivery
 from leveret.broker.client.errors import PeerError
+from leveret.broker.client.streams import STREAM_OFFSET, offset_in
 from leveret.protocol.errors import Code
 from leveret.protocol.properties import HEADERS, get_headers, with_headers, with_property
-from leveret.protocol.tables import Table, as_int, long_field
-
-_OFFSET = "x-stream-offset"
+from leveret.protocol.tables import Table, long_field
 
 
 class _Copied(NamedTuple):
@@ -67,7 +66,7 @@ class StreamCarrier(Carrier):
             raise PeerError(" ".join(failure.lines)) from None
 
     def start(self) -> Table:
-        return {_OFFSET: long_field(self._last.offset + (self._awaited is None))}
+        return {STREAM_OFFSET: long_field(self._last.offset + (self._awaited is None))}
 
     @property
     def is_checking(self) -> bool:
@@ -80,7 +79,7 @@ class StreamCarrier(Carrier):
             raise _replaced()
 
     def _delivered(self, delivery: Delivery) -> None:
-        offset = as_int(get_headers(delivery.header).get(_OFFSET)) or 0
+        offset = offset_in(delivery.header)
         copied = _Copied(offset, hashlib.sha256(delivery.body).hexdigest()[:16])
         awaited, self._awaited = self._awaited, None
         if awaited is None or offset > awaited.offset:  # Or retention has removed that one.
@@ -93,7 +92,7 @@ class StreamCarrier(Carrier):
 
     def header_for(self, delivery: Delivery) -> bytes:
         headers = get_headers(delivery.header)
-        headers.pop(_OFFSET, None)
+        headers.pop(STREAM_OFFSET, None)
         if headers:
             return with_headers(delivery.header, headers)
         return with_property(delivery.header, HEADERS, b"")

@@ -6,7 +6,7 @@ from starlette.responses import Response
 
 from leveret.broker.core.clock import SECOND
 from leveret.broker.links.federation import FederationLink
-from leveret.broker.links.link import BLOCKED, DOWN, Link
+from leveret.broker.links.link import BLOCKED, Link
 from leveret.broker.links.shovel import Shovel
 from leveret.broker.management.answers import Row, done
 from leveret.broker.management.calls import Call, Endpoints, found
@@ -31,7 +31,7 @@ def _link_row(call: Call, link: Link) -> Row:
         "user": link.maker,
         "forwarded": pump.forwarded,
         "refusals": pump.refusals,
-        "pending": pump.source.held() if pump.source else 0,
+        "pending": link.pending(),
     }
 
 
@@ -41,7 +41,7 @@ def _shovel_row(call: Call, shovel: Shovel) -> Row:
     row = _link_row(call, shovel) | {
         "name": shovel.record.name,
         "type": "dynamic",
-        "state": "terminated" if shovel.state == DOWN else shovel.state,
+        "state": shovel.status,
         "blocked_status": BLOCKED if shovel.state == BLOCKED else "running",
         "remaining": "unlimited" if endless else pump.remaining,
         "remaining_unacked": "unlimited" if endless else pump.remaining - pump.flight.count,
@@ -107,7 +107,7 @@ def _federation_row(call: Call, link: FederationLink) -> Row:
         f"upstream_{link.kind}": link.upstream_name,
         "upstream": link.upstream.name,
         "uri": str(uri),
-        "status": "error" if link.state == DOWN else link.state,
+        "status": link.status,
         **({} if uri.host else {"upstream_vhost": uri.vhost}),
         **({"consumer_tag": link.consumer_tag} if link.kind == "queue" else {}),
         **({"error": link.reason} if link.reason else {}),
@@ -122,7 +122,7 @@ async def list_federation_links(call: Call) -> Response:
     listed = [
         link
         for link in call.service.links.federation()
-        if link.vhost.name in vhosts and (link.state in (BLOCKED, DOWN) or not only_down)
+        if link.vhost.name in vhosts and (link.is_stuck or not only_down)
     ]
     listed.sort(key=lambda link: link.key)
     return await listing(

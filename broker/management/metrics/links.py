@@ -3,19 +3,18 @@
 from collections import Counter
 from collections.abc import AsyncIterator, Callable
 
+from leveret.broker.links.federation import FederationLink
 from leveret.broker.links.link import BLOCKED, DOWN, RUNNING, STARTING, Link
+from leveret.broker.links.shovel import Shovel
 from leveret.broker.management.calls import Call
 from leveret.broker.management.metrics.exposition import Collected, Labels
 from leveret.broker.management.pacing import in_chunks
 
 _MEASURES: dict[str, tuple[str, Callable[[Link], float]]] = {
-    "stuck": ("1 if the link is down or blocked", lambda link: link.state in (BLOCKED, DOWN)),
+    "stuck": ("1 if the link is down or blocked", lambda link: link.is_stuck),
     "messages_forwarded_total": ("Messages that have arrived", lambda link: link.pump.forwarded),
     "refusals_total": ("Tries that the destination refused", lambda link: link.pump.refusals),
-    "messages_pending": (
-        "Messages taken from the source and not yet confirmed",
-        lambda link: link.pump.source.held() if link.pump.source else 0,
-    ),
+    "messages_pending": ("Messages taken from the source and not yet confirmed", Link.pending),
 }
 
 
@@ -32,12 +31,11 @@ def _by_status(links: list[Link], down: str) -> list[tuple[Labels, float]]:
 
 async def pieces(call: Call, vhosts: set[str], labelled: bool) -> AsyncIterator[bytes]:
     links = call.service.links
-    stuck = sum(link.state in (BLOCKED, DOWN) for link in links.all())
-    shovels = _by_status(list(links.shovels.values()), "terminated")
+    stuck = sum(link.is_stuck for link in links.all())
+    shovels = _by_status(list(links.shovels.values()), Shovel.down_status)
+    federation = _by_status([*links.federation()], FederationLink.down_status)
     totals = Collected().add("rabbitmq_shovel_dynamic", "Dynamic shovels", shovels)
-    totals.add(
-        "rabbitmq_federation_links", "Federation links", _by_status([*links.federation()], "error")
-    )
+    totals.add("rabbitmq_federation_links", "Federation links", federation)
     yield totals.add("leveret_links_stuck", "Links that are down or blocked", [({}, stuck)]).text()
     shown = [link for link in links.all() if labelled and link.vhost.name in vhosts]
     for suffix, (text, read) in _MEASURES.items() if shown else ():

@@ -1,0 +1,14 @@
+"""What a client of a stream says and reads: where to start, and where each message lies."""
+
+from typing import Final
+
+from leveret.protocol.properties import get_headers
+from leveret.protocol.tables import as_int
+
+# Both a consumer's argument and a header of each delivery.
+STREAM_OFFSET: Final = "x-stream-offset"
+
+
+def offset_in(header: bytes) -> int:
+    """The offset in a delivery's content header, or 0 if it has none."""
+    return as_int(get_headers(header).get(STREAM_OFFSET)) or 0
