@@ -68,7 +68,7 @@ class Channel:
         self._method = 0  # That the content belongs to.
         self._parts: list[bytes] = []
         self._missing = 0
-        self._unacked = 1  # The lowest delivery tag that is.
+        self._unacked = 1  # The lowest delivery tag that is not acknowledged.
         self._acked_ahead: set[int] = set()
         self._ack_through = 0  # To be written at the end of the turn.
 

@@ -22,7 +22,7 @@ class Receipts:
         self.sent = 0
         self._on_outcome = on_outcome
         self._awaited: dict[int, int] = {}  # Their fingerprints.
-        self._lowest = 1  # None before it is awaited.
+        self._lowest = 1  # Every publish before this one has its answer.
         self._returned: set[int] = set()
         self._searched = 0  # Returns come in the order of their publishes.
         self._doubted = 0  # Any publish up to this one may have been returned.

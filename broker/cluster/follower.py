@@ -28,13 +28,13 @@ class Follower:
         self.behind_bytes = 0
         self._disk = disk
         self._held: dict[str, Held] = {}
-        self._fetched: dict[str, Held] = {}  # Under their other names.
+        self._fetched: dict[str, Held] = {}  # Files whose names still end in `UNFINISHED`.
         self._is_tidy = False
         for name in log_names(disk.names()):
             with contextlib.closing(disk.open(name)) as file:
                 self._held[name] = mark_of(name, file), file.size()
         if self.position.segment:
-            # It has not been synced, and may end in anything.
+            # The last segment has not been synced, so its end may be torn.
             name = segment_name(self.position.segment)
             with contextlib.closing(disk.open(name)) as file:
                 try:

@@ -80,8 +80,9 @@ class Member:
         self.view: View | None = None  # The latest.
         self.leader: Leader | None = None  # As far as this node knows. It may be this one.
         self.broker: Broker | None = None  # While it serves.
-        self.on_change: Callable[[], None] = lambda: None  # Of those two.
-        self.on_current: Callable[[float], None] = lambda seconds_ago: None  # Its folder was.
+        self.on_change: Callable[[], None] = lambda: None  # Of `leader` or `broker`.
+        # Told how long ago the folder was as the database had it.
+        self.on_current: Callable[[float], None] = lambda seconds_ago: None
         self.behind_bytes = 0
         self._cluster = cluster
         self._disk = disk
@@ -145,7 +146,7 @@ class Member:
     # Its life
 
     async def ask(self, job: Callable[..., Any], *arguments: Any) -> Any:
-        """Of the database, which is its first argument. None if the node is stopped meanwhile."""
+        """Run `job(database, *arguments)` until the database answers. None if stopped first."""
         while not self._stopping:
             try:
                 return await work(self._worker, job, self._database, *arguments)
@@ -170,7 +171,7 @@ class Member:
         return belonging is not None
 
     async def _await_namesake(self) -> None:
-        """It may be this node's last run, which has died a moment ago."""
+        """A peer with this node's name may be its last run, which has died a moment ago."""
         for _ in range(round(3 * SILENT_SECONDS / _LOOK_SECONDS)):
             view = await self.ask(lambda database: database.look(None))
             if not (
@@ -236,7 +237,7 @@ class Member:
             self._in_touch_since = self._clock()
         self.view = view = await work(self._worker, self._check, view)
         self._note_trouble("")
-        # One that has this node's name is of a term that is over.
+        # A leader with this node's name is left over from a term that has ended.
         self._set_leader(None if view.leader.name in ("", self.name) else view.leader)
         if not view.is_seeded:
             return True

@@ -206,7 +206,7 @@ class _Tail:
         self._file.write(offset, pieces)
 
     def allocate(self, size: int) -> None:
-        """That only makes syncs quicker."""
+        """Nothing: allocating ahead only makes syncs quicker, and batches need none here."""
 
     def truncate(self, size: int) -> None:
         self._is_cut = True

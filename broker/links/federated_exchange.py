@@ -46,7 +46,7 @@ class ExchangeLink(FederationLink):
         super().__init__(home, vhost, exchange, upstream, self._rewriter)
         self.outlasts_restart = exchange.durable
         self._exchange = exchange
-        self._has_plugin = True  # The upstream, as far as we know.
+        self._has_plugin = True  # Until the upstream refuses federation's exchange type.
         self._suffix = ""  # Of the internal exchange that is being kept up to date.
         # The bindings that have come or gone since, and how many share each copy.
         self._changes: deque[tuple[Binding, bool]] = deque()

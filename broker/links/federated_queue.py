@@ -22,7 +22,7 @@ class QueueLink(FederationLink):
         self._rewriter = QueueRewriter(queue.name, upstream.trusts_user_id)
         super().__init__(home, vhost, queue, upstream, self._rewriter)
         self._queue = queue
-        self._capacity = (0, 0)  # Of so many consumers.
+        self._capacity = (0, 0)  # The prefetch wanted, and for how many consumers.
         self.pump.prefetch = 0
 
     async def open_source(self, end: End) -> Source:

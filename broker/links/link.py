@@ -82,7 +82,7 @@ class Link:
         self._tasks: list[asyncio.Task[None]] = []
         self._predecessor: asyncio.Task[None] | None = None
         self._progress = asyncio.Event()
-        self._logged = ("", 0)  # The last reason that was, and when.
+        self._logged = ("", 0)  # The last reason that was logged, and when.
         self._owes_good_news = False
 
     # What a kind of link decides

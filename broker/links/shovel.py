@@ -54,7 +54,7 @@ class Shovel(Link):
             terms.reconnect_delay or _RETRY_SECONDS,
         )
         self.reconnects = terms.reconnect_delay > 0
-        # Where it reads an exchange of this broker through.
+        # The queue through which it reads an exchange of this broker.
         self.private_queue = fitted(f"shovel: {record.name} ({vhost.name})")
         self._has_begun = False
         self._began_at = record.began_at

@@ -169,9 +169,8 @@ def who(request: Request, user: User | None) -> str:
 
 
 def _at_control_socket(transport: asyncio.Transport) -> str:
-    with contextlib.suppress(
-        AttributeError, OSError
-    ):  # Only Linux tells, and only while it is open.
+    # Only Linux says who is at the other end, and only while the socket is open.
+    with contextlib.suppress(AttributeError, OSError):
         sock = transport.get_extra_info("socket")
         pid, uid, _ = struct.unpack(
             "iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)

@@ -74,7 +74,7 @@ class History(Generic[Owner]):
         return self.rows[owner][-self._width_of(owner) - 1]
 
     def record(self, owner: Owner, tick: int, values: tuple[int, ...]) -> None:
-        """For one that has begun."""
+        """The owner must have had its `begin`."""
         rows, start = self.rows[owner], -len(values) - 1
         if tuple(rows[start + 1 :]) == values:
             return

@@ -77,7 +77,7 @@ class Rates:
         node.context.shared.on_active = self._watch
         for vhost in node.vhosts.values():
             for destination in (*vhost.queues.values(), *vhost.exchanges.values()):
-                destination.active = False  # It may have been, with nobody watching.
+                destination.active = False  # So that its next message calls `_watch`.
 
     def _blank_histories(self) -> None:
         """Apart, so that a crowd of one kind does not cost the others their detail."""
@@ -200,7 +200,7 @@ class Rates:
         for vhost in list(self._node.vhosts.values()):
             async for queues in in_chunks(list(vhost.queues.values())):
                 for queue in queues:
-                    if queue.active:  # As a deleted one is.
+                    if queue.active:  # A deleted queue counts as active too.
                         continue
                     if (rows := history.rows.get(queue)) is None:
                         if queue.total():  # From before the start.
@@ -210,7 +210,7 @@ class Rates:
                         self._older[queue] = self._newer[queue] = history.last(queue)
 
     def _record(self, owner: Counted, tick: int, values: tuple[int, ...]) -> None:
-        """Of one that counts from zero."""
+        """For an owner whose values were all zero before its first sample."""
         history = self._history_of(owner)
         history.begin(owner, [0] * len(values))
         history.record(owner, tick, values)

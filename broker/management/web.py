@@ -114,7 +114,7 @@ class Client(asyncio.Protocol):
         self._peers = web.clients.setdefault(kind, {})
         self._http: asyncio.Protocol | None = None
         self._early = b""
-        self._reads = True  # What we send.
+        self._reads = True  # Whether the client keeps up with what we send.
         self._deadline: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:

@@ -39,7 +39,7 @@ class Arguments:
                 spelling, equals, value = word.partition("=")
                 name = _SHORT.get(spelling, spelling.removeprefix("--"))
                 if name not in _VALUED:
-                    # With a value it is no switch that any command knows.
+                    # A switch that is given a value keeps its `=`, so every command refuses it.
                     self.options[name + equals] = ""
                 elif (given := value if equals else next(rest, None)) is not None:
                     self.options[name] = given

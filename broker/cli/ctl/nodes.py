@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 from leveret.broker.cli.ctl.failure import UNAVAILABLE, Failure
 from leveret.broker.config.data_folder import served_variables
 
-_REPORTED = "leveret@localhost"  # By the HTTP API.
+_REPORTED = "leveret@localhost"  # The name that the HTTP API gives a single node.
 
 
 def check_node(given: str, url: str | None) -> None:

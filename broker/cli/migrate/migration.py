@@ -73,7 +73,7 @@ class Migration:
         say("The definitions are copied.")
         for task in tasks:
             if not task.problem:
-                await self._look_at(task)  # The question may have stood for hours.
+                await self._look_at(task)  # The counts are from before "Go ahead?" was asked.
         interrupted = await self._move(tasks)
         status = await self._count()
         return INTERRUPTED if interrupted and not self._wishes.follows else status
@@ -233,14 +233,14 @@ class Migration:
                 left += held + (task.facts.get("messages") or 0 if at_source is None else at_source)
         moved = amount(sum(task.moved for task in self._tasks.values()), "message")
         say()
-        # A stream's count may still be 0.
+        # `left` may miss a stream's messages, since its count trails.
         is_cut_short = any(task.is_stream and task.problem for task in self._tasks.values())
         remain = f"{left:,}" if left else "Some" if is_cut_short else "None"
         say(f"Moved {moved}. {remain} remain on the source.")
         return SOME_REMAIN if left or is_cut_short else 0
 
     async def _unacknowledged(self) -> dict[tuple[str, str], int]:
-        """RabbitMQ's figures may still have our own in them, which then go within seconds."""
+        """By queue. RabbitMQ may count our own deliveries for a few seconds more, so this waits."""
         give_up_at = time.monotonic() + STATISTICS_SECONDS * (self._source.product != "Leveret")
         while True:
             counts, is_stale = {}, False

@@ -11,7 +11,7 @@ from leveret.broker.client.errors import PeerError
 from leveret.protocol.errors import Code
 from leveret.protocol.tables import long_field
 
-_AT_ONCE = 8  # Backlogs.
+_BACKLOGS_AT_ONCE = 8
 _FOLLOWING_PREFETCH = 50
 _POLL_SECONDS = 0.25
 _POLLS_PER_SECOND = 200  # For all queues together.
@@ -36,7 +36,7 @@ class Mover:
         self._target = target
         self._signing = signing
         self._follows = follows
-        self._slots = asyncio.Semaphore(_AT_ONCE)
+        self._slots = asyncio.Semaphore(_BACKLOGS_AT_ONCE)
 
     async def run(self, task: Task) -> None:
         """Sets its `problem` if it cannot be seen through."""
@@ -141,7 +141,7 @@ class Mover:
         return "its consumers are still on the source" if stays else ""
 
     def _gives_up(self, carrier: Carrier, ready: int, stalled: float) -> bool:
-        """One that follows holds on to what it has, since giving it back counts as a delivery."""
+        """With --follow it keeps the messages it holds: giving one back counts as a delivery."""
         task = carrier.task
         if stalled < _PATIENCE_SECONDS:
             return False

@@ -37,7 +37,7 @@ class Task:
     ready: int = 0  # At the start.
     moved: int = 0
     problem: str = ""
-    is_gone: bool = False  # From either broker, which is the problem. It may be declared again.
+    is_gone: bool = False  # The `problem` is that a broker lacks it. It may be declared again.
     waits: str = ""  # Why nothing moves just now.
 
     @property
@@ -99,7 +99,7 @@ class Carrier:
         self._direct = make_address("", task.name)
         self._waiting: deque[Held] = deque()
         self._flight: dict[int, Held] = {}
-        # Into a queue that may refuse one, the next must not be on its way already.
+        # A queue that may refuse a message gets them one by one, or the next could overtake it.
         is_limited = (task.rule("max-length"), task.rule("max-length-bytes")) != (None, None)
         self._singly = is_limited and str(task.rule("overflow")).startswith("reject-publish")
 

@@ -87,7 +87,7 @@ class Plan:
         self.vhosts = set(self._only_vhosts) or self.vhosts
         self._versions = {key: value for key, value in ours.items() if key.endswith("_version")}
         self._streams = {each["name"] for each in ours["queues"] if _is_stream(each)}
-        # On a later look they are this run's own.
+        # Only the first look takes these for a killed run's. Later ones find this run's own.
         helpers = [each for each in theirs["exchanges"] if each["name"].startswith(OWN_PREFIX)]
         self._leftovers = [x for x in helpers if x["vhost"] in self.vhosts and not self._seen]
         self._seen -= self._uncopied
@@ -206,7 +206,7 @@ class Plan:
         except Failure as failure:
             if failure.status != UNAVAILABLE:
                 raise
-            await self.target.identify()  # It fails too, unless an object was at fault.
+            await self.target.identify()  # Raises if the target is away, and no object is at fault.
             return await self._copy_singly()
         notes = answer.get("notes", []) if isinstance(answer, dict) else []
         return [note for note in notes if note not in self.notes]

@@ -82,7 +82,8 @@ class StreamCarrier(Carrier):
         offset = offset_in(delivery.header)
         copied = _Copied(offset, hashlib.sha256(delivery.body).hexdigest()[:16])
         awaited, self._awaited = self._awaited, None
-        if awaited is None or offset > awaited.offset:  # Or retention has removed that one.
+        # A later offset than the noted one means that retention has removed that message.
+        if awaited is None or offset > awaited.offset:
             self._under_way[delivery.tag] = copied
             super()._delivered(delivery)
         elif copied == awaited:

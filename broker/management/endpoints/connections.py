@@ -90,7 +90,7 @@ async def close_connection(call: Call) -> Response:
 
 
 def _labels(session: Session, channel: Channel) -> list[str]:
-    """As the console shows them. A regular expression takes none that is longer than a name."""
+    """The channel and its user as the console shows them, cut to what a filter can search."""
     client = session.connection_name or session.name.partition(" -> ")[0]
     user = session.handshake.user
     return [clip(f"{client} ({channel.number})"), clip(user.name if user else "")]

@@ -32,7 +32,7 @@ MOST_PAYLOAD_BYTES = 64 * 1024
 _USUAL_PAYLOAD_BYTES = 256
 _FILTERS = ("exchange", "routing_key", "queue")
 
-_WORK_SECONDS = 0.002  # On lines, at one go.
+_WORK_SECONDS = 0.002  # Spent on making lines, before others get the loop.
 # All watchers together get about a twentieth of the loop's time for their lines.
 _REST_PER_WORK = 20
 _IDLE_SECONDS = 0.05
