@@ -1,7 +1,7 @@
 # From the top of the repository: docker build -f docker/Dockerfile -t leveret .
 
 # Any Debian with Python 3.11 or later, its headers and its venv module.
-ARG BASE=python:3.11-slim
+ARG BASE=python:3.14-slim
 
 FROM ${BASE} AS build
 RUN apt-get update \

@@ -6,6 +6,7 @@ from typing import Final
 
 from leveret.storage.disk import Disk, File
 from leveret.storage.segments import segment_name
+from leveret.storage.worker import Worker
 
 MOST_OPEN: Final = 24
 
@@ -41,7 +42,9 @@ class SegmentFile:
 class OpenFiles:
     """Closes the files that nobody has read for longest. It is used on the loop only."""
 
-    def __init__(self) -> None:
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+        self._closing: set[SegmentFile] = set()
         self._held: set[SegmentFile] = set()
         self._idle: dict[SegmentFile, None] = {}  # The longest idle first.
 
@@ -77,9 +80,14 @@ class OpenFiles:
 
     def _close(self, file: SegmentFile) -> None:
         del self._idle[file]
-        file.close()
+        if file.retired:
+            # This is when the system frees its space, which can take many milliseconds.
+            self._closing.add(file)
+            self._worker.submit(file.close, lambda _: self._closing.discard(file))
+        else:
+            file.close()
 
     def close(self) -> None:
         """Once the workers have stopped."""
-        for file in (*self._held, *self._idle):
+        for file in (*self._held, *self._idle, *self._closing):
             file.close()

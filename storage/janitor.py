@@ -18,7 +18,7 @@ from leveret.storage.log import with_reserve
 from leveret.storage.rewriting import compact
 from leveret.storage.runs import Run
 from leveret.storage.segments import segment_name
-from leveret.storage.worker import Job, Loop
+from leveret.storage.worker import Job, Worker
 
 # A segment that is being drained will soon go whole, so it gets this many ticks to do so.
 _PATIENCE_TICKS = 10
@@ -35,7 +35,7 @@ log = logging.getLogger("leveret.storage")
 class Janitor:
     def __init__(
         self,
-        loop: Loop,
+        worker: Worker,
         disk: Disk,
         ledger: Ledger,
         segment_bytes: int,
@@ -50,7 +50,7 @@ class Janitor:
         self._when_durable = when_durable
         self._files = files
         self._on_failure = on_failure
-        self._worker = disk.worker(loop, "janitor")
+        self._worker = worker
         self._busy = False
         self._covered_below = max(ledger.segments)
         self._checkpoint: tuple[int, list[bytes]] | None = None

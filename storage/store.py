@@ -87,11 +87,12 @@ class Store:
         self._roll_early = False
         self._closed: Callable[[], None] | None = None
         self._released = False
-        self._files = OpenFiles()
+        worker = disk.worker(loop, "janitor")
+        self._files = OpenFiles(worker)
         self.reader = Reader(loop, disk, ledger, self._files, self.after_batch)
         self._log = Log(loop, disk, writer, self.fail)
         self._janitor = Janitor(
-            loop, disk, ledger, segment_bytes, self.when_durable, self._files, self.fail
+            worker, disk, ledger, segment_bytes, self.when_durable, self._files, self.fail
         )
         self._ticker = loop.call_later(_TICK_SECONDS, self._tick)
 

@@ -175,18 +175,18 @@ class Deliveries:
         """If it names too many for one turn, the channel must wait for what this returns."""
         if multiple:
             return self.answer_all([(self.last_named(tag, True), True, verdict)], False)
+        self._wake(self._resolve(self._take(tag), verdict))
+        return None
+
+    def _take(self, tag: int) -> Entry:
         entry = self.unacked.take(tag)
         if entry is None:
             raise unknown_tag(tag)
-        self._wake(self._resolve(entry, verdict))
-        return None
+        return entry
 
     def ack(self, tag: int, more_follow: bool) -> None:
         """Of one delivery. The room that a row of these makes is cheaper to fill all at once."""
-        entry = self.unacked.take(tag)
-        if entry is None:
-            raise unknown_tag(tag)
-        earlier, subscription = self._unwoken, self._resolve(entry, ACK)
+        earlier, subscription = self._unwoken, self._resolve(self._take(tag), ACK)
         if earlier is not None and earlier is not subscription:
             self._wake(earlier)
         self._unwoken = subscription if more_follow else None

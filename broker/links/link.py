@@ -10,6 +10,7 @@ from typing import ClassVar
 from leveret.broker.client.channel import TOO_LARGE
 from leveret.broker.client.errors import PeerError
 from leveret.broker.core.clock import SECOND
+from leveret.broker.core.timers import Timer
 from leveret.broker.links.backoff import Backoff
 from leveret.broker.links.ends import End
 from leveret.broker.links.home import Home, log
@@ -24,7 +25,7 @@ RUNNING = "running"
 BLOCKED = "blocked"  # Both ends are there, but the destination takes nothing.
 DOWN = "down"
 
-# A link that keeps failing and recovering is logged once in this time.
+# A link that keeps failing and recovering logs one recovery in this time, and the failure after it.
 _LOG_INTERVAL = 60 * SECOND
 
 
@@ -84,6 +85,8 @@ class Link:
         self._progress = asyncio.Event()
         self._logged = ("", 0)  # The last reason that was logged, and when.
         self._owes_good_news = False
+        self._good_news_from = 0  # No recovery is logged before this time.
+        self._log_timer = Timer(self.context.timers, self._log)
 
     # What a kind of link decides
 
@@ -247,10 +250,15 @@ class Link:
     def _log(self) -> None:
         now, where = self.context.clock.steady, f"{self.label!r} in vhost {self.vhost.name!r}"
         last, at = self._logged
-        if self.reason and (not last or now - at > _LOG_INTERVAL or not self._is_alike(last)):
+        is_news = not self._owes_good_news or now - at > _LOG_INTERVAL or not self._is_alike(last)
+        if self.reason and is_news:
             self._logged, self._owes_good_news = (self.reason, now), True
             log.warning("%s is %s: %r", where, self.state, self.reason)
         elif self.state == RUNNING and (self._owes_good_news or not at):
+            if now < self._good_news_from:
+                self._log_timer.fire_by(self.context.clock.now + self._good_news_from - now)
+                return
+            self._good_news_from = now + _LOG_INTERVAL if self._owes_good_news else 0
             self._logged, self._owes_good_news = (last, at or now or 1), False
             log.info("%s is running", where)
 
@@ -286,6 +294,7 @@ class Link:
         if for_good:
             self._announce("removed")
         self.stopping = True
+        self._log_timer.cancel()
         self.pump.prefetch = 0
         self.pump.wake()
         return self.home.spawn(self._wind_down(seconds, for_good), self._halt)

@@ -155,7 +155,7 @@ def messages_of(target: VirtualHost | Queue | Exchange) -> int:
 
 def purged_by(queue: Queue) -> int:
     """The messages that a purge would drop."""
-    return queue.depth.count + (queue.exits.outbox.kept.count if queue.exits.outbox else 0)
+    return queue.depth.count + queue.exits.kept_count()
 
 
 def _some(names: list[str]) -> Row:

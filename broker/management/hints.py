@@ -76,7 +76,7 @@ def _of_losses(vhost: VirtualHost, queue: Queue) -> Hints:
         fate = "kept" if terms.at_least_once else "dropped"
         which = "such dead letters" if end.kind == "unmatched_dead_letters" else "dead letters"
         yield end.kind, f"{end.text[0].upper()}{end.text[1:]}, so {which} are {fate}."
-    if queue.exits.outbox and (kept := queue.exits.outbox.kept.count):
+    if kept := queue.exits.kept_count():
         text = f"It keeps {counted(kept, 'dead letter')} that no queue has taken yet."
         yield "kept_dead_letters", text
     count = queue.depth.count + queue.exits.held_count()

@@ -92,7 +92,7 @@ async def replay(operations: Operations, source: str, selection: Selection, halt
 
 def _origin(message: Message) -> tuple[str, bytes]:
     if message.death is None:
-        raise precondition_failed("it is not a dead letter")
+        raise precondition_failed("this broker did not dead-letter it")
     return message.death.queue, message.death.address
 
 

@@ -21,6 +21,8 @@ from leveret.protocol.tables import (
 CLASSIC: Final = "classic"
 QUORUM: Final = "quorum"
 STREAM: Final = "stream"
+# Both a consumer's argument and a header of each delivery.
+STREAM_OFFSET = "x-stream-offset"
 OVERFLOW_MODES: Final = ("drop-head", "reject-publish", "reject-publish-dlx")
 
 FILTER_SIZES: Final = range(16, 256)
@@ -161,7 +163,7 @@ def check_arguments(arguments: Table, kind: str, subject: str) -> None:
 
 
 def check_consumer_arguments(arguments: Table, kind: str, subject: str) -> None:
-    for_streams = ["x-stream-offset", "x-stream-filter", "x-stream-match-unfiltered"]
+    for_streams = [STREAM_OFFSET, "x-stream-filter", "x-stream-match-unfiltered"]
     for name in ["x-priority"] if kind == STREAM else for_streams:
         if name in arguments:
             raise precondition_failed(

@@ -150,6 +150,9 @@ class Exits(Expiry):
 
     # Dead letters that the queue still answers for. They count towards its limit.
 
+    def kept_count(self) -> int:
+        return 0 if self.outbox is None else self.outbox.kept.count
+
     def held_count(self) -> int:
         if self.outbox is None:
             return 0

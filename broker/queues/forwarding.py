@@ -54,7 +54,8 @@ class Forward:
             # It was routed when it fell due, and an exchange on the way may know its id by now.
             self.route = Route(exchange, DELAY)
             return
-        self.route = route = router.route(exchange, sent, False, terms.cause)
+        # A letter that must arrive is routed as mandatory, so it enters no delay to a dead end.
+        self.route = route = router.route(exchange, sent, terms.at_least_once, terms.cause)
         if terms.cause == DEAD_LETTER and route.sinks and sent.death is not None:
             trail = sent.death.trail
             route.sinks = [s for s in route.sinks if not (s.is_queue and s.name in trail)]

@@ -17,7 +17,7 @@ from leveret.broker.lanes.lane import FIRST_ORDER, Lane
 from leveret.broker.lanes.numbers import FIRST_OFFSET, lane_number
 from leveret.broker.lanes.recovered import Recovered
 from leveret.broker.lanes.window import Window
-from leveret.broker.queues.arguments import STREAM, age_ms
+from leveret.broker.queues.arguments import STREAM, STREAM_OFFSET, age_ms
 from leveret.broker.queues.consumers import Consumer
 from leveret.broker.queues.offsets import Offsets
 from leveret.broker.queues.queue import Queue, check_replicable
@@ -31,7 +31,7 @@ from leveret.protocol.tables import Table, as_text
 from leveret.storage.errors import StorageError
 from leveret.storage.records import NEVER
 
-_OFFSET_HEADER: Final = short_string("x-stream-offset")
+_OFFSET_HEADER: Final = short_string(STREAM_OFFSET)
 _DELIVERY_UNITS: Final = 12
 _DROP_UNITS: Final = 8
 _INDEX_UNITS: Final = 200
@@ -224,7 +224,7 @@ class Stream(Queue):
         values = filter_values(consumer.arguments, subject)
         self._trim()
         try:
-            order = self._offsets.start(consumer.arguments.get("x-stream-offset"), subject)
+            order = self._offsets.start(consumer.arguments.get(STREAM_OFFSET), subject)
         except StorageError as damage:
             raise self._unreadable(damage) from None
         reader = self._readers[consumer] = Reader(self._lane, consumer, order, values)

@@ -1,4 +1,4 @@
-ARG BASE=python:3.11-slim
+ARG BASE=python:3.14-slim
 FROM ${BASE}
 RUN python3 -m venv /opt/tests && /opt/tests/bin/pip install --no-cache-dir "pika<2" pytest requests
 WORKDIR /app

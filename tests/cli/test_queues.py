@@ -136,7 +136,9 @@ def test_replay_a_selection_then_all(ctl, channel):
     ids = ctl("-s", "list_messages", "dead", "id", "--search", "green").data
     assert ctl("-q", "replay_messages", "dead", "-", stdin=ids).lines == ["Replayed 1 messages"]
     assert ctl("-q", "replay_messages", "dead", "-", stdin=b"").lines == ["Replayed 0 messages"]
-    ctl("replay_messages", "dead", "--all").assert_fails(69, "Skipped 1: it is not a dead letter")
+    ctl("replay_messages", "dead", "--all").assert_fails(
+        69, "Skipped 1: this broker did not dead-letter it"
+    )
     assert drain(channel, "work") == [b"green", b"red"]
     assert drain(channel, "dead") == [b"never died"]
 

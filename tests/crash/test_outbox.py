@@ -205,6 +205,17 @@ def test_at_least_once_keeps_a_letter_whose_only_route_is_a_cycle(broker):
     assert (broker.take("dead"), broker.kept("q"), broker.dropped()) == ([b"a"], 0, {})
 
 
+def test_at_least_once_keeps_a_letter_whose_delay_would_lead_nowhere(broker):
+    broker.delayed("later")
+    broker.queue("q", CAREFUL | {"x-message-ttl": 10, "x-dead-letter-exchange": "later"})
+    broker.publish("q", b"a", headers={"x-delay": 50})
+    broker.wait()
+    assert broker.kept("q") == 1
+    broker.queue("dead", None, ("later", ""))
+    broker.wait()
+    assert (broker.take("dead"), broker.kept("q"), broker.dropped()) == ([b"a"], 0, {})
+
+
 @pytest.mark.parametrize("obstacle", ["no route", "a full queue"])
 def test_a_kept_letter_holds_up_none_behind_it(broker, obstacle):
     broker.queue("q", CAREFUL | {"x-message-ttl": 10}, ("amq.fanout", ""))
@@ -297,7 +308,7 @@ def test_only_a_death_that_the_broker_recorded_is_replayed(broker):
     forged = [{"queue": "payroll", "reason": "rejected", "exchange": "", "routing-keys": ["x"]}]
     broker.publish("dead", b"forged", headers={"x-death": forged})
     broker.cut_power()
-    assert broker.ask(moves.replay, "dead").skipped == {"it is not a dead letter": 1}
+    assert broker.ask(moves.replay, "dead").skipped == {"this broker did not dead-letter it": 1}
     assert broker.take("payroll") == []
 
 

@@ -1,6 +1,7 @@
 """Whose rights a link has, whom it trusts, and where its passwords do not appear."""
 
 import json
+import re
 from urllib.parse import quote
 
 import pytest
@@ -158,3 +159,18 @@ def test_a_queue_says_that_its_shovel_is_stuck_and_tells_a_monitor_why(near, uni
             "hints"
         ]
         assert hint["kind"] == "stuck_link" and ("has no route" in hint["text"]) == is_told
+
+
+def test_the_log_does_not_end_by_saying_that_a_refused_link_is_running(near, far, unique):
+    name = unique("blind")
+    far.call("PUT", "users", name, body={"password": "secret", "tags": ""})
+    far.permit(name, ".*", ".*", "")
+    far.declare("in")
+    near.shovel(far, near, src_uri=far.uri(f"{name}:secret"), reconnect_delay=0.05)
+    wait_until(lambda: far.broker.log.count(f"refused for user '{name}'") >= 4)
+
+    def said():
+        return re.findall(rf"in vhost '{near.vhost}' is (\w+)", near.broker.log)
+
+    wait_until(lambda: said()[-1] == "down")
+    assert len(said()) <= 4

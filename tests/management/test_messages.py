@@ -220,7 +220,7 @@ def test_dead_letters_go_back_to_the_queue_where_each_died(api, channel):
     assert outcome["done"] == 2501
     assert {each["reason"][:15] for each in outcome["skipped"]} == {
         "no queue 'gone'",
-        "it is not a dea",
+        "this broker did",
     }
     replayed = api.browse("queues/V/a/messages")
     assert payloads(replayed) == BACKLOG

@@ -2,13 +2,17 @@
 
 import errno
 from random import Random
+from unittest.mock import Mock
 
 import pytest
 
 from leveret.storage.errors import SyncError
+from leveret.storage.files import OpenFiles, SegmentFile
 from leveret.storage.records import NEVER
 from leveret.storage.runs import RUN_SLOTS, ranges_in, slots_in
+from leveret.storage.worker import LoopWorker
 from tests.crash.disk import PLENTY
+from tests.crash.loop import VirtualLoop
 from tests.support.log import OpenLog, bodies, recovered
 
 
@@ -113,6 +117,19 @@ def test_consumed_segments_are_deleted():
         log.store.settle(position, 1, 500)
     log.loop.run_for(3)
     assert sum(map(len, log.segments().values())) < 1000
+
+
+def test_a_worker_closes_a_removed_file_since_that_is_what_frees_its_space():
+    loop, opened = VirtualLoop(), Mock()
+    files, file = OpenFiles(LoopWorker(loop)), SegmentFile(1)
+    file.opened = opened
+    files.hold(file)
+    files.release(file)
+    files.retire(file)
+    opened.close.assert_not_called()
+    loop.run_for(0.1)
+    files.close()
+    opened.close.assert_called_once()
 
 
 def test_scattered_records_do_not_pin_the_log_and_keep_their_positions():

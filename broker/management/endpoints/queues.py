@@ -65,7 +65,7 @@ async def show_queue(call: Call) -> Response:
         "hints": hints_for(call, vhost, queue),
         "overridden": overrides(vhost, queue, queue.arguments, queue.arguments),
         "browsable": may_browse(call, queue),
-        "messages_kept": queue.exits.outbox.kept.count if queue.exits.outbox else 0,
+        "messages_kept": queue.exits.kept_count(),
     }
     return one(call, queue_row(call, vhost, queue) | flows | details)
 

@@ -2,7 +2,7 @@
 
 import { exchangeId } from "../core/address.js";
 import { path, post } from "../core/api.js";
-import { clockTime, exchangeName } from "../core/format.js";
+import { clockTime, exchangeName, withStraysShown } from "../core/format.js";
 import { HEADERS, PROPERTIES } from "../core/settings.js";
 import { STAY_OPEN, openForm } from "../widgets/dialog.js";
 import { checkbox, input, row, textArea } from "../widgets/fields.js";
@@ -38,7 +38,7 @@ export function openPublish({ vhost, exchange = "", queue, like = {}, isDelayed 
   }
 
   openForm({
-    title: `Publish to ${queue ?? exchangeName(exchange)}`,
+    title: `Publish to ${withStraysShown(queue ?? exchangeName(exchange))}`,
     vhost,
     action: "Publish",
     again: "Publish again",

@@ -3,7 +3,7 @@
 
 import { get, path, post } from "../core/api.js";
 import { h } from "../core/dom.js";
-import { count, plural, someOf } from "../core/format.js";
+import { count, plural, someOf, withStraysShown } from "../core/format.js";
 import { may } from "../core/session.js";
 import { confirmAction, openForm } from "../widgets/dialog.js";
 import { namePicker } from "../widgets/fields.js";
@@ -36,7 +36,7 @@ function openMove(source, pick) {
   const { vhost, name } = source;
   const picker = namePicker();
   openForm({
-    title: `Move ${plural(pick.size, "message")} from ${name}`,
+    title: `Move ${plural(pick.size, "message")} from ${withStraysShown(name)}`,
     vhost,
     action: "Move",
     body: () => [

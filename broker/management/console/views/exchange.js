@@ -1,7 +1,7 @@
 import { exchangeId, go, href, listHref, mapHref, traceHref } from "../core/address.js";
 import { get, path } from "../core/api.js";
 import { h } from "../core/dom.js";
-import { count, exchangeName, plural } from "../core/format.js";
+import { count, exchangeName, plural, withStraysShown } from "../core/format.js";
 import { withHistory } from "../core/history.js";
 import { may } from "../core/session.js";
 import { routesAs } from "../core/settings.js";
@@ -31,7 +31,7 @@ import { EXCHANGE_TYPES } from "./exchanges.js";
 function destroy({ vhost, name }) {
   const held = ({ messages }) => (messages ? ` and ${plural(messages, "delayed message")}` : "");
   confirmLoss({
-    title: `Delete ${name}?`,
+    title: `Delete ${withStraysShown(name)}?`,
     vhost,
     action: "Delete exchange",
     target: path`exchanges/${vhost}/${name}`,

@@ -40,7 +40,7 @@ function openAddUpstream() {
 
 function destroy(upstream) {
   confirmAction({
-    title: `Delete ${upstream.name}?`,
+    title: `Delete ${withStraysShown(upstream.name)}?`,
     vhost: upstream.vhost,
     text:
       "Its links stop. The queue that a federated exchange has at the upstream is deleted, " +

@@ -49,7 +49,7 @@ function openPolicyForm(kind, existing) {
     return put(address(target), policy, existing ? fieldsOf(existing) : null);
   };
   openForm({
-    title: existing ? `Edit ${existing.name}` : kind.add,
+    title: existing ? `Edit ${withStraysShown(existing.name)}` : kind.add,
     vhost: existing?.vhost,
     action: "Save policy",
     body: (values) => [
@@ -86,7 +86,7 @@ function destroy(kind, policy) {
   const { vhost, name } = policy;
   const target = () => path`${kind.resource}/${vhost}/${name}`;
   confirmAction({
-    title: `Delete ${name}?`,
+    title: `Delete ${withStraysShown(name)}?`,
     vhost,
     text: "What it applies to loses its settings at once, and another policy may take its place.",
     action: "Delete policy",

@@ -26,7 +26,7 @@ export function purge({ vhost, name }) {
 
 export function destroy({ vhost, name }) {
   confirmLoss({
-    title: `Delete ${name}?`,
+    title: `Delete ${withStraysShown(name)}?`,
     vhost,
     action: "Delete queue",
     target: path`queues/${vhost}/${name}`,
@@ -49,7 +49,7 @@ export function changeArguments({ vhost, name, type, arguments: all }) {
   );
   const args = pairEditor("Arguments", { known: CHANGEABLE_ARGUMENTS, initial, other: null });
   openForm({
-    title: `Change ${name}`,
+    title: `Change ${withStraysShown(name)}`,
     vhost,
     action: "Save",
     body: () => [

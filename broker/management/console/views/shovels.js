@@ -92,7 +92,7 @@ function restOf({ src_queue: queue, src_own_queue: own }) {
 function destroy(shovel) {
   const { vhost, name } = shovel;
   confirmAction({
-    title: `Delete ${name}?`,
+    title: `Delete ${withStraysShown(name)}?`,
     vhost,
     text: restOf(shovel),
     action: "Delete shovel",

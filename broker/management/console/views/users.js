@@ -1,7 +1,7 @@
 import { go, href, listHref } from "../core/address.js";
 import { get, patch, path, put, remove } from "../core/api.js";
 import { h } from "../core/dom.js";
-import { someOf } from "../core/format.js";
+import { someOf, withStraysShown } from "../core/format.js";
 import { session } from "../core/session.js";
 import { edits } from "../core/settings.js";
 import { confirmAction, openForm } from "../widgets/dialog.js";
@@ -98,7 +98,7 @@ function openEditUser(user) {
     ...chosenTags(values).filter((tag) => !tags.includes(tag)),
   ];
   openForm({
-    title: `Edit ${name}`,
+    title: `Edit ${withStraysShown(name)}`,
     action: "Save",
     body: () => [passwordFields({ help: "Leave empty to keep it." }), tagFields(tags)],
     review(values) {
@@ -124,7 +124,7 @@ function destroy(user, permissions) {
   const vhosts = someOf(permissions.map(({ vhost }) => `'${vhost}'`));
   const access = vhosts ? `Their permissions in ${vhosts} go too` : "They have no permissions";
   confirmAction({
-    title: `Delete ${name}?`,
+    title: `Delete ${withStraysShown(name)}?`,
     text: `${access}, and their connections close.`,
     action: "Delete user",
     review: () => tagReview(user, []),

@@ -1,7 +1,7 @@
 import { go, href, listHref } from "../core/address.js";
 import { get, path, put } from "../core/api.js";
 import { h } from "../core/dom.js";
-import { plural } from "../core/format.js";
+import { plural, withStraysShown } from "../core/format.js";
 import { withHistory } from "../core/history.js";
 import { live } from "../core/live.js";
 import { edits } from "../core/settings.js";
@@ -15,7 +15,7 @@ import { countColumn, list, rateColumn } from "../widgets/table.js";
 
 function openVhostForm(existing) {
   openForm({
-    title: existing ? `Edit ${existing.name}` : "Add a virtual host",
+    title: existing ? `Edit ${withStraysShown(existing.name)}` : "Add a virtual host",
     action: existing ? "Save" : "Add virtual host",
     body: () => [
       !existing && input("Name", "name", { required: true }),
@@ -35,7 +35,7 @@ function openVhostForm(existing) {
 
 function destroy({ name }) {
   confirmLoss({
-    title: `Delete ${name}?`,
+    title: `Delete ${withStraysShown(name)}?`,
     vhost: name,
     action: "Delete virtual host",
     target: path`vhosts/${name}`,

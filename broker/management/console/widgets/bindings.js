@@ -2,6 +2,7 @@
 
 import { path, post, remove } from "../core/api.js";
 import { h } from "../core/dom.js";
+import { withStraysShown } from "../core/format.js";
 import { may } from "../core/session.js";
 import { BINDING_ARGUMENTS } from "../core/settings.js";
 import { confirmAction, openForm } from "./dialog.js";
@@ -27,7 +28,7 @@ export function openBind(given, type) {
   const picker = namePicker();
   const names = (kind) => path`${`${kind}s`}/${given.vhost}`;
   openForm({
-    title: given.source ? `Bind from ${given.source}` : `Bind to ${given.destination}`,
+    title: given.source ? `Bind from ${withStraysShown(given.source)}` : `Bind to ${withStraysShown(given.destination)}`,
     vhost: given.vhost,
     action: "Bind",
     body: ({ destination_type: kind = "queue" }) => [
