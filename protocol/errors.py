@@ -33,7 +33,7 @@ class AmqpError(Exception):
 
 
 class StrayFrameError(AmqpError):
-    """One for which the close blames no method."""
+    """An error whose `connection.close` names no method as its cause."""
 
 
 def stray_content() -> AmqpError:

@@ -53,7 +53,8 @@ class Framer:
         self.end = 0
         self.method = 0
         self._next = 0
-        # When `data` is a frame that was put together, the read in which it ended, and where.
+        # While `data` is one frame that was joined from two reads: the later read, and where in it
+        # the next frame begins.
         self._following = b""
         self._following_at = 0
 

@@ -43,7 +43,10 @@ class FrameWriter:
         return len(self._buffer)
 
     def take(self, more_follows: bool = False) -> list[Piece]:
-        """All that was written since the last call. Only a busy writer should keep its buffer."""
+        """All that was written since the last call.
+
+        The buffer is kept only if `more_follows`, so that an idle connection holds no memory.
+        """
         pieces = self._pieces
         pieces.append(self._buffer.getvalue())
         if more_follows:

@@ -71,7 +71,10 @@ def back_up(source: Path, destination: Path, progress: Progress) -> int:
 
 
 def _await_standby(source: Path, began: float) -> None:
-    """A cluster's node gives its membership file the time as of which its folder is complete."""
+    """Wait until a cluster node's folder has all that was confirmed when the backup began.
+
+    The node sets its membership file's time to the moment up to which the folder is complete.
+    """
     membership = source / MEMBERSHIP
     while membership.exists() and membership.stat().st_mtime < began:
         if time.time() > began + _CATCH_UP_SECONDS:
@@ -151,7 +154,7 @@ class _Backup:
     def _open_lacking(
         self, listing: dict[str, int], last: str, pinned: contextlib.ExitStack
     ) -> tuple[dict[str, File], bool]:
-        """With the second value False, there were too many to keep open at once."""
+        """Open the files that the backup lacks. Also returns whether all could be open at once."""
         lacking: dict[str, File] = {}
         for name, inode in listing.items():
             # A checkpoint's inode is soon used again for another.

@@ -106,7 +106,7 @@ def _rows_around(file: File, run: Run, first_slot: int, last_slot: int) -> Index
 
 
 def _adjacent(index: Index, rows: list[int], first: int) -> tuple[int, int]:
-    """Where the records that lie close behind one end, in the file and in `rows`."""
+    """The end, in the file and in `rows`, of the records that lie close behind `rows[first]`."""
     start = index.offset(rows[first])
     end = start + index.record_size(rows[first])
     after = first + 1

@@ -21,7 +21,7 @@ if sys.platform == "linux":
         return int(_LIBC.sched_getcpu())
 
     def confine(thread_id: int, core: int) -> None:
-        """To one core, or to those that the caller may use."""
+        """Keep a thread to one core or, with `ANY_CORE`, to those that the caller may use."""
         # It is only ever a gain in speed, which a sandbox is free to refuse.
         with contextlib.suppress(OSError):
             if os.sched_getscheduler(0) == os.SCHED_OTHER:

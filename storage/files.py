@@ -81,13 +81,13 @@ class OpenFiles:
     def _close(self, file: SegmentFile) -> None:
         del self._idle[file]
         if file.retired:
-            # This is when the system frees its space, which can take many milliseconds.
+            # Closing a removed file frees its space, which can take many milliseconds.
             self._closing.add(file)
             self._worker.submit(file.close, lambda _: self._closing.discard(file))
         else:
             file.close()
 
     def close(self) -> None:
-        """Once the workers have stopped."""
+        """Call it only once the workers have stopped."""
         for file in (*self._held, *self._idle, *self._closing):
             file.close()

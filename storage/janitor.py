@@ -139,7 +139,8 @@ class Janitor:
             self._busy = False
             self._next()
         elif will_pass(result):
-            # The next tick tries again. There is none at the end, but replay can do without.
+            # The next tick tries again. At a stop no tick follows, so the checkpoint is given up,
+            # and the next start replays more.
             self._busy = False
             if is_disk_full(result):
                 self.free_bytes = self._disk.free_bytes()

@@ -25,7 +25,7 @@ class Segment:
         return self.size - sum([run.live_share() for run in self.runs.values() if run.live])
 
     def close_runs(self) -> list[Run]:
-        """Those to index, now that it takes no more records."""
+        """Returns the runs to index, now that the segment takes no more records."""
         # Appends do not drop the cached part, so one made while the segment was open is stale.
         self.checkpointed = None
         self.runs = {base: run for base, run in self.runs.items() if run.live}

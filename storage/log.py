@@ -18,13 +18,14 @@ log = logging.getLogger("leveret.storage")
 
 
 class Log:
-    """A step is tried again while the disk is full or says so; any other error is final."""
+    """A step is tried again after an error that `will_pass`. Any other error is final."""
 
     def __init__(
         self, loop: Loop, disk: Disk, writer: SegmentWriter, on_failure: Callable[[Exception], None]
     ) -> None:
         self.disk_full = False
-        self.ran_out = False  # Of space, even if the reserve made up for it. The reader resets it.
+        # A write has found the disk full, even if the reserve made up for it. `Store` resets this.
+        self.ran_out = False
         self._loop = loop
         self._disk = disk
         self._writer = writer

@@ -26,7 +26,10 @@ class Replayer:
         raise NotImplementedError
 
     def placed(self, lane: int, position: int, data: bytes, at: int, offset: int, of: int) -> None:
-        """One `of` the placements of the append at `at` in `data`, and at `offset` in the file."""
+        """One placement of an append that has `of` placements in all.
+
+        The append lies at `at` in `data`, and at `offset` in the file.
+        """
         raise NotImplementedError
 
     def replay(self, payload: bytes, offset: int) -> None:

@@ -64,7 +64,7 @@ class Rows:
         self.count = len(start) // ROW_SIZE
         self._writer = BytesWriter()
         self._writer.write(start)
-        self._full = b""  # With all its rows, it needs no copy for each read.
+        self._full = b""  # The rows once the run is full, so that a read need not copy them.
         self._last_slot = -1
         self._last_offset = 0
 

@@ -76,9 +76,9 @@ class Store:
         self._builder = BatchBuilder()
         self._active = ledger.segments[writer.header.number]
         self._next_base = self._active.number << SEGMENT_SHIFT
-        self._rows = self._placements = 0  # In that segment.
+        self._rows = self._placements = 0  # In the active segment.
         self._open_runs: dict[int, Run] = {}  # By lane.
-        self._last_run: Run | None = None  # One of those, to spare a look-up.
+        self._last_run: Run | None = None  # The open run that was used last, to spare a look-up.
         self._waiters: dict[int, list[Callable[[], None]]] = {}
         self._writing = False
         self._lingering = False

@@ -47,7 +47,7 @@ class Block:
     def __init__(self) -> None:
         self.entries: list[Entry] = []
         self.packed = b""
-        self.last_tag = 0  # That it ever had.
+        self.last_tag = 0  # The highest tag that it ever had.
         self.ack_by = NEVER  # No answer is due earlier.
         self._consumers: list[object] = []
         self._count = 0
@@ -61,7 +61,7 @@ class Block:
         return self._count if self.packed else len(self.entries)
 
     def cost(self) -> int:
-        """While it is packed."""
+        """The memory that it takes while it is packed."""
         return len(self.packed) + 8 * len(self._consumers) + _BLOCK_OVERHEAD_BYTES
 
     def pack(self) -> None:

@@ -125,7 +125,7 @@ class Channel:
         route = publisher.route(message, mandatory)
         context, confirms = self.context, self.confirms
         self.crowded = None
-        context.take_crowded()  # Whatever another message found.
+        context.take_crowded()  # Clear what an earlier message may have left there.
         if publisher.summary.reply_to_at:
             self._name_reply_consumer(message)
         if self.transaction is not None:

@@ -29,7 +29,7 @@ def socket_facts(handshake: Handshake, peer: Address, local: Address, is_tls: bo
 
 
 def connection_facts(handshake: Handshake, name: str, node: str) -> Facts:
-    """Of one that has opened its virtual host."""
+    """The connection must have opened its virtual host."""
     assert handshake.user is not None and handshake.vhost is not None
     return {
         "name": name,

@@ -29,7 +29,8 @@ from leveret.protocol.frames import (
 from leveret.storage.store import Store
 
 _REQUEST_UNITS: Final = 60
-# The log's thread gets the interpreter only between turns, and confirms go out only then.
+# A stored message counts for this much so that turns end sooner: the log's thread gets the
+# interpreter only between turns, and confirms go out only then.
 _STORED_UNITS: Final = 80
 # The loop reads on for as long as a read fills its buffer, so those reads share one turn.
 _FULL_READ: Final = 256_000

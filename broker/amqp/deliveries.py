@@ -108,8 +108,8 @@ class Deliveries:
         self._totals = totals
         self.last_tag = 0
         self._next_timeout = NEVER
-        self._answers: list[Answer] = []  # Too many for one turn. The next is the last.
-        self._held: dict[Queue, None] = {}  # They deliver nothing until those are through.
+        self._answers: list[Answer] = []  # Those left for later turns, in reverse order.
+        self._held: dict[Queue, None] = {}  # Queues that deliver nothing until `_answers` is empty.
         self._on_answered: Waiters | None = None
         self._unwoken: Subscription | None = None  # It has room, and more acks are coming.
 
@@ -185,7 +185,10 @@ class Deliveries:
         return entry
 
     def ack(self, tag: int, more_follow: bool) -> None:
-        """Of one delivery. The room that a row of these makes is cheaper to fill all at once."""
+        """Acknowledge one delivery.
+
+        While more acks follow, its consumer is not woken: filling the room at once is cheaper.
+        """
         earlier, subscription = self._unwoken, self._resolve(self._take(tag), ACK)
         if earlier is not None and earlier is not subscription:
             self._wake(earlier)

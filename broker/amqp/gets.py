@@ -28,7 +28,7 @@ class Gets:
         self._deliveries = deliveries
         self._traffic = traffic
         self._receiver: Subscription | None = None
-        # What that was made from. It holds until the definitions change.
+        # What `_receiver` was made from. It holds until the definitions change.
         self._request = b""
         self._last_declared = ""
         self._version = -1

@@ -137,7 +137,7 @@ class Output:
 
     def flush(self, more_follows: bool = False) -> None:
         size = self.writer.size()
-        pieces = self.writer.take(more_follows)
+        pieces = self.writer.take(more_follows)  # Even with nothing to send, to free its buffer.
         if not size:
             return
         if self.congested:
@@ -198,7 +198,7 @@ class Output:
             callback()
 
     def forget_held(self) -> None:
-        """Their batches will never be durable."""
+        """Drop the output that waits for a sync, when its batches will never be durable."""
         self.flush()
         self._held = []
         self.delivers = False

@@ -288,7 +288,7 @@ class Transaction:
 
 
 def _write_answers(staging: Staging, gathered: dict[bytes, Ranges]) -> None:
-    """As handovers. One with no label is of messages that simply go."""
+    """Write them in the form of handovers. An empty label is for messages that are just settled."""
     for label, ranges in gathered.items():
         if ranges.ranges:
             staging.add_record(STAGED_ANSWERS, label, ranges.encode())

@@ -95,7 +95,7 @@ class Unacked(Holder):
         return block.entries
 
     def _block_at(self, tag: int) -> int:
-        """The number of the first that does not end before this tag."""
+        """The number of the first block that does not end before this tag."""
         low = 0
         high = len(self._blocks)
         while low < high:
@@ -136,7 +136,7 @@ class Unacked(Holder):
             del self._unpacked[self._blocks.pop(at)]
 
     def take_through(self, tag: int) -> list[Entry]:
-        """Some of the oldest, up to this tag. With none, there are none left."""
+        """Take some of the oldest entries up to this tag. An empty list means that none is left."""
         taken: list[Entry] = []
         if self._blocks:
             entries = self._entries_of(self._blocks[0])
@@ -164,7 +164,7 @@ class Unacked(Holder):
         return whole + len([entry for entry in rest if entry.tag <= tag])
 
     def following(self, tag: int) -> list[Entry]:
-        """Some of the first after this tag. With none, there are none."""
+        """Some of the first entries after this tag. An empty list means that there are none."""
         for at in range(self._block_at(tag + 1), len(self._blocks)):
             entries = [entry for entry in self._entries_of(self._blocks[at]) if entry.tag > tag]
             if entries:
@@ -182,7 +182,7 @@ class Unacked(Holder):
         return [entry for entry in self._window if entry is not None]
 
     def due_by(self, time: int, after_tag: int) -> tuple[list[Entry], int]:
-        """Some whose answers were due by then, and a time before which no other's is."""
+        """Some entries whose answers were due by `time`, and a time before which no other is."""
         due: list[Entry] = []
         following = NEVER
         for block in self._blocks[self._block_at(after_tag + 1) :]:

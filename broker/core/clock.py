@@ -14,7 +14,8 @@ class Clock:
 
     def __init__(self, source: Callable[[], float] = time.time) -> None:
         self.real = 0
-        # For timeouts: real time without its jumps. The server reads it many times a second.
+        # For timeouts: real time without its jumps. The server refreshes the clock many times a
+        # second, so a step back, or one of more than a second, is taken for a jump.
         self.steady = 0
         self.now = 0  # Real time, and however far a test has moved it.
         self.leads: dict[str, int] = {}  # How much further a test has moved single vhosts.
@@ -29,7 +30,7 @@ class Clock:
         self.now = self.real + self._offset
 
     def elapsed(self) -> int:
-        """Since it was last read."""
+        """The microseconds since the last `refresh`."""
         return int(self._source() * SECOND) - self.real
 
     def shift(self, microseconds: int) -> None:
@@ -37,7 +38,7 @@ class Clock:
         self.refresh()
 
     def continued(self) -> "Clock":
-        """One for the broker's next start, moved as far as this one."""
+        """A clock for the broker's next start, moved as far as tests have moved this one."""
         clock = Clock(self._source)
         clock.leads = dict(self.leads)
         clock.shift(self._offset)

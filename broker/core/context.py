@@ -1,4 +1,4 @@
-"""What every queue, exchange and connection is handed: its broker, as its vhost sees that."""
+"""The broker's services, as they are handed to every queue, exchange and connection."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -25,10 +25,10 @@ class Shared:
         self.flows = Flows()
         self.disk_reads = 0  # Messages read back from the log.
         self.stopping = False
-        # Of the definitions. A remembered route or permission holds until it changes.
+        # Counts changes of the definitions. A remembered route or permission holds until the next.
         self.version = 0
         self.on_changed = Waiters(turns)
-        self.in_outboxes = 0  # The messages that are on their way in all of them.
+        self.in_outboxes = 0  # The messages that are on their way in all outboxes together.
         # For tests only: how many publishes in confirm mode to refuse next, and who is told of
         # every message that is routed. It gets the vhost's name, the message, the route, the
         # outcome and the sinks that declined it.
@@ -37,7 +37,8 @@ class Shared:
         # Told of a queue or exchange that is not `active`, just before its counters move, and of
         # one that has just been deleted.
         self.on_active: Callable[..., None] | None = None
-        # Never used twice, because a repair can bring a deleted queue back.
+        # An owner's number is never used twice, because a repair can bring a deleted queue back.
+        # Starting from the time keeps that true across restarts.
         self.next_owner = turns.clock.real
 
 
@@ -55,7 +56,8 @@ class Context:
         self.on_changed = shared.on_changed
         self.clock = VhostClock(shared.turns.clock, vhost)
         self.timers = Timers(shared.turns, self.clock)
-        # Set by a queue that has just taken a message, if its publisher should wait for these.
+        # Set by a queue that has just taken a message, if its publisher should pause until these
+        # waiters are woken.
         self.crowded: Waiters | None = None
         self.nacks_ahead = 0  # For tests only: like the broker's, and used up before those.
 
@@ -78,7 +80,10 @@ class Context:
         return True
 
     def take_crowded(self) -> Waiters | None:
-        """A caller that set it to None itself would be compiled as if it stayed None."""
+        """Return `crowded` and clear it.
+
+        If a caller cleared it directly, mypyc would compile the caller's later reads as None.
+        """
         crowded, self.crowded = self.crowded, None
         return crowded
 
@@ -90,7 +95,7 @@ class Context:
             self.turns.soon(chore)
 
     def is_busy(self) -> bool:
-        """Whether such work should pause now."""
+        """Whether work that adds to the log should pause now, and go on through `when_room`."""
         return self.turns.is_spent() or self.store.is_backlogged()
 
     def in_steps(self, steps: Iterator[int], done: Chore) -> None:

@@ -89,7 +89,7 @@ class Sizes:
     def __init__(self) -> None:
         self.total_bytes = 0
         self._buckets = [0] * (len(SIZE_BOUNDS) + 1)
-        # Bodies mostly follow each other in one bucket, which is then counted here.
+        # Consecutive bodies mostly fall in one bucket, so a streak of them needs no search.
         self._bucket = self._streak = 0
         self._above, self._up_to = -1, SIZE_BOUNDS[0]
 

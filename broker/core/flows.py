@@ -31,7 +31,7 @@ class Tally:
     def __init__(self) -> None:
         self.count = 0
         self._period = 0
-        self._at_start = 0  # Of that period.
+        self._at_start = 0  # The count as `_period` began.
         self._at_start_before = 0
 
     def add(self, period: int) -> None:
@@ -88,7 +88,7 @@ class Inlet:
 
 @final
 class Sender:
-    """A channel, as one that publishes."""
+    """The publishing side of a channel."""
 
     def __init__(self, connection: object, number: int) -> None:
         self.connection = connection

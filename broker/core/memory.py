@@ -43,7 +43,7 @@ class Holder:
 
 @final
 class Reads:
-    """Those that wait for room, with their sizes, and how many bytes are being read."""
+    """The reads that wait for room, with their sizes, and how many bytes are being read."""
 
     def __init__(self) -> None:
         self.waiting: deque[tuple[int, Callable[[], None]]] = deque()
@@ -65,7 +65,7 @@ class Memory:
         # Half-sent messages and open transactions, which cannot be evicted.
         self.unfinished = 0
         self.pinned = 0
-        self.remembered = 0  # The part of that which is ids of messages that have gone.
+        self.remembered = 0  # The part of `pinned` that is ids of messages that have gone.
         self._bookkeeping = 0
         self._most = budget
         self._alarm_limit = NEVER
@@ -77,9 +77,10 @@ class Memory:
         self._evicting = False
         self._passed_over = 0  # Holders in a row that gave up nothing.
         self._retrying = False
-        self._reads_wait_for = 0  # Some can start once less than this is used.
+        self._reads_wait_for = 0  # Waiting reads can start once `used` is below this.
         self._read_at = 0  # When the last read ended.
-        self._unevictable = 0  # As of the last eviction that had nothing to spare.
+        # What the last eviction left, unless it was sparing what had just been read.
+        self._unevictable = 0
         # Apart, so that small messages never wait behind a long line of large ones.
         self._small_reads = Reads()
         self._large_reads = Reads()
@@ -119,7 +120,10 @@ class Memory:
             log.warning("deduplication ids take %s of vm_memory_high_watermark: %s", share, effect)
 
     def count_unsent(self, body: bytes, change: int) -> None:
-        """A client that does not read holds the last body that it was given."""
+        """Count a socket that begins (1) or ceases (-1) to hold a large body that it must send.
+
+        A client that does not read keeps that body in memory, where no eviction can reach it.
+        """
         before = self._unsent.pop(id(body), 0)
         if before + change:
             self._unsent[id(body)] = before + change
@@ -164,7 +168,7 @@ class Memory:
 
     def _evict(self) -> None:
         holders = self._holders
-        # The first round spares the small ones, since those are the queues that flow.
+        # The first round spares small holders, since those are the queues whose consumers keep up.
         while not self.is_ample() and self._passed_over < 2 * len(holders):
             if self._turns.is_spent():
                 self._turns.soon(self._evict)
@@ -207,7 +211,8 @@ class Memory:
     def _admit_reads(self) -> None:
         most = max(self.budget, self._unevictable + (self.budget >> 2) + _SMALL_BYTES)
         self._reads_wait_for = 0
-        # Large ones leave room for the others. And clients that do not read raise no alarm.
+        # Large reads leave room for small ones. They also stop while many bodies wait for sockets,
+        # so that clients that do not read cannot raise the memory alarm.
         if self._unsent_bytes <= self._alarm_limit >> 2:
             self._admit(self._large_reads, most - (self.budget >> 2))
         self._admit(self._small_reads, most)

@@ -59,7 +59,7 @@ class Message:
         return cost
 
     def resent(self, address: bytes, header: bytes, now: int) -> "Message":
-        """This message on a new journey, without its deadline."""
+        """A copy to send on under this address and header, without the deadline."""
         message = Message(address, header, self.body, now)
         message.persistent = self.persistent
         message.priority = self.priority

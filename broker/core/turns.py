@@ -45,14 +45,14 @@ class Turns:
         self.clock = clock
         self.spent = 0
         self.store: Store | None = None
-        self._look_at = 0  # With so much spent, it looks at the clock.
+        self._look_at = 0  # Once `spent` passes this, `is_spent` reads the clock.
         self._depth = 0
         self._deferred: list[Chore] = []
         self._closing: list[Chore] = []
         self._chores: deque[Chore] = deque()
         self._scheduled = False
         self._stopped = False
-        self._changes = 0  # The store's, as the step began.
+        self._changes = 0  # `store.changes` as the step began.
 
     def __enter__(self) -> None:
         if not self._depth:
@@ -90,14 +90,14 @@ class Turns:
     # Within the turn
 
     def defer(self, chore: Chore) -> None:
-        """Until the end of this step."""
+        """Do the chore at the end of this step."""
         if self._depth:
             self._deferred.append(chore)
         else:
             self.soon(chore)
 
     def at_end(self, chore: Chore) -> None:
-        """Of this turn, and so still in its batch."""
+        """Do the chore at the end of this turn, and so still in its batch."""
         if self._depth:
             self._closing.append(chore)
         else:

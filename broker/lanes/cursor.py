@@ -46,7 +46,7 @@ class Cursor:
         return at < len(stretches) and max(stretches[at].first(), self._order) < self._end
 
     def read(self, done: PageDone) -> None:
-        """If it `has_more`. `done` gets copies of some entries, or of none, in a later turn."""
+        """Call only if it `has_more`. In a later turn, `done` gets copies of 0 or more entries."""
         lane = self.lane
         stretch = lane.stretches[lane.find(self._order)]
         if stretch.entries is None:

@@ -43,7 +43,7 @@ class Expiry:
         raise NotImplementedError
 
     def must_wait(self, callback: Chore) -> bool:
-        """It is asked before each. If so, it calls back when there is room."""
+        """Asked before each message is taken. After True, it calls back when there is room."""
         raise NotImplementedError
 
 

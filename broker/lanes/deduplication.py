@@ -161,7 +161,7 @@ class SeenIds:
                 self._context.store.settle(position, 1, 0)
 
     def clear(self) -> None:
-        """For good, in steps. A restart drops the records that are left, having no use for them."""
+        """Forget all ids, over several turns. If a restart comes first, it drops the rest."""
         turns = self._context.turns
         while self._seen.count and not turns.is_spent():
             self._forget(self._seen.any_key())
@@ -259,7 +259,7 @@ class WaitingIds:
             self.forget(position, False)
 
     def clear(self) -> None:
-        """For good, in steps."""
+        """Forget all ids, over several turns. The object is not used afterwards."""
         turns = self._context.turns
         if self._recent is not None:
             self._recent.clear()

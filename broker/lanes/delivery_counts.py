@@ -38,7 +38,8 @@ class DeliveryCounts:
         self._large: dict[int, int] = {}  # The counts that do not fit a byte.
         self._context = context
         self._lane = lane
-        self._changed: dict[int, None] = {}  # The first position of each such group.
+        # The first position of each group that is still to be written.
+        self._changed: dict[int, None] = {}
 
     def is_empty(self) -> bool:
         return not self._groups.count

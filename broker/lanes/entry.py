@@ -68,7 +68,7 @@ def entry_for(message: Message, position: int, order: int, durable: bool) -> Ent
 
 
 def place(level: int, order: int) -> int:
-    """It tells a message from all others in its queue, in memory or not."""
+    """A number that tells a message from all others in its queue, in memory or not."""
     return order << LEVEL_BITS | level
 
 

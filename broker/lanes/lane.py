@@ -96,7 +96,7 @@ class Lane(Holder):
         return -(self.serial() << ORDER_BITS | entry.order)
 
     def serial(self) -> int:
-        """No other lane has it, nor this one after a restart, when its orders begin anew."""
+        """A number unique to this lane and to this start, since a restart gives new orders."""
         self._serial = self._serial or self.context.new_owner()
         return self._serial
 
@@ -131,7 +131,7 @@ class Lane(Holder):
         """Whether the next message should wait in the log alone."""
         memory = self._memory
         if self.stretches and self.stretches[-1].entries is None:
-            # With less, memory and log would take turns, one message each.
+            # Going back to memory takes plenty of room, or memory and log would alternate.
             return not (has_consumers and memory.is_ample() and self.resident < memory.budget >> 3)
         return memory.used >= memory.budget or self.resident >= memory.budget >> 2
 
@@ -176,7 +176,7 @@ class Lane(Holder):
         return order + (gap if 0 < gap < RUN_SLOTS else 1)
 
     def put_back(self, entry: Entry) -> None:
-        """At the place that its order gives it."""
+        """Add an entry at the place that its order gives it."""
         at = self.find(entry.order)
         following = self.stretches[at] if at < len(self.stretches) else None
         if following is not None and following.first() < entry.order:
@@ -195,7 +195,7 @@ class Lane(Holder):
             self._insert(at, entry)
 
     def _insert(self, at: int, entry: Entry) -> int:
-        """Ahead of the stretch of this number. Returns the number that this one has then."""
+        """Add the entry just ahead of stretch `at`. Returns that stretch's new number."""
         if at and self._fits(self.stretches[at - 1], entry):
             self._add(self.stretches[at - 1], entry)
             return at
@@ -284,7 +284,7 @@ class Lane(Holder):
         return at < len(self.stretches) and self.stretches[at].has(entry.order)
 
     def is_redelivered(self, copy: Entry) -> bool:
-        """Now, of a message that it has. It may have been out since the copy was made."""
+        """The flag of a waiting message, which may have been requeued since `copy` was made."""
         stretch = self.stretches[self.find(copy.order)]
         if stretch.entries is None:
             return stretch.redelivered >> (copy.order - stretch.first_order) & 1 == 1
@@ -394,7 +394,7 @@ class Lane(Holder):
         self._on_loaded()
 
     def evict(self) -> bool:
-        """The last stretch that holds anything, since it is the last to be needed."""
+        """Evict the last stretch that holds any memory, since it is the last to be needed."""
         spared = 1 if self.context.clock.steady - self._loaded_at < GRACE else 0
         for at in range(len(self.stretches) - 1, spared - 1, -1):
             stretch = self.stretches[at]

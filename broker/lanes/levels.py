@@ -26,7 +26,8 @@ class Levels:
         self.depth = Depth()
         self.lowest = Lane(context, lane_number(owner, 0), 0, self.depth, on_loaded)
         self.lanes = [self.lowest]  # The highest first.
-        # As in RabbitMQ, only the first message expires then, which the queue sees to.
+        # If set, only the first message can expire, as in RabbitMQ. The queue checks that one
+        # itself, so no `Deadlines` are made.
         self.head_only: bool = context.settings.expire_at_head_only
         self._context = context
         self._owner = owner
@@ -58,7 +59,7 @@ class Levels:
         return self.lanes[at]
 
     def highest(self) -> Lane:
-        """Of those that have a message."""
+        """The highest lane that has a message, or else the lowest."""
         for lane in self.lanes:
             if lane.count:
                 return lane

@@ -41,7 +41,7 @@ class PackedMap:
         return None if at < 0 else bucket[at + self._key_size : at + self._row_size]
 
     def add(self, key: bytes, value: bytes) -> None:
-        """For a key that it does not have."""
+        """The key must not be in the map yet."""
         self._buckets[self._number(key)] += key + value
         self._count(1)
         if self.count > _MOST_ROWS * len(self._buckets):
@@ -73,7 +73,7 @@ class PackedMap:
         self._buckets[size ^ 1 << (size.bit_length() - 1)] += last
 
     def any_key(self) -> bytes:
-        """Of a map that is not empty."""
+        """The map must not be empty."""
         while not self._buckets[-1]:
             self._merge_last()
         return self._buckets[-1][: self._key_size]

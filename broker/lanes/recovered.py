@@ -35,7 +35,7 @@ class Recovered:
         return chain.from_iterable(map(self._store.reader.read_now, runs))
 
     def fill(self, lane: Lane) -> None:
-        """With all that is its own and has not been claimed."""
+        """Give a lane all its records, except those that `claim` has taken."""
         for run in self._lanes.pop(lane.number, []):
             stretch = self._rest_of(run)
             if stretch.count:
@@ -47,7 +47,7 @@ class Recovered:
         lane.delivered_through = min(lane.delivered_through, newest)
 
     def claim(self, base: int, slots: int) -> Stretch | None:
-        """Those of a run's slots that are live. They will not be found in their own lane."""
+        """Take those of a run's slots that are live, so that `fill` leaves them out."""
         run = self._store.ledger.run_at(base)
         claimed, claimed_size = self._claimed.get(base, (0, 0))
         slots &= 0 if run is None else run.live_slots() & ~claimed
@@ -65,7 +65,10 @@ class Recovered:
         return _stretch(run, run.live_slots() & ~claimed, run.live_bytes - claimed_size)
 
     def settle_rest(self) -> None:
-        """It belonged to transient queues, or to those deleted with deliveries out."""
+        """Drop what nobody has claimed.
+
+        It belonged to transient queues, or to queues deleted with deliveries unacknowledged.
+        """
         for runs in self._lanes.values():
             for run in runs:
                 self._rest_of(run).settle(self._store)

@@ -48,7 +48,7 @@ class Staging:
         self.committed_at = self._context.store.append(COMMIT_LANE, envelope, b"", 0, NEVER, True)
 
     def settle(self, position: int) -> None:
-        """A record that is carried out in this turn."""
+        """Settle a staged record, which the caller carries out in this turn."""
         self._context.store.settle(position, 1, self._records.pop(position))
 
     def send_messages(self, send: Callable[[Message], None], done: Chore) -> None:
@@ -73,7 +73,7 @@ class Staging:
         done()
 
     def end(self) -> None:
-        """When it has been carried out, or in place of a commit."""
+        """Drop all that is still staged: after it has been carried out, or to abandon it."""
         self.messages.purge()
         for position in list(self._records):
             self.settle(position)

@@ -22,7 +22,7 @@ class Stretch:
         self.first_order = first_order  # The order that the run's slot 0 has, or would have.
         self.level = 0  # Of the lane that it has been taken out of.
         self.slots = 0
-        self.redelivered = 0  # Those of the slots that are.
+        self.redelivered = 0  # The slots whose messages are marked as redelivered.
         self.count = 0
         self.size = 0
         self.durable_count = 0
@@ -33,7 +33,8 @@ class Stretch:
         self.oldest = NEVER
         self.due = NEVER
         self.newest = 0  # None was stored later.
-        # `Deadlines` lists those that are due next, up to a time, and has come so far in the list.
+        # `Deadlines` lists here the messages that are due next. With the list go the time of its
+        # last row, and the offset of the next row to take.
         self.timetable = b""
         self.timetable_until = 0
         self.timetable_at = 0
@@ -104,7 +105,7 @@ class Stretch:
         return at < self.count and self.entries[at].order == order
 
     def unread(self, index: Index, row: int) -> Entry:
-        """One of a paged stretch, as its run's index knows it."""
+        """An entry without its message, made from a row of a paged stretch's index."""
         slot, size = index.slot(row), index.body_size(row)
         order = self.first_order + slot
         entry = Entry(self.base + slot, order, size, index.stored_at(row), index.deadline(row))
@@ -112,14 +113,14 @@ class Stretch:
         return entry
 
     def copy(self) -> "Stretch":
-        """Of which messages it has now."""
+        """A record of which messages it has now, without its counts and times."""
         copy = Stretch(self.base, self.first_order)
         copy.slots = self.slots
         copy.entries = None if self.entries is None else list(self.entries)
         return copy
 
     def positions(self) -> list[int]:
-        """Of those that the log has."""
+        """The positions of those of its messages that the log has."""
         if self.entries is None:
             return [self.base + slot for slot in slots_in(self.slots)]
         return [entry.position for entry in self.entries if entry.position]

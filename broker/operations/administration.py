@@ -141,7 +141,7 @@ class Administration:
         vhost = self.vhost(name)
         self._did(f"deleted vhost {name!r}, with {counted(len(vhost.queues), 'queue')}")
         yield from vhost.thin_out()
-        if self.vhosts.get(name) is not vhost:  # Another request has overtaken this one.
+        if self.vhosts.get(name) is not vhost:  # Another request has deleted it meanwhile.
             return
         del self.vhosts[name]
         for user in self.users.values():

@@ -28,18 +28,18 @@ def delays_of(operations: Operations, exchange: str) -> Delays:
 
 
 def may_see_delayed(operations: Operations, exchange: Exchange, message: Message) -> bool:
-    """It takes what binding a queue to catch the message would."""
+    """Seeing a message takes the same topic permission as binding a queue to catch it."""
     return operations.may_use_topics("read", exchange, [address_key(message.address)])
 
 
 def ready_lanes(operations: Operations, name: str) -> list[Lane]:
-    """Those of a queue's ready messages, by priority."""
+    """The lanes of a queue's ready messages, by priority."""
     operations.check("read", "queue", name)
     return operations.any_queue(name).levels.lanes
 
 
 def kept_lanes(operations: Operations, name: str) -> list[Lane]:
-    """Those of the dead letters that a queue keeps because they cannot go on."""
+    """The lanes of the dead letters that a queue keeps because they cannot go on."""
     operations.check("read", "queue", name)
     outbox = operations.any_queue(name).exits.outbox
     return [] if outbox is None else outbox.kept_lanes()

@@ -57,7 +57,7 @@ class Parameters:
         self._who = actor.user
 
     def set(self, vhost: str, component: str, name: str, value: object, user: User | None) -> None:
-        """For a user who is there to be told that a link would be refused."""
+        """As `define`, but first refuse a link that could not enter its vhosts in this broker."""
         for uri in _uris_in(component, value, vhost):
             if not uri.host:
                 self._check_entry(uri, acting_user(user, uri))

@@ -52,7 +52,7 @@ class Mark:
         return sum(lane.count_before(self._reach(lane).end) for lane in lanes)
 
     def count_returned(self, lanes: list[Lane]) -> int:
-        """A consumer may have had some then, and have given them back to their old places."""
+        """How many more it covers than waited at the mark, because consumers have requeued them."""
         return sum(max(self.count([lane]) - self._reach(lane).waiting, 0) for lane in lanes)
 
 
@@ -78,7 +78,7 @@ def cursors_at(lanes: list[Lane], offset: int, place: str) -> list[Cursor]:
 
 @dataclass
 class Listed:
-    """All that wait, or that waited at a mark, as far as they match, but for some."""
+    """The messages that wait now, or waited at `mark`, that match `search` and are not excepted."""
 
     mark: Mark | None
     search: Search | None

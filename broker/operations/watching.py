@@ -28,7 +28,7 @@ ROUTED: Final = "routed"
 DELIVERED: Final = "delivered"
 REQUEUED: Final = "requeued"
 
-# That may wait for the reader. With half of either used, no new message is taken up.
+# How much may wait for the reader. With half of either used, no new message is followed.
 MOST_LINES: Final = 8000
 MOST_BYTES: Final = 8 << 20
 MOST_NAMED_QUEUES: Final = 100
@@ -226,7 +226,7 @@ class Watch(Observer):
     # In a queue
 
     def _wants_stranger(self, queue: Destination, message: Message | None) -> bool:
-        """One that was routed before the watch began, or whose line was lost."""
+        """A stranger is a message routed before the watch began, or whose line was lost."""
         sight = self.sight
         if sight.queue is not None and queue.name != sight.queue:
             return False

@@ -35,7 +35,7 @@ Check = Callable[[Field], str | None]
 
 
 def age_ms(text: object) -> int:
-    """Of an age such as `7D`, or 0 if it is none."""
+    """The milliseconds in an age such as `7D`, or 0 if the text is no age."""
     found = re.fullmatch("([0-9]{1,18})([YMDhms])", text) if isinstance(text, str) else None
     return 1000 * int(found[1]) * _AGE_SECONDS[found[2]] if found else 0
 

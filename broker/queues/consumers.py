@@ -65,7 +65,7 @@ class Consumers:
         self._on_change: Waiters | None = None
 
     def watch(self, turns: Turns) -> Waiters:
-        """For when one comes, goes, or may have room again."""
+        """Waiters that are woken when a consumer comes, goes, or may have room again."""
         if self._on_change is None:
             self._on_change = Waiters(turns)
         return self._on_change

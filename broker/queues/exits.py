@@ -1,4 +1,4 @@
-"""How messages leave a queue for good, and with them what was noted of them."""
+"""How messages leave a queue for good, along with their deduplication ids and delivery counts."""
 
 from typing import final
 
@@ -45,7 +45,7 @@ class Exits(Expiry):
             self.open_outbox().recover_kept(recovered)
 
     def set_deduplication(self, arguments: Table) -> None:
-        """A policy can turn it on, for the messages that come from then on, and off."""
+        """A policy can turn deduplication on or off. Messages that already wait get no ids."""
         if not as_bool(arguments.get("x-message-deduplication")):
             self.end_deduplication()
         elif self.ids is None:

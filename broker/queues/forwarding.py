@@ -27,11 +27,11 @@ class Terms:
         self._address = None if key is None else self._exchange + short_string(key)
 
     def address_for(self, old: bytes) -> bytes:
-        """Of a dead letter."""
+        """The exchange and key for a dead letter whose address was `old`."""
         return self._address or self._exchange + old[1 + old[0] :]
 
     def waits_for(self, full: Sink) -> bool:
-        """A plain dead letter is the only one that a full queue may cost its place there."""
+        """Whether a message is kept until this full queue has room, instead of being refused."""
         return self.at_least_once or (self.cause == DELAY and not full.dead_letters_refused())
 
 
@@ -54,7 +54,8 @@ class Forward:
             # It was routed when it fell due, and an exchange on the way may know its id by now.
             self.route = Route(exchange, DELAY)
             return
-        # A letter that must arrive is routed as mandatory, so it enters no delay to a dead end.
+        # An at-least-once letter is routed as mandatory. If it had no route after a delayed
+        # exchange, it would be dropped there, whereas here it is kept.
         self.route = route = router.route(exchange, sent, terms.at_least_once, terms.cause)
         if terms.cause == DEAD_LETTER and route.sinks and sent.death is not None:
             trail = sent.death.trail
@@ -63,7 +64,7 @@ class Forward:
 
 
 def released(held: Message) -> Message:
-    """As the plugin leaves it, so that publishing the message again does not delay it again."""
+    """Negate `x-delay`, as RabbitMQ's plugin does, so that a second publish is not delayed."""
     delay = delay_ms(held)
     headers = get_headers(held.header)
     headers["x-delay"] = (

@@ -23,7 +23,8 @@ from leveret.storage.records import NEVER, Record
 from leveret.storage.runs import SLOT_MASK, ranges_in
 
 _RANGE_SIZE: Final = 10
-# Its records are settled only when all its messages are gone, so it must not take more for ever.
+# A handover's records are settled only when all its messages are gone. After this many it takes no
+# more messages, or under steady traffic they would never be settled.
 _MOST_RECORDS: Final = 64
 
 
@@ -114,7 +115,7 @@ class Handover:
         self.lane.adopt(stretch)
 
     def record(self) -> None:
-        """As the turn ends."""
+        """Write a record for the messages that this turn has added. Call it as the turn ends."""
         if self._label and self._unrecorded.ranges:
             body = self._unrecorded.encode()
             position = self._store.append(HANDOVER_LANE, self._label, body, 0, NEVER, True)
@@ -129,7 +130,7 @@ class Handover:
                 self.lane.adopt(stretch)
 
     def finish(self) -> None:
-        """Once its lane is empty."""
+        """Settle its records. Its lane must be empty."""
         self._unrecorded.ranges = []
         for position, size in self._records:
             self._store.settle(position, 1, size)

@@ -17,7 +17,7 @@ from leveret.protocol.strings import to_bytes, to_text
 from leveret.storage.errors import StorageError
 from leveret.storage.records import Record
 
-# After a look at each of many messages the rest is longer, by this many microseconds for each.
+# After trying all kept messages, wait this many microseconds for each before trying them again.
 _REST_PER_MESSAGE: Final = 100
 
 
@@ -74,7 +74,7 @@ class KeptForRoom(Kept):
     ) -> None:
         super().__init__(context, number, depth, retry)
         self.queue = queue
-        self.oversize = oversize  # They would not fit even if it were empty.
+        self.oversize = oversize  # Its messages would not fit even if that queue were empty.
         self.label = 0
         self._on_room: Chore = self.go_on
         self._room: Waiters | None = None

@@ -27,12 +27,12 @@ class Offsets:
         self._noted_at = 0
 
     def first_order(self) -> int:
-        """Of the oldest message or, with none, of the next."""
+        """The order of the oldest message or, with none, of the next to come."""
         lane = self._lane
         return lane.stretches[0].first() if lane.count else lane.next_order
 
     def note_first(self) -> None:
-        """In each turn in which messages have left."""
+        """Write the first offset to the log. Call it in each turn in which messages have left."""
         self.forget()
         envelope = (self.first_order() - FIRST_ORDER).to_bytes(8, "big")
         store = self._lane.context.store

@@ -32,7 +32,7 @@ from leveret.storage.records import NEVER, Record
 # With more than this on its way, those who add to it must wait.
 _LONG_COUNT: Final = 4096
 _LONG_BYTES: Final = 16 << 20
-# With more than this in all outboxes together, a few in one are enough.
+# With more than this in all outboxes together, one counts as long from `_FEW` messages on.
 _CROWDED_COUNT: Final = 16_384
 _FEW: Final = 8
 _REASONS: Final = 4
@@ -90,7 +90,11 @@ class Outbox:
         return handover
 
     def _open_handover(self, reason: str, terms: Terms) -> Handover | None:
-        """In a backlog, order holds within each reason only, or each message could take one."""
+        """A recent handover that takes this message, if there is one.
+
+        In a backlog, order holds only within each reason. Otherwise messages whose reasons
+        alternate would need a handover each.
+        """
         count = len(self._handovers)
         for at in range(count - 1, max(count - (_REASONS if count > _FEW else 1), 0) - 1, -1):
             if self._handovers[at].takes(reason, terms):
@@ -123,7 +127,7 @@ class Outbox:
     # Holding back those who add faster than it sends
 
     def is_long(self, factor: int = 1) -> bool:
-        """Or would be, with so many times as much."""
+        """Whether those who add to it must wait, or would have to with `factor` times as much."""
         count, size = factor * self.on_its_way.count, factor * self.on_its_way.size
         most = _FEW if self._context.shared.in_outboxes > _CROWDED_COUNT else _LONG_COUNT
         return (count > most or size > _LONG_BYTES) and self.is_moving()
@@ -253,7 +257,11 @@ class Outbox:
         return self._for_route
 
     def _kept_for(self, sink: Sink, message: Message) -> KeptForRoom:
-        """Its lane has an owner of its own. A record of the source's says which, and for whom."""
+        """The messages that are kept for this full queue.
+
+        Their lane has an owner of its own. So that a restart finds it, a record in one of the
+        source's lanes names that owner and the queue.
+        """
         oversize = sink.always_refuses(message)
         kept = self._for_room.get((sink.name, oversize))
         if kept is None:
@@ -290,7 +298,7 @@ class Outbox:
             kept.watch_definitions()
             return False
         if terms.cause == DEAD_LETTER:
-            # It was accepted on that promise, whatever the queue's strategy is now.
+            # It was kept as an at-least-once letter, and stays one if the strategy has changed.
             terms = Terms(DEAD_LETTER, terms.exchange, terms.key, True)
         forward = self.forward(message, terms)
         route = forward.route
@@ -323,7 +331,10 @@ class Outbox:
         self._close_if_empty(kept)
 
     def purge_one(self, lane: Lane, entry: Entry) -> str:
-        """Of a kept lane or of the source's own. It gives no reason, since the message goes."""
+        """Drop a message of a kept lane or of the source's own.
+
+        Its callers expect the reason why a message stays, which here is always empty.
+        """
         lane.remove(entry).settle(self._context.store)
         self.source.losses.drop(PURGED)
         self._close_empty()

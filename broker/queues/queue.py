@@ -78,7 +78,7 @@ class Queue(Sink):
     def check_flags(
         subject: str, named: bool, durable: bool, exclusive: bool, auto_delete: bool
     ) -> None:
-        """Of a new queue. `subject` is how errors name it."""
+        """Refuse flags that a new queue of this type cannot have. Errors call it `subject`."""
 
     def set_up(self) -> None:
         """The rest of the constructor."""
@@ -104,7 +104,7 @@ class Queue(Sink):
         """Whether waiting messages may be taken out by hand."""
 
     def check_consumer(self, subject: str, consumer: Consumer, shared_prefetch: bool) -> None:
-        """It may change the consumer's terms."""
+        """Refuse a consumer that it cannot serve. It may also clear the consumer's `exclusive`."""
         raise NotImplementedError
 
     def check_delete(self, subject: str, if_unused: bool, if_empty: bool) -> None:
@@ -117,7 +117,7 @@ class Queue(Sink):
         raise NotImplementedError
 
     def apply(self, arguments: Table) -> None:
-        """Its arguments, as its policies leave them."""
+        """Put its arguments into effect. The caller has merged its policies into them."""
         raise NotImplementedError
 
     def add_consumer(self, consumer: Consumer) -> None:
@@ -135,7 +135,7 @@ class Queue(Sink):
         raise NotImplementedError
 
     def on_advanced(self) -> Waiters:
-        """For when a queue that is reading from the disk, or has used up the turn, goes on."""
+        """Waiters that are woken when it goes on after a read from the disk or a used-up turn."""
         raise NotImplementedError
 
     def ack(self, entry: Entry) -> None:
@@ -184,7 +184,7 @@ class Queue(Sink):
         return self.lane_of(message).number
 
     def hand_out(self, consumer: Consumer, entry: Entry, pulled: bool) -> None:
-        """What `take` gave."""
+        """Deliver an entry that is no longer in its lane, such as one that `take` gave."""
         raise NotImplementedError
 
     def _deliver(self, consumer: Consumer, entry: Entry, header: bytes, pulled: bool) -> None:
@@ -254,7 +254,7 @@ class Queue(Sink):
 def check_replicable(
     kind: str, subject: str, named: bool, durable: bool, exclusive: bool, auto_delete: bool
 ) -> None:
-    """The flags of a type that RabbitMQ keeps on several nodes."""
+    """Refuse the flags that RabbitMQ refuses for the types that it keeps on several nodes."""
     if not named:
         raise precondition_failed(
             f"Cannot declare a server-named queue for type rabbit_{kind}_queue"

@@ -20,7 +20,7 @@ from leveret.storage.records import NEVER
 
 _DEFAULT_DELIVERY_LIMIT: Final = 20
 # Above this a message is of high priority. Two of those are served for each normal one, but a
-# normal one never overtakes a high one that came before it.
+# normal one never overtakes a high one from an earlier turn. Within a turn their times are equal.
 _NORMAL_PRIORITY: Final = 4
 _HIGH_STREAK: Final = 2
 
@@ -62,7 +62,7 @@ class QuorumQueue(WorkQueue):
         return rules
 
     def delivery_limit(self) -> int:
-        """Nobody asked for the default one, so it must not be what drops a message."""
+        """The default limit needs a dead-letter exchange, as nobody asked it to drop messages."""
         if self.rules.has_own_delivery_limit:
             return self.rules.delivery_limit
         return _DEFAULT_DELIVERY_LIMIT if self.exits.has_exchange() else NEVER

@@ -44,7 +44,7 @@ class Reader:
         self._unfiltered = as_bool(consumer.arguments.get("x-stream-match-unfiltered")) is True
 
     def order(self) -> int:
-        """Of the message that it gets next."""
+        """The order of the message that it gets next."""
         return self._returned[0] if self._returned else self._order
 
     def skip_to(self, order: int) -> None:

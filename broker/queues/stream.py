@@ -83,11 +83,11 @@ class Stream(Queue):
         raise not_implemented(f"{method} not supported by stream queues {subject}")
 
     def offset_range(self) -> tuple[int, int]:
-        """The oldest message's, and the one that the next will get."""
+        """The oldest message's offset, and the offset that the next message will get."""
         return self._offsets.first_order() - FIRST_ORDER, self._lane.next_order - FIRST_ORDER
 
     def offset_of(self, consumer: Consumer) -> int:
-        """Of the message that it gets next."""
+        """The offset of the message that this consumer gets next."""
         return max(self._readers[consumer].order(), self._offsets.first_order()) - FIRST_ORDER
 
     # Taking messages in
@@ -199,7 +199,7 @@ class Stream(Queue):
             self._offsets.note_first()
 
     def _newest_of_first(self) -> int:
-        """A start does not know when a stretch's last message arrived."""
+        """When the first stretch's last message arrived. After a restart, only the index knows."""
         first = self._lane.stretches[0]
         if first.newest == NEVER and self.rules.ttl != NEVER:
             self.context.turns.spent += _INDEX_UNITS
@@ -258,7 +258,7 @@ class Stream(Queue):
             self._serve(reader)
 
     def _serve(self, reader: Reader) -> None:
-        """Afterwards it is parked, busy or at the end."""
+        """Deliver until the consumer is full, the reader is busy, or it has reached the end."""
         consumer, turns, end = reader.consumer, self.context.turns, self._durable_end()
         if consumer not in self._readers or self.context.stopping:
             reader.page.evict()

@@ -49,7 +49,7 @@ class WorkQueue(Queue):
         lane.pop(entry)
 
     def header_for(self, entry: Entry) -> bytes:
-        """Of a message that is delivered again."""
+        """The content header for a message that is delivered again."""
         return entry.loaded().header
 
     def put_back(self, lane: Lane, entry: Entry, nacked: bool) -> None:
@@ -180,12 +180,13 @@ class WorkQueue(Queue):
             if consumer is not None:
                 self._advance_later()
             if self._trim() and self.front().loading and self.consumers.next() is not None:
-                # Or whatever is read for the consumers would have been dropped by the time it came.
+                # The publisher waits for the read. Otherwise the limit would drop the messages that
+                # are being read for the consumers before they arrive.
                 context.crowded = self.on_advanced()
         self.exits.slow_publisher()
 
     def _may_wait(self, lane: Lane, entry: Entry) -> bool:
-        """For a later turn, as in a wide fanout. No limit or TTL must drop it for that."""
+        """Whether its delivery can be left to a later turn with no limit or TTL dropping it."""
         is_unlimited = self.rules.max_length == NEVER and self.rules.max_bytes == NEVER
         return is_unlimited and lane.due(entry) > self.context.clock.now + 60 * SECOND
 

@@ -27,7 +27,7 @@ class Destination:
         self.deleted = False
         self.losses = Losses(totals)
         self.inbound: dict[Binding, None] = {}  # An ordered set.
-        self.stamp = 0  # Of the last routing that came here, so that none comes twice.
+        self.stamp = 0  # Names the last routing that came here, so that none comes twice.
         self.active = False  # In use lately, and so sampled for its rates.
 
     def activate(self, context: Context) -> None:
@@ -49,7 +49,7 @@ class Sink(Destination):
         return False
 
     def is_full_for(self, count: int, size: int) -> bool:
-        """Whatever it does then."""
+        """Whether so many more would exceed a limit, whatever its overflow mode."""
         return False
 
     def takes_all(self, messages: list[Message]) -> bool:
@@ -64,18 +64,18 @@ class Sink(Destination):
         """Keep room for messages that are promised a place, or give it up with negative numbers."""
 
     def always_refuses(self, message: Message) -> bool:
-        """Even if it were empty."""
+        """Whether it would refuse the message even if it were empty."""
         return False
 
     def dead_letters_refused(self) -> bool:
         return False
 
     def on_room(self) -> Waiters:
-        """For one that `refuses`."""
+        """Waiters that are woken when a sink that `refuses` may have room again."""
         raise NotImplementedError
 
     def admit(self, message: Message, promised: bool) -> int:
-        """One that `takes_all` has `promised` to take is not refused."""
+        """Returns one of the answers above. A message that was `promised` is never refused."""
         return KEEP
 
     def next_place(self, message: Message) -> int:

@@ -78,7 +78,8 @@ class Route:
         self.cause = cause
         self.sender = NOBODY
         self.sinks: list[Sink] = []
-        self.by_key_alone = True  # So it holds for the next message with this address too.
+        # If so, the route holds for the next message with this address too.
+        self.by_key_alone = True
         self.duplicate: Exchange | None = None  # One on the way that has seen the message before.
         self.promised = False  # Its sinks have said that they take the message.
         self.filters: list[SeenIds] | None = None  # They must note the message if it is taken.

@@ -57,7 +57,8 @@ class Tap(Observer):
     def __init__(self, always_on: bool) -> None:
         self.on = always_on
         self._always_on = always_on
-        self._observers: list[Observer] = []  # Replaced, never changed, since a call may be in it.
+        # The list is replaced and never changed, since a call may be iterating over it.
+        self._observers: list[Observer] = []
 
     def add(self, observer: Observer) -> None:
         self._observers = [*self._observers, observer]

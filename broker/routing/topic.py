@@ -27,7 +27,8 @@ class _Node:
         self.star: _Node | None = None
         self.hash: _Node | None = None
         self.bindings: dict[Binding, None] = {}
-        # For a `#`: the last match that reached it, and from where in the key it has gone on.
+        # For a `#`: the number of the last match that reached it, and the earliest place in the key
+        # at which that match has visited it. Every later word has been tried too.
         self.reached_in = 0
         self.tried_from = 0
 
@@ -80,7 +81,7 @@ class TopicMatcher(Matcher):
         self._visit(self._root, key, 0 if key else 1, found)
 
     def _visit(self, node: _Node, key: str, at: int, found: list[Binding]) -> None:
-        """The key's next word begins `at`. With none left, that is one past its length."""
+        """The key's next word begins at `at`. With no word left, `at` is `len(key) + 1`."""
         if at > len(key):
             for binding in node.bindings:
                 found.append(binding)
@@ -95,6 +96,6 @@ class TopicMatcher(Matcher):
             return
         untried = rest.tried_from if rest.reached_in == self._matches else len(key) + 2
         rest.reached_in, rest.tried_from = self._matches, min(at, untried)
-        while at < untried:  # It takes no word, then one, and so on.
+        while at < untried:  # The `#` takes no word, then one, and so on.
             self._visit(rest, key, at, found)
             at = untried if at > len(key) else _word_end(key, at) + 1

@@ -39,7 +39,7 @@ class Catalog:
         self._await_sync(key)
 
     def delete(self, key: Key) -> None:
-        """For whatever ends, durable or not."""
+        """Call it for transient definitions too, since it also invalidates remembered routes."""
         self._context.changed()
         if position := self._positions.pop(key, 0):
             self._store.settle(position, 1, 0)

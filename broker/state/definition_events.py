@@ -22,7 +22,7 @@ Event = tuple[str, Facts]
 def events_of(
     record: Definition, vhosts: Mapping[str, VirtualHost], users: Mapping[str, User]
 ) -> Iterator[Event]:
-    """By how things are before it is applied."""
+    """Call it before the record is applied, since it compares the record with the old state."""
     match record:
         case records.VhostRecord():
             yield from _of_vhost(record, vhosts.get(record.name))

@@ -85,7 +85,10 @@ class Node:
         return key_of(Seeded()) not in self.registry.catalog
 
     def is_finishing_commits(self) -> bool:
-        """Those that the last stop cut short. New messages must not overtake theirs."""
+        """Whether commits that the last stop cut short still have messages to send.
+
+        New messages must not overtake those.
+        """
         return any(each.messages.count and not each.messages.damage for each in self._commits)
 
     def is_idle(self) -> bool:

@@ -75,7 +75,7 @@ class Notices:
             self.send_now()
 
     def send_now(self) -> None:
-        """For a caller that is in no queue. One that is full refuses its copy, and counts that."""
+        """Never call it from within a queue. A full queue refuses its copy, and counts that."""
         exchange = self._exchange
         while self._waiting:
             message = self._waiting.popleft()

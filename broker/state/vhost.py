@@ -223,7 +223,7 @@ class VirtualHost:
         return count
 
     def _forget_orphan(self, owner: int) -> None:
-        """As soon as it has sent all its dead letters."""
+        """Drop a deleted queue's outbox as soon as it has sent all its dead letters."""
         outbox = self._orphans[owner]
         if outbox.on_its_way.count:
             outbox.on_progress.add(partial(self._forget_orphan, owner))
@@ -231,7 +231,7 @@ class VirtualHost:
             del self._orphans[owner]
 
     def outbox_of(self, name: str, owner: int) -> Outbox:
-        """For a start, when the queue may be gone."""
+        """The outbox for a handover that a start has found, whose queue may have been deleted."""
         if name in self.queues and self.queues[name].owner == owner:
             return self.queues[name].exits.open_outbox()
         if owner not in self._orphans:
@@ -387,7 +387,7 @@ class VirtualHost:
             target.alternate = as_text(arguments.get("alternate-exchange"))
 
     def _announce_policy(self, queue: Queue, is_change: bool) -> None:
-        """Unless the policies have changed, the queue is new or restored, and no news."""
+        """Without `is_change` the queue is new or restored, so its policy is only noted."""
         own, operators = self.policies_of(queue)
         policy, old = own or operators, self._announced_policies.pop(queue, None)
         if policy is not None:
@@ -407,7 +407,10 @@ class VirtualHost:
         return self.losses_by_terms[key]
 
     def thin_out(self) -> Iterator[int]:
-        """Delete in steps, until `clear` has no more left than one turn can take."""
+        """Delete in steps, until what is left is little enough for `clear` to take in one turn.
+
+        The first of each kind are left, and the built-in exchanges are among those.
+        """
         bindings = chain.from_iterable(
             [list(exchange.bindings.values()) for exchange in self.exchanges.values()]
         )
