@@ -15,7 +15,7 @@ from leveret.storage.index import Index, IndexSource
 from leveret.storage.ledger import Ledger
 from leveret.storage.log import RETRY_SECONDS
 from leveret.storage.records import Record, is_intact
-from leveret.storage.runs import ROW_SIZE, RUN_SLOTS, SLOT_MASK, Run
+from leveret.storage.runs import ROW_SIZE, RUN_SLOTS, SEGMENT_SHIFT, SLOT_MASK, Run
 from leveret.storage.worker import Job, Loop, outcome
 
 _CACHED_INDEX_BYTES: Final = 2 << 20
@@ -166,6 +166,22 @@ class Reader:
         opened = self._files.open_idle(file, self._disk) if file.dated else None
         data = None if opened is None else opened.read_cached(run.index_at, run.filed * ROW_SIZE)
         return data if data is not None and crc32(data) == run.index_checksum else None
+
+    def lies_before(self, position: int, other: int) -> bool:
+        """Whether one live record was appended before another, which may be of another lane.
+
+        This is a best effort. It is False if an index would have to be waited for, and can be wrong
+        if only one of the two indexes was cached before a rewrite of their file.
+        """
+        if position >> SEGMENT_SHIFT != other >> SEGMENT_SHIFT:
+            return position < other
+        return 0 < self._cached_offset(position) < self._cached_offset(other)
+
+    def _cached_offset(self, position: int) -> int:
+        """Where the record lies in its file, or 0 if its index is not cached."""
+        run = self._ledger.run_at(position)
+        index = None if run is None else self.cached_index(run)
+        return 0 if index is None else index.offset(index.find(position & SLOT_MASK))
 
     def fetch_index(self, run: Run, done: IndexDone) -> None:
         source = _Source(run, self._ledger.home_of(run).file)

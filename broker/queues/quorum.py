@@ -20,7 +20,7 @@ from leveret.storage.records import NEVER
 
 _DEFAULT_DELIVERY_LIMIT: Final = 20
 # Above this a message is of high priority. Two of those are served for each normal one, but a
-# normal one never overtakes a high one from an earlier turn. Within a turn their times are equal.
+# normal one never overtakes a high one that came before it.
 _NORMAL_PRIORITY: Final = 4
 _HIGH_STREAK: Final = 2
 
@@ -31,9 +31,12 @@ def _has_returned(lane: Lane) -> bool:
 
 def _has_waited_longer(lane: Lane, other: Lane) -> bool:
     first, others_first = lane.peek_unread(), other.peek_unread()
-    return (
-        first is not None and others_first is not None and first.stored_at < others_first.stored_at
-    )
+    if first is None or others_first is None:
+        return False
+    if first.stored_at != others_first.stored_at:
+        return first.stored_at < others_first.stored_at
+    # The clock stands still during a turn, so only the log knows the order of that turn's messages.
+    return lane.context.store.reader.lies_before(first.position, others_first.position)
 
 
 @final

@@ -275,6 +275,19 @@ def test_a_normal_message_does_not_overtake_an_earlier_high_one(channel, quorum)
     assert b"".join(drain(channel, queue)) == b"UVWXYaZb"
 
 
+@pytest.mark.rabbitmq4("3.10 ignores priority here")
+@pytest.mark.parametrize(("sent", "served"), [("UVWXabYZ", b"UVWXYaZb"), ("abUVWX", b"UVaWXb")])
+def test_priorities_keep_that_order_among_messages_that_arrive_together(
+    channel, quorum, sent, served
+):
+    queue, sender = quorum(), channel.connection.channel()
+    sender.tx_select()
+    for body in sent:
+        publish(sender, queue, body, priority=9 if body.isupper() else 0)
+    sender.tx_commit()
+    assert b"".join(drain(channel, queue)) == served
+
+
 @pytest.mark.parametrize(
     ("reason", "arguments"), [("expired", {"x-message-ttl": 20}), ("maxlen", {"x-max-length": 1})]
 )
