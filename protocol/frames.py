@@ -65,7 +65,8 @@ class Framer:
             # Most reads end within a frame, and joining them whole would copy every byte.
             self.data, self._following, self._following_at = left + data[:missing], data, missing
         else:
-            self.data, self._following = left + data, b""
+            # Compiled, `+` copies `data` even when `left` is empty.
+            self.data, self._following = left + data if left else data, b""
         self._next = 0
 
     def take(self, count: int) -> bytes | None:
