@@ -22,7 +22,7 @@ CLASSIC: Final = "classic"
 QUORUM: Final = "quorum"
 STREAM: Final = "stream"
 # Both a consumer's argument and a header of each delivery.
-STREAM_OFFSET = "x-stream-offset"
+STREAM_OFFSET: Final = "x-stream-offset"
 OVERFLOW_MODES: Final = ("drop-head", "reject-publish", "reject-publish-dlx")
 
 FILTER_SIZES: Final = range(16, 256)

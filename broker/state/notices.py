@@ -11,7 +11,7 @@ from leveret.broker.core.context import Context
 from leveret.broker.core.message import Message
 from leveret.broker.routing.exchange import Exchange
 from leveret.broker.routing.router import Router
-from leveret.protocol.frames import FRAME_MIN
+from leveret.protocol.frames import FRAME_MIN, FRAME_OVERHEAD
 from leveret.protocol.properties import header_from_python, with_headers
 from leveret.protocol.strings import SHORT_STRING_MAX, make_address, to_bytes, to_text
 from leveret.protocol.tables import Table, from_python
@@ -19,7 +19,6 @@ from leveret.protocol.tables import Table, from_python
 # Consumers can take messages faster than a slow disk takes their copies.
 _MOST_WAITING_BYTES: Final = 32 << 20
 _NOTICE_UNITS: Final = 40
-_FRAME_OVERHEAD_BYTES: Final = 8
 
 
 @final
@@ -58,7 +57,7 @@ class Notices:
 
     def _fitted(self, bare: bytes, headers: Table) -> bytes:
         """No client could read properties that outgrow a frame, so the largest headers go."""
-        room = max(self._context.settings.frame_max, FRAME_MIN) - _FRAME_OVERHEAD_BYTES
+        room = max(self._context.settings.frame_max, FRAME_MIN) - FRAME_OVERHEAD
         header = with_headers(bare, headers)
         while len(header) > room:
             del headers[max([(len(field), name) for name, field in headers.items()])[1]]

@@ -20,7 +20,7 @@ from leveret.broker.routing.destinations import Binding, Destination
 from leveret.broker.routing.exchange import DEDUPLICATING, DELAYED, Exchange
 from leveret.broker.routing.router import EVENT, Router
 from leveret.broker.state.catalog import Catalog
-from leveret.broker.state.events import EVENT_EXCHANGE, Arguments, Events, Facts
+from leveret.broker.state.events import EVENT_EXCHANGE, INTERNAL_USER, Arguments, Events, Facts
 from leveret.broker.state.firehose import TRACE_EXCHANGE, Firehose
 from leveret.broker.state.link_changes import LinkChanges
 from leveret.broker.state.notices import Notices
@@ -161,7 +161,7 @@ class VirtualHost:
 
     def _add_built_in(self, name: str, kind: str, internal: bool) -> Exchange:
         exchange = self.add_exchange(ExchangeRecord(self.name, name, 0, kind, False, internal, {}))
-        exchange.declared_by = "rmq-internal"
+        exchange.declared_by = INTERNAL_USER
         return exchange
 
     def key(self, kind: str, name: str) -> Key:
