@@ -2,7 +2,8 @@
 
 A worker costs several times as much as such a read. Only the rows that are needed are read of an
 index, so its checksum cannot be checked; each record must agree with its row instead. Whatever is
-missing or looks wrong is left to `Reader.read`, which waits for it and reports damage.
+not written yet, is missing or looks wrong is left to `Reader.read`, which waits for it and reports
+damage.
 """
 
 from typing import Final, final

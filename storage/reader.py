@@ -1,5 +1,6 @@
 """Reads records and indexes back, on a worker, so that the loop does not wait for the disk."""
 
+from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Final, final
@@ -81,7 +82,7 @@ class Reader:
         after_batch: Callable[[int, Callable[[], None]], None],
     ) -> None:
         self.under_way = 0
-        self.written = 0  # The batches up to this one are in their files.
+        self.last_file = max(ledger.segments)  # A later segment may not have its file yet.
         self._loop = loop
         self._disk = disk
         self._ledger = ledger
@@ -89,7 +90,7 @@ class Reader:
         self._after_batch = after_batch
         self._worker = disk.worker(loop, "reader")
         # By base, the least recently used first. With each, how many slots its run had used.
-        self._indexes: dict[int, tuple[Index, int]] = {}
+        self._indexes: OrderedDict[int, tuple[Index, int]] = OrderedDict()
         self._index_bytes = 0
         self._recent = _Recent()
         self._shared = SharedRecords()
@@ -128,7 +129,7 @@ class Reader:
             ):
                 end += 1
             file = self._ledger.home_of(run).file
-            if run.last_batch > self.written or not file.dated:
+            if file.number > self.last_file or not file.dated:
                 break
             opened = self._files.open_idle(file, self._disk)
             if opened is not None:
@@ -152,9 +153,9 @@ class Reader:
     # Indexes, for the sizes and times in them. Those hold even after the file is rewritten.
 
     def cached_index(self, run: Run) -> Index | None:
-        cached = self._indexes.pop(run.base, None)
+        cached = self._indexes.get(run.base)
         if cached is not None:
-            self._indexes[run.base] = cached
+            self._indexes.move_to_end(run.base)
             if cached[1] == run.count:
                 return cached[0]
         data = self._cached_rows(run) if run.rows is None else run.rows.first(run.filed)

@@ -97,7 +97,8 @@ class Rows:
         return self.count == count and self._last_offset == offset and self._last_slot == slot
 
     def first(self, count: int) -> bytes:
-        return (self._full or self._writer.getvalue())[: count * ROW_SIZE]
+        data = self._full or self._writer.getvalue()
+        return data if count == self.count else data[: count * ROW_SIZE]
 
 
 @final

@@ -284,7 +284,6 @@ class Store:
             return
         self._writing = False
         self.durable += 1
-        self.reader.written = self.durable
         if self.on_written is not None:
             self.on_written()
         if self._log.ran_out:
@@ -319,6 +318,7 @@ class Store:
         size: int,
     ) -> None:
         segment.mark_sealed(size)
+        self.reader.last_file = segment.number + 1
         self._janitor.checkpoint(segment.number + 1, checkpoint)
         if closed is not None:
             self._janitor.finish(closed)

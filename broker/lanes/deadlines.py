@@ -33,6 +33,12 @@ def _key(time: int, place: int) -> int:
     return time << _PLACE_BITS | place
 
 
+def _next_listed(stretch: Stretch) -> int:
+    """When the next message in its timetable is due."""
+    at = stretch.timetable_at
+    return int(read_i64_be(stretch.timetable, at)) if at < len(stretch.timetable) else NEVER
+
+
 class Expiry:
     """Gets what is due, read or not, in the order of its times, and must pass it on."""
 
@@ -86,7 +92,7 @@ class Deadlines:
             stretch = due[at]
             if self._expiry.must_wait(look):
                 return
-            if stretch.timetable_at < len(stretch.timetable):
+            if _next_listed(stretch) < stretch.unlisted_due:
                 more = self._take_next(stretch)
             elif stretch.earliest == NEVER and due_time(stretch.newest, NEVER, lane.ttl) <= now:
                 # None has a time of its own, so they are due in the order in which they wait.
@@ -114,7 +120,7 @@ class Deadlines:
         self._context.turns.spent += 4
         stretch.timetable_at = at + _ROW_SIZE
         if stretch.timetable_at < len(timetable):
-            stretch.due = int(read_i64_be(timetable, stretch.timetable_at))
+            stretch.due = min(_next_listed(stretch), stretch.unlisted_due)
         if not stretch.has(order):
             return True
         more = stretch.count > 1
@@ -181,4 +187,4 @@ class Deadlines:
             out.append(1 if entry.durable else 0)
         lane.set_timetable(stretch, out.getvalue())
         stretch.due = lane.due(entries[0]) if entries else NEVER
-        stretch.timetable_until = lane.due(entries[-1]) if entries else 0
+        stretch.unlisted_due = NEVER

@@ -5,7 +5,7 @@ from anywhere in a lane, and come back to its old place, without being read.
 """
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Final, final
 
@@ -336,10 +336,10 @@ class Lane(Holder):
 
     # Between memory and the log
 
-    def ahead_of(self, order: int) -> list[Stretch]:
-        """The stretches from this order on, as many as one read could take."""
-        at = self.find(order)
-        return self.stretches[at : at + RUN_SLOTS]
+    def ahead_of(self, order: int) -> Iterator[Stretch]:
+        """The stretches from this order on. The lane must not change meanwhile."""
+        for at in range(self.find(order), len(self.stretches)):
+            yield self.stretches[at]
 
     def _loaded(self, read: PageRead) -> None:
         self.loading = False

@@ -1,6 +1,6 @@
 """Reads the paged messages of a lane back, when the memory budget has room for them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Final, final
 
@@ -30,7 +30,7 @@ class PageRead:
         self,
         context: Context,
         level: int,
-        stretches_from: Callable[[int], list[Stretch]],
+        stretches_from: Callable[[int], Iterator[Stretch]],
         order: int,
         done: Callable[["PageRead"], None],
     ) -> None:
@@ -47,7 +47,7 @@ class PageRead:
         self._plan: list[tuple[Stretch, int, int, int]] = []
 
     def start(self) -> None:
-        first = self._stretches_from(self._order)[0]
+        first = next(self._stretches_from(self._order))
         each = first.size // first.count
         self._size = max(self._context.memory.share(), each, 1)
         self._is_large = each >= LARGE_BYTES

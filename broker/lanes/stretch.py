@@ -33,11 +33,10 @@ class Stretch:
         self.oldest = NEVER
         self.due = NEVER
         self.newest = 0  # None was stored later.
-        # `Deadlines` lists here the messages that are due next. With the list go the time of its
-        # last row, and the offset of the next row to take.
+        # `Deadlines` lists here the messages that are due next, and notes the next row's offset.
         self.timetable = b""
-        self.timetable_until = 0
         self.timetable_at = 0
+        self.unlisted_due = NEVER  # The earliest of those that were added after the list was made.
 
     def first(self) -> int:
         """The order of its first message."""
@@ -68,8 +67,7 @@ class Stretch:
         if due != NEVER:
             self.earliest = min(self.earliest, entry.deadline)
             self.due = min(self.due, due)
-            if due < self.timetable_until:
-                self.timetable_at = len(self.timetable)
+            self.unlisted_due = min(self.unlisted_due, due)
 
     def count_out(self, entry: Entry) -> None:
         self.count -= 1

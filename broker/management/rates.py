@@ -138,7 +138,8 @@ class Rates:
         ticks = history.ticks_for(span, self._first_tick, self._tick)
         if owner in history.rows:
             return ticks, history.values_at(owner, ticks)
-        return ticks, [now if isinstance(owner, Destination) else [0] * len(now)] * len(ticks)
+        past = self._older.get(owner, now) if isinstance(owner, Destination) else [0] * len(now)
+        return ticks, [past] * len(ticks)
 
     def idle_since(self, owner: Simple) -> str | None:
         """When its counts last moved, if that was some ticks ago. None for one never used."""
@@ -173,8 +174,8 @@ class Rates:
             self._newer.pop(destination, None)
             self.of_destinations.forget(destination)
             return
-        self._older[destination] = self._newer[destination] = values = values_of(destination)
-        self.of_destinations.begin(destination, values)
+        # One message can wake thousands of queues, so their histories begin at the next sample.
+        self._older[destination] = self._newer[destination] = values_of(destination)
 
     async def sample(self) -> None:
         with self._node.turns:
@@ -239,7 +240,7 @@ class Rates:
         async for chunk in in_chunks(active):
             for destination in [each for each in chunk if not each.deleted]:
                 values = values_of(destination)
-                history.begin(destination, values)
+                history.begin(destination, self._older[destination])
                 history.record(destination, tick, values)
                 if values == self._older[destination]:
                     destination.active = False

@@ -1,7 +1,7 @@
 """The `x-death` history that a dead letter carries, in RabbitMQ's wire types."""
 
 from functools import lru_cache
-from typing import Final
+from typing import Final, final
 
 from leveret.broker.core.clock import SECOND
 from leveret.broker.core.counters import REJECTED
@@ -14,7 +14,7 @@ from leveret.protocol.properties import (
     split_headers,
     with_property,
 )
-from leveret.protocol.strings import address_exchange, address_key, short_string_at
+from leveret.protocol.strings import address_exchange, address_key, short_string
 from leveret.protocol.tables import (
     Field,
     array_field,
@@ -32,6 +32,8 @@ from leveret.protocol.tables import (
 
 _MAX_COUNT: Final = (1 << 63) - 1
 _MOST_CACHED_BYTES: Final = 2048
+_X_DEATH: Final = short_string("x-death")
+_ORIGINAL_EXPIRATION: Final = short_string("original-expiration")
 _HISTORY: Final = frozenset(
     [b"x-death"]
     + [
@@ -40,6 +42,29 @@ _HISTORY: Final = frozenset(
         for fact in (b"reason", b"queue", b"exchange")
     ]
 )
+
+
+@final
+class _History:
+    """Encoded, but for the message's own TTL, which often differs from one message to the next.
+
+    `latest` is the table of this death, `earlier` the other items of `x-death`, and `rest` the
+    headers that follow it. Only a death that `is_new` there records the TTL.
+    """
+
+    def __init__(self, latest: bytes, is_new: bool, earlier: bytes, rest: bytes) -> None:
+        self._latest = latest
+        self._is_new = is_new
+        self._earlier = earlier
+        self._rest = rest
+
+    def after(self, others: bytes, expiration: bytes) -> bytes:
+        """The whole `headers` property."""
+        latest = self._latest
+        if expiration and self._is_new:
+            latest += _ORIGINAL_EXPIRATION + b"S" + sized(expiration[1:])
+        deaths = b"A" + sized(b"F" + sized(latest) + self._earlier)
+        return sized(b"".join([others, _X_DEATH, deaths, self._rest]))
 
 
 def dead_letter_of(message: Message, queue: str, reason: str, now: int) -> Message:
@@ -56,8 +81,8 @@ def _header(message: Message, queue: str, reason: str, now: int) -> bytes:
     copies = None if message.copies is None else get_headers(header).get("CC")
     expiration = get_property(header, EXPIRATION)
     extend = _extend_cached if copies is None and len(history) < _MOST_CACHED_BYTES else _extend
-    history = extend(history, queue, reason, now // SECOND, message.address, copies, expiration)
-    header = with_property(header, HEADERS, sized(others + history))
+    extended = extend(history, queue, reason, now // SECOND, message.address, copies)
+    header = with_property(header, HEADERS, extended.after(others, expiration))
     return with_property(header, EXPIRATION, b"") if expiration else header
 
 
@@ -68,8 +93,7 @@ def _extend(
     time: int,
     address: bytes,
     copies: Field | None,
-    expiration: bytes,
-) -> bytes:
+) -> _History:
     """The headers that tell of a message's deaths, with one more."""
     headers = decode_table(history)
     tables = [as_table(item) for item in as_array(headers.get("x-death")) or []]
@@ -79,12 +103,14 @@ def _extend(
         "queue": text_field(queue),
         "exchange": text_field(address_exchange(address)),
     }
+    is_new = True
     for which in range(len(deaths)):
         death = deaths[which]
         if death.get("queue") == facts["queue"] and death.get("reason") == facts["reason"]:
             count = as_int(death.get("count"))
             death["count"] = long_field(min((1 if count is None else count) + 1, _MAX_COUNT))
             del deaths[which]
+            is_new = False
             break
     else:
         keys = [key for key in as_array(copies) or [] if key.startswith(b"S")]
@@ -96,16 +122,13 @@ def _extend(
             "exchange": facts["exchange"],
             "routing-keys": array_field([text_field(address_key(address)), *keys]),
         }
-        if expiration:
-            death["original-expiration"] = text_field(short_string_at(expiration, 0))
-    deaths.insert(0, death)
-    is_first = "x-death" not in headers
-    headers["x-death"] = array_field([table_field(each) for each in deaths])
+    is_first = headers.pop("x-death", None) is None
     for name, field in facts.items():
         if is_first:
             headers["x-first-death-" + name] = field
         headers["x-last-death-" + name] = field
-    return encode_table(headers)
+    earlier = b"".join([table_field(each) for each in deaths])
+    return _History(encode_table(death), is_new, earlier, encode_table(headers))
 
 
 # Messages mostly die in runs, and all that do so alike within a second get the same history.
