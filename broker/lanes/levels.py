@@ -72,10 +72,22 @@ class Levels:
                 self.expect(lane, lane.first_due())
 
     def expect(self, lane: Lane, due: int) -> None:
-        if due != NEVER and not self.head_only:
-            if lane.level not in self._deadlines:
-                self._deadlines[lane.level] = Deadlines(lane, self._expiry)
-            self._deadlines[lane.level].expect(due)
+        if due == NEVER or self.head_only:
+            return
+        deadlines = self._deadlines.get(lane.level)
+        if deadlines is not None:
+            deadlines.expect(due)
+        elif self._context.turns.is_spent():
+            # One message can be the first in thousands of queues, and each needs a timer set up.
+            self._context.turns.soon(self._set_up_deadlines)
+        else:
+            self._set_up_deadlines()
+
+    def _set_up_deadlines(self) -> None:
+        for lane in self.lanes:
+            if lane.level not in self._deadlines and lane.first_due() != NEVER:
+                self._deadlines[lane.level] = deadlines = Deadlines(lane, self._expiry)
+                deadlines.expect_all()
 
     def purge(self) -> list[Stretch]:
         for deadlines in self._deadlines.values():
