@@ -92,6 +92,9 @@ class Reader:
         # By base, the least recently used first. With each, how many slots its run had used.
         self._indexes: OrderedDict[int, tuple[Index, int]] = OrderedDict()
         self._index_bytes = 0
+        self._last_index = Index(b"")
+        self._last_source: object = None
+        self._last_index_at = 0
         self._recent = _Recent()
         self._shared = SharedRecords()
         self._is_reading = False  # Since the last tick.
@@ -153,13 +156,22 @@ class Reader:
     # Indexes, for the sizes and times in them. Those hold even after the file is rewritten.
 
     def cached_index(self, run: Run) -> Index | None:
+        # The runs of a fanout share their rows, and thousands of them ask one after the other.
+        source = self._ledger.home_of(run).file if run.rows is None else run.rows
+        is_alike = source is self._last_source and run.index_at == self._last_index_at
+        if is_alike and run.filed == self._last_index.count:
+            return self._last_index
         cached = self._indexes.get(run.base)
         if cached is not None:
             self._indexes.move_to_end(run.base)
             if cached[1] == run.count:
                 return cached[0]
         data = self._cached_rows(run) if run.rows is None else run.rows.first(run.filed)
-        return None if data is None else self._cache(run.base, run.count, Index(data))
+        if data is None:
+            return None
+        self._last_source, self._last_index_at = source, run.index_at
+        self._last_index = index = Index(data)
+        return self._cache(run.base, run.count, index)
 
     def _cached_rows(self, run: Run) -> bytes | None:
         """From the system's cache."""

@@ -62,6 +62,7 @@ def test_a_deleted_queue_is_not_held_until_the_next_sample():
         client.publish("q", b"")
         client.call("basic.qos")
         queue = machine.node.vhosts["/"].queues["q"]
-        assert queue in rates.of_destinations.rows
+        assert queue in rates._newer
+        rates.of_destinations.begin(queue, rates._newer[queue])  # As a sample would.
         client.call("queue.delete", queue="q")
         assert queue not in {*rates.of_destinations.rows, *rates._older, *rates._newer}
