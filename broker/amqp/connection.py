@@ -98,12 +98,20 @@ class Connection(Wire):
                     continue
                 turns.end_step()
                 if (turns.is_spent() or turns.spent > SHARE) and not self.pauses:
-                    self.pause(YIELDED)
-                    turns.call_soon(self.resume, YIELDED)
+                    self._give_way()
         except AmqpError as error:
             self.session.refuse(error, framed)
             return False
         return True
+
+    def _give_way(self) -> None:
+        turns = self.turns
+        self.pause(YIELDED)
+        if turns.is_spent():
+            # After a read, the loop makes one call before it looks at the other sockets again.
+            turns.call_soon(turns.call_soon, self.resume, YIELDED)
+        else:
+            turns.call_soon(self.resume, YIELDED)
 
     def _take_frame(self, framer: Framer) -> bool:
         """Returns whether it has only begun a message, which leaves nothing to be done."""

@@ -1,7 +1,7 @@
 """A queue's lanes, one for each priority in use, and their deadlines."""
 
 from collections.abc import Callable
-from typing import final
+from typing import Final, final
 
 from leveret.broker.core.context import Context
 from leveret.broker.lanes.deadlines import Deadlines, Expiry
@@ -10,6 +10,8 @@ from leveret.broker.lanes.numbers import DELIVERY_COUNTS, lane_number
 from leveret.broker.lanes.recovered import Recovered
 from leveret.broker.lanes.stretch import Stretch
 from leveret.storage.records import NEVER
+
+_SET_UP_UNITS: Final = 10
 
 
 @final
@@ -88,6 +90,7 @@ class Levels:
             if lane.level not in self._deadlines and lane.first_due() != NEVER:
                 self._deadlines[lane.level] = deadlines = Deadlines(lane, self._expiry)
                 deadlines.expect_all()
+                self._context.turns.spent += _SET_UP_UNITS
 
     def purge(self) -> list[Stretch]:
         for deadlines in self._deadlines.values():
