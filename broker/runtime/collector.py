@@ -1,9 +1,8 @@
 """Keeps Python's garbage collector from stopping a large broker for long.
 
 A full collection walks every object, which takes far longer than a turn may with 50,000 queues. So
-the survivors of a slow or fruitless one are frozen, and later ones skip them. Frozen objects that
-end in a cycle are not freed, so all are thawed and collected once there are too many for the
-broker's size.
+the survivors of a slow one are frozen, and later ones pass them over. Frozen objects that end in a
+cycle are not freed, so all are thawed and collected once there are too many for the broker's size.
 
 This concerns the whole process, so an embedded broker does without it.
 """
@@ -15,7 +14,6 @@ from collections.abc import Callable
 
 from leveret.broker.runtime.service import Service
 
-_YOUNG_OBJECTS = 15_000
 _SLOW_SECONDS = 0.004
 _CHECK_SECONDS = 5
 # Several times what a queue, a binding, a connection or a channel takes.
@@ -31,8 +29,8 @@ class Collector:
         self._began = 0.0
         self._freeze_all()
         gc.callbacks.append(self._watch)
-        # Full collections come soon, while there is still little for them to walk.
-        gc.set_threshold(_YOUNG_OBJECTS, 0, 0)
+        # Full collections come sooner, while there is still little for them to walk.
+        gc.set_threshold(2000, 4, 1)
         gc.enable()
         self._check()
 
@@ -55,12 +53,11 @@ class Collector:
         return things
 
     def _watch(self, phase: str, details: dict[str, int]) -> None:
+        if details["generation"] < 2:
+            return
         if phase == "start":
             self._began = time.thread_time()
-            return
-        # With so little garbage the broker is growing, and each generation would walk it all again.
-        is_growing = details["collected"] < _YOUNG_OBJECTS // 10
-        if is_growing or time.thread_time() - self._began > _SLOW_SECONDS:
+        elif time.thread_time() - self._began > _SLOW_SECONDS:
             self._frozen += len(gc.get_objects())
             gc.freeze()
 
