@@ -11,6 +11,7 @@ from leveret.storage.worker import Cancellable
 
 # Deadlines are wall-clock times, since they outlive the process, and the wall clock can jump.
 _LONGEST_SLEEP: Final = SECOND
+_SERIAL_BITS: Final = 60
 
 
 @final
@@ -18,18 +19,19 @@ class Timers:
     def __init__(self, turns: Turns, clock: VhostClock) -> None:
         self._turns = turns
         self._clock = clock
-        self._heap: list[tuple[int, int, Timer]] = []
-        self._sequence = 0
-        self._stale = 0
+        # A key is a due time and then a serial number. Unlike tuples, plain numbers are nothing
+        # that the garbage collector must walk. The heap keeps cancelled keys for a while.
+        self._heap: list[int] = []
+        self._by_key: dict[int, Timer] = {}
+        self._serial = 0
         self._wake_at = NEVER
         self._wake: Cancellable | None = None
         self._stopped = False
 
     def next_due(self) -> int:
-        while self._heap and self._heap[0][2].sequence != self._heap[0][1]:
+        while self._heap and self._heap[0] not in self._by_key:
             heapq.heappop(self._heap)
-            self._stale -= 1
-        return self._heap[0][0] if self._heap else NEVER
+        return self._heap[0] >> _SERIAL_BITS if self._heap else NEVER
 
     def catch_up(self) -> None:
         """The clock has been moved: fire what is due now, and wake in time for the rest."""
@@ -44,19 +46,18 @@ class Timers:
             self._wake.cancel()
 
     def schedule(self, timer: "Timer") -> None:
-        self._sequence += 1
-        timer.sequence = self._sequence
-        heapq.heappush(self._heap, (timer.due, timer.sequence, timer))
-        if timer.due < self._wake_at:
+        self._serial += 1
+        timer.key = timer.due << _SERIAL_BITS | self._serial
+        self._by_key[timer.key] = timer
+        heapq.heappush(self._heap, timer.key)
+        if max(timer.due, self._clock.now + MILLISECOND) < self._wake_at:
             self._sleep_until(timer.due)
 
     def unschedule(self, timer: "Timer") -> None:
-        timer.sequence = 0
-        self._stale += 1
-        if self._stale > len(self._heap) // 2:
-            self._heap = [item for item in self._heap if item[2].sequence == item[1]]
+        del self._by_key[timer.key]
+        if len(self._heap) > 2 * len(self._by_key):
+            self._heap = list(self._by_key)
             heapq.heapify(self._heap)
-            self._stale = 0
 
     def _sleep_until(self, due: int) -> None:
         if self._wake is not None:
@@ -75,8 +76,7 @@ class Timers:
                 self._turns.soon(self._fire)
                 return
             self._turns.spent += 2
-            timer = heapq.heappop(self._heap)[2]
-            timer.sequence = 0
+            timer = self._by_key.pop(heapq.heappop(self._heap))
             timer.due = NEVER
             self._turns.soon(timer.callback)
         self._sleep_until(self.next_due())
@@ -89,7 +89,7 @@ class Timer:
     def __init__(self, timers: Timers, callback: Callable[[], None]) -> None:
         self.callback = callback
         self.due = NEVER
-        self.sequence = 0
+        self.key = 0
         self._timers = timers
 
     def fire_by(self, due: int) -> None:
