@@ -4,6 +4,8 @@ import pytest
 
 from tests.support.mutants import run_mutant
 
+pytestmark = pytest.mark.timeout(300)
+
 SIMULATION = "tests/crash/test_broker.py::test_every_promise_and_the_balance_hold_across_crashes"
 FIXES = {
     "a handover is recorded": (
@@ -31,7 +33,6 @@ FIXES = {
 }
 
 
-@pytest.mark.timeout(300)
 @pytest.mark.parametrize("fix", FIXES)
 def test_the_simulation_s_balance_fails_without(tmp_path, fix):
     result = run_mutant(tmp_path, *FIXES[fix], SIMULATION, LEVERET_SEEDS="500")

@@ -112,6 +112,7 @@ def test_offsets_hold(seeds):
     faults.run_seeds(Simulation, seeds)
 
 
+@pytest.mark.timeout(300)
 def test_it_fails_if_a_message_is_delivered_before_its_sync(tmp_path):
     change = "if order >= end:", "if order >= self._lane.next_order:"
     simulation = "tests/crash/test_streams.py::test_offsets_hold"
