@@ -15,10 +15,10 @@ from leveret.protocol.errors import AmqpError
 from leveret.protocol.properties import header_to_python
 from leveret.storage.errors import StorageError
 from tests.crash.loop import Crash
+from tests.support.topology import dead_letters_to
 
 VHOST = "yard"
 
-_TO_DEAD = {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": "dead"}
 _QUEUES = {
     "dead": {},
     "ruled": {"x-max-priority": 1},  # By a policy that keeps changing.
@@ -36,7 +36,11 @@ _QUEUES = {
         "x-dead-letter-strategy": "at-least-once",
     },
 }
-_AUTO = {"durable": True, "auto_delete": True, "arguments": _TO_DEAD | {"x-max-length": 1}}
+_AUTO = {
+    "durable": True,
+    "auto_delete": True,
+    "arguments": dead_letters_to("dead") | {"x-max-length": 1},
+}
 _WAYS_OUT = ["small", "careful", "dead"]
 _BINDINGS = [("later", "small", "small"), ("later", "ruled", "ruled"), ("jobs", "dead", "jobs")]
 _BINDINGS += [("amq.topic", "dead", "#")]

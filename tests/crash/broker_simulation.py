@@ -19,11 +19,12 @@ from tests.crash.disk import PLENTY, SimulatedDisk
 from tests.crash.loop import Crash
 from tests.crash.machine import Machine
 from tests.crash.promises import DEAD, Promises
+from tests.support.topology import dead_letters_to
 
 LIVES = 4
 PUBLISHING, CONSUMING, TRANSACTING = 1, 2, 3
 
-_BURY = {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": DEAD}
+_BURY = dead_letters_to(DEAD)
 QUEUES = {
     DEAD: {},
     "plain": {},

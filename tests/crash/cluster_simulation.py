@@ -19,9 +19,8 @@ from tests.crash import faults
 from tests.crash.database import Connection, Tables
 from tests.crash.disk import PLENTY, SimulatedDisk
 from tests.crash.loop import Crash, VirtualLoop
-from tests.crash.machine import Client
-
-_EPOCH = 1_800_000_000
+from tests.crash.machine import EPOCH, Client
+from tests.support.raw import PROTOCOL_HEADER
 
 
 class Node:
@@ -53,7 +52,7 @@ class Node:
         lease = has_lease if world.heeds_lease else lambda: True
         ports = Ports(world.settings)
         service = TermService(
-            world.settings, ports, disk, recovery, lease, lambda: _EPOCH + world.now
+            world.settings, ports, disk, recovery, lease, lambda: EPOCH + world.now
         )
         service.term = self.member.leader.term
         self.services.append(service)
@@ -111,7 +110,7 @@ class Peer:
         self.kept = []
         self.client = client = Client(loop, service.server.connect(), self.on_event, "/")
         world.clients.append(client)
-        client.write(b"AMQP\x00\x00\x09\x01")
+        client.write(PROTOCOL_HEADER)
         client.send("connection.start-ok", mechanism="PLAIN", response="\0guest\0guest")
         client.send("connection.tune-ok", channel_max=1, frame_max=131072)
         client.frame_max = 131072

@@ -12,7 +12,7 @@ from leveret.storage.errors import StorageError
 from tests.crash.loop import VirtualLoop
 from tests.support.raw import FRAME_OVERHEAD, RawClient
 
-_EPOCH = 1_800_000_000
+EPOCH = 1_800_000_000
 
 
 class Machine:
@@ -23,7 +23,7 @@ class Machine:
         self._alive = True
         self.wall_offset = 0  # For setting the machine's clock.
         settings = dataclasses.replace(settings, listeners=[])
-        self.service = Service(settings, disk, lambda: _EPOCH + loop.now + self.wall_offset)
+        self.service = Service(settings, disk, lambda: EPOCH + loop.now + self.wall_offset)
         try:
             loop.run_until_complete(self.service.start())
         except BaseException:

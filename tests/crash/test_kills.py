@@ -8,6 +8,7 @@ from random import Random
 import pytest
 
 from tests.support.raw import RawClient
+from tests.support.topology import dead_letters_to
 
 KILLS = int(os.environ.get("LEVERET_KILLS", "4"))
 WINDOW = 200
@@ -28,7 +29,7 @@ class Traffic:
 
     def declare(self):
         with RawClient(self.url).login() as client:
-            arguments = {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": "dead"}
+            arguments = dead_letters_to("dead")
             client.call("queue.declare", queue="work", durable=True, arguments=arguments)
             for queue in ("kept", "dead"):
                 client.call("queue.declare", queue=queue, durable=True)

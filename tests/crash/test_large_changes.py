@@ -8,7 +8,6 @@ import pytest
 from leveret.broker.core.settings import Settings
 from leveret.broker.definitions.exporting import export_definitions
 from leveret.broker.definitions.importing import Import
-from leveret.broker.operations.administration import Administration
 from tests.crash.machine import Machine
 from tests.support.definitions import binding, policy, queue
 from tests.support.log import disk_with
@@ -161,12 +160,11 @@ def test_a_large_vhost_is_deleted_over_many_turns_and_only_once(machine, disk):
         "queues": [queue(name) for name in names],
         "bindings": [binding("amq.direct", name, name) for name in names],
     }
-    task = machine.loop.spawn(machine.request(Import(node, document).in_turns()))
-    machine.loop.run_until(task.done)
+    machine.ask(Import(node, document).in_turns())
     vhost, finished, left = node.vhosts["/"], [], []
     with node.turns:
         for _ in range(2):
-            steps = Administration(node).deleting_vhost("/")
+            steps = machine.admin.deleting_vhost("/")
             node.context.in_steps(steps, partial(finished.append, True))
     machine.loop.run_until(lambda: left.append(len(vhost.queues)) or len(finished) == 2)
     assert max(earlier - later for earlier, later in itertools.pairwise(left)) <= 650

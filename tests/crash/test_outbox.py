@@ -402,8 +402,7 @@ def test_a_release_by_hand_drops_no_other_to_make_room(broker):
     broker.queue("q", {"x-max-length": 1}, ("later", ""))
     broker.publish("q", b"waiting")
     broker.delay(b"held", milliseconds=60_000)
-    release = moves.release_delayed(broker.machine.operations(), "later", None, lambda: "")
-    assert broker.machine.ask(release).done == 0
+    assert broker.ask(moves.release_delayed, "later").done == 0
     assert broker.take("q") == [b"waiting"]
 
 
