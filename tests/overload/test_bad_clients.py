@@ -184,21 +184,3 @@ def test_running_out_of_descriptors_refuses_only_new_connections(start):
             return daemon.login()
 
     wait_until(logs_in)
-
-
-def test_a_commit_dead_letters_what_was_let_go_before_it_answers(start):
-    daemon = start("message_memory = 1\n")
-    client = daemon.login()
-    client.call("queue.declare", queue="dead", durable=True)
-    arguments = {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": "dead"}
-    client.call("queue.declare", queue="q", durable=True, arguments=arguments)
-    client.write(*(message("q", bytes([number]), delivery_mode=2) for number in range(50)))
-    for _ in range(50):
-        client.get("q", no_ack=False)
-    client.call("tx.select")
-    client.send("basic.nack", multiple=True)
-    client.call("tx.commit")
-    daemon.crash_and_restart()
-    client = daemon.login()
-    assert count(client, "q") == 0
-    assert [client.get("dead").body[0] for _ in range(50)] == list(range(50))

@@ -10,9 +10,10 @@ from tests.overload.conftest import count, message
 from tests.support.daemon import Daemon
 from tests.support.log import disk_with
 from tests.support.raw import RawClient, method_frame
+from tests.support.topology import dead_letters_to
 from tests.support.waiting import wait_until
 
-KEEPS_ONE = {"x-max-length": 1, "x-dead-letter-exchange": "", "x-dead-letter-routing-key": "dead"}
+KEEPS_ONE = {"x-max-length": 1} | dead_letters_to("dead")
 FIVE = [message("q", b"m", delivery_mode=2)] * 5
 
 

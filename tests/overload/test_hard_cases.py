@@ -6,9 +6,10 @@ from leveret.broker.core.clock import Clock
 from leveret.broker.core.message import Message
 from tests.overload.conftest import MIB, count, memory, message
 from tests.support.raw import BODY, frame, header_frame, method_frame
+from tests.support.topology import dead_letters_to
 from tests.support.waiting import wait_until
 
-TO_DEAD = {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": "dead"}
+TO_DEAD = dead_letters_to("dead")
 
 
 def test_a_half_sent_message_cannot_hold_the_memory_alarm_on(start):
@@ -32,6 +33,23 @@ def test_a_dead_letter_is_no_duplicate_of_itself(start):
     client.publish("q", b"m", exchange="x", headers={"x-deduplication-header": "id"})
     client.send("basic.reject", delivery_tag=client.get("q", no_ack=False).delivery_tag)
     assert client.get("dead").body == b"m"
+
+
+def test_a_commit_dead_letters_what_was_let_go_before_it_answers(start):
+    daemon = start("message_memory = 1\n")
+    client = daemon.login()
+    client.call("queue.declare", queue="dead", durable=True)
+    client.call("queue.declare", queue="q", durable=True, arguments=TO_DEAD)
+    client.write(*(message("q", bytes([number]), delivery_mode=2) for number in range(50)))
+    for _ in range(50):
+        client.get("q", no_ack=False)
+    client.call("tx.select")
+    client.send("basic.nack", multiple=True)
+    client.call("tx.commit")
+    daemon.crash_and_restart()
+    client = daemon.login()
+    assert count(client, "q") == 0
+    assert [client.get("dead").body[0] for _ in range(50)] == list(range(50))
 
 
 def test_a_cascade_of_dead_letters_goes_on_over_many_turns(start):
