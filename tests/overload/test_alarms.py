@@ -8,6 +8,7 @@ from leveret.broker.core.settings import Settings
 from tests.crash.machine import Machine
 from tests.overload.conftest import MIB, count, memory, message
 from tests.support.log import disk_with
+from tests.support.raw import HEARTBEAT
 from tests.support.waiting import wait_until
 
 BODY = bytes(100_000)
@@ -98,15 +99,16 @@ def test_a_window_of_ids_that_is_too_large_for_the_memory_forgets_the_oldest(exc
 def test_the_disk_alarm_blocks_publishers_and_nobody_else(start, tmp_path):
     too_much = shutil.disk_usage(tmp_path).total * 2
     daemon = start(f"disk_free_limit.absolute = {too_much}\n")
-    told, untold = daemon.login("connection.blocked", heartbeat=1), daemon.login()
     other = daemon.login("connection.blocked")
     other.call("queue.declare", queue="q", durable=True)
+    # Until it is blocked, `told` must not be silent for long.
+    untold, told = daemon.login(), daemon.login("connection.blocked", heartbeat=1)
     for publisher in (told, untold):
         publisher.write(message("q", b"held back"))
     assert told.expect("connection.blocked").reason == "low on disk"
     # It sends no heartbeats, and could not be heard if it did, yet it is kept for 3 s and more.
     for _ in range(7):
-        assert told.read_frame()[0] == 8
+        assert told.read_frame()[0] == HEARTBEAT
     assert count(other, "q") == 0
     assert daemon.stop() == 0
     told.expect_close("connection", 320)

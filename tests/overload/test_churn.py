@@ -3,6 +3,8 @@
 import gc
 import sys
 
+import pytest
+
 from leveret.broker.core.settings import Settings
 from leveret.broker.management.rates import Rates
 from leveret.storage.memory_disk import MemoryDisk
@@ -13,8 +15,7 @@ ARGUMENTS = {"x-expires": 10**8, "x-message-ttl": 10**8, "x-dead-letter-exchange
 
 
 def live_one_life(machine, number):
-    client = machine.connect(lambda method: None)
-    client.frame_max = 131072
+    client = machine.connect()
     name = f"name-{number}"
     delayed = {"x-delayed-type": "topic"}
     client.call("exchange.declare", exchange=name, type="x-delayed-message", arguments=delayed)
@@ -39,7 +40,7 @@ def live_one_life(machine, number):
 
 def test_connections_queues_and_bindings_leak_nothing(caplog):
     caplog.set_level("ERROR", "leveret")  # Or pytest would keep a record of each life.
-    with Machine(Settings(segment_bytes=16 * 1024), MemoryDisk(), print) as machine:
+    with Machine(Settings(segment_bytes=16 * 1024), MemoryDisk(), pytest.fail) as machine:
 
         def blocks_after(numbers):
             for number in numbers:
@@ -56,7 +57,7 @@ def test_connections_queues_and_bindings_leak_nothing(caplog):
 
 
 def test_a_deleted_queue_is_not_held_until_the_next_sample():
-    with Machine(Settings(), MemoryDisk(), print) as machine:
+    with Machine(Settings(), MemoryDisk(), pytest.fail) as machine:
         rates, client = Rates(machine.server), machine.connect()
         client.call("queue.declare", queue="q")
         client.publish("q", b"")

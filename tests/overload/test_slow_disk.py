@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import socket
 import threading
 from types import SimpleNamespace
 
@@ -13,6 +14,7 @@ from leveret.broker.runtime.service import Service
 from leveret.storage.disk import LocalDisk, LocalFile
 from tests.overload.conftest import MIB, count, message, send_until_stalled
 from tests.support.raw import RawClient
+from tests.support.waiting import wait_until
 
 
 @pytest.fixture
@@ -42,7 +44,7 @@ def slow(tmp_path, monkeypatch):
 def has_sent(client):
     client.socket.setblocking(False)
     try:
-        return bool(client.socket.recv(1, 2))
+        return bool(client.socket.recv(1, socket.MSG_PEEK))
     except BlockingIOError:
         return False
     finally:
@@ -62,8 +64,7 @@ def test_confirms_and_durable_replies_wait_while_others_are_served(slow):
         client.send("queue.declare", queue="new", durable=True)
 
     other.call("queue.declare", queue="passing")
-    while count(other, "kept") < 2:
-        pass
+    wait_until(lambda: count(other, "kept") == 2)
     for number in range(50):
         other.write(message("passing", bytes([number])))
         assert other.get("passing").body == bytes([number])
