@@ -7,6 +7,7 @@ LEVERET_ROUNDS sets how many failures there are.
 import contextlib
 import itertools
 import os
+import struct
 import threading
 import time
 from random import Random
@@ -23,7 +24,7 @@ ROUNDS_PER_CLUSTER = 25
 WINDOW = 10
 # A client gives up on a silent node after this long, as heartbeats would make it.
 PATIENCE = 2
-GONE = (OSError, EOFError)
+GONE = (OSError, EOFError, struct.error)  # The last is for a frame cut short in its header.
 
 
 class Lost(Exception):
@@ -68,7 +69,7 @@ class Traffic:
                 time.sleep(0.05)
             except AssertionError as error:
                 # A frame that is cut short, or a close in place of a reply, is a lost connection.
-                if "basic." in str(error):
+                if "basic." in str(error) and "connection.close" not in str(error):
                     self.errors.append(error)
             if not self.consuming:
                 return None
