@@ -1,7 +1,6 @@
 """One node leads, and another takes over with all that was confirmed."""
 
 import json
-import signal
 
 import pytest
 import requests
@@ -35,6 +34,7 @@ def test_everything_durable_carries_over(cluster):
         client.publish("q", b"again", headers={"x-deduplication-header": 1})
         assert client.get("q").body == b""
         assert wait_until(lambda: client.get("q")).body == b"later"
+        assert client.get("q") is None  # After a slow takeover, the duplicate would come last.
     assert b.api("users/clerk").json()["tags"] == ["monitoring"]
 
 
@@ -114,7 +114,7 @@ def test_a_commit_whose_wait_for_the_standby_is_cancelled_is_not_confirmed(tmp_p
                 where wait_event = 'SyncRep' and query like '%with fence%'"""
             for _ in range(3):  # It tries again each time.
                 wait_until(lambda: postgres.primary.query(cancel))
-            client.call("basic.qos")
+            client.call("basic.qos")  # It fails if an ack has come.
             postgres.other.start()
             client.expect("basic.ack")
 
@@ -135,7 +135,7 @@ def test_each_node_is_listed_with_its_role_and_lag(cluster):
 
     assert 'leveret_cluster_node_up{node="c"} 0.0' in metrics(a)
     assert 'leveret_cluster_node_leader{node="b"} 0.0' in metrics(b)
-    assert "rabbitmq_queues" not in metrics(b)
+    assert "rabbitmq_queues" in metrics(a) and "rabbitmq_queues" not in metrics(b)
     shown = [status, metrics(a), json.dumps(nodes), a.log, a.api("overview").text]
     assert not any(PASSWORD in text for text in shown)
 
@@ -145,7 +145,7 @@ def test_each_node_is_listed_with_its_role_and_lag(cluster):
     again.assert_fails(69, "The cluster has no node 'c'")
     assert [each["name"] for each in a.api("nodes").json()] == ["a", "b"]
     assert a.api("health/checks/standby").status_code == 200
-    b.stop(signal.SIGKILL)
+    b.kill()
     wait_until(lambda: a.api("health/checks/standby").status_code == 503)
 
 
