@@ -30,4 +30,4 @@ def put(node, queue, *bodies, **properties):
 
 def take(node, queue):
     with node.client() as client:
-        return [message.body for message in iter(lambda: client.get(queue), None)]
+        return client.drain(queue)

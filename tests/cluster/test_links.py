@@ -8,6 +8,13 @@ from tests.links.sites import Site, numbers
 from tests.support.waiting import wait_until
 
 
+def drain_through(site, queue, last):
+    """The bodies, in the order in which each first came."""
+    seen = []
+    wait_until(lambda: seen.extend(site.drain(queue)) or last in seen, 40)
+    return list(dict.fromkeys(seen))
+
+
 def test_a_shovel_goes_on_from_the_new_leader_and_loses_nothing(cluster, daemon):
     first, second = cluster.start("ab")
     put(first, "in", *numbers(600))
@@ -23,9 +30,7 @@ def test_a_shovel_goes_on_from_the_new_leader_and_loses_nothing(cluster, daemon)
         assert cluster.leader(but=first) is second
         with Site(second, "/") as near:
             for site, queue in ((far, "out"), (near, "here")):
-                seen = []
-                wait_until(lambda: seen.extend(site.drain(queue)) or b"599" in seen, 40)  # noqa: B023
-                assert list(dict.fromkeys(seen)) == numbers(600)
+                assert drain_through(site, queue, b"599") == numbers(600)
 
 
 def test_a_deposed_leader_sends_nothing_when_it_wakes(cluster, daemon):
@@ -39,8 +44,7 @@ def test_a_deposed_leader_sends_nothing_when_it_wakes(cluster, daemon):
         wait_until(lambda: far.ready("out") > 20)
         first.freeze()
         assert cluster.leader(but=first) is second
-        seen = []
-        wait_until(lambda: seen.extend(far.drain("out")) or b"1999" in seen, 40)
+        drain_through(far, "out", b"1999")
         first.thaw()
         wait_until(lambda: not first.leads())
         cluster.await_standbys(1)
@@ -61,6 +65,4 @@ def test_a_migration_into_a_cluster_goes_on_through_a_takeover(cluster, daemon, 
             source.fill("q", numbers(500, 500))
             assert cluster.leader(but=first) is second
             target.reconnect()
-            seen = []
-            wait_until(lambda: seen.extend(target.drain("q")) or b"999" in seen, 40)
-            assert list(dict.fromkeys(seen)) == numbers(1000)
+            assert drain_through(target, "q", b"999") == numbers(1000)
