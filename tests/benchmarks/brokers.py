@@ -190,6 +190,10 @@ class SegmentWatch:
                 self._inodes[path] = inode
 
 
+def segments_mib(data_dir):
+    return sum(path.stat().st_size for path in data_dir.glob("*.segment")) / (1 << 20)
+
+
 def disk_mib(folder):
     """The blocks in use, so that preallocated space counts."""
     blocks = 0

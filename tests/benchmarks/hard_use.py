@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 
 from tests.benchmarks import verdicts
+from tests.benchmarks.brokers import segments_mib
 from tests.benchmarks.loads import fresh_broker, require
 from tests.benchmarks.stage import Stage
 from tests.support import raw
@@ -31,10 +32,6 @@ def _bounded(sheet, what, cost, memory=True):
     if memory:
         sheet.at_most(f"Memory added by {what}", cost["memory_mib"], BUDGET_MIB, " MiB")
     sheet.at_most(f"Longest wait during {what}", cost["wait_ms"], WAIT_MS, " ms")
-
-
-def _disk_mib(play):
-    return sum(path.stat().st_size for path in play.stage.daemon.data_dir.glob("*.segment")) / MIB
 
 
 def _message(key, size, **properties):
@@ -139,12 +136,13 @@ def stuck_queue(sheet):
     count = sheet.scaled(2000)
     with playing(Shape(queues=2000, width=2000, size=64), count) as play:
         play.fill()
-        full, client = _disk_mib(play), play.connect()
+        data_dir = play.stage.daemon.data_dir
+        full, client = segments_mib(data_dir), play.connect()
         for name in play.names[1:]:
             client.ask("queue.purge", queue=name)
         play.until(client.is_answered)
         time.sleep(15)
-        left = _disk_mib(play)
+        left = segments_mib(data_dir)
     sheet.at_most("Disk that one stuck queue of 2,000 keeps", left, 8, " MiB", f"of {full:.0f} MiB")
 
 

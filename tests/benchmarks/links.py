@@ -52,7 +52,7 @@ def shovel(pair, way, count):
     with destination.dialer().open() as watcher:
         cpu, began = sum(cpu_seconds(each.pid) for each in pair), time.monotonic()
         operator.call("PUT", *parameter, body={"value": value})
-        while watcher.call("queue.declare", queue="out", passive=True).message_count < count:
+        while watcher.depth("out") < count:
             require(time.monotonic() < began + PATIENCE_SECONDS, "the shovel is stuck")
             time.sleep(0.01)
         seconds = time.monotonic() - began

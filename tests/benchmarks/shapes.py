@@ -29,7 +29,7 @@ def measure(shape, budget, scale, settle_seconds):
             play.fill()
             play.drain()
         time.sleep(settle_seconds)
-        left = sum(path.stat().st_size for path in daemon.data_dir.glob("*.segment")) / MIB
+        left = brokers.segments_mib(daemon.data_dir)
     published = play.messages * (shape.size + 100)
     return cost | {
         "copies": play.copies,

@@ -16,8 +16,8 @@ from leveret.broker.client.blocking import FRAME_MAX
 from leveret.protocol.tables import long_field, text_field, timestamp_field
 from tests.benchmarks import brokers
 from tests.benchmarks.loads import backlog_consumer, declare, fill, fresh_broker, pings
+from tests.support.streams import STREAM
 
-STREAM = {"x-queue-type": "stream"}
 SIZE, COUNT, READERS, SECONDS = 1024, 500_000, 20, 4
 LONG, LONG_SIZE = 10_000_000, 16
 
