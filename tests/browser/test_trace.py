@@ -35,6 +35,7 @@ def test_filters_refusals_stopping_and_the_end_of_a_right(console, site, channel
     console.main.get_by_label("Queue").fill("nothing")
     console.button("Follow").click()
     expect(console.main.get_by_role("alert")).to_contain_text("nothing")
+    expect(console.main.get_by_label("Queue")).to_have_value("nothing")
     console.main.get_by_label("Queue").fill("")
     console.main.get_by_label("Routing key").fill("eu.*")
     console.button("Follow").click()
@@ -54,6 +55,7 @@ def test_filters_refusals_stopping_and_the_end_of_a_right(console, site, channel
 def test_the_firehose_is_switched_on_the_vhost_s_page(console, site):
     console.go(path("vhosts", site.name))
     console.button("Firehose").click()
+    expect(console.dialog.locator("header")).to_contain_text(f"Virtual host {site.name}")
     console.submit("Turn on")
     expect(console.main).to_contain_text("firehose on")
     assert site.call("GET", "vhosts")["tracing"] is True

@@ -150,6 +150,8 @@ export function trace(named) {
     event.preventDefault();
     const { vhost: chosen, ...filters } = Object.fromEntries(new FormData(event.target));
     vhost = chosen;
+    // Under a new address the form is drawn anew, from `given`.
+    Object.assign(given, filters);
     history.replaceState(null, "", href("trace", vhost));
     writeQuery(filters);
     start(filters);

@@ -51,6 +51,7 @@ function destroy({ name }) {
 function switchFirehose({ name, tracing }) {
   confirmAction({
     title: `Turn the firehose ${tracing ? "off" : "on"}?`,
+    vhost: name,
     text: tracing
       ? "Nothing more is copied to amq.rabbitmq.trace."
       : "Each publish and delivery is copied to amq.rabbitmq.trace, until the broker restarts. Whoever may read that exchange can then see every message of this virtual host.",
