@@ -42,6 +42,7 @@ const MENU = {
 const ALARMS = {
   memory: "Memory use is over its limit.",
   disk: "Free disk space is under its limit.",
+  database: "The cluster's database cannot be reached.",
 };
 
 const root = document.documentElement;
