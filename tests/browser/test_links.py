@@ -81,6 +81,15 @@ def test_deleting_a_shovel_from_an_exchange_says_what_stays(console, site, chann
     assert site.depth(f"shovel: tap ({site.name})") == 3
 
 
+def test_a_policymaker_is_told_what_stays_too(open_console, site, unique):
+    shovel(site, "tap", src_exchange="amq.fanout", dest_queue="out")
+    site.add_user(user := unique("user"), ["policymaker"])
+    console = open_console(site.broker, site.name, "#/shovels")
+    console.log_in(user, "secret")
+    console.button("Delete").click()
+    expect(console.dialog).to_contain_text("stays in its own queue, which")
+
+
 def test_an_upstream_and_a_policy_make_a_link(console, site, channel):
     channel.exchange_declare("here", "fanout")
     console.go("federation")
