@@ -117,9 +117,13 @@ export const OPERATOR_POLICY_KEYS = Object.fromEntries(
 
 export const settingOf = (known, name) => (Object.hasOwn(known, name) ? known[name] : undefined);
 
+/** The argument that sets the same as a policy's key. */
+export const argumentFor = (key) =>
+  key === "alternate-exchange" || key.startsWith("x-") ? key : `x-${key}`;
+
 /** What applies to a queue or exchange: its own argument, unless its policy has a lower limit. */
 export function effective(object, key) {
-  const own = object.arguments?.[key === "alternate-exchange" ? key : `x-${key}`];
+  const own = object.arguments?.[argumentFor(key)];
   const inherited = object.effective_policy_definition?.[key];
   if (key === "overflow" && object.type === "quorum") return inherited ?? own;
   return typeof inherited === "number" && inherited < own ? inherited : (own ?? inherited);

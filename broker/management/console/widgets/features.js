@@ -8,6 +8,7 @@ import {
   EXCHANGE_ARGUMENTS,
   POLICY_KEYS,
   QUEUE_ARGUMENTS,
+  argumentFor,
   effective,
   settingOf,
 } from "../core/settings.js";
@@ -53,15 +54,16 @@ export function settingRows(object) {
   const { vhost, policy } = object;
   const own = Object.entries(object.arguments).filter(([name]) => name !== "x-queue-type");
   const inherited = Object.entries(object.effective_policy_definition ?? {});
-  const overridden = ([name]) => object.overridden?.find(({ argument }) => argument === name);
-  const origin = ([key, value]) =>
-    stringify(effective(object, key)) === stringify(value)
-      ? "by policy"
-      : "by policy, but its own argument wins";
+  const overridden = (name) => object.overridden?.find(({ argument }) => argument === name);
+  const origin = ([key, value]) => {
+    const name = argumentFor(key);
+    const differs = stringify(object.arguments[name] ?? value) !== stringify(value);
+    return differs && !overridden(name) ? "by policy, but its own argument wins" : "by policy";
+  };
   return [
     ["Durable", object.durable ? "Yes" : "No, it is gone after a restart"],
     ["Auto-delete", object.auto_delete && "Yes"],
-    ...own.map((entry) => settingRow(vhost, entry, null, overridden(entry))),
+    ...own.map((entry) => settingRow(vhost, entry, null, overridden(entry[0]))),
     ["Policy", policy && (hasTag("policymaker") ? link(href("policies"), policy) : policy)],
     ["Operator policy", object.operator_policy],
     ...inherited.map((entry) => settingRow(vhost, entry, origin(entry))),
