@@ -48,6 +48,14 @@ def test_bodies_and_headers_are_shown_as_they_are(console, channel):
     assert drain(channel, "mixed") == [(body, False) for body in bodies]
 
 
+def test_a_forged_death_with_a_table_for_its_count_is_shown(console, channel):
+    channel.queue_declare("q")
+    death = {"queue": "origin", "reason": "expired", "time": 1, "count": {"toString": 1}}
+    publish(channel, "q", b"job", headers={"x-death": [death]})
+    console.show("queues", "q", "messages")
+    expect(console.main.get_by_role("article")).to_contain_text("Expired while waiting in origin")
+
+
 @pytest.mark.every_browser
 def test_search_pages_and_moves(console, site, channel):
     channel.queue_declare("source")

@@ -18,7 +18,7 @@ export const edgeId = (kind, from, to) => JSON.stringify([kind, from, to]);
 export function bindingLabel({ routing_key: key, arguments: args }) {
   const { "x-match": match, ...headers } = args ?? {};
   const tests = Object.entries(headers).map(([name, value]) => `${name}=${valueText(value)}`);
-  return tests.join(String(match).startsWith("any") ? " or " : ", ") || key;
+  return tests.join(valueText(match ?? "").startsWith("any") ? " or " : ", ") || key;
 }
 
 /** A node that is named but does not exist has no `object`. */

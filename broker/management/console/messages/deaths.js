@@ -19,7 +19,9 @@ export function deathsOf(message) {
   return Array.isArray(deaths) && deaths.every(isDeath) ? deaths : [];
 }
 
-const times = ({ count }) => count > 1 && ` ×${valueText(count)}`;
+// Comparing a table can throw, if it has a field named toString.
+const isRepeated = ({ count }) => typeof count !== "object" && count > 1;
+const times = (death) => isRepeated(death) && ` ×${valueText(death.count)}`;
 
 export function deathBadge(message) {
   const [latest] = deathsOf(message);
@@ -43,7 +45,7 @@ export function deathHistory(vhost, deaths) {
       ),
       h(
         "small",
-        isDated && `${death.count > 1 ? "First on " : ""}${dateTime(time * 1000)} · `,
+        isDated && `${isRepeated(death) ? "First on " : ""}${dateTime(time * 1000)} · `,
         `Sent to ${exchangeName(valueText(exchange ?? ""))}`,
         Array.isArray(keys) && [" as", keys.map((key) => [" ", code(valueText(key))])],
         ttl != null && ` · TTL was ${valueText(ttl)} ms`,
