@@ -6,6 +6,7 @@ export function href(...names) {
 
 /** The API and RabbitMQ's links both call the nameless exchange `amq.default`. */
 export const exchangeId = (name) => name || "amq.default";
+export const nameOfExchangeId = (id) => (id === "amq.default" ? "" : id);
 
 export function mapHref(vhost, query) {
   return `${href("map", vhost)}?${new URLSearchParams(query)}`;

@@ -4,6 +4,7 @@ import { parse, stringify } from "./json.js";
 import { plainWords } from "./refusals.js";
 
 const READ_TIMEOUT_MS = 20_000;
+const FROM_CONSOLE = { "X-Requested-With": "leveret-console" };
 
 let sessionKey = "";
 
@@ -13,6 +14,10 @@ export class ApiError extends Error {
     super(reason);
     this.status = status;
   }
+}
+
+function throwUnanswered() {
+  throw new ApiError(0, "The broker does not answer.");
 }
 
 /** It is one half of the login. The other is a cookie, which no script can read. */
@@ -45,18 +50,14 @@ async function request(method, target, body, headers = headersFor()) {
     response = await fetch(`api/${target}`, {
       method,
       body: body === undefined || body instanceof Blob ? body : stringify(body),
-      headers: {
-        ...headers,
-        "Content-Type": "application/json",
-        "X-Requested-With": "leveret-console",
-      },
+      headers: { ...headers, ...FROM_CONSOLE, "Content-Type": "application/json" },
       cache: "no-store",
       // A change may take as long as it needs: giving up would not undo it.
       signal: method === "GET" ? AbortSignal.timeout(READ_TIMEOUT_MS) : null,
     });
     text = await response.text();
   } catch {
-    throw new ApiError(0, "The broker does not answer.");
+    throwUnanswered();
   }
   return answerOf(response, text);
 }
@@ -79,16 +80,13 @@ export const get = (target, query = {}) => request("GET", withQuery(target, quer
 
 /** Hands `take` each line of JSON of an answer that goes on until it ends or `signal` aborts it. */
 export async function follow(target, query, signal, take) {
-  const silence = () => {
-    throw new ApiError(0, "The broker does not answer.");
-  };
-  const headers = { ...headersFor(), "X-Requested-With": "leveret-console" };
+  const headers = { ...headersFor(), ...FROM_CONSOLE };
   const options = { headers, cache: "no-store", signal };
-  const response = await fetch(`api/${withQuery(target, query)}`, options).catch(silence);
-  if (!response.ok) return answerOf(response, await response.text().catch(silence));
+  const response = await fetch(`api/${withQuery(target, query)}`, options).catch(throwUnanswered);
+  if (!response.ok) return answerOf(response, await response.text().catch(throwUnanswered));
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   for (let rest = ""; ; ) {
-    const { done, value } = await reader.read().catch(silence);
+    const { done, value } = await reader.read().catch(throwUnanswered);
     if (done || signal.aborted) return null;
     const lines = (rest + value).split("\n");
     rest = lines.pop();
@@ -102,6 +100,15 @@ export const patch = (target, body, expected) =>
   request("PATCH", target, body, headersFor(expected));
 export const remove = (target, expected) =>
   request("DELETE", target, undefined, headersFor(expected));
+
+/** `{name: value}` for each that differs, with null for one that is gone; and what each was. */
+export function edits(before, after) {
+  const names = Object.keys({ ...before, ...after }).filter(
+    (name) => stringify(before[name]) !== stringify(after[name]),
+  );
+  const side = (values) => Object.fromEntries(names.map((name) => [name, values[name] ?? null]));
+  return { changes: side(after), expected: side(before), isEmpty: !names.length };
+}
 
 /** The same request to this address says what it would do, and changes nothing. */
 export const previewOf = (target) => `preview/${target}`;

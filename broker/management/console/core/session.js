@@ -1,5 +1,6 @@
 // Who is logged in, what they may do, and which virtual host they look at.
 
+import { exchangeId } from "./address.js";
 import { get, openSession, path, remove, useSessionKey } from "./api.js";
 
 // Two brokers can share an origin behind a proxy.
@@ -93,6 +94,9 @@ export function inVhost(kind) {
 /** The chosen virtual host, or else all of them. */
 export const vhostsInView = () => (session.vhost ? [session.vhost] : session.vhosts);
 
+/** Whether a list can have rows from several virtual hosts. */
+export const mixesVhosts = () => vhostsInView().length > 1;
+
 /** A monitor sees the totals of every virtual host, but not what is in it. */
 export const mayList = (vhost) => hasTag("administrator") || Boolean(permissionIn(vhost));
 
@@ -109,7 +113,7 @@ export function may(right, vhost, name) {
   const pattern = permissionIn(vhost)?.[right];
   if (!pattern) return false;
   try {
-    return new RegExp(pattern, "u").test(name || "amq.default");
+    return new RegExp(pattern, "u").test(exchangeId(name));
   } catch {
     // PCRE's syntax, which a browser does not know all of.
     return true;

@@ -1,7 +1,6 @@
-// The arguments, properties and policy keys that forms offer by name.
+// The arguments, properties and policy keys that forms offer by name, and which of them apply.
 
 import { bytes, duration } from "./format.js";
-import { stringify } from "./json.js";
 
 const number = (label, help, show) => ({ label, help, type: "number", show });
 const ms = (label, help) => number(label, `${help}, in milliseconds.`, duration);
@@ -127,15 +126,6 @@ export function effective(object, key) {
   const inherited = object.effective_policy_definition?.[key];
   if (key === "overflow" && object.type === "quorum") return inherited ?? own;
   return typeof inherited === "number" && inherited < own ? inherited : (own ?? inherited);
-}
-
-/** `{name: value}` for each that differs, with null for one that is gone; and what each was. */
-export function edits(before, after) {
-  const names = Object.keys({ ...before, ...after }).filter(
-    (name) => stringify(before[name]) !== stringify(after[name]),
-  );
-  const side = (values) => Object.fromEntries(names.map((name) => [name, values[name] ?? null]));
-  return { changes: side(after), expected: side(before), isEmpty: !names.length };
 }
 
 /** The type whose rules an exchange routes by. */

@@ -1,6 +1,6 @@
 // Asks the broker where a message would go. Nothing is published.
 
-import { exchangeId, readQuery, writeQuery } from "../core/address.js";
+import { exchangeId, nameOfExchangeId, readQuery, writeQuery } from "../core/address.js";
 import { path, post } from "../core/api.js";
 import { h, redraw } from "../core/dom.js";
 import { dateTime, exchangeName } from "../core/format.js";
@@ -81,7 +81,7 @@ export function routeTracer(vhost) {
   let failure = "";
   let latest = 0;
 
-  const name = () => (exchange === "amq.default" ? "" : exchange);
+  const name = () => nameOfExchangeId(exchange);
 
   async function load() {
     const mine = ++latest;

@@ -1,4 +1,12 @@
-import { exchangeId, go, href, listHref, mapHref, traceHref } from "../core/address.js";
+import {
+  exchangeId,
+  go,
+  href,
+  listHref,
+  mapHref,
+  nameOfExchangeId,
+  traceHref,
+} from "../core/address.js";
 import { get, path } from "../core/api.js";
 import { h } from "../core/dom.js";
 import { count, exchangeName, plural, withStraysShown } from "../core/format.js";
@@ -45,7 +53,7 @@ function destroy({ vhost, name }) {
 }
 
 export function exchange(vhost, id, tab) {
-  const name = id === "amq.default" ? "" : id;
+  const name = nameOfExchangeId(id);
   const address = href("exchanges", vhost, exchangeId(name));
   const target = () => path`exchanges/${vhost}/${exchangeId(name)}`;
   const isBrowsing = tab === "delayed";

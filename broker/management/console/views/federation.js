@@ -1,5 +1,5 @@
 import { href } from "../core/address.js";
-import { get, path, put, remove } from "../core/api.js";
+import { path, put, remove } from "../core/api.js";
 import { h } from "../core/dom.js";
 import { withStraysShown } from "../core/format.js";
 import { hasTag, inVhost, mayList, session } from "../core/session.js";
@@ -15,11 +15,10 @@ import {
   withoutSecrets,
 } from "../widgets/links.js";
 import { pairEditor } from "../widgets/pair-editor.js";
-import { button, card, empty, heading, linkButton, pairs } from "../widgets/parts.js";
+import { button, card, empty, heading, linkButton, nameText, pairs } from "../widgets/parts.js";
 import { actionColumn, countColumn, list, vhostColumn } from "../widgets/table.js";
 
 const target = ({ vhost, name }) => path`parameters/federation-upstream/${vhost}/${name}`;
-const named = (name) => h("bdi.name", withStraysShown(name));
 
 function openAddUpstream() {
   const more = pairEditor("Settings", { known: UPSTREAM_KEYS });
@@ -73,7 +72,7 @@ function links() {
     columns: () => [
       { label: "Into", cell: here },
       vhostColumn(),
-      { label: "Upstream", minor: true, sort: "upstream", cell: (link) => named(link.upstream) },
+      { label: "Upstream", minor: true, sort: "upstream", cell: (link) => nameText(link.upstream) },
       { label: "From", cell: there, folds: (link) => ["From ", there(link)] },
       stateColumn("error"),
       countColumn("Moved", "forwarded", true),
@@ -93,7 +92,7 @@ function upstreams() {
     source: () => inVhost("parameters/federation-upstream"),
     whenEmpty: () => empty("No upstreams", "Add the broker or virtual host to fetch from."),
     columns: () => [
-      { label: "Name", sort: "name", cell: ({ name }) => named(name) },
+      { label: "Name", sort: "name", cell: ({ name }) => nameText(name) },
       vhostColumn(),
       { label: "URI", cell: address, folds: address },
       { label: "Settings", minor: true, cell: settings },

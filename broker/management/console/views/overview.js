@@ -3,7 +3,7 @@ import { get } from "../core/api.js";
 import { h } from "../core/dom.js";
 import { bytes, count, duration, perSecond, plural, rateOf } from "../core/format.js";
 import { withHistory } from "../core/history.js";
-import { hasTag, inVhost, mayList, session } from "../core/session.js";
+import { hasTag, inVhost, mayList, mixesVhosts, session } from "../core/session.js";
 import { FLOW, depthChart, rateChart } from "../widgets/chart.js";
 import {
   aside,
@@ -96,11 +96,10 @@ function clusterCard(nodes) {
 }
 
 function deepestCard(queues) {
-  const isMixed = !session.vhost && session.vhosts.length > 1;
   const columns = [
     {
       label: "Queue",
-      cell: (q) => [queueLink(q.vhost, q.name), isMixed && muted(` in ${q.vhost}`)],
+      cell: (q) => [queueLink(q.vhost, q.name), mixesVhosts() && muted(` in ${q.vhost}`)],
     },
     { label: "Status", cell: queueStatus },
     { label: "Messages", numeric: true, cell: (q) => number(q.messages) },

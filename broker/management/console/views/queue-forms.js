@@ -1,9 +1,9 @@
 // Purging, deleting and changing a queue.
 
 import { go, listHref } from "../core/address.js";
-import { patch, path, previewOf } from "../core/api.js";
+import { edits, patch, path, previewOf } from "../core/api.js";
 import { plural, valueText, withStraysShown } from "../core/format.js";
-import { CHANGEABLE_ARGUMENTS, edits, settingOf, takes } from "../core/settings.js";
+import { CHANGEABLE_ARGUMENTS, settingOf, takes } from "../core/settings.js";
 import { confirmLoss, damageReview } from "../widgets/damage.js";
 import { openForm } from "../widgets/dialog.js";
 import { pairEditor } from "../widgets/pair-editor.js";

@@ -14,7 +14,7 @@ import {
   withoutSecrets,
 } from "../widgets/links.js";
 import { pairEditor } from "../widgets/pair-editor.js";
-import { button, empty, heading } from "../widgets/parts.js";
+import { button, empty, heading, nameText } from "../widgets/parts.js";
 import { actionColumn, countColumn, list, vhostColumn } from "../widgets/table.js";
 
 const KINDS = [
@@ -141,7 +141,7 @@ export function shovels() {
     source: monitors && (() => inVhost("shovels")),
     whenEmpty: () => empty("No shovels", advice),
     columns: () => [
-      { label: "Name", sort: "name", cell: ({ name }) => h("bdi.name", withStraysShown(name)) },
+      { label: "Name", sort: "name", cell: ({ name }) => nameText(name) },
       vhostColumn(),
       endColumn("From", "src"),
       endColumn("To", "dest"),

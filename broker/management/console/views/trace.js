@@ -3,7 +3,7 @@
 import { href, readQuery, writeQuery } from "../core/address.js";
 import { follow, path } from "../core/api.js";
 import { h, redraw } from "../core/dom.js";
-import { bytes, clockTime, count, plural } from "../core/format.js";
+import { bytes, clockTime, count, peerAddress, plural } from "../core/format.js";
 import { permissionIn, session } from "../core/session.js";
 import { choice, input } from "../widgets/fields.js";
 import {
@@ -54,7 +54,7 @@ function route(vhost, { queues, other_queues: others, delayed }) {
 }
 
 function party({ event, user, consumer_tag: tag, connection, channel }) {
-  const peer = channel ? ` at ${connection.split(" -> ")[0]} (${channel})` : "";
+  const peer = channel ? ` at ${peerAddress({ name: connection })} (${channel})` : "";
   const words = [event === "delivered" ? " to " : " by ", h("bdi", user || "the operator"), peer];
   return muted(words, tag && [", consumer ", h("bdi", tag)]);
 }

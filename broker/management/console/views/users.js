@@ -1,9 +1,8 @@
 import { go, href, listHref } from "../core/address.js";
-import { get, patch, path, put, remove } from "../core/api.js";
+import { edits, get, patch, path, put, remove } from "../core/api.js";
 import { h } from "../core/dom.js";
 import { someOf, withStraysShown } from "../core/format.js";
 import { session } from "../core/session.js";
-import { edits } from "../core/settings.js";
 import { confirmAction, openForm } from "../widgets/dialog.js";
 import { checkbox, input, row, select } from "../widgets/fields.js";
 import {

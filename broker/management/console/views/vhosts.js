@@ -1,10 +1,9 @@
 import { go, href, listHref } from "../core/address.js";
-import { get, path, put } from "../core/api.js";
+import { edits, get, path, put } from "../core/api.js";
 import { h } from "../core/dom.js";
 import { plural, withStraysShown } from "../core/format.js";
 import { withHistory } from "../core/history.js";
 import { live } from "../core/live.js";
-import { edits } from "../core/settings.js";
 import { FLOW, depthChart, rateChart } from "../widgets/chart.js";
 import { confirmLoss } from "../widgets/damage.js";
 import { confirmAction, openForm } from "../widgets/dialog.js";

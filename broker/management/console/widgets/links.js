@@ -6,7 +6,7 @@ import { refresh } from "../core/live.js";
 import { hasTag, mayList, session } from "../core/session.js";
 import { confirmAction } from "./dialog.js";
 import { badge, button, exchangeLink, nameCode, queueLink } from "./parts.js";
-import { toast } from "./toast.js";
+import { reportFailure, toast } from "./toast.js";
 
 const STATES = {
   running: ["running", "good"],
@@ -61,7 +61,7 @@ export function restartButton(target, done, warning) {
     try {
       toast(await submit());
     } catch (error) {
-      toast(error.message, "bad");
+      reportFailure(error);
     }
     refresh();
   }

@@ -19,6 +19,7 @@ export const rate = (value) => (value ? format.perSecond(value) : none());
 export const moment = (ms) => h("time", { title: format.dateTime(ms) }, format.relativeTime(ms));
 
 // `bdi` keeps a right-to-left name from reordering the text around it.
+export const nameText = (name) => h("bdi.name", format.withStraysShown(name));
 const nameLink = (address, name) =>
   h("a.name", { href: address }, h("bdi", format.withStraysShown(name)));
 export const objectLink = (section, name, label = name) => nameLink(href(section, name), label);

@@ -3,9 +3,9 @@
 import { readQuery, writeQuery } from "../core/address.js";
 import { get } from "../core/api.js";
 import { h } from "../core/dom.js";
-import { count, rateOf } from "../core/format.js";
+import { count, plural, rateOf } from "../core/format.js";
 import { refresh } from "../core/live.js";
-import { session } from "../core/session.js";
+import { mixesVhosts } from "../core/session.js";
 import { button, empty, notice, number, rate, searchBox } from "./parts.js";
 
 const PAGE_SIZE = 50;
@@ -55,8 +55,7 @@ export function table(
 
 export function vhostColumn(cell = (row) => row.vhost) {
   const folds = (row) => `in ${cell(row)}`;
-  const isMixed = !session.vhost && session.vhosts.length > 1;
-  return isMixed && { label: "Virtual host", cell, sort: "vhost", folds };
+  return mixesVhosts() && { label: "Virtual host", cell, sort: "vhost", folds };
 }
 
 export function rateColumn(label, name, minor = true) {
@@ -175,7 +174,7 @@ export function list(settings) {
           ".toolbar",
           searchBox(`Filter ${noun}s`, state.filter, (filter) => change({ filter })),
           source && regexSwitch(),
-          h("span.tally", range, count(matching), ` ${noun}`, matching !== 1 && "s"),
+          h("span.tally", range, plural(matching, noun)),
           range && [turn("Previous", -1, page === 1), turn("Next", 1, first + size >= matching)],
         ),
       flaw && notice("bad", flaw),
