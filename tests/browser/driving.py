@@ -1,11 +1,10 @@
 """Starts a browser, works the console as a person does, and asks the broker what came of it."""
 
-import base64
 import itertools
-import json
 import shutil
-import urllib.request
 from urllib.parse import quote
+
+from tests.management.api import Api
 
 # Without these, Chromium calls its maker's servers at every start.
 FLAGS = [
@@ -33,17 +32,7 @@ def path(*names):
 
 def call(daemon, method, target, body=None):
     """A request to the HTTP API, as guest."""
-    request = urllib.request.Request(
-        f"{daemon.http_url}/api/{target}",
-        None if body is None else json.dumps(body).encode(),
-        {
-            "Authorization": "Basic " + base64.b64encode(b"guest:guest").decode(),
-            "Content-Type": "application/json",
-        },
-        method=method,
-    )
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as answer:
-        return json.loads(answer.read() or "null")
+    return Api(daemon).call(method, target, body)
 
 
 def log_in(page, name="guest", password="guest"):

@@ -41,8 +41,9 @@ CONSUMERS = {"billing": "billing-worker", "shipping.eu": "warehouse", "emails": 
 PAGES = {
     "overview": "",
     "map": "map",
-    "trace": "map?exchange=orders&key=order.eu.placed",
+    "route": "map?exchange=orders&key=order.eu.placed",
     "focus": "map?focus=queue:billing&exchange=reminders&key=basket",
+    "trace": "trace/%2F?queue=billing",
     "queues": "queues",
     "queue": "queues/%2F/billing",
     "stuck": "queues/%2F/analytics",

@@ -1,4 +1,4 @@
-"""Logging in, users and what they see, policies, virtual hosts and definitions."""
+"""Users and what they see, policies, virtual hosts and definitions."""
 
 import json
 
@@ -7,28 +7,6 @@ from playwright.sync_api import expect
 
 from tests.browser.driving import call, path
 from tests.support.daemon import Daemon
-
-
-def test_logging_in_and_out(open_console, site, unique):
-    plain = unique("plain")
-    site.add_user(plain, [])
-    console = open_console(site.broker, address="#/exchanges")
-    for name, password, reason in (
-        (site.name, "wrong", "Wrong user name or password"),
-        (plain, "secret", "needs a tag"),
-    ):
-        console.log_in(name, password)
-        expect(console.main.get_by_role("alert")).to_contain_text(reason)
-    console.log_in(site.name, "secret")
-    expect(console.main.get_by_role("heading", level=1)).to_have_text("Exchanges")
-
-    other_tab = console.page.context.new_page()
-    other_tab.goto(f"{site.broker.http_url}/#/{path('exchanges', site.name, 'amq.default')}")
-    expect(other_tab.get_by_role("heading", level=1)).to_have_text("(default exchange)")
-    other_tab.get_by_label("Log out").click()
-    console.page.get_by_label("User name").wait_for()
-    console.page.reload()
-    expect(console.page.get_by_label("User name")).to_be_focused()
 
 
 @pytest.mark.every_browser
@@ -111,8 +89,7 @@ def test_policies_limits_and_topic_permissions(console, site, channel):
 
 
 def test_editing_an_imported_policy_for_streams_does_not_turn_it_on_queues(console, site):
-    policy = {"pattern": ".", "apply-to": "streams", "definition": {"max-length-bytes": 5}}
-    site.call("PUT", "policies", "retention", body=policy)
+    site.policy("retention", ".", {"max-length-bytes": 5}, **{"apply-to": "streams"})
     console.go("policies")
     console.button("Edit").click()
     console.confirm("Save policy", {"Priority": "2"})

@@ -1,4 +1,4 @@
-"""A login ends in every tab, and leaves no password in the browser."""
+"""Logging in. A login ends in every tab, and leaves no password in the browser."""
 
 import base64
 import http.server
@@ -28,6 +28,28 @@ def other_site():
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield f"http://127.0.0.1:{server.server_port}/"
         server.shutdown()
+
+
+def test_logging_in_and_out(open_console, site, unique):
+    plain = unique("plain")
+    site.add_user(plain, [])
+    console = open_console(site.broker, address="#/exchanges")
+    for name, password, reason in (
+        (site.name, "wrong", "Wrong user name or password"),
+        (plain, "secret", "needs a tag"),
+    ):
+        console.log_in(name, password)
+        expect(console.main.get_by_role("alert")).to_contain_text(reason)
+    console.log_in(site.name, "secret")
+    expect(console.main.get_by_role("heading", level=1)).to_have_text("Exchanges")
+
+    other_tab = console.page.context.new_page()
+    other_tab.goto(f"{site.broker.http_url}/#/{path('exchanges', site.name, 'amq.default')}")
+    expect(other_tab.get_by_role("heading", level=1)).to_have_text("(default exchange)")
+    other_tab.get_by_label("Log out").click()
+    console.page.get_by_label("User name").wait_for()
+    console.page.reload()
+    expect(console.page.get_by_label("User name")).to_be_focused()
 
 
 @pytest.mark.every_browser

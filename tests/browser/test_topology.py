@@ -69,8 +69,7 @@ def test_a_publish_names_the_queue_that_a_hashed_property_picked(console, site, 
 
 def test_a_queue_shows_the_lower_of_its_own_limit_and_its_policys(console, site, channel):
     channel.queue_declare("q", arguments={"x-max-length": 900, "x-message-ttl": 5000})
-    definition = {"max-length": 7, "message-ttl": 60_000}
-    site.call("PUT", "policies", "cap", body={"pattern": "q", "definition": definition})
+    site.policy("cap", "q", {"max-length": 7, "message-ttl": 60_000})
     console.go("queues")
     expect(console.row("policy cap")).to_contain_text("TTL 5 smax 7")
 

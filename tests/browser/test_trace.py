@@ -2,7 +2,6 @@
 
 from playwright.sync_api import expect
 
-from tests.browser.driving import path
 from tests.management.api import Api
 from tests.support.amqp import publish, take
 from tests.support.waiting import wait_until
@@ -15,7 +14,7 @@ def watchers(site):
     return int(float(text.partition("\nleveret_trace_watchers ")[2].split()[0]))
 
 
-def test_a_queue_s_messages_are_followed_until_the_page_is_left(console, site, channel):
+def test_a_queues_messages_are_followed_until_the_page_is_left(console, site, channel):
     channel.queue_declare("jobs")
     console.show("queues", "jobs")
     console.link("Trace").click()
@@ -52,8 +51,8 @@ def test_filters_refusals_stopping_and_the_end_of_a_right(console, site, channel
     expect(console.main.get_by_role("alert")).to_contain_text("revoked")
 
 
-def test_the_firehose_is_switched_on_the_vhost_s_page(console, site):
-    console.go(path("vhosts", site.name))
+def test_the_firehose_is_switched_on_the_vhosts_page(console, site):
+    console.show("vhosts")
     console.button("Firehose").click()
     expect(console.dialog.locator("header")).to_contain_text(f"Virtual host {site.name}")
     console.submit("Turn on")
