@@ -7,6 +7,7 @@ import os
 import re
 
 ALGORITHMS = ("sha256", "sha512", "md5")
+ALGORITHM_PREFIX = "rabbit_password_hashing_"  # RabbitMQ names an algorithm by its Erlang module.
 _SALT_BYTES = 4
 
 

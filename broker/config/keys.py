@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from leveret.broker.access.passwords import ALGORITHMS
+from leveret.broker.access.passwords import ALGORITHM_PREFIX, ALGORITHMS
 from leveret.broker.config import values
 from leveret.broker.config.values import Parser, flag, integer, one_of, or_none, ratio, size
 from leveret.broker.core.settings import MIB
@@ -77,7 +77,7 @@ KEYS: dict[str, Key] = {
     "anonymous_login_user": Key(values.text, "anonymous_user"),
     "anonymous_login_pass": Key(values.text, "anonymous_pass", secret=True),
     "password_hashing_module": Key(
-        one_of(*ALGORITHMS, prefix="rabbit_password_hashing_"), "password_hashing"
+        one_of(*ALGORITHMS, prefix=ALGORITHM_PREFIX), "password_hashing"
     ),
     "heartbeat": Key(integer(0, 65535), "heartbeat_seconds"),
     "channel_max": Key(integer(0, 65535), "channel_max"),

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from leveret import __version__
+from leveret.broker.access.passwords import ALGORITHM_PREFIX
 from leveret.broker.core.settings import RABBITMQ_VERSION
 from leveret.broker.operations.administration import Administration
 from leveret.broker.queues.arguments import CLASSIC
@@ -63,7 +64,7 @@ def _access(node: Node) -> Object:
             {
                 "name": user.name,
                 "password_hash": user.password_hash,
-                "hashing_algorithm": f"rabbit_password_hashing_{user.algorithm}",
+                "hashing_algorithm": ALGORITHM_PREFIX + user.algorithm,
                 "tags": list(user.tags),
                 "limits": dict(user.limits),
             }

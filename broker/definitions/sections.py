@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from leveret.broker.access.passwords import is_hash
+from leveret.broker.access.passwords import ALGORITHM_PREFIX, is_hash
 from leveret.broker.access.users import Permission, TopicPermission
 from leveret.broker.definitions.document import SECTIONS, Item
 from leveret.broker.operations.administration import Administration
@@ -80,7 +80,7 @@ class Sections:
             item.text("name"),
             password=None if password_hash else item.optional_text("password"),
             password_hash=password_hash or "",  # With no password either, the old one goes.
-            algorithm=algorithm and algorithm.removeprefix("rabbit_password_hashing_").lower(),
+            algorithm=algorithm and algorithm.removeprefix(ALGORITHM_PREFIX).lower(),
             tags=item.tags(),
             limits=item.mapping("limits") or None,
         )

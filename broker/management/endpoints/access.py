@@ -5,6 +5,7 @@ from operator import attrgetter
 
 from starlette.responses import Response
 
+from leveret.broker.access.passwords import ALGORITHM_PREFIX
 from leveret.broker.access.users import Permission, TopicPermission, User
 from leveret.broker.core.coroutines import called_back
 from leveret.broker.definitions.document import tags_of
@@ -22,7 +23,6 @@ from leveret.broker.state.vhost import VirtualHost
 
 ENDPOINTS = Endpoints()
 _ADMIN = Role.ADMINISTRATOR
-_HASHING = "rabbit_password_hashing_"
 
 
 @ENDPOINTS.on("GET", "/whoami")
@@ -131,7 +131,7 @@ def _user_row(user: User) -> Row:
     return {
         "name": user.name,
         "password_hash": user.password_hash,
-        "hashing_algorithm": _HASHING + user.algorithm,
+        "hashing_algorithm": ALGORITHM_PREFIX + user.algorithm,
         "tags": user.tags,
         "limits": user.limits,
     }
@@ -178,7 +178,7 @@ def _put_user(call: Call, default_hash: str | None) -> None:
             name,
             password=None if password_hash else password,
             password_hash=default_hash if password_hash is None else password_hash,
-            algorithm=call.field("hashing_algorithm", str, "").removeprefix(_HASHING),
+            algorithm=call.field("hashing_algorithm", str, "").removeprefix(ALGORITHM_PREFIX),
             tags=tags_of(call.body.get("tags")),
             limits=(old.limits if old else {}) | call.field("limits", dict, {}),
         )
