@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 import pytest
 
 from tests.clients.programs import BUILD_SECONDS, HERE, QUICK_JVM, maven
-from tests.embedded.api import Api
+from tests.management.api import Api
 from tests.support.daemon import Daemon
 
 pytestmark = pytest.mark.timeout(BUILD_SECONDS)
@@ -16,6 +16,6 @@ def test_the_example_passes_and_gives_its_vhosts_back(tmp_path):
     with Daemon(tmp_path / "broker", "--in-memory", "--testing", *definitions) as broker:
         flags = f"-Dleveret.http={broker.http_url}", f"-DargLine={' '.join(QUICK_JVM)}"
         maven("junit", tmp_path / "project", *flags, "test")
-        assert [each["name"] for each in Api(broker.http_url).ok("GET", "vhosts")] == ["/"]
+        assert [each["name"] for each in Api(broker).call("GET", "vhosts")] == ["/"]
     [report] = (tmp_path / "project/target/surefire-reports").glob("TEST-*.xml")
     assert len(ElementTree.parse(report).findall("testcase")) == 4

@@ -6,7 +6,7 @@ import pika
 import pytest
 
 from leveret import Broker
-from tests.embedded.api import Api
+from tests.management.api import Api
 from tests.support.amqp import connection_error, drain, publish
 from tests.support.waiting import wait_until
 
@@ -120,8 +120,8 @@ def unsalted(definitions):
 
 def test_a_reset_leaves_exactly_the_loaded_definitions(connect):
     with Broker(definitions=copy.deepcopy(DEFINITIONS), management=True) as broker:
-        api = Api(broker.management_url)
-        loaded = unsalted(api.ok("GET", "definitions"))
+        api = Api.at(broker.management_url)
+        loaded = unsalted(api.call("GET", "definitions"))
         channel = connect(broker.url).channel()
         channel.queue_declare("extra")
         channel.queue_bind("billing", "amq.fanout")
@@ -140,13 +140,13 @@ def test_a_reset_leaves_exactly_the_loaded_definitions(connect):
             "user-limits/guest/max-channels": {"value": 1},
             "global-parameters/extra": {"value": 1},
         }.items():
-            api.ok("PUT", path, body)
+            api.call("PUT", path, body)
         broker.nack_next(5)
         broker.block_publishers()
         publish(channel, "billing", b"blocked")
 
         broker.reset()
-        assert unsalted(api.ok("GET", "definitions")) == loaded
+        assert unsalted(api.call("GET", "definitions")) == loaded
         assert (broker.history(), broker.messages("billing")) == ([], [])
         channel = channel.connection.channel()
         channel.confirm_delivery()

@@ -3,8 +3,8 @@
 import pika
 import pytest
 
-from tests.embedded.api import Api
 from tests.embedded.retries import QUEUES, worker
+from tests.management.api import Api
 from tests.support.amqp import channel_error, drain, publish
 from tests.support.daemon import Daemon
 
@@ -19,8 +19,8 @@ def served(tmp_path_factory):
 
 @pytest.fixture
 def api(served):
-    api = Api(served.http_url)
-    api.ok("POST", "testing/reset")
+    api = Api(served)
+    api.call("POST", "testing/reset")
     return api
 
 
@@ -37,18 +37,20 @@ def payloads(messages):
 
 def test_the_clock_moves(api, channel):
     publish(channel, "q", b"m", expiration="600000")
-    before = api.ok("GET", "testing/clock")["now"]
-    api.ok("POST", "testing/clock/advance", {"seconds": 500.5})
-    assert payloads(api.ok("GET", f"{QUEUE}/messages")) == ["m"]
-    api.ok("POST", "testing/clock/advance", {"seconds": 100})
-    assert api.ok("GET", "testing/queues/%2F") == {"q": {"ready": 0, "unacked": 0, "consumers": 0}}
-    assert api.ok("GET", "testing/clock")["now"] >= before + 600.5
+    before = api.call("GET", "testing/clock")["now"]
+    api.call("POST", "testing/clock/advance", {"seconds": 500.5})
+    assert payloads(api.call("GET", f"{QUEUE}/messages")) == ["m"]
+    api.call("POST", "testing/clock/advance", {"seconds": 100})
+    assert api.call("GET", "testing/queues/%2F") == {
+        "q": {"ready": 0, "unacked": 0, "consumers": 0}
+    }
+    assert api.call("GET", "testing/clock")["now"] >= before + 600.5
 
 
 def test_a_fresh_vhost_has_controls_of_its_own_until_it_is_given_back(
     served, api, channel, connect
 ):
-    fresh = api.ok("POST", "testing/vhosts")
+    fresh = api.call("POST", "testing/vhosts")
     name, url = fresh["name"], fresh["url"]
     assert url == f"amqp://guest:guest@127.0.0.1:{served.port}/{name}"
     own, controls = connect(url).channel(), f"testing/vhosts/{name}"
@@ -57,34 +59,34 @@ def test_a_fresh_vhost_has_controls_of_its_own_until_it_is_given_back(
     publish(channel, "q", b"outside", expiration="300000")
     with worker(url):
         publish(own, "orders", b"17")
-        api.ok("POST", f"{controls}/clock/run-for", {"seconds": 400})
-    assert payloads(api.ok("GET", f"testing/queues/{name}/failed/messages")) == ["17"]
-    assert {each["vhost"] for each in api.ok("GET", f"{controls}/history")} == {name}
-    api.ok("POST", f"{controls}/reset")
-    assert api.ok("GET", f"testing/queues/{name}") == {}
-    assert api.ok("POST", f"{controls}/drop-connections")["dropped"]
-    api.ok("DELETE", controls)
-    assert api.ask("GET", f"{controls}/clock")[0] == 404
+        api.call("POST", f"{controls}/clock/run-for", {"seconds": 400})
+    assert payloads(api.call("GET", f"testing/queues/{name}/failed/messages")) == ["17"]
+    assert {each["vhost"] for each in api.call("GET", f"{controls}/history")} == {name}
+    api.call("POST", f"{controls}/reset")
+    assert api.call("GET", f"testing/queues/{name}") == {}
+    assert api.call("POST", f"{controls}/drop-connections")["dropped"]
+    api.call("DELETE", controls)
+    assert api.status("GET", f"{controls}/clock") == 404
     assert drain(channel, "q") == [b"outside"]
 
 
 def test_a_fresh_vhosts_url_can_name_a_mapped_port(api):
-    fresh = api.ok("POST", "testing/vhosts", {"host": "::1", "port": 32768})
+    fresh = api.call("POST", "testing/vhosts", {"host": "::1", "port": 32768})
     assert fresh["url"] == f"amqp://guest:guest@[::1]:32768/{fresh['name']}"
 
 
 def test_a_run_that_times_out_names_the_consumer(api, channel):
     channel.basic_consume("q", lambda *_: None, consumer_tag="stuck")
     publish(channel, "q", b"m")
-    status, answer = api.ask("POST", "testing/clock/run-for", {"seconds": 9, "timeout": 0.02})
-    assert status == 417 and "consumer 'stuck' holds 1 message of queue 'q'" in answer["reason"]
+    reason = api.refusal(417, "POST", "testing/clock/run-for", {"seconds": 9, "timeout": 0.02})
+    assert "consumer 'stuck' holds 1 message of queue 'q'" in reason
 
 
 def test_the_history_runs_from_the_start_of_the_process(tmp_path, connect):
     with Daemon(tmp_path, env={"LEVERET_TESTING": "true"}) as daemon:
         publish(connect(daemon.url).channel(), "nowhere", b"\xff", message_id="7")
-        api = Api(daemon.http_url)
-        (message,) = api.ok("GET", "testing/history")
+        api = Api(daemon)
+        (message,) = api.call("GET", "testing/history")
         assert message.pop("at") > 0
         assert message == {
             "vhost": "/",
@@ -97,38 +99,38 @@ def test_the_history_runs_from_the_start_of_the_process(tmp_path, connect):
             "outcome": "unroutable",
             "queues": [],
         }
-        api.ok("DELETE", "testing/history")
-        assert api.ok("GET", "testing/history") == []
+        api.call("DELETE", "testing/history")
+        assert api.call("GET", "testing/history") == []
 
 
 def test_waits_succeed_or_explain(api, channel):
     publish(channel, "q", b"first", b"second")
     wait = f"{QUEUE}/wait-for-message"
-    assert api.ok("POST", wait)["payload"] == "first"
-    assert api.ok("POST", wait, {"routing_key": "q", "contains": "con"})["payload"] == "second"
-    status, refusal = api.ask("POST", wait, {"routing_key": "other", "timeout": 0.01})
-    assert (status, refusal["error"]) == (417, "timeout")
-    assert "2 did, but none matched" in refusal["reason"]
-    assert api.ask("POST", f"{QUEUE}/wait-until-empty", {"timeout": 0})[0] == 417
+    assert api.call("POST", wait)["payload"] == "first"
+    assert api.call("POST", wait, {"routing_key": "q", "contains": "con"})["payload"] == "second"
+    refusal = api.request("POST", wait, {"routing_key": "other", "timeout": 0.01})
+    assert (refusal.status_code, refusal.json()["error"]) == (417, "timeout")
+    assert "2 did, but none matched" in refusal.json()["reason"]
+    assert api.status("POST", f"{QUEUE}/wait-until-empty", {"timeout": 0}) == 417
     drain(channel, "q")
-    api.ok("POST", f"{QUEUE}/wait-until-empty")
+    api.call("POST", f"{QUEUE}/wait-until-empty")
 
 
 def test_faults(api, channel):
-    api.ok("POST", "testing/block-publishers")
+    api.call("POST", "testing/block-publishers")
     publish(channel, "q", b"held")
-    assert api.ok("GET", f"{QUEUE}/messages") == []
-    api.ok("POST", "testing/unblock-publishers")
-    assert payloads(api.ok("GET", f"{QUEUE}/messages")) == ["held"]
+    assert api.call("GET", f"{QUEUE}/messages") == []
+    api.call("POST", "testing/unblock-publishers")
+    assert payloads(api.call("GET", f"{QUEUE}/messages")) == ["held"]
     channel.confirm_delivery()
-    api.ok("POST", "testing/nack-next", {"count": 1})
+    api.call("POST", "testing/nack-next", {"count": 1})
     with pytest.raises(pika.exceptions.NackError):
         publish(channel, "q", b"nacked")
     with channel_error(404):
         channel.queue_purge("absent")
-    assert [error["code"] for error in api.ok("GET", "testing/errors")] == [404]
-    assert "no queue 'absent'" in api.ok("GET", "testing/report")["report"]
-    assert api.ok("POST", "testing/drop-connections") == {"dropped": 1}
+    assert [error["code"] for error in api.call("GET", "testing/errors")] == [404]
+    assert "no queue 'absent'" in api.call("GET", "testing/report")["report"]
+    assert api.call("POST", "testing/drop-connections") == {"dropped": 1}
     with pytest.raises(pika.exceptions.StreamLostError):
         channel.connection.channel()
 
@@ -137,13 +139,13 @@ def test_the_whole_api_follows_a_restart(api, channel, served, connect):
     channel.queue_declare("transient")
     publish(channel, "q", b"kept", delivery_mode=2)
     publish(channel, "q", b"lost")
-    api.ok("POST", "testing/restart")
+    api.call("POST", "testing/restart")
     publish(connect(served.url).channel(), "q", b"new")
-    assert payloads(api.ok("GET", f"{QUEUE}/messages")) == ["kept", "new"]
-    assert [queue["name"] for queue in api.ok("GET", "queues")] == ["q"]
-    assert api.ok("GET", "overview")["message_stats"]["publish"] == 1
-    api.ok("PUT", "users/later", {"password": "p", "tags": "management"})
-    assert Api(served.http_url, "later:p").ok("GET", "whoami")["name"] == "later"
+    assert payloads(api.call("GET", f"{QUEUE}/messages")) == ["kept", "new"]
+    assert [queue["name"] for queue in api.call("GET", "queues")] == ["q"]
+    assert api.call("GET", "overview")["message_stats"]["publish"] == 1
+    api.call("PUT", "users/later", {"password": "p", "tags": "management"})
+    assert Api(served, "/", "later", "p").call("GET", "whoami")["name"] == "later"
 
 
 @pytest.mark.parametrize(
@@ -169,8 +171,7 @@ def test_the_whole_api_follows_a_restart(api, channel, served, connect):
     ],
 )
 def test_bad_requests_are_refused(api, method, path, body, status, reason):
-    got, refusal = api.ask(method, path, body)
-    assert got == status and reason in refusal["reason"], refusal
+    assert reason in api.refusal(status, method, path, body)
 
 
 def every_request():
@@ -179,15 +180,15 @@ def every_request():
     return [(e.method, "testing" + e.path.format(vhost="%2F", queue="q")) for e in ENDPOINTS]
 
 
-def test_only_an_administrator_may_use_them(api, served):
-    api.ok("PUT", "users/most", {"password": "p", "tags": "monitoring,policymaker"})
-    api.ok("PUT", "permissions/%2F/most", {"configure": ".*", "write": ".*", "read": ".*"})
-    for other in (Api(served.http_url, "most:p"), Api(served.http_url, None)):
-        assert {other.ask(*request)[0] for request in every_request()} == {401}
+def test_only_an_administrator_may_use_them(api):
+    api.call("PUT", "users/most", {"password": "p", "tags": "monitoring,policymaker"})
+    api.call("PUT", "permissions/%2F/most", {"configure": ".*", "write": ".*", "read": ".*"})
+    for login in (("most", "p"), None):
+        assert {api.status(*request, auth=login) for request in every_request()} == {401}
 
 
 def test_without_the_flag_they_do_not_exist(daemon):
-    assert {Api(daemon.http_url).ask(*request)[0] for request in every_request()} == {404}
+    assert {Api(daemon).status(*request) for request in every_request()} == {404}
 
 
 async def test_without_the_flag_nothing_is_recorded():

@@ -12,7 +12,7 @@ import pytest
 
 import leveret
 from leveret import Broker
-from tests.embedded.api import Api
+from tests.management.api import Api
 from tests.support.amqp import connection_error, drain, publish
 
 # In a process of its own, where pytest has not set up logging, warnings and threads already.
@@ -169,9 +169,9 @@ def test_the_url_works_beside_the_users_of_a_definitions_file(tmp_path, connect)
         publish(app.channel(), "q", b"m")
         assert broker.wait_for_message("q", vhost="shop").body == b"m"
         assert broker.history()[0].vhost == "shop"
-        api = Api(broker.management_url, "a@b:p/:ü")
-        assert api.ok("GET", "queues/shop/q")["messages"] == 1
-        assert api.ask("GET", "testing/history")[0] == 404
+        api = Api.at(broker.management_url, "a@b", "p/:ü")
+        assert api.call("GET", "queues/shop/q")["messages"] == 1
+        assert api.status("GET", "testing/history") == 404
 
 
 def test_a_failed_start_names_its_cause_and_leaves_no_thread(tmp_path):

@@ -10,8 +10,8 @@ import pytest
 
 from leveret import Broker, Vhost
 from leveret.broker.management.controls.history import MAX_BYTES, MAX_RECORDS
-from tests.embedded.api import Api
 from tests.embedded.retries import QUEUES, WHOLE_CHAIN, definitions, stops, worker
+from tests.management.api import Api
 from tests.support.amqp import channel_error, connection_error, drain, publish
 from tests.support.waiting import wait_until
 
@@ -82,9 +82,9 @@ def test_it_copies_policies_bindings_limits_and_rights(connect):
         with channel_error(403):
             channel.queue_declare("other")
         connect(fresh.url).channel().queue_declare("other", durable=True)
-        api = Api(broker.management_url)
-        assert api.ok("GET", f"queues/{fresh.name}/other")["type"] == "quorum"
-        assert api.ok("GET", f"vhost-limits/{fresh.name}")[0]["value"] == {"max-queues": 9}
+        api = Api.at(broker.management_url)
+        assert api.call("GET", f"queues/{fresh.name}/other")["type"] == "quorum"
+        assert api.call("GET", f"vhost-limits/{fresh.name}")[0]["value"] == {"max-queues": 9}
 
 
 def test_among_several_vhosts_it_copies_the_default_one_or_the_one_named():
@@ -175,7 +175,7 @@ def test_the_brokers_clock_moves_every_vhost_from_where_it_is(broker, mine, thei
         publish(channel, "orders", b"m", expiration=str(2 * HOUR_MS))
     broker.clock.advance(HOUR)
     assert bodies(mine, "orders") == bodies(theirs, "orders") == [b"m"]
-    queue = Api(broker.management_url).ok("GET", f"queues/{mine.name}/orders")
+    queue = Api.at(broker.management_url).call("GET", f"queues/{mine.name}/orders")
     assert round(queue["head_message_age"] / HOUR) == 1
     broker.clock.advance(HOUR)
     assert bodies(mine, "orders") == bodies(theirs, "orders") == []
@@ -203,14 +203,16 @@ def test_a_restart_keeps_each_vhosts_time(broker, mine, theirs, both):
 def test_a_vhost_of_the_same_name_starts_at_the_brokers_time(broker, mine):
     mine.clock.advance(HOUR)
     mine.delete()
-    Api(broker.management_url).ok("PUT", f"vhosts/{mine.name}")
+    Api.at(broker.management_url).call("PUT", f"vhosts/{mine.name}")
     assert hours_ahead(broker.vhost(mine.name)) == 0
 
 
 def add_shovel(broker, source, destination):
     value = {"src-uri": f"amqp:///{source.name}", "dest-uri": f"amqp:///{destination.name}"}
     value |= {"src-queue": "orders", "dest-queue": "orders"}
-    Api(broker.management_url).ok("PUT", f"parameters/shovel/{source.name}/s", {"value": value})
+    Api.at(broker.management_url).call(
+        "PUT", f"parameters/shovel/{source.name}/s", {"value": value}
+    )
 
 
 def test_a_shovelled_message_goes_by_the_clock_of_where_it_arrives(broker, mine, theirs, both):
@@ -299,9 +301,9 @@ def test_only_its_own_publishers_are_blocked(broker, mine, theirs, both, connect
     assert (bodies(mine, "orders"), bodies(theirs, "orders")) == ([], [b"m"])
     assert "are blocked" in mine.report() and "are blocked" not in theirs.report()
     message = {"routing_key": "k", "payload": "", "payload_encoding": "string", "properties": {}}
-    api = Api(broker.management_url)
-    assert api.ask("POST", f"exchanges/{mine.name}/amq.topic/publish", message)[0] == 503
-    api.ok("POST", f"exchanges/{theirs.name}/amq.topic/publish", message)
+    api = Api.at(broker.management_url)
+    assert api.status("POST", f"exchanges/{mine.name}/amq.topic/publish", message) == 503
+    api.call("POST", f"exchanges/{theirs.name}/amq.topic/publish", message)
 
     broker.block_publishers()
     broker.unblock_publishers()
@@ -313,8 +315,8 @@ def test_only_its_own_publishers_are_blocked(broker, mine, theirs, both, connect
 def test_a_block_holds_back_a_shovel_into_it(broker, mine, theirs, both):
     mine.block_publishers()
     add_shovel(broker, theirs, mine)
-    api = Api(broker.management_url)
-    wait_until(lambda: "low on memory" in str(api.ok("GET", "shovels")))
+    api = Api.at(broker.management_url)
+    wait_until(lambda: "low on memory" in str(api.call("GET", "shovels")))
     publish(both[1], "orders", b"m")
     assert bodies(mine, "orders") == []
     mine.unblock_publishers()
@@ -341,7 +343,7 @@ def test_a_reset_takes_only_its_own_back_to_the_definitions(mine, theirs, both):
 
 
 def test_a_reset_of_a_loaded_vhost_and_of_one_made_by_hand(broker, channel, mine, connect):
-    Api(broker.management_url).ok("PUT", "vhosts/own")
+    Api.at(broker.management_url).call("PUT", "vhosts/own")
     own = broker.vhost("own")
     by_hand = connect(own.url).channel()
     for each in (channel, by_hand):

@@ -9,8 +9,8 @@ from pathlib import Path
 import pika
 import pytest
 
-from tests.embedded.api import Api
 from tests.image.conftest import HOST
+from tests.management.api import Api
 from tests.support.amqp import connection_error, drain, publish
 from tests.support.waiting import wait_until
 
@@ -77,9 +77,9 @@ def test_it_has_no_build_tools(image):
 
 def test_http_is_reached_from_outside_without_the_test_controls(container):
     container(env=LOGIN).start()
-    api = Api(f"http://{HOST}:15672", "app:secret")
-    assert api.ok("GET", "overview")["product_name"] == "Leveret"
-    assert api.ask("POST", "testing/reset")[0] == 404
+    api = Api.at(f"http://{HOST}:15672", "app", "secret")
+    assert api.call("GET", "overview")["product_name"] == "Leveret"
+    assert api.status("POST", "testing/reset") == 404
     with urllib.request.urlopen(f"http://{HOST}:15672/") as console:
         assert b"<html" in console.read()
     with pytest.raises(OSError, match="refused"):

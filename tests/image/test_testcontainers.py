@@ -9,9 +9,9 @@ import ssl
 import pika
 import pytest
 
-from tests.embedded.api import Api
 from tests.image.buildah import run
 from tests.image.conftest import HOST
+from tests.management.api import Api
 from tests.support.waiting import wait_until
 
 GUEST = {"RABBITMQ_DEFAULT_USER": "guest", "RABBITMQ_DEFAULT_PASS": "guest"}
@@ -24,7 +24,7 @@ pytestmark = pytest.mark.timeout(1200)
 def test_node_waits_for_the_log_line_and_connects_as_guest(container, connect):
     container(env=GUEST).start()
     assert connect(f"amqp://{HOST}:5672").is_open
-    assert Api(f"http://{HOST}:15672").ok("GET", "whoami")["name"] == "guest"
+    assert Api.at(f"http://{HOST}:15672").call("GET", "whoami")["name"] == "guest"
 
 
 def test_python_sets_the_port_and_waits_for_a_connection(container, connect):
@@ -74,13 +74,13 @@ def test_java_executes_its_declarations(container):
             'definition={"max-length":3}'
     """
     broker.output("bash", "-ec", script)
-    api = Api(f"http://{HOST}:15672")
-    queue = api.ok("GET", "queues/v/q")
+    api = Api.at(f"http://{HOST}:15672")
+    queue = api.call("GET", "queues/v/q")
     assert (queue["arguments"], queue["policy"]) == ({"x-message-ttl": 1000}, "p")
-    assert [b["routing_key"] for b in api.ok("GET", "bindings/v/e/x/q/q")] == ["k"]
-    assert api.ok("GET", "permissions/v/u")["read"] == ".*"
+    assert [b["routing_key"] for b in api.call("GET", "bindings/v/e/x/q/q")] == ["k"]
+    assert api.call("GET", "permissions/v/u")["read"] == ".*"
     # The administrator that Java hands out must be able to use the new virtual host.
-    assert api.ok("GET", "permissions/v/guest")["write"] == ".*"
+    assert api.call("GET", "permissions/v/guest")["write"] == ".*"
 
 
 @pytest.mark.parametrize("verify", ["verify_none", "verify_peer"])

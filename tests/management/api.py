@@ -1,6 +1,7 @@
 """A small client of the HTTP API, which insists on strict JSON."""
 
 import json
+from types import SimpleNamespace
 from urllib.parse import quote
 
 import requests
@@ -24,6 +25,11 @@ class Api:
         self.vhost = vhost
         self.login = (user, password)
 
+    @classmethod
+    def at(cls, url, user="guest", password="guest"):
+        """Where only the HTTP address is at hand, so there is no `amqp_url`."""
+        return cls(SimpleNamespace(http_url=url), "/", user, password)
+
     @property
     def amqp_url(self):
         return "amqp://{}:{}@127.0.0.1:{}/{}".format(
@@ -35,9 +41,10 @@ class Api:
         segments = [quote(self.vhost, safe="") if s == "V" else s for s in path.split("/")]
         root = "" if path.startswith("/") else "/api/"
         url = self.broker.http_url + root + "/".join(segments) + mark + query
+        login = tuple(part.encode() for part in self.login)  # requests would send Latin-1.
         with requests.Session() as session:
             session.trust_env = False
-            return session.request(method, url, json=body, **{"auth": self.login, **options})
+            return session.request(method, url, json=body, **{"auth": login, **options})
 
     def status(self, method, path, body=None, **options):
         return self.request(method, path, body, **options).status_code

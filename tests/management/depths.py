@@ -11,7 +11,6 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from types import SimpleNamespace
 
 import uvloop
 
@@ -90,7 +89,7 @@ async def measure(queues=50_000, messages=10_000_000):
         service = Service(Settings(listeners=[], management_listeners=http, data_dir=Path(folder)))
         await service.start()
         Collector(lambda: service)  # As in `leveret serve`.
-        api = Api(SimpleNamespace(http_url=f"http://127.0.0.1:{service.ports[0].address.port}"))
+        api = Api.at(f"http://127.0.0.1:{service.ports[0].address.port}")
         await in_depth(service, api, messages)
         await among_queues(service, api, queues)
         await service.stop()

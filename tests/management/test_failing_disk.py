@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import errno
-from types import SimpleNamespace
 
 import pytest
 
@@ -31,7 +30,7 @@ async def test_a_change_whose_sync_fails_is_answered_with_an_error(
         raise OSError(errno.EIO, "Input/output error")
 
     def ask():
-        api = Api(SimpleNamespace(http_url=f"http://{service.management_addresses[0]}"))
+        api = Api.at(f"http://{service.management_addresses[0]}")
         for queue in ("q", "to"):
             api.put(f"queues/V/{queue}", durable=True)
         api.post("exchanges/V/amq.default/publish", **PERSISTENT)

@@ -1,6 +1,5 @@
 """Who publishes into a queue, where an exchange's messages go, and what waits at a queue's head."""
 
-from types import SimpleNamespace
 from urllib.parse import quote
 
 import pika
@@ -93,7 +92,7 @@ def test_past_their_limit_channels_are_counted_together_and_nothing_is_left_behi
     with Broker(management=True) as broker:
         budget = broker._service.node.context.flows
         budget.room = 5
-        api = Api(SimpleNamespace(http_url=broker.management_url))
+        api = Api.at(broker.management_url)
         channels = [publisher(broker.url, name) for name in "abc"]
         for queue in "pqr":
             channels[0].queue_declare(queue)

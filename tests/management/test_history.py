@@ -30,7 +30,7 @@ class Stage:
             await self.web.rates.sample()
 
     async def ask(self, method, path, body=None, user="guest", **query):
-        api = Api(SimpleNamespace(http_url=f"http://{self.service.management_addresses[0]}"))
+        api = Api.at(f"http://{self.service.management_addresses[0]}")
         return await asyncio.to_thread(
             api.call, method, path, body, params=query, auth=(user, user)
         )

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from functools import partial
-from types import SimpleNamespace
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -31,7 +30,7 @@ def test_metrics_take_a_monitoring_login_except_on_their_own_port(api, unique):
     for path in ("/metrics", "/metrics/per-object", "/metrics/detailed"):
         assert api.user(unique(), "management").status("GET", path) == 401
         assert scrape(api.user(unique(), "monitoring"), path)
-    port = Api(SimpleNamespace(http_url=f"http://127.0.0.1:{api.broker.port_of('metrics')}"))
+    port = Api.at(f"http://127.0.0.1:{api.broker.port_of('metrics')}")
     assert scrape(port, auth=None)
     assert [port.status("GET", path) for path in ("overview", "/")] == [404, 404]
 

@@ -1,7 +1,6 @@
 """`management.path_prefix`, for a broker behind a proxy that serves other things too."""
 
 import re
-from types import SimpleNamespace
 
 import pytest
 
@@ -47,7 +46,7 @@ def test_the_commands_and_the_metrics_port_work(broker):
             assert leveret("ctl", *where, command).lines
     remote = ("-H", "127.0.0.1", "-P", broker.management_port, "--path-prefix", "/ops/mq")
     assert leveret("admin", *remote, "declare", "queue", "name=q").lines == ["queue declared"]
-    metrics = Api(SimpleNamespace(http_url=f"http://127.0.0.1:{broker.port_of('metrics')}"))
+    metrics = Api.at(f"http://127.0.0.1:{broker.port_of('metrics')}")
     assert metrics.status("GET", "/metrics", auth=None) == 200
 
 
