@@ -1,6 +1,7 @@
 """The steps of docs/migrating.md, as they are written, with another Leveret as the old broker."""
 
 import re
+import signal
 import subprocess
 import sys
 import textwrap
@@ -10,6 +11,7 @@ import pytest
 
 from tests.support.daemon import Daemon
 from tests.support.operator import Operator
+from tests.support.waiting import wait_until
 
 PAGE = (Path(__file__).parents[2] / "docs/migrating.md").read_text()
 STEPS = [textwrap.dedent(block) for block in re.findall(r"```sh\n(.*?) *```", PAGE, re.S)]
@@ -26,7 +28,7 @@ OLD_FILE = """
 
 
 class Shell(Daemon):
-    """One step. If it starts a broker, that one is the step's process."""
+    """One step. If it ends in a command that runs until Ctrl-C, that is the step's process."""
 
     def __init__(self, folder, step, old, new=None):
         super().__init__(folder, env={"LEVERET_DATA_DIR": str(folder / "data")})
@@ -38,6 +40,7 @@ class Shell(Daemon):
             "admin http://localhost:15672": f"admin:secret --noproxy '*' {old.http_url}",
             "--port 5673 --management-port 15673": "--port 0 --management-port 0",
             "leveret serve": f"exec {sys.executable} -m leveret serve",
+            "leveret migrate --follow": "exec leveret migrate --follow",
             "leveret migrate": f"{sys.executable} -m leveret migrate </dev/null",
             "leveret config": f"{sys.executable} -m leveret config",
         }.items():
@@ -65,12 +68,24 @@ def test_the_steps_with_both_running_end_in_the_count_that_is_shown(tmp_path):
     with Daemon(tmp_path / "old", env=LOGIN) as old, Operator(old) as operator:
         channel = operator.channel("admin")
         channel.queue_declare("orders", durable=True)
-        for _ in range(12):
+        for _ in range(11):
             channel.basic_publish("", "orders", b"x")
         Shell(tmp_path, COPY, old).run()
         with Shell(tmp_path, BESIDE, old) as new, Operator(new) as moved:
+            orders = "queues", "/", "orders"
+            following = Shell(tmp_path / "follow", REPORT + FOLLOW, old, new)
+            following.launch()
+            try:
+                wait_until(lambda: moved.request("GET", *orders)[1].get("messages") == 11, 30)
+                channel.basic_publish("", "orders", b"later")
+                wait_until(lambda: moved.call("GET", *orders)["messages"] == 12)
+                assert following.stop(signal.SIGINT) == 0, following.log
+            finally:
+                following.kill()
             shown = textwrap.dedent(re.search(r"```text\n(.*?) *```", PAGE, re.S)[1])
-            assert Shell(tmp_path, REPORT + MOVE, old, new).run().endswith(shown)
+            assert following.log.endswith(shown)
+            again = Shell(tmp_path, REPORT + MOVE, old, new).run()
+            assert again.endswith("Moved 0 messages. None remain on the source.\n")
             assert moved.channel("admin").basic_get("orders")[2] == b"x"
 
 
