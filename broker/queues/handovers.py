@@ -8,6 +8,7 @@ A record's envelope is a `Label` as a JSON array. Its body is ranges: a position
 
 import json
 from collections.abc import Callable
+from json.encoder import encode_basestring_ascii as quoted
 from typing import Final, NamedTuple, final
 
 from librt.strings import BytesWriter, read_i64_be, read_u16_be, write_i64_be, write_u16_be
@@ -39,7 +40,12 @@ class Label(NamedTuple):
 
 
 def encode_label(label: Label) -> bytes:
-    return json.dumps(label).encode()
+    """As `json.dumps` would, which is too slow when one message overflows thousands of queues."""
+    key = "null" if label.key is None else quoted(label.key)
+    at_least_once = "true" if label.at_least_once else "false"
+    source = f"{quoted(label.vhost)}, {quoted(label.queue)}, {label.owner}"
+    terms = f"{quoted(label.exchange)}, {key}, {at_least_once}"
+    return f"[{source}, {quoted(label.reason)}, {terms}]".encode()
 
 
 def label_of(record: Record) -> Label:

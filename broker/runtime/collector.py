@@ -4,17 +4,23 @@ A full collection walks every object, which takes far longer than a turn may wit
 the survivors of a slow one are frozen, and later ones pass them over. Frozen objects that end in a
 cycle are not freed, so all are thawed and collected once there are too many for the broker's size.
 
+Python starts a collection when the number of objects has grown. While thousands of queues each
+replace theirs, it does not grow, and the young ones pile up for one long collection. So they are
+also collected by the clock.
+
 This concerns the whole process, so an embedded broker does without it.
 """
 
 import asyncio
 import gc
+import sys
 import time
 from collections.abc import Callable
 
 from leveret.broker.runtime.service import Service
 
 _SLOW_SECONDS = 0.004
+_YOUNG_SECONDS = 0.05
 _CHECK_SECONDS = 5
 # Several times what a queue, a binding, a connection or a channel takes.
 _OBJECTS_PER_THING = 100
@@ -27,11 +33,13 @@ class Collector:
         """A standby has no `service`."""
         self._service = service
         self._began = 0.0
+        self._young_seconds = 0.0  # What young collections have taken since the last full one.
         self._freeze_all()
         gc.callbacks.append(self._watch)
         # Full collections come sooner, while there is still little for them to walk.
         gc.set_threshold(2000, 4, 1)
         gc.enable()
+        self._collect_young()
         self._check()
 
     def _freeze_all(self) -> None:
@@ -53,17 +61,29 @@ class Collector:
         return things
 
     def _watch(self, phase: str, details: dict[str, int]) -> None:
-        if details["generation"] < 2:
-            return
         if phase == "start":
             self._began = time.thread_time()
-        elif time.thread_time() - self._began > _SLOW_SECONDS:
+            return
+        took = time.thread_time() - self._began
+        if details["generation"] < 2:
+            self._young_seconds += took
+            return
+        self._young_seconds = 0.0
+        if took > _SLOW_SECONDS:
             self._frozen += len(gc.get_objects())
             gc.freeze()
+
+    def _collect_young(self) -> None:
+        """Their survivors pile up too, and the time that they took tells how many those may be."""
+        asyncio.get_running_loop().call_later(_YOUNG_SECONDS, self._collect_young)
+        gc.collect(2 if self._young_seconds > _SLOW_SECONDS else 1)
 
     def _check(self) -> None:
         asyncio.get_running_loop().call_later(_CHECK_SECONDS, self._check)
         most = self._spare + _OBJECTS_PER_THING * self._things()
+        if self._frozen > most:
+            # Many frozen objects have been freed since. The allocator gives a bound at little cost.
+            self._frozen = min(self._frozen, sys.getallocatedblocks())
         if self._frozen > most:
             self._frozen = gc.get_freeze_count()
         if self._frozen > most:

@@ -1,6 +1,7 @@
 """Our framer, walkers and encoders, held to pamqp byte for byte."""
 
 import datetime
+import json
 from random import Random
 
 import pytest
@@ -8,10 +9,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pamqp import body, commands, frame, header
 
+from leveret.broker.queues.handovers import Label, encode_label
 from leveret.protocol import frames, properties, tables
 from leveret.protocol.errors import AmqpError
 from leveret.protocol.methods import decode_method, encode_method
-from leveret.protocol.strings import address_exchange, address_key, clip, make_address, short_string
+from leveret.protocol.strings import (
+    address_exchange,
+    address_key,
+    clip,
+    make_address,
+    short_string,
+    to_text,
+)
 from leveret.protocol.writer import FrameWriter
 from tests.support import raw
 
@@ -227,3 +236,16 @@ def test_a_reply_text_always_fits(text):
     clipped = clip(text)
     assert len(clipped.encode()) <= 255
     assert clipped == text or text.startswith(clipped.removesuffix("..."))
+
+
+def test_a_handover_label_is_the_json_of_its_fields():
+    random = Random(0)
+
+    def text():
+        return to_text(random.choice([b'"\\\n\0', "é🐇".encode(), b""]) + random.randbytes(4))
+
+    for _ in range(500):
+        key = random.choice([None, "", text()])
+        owner, at_least_once = random.getrandbits(48), random.random() < 0.5
+        label = Label(text(), text(), owner, text(), text(), key, at_least_once)
+        assert encode_label(label) == json.dumps(label).encode()

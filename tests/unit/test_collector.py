@@ -1,0 +1,45 @@
+"""The collector changes the whole process, so each case runs in a process of its own."""
+
+import subprocess
+import sys
+import textwrap
+
+PROGRAM = """
+import asyncio, gc
+from leveret.broker.runtime.collector import Collector
+
+async def main():
+    things = [[] for _ in range(50_000)]
+    collector = Collector(lambda: None)
+{}
+
+asyncio.run(main())
+"""
+
+
+def run(body):
+    program = PROGRAM.format(textwrap.indent(textwrap.dedent(body), "    "))
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=60)
+
+
+def test_young_objects_are_collected_though_their_number_does_not_grow():
+    run("""
+        for at in range(len(things)):
+            things[at] = []
+        while len(gc.get_objects(0)) > 5000:
+            await asyncio.sleep(0.01)
+    """)
+
+
+def test_frozen_cycles_are_freed_once_there_are_too_many():
+    run("""
+        gc.disable()
+        cycles = [[] for _ in range(600_000)]
+        for cycle in cycles:
+            cycle.append(cycle)
+        gc.collect()
+        assert gc.get_freeze_count() > len(cycles)
+        del cycles, cycle
+        collector._check()
+        assert gc.get_freeze_count() < 300_000
+    """)
