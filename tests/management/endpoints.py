@@ -5,6 +5,8 @@ from urllib.parse import quote
 
 import pika
 
+from tests.support.topology import AT_LEAST_ONCE, dead_letters_to
+
 ANY, POLICY, MONITOR, ADMIN = TAGS = ("management", "policymaker", "monitoring", "administrator")
 KEY = "a.1"
 
@@ -224,14 +226,9 @@ def _queue(name, **arguments):
 
 
 def _dying_into(queue):
-    return {"x-message-ttl": 0, "x-dead-letter-exchange": "", "x-dead-letter-routing-key": queue}
+    return {"x-message-ttl": 0, **dead_letters_to(queue)}
 
 
-_AT_LEAST_ONCE = {
-    "x-queue-type": "quorum",
-    "x-overflow": "reject-publish",
-    "x-dead-letter-strategy": "at-least-once",
-}
 _OTHER = {"user": "other", "vhost": "shop", "write": ".*", "read": ".*"}
 _POLICY = {"pattern": "^none$", "definition": {"max-length": 1}}
 # These never run, so that they add no queue and move nothing.
@@ -256,7 +253,7 @@ _SCENE = {
     "queues": [
         *map(_queue, ("q", "to")),
         _queue("origin", **_dying_into("q")),
-        _queue("keeper", **_dying_into("nowhere"), **_AT_LEAST_ONCE),
+        _queue("keeper", **_dying_into("nowhere"), **AT_LEAST_ONCE),
     ],
     "exchanges": [
         {

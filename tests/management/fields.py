@@ -12,6 +12,7 @@ import pika
 
 from tests.management.api import Api
 from tests.management.endpoints import EXCHANGE, KEY, QUEUE, ROWS, Row, request_for
+from tests.support.amqp import named_connection
 from tests.support.rabbitmq import RabbitMQ
 from tests.support.waiting import wait_until
 
@@ -123,9 +124,7 @@ def gather(broker):
     api = Api(broker, "fields")
     api.put("vhosts/V")
     other = api.user("other", "management", ".*", ".*", ".*")
-    parameters = pika.URLParameters(other.amqp_url)
-    parameters.client_properties = {"connection_name": "named"}
-    with pika.BlockingConnection(parameters) as connection:
+    with named_connection(other.amqp_url, "named") as connection:
         _set_scene(api, connection.channel())
         [listed] = wait_until(lambda: api.get("vhosts/V/connections"), 30)
         names = {

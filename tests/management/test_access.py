@@ -6,6 +6,7 @@ from urllib.parse import quote
 import pytest
 
 from tests.support.amqp import Inbox, channel_error, drain, publish, wait_for_count
+from tests.support.topology import dead_letters_to
 
 
 def test_lists_leave_out_other_virtual_hosts(api, channel, unique):
@@ -114,8 +115,7 @@ def test_topic_permissions_limit_which_delayed_messages_are_seen_and_changed(api
 @pytest.mark.parametrize("action", ["move", "replay"])
 def test_only_an_impersonator_sends_on_what_another_user_has_signed(api, channel, unique, action):
     channel.queue_declare("dead")
-    dying = {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": "dead"}
-    channel.queue_declare("q", arguments=dying)
+    channel.queue_declare("q", arguments=dead_letters_to("dead"))
     name = unique()
     mover = api.user(name, "administrator", ".*", ".*", ".*")
     for sender, signer in ((api, "guest"), (mover, name), (api, None)):

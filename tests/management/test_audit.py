@@ -4,7 +4,6 @@ import json
 import os
 import re
 
-import pika
 import pytest
 
 from tests.cli.conftest import leveret
@@ -21,7 +20,7 @@ from tests.management.endpoints import (
     request_for,
     set_scene,
 )
-from tests.support.amqp import channel_error, publish
+from tests.support.amqp import channel_error, named_connection, publish
 from tests.support.daemon import Daemon
 from tests.support.waiting import wait_until
 
@@ -136,12 +135,6 @@ def test_a_request_that_changes_something_logs_one_line(api, connect, row):
         assert re.fullmatch(r"user 'guest' at 127\.0\.0\.1:\d+ over HTTP", who)
         assert what.startswith(LINES[row.endpoint])
     assert "hunter2" not in api.broker.log and "secret" not in api.broker.log
-
-
-def named_connection(url, name):
-    parameters = pika.URLParameters(url)
-    parameters.client_properties = {"connection_name": name}
-    return pika.BlockingConnection(parameters)
 
 
 def test_amqp_logs_what_destroys_and_leaves_an_applications_routine_to_debug(daemon):

@@ -2,23 +2,20 @@
 
 from urllib.parse import quote
 
-import pika
 import pytest
 
 from leveret.broker.core import flows
 from leveret.broker.testing.embedded import Broker
 from tests.management.api import Api
-from tests.management.test_metrics import scrape, total
-from tests.support.amqp import drain, publish, take
+from tests.management.scraping import scrape, total
+from tests.support.amqp import drain, named_connection, publish, take
 from tests.support.daemon import Daemon
 from tests.support.topology import dead_letters_to
 from tests.support.waiting import wait_until
 
 
 def publisher(url, name):
-    parameters = pika.URLParameters(url)
-    parameters.client_properties = {"connection_name": name}
-    channel = pika.BlockingConnection(parameters).channel()
+    channel = named_connection(url, name).channel()
     channel.confirm_delivery()
     return channel
 
@@ -142,8 +139,9 @@ def test_the_heads_age_and_timestamp_follow_the_queue(tmp_path, connect, paged):
             ages = listed["head_message_age"] or 0, total(samples, name), total(scrape(api), name)
             return timestamps, {age // 1000 for age in ages}
 
-        api.post("testing/restart")
         assert head() == ({11}, {3})  # The oldest, though another is served first.
+        api.post("testing/restart")
+        assert head() == ({11}, {3})
         assert api.get("queues/V/q")["messages_paged_out"] == 3
         channel = connect(daemon.url).channel()
         take(channel, "q")
@@ -156,7 +154,9 @@ def test_the_heads_age_and_timestamp_follow_the_queue(tmp_path, connect, paged):
 
 def test_only_a_monitoring_user_sees_the_channels_of_other_users(api, channel):
     channel.queue_declare("q")
-    publish(publisher(api.amqp_url, "theirs"), "q", b"")
+    theirs = publisher(api.amqp_url, "theirs")
+    publish(theirs, "q", b"")
     for tag, seen in (("management", []), ("monitoring", [("theirs", "", 1)])):
         other = api.user(f"flows-{tag}", tag, read=".*")
         assert senders(other.get("queues/V/q")["publisher_details"]) == seen
+    theirs.connection.close()

@@ -2,19 +2,13 @@
 
 import pytest
 
-from tests.management.test_metrics import scrape
+from tests.management.scraping import scrape
 from tests.support.amqp import publish, take
-from tests.support.topology import HOUR, dead_letters_to
+from tests.support.topology import AT_LEAST_ONCE, HOUR, dead_letters_to
 from tests.support.waiting import wait_until
 
 ID = {"x-deduplication-header": "id"}
-CAREFUL = {
-    "x-queue-type": "quorum",
-    "x-overflow": "reject-publish",
-    "x-dead-letter-strategy": "at-least-once",
-    "x-message-ttl": 0,
-    **dead_letters_to("dead"),
-}
+CAREFUL = AT_LEAST_ONCE | {"x-message-ttl": 0} | dead_letters_to("dead")
 
 
 def series(api, name, path="/metrics/per-object"):

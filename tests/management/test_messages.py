@@ -12,12 +12,12 @@ import requests
 from tests.management.api import Api
 from tests.support.amqp import Inbox, drain, message_count, publish, wait_for_count
 from tests.support.daemon import Daemon
+from tests.support.topology import HOUR, dead_letters_to
 from tests.support.waiting import wait_until
 
 BACKLOG = [f"m{n}" for n in range(2500)]
 DELAYED = {"type": "x-delayed-message", "arguments": {"x-delayed-type": "fanout"}, "durable": True}
-HOUR_MS = 3_600_000
-TO_DEAD = {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": "dead"}
+TO_DEAD = dead_letters_to("dead")
 
 
 def payloads(messages):
@@ -96,11 +96,11 @@ def test_get_reads_a_backlog_from_disk(api, channel):
 
 
 def test_truncating_text_keeps_it_text(api):
-    api.put("queues/V/q", arguments={"x-message-ttl": HOUR_MS})
+    api.put("queues/V/q", arguments={"x-message-ttl": HOUR})
     api.publish("q", "aé")
     [message] = api.get("queues/V/q/messages", truncate=2)["items"]
     assert (message["payload"], message["payload_bytes"], message["truncated"]) == ("a", 3, True)
-    assert message["expires_at"] == message["stored_at"] + HOUR_MS
+    assert message["expires_at"] == message["stored_at"] + HOUR
 
 
 @pytest.mark.parametrize("delivery_mode", [1, 2])
@@ -264,19 +264,19 @@ def test_delayed_messages_are_listed_cancelled_and_released(api, channel):
     api.put("exchanges/V/later", **DELAYED)
     channel.queue_declare("q")
     channel.queue_bind("q", "later")
-    publish(channel, "", *BACKLOG, exchange="later", headers={"x-delay": HOUR_MS})
+    publish(channel, "", *BACKLOG, exchange="later", headers={"x-delay": HOUR})
     assert message_count(channel, "q") == 0
     delayed = "exchanges/V/later/delayed"
     held = api.browse(delayed)
     assert payloads(held) == BACKLOG
-    assert held[-1]["due_at"] == held[-1]["stored_at"] + HOUR_MS
+    assert held[-1]["due_at"] == held[-1]["stored_at"] + HOUR
     assert api.post(f"{delayed}/cancel", ids=[held[1]["id"], held[2000]["id"]])["done"] == 2
     assert api.post(f"{delayed}/release", ids=[held[2400]["id"]])["done"] == 1
     assert api.get("exchanges/V/later")["messages_delayed"] == 2497
     assert api.post(f"{delayed}/release", all=True)["done"] == 2497
     rest = [body for body in BACKLOG if body not in ("m1", "m2000", "m2400")]
     assert consume(channel, "q", 2498) == ["m2400", *rest]
-    api.publish("", exchange="later", headers={"x-delay": HOUR_MS})
+    api.publish("", exchange="later", headers={"x-delay": HOUR})
     assert api.post(f"{delayed}/cancel", all=True)["done"] == 1
     assert api.browse(delayed) == []
     assert "x-delayed-message" in api.refusal(400, "GET", "exchanges/V/amq.topic/delayed")
@@ -321,7 +321,7 @@ def test_a_kill_leaves_each_message_in_exactly_one_place(tmp_path, connect):
         api.put("exchanges/V/later", **DELAYED)
         api.post("bindings/V/e/later/q/to")
         for payload in ("cancelled", "held"):
-            api.publish("", payload, "later", headers={"x-delay": HOUR_MS})
+            api.publish("", payload, "later", headers={"x-delay": HOUR})
         cancelled = api.browse("exchanges/V/later/delayed")[0]["id"]
         api.post("exchanges/V/later/delayed/cancel", ids=[cancelled])
         [last] = api.get("queues/V/from/messages", offset=11_999)["items"]

@@ -4,18 +4,10 @@ from collections import Counter
 from functools import partial
 
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from tests.management.api import Api
+from tests.management.scraping import scrape, total
 from tests.support.amqp import drain, publish, take
-
-
-def scrape(api, path="/metrics", **options):
-    response = api.request("GET", path, **options)
-    assert response.ok, response.text
-    families = list(text_string_to_metric_families(response.text))
-    assert len({family.name for family in families}) == len(families)
-    return [sample for family in families for sample in family.samples]
 
 
 def values(api):
@@ -90,12 +82,6 @@ def test_an_unknown_family_does_not_fail_a_scrape(api):
         "rabbitmq_detailed_queue_consumers",
         "rabbitmq_detailed_queue_info",
     }
-
-
-def total(samples, name, **labels):
-    chosen = [s for s in samples if s.name == name and labels.items() <= s.labels.items()]
-    assert chosen, (name, labels)
-    return sum(sample.value for sample in chosen)
 
 
 @pytest.mark.parametrize("kind", ["classic", "quorum"])

@@ -185,7 +185,7 @@ def test_a_user_is_changed_copied_and_deleted(api, unique):
     assert user.status("GET", "whoami") == 401
 
 
-def test_definitions_go_out_and_in_again(api, unique):
+def test_definitions_go_out_and_in_again(api):
     api.put("queues/V/q", durable=True)
     api.post("bindings/V/e/amq.topic/q/q", routing_key="#")
     exported = api.get("definitions/V")

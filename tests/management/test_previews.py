@@ -6,6 +6,7 @@ import pytest
 from leveret.broker.management.damage import MOST_ROWS
 from tests.management.api import Api
 from tests.support.daemon import Daemon
+from tests.support.topology import dead_letters_to
 from tests.support.waiting import wait_until
 
 
@@ -159,8 +160,7 @@ def test_a_deletion_names_those_who_send_there(api, channel):
     for queue in ("failed", "by-policy"):
         channel.queue_declare(queue)
     channel.queue_bind("failed", "dead")
-    by_name = {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": "failed"}
-    channel.queue_declare("by-name", arguments=by_name)
+    channel.queue_declare("by-name", arguments=dead_letters_to("failed"))
     api.put("policies/V/p", pattern="policy", definition={"dead-letter-exchange": "dead"})
     wait_until(lambda: api.get("queues/V/by-policy")["policy"])
     for path, queues in {

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.management.test_metrics import scrape, total
+from tests.management.scraping import scrape, total
 from tests.support.amqp import message_count, publish
 from tests.support.streams import STREAM, offsets, read
 from tests.support.waiting import wait_until
@@ -70,7 +70,7 @@ def test_a_policy_passes_over_a_type_that_cannot_obey_it(api, channel, stream, d
     assert [row["name"] for row in api.get("queues/V") if row["policy"]] == takers
 
 
-def test_an_age_that_is_none_is_refused(api):
+def test_an_age_in_an_unknown_unit_is_refused(api):
     policy = {"pattern": ".", "definition": {"max-age": "1d"}}
     assert "'max-age'" in api.refusal(400, "PUT", "policies/V/p", policy)
 

@@ -16,7 +16,7 @@ import pytest
 
 from tests.cli.conftest import leveret
 from tests.management.api import Api
-from tests.management.test_metrics import scrape
+from tests.management.scraping import scrape
 from tests.support.amqp import drain, publish, temporary_queue
 from tests.support.certificates import Authority
 from tests.support.daemon import READY, Daemon

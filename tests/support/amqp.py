@@ -51,6 +51,12 @@ def connection_error(code, text="..."):
     assert_reply(caught.value.reply_code, caught.value.reply_text, code, text)
 
 
+def named_connection(url, name):
+    parameters = pika.URLParameters(url)
+    parameters.client_properties = {"connection_name": name}
+    return pika.BlockingConnection(parameters)
+
+
 def wait_for_close(connection):
     """Read until the broker closes the connection, which raises. For use in `connection_error`."""
     wait_until(lambda: connection.process_data_events(0.01))

@@ -9,6 +9,13 @@ from tests.support.amqp import publish, take, temporary_queue
 # A time that no test lives to see, in milliseconds.
 HOUR = 3_600_000
 
+# With a dead-letter exchange, such a queue keeps each dead letter until another queue takes it.
+AT_LEAST_ONCE = {
+    "x-queue-type": "quorum",
+    "x-overflow": "reject-publish",
+    "x-dead-letter-strategy": "at-least-once",
+}
+
 
 def named(kind, name):
     """How an error text refers to a "queue" or an "exchange"."""
