@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import pytest
 
+from tests.links.migrating import Migration
 from tests.links.sites import Site
 from tests.support.daemon import Daemon
 
@@ -46,6 +47,7 @@ def far(site, far_broker):
 
 @pytest.fixture
 def near(site, near_broker, far):
+    """Made after `far`, so that it goes first, with its links."""
     return site(near_broker)
 
 
@@ -63,3 +65,18 @@ def way(request, site, near, far):
     if request.param == "within":
         return Way(near, near, site(near.broker))
     return Way(near, near, far) if request.param == "push" else Way(near, far, near)
+
+
+@pytest.fixture(params=["within", "dialled"])
+def up(request, site, near, far):
+    """The upstream of `near`'s federation."""
+    return site(near.broker) if request.param == "within" else far
+
+
+@pytest.fixture
+def migration(far, near_broker):
+    made = Migration(far, near_broker)
+    with contextlib.ExitStack() as stack:
+        stack.push(made.target)  # It is not entered, since the migration makes its vhost.
+        yield made
+    made.target.request("DELETE", "vhosts", far.vhost)

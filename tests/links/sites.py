@@ -9,7 +9,6 @@ from tests.support.operator import Operator
 from tests.support.waiting import wait_until
 
 QUORUM = {"x-queue-type": "quorum"}
-STREAM = {"x-queue-type": "stream"}
 
 
 def numbers(count, first=0):
@@ -25,6 +24,9 @@ class Site(Operator):
 
     def reconnect(self):
         self.amqp = self.channel()
+
+    def is_leveret(self):
+        return self.call("GET", "overview")["product_name"] == "Leveret"
 
     def uri(self, login="guest:guest", port=None):
         port = port or self.broker.port
@@ -87,6 +89,12 @@ class Site(Operator):
 
     def drain(self, queue):
         return self.bodies(queue, count) if (count := self.ready(queue)) else []
+
+    def drain_until(self, queue, last):
+        """The bodies without their repeats, once this one has come."""
+        seen = []
+        wait_until(lambda: seen.extend(self.drain(queue)) or last in seen, 40)
+        return list(dict.fromkeys(seen))
 
     def put_parameter(self, component, name, **value):
         """In a key, `_` stands for `-`. Returns the status and the answer."""

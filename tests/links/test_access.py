@@ -18,9 +18,7 @@ from tests.support.waiting import wait_until
 @pytest.fixture
 def maker(near, unique):
     """A policymaker in `near` who may read `in` and publish straight to queues."""
-    name = unique("maker")
-    near.call("PUT", "users", name, body={"password": "secret", "tags": "policymaker"})
-    near.permit(name, "", "^amq.default$", "^in$")
+    name = near.add_user(unique("maker"), "", "^amq.default$", "^in$", tags="policymaker")
     near.declare("in", "out", "secret")
     made = Site(near.broker, near.vhost, f"{name}:secret")
     made.name = name
@@ -152,8 +150,7 @@ def test_a_queue_says_that_its_shovel_is_stuck_and_tells_a_monitor_why(near, uni
     near.fill("in", [b"x"])
     near.shovel(near, near, dest_queue=None, dest_exchange="amq.direct")
     near.await_shovel("blocked")
-    user = near.add_user(unique("user"))
-    near.call("PUT", "users", user, body={"password": "secret", "tags": "management"})
+    user = near.add_user(unique("user"), tags="management")
     for login, is_told in (("guest:guest", True), (f"{user}:secret", False)):
         (hint,) = Operator(near.broker, login=login).call("GET", "queues", near.vhost, "in")[
             "hints"
@@ -162,9 +159,7 @@ def test_a_queue_says_that_its_shovel_is_stuck_and_tells_a_monitor_why(near, uni
 
 
 def test_the_log_does_not_end_by_saying_that_a_refused_link_is_running(near, far, unique):
-    name = unique("blind")
-    far.call("PUT", "users", name, body={"password": "secret", "tags": ""})
-    far.permit(name, ".*", ".*", "")
+    name = far.add_user(unique("blind"), read="")
     far.declare("in")
     near.shovel(far, near, src_uri=far.uri(f"{name}:secret"), reconnect_delay=0.05)
     wait_until(lambda: far.broker.log.count(f"refused for user '{name}'") >= 4)

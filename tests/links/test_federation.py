@@ -8,11 +8,6 @@ from tests.support.amqp import Inbox, consumer_count
 from tests.support.waiting import wait_until
 
 
-@pytest.fixture(params=["within", "dialled"])
-def up(request, site, near, far):
-    return site(near.broker) if request.param == "within" else far
-
-
 def test_bindings_old_and_new_are_copied_upstream_and_messages_come_down(near, up):
     near.subscribe("q", "old.*")
     near.subscribe("twin", "old.*")

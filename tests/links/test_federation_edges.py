@@ -3,9 +3,9 @@
 from tests.cli.conftest import leveret
 from tests.links.relay import Relay
 from tests.links.sites import Site, numbers
-from tests.links.test_federation import up  # noqa: F401
 from tests.support.amqp import Inbox, consumer_count
 from tests.support.daemon import Daemon
+from tests.support.streams import STREAM
 from tests.support.waiting import wait_until
 
 
@@ -60,7 +60,7 @@ def test_messages_wait_for_a_first_binding_and_for_room(near, far):
     assert dropped["routing_key"] == "gone"
 
 
-def test_a_queue_fetches_little_more_than_its_consumers_hold(near, up):  # noqa: F811
+def test_a_queue_fetches_little_more_than_its_consumers_hold(near, up):
     up.declare("q")
     up.fill("q", numbers(100))
     near.declare("q")
@@ -78,7 +78,7 @@ def test_a_queue_fetches_little_more_than_its_consumers_hold(near, up):  # noqa:
     assert not any(method.redelivered for method, _, _ in inbox.deliveries)
 
 
-def test_two_queues_that_federate_each_other_pass_nothing_to_and_fro(near, up):  # noqa: F811
+def test_two_queues_that_federate_each_other_pass_nothing_to_and_fro(near, up):
     for one, other in ((near, up), (up, near)):
         one.declare("q")
         one.federate(other, "^q$")
@@ -94,8 +94,7 @@ def test_a_link_has_the_rights_of_whoever_set_its_terms(near, site, unique):
     closed, name = site(near.broker), unique("maker")
     closed.declare("secret")
     closed.fill("secret", [b"x"])
-    near.call("PUT", "users", name, body={"password": "secret", "tags": "policymaker"})
-    near.permit(name, ".*", "^q$", ".*")
+    near.add_user(name, write="^q$", tags="policymaker")
     maker = Site(near.broker, near.vhost, f"{name}:secret")
     near.subscribe("q", "k")
     near.put_parameter("federation-upstream", "u", uri=closed.seen_from(near))
@@ -113,7 +112,7 @@ def test_a_link_has_the_rights_of_whoever_set_its_terms(near, site, unique):
 
 
 def test_a_policy_does_not_federate_a_stream(near, far):
-    near.declare("log", **{"x-queue-type": "stream"})
+    near.declare("log", **STREAM)
     near.declare("plain")
     near.federate(far, "^(log|plain)$")
     assert [link["queue"] for link in near.await_links()] == ["plain"]

@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-import re
+from functools import partial
 
 import pytest
 
@@ -10,7 +10,9 @@ from leveret import Broker
 from tests.cli.conftest import leveret
 from tests.links.sites import QUORUM, Site, numbers
 from tests.management.api import Api
+from tests.management.scraping import scrape, total
 from tests.support.daemon import Daemon
+from tests.support.topology import dead_letters_to
 from tests.support.waiting import wait_until
 
 
@@ -47,9 +49,7 @@ def test_a_crash_loses_nothing_and_does_not_begin_a_count_anew(own, far):
     assert own.drain("a") == numbers(500, 2000)
     assert list(dict.fromkeys(far.drain("sink") + own.drain("sink"))) == numbers(2000)
     for target in (far, own):
-        seen = []
-        wait_until(lambda: seen.extend(target.drain("out")) or b"2499" in seen)  # noqa: B023
-        assert list(dict.fromkeys(seen)) == numbers(2500)
+        assert target.drain_until("out", b"2499") == numbers(2500)
 
 
 def test_a_message_that_circles_within_one_broker_is_in_one_place_after_a_crash(own):
@@ -75,11 +75,6 @@ def test_a_message_that_circles_within_one_broker_is_in_one_place_after_a_crash(
     assert own.bodies("out", 1) == [b"tapped"]
 
 
-def metric(site, name):
-    text = Api(site.broker).request("GET", "/metrics/per-object").text
-    return float(re.search(rf"^{re.escape(name)} (\S+)$", text, re.M)[1])
-
-
 def test_what_a_stuck_link_holds_stays_within_the_memory_budget(own, far):
     far.declare("in")
     bodies = [body.rjust(150_000) for body in numbers(200)]
@@ -88,10 +83,11 @@ def test_what_a_stuck_link_holds_stays_within_the_memory_budget(own, far):
     own.await_shovel("blocked", pending=200)
     folder = own.broker.data_dir
     wait_until(lambda: sum(each.stat().st_size for each in folder.glob("*.segment")) > 28_000_000)
-    labels = f'{{name="s",type="shovel",vhost="{own.vhost}"}}'
-    assert metric(own, f"leveret_link_messages_pending{labels}") == 200
-    assert metric(own, f"leveret_link_stuck{labels}") == metric(own, "leveret_links_stuck") == 1
-    assert metric(own, 'rabbitmq_shovel_dynamic{status="running"}') == 1
+    metric = partial(total, scrape(Api(own.broker), "/metrics/per-object"))
+    link = {"name": "s", "type": "shovel", "vhost": own.vhost}
+    assert metric("leveret_link_messages_pending", **link) == 200
+    assert metric("leveret_link_stuck", **link) == metric("leveret_links_stuck") == 1
+    assert metric("rabbitmq_shovel_dynamic", status="running") == 1
     own.declare("out")
     own.amqp.queue_bind("out", "amq.fanout")
     own.await_shovel("terminated", "200001 bytes is larger than max_message_size")
@@ -131,7 +127,7 @@ def shovel_to(uri, **value):
     return {"parameters": [{"vhost": "/", "component": "shovel", "name": "s", "value": value}]}
 
 
-def status_of(broker):
+def site_of(broker):
     broker.management_port = int(broker.management_url.rpartition(":")[2])
     return Site(broker, "/")
 
@@ -139,7 +135,7 @@ def status_of(broker):
 def test_an_embedded_broker_retries_by_its_clock_and_keeps_its_shovels(connect):
     value = {"dest-exchange": "amq.fanout", "reconnect-delay": 3600}
     with Broker(definitions=shovel_to("amqp://", **value), management=True) as broker:
-        site, channel = status_of(broker), connect(broker.url).channel()
+        site, channel = site_of(broker), connect(broker.url).channel()
         channel.basic_publish("", "in", b"x")
         broker.clock.advance(365 * 86400)
         # From the twentieth on, the tries are an hour apart.
@@ -157,11 +153,12 @@ def test_an_alarm_at_the_destination_blocks_a_link_until_it_clears(connect, end)
     with Broker() as other:
         definitions = shovel_to(other.url if end == "other" else "amqp://", **{"dest-queue": "out"})
         with Broker(definitions=definitions, management=True) as broker:
-            site, blocked = status_of(broker), other if end == "other" else broker
+            site, blocked = site_of(broker), other if end == "other" else broker
             site.await_shovel()
             channel = connect(broker.url).channel()
-            dying = {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": "in"}
-            channel.queue_declare("wait", arguments={"x-message-ttl": 10**6} | dying)
+            channel.queue_declare(
+                "wait", arguments={"x-message-ttl": 10**6} | dead_letters_to("in")
+            )
             channel.basic_publish("", "wait", b"x")
             blocked.block_publishers()
             broker.clock.advance(1000)
@@ -175,7 +172,7 @@ def test_brokers_with_the_default_name_are_told_apart():
     """Or two would share a queue upstream, and the third would take a message for its own."""
     with contextlib.ExitStack() as stack:
         brokers = [stack.enter_context(Broker(management=True)) for _ in range(3)]
-        top, middle, last = sites = [stack.enter_context(status_of(each)) for each in brokers]
+        top, middle, last = sites = [stack.enter_context(site_of(each)) for each in brokers]
         for each in sites:
             each.subscribe("q", "k")
         middle.federate(top, max_hops=2)

@@ -7,23 +7,11 @@ import threading
 import pytest
 
 from tests.links.migrating import Migration, section, tally
-from tests.links.sites import QUORUM, STREAM, numbers
+from tests.links.sites import QUORUM, numbers
 from tests.support.amqp import Inbox, consumer_count, exists, publish
 from tests.support.daemon import Daemon
+from tests.support.streams import STREAM
 from tests.support.waiting import wait_until
-
-
-@pytest.fixture
-def migration(far, near_broker):
-    made = Migration(far, near_broker)
-    with contextlib.ExitStack() as stack:
-        stack.push(made.target)
-        yield made
-    made.target.request("DELETE", "vhosts", far.vhost)
-
-
-def is_leveret(site):
-    return site.call("GET", "overview")["product_name"] == "Leveret"
 
 
 def test_it_reports_and_then_carries_definitions_and_messages_over(migration, unique):
@@ -57,7 +45,7 @@ def test_it_reports_and_then_carries_definitions_and_messages_over(migration, un
     assert tally(output, "empty") == (0, 0, 0, 0)
     assert output.endswith("Moved 2,409 messages. None remain on the source.\n")
     method, properties, _ = target.receive("twin", 1)[0]
-    assert method.routing_key == "k" and (method.exchange == "x") == is_leveret(target)
+    assert method.routing_key == "k" and (method.exchange == "x") == target.is_leveret()
     assert (properties.headers, properties.app_id) == ({"CC": ["plain"], "n": 1}, "shop")
     assert target.drain("plain") == [b"routed", b"copied", *numbers(1200)]
     assert target.drain("quorum") == numbers(1200)
@@ -111,6 +99,14 @@ def test_under_traffic_it_can_be_stopped_and_run_again(migration, tmp_path, how)
         assert len(arrived) - sent[0] <= (500 if how == signal.SIGKILL else 0)
 
 
+def connections_of_migrate(site):
+    return [
+        each["name"]
+        for each in site.call("GET", "connections")
+        if each.get("client_properties", {}).get("connection_name") == "leveret migrate"
+    ]
+
+
 def test_it_forwards_while_applications_switch_over(migration, tmp_path):
     source, target = migration.source, migration.target
     source.declare("served", "unserved")
@@ -126,11 +122,10 @@ def test_it_forwards_while_applications_switch_over(migration, tmp_path):
 
         source.declare("late")
         source.fill("late", [b"x"])
-        wait_until(lambda: exists(target.connect(), "late"))
+        wait_until(lambda: exists(target.amqp.connection, "late"))
         assert target.bodies("late", 1) == [b"x"]
-        for connection in target.call("GET", "connections"):
-            if connection.get("client_properties", {}).get("connection_name") == "leveret migrate":
-                target.request("DELETE", "connections", connection["name"])
+        for name in wait_until(lambda: connections_of_migrate(target), 30):
+            target.request("DELETE", "connections", name)
         source.fill("unserved", [b"after the loss"])
         assert target.bodies("unserved", 1) == [b"after the loss"]
         process.send_signal(signal.SIGTERM)
@@ -220,9 +215,7 @@ def test_the_target_can_be_killed_in_the_middle(far, tmp_path):
             wait_until(lambda: "in vhost" in process.said().partition("are copied")[2])
             broker.start()
             target.reconnect()
-            seen = []
-            wait_until(lambda: seen.extend(target.drain("q")) or b"5999" in seen, 40)
-            assert list(dict.fromkeys(seen)) == numbers(6000)
+            assert target.drain_until("q", b"5999") == numbers(6000)
             process.send_signal(signal.SIGTERM)
             assert process.wait(40) == 0
 

@@ -3,11 +3,10 @@
 import pytest
 
 from tests.links.migrating import section
-from tests.links.test_migrate import migration  # noqa: F401
 from tests.support.amqp import channel_error, publish
 
 
-def test_delayed_messages_and_a_link_to_the_target_are_named(migration):  # noqa: F811
+def test_delayed_messages_and_a_link_to_the_target_are_named(migration):
     source = migration.source
     source.amqp.exchange_declare(
         "later", "x-delayed-message", arguments={"x-delayed-type": "fanout"}

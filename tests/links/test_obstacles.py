@@ -3,9 +3,11 @@
 import pytest
 
 from tests.links.relay import Relay
-from tests.links.sites import QUORUM, STREAM, numbers
+from tests.links.sites import QUORUM, Site, numbers
 from tests.support.amqp import consumer_count, publish
 from tests.support.raw import RawClient
+from tests.support.streams import STREAM
+from tests.support.topology import dead_letters_to
 from tests.support.waiting import wait_until
 
 FULL = {"x-max-length": 5, "x-overflow": "reject-publish"}
@@ -14,8 +16,7 @@ FULL = {"x-max-length": 5, "x-overflow": "reject-publish"}
 def strict_source(site, limit=0):
     """With no limit given, a message that comes back even once goes to `dead`."""
     site.declare("dead")
-    dying = {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": "dead"}
-    site.declare("in", **QUORUM, **dying, **{"x-delivery-limit": limit})
+    site.declare("in", **QUORUM, **dead_letters_to("dead"), **{"x-delivery-limit": limit})
 
 
 def await_refusals(site, count):
@@ -86,16 +87,15 @@ def test_a_full_queue_gets_the_rest_in_order_as_it_makes_room(way):
     assert way.source.ready("dead") == 0
 
 
-def test_a_refused_user_id_uses_up_no_delivery_limit(way):
+def test_a_refused_user_id_uses_up_no_delivery_limit(way, unique):
     strict_source(way.source)
     way.target.declare("out")
+    name = unique("mover")
     for site in (way.source, way.owner, way.target):
-        site.add_user(name := f"mover-{way.owner.vhost}".replace("/", ""))
-    for site in (way.owner, way.target):
-        site.call("PUT", "users", name, body={"password": "secret", "tags": "policymaker"})
+        site.add_user(name, tags="policymaker")
     way.source.fill("in", numbers(40))
     way.source.fill("in", numbers(10, 40), user_id="guest")
-    mover = type(way.owner)(way.owner.broker, way.owner.vhost, f"{name}:secret")
+    mover = Site(way.owner.broker, way.owner.vhost, f"{name}:secret")
     to = way.target.seen_from(way.owner).replace("guest:guest", f"{name}:secret")
     mover.shovel(way.source, way.target, dest_uri=to)
     await_refusals(way.owner, 4)

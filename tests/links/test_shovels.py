@@ -53,7 +53,7 @@ def test_from_an_exchange_to_an_exchange(way, key):
 
 
 def test_what_it_has_gathered_from_an_exchange_outlasts_it(near):
-    if near.call("GET", "overview")["product_name"] != "Leveret":
+    if not near.is_leveret():
         pytest.skip("RabbitMQ drops it")
     near.shovel(near, near, src_queue=None, src_exchange="amq.fanout", dest_predeclared=True)
     wait_until(lambda: len(near.call("GET", "bindings", near.vhost)) == 2)

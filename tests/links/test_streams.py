@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.links.sites import STREAM, numbers
+from tests.links.sites import numbers
+from tests.support.streams import STREAM
 
 
 @pytest.mark.parametrize("start", ["first", "next"])

@@ -41,9 +41,9 @@ class Operator:
         assert status < 300, (status, answer)
         return answer
 
-    def add_user(self, name, configure=".*", write=".*", read=".*"):
+    def add_user(self, name, configure=".*", write=".*", read=".*", tags=""):
         """The password is `secret`."""
-        self.call("PUT", "users", name, body={"password": "secret", "tags": ""})
+        self.call("PUT", "users", name, body={"password": "secret", "tags": tags})
         self.permit(name, configure, write, read)
         return name
 
