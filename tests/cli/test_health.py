@@ -13,7 +13,7 @@ import pytest
 
 from leveret.broker.cli.ctl.api import Api, HttpError
 from tests.cli.conftest import leveret
-from tests.support.amqp import connection_error, drain, message_count, publish
+from tests.support.amqp import connection_error, drain, message_count, publish, wait_for_close
 from tests.support.daemon import Daemon
 
 
@@ -155,7 +155,7 @@ def test_stop_app_keeps_clients_out_and_start_app_drops_what_is_transient(daemon
     for _ in range(2):
         assert leveret(*local, "stop_app").status == 0
     with connection_error(320):
-        channel.connection.sleep(15)
+        wait_for_close(channel.connection)
     with pytest.raises(pika.exceptions.AMQPConnectionError):
         connect(daemon.url)
     for command, status in {"ping": 69, "check_running": 69, "status": 64}.items():

@@ -239,7 +239,7 @@ def test_closed_streams_lose_nothing_and_give_no_traceback(channel):
     assert drain(channel, "q") == [b"kept"]
 
 
-def test_lines_flow_while_both_ends_stay_open(channel):
+def test_lines_flow_while_both_ends_stay_open():
     with start("publish", "q", stdin=subprocess.PIPE) as publisher, start("consume", "q") as taker:
         for line in (b"first\n", b"second\n"):
             publisher.stdin.write(line)

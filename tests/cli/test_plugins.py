@@ -120,3 +120,11 @@ def test_the_http_api_of_a_running_broker_closes_only_by_a_restart(tmp_path):
         daemon.crash_and_restart()
         assert daemon.management_port == 0 and "turns the HTTP API off" in daemon.log
         assert plugins(*ours, "disable", MANAGEMENT).status == 0
+
+
+def test_the_event_exchange_is_enabled_for_the_next_start(shared, tmp_path):
+    (tmp_path / "rabbitmq.conf").touch()
+    line = ("plugins", "--config", tmp_path, "--data-dir", shared.data_dir, "enable")
+    leveret(*line, "rabbitmq_event_exchange").assert_fails(70, "--offline")
+    assert "next starts" in leveret(*line, "--offline", "rabbitmq_event_exchange").out
+    assert "rabbitmq_event_exchange" in (tmp_path / "enabled_plugins").read_text()

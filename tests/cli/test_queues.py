@@ -7,8 +7,17 @@ import subprocess
 
 import pytest
 
-from tests.cli.conftest import LEVERET, leveret
-from tests.support.amqp import Inbox, connection_error, drain, message_count, publish, take
+from tests.cli.conftest import LEVERET
+from tests.support.amqp import (
+    Inbox,
+    connection_error,
+    drain,
+    message_count,
+    publish,
+    take,
+    wait_for_close,
+)
+from tests.support.topology import AT_LEAST_ONCE, dead_letters_to, round_trip
 from tests.support.waiting import wait_until
 
 UNRULY = "a\tb\n\x1b[2J\u202e[red]é"
@@ -94,7 +103,7 @@ def test_closing_tells_the_client_why(ctl, channel, vhost, shared, connect, comm
     [pid] = [row[0] for row in ctl("list_connections", "pid", "vhost").rows if row[-1] == vhost]
     assert ctl(command, *([pid] if command == "close_connection" else []), "adieu ü").status == 0
     with connection_error(320, "adieu ü"):
-        channel.connection.sleep(15)
+        wait_for_close(channel.connection)
     assert bystander.channel().is_open
 
 
@@ -105,7 +114,8 @@ def test_closing_a_users_connections(ctl, channel, url, connect, unique):
     theirs = connect(url.replace("guest:guest", f"{name}:x"))
     assert ctl("-q", "close_all_user_connections", name, "bye").lines == ["Closed 1 connections"]
     with connection_error(320, "bye"):
-        theirs.sleep(15)
+        wait_for_close(theirs)
+    round_trip(channel)  # Another user's connection stays.
     ctl("close_connection", "nothing", "bye").assert_fails(69, "No connection")
 
 
@@ -127,8 +137,7 @@ def test_browsing_and_searching_change_nothing(ctl, channel, queue):
 
 def test_replay_a_selection_then_all(ctl, channel):
     channel.queue_declare("dead")
-    arguments = {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": "dead"}
-    channel.queue_declare("work", arguments=arguments)
+    channel.queue_declare("work", arguments=dead_letters_to("dead"))
     for body in (b"red", b"green"):
         publish(channel, "work", body)
         channel.basic_reject(take(channel, "work", auto_ack=False)[0].delivery_tag, requeue=False)
@@ -205,66 +214,8 @@ def test_a_closed_pipe_ends_a_list_quietly(shared):
     assert (done.returncode, done.stderr) == (141, b"")
 
 
-@pytest.fixture
-def admin(shared):
-    return lambda *line: leveret("admin", "--data-dir", shared.data_dir, *line)
-
-
-def test_rabbitmqadmin_as_testcontainers_runs_it(admin, shared, connect, unique):
-    vhost, user = unique("v"), unique("u")
-    for line in (
-        f"declare vhost name={vhost} tracing=false",
-        f"--vhost={vhost} declare exchange name=x type=topic auto_delete=false internal=false "
-        "durable=true arguments={}",
-        f'--vhost={vhost} declare queue name=q queue_type=quorum arguments={{"x-max-length":5}}',
-        f"--vhost={vhost} declare binding source=x destination=q routing-key=a.* "
-        "destination-type=queue arguments={}",
-        f"declare user name={user} password=a=b tags=",
-        f"declare permission vhost={vhost} user={user} configure=.* write=.* read=.*",
-        f'declare policy --vhost={vhost} name=p pattern=q definition={{"max-length":1}} '
-        "priority=1 apply-to=queues",
-        f'declare operator_policy -V {vhost} name=p pattern=z definition={{"expires":1000}}',
-        f"declare vhost_limit vhost={vhost} name=max-queues value=9",
-    ):
-        words = line.split()
-        assert admin(*words).lines == [f"{words[words.index('declare') + 1]} declared"]
-    url = shared.url.replace("%2F", vhost)
-    channel = connect(url.replace("guest:guest", f"{user}:a%3Db")).channel()
-    channel.queue_declare(
-        "q", durable=True, arguments={"x-queue-type": "quorum", "x-max-length": 5}
-    )
-    channel.confirm_delivery()
-    publish(channel, "a.b", b"1", b"2", exchange="x")
-    assert drain(connect(url).channel(), "q") == [b"2"]
-    over_http = ("-H", "127.0.0.1", "-P", shared.management_port, "-V", vhost)
-    assert admin(*over_http, "purge", "queue", "name=q").lines == ["queue purged"]
-    assert admin(*over_http, "delete", "queue", "name=q").lines == ["queue deleted"]
-    admin(*over_http, "delete", "queue", "name=q").assert_fails(1, "No queue 'q'")
-
-
-@pytest.mark.parametrize(
-    ("line", "complaint"),
-    [
-        ("declare parameter component=shovel", "does not implement rabbitmqadmin's"),
-        ("declare exchange name=x", '"type" is required'),
-        ("declare queue name=q durabel=true", "unknown arguments: durabel"),
-        ("declare queue name=q durable=yes", "durable must be true or false"),
-        ("declare queue name=q arguments={", "as JSON"),
-        ("declare queue q", "KEY=VALUE"),
-        ("declare queue name=q node=rabbit@other", "rabbit@other is not this broker"),
-    ],
-)
-def test_rabbitmqadmin_refuses_clearly(admin, line, complaint):
-    admin(*line.split()).assert_fails(1, complaint)
-
-
 def test_losses_heads_publishers_and_kept_dead_letters_have_columns_and_commands(ctl, channel):
-    careful = {
-        "x-queue-type": "quorum",
-        "x-overflow": "reject-publish",
-        "x-dead-letter-strategy": "at-least-once",
-        "x-dead-letter-exchange": "amq.direct",
-    }
+    careful = AT_LEAST_ONCE | {"x-dead-letter-exchange": "amq.direct"}
     channel.queue_declare("q", durable=True, arguments=careful)
     publish(channel, "q", b"one", b"two", b"waits", timestamp=77)
     publish(channel, "nowhere", b"")

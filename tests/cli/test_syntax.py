@@ -1,4 +1,4 @@
-"""What `leveret ctl` does with no broker."""
+"""What `leveret ctl` and the other commands do with no broker."""
 
 import inspect
 import math
@@ -96,7 +96,7 @@ def test_each_usage_fits_its_function():
     for command in COMMANDS.values():
         for count in command.word_counts:
             words = ["word"] * (9 if count == math.inf else count)
-            assert inspect.signature(command.function).bind(None, *words)
+            inspect.signature(command.function).bind(None, *words)  # Or it raises TypeError.
 
 
 def test_the_manual_and_the_help_name_every_command():

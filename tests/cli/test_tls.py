@@ -22,4 +22,4 @@ def test_the_brokers_certificate_must_be_trusted(tmp_path, monkeypatch):
         assert leveret(*ping).lines == ["Ping succeeded"]
         assert leveret("admin", "--data-dir", daemon.data_dir, "declare", "queue", "name=q").lines
         assert leveret("publish", amqps, "q", "x").lines == []
-        assert leveret("consume", amqps, "q", "--idle", 0.5).lines == ["x"]
+        assert leveret("consume", amqps, "q", "-n", 1).lines == ["x"]

@@ -65,14 +65,6 @@ def test_trace_on_and_off(ctl, vhost):
     ctl("trace_on", "-p", "nowhere").assert_fails(65, "does not exist")
 
 
-def test_the_event_exchange_is_enabled_for_the_next_start(shared, tmp_path):
-    (tmp_path / "rabbitmq.conf").touch()
-    line = ("plugins", "--config", tmp_path, "--data-dir", shared.data_dir, "enable")
-    leveret(*line, "rabbitmq_event_exchange").assert_fails(70, "--offline")
-    assert "next starts" in leveret(*line, "--offline", "rabbitmq_event_exchange").out
-    assert "rabbitmq_event_exchange" in (tmp_path / "enabled_plugins").read_text()
-
-
 def test_a_url_that_leads_to_the_amqp_port_is_called_so(shared):
     url = f"--url=http://127.0.0.1:{shared.port}"
     leveret("trace", url).assert_fails(1, "speaks AMQP on that port")
