@@ -6,7 +6,7 @@ from urllib.parse import quote
 
 import click
 
-from leveret.broker.access.passwords import ALGORITHM_PREFIX
+from leveret.broker.access.passwords import ALGORITHM_PREFIX, ALGORITHMS
 from leveret.broker.cli.ctl.api import Api, path
 from leveret.broker.cli.ctl.call import json_value
 from leveret.broker.cli.ctl.failure import Failure
@@ -146,7 +146,7 @@ def _declare(api: Api, url: str | None, kind: str, given: dict[str, str]) -> Non
         body["apply-to"] = body.pop("apply_to")
     if "queue_type" in body and isinstance(body.setdefault("arguments", {}), dict):
         body["arguments"]["x-queue-type"] = body.pop("queue_type")
-    if body.get("hashing_algorithm") in ("sha256", "sha512", "md5"):
+    if body.get("hashing_algorithm") in ALGORITHMS:
         body["hashing_algorithm"] = ALGORITHM_PREFIX + body["hashing_algorithm"]
     new_local_vhost = kind == "vhost" and api.folder is not None and api.find(*place) is None
     api.request("POST" if kind == "binding" else "PUT", path(*place), body)

@@ -24,6 +24,9 @@ from leveret.storage.worker import Cancellable, Loop
 SHARE: Final = 12_000
 BYTES_PER_UNIT_SHIFT: Final = 7
 _CHORE_UNITS: Final = 10
+# Work that is put off cannot be stopped, so past a few chores it is paid for in advance.
+_FEW_CHORES: Final = 16
+_PUT_OFF_UNITS: Final = 40
 _UNITS_PER_MICROSECOND: Final = 3
 _UNITS_BETWEEN_LOOKS: Final = 1000
 
@@ -92,16 +95,21 @@ class Turns:
     def defer(self, chore: Chore) -> None:
         """Do the chore at the end of this step."""
         if self._depth:
-            self._deferred.append(chore)
+            self._put_off(chore, self._deferred)
         else:
             self.soon(chore)
 
     def at_end(self, chore: Chore) -> None:
         """Do the chore at the end of this turn, and so still in its batch."""
         if self._depth:
-            self._closing.append(chore)
+            self._put_off(chore, self._closing)
         else:
             chore()
+
+    def _put_off(self, chore: Chore, chores: list[Chore]) -> None:
+        chores.append(chore)
+        if len(chores) > _FEW_CHORES:
+            self.spent += _PUT_OFF_UNITS
 
     def end_step(self) -> None:
         while self._deferred:

@@ -47,6 +47,7 @@ class PageRead:
         self._plan: list[tuple[Stretch, int, int, int]] = []
 
     def start(self) -> None:
+        self._context.turns.spent += _READ_UNITS
         first = next(self._stretches_from(self._order))
         each = first.size // first.count
         self._size = max(self._context.memory.share(), each, 1)

@@ -258,14 +258,14 @@ class WorkQueue(Queue):
         """The next message to deliver. With none, the queue is empty or will resume by itself."""
         turns = self.context.turns
         while self.depth.count:
-            lane = self.front()
-            entry = lane.peek()
-            if entry is None:
-                return None
             if turns.is_spent():
                 if not self._advancing:
                     self._advancing = True
                     turns.soon(self._resume)
+                return None
+            lane = self.front()
+            entry = lane.peek()
+            if entry is None:
                 return None
             turns.spend(_DELIVERY_UNITS, entry.size)
             if lane.due(entry) > self.context.clock.now:

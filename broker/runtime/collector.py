@@ -26,6 +26,7 @@ _CHECK_SECONDS = 5
 _OBJECTS_PER_THING = 100
 _THINGS_PER_LINK = 5  # Its two ends, each with a task and perhaps a connection, and its pump.
 _SPARE_OBJECTS = 200_000
+_BLOCKS_PER_OBJECT = 2  # Its own, and about one more for its items, numbers and strings.
 
 
 class Collector:
@@ -81,11 +82,10 @@ class Collector:
     def _check(self) -> None:
         asyncio.get_running_loop().call_later(_CHECK_SECONDS, self._check)
         most = self._spare + _OBJECTS_PER_THING * self._things()
-        if self._frozen > most:
-            # Many frozen objects have been freed since. The allocator gives a bound at little cost.
-            self._frozen = min(self._frozen, sys.getallocatedblocks())
-        if self._frozen > most:
-            self._frozen = gc.get_freeze_count()
+        # Counting frozen objects holds up clients too, so the allocator's quick count comes first.
+        if self._frozen <= most or sys.getallocatedblocks() <= _BLOCKS_PER_OBJECT * most:
+            return
+        self._frozen = gc.get_freeze_count()
         if self._frozen > most:
             gc.unfreeze()
             gc.collect()

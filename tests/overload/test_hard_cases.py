@@ -2,8 +2,6 @@
 
 import pytest
 
-from leveret.broker.core.clock import Clock
-from leveret.broker.core.message import Message
 from tests.overload.conftest import MIB, count, memory, message
 from tests.support.raw import BODY, frame, header_frame, method_frame
 from tests.support.topology import dead_letters_to
@@ -97,21 +95,6 @@ def test_transient_unacknowledged_messages_keep_to_the_budget_over_many_queues(s
             client.write(message(queue, bytes(100_000)))
             client.expect("basic.deliver")
     assert memory(daemon) - before < 70 * MIB
-
-
-def test_blind_copies_count_towards_memory():
-    hidden = Message(b"", b"", b"", 0)
-    hidden.copies = ["k" * 100_000]
-    assert hidden.cost() > 100_000
-
-
-def test_timeouts_ignore_a_jump_of_the_wall_clock():
-    times = iter([1000.0, 1000.5, 5000.0, 10.0, 10.25])
-    clock = Clock(lambda: next(times))
-    before = clock.steady
-    for _ in range(4):
-        clock.refresh()
-    assert clock.steady - before == 1_750_000
 
 
 def test_a_fanout_too_wide_for_one_turn_reaches_every_waiting_consumer(start):

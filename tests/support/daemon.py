@@ -98,6 +98,7 @@ class Daemon:
 
     def crash_and_restart(self):
         self.kill()
+        assert "Traceback" not in self.log, self.log  # The next run overwrites it.
         self.start()
 
     def __enter__(self):
