@@ -103,8 +103,8 @@ async def _run(flags: Flags, configuration: Configuration, logs: Logs) -> None:
         loop.add_signal_handler(number, service.stop_requested.set)
     loop.add_signal_handler(signal.SIGHUP, reloader.on_hangup)
     await service.start()
-    Collector(lambda: service if isinstance(service, Service) else service.service)
-    service.on_recovered.append(gc.unfreeze)  # Or the state before `start_app` would not be freed.
+    collector = Collector(lambda: service if isinstance(service, Service) else service.service)
+    service.on_recovered.append(collector.thaw_soon)
     try:
         with _pid_file(configuration.get("pid_file")):
             startup_log.info("Server startup complete")

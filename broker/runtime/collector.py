@@ -20,8 +20,10 @@ from collections.abc import Callable
 from leveret.broker.runtime.service import Service
 
 _SLOW_SECONDS = 0.004
-_YOUNG_SECONDS = 0.05
+_COLLECT_SECONDS = 0.05
 _CHECK_SECONDS = 5
+_NEVER = 1 << 30
+_BURST_OBJECTS = 50_000
 # Several times what a queue, a binding, a connection or a channel takes.
 _OBJECTS_PER_THING = 100
 _THINGS_PER_LINK = 5  # Its two ends, each with a task and perhaps a connection, and its pump.
@@ -34,14 +36,18 @@ class Collector:
         """A standby has no `service`."""
         self._service = service
         self._began = 0.0
-        self._young_seconds = 0.0  # What young collections have taken since the last full one.
+        self._seconds = 0.0  # Spent in collections, since the last full one.
+        self._must_thaw = False
         self._freeze_all()
         gc.callbacks.append(self._watch)
-        # Full collections come sooner, while there is still little for them to walk.
-        gc.set_threshold(2000, 4, 1)
+        gc.set_threshold(2000, 4, _NEVER)  # Full collections are left to `_collect`.
         gc.enable()
-        self._collect_young()
+        self._collect()
         self._check()
+
+    def thaw_soon(self) -> None:
+        """For when the broker has replaced its state, much of which may be frozen."""
+        self._must_thaw = True
 
     def _freeze_all(self) -> None:
         gc.freeze()
@@ -64,29 +70,38 @@ class Collector:
     def _watch(self, phase: str, details: dict[str, int]) -> None:
         if phase == "start":
             self._began = time.thread_time()
-            return
-        took = time.thread_time() - self._began
-        if details["generation"] < 2:
-            self._young_seconds += took
-            return
-        self._young_seconds = 0.0
-        if took > _SLOW_SECONDS:
-            self._frozen += len(gc.get_objects())
-            gc.freeze()
+        else:
+            self._seconds += time.thread_time() - self._began
 
-    def _collect_young(self) -> None:
-        """Their survivors pile up too, and the time that they took tells how many those may be."""
-        asyncio.get_running_loop().call_later(_YOUNG_SECONDS, self._collect_young)
-        gc.collect(2 if self._young_seconds > _SLOW_SECONDS else 1)
+    def _collect(self) -> None:
+        asyncio.get_running_loop().call_later(_COLLECT_SECONDS, self._collect)
+        gc.collect(1)
+        # The time that young collections have taken tells how many survivors there may be.
+        if self._seconds < _SLOW_SECONDS:
+            return
+        self._seconds = 0.0
+        # So many come only from one long turn, such as a message that wakes thousands of queues.
+        # They are likely to last, and a full collection would add to that wait.
+        count = len(gc.get_objects())
+        if count <= _BURST_OBJECTS:
+            count -= gc.collect()
+        if count > _BURST_OBJECTS or self._seconds > _SLOW_SECONDS:
+            self._frozen += count
+            gc.freeze()
+        self._seconds = 0.0
 
     def _check(self) -> None:
         asyncio.get_running_loop().call_later(_CHECK_SECONDS, self._check)
-        most = self._spare + _OBJECTS_PER_THING * self._things()
-        # Counting frozen objects holds up clients too, so the allocator's quick count comes first.
-        if self._frozen <= most or sys.getallocatedblocks() <= _BLOCKS_PER_OBJECT * most:
-            return
-        self._frozen = gc.get_freeze_count()
-        if self._frozen > most:
+        if self._must_thaw or self._has_too_many():
+            self._must_thaw = False
             gc.unfreeze()
             gc.collect()
             self._freeze_all()
+
+    def _has_too_many(self) -> bool:
+        most = self._spare + _OBJECTS_PER_THING * self._things()
+        # Counting frozen objects holds up clients too, so the allocator's quick count comes first.
+        if self._frozen <= most or sys.getallocatedblocks() <= _BLOCKS_PER_OBJECT * most:
+            return False
+        self._frozen = gc.get_freeze_count()
+        return self._frozen > most

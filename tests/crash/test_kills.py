@@ -24,7 +24,7 @@ class Traffic:
 
     def __init__(self, url):
         self.url = url
-        self.sent = 0
+        self.sent = self.rejected = 0
         self.confirmed = set()
 
     def declare(self):
@@ -79,7 +79,9 @@ class Traffic:
         assert kept == sorted(set(kept))
         assert self.confirmed <= set(kept)
         # The fanout and each dead-lettering are whole, and the queues keep their order.
-        assert self.drain("dead") + self.drain("work") == kept
+        dead = self.drain("dead")
+        assert dead + self.drain("work") == kept
+        self.rejected += len(dead)
         self.confirmed = set()
 
 
@@ -101,3 +103,4 @@ def test_kills_under_load_lose_nothing(daemon):
         if kill % 5 == 4 or kill == KILLS - 1:
             assert traffic.confirmed
             traffic.check()
+    assert traffic.rejected

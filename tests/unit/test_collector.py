@@ -5,7 +5,7 @@ import sys
 import textwrap
 
 PROGRAM = """
-import asyncio, gc
+import asyncio, gc, weakref
 from leveret.broker.runtime.collector import Collector
 
 async def main():
@@ -37,9 +37,25 @@ def test_frozen_cycles_are_freed_once_there_are_too_many():
         cycles = [[] for _ in range(600_000)]
         for cycle in cycles:
             cycle.append(cycle)
-        gc.collect()
+        gc.collect(1)
+        collector._collect()
         assert gc.get_freeze_count() > len(cycles)
         del cycles, cycle
         collector._check()
         assert gc.get_freeze_count() < 300_000
+    """)
+
+
+def test_a_replaced_state_is_freed_though_it_is_frozen():
+    run("""
+        def state(): ...
+        state.cycle = state
+        watched = weakref.ref(state)
+        gc.freeze()
+        del state
+        collector._check()
+        assert watched()
+        collector.thaw_soon()
+        collector._check()
+        assert not watched()
     """)
