@@ -91,18 +91,18 @@ def encode_index(runs: list[Run], offset: int) -> list[bytes]:
     pieces = [bytes([INDEX])]
     offset += 1
     out = BytesWriter()
-    written: dict[Rows, tuple[int, bytes, int]] = {}  # An offset, the bytes and their checksum.
+    written: dict[Rows, Run] = {}  # The first run that has each.
     for run in runs:
         rows = run.rows
         assert rows is not None
-        if rows not in written:
-            data = rows.first(rows.count)
-            written[rows] = offset, data, crc32(data)
-            pieces.append(data)
-            offset += len(data)
-        run.index_at, data, run.index_checksum = written[rows]
-        if run.filed < rows.count:
-            run.index_checksum = crc32(data[: run.filed * ROW_SIZE])
+        alike = written.setdefault(rows, run)
+        if alike is run:
+            pieces.append(rows.close())
+            run.index_at = offset
+            offset += len(pieces[-1])
+        run.index_at = alike.index_at
+        is_same = alike is not run and alike.filed == run.filed
+        run.index_checksum = alike.index_checksum if is_same else crc32(rows.first(run.filed))
         write_i64_be(out, run.base)
         write_i64_be(out, run.lane)
         write_i64_be(out, run.index_at)
@@ -114,10 +114,10 @@ def encode_index(runs: list[Run], offset: int) -> list[bytes]:
         out.append(1 if run.has_transient else 0)
         write_i64_be(out, run.oldest)
     directory = out.getvalue()
-    write_u32_be(out, _DATED | len(directory))
-    write_u32_be(out, crc32(directory))
-    pieces.append(out.getvalue())
-    return pieces
+    footer = BytesWriter()
+    write_u32_be(footer, _DATED | len(directory))
+    write_u32_be(footer, crc32(directory))
+    return [*pieces, directory, footer.getvalue()]
 
 
 @final

@@ -62,9 +62,10 @@ class Rows:
 
     def __init__(self, start: bytes) -> None:
         self.count = len(start) // ROW_SIZE
-        self._writer = BytesWriter()
-        self._writer.write(start)
-        self._full = b""  # The rows once the run is full, so that a read need not copy them.
+        writer = BytesWriter()
+        writer.write(start)
+        self._writer: BytesWriter | None = writer
+        self._closed = b""
         self._last_slot = -1
         self._last_offset = 0
 
@@ -80,6 +81,7 @@ class Rows:
     ) -> None:
         """`index.py` reads the row back."""
         out = self._writer
+        assert out is not None
         write_u16_be(out, slot)
         out.append(1 if persistent else 0)
         write_i64_be(out, offset)
@@ -91,13 +93,20 @@ class Rows:
         self._last_slot = slot
         self._last_offset = offset
         if self.count == RUN_SLOTS:
-            self._full, self._writer = out.getvalue(), BytesWriter()
+            self.close()
+
+    def close(self) -> bytes:
+        """All its rows, once it takes no more. They then need less memory, and no copy to read."""
+        self._closed = self.first(self.count)
+        self._writer = None
+        return self._closed
 
     def ends_with(self, count: int, slot: int, offset: int) -> bool:
         return self.count == count and self._last_offset == offset and self._last_slot == slot
 
     def first(self, count: int) -> bytes:
-        data = self._full or self._writer.getvalue()
+        writer = self._writer  # The log's thread may close it meanwhile.
+        data = self._closed if writer is None else writer.getvalue()
         return data if count == self.count else data[: count * ROW_SIZE]
 
 

@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from leveret.broker.runtime.cluster_node import ClusterNode
 
 _BUSY_POLL_MICROSECONDS = 200
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 log = logging.getLogger("leveret.config")
 startup_log = logging.getLogger("leveret.startup")
@@ -79,6 +79,7 @@ def _tune_process() -> None:
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_MMAP_THRESHOLD, 4 << 20)
         mallopt(_M_TRIM_THRESHOLD, 16 << 20)
+        mallopt(_M_ARENA_MAX, 1)  # Or what one thread has freed is of no use to another.
     # Start-up makes many objects that last, and no garbage. `_run` turns collection on again.
     gc.disable()
 
