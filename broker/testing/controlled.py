@@ -47,6 +47,8 @@ class Controlled(ABC):
             raise RuntimeError("the broker has been stopped") from None
 
     def _or_own(self, vhost: str | None) -> str:
+        if self._vhost is not None and vhost not in (None, self._vhost):
+            raise ValueError(f"these are the controls of vhost {self._vhost!r}, not of {vhost!r}")
         return (self._vhost or "/") if vhost is None else vhost
 
     # Looking

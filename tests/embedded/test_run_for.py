@@ -162,3 +162,17 @@ async def test_blocking_the_consumers_own_loop_is_explained(broker):
 def test_a_bad_value_is_refused(broker, bad):
     with pytest.raises(ValueError, match="number of seconds"):
         broker.clock.run_for(**{"seconds": 1} | bad)
+
+
+@pytest.mark.parametrize("how", ["reset", "delete"])
+def test_it_does_not_wait_for_a_message_whose_queue_is_gone(broker, channel, how):
+    publish(channel, "orders", b"17")
+    next(channel.consume("orders"))
+    with pytest.raises(TimeoutError, match="holds 1 message"):
+        broker.clock.run_for(10, timeout=0.01)
+    if how == "reset":
+        broker.reset()
+    else:
+        channel.queue_delete("orders")
+    broker.clock.run_for(10)
+    assert broker.clock.now() > time.time() + 9

@@ -363,3 +363,8 @@ def test_the_brokers_reset_ends_the_faults_of_its_vhosts_and_deletes_copies(brok
     publish(channel, "orders", b"m")
     with pytest.raises(LookupError):
         mine.queues()
+
+
+def test_its_controls_refuse_to_look_into_another_vhost(broker):
+    with broker.fresh_vhost() as mine, pytest.raises(ValueError, match="not of '/'"):
+        mine.queues(vhost="/")

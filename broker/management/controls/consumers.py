@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter
+from collections.abc import Iterator
 
 from leveret.broker.amqp.channel import Channel
 from leveret.broker.amqp.deliveries import Subscription, subscription_of
@@ -19,9 +20,25 @@ def _channels(scope: Scope) -> list[tuple[Session, Channel]]:
 
 
 def _is_behind(channel: Channel) -> bool:
-    """What `basic.get` took does not count: it is usually the test itself that holds that."""
     deliveries = channel.deliveries
-    return deliveries.pushed > 0 or (channel.output.congested and bool(deliveries.subscriptions))
+    if channel.output.congested and deliveries.subscriptions:
+        return True
+    return deliveries.pushed > 0 and next(_awaited(channel), None) is not None
+
+
+def _awaited(channel: Channel) -> Iterator[Entry]:
+    """Its unanswered deliveries, oldest first.
+
+    What `basic.get` took does not count: it is usually the test itself that holds that. Nor does a
+    message whose queue has been deleted or reset, which may be left over from an earlier test.
+    """
+    tag = 0
+    while entries := channel.deliveries.unacked.following(tag):
+        tag = entries[-1].tag
+        for entry in entries:
+            subscription = subscription_of(entry)
+            if not subscription.pulled and not subscription.queue.deleted:
+                yield entry
 
 
 class Answers:
@@ -74,13 +91,9 @@ def _held(channel: Channel) -> list[tuple[Subscription, Entry, int]]:
     """Each consumer, its oldest delivery and their number. A cancelled one may hold some too."""
     oldest: dict[Subscription, Entry] = {}
     counts: Counter[Subscription] = Counter()
-    tag = 0
-    while entries := channel.deliveries.unacked.following(tag):
-        tag = entries[-1].tag
-        for entry in entries:
-            if not (subscription := subscription_of(entry)).pulled:
-                oldest.setdefault(subscription, entry)
-                counts[subscription] += 1
+    for entry in _awaited(channel):
+        oldest.setdefault(subscription_of(entry), entry)
+        counts[subscription_of(entry)] += 1
     return [(each, entry, counts[each]) for each, entry in oldest.items()]
 
 
