@@ -57,7 +57,7 @@ function openPolicyForm(kind, existing) {
         row(input("Name", "name", { required: true }), vhostField(session.vhosts.filter(mayList))),
       input("Pattern", "pattern", {
         class: "mono",
-        required: true,
+        required: existing?.pattern !== "",
         value: existing?.pattern,
         help: "A regular expression for names, such as ^orders\\.",
       }),
