@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 
-from tests.management.api import Api
+from tests.support.api import Api
 from tests.support.daemon import Daemon
 
 ROUNDS = 5

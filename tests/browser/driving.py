@@ -4,7 +4,7 @@ import itertools
 import shutil
 from urllib.parse import quote
 
-from tests.management.api import Api
+from tests.support.api import Api
 
 # Without these, Chromium calls its maker's servers at every start.
 FLAGS = [

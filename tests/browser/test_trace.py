@@ -2,8 +2,8 @@
 
 from playwright.sync_api import expect
 
-from tests.management.api import Api
 from tests.support.amqp import publish, take
+from tests.support.api import Api
 from tests.support.waiting import wait_until
 
 MARKUP = "<img src=x onerror=alert(1)>"

@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 import pytest
 
 from tests.clients.programs import BUILD_SECONDS, HERE, QUICK_JVM, maven
-from tests.management.api import Api
+from tests.support.api import Api
 from tests.support.daemon import Daemon
 
 pytestmark = pytest.mark.timeout(BUILD_SECONDS)

@@ -1,8 +1,8 @@
 """A trace, the firehose and events, for a client of a standby."""
 
 from tests.cluster.conftest import put
-from tests.management.api import Api
 from tests.support.amqp import take
+from tests.support.api import Api
 from tests.support.operator import Operator
 from tests.support.waiting import wait_until
 from tests.tracing.conftest import WITH_EVENTS

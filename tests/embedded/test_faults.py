@@ -6,8 +6,8 @@ import pika
 import pytest
 
 from leveret import Broker
-from tests.management.api import Api
 from tests.support.amqp import connection_error, drain, publish
+from tests.support.api import Api
 from tests.support.waiting import wait_until
 
 DEFINITIONS = {

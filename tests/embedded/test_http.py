@@ -4,8 +4,8 @@ import pika
 import pytest
 
 from tests.embedded.retries import QUEUES, worker
-from tests.management.api import Api
 from tests.support.amqp import channel_error, drain, publish
+from tests.support.api import Api
 from tests.support.daemon import Daemon
 
 QUEUE = "testing/queues/%2F/q"

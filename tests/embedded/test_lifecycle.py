@@ -12,8 +12,8 @@ import pytest
 
 import leveret
 from leveret import Broker
-from tests.management.api import Api
 from tests.support.amqp import connection_error, drain, publish
+from tests.support.api import Api
 
 # In a process of its own, where pytest has not set up logging, warnings and threads already.
 LEAVES_NOTHING = """

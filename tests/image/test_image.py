@@ -10,8 +10,8 @@ import pika
 import pytest
 
 from tests.image.conftest import HOST
-from tests.management.api import Api
 from tests.support.amqp import connection_error, drain, publish
+from tests.support.api import Api
 from tests.support.waiting import wait_until
 
 LOGIN = {"RABBITMQ_DEFAULT_USER": "app", "RABBITMQ_DEFAULT_PASS": "secret"}

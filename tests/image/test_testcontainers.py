@@ -11,7 +11,7 @@ import pytest
 
 from tests.image.buildah import run
 from tests.image.conftest import HOST
-from tests.management.api import Api
+from tests.support.api import Api
 from tests.support.waiting import wait_until
 
 GUEST = {"RABBITMQ_DEFAULT_USER": "guest", "RABBITMQ_DEFAULT_PASS": "guest"}

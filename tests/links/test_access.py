@@ -8,7 +8,7 @@ import pytest
 
 from tests.cli.conftest import leveret
 from tests.links.sites import Site, numbers
-from tests.management.api import Api
+from tests.support.api import Api
 from tests.support.certificates import Authority
 from tests.support.daemon import Daemon
 from tests.support.operator import Operator

@@ -9,8 +9,8 @@ import pytest
 from leveret import Broker
 from tests.cli.conftest import leveret
 from tests.links.sites import QUORUM, Site, numbers
-from tests.management.api import Api
 from tests.management.scraping import scrape, total
+from tests.support.api import Api
 from tests.support.daemon import Daemon
 from tests.support.topology import dead_letters_to
 from tests.support.waiting import wait_until

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.management.api import Api
+from tests.support.api import Api
 from tests.support.daemon import Daemon
 
 CONFIG = """

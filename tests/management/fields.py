@@ -10,9 +10,9 @@ from urllib.parse import quote
 
 import pika
 
-from tests.management.api import Api
 from tests.management.endpoints import EXCHANGE, KEY, QUEUE, ROWS, Row, request_for
 from tests.support.amqp import named_connection
+from tests.support.api import Api
 from tests.support.rabbitmq import RabbitMQ
 from tests.support.waiting import wait_until
 

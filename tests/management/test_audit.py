@@ -7,7 +7,6 @@ import re
 import pytest
 
 from tests.cli.conftest import leveret
-from tests.management.api import Api
 from tests.management.endpoints import (
     BETWEEN,
     EXCHANGE,
@@ -21,6 +20,7 @@ from tests.management.endpoints import (
     set_scene,
 )
 from tests.support.amqp import channel_error, named_connection, publish
+from tests.support.api import Api
 from tests.support.daemon import Daemon
 from tests.support.waiting import wait_until
 

@@ -9,7 +9,7 @@ import pytest
 from leveret.broker.core.settings import Address, Settings
 from leveret.broker.runtime.service import Service
 from leveret.storage.errors import StorageError
-from tests.management.api import Api
+from tests.support.api import Api
 
 PERSISTENT = {"routing_key": "q", "payload": "x", "properties": {"delivery_mode": 2}}
 

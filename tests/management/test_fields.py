@@ -6,8 +6,8 @@ from fnmatch import fnmatchcase
 import pytest
 from pika import BasicProperties
 
-from tests.management.api import Api
 from tests.management.fields import COMPARED, gather, recorded
+from tests.support.api import Api
 from tests.support.daemon import Daemon
 from tests.support.topology import round_trip
 from tests.support.waiting import wait_until

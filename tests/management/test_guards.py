@@ -9,7 +9,7 @@ import pytest
 
 from leveret.broker.management.app import MAX_BODY_BYTES
 from leveret.broker.management.web import MAX_CLIENTS
-from tests.management.api import Api
+from tests.support.api import Api
 from tests.support.daemon import Daemon
 from tests.support.waiting import wait_until
 

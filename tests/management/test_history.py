@@ -11,7 +11,7 @@ from leveret.broker.core.settings import Address, Settings
 from leveret.broker.management import rates, web
 from leveret.broker.management.history import DAY, HOUR, TICK_SECONDS, History, Span
 from leveret.broker.runtime.service import Service
-from tests.management.api import Api
+from tests.support.api import Api
 from tests.support.waiting import eventually
 
 START = 1_800_000_000  # A whole hour.

@@ -9,8 +9,8 @@ from decimal import Decimal
 import pytest
 import requests
 
-from tests.management.api import Api
 from tests.support.amqp import Inbox, drain, message_count, publish, wait_for_count
+from tests.support.api import Api
 from tests.support.daemon import Daemon
 from tests.support.topology import HOUR, dead_letters_to
 from tests.support.waiting import wait_until

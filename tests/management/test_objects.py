@@ -7,8 +7,8 @@ from urllib.parse import quote, unquote
 import pika
 import pytest
 
-from tests.management.api import Api
 from tests.support.amqp import Inbox, channel_error, connection_error, publish
+from tests.support.api import Api
 from tests.support.waiting import wait_until
 
 CLASSIC = {"x-queue-type": "classic"}

@@ -4,7 +4,7 @@ import pika
 import pytest
 
 from leveret.broker.management.damage import MOST_ROWS
-from tests.management.api import Api
+from tests.support.api import Api
 from tests.support.daemon import Daemon
 from tests.support.topology import dead_letters_to
 from tests.support.waiting import wait_until

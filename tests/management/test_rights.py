@@ -6,8 +6,8 @@ import pytest
 
 from leveret.broker.management import metrics, testing
 from leveret.broker.management.endpoints import API
-from tests.management.api import Api
 from tests.management.endpoints import ADMIN, ANY, KEY, ROWS, TAGS, request_for, set_scene
+from tests.support.api import Api
 from tests.support.daemon import Daemon
 
 EVERYTHING = {"configure": ".*", "write": ".*", "read": ".*"}

@@ -3,7 +3,7 @@
 import pytest
 
 from leveret.broker.management.web_sessions import IDLE_SECONDS, MOST_PER_USER
-from tests.management.api import Api
+from tests.support.api import Api
 from tests.support.daemon import Daemon
 
 

@@ -15,9 +15,9 @@ import pika
 import pytest
 
 from tests.cli.conftest import leveret
-from tests.management.api import Api
 from tests.management.scraping import scrape
 from tests.support.amqp import drain, publish, temporary_queue
+from tests.support.api import Api
 from tests.support.certificates import Authority
 from tests.support.daemon import READY, Daemon
 from tests.support.waiting import wait_until

@@ -2,7 +2,7 @@
 
 import json
 
-from tests.management.api import Api
+from tests.support.api import Api
 
 
 class Trace:

@@ -1,8 +1,8 @@
 """The firehose and the event exchange where RabbitMQ is no guide: loops, sizes and restarts."""
 
 from leveret import Broker
-from tests.management.api import Api
 from tests.support.amqp import Inbox, drain, exists, message_count, publish, take, wait_for_count
+from tests.support.api import Api
 from tests.support.daemon import Daemon
 from tests.support.operator import Operator
 from tests.tracing.conftest import WITH_EVENTS

@@ -7,8 +7,8 @@ import pika
 import pytest
 
 from tests.management import conftest as management
-from tests.management.api import Api
 from tests.support.amqp import Inbox, drain, message_count, publish, take, wait_for_count
+from tests.support.api import Api
 from tests.support.daemon import Daemon
 from tests.support.topology import dead_letters_to
 from tests.support.waiting import wait_until

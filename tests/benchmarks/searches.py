@@ -1,6 +1,6 @@
 """What previews and searches cost among many queues and in a deep one.
 
-    python -m tests.management.depths [QUEUES [MESSAGES]]
+    python -m tests.benchmarks.searches [QUEUES [MESSAGES]]
 
 The broker runs in this process, on a temporary folder, and is asked through its HTTP port.
 """
@@ -22,8 +22,8 @@ from leveret.broker.runtime.collector import Collector
 from leveret.broker.runtime.service import COMPILED, Service
 from leveret.protocol.properties import header_from_python
 from leveret.protocol.strings import make_address
-from tests.management.api import Api
-from tests.management.crowd import timed
+from tests.benchmarks.history import timed
+from tests.support.api import Api
 
 
 async def fill(service, queue, count, body, properties_of=lambda number: {"delivery_mode": 2}):

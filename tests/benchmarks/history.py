@@ -1,6 +1,6 @@
 """What the history costs with many queues: memory, processor time and the longest turn.
 
-    python -m tests.management.crowd [QUEUES [BUSY [TICKS]]]
+    python -m tests.benchmarks.history [QUEUES [BUSY [TICKS]]]
 
 Each of the busy queues gets a message at every tick, and ticks follow each other at once.
 """
