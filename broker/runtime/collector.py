@@ -8,6 +8,9 @@ Python starts a collection when the number of objects has grown. While thousands
 replace theirs, it does not grow, and the young ones pile up for one long collection. So they are
 also collected by the clock.
 
+`gc.get_objects` is of no use here. Its list can hold a tuple that another thread is still building,
+which then fails.
+
 This concerns the whole process, so an embedded broker does without it.
 """
 
@@ -22,8 +25,8 @@ from leveret.broker.runtime.service import Service
 _SLOW_SECONDS = 0.004
 _COLLECT_SECONDS = 0.05
 _CHECK_SECONDS = 5
-_NEVER = 1 << 30
-_BURST_OBJECTS = 50_000
+_ENDLESS = 1 << 30
+_BURST_OBJECTS = 30_000
 # Several times what a queue, a binding, a connection or a channel takes.
 _OBJECTS_PER_THING = 100
 _THINGS_PER_LINK = 5  # Its two ends, each with a task and perhaps a connection, and its pump.
@@ -37,10 +40,11 @@ class Collector:
         self._service = service
         self._began = 0.0
         self._seconds = 0.0  # Spent in collections, since the last full one.
+        self._added = 0  # Objects, since `_collect` last ran.
         self._must_thaw = False
         self._freeze_all()
         gc.callbacks.append(self._watch)
-        gc.set_threshold(2000, 4, _NEVER)  # Full collections are left to `_collect`.
+        gc.set_threshold(2000, 4, _ENDLESS)  # Full collections are left to `_collect`.
         gc.enable()
         self._collect()
         self._check()
@@ -69,25 +73,31 @@ class Collector:
 
     def _watch(self, phase: str, details: dict[str, int]) -> None:
         if phase == "start":
+            self._added += gc.get_count()[0]
             self._began = time.thread_time()
         else:
+            self._added -= details["collected"]
             self._seconds += time.thread_time() - self._began
 
     def _collect(self) -> None:
         asyncio.get_running_loop().call_later(_COLLECT_SECONDS, self._collect)
         gc.collect(1)
-        # The time that young collections have taken tells how many survivors there may be.
-        if self._seconds < _SLOW_SECONDS:
-            return
-        self._seconds = 0.0
-        # So many come only from one long turn, such as a message that wakes thousands of queues.
-        # They are likely to last, and a full collection would add to that wait.
-        count = len(gc.get_objects())
-        if count <= _BURST_OBJECTS:
-            count -= gc.collect()
-        if count > _BURST_OBJECTS or self._seconds > _SLOW_SECONDS:
-            self._frozen += count
-            gc.freeze()
+        if self._added > _BURST_OBJECTS:
+            # So many come from one long turn, such as a message that wakes thousands of queues.
+            # They are likely to last, and a full collection would add to that wait.
+            self._freeze()
+        elif self._seconds > _SLOW_SECONDS:
+            # The time that young collections have taken tells how many survivors there may be.
+            self._seconds = 0.0
+            gc.collect()
+            if self._seconds > _SLOW_SECONDS:
+                self._freeze()
+            self._seconds = 0.0
+        self._added = 0
+
+    def _freeze(self) -> None:
+        gc.freeze()
+        self._frozen = _ENDLESS
         self._seconds = 0.0
 
     def _check(self) -> None:

@@ -59,3 +59,17 @@ def test_a_replaced_state_is_freed_though_it_is_frozen():
         collector._check()
         assert not watched()
     """)
+
+
+def test_it_holds_no_tuple_that_another_thread_is_building():
+    run("""
+        import sys
+        sys.setswitchinterval(0.00001)
+        build = lambda: [len(tuple(n for n in range(300))) for _ in range(20_000)]
+        building = asyncio.get_running_loop().run_in_executor(None, build)
+        while not building.done():
+            collector._seconds = 1
+            collector._collect()
+            await asyncio.sleep(0)
+        assert set(await building) == {300}
+    """)
