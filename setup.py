@@ -12,7 +12,7 @@ from setuptools import setup
 
 PACKAGE = Path("src/leveret")
 COMPILED = {
-    "protocol": "frames properties strings tables writer",
+    "protocol": "frames methods properties strings tables writer",
     "storage": "cached_reads checkpoint files index ledger reader records recovery replay "
     "rewriting runs store",
     "broker/core": "clock context counters flows intake memory message party timers turns",

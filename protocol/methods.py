@@ -1,61 +1,42 @@
-"""Every method that does not come once per message, through pamqp.
+"""Every method that does not come once per message, by the layouts in pamqp.
 
-pamqp trusts lengths, loses the wire types of table values and refuses names that RabbitMQ takes.
-So a payload is checked here first, tables go around pamqp, and methods are built without the
-constructors and `validate`.
+pamqp's own codec trusts lengths, loses the wire types of table values and refuses names that
+RabbitMQ takes, so the arguments are read and written here.
 """
 
-from typing import Any, NamedTuple
+from types import SimpleNamespace
+from typing import Any, Final, NamedTuple
 
-from pamqp import base, commands
+from pamqp import commands
 
 from leveret.protocol.errors import Code, StrayFrameError, frame_error
 from leveret.protocol.strings import short_string
-from leveret.protocol.tables import (
-    Table,
-    check_table,
-    decode_table,
-    encode_table,
-    sized,
-    sized_end,
-)
+from leveret.protocol.tables import check_table, decode_table, encode_table, sized, sized_end
 
-_WIDTHS = {"octet": 1, "short": 2, "long": 4, "longlong": 8}
-_NOTHING = bytes(4)
+# The name and the type of each argument.
+_Layout = list[tuple[str, str]]
+
+_WIDTHS: Final = {"octet": 1, "short": 2, "long": 4, "longlong": 8}
 
 
-class _AccessRequest(base.Frame):
-    """Dropped from the specification, and so from pamqp, but old clients still send it."""
-
-    __slots__ = ["realm", "rights"]
-    name = "Access.Request"
-    index = 0x1E000A
-    _realm = "shortstr"
-    _rights = "octet"
-
-
-class _AccessRequestOk(base.Frame):
-    __slots__ = ["ticket"]
-    name = "Access.RequestOk"
-    index = 0x1E000B
-    _ticket = "short"
-
-
-def _spec_name(kind: type[base.Frame]) -> str:
-    """`Queue.DeclareOk` is the specification's `queue.declare-ok`."""
+def _described(kind: Any) -> tuple[str, _Layout]:
+    """pamqp's `Queue.DeclareOk` is the specification's `queue.declare-ok`."""
     group, method = kind.name.split(".")
     words = "".join(f"-{letter}" if letter.isupper() else letter for letter in method)
-    return f"{group}.{words[1:]}".lower()
+    return f"{group}.{words[1:]}".lower(), [(slot, kind.amqp_type(slot)) for slot in kind.__slots__]
 
 
-_KINDS: list[Any] = [*commands.INDEX_MAPPING.values(), _AccessRequest, _AccessRequestOk]
-_BY_ID = {kind.index: (_spec_name(kind), kind) for kind in _KINDS}
-_BY_NAME = dict(_BY_ID.values())
-_LAYOUTS = {kind: [(slot, kind.amqp_type(slot)) for slot in kind.__slots__] for kind in _KINDS}
+_BY_ID: Final[dict[int, tuple[str, _Layout]]] = {
+    **{method_id: _described(kind) for method_id, kind in commands.INDEX_MAPPING.items()},
+    # These were dropped from the specification, and so from pamqp, but old clients still use them.
+    0x1E000A: ("access.request", [("realm", "shortstr"), ("rights", "octet")]),
+    0x1E000B: ("access.request-ok", [("ticket", "short")]),
+}
+_BY_NAME: Final = {name: (method_id, layout) for method_id, (name, layout) in _BY_ID.items()}
 
 
 class Method(NamedTuple):
-    """`fields` has the specification's arguments, under pamqp's names.
+    """`fields` has the specification's arguments as attributes, under pamqp's names.
 
     A table among them is a `Table`, and a long string is `bytes`.
     """
@@ -72,55 +53,57 @@ def decode_method(payload: bytes) -> Method:
     method_id = int.from_bytes(payload[:4])
     if method_id not in _BY_ID:
         raise frame_error(f"unknown method {method_id >> 16}.{method_id & 0xFFFF}")
-    name, kind = _BY_ID[method_id]
-    plain, own = _set_aside(name, _LAYOUTS[kind], payload)
-    fields = kind.__new__(kind)
-    try:
-        fields.unmarshal(plain)
-    except UnicodeDecodeError:
-        raise StrayFrameError(Code.FRAME_ERROR, "Malformed UTF-8 in shortstr") from None
-    for slot, value in own.items():
-        setattr(fields, slot, value)
-    return Method(name, fields)
-
-
-def _set_aside(
-    name: str, layout: list[tuple[str, str]], payload: bytes
-) -> tuple[bytes, dict[str, Table | bytes]]:
-    """Check the arguments' bounds, and take out the tables and long strings."""
-    plain = []
-    own: dict[str, Table | bytes] = {}
+    name, layout = _BY_ID[method_id]
+    fields: dict[str, object] = {}
     at = 4
-    previous = ""
-    for slot, kind in layout:
-        packed = kind == previous == "bit"  # No method has more than eight in a row.
-        previous = kind
-        if packed:
-            continue
-        if at >= len(payload):
-            raise frame_error(f"cannot decode {name}: it ends before '{slot}'")
-        if kind in ("table", "longstr"):
-            end = sized_end(payload, at, len(payload))
-            own[slot] = value = payload[at + 4 : end]
-            if kind == "table":
-                check_table(value)
-                own[slot] = decode_table(value)
-            plain.append(_NOTHING)
+    bit = 0  # Bits in a row share one byte, and no method has more than eight.
+    for slot, field_type in layout:
+        if field_type != "bit" or not bit:
+            if at >= len(payload):
+                raise frame_error(f"cannot decode {name}: it ends before '{slot}'")
+            start, at = at, _end_of(field_type, payload, at)
+            if at > len(payload):
+                break
+        if field_type == "bit":
+            fields[slot] = payload[start] >> bit & 1 == 1
+            bit += 1
         else:
-            end = at + (1 + payload[at] if kind == "shortstr" else _WIDTHS.get(kind, 1))
-            plain.append(payload[at:end])
-        at = end
+            fields[slot] = _value_of(field_type, payload, start, at)
+            bit = 0
     if at != len(payload):
         raise frame_error(f"cannot decode {name}: its arguments do not fill the frame")
-    return b"".join(plain), own
+    return Method(name, SimpleNamespace(**fields))
+
+
+def _end_of(field_type: str, payload: bytes, start: int) -> int:
+    if field_type == "shortstr":
+        return start + 1 + payload[start]
+    if field_type in ("table", "longstr"):
+        return sized_end(payload, start, len(payload))
+    return start + _WIDTHS.get(field_type, 1)
+
+
+def _value_of(field_type: str, payload: bytes, start: int, end: int) -> object:
+    if field_type == "shortstr":
+        try:
+            return payload[start + 1 : end].decode()
+        except UnicodeDecodeError:
+            raise StrayFrameError(Code.FRAME_ERROR, "Malformed UTF-8 in shortstr") from None
+    if field_type == "longstr":
+        return payload[start + 4 : end]
+    if field_type == "table":
+        entries = payload[start + 4 : end]
+        check_table(entries)
+        return decode_table(entries)
+    return int.from_bytes(payload[start:end])
 
 
 def encode_method(name: str, /, **fields: Any) -> bytes:
     """A method frame's payload. Arguments that are left out are zero, false or empty."""
-    kind = _BY_NAME[name]
-    parts = [kind.index.to_bytes(4)]
+    method_id, layout = _BY_NAME[name]
+    parts = [method_id.to_bytes(4)]
     bit = 0
-    for slot, field_type in _LAYOUTS[kind]:
+    for slot, field_type in layout:
         value = fields.pop(slot, None)
         if field_type == "bit":
             packed = parts.pop()[0] if bit else 0

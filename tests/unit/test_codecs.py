@@ -12,7 +12,7 @@ from pamqp import body, commands, frame, header
 from leveret.broker.queues.handovers import Label, encode_label
 from leveret.protocol import frames, properties, tables
 from leveret.protocol.errors import AmqpError
-from leveret.protocol.methods import decode_method, encode_method
+from leveret.protocol.methods import decode_method, encode_method, method_name
 from leveret.protocol.strings import (
     address_exchange,
     address_key,
@@ -205,10 +205,39 @@ def test_methods_read_and_write_as_in_pamqp(name, bits, arguments):
     theirs = commands.Queue.Declare(0, name, *bits, arguments)
     payload = frame.marshal(theirs, 1)[7:-1]
     method = decode_method(payload)
-    ours = dict(method.fields)
+    ours = vars(method.fields)
     assert method.name == "queue.declare"
     assert ours | {"arguments": tables.table_to_python(ours["arguments"])} == dict(theirs)
     assert encode_method("queue.declare", **ours) == payload
+
+
+@pytest.mark.parametrize("kind", commands.INDEX_MAPPING.values(), ids=lambda kind: kind.name)
+def test_every_method_is_read_as_in_pamqp_and_only_when_whole(kind):
+    random = Random(kind.index)
+    draws = {
+        "bit": lambda: random.random() < 0.5,
+        "octet": lambda: random.getrandbits(8),
+        "short": lambda: random.getrandbits(16),
+        "long": lambda: random.getrandbits(32),
+        "longlong": lambda: random.getrandbits(63),
+        "shortstr": lambda: "é" * random.randrange(9),
+        "longstr": lambda: b"x" * random.randrange(9),
+        "table": lambda: random.choice([{}, {"key": tables.text_field("value")}]),
+    }
+    as_in_pamqp = {"longstr": bytes.decode, "table": tables.table_to_python}
+    name = method_name(kind.index)
+    for _ in range(20):
+        sent = {slot: draws[kind.amqp_type(slot)]() for slot in kind.__slots__}
+        payload = encode_method(name, **sent)
+        assert vars(decode_method(payload).fields) == sent
+        theirs = kind.__new__(kind)
+        theirs.unmarshal(payload[4:])
+        for slot, value in sent.items():
+            convert = as_in_pamqp.get(kind.amqp_type(slot), lambda same: same)
+            assert getattr(theirs, slot) == convert(value)
+        for broken in [payload + b"\0", *(payload[:size] for size in range(len(payload)))]:
+            with pytest.raises(AmqpError):
+                decode_method(broken)
 
 
 @given(names, st.integers(0, 2**32 - 1), st.integers(0, 2**32 - 1))
