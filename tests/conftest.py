@@ -24,10 +24,10 @@ def pytest_addoption(parser):
 
 
 @pytest.fixture(scope="session")
-def broker_url(request, tmp_path_factory):
-    """One broker shared by all tests, which keep apart through `unique` names."""
-    if url := request.config.getoption("--amqp-url"):
-        yield url
+def shared_broker(request, tmp_path_factory):
+    """One broker for all tests, which keep apart through `unique` names. None with --amqp-url."""
+    if request.config.getoption("--amqp-url"):
+        yield None
         return
     folder = tmp_path_factory.mktemp("broker")
     if request.config.getoption("--rabbitmq"):
@@ -35,7 +35,12 @@ def broker_url(request, tmp_path_factory):
     else:
         broker = Daemon(folder, config=request.config.getoption("--broker-config"))
     with broker:
-        yield broker.url
+        yield broker
+
+
+@pytest.fixture(scope="session")
+def broker_url(request, shared_broker):
+    return request.config.getoption("--amqp-url") or shared_broker.url
 
 
 @pytest.fixture(scope="session")

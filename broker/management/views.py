@@ -155,6 +155,7 @@ def queue_row(call: Call, vhost: VirtualHost, queue: Queue, stats: bool = True) 
         "message_bytes_unacknowledged": queue.unacked_size,
         "messages_dlx": queue.exits.held_count(),
         "message_bytes_dlx": queue.exits.held_size(),
+        "dead_letters_on_their_way": queue.exits.on_their_way(),
         "dropped": dict(queue.losses.dropped),
         "dead_lettered": dict(queue.losses.dead_lettered),
         "memory": sum([lane.resident for lane in queue.levels.lanes]),

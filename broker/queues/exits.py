@@ -70,6 +70,10 @@ class Exits(Expiry):
     def has_exchange(self) -> bool:
         return self._terms is not None and self._terms.exchange in self._router.exchanges
 
+    def on_their_way(self) -> int:
+        """How many dead letters have left the queue, and are still to be routed."""
+        return 0 if self.outbox is None else self.outbox.on_its_way.count
+
     def label_for(self, reason: str) -> bytes:
         """For the log's record of a dead letter. Empty if the message would be dropped."""
         terms = None if self._queue.deleted else self._terms
@@ -154,9 +158,7 @@ class Exits(Expiry):
         return 0 if self.outbox is None else self.outbox.kept.count
 
     def held_count(self) -> int:
-        if self.outbox is None:
-            return 0
-        return self.outbox.kept.count + (self.outbox.on_its_way.count if self._answers() else 0)
+        return self.kept_count() + (self.on_their_way() if self._answers() else 0)
 
     def held_size(self) -> int:
         if self.outbox is None:

@@ -121,6 +121,8 @@ class Model:
         self.expected = defaultdict(list)
         # Who fed each queue and channel in that step, causes before their effects.
         self.fed_by = {}
+        # The source of each dead letter of that step, in the same order.
+        self.dead_lettering = []
 
     def persistent_in(self, name):
         queue = self.queues[name]
@@ -135,6 +137,7 @@ class Model:
     def apply(self, step):
         self.expected = defaultdict(list)
         self.fed_by = {}
+        self.dead_lettering = []
         handler = getattr(self, step.method.NAME.lower().replace(".", "_"))
         try:
             reply = handler(step.channel, step.method, *filter(None, [step.message]))
@@ -325,6 +328,7 @@ class Model:
             self.fates[queue.name]["dropped", reason] += 1
             return
         self.fates[queue.name]["dead_lettered", reason] += 1
+        self.dead_lettering.append(queue.name)
         counts = {(death.queue, death.reason): death.count for death in message.deaths}
         latest = Death(queue.name, reason, counts.pop((queue.name, reason), 0) + 1)
         if len(counts) > 1:

@@ -10,12 +10,12 @@ import pickle
 import time
 
 import pytest
-import requests
 from pika import spec
 
 from tests.model.model import Model, Race, Step
 from tests.model.peer import PATIENCE_SECONDS, Peer
 from tests.model.steps import Steps
+from tests.support.api import Api
 from tests.support.daemon import Daemon
 from tests.support.waiting import wait_until
 
@@ -33,10 +33,11 @@ def seeds(default):
 
 
 class Run:
-    """A model and a broker taking the same steps."""
+    """A model and a broker taking the same steps. `daemon` is that broker, if it is Leveret."""
 
-    def __init__(self, url, seed, prefix):
+    def __init__(self, url, seed, prefix, daemon):
         self.url = url
+        self.api = Api(daemon) if isinstance(daemon, Daemon) else None
         self.model = Model()
         self.steps = Steps(seed, prefix)
         self.history = [f"seed {seed}"]
@@ -87,6 +88,8 @@ class Run:
         their turn, and on an empty and a non-empty queue respectively they change nothing.
         """
         self.flush({channel} & self.model.channels.keys())
+        for name in self.model.dead_lettering if self.api else []:
+            self.let_dead_letters_arrive(name)
         for queue in filter(None, map(self.model.queues.get, self.model.fed_by)):
             self.wait_for(spec.Queue.Declare(queue=queue.name, passive=True), queue.declare_ok())
             if queue.ready:
@@ -96,6 +99,11 @@ class Run:
             else:
                 get = spec.Basic.Get(queue=queue.name)
                 assert self.peer.call(OBSERVER, get) == ("Basic.GetEmpty",), queue
+
+    def let_dead_letters_arrive(self, source):
+        """One that waits for the disk may change no count when it arrives, so AMQP cannot tell."""
+        if source in self.model.queues:
+            wait_until(lambda: not self.api.get(f"queues/V/{source}")["dead_letters_on_their_way"])
 
     def wait_for(self, look, expected):
         """What a closing channel or a last consumer leaves behind may be tidied after the reply."""
@@ -144,9 +152,9 @@ class Run:
 
 
 @contextlib.contextmanager
-def running(url, seed, unique):
+def running(url, seed, unique, daemon):
     prefix = unique("model") + "."
-    run = Run(url, seed, prefix)
+    run = Run(url, seed, prefix, daemon)
     try:
         yield run
         run.drain()
@@ -158,14 +166,14 @@ def running(url, seed, unique):
 
 
 @pytest.mark.parametrize("seed", seeds("0-19"))
-def test_the_broker_agrees_with_the_model(broker_url, seed, unique):
-    with running(broker_url, seed, unique) as run:
+def test_the_broker_agrees_with_the_model(broker_url, shared_broker, seed, unique):
+    with running(broker_url, seed, unique, shared_broker) as run:
         run.wander(STEPS)
 
 
 @pytest.mark.parametrize("seed", seeds("100-102"))
 def test_restarts_keep_exactly_what_is_durable(daemon, seed, unique):
-    with running(daemon.url, seed, unique) as run:
+    with running(daemon.url, seed, unique, daemon) as run:
         for _ in range(2):
             run.wander(STEPS // 2)
             run.close_channels()
@@ -181,10 +189,9 @@ def test_restarts_keep_exactly_what_is_durable(daemon, seed, unique):
         run.wander(STEPS // 5)
 
 
-def imbalance(daemon, model):
+def imbalance(api, model):
     """What the API counts differently from the model, or does not account for."""
-    rows = requests.get(f"{daemon.http_url}/api/queues", auth=("guest", "guest"), timeout=15).json()
-    for row in rows:
+    for row in api.get("queues"):
         fates = +model.fates[row["name"]]
         counted = {
             (kind, why): n for kind in ("dropped", "dead_lettered") for why, n in row[kind].items()
@@ -207,10 +214,8 @@ def imbalance(daemon, model):
 @pytest.mark.parametrize("config", ["", "message_memory = 1"], ids=["in memory", "paged"])
 @pytest.mark.parametrize("seed", seeds("200-203"))
 def test_the_balance_holds(tmp_path, config, seed, unique):
-    with Daemon(tmp_path, config=config) as daemon, running(daemon.url, seed, unique) as run:
+    daemon = Daemon(tmp_path, config=config)
+    with daemon, running(daemon.url, seed, unique, daemon) as run:
         for _ in range(10):
             run.wander(STEPS // 10)
-            # A paged dead letter that no queue gets is counted a moment after the step.
-            with contextlib.suppress(AssertionError):
-                wait_until(lambda: not imbalance(daemon, run.model), timeout=3)
-            assert not imbalance(daemon, run.model), f"balance: {imbalance(daemon, run.model)}"
+            assert imbalance(run.api, run.model) == ""

@@ -6,9 +6,11 @@ import sys
 
 import pytest
 
+from tests.support.api import Api
 from tests.support.daemon import Daemon
 from tests.support.log import as_next_version
 from tests.support.raw import RawClient
+from tests.support.waiting import wait_until
 
 BODIES = [b"first message", b"second message", b"third message"]
 
@@ -115,6 +117,25 @@ def test_damage_met_on_a_cold_read_is_neither_delivered_nor_skipped(filled, segm
     filled.stop()
     assert "may come back" not in storage("repair", filled.data_dir).stdout
     assert drained(filled.start()) == BODIES[2:]
+
+
+def test_dead_letters_that_wait_behind_damage_are_counted_and_go_on_after_a_repair(filled, segment):
+    filled.stop()
+    spoil(segment, BODIES[1])
+    api = Api(filled.start())
+    api.put("queues/V/dead", durable=True)
+    rules = {"max-length": 0, "dead-letter-exchange": "", "dead-letter-routing-key": "dead"}
+    api.put("policies/V/shed", pattern="^orders$", definition=rules)
+
+    def arrived_and_on_their_way():
+        dead, orders = api.get("queues/V/dead"), api.get("queues/V/orders")
+        return dead["messages"], orders["dead_letters_on_their_way"]
+
+    wait_until(lambda: arrived_and_on_their_way() == (1, 2))
+    filled.stop()
+    assert storage("repair", filled.data_dir).returncode == 0
+    filled.start()
+    wait_until(lambda: arrived_and_on_their_way() == (2, 0))
 
 
 def test_repair_warns_of_what_goes_with_a_lost_definition(filled, segment):
