@@ -76,7 +76,8 @@ def test_java_executes_its_declarations(container):
     broker.output("bash", "-ec", script)
     api = Api.at(f"http://{HOST}:15672")
     queue = api.call("GET", "queues/v/q")
-    assert (queue["arguments"], queue["policy"]) == ({"x-message-ttl": 1000}, "p")
+    assert queue["arguments"] == {"x-message-ttl": 1000, "x-queue-type": "classic"}
+    assert queue["policy"] == "p"
     assert [b["routing_key"] for b in api.call("GET", "bindings/v/e/x/q/q")] == ["k"]
     assert api.call("GET", "permissions/v/u")["read"] == ".*"
     # The administrator that Java hands out must be able to use the new virtual host.
