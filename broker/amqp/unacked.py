@@ -85,6 +85,14 @@ class Unacked(Holder):
         self._memory.charge(self, block.cost())
         return True
 
+    def abandon(self) -> None:
+        # The collector cannot see from a compiled `Entry` to its consumer, so it would take that
+        # consumer, and through it the whole broker, to be still in use.
+        self._window = []
+        self._blocks = []
+        self._unpacked = {}
+        self.count = self._in_window = self._start = 0
+
     def _entries_of(self, block: Block) -> list[Entry]:
         if block.packed:
             self._memory.release(self, block.cost())

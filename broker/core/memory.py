@@ -40,6 +40,9 @@ class Holder:
         """Give up some of them. Returns False if none can go now."""
         raise NotImplementedError
 
+    def abandon(self) -> None:
+        """The broker has stopped. Let go of whatever the garbage collector could not free."""
+
 
 @final
 class Reads:
@@ -153,6 +156,10 @@ class Memory:
         if self.used < self._reads_wait_for:
             self._reads_wait_for = 0
             self._turns.defer(self._admit_reads)
+
+    def abandon(self) -> None:
+        for holder in self._holders:
+            holder.abandon()
 
     def is_ample(self) -> bool:
         return self.used <= self.budget >> 1

@@ -120,5 +120,6 @@ class Node:
     def release(self) -> None:
         """Free the threads and files. Without `close` first, this is like a crash."""
         self._stop()
+        self.context.memory.abandon()
         self.store.release()
         self.alarms.close()

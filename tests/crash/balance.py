@@ -103,6 +103,7 @@ class Yard:
 
     def begin(self, machine):
         self.machine = machine
+        self.dropped_in_life = 0
         self.clients = []
         self.acked = set()
         self.entered = self.inherited
@@ -340,15 +341,19 @@ class Yard:
             for channel in session.connection.channels.values()
         )
 
+    def end(self):
+        """Before the broker is released, which makes its channels forget their deliveries."""
+        if vhost := self.machine.node.vhosts.get(VHOST):
+            # A deleted queue's deliveries are counted when they come back, or end with the process.
+            of_deleted = self.unacked(vhost) - sum(queue.unacked for queue in vhost.queues.values())
+            self.dropped_in_life = self.drops(self.machine) + of_deleted
+
     def check_restart(self, inspector):
         """`inspector` has started from what this life left, and has come to rest."""
         found = Counter(inspector.ask(self._list(inspector)))
         assert max(found.values(), default=1) == 1, f"there twice: {found.most_common(1)}"
         dropped = at_the_start = self.drops(inspector)
-        if vhost := self.machine and self.machine.node.vhosts.get(VHOST):
-            # A deleted queue's deliveries are counted when they come back, or end with the process.
-            of_deleted = self.unacked(vhost) - sum(queue.unacked for queue in vhost.queues.values())
-            dropped += self.drops(self.machine) + of_deleted
+        dropped += self.dropped_in_life
         missing = self.owed - found.keys()
         assert len(missing) <= dropped, f"balance: {dropped} dropped, but these are gone: {missing}"
         self.owed -= missing

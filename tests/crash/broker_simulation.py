@@ -6,6 +6,7 @@ After each crash, a second broker starts from a copy of the disk and is drained,
 can go on with its backlog.
 """
 
+import contextlib
 import dataclasses
 import re
 from collections import defaultdict, deque
@@ -133,7 +134,8 @@ class BrokerSimulation:
             raise Crash from None
         self.promises.restarted(*survivors)
         self.yard.begin(self.machine)
-        with self.machine:
+        with self.machine, contextlib.ExitStack() as ending:
+            ending.callback(self.yard.end)
             self.connect()
             self.declare_topology()
             self.yard.open()
