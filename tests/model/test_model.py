@@ -218,4 +218,5 @@ def test_the_balance_holds(tmp_path, config, seed, unique):
     with daemon, running(daemon.url, seed, unique, daemon) as run:
         for _ in range(10):
             run.wander(STEPS // 10)
-            assert imbalance(run.api, run.model) == ""
+            fault = imbalance(run.api, run.model)
+            assert not fault, f"balance: {fault}"
