@@ -277,12 +277,13 @@ class ClusterSimulation:
         """All faults end, and the cluster must come back by itself."""
         self.flakiness = 0
         for node in self.nodes:
-            node.disk.disarm()
+            node.disk.calm_down()
         self.run_for(7)
         if self.random.random() < 0.3:
             self.seen.add("all wiped")
             for node in self.nodes:
                 node.restart(wipe=True)
+                node.disk.calm_down()
         self.wait_for(self._serving, "nobody leads")
         self.wait_for(lambda: self._serving() and self.confirmed <= self.consumed, "lost")
         peer = self._serving()[0]
@@ -313,5 +314,7 @@ class ClusterSimulation:
         return all(folder == files | {"cluster": folder.get("cluster")} for folder in standbys)
 
     def _is_tidy(self):
+        """A first chunk that arrives late at a spare shelf stays until the shelf is next used."""
         used = {shelf for shelf, chunks in self.tables.shelves.items() if chunks}
-        return used == {file.shelf for file in self.tables.files.values()}
+        needed = {file.shelf for file in self.tables.files.values()}
+        return needed <= used <= needed | self.tables.written_late

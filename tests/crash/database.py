@@ -24,6 +24,7 @@ class Tables:
         self.terms = {}  # Where each began.
         self.files = {}
         self.shelves = {}  # For each, the chunks by their mark and their end.
+        self.written_late = set()  # Shelves, until they are cleared.
         self.peers = {}
 
     def set_up(self):
@@ -98,6 +99,11 @@ class Tables:
         self._pass(fence, chunks is not None and (not offset or (file.mark, offset) in chunks))
         chunks.setdefault((file.mark, offset + len(data)), data)
 
+    def carry_out_late(self, name, arguments):
+        getattr(self, name)(*arguments)
+        if name == "append":
+            self.written_late.add(arguments[1].shelf)
+
     def change(self, fence, number, put, removed, is_seeded):
         whole = [len(self.read(file, 0, 1 << 60)) >= (file.size or 1) for file in put]
         self._pass(fence, number > self.changes, *whole)
@@ -110,6 +116,7 @@ class Tables:
         if any(file.shelf == shelf for file in self.files.values()):
             return False
         self.shelves[shelf] = {}
+        self.written_late.discard(shelf)
         if not keep:
             del self.shelves[shelf]
         return True
@@ -129,7 +136,7 @@ class Connection:
         def call(*arguments):
             trouble = "lost" if self._aborted else self._trouble()
             if trouble == "late":
-                self._later(lambda: getattr(self._tables, name)(*arguments))
+                self._later(lambda: self._tables.carry_out_late(name, arguments))
             elif trouble != "lost":
                 result = getattr(self._tables, name)(*arguments)
             if trouble:

@@ -254,6 +254,11 @@ class SimulatedDisk:
     def free_bytes(self):
         return self.room
 
+    def calm_down(self):
+        """No more faults, and no stalls, a few of which in a row outlast a leader's lease."""
+        self.disarm()
+        self.latency = lambda: 0.002
+
     def worker(self, loop, name):
         return VirtualWorker(loop, lambda: self.latency())
 
