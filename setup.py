@@ -15,7 +15,8 @@ COMPILED = {
     "protocol": "frames methods properties strings tables writer",
     "storage": "cached_reads checkpoint files index ledger reader records recovery replay "
     "rewriting runs store",
-    "broker/core": "clock context counters flows intake memory message party timers turns",
+    "broker/core": "clock context counters flows intake jobs memory message party timers turns "
+    "waits",
     "broker/lanes": "cursor deadlines deduplication delivery_counts entry lane levels numbers "
     "packed_map paging recovered staging stretch window",
     "broker/routing": "consistent_hash destinations exchange headers hops matchers router tap "

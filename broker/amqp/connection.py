@@ -201,7 +201,7 @@ class Connection(Wire):
             self.pause_until(BACKLOGGED, channel.crowded)
         elif channel.stored and self._store.is_backlogged():
             self.pause(BACKLOGGED)
-            self.context.when_room(partial(self.resume, BACKLOGGED))
+            self.context.turns.when_room(partial(self.resume, BACKLOGGED))
         elif self.output.overrun > _MAX_UNREAD_REPLIES:
             self.pause(NOT_READING)
 

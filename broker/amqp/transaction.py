@@ -19,6 +19,7 @@ from leveret.broker.amqp.deliveries import (
 from leveret.broker.core.context import Context
 from leveret.broker.core.counters import REJECTED
 from leveret.broker.core.intake import restart_expiry
+from leveret.broker.core.jobs import Steps
 from leveret.broker.core.message import Message
 from leveret.broker.core.turns import BYTES_PER_UNIT_SHIFT, Chore, Waiters
 from leveret.broker.lanes.entry import Entry
@@ -35,6 +36,7 @@ _ANSWER_UNITS: Final = 8
 _POINTER_BYTES: Final = 8
 _ANSWER_BYTES: Final = 160
 _STAGED_AT_ONCE: Final = 2048
+_ANSWERS_PER_STEP: Final = 12
 
 # It gets a message, its route and `mandatory`, and returns the router's flags.
 Send = Callable[[Message, Route, bool], int]
@@ -183,8 +185,9 @@ class Transaction:
         self._reserve()
         finished = Waiters(self._context.turns)
         finished.add(partial(self._finish, staging, done))
-        stage = partial(self._context.in_steps, self._stage_answers(staging))
-        self._context.turns.soon(partial(stage, partial(self._carry_out, staging, finished)))
+        carry_out = partial(self._carry_out, staging, finished)
+        turns = self._context.turns
+        turns.soon(Steps(turns, self._stage_answers(staging), carry_out).run)
         return finished
 
     def _commit_now(self) -> None:
@@ -231,7 +234,7 @@ class Transaction:
             if not all(sink.deleted or not sink.is_overbooked() for sink in way.route.sinks):
                 raise _refused()
 
-    def _stage_answers(self, staging: Staging) -> Iterator[int]:
+    def _stage_answers(self, staging: Staging) -> Iterator[None]:
         """A restart requeues by itself, so it needs to know only the acks and the rejects."""
         gathered: dict[bytes, Ranges] = {}
         for count, (entry, verdict) in enumerate(self._answered_entries(), 1):
@@ -245,7 +248,8 @@ class Transaction:
                 gathered[label].add(entry)
             if not count % _STAGED_AT_ONCE:
                 _write_answers(staging, gathered)
-            yield _ANSWER_UNITS
+            if not count % _ANSWERS_PER_STEP:
+                yield None
         if not self._ended:
             _write_answers(staging, gathered)
 

@@ -1,7 +1,6 @@
 """The broker's services, as they are handed to every queue, exchange and connection."""
 
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable
 from typing import final
 
 from leveret.broker.core.clock import VhostClock
@@ -9,7 +8,8 @@ from leveret.broker.core.flows import Flows
 from leveret.broker.core.memory import Memory
 from leveret.broker.core.settings import Settings
 from leveret.broker.core.timers import Timers
-from leveret.broker.core.turns import Chore, Turns, Waiters
+from leveret.broker.core.turns import Turns, Waiters
+from leveret.broker.core.waits import Waits
 from leveret.storage.store import Store
 
 
@@ -22,6 +22,7 @@ class Shared:
         self.turns = turns
         self.store = store
         self.memory = Memory(turns, store, settings.message_memory_bytes)
+        self.waits = Waits(turns)
         self.flows = Flows()
         self.disk_reads = 0  # Messages read back from the log.
         self.stopping = False
@@ -52,6 +53,7 @@ class Context:
         self.turns = shared.turns
         self.store = shared.store
         self.memory = shared.memory
+        self.waits = shared.waits
         self.flows = shared.flows
         self.on_changed = shared.on_changed
         self.clock = VhostClock(shared.turns.clock, vhost)
@@ -86,29 +88,6 @@ class Context:
         """
         crowded, self.crowded = self.crowded, None
         return crowded
-
-    def when_room(self, chore: Chore) -> None:
-        """Go on with work that adds to the log, in a later turn, once that is not backlogged."""
-        if self.store.is_backlogged():
-            self.store.when_room(partial(self.turns.soon, chore))
-        else:
-            self.turns.soon(chore)
-
-    def is_busy(self) -> bool:
-        """Whether work that adds to the log should pause now, and go on through `when_room`."""
-        return self.turns.is_spent() or self.store.is_backlogged()
-
-    def in_steps(self, steps: Iterator[int], done: Chore) -> None:
-        """Do as much of some long work as this turn allows, and the rest in later ones.
-
-        Each step yields the units that it took.
-        """
-        for units in steps:
-            self.turns.spent += units
-            if self.is_busy():
-                self.when_room(partial(self.in_steps, steps, done))
-                return
-        done()
 
     def new_owner(self) -> int:
         self.shared.next_owner += 1

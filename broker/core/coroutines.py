@@ -1,9 +1,10 @@
 """Lets a coroutine, such as an HTTP request's, change the broker's state in turns."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Generator
+from collections.abc import Awaitable, Callable, Generator, Iterator
 from typing import Any, Generic, TypeVar
 
+from leveret.broker.core.jobs import Steps
 from leveret.broker.core.turns import Turns
 
 T = TypeVar("T")
@@ -14,6 +15,11 @@ async def called_back(register: Callable[[Callable[[], None]], None]) -> None:
     called = asyncio.Event()
     register(called.set)
     await called.wait()
+
+
+async def in_steps(turns: Turns, steps: Iterator[object]) -> None:
+    """Wait for `Steps`, which go on to their end even if the waiting is cancelled."""
+    await called_back(lambda done: Steps(turns, steps, done).run())
 
 
 class InTurns(Generic[T]):

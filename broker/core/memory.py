@@ -14,6 +14,7 @@ from collections.abc import Callable
 from typing import Final, final
 
 from leveret.broker.core.clock import MILLISECOND
+from leveret.broker.core.jobs import Job
 from leveret.broker.core.turns import Turns, Waiters
 from leveret.protocol.errors import AmqpError, Code
 from leveret.storage.records import NEVER
@@ -77,9 +78,10 @@ class Memory:
         self._turns = turns
         self._store = store
         self._holders: OrderedDict[Holder, None] = OrderedDict()
-        self._evicting = False
+        self._eviction = Job(turns, self._evict)
         self._passed_over = 0  # Holders in a row that gave up nothing.
-        self._retrying = False
+        self._next_try = Job(turns, self._retry)
+        self._admission = Job(turns, self._admit_reads)
         self._reads_wait_for = 0  # Waiting reads can start once `used` is below this.
         self._read_at = 0  # When the last read ended.
         # What the last eviction left, unless it was sparing what had just been read.
@@ -133,7 +135,7 @@ class Memory:
         if not before or not before + change:
             self._unsent_bytes += change * len(body)
         if change < 0 and self._large_reads.waiting:
-            self._turns.defer(self._admit_reads)
+            self._admission.wake()
 
     def charge(self, holder: Holder, cost: int) -> None:
         if cost and not holder.resident:
@@ -143,10 +145,9 @@ class Memory:
         self._check()
 
     def _check(self) -> None:
-        if not self._evicting and self.used > self.budget - (self.budget >> 2):
-            self._evicting = True
+        if self.used > self.budget - (self.budget >> 2) and not self._eviction.is_active():
             self._passed_over = 0
-            self._turns.soon(self._evict)
+            self._eviction.wake_soon()
 
     def release(self, holder: Holder, cost: int) -> None:
         holder.resident -= cost
@@ -155,7 +156,7 @@ class Memory:
             del self._holders[holder]
         if self.used < self._reads_wait_for:
             self._reads_wait_for = 0
-            self._turns.defer(self._admit_reads)
+            self._admission.wake()
 
     def abandon(self) -> None:
         for holder in self._holders:
@@ -177,10 +178,8 @@ class Memory:
         holders = self._holders
         # The first round spares small holders, since those are the queues whose consumers keep up.
         while not self.is_ample() and self._passed_over < 2 * len(holders):
-            if self._turns.is_spent():
-                self._turns.soon(self._evict)
+            if self._eviction.yields(2):
                 return
-            self._turns.spent += 2
             holder = next(iter(holders))
             holders.move_to_end(holder)
             small = 2 * holder.resident * len(holders) < self.used
@@ -188,16 +187,13 @@ class Memory:
                 self._passed_over = 0
             else:
                 self._passed_over += 1
-        self._evicting = False
         if self.used < self._unevictable or self._turns.clock.steady - self._read_at > GRACE:
             self._unevictable = self.used
-        if not self.is_ample() and not self._retrying:
-            self._retrying = True
-            self._turns.call_later(_RETRY_SECONDS, self._turns.soon, self._retry)
+        if not self.is_ample():
+            self._next_try.wake_after(_RETRY_SECONDS)
         self._admit_reads()
 
     def _retry(self) -> None:
-        self._retrying = False
         self._check()
         self._admit_reads()
 
@@ -213,7 +209,7 @@ class Memory:
         reads.under_way -= size
         self._read_at = self._turns.clock.steady
         if reads.waiting:
-            self._turns.defer(self._admit_reads)
+            self._admission.wake()
 
     def _admit_reads(self) -> None:
         most = max(self.budget, self._unevictable + (self.budget >> 2) + _SMALL_BYTES)

@@ -11,6 +11,7 @@ stops before that batch is written.
 import logging
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from types import TracebackType
 from typing import Any, Final, final
 
@@ -87,6 +88,10 @@ class Turns:
             self.spent = max(self.spent, self.clock.elapsed() * _UNITS_PER_MICROSECOND)
         return self.spent > 2 * SHARE
 
+    def is_busy(self) -> bool:
+        """Whether work that adds to the log should pause now, and go on through `when_room`."""
+        return self.is_spent() or (self.store is not None and self.store.is_backlogged())
+
     def spend(self, units: int, size: int) -> None:
         self.spent += units + (size >> BYTES_PER_UNIT_SHIFT)
 
@@ -134,6 +139,13 @@ class Turns:
         """Chores take turns with each other, and together with the sockets."""
         self._chores.append(chore)
         self._schedule()
+
+    def when_room(self, chore: Chore) -> None:
+        """As `soon`, but not while the log is backlogged."""
+        if self.store is not None and self.store.is_backlogged():
+            self.store.when_room(partial(self.soon, chore))
+        else:
+            self.soon(chore)
 
     def has_chores(self) -> bool:
         return bool(self._chores)

@@ -6,12 +6,11 @@ running broker stages them first, so that it can take many turns and still survi
 
 import contextlib
 from collections.abc import Iterator
-from functools import partial
 from typing import Any, NamedTuple
 
 from leveret.broker.access.passwords import algorithm_in_export
 from leveret.broker.access.users import User
-from leveret.broker.core.coroutines import called_back
+from leveret.broker.core.coroutines import called_back, in_steps
 from leveret.broker.definitions.document import SECTIONS, Item, items_of
 from leveret.broker.definitions.rehearsal import Rehearsal
 from leveret.broker.lanes.numbers import STAGED_DEFINITIONS
@@ -29,8 +28,6 @@ from leveret.broker.state.records import (
 from leveret.protocol.errors import access_refused, precondition_failed
 
 _OUTSIDE_VHOSTS = ("users", "vhosts", "permissions", "topic_permissions", "global_parameters")
-_STAGE_UNITS = 50
-_DEFINE_UNITS = 200
 
 
 class Imported(NamedTuple):
@@ -81,7 +78,7 @@ class Import:
     async def in_turns(self) -> Imported:
         """Once the rehearsal is over it goes through, even if this is cancelled."""
         await self._rehearse()
-        await called_back(partial(self._node.context.in_steps, self._stage_and_define()))
+        await in_steps(self._node.turns, self._stage_and_define())
         return self._result()
 
     async def preview(self) -> tuple[Imported, Iterator[list[Definition]]]:
@@ -149,13 +146,13 @@ class Import:
         for link in self._rehearsal.links:
             yield [link._replace(user=user.name) if user and link.user is None else link]
 
-    def _stage_and_define(self) -> Iterator[int]:
+    def _stage_and_define(self) -> Iterator[None]:
         context = self._node.context
         staging = Staging(context, context.new_owner(), "")
         staged: list[list[tuple[Definition, int]]] = []
         for group in self._groups():
             staged.append([(record, _stage(staging, record)) for record in group])
-            yield _STAGE_UNITS * len(group)
+            yield None
         staging.commit()
         staged.reverse()
         self._rehearsal.records.clear()
@@ -164,7 +161,7 @@ class Import:
                 self._node.registry.merge(record, self._who)
                 if position:
                     staging.settle(position)
-            yield _DEFINE_UNITS * len(step)
+            yield None
         staging.end()
 
 

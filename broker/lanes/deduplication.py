@@ -5,11 +5,13 @@ message must not stand in for a persistent one, or a restart would lose the two 
 """
 
 import struct
+from collections.abc import Iterator
 from hashlib import blake2b
 from typing import Final, final
 
 from leveret.broker.core.clock import MILLISECOND
 from leveret.broker.core.context import Context
+from leveret.broker.core.jobs import Steps
 from leveret.broker.core.message import Message
 from leveret.broker.lanes.lane import Lane
 from leveret.broker.lanes.numbers import SEEN_IDS, WAITING_IDS, lane_number
@@ -162,11 +164,12 @@ class SeenIds:
 
     def clear(self) -> None:
         """Forget all ids, over several turns. If a restart comes first, it drops the rest."""
-        turns = self._context.turns
-        while self._seen.count and not turns.is_spent():
+        Steps(self._context.turns, self._forget_all()).run()
+
+    def _forget_all(self) -> Iterator[None]:
+        while self._seen.count:
             self._forget(self._seen.any_key())
-        if self._seen.count:
-            turns.soon(self.clear)
+            yield None
 
 
 @final
@@ -260,11 +263,12 @@ class WaitingIds:
 
     def clear(self) -> None:
         """Forget all ids, over several turns. The object is not used afterwards."""
-        turns = self._context.turns
         if self._recent is not None:
             self._recent.clear()
             self._recent = None
-        while self._ids.count and not turns.is_spent():
+        Steps(self._context.turns, self._forget_all()).run()
+
+    def _forget_all(self) -> Iterator[None]:
+        while self._ids.count:
             self.forget(_unpacked(self._ids.any_key()), False)
-        if self._ids.count:
-            turns.soon(self.clear)
+            yield None

@@ -8,9 +8,10 @@ A commit record's envelope is the owner (u64), and then the name of the vhost.
 """
 
 from collections.abc import Callable
-from typing import Final, final
+from typing import final
 
 from leveret.broker.core.context import Context
+from leveret.broker.core.jobs import Job
 from leveret.broker.core.message import Message
 from leveret.broker.core.turns import Chore
 from leveret.broker.lanes.lane import Depth, Lane
@@ -18,15 +19,14 @@ from leveret.broker.lanes.numbers import COMMIT_LANE, lane_number
 from leveret.protocol.strings import to_bytes, to_text
 from leveret.storage.records import NEVER, Record
 
-_SEND_UNITS: Final = 30
-
 
 @final
 class Staging:
     def __init__(self, context: Context, owner: int, vhost: str) -> None:
         self.owner = owner
         self.vhost = vhost
-        self.messages = Lane(context, lane_number(owner, 0), 0, Depth(), self._send_some)
+        self._job = Job(context.turns, self._send_some, True)
+        self.messages = Lane(context, lane_number(owner, 0), 0, Depth(), self._job.wake)
         self.committed_at = 0  # The position of its commit record.
         self._context = context
         self._records: dict[int, int] = {}  # The size of each one's body, by position.
@@ -60,15 +60,14 @@ class Staging:
         assert self._sending is not None
         send, done = self._sending
         while lane.count:
-            if context.is_busy():
-                context.when_room(self._send_some)
+            if self._job.yields():
                 return
             entry = lane.peek()
             if entry is None:
                 return
             lane.pop(entry)
             entry.settle(context.store)
-            context.turns.spend(_SEND_UNITS, entry.size)
+            context.turns.spend(0, entry.size)
             send(entry.loaded())
         done()
 

@@ -69,7 +69,7 @@ class LocalDestination(Destination):
             return False
         if self._context.store.is_backlogged():
             self._paused = True
-            self._context.when_room(self._resume)
+            self._context.turns.when_room(self._resume)
         return not self._paused
 
     def _resume(self) -> None:

@@ -182,8 +182,8 @@ class LocalEnd(End):
     async def ask_each(self, name: str, requests: list[dict[str, Any]]) -> None:
         context = self._node.context
         for fields in requests:
-            if context.is_busy():
-                await called_back(context.when_room)
+            if context.turns.is_busy():
+                await called_back(context.turns.when_room)
             if self.failure is not None:
                 raise self.failure
             context.turns.spent += _REQUEST_UNITS

@@ -196,7 +196,7 @@ class RemoteSource(Source):
             self._set_prefetch(0)
         if context.memory.used > context.memory.budget and not self._dialled.pauses:
             self._dialled.pause()  # So that eviction keeps up.
-            context.when_room(self._dialled.resume)
+            context.turns.when_room(self._dialled.resume)
         self._pump.wake()
 
     def take(self) -> Entry | None:

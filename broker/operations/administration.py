@@ -136,8 +136,8 @@ class Administration:
         for _ in self.deleting_vhost(name):
             pass
 
-    def deleting_vhost(self, name: str) -> Iterator[int]:
-        """Steps for `Context.in_steps`. A crash between them leaves the vhost partly emptied."""
+    def deleting_vhost(self, name: str) -> Iterator[None]:
+        """Steps for `in_steps`. A crash between them leaves the vhost partly emptied."""
         vhost = self.vhost(name)
         self._did(f"deleted vhost {name!r}, with {counted(len(vhost.queues), 'queue')}")
         yield from vhost.thin_out()

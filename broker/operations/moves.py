@@ -261,8 +261,8 @@ async def _each(
                     continue
                 if listed.search is not None:
                     go_on()  # It may have taken several turns.
-                if context.is_busy():
-                    await called_back(context.when_room)
+                if context.turns.is_busy():
+                    await called_back(context.turns.when_room)
                     go_on()
                 try_one(lane, entry)
         return outcome
@@ -282,5 +282,5 @@ async def _in_groups(
         if len(group) >= _GROUP_MESSAGES or size >= _GROUP_BYTES:
             yield group
             group, size = [], 0
-            await called_back(context.when_room)
+            await called_back(context.turns.when_room)
     yield group

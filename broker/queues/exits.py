@@ -1,9 +1,11 @@
 """How messages leave a queue for good, along with their deduplication ids and delivery counts."""
 
+from collections.abc import Iterator
 from typing import final
 
 from leveret.broker.core.context import Context
 from leveret.broker.core.counters import EXPIRED
+from leveret.broker.core.jobs import Steps
 from leveret.broker.core.turns import Chore, Waiters
 from leveret.broker.lanes.deadlines import Expiry
 from leveret.broker.lanes.deduplication import WaitingIds
@@ -34,7 +36,6 @@ class Exits(Expiry):
         self._queue = queue
         self._owner = owner
         self._terms: Terms | None = None
-        self._to_forget: list[Stretch] = []
 
     def recover(self, recovered: Recovered) -> None:
         if self.counts is not None:
@@ -139,18 +140,15 @@ class Exits(Expiry):
         """In steps, since there may be an id or a count for each message of a deep queue."""
         has_counts = self.counts is not None and not self.counts.is_empty()
         if stretches and (self.ids is not None or has_counts):
-            if not self._to_forget:
-                self._context.turns.defer(self._forget_some)
-            self._to_forget.extend([stretch.copy() for stretch in stretches])
+            turns, copies = self._context.turns, [stretch.copy() for stretch in stretches]
+            turns.defer(Steps(turns, self._forget_all(copies)).run)
 
-    def _forget_some(self) -> None:
-        turns = self._context.turns
-        while self._to_forget and not turns.is_spent():
-            for position in self._to_forget.pop().positions():
-                turns.spent += 3
+    def _forget_all(self, stretches: list[Stretch]) -> Iterator[None]:
+        while stretches:
+            for position in stretches.pop().positions():
+                self._context.turns.spent += 3
                 self._forget(position, False)
-        if self._to_forget:
-            turns.soon(self._forget_some)
+            yield None
 
     # Dead letters that the queue still answers for. They count towards its limit.
 

@@ -8,6 +8,7 @@ from typing import Final, final
 
 from leveret.broker.core.clock import SECOND
 from leveret.broker.core.context import Context
+from leveret.broker.core.jobs import Job
 from leveret.broker.core.timers import Timer
 from leveret.broker.core.turns import Chore, Waiters
 from leveret.broker.lanes.cursor import Cursor
@@ -37,11 +38,12 @@ class Kept:
     def __init__(
         self, context: Context, number: int, depth: Depth, retry: Callable[["Kept", Entry], bool]
     ) -> None:
-        self.lane = Lane(context, number, 0, depth, self.go_on)
+        self.job = Job(context.turns, self.go_on, True)
+        self.lane = Lane(context, number, 0, depth, self.job.wake)
         self.context = context
         self.retry = retry
         self.rest_until = 0
-        self._timer = Timer(context.timers, self.go_on)
+        self._timer = Timer(context.timers, self.job.wake)
         self._on_changed: Chore = self._changed
 
     def watch_definitions(self) -> None:
@@ -76,7 +78,7 @@ class KeptForRoom(Kept):
         self.queue = queue
         self.oversize = oversize  # Its messages would not fit even if that queue were empty.
         self.label = 0
-        self._on_room: Chore = self.go_on
+        self._on_room: Chore = self.job.wake
         self._room: Waiters | None = None
 
     def wait_for(self, room: Waiters) -> None:
@@ -87,10 +89,7 @@ class KeptForRoom(Kept):
     def go_on(self) -> None:
         context = self.context
         self.rest_until = context.clock.now + SECOND
-        while self.lane.count and not context.stopping:
-            if context.is_busy():
-                context.when_room(self._on_room)
-                return
+        while self.lane.count and not context.stopping and not self.job.yields():
             entry = self.lane.peek()
             if entry is None or not self.retry(self, entry):
                 return
@@ -112,6 +111,7 @@ class KeptForRoute(Kept):
         self._cursor: Cursor | None = None
         self._page: list[Entry] = []
         self._again = False
+        self._looking = Job(context.turns, self._look, True)
 
     def go_on(self) -> None:
         self._again = self._cursor is not None
@@ -124,8 +124,7 @@ class KeptForRoute(Kept):
         context, cursor = self.context, self._cursor
         assert cursor is not None
         while self._page and not context.stopping:
-            if context.is_busy():
-                context.when_room(self._look)
+            if self._looking.yields():
                 return
             entry = self._page.pop()
             if self.lane.has(entry):

@@ -13,6 +13,7 @@ from typing import Final, final
 
 from leveret.broker.core.context import Context
 from leveret.broker.core.counters import PURGED, REFUSED
+from leveret.broker.core.jobs import Job
 from leveret.broker.core.message import Message
 from leveret.broker.core.turns import Chore, Waiters
 from leveret.broker.lanes.entry import Entry
@@ -53,8 +54,7 @@ class Outbox:
         self._owner = owner
         self._handovers: list[Handover] = []  # The last stays when it is empty, for the next one.
         self._unrecorded: list[Handover] = []
-        self._working = False  # A call of `_work` is on its way.
-        self._work_later: Chore = self._work
+        self._job = Job(context.turns, self._work, True)
         self.on_progress = Waiters(context.turns)
         self._on_short = Waiters(context.turns)
         self.sent = 0
@@ -80,13 +80,15 @@ class Outbox:
             label = b"" if terms.cause == DELAY else self.label_for(reason, terms)
             if not self.on_its_way.count:
                 self._drop_handovers(len(self._handovers))
-            handover = Handover(self._context, reason, terms, label, self.on_its_way, self._wake)
+            handover = Handover(
+                self._context, reason, terms, label, self.on_its_way, self._job.wake
+            )
             self._handovers.append(handover)
         if not self._unrecorded:
             turns.at_end(self._record)
         if not self._unrecorded or self._unrecorded[-1] is not handover:
             self._unrecorded.append(handover)
-        self._wake()
+        self._job.wake()
         return handover
 
     def _open_handover(self, reason: str, terms: Terms) -> Handover | None:
@@ -117,12 +119,12 @@ class Outbox:
     def recover_handover(self, label: Label, record: Record, recovered: Recovered) -> None:
         terms = Terms(DEAD_LETTER, label.exchange, label.key, label.at_least_once)
         handover = Handover(
-            self._context, label.reason, terms, record.envelope, self.on_its_way, self._wake
+            self._context, label.reason, terms, record.envelope, self.on_its_way, self._job.wake
         )
         handover.recover(record, recovered)
         self._context.shared.in_outboxes += handover.lane.count
         self._handovers.append(handover)
-        self._wake()
+        self._job.wake()
 
     # Holding back those who add faster than it sends
 
@@ -151,11 +153,6 @@ class Outbox:
 
     # Sending them on
 
-    def _wake(self) -> None:
-        if not self._working:
-            self._working = True
-            self._context.turns.defer(self._work_later)
-
     def _work(self) -> None:
         context = self._context
         while self.on_its_way.count:
@@ -163,12 +160,10 @@ class Outbox:
             if not handover.lane.count:
                 self._drop_handovers(1)
                 continue
-            if context.is_busy():
-                context.when_room(self._work_later)
+            if self._job.yields(0):
                 break
             entry = handover.lane.peek()
             if entry is None:
-                self._working = False
                 break
             handover.lane.pop(entry)
             entry.settle(context.store)
@@ -182,7 +177,6 @@ class Outbox:
             self.sent += 1
             self._credit = min(self._credit + 1, _LONG_COUNT)
         else:
-            self._working = False
             self._drop_handovers(len(self._handovers) - 1)
             self._handovers[0].finish()
         if self._credit >= 0 or not self.is_long():
@@ -288,7 +282,7 @@ class Outbox:
             self._add_kept_for(owner, queue, oversize).label = record.position
         for kept in self._all_kept():
             recovered.fill(kept.lane)
-            self._context.turns.soon(kept.go_on)
+            kept.job.wake_soon()
         self._close_empty()
 
     def _retry(self, kept: Kept, entry: Entry) -> bool:
@@ -365,7 +359,7 @@ class Outbox:
         count = self.on_its_way.count
         for handover in self._handovers:
             handover.lane.purge()
-            self._wake()
+            self._job.wake()
         self._context.shared.in_outboxes -= count
         self.source.losses.drop(reason, count)
         return count + self.drop_kept(reason)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from leveret.broker.core.context import Context
 from leveret.broker.core.counters import DELETED, PURGED, Traffic
+from leveret.broker.core.jobs import Job
 from leveret.broker.core.message import Message
 from leveret.broker.core.timers import Timer
 from leveret.broker.core.turns import Waiters
@@ -64,6 +65,7 @@ class Queue(Sink):
         self.traffic = Traffic()
         self.totals = router.deliveries.setdefault(self.kind, Traffic())
         self._on_unused = on_unused
+        self._job = Job(context.turns, self._resume)
         self._timer: Timer | None = None
         self._used_at = context.clock.now
         self.set_up()

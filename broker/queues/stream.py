@@ -61,7 +61,6 @@ class Stream(Queue):
         # The batches that may not be durable yet, each with the order of its first message here.
         self._unsynced: list[tuple[int, int]] = []
         self._awaits_sync = False
-        self._resuming = False
 
     def rules_for(self, arguments: Table) -> Rules:
         rules = super().rules_for(arguments)
@@ -70,11 +69,11 @@ class Stream(Queue):
 
     def apply(self, arguments: Table) -> None:
         self.rules = self.rules_for(arguments)
-        self._resume_later()
+        self._job.wake_soon()
 
     def recover(self, recovered: Recovered, delivered_through: dict[int, int] | None) -> None:
         self._offsets.recover(recovered)
-        self._resume_later()
+        self._job.wake_soon()
 
     def check_get(self, subject: str) -> None:
         self.check_removal(subject, "basic.get")
@@ -137,32 +136,23 @@ class Stream(Queue):
         at_end, self._at_end = self._at_end, {}
         for reader in at_end:
             self._line_up(reader)
-        self._resume_later()
+        self._job.wake_soon()
 
     # Going on
 
-    def _resume_later(self) -> None:
-        if not self._resuming:
-            self._resuming = True
-            self.context.turns.soon(self._resume)
-
     def _loaded(self) -> None:
-        self._resume_later()
+        self._job.wake_soon()
 
     def _resume(self) -> None:
-        self._resuming = False
         if self.deleted or self.context.stopping:
             return
-        turns = self.context.turns
-        while self._in_line and not turns.is_spent():
+        while self._in_line and not self._job.yields(0):
             reader = self._in_line.popleft()
             reader.busy = False
             self._serve(reader)
         if len(self._at_end) == len(self._readers):
             self._tail.drop_before(self._durable_end())
         self._trim()
-        if self._in_line:
-            self._resume_later()
 
     # Retention
 
@@ -178,10 +168,8 @@ class Stream(Queue):
             if first.first() >= end:
                 self._await_sync()
                 break
-            if context.turns.is_spent():
-                self._resume_later()
+            if self._job.yields(_DROP_UNITS):
                 break
-            context.turns.spent += _DROP_UNITS
             is_excess = self.depth.size - first.size > rules.max_bytes
             if first.last() < end and (is_excess or self._newest_of_first() <= too_old):
                 self.exits.dead_letter_stretch(lane.take_stretch(0), MAXLEN if is_over else EXPIRED)
@@ -248,7 +236,7 @@ class Stream(Queue):
     def _line_up(self, reader: Reader) -> None:
         reader.busy = True
         self._in_line.append(reader)
-        self._resume_later()
+        self._job.wake_soon()
 
     def _fetched(self, reader: Reader) -> None:
         if reader.damage is not None and reader.consumer in self._readers:

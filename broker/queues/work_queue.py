@@ -36,7 +36,6 @@ class WorkQueue(Queue):
     def set_up(self) -> None:
         self._reserved = Depth()  # For transactions that commit over several turns.
         self._returning = 0  # Channels that are still giving its messages back.
-        self._advancing = False  # A call of `_advance` is on its way.
         self._on_advanced: Waiters | None = None
 
     # What its type decides
@@ -223,9 +222,8 @@ class WorkQueue(Queue):
     # Handing messages out
 
     def _advance_later(self) -> None:
-        if not self._advancing and self.depth.count:
-            self._advancing = True
-            self.context.turns.defer(self._resume)
+        if self.depth.count:
+            self._job.wake()
 
     def _loaded(self) -> None:
         if self.depth.count and self.front().damage is not None:
@@ -234,7 +232,6 @@ class WorkQueue(Queue):
         self._resume()
 
     def _resume(self) -> None:
-        self._advancing = False
         self._advance()
         if self._on_advanced is not None:
             self._on_advanced.wake()
@@ -258,10 +255,7 @@ class WorkQueue(Queue):
         """The next message to deliver. With none, the queue is empty or will resume by itself."""
         turns = self.context.turns
         while self.depth.count:
-            if turns.is_spent():
-                if not self._advancing:
-                    self._advancing = True
-                    turns.soon(self._resume)
+            if self._job.yields(0):
                 return None
             lane = self.front()
             entry = lane.peek()

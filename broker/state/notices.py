@@ -8,6 +8,7 @@ from collections import deque
 from typing import Final, final
 
 from leveret.broker.core.context import Context
+from leveret.broker.core.jobs import Job
 from leveret.broker.core.message import Message
 from leveret.broker.routing.exchange import Exchange
 from leveret.broker.routing.router import Router
@@ -33,7 +34,7 @@ class Notices:
         self._cause = cause
         self._waiting: deque[Message] = deque()
         self._waiting_bytes = 0
-        self._is_due = False  # A call of `_send_if_room` is on its way.
+        self._job = Job(context.turns, self._send_if_room, True)
 
     def are_wanted(self) -> bool:
         has_way_on = bool(self._exchange.bindings) or self._exchange.alternate is not None
@@ -51,9 +52,7 @@ class Notices:
         context.turns.spend(_NOTICE_UNITS, len(body))
         self._waiting.append(message)
         self._waiting_bytes += message.cost()
-        if not self._is_due:
-            self._is_due = True
-            context.turns.defer(self._send_if_room)
+        self._job.wake()
 
     def _fitted(self, bare: bytes, headers: Table) -> bytes:
         """No client could read properties that outgrow a frame, so the largest headers go."""
@@ -66,11 +65,9 @@ class Notices:
         return header
 
     def _send_if_room(self) -> None:
-        context = self._context
-        if self._waiting and context.store.is_backlogged():
-            context.when_room(self._send_if_room)
+        if self._waiting and self._context.store.is_backlogged():
+            self._job.wake_soon()
         else:
-            self._is_due = False
             self.send_now()
 
     def send_now(self) -> None:

@@ -52,7 +52,6 @@ BUILT_IN_EXCHANGES = {
     "amq.topic": "topic",
 }
 _POLICY_UNITS = 40
-_DELETE_UNITS = 60
 _DELETED_AT_ONCE = 200
 
 
@@ -406,7 +405,7 @@ class VirtualHost:
             self.losses_by_terms[key] = Losses(self.router.queue_losses)
         return self.losses_by_terms[key]
 
-    def thin_out(self) -> Iterator[int]:
+    def thin_out(self) -> Iterator[None]:
         """Delete in steps, until what is left is little enough for `clear` to take in one turn.
 
         The first of each kind are left, and the built-in exchanges are among those.
@@ -416,15 +415,15 @@ class VirtualHost:
         )
         for binding in islice(bindings, _DELETED_AT_ONCE, None):
             self.unbind([binding])
-            yield _DELETE_UNITS
+            yield None
         for queue in list(self.queues.values())[_DELETED_AT_ONCE:]:
             if not queue.deleted:
                 self.delete_queue(queue)
-            yield _DELETE_UNITS
+            yield None
         for exchange in list(self.exchanges.values())[_DELETED_AT_ONCE:]:
             if not exchange.deleted:
                 self.delete_exchange(exchange)
-            yield _DELETE_UNITS
+            yield None
 
     def clear(self) -> None:
         """Delete every parameter, queue, binding and exchange that is not built in."""

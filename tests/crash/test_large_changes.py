@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 
+from leveret.broker.core.jobs import Steps
 from leveret.broker.core.settings import Settings
 from leveret.broker.definitions.exporting import export_definitions
 from leveret.broker.definitions.importing import Import
@@ -132,7 +133,7 @@ def test_a_large_import_is_whole_or_absent_after_any_batch(machine, disk):
     client = machine.connect()
     client.call("queue.declare", queue="old", durable=True)
     client.publish("old", b"spared", delivery_mode=2)
-    names = [f"q{number}" for number in range(500)]
+    names = [f"q{number}" for number in range(800)]
     document = {
         "policies": [
             policy("low", ".", {"max-length": 0}),
@@ -151,7 +152,7 @@ def test_a_large_import_is_whole_or_absent_after_any_batch(machine, disk):
     after = export_definitions(machine.node)
     assert [key for key, _ in itertools.groupby(outcomes)] == [before, after]
     assert outcomes.count(after) > 3
-    assert task.result().counts == {"policies": 2, "queues": 500, "bindings": 500}
+    assert task.result().counts == {"policies": 2, "queues": 800, "bindings": 800}
 
 
 def test_a_large_vhost_is_deleted_over_many_turns_and_only_once(machine, disk):
@@ -165,7 +166,7 @@ def test_a_large_vhost_is_deleted_over_many_turns_and_only_once(machine, disk):
     with node.turns:
         for _ in range(2):
             steps = machine.admin.deleting_vhost("/")
-            node.context.in_steps(steps, partial(finished.append, True))
+            Steps(node.turns, steps, partial(finished.append, True)).run()
     machine.loop.run_until(lambda: left.append(len(vhost.queues)) or len(finished) == 2)
     assert max(earlier - later for earlier, later in itertools.pairwise(left)) <= 650
     assert (left[0], left[-1]) == (2000, 0)

@@ -7,7 +7,7 @@ from starlette.responses import Response
 
 from leveret.broker.access.passwords import ALGORITHM_PREFIX
 from leveret.broker.access.users import Permission, TopicPermission, User
-from leveret.broker.core.coroutines import called_back
+from leveret.broker.core.coroutines import in_steps
 from leveret.broker.definitions.document import tags_of
 from leveret.broker.management import guard
 from leveret.broker.management.answers import Row, bad_request, done, missing
@@ -109,8 +109,7 @@ async def put_vhost(call: Call) -> Response:
 async def delete_vhost(call: Call) -> Response:
     vhost = call.vhost()
     check_at_most(call, f"vhost '{vhost.name}'", messages_of(vhost))
-    steps = call.admin.deleting_vhost(vhost.name)
-    await called_back(partial(call.node.context.in_steps, steps))
+    await in_steps(call.node.turns, call.admin.deleting_vhost(vhost.name))
     return done()
 
 
