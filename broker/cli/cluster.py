@@ -11,9 +11,9 @@ import click
 
 from leveret.broker.cli.storage import data_dir_option, refusing
 from leveret.broker.cli.terminal import printable
-from leveret.broker.cluster.belonging import read_belonging
 from leveret.broker.cluster.database import ClusterError, View
 from leveret.broker.cluster.member import is_running
+from leveret.broker.cluster.membership import read_belonging
 from leveret.broker.runtime.cluster_node import connector
 from leveret.storage.disk import MEMBERSHIP, LocalDisk
 from leveret.storage.errors import StorageError

@@ -6,8 +6,8 @@ their places together, so that between two such moments the folder would open as
 
 import contextlib
 
-from leveret.broker.cluster.belonging import Belonging, write_belonging
 from leveret.broker.cluster.database import Database, Position, Shelved, View
+from leveret.broker.cluster.membership import Belonging, write_belonging
 from leveret.storage.checkpoint import CHECKPOINT
 from leveret.storage.copies import intact_size, log_names, mark_of
 from leveret.storage.disk import RESERVE, UNFINISHED, Disk

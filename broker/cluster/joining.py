@@ -2,9 +2,9 @@
 
 import secrets
 
-from leveret.broker.cluster.belonging import Belonging, read_belonging, write_belonging
 from leveret.broker.cluster.database import LEASE_SECONDS, ClusterError, Database, Term, View
 from leveret.broker.cluster.follower import Follower
+from leveret.broker.cluster.membership import Belonging, read_belonging, write_belonging
 from leveret.storage.copies import log_names
 from leveret.storage.disk import MEMBERSHIP, Disk
 

@@ -11,7 +11,6 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from leveret.broker.cluster import joining
-from leveret.broker.cluster.belonging import write_belonging
 from leveret.broker.cluster.database import (
     LEASE_SECONDS,
     ClusterError,
@@ -26,6 +25,7 @@ from leveret.broker.cluster.database import (
 )
 from leveret.broker.cluster.follower import Follower
 from leveret.broker.cluster.lease import Lease
+from leveret.broker.cluster.membership import write_belonging
 from leveret.broker.cluster.mirror import Mirror
 from leveret.broker.cluster.work import pause, work
 from leveret.storage.disk import Disk

@@ -16,7 +16,7 @@ from leveret.broker.cluster.member import Member, is_running
 from leveret.broker.core.settings import Address, Settings
 from leveret.broker.management.running import Port, Process, Standing, standings_as_metrics
 from leveret.broker.runtime import listeners, standby_http
-from leveret.broker.runtime.doorway import Doorway
+from leveret.broker.runtime.dispatcher import Doorway
 from leveret.broker.runtime.listeners import Acceptor
 from leveret.broker.runtime.ports import Ports
 from leveret.broker.runtime.term import TermService

@@ -13,8 +13,8 @@ from leveret import __version__
 from leveret.broker.amqp import connection
 from leveret.broker.amqp.server import Server
 from leveret.broker.amqp.session import forced
-from leveret.broker.cluster.belonging import check_stands_alone
 from leveret.broker.cluster.database import Deposed
+from leveret.broker.cluster.membership import check_stands_alone
 from leveret.broker.core.clock import Clock
 from leveret.broker.core.settings import Address, Origin, Settings
 from leveret.broker.core.turns import Halted

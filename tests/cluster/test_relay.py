@@ -8,7 +8,7 @@ import pika
 import pytest
 import requests
 
-from leveret.broker.cluster import peers
+from leveret.broker.cluster import relay
 from tests.cli.conftest import leveret
 from tests.cluster.conftest import put, take
 from tests.support.certificates import Authority
@@ -70,7 +70,7 @@ def test_nobody_can_pose_as_a_relay(cluster):
     local = ["127.0.0.1", 1]
     request = {"kind": "control", "tls": False, "peer": local, "local": local, "standby": "b"}
     with pytest.raises(ConnectionError):
-        asyncio.run(peers.dial(address, bytes(32), request))
+        asyncio.run(relay.dial(address, bytes(32), request))
     wait_until(lambda: "it is no node of this cluster" in a.log)
 
 

@@ -8,7 +8,7 @@ import socket
 from collections.abc import Coroutine
 from typing import Literal
 
-from leveret.broker.cluster import peers
+from leveret.broker.cluster import relay
 from leveret.broker.cluster.database import Leader, Term
 from leveret.broker.cluster.member import Member
 from leveret.broker.core.settings import Address, Origin
@@ -93,10 +93,10 @@ class Doorway:
             if isinstance(way, TermService):
                 await way.serve(client, kind, tls, None)
             else:
-                await self._within_term(peers.relay(client, way, early))
+                await self._within_term(relay.relay(client, way, early))
 
     async def _find_leader(
-        self, request: peers.Request, must_relay: bool
+        self, request: relay.Request, must_relay: bool
     ) -> TermService | socket.socket:
         while must_relay or (service := self.service) is None:
             leader = self._leader
@@ -110,9 +110,9 @@ class Doorway:
             await asyncio.sleep(_RETRY_SECONDS)
         return service
 
-    async def _dial(self, leader: Leader, request: peers.Request) -> socket.socket:
+    async def _dial(self, leader: Leader, request: relay.Request) -> socket.socket:
         about = {"token": leader.term.token, "standby": self._member.name}
-        return await peers.dial(leader.address, self._secret(), request | about)
+        return await relay.dial(leader.address, self._secret(), request | about)
 
     # Watching the leader
 
@@ -154,7 +154,7 @@ class Doorway:
     async def take_peer(self, sock: socket.socket) -> None:
         address = ends_of(sock)[0]
         try:
-            request, proof = await peers.greet(sock, self._secret())
+            request, proof = await relay.greet(sock, self._secret())
             if await self._within_term(self._serve_peer(sock, request, proof)):
                 return
         except PermissionError as error:
@@ -163,7 +163,7 @@ class Doorway:
             log.debug("closed connection %s to the cluster's port: %s", address, error)
         sock.close()
 
-    async def _serve_peer(self, sock: socket.socket, request: peers.Request, proof: bytes) -> bool:
+    async def _serve_peer(self, sock: socket.socket, request: relay.Request, proof: bytes) -> bool:
         """Returns whether the broker has taken the socket."""
         loop, leader, kind = asyncio.get_running_loop(), self._leader, request["kind"]
         if not leader or leader.name != self._member.name or leader.term.token != request["token"]:
