@@ -13,7 +13,7 @@ from leveret.broker.cli.storage import data_dir_option, refusing
 from leveret.broker.cli.terminal import printable
 from leveret.broker.cluster.database import ClusterError, View
 from leveret.broker.cluster.member import is_running
-from leveret.broker.cluster.membership import read_belonging
+from leveret.broker.cluster.membership import read_membership
 from leveret.broker.runtime.cluster_node import connector
 from leveret.storage.disk import MEMBERSHIP, LocalDisk
 from leveret.storage.errors import StorageError
@@ -56,14 +56,14 @@ def leave(data_dir: Path) -> None:
         if MEMBERSHIP not in os.listdir(data_dir):
             raise ClusterError(f"{data_dir} belongs to no cluster")
     with refusing(data_dir), contextlib.closing(LocalDisk(data_dir)) as disk:
-        belonging, current_at = read_belonging(disk), (data_dir / MEMBERSHIP).stat().st_mtime
-        assert belonging is not None
+        membership, current_at = read_membership(disk), (data_dir / MEMBERSHIP).stat().st_mtime
+        assert membership is not None
         if read_log(disk)[1] is None:
             raise ClusterError(f"{data_dir} has not fetched the cluster's data, and holds nothing")
         disk.remove(MEMBERSHIP)
         disk.sync()
     when = time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(current_at))
-    left = f"{data_dir} has left cluster '{belonging.cluster}', with its data as of {when}."
+    left = f"{data_dir} has left cluster '{membership.cluster}', with its data as of {when}."
     click.echo(printable(left))
 
 
@@ -84,7 +84,7 @@ def resume(url: str, name: str) -> None:
 def drop(url: str, name: str) -> None:
     """Delete a stopped cluster from its database. The nodes' folders stay."""
     with _opened(url, name) as (database, view):
-        if running := [peer.name for peer in view.peers if is_running(peer)]:
+        if running := [node.name for node in view.nodes if is_running(node)]:
             raise ClusterError(f"stop these nodes first: {', '.join(running)}")
         database.drop(view)
     click.echo(printable(f"Dropped cluster '{name}'."))

@@ -1,10 +1,10 @@
 """What a cluster keeps in its database, and the few things that it asks of it.
 
-The database holds the lease, and a copy of the leader's data folder. Each file lies on a *shelf*,
+The database holds the lease, and a copy of the leader's data folder. Each file lies on a *slot*,
 in chunks. The time for which one node leads is a *term*, and each change names its term, so that a
 deposed leader can change nothing. That check is the *fence*.
 
-Every call blocks, and is atomic. One that raises `Unreachable` may or may not have happened, and
+Every call blocks, and is atomic. One that raises `Unavailable` may or may not have happened, and
 may even happen later, so each is safe to repeat and harmless when late.
 """
 
@@ -15,7 +15,7 @@ from leveret.storage.errors import StorageError, TryAgain
 LEASE_SECONDS = 2.5
 
 
-class Unreachable(TryAgain):
+class Unavailable(TryAgain):
     pass
 
 
@@ -44,9 +44,9 @@ class Fence(NamedTuple):
     changes: int  # The number of the last change that the leader knows to be committed.
 
 
-class Shelved(NamedTuple):
+class StoredFile(NamedTuple):
     name: str
-    shelf: int
+    slot: int
     mark: bytes  # Differs between two files that have had one name.
     size: int | None  # None for the segment that is still growing.
 
@@ -57,7 +57,7 @@ class Leader(NamedTuple):
     address: str  # Where it takes the other nodes' connections.
 
 
-class Peer(NamedTuple):
+class NodeStatus(NamedTuple):
     name: str
     process: int  # Random, for each start.
     silent_seconds: float | None  # None if it has stopped.
@@ -75,10 +75,10 @@ class View(NamedTuple):
     silent_seconds: float  # Since the lease was last renewed or given up, by the database's clock.
     heir: str  # Whom the last leader has named.
     changes: int
-    files: list[Shelved]
-    free_shelves: list[int]
+    files: list[StoredFile]
+    free_slots: list[int]
     position: Position
-    peers: list[Peer]
+    nodes: list[NodeStatus]
 
 
 class Database(Protocol):
@@ -93,13 +93,13 @@ class Database(Protocol):
     def create(self, history: str, secret: bytes, is_seeded: bool) -> None:
         """Unless the cluster exists."""
 
-    def look(self, own: Peer | None) -> View | None:
+    def look(self, own: NodeStatus | None) -> View | None:
         """None if there is no such cluster. `own` is noted for the others to see."""
 
     def end_of(self, term: Term) -> Position | None:
         """Where the next term began. None if this one is unknown, or the latest."""
 
-    def read(self, file: Shelved, start: int, end: int) -> bytes:
+    def read(self, file: StoredFile, start: int, end: int) -> bytes:
         """The chunks that end after `start` and by `end`, and at least the first of them.
 
         It gives none if the file is gone.
@@ -119,15 +119,15 @@ class Database(Protocol):
 
     def resign(self, fence: Fence, heir: str) -> None: ...
 
-    def append(self, fence: Fence, file: Shelved, offset: int, data: bytes) -> None: ...
+    def append(self, fence: Fence, file: StoredFile, offset: int, data: bytes) -> None: ...
 
     def change(
-        self, fence: Fence, number: int, put: list[Shelved], removed: list[str], is_seeded: bool
+        self, fence: Fence, number: int, put: list[StoredFile], removed: list[str], is_seeded: bool
     ) -> None:
         """Give names to files whose chunks are all there. Nothing happens after a higher number."""
 
-    def clear(self, fence: Fence, shelf: int, keep: bool) -> bool:
-        """Empty a shelf, which is made if need be, or drop it. False if it is in use."""
+    def clear(self, fence: Fence, slot: int, keep: bool) -> bool:
+        """Empty a slot, which is made if need be, or drop it. False if it is in use."""
 
     def abort(self) -> None:
         """From any thread: end the call that is under way, and refuse all later ones."""

@@ -6,8 +6,8 @@ their places together, so that between two such moments the folder would open as
 
 import contextlib
 
-from leveret.broker.cluster.database import Database, Position, Shelved, View
-from leveret.broker.cluster.membership import Belonging, write_belonging
+from leveret.broker.cluster.database import Database, Position, StoredFile, View
+from leveret.broker.cluster.membership import Membership, write_membership
 from leveret.storage.checkpoint import CHECKPOINT
 from leveret.storage.copies import intact_size, log_names, mark_of
 from leveret.storage.disk import RESERVE, UNFINISHED, Disk
@@ -23,8 +23,8 @@ Held = tuple[bytes, int]  # A file's mark and its size.
 class Follower:
     """All of it blocks. It changes nothing before the first `follow`."""
 
-    def __init__(self, disk: Disk, belonging: Belonging) -> None:
-        self.belonging = belonging
+    def __init__(self, disk: Disk, membership: Membership) -> None:
+        self.membership = membership
         self.behind_bytes = 0
         self._disk = disk
         self._held: dict[str, Held] = {}
@@ -51,7 +51,7 @@ class Follower:
 
     def is_ahead_of(self, database: Database, view: View) -> bool:
         """Whether the folder has something that the database has lost."""
-        term = self.belonging.term
+        term = self.membership.term
         if not term.epoch:
             return False
         end = view.position if term == view.leader.term else database.end_of(term)
@@ -60,10 +60,10 @@ class Follower:
     def follow(self, database: Database, view: View) -> bool:
         """Go some way towards a view that it is not ahead of. Returns whether it is there."""
         self._tidy()
-        if self.belonging.term != view.leader.term:
-            belonging = self.belonging._replace(term=view.leader.term)
-            write_belonging(self._disk, belonging)
-            self.belonging = belonging
+        if self.membership.term != view.leader.term:
+            membership = self.membership._replace(term=view.leader.term)
+            write_membership(self._disk, membership)
+            self.membership = membership
         wanted = {file.name: (file.mark, file.size or view.position.size) for file in view.files}
         for name, (mark, _) in list(self._fetched.items()):
             if name not in wanted or wanted[name][0] != mark:
@@ -92,14 +92,14 @@ class Follower:
                     file.truncate(self.position.size)
             self._is_tidy = True
 
-    def _has(self, file: Shelved) -> tuple[dict[str, Held], int]:
+    def _has(self, file: StoredFile) -> tuple[dict[str, Held], int]:
         """Where the file's size so far is noted, and that size."""
         held = self._held.get(file.name)
         if held and held[0] == file.mark and file.name == segment_name(self.position.segment):
             return self._held, held[1]
         return self._fetched, self._fetched.get(file.name, (b"", 0))[1]
 
-    def _fetch(self, database: Database, file: Shelved, size: int) -> bool:
+    def _fetch(self, database: Database, file: StoredFile, size: int) -> bool:
         noted, start = self._has(file)
         data = database.read(file, start, min(start + _READ_BYTES, size))
         if data:

@@ -4,7 +4,7 @@ import secrets
 
 from leveret.broker.cluster.database import LEASE_SECONDS, ClusterError, Database, Term, View
 from leveret.broker.cluster.follower import Follower
-from leveret.broker.cluster.membership import Belonging, read_belonging, write_belonging
+from leveret.broker.cluster.membership import Membership, read_membership, write_membership
 from leveret.storage.copies import log_names
 from leveret.storage.disk import MEMBERSHIP, Disk
 
@@ -15,22 +15,22 @@ _WAYS_OUT = (
 )
 
 
-def join(disk: Disk, database: Database, cluster: str) -> Belonging | None:
+def join(disk: Disk, database: Database, cluster: str) -> Membership | None:
     """Make the cluster if need be. Returns None while another node is still seeding it."""
-    own, view = read_belonging(disk), database.look(None)
+    own, view = read_membership(disk), database.look(None)
     has_data = bool(log_names(disk.names()))
     if own is not None and own.term != _NO_TERM:
         return own
     if view is None:
         history = secrets.token_hex(8)
         if has_data:  # First, so that this folder can go on if its seeding is cut short.
-            write_belonging(disk, own := Belonging(cluster, history, _NO_TERM))
+            write_membership(disk, own := Membership(cluster, history, _NO_TERM))
         database.create(history, secrets.token_bytes(32), not has_data)
         view = database.look(None)
     if view is None or not (has_data or view.is_seeded):
         return None
     if not has_data:
-        write_belonging(disk, own := Belonging(cluster, view.history, _NO_TERM))
+        write_membership(disk, own := Membership(cluster, view.history, _NO_TERM))
     if own is None or own.history != view.history:
         disk.remove(MEMBERSHIP)
         raise ClusterError(
@@ -43,7 +43,7 @@ def join(disk: Disk, database: Database, cluster: str) -> Belonging | None:
 
 def check(disk: Disk, database: Database, follower: Follower, view: View | None) -> View:
     """Raises ClusterError unless the folder may follow this view."""
-    own, folder = follower.belonging, disk.path("")
+    own, folder = follower.membership, disk.path("")
     if view is None or view.history != own.history:
         found = "has no cluster of the name given" if view is None else "has another cluster's data"
         raise ClusterError(
@@ -69,7 +69,7 @@ def check(disk: Disk, database: Database, follower: Follower, view: View | None)
 def _choice(disk: Disk, follower: Follower) -> str:
     segment, size = follower.position
     return (
-        f"{disk.path('')} has come as far as term {follower.belonging.term.epoch}, segment "
+        f"{disk.path('')} has come as far as term {follower.membership.term.epoch}, segment "
         f"{segment}, byte {size}. Start each node to learn how far its folder has, and empty none "
         "before that. Then let the furthest seed a new cluster, after 'leveret cluster leave'; or "
         "accept the loss, with 'leveret cluster resume' and empty folders"

@@ -5,7 +5,7 @@ import contextlib
 import threading
 from collections.abc import Callable
 
-from leveret.broker.cluster.database import LEASE_SECONDS, Database, Fence, Unreachable
+from leveret.broker.cluster.database import LEASE_SECONDS, Database, Fence, Unavailable
 from leveret.broker.cluster.work import work
 from leveret.storage.worker import Worker
 
@@ -36,7 +36,7 @@ class Lease:
 
     def _renew(self) -> None:
         asked_at = self._clock()
-        with contextlib.suppress(Unreachable):
+        with contextlib.suppress(Unavailable):
             self._database.renew(self.fence)
             self._asked_at = asked_at
 

@@ -18,14 +18,14 @@ from leveret.broker.cluster.database import (
     Deposed,
     Fence,
     Leader,
-    Peer,
+    NodeStatus,
     Term,
-    Unreachable,
+    Unavailable,
     View,
 )
 from leveret.broker.cluster.follower import Follower
 from leveret.broker.cluster.lease import Lease
-from leveret.broker.cluster.membership import write_belonging
+from leveret.broker.cluster.membership import write_membership
 from leveret.broker.cluster.mirror import Mirror
 from leveret.broker.cluster.work import pause, work
 from leveret.storage.disk import Disk
@@ -138,7 +138,7 @@ class Member:
         await self.look_again()
 
     async def look_again(self) -> None:
-        self.view = await work(self._worker, self._database.look, self._as_peer()) or self.view
+        self.view = await work(self._worker, self._database.look, self._status()) or self.view
 
     def behind_seconds(self) -> float:
         return 0 if self.broker else self._clock() - self._current_at
@@ -150,7 +150,7 @@ class Member:
         while not self._stopping:
             try:
                 return await work(self._worker, job, self._database, *arguments)
-            except Unreachable as error:
+            except Unavailable as error:
                 self._note_trouble(f"cannot reach the database: {error}")
                 await pause(self._wake, 5 * _LOOK_SECONDS)
         return None
@@ -165,17 +165,17 @@ class Member:
         await self._await_namesake()
 
     def _join(self, database: Database) -> bool:
-        if belonging := joining.join(self._disk, database, self._cluster):
-            self._follower = Follower(self._disk, belonging)
+        if membership := joining.join(self._disk, database, self._cluster):
+            self._follower = Follower(self._disk, membership)
             self._check(database.look(None))
-        return belonging is not None
+        return membership is not None
 
     async def _await_namesake(self) -> None:
-        """A peer with this node's name may be its last run, which has died a moment ago."""
+        """A node with this node's name may be its last run, which has died a moment ago."""
         for _ in range(round(3 * SILENT_SECONDS / _LOOK_SECONDS)):
             view = await self.ask(lambda database: database.look(None))
             if not (
-                view and any(peer.name == self.name and is_running(peer) for peer in view.peers)
+                view and any(node.name == self.name and is_running(node) for node in view.nodes)
             ):
                 return
             await pause(self._wake, _LOOK_SECONDS)
@@ -190,7 +190,7 @@ class Member:
                     await self._lead(asked_at)
                 elif is_current:
                     await pause(self._wake, _LOOK_SECONDS)
-            except (Unreachable, OSError) as error:
+            except (Unavailable, OSError) as error:
                 if isinstance(error, OSError) and not is_disk_full(error):
                     raise
                 self._in_touch_since = None
@@ -201,9 +201,9 @@ class Member:
                 await pause(self._wake, _LOOK_SECONDS)
 
     async def close(self) -> None:
-        with contextlib.suppress(Unreachable, ClusterError, TimeoutError):
+        with contextlib.suppress(Unavailable, ClusterError, TimeoutError):
             if self.view is not None:
-                goodbye = work(self._worker, self._database.look, self._as_peer(running=False))
+                goodbye = work(self._worker, self._database.look, self._status(running=False))
                 await asyncio.wait_for(goodbye, _GOODBYE_SECONDS)
         self._database.abort()
         self._worker.stop()
@@ -220,9 +220,9 @@ class Member:
                 log.info("standing by; node '%s' leads", leader.name)
             self.on_change()
 
-    def _as_peer(self, running: bool = True) -> Peer:
+    def _status(self, running: bool = True) -> NodeStatus:
         lag = {"behind_seconds": round(self.behind_seconds(), 3), "behind_bytes": self.behind_bytes}
-        return Peer(self.name, self._process, 0 if running else None, self.report() | lag)
+        return NodeStatus(self.name, self._process, 0 if running else None, self.report() | lag)
 
     def _check(self, view: View | None) -> View:
         return joining.check(self._disk, self._database, self._follower, view)
@@ -232,7 +232,7 @@ class Member:
     async def _follow(self) -> bool:
         """Returns whether the folder is as the database had it a moment ago."""
         began = self._clock()
-        view = await work(self._worker, self._database.look, self._as_peer())
+        view = await work(self._worker, self._database.look, self._status())
         if self._in_touch_since is None or self._clock() - began > _GRACE_SECONDS:
             self._in_touch_since = self._clock()
         self.view = view = await work(self._worker, self._check, view)
@@ -307,11 +307,11 @@ class Member:
     def _mirror(self, own: Leader) -> Mirror:
         """With the folder as the last leader left the database."""
         follower = self._follower
-        while (view := self._check(self._database.look(self._as_peer()))).leader == own:
+        while (view := self._check(self._database.look(self._status()))).leader == own:
             if not view.is_seeded:
                 log.info("seeding the cluster from %s", self._disk.path(""))
-                follower.belonging = follower.belonging._replace(term=own.term)
-                write_belonging(self._disk, follower.belonging)
+                follower.membership = follower.membership._replace(term=own.term)
+                write_membership(self._disk, follower.membership)
                 recover(self._disk).writer.file.close()
                 mirror = self._recovering = Mirror(self._disk, self._connect, view)
                 mirror.seed()
@@ -360,7 +360,7 @@ class Member:
             await asyncio.sleep(_LEADER_LOOKS_SECONDS)
             position, lease.fence, began = mirror.position, mirror.fence, self._clock()
             try:
-                view = await work(self._worker, self._database.look, self._as_peer())
+                view = await work(self._worker, self._database.look, self._status())
                 if view is None or view.position < position:
                     raise Deposed("the database has gone back in time")
                 self.view = view
@@ -369,7 +369,7 @@ class Member:
                     self.on_current(self._clock() - began)
                 await work(self._worker, mirror.tidy)
                 self._note_trouble("")
-            except Unreachable as error:
+            except Unavailable as error:
                 self._note_trouble(f"cannot reach the database: {error}")
 
     async def _step_down(self, own: Leader) -> None:
@@ -378,12 +378,12 @@ class Member:
             self._set_leader(None)
         if not self._stopping:
             self._follower = await work(
-                self._worker, Follower, self._disk, self._follower.belonging
+                self._worker, Follower, self._disk, self._follower.membership
             )
 
 
-def is_running(peer: Peer) -> bool:
-    return peer.silent_seconds is not None and peer.silent_seconds < SILENT_SECONDS
+def is_running(node: NodeStatus) -> bool:
+    return node.silent_seconds is not None and node.silent_seconds < SILENT_SECONDS
 
 
 def _discard(task: asyncio.Task[None]) -> None:

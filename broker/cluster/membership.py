@@ -8,34 +8,34 @@ from leveret.broker.cluster.database import ClusterError, Term
 from leveret.storage.disk import MEMBERSHIP, Disk, replacing
 
 
-class Belonging(NamedTuple):
+class Membership(NamedTuple):
     cluster: str
     history: str
     term: Term  # The folder has nothing of a later one.
 
 
-def read_belonging(disk: Disk) -> Belonging | None:
+def read_membership(disk: Disk) -> Membership | None:
     if MEMBERSHIP not in disk.names():
         return None
     with contextlib.closing(disk.open(MEMBERSHIP)) as file:
         data = file.read(0, file.size())
     try:
         fields = json.loads(data)
-        return Belonging(fields["cluster"], fields["history"], Term(*fields["term"]))
+        return Membership(fields["cluster"], fields["history"], Term(*fields["term"]))
     except (ValueError, TypeError, KeyError):
         raise ClusterError(
             f"{disk.path(MEMBERSHIP)} is damaged; empty the folder, and the node joins anew"
         ) from None
 
 
-def write_belonging(disk: Disk, belonging: Belonging) -> None:
+def write_membership(disk: Disk, membership: Membership) -> None:
     with replacing(disk, MEMBERSHIP) as file:
-        file.write(0, [json.dumps(belonging._asdict()).encode()])
+        file.write(0, [json.dumps(membership._asdict()).encode()])
 
 
 def check_stands_alone(disk: Disk) -> None:
     """Or a node that lacks its flag would serve old data beside the cluster."""
-    own = read_belonging(disk)
+    own = read_membership(disk)
     if own is not None and own.term.epoch:
         raise ClusterError(
             f"{disk.path('')} belongs to cluster '{own.cluster}': give --cluster, or take the "

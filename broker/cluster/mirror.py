@@ -2,7 +2,7 @@
 
 The log does not know of the cluster. It writes, renames and removes files, and takes a write for
 durable when it has returned. So a confirm means committed, and the folder never holds anything that
-the database has not had. A change that finds the database away raises `Unreachable`, and the log
+the database has not had. A change that finds the database away raises `Unavailable`, and the log
 tries it again as it does at a full disk.
 """
 
@@ -10,7 +10,7 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterator, Sequence
 
-from leveret.broker.cluster.database import Database, Deposed, Fence, Position, Shelved, View
+from leveret.broker.cluster.database import Database, Deposed, Fence, Position, StoredFile, View
 from leveret.storage.checkpoint import CHECKPOINT
 from leveret.storage.copies import log_names, mark_of
 from leveret.storage.disk import Disk, File
@@ -18,8 +18,8 @@ from leveret.storage.segments import segment_number
 from leveret.storage.worker import Loop, Worker
 
 CHUNK_BYTES = 2 << 20
-_SPARE_SHELVES = 3
-_MOST_SPARE_SHELVES = 12
+_SPARE_SLOTS = 3
+_MOST_SPARE_SLOTS = 12
 
 
 class Mirror:
@@ -35,10 +35,10 @@ class Mirror:
         self._tail = next((file for file in view.files if file.size is None), None)
         self._changes = view.changes  # The last number that was tried.
         self._changing = threading.Lock()
-        self._empty: list[int] = []  # Shelves.
-        self._used = list(view.free_shelves)  # They may have chunks of a file that went.
-        self._last_shelf = max([0, *self._used, *(file.shelf for file in view.files)])
-        self._shelving = threading.Lock()
+        self._empty: list[int] = []  # Slots.
+        self._used = list(view.free_slots)  # They may have chunks of a file that went.
+        self._last_slot = max([0, *self._used, *(file.slot for file in view.files)])
+        self._slots_lock = threading.Lock()
         self._connections: list[Database] = []
         self._idle: list[Database] = []
         self._ended = False
@@ -62,43 +62,43 @@ class Mirror:
         finally:
             self._idle.append(database)
 
-    # Shelves
+    # Slots
 
-    def _take_shelf(self, database: Database) -> int:
+    def _take_slot(self, database: Database) -> int:
         """An empty one. The caller must give it a file, or add it to the used ones."""
         while True:
-            with self._shelving:
+            with self._slots_lock:
                 if self._empty:
                     return self._empty.pop()
-            self._add_empty_shelf(database)
+            self._add_empty_slot(database)
 
-    def _add_empty_shelf(self, database: Database) -> None:
-        if not self._clear_used_shelf(database):
-            with self._shelving:
-                self._last_shelf += 1
-                self._used.insert(0, self._last_shelf)
-            self._clear_used_shelf(database)
+    def _add_empty_slot(self, database: Database) -> None:
+        if not self._clear_used_slot(database):
+            with self._slots_lock:
+                self._last_slot += 1
+                self._used.insert(0, self._last_slot)
+            self._clear_used_slot(database)
 
-    def _clear_used_shelf(self, database: Database) -> bool:
-        with self._shelving:
+    def _clear_used_slot(self, database: Database) -> bool:
+        with self._slots_lock:
             if not self._used:
                 return False
-            shelf, keep = self._used.pop(0), len(self._empty) < _MOST_SPARE_SHELVES
+            slot, keep = self._used.pop(0), len(self._empty) < _MOST_SPARE_SLOTS
         cleared = False
         try:
-            cleared = database.clear(self.fence, shelf, keep)
+            cleared = database.clear(self.fence, slot, keep)
         finally:
             if keep or not cleared:
-                (self._empty if cleared else self._used).append(shelf)
+                (self._empty if cleared else self._used).append(slot)
         return cleared
 
     def tidy(self) -> None:
-        """Give back the space of files that are gone, and have shelves ready for new ones."""
+        """Give back the space of files that are gone, and have slots ready for new ones."""
         with self._database() as database:
-            for _ in range(min(len(self._used), _MOST_SPARE_SHELVES)):
-                self._clear_used_shelf(database)
-            if len(self._empty) < _SPARE_SHELVES:
-                self._add_empty_shelf(database)
+            for _ in range(min(len(self._used), _MOST_SPARE_SLOTS)):
+                self._clear_used_slot(database)
+            if len(self._empty) < _SPARE_SLOTS:
+                self._add_empty_slot(database)
 
     # Files
 
@@ -116,30 +116,30 @@ class Mirror:
     def _put(self, local_name: str, name: str, grows: bool) -> None:
         with contextlib.closing(self._disk.open(local_name)) as file, self._database() as database:
             size = file.size()
-            shelved = Shelved(name, self._take_shelf(database), mark_of(name, file), size)
+            stored = StoredFile(name, self._take_slot(database), mark_of(name, file), size)
             try:
                 for offset in range(0, size, CHUNK_BYTES):
-                    database.append(self.fence, shelved, offset, file.read(offset, CHUNK_BYTES))
+                    database.append(self.fence, stored, offset, file.read(offset, CHUNK_BYTES))
                 if grows:
                     sealed = [self._tail._replace(size=self.position.size)] if self._tail else []
-                    shelved = shelved._replace(size=None)
-                    self._change([*sealed, shelved], [])
-                    self._tail, self.position = shelved, Position(segment_number(name), size)
+                    stored = stored._replace(size=None)
+                    self._change([*sealed, stored], [])
+                    self._tail, self.position = stored, Position(segment_number(name), size)
                 else:
-                    self._change([shelved], [])
+                    self._change([stored], [])
             except BaseException:
-                self._used.append(shelved.shelf)
+                self._used.append(stored.slot)
                 raise
 
-    def _change(self, put: list[Shelved], removed: list[str]) -> None:
+    def _change(self, put: list[StoredFile], removed: list[str]) -> None:
         with self._changing, self._database() as database:
             self._changes += 1
             database.change(self.fence, self._changes, put, removed, self._is_seeded)
             self.fence = self.fence._replace(changes=self._changes)
-            kept = {file.shelf for file in put}
+            kept = {file.slot for file in put}
             for name in [*removed, *(file.name for file in put)]:
-                if (old := self._files.pop(name, None)) and old.shelf not in kept:
-                    self._used.append(old.shelf)
+                if (old := self._files.pop(name, None)) and old.slot not in kept:
+                    self._used.append(old.slot)
             self._files.update({file.name: file for file in put})
 
     def append(self, offset: int, pieces: Sequence[bytes]) -> None:

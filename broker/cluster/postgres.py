@@ -19,11 +19,11 @@ from leveret.broker.cluster.database import (
     Deposed,
     Fence,
     Leader,
-    Peer,
+    NodeStatus,
     Position,
-    Shelved,
+    StoredFile,
     Term,
-    Unreachable,
+    Unavailable,
     View,
 )
 from leveret.broker.cluster.prepared import Prepared
@@ -77,13 +77,13 @@ class Postgres:
         self._aborted = False
         self._warning = ""
         self._last: View | None = None
-        self._append: tuple[int, Prepared] | None = None  # With its shelf.
+        self._append: tuple[int, Prepared] | None = None  # With its slot.
 
     # The connection
 
     def _connect(self) -> psycopg.Connection[Any]:
         if self._aborted:
-            raise Unreachable("the connection is closed")
+            raise Unavailable("the connection is closed")
         if self._connection is None:
             # The names of psycopg's own prepared statements could clash behind a pooler.
             connection = psycopg.connect(autocommit=True, prepare_threshold=None, **self._options)
@@ -134,9 +134,9 @@ class Postgres:
             if state == _NO_RIGHT:
                 raise ClusterError(f"the cluster's database refuses this user: {why}") from None
             self._disconnect()
-            raise Unreachable(why) from None
+            raise Unavailable(why) from None
         if self._warning:
-            raise Unreachable(self._warning)
+            raise Unavailable(self._warning)
         return outcome
 
     def _sql(self, text: str, **parts: object) -> sql.Composed:
@@ -155,7 +155,7 @@ class Postgres:
         try:
             return self._run(self._sql(text, **parts))
         except _Declined as why:
-            raise Unreachable(str(why)) from None
+            raise Unavailable(str(why)) from None
 
     def _block(self, text: str, **parts: object) -> bool:
         """Returns False if it has declined."""
@@ -167,7 +167,7 @@ class Postgres:
             return False
         return True
 
-    def _shelf(self, number: int) -> sql.Identifier:
+    def _slot(self, number: int) -> sql.Identifier:
         if not self._id:
             self._look_up_id()
         return sql.Identifier(f"leveret_shelf_{self._id}_{number}")
@@ -200,7 +200,7 @@ class Postgres:
         parts = {"history": history, "secret": secret, "is_seeded": is_seeded}
         self._must(statements.CREATE, layout=statements.LAYOUT, **parts)
 
-    def look(self, own: Peer | None) -> View | None:
+    def look(self, own: NodeStatus | None) -> View | None:
         # The name of the tail's table comes from the first statement, so it takes a second one.
         for _ in range(_LOOKS):
             try:
@@ -210,11 +210,11 @@ class Postgres:
             if view is None:
                 return None
             with contextlib.suppress(_Declined):
-                changes, position = self._vouch(view, own or Peer("", 0, None, {}))
+                changes, position = self._check_in(view, own or NodeStatus("", 0, None, {}))
                 if changes == view.changes:
                     self._last = view._replace(position=position)
                     return self._last
-        raise Unreachable("the cluster's files keep changing")
+        raise Unavailable("the cluster's files keep changing")
 
     def _cluster_row(self) -> View | None:
         last = self._last if self._connection is not None else None
@@ -224,29 +224,30 @@ class Postgres:
         if row is None:
             return None
         self._id, layout, history, secret, is_seeded, halted, epoch, token = row[:8]
-        name, address, heir, changes, silent, shelves, nodes = row[8:]
+        name, address, heir, changes, silent, slots, nodes = row[8:]
         if layout != statements.LAYOUT:
             raise ClusterError("a newer release has changed the cluster's tables: upgrade Leveret")
-        if shelves is None and last is not None:
-            files, free = last.files, last.free_shelves
+        if slots is None and last is not None:
+            files, free = last.files, last.free_slots
         else:
             files = sorted(
-                Shelved(file, shelf, bytes.fromhex(mark), size)
-                for file, shelf, mark, size in shelves
+                StoredFile(file, slot, bytes.fromhex(mark), size)
+                for file, slot, mark, size in slots
                 if file
             )
-            free = [shelf for file, shelf, _, _ in shelves if not file]
-        leader, peers = Leader(Term(epoch, token), name, address), [Peer(*each) for each in nodes]
-        head = history, secret, is_seeded, halted, leader, silent, heir, changes
-        return View(*head, files, free, Position(0, 0), peers)
-
-    def _vouch(self, view: View, own: Peer) -> tuple[int, Position]:
-        tail = next((file for file in view.files if file.size is None), None)
-        size = tail and self._sql(
-            statements.TAIL_SIZE, shelf=self._shelf(tail.shelf), mark=tail.mark
+            free = [slot for file, slot, _, _ in slots if not file]
+        leader, nodes = (
+            Leader(Term(epoch, token), name, address),
+            [NodeStatus(*each) for each in nodes],
         )
+        head = history, secret, is_seeded, halted, leader, silent, heir, changes
+        return View(*head, files, free, Position(0, 0), nodes)
+
+    def _check_in(self, view: View, own: NodeStatus) -> tuple[int, Position]:
+        tail = next((file for file in view.files if file.size is None), None)
+        size = tail and self._sql(statements.TAIL_SIZE, slot=self._slot(tail.slot), mark=tail.mark)
         query = self._sql(
-            statements.VOUCH,
+            statements.CHECK_IN,
             node=own.name,
             process=own.process,
             running=own.silent_seconds is not None,
@@ -260,9 +261,9 @@ class Postgres:
         row = self._must(statements.END_OF, **term._asdict()).fetchone()
         return None if row is None else Position(*row)
 
-    def read(self, file: Shelved, start: int, end: int) -> bytes:
-        shelf = self._shelf(file.shelf)
-        query = self._sql(statements.READ, shelf=shelf, mark=file.mark, start=start, end=end)
+    def read(self, file: StoredFile, start: int, end: int) -> bytes:
+        slot = self._slot(file.slot)
+        query = self._sql(statements.READ, slot=slot, mark=file.mark, start=start, end=end)
         try:
             return b"".join([data for (data,) in self._run(query, binary=True)])
         except _Declined:
@@ -291,16 +292,16 @@ class Postgres:
     def resign(self, fence: Fence, heir: str) -> None:
         self._must(statements.RESIGN, fence=self._fence(fence), heir=heir)
 
-    def append(self, fence: Fence, file: Shelved, offset: int, data: bytes) -> None:
+    def append(self, fence: Fence, file: StoredFile, offset: int, data: bytes) -> None:
         token, changes, start, end = (n.to_bytes(8) for n in (*fence, offset, offset + len(data)))
         if not self._id:
             self._look_up_id()
 
         def insert(connection: psycopg.Connection[Any]) -> int:
-            if self._append is None or self._append[0] != file.shelf:
+            if self._append is None or self._append[0] != file.slot:
                 if self._append is not None:
                     self._append[1].forget()
-                self._append = file.shelf, Prepared(connection.pgconn, self._append_to(file.shelf))
+                self._append = file.slot, Prepared(connection.pgconn, self._append_to(file.slot))
             return self._append[1].run([token, changes, file.mark, start, end, data])
 
         with contextlib.suppress(_Declined):
@@ -308,20 +309,20 @@ class Postgres:
                 return
         raise Deposed("this node no longer leads")
 
-    def _append_to(self, shelf: int) -> bytes:
+    def _append_to(self, slot: int) -> bytes:
         token, changes = sql.SQL("$1::bigint"), sql.SQL("$2::bigint")
         fence = self._sql(statements.FENCE, token=token, changes=changes)
-        return self._sql(statements.APPEND, fence=fence, shelf=self._shelf(shelf)).as_bytes()
+        return self._sql(statements.APPEND, fence=fence, slot=self._slot(slot)).as_bytes()
 
     def change(
-        self, fence: Fence, number: int, put: list[Shelved], removed: list[str], is_seeded: bool
+        self, fence: Fence, number: int, put: list[StoredFile], removed: list[str], is_seeded: bool
     ) -> None:
         puts = sql.Composed(
             [
                 self._sql(
                     statements.PUT,
-                    shelf=self._shelf(file.shelf),
-                    number=file.shelf,
+                    slot=self._slot(file.slot),
+                    number=file.slot,
                     file=file.name,
                     mark=file.mark,
                     size=file.size,
@@ -332,10 +333,10 @@ class Postgres:
         names = removed + [file.name for file in put]
         parts = {"number": number, "names": names, "puts": puts, "is_seeded": is_seeded}
         if not self._block(statements.CHANGE, fence=self._fence(fence), **parts):
-            raise Unreachable("a table of the cluster is locked or missing")
+            raise Unavailable("a table of the cluster is locked or missing")
 
-    def clear(self, fence: Fence, shelf: int, keep: bool) -> bool:
-        parts = {"shelf": self._shelf(shelf), "number": shelf, "keep": keep}
+    def clear(self, fence: Fence, slot: int, keep: bool) -> bool:
+        parts = {"slot": self._slot(slot), "number": slot, "keep": keep}
         return self._block(statements.CLEAR, fence=self._fence(fence), **parts)
 
     # For a person
@@ -346,6 +347,6 @@ class Postgres:
     def drop(self, view: View) -> None:
         """One table at a time, since a transaction may lock only so many."""
         self._must("update leveret_clusters set halted = 'it is being dropped' where id = {id}")
-        for shelf in [*view.free_shelves, *(file.shelf for file in view.files)]:
-            self._must(statements.DROP_SHELF, shelf=self._shelf(shelf), number=shelf)
+        for slot in [*view.free_slots, *(file.slot for file in view.files)]:
+            self._must(statements.DROP_SLOT, slot=self._slot(slot), number=slot)
         self._must(statements.DROP)

@@ -76,10 +76,10 @@ select id, layout, history, secret, is_seeded, halted, epoch, token, leader, add
 from leveret_clusters c where name = {name}
 """
 
-TAIL_SIZE = "(select max(until) from {shelf} where mark = {mark})"
+TAIL_SIZE = "(select max(until) from {slot} where mark = {mark})"
 
 # A row can be visible before the standby has it. This commit vouches for all that was read.
-VOUCH = """
+CHECK_IN = """
 with noted as (
     insert into leveret_nodes
     select {id}, {node}, {process}, case when {running} then clock_timestamp() end, {report}::jsonb
@@ -98,8 +98,8 @@ where (own.cluster, own.epoch, own.token) = ({id}, {epoch}, {token})
 """
 
 READ = """
-select data from {shelf} where mark = {mark} and until > {start} and until <= greatest({end},
-    (select min(until) from {shelf} where mark = {mark} and until > {start}))
+select data from {slot} where mark = {mark} and until > {start} and until <= greatest({end},
+    (select min(until) from {slot} where mark = {mark} and until > {start}))
 order by until
 """
 
@@ -165,8 +165,8 @@ from {synchronous} where {fence}
 # token and changes, the file's mark, where the data begins and ends, and the data.
 APPEND = """
 with fence as (select {synchronous} from leveret_clusters where {fence} for key share)
-insert into {shelf} select $3::bytea, $5::bigint, $6::bytea from fence
-where $4::bigint = 0 or exists (select from {shelf} where mark = $3 and until = $4)
+insert into {slot} select $3::bytea, $5::bigint, $6::bytea from fence
+where $4::bigint = 0 or exists (select from {slot} where mark = $3 and until = $4)
 on conflict (mark, until) do update set until = excluded.until
 """
 
@@ -182,7 +182,7 @@ end
 """
 
 PUT = """
-    if (select coalesce(sum(length(data)), 0) from {shelf} where mark = {mark})
+    if (select coalesce(sum(length(data)), 0) from {slot} where mark = {mark})
         < coalesce({size}, 1)
     then raise sqlstate 'LV001'; end if;
     update leveret_shelves set name = {file}, mark = {mark}, size = {size}
@@ -199,27 +199,27 @@ begin
     set local lock_timeout = '50ms';
     if is_new then
         -- By default PostgreSQL would try to compress each chunk, at half the speed.
-        create table {shelf} (
+        create table {slot} (
             mark bytea, until bigint, data bytea not null, primary key (mark, until)
         ) with (autovacuum_enabled = off, toast.autovacuum_enabled = off);
-        alter table {shelf} alter data set storage external;
+        alter table {slot} alter data set storage external;
         insert into leveret_shelves values ({id}, {number});
     else
-        truncate {shelf};
+        truncate {slot};
     end if;
     perform from leveret_clusters where {fence} for key share;
     if not found then raise sqlstate 'LV001'; end if;
     perform from leveret_shelves where (cluster, shelf) = ({id}, {number}) and name is not null;
     if found then raise sqlstate 'LV002'; end if;
     if not {keep} then
-        drop table {shelf};
+        drop table {slot};
         delete from leveret_shelves where (cluster, shelf) = ({id}, {number});
     end if;
 end
 """
 
-DROP_SHELF = """
-drop table if exists {shelf};
+DROP_SLOT = """
+drop table if exists {slot};
 delete from leveret_shelves where (cluster, shelf) = ({id}, {number})
 """
 

@@ -11,12 +11,12 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from leveret import __version__
-from leveret.broker.cluster.database import ClusterError, Peer
+from leveret.broker.cluster.database import ClusterError, NodeStatus
 from leveret.broker.cluster.member import Member, is_running
 from leveret.broker.core.settings import Address, Settings
 from leveret.broker.management.running import Port, Process, Standing, standings_as_metrics
 from leveret.broker.runtime import listeners, standby_http
-from leveret.broker.runtime.dispatcher import Doorway
+from leveret.broker.runtime.dispatcher import Dispatcher
 from leveret.broker.runtime.listeners import Acceptor
 from leveret.broker.runtime.ports import Ports
 from leveret.broker.runtime.term import TermService
@@ -59,7 +59,7 @@ class ClusterNode:
 
     @property
     def service(self) -> TermService | None:
-        return self._doorway.service
+        return self._dispatcher.service
 
     async def start(self) -> None:
         """It has joined by then, unless it was told to stop first."""
@@ -88,9 +88,9 @@ class ClusterNode:
             settings.cluster_name, settings.node_name, disk, connect, clock, self._make_service
         )
         resources.push_async_callback(member.close)
-        self._doorway = Doorway(member, self._ports)
-        resources.push_async_callback(self._doorway.close)
-        member.on_change = self._doorway.follow_member
+        self._dispatcher = Dispatcher(member, self._ports)
+        resources.push_async_callback(self._dispatcher.close)
+        member.on_change = self._dispatcher.follow_member
         member.on_current = self._note_current
         member.report = self._report
         stopper = asyncio.create_task(self.stop_requested.wait())
@@ -100,7 +100,7 @@ class ClusterNode:
         host = settings.cluster_host or await member.ask(lambda database: database.own_host())
         if self.stop_requested.is_set():
             return
-        self._listen_to_peers(resources, host)
+        self._listen_to_nodes(resources, host)
         self._life = asyncio.create_task(member.run())
         self._life.add_done_callback(lambda _: self.stop_requested.set())
         await self._await_a_leader()
@@ -116,10 +116,10 @@ class ClusterNode:
                 return
             await asyncio.sleep(0.01)
 
-    def _listen_to_peers(self, resources: contextlib.AsyncExitStack, host: str) -> None:
+    def _listen_to_nodes(self, resources: contextlib.AsyncExitStack, host: str) -> None:
         for sock in listeners.bind(Address(host, self.settings.cluster_port)):
             listeners.listen(resources.enter_context(sock))
-            resources.push_async_callback(Acceptor(sock, self._doorway.take_peer).close)
+            resources.push_async_callback(Acceptor(sock, self._dispatcher.take_node).close)
             self._member.address = str(Address(host, listeners.address_of(sock).port))
         log.info("started cluster listener on %s", self._member.address)
 
@@ -160,7 +160,7 @@ class ClusterNode:
 
     async def _take_client(self, port: Port, client: socket.socket) -> None:
         if port.kind != "metrics" or self.service:
-            await self._doorway.take_client(port.kind, port.secured is not None, client)
+            await self._dispatcher.take_client(port.kind, port.secured is not None, client)
             return
         factory = partial(standby_http.Metrics, self._own_metrics)
         context = self._ports.context(port.kind) if port.secured else None
@@ -169,12 +169,12 @@ class ClusterNode:
 
     async def _take_operator(self, client: socket.socket) -> None:
         if self.service or self.process is None:
-            await self._doorway.take_client("control", False, client)
+            await self._dispatcher.take_client("control", False, client)
             return
         try:
             request = await standby_http.read_start(client)
             if not standby_http.is_own(request):
-                await self._doorway.take_client("control", False, client, request)
+                await self._dispatcher.take_client("control", False, client, request)
                 return
             log.info("the operator at the control socket asked for %r", request.split()[1].decode())
             answer = await standby_http.carry_out(request, self.process, self._stop_soon)
@@ -201,7 +201,7 @@ class ClusterNode:
 
     def standings(self) -> list[Standing]:
         view, name = self._member.view, self._member.name
-        others = [_standing(peer) for peer in (view.peers if view else []) if peer.name != name]
+        others = [_standing(node) for node in (view.nodes if view else []) if node.name != name]
         return sorted([Standing(name, "leader", True, 0, 0, self._report()), *others])
 
     def hand_over(self, heir: str) -> None:
@@ -214,9 +214,9 @@ class ClusterNode:
         await self._member.forget(node)
 
 
-def _standing(peer: Peer) -> Standing:
-    report = dict(peer.report)
+def _standing(node: NodeStatus) -> Standing:
+    report = dict(node.report)
     seconds, size = report.pop("behind_seconds"), report.pop("behind_bytes")
-    if not is_running(peer):
-        return Standing(peer.name, "standby", False, None, None, {})
-    return Standing(peer.name, "standby", True, seconds, size, report)
+    if not is_running(node):
+        return Standing(node.name, "standby", False, None, None, {})
+    return Standing(node.name, "standby", True, seconds, size, report)

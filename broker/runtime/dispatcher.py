@@ -25,7 +25,7 @@ _MOST_NEWS_BYTES = 4096
 log = logging.getLogger("leveret.cluster")
 
 
-class Doorway:
+class Dispatcher:
     def __init__(self, member: Member, ports: Ports) -> None:
         self._member = member
         self._ports = ports
@@ -151,11 +151,11 @@ class Doorway:
 
     # Other nodes
 
-    async def take_peer(self, sock: socket.socket) -> None:
+    async def take_node(self, sock: socket.socket) -> None:
         address = ends_of(sock)[0]
         try:
             request, proof = await relay.greet(sock, self._secret())
-            if await self._within_term(self._serve_peer(sock, request, proof)):
+            if await self._within_term(self._serve_node(sock, request, proof)):
                 return
         except PermissionError as error:
             log.warning("closed connection %s to the cluster's port: %s", address, error)
@@ -163,7 +163,7 @@ class Doorway:
             log.debug("closed connection %s to the cluster's port: %s", address, error)
         sock.close()
 
-    async def _serve_peer(self, sock: socket.socket, request: relay.Request, proof: bytes) -> bool:
+    async def _serve_node(self, sock: socket.socket, request: relay.Request, proof: bytes) -> bool:
         """Returns whether the broker has taken the socket."""
         loop, leader, kind = asyncio.get_running_loop(), self._leader, request["kind"]
         if not leader or leader.name != self._member.name or leader.term.token != request["token"]:

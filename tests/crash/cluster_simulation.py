@@ -314,7 +314,7 @@ class ClusterSimulation:
         return all(folder == files | {"cluster": folder.get("cluster")} for folder in standbys)
 
     def _is_tidy(self):
-        """A first chunk that arrives late at a spare shelf stays until the shelf is next used."""
-        used = {shelf for shelf, chunks in self.tables.shelves.items() if chunks}
-        needed = {file.shelf for file in self.tables.files.values()}
+        """A first chunk that arrives late at a spare slot stays until the slot is next used."""
+        used = {slot for slot, chunks in self.tables.slots.items() if chunks}
+        needed = {file.slot for file in self.tables.files.values()}
         return needed <= used <= needed | self.tables.written_late

@@ -6,7 +6,7 @@ from leveret.broker.cluster.database import (
     Leader,
     Position,
     Term,
-    Unreachable,
+    Unavailable,
     View,
 )
 from leveret.storage.segments import segment_number
@@ -23,9 +23,9 @@ class Tables:
         self.renewed_at = self.changes = 0
         self.terms = {}  # Where each began.
         self.files = {}
-        self.shelves = {}  # For each, the chunks by their mark and their end.
-        self.written_late = set()  # Shelves, until they are cleared.
-        self.peers = {}
+        self.slots = {}  # For each, the chunks by their mark and their end.
+        self.written_late = set()  # Slots, until they are cleared.
+        self.nodes = {}
 
     def set_up(self):
         return []
@@ -37,7 +37,7 @@ class Tables:
     def _position(self):
         for file in self.files.values():
             if file.size is None:
-                ends = [end for mark, end in self.shelves[file.shelf] if mark == file.mark]
+                ends = [end for mark, end in self.slots[file.slot] if mark == file.mark]
                 return Position(segment_number(file.name), max(ends))
         return Position(0, 0)
 
@@ -46,22 +46,22 @@ class Tables:
             return None
         now, files = self.now(), sorted(self.files.values())
         if own is not None:
-            self.peers[own.name] = own, now
-        peers = [
-            peer._replace(silent_seconds=None if peer.silent_seconds is None else now - seen_at)
-            for peer, seen_at in self.peers.values()
+            self.nodes[own.name] = own, now
+        nodes = [
+            node._replace(silent_seconds=None if node.silent_seconds is None else now - seen_at)
+            for node, seen_at in self.nodes.values()
         ]
-        free = sorted(self.shelves.keys() - {file.shelf for file in files})
+        free = sorted(self.slots.keys() - {file.slot for file in files})
         lease = self.leader, now - self.renewed_at, self.heir
         head = self.history, self.secret, self.is_seeded, self.halted, *lease, self.changes
-        return View(*head, files, free, self._position(), peers)
+        return View(*head, files, free, self._position(), nodes)
 
     def end_of(self, term):
         following = [start for each, start in self.terms.items() if each.epoch == term.epoch + 1]
         return following[0] if following and term in self.terms else None
 
     def read(self, file, start, end):
-        chunks = self.shelves.get(file.shelf, {})
+        chunks = self.slots.get(file.slot, {})
         ends = sorted(until for mark, until in chunks if mark == file.mark and until > start)
         return b"".join(chunks[file.mark, until] for until in ends if until <= max(end, ends[0]))
 
@@ -95,14 +95,14 @@ class Tables:
             )
 
     def append(self, fence, file, offset, data):
-        chunks = self.shelves.get(file.shelf)
+        chunks = self.slots.get(file.slot)
         self._pass(fence, chunks is not None and (not offset or (file.mark, offset) in chunks))
         chunks.setdefault((file.mark, offset + len(data)), data)
 
     def carry_out_late(self, name, arguments):
         getattr(self, name)(*arguments)
         if name == "append":
-            self.written_late.add(arguments[1].shelf)
+            self.written_late.add(arguments[1].slot)
 
     def change(self, fence, number, put, removed, is_seeded):
         whole = [len(self.read(file, 0, 1 << 60)) >= (file.size or 1) for file in put]
@@ -111,14 +111,14 @@ class Tables:
         self.files = {name: file for name, file in self.files.items() if name not in removed}
         self.files.update({file.name: file for file in put})
 
-    def clear(self, fence, shelf, keep):
+    def clear(self, fence, slot, keep):
         self._pass(fence)
-        if any(file.shelf == shelf for file in self.files.values()):
+        if any(file.slot == slot for file in self.files.values()):
             return False
-        self.shelves[shelf] = {}
-        self.written_late.discard(shelf)
+        self.slots[slot] = {}
+        self.written_late.discard(slot)
         if not keep:
-            del self.shelves[shelf]
+            del self.slots[slot]
         return True
 
 
@@ -140,7 +140,7 @@ class Connection:
             elif trouble != "lost":
                 result = getattr(self._tables, name)(*arguments)
             if trouble:
-                raise Unreachable(f"the call was {trouble}")
+                raise Unavailable(f"the call was {trouble}")
             return result
 
         return call
