@@ -157,7 +157,7 @@ class Import:
         staged.reverse()
         self._rehearsal.records.clear()
         while staged:
-            for record, position in (step := staged.pop()):
+            for record, position in staged.pop():
                 self._node.registry.merge(record, self._who)
                 if position:
                     staging.settle(position)

@@ -133,7 +133,7 @@ def test_a_large_import_is_whole_or_absent_after_any_batch(machine, disk):
     client = machine.connect()
     client.call("queue.declare", queue="old", durable=True)
     client.publish("old", b"spared", delivery_mode=2)
-    names = [f"q{number}" for number in range(800)]
+    names = [f"q{number}" for number in range(1500)]
     document = {
         "policies": [
             policy("low", ".", {"max-length": 0}),
@@ -152,7 +152,7 @@ def test_a_large_import_is_whole_or_absent_after_any_batch(machine, disk):
     after = export_definitions(machine.node)
     assert [key for key, _ in itertools.groupby(outcomes)] == [before, after]
     assert outcomes.count(after) > 3
-    assert task.result().counts == {"policies": 2, "queues": 800, "bindings": 800}
+    assert task.result().counts == {"policies": 2, "queues": 1500, "bindings": 1500}
 
 
 def test_a_large_vhost_is_deleted_over_many_turns_and_only_once(machine, disk):
