@@ -21,12 +21,12 @@ COMPILED = {
     "packed_map paging recovered staging stretch window",
     "broker/routing": "consistent_hash destinations exchange headers hops matchers router tap "
     "topic",
-    "broker/queues": "classic consumers deaths delays exits forwarding handovers kept offsets "
-    "outbox queue quorum readers rules stream work_queue",
+    "broker/queues": "classic consumers deaths delays forwarding handovers kept offsets outbox "
+    "queue quorum readers removals rules stream work_queue",
     "broker/state": "firehose notices",
     "broker/operations": "followed publisher sight watching",
-    "broker/amqp": "blocks channel confirms connection deliveries direct_reply gets output "
-    "transaction unacked wire",
+    "broker/sessions": "blocks confirms deliveries direct_reply output transaction unacked wire",
+    "broker/amqp": "channel connection gets",
     "broker/client": "channel dialled outgoing receipts",
     "broker/links": "bookmark destinations pump rewriting sources",
     "broker/runtime": "polling",

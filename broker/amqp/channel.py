@@ -7,13 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Final, final
 
-from leveret.broker.amqp.client_events import consumer_event
-from leveret.broker.amqp.confirms import Confirms
-from leveret.broker.amqp.deliveries import REQUEUE, Deliveries, Subscription
-from leveret.broker.amqp.direct_reply import REPLY_TO_QUEUE, ReplyConsumer
 from leveret.broker.amqp.gets import Gets
-from leveret.broker.amqp.output import Output
-from leveret.broker.amqp.transaction import Transaction
 from leveret.broker.core.context import Context
 from leveret.broker.core.counters import Traffic
 from leveret.broker.core.flows import Sender
@@ -23,6 +17,12 @@ from leveret.broker.operations.operations import Operations
 from leveret.broker.operations.publisher import NO_ROUTE, Publisher
 from leveret.broker.queues.queue import Queue
 from leveret.broker.routing.router import AWAITS_SYNC, NACKED, Route, Router
+from leveret.broker.sessions.confirms import Confirms
+from leveret.broker.sessions.deliveries import REQUEUE, Deliveries, Subscription
+from leveret.broker.sessions.direct_reply import REPLY_TO_QUEUE, ReplyConsumer
+from leveret.broker.sessions.events import consumer_event
+from leveret.broker.sessions.output import Output
+from leveret.broker.sessions.transaction import Transaction
 from leveret.protocol.errors import AmqpError, frame_error, not_implemented, precondition_failed
 from leveret.protocol.frames import BODY, HEADER, IMMEDIATE, MANDATORY, METHOD
 from leveret.protocol.methods import encode_method

@@ -8,12 +8,12 @@ from functools import partial
 from typing import Final, final
 
 from leveret.broker.amqp.channel import Channel
-from leveret.broker.amqp.deliveries import ACK, REJECT, REQUEUE
-from leveret.broker.amqp.output import Flusher
-from leveret.broker.amqp.pauses import BACKLOGGED, BLOCKED, NOT_READING, WAITING, YIELDED
 from leveret.broker.amqp.session import Host, Session
-from leveret.broker.amqp.wire import Wire
 from leveret.broker.core.turns import BYTES_PER_UNIT_SHIFT, SHARE
+from leveret.broker.sessions.deliveries import ACK, REJECT, REQUEUE
+from leveret.broker.sessions.output import Flusher
+from leveret.broker.sessions.pauses import BACKLOGGED, BLOCKED, NOT_READING, WAITING, YIELDED
+from leveret.broker.sessions.wire import Wire
 from leveret.protocol.errors import AmqpError, Code, stray_content, unexpected_frame
 from leveret.protocol.frames import (
     BASIC_ACK,

@@ -2,10 +2,10 @@
 
 from typing import Final, final
 
-from leveret.broker.amqp.deliveries import Deliveries, Subscription
 from leveret.broker.core.counters import Traffic
 from leveret.broker.core.turns import Waiters
 from leveret.broker.operations.operations import Operations
+from leveret.broker.sessions.deliveries import Deliveries, Subscription
 from leveret.protocol.errors import not_found
 from leveret.protocol.methods import decode_method, encode_method
 

@@ -4,16 +4,16 @@ from collections.abc import Callable
 from typing import Any
 
 from leveret.broker.amqp.channel import Channel
-from leveret.broker.amqp.client_events import consumer_event
-from leveret.broker.amqp.confirms import Confirms
-from leveret.broker.amqp.deliveries import Subscription
-from leveret.broker.amqp.direct_reply import REPLY_TO_QUEUE, ReplyConsumer
 from leveret.broker.amqp.gets import queue_named
-from leveret.broker.amqp.transaction import Transaction
 from leveret.broker.core.turns import Waiters
 from leveret.broker.operations.operations import generated_name
 from leveret.broker.operations.publisher import PUBLISH_INTO
 from leveret.broker.queues.arguments import check_consumer_arguments
+from leveret.broker.sessions.confirms import Confirms
+from leveret.broker.sessions.deliveries import Subscription
+from leveret.broker.sessions.direct_reply import REPLY_TO_QUEUE, ReplyConsumer
+from leveret.broker.sessions.events import consumer_event
+from leveret.broker.sessions.transaction import Transaction
 from leveret.protocol.errors import (
     AmqpError,
     Code,

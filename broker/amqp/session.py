@@ -8,16 +8,17 @@ from functools import partial
 from typing import Protocol
 
 from leveret.broker.access.logins import LoginRefused
-from leveret.broker.amqp import pauses, requests
+from leveret.broker.amqp import requests
 from leveret.broker.amqp.channel import Channel
-from leveret.broker.amqp.client_events import channel_event, connection_facts, socket_facts
-from leveret.broker.amqp.deliveries import Subscription
 from leveret.broker.amqp.handshake import ACCEPTED_HEADERS, Handshake, login_refusal
-from leveret.broker.amqp.wire import Wire
 from leveret.broker.core.clock import MILLISECOND, SECOND
 from leveret.broker.core.settings import Address
 from leveret.broker.operations.audit import Actor
 from leveret.broker.operations.operations import Operations
+from leveret.broker.sessions import pauses
+from leveret.broker.sessions.deliveries import Subscription
+from leveret.broker.sessions.events import channel_event, connection_facts, socket_facts
+from leveret.broker.sessions.wire import Wire
 from leveret.broker.state.events import Facts
 from leveret.broker.state.node import Node
 from leveret.broker.state.vhost import VirtualHost

@@ -10,7 +10,7 @@ from leveret.broker.links.link import Link, Side
 from leveret.broker.links.rewriting import Rewriter
 from leveret.broker.queues.queue import Queue
 from leveret.broker.routing.exchange import Exchange
-from leveret.broker.state.terms import ON_CONFIRM
+from leveret.broker.state.parameter_keys import ON_CONFIRM
 from leveret.broker.state.upstreams import Upstream
 from leveret.broker.state.vhost import VirtualHost, kind_of
 from leveret.protocol.uris import Uri

@@ -8,7 +8,6 @@ the link waits and tries it again. Either end can be lost and replaced while the
 from collections.abc import Callable
 from typing import Final, final
 
-from leveret.broker.amqp.unacked import Unacked
 from leveret.broker.core.context import Context
 from leveret.broker.core.message import Message
 from leveret.broker.core.turns import Chore
@@ -16,6 +15,7 @@ from leveret.broker.lanes.entry import Entry
 from leveret.broker.links.backoff import Backoff
 from leveret.broker.links.bookmark import Bookmark
 from leveret.broker.links.rewriting import Rewriter
+from leveret.broker.sessions.unacked import Unacked
 from leveret.storage.records import NEVER
 
 # A destination's answers to `send`.

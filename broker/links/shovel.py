@@ -15,9 +15,9 @@ from leveret.broker.links.rewriting import ShovelRewriter
 from leveret.broker.operations.audit import counted
 from leveret.broker.queues.arguments import STREAM
 from leveret.broker.queues.queue import Queue
+from leveret.broker.state.parameter_keys import ON_CONFIRM
 from leveret.broker.state.records import ParameterRecord
 from leveret.broker.state.shovels import PURPOSE, QUEUE_LENGTH, SHOVEL, ShovelEnd, read_shovel
-from leveret.broker.state.terms import ON_CONFIRM
 from leveret.broker.state.vhost import VirtualHost
 from leveret.protocol.tables import (
     Table,

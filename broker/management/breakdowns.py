@@ -5,10 +5,10 @@ from collections import defaultdict
 from leveret.broker.amqp.channel import Channel
 from leveret.broker.amqp.session import Session
 from leveret.broker.core.flows import Inlet, Tally
+from leveret.broker.core.pacing import in_chunks, paced, paced_sort
 from leveret.broker.management.answers import Row
 from leveret.broker.management.calls import Call
 from leveret.broker.management.guard import Role
-from leveret.broker.management.pacing import in_chunks, paced, paced_sort
 from leveret.broker.management.rates import Stats
 from leveret.broker.management.views import channel_details
 from leveret.broker.queues.queue import Queue

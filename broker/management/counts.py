@@ -8,12 +8,12 @@ from collections.abc import Iterable, Mapping
 from operator import attrgetter
 
 from leveret.broker.amqp.channel import Channel
-from leveret.broker.amqp.server import Server
 from leveret.broker.amqp.session import Session
 from leveret.broker.core.counters import Traffic
-from leveret.broker.management.pacing import in_chunks, paced
+from leveret.broker.core.pacing import in_chunks, paced
 from leveret.broker.queues.queue import Queue
 from leveret.broker.routing.exchange import Exchange
+from leveret.broker.sessions.sessions import Server
 from leveret.broker.state.vhost import VirtualHost
 
 DELIVERIES = ("deliver", "deliver_no_ack", "get", "get_no_ack", "get_empty", "redeliver", "ack")

@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
+from leveret.broker.core.pacing import paced, paced_sort
 from leveret.broker.management.answers import Row
-from leveret.broker.management.dead_ends import dead_end_of
-from leveret.broker.management.pacing import paced, paced_sort
-from leveret.broker.management.shedding import count_shed
+from leveret.broker.operations.dead_ends import dead_end_of
+from leveret.broker.operations.shedding import count_shed
 from leveret.broker.queues.delays import Delays
 from leveret.broker.queues.queue import Queue
 from leveret.broker.routing.exchange import Exchange
@@ -120,15 +120,15 @@ class Damage:
             row["expires_with"] = queue.total()
             self._totals["expiring"] += 1
         if shed := await count_shed(queue, rules):
-            terms = rules.dead_letters
+            forwarding = rules.dead_letters
             if (
-                terms
-                and not terms.at_least_once
-                and (vhost.name, terms.exchange) not in self._rebound
+                forwarding
+                and not forwarding.at_least_once
+                and (vhost.name, forwarding.exchange) not in self._rebound
             ):
-                dead_end = dead_end_of(vhost, queue, terms)
+                dead_end = dead_end_of(vhost, queue, forwarding)
                 row["dead_end"] = dead_end and dead_end.text
-            row["dead_lettered" if terms and not row.get("dead_end") else "dropped"] = shed
+            row["dead_lettered" if forwarding and not row.get("dead_end") else "dropped"] = shed
         return row
 
     async def _keep_the_worst(self) -> None:
@@ -155,7 +155,7 @@ def messages_of(target: VirtualHost | Queue | Exchange) -> int:
 
 def purged_by(queue: Queue) -> int:
     """The messages that a purge would drop."""
-    return queue.depth.count + queue.exits.kept_count()
+    return queue.depth.count + queue.removals.kept_count()
 
 
 def _some(names: list[str]) -> Row:
@@ -169,9 +169,12 @@ async def dependants(vhost: VirtualHost, target: Queue | Exchange) -> Row:
         feeders.add(target.name)
     queues = []
     async for queue in paced(list(vhost.queues.values())):
-        if (terms := queue.rules.dead_letters) is not None and queue is not target:
-            by_name = isinstance(target, Queue) and (terms.exchange, terms.key) == ("", target.name)
-            queues += [queue.name] if by_name or terms.exchange in feeders else []
+        if (forwarding := queue.rules.dead_letters) is not None and queue is not target:
+            by_name = isinstance(target, Queue) and (forwarding.exchange, forwarding.key) == (
+                "",
+                target.name,
+            )
+            queues += [queue.name] if by_name or forwarding.exchange in feeders else []
     exchanges = [
         exchange.name
         async for exchange in paced(list(vhost.exchanges.values()))

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from leveret.broker.core.context import Context
 from leveret.broker.core.message import from_record
+from leveret.broker.core.pacing import in_chunks
 from leveret.broker.core.settings import MIB
 from leveret.broker.lanes.lane import Lane
-from leveret.broker.management.pacing import in_chunks
 from leveret.broker.queues.queue import Queue
 from leveret.protocol.properties import TIMESTAMP, get_property
 from leveret.storage.errors import StorageError

@@ -2,15 +2,15 @@
 
 from collections.abc import Iterator
 
-from leveret.broker.amqp.deliveries import Subscription
 from leveret.broker.management.answers import Row
 from leveret.broker.management.calls import Call
-from leveret.broker.management.dead_ends import dead_end_of
 from leveret.broker.management.guard import Role
 from leveret.broker.management.views import held_back_by
 from leveret.broker.operations.audit import counted
+from leveret.broker.operations.dead_ends import dead_end_of
 from leveret.broker.queues.arguments import STREAM
 from leveret.broker.queues.queue import Queue
+from leveret.broker.sessions.deliveries import Subscription
 from leveret.broker.state.vhost import VirtualHost
 
 # A consumer that gets through what it holds in this time is only busy.
@@ -72,15 +72,15 @@ def _of_hoarding(call: Call, queue: Queue) -> Hints:
 
 def _of_losses(vhost: VirtualHost, queue: Queue) -> Hints:
     rules = queue.rules
-    if (terms := rules.dead_letters) and (end := dead_end_of(vhost, queue, terms)):
-        fate = "kept" if terms.at_least_once else "dropped"
+    if (forwarding := rules.dead_letters) and (end := dead_end_of(vhost, queue, forwarding)):
+        fate = "kept" if forwarding.at_least_once else "dropped"
         which = "such dead letters" if end.kind == "unmatched_dead_letters" else "dead letters"
         yield end.kind, f"{end.text[0].upper()}{end.text[1:]}, so {which} are {fate}."
-    if kept := queue.exits.kept_count():
+    if kept := queue.removals.kept_count():
         text = f"It keeps {counted(kept, 'dead letter')} that no queue has taken yet."
         yield "kept_dead_letters", text
-    count = queue.depth.count + queue.exits.held_count()
-    size = queue.depth.size + queue.exits.held_size()
+    count = queue.depth.count + queue.removals.held_count()
+    size = queue.depth.size + queue.removals.held_size()
     fate = "new messages are refused" if rules.refuses else "the oldest make room for new ones"
     if count >= rules.max_length:
         yield "full", f"The queue is at its length limit of {rules.max_length}, so {fate}."

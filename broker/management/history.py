@@ -9,7 +9,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Hashable, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
-from leveret.broker.management.pacing import paced
+from leveret.broker.core.pacing import paced
 
 TICK_SECONDS = 5
 HOUR, DAY = 3600 // TICK_SECONDS, 86400 // TICK_SECONDS

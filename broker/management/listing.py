@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from starlette.responses import Response
 
 from leveret.broker.access.patterns import TooManySteps, check_pattern, search
+from leveret.broker.core.pacing import paced, paced_sort
 from leveret.broker.management.answers import (
     HttpError,
     Row,
@@ -17,7 +18,6 @@ from leveret.broker.management.answers import (
     to_json,
 )
 from leveret.broker.management.calls import Call
-from leveret.broker.management.pacing import paced, paced_sort
 
 DEFAULT_PAGE_SIZE = 100
 MAX_PAGE_SIZE = 500

@@ -8,9 +8,9 @@ from collections.abc import Iterable
 from datetime import UTC, datetime
 from typing import Any
 
-from leveret.broker.amqp.server import Server
 from leveret.broker.core.clock import SECOND
 from leveret.broker.core.flows import Tally
+from leveret.broker.core.pacing import in_chunks, paced
 from leveret.broker.core.settings import MIB
 from leveret.broker.management.counts import (
     DEPTHS,
@@ -23,10 +23,10 @@ from leveret.broker.management.counts import (
     values_of,
 )
 from leveret.broker.management.history import TICK_SECONDS, History, Span, Values
-from leveret.broker.management.pacing import in_chunks, paced
 from leveret.broker.queues.queue import Queue
 from leveret.broker.routing.destinations import Destination
 from leveret.broker.routing.exchange import Exchange
+from leveret.broker.sessions.sessions import Server
 from leveret.broker.state.vhost import VirtualHost
 
 Stats = dict[str, Any]

@@ -8,9 +8,9 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol
 
-from leveret.broker.amqp.server import Server
 from leveret.broker.core.settings import Address, Settings
 from leveret.broker.links.links import Links
+from leveret.broker.sessions.sessions import Server
 from leveret.broker.state.node import Node
 
 Kind = Literal["amqp", "management", "metrics"]

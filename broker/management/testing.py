@@ -7,6 +7,7 @@ from typing import Any
 
 from starlette.responses import Response
 
+from leveret.broker.core.pacing import paced
 from leveret.broker.core.settings import Address
 from leveret.broker.management.answers import (
     HttpError,
@@ -23,7 +24,6 @@ from leveret.broker.management.controls.controls import QUIET_SECONDS, WAIT_SECO
 from leveret.broker.management.controls.history import Message
 from leveret.broker.management.controls.vhosts import amqp_url
 from leveret.broker.management.guard import Role, basic_credentials
-from leveret.broker.management.pacing import paced
 from leveret.protocol.strings import to_bytes
 
 MAX_MESSAGES = 10_000

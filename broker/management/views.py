@@ -9,9 +9,7 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import quote_plus
 
 from leveret.broker.access.subjects import distinguished_name
-from leveret.broker.amqp import pauses
 from leveret.broker.amqp.channel import Channel
-from leveret.broker.amqp.deliveries import Subscription
 from leveret.broker.amqp.session import Session
 from leveret.broker.core.clock import MILLISECOND, SECOND
 from leveret.broker.lanes.lane import FIRST_ORDER
@@ -32,6 +30,8 @@ from leveret.broker.queues.queue import Queue
 from leveret.broker.queues.stream import Stream
 from leveret.broker.routing.destinations import Binding
 from leveret.broker.routing.exchange import Exchange
+from leveret.broker.sessions import pauses
+from leveret.broker.sessions.deliveries import Subscription
 from leveret.broker.state.policies import effective_definition
 from leveret.broker.state.vhost import VirtualHost, kind_of
 from leveret.protocol.strings import to_bytes
@@ -101,8 +101,8 @@ def _persistent(queue: Queue) -> Row:
             count += stretch.durable_count
             size += stretch.durable_size
     if queue.durable:
-        count += queue.exits.held_count()
-        size += queue.exits.held_size()
+        count += queue.removals.held_count()
+        size += queue.removals.held_size()
     return {"messages_persistent": count, "message_bytes_persistent": size}
 
 
@@ -150,12 +150,12 @@ def queue_row(call: Call, vhost: VirtualHost, queue: Queue, stats: bool = True) 
         **_head(queue, call.web.heads.of(queue)),
         **_places(queue),
         **_persistent(queue),
-        "message_bytes": queue.depth.size + queue.unacked_size + queue.exits.held_size(),
+        "message_bytes": queue.depth.size + queue.unacked_size + queue.removals.held_size(),
         "message_bytes_ready": queue.depth.size,
         "message_bytes_unacknowledged": queue.unacked_size,
-        "messages_dlx": queue.exits.held_count(),
-        "message_bytes_dlx": queue.exits.held_size(),
-        "dead_letters_on_their_way": queue.exits.on_their_way(),
+        "messages_dlx": queue.removals.held_count(),
+        "message_bytes_dlx": queue.removals.held_size(),
+        "dead_letters_on_their_way": queue.removals.on_their_way(),
         "dropped": dict(queue.losses.dropped),
         "dead_lettered": dict(queue.losses.dead_lettered),
         "memory": sum([lane.resident for lane in queue.levels.lanes]),

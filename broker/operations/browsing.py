@@ -41,7 +41,7 @@ def ready_lanes(operations: Operations, name: str) -> list[Lane]:
 def kept_lanes(operations: Operations, name: str) -> list[Lane]:
     """The lanes of the dead letters that a queue keeps because they cannot go on."""
     operations.check("read", "queue", name)
-    outbox = operations.any_queue(name).exits.outbox
+    outbox = operations.any_queue(name).removals.outbox
     return [] if outbox is None else outbox.kept_lanes()
 
 

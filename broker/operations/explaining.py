@@ -59,7 +59,7 @@ def explain(vhost: VirtualHost, exchange: Exchange, message: Message) -> Explana
 def outcome_at(queue: Queue, message: Message) -> str:
     """What the queue would do with the message now."""
     rules = queue.rules
-    if queue.exits.ids is not None and queue.is_duplicate(message):
+    if queue.removals.ids is not None and queue.is_duplicate(message):
         return "duplicate"
     if rules.refuses and queue.refuses(message):
         return "refused"

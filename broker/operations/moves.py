@@ -201,7 +201,7 @@ async def _each_delayed(
 
 async def purge_kept(operations: Operations, name: str, selection: Selection) -> Outcome:
     """Drop dead letters that a queue keeps, and leave its other messages."""
-    outbox = operations.readable_queue(name).exits.open_outbox()
+    outbox = operations.readable_queue(name).removals.open_outbox()
     note = _noter(operations, "purged", outbox.source, noun="kept dead letter")
     lanes = kept_lanes(operations, name)
     if _is_all(selection, lanes):

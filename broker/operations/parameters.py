@@ -4,10 +4,10 @@ from leveret.broker.access.users import User
 from leveret.broker.operations.administration import Administration
 from leveret.broker.operations.audit import BROKER, Actor
 from leveret.broker.state.node import Node
+from leveret.broker.state.parameter_keys import invalid
 from leveret.broker.state.policies import check_storable
 from leveret.broker.state.records import ParameterRecord
 from leveret.broker.state.shovels import SHOVEL, read_shovel
-from leveret.broker.state.terms import invalid
 from leveret.broker.state.upstreams import UPSTREAM, UPSTREAM_SET, read_set, read_upstream
 from leveret.protocol.errors import not_found, not_implemented, precondition_failed
 from leveret.protocol.uris import Uri

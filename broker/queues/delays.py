@@ -12,7 +12,7 @@ from leveret.broker.lanes.lane import Depth, Lane
 from leveret.broker.lanes.numbers import lane_number
 from leveret.broker.lanes.recovered import Recovered
 from leveret.broker.lanes.stretch import Stretch
-from leveret.broker.queues.forwarding import Terms, released
+from leveret.broker.queues.forwarding import Forwarding, released
 from leveret.broker.queues.outbox import Outbox
 from leveret.broker.routing.destinations import KEEP, SELF_PERSIST, Sink
 from leveret.broker.routing.exchange import Exchange
@@ -21,15 +21,15 @@ from leveret.broker.routing.router import DELAY, Router, delay_ms
 
 @final
 class _Releases(Expiry):
-    def __init__(self, outbox: Outbox, terms: Terms) -> None:
+    def __init__(self, outbox: Outbox, forwarding: Forwarding) -> None:
         self._outbox = outbox
-        self._terms = terms
+        self._forwarding = forwarding
 
     def take_due(self, entry: Entry) -> None:
-        self._outbox.add(entry, DELAY, self._terms)
+        self._outbox.add(entry, DELAY, self._forwarding)
 
     def take_all_due(self, stretch: Stretch) -> None:
-        self._outbox.add_stretch(stretch, DELAY, self._terms)
+        self._outbox.add_stretch(stretch, DELAY, self._forwarding)
 
     def must_wait(self, callback: Chore) -> bool:
         return self._outbox.must_wait(callback)
@@ -42,11 +42,11 @@ class Delays(Sink):
     def __init__(self, context: Context, router: Router, exchange: Exchange) -> None:
         super().__init__(exchange.name, exchange.durable, exchange.losses)
         self._context = context
-        self._terms = Terms(DELAY, exchange.name, None, False)
+        self._forwarding = Forwarding(DELAY, exchange.name, None, False)
         self._outbox = Outbox(context, router, exchange, exchange.owner)
-        self._outbox.terms = self._terms
+        self._outbox.forwarding = self._forwarding
         self._lane = Lane(context, lane_number(exchange.owner, 0), 0, Depth(), self._look_again)
-        self._deadlines = Deadlines(self._lane, _Releases(self._outbox, self._terms))
+        self._deadlines = Deadlines(self._lane, _Releases(self._outbox, self._forwarding))
 
     def recover(self, recovered: Recovered) -> None:
         recovered.fill(self._lane)
@@ -84,14 +84,14 @@ class Delays(Sink):
         if lane is not self._lane:
             return "" if outbox.retry_now(lane, entry) else "the queue that it waits for is full"
         message = released(entry.loaded())
-        forward = outbox.forward(message, self._terms)
+        forward = outbox.forward(message, self._forwarding)
         if not forward.route.sinks and forward.route.duplicate is None:
             return "no queue is bound for it"
         for sink in forward.route.sinks:
             if sink.is_full_for(1, entry.size):  # As in a move, no other is dropped to make room.
                 return f"queue '{sink.name}' is full"
         lane.remove(entry).settle(self._context.store)
-        outbox.send(message, forward, self._terms)
+        outbox.send(message, forward, self._forwarding)
         return ""
 
     def cancel(self, lane: Lane, entry: Entry) -> str:

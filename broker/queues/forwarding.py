@@ -13,7 +13,7 @@ from leveret.protocol.tables import long_field
 
 
 @final
-class Terms:
+class Forwarding:
     """How messages are sent on: as dead letters, or at the end of their delay."""
 
     def __init__(self, cause: str, exchange: str, key: str | None, at_least_once: bool) -> None:
@@ -39,25 +39,27 @@ class Terms:
 class Forward:
     """A message as it would arrive now, and its route. Making one changes nothing."""
 
-    def __init__(self, router: Router, message: Message, terms: Terms, now: int) -> None:
-        exchange = router.exchange_or_dead_end(terms.exchange)
+    def __init__(self, router: Router, message: Message, forwarding: Forwarding, now: int) -> None:
+        exchange = router.exchange_or_dead_end(forwarding.exchange)
         address = message.address
-        if terms.cause == DEAD_LETTER:
-            address = terms.address_for(address)
+        if forwarding.cause == DEAD_LETTER:
+            address = forwarding.address_for(address)
         self.message = sent = message.resent(address, message.header, now)
-        if terms.key is not None:
+        if forwarding.key is not None:
             sent.copies = None
-        if terms.cause == DELAY:
+        if forwarding.cause == DELAY:
             restart_expiry(sent, now)
         self.dead_end = UNROUTABLE  # Why it has no sink, if so.
-        if message.partly_routed and terms.cause == DELAY:
+        if message.partly_routed and forwarding.cause == DELAY:
             # It was routed when it fell due, and an exchange on the way may know its id by now.
             self.route = Route(exchange, DELAY)
             return
         # An at-least-once letter is routed as mandatory. If it had no route after a delayed
         # exchange, it would be dropped there, whereas here it is kept.
-        self.route = route = router.route(exchange, sent, terms.at_least_once, terms.cause)
-        if terms.cause == DEAD_LETTER and route.sinks and sent.death is not None:
+        self.route = route = router.route(
+            exchange, sent, forwarding.at_least_once, forwarding.cause
+        )
+        if forwarding.cause == DEAD_LETTER and route.sinks and sent.death is not None:
             trail = sent.death.trail
             route.sinks = [s for s in route.sinks if not (s.is_queue and s.name in trail)]
             self.dead_end = CYCLE

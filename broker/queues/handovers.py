@@ -19,7 +19,7 @@ from leveret.broker.lanes.lane import Depth, Lane
 from leveret.broker.lanes.numbers import HANDOVER_LANE
 from leveret.broker.lanes.recovered import Recovered
 from leveret.broker.lanes.stretch import Stretch
-from leveret.broker.queues.forwarding import Terms
+from leveret.broker.queues.forwarding import Forwarding
 from leveret.storage.records import NEVER, Record
 from leveret.storage.runs import SLOT_MASK, ranges_in
 
@@ -44,8 +44,8 @@ def encode_label(label: Label) -> bytes:
     key = "null" if label.key is None else quoted(label.key)
     at_least_once = "true" if label.at_least_once else "false"
     source = f"{quoted(label.vhost)}, {quoted(label.queue)}, {label.owner}"
-    terms = f"{quoted(label.exchange)}, {key}, {at_least_once}"
-    return f"[{source}, {quoted(label.reason)}, {terms}]".encode()
+    forwarding = f"{quoted(label.exchange)}, {key}, {at_least_once}"
+    return f"[{source}, {quoted(label.reason)}, {forwarding}]".encode()
 
 
 def label_of(record: Record) -> Label:
@@ -93,21 +93,25 @@ class Handover:
         self,
         context: Context,
         reason: str,
-        terms: Terms,
+        forwarding: Forwarding,
         label: bytes,
         depth: Depth,
         on_loaded: Callable[[], None],
     ) -> None:
         self.reason = reason
-        self.terms = terms
+        self.forwarding = forwarding
         self.lane = Lane(context, 0, 0, depth, on_loaded)
         self._label = label
         self._store = context.store
         self._unrecorded = Ranges()
         self._records: list[tuple[int, int]] = []  # A position and the size of the body.
 
-    def takes(self, reason: str, terms: Terms) -> bool:
-        return reason == self.reason and terms is self.terms and len(self._records) < _MOST_RECORDS
+    def takes(self, reason: str, forwarding: Forwarding) -> bool:
+        return (
+            reason == self.reason
+            and forwarding is self.forwarding
+            and len(self._records) < _MOST_RECORDS
+        )
 
     def add(self, entry: Entry) -> None:
         self._unrecorded.add(entry)

@@ -4,7 +4,7 @@ It leaves its lane at once, read or not, and waits here in order. When its turn 
 and settled in the same batch as its copies are stored. One rule covers what may stand in its way:
 
     no route, or only a cycle    kept if `at-least-once`, or else dropped; listed as unroutable
-    a full queue                 kept for that queue if `Terms.waits_for` it, or else dropped there
+    a full queue                 kept for that queue if `Forwarding.waits_for` it, or else dropped there
 
 Each source has an outbox of its own, and those take turns, so no backlog holds up another.
 """
@@ -22,7 +22,7 @@ from leveret.broker.lanes.numbers import KEPT, KEPT_FOR, lane_number
 from leveret.broker.lanes.recovered import Recovered
 from leveret.broker.lanes.stretch import Stretch
 from leveret.broker.queues.deaths import dead_letter_of
-from leveret.broker.queues.forwarding import Forward, Terms, released
+from leveret.broker.queues.forwarding import Forward, Forwarding, released
 from leveret.broker.queues.handovers import Handover, Label, encode_label
 from leveret.broker.queues.kept import Kept, KeptForRoom, KeptForRoute, kept_for_label, read_label
 from leveret.broker.routing import tap
@@ -42,11 +42,11 @@ _SEND_UNITS: Final = 30
 
 @final
 class Outbox:
-    """`terms` are the source's present ones, under which kept messages are tried again."""
+    """`forwarding` are the source's present ones, under which kept messages are tried again."""
 
     def __init__(self, context: Context, router: Router, source: Destination, owner: int) -> None:
         self.source = source
-        self.terms: Terms | None = None
+        self.forwarding: Forwarding | None = None
         self.on_its_way = Depth()
         self.kept = Depth()
         self._context = context
@@ -64,24 +64,24 @@ class Outbox:
 
     # Taking messages
 
-    def add(self, entry: Entry, reason: str, terms: Terms) -> None:
+    def add(self, entry: Entry, reason: str, forwarding: Forwarding) -> None:
         self._context.shared.in_outboxes += 1
-        self._handover(reason, terms).add(entry)
+        self._handover(reason, forwarding).add(entry)
 
-    def add_stretch(self, stretch: Stretch, reason: str, terms: Terms) -> None:
+    def add_stretch(self, stretch: Stretch, reason: str, forwarding: Forwarding) -> None:
         self._context.shared.in_outboxes += stretch.count
-        self._handover(reason, terms).add_stretch(stretch)
+        self._handover(reason, forwarding).add_stretch(stretch)
 
-    def _handover(self, reason: str, terms: Terms) -> Handover:
+    def _handover(self, reason: str, forwarding: Forwarding) -> Handover:
         turns = self._context.turns
-        handover = self._open_handover(reason, terms)
+        handover = self._open_handover(reason, forwarding)
         if handover is None:
             # A message that was due before a restart is due after it, and is found again.
-            label = b"" if terms.cause == DELAY else self.label_for(reason, terms)
+            label = b"" if forwarding.cause == DELAY else self.label_for(reason, forwarding)
             if not self.on_its_way.count:
                 self._drop_handovers(len(self._handovers))
             handover = Handover(
-                self._context, reason, terms, label, self.on_its_way, self._job.wake
+                self._context, reason, forwarding, label, self.on_its_way, self._job.wake
             )
             self._handovers.append(handover)
         if not self._unrecorded:
@@ -91,7 +91,7 @@ class Outbox:
         self._job.wake()
         return handover
 
-    def _open_handover(self, reason: str, terms: Terms) -> Handover | None:
+    def _open_handover(self, reason: str, forwarding: Forwarding) -> Handover | None:
         """A recent handover that takes this message, if there is one.
 
         In a backlog, order holds only within each reason. Otherwise messages whose reasons
@@ -99,7 +99,7 @@ class Outbox:
         """
         count = len(self._handovers)
         for at in range(count - 1, max(count - (_REASONS if count > _FEW else 1), 0) - 1, -1):
-            if self._handovers[at].takes(reason, terms):
+            if self._handovers[at].takes(reason, forwarding):
                 return self._handovers[at]
         return None
 
@@ -112,14 +112,21 @@ class Outbox:
         for _ in range(count):
             self._handovers.pop(0).finish()
 
-    def label_for(self, reason: str, terms: Terms) -> bytes:
+    def label_for(self, reason: str, forwarding: Forwarding) -> bytes:
         source = self._router.vhost, self.source.name, self._owner
-        return encode_label(Label(*source, reason, terms.exchange, terms.key, terms.at_least_once))
+        return encode_label(
+            Label(*source, reason, forwarding.exchange, forwarding.key, forwarding.at_least_once)
+        )
 
     def recover_handover(self, label: Label, record: Record, recovered: Recovered) -> None:
-        terms = Terms(DEAD_LETTER, label.exchange, label.key, label.at_least_once)
+        forwarding = Forwarding(DEAD_LETTER, label.exchange, label.key, label.at_least_once)
         handover = Handover(
-            self._context, label.reason, terms, record.envelope, self.on_its_way, self._job.wake
+            self._context,
+            label.reason,
+            forwarding,
+            record.envelope,
+            self.on_its_way,
+            self._job.wake,
         )
         handover.recover(record, recovered)
         self._context.shared.in_outboxes += handover.lane.count
@@ -168,12 +175,12 @@ class Outbox:
             handover.lane.pop(entry)
             entry.settle(context.store)
             context.shared.in_outboxes -= 1
-            if handover.terms.cause == DELAY:
+            if handover.forwarding.cause == DELAY:
                 message = released(entry.loaded())
             else:
                 now = context.clock.now
                 message = dead_letter_of(entry.loaded(), self.source.name, handover.reason, now)
-            self.send(message, self.forward(message, handover.terms), handover.terms)
+            self.send(message, self.forward(message, handover.forwarding), handover.forwarding)
             self.sent += 1
             self._credit = min(self._credit + 1, _LONG_COUNT)
         else:
@@ -184,22 +191,22 @@ class Outbox:
         if not self.is_long(4):
             self._on_short.wake()
 
-    def forward(self, message: Message, terms: Terms) -> Forward:
+    def forward(self, message: Message, forwarding: Forwarding) -> Forward:
         self._context.turns.spend(_SEND_UNITS, len(message.body))
-        return Forward(self._router, message, terms, self._context.clock.now)
+        return Forward(self._router, message, forwarding, self._context.clock.now)
 
-    def send(self, message: Message, forward: Forward, terms: Terms) -> None:
+    def send(self, message: Message, forward: Forward, forwarding: Forwarding) -> None:
         """Its original must be settled in this turn."""
         route = forward.route
         if not route.sinks and route.duplicate is None:
-            self._router.note_unroutable(forward.message, terms.cause, False, "")
-            if terms.at_least_once and not self.source.deleted:
+            self._router.note_unroutable(forward.message, forwarding.cause, False, "")
+            if forwarding.at_least_once and not self.source.deleted:
                 self._report(forward, tap.KEPT, forward.dead_end)
                 self._keep(message, [self._kept_for_route()])
                 return
             self.source.losses.drop(forward.dead_end)
             self._report(forward, tap.DROPPED, forward.dead_end)
-        full = [sink for sink in route.sinks if self._waits_for(sink, forward.message, terms)]
+        full = [sink for sink in route.sinks if self._waits_for(sink, forward.message, forwarding)]
         if full and not self.source.deleted:
             self._report(forward, tap.KEPT, REFUSED)
             message.partly_routed = len(route.sinks) > 1
@@ -214,9 +221,9 @@ class Outbox:
         if self._router.tap.on:
             self._router.tap.stranded(forward.message, forward.route.cause, fate, reason)
 
-    def _waits_for(self, sink: Sink, message: Message, terms: Terms) -> bool:
+    def _waits_for(self, sink: Sink, message: Message, forwarding: Forwarding) -> bool:
         if sink.refuses(message):
-            return sink.is_queue and terms.waits_for(sink)
+            return sink.is_queue and forwarding.waits_for(sink)
         return bool(self._for_room) and sink.is_queue and (sink.name, False) in self._for_room
 
     # Keeping those that cannot go
@@ -287,20 +294,20 @@ class Outbox:
 
     def _retry(self, kept: Kept, entry: Entry) -> bool:
         """Returns whether the message has left."""
-        message, terms = entry.loaded(), self.terms
-        if terms is None:  # With no dead-letter exchange there is nothing to try.
+        message, forwarding = entry.loaded(), self.forwarding
+        if forwarding is None:  # With no dead-letter exchange there is nothing to try.
             kept.watch_definitions()
             return False
-        if terms.cause == DEAD_LETTER:
+        if forwarding.cause == DEAD_LETTER:
             # It was kept as an at-least-once letter, and stays one if the strategy has changed.
-            terms = Terms(DEAD_LETTER, terms.exchange, terms.key, True)
-        forward = self.forward(message, terms)
+            forwarding = Forwarding(DEAD_LETTER, forwarding.exchange, forwarding.key, True)
+        forward = self.forward(message, forwarding)
         route = forward.route
         if isinstance(kept, KeptForRoom):
             sink = self._router.by_name.get(kept.queue)
-            by_name = message.partly_routed and terms.cause == DELAY
+            by_name = message.partly_routed and forwarding.cause == DELAY
             if sink is not None and (by_name or sink in route.sinks):
-                if sink.refuses(forward.message) and terms.waits_for(sink):
+                if sink.refuses(forward.message) and forwarding.waits_for(sink):
                     if kept.oversize or not sink.always_refuses(forward.message):
                         kept.wait_for(sink.on_room())
                         return False
@@ -314,7 +321,7 @@ class Outbox:
         elif not route.sinks:
             return False
         self._leave(kept, entry)
-        self.send(message, forward, terms)
+        self.send(message, forward, forwarding)
         return True
 
     def retry_now(self, lane: Lane, entry: Entry) -> bool:

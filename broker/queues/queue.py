@@ -17,7 +17,7 @@ from leveret.broker.lanes.lane import Lane
 from leveret.broker.lanes.levels import Levels
 from leveret.broker.lanes.recovered import Recovered
 from leveret.broker.queues.consumers import Consumer, Consumers
-from leveret.broker.queues.exits import Exits
+from leveret.broker.queues.removals import Removals
 from leveret.broker.queues.rules import Rules
 from leveret.broker.routing.destinations import Sink
 from leveret.broker.routing.router import Router
@@ -55,8 +55,8 @@ class Queue(Sink):
         self.arguments = arguments
         self.rules = Rules({}, None)
         self.consumers = Consumers(as_bool(arguments.get("x-single-active-consumer")) is True)
-        self.exits = Exits(context, router, self, owner)
-        self.levels = Levels(context, owner, self._loaded, self.exits)
+        self.removals = Removals(context, router, self, owner)
+        self.levels = Levels(context, owner, self._loaded, self.removals)
         self.depth = self.levels.depth
         self.unacked = 0
         self.unacked_size = 0
@@ -172,11 +172,15 @@ class Queue(Sink):
 
     def total(self) -> int:
         """Ready, unacknowledged, or dead letters that it still answers for."""
-        return self.depth.count + self.unacked + self.exits.held_count()
+        return self.depth.count + self.unacked + self.removals.held_count()
 
     def is_duplicate(self, message: Message) -> bool:
-        identity = None if self.exits.ids is None else id_of(message)
-        return self.exits.ids is not None and identity is not None and self.exits.ids.has(identity)
+        identity = None if self.removals.ids is None else id_of(message)
+        return (
+            self.removals.ids is not None
+            and identity is not None
+            and self.removals.ids.has(identity)
+        )
 
     def next_place(self, message: Message) -> int:
         lane = self.lane_of(message)
@@ -210,7 +214,7 @@ class Queue(Sink):
         stretches = self.levels.purge()
         if self.tap.on and count:
             self.tap.left_together(self, stretches, DROPPED, reason)
-        return count + self.exits.purged(stretches, reason)
+        return count + self.removals.purged(stretches, reason)
 
     # Its own end
 
@@ -249,7 +253,7 @@ class Queue(Sink):
         if self._timer is not None:
             self._timer.cancel()
         count = self.purge(DELETED)
-        self.exits.end_deduplication()
+        self.removals.end_deduplication()
         return count
 
 

@@ -54,7 +54,7 @@ class QuorumQueue(WorkQueue):
     def set_up(self) -> None:
         super().set_up()
         self._counts = DeliveryCounts(self.context, lane_number(self.owner, DELIVERY_COUNTS))
-        self.exits.counts = self._counts
+        self.removals.counts = self._counts
         self._streak = 0
 
     def rules_for(self, arguments: Table) -> Rules:
@@ -68,7 +68,7 @@ class QuorumQueue(WorkQueue):
         """The default limit needs a dead-letter exchange, as nobody asked it to drop messages."""
         if self.rules.has_own_delivery_limit:
             return self.rules.delivery_limit
-        return _DEFAULT_DELIVERY_LIMIT if self.exits.has_exchange() else NEVER
+        return _DEFAULT_DELIVERY_LIMIT if self.removals.has_exchange() else NEVER
 
     def persists(self, message: Message) -> bool:
         return True
@@ -100,7 +100,7 @@ class QuorumQueue(WorkQueue):
     def put_back(self, lane: Lane, entry: Entry, nacked: bool) -> None:
         count, limit = self._counts.get(entry.position) + 1, self.delivery_limit()
         if count > limit and not self.context.stopping:
-            self.exits.dead_letter(entry, DELIVERY_LIMIT)
+            self.removals.dead_letter(entry, DELIVERY_LIMIT)
             return
         self._counts.set(entry.position, count)
         had_its_tries = self.rules.has_own_delivery_limit or count > _DEFAULT_DELIVERY_LIMIT

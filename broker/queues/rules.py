@@ -3,7 +3,7 @@
 from typing import final
 
 from leveret.broker.core.clock import MILLISECOND
-from leveret.broker.queues.forwarding import Terms
+from leveret.broker.queues.forwarding import Forwarding
 from leveret.broker.routing.router import DEAD_LETTER
 from leveret.protocol.tables import Table, as_int, as_text
 from leveret.storage.records import NEVER
@@ -30,9 +30,9 @@ class Rules:
         key = as_text(arguments.get("x-dead-letter-routing-key"))
         strategy = as_text(arguments.get("x-dead-letter-strategy"))
         at_least_once = overflow == "reject-publish" and strategy == "at-least-once"
-        self.dead_letters: Terms | None = None
+        self.dead_letters: Forwarding | None = None
         if exchange is not None:
-            self.dead_letters = Terms(DEAD_LETTER, exchange, key, at_least_once)
+            self.dead_letters = Forwarding(DEAD_LETTER, exchange, key, at_least_once)
         self.delivery_limit = _limit(arguments, "x-delivery-limit", 1)
         self.has_own_delivery_limit = as_int(arguments.get("x-delivery-limit")) is not None
         self.consumer_timeout = _limit(arguments, "x-consumer-timeout", MILLISECOND)

@@ -172,7 +172,9 @@ class Stream(Queue):
                 break
             is_excess = self.depth.size - first.size > rules.max_bytes
             if first.last() < end and (is_excess or self._newest_of_first() <= too_old):
-                self.exits.dead_letter_stretch(lane.take_stretch(0), MAXLEN if is_over else EXPIRED)
+                self.removals.dead_letter_stretch(
+                    lane.take_stretch(0), MAXLEN if is_over else EXPIRED
+                )
                 continue
             entry = lane.peek_unread()
             if entry is None:
@@ -182,7 +184,7 @@ class Stream(Queue):
                 self._wake_by(max(entry.stored_at + rules.ttl, context.clock.now + SECOND))
                 break
             lane.pop(entry)
-            self.exits.drop(entry, MAXLEN if is_over else EXPIRED)
+            self.removals.drop(entry, MAXLEN if is_over else EXPIRED)
         if lane.count != count:
             self._offsets.note_first()
 

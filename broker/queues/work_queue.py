@@ -58,7 +58,7 @@ class WorkQueue(Queue):
 
     def recover(self, recovered: Recovered, delivered_through: dict[int, int] | None) -> None:
         self.levels.recover(recovered, delivered_through)
-        self.exits.recover(recovered)
+        self.removals.recover(recovered)
         self._advance_later()
 
     def apply(self, arguments: Table) -> None:
@@ -67,8 +67,8 @@ class WorkQueue(Queue):
             self._used_at = self.context.clock.now
         self._trim()  # What is over the old limit goes under the old rules.
         self.rules = rules
-        self.exits.set_terms(rules.dead_letters)
-        self.exits.set_deduplication(arguments)
+        self.removals.set_forwarding(rules.dead_letters)
+        self.removals.set_deduplication(arguments)
         self.levels.set_ttl(rules.ttl)
         self._watch_idleness()
         self._advance_later()
@@ -76,7 +76,7 @@ class WorkQueue(Queue):
     # Taking messages in
 
     def admit(self, message: Message, promised: bool) -> int:
-        ids = self.exits.ids
+        ids = self.removals.ids
         identity = None if ids is None else id_of(message)
         if ids is not None and identity is not None and ids.has(identity):
             if self.persists(message):
@@ -87,8 +87,8 @@ class WorkQueue(Queue):
             if self.dead_letters_refused():
                 # It may be a dead letter already, of which the log has no other copy.
                 entry = self.lane_of(message).aside(message, self.persists(message))
-                self.exits.dead_letter(entry, MAXLEN)
-                self.exits.slow_publisher()
+                self.removals.dead_letter(entry, MAXLEN)
+                self.removals.slow_publisher()
             else:
                 self.losses.drop(REFUSED)
             return REFUSE
@@ -105,8 +105,8 @@ class WorkQueue(Queue):
         return self.rules.refuses and self.is_full_for(1, len(message.body))
 
     def is_full_for(self, count: int, size: int) -> bool:
-        count += self.depth.count + self.exits.held_count() + self._reserved.count
-        size += self.depth.size + self.exits.held_size() + self._reserved.size
+        count += self.depth.count + self.removals.held_count() + self._reserved.count
+        size += self.depth.size + self.removals.held_size() + self._reserved.size
         return self.rules.exceeded_by(count, size)
 
     def is_overbooked(self) -> bool:
@@ -124,7 +124,7 @@ class WorkQueue(Queue):
     def takes_all(self, messages: list[Message]) -> bool:
         if not self.rules.refuses:
             return True
-        ids, now = self.exits.ids, self.context.clock.now
+        ids, now = self.removals.ids, self.context.clock.now
         identities: set[bytes] = set()
         passing = 0 if self.depth.count else self.consumers.room()
         count = size = 0
@@ -148,7 +148,7 @@ class WorkQueue(Queue):
     def on_room(self) -> Waiters:
         if self.depth.on_fall is None:
             self.depth.on_fall = Waiters(self.context.turns)
-        self.exits.report_room(self.depth.on_fall)
+        self.removals.report_room(self.depth.on_fall)
         return self.depth.on_fall
 
     def put(self, message: Message, position: int) -> None:
@@ -158,8 +158,8 @@ class WorkQueue(Queue):
         self.traffic.publish += 1
         lane = self.lane_of(message)
         entry = lane.new_entry(message, position, position != 0 and self.persists(message))
-        if self.exits.ids is not None and (identity := id_of(message)) is not None:
-            self.exits.ids.note(identity, position, entry.durable)
+        if self.removals.ids is not None and (identity := id_of(message)) is not None:
+            self.removals.ids.note(identity, position, entry.durable)
         consumer = (
             None
             if self.depth.count or self._returning or context.stopping
@@ -172,7 +172,7 @@ class WorkQueue(Queue):
             return
         due = lane.due(entry)
         if due <= context.clock.now and not (self.levels.head_only and self.depth.count):
-            self.exits.take_due(entry)
+            self.removals.take_due(entry)
         else:
             lane.push(entry, position != 0 and lane.is_paging(bool(self.consumers.all)))
             self.levels.expect(lane, due)
@@ -182,7 +182,7 @@ class WorkQueue(Queue):
                 # The publisher waits for the read. Otherwise the limit would drop the messages that
                 # are being read for the consumers before they arrive.
                 context.crowded = self.on_advanced()
-        self.exits.slow_publisher()
+        self.removals.slow_publisher()
 
     def _may_wait(self, lane: Lane, entry: Entry) -> bool:
         """Whether its delivery can be left to a later turn with no limit or TTL dropping it."""
@@ -204,7 +204,7 @@ class WorkQueue(Queue):
             first, now = lane.stretches[0], self.context.clock.now
             left, left_size = depth.count - first.count, depth.size - first.size
             if over and first.due > now and rules.exceeded_by(left, left_size):
-                self.exits.dead_letter_stretch(lane.take_stretch(0), MAXLEN)
+                self.removals.dead_letter_stretch(lane.take_stretch(0), MAXLEN)
                 continue
             if not over and (first.due > now or self.context.turns.is_spent()):
                 self._wake_by(first.due)
@@ -216,7 +216,7 @@ class WorkQueue(Queue):
                 self._wake_by(lane.due(entry))
                 break
             lane.pop(entry)
-            self.exits.dead_letter(entry, EXPIRED if lane.due(entry) <= now else MAXLEN)
+            self.removals.dead_letter(entry, EXPIRED if lane.due(entry) <= now else MAXLEN)
         return trimmed
 
     # Handing messages out
@@ -266,14 +266,14 @@ class WorkQueue(Queue):
                 self.pop(lane, entry)
                 return entry
             lane.pop(entry)
-            self.exits.take_due(entry)
+            self.removals.take_due(entry)
         return None
 
     def hand_out(self, consumer: Consumer, entry: Entry, pulled: bool) -> None:
         header = self.header_for(entry) if entry.redelivered else entry.loaded().header
         self._deliver(consumer, entry, header, pulled)
         if consumer.no_ack:
-            self.exits.settle(entry, True)
+            self.removals.settle(entry, True)
         else:
             self._count_unacked(entry, 1)
 
@@ -309,19 +309,19 @@ class WorkQueue(Queue):
         self.totals.ack += 1
         if self.tap.on:
             self.tap.left(self, entry, ACKNOWLEDGED, "")
-        self.exits.settle(entry, True)
+        self.removals.settle(entry, True)
 
     def reject(self, entry: Entry) -> None:
         self._answered(entry)
         if self.deleted:
-            self.exits.drop(entry, DELETED)
+            self.removals.drop(entry, DELETED)
         else:
-            self.exits.dead_letter(entry, REJECTED)
+            self.removals.dead_letter(entry, REJECTED)
 
     def requeue(self, entry: Entry, nacked: bool) -> None:
         self._answered(entry)
         if self.deleted:
-            self.exits.drop(entry, DELETED)
+            self.removals.drop(entry, DELETED)
             return
         lane = self.levels.lane(entry.level)
         entry.redelivered = True
@@ -338,7 +338,7 @@ class WorkQueue(Queue):
     def give_back(self, entry: Entry, consumer: Consumer) -> None:
         self._answered(entry)
         if self.deleted:
-            self.exits.drop(entry, DELETED)
+            self.removals.drop(entry, DELETED)
             return
         lane = self.levels.lane(entry.level)
         lane.put_back(entry)
@@ -359,7 +359,7 @@ class WorkQueue(Queue):
     def remove(self, lane: Lane, copy: Entry) -> None:
         if self.tap.on:
             self.tap.left(self, copy, MOVED, "")
-        self.exits.settle(lane.remove(copy), False)
+        self.removals.settle(lane.remove(copy), False)
         self._advance_later()
 
     # Consumers, and the queue's own end

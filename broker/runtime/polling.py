@@ -6,9 +6,9 @@ A publisher that waits for each confirm would pay for four such wakings, and thi
 
 from typing import Final, final
 
-from leveret.broker.amqp.output import Watcher
 from leveret.broker.core.clock import MILLISECOND, SECOND
 from leveret.broker.core.turns import Turns
+from leveret.broker.sessions.output import Watcher
 from leveret.storage.cores import give_way
 from leveret.storage.store import Store
 

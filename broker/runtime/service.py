@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Literal, cast
 
 from leveret import __version__
 from leveret.broker.amqp import connection
-from leveret.broker.amqp.server import Server
 from leveret.broker.amqp.session import forced
 from leveret.broker.cluster.database import Deposed
 from leveret.broker.cluster.membership import check_stands_alone
@@ -25,6 +24,7 @@ from leveret.broker.runtime.host import total_memory
 from leveret.broker.runtime.listeners import BACKLOG, Acceptor, ends_of
 from leveret.broker.runtime.polling import Poller
 from leveret.broker.runtime.ports import Ports
+from leveret.broker.sessions.sessions import Server
 from leveret.broker.state.node import Node
 from leveret.protocol.errors import AmqpError, Code
 from leveret.storage.copies import claim_backup

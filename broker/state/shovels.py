@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from leveret.broker.state.terms import Terms, invalid
+from leveret.broker.state.parameter_keys import ParameterKeys, invalid
 from leveret.protocol.errors import not_implemented
 from leveret.protocol.properties import NAMES, get_property, header_from_python
 from leveret.protocol.tables import Table
@@ -31,7 +31,7 @@ class ShovelEnd:
 
 
 @dataclass(frozen=True)
-class ShovelTerms:
+class ShovelSettings:
     source: ShovelEnd
     destination: ShovelEnd
     ack_mode: str
@@ -44,24 +44,24 @@ class ShovelTerms:
     properties: dict[int, bytes]  # To set on each message, in wire form.
 
 
-def read_shovel(value: object) -> ShovelTerms:
+def read_shovel(value: object) -> ShovelSettings:
     """Raises AmqpError."""
-    terms = Terms(value)
-    if terms.flag("internal") or terms.get("internal_owner") is not None:
+    given = ParameterKeys(value)
+    if given.flag("internal") or given.get("internal_owner") is not None:
         raise not_implemented("Leveret does not implement internal shovels")
-    shovel = ShovelTerms(
-        _end(terms, "src"),
-        _end(terms, "dest"),
-        terms.ack_mode(),
-        terms.prefetch("src-prefetch-count", "prefetch-count"),
-        terms.reconnect_delay(),
-        _delete_after(terms),
-        terms.table("src-consumer-args"),
-        terms.flag("dest-add-forward-headers", "add-forward-headers"),
-        terms.flag("dest-add-timestamp-header", "add-timestamp-header"),
-        _properties(terms),
+    shovel = ShovelSettings(
+        _end(given, "src"),
+        _end(given, "dest"),
+        given.ack_mode(),
+        given.prefetch("src-prefetch-count", "prefetch-count"),
+        given.reconnect_delay(),
+        _delete_after(given),
+        given.table("src-consumer-args"),
+        given.flag("dest-add-forward-headers", "add-forward-headers"),
+        given.flag("dest-add-timestamp-header", "add-timestamp-header"),
+        _properties(given),
     )
-    terms.check_all_read()
+    given.check_all_read()
     if not (shovel.source.queue or shovel.source.exchange):
         raise invalid("Must specify 'src-exchange' or 'src-queue'")
     if shovel.destination.queue == "":
@@ -71,17 +71,17 @@ def read_shovel(value: object) -> ShovelTerms:
     return shovel
 
 
-def _end(terms: Terms, side: str) -> ShovelEnd:
-    if terms.get(f"{side}-protocol") == "amqp10":
+def _end(given: ParameterKeys, side: str) -> ShovelEnd:
+    if given.get(f"{side}-protocol") == "amqp10":
         raise not_implemented(f"Leveret does not implement AMQP 1.0, which {side}-protocol names")
     end = ShovelEnd(
-        terms.uris(f"{side}-uri", "/"),
-        terms.choice(f"{side}-protocol", "amqp091", "local"),
-        terms.name(f"{side}-queue"),
-        terms.name(f"{side}-exchange"),
-        terms.name(f"{side}-exchange-key"),
-        terms.table(f"{side}-queue-args"),
-        terms.flag(f"{side}-predeclared"),
+        given.uris(f"{side}-uri", "/"),
+        given.choice(f"{side}-protocol", "amqp091", "local"),
+        given.name(f"{side}-queue"),
+        given.name(f"{side}-exchange"),
+        given.name(f"{side}-exchange-key"),
+        given.table(f"{side}-queue-args"),
+        given.flag(f"{side}-predeclared"),
     )
     if end.queue is not None and end.exchange is not None:
         raise invalid(f"Cannot specify '{side}-exchange' and '{side}-queue'")
@@ -90,8 +90,8 @@ def _end(terms: Terms, side: str) -> ShovelEnd:
     return end
 
 
-def _delete_after(terms: Terms) -> int | str | None:
-    value = terms.get("src-delete-after", "delete-after")
+def _delete_after(given: ParameterKeys) -> int | str | None:
+    value = given.get("src-delete-after", "delete-after")
     if value in (None, "never"):
         return None
     if value == QUEUE_LENGTH:
@@ -104,8 +104,8 @@ def _delete_after(terms: Terms) -> int | str | None:
     return value
 
 
-def _properties(terms: Terms) -> dict[int, bytes]:
-    values = terms.mapping("dest-publish-properties", "publish-properties")
+def _properties(given: ParameterKeys) -> dict[int, bytes]:
+    values = given.mapping("dest-publish-properties", "publish-properties")
     if "headers" in values:
         raise invalid("dest-publish-properties cannot set headers")
     try:

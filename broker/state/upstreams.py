@@ -6,8 +6,8 @@ from typing import Any
 
 from leveret.broker.access.patterns import finds
 from leveret.broker.core.intake import MAX_TTL_MS
+from leveret.broker.state.parameter_keys import ParameterKeys, invalid
 from leveret.broker.state.records import ParameterRecord
-from leveret.broker.state.terms import Terms, invalid
 from leveret.protocol.uris import Uri
 
 UPSTREAM = "federation-upstream"
@@ -37,28 +37,28 @@ class Upstream:
 
 def read_upstream(vhost: str, name: str, value: object, maker: str | None = None) -> Upstream:
     """Raises AmqpError."""
-    terms = Terms(value)
+    given = ParameterKeys(value)
     upstream = Upstream(
         name,
         maker,
-        terms.uris("uri", vhost),
-        terms.name("exchange") or None,
-        terms.name("queue") or None,
-        terms.name("consumer-tag") or None,
-        terms.ack_mode(),
-        terms.prefetch("prefetch-count"),
-        terms.reconnect_delay(),
-        terms.count(1, "max-hops", least=1, most=32767),
-        terms.count(None, "expires", least=1, most=MAX_TTL_MS),
-        terms.count(None, "message-ttl", most=MAX_TTL_MS),
-        terms.choice("queue-type", "classic", "quorum"),
-        terms.flag("trust-user-id"),
-        terms.choice("resource-cleanup-mode", "default", "never") == "default",
+        given.uris("uri", vhost),
+        given.name("exchange") or None,
+        given.name("queue") or None,
+        given.name("consumer-tag") or None,
+        given.ack_mode(),
+        given.prefetch("prefetch-count"),
+        given.reconnect_delay(),
+        given.count(1, "max-hops", least=1, most=32767),
+        given.count(None, "expires", least=1, most=MAX_TTL_MS),
+        given.count(None, "message-ttl", most=MAX_TTL_MS),
+        given.choice("queue-type", "classic", "quorum"),
+        given.flag("trust-user-id"),
+        given.choice("resource-cleanup-mode", "default", "never") == "default",
     )
     # These tune how RabbitMQ sends bindings. Here they always go ahead of their replies.
-    terms.flag("bind-nowait")
-    terms.choice("channel-use-mode", "multiple", "single")
-    terms.check_all_read()
+    given.flag("bind-nowait")
+    given.choice("channel-use-mode", "multiple", "single")
+    given.check_all_read()
     return upstream
 
 
@@ -94,7 +94,7 @@ def upstreams_for(
     upstreams = []
     for name, own in members:
         if (record := parameters.get((UPSTREAM, name))) and isinstance(record.value, dict):
-            # Whoever changes an upstream's terms must not borrow the rights of its maker.
+            # Whoever changes an upstream's keys must not borrow the rights of its maker.
             maker = set_maker if own and set_maker is not None else record.user
             upstreams.append(read_upstream(record.vhost, name, record.value | own, maker))
     return upstreams

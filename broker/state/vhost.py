@@ -216,7 +216,7 @@ class VirtualHost:
         self.unbind(list(queue.inbound), who)
         self._announced_policies.pop(queue, None)
         self.events.emit("queue.deleted", who, queue_facts(self.name, queue.name, queue.kind))
-        if (outbox := queue.exits.outbox) and outbox.on_its_way.count:
+        if (outbox := queue.removals.outbox) and outbox.on_its_way.count:
             self._orphans[queue.owner] = outbox
             self._forget_orphan(queue.owner)
         return count
@@ -232,7 +232,7 @@ class VirtualHost:
     def outbox_of(self, name: str, owner: int) -> Outbox:
         """The outbox for a handover that a start has found, whose queue may have been deleted."""
         if name in self.queues and self.queues[name].owner == owner:
-            return self.queues[name].exits.open_outbox()
+            return self.queues[name].removals.open_outbox()
         if owner not in self._orphans:
             gone = Destination(name, True, self.router.queue_losses)
             gone.deleted = True

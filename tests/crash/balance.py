@@ -318,7 +318,9 @@ class Yard:
         for peer in self.consumers:
             peer.client.call("basic.qos")
         vhost = self.machine.node.vhosts[VHOST]
-        outboxes = [queue.exits.outbox for queue in vhost.queues.values() if queue.exits.outbox]
+        outboxes = [
+            queue.removals.outbox for queue in vhost.queues.values() if queue.removals.outbox
+        ]
         present = sum(queue.depth.count for queue in vhost.queues.values())
         present += sum(
             each.on_its_way.count + each.kept.count

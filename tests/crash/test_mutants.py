@@ -21,12 +21,12 @@ FIXES = {
     "an exchange's name is no cycle": ("queues/forwarding.py", "s.is_queue and s.name", "s.name"),
     "at-least-once keeps a cycle": (
         "queues/outbox.py",
-        "if terms.at_least_once and not self.source.deleted:",
-        "if terms.at_least_once and forward.dead_end != 'cycle' and not self.source.deleted:",
+        "if forwarding.at_least_once and not self.source.deleted:",
+        "if forwarding.at_least_once and forward.dead_end != 'cycle' and not self.source.deleted:",
     ),
     "the default limit needs an exchange": (
         "queues/quorum.py",
-        "if self.exits.has_exchange() else NEVER",
+        "if self.removals.has_exchange() else NEVER",
         "",
     ),
     "a purge is counted": ("queues/queue.py", "self.losses.drop(reason, count)", "pass"),
@@ -46,6 +46,6 @@ def test_the_simulation_notices_a_move_that_clears_the_redelivered_flag(tmp_path
 
 
 def test_the_model_s_balance_fails_if_a_drop_is_not_counted(tmp_path):
-    fix = "queues/exits.py", "self._queue.losses.drop(reason)\n", "pass\n"
+    fix = "queues/removals.py", "self._queue.losses.drop(reason)\n", "pass\n"
     result = run_mutant(tmp_path, *fix, "tests/model", "-k", "balance")
     assert "AssertionError: balance" in result.stdout, result.stdout

@@ -80,7 +80,7 @@ class Broker:
         return self.vhost.exchanges["later"].delays.count()
 
     def kept(self, queue):
-        return self.vhost.queues[queue].exits.held_count()
+        return self.vhost.queues[queue].removals.held_count()
 
     def dropped(self):
         router = self.vhost.router
@@ -436,13 +436,13 @@ def test_reasons_that_alternate_do_not_take_a_handover_each():
     broker = Broker(1000)
     broker.queue("dead")
     broker.queue("q", {"x-max-length": 1} | dead_letters_to("dead"))
-    queue, terms = broker.vhost.queues["q"], broker.vhost.queues["q"].rules.dead_letters
+    queue, forwarding = broker.vhost.queues["q"], broker.vhost.queues["q"].rules.dead_letters
     with broker.machine.node.turns:
         for number in range(1000):
             message = Message(b"\0\0", header_from_python(0, {}), b"", 0)
             entry = queue.levels.lowest.aside(message, True)
-            queue.exits.open_outbox().add(entry, ("expired", "maxlen")[number % 2], terms)
-        assert len(queue.exits.outbox._handovers) < 12
+            queue.removals.open_outbox().add(entry, ("expired", "maxlen")[number % 2], forwarding)
+        assert len(queue.removals.outbox._handovers) < 12
     broker.wait(30)
     assert broker.vhost.queues["dead"].depth.count == 1000
     broker.machine.__exit__()

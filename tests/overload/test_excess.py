@@ -49,7 +49,7 @@ def shedding(machine, flags=None, **arguments):
     queue = machine.node.vhosts["/"].queues["q"]
     client.write(*FIVE)
     machine.loop.run_until(lambda: queue.traffic.publish == 5)
-    assert queue.depth.count == 1 and queue.exits.outbox.on_its_way.count >= 3
+    assert queue.depth.count == 1 and queue.removals.outbox.on_its_way.count >= 3
     return client
 
 
@@ -130,7 +130,7 @@ def test_the_excess_arrives_whatever_came_just_before_the_end(event, end):
     with paging(disk) as machine:
         dead_letter_to(machine, "")
         client = shedding(machine, {"auto_delete": True}, **{"x-max-length": 1})
-        outbox = machine.node.vhosts["/"].queues["q"].exits.outbox
+        outbox = machine.node.vhosts["/"].queues["q"].removals.outbox
         if event == "auto-delete":
             client.send("basic.consume", queue="q", consumer_tag="c", nowait=True)
             client.send("basic.cancel", consumer_tag="c", nowait=True)

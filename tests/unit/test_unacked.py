@@ -4,11 +4,11 @@ from random import Random
 
 import pytest
 
-from leveret.broker.amqp.blocks import pack_rows, unpack_rows
-from leveret.broker.amqp.unacked import Unacked
 from leveret.broker.core.message import Message
 from leveret.broker.core.settings import Settings
 from leveret.broker.lanes.entry import entry_for
+from leveret.broker.sessions.blocks import pack_rows, unpack_rows
+from leveret.broker.sessions.unacked import Unacked
 from leveret.storage.memory_disk import MemoryDisk
 from leveret.storage.records import NEVER
 from tests.crash.machine import Machine

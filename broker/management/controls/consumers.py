@@ -5,12 +5,12 @@ from collections import Counter
 from collections.abc import Iterator
 
 from leveret.broker.amqp.channel import Channel
-from leveret.broker.amqp.deliveries import Subscription, subscription_of
 from leveret.broker.amqp.session import Session
 from leveret.broker.lanes.entry import Entry
 from leveret.broker.management.controls.report import brief
 from leveret.broker.management.controls.scope import Scope
 from leveret.broker.operations.audit import counted
+from leveret.broker.sessions.deliveries import Subscription, subscription_of
 
 _MOST_LINES = 20
 

@@ -1,8 +1,8 @@
 """What a control acts on: one virtual host, or the whole broker."""
 
-from leveret.broker.amqp.server import Server
 from leveret.broker.amqp.session import Session
 from leveret.broker.core.clock import Clock, VhostClock
+from leveret.broker.sessions.sessions import Server
 from leveret.broker.state.vhost import VirtualHost
 
 

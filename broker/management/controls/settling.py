@@ -8,10 +8,10 @@ import sys
 import termios
 import time
 
-from leveret.broker.amqp import pauses
 from leveret.broker.amqp.session import Session, State
 from leveret.broker.core.settings import MIB
 from leveret.broker.management.controls.scope import Scope
+from leveret.broker.sessions import pauses
 
 # More than the buffers at both ends of a socket hold, so the rest was written after the call.
 _MOST_UNREAD_BYTES = 16 * MIB

@@ -9,6 +9,7 @@ from typing import Any
 
 from starlette.responses import Response
 
+from leveret.broker.core.pacing import paced
 from leveret.broker.definitions.exporting import export_lazily
 from leveret.broker.definitions.importing import Import
 from leveret.broker.management.answers import (
@@ -20,7 +21,6 @@ from leveret.broker.management.answers import (
 )
 from leveret.broker.management.calls import Call, Endpoints, parse_object
 from leveret.broker.management.guard import Role
-from leveret.broker.management.pacing import paced
 from leveret.broker.management.web_sessions import surviving_a_new_password
 
 ENDPOINTS = Endpoints()

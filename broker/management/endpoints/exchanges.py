@@ -7,13 +7,13 @@ from starlette.responses import Response
 
 from leveret.broker.core.clock import MILLISECOND
 from leveret.broker.core.intake import make_message
+from leveret.broker.core.pacing import paced, paced_sort
 from leveret.broker.management import breakdowns
 from leveret.broker.management.answers import Row, answer, bad_request, done, properties_row
 from leveret.broker.management.calls import Call, Endpoints
 from leveret.broker.management.conditions import check_at_most, check_expected
 from leveret.broker.management.damage import messages_of
 from leveret.broker.management.listing import asks_for, listing, one
-from leveret.broker.management.pacing import paced, paced_sort
 from leveret.broker.management.views import binding_row, exchange_row
 from leveret.broker.operations.explaining import Explanation, explain, outcome_at
 from leveret.broker.routing.exchange import Exchange

@@ -12,6 +12,7 @@ from starlette.responses import Response
 from leveret.broker.core.coroutines import called_back
 from leveret.broker.core.counters import Traffic
 from leveret.broker.core.message import Message
+from leveret.broker.core.pacing import paced
 from leveret.broker.core.settings import MIB
 from leveret.broker.lanes.entry import Entry
 from leveret.broker.management.answers import (
@@ -25,7 +26,6 @@ from leveret.broker.management.answers import (
 )
 from leveret.broker.management.calls import Call, Endpoints
 from leveret.broker.management.endpoints.exchanges import route_row
-from leveret.broker.management.pacing import paced
 from leveret.broker.operations.audit import counted
 from leveret.broker.operations.explaining import explain, outcome_at
 from leveret.broker.operations.publisher import NO_ROUTE, Publisher

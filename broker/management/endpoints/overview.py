@@ -3,6 +3,7 @@
 from starlette.responses import Response
 
 from leveret import __version__
+from leveret.broker.core.pacing import paced
 from leveret.broker.core.settings import RABBITMQ_VERSION
 from leveret.broker.management.answers import Row, answer, bad_request, done
 from leveret.broker.management.calls import Call, Endpoints
@@ -11,7 +12,6 @@ from leveret.broker.management.endpoints.connections import visible_sessions
 from leveret.broker.management.endpoints.nodes import common_row, contexts, listener_row
 from leveret.broker.management.guard import Role
 from leveret.broker.management.listing import one, rows
-from leveret.broker.management.pacing import paced
 from leveret.broker.management.rates import Stats, add_stats
 from leveret.broker.management.views import losses_row
 from leveret.broker.state.vhost import VirtualHost

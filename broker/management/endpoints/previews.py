@@ -8,6 +8,7 @@ from collections import defaultdict
 from starlette.responses import Response
 
 from leveret.broker.access.users import User
+from leveret.broker.core.pacing import paced
 from leveret.broker.management.answers import Row, answer
 from leveret.broker.management.calls import Call, Endpoints
 from leveret.broker.management.damage import (
@@ -28,7 +29,6 @@ from leveret.broker.management.endpoints.policies import (
 )
 from leveret.broker.management.endpoints.queues import given_changes
 from leveret.broker.management.guard import Role
-from leveret.broker.management.pacing import paced
 from leveret.broker.state import records
 from leveret.broker.state.node import Node
 from leveret.broker.state.policies import Policy

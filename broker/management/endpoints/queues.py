@@ -5,6 +5,7 @@ from operator import attrgetter
 from starlette.responses import Response
 
 from leveret.broker.core.coroutines import called_back
+from leveret.broker.core.pacing import paced, paced_sort
 from leveret.broker.management import breakdowns
 from leveret.broker.management.answers import Row, answer, bad_request, done
 from leveret.broker.management.calls import Call, Endpoints
@@ -14,7 +15,6 @@ from leveret.broker.management.endpoints.connections import consumers_of, open_s
 from leveret.broker.management.endpoints.waiting import may_browse
 from leveret.broker.management.hints import hints_for
 from leveret.broker.management.listing import asks_for, listing, one
-from leveret.broker.management.pacing import paced, paced_sort
 from leveret.broker.management.views import consumer_row, queue_arguments, queue_row
 from leveret.broker.queues.queue import Queue
 from leveret.broker.state.vhost import VirtualHost
@@ -65,7 +65,7 @@ async def show_queue(call: Call) -> Response:
         "hints": hints_for(call, vhost, queue),
         "overridden": overrides(vhost, queue, queue.arguments, queue.arguments),
         "browsable": may_browse(call, queue),
-        "messages_kept": queue.exits.kept_count(),
+        "messages_kept": queue.removals.kept_count(),
     }
     return one(call, queue_row(call, vhost, queue) | flows | details)
 
@@ -90,7 +90,7 @@ async def declare_queue(call: Call) -> Response:
 
 async def _dead_letters_sent(queue: Queue) -> Response:
     """Answer once those that are on their way now have arrived, or cannot."""
-    if outbox := queue.exits.outbox:
+    if outbox := queue.removals.outbox:
         last = outbox.sent + outbox.on_its_way.count
         while outbox.sent < last and outbox.is_moving():
             await called_back(outbox.on_progress.add)

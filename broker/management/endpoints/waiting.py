@@ -10,6 +10,7 @@ from starlette.responses import Response
 from leveret.broker.amqp.session import Session
 from leveret.broker.core.clock import MILLISECOND
 from leveret.broker.core.message import Message
+from leveret.broker.core.pacing import paced
 from leveret.broker.lanes.entry import Entry
 from leveret.broker.lanes.lane import FIRST_ORDER, Lane
 from leveret.broker.management.answers import (
@@ -28,7 +29,6 @@ from leveret.broker.management.endpoints.messages import (
     message_row,
 )
 from leveret.broker.management.listing import with_array
-from leveret.broker.management.pacing import paced
 from leveret.broker.operations import browsing, moves
 from leveret.broker.operations.audit import counted
 from leveret.broker.operations.searching import Search

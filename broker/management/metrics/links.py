@@ -3,12 +3,12 @@
 from collections import Counter
 from collections.abc import AsyncIterator, Callable
 
+from leveret.broker.core.pacing import in_chunks
 from leveret.broker.links.federation import FederationLink
 from leveret.broker.links.link import BLOCKED, DOWN, RUNNING, STARTING, Link
 from leveret.broker.links.shovel import Shovel
 from leveret.broker.management.calls import Call
 from leveret.broker.management.metrics.exposition import Collected, Labels
-from leveret.broker.management.pacing import in_chunks
 
 _MEASURES: dict[str, tuple[str, Callable[[Link], float]]] = {
     "stuck": ("1 if the link is down or blocked", lambda link: link.is_stuck),

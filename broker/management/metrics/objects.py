@@ -4,10 +4,10 @@ from collections.abc import AsyncIterator, Callable, Iterable
 from operator import attrgetter
 from typing import Any, NamedTuple
 
+from leveret.broker.core.pacing import paced
 from leveret.broker.management.breakdowns import by_exchange
 from leveret.broker.management.calls import Call
 from leveret.broker.management.metrics.exposition import QUEUE_TYPES, Collected, Labels, Samples
-from leveret.broker.management.pacing import paced
 from leveret.broker.management.views import consumer_capacity, has_been_used, head_age, paged_out
 from leveret.broker.queues.delays import Delays
 from leveret.broker.queues.queue import Queue
@@ -114,7 +114,7 @@ MEASURES = [
         "leveret_queue_dead_letters_kept",
         "Dead letters that wait",
         _FINE,
-        lambda _, queue: queue.exits.held_count(),
+        lambda _, queue: queue.removals.held_count(),
         sum,
     ),
     *(_counter(name, *described) for name, described in QUEUE_COUNTERS.items()),

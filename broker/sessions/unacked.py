@@ -2,10 +2,10 @@
 
 from typing import Final, final
 
-from leveret.broker.amqp.blocks import BLOCK_ENTRIES, Block
 from leveret.broker.core.context import Context
 from leveret.broker.core.memory import Holder
 from leveret.broker.lanes.entry import Entry, can_evict
+from leveret.broker.sessions.blocks import BLOCK_ENTRIES, Block
 from leveret.storage.records import NEVER
 
 # The window is left alone until it has this many more holes than entries.

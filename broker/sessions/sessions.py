@@ -6,10 +6,10 @@ from asyncio import Transport
 from collections.abc import Callable
 
 from leveret.broker.amqp.connection import Connection
-from leveret.broker.amqp.output import Flusher, Watcher
 from leveret.broker.amqp.session import Session
 from leveret.broker.core.clock import SECOND
 from leveret.broker.core.settings import Origin
+from leveret.broker.sessions.output import Flusher, Watcher
 from leveret.broker.state.node import Node
 from leveret.protocol.errors import AmqpError
 

@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from typing import Final, final
 
-from leveret.broker.amqp.output import Output
-from leveret.broker.amqp.unacked import Unacked
 from leveret.broker.core.clock import SECOND
 from leveret.broker.core.context import Context
 from leveret.broker.core.counters import Traffic
@@ -15,6 +13,8 @@ from leveret.broker.core.turns import Waiters
 from leveret.broker.lanes.entry import Entry
 from leveret.broker.queues.consumers import Consumer
 from leveret.broker.queues.queue import Queue
+from leveret.broker.sessions.output import Output
+from leveret.broker.sessions.unacked import Unacked
 from leveret.protocol.errors import AmqpError, precondition_failed
 from leveret.protocol.strings import short_string
 from leveret.protocol.tables import Table

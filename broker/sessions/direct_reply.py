@@ -2,13 +2,13 @@
 
 from typing import Final, final
 
-from leveret.broker.amqp.deliveries import Deliveries
 from leveret.broker.core.counters import REFUSED
 from leveret.broker.core.message import Message
 from leveret.broker.lanes.entry import entry_for
 from leveret.broker.operations.operations import generated_name
 from leveret.broker.routing.destinations import KEEP, REFUSE, Sink
 from leveret.broker.routing.router import Router
+from leveret.broker.sessions.deliveries import Deliveries
 from leveret.protocol.strings import short_string
 
 REPLY_TO_QUEUE: Final = "amq.rabbitmq.reply-to"

@@ -5,7 +5,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from leveret.broker.core.message import Message
-from leveret.broker.queues.forwarding import Terms
+from leveret.broker.queues.forwarding import Forwarding
 from leveret.broker.queues.queue import Queue
 from leveret.broker.routing.exchange import Exchange
 from leveret.broker.routing.router import DEAD_LETTER
@@ -23,10 +23,10 @@ class DeadEnd(NamedTuple):
     text: str
 
 
-def _known_keys(queue: Queue, terms: Terms) -> Iterator[str]:
+def _known_keys(queue: Queue, forwarding: Forwarding) -> Iterator[str]:
     """Keys that the definitions say its dead letters will have."""
-    if terms.key is not None:
-        yield terms.key
+    if forwarding.key is not None:
+        yield forwarding.key
         return
     if not queue.inbound:
         yield queue.name
@@ -47,9 +47,9 @@ def _known_messages(vhost: VirtualHost, queue: Queue) -> Iterator[tuple[str, byt
                 yield address_key(stray.address), stray.header
 
 
-def dead_end_of(vhost: VirtualHost, queue: Queue, terms: Terms) -> DeadEnd | None:
+def dead_end_of(vhost: VirtualHost, queue: Queue, forwarding: Forwarding) -> DeadEnd | None:
     """The text names no message's key, since reading that takes a permission."""
-    name, exchange = terms.exchange, vhost.exchanges.get(terms.exchange)
+    name, exchange = forwarding.exchange, vhost.exchanges.get(forwarding.exchange)
     subject = f"dead-letter exchange '{name}'" if name else "default exchange"
     if exchange is None:
         return DeadEnd("missing_dead_letter_exchange", f"the {subject} does not exist")
@@ -57,12 +57,12 @@ def dead_end_of(vhost: VirtualHost, queue: Queue, terms: Terms) -> DeadEnd | Non
         return DeadEnd("unbound_dead_letter_exchange", f"the {subject} has no bindings")
 
     def goes_nowhere(key: str, header: bytes | None) -> bool:
-        address = make_address(name, key if terms.key is None else terms.key)
+        address = make_address(name, key if forwarding.key is None else forwarding.key)
         message = Message(address, header or _NO_PROPERTIES, b"", 0)
         route = vhost.router.trace(exchange, message, DEAD_LETTER, False, None)
         return not route.sinks and (header is not None or route.by_key_alone)
 
-    for key in _known_keys(queue, terms):
+    for key in _known_keys(queue, forwarding):
         if goes_nowhere(key, None):
             text = f"no binding of the {subject} matches the key '{key}'"
             return DeadEnd("unmatched_dead_letters", text)

@@ -4,10 +4,10 @@ RabbitMQ ties these together by Erlang process ids. In those headers we give the
 HTTP API knows them by.
 """
 
-from leveret.broker.amqp.deliveries import Subscription
 from leveret.broker.amqp.handshake import Handshake
 from leveret.broker.core.party import Party
 from leveret.broker.core.settings import Address
+from leveret.broker.sessions.deliveries import Subscription
 from leveret.broker.state.events import Arguments, Facts
 from leveret.broker.state.vhost import VirtualHost
 

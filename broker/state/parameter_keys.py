@@ -19,7 +19,7 @@ def invalid(problem: str) -> AmqpError:
     return precondition_failed(f"Validation failed\n\n{problem}\n")
 
 
-class Terms:
+class ParameterKeys:
     """Each reader takes a key and then its older spellings."""
 
     def __init__(self, value: object) -> None:

@@ -14,7 +14,7 @@ from leveret.broker.lanes.entry import Entry
 from leveret.broker.lanes.numbers import KEPT, KEPT_FOR
 from leveret.broker.lanes.recovered import Recovered
 from leveret.broker.lanes.stretch import Stretch
-from leveret.broker.queues.forwarding import Terms
+from leveret.broker.queues.forwarding import Forwarding
 from leveret.broker.queues.outbox import Outbox
 from leveret.broker.routing.destinations import Destination
 from leveret.broker.routing.router import Router
@@ -23,7 +23,7 @@ from leveret.protocol.tables import Table, as_bool
 
 
 @final
-class Exits(Expiry):
+class Removals(Expiry):
     """A message is acknowledged, moved, dropped for a reason that is counted, or dead-lettered."""
 
     def __init__(self, context: Context, router: Router, queue: Destination, owner: int) -> None:
@@ -35,7 +35,7 @@ class Exits(Expiry):
         self._tap = router.tap
         self._queue = queue
         self._owner = owner
-        self._terms: Terms | None = None
+        self._forwarding: Forwarding | None = None
 
     def recover(self, recovered: Recovered) -> None:
         if self.counts is not None:
@@ -57,19 +57,19 @@ class Exits(Expiry):
             self.ids.clear()
             self.ids = None
 
-    def set_terms(self, terms: Terms | None) -> None:
-        self._terms = terms
+    def set_forwarding(self, forwarding: Forwarding | None) -> None:
+        self._forwarding = forwarding
         if self.outbox is not None:
-            self.outbox.terms = terms
+            self.outbox.forwarding = forwarding
 
     def open_outbox(self) -> Outbox:
         if self.outbox is None:
             self.outbox = Outbox(self._context, self._router, self._queue, self._owner)
-            self.outbox.terms = self._terms
+            self.outbox.forwarding = self._forwarding
         return self.outbox
 
     def has_exchange(self) -> bool:
-        return self._terms is not None and self._terms.exchange in self._router.exchanges
+        return self._forwarding is not None and self._forwarding.exchange in self._router.exchanges
 
     def on_their_way(self) -> int:
         """How many dead letters have left the queue, and are still to be routed."""
@@ -77,8 +77,8 @@ class Exits(Expiry):
 
     def label_for(self, reason: str) -> bytes:
         """For the log's record of a dead letter. Empty if the message would be dropped."""
-        terms = None if self._queue.deleted else self._terms
-        return b"" if terms is None else self.open_outbox().label_for(reason, terms)
+        forwarding = None if self._queue.deleted else self._forwarding
+        return b"" if forwarding is None else self.open_outbox().label_for(reason, forwarding)
 
     # The ways out
 
@@ -96,26 +96,26 @@ class Exits(Expiry):
     def dead_letter(self, entry: Entry, reason: str) -> None:
         """Or drop it, if the queue has no dead-letter exchange."""
         self._context.turns.spent += 4
-        if self._terms is None:
+        if self._forwarding is None:
             self.drop(entry, reason)
             return
         self._queue.losses.dead_letter(reason)
         if self._tap.on:
             self._tap.left(self._queue, entry, DEAD_LETTERED, reason)
         self._forget(entry.position, False)
-        self.open_outbox().add(entry, reason, self._terms)
+        self.open_outbox().add(entry, reason, self._forwarding)
 
     def dead_letter_stretch(self, stretch: Stretch, reason: str) -> None:
         if self._tap.on:
-            fate = DROPPED if self._terms is None else DEAD_LETTERED
+            fate = DROPPED if self._forwarding is None else DEAD_LETTERED
             self._tap.left_together(self._queue, [stretch], fate, reason)
         self._forget_later([stretch])
-        if self._terms is None:
+        if self._forwarding is None:
             self._queue.losses.drop(reason, stretch.count)
             stretch.settle(self._context.store)
         else:
             self._queue.losses.dead_letter(reason, stretch.count)
-            self.open_outbox().add_stretch(stretch, reason, self._terms)
+            self.open_outbox().add_stretch(stretch, reason, self._forwarding)
 
     def take_due(self, entry: Entry) -> None:
         self.dead_letter(entry, EXPIRED)
@@ -164,7 +164,7 @@ class Exits(Expiry):
         return self.outbox.kept.size + (self.outbox.on_its_way.size if self._answers() else 0)
 
     def _answers(self) -> bool:
-        return self._terms is not None and self._terms.at_least_once
+        return self._forwarding is not None and self._forwarding.at_least_once
 
     def report_room(self, waiters: Waiters) -> None:
         if self.outbox is not None:

@@ -4,8 +4,8 @@ from typing import final
 
 from mypy_extensions import mypyc_attr
 
-from leveret.broker.amqp.output import Output
 from leveret.broker.core.counters import Traffic
+from leveret.broker.sessions.output import Output
 from leveret.storage.store import Store
 
 

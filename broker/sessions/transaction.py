@@ -8,14 +8,6 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Final, final
 
-from leveret.broker.amqp.deliveries import (
-    ACK,
-    REQUEUE,
-    Answer,
-    Deliveries,
-    subscription_of,
-    unknown_tag,
-)
 from leveret.broker.core.context import Context
 from leveret.broker.core.counters import REJECTED
 from leveret.broker.core.intake import restart_expiry
@@ -28,6 +20,14 @@ from leveret.broker.lanes.staging import Staging
 from leveret.broker.queues.handovers import Ranges
 from leveret.broker.routing.destinations import Sink
 from leveret.broker.routing.router import AWAITS_SYNC, Route, Router
+from leveret.broker.sessions.deliveries import (
+    ACK,
+    REQUEUE,
+    Answer,
+    Deliveries,
+    subscription_of,
+    unknown_tag,
+)
 from leveret.protocol.errors import AmqpError, precondition_failed
 
 _PUBLISH_UNITS: Final = 12
@@ -241,8 +241,8 @@ class Transaction:
             if self._ended:
                 return
             if verdict != REQUEUE:
-                exits = subscription_of(entry).queue.exits
-                label = b"" if verdict == ACK else exits.label_for(REJECTED)
+                removals = subscription_of(entry).queue.removals
+                label = b"" if verdict == ACK else removals.label_for(REJECTED)
                 if label not in gathered:
                     gathered[label] = Ranges()
                 gathered[label].add(entry)

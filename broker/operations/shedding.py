@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from leveret.broker.core.pacing import paced
 from leveret.broker.lanes.lane import Lane
 from leveret.broker.lanes.stretch import Stretch
-from leveret.broker.management.pacing import paced
 from leveret.broker.queues.queue import Queue
 from leveret.broker.queues.rules import Rules
 from leveret.storage.errors import StorageError

@@ -4,11 +4,11 @@ from asyncio import Transport
 from functools import partial
 
 from leveret.broker.amqp.channel import Channel
-from leveret.broker.amqp.output import CONGESTED_BYTES, Flusher, Output
-from leveret.broker.amqp.pauses import NOT_READING
 from leveret.broker.core.context import Context
 from leveret.broker.core.settings import Origin
 from leveret.broker.core.turns import Waiters
+from leveret.broker.sessions.output import CONGESTED_BYTES, Flusher, Output
+from leveret.broker.sessions.pauses import NOT_READING
 from leveret.protocol.frames import Framer
 
 

@@ -1,0 +1,1 @@
+"""What every client has, whatever its protocol: channels, confirms, deliveries and an output."""
