@@ -12,20 +12,21 @@ from setuptools import setup
 
 PACKAGE = Path("src/leveret")
 COMPILED = {
-    "protocol": "frames methods properties strings tables writer",
+    "protocol": "buffer frames methods properties strings tables writer",
     "storage": "cached_reads checkpoint files index ledger reader records recovery replay "
     "rewriting runs store",
     "broker/core": "clock context counters flows intake jobs memory message party timers turns "
     "waits",
     "broker/lanes": "cursor deadlines deduplication delivery_counts entry lane levels numbers "
     "packed_map paging recovered staging stretch window",
-    "broker/routing": "consistent_hash destinations exchange headers hops matchers router tap "
-    "topic",
+    "broker/routing": "consistent_hash destinations exchange headers hops matchers promised "
+    "router tap topic transfer",
     "broker/queues": "classic consumers deaths delays forwarding handovers kept offsets outbox "
     "queue quorum readers removals rules stream work_queue",
     "broker/state": "firehose notices",
     "broker/operations": "followed publisher sight watching",
-    "broker/sessions": "blocks confirms deliveries direct_reply output transaction unacked wire",
+    "broker/sessions": "blocks channel confirms deliveries direct_reply encoder output "
+    "transaction unacked wire",
     "broker/amqp": "channel connection gets",
     "broker/client": "channel dialled outgoing receipts",
     "broker/links": "bookmark destinations pump rewriting sources",

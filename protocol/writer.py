@@ -1,9 +1,10 @@
-"""Writes the frames that go out once per message, and gathers all frames for one send."""
+"""Writes the frames that go out once per message."""
 
 from typing import Final, final
 
 from librt.strings import BytesWriter, write_i64_be, write_u16_be, write_u32_be
 
+from leveret.protocol.buffer import Buffer
 from leveret.protocol.frames import (
     BASIC_ACK,
     BASIC_DELIVER,
@@ -20,45 +21,19 @@ from leveret.protocol.frames import (
 
 HEARTBEAT_FRAME: Final = b"\x08\x00\x00\x00\x00\x00\x00\xce"
 
-_NO_ROUTE: Final = b"\x01\x38\x08NO_ROUTE"
+_NO_ROUTE_CODE: Final = 312
 # From this size, handing a body to the socket as a piece of its own beats copying it twice.
 _COPY_LIMIT: Final = 16 * 1024
 
-Piece = bytes | memoryview
-
 
 @final
-class FrameWriter:
+class FrameWriter(Buffer):
     def __init__(self, frame_max: int) -> None:
+        super().__init__()
         self.frame_max = frame_max
-        self._buffer = BytesWriter()
-        self._pieces: list[Piece] = []
-        self._pieces_size = 0
-
-    def size(self) -> int:
-        return self._pieces_size + len(self._buffer)
-
-    def copied(self) -> int:
-        """How much was written since the last body that is a piece of its own."""
-        return len(self._buffer)
-
-    def take(self, more_follows: bool = False) -> list[Piece]:
-        """All that was written since the last call.
-
-        The buffer is kept only if `more_follows`, so that an idle connection holds no memory.
-        """
-        pieces = self._pieces
-        pieces.append(self._buffer.getvalue())
-        if more_follows:
-            self._buffer.truncate(0)
-        else:
-            self._buffer = BytesWriter()
-        self._pieces = []
-        self._pieces_size = 0
-        return pieces
 
     def _begin(self, kind: int, channel: int, size: int) -> BytesWriter:
-        out = self._buffer
+        out = self.out
         out.append(kind)
         write_u16_be(out, channel)
         write_u32_be(out, size)
@@ -98,10 +73,12 @@ class FrameWriter:
         write_u32_be(out, left)
         out.append(FRAME_END)
 
-    def no_route(self, channel: int, address: bytes) -> None:
-        out = self._begin(METHOD, channel, 4 + len(_NO_ROUTE) + len(address))
+    def returned(self, channel: int, text: bytes, address: bytes) -> None:
+        out = self._begin(METHOD, channel, 7 + len(text) + len(address))
         write_u32_be(out, BASIC_RETURN)
-        out.write(_NO_ROUTE)
+        write_u16_be(out, _NO_ROUTE_CODE)
+        out.append(len(text))
+        out.write(text)
         out.write(address)
         out.append(FRAME_END)
 
@@ -125,8 +102,5 @@ class FrameWriter:
         for start in range(0, size, room):
             end = min(start + room, size)
             out = self._begin(BODY, channel, end - start)
-            self._pieces.append(out.getvalue())
-            self._pieces.append(view[start:end])
-            self._pieces_size += len(out) + end - start
-            out.truncate(0)
+            self.lend(view[start:end])
             out.append(FRAME_END)

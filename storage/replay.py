@@ -1,5 +1,7 @@
 """Goes through the changes in a batch, for recovery and for the offline tools alike."""
 
+from abc import abstractmethod
+
 from mypy_extensions import mypyc_attr
 
 from leveret.storage.errors import DamageError
@@ -21,16 +23,16 @@ class Replayer:
     def __init__(self, path: str) -> None:
         self.path = path
 
+    @abstractmethod
     def settled(self, position: int, count: int) -> None:
         """A range of one run."""
-        raise NotImplementedError
 
+    @abstractmethod
     def placed(self, lane: int, position: int, data: bytes, at: int, offset: int, of: int) -> None:
         """One placement of an append that has `of` placements in all.
 
         The append lies at `at` in `data`, and at `offset` in the file.
         """
-        raise NotImplementedError
 
     def replay(self, payload: bytes, offset: int) -> None:
         """The payload lies at `offset` in the file."""

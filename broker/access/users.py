@@ -1,13 +1,13 @@
 """A user, and the checks of what one may do."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from leveret.broker.access.patterns import finds
+from leveret.broker.access.principal import Principal, Right
 from leveret.protocol.errors import access_refused
-
-Right = Literal["configure", "write", "read"]
 
 
 class Permission(NamedTuple):
@@ -30,7 +30,7 @@ def _matches(pattern: str, name: str) -> bool:
 
 
 @dataclass(eq=False)
-class User:
+class User(Principal):
     name: str
     password_hash: str = field(repr=False)
     algorithm: str
@@ -42,9 +42,16 @@ class User:
     connections: int = 0
     channels: int = 0
 
-    def may_sign_as(self, name: str) -> bool:
-        """Consumers trust a message's `user_id`, because the broker has checked it."""
-        return name == self.name or "impersonator" in self.tags
+    def is_current(self, users: Mapping[str, Principal]) -> bool:
+        return users.get(self.name) is self
+
+    def may_enter(self, vhost: str) -> bool:
+        return vhost in self.permissions
+
+    def has_topic_rules(self, vhost: str, exchange: str | None = None) -> bool:
+        if exchange is not None:
+            return (vhost, exchange) in self.topic_permissions
+        return any(where == vhost for where, _ in self.topic_permissions)
 
     def check(self, right: Right, vhost: str, kind: str, name: str) -> None:
         if kind == "exchange":

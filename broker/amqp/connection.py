@@ -1,18 +1,17 @@
 """A client's connection: takes all the frames of one read in one turn, each as a step of it.
 
-The frames that come once per message are served here, and the rest go to `Session`.
+The frames that come once per message are served here, and the rest go to `AmqpSession`.
 """
 
-from asyncio import Transport
-from functools import partial
-from typing import Final, final
+from typing import Final, cast, final
 
-from leveret.broker.amqp.channel import Channel
-from leveret.broker.amqp.session import Host, Session
-from leveret.broker.core.turns import BYTES_PER_UNIT_SHIFT, SHARE
+from leveret.broker.amqp.channel import AmqpChannel
+from leveret.broker.amqp.session import AmqpSession
+from leveret.broker.core.settings import Origin
+from leveret.broker.sessions.channel import Channel
 from leveret.broker.sessions.deliveries import ACK, REJECT, REQUEUE
-from leveret.broker.sessions.output import Flusher
-from leveret.broker.sessions.pauses import BACKLOGGED, BLOCKED, NOT_READING, WAITING, YIELDED
+from leveret.broker.sessions.pauses import WAITING
+from leveret.broker.sessions.sessions import Sessions
 from leveret.broker.sessions.wire import Wire
 from leveret.protocol.errors import AmqpError, Code, stray_content, unexpected_frame
 from leveret.protocol.frames import (
@@ -22,56 +21,43 @@ from leveret.protocol.frames import (
     BASIC_PUBLISH,
     BASIC_REJECT,
     BODY,
+    FRAME_MIN,
     HEADER,
     METHOD,
     Framer,
 )
-from leveret.storage.store import Store
+from leveret.protocol.writer import FrameWriter
 
 _REQUEST_UNITS: Final = 60
-# A stored message counts for this much so that turns end sooner: the log's thread gets the
-# interpreter only between turns, and confirms go out only then.
-_STORED_UNITS: Final = 80
-# The loop reads on for as long as a read fills its buffer, so those reads share one turn.
-_FULL_READ: Final = 256_000
-_MAX_UNREAD_REPLIES: Final = 8 << 20
 
 
 @final
 class Connection(Wire):
-    def __init__(self, server: Host, flusher: Flusher) -> None:
-        super().__init__(server.node.context, flusher)
-        self._server = server
-        self._store: Store = self.context.store
+    def __init__(self, sessions: Sessions, origin: Origin | None) -> None:
+        self._writer = FrameWriter(FRAME_MIN)
+        super().__init__(sessions.node.context, sessions.flusher, self._writer)
+        self.origin = origin
+        self._sessions = sessions
+        self._framer = Framer(self.context.settings.frame_max)
         self._max_half_sent: int = 2 * self.context.settings.max_message_size
-        self._carried = 0  # What the reads just before this one have spent.
+        self._greeted = False
+        self._channel: AmqpChannel | None = None  # That of the last frame.
 
-    def connection_made(self, transport: Transport) -> None:
-        with self.turns:
-            super().connection_made(transport)
-            self.session = Session(self, self._server)
+    def opened(self) -> None:
+        self.session = AmqpSession(self, self._sessions, self._framer, self._writer)
+        self._channels: dict[int, Channel] = self.session.channels
 
-    def connection_lost(self, error: Exception | None) -> None:
-        with self.turns:
-            self.deaf = True
-            self.session.lost(error)
-            self.output.forget_bodies()
+    def lost(self, error: Exception | None) -> None:
+        self._channel = None
+        self.session.lost(error)
 
-    def data_received(self, data: bytes) -> None:
-        self.received_bytes += len(data)
-        self.reads += 1
-        if self.deaf:
-            return
-        self.framer.feed(data)
-        turns = self.turns
-        self.flusher.more_follows = full = len(data) >= _FULL_READ
-        with turns:
-            turns.spent += self._carried + (len(data) >> BYTES_PER_UNIT_SHIFT)
-            self.take_frames()
-            self._carried = turns.spent if full and not self.pauses else 0
-        self.flusher.more_follows = False
+    def has_room(self) -> None:
+        self.session.wake_consumers()
 
-    def take_frames(self) -> None:
+    def feed(self, data: bytes) -> None:
+        self._framer.feed(data)
+
+    def take_input(self) -> None:
         self.flusher.watcher.heard()
         try:
             while not self._take_until_refused():
@@ -83,8 +69,9 @@ class Connection(Wire):
     def _take_until_refused(self) -> bool:
         """Returns False if it stopped at a frame that was refused."""
         turns = self.turns
-        framer = self.framer
-        if not self.greeted and not self.session.greet():
+        framer = self._framer
+        self._greeted = self._greeted or self.session.greet()
+        if not self._greeted:
             return True
         framed = False
         try:
@@ -94,30 +81,18 @@ class Connection(Wire):
                     break
                 framed = True
                 turns.spent += 1
-                if self._take_frame(framer):
-                    continue
-                turns.end_step()
-                if (turns.is_spent() or turns.spent > SHARE) and not self.pauses:
-                    self._give_way()
+                if not self._take_frame(framer):
+                    self.end_step()
         except AmqpError as error:
             self.session.refuse(error, framed)
             return False
         return True
 
-    def _give_way(self) -> None:
-        turns = self.turns
-        self.pause(YIELDED)
-        if turns.is_spent():
-            # After a read, the loop makes one call before it looks at the other sockets again.
-            turns.call_soon(turns.call_soon, self.resume, YIELDED)
-        else:
-            turns.call_soon(self.resume, YIELDED)
-
     def _take_frame(self, framer: Framer) -> bool:
         """Returns whether it has only begun a message, which leaves nothing to be done."""
-        channel = self.last_channel
-        if channel is None or channel.number != framer.channel:
-            channel = self.last_channel = self.channels.get(framer.channel)
+        channel = self._channel
+        if channel is None or channel.number != framer.channel or channel.closing:
+            channel = self._channel = cast(AmqpChannel | None, self._channels.get(framer.channel))
         kind = framer.kind
         if channel is None or not METHOD <= kind <= BODY:
             self._take_request()
@@ -126,10 +101,10 @@ class Connection(Wire):
         elif kind == BODY:
             self._take_body(channel, framer)
         elif kind == HEADER:
-            channel.take_header(framer.payload())
+            crowded = channel.take_header(framer.payload())
             if channel.expects == BODY:
                 return True
-            self._published(channel)
+            self.published(channel.stored, crowded)
         elif framer.method == BASIC_PUBLISH:
             if not self.alarmed:
                 channel.begin_publish(framer.publish_address(), framer.bits())
@@ -153,40 +128,35 @@ class Connection(Wire):
             self._take_request()
         return False
 
-    def _answer(self, channel: Channel, tag: int, multiple: bool, verdict: int) -> None:
+    def _answer(self, channel: AmqpChannel, tag: int, multiple: bool, verdict: int) -> None:
         answered = channel.answer(tag, multiple, verdict)
         if answered is not None:
             self.pause_until(WAITING, answered)
         if verdict != ACK:
             self.turns.spent += _REQUEST_UNITS
 
-    def _get(self, channel: Channel, framer: Framer) -> None:
+    def _get(self, channel: AmqpChannel, framer: Framer) -> None:
         self.output.catch_up()
         advanced = channel.get(framer.payload())
         if advanced is not None:
             framer.step_back()
             self.pause_until(WAITING, advanced)
-        elif self.output.overrun > _MAX_UNREAD_REPLIES:
-            self.pause(NOT_READING)
+        else:
+            self.replied()
 
     def _take_request(self) -> None:
         self.turns.spent += _REQUEST_UNITS
         self.output.catch_up()
         self.session.take_frame()
-        if self.output.overrun > _MAX_UNREAD_REPLIES:
-            self.pause(NOT_READING)
+        self.replied()
 
-    def _take_body(self, channel: Channel, framer: Framer) -> None:
+    def _take_body(self, channel: AmqpChannel, framer: Framer) -> None:
         if self.alarmed and channel.received:
             self._block()
             return
-        self.half_sent -= channel.received
-        try:
-            channel.take_body(framer.payload())
-        finally:
-            self.half_sent += channel.received
+        crowded = channel.take_body(framer.payload())
         if channel.expects == METHOD:
-            self._published(channel)
+            self.published(channel.stored, crowded)
         elif self.half_sent > self._max_half_sent:
             raise AmqpError(
                 Code.RESOURCE_ERROR,
@@ -194,21 +164,9 @@ class Connection(Wire):
                 "twice max_message_size",
             )
 
-    def _published(self, channel: Channel) -> None:
-        if channel.stored:
-            self.turns.spent += _STORED_UNITS
-        if channel.crowded is not None:
-            self.pause_until(BACKLOGGED, channel.crowded)
-        elif channel.stored and self._store.is_backlogged():
-            self.pause(BACKLOGGED)
-            self.context.turns.when_room(partial(self.resume, BACKLOGGED))
-        elif self.output.overrun > _MAX_UNREAD_REPLIES:
-            self.pause(NOT_READING)
-
     def _block(self) -> None:
-        self.framer.step_back()
-        self.pause(BLOCKED)
-        self.session.blocked()
+        self._framer.step_back()
+        self.session.block()
 
 
 def _out_of_order(expected: int) -> AmqpError:

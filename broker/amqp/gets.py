@@ -2,12 +2,14 @@
 
 from typing import Final, final
 
-from leveret.broker.core.counters import Traffic
 from leveret.broker.core.turns import Waiters
-from leveret.broker.operations.operations import Operations
-from leveret.broker.sessions.deliveries import Deliveries, Subscription
+from leveret.broker.queues.work_queue import WorkQueue
+from leveret.broker.sessions.channel import Channel
+from leveret.broker.sessions.deliveries import Subscription
 from leveret.protocol.errors import not_found
+from leveret.protocol.frames import METHOD
 from leveret.protocol.methods import decode_method, encode_method
+from leveret.protocol.writer import FrameWriter
 
 _EMPTY: Final = encode_method("basic.get-empty")
 
@@ -20,13 +22,9 @@ def queue_named(given: str, last_declared: str) -> str:
 
 @final
 class Gets:
-    def __init__(
-        self, channel: int, operations: Operations, deliveries: Deliveries, traffic: Traffic
-    ) -> None:
+    def __init__(self, channel: Channel, writer: FrameWriter) -> None:
         self._channel = channel
-        self._operations = operations
-        self._deliveries = deliveries
-        self._traffic = traffic
+        self._writer = writer
         self._receiver: Subscription | None = None
         # What `_receiver` was made from. It holds until the definitions change.
         self._request = b""
@@ -34,12 +32,13 @@ class Gets:
         self._version = -1
 
     def _receiver_for(self, request: bytes, last_declared: str) -> Subscription:
-        receiver, version = self._receiver, self._deliveries.context.shared.version
+        receiver, version = self._receiver, self._channel.context.shared.version
         is_same = request == self._request and last_declared == self._last_declared
         if receiver is None or not is_same or version != self._version:
             fields = decode_method(request).fields
-            queue = self._operations.gettable_queue(queue_named(fields.queue, last_declared))
-            receiver = Subscription(self._deliveries, queue, "", fields.no_ack, False, {})
+            name = queue_named(fields.queue, last_declared)
+            queue = self._channel.operations.gettable_queue(name)
+            receiver = Subscription(self._channel.deliveries, queue, "", fields.no_ack, False, {})
             self._receiver, self._request = receiver, request
             self._last_declared, self._version = last_declared, version
         return receiver
@@ -47,15 +46,17 @@ class Gets:
     def answer(self, request: bytes, last_declared: str) -> Waiters | None:
         """If it returns something, the request must be made again after that."""
         receiver = self._receiver_for(request, last_declared)
-        queue = receiver.queue
+        channel, queue = self._channel, receiver.queue
+        assert isinstance(queue, WorkQueue)
         entry = queue.take()
         if entry is not None:
             queue.hand_out(receiver, entry, True)
         elif queue.depth.count:
             return queue.on_advanced()
         else:
-            for traffic in [queue.traffic, queue.totals, self._traffic]:
-                traffic.get_empty += 1
-            self._deliveries.output.hold_for(self._operations.batch)
-            self._deliveries.output.method(self._channel, _EMPTY)
+            queue.count_empty_get()
+            channel.traffic.get_empty += 1
+            channel.output.hold_for(channel.operations.batch)
+            self._writer.frame(METHOD, channel.number, _EMPTY)
+            channel.output.wrote()
         return None

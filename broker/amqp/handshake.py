@@ -1,20 +1,17 @@
 """From the protocol header to an open virtual host: login, tuning and their limits."""
 
 import platform
-from collections.abc import Callable
 from typing import Any
 
 from leveret import __version__
-from leveret.broker.access.users import User
 from leveret.broker.core.settings import RABBITMQ_VERSION
-from leveret.broker.state.node import Node
-from leveret.broker.state.vhost import VirtualHost
+from leveret.broker.sessions.session import Session
 from leveret.protocol.errors import AmqpError, Code, access_refused, not_allowed
+from leveret.protocol.extensions import PUBLISHES_INTO_QUEUES, WHOLE_PUBLISHES
 from leveret.protocol.frames import FRAME_MIN, PROTOCOL_HEADER
 from leveret.protocol.methods import Method, encode_method
 from leveret.protocol.strings import to_bytes, to_text
 from leveret.protocol.tables import (
-    Table,
     as_bool,
     as_table,
     as_text,
@@ -36,7 +33,8 @@ _CAPABILITIES = (
     "authentication_failure_close",
     "per_consumer_qos",
     "direct_reply_to",
-    "publish_into_queue",
+    PUBLISHES_INTO_QUEUES,
+    WHOLE_PUBLISHES,
 )
 _PROPERTIES = table_from_python(
     {
@@ -59,28 +57,20 @@ def login_refusal(mechanism: str, hint: str) -> AmqpError:
 
 
 class Handshake:
-    """What a client has agreed to. `certificate_name` is who its TLS certificate says it is."""
+    """Tells the session what its client has agreed to."""
 
-    def __init__(self, node: Node, host: str, certificate_name: Callable[[], str | None]) -> None:
-        self.client_properties: Table = {}
-        self.mechanism = ""
-        self.user: User | None = None
-        self.vhost: VirtualHost | None = None
-        self.channel_max = 0
-        self.frame_max: int = node.settings.frame_max
-        self.heartbeat = 0
-        self._node = node
-        self._host = host
-        self._certificate_name = certificate_name
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._node = session.node
         self._expected = "connection.start-ok"
 
     def can(self, capability: str) -> bool:
-        capabilities = as_table(self.client_properties.get("capabilities")) or {}
+        capabilities = as_table(self._session.client_properties.get("capabilities")) or {}
         return as_bool(capabilities.get(capability)) is True
 
     def _mechanisms(self) -> list[str]:
         offered = self._node.settings.auth_mechanisms
-        return [name for name in offered if name != "EXTERNAL" or self._certificate_name()]
+        return [name for name in offered if name != "EXTERNAL" or self._session.certificate_name()]
 
     def start(self) -> bytes:
         node = self._node
@@ -103,25 +93,25 @@ class Handshake:
         if method.name == "connection.tune-ok":
             self._tune(method.fields)
             return None
-        return self._open(method.fields.virtual_host)
+        self._session.open(method.fields.virtual_host)
+        return encode_method("connection.open-ok")
 
     def _log_in(self, request: Any) -> bytes:
-        settings = self._node.settings
-        self.client_properties = request.client_properties
-        self.mechanism = request.mechanism
-        if self.mechanism not in self._mechanisms():
-            raise AmqpError(
-                Code.COMMAND_INVALID, f"unknown authentication mechanism '{self.mechanism}'"
-            )
-        if self.mechanism == "EXTERNAL":
-            name = self._certificate_name() or ""
-            self.user = self._node.logins.with_certificate(name, self._host)
-        elif self.mechanism == "ANONYMOUS":
+        session, settings, logins = self._session, self._node.settings, self._node.logins
+        session.client_properties = request.client_properties
+        session.mechanism = mechanism = request.mechanism
+        if mechanism not in self._mechanisms():
+            raise AmqpError(Code.COMMAND_INVALID, f"unknown authentication mechanism '{mechanism}'")
+        if mechanism == "EXTERNAL":
+            user = logins.with_certificate(session.certificate_name() or "", session.peer.host)
+        elif mechanism == "ANONYMOUS":
             name, password = settings.anonymous_user, to_bytes(settings.anonymous_pass)
-            self.user = self._node.logins.with_password(name, password, self._host)
+            user = logins.with_password(name, password, session.peer.host)
         else:
-            name, password = _credentials(self.mechanism, request.response)
-            self.user = self._node.logins.with_password(name, password, self._host)
+            user = logins.with_password(
+                *_credentials(mechanism, request.response), session.peer.host
+            )
+        session.logged_in(user)
         self._expected = "connection.tune-ok"
         return encode_method(
             "connection.tune",
@@ -143,29 +133,10 @@ class Handshake:
                 raise not_allowed(
                     f"negotiated {name} = {value} is lower than the minimum allowed value ({least})"
                 )
-        self.channel_max = request.channel_max
-        self.frame_max = request.frame_max
-        self.heartbeat = request.heartbeat
+        self._session.channel_max = request.channel_max
+        self._session.frame_max = request.frame_max
+        self._session.heartbeat = request.heartbeat
         self._expected = "connection.open"
-
-    def _open(self, name: str) -> bytes:
-        user = self.user
-        assert user is not None
-        vhost = self._node.vhosts.get(name)
-        if vhost is None:
-            raise not_allowed(f"vhost {name} not found")
-        refused = f"access to vhost '{name}' refused for user '{user.name}'"
-        if name not in user.permissions:
-            raise not_allowed(refused)
-        if 0 <= (limit := vhost.limits.get("max-connections", -1)) <= vhost.connections:
-            raise not_allowed(f"{refused}: connection limit ({limit}) is reached")
-        if 0 <= (limit := user.limits.get("max-connections", -1)) <= user.connections:
-            raise not_allowed(
-                f"connection refused for user '{user.name}': "
-                f"user connection limit ({limit}) is reached"
-            )
-        self.vhost = vhost
-        return encode_method("connection.open-ok")
 
 
 def _credentials(mechanism: str, response: bytes) -> tuple[str, bytes]:

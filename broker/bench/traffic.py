@@ -8,6 +8,7 @@ import select
 import socket
 import ssl
 import time
+from abc import abstractmethod
 from typing import Final, final
 
 from librt.strings import BytesWriter, read_i64_be, write_i64_be, write_u32_be
@@ -140,8 +141,8 @@ class Link:
         self.watched = 0
         self._read_bytes = read_bytes
 
-    def take_frames(self) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def take_frames(self) -> None: ...
 
     def read(self) -> None:
         try:

@@ -58,9 +58,6 @@ class Context:
         self.on_changed = shared.on_changed
         self.clock = VhostClock(shared.turns.clock, vhost)
         self.timers = Timers(shared.turns, self.clock)
-        # Set by a queue that has just taken a message, if its publisher should pause until these
-        # waiters are woken.
-        self.crowded: Waiters | None = None
         self.nacks_ahead = 0  # For tests only: like the broker's, and used up before those.
 
     @property
@@ -80,14 +77,6 @@ class Context:
         else:
             return False
         return True
-
-    def take_crowded(self) -> Waiters | None:
-        """Return `crowded` and clear it.
-
-        If a caller cleared it directly, mypyc would compile the caller's later reads as None.
-        """
-        crowded, self.crowded = self.crowded, None
-        return crowded
 
     def new_owner(self) -> int:
         self.shared.next_owner += 1

@@ -9,6 +9,7 @@ of that is left for the buffers around the log. What cannot be evicted comes off
 """
 
 import logging
+from abc import abstractmethod
 from collections import OrderedDict, deque
 from collections.abc import Callable
 from typing import Final, final
@@ -37,9 +38,9 @@ class Holder:
     def __init__(self) -> None:
         self.resident = 0
 
+    @abstractmethod
     def evict(self) -> bool:
         """Give up some of them. Returns False if none can go now."""
-        raise NotImplementedError
 
     def abandon(self) -> None:
         """The broker has stopped. Let go of whatever the garbage collector could not free."""

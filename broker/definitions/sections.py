@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from leveret.broker.access.passwords import ALGORITHM_PREFIX, is_hash
+from leveret.broker.access.principal import OPERATOR
 from leveret.broker.access.users import Permission, TopicPermission
 from leveret.broker.definitions.document import SECTIONS, Item
 from leveret.broker.operations.administration import Administration
@@ -67,7 +68,7 @@ class Sections:
             raise precondition_failed(
                 "'vhost' is missing; the export of one vhost must be imported into one vhost"
             )
-        return Operations(self._node, self._only_vhost or item.text("vhost"), None)
+        return Operations(self._node, self._only_vhost or item.text("vhost"), OPERATOR)
 
     def _leave_out(self, operations: Operations, kind: str, name: str, why: str) -> None:
         self._left_out.add((operations.vhost.name, kind, name))

@@ -5,6 +5,7 @@ timetable, from the index if it is paged, so no body is read and no index is rea
 """
 
 import heapq
+from abc import abstractmethod
 from functools import partial
 from typing import Final, final
 
@@ -42,15 +43,15 @@ def _next_listed(stretch: Stretch) -> int:
 class Expiry:
     """Gets what is due, read or not, in the order of its times, and must pass it on."""
 
-    def take_due(self, entry: Entry) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def take_due(self, entry: Entry) -> None: ...
 
-    def take_all_due(self, stretch: Stretch) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def take_all_due(self, stretch: Stretch) -> None: ...
 
+    @abstractmethod
     def must_wait(self, callback: Chore) -> bool:
         """Asked before each message is taken. After True, it calls back when there is room."""
-        raise NotImplementedError
 
 
 @final

@@ -215,9 +215,6 @@ class WaitingIds:
 
     def note(self, identity: bytes, position: int, durable: bool) -> None:
         self._add(identity, position, self._record(identity, position) if durable else 0)
-        # Ids cannot be evicted. Their publishers wait, or the memory alarm would stop everyone.
-        if self._context.memory.is_overpinned():
-            self._context.crowded = self._context.memory.wait_for_unpinning()
 
     def _add(self, identity: bytes, position: int, record: int) -> None:
         self._context.turns.spent += _ID_UNITS

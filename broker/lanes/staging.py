@@ -13,11 +13,14 @@ from typing import final
 from leveret.broker.core.context import Context
 from leveret.broker.core.jobs import Job
 from leveret.broker.core.message import Message
-from leveret.broker.core.turns import Chore
+from leveret.broker.core.turns import Chore, Waiters
 from leveret.broker.lanes.lane import Depth, Lane
 from leveret.broker.lanes.numbers import COMMIT_LANE, lane_number
 from leveret.protocol.strings import to_bytes, to_text
 from leveret.storage.records import NEVER, Record
+
+# Gets a message and the number of its route. The next one waits for what it returns.
+Send = Callable[[Message, int], Waiters | None]
 
 
 @final
@@ -30,10 +33,12 @@ class Staging:
         self.committed_at = 0  # The position of its commit record.
         self._context = context
         self._records: dict[int, int] = {}  # The size of each one's body, by position.
-        self._sending: tuple[Callable[[Message], None], Chore] | None = None
+        self._sending: tuple[Send, Chore] | None = None
 
-    def add_message(self, message: Message) -> None:
+    def add_message(self, message: Message, route: int) -> None:
+        """A staged message has not arrived yet, so its `stored_at` is free to number its route."""
         lane = self.messages
+        message.stored_at = route
         lane.push(lane.aside(message, True), lane.is_paging(False))
 
     def add_record(self, use: int, envelope: bytes, body: bytes) -> int:
@@ -47,11 +52,15 @@ class Staging:
         envelope = self.owner.to_bytes(8, "big") + to_bytes(self.vhost)
         self.committed_at = self._context.store.append(COMMIT_LANE, envelope, b"", 0, NEVER, True)
 
+    def adopt(self, record: Record) -> None:
+        """A staged record that a start has found."""
+        self._records[record.position] = len(record.body)
+
     def settle(self, position: int) -> None:
         """Settle a staged record, which the caller carries out in this turn."""
         self._context.store.settle(position, 1, self._records.pop(position))
 
-    def send_messages(self, send: Callable[[Message], None], done: Chore) -> None:
+    def send_messages(self, send: Send, done: Chore) -> None:
         self._sending = send, done
         self._send_some()
 
@@ -68,7 +77,9 @@ class Staging:
             lane.pop(entry)
             entry.settle(context.store)
             context.turns.spend(0, entry.size)
-            send(entry.loaded())
+            if (crowded := send(entry.loaded(), entry.stored_at)) is not None:
+                crowded.add(self._job.wake)
+                return
         done()
 
     def end(self) -> None:

@@ -15,7 +15,7 @@ from leveret.broker.lanes.entry import Entry
 from leveret.broker.links.pump import ALONE, DONE, PENDING, REFUSED, Destination, Pump
 from leveret.broker.operations.operations import Operations
 from leveret.broker.operations.publisher import Publisher
-from leveret.broker.routing.router import AWAITS_SYNC, Route
+from leveret.broker.routing.router import AWAITS_SYNC, CROWDED, Route
 from leveret.broker.state.alarms import Alarms
 from leveret.protocol.errors import AmqpError
 from leveret.protocol.properties import USER_ID, get_headers, get_text
@@ -92,9 +92,9 @@ class LocalDestination(Destination):
             for sink in route.sinks:
                 if sink.durable and entry.durable:
                     sink.moved_in = context.store.batch
-        context.take_crowded()  # Whatever another message found.
-        awaits_sync = publisher.send(message, route, False) & AWAITS_SYNC != 0
-        self._wait_for(context.take_crowded())
+        outcome = publisher.send(message, route, False)
+        awaits_sync = outcome & AWAITS_SYNC != 0
+        self._wait_for(route.crowding() if outcome & CROWDED else None)
         if awaits_sync:
             context.turns.spent += _STORED_UNITS
         if is_local or not self._confirms or not (awaits_sync or self._last_tags):
@@ -104,9 +104,9 @@ class LocalDestination(Destination):
     def _message(self, address: bytes, header: bytes, body: bytes) -> Message:
         publisher = self._publisher
         publisher.read_header(header)
-        user = self._operations.user
+        user = self._operations.principal
         # An administrator could give anyone the tag that this otherwise takes.
-        if self.trusts_user_id and user is not None and "administrator" in user.tags:
+        if self.trusts_user_id and user.is_administrator():
             message = make_message(
                 address, header, publisher.summary, body, self._context.clock.now
             )

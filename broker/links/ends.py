@@ -6,6 +6,7 @@ Both take AMQP's methods and raise PeerError, so a link sets either up in the sa
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from leveret.broker.access.principal import OPERATOR
 from leveret.broker.client.channel import Channel
 from leveret.broker.client.errors import PeerError
 from leveret.broker.client.peer import Peer, call, call_each
@@ -16,7 +17,6 @@ from leveret.broker.links.sources import LocalSource, RemoteSource
 from leveret.broker.operations.operations import Operations
 from leveret.broker.operations.parameters import acting_user
 from leveret.broker.queues.arguments import check_consumer_arguments
-from leveret.broker.queues.consumers import Consumer
 from leveret.broker.routing.hops import Stop
 from leveret.broker.state.node import Node
 from leveret.protocol.errors import AmqpError, Code, access_refused
@@ -161,7 +161,7 @@ class LocalEnd(End):
             raise access_refused(f"user '{self._maker}', who made this link, is deleted")
         name = acting_user(users.get(self._maker or ""), self.uri)
         user = users.get(name or "")
-        operations = Operations(self._node, vhost, user)
+        operations = Operations(self._node, vhost, user or OPERATOR)
         if name is not None and (user is None or vhost not in user.permissions):
             raise access_refused(f"access to vhost '{vhost}' refused for user '{name}'")
         return operations
@@ -169,7 +169,7 @@ class LocalEnd(End):
     def check_rights(self) -> None:
         try:
             now, before = self._enter(), self.operations
-            if now.user is not before.user or now.vhost is not before.vhost:
+            if now.principal is not before.principal or now.vhost is not before.vhost:
                 raise access_refused("its user or its vhost has been replaced")
             if self._reads is not None:
                 now.check("read", "queue", self._reads)
@@ -234,7 +234,6 @@ class LocalEnd(End):
         try:
             found = self.operations.readable_queue(queue)
             check_consumer_arguments(arguments, found.kind, subject)
-            found.check_consumer(subject, Consumer(arguments, False, False, 1), False)
         except AmqpError as error:
             raise _as_peer_error(error) from None
         self._reads = queue

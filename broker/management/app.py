@@ -224,7 +224,7 @@ class Application:
         endpoint.role.check(user)
         if changes and self._node.context.stopping:
             raise unavailable("the broker is stopping")
-        if changes and not self._web.service.server.flusher.may_deliver():
+        if changes and not self._web.service.sessions.flusher.may_deliver():
             raise unavailable("the cluster's database cannot be reached")
         response = await self._in_turns(endpoint.handler(Call(self._web, request, user, data)))
         if changes:

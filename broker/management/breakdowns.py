@@ -2,8 +2,6 @@
 
 from collections import defaultdict
 
-from leveret.broker.amqp.channel import Channel
-from leveret.broker.amqp.session import Session
 from leveret.broker.core.flows import Inlet, Tally
 from leveret.broker.core.pacing import in_chunks, paced, paced_sort
 from leveret.broker.management.answers import Row
@@ -13,6 +11,8 @@ from leveret.broker.management.rates import Stats
 from leveret.broker.management.views import channel_details
 from leveret.broker.queues.queue import Queue
 from leveret.broker.routing.exchange import Exchange
+from leveret.broker.sessions.channel import Channel
+from leveret.broker.sessions.session import Session
 from leveret.broker.state.vhost import VirtualHost
 
 # An exchange can feed every queue, and one answer is made in one turn.
@@ -30,7 +30,7 @@ def _sender_row(call: Call, vhost: VirtualHost, inlet: Inlet, tally: Tally) -> R
     sender = inlet.sender
     if sender is None or not isinstance(sender.connection, Session):
         return None
-    if sender.connection.handshake.user is not call.user and not call.has(Role.MONITORING):
+    if sender.connection.principal is not call.user and not call.has(Role.MONITORING):
         return None  # As in the list of connections.
     return {
         "channel_details": channel_details(sender.connection, sender.number),

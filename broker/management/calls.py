@@ -8,6 +8,7 @@ from urllib.parse import unquote
 from starlette.requests import Request
 from starlette.responses import Response
 
+from leveret.broker.access.principal import OPERATOR
 from leveret.broker.access.users import User
 from leveret.broker.definitions.strict_json import parse_json
 from leveret.broker.management.answers import bad_request, missing, unauthorised
@@ -160,7 +161,7 @@ class Call:
         return [vhost for name, vhost in everywhere if self.may_enter(name, unless)]
 
     def operations(self) -> Operations:
-        return Operations(self.node, self.vhost().name, self.user, actor=self.actor)
+        return Operations(self.node, self.vhost().name, self.user or OPERATOR, actor=self.actor)
 
     def queue(self) -> Queue:
         return found(self.vhost().queues.get(self.path["queue"]))

@@ -7,13 +7,13 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from operator import attrgetter
 
-from leveret.broker.amqp.channel import Channel
-from leveret.broker.amqp.session import Session
 from leveret.broker.core.counters import Traffic
 from leveret.broker.core.pacing import in_chunks, paced
 from leveret.broker.queues.queue import Queue
 from leveret.broker.routing.exchange import Exchange
-from leveret.broker.sessions.sessions import Server
+from leveret.broker.sessions.channel import Channel
+from leveret.broker.sessions.session import Session
+from leveret.broker.sessions.sessions import Sessions
 from leveret.broker.state.vhost import VirtualHost
 
 DELIVERIES = ("deliver", "deliver_no_ack", "get", "get_no_ack", "get_empty", "redeliver", "ack")
@@ -36,23 +36,23 @@ CHURN = (
 )
 
 Counts = Mapping[str, int]
-# These can be read at once. A virtual host's counts, and the server's, take a pass over the queues.
+# These can be read at once. A virtual host's counts, and the broker's, take a pass over the queues.
 Simple = Queue | Exchange | Channel | Session
-Counted = Simple | VirtualHost | Server
+Counted = Simple | VirtualHost | Sessions
 
 _NAMES: dict[type, tuple[str, ...]] = {
+    Queue: (*QUEUE_STATS, *DEPTHS),
     Exchange: EXCHANGE_STATS,
     Channel: CHANNEL_STATS,
     Session: OCTETS,
     VirtualHost: (*CHANNEL_STATS, *OCTETS, *DEPTHS),
-    Server: (*CHANNEL_STATS, *DISK_STATS, *CHURN, *RESOURCES, *DEPTHS),
+    Sessions: (*CHANNEL_STATS, *DISK_STATS, *CHURN, *RESOURCES, *DEPTHS),
 }
-_QUEUE_NAMES = (*QUEUE_STATS, *DEPTHS)
 
 
 def names_of(owner: Counted) -> tuple[str, ...]:
     """Those that have a rate and a history."""
-    return _NAMES.get(type(owner), _QUEUE_NAMES)
+    return next(_NAMES[kind] for kind in type(owner).__mro__ if kind in _NAMES)
 
 
 def delivered(traffic: Traffic) -> int:
@@ -69,7 +69,7 @@ def values_of(owner: Simple) -> tuple[int, ...]:
         return owner.publish_in, owner.publish_out
     if isinstance(owner, Channel):
         return delivered(owner.traffic), *_read_channel(owner.traffic)
-    return owner.connection.received_bytes, owner.connection.output.sent_bytes
+    return owner.wire.received_bytes, owner.wire.output.sent_bytes
 
 
 def open_descriptors() -> int:
@@ -134,17 +134,17 @@ class Totals:
     The broker's counters do not fall when a virtual host is deleted.
     """
 
-    def __init__(self, server: Server) -> None:
-        self._server = server
+    def __init__(self, connections: Sessions) -> None:
+        self._connections = connections
         self._seen: set[VirtualHost] = set()
         self._of_deleted: Counter[str] = Counter()
 
     async def of_vhosts(self, vhosts: Iterable[VirtualHost]) -> dict[VirtualHost, Counts]:
         octets = {vhost: [vhost.received_bytes, vhost.sent_bytes] for vhost in vhosts}
-        for session in self._server.sessions:
+        for session in self._connections.all:
             if session.operations and (sums := octets.get(session.operations.vhost)):
-                sums[0] += session.connection.received_bytes
-                sums[1] += session.connection.output.sent_bytes
+                sums[0] += session.wire.received_bytes
+                sums[1] += session.wire.output.sent_bytes
         found: dict[VirtualHost, Counts] = {}
         async for vhost, sums in paced(octets.items()):
             found[vhost] = counts = _counters(vhost)
@@ -153,7 +153,7 @@ class Totals:
 
     async def of_all(self) -> tuple[Counts, dict[VirtualHost, Counts]]:
         """The broker's, and each virtual host's."""
-        server, node = self._server, self._server.node
+        connections, node = self._connections, self._connections.node
         current = set(node.vhosts.values())
         for vhost in self._seen - current:
             self._of_deleted.update(_counters(vhost))
@@ -163,15 +163,15 @@ class Totals:
         async for counts in paced(by_vhost.values()):
             totals.update(counts)
         totals.update(
-            connection_created=server.connections_opened,
-            connection_closed=server.connections_closed,
-            channel_created=server.channels_opened,
-            channel_closed=server.channels_closed,
+            connection_created=connections.connections_opened,
+            connection_closed=connections.connections_closed,
+            channel_created=connections.channels_opened,
+            channel_closed=connections.channels_closed,
             disk_reads=node.context.shared.disk_reads,
             disk_writes=node.store.appended,
             mem_used=node.alarms.memory_used(),
             disk_free=node.store.free_bytes(),
             fd_used=open_descriptors(),
-            sockets_used=len(server.sessions),
+            sockets_used=len(connections.all),
         )
         return totals, by_vhost

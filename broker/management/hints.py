@@ -8,7 +8,6 @@ from leveret.broker.management.guard import Role
 from leveret.broker.management.views import held_back_by
 from leveret.broker.operations.audit import counted
 from leveret.broker.operations.dead_ends import dead_end_of
-from leveret.broker.queues.arguments import STREAM
 from leveret.broker.queues.queue import Queue
 from leveret.broker.sessions.deliveries import Subscription
 from leveret.broker.state.vhost import VirtualHost
@@ -20,7 +19,7 @@ Hints = Iterator[tuple[str, str]]
 
 
 def hints_for(call: Call, vhost: VirtualHost, queue: Queue) -> list[Row]:
-    if queue.kind == STREAM:  # Messages are meant to stay in one, and to leave at its limits.
+    if queue.is_replayable():  # Its messages are meant to stay, and to leave at its limits.
         return []
     waiting = [*_of_links(call, vhost, queue)] or _of_consumers(queue)
     hints = (*waiting, *_of_hoarding(call, queue), *_of_losses(vhost, queue))

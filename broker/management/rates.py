@@ -26,7 +26,7 @@ from leveret.broker.management.history import TICK_SECONDS, History, Span, Value
 from leveret.broker.queues.queue import Queue
 from leveret.broker.routing.destinations import Destination
 from leveret.broker.routing.exchange import Exchange
-from leveret.broker.sessions.sessions import Server
+from leveret.broker.sessions.sessions import Sessions
 from leveret.broker.state.vhost import VirtualHost
 
 Stats = dict[str, Any]
@@ -65,10 +65,10 @@ def add_stats(total: Stats, more: Stats) -> None:
 class Rates:
     """A rate looks back between one and two ticks."""
 
-    def __init__(self, server: Server) -> None:
-        self.server = server
-        self.totals = Totals(server)
-        self._node = node = server.node
+    def __init__(self, connections: Sessions) -> None:
+        self.connections = connections
+        self.totals = Totals(connections)
+        self._node = node = connections.node
         self._older: dict[Counted, Values] = {}
         self._newer: dict[Counted, Values] = {}
         self._older_at = self._newer_at = time.monotonic()
@@ -88,7 +88,7 @@ class Rates:
     def _history_of(self, owner: Counted) -> History[Counted]:
         if isinstance(owner, Destination):
             return self.of_destinations
-        return self.of_totals if isinstance(owner, VirtualHost | Server) else self.of_clients
+        return self.of_totals if isinstance(owner, VirtualHost | Sessions) else self.of_clients
 
     # Answering
 
@@ -101,7 +101,7 @@ class Rates:
 
     def total_stats(
         self,
-        owner: VirtualHost | Server,
+        owner: VirtualHost | Sessions,
         counts: Counts,
         names: tuple[str, ...],
         span: Span | None,
@@ -223,15 +223,15 @@ class Rates:
 
     async def _sample_totals(self, tick: int) -> None:
         totals, by_vhost = await self.totals.of_all()
-        owners: list[tuple[Counted, Counts]] = [(self.server, totals), *by_vhost.items()]
+        owners: list[tuple[Counted, Counts]] = [(self.connections, totals), *by_vhost.items()]
         async for owner, counts in paced(owners):
             self._record(owner, tick, tuple(counts[name] for name in names_of(owner)))
         self._forget_unsampled(self.of_totals)
 
     async def _sample_clients(self, tick: int) -> None:
-        async for session in paced(list(self.server.sessions)):
+        async for session in paced(list(self.connections.all)):
             self._record(session, tick, values_of(session))
-            for channel in session.connection.channels.values():
+            for channel in session.channels.values():
                 self._record(channel, tick, values_of(channel))
         self._forget_unsampled(self.of_clients)
 

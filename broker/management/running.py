@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 from leveret.broker.core.settings import Address, Settings
 from leveret.broker.links.links import Links
-from leveret.broker.sessions.sessions import Server
+from leveret.broker.sessions.sessions import Sessions
 from leveret.broker.state.node import Node
 
 Kind = Literal["amqp", "management", "metrics"]
@@ -98,8 +98,8 @@ class Cluster(Protocol):
 
 class Running(Protocol):
     settings: Settings
-    node: Node  # It, `server` and `links` are new after a restart.
-    server: Server
+    node: Node  # It, `sessions` and `links` are new after a restart.
+    sessions: Sessions
     links: Links
     ports: list[Port]
     process: Process | None
@@ -107,7 +107,7 @@ class Running(Protocol):
     failure: Exception | None
     stop_requested: asyncio.Event
     goodbye_seconds: float
-    # Called whenever `node` and `server` are new, before anything has happened in them.
+    # Called whenever `node` and `sessions` are new, before anything has happened in them.
     on_recovered: list[Callable[[], None]]
 
     async def durable(self) -> None: ...

@@ -9,8 +9,6 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import quote_plus
 
 from leveret.broker.access.subjects import distinguished_name
-from leveret.broker.amqp.channel import Channel
-from leveret.broker.amqp.session import Session
 from leveret.broker.core.clock import MILLISECOND, SECOND
 from leveret.broker.lanes.lane import FIRST_ORDER
 from leveret.broker.management.answers import Row
@@ -27,11 +25,12 @@ from leveret.broker.management.heads import Head
 from leveret.broker.queues.arguments import CLASSIC
 from leveret.broker.queues.delays import Delays
 from leveret.broker.queues.queue import Queue
-from leveret.broker.queues.stream import Stream
 from leveret.broker.routing.destinations import Binding
 from leveret.broker.routing.exchange import Exchange
 from leveret.broker.sessions import pauses
+from leveret.broker.sessions.channel import Channel
 from leveret.broker.sessions.deliveries import Subscription
+from leveret.broker.sessions.session import Session
 from leveret.broker.state.policies import effective_definition
 from leveret.broker.state.vhost import VirtualHost, kind_of
 from leveret.protocol.strings import to_bytes
@@ -169,8 +168,8 @@ def queue_row(call: Call, vhost: VirtualHost, queue: Queue, stats: bool = True) 
         row["owner_pid_details"] = _connection_details(owner)
     if queue.kind != CLASSIC:
         row |= {"leader": call.node.name, "members": [call.node.name], "online": [call.node.name]}
-    if isinstance(queue, Stream):
-        row["first_offset"], row["next_offset"] = queue.offset_range()
+    if offsets := queue.offset_range():
+        row["first_offset"], row["next_offset"] = offsets
         row["readers"] = {call.node.name: len(queue.consumers.all)}
     if (limit := queue.delivery_limit()) is not None:
         row["delivery_limit"] = "unlimited" if limit == NEVER else limit
@@ -251,13 +250,13 @@ def _connection_details(session: Session) -> Row:
 
 
 def _identity(session: Session) -> Row:
-    user, vhost = session.handshake.user, session.handshake.vhost
+    user, vhost = session.principal, session.vhost
     names = dict.fromkeys(("user", "user_who_performed_action"), user and user.name)
     return {**names, "vhost": vhost and vhost.name, "node": session.node.name}
 
 
 def _state(session: Session) -> str:
-    connection = session.connection
+    connection = session.wire
     if connection.alarmed:
         return "blocked" if connection.pauses & pauses.BLOCKED else "blocking"
     return "flow" if connection.pauses & pauses.BACKLOGGED else "running"
@@ -292,8 +291,7 @@ def _validity(certificate: Any) -> str:
 
 
 def connection_row(call: Call, session: Session) -> Row:
-    handshake = session.handshake
-    transport = session.connection.transport
+    transport = session.wire.transport
     is_open = not transport.is_closing()
     return {
         **_connection_details(session),
@@ -302,17 +300,17 @@ def connection_row(call: Call, session: Session) -> Row:
         "port": session.local.port,
         "state": _state(session),
         "type": "network",
-        "protocol": "AMQP 0-9-1",
-        "auth_mechanism": handshake.mechanism,
+        "protocol": session.protocol,
+        "auth_mechanism": session.mechanism,
         **_tls(transport.get_extra_info("ssl_object") if is_open else None),
-        "channels": len(session.connection.channels),
-        "channel_max": handshake.channel_max,
-        "frame_max": handshake.frame_max,
-        "timeout": handshake.heartbeat,
+        "channels": len(session.channels),
+        "channel_max": session.channel_max,
+        "frame_max": session.frame_max,
+        "timeout": session.heartbeat,
         "connected_at": session.connected_at // MILLISECOND,
-        "client_properties": table_to_python(handshake.client_properties),
-        "recv_cnt": session.connection.reads,
-        "send_cnt": session.connection.output.writes,
+        "client_properties": table_to_python(session.client_properties),
+        "recv_cnt": session.wire.reads,
+        "send_cnt": session.wire.output.writes,
         "send_pend": transport.get_write_buffer_size() if is_open else 0,
         **call.rates.stats(session, OCTETS, call.span("data_rates")),
     }
@@ -368,9 +366,11 @@ def held_back_by(subscription: Subscription) -> str | None:
     return "global_prefetch" if 0 < deliveries.shared_prefetch <= deliveries.pushed else "memory"
 
 
-def _place_in(stream: Stream, subscription: Subscription) -> Row:
-    offset = stream.offset_of(subscription)
-    return {"offset": offset, "offset_lag": max(stream.offset_range()[1] - offset, 0)}
+def _place_in(queue: Queue, subscription: Subscription) -> Row:
+    offset, offsets = queue.offset_of(subscription), queue.offset_range()
+    if offset is None or offsets is None:
+        return {}
+    return {"offset": offset, "offset_lag": max(offsets[1] - offset, 0)}
 
 
 def consumer_row(session: Session, channel: Channel, subscription: Subscription) -> Row:
@@ -392,5 +392,5 @@ def consumer_row(session: Session, channel: Channel, subscription: Subscription)
         "arguments": table_to_python(subscription.arguments),
         "messages_unacknowledged": subscription.unacked,
         **({} if timeout == NEVER else {"consumer_timeout": timeout // MILLISECOND}),
-        **(_place_in(queue, subscription) if isinstance(queue, Stream) else {}),
+        **_place_in(queue, subscription),
     }

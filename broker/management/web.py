@@ -49,7 +49,7 @@ class Web:
         service.on_recovered.append(self._attach)
 
     def _attach(self) -> None:
-        self.rates = Rates(self.service.server)
+        self.rates = Rates(self.service.sessions)
         self.heads = Heads(self.service.node.context)
         self.sessions = WebSessions(self.service.node)
         self.watchers = Watchers(self.service.node)

@@ -5,10 +5,11 @@ from itertools import islice
 from typing import NamedTuple
 
 from leveret.broker.core.message import Message
-from leveret.broker.queues.forwarding import Forwarding
+from leveret.broker.queues.forwarding import Forward, Forwarding
 from leveret.broker.queues.queue import Queue
 from leveret.broker.routing.exchange import Exchange
 from leveret.broker.routing.router import DEAD_LETTER
+from leveret.broker.routing.transfer import NO_ROUTE, Transfer
 from leveret.broker.state.vhost import VirtualHost
 from leveret.protocol.properties import get_headers, header_from_python
 from leveret.protocol.strings import address_key, make_address
@@ -57,10 +58,10 @@ def dead_end_of(vhost: VirtualHost, queue: Queue, forwarding: Forwarding) -> Dea
         return DeadEnd("unbound_dead_letter_exchange", f"the {subject} has no bindings")
 
     def goes_nowhere(key: str, header: bytes | None) -> bool:
-        address = make_address(name, key if forwarding.key is None else forwarding.key)
-        message = Message(address, header or _NO_PROPERTIES, b"", 0)
-        route = vhost.router.trace(exchange, message, DEAD_LETTER, False, None)
-        return not route.sinks and (header is not None or route.by_key_alone)
+        letter = Message(make_address("", key), header or _NO_PROPERTIES, b"", 0)
+        forward = Forward(vhost.router, letter, forwarding, 0)
+        is_sure = header is not None or forward.route.by_key_alone
+        return is_sure and Transfer(forward.message, forward.route, forwarding).outcome == NO_ROUTE
 
     for key in _known_keys(queue, forwarding):
         if goes_nowhere(key, None):

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from leveret.broker.core.message import Message
-from leveret.broker.queues.arguments import STREAM
 from leveret.broker.queues.queue import Queue
 from leveret.broker.routing.destinations import Binding
 from leveret.broker.routing.exchange import Exchange
@@ -54,28 +53,6 @@ def explain(vhost: VirtualHost, exchange: Exchange, message: Message) -> Explana
     if delay:
         delayed.difference_update(vhost.router.trace(exchange, message, PUBLISH, True, None).sinks)
     return Explanation(steps, queues, delayed, route.duplicate, delay, reason)
-
-
-def outcome_at(queue: Queue, message: Message) -> str:
-    """What the queue would do with the message now."""
-    rules = queue.rules
-    if queue.removals.ids is not None and queue.is_duplicate(message):
-        return "duplicate"
-    if rules.refuses and queue.refuses(message):
-        return "refused"
-    depth, size = queue.depth, len(message.body)
-    if queue.kind == STREAM:
-        return "displaced_others" if depth.count and queue.is_full_for(1, size) else "queued"
-    is_over = not rules.refuses and rules.exceeded_by(depth.count + 1, depth.size + size)
-    expires = not rules.ttl or message.deadline <= message.stored_at
-    if not (is_over or expires) or (not depth.count and queue.consumers.room() > 0):
-        return "queued"
-    if expires:
-        return "expired"
-    # Room is made at the front, which is where the only one of the highest priority would be.
-    if rules.exceeded_by(1, size) or queue.lane_of(message).level > queue.front().level:
-        return "overflowed"
-    return "displaced_others"
 
 
 def _why_nothing(exchange: Exchange, key: str, alternate: Exchange | None) -> str:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from leveret.broker.core.context import Context
 from leveret.broker.core.coroutines import called_back
-from leveret.broker.core.counters import PURGED
+from leveret.broker.core.counters import DUPLICATE, PURGED
 from leveret.broker.core.intake import restart_expiry
 from leveret.broker.core.message import Death, Message
 from leveret.broker.lanes.entry import Entry
@@ -29,6 +29,7 @@ from leveret.broker.operations.selecting import Listed, with_ids
 from leveret.broker.queues.delays import Delays
 from leveret.broker.routing.destinations import Destination
 from leveret.broker.routing.router import MOVE, Route
+from leveret.broker.routing.transfer import SPARING, WAIT, Transfer
 from leveret.protocol.errors import AmqpError, Code, precondition_failed
 from leveret.protocol.properties import USER_ID, get_text
 
@@ -120,23 +121,22 @@ async def _transfer(
         message = _moved(entry, address, vhost.context.clock.now)
         if target is source:
             return f"it died in {subject} itself"
-        user, signer = operations.user, get_text(message.header, USER_ID)
-        if user is not None and signer is not None and not user.may_sign_as(signer):
+        signer = get_text(message.header, USER_ID)
+        if signer is not None and not operations.principal.may_sign_as(signer):
             return "it has another user's user_id, which takes the impersonator tag"
-        # Making room by dropping others would lose messages, whatever the queue's overflow mode.
-        if target.is_full_for(1, entry.size):
-            return f"{subject} is full"
-        if target.is_duplicate(message):
-            return f"{subject} takes it for a duplicate"
         route = Route(vhost.exchanges[""], MOVE)
         route.sinks = [target]
+        transfer = Transfer(message, route, SPARING)
+        if transfer.outcome == WAIT:
+            return f"{subject} is full"
+        if DUPLICATE in transfer.foresee():
+            return f"{subject} takes it for a duplicate"
         source.remove(lane, entry)
-        vhost.router.move(message, route)
+        transfer.carry_out(vhost.router, entry.durable)
         return ""
 
     check_rights()
-    vhost, source = operations.vhost, operations.queue(name)
-    source.check_removal(operations.subject("queue", name), "moving messages out")
+    vhost, source = operations.vhost, operations.removable_queue(name, "moving messages out")
     lanes = ready_lanes(operations, name)
     return await _each(vhost.context, lanes, selection, halt, check_rights, act, note)
 
@@ -163,8 +163,8 @@ async def release_delayed(
 
 
 async def cancel_delayed(operations: Operations, name: str, selection: Selection) -> Outcome:
-    delays, user = _changeable_delays(operations, name), operations.user
-    limited = user is not None and (operations.vhost.name, name) in user.topic_permissions
+    delays = _changeable_delays(operations, name)
+    limited = operations.principal.has_topic_rules(operations.vhost.name, name)
     note = _noter(operations, "cancelled", operations.exchange(name), noun="delayed message")
     # Those that are due and on their way are in none of its lanes, so no listing has shown them.
     unlisted = selection is not None and delays.count() > sum(n.count for n in delays.lanes())

@@ -6,13 +6,14 @@ AMQP, HTTP, the command line and definitions all come through here.
 import base64
 import os
 
-from leveret.broker.access.users import Right, User
+from leveret.broker.access.principal import Principal, Right
 from leveret.broker.core.party import Party
 from leveret.broker.lanes.deduplication import check_cache_arguments
 from leveret.broker.operations.audit import BROKER, Actor, counted
 from leveret.broker.queues.arguments import (
     CLASSIC,
     check_arguments,
+    check_consumer_arguments,
     check_exchange_argument,
     check_same,
     check_same_argument,
@@ -22,6 +23,7 @@ from leveret.broker.queues.arguments import (
 from leveret.broker.queues.delays import Delays
 from leveret.broker.queues.queue import Queue
 from leveret.broker.queues.types import queue_class
+from leveret.broker.queues.work_queue import WorkQueue
 from leveret.broker.routing.destinations import Binding, Destination
 from leveret.broker.routing.exchange import DEDUPLICATING, Exchange, check_type
 from leveret.broker.state.node import Node
@@ -32,6 +34,7 @@ from leveret.protocol.errors import (
     Code,
     access_refused,
     not_found,
+    not_implemented,
     precondition_failed,
 )
 from leveret.protocol.strings import SHORT_STRING_MAX, to_bytes
@@ -85,7 +88,7 @@ def _source_text(source: str, key: str, arguments: Table) -> str:
 
 
 class Operations:
-    """One user's view of one virtual host. With no user, everything is allowed.
+    """One principal's view of one virtual host.
 
     `connection` is whatever owns this caller's exclusive queues. Success may be reported only once
     `batch` is durable.
@@ -95,16 +98,16 @@ class Operations:
         self,
         node: Node,
         vhost: str,
-        user: User | None,
+        principal: Principal,
         connection: object = None,
         actor: Actor = BROKER,
     ) -> None:
         if vhost not in node.vhosts:
             raise not_found(f"no vhost '{vhost}'")
         self.vhost: VirtualHost = node.vhosts[vhost]
-        self.user = user
+        self.principal = principal
         self.actor = actor
-        self._who = user.name if user else actor.user
+        self._who = principal.name or actor.user
         self.batch = 0
         self._registry = node.registry
         self.connection = connection
@@ -113,7 +116,7 @@ class Operations:
         return f"{kind} '{name}' in vhost '{self.vhost.name}'"
 
     def party(self, channel: int) -> Party:
-        return Party(self.user.name if self.user else "", self.actor.connection, channel)
+        return Party(self.principal.name, self.actor.connection, channel)
 
     def did(self, verb: str, target: Destination, details: str = "", routine: bool = False) -> None:
         """Log it. Whatever a connection does to its own exclusive queue is routine."""
@@ -122,12 +125,11 @@ class Operations:
         self.actor.did(f"{verb} {subject}{details}", routine)
 
     def check(self, right: Right, kind: str, name: str) -> None:
-        if self.user is not None:
-            self.user.check(right, self.vhost.name, kind, name)
+        self.principal.check(right, self.vhost.name, kind, name)
 
     def check_topic(self, right: Right, exchange: Exchange, key: str) -> None:
-        if self.user is not None and exchange.routes_as == "topic":
-            self.user.check_topic(right, self.vhost.name, exchange.name, key)
+        if exchange.routes_as == "topic":
+            self.principal.check_topic(right, self.vhost.name, exchange.name, key)
 
     def may_use_topics(self, right: Right, exchange: Exchange, keys: list[str]) -> bool:
         try:
@@ -160,8 +162,22 @@ class Operations:
         self.check("read", "queue", name)
         return self.queue(name)
 
-    def gettable_queue(self, name: str) -> Queue:
+    def consumable_queue(self, name: str, arguments: Table) -> Queue:
+        """`arguments` are the consumer's."""
         queue = self.readable_queue(name)
+        check_consumer_arguments(arguments, queue.kind, self.subject("queue", name))
+        return queue
+
+    def removable_queue(self, name: str, method: str) -> WorkQueue:
+        """One whose waiting messages `method` may take out."""
+        queue = self.readable_queue(name)
+        if not isinstance(queue, WorkQueue):
+            subject = self.subject("queue", name)
+            raise not_implemented(f"{method} not supported by {queue.kind} queues {subject}")
+        return queue
+
+    def gettable_queue(self, name: str) -> WorkQueue:
+        queue = self.removable_queue(name, "basic.get")
         queue.check_get(self.subject("queue", name))
         return queue
 
@@ -267,8 +283,7 @@ class Operations:
         return queue
 
     def purge_queue(self, name: str) -> int:
-        queue = self.readable_queue(one_line(name))
-        queue.check_removal(self.subject("queue", queue.name), "queue.purge")
+        queue = self.removable_queue(one_line(name), "queue.purge")
         count = queue.purge()
         self.did("purged", queue, f" of {counted(count)}")
         if queue.durable:
@@ -341,7 +356,7 @@ class Operations:
                 self._who,
             )
             exchange = self.vhost.exchanges[name]
-            exchange.declared_by = self.user.name if self.user else "rmq-cli"
+            exchange.declared_by = self.principal.name or "rmq-cli"
             self.did(f"declared {kind}", exchange, _arguments_text(arguments), routine=True)
         self._depends_on(self.vhost.key("exchange", name))
         return exchange
@@ -379,12 +394,12 @@ class Operations:
         exchange = self.exchange(source)
         target = self.queue(destination) if kind == "queue" else self.exchange(destination)
         record = BindingRecord(self.vhost.name, source, kind, destination, key, arguments)
-        count = len(exchange.bindings)
-        self._registry.define(record, self._who)
-        if len(exchange.bindings) > count:
+        identity = Binding(exchange, target, key, arguments).identity()
+        if identity not in exchange.bindings:
+            self._registry.define(record, self._who)
             self.did("bound", target, f" to {_source_text(source, key, arguments)}", routine=True)
         self._depends_on(key_of(record))
-        return exchange.bindings[Binding(exchange, target, key, arguments).identity()]
+        return exchange.bindings[identity]
 
     def unbind(self, source: str, kind: str, destination: str, key: str, arguments: Table) -> None:
         """A missing binding is not an error."""

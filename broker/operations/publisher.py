@@ -2,7 +2,7 @@
 
 from typing import Final, final
 
-from leveret.broker.access.users import User
+from leveret.broker.access.principal import Principal
 from leveret.broker.core.context import Context
 from leveret.broker.core.counters import UNROUTABLE, Sizes, Traffic
 from leveret.broker.core.flows import Inlet, Sender
@@ -11,18 +11,12 @@ from leveret.broker.core.message import Message
 from leveret.broker.operations.operations import Operations
 from leveret.broker.routing.destinations import Sink
 from leveret.broker.routing.exchange import Exchange
-from leveret.broker.routing.router import PUBLISH, Route, Router
+from leveret.broker.routing.router import PUBLISH, UNROUTED, Route, Router
 from leveret.broker.routing.tap import DROPPED, RETURNED
 from leveret.broker.state.vhost import VirtualHost
 from leveret.protocol.errors import access_refused, precondition_failed
 from leveret.protocol.properties import Summary
 from leveret.protocol.strings import address_exchange, address_key, short_string_at, to_text
-
-# Added to the router's flags.
-NO_ROUTE: Final = 4
-
-# An argument of a passive `queue.declare`, which then calls `Publisher.aim_at`.
-PUBLISH_INTO: Final = "x-publish-into"
 
 _REMEMBERED_EXCHANGES: Final = 64
 
@@ -37,7 +31,7 @@ class Publisher:
         self.summary = Summary()
         self._operations = operations
         self._vhost: VirtualHost = operations.vhost
-        self._user: User | None = operations.user
+        self._principal: Principal = operations.principal
         self._context: Context = self._vhost.context
         self._router: Router = self._vhost.router
         self._traffic = traffic
@@ -54,6 +48,7 @@ class Publisher:
         self.party = operations.party(0 if sender is None else sender.number)
         self._inlet: Inlet | None = None
         self._only: Sink | None = None
+        self.trusts_user_id = False  # For a link whose user could give anyone the tag for it.
 
     def aim_at(self, queue: Sink) -> None:
         """From now on a message goes to this queue alone, and keeps the exchange and key it names.
@@ -73,12 +68,12 @@ class Publisher:
 
     def message(self, address: bytes, header: bytes, body: bytes) -> Message:
         """`header` is the one that was last read."""
-        if self.summary.user_id_at and self._user is not None:
+        if self.summary.user_id_at and not self.trusts_user_id:
             claimed = short_string_at(header, self.summary.user_id_at)
-            if not self._user.may_sign_as(claimed):
+            if not self._principal.may_sign_as(claimed):
                 raise precondition_failed(
                     f"user_id property set to '{claimed}' "
-                    f"but authenticated user was '{self._user.name}'"
+                    f"but authenticated user was '{self._principal.name}'"
                 )
         return make_message(address, header, self.summary, body, self._context.clock.now)
 
@@ -88,7 +83,7 @@ class Publisher:
         if self._version != self._context.shared.version:
             self._version = self._context.shared.version
             self._exchanges = {}
-            self._checks_topics = self._user is not None and bool(self._user.topic_permissions)
+            self._checks_topics = self._principal.has_topic_rules(self._vhost.name)
         elif route is not None and message.copies is None and address == self._address:
             return route
         self._route = None
@@ -137,7 +132,7 @@ class Publisher:
             self._operations.check_topic("write", exchange, key)
 
     def send(self, message: Message, route: Route, mandatory: bool) -> int:
-        """Returns the router's flags, and `NO_ROUTE`."""
+        """Returns the router's flags."""
         self._traffic.publish += 1
         self._totals.publish += 1
         self._totals.routed += len(route.sinks)
@@ -153,18 +148,13 @@ class Publisher:
             inlet.published.add(flows.period)
             route.inlet = inlet
         outcome = self._router.send(message, route)
-        if route.sinks or route.duplicate is not None:
+        if not outcome & UNROUTED:
             return outcome
         for traffic in (self._traffic, self._totals):
             if mandatory:
                 traffic.return_unroutable += 1
             else:
                 traffic.drop_unroutable += 1
-        if not mandatory:
-            route.exchange.losses.drop(UNROUTABLE)
-        user = "" if self._user is None else self._user.name
-        self._router.note_unroutable(message, PUBLISH, mandatory, user)
-        if self._router.tap.on:
-            fate = RETURNED if mandatory else DROPPED
-            self._router.tap.stranded(message, PUBLISH, fate, UNROUTABLE)
-        return outcome | NO_ROUTE
+        fate, losses = RETURNED if mandatory else DROPPED, route.exchange.losses
+        self._router.strand(message, PUBLISH, fate, UNROUTABLE, losses, self._principal.name)
+        return outcome

@@ -58,10 +58,7 @@ async def count_shed(queue: Queue, rules: Rules) -> int:
     count, size = queue.depth.count, queue.depth.size
     too_old = -1 if rules.ttl >= queue.rules.ttl else queue.context.clock.now - rules.ttl
 
-    def is_over(count: int, size: int) -> bool:
-        return not rules.refuses and rules.exceeded_by(count, size)
-
-    if not count or (too_old < 0 and not is_over(count, size)):
+    if not count or (too_old < 0 and not rules.sheds(count, size)):
         return 0
     if rules.max_bytes == NEVER and too_old < 0:
         return count - rules.max_length
@@ -69,11 +66,11 @@ async def count_shed(queue: Queue, rules: Rules) -> int:
     lanes = [front, *(lane for lane in queue.levels.lanes if lane is not front)]
     in_order = [(lane, stretch) for lane in lanes for stretch in lane.stretches]
     async for lane, stretch in paced(in_order):
-        if is_over(count - stretch.count, size - stretch.size):
+        if rules.sheds(count - stretch.count, size - stretch.size):
             count, size, shed = count - stretch.count, size - stretch.size, shed + stretch.count
-        elif is_over(count, size) or stretch.oldest <= too_old:
+        elif rules.sheds(count, size) or stretch.oldest <= too_old:
             facts, over = await _facts_of(lane, stretch), 0
-            while over < len(facts.sizes) and is_over(count, size):
+            while over < len(facts.sizes) and rules.sheds(count, size):
                 count, size, over = count - 1, size - facts.sizes[over], over + 1
             shed += over + sum([arrival <= too_old for arrival in facts.arrivals[over:]])
     return shed

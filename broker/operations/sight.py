@@ -98,11 +98,12 @@ class Sight:
         return bool(found)
 
     def _is_barred(self, exchange: str, key: str) -> bool:
-        user = self._operations.user
-        if user is None or not user.topic_permissions:
+        if not self._operations.principal.has_topic_rules(self._operations.vhost.name):
             return False
         try:
-            user.check_topic("read", self._operations.vhost.name, exchange, key)
+            self._operations.principal.check_topic(
+                "read", self._operations.vhost.name, exchange, key
+            )
         except AmqpError:
             return True
         return False

@@ -18,7 +18,6 @@ from leveret.broker.operations.followed import Copy, Followed, Seen
 from leveret.broker.operations.sight import BARRED, MATCHES, READABLE, Sight
 from leveret.broker.queues.delays import Delays
 from leveret.broker.queues.queue import Queue
-from leveret.broker.queues.stream import Stream
 from leveret.broker.routing.destinations import Destination, Sink
 from leveret.broker.routing.router import DEAD_LETTER, DELAY, MOVE, PUBLISH
 from leveret.broker.routing.tap import ACKNOWLEDGED, DEAD_LETTERED, DROPPED, KEPT, MOVED, Observer
@@ -201,7 +200,7 @@ class Watch(Observer):
         if at is None or (at >= 0 and self._followed.take(sink, at) is None):
             return
         if self._has_room(False):
-            is_duplicate = isinstance(sink, Queue) and sink.is_duplicate(message)
+            is_duplicate = sink.foresee(message) == DUPLICATE
             self._add(DROPPED, routing.seen, sink.name, DUPLICATE if is_duplicate else REFUSED)
 
     def stranded(self, message: Message, cause: str, fate: str, reason: str) -> None:
@@ -269,7 +268,8 @@ class Watch(Observer):
             copy = _or_new(copy, line)
         if copy is not None and not no_ack:
             # A stream keeps its message for other readers, whatever this one answers.
-            copy.is_out, copy.holder, copy.tag = not isinstance(queue, Stream), to, tag
+            copy.is_out = not (isinstance(queue, Queue) and queue.is_replayable())
+            copy.holder, copy.tag = to, tag
             self._followed.put(queue, at, copy)
 
     def requeued(self, queue: Destination, entry: Entry, old_order: int, nacked: bool) -> None:

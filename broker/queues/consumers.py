@@ -1,8 +1,9 @@
 """A queue's consumers, and whose turn it is."""
 
+from abc import abstractmethod
 from typing import final
 
-from leveret.broker.core.party import NOBODY, Party
+from leveret.broker.core.party import NOBODY
 from leveret.broker.core.turns import Turns, Waiters
 from leveret.broker.lanes.entry import Entry
 from leveret.protocol.errors import AmqpError
@@ -25,29 +26,16 @@ class Consumer:
         self.parked = False  # Found full. Whoever makes room must tell the queue.
         self.following: Consumer | None = None
 
+    @abstractmethod
     def room(self) -> int:
         """How many more messages it takes now."""
-        raise NotImplementedError
 
-    def deliver(self, entry: Entry, header: bytes) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def deliver(self, entry: Entry, header: bytes) -> None: ...
 
+    @abstractmethod
     def dismiss(self, error: AmqpError | None) -> None:
         """The queue is deleted or, with an error, cannot be read."""
-        raise NotImplementedError
-
-
-@final
-class Receiver(Consumer):
-    """Takes messages for a caller who has no channel, and who must answer for each."""
-
-    def __init__(self, party: Party) -> None:
-        super().__init__({}, False, False, 0)
-        self.party = party
-        self.header = b""  # Of the last message, as a client would get it.
-
-    def deliver(self, entry: Entry, header: bytes) -> None:
-        self.header = header
 
 
 @final

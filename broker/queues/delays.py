@@ -5,7 +5,7 @@ from typing import final
 from leveret.broker.core.clock import MILLISECOND
 from leveret.broker.core.context import Context
 from leveret.broker.core.message import Message
-from leveret.broker.core.turns import Chore
+from leveret.broker.core.turns import Chore, Waiters
 from leveret.broker.lanes.deadlines import Deadlines, Expiry
 from leveret.broker.lanes.entry import Entry
 from leveret.broker.lanes.lane import Depth, Lane
@@ -17,6 +17,7 @@ from leveret.broker.queues.outbox import Outbox
 from leveret.broker.routing.destinations import KEEP, SELF_PERSIST, Sink
 from leveret.broker.routing.exchange import Exchange
 from leveret.broker.routing.router import DELAY, Router, delay_ms
+from leveret.broker.routing.transfer import NO_ROUTE, SPARING, WAIT, Transfer
 
 
 @final
@@ -66,7 +67,13 @@ class Delays(Sink):
     def admit(self, message: Message, promised: bool) -> int:
         return SELF_PERSIST if self.durable else KEEP
 
-    def put(self, message: Message, position: int) -> None:
+    def lane_for(self, message: Message) -> int:
+        return self._lane.number
+
+    def on_room(self) -> Waiters:
+        return self._outbox.on_progress
+
+    def put(self, message: Message, position: int) -> bool:
         now, lane = self._context.clock.now, self._lane
         held = message.resent(message.address, message.header, now)
         held.deadline = now + delay_ms(message) * MILLISECOND
@@ -77,6 +84,7 @@ class Delays(Sink):
             )
         lane.push(lane.new_entry(held, position, self.durable), paging)
         self._deadlines.expect(held.deadline)
+        return False
 
     def release(self, lane: Lane, entry: Entry) -> str:
         """Route a message of one of its `lanes` now, or say why it stays."""
@@ -85,13 +93,13 @@ class Delays(Sink):
             return "" if outbox.retry_now(lane, entry) else "the queue that it waits for is full"
         message = released(entry.loaded())
         forward = outbox.forward(message, self._forwarding)
-        if not forward.route.sinks and forward.route.duplicate is None:
+        transfer = Transfer(forward.message, forward.route, SPARING)
+        if transfer.outcome == NO_ROUTE:
             return "no queue is bound for it"
-        for sink in forward.route.sinks:
-            if sink.is_full_for(1, entry.size):  # As in a move, no other is dropped to make room.
-                return f"queue '{sink.name}' is full"
+        if transfer.outcome == WAIT:
+            return f"queue '{transfer.obstacle().name}' is full"
         lane.remove(entry).settle(self._context.store)
-        outbox.send(message, forward, self._forwarding)
+        outbox.send(message, forward, self._forwarding, entry.durable)
         return ""
 
     def cancel(self, lane: Lane, entry: Entry) -> str:

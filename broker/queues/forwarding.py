@@ -7,16 +7,18 @@ from leveret.broker.core.intake import restart_expiry
 from leveret.broker.core.message import Message
 from leveret.broker.routing.destinations import Sink
 from leveret.broker.routing.router import DEAD_LETTER, DELAY, Route, Router, delay_ms
+from leveret.broker.routing.transfer import Overflow
 from leveret.protocol.properties import get_headers, with_headers
 from leveret.protocol.strings import SHORT_STRING_MAX, clip, short_string, to_bytes
 from leveret.protocol.tables import long_field
 
 
 @final
-class Forwarding:
+class Forwarding(Overflow):
     """How messages are sent on: as dead letters, or at the end of their delay."""
 
     def __init__(self, cause: str, exchange: str, key: str | None, at_least_once: bool) -> None:
+        super().__init__(False)
         self.cause = cause
         self.exchange = exchange
         self.key = key  # In place of each message's own.
@@ -30,9 +32,9 @@ class Forwarding:
         """The exchange and key for a dead letter whose address was `old`."""
         return self._address or self._exchange + old[1 + old[0] :]
 
-    def waits_for(self, full: Sink) -> bool:
-        """Whether a message is kept until this full queue has room, instead of being refused."""
-        return self.at_least_once or (self.cause == DELAY and not full.dead_letters_refused())
+    def waits_for(self, sink: Sink, message: Message) -> bool:
+        keeps = self.at_least_once or (self.cause == DELAY and not sink.dead_letters_refused())
+        return keeps and sink.is_queue and sink.refuses(message)
 
 
 @final
@@ -50,9 +52,9 @@ class Forward:
         if forwarding.cause == DELAY:
             restart_expiry(sent, now)
         self.dead_end = UNROUTABLE  # Why it has no sink, if so.
-        if message.partly_routed and forwarding.cause == DELAY:
-            # It was routed when it fell due, and an exchange on the way may know its id by now.
-            self.route = Route(exchange, DELAY)
+        if message.partly_routed:
+            # Its other queues have had it, so it is only for the one that it was kept for.
+            self.route = Route(exchange, forwarding.cause)
             return
         # An at-least-once letter is routed as mandatory. If it had no route after a delayed
         # exchange, it would be dropped there, whereas here it is kept.

@@ -3,6 +3,7 @@
 They are kept apart by what they wait for, so none is held up by another's obstacle.
 """
 
+from abc import abstractmethod
 from collections.abc import Callable
 from typing import Final, final
 
@@ -53,8 +54,8 @@ class Kept:
     def _changed(self) -> None:
         self._timer.fire_by(max(self.context.clock.now, self.rest_until))
 
-    def go_on(self) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def go_on(self) -> None: ...
 
     def close(self) -> None:
         self.context.on_changed.discard(self._on_changed)

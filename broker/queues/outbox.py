@@ -1,10 +1,10 @@
-"""The one road for a message that the broker itself sends on: a dead letter or a delayed one.
+"""The messages that the broker itself sends on: dead letters, and delayed ones that are due.
 
-It leaves its lane at once, read or not, and waits here in order. When its turn comes it is routed,
-and settled in the same batch as its copies are stored. One rule covers what may stand in its way:
+Each leaves its lane at once, read or not, and waits here in order. When its turn comes it is
+transferred, and settled in the same batch as its copies are stored. What may stand in its way:
 
     no route, or only a cycle    kept if `at-least-once`, or else dropped; listed as unroutable
-    a full queue                 kept for that queue if `Forwarding.waits_for` it, or else dropped there
+    a full queue                 kept for that queue if its `Forwarding` says so, or dropped there
 
 Each source has an outbox of its own, and those take turns, so no backlog holds up another.
 """
@@ -12,7 +12,7 @@ Each source has an outbox of its own, and those take turns, so no backlog holds 
 from typing import Final, final
 
 from leveret.broker.core.context import Context
-from leveret.broker.core.counters import PURGED, REFUSED
+from leveret.broker.core.counters import DELETED, PURGED, REFUSED
 from leveret.broker.core.jobs import Job
 from leveret.broker.core.message import Message
 from leveret.broker.core.turns import Chore, Waiters
@@ -28,6 +28,7 @@ from leveret.broker.queues.kept import Kept, KeptForRoom, KeptForRoute, kept_for
 from leveret.broker.routing import tap
 from leveret.broker.routing.destinations import Destination, Sink
 from leveret.broker.routing.router import DEAD_LETTER, DELAY, Router
+from leveret.broker.routing.transfer import AS_PUBLISHED, NO_ROUTE, SENT, WAIT, Transfer
 from leveret.storage.records import NEVER, Record
 
 # With more than this on its way, those who add to it must wait.
@@ -60,7 +61,9 @@ class Outbox:
         self.sent = 0
         self._credit = 0
         self._for_route: KeptForRoute | None = None
-        self._for_room: dict[tuple[str, bool], KeptForRoom] = {}
+        # By the queue that they wait for. Those that would not fit it even empty hold up no others.
+        self._for_room: dict[str, KeptForRoom] = {}
+        self._oversize: dict[str, KeptForRoom] = {}
 
     # Taking messages
 
@@ -151,12 +154,14 @@ class Outbox:
             self._on_short.add(callback)
         return self.is_long()
 
-    def slow_publisher(self) -> None:
+    def slows_publisher(self) -> bool:
         """While it is long, the source takes one message for each two that are sent on."""
         if self.is_long():
             self._credit -= 2
-            if self._credit < 0:
-                self._context.crowded = self.on_progress
+        return self.crowding() is not None
+
+    def crowding(self) -> Waiters | None:
+        return self.on_progress if self._credit < 0 and self.is_long() else None
 
     # Sending them on
 
@@ -180,7 +185,8 @@ class Outbox:
             else:
                 now = context.clock.now
                 message = dead_letter_of(entry.loaded(), self.source.name, handover.reason, now)
-            self.send(message, self.forward(message, handover.forwarding), handover.forwarding)
+            forwarding = handover.forwarding
+            self.send(message, self.forward(message, forwarding), forwarding, entry.durable)
             self.sent += 1
             self._credit = min(self._credit + 1, _LONG_COUNT)
         else:
@@ -195,36 +201,28 @@ class Outbox:
         self._context.turns.spend(_SEND_UNITS, len(message.body))
         return Forward(self._router, message, forwarding, self._context.clock.now)
 
-    def send(self, message: Message, forward: Forward, forwarding: Forwarding) -> None:
+    def send(
+        self, message: Message, forward: Forward, forwarding: Forwarding, was_stored: bool
+    ) -> None:
         """Its original must be settled in this turn."""
-        route = forward.route
-        if not route.sinks and route.duplicate is None:
-            self._router.note_unroutable(forward.message, forwarding.cause, False, "")
-            if forwarding.at_least_once and not self.source.deleted:
-                self._report(forward, tap.KEPT, forward.dead_end)
+        router, cause, may_keep = self._router, forwarding.cause, not self.source.deleted
+        overflow = forwarding if may_keep else AS_PUBLISHED
+        behind = self._for_room if may_keep and self._for_room else None
+        transfer = Transfer(forward.message, forward.route, overflow, behind)
+        if transfer.outcome == NO_ROUTE:
+            is_kept = forwarding.at_least_once and may_keep
+            fate = tap.KEPT if is_kept else tap.DROPPED
+            router.strand(forward.message, cause, fate, forward.dead_end, self.source.losses)
+            if is_kept:
                 self._keep(message, [self._kept_for_route()])
                 return
-            self.source.losses.drop(forward.dead_end)
-            self._report(forward, tap.DROPPED, forward.dead_end)
-        full = [sink for sink in route.sinks if self._waits_for(sink, forward.message, forwarding)]
-        if full and not self.source.deleted:
-            self._report(forward, tap.KEPT, REFUSED)
-            message.partly_routed = len(route.sinks) > 1
-            self._keep(message, [self._kept_for(sink, forward.message) for sink in full])
-            held = set(full)
-            route.sinks = [sink for sink in route.sinks if sink not in held]
-            if not route.sinks:
-                return
-        self._router.move(forward.message, route)
-
-    def _report(self, forward: Forward, fate: str, reason: str) -> None:
-        if self._router.tap.on:
-            self._router.tap.stranded(forward.message, forward.route.cause, fate, reason)
-
-    def _waits_for(self, sink: Sink, message: Message, forwarding: Forwarding) -> bool:
-        if sink.refuses(message):
-            return sink.is_queue and forwarding.waits_for(sink)
-        return bool(self._for_room) and sink.is_queue and (sink.name, False) in self._for_room
+        elif transfer.full is not None:
+            if router.tap.on:
+                router.tap.stranded(forward.message, cause, tap.KEPT, REFUSED)
+            message.partly_routed = message.partly_routed or len(forward.route.sinks) > 1
+            self._keep(message, [self._kept_for(sink, forward.message) for sink in transfer.full])
+        if transfer.outcome != WAIT:
+            transfer.carry_out(router, was_stored)
 
     # Keeping those that cannot go
 
@@ -233,7 +231,7 @@ class Outbox:
 
     def _all_kept(self) -> list[Kept]:
         kept: list[Kept] = [] if self._for_route is None else [self._for_route]
-        return kept + list(self._for_room.values())
+        return [*kept, *self._for_room.values(), *self._oversize.values()]
 
     def _keep(self, message: Message, places: list[Kept]) -> None:
         lanes = [kept.lane for kept in places]
@@ -264,7 +262,7 @@ class Outbox:
         source's lanes names that owner and the queue.
         """
         oversize = sink.always_refuses(message)
-        kept = self._for_room.get((sink.name, oversize))
+        kept = self._among(oversize).get(sink.name)
         if kept is None:
             owner = self._context.new_owner()
             kept = self._add_kept_for(owner, sink.name, oversize)
@@ -278,8 +276,11 @@ class Outbox:
     def _add_kept_for(self, owner: int, queue: str, oversize: bool) -> KeptForRoom:
         number = lane_number(owner, KEPT)
         kept = KeptForRoom(self._context, number, self.kept, self._retry, queue, oversize)
-        self._for_room[queue, oversize] = kept
+        self._among(oversize)[queue] = kept
         return kept
+
+    def _among(self, oversize: bool) -> dict[str, KeptForRoom]:
+        return self._oversize if oversize else self._for_room
 
     def recover_kept(self, recovered: Recovered) -> None:
         if KEPT in recovered.uses(self._owner):
@@ -302,26 +303,37 @@ class Outbox:
             # It was kept as an at-least-once letter, and stays one if the strategy has changed.
             forwarding = Forwarding(DEAD_LETTER, forwarding.exchange, forwarding.key, True)
         forward = self.forward(message, forwarding)
-        route = forward.route
         if isinstance(kept, KeptForRoom):
             sink = self._router.by_name.get(kept.queue)
-            by_name = message.partly_routed and forwarding.cause == DELAY
-            if sink is not None and (by_name or sink in route.sinks):
-                if sink.refuses(forward.message) and forwarding.waits_for(sink):
-                    if kept.oversize or not sink.always_refuses(forward.message):
-                        kept.wait_for(sink.on_room())
-                        return False
-                    self._leave(kept, entry)
-                    self._keep(message, [self._kept_for(sink, forward.message)])
-                    return True
-                route.sinks = [sink]
+            if sink is not None and (message.partly_routed or sink in forward.route.sinks):
+                forward.route.sinks = [sink]
+                return self._retry_at(
+                    kept, entry, Transfer(forward.message, forward.route, forwarding)
+                )
+            if message.partly_routed:
+                # This copy was for that queue alone, and goes with it as its other messages did.
                 self._leave(kept, entry)
-                self._router.move(forward.message, route)
+                losses, cause = self.source.losses, forwarding.cause
+                self._router.strand(forward.message, cause, tap.DROPPED, DELETED, losses)
                 return True
-        elif not route.sinks:
+        elif not forward.route.sinks:
             return False
         self._leave(kept, entry)
-        self.send(message, forward, forwarding)
+        self.send(message, forward, forwarding, entry.durable)
+        return True
+
+    def _retry_at(self, kept: KeptForRoom, entry: Entry, transfer: Transfer) -> bool:
+        """The transfer is to the one queue that the message is kept for."""
+        message = entry.loaded()
+        if transfer.outcome == SENT:
+            self._leave(kept, entry)
+            transfer.carry_out(self._router, entry.durable)
+        elif kept.oversize or not transfer.obstacle().always_refuses(transfer.message):
+            kept.wait_for(transfer.room())
+            return False
+        else:
+            self._leave(kept, entry)
+            self._keep(message, [self._kept_for(transfer.obstacle(), transfer.message)])
         return True
 
     def retry_now(self, lane: Lane, entry: Entry) -> bool:
@@ -349,7 +361,7 @@ class Outbox:
         if not kept.lane.count:
             kept.close()
             if isinstance(kept, KeptForRoom):
-                del self._for_room[kept.queue, kept.oversize]
+                del self._among(kept.oversize)[kept.queue]
                 self._context.store.settle(kept.label, 1, 0)
             else:
                 self._for_route = None

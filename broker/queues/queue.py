@@ -3,6 +3,7 @@
 `work_queue.py` hands each message to one consumer, and `stream.py` to all of them.
 """
 
+from abc import abstractmethod
 from collections.abc import Callable
 
 from leveret.broker.core.context import Context
@@ -11,7 +12,6 @@ from leveret.broker.core.jobs import Job
 from leveret.broker.core.message import Message
 from leveret.broker.core.timers import Timer
 from leveret.broker.core.turns import Waiters
-from leveret.broker.lanes.deduplication import id_of
 from leveret.broker.lanes.entry import Entry, place
 from leveret.broker.lanes.lane import Lane
 from leveret.broker.lanes.levels import Levels
@@ -73,8 +73,8 @@ class Queue(Sink):
     # What a type of queue decides
 
     @property
-    def kind(self) -> str:
-        raise NotImplementedError
+    @abstractmethod
+    def kind(self) -> str: ...
 
     @staticmethod
     def check_flags(
@@ -92,22 +92,16 @@ class Queue(Sink):
         """None if it does not count deliveries."""
         return None
 
-    def lane_of(self, message: Message) -> Lane:
-        raise NotImplementedError
+    @abstractmethod
+    def lane_of(self, message: Message) -> Lane: ...
 
     def front(self) -> Lane:
         """The lane that is served next."""
         return self.levels.highest()
 
-    def check_get(self, subject: str) -> None:
-        """Whether `basic.get` may be used."""
-
-    def check_removal(self, subject: str, method: str) -> None:
-        """Whether waiting messages may be taken out by hand."""
-
+    @abstractmethod
     def check_consumer(self, subject: str, consumer: Consumer, shared_prefetch: bool) -> None:
         """Refuse a consumer that it cannot serve. It may also clear the consumer's `exclusive`."""
-        raise NotImplementedError
 
     def check_delete(self, subject: str, if_unused: bool, if_empty: bool) -> None:
         if if_empty and self.depth.count:
@@ -115,72 +109,70 @@ class Queue(Sink):
         if if_unused and self.consumers.all:
             raise precondition_failed(f"{subject} in use")
 
-    def recover(self, recovered: Recovered, delivered_through: dict[int, int] | None) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def recover(self, recovered: Recovered, delivered_through: dict[int, int] | None) -> None: ...
 
+    @abstractmethod
     def apply(self, arguments: Table) -> None:
         """Put its arguments into effect. The caller has merged its policies into them."""
-        raise NotImplementedError
 
-    def add_consumer(self, consumer: Consumer) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def add_consumer(self, consumer: Consumer) -> None: ...
 
-    def remove_consumer(self, consumer: Consumer) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def remove_consumer(self, consumer: Consumer) -> None: ...
 
+    @abstractmethod
     def wake(self, consumer: Consumer) -> None:
         """A consumer may have room again."""
-        raise NotImplementedError
 
-    def take(self) -> Entry | None:
-        """For `basic.get`. If it gives none though the queue has some, ask again `on_advanced`."""
-        raise NotImplementedError
+    @abstractmethod
+    def ack(self, entry: Entry) -> None: ...
 
-    def on_advanced(self) -> Waiters:
-        """Waiters that are woken when it goes on after a read from the disk or a used-up turn."""
-        raise NotImplementedError
+    @abstractmethod
+    def reject(self, entry: Entry) -> None: ...
 
-    def ack(self, entry: Entry) -> None:
-        raise NotImplementedError
-
-    def reject(self, entry: Entry) -> None:
-        raise NotImplementedError
-
+    @abstractmethod
     def requeue(self, entry: Entry, nacked: bool) -> None:
         """Unless it was `nacked`, its channel has ended."""
-        raise NotImplementedError
 
+    @abstractmethod
     def give_back(self, entry: Entry, consumer: Consumer) -> None:
         """A link could not pass it on. That is no fault of the message's, so it is not counted."""
-        raise NotImplementedError
 
     def hold(self, holding: bool) -> None:
         """Nothing is delivered while many messages come back, so that their order holds."""
 
-    def remove(self, lane: Lane, copy: Entry) -> None:
-        """Settle a waiting message, which the caller puts somewhere else in this turn."""
-        raise NotImplementedError
-
     def _loaded(self) -> None:
         """A lane has read what it was asked for, or has failed to."""
 
+    @abstractmethod
     def _resume(self) -> None:
         """Go on with whatever it had to wait for."""
-        raise NotImplementedError
 
     # Its messages
+
+    def offset_range(self) -> tuple[int, int] | None:
+        """The oldest message's offset and the next one's, if it leaves its messages in place."""
+        return None
+
+    def offset_of(self, consumer: Consumer) -> int | None:
+        """The offset of the message that this consumer gets next, if its messages have offsets."""
+        return None
+
+    def is_replayable(self) -> bool:
+        """Whether messages stay after they are acknowledged, and leave only at its limits."""
+        return self.offset_range() is not None
+
+    def on_room(self) -> Waiters:
+        if self.depth.on_fall is None:
+            self.depth.on_fall = Waiters(self.context.turns)
+        self.removals.report_room(self.depth.on_fall)
+        return self.depth.on_fall
 
     def total(self) -> int:
         """Ready, unacknowledged, or dead letters that it still answers for."""
         return self.depth.count + self.unacked + self.removals.held_count()
-
-    def is_duplicate(self, message: Message) -> bool:
-        identity = None if self.removals.ids is None else id_of(message)
-        return (
-            self.removals.ids is not None
-            and identity is not None
-            and self.removals.ids.has(identity)
-        )
 
     def next_place(self, message: Message) -> int:
         lane = self.lane_of(message)
@@ -188,10 +180,6 @@ class Queue(Sink):
 
     def lane_for(self, message: Message) -> int:
         return self.lane_of(message).number
-
-    def hand_out(self, consumer: Consumer, entry: Entry, pulled: bool) -> None:
-        """Deliver an entry that is no longer in its lane, such as one that `take` gave."""
-        raise NotImplementedError
 
     def _deliver(self, consumer: Consumer, entry: Entry, header: bytes, pulled: bool) -> None:
         if entry.loaded().redelivered:

@@ -11,11 +11,10 @@ from leveret.broker.lanes.numbers import DELIVERY_COUNTS, lane_number
 from leveret.broker.queues.arguments import QUORUM
 from leveret.broker.queues.consumers import Consumer
 from leveret.broker.queues.queue import check_replicable
-from leveret.broker.queues.rules import Rules
 from leveret.broker.queues.work_queue import WorkQueue
 from leveret.protocol.errors import AmqpError, Code, not_implemented
 from leveret.protocol.properties import get_headers, with_headers
-from leveret.protocol.tables import Table, long_field
+from leveret.protocol.tables import long_field
 from leveret.storage.records import NEVER
 
 _DEFAULT_DELIVERY_LIMIT: Final = 20
@@ -56,13 +55,6 @@ class QuorumQueue(WorkQueue):
         self._counts = DeliveryCounts(self.context, lane_number(self.owner, DELIVERY_COUNTS))
         self.removals.counts = self._counts
         self._streak = 0
-
-    def rules_for(self, arguments: Table) -> Rules:
-        rules = super().rules_for(arguments)
-        if rules.dead_letters_refused:
-            # RabbitMQ accepts this mode here, and drops from the head all the same.
-            rules.dead_letters_refused = rules.refuses = False
-        return rules
 
     def delivery_limit(self) -> int:
         """The default limit needs a dead-letter exchange, as nobody asked it to drop messages."""

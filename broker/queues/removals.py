@@ -175,6 +175,12 @@ class Removals(Expiry):
     def must_wait(self, callback: Chore) -> bool:
         return self.outbox is not None and self.outbox.must_wait(callback)
 
-    def slow_publisher(self) -> None:
-        if self.outbox is not None:
-            self.outbox.slow_publisher()
+    def slows_publisher(self) -> bool:
+        return self.outbox is not None and self.outbox.slows_publisher()
+
+    def crowding(self) -> Waiters | None:
+        """What the queue's publishers must wait for, if its ids or dead letters hold them back."""
+        # Ids cannot be evicted. Their publishers wait, or the memory alarm would stop everyone.
+        if self.ids is not None and self._context.memory.is_overpinned():
+            return self._context.memory.wait_for_unpinning()
+        return None if self.outbox is None else self.outbox.crowding()

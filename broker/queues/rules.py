@@ -29,7 +29,7 @@ class Rules:
         exchange = as_text(arguments.get("x-dead-letter-exchange"))
         key = as_text(arguments.get("x-dead-letter-routing-key"))
         strategy = as_text(arguments.get("x-dead-letter-strategy"))
-        at_least_once = overflow == "reject-publish" and strategy == "at-least-once"
+        at_least_once = strategy == "at-least-once"
         self.dead_letters: Forwarding | None = None
         if exchange is not None:
             self.dead_letters = Forwarding(DEAD_LETTER, exchange, key, at_least_once)
@@ -39,6 +39,10 @@ class Rules:
         self.has_own_consumer_timeout = self.consumer_timeout != NEVER
         if not self.has_own_consumer_timeout and consumer_timeout_ms is not None:
             self.consumer_timeout = min(consumer_timeout_ms * MILLISECOND, NEVER)
+
+    def sheds(self, count: int, size: int) -> bool:
+        """Whether a queue of this depth drops from its head."""
+        return not self.refuses and self.exceeded_by(count, size)
 
     def exceeded_by(self, count: int, size: int) -> bool:
         return count > self.max_length or size > self.max_bytes

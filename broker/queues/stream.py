@@ -23,7 +23,7 @@ from leveret.broker.queues.offsets import Offsets
 from leveret.broker.queues.queue import Queue, check_replicable
 from leveret.broker.queues.readers import Reader, filter_values
 from leveret.broker.queues.rules import Rules
-from leveret.broker.routing.destinations import PERSIST
+from leveret.broker.routing.destinations import DISPLACES, PERSIST, QUEUED
 from leveret.protocol.errors import not_implemented, precondition_failed
 from leveret.protocol.properties import with_number
 from leveret.protocol.strings import short_string
@@ -75,18 +75,10 @@ class Stream(Queue):
         self._offsets.recover(recovered)
         self._job.wake_soon()
 
-    def check_get(self, subject: str) -> None:
-        self.check_removal(subject, "basic.get")
-
-    def check_removal(self, subject: str, method: str) -> None:
-        raise not_implemented(f"{method} not supported by stream queues {subject}")
-
     def offset_range(self) -> tuple[int, int]:
-        """The oldest message's offset, and the offset that the next message will get."""
         return self._offsets.first_order() - FIRST_ORDER, self._lane.next_order - FIRST_ORDER
 
     def offset_of(self, consumer: Consumer) -> int:
-        """The offset of the message that this consumer gets next."""
         return max(self._readers[consumer].order(), self._offsets.first_order()) - FIRST_ORDER
 
     # Taking messages in
@@ -97,10 +89,11 @@ class Stream(Queue):
     def admit(self, message: Message, promised: bool) -> int:
         return PERSIST
 
-    def is_full_for(self, count: int, size: int) -> bool:
-        return self.rules.exceeded_by(0, self.depth.size + size)
+    def foresee(self, message: Message) -> str:
+        is_over = self.rules.exceeded_by(0, self.depth.size + len(message.body))
+        return DISPLACES if is_over and self.depth.count else QUEUED
 
-    def put(self, message: Message, position: int) -> None:
+    def put(self, message: Message, position: int) -> bool:
         context, lane = self.context, self._lane
         if not self.active:
             self.activate(context)
@@ -118,6 +111,7 @@ class Stream(Queue):
             self._await_sync()
         if self.depth.count == 1 and self.rules.ttl != NEVER:
             self._wake_by(entry.stored_at + self.rules.ttl)
+        return False
 
     def _durable_end(self) -> int:
         """The order of the first message that is not durable."""

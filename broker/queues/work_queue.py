@@ -4,6 +4,7 @@ Its length limit and its counts hold at every moment, paged or not. What its two
 differently is in `classic.py` and `quorum.py`.
 """
 
+from abc import abstractmethod
 from typing import Final
 
 from leveret.broker.core.clock import SECOND
@@ -23,7 +24,16 @@ from leveret.broker.lanes.lane import Depth, Lane
 from leveret.broker.lanes.recovered import Recovered
 from leveret.broker.queues.consumers import Consumer
 from leveret.broker.queues.queue import Queue
-from leveret.broker.routing.destinations import IGNORE, KEEP, PERSIST, REFUSE, SPILL
+from leveret.broker.routing.destinations import (
+    DISPLACES,
+    IGNORE,
+    KEEP,
+    OVERFLOWS,
+    PERSIST,
+    QUEUED,
+    REFUSE,
+    SPILL,
+)
 from leveret.broker.routing.tap import ACKNOWLEDGED, MOVED
 from leveret.protocol.tables import Table
 from leveret.storage.records import NEVER
@@ -40,8 +50,8 @@ class WorkQueue(Queue):
 
     # What its type decides
 
-    def persists(self, message: Message) -> bool:
-        raise NotImplementedError
+    @abstractmethod
+    def persists(self, message: Message) -> bool: ...
 
     def pop(self, lane: Lane, entry: Entry) -> None:
         """Remove the front lane's first entry, for delivery."""
@@ -51,8 +61,11 @@ class WorkQueue(Queue):
         """The content header for a message that is delivered again."""
         return entry.loaded().header
 
-    def put_back(self, lane: Lane, entry: Entry, nacked: bool) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def put_back(self, lane: Lane, entry: Entry, nacked: bool) -> None: ...
+
+    def check_get(self, subject: str) -> None:
+        """Whether `basic.get` may be used."""
 
     # Its rules
 
@@ -88,7 +101,7 @@ class WorkQueue(Queue):
                 # It may be a dead letter already, of which the log has no other copy.
                 entry = self.lane_of(message).aside(message, self.persists(message))
                 self.removals.dead_letter(entry, MAXLEN)
-                self.removals.slow_publisher()
+                self.removals.slows_publisher()
             else:
                 self.losses.drop(REFUSED)
             return REFUSE
@@ -145,21 +158,43 @@ class WorkQueue(Queue):
     def dead_letters_refused(self) -> bool:
         return self.rules.dead_letters_refused and self.rules.dead_letters is not None
 
-    def on_room(self) -> Waiters:
-        if self.depth.on_fall is None:
-            self.depth.on_fall = Waiters(self.context.turns)
-        self.removals.report_room(self.depth.on_fall)
-        return self.depth.on_fall
+    def crowding(self) -> Waiters | None:
+        if (waiters := self.removals.crowding()) is not None:
+            return waiters
+        return self.on_advanced() if self._is_reading_for_consumer() else None
 
-    def put(self, message: Message, position: int) -> None:
+    def _is_reading_for_consumer(self) -> bool:
+        return self.front().loading and self.consumers.next() is not None
+
+    def foresee(self, message: Message) -> str:
+        ids = self.removals.ids
+        if ids is not None and (identity := id_of(message)) is not None and ids.has(identity):
+            return DUPLICATE
+        if self.refuses(message):
+            return REFUSED
+        rules, depth, size = self.rules, self.depth, len(message.body)
+        is_over = rules.sheds(depth.count + 1, depth.size + size)
+        expires = not rules.ttl or message.deadline <= message.stored_at
+        if not (is_over or expires) or (not depth.count and self.consumers.room() > 0):
+            return QUEUED
+        if expires:
+            return EXPIRED
+        # Room is made at the front, which is where the only one of the highest priority would be.
+        if rules.exceeded_by(1, size) or self.lane_of(message).level > self.front().level:
+            return OVERFLOWS
+        return DISPLACES
+
+    def put(self, message: Message, position: int) -> bool:
         context = self.context
         if not self.active:
             self.activate(context)
         self.traffic.publish += 1
         lane = self.lane_of(message)
         entry = lane.new_entry(message, position, position != 0 and self.persists(message))
+        is_crowded = False
         if self.removals.ids is not None and (identity := id_of(message)) is not None:
             self.removals.ids.note(identity, position, entry.durable)
+            is_crowded = context.memory.is_overpinned()
         consumer = (
             None
             if self.depth.count or self._returning or context.stopping
@@ -169,7 +204,7 @@ class WorkQueue(Queue):
             context.turns.spend(0, entry.size)
             self.consumers.served(consumer)
             self.hand_out(consumer, entry, False)
-            return
+            return is_crowded
         due = lane.due(entry)
         if due <= context.clock.now and not (self.levels.head_only and self.depth.count):
             self.removals.take_due(entry)
@@ -178,11 +213,11 @@ class WorkQueue(Queue):
             self.levels.expect(lane, due)
             if consumer is not None:
                 self._advance_later()
-            if self._trim() and self.front().loading and self.consumers.next() is not None:
+            if self._trim() and self._is_reading_for_consumer():
                 # The publisher waits for the read. Otherwise the limit would drop the messages that
                 # are being read for the consumers before they arrive.
-                context.crowded = self.on_advanced()
-        self.removals.slow_publisher()
+                is_crowded = True
+        return self.removals.slows_publisher() or is_crowded
 
     def _may_wait(self, lane: Lane, entry: Entry) -> bool:
         """Whether its delivery can be left to a later turn with no limit or TTL dropping it."""
@@ -196,7 +231,7 @@ class WorkQueue(Queue):
         rules, depth, head_only = self.rules, self.depth, self.levels.head_only
         trimmed = False
         while depth.count:
-            over = not rules.refuses and rules.exceeded_by(depth.count, depth.size)
+            over = rules.sheds(depth.count, depth.size)
             if not over and not head_only:
                 break
             trimmed = trimmed or over
@@ -270,6 +305,7 @@ class WorkQueue(Queue):
         return None
 
     def hand_out(self, consumer: Consumer, entry: Entry, pulled: bool) -> None:
+        """Deliver an entry that is no longer in its lane, such as one that `take` gave."""
         header = self.header_for(entry) if entry.redelivered else entry.loaded().header
         self._deliver(consumer, entry, header, pulled)
         if consumer.no_ack:
@@ -286,6 +322,7 @@ class WorkQueue(Queue):
             self.unacked_durable_size += size
 
     def take(self) -> Entry | None:
+        """For `basic.get`. If it gives none though the queue has some, ask again `on_advanced`."""
         if not self.active:
             self.activate(self.context)
         self.touch()
@@ -296,7 +333,12 @@ class WorkQueue(Queue):
             self._advance_later()
         return entry
 
+    def count_empty_get(self) -> None:
+        self.traffic.get_empty += 1
+        self.totals.get_empty += 1
+
     def on_advanced(self) -> Waiters:
+        """Waiters that are woken when it goes on after a read from the disk or a used-up turn."""
         if self._on_advanced is None:
             self._on_advanced = Waiters(self.context.turns)
         return self._on_advanced
@@ -357,6 +399,7 @@ class WorkQueue(Queue):
         self._count_unacked(entry, -1)
 
     def remove(self, lane: Lane, copy: Entry) -> None:
+        """Settle a waiting message, which the caller puts somewhere else in this turn."""
         if self.tap.on:
             self.tap.left(self, copy, MOVED, "")
         self.removals.settle(lane.remove(copy), False)

@@ -1,9 +1,10 @@
 """What a binding can lead to."""
 
+from abc import abstractmethod
 from typing import Final
 
 from leveret.broker.core.context import Context
-from leveret.broker.core.counters import Losses
+from leveret.broker.core.counters import REFUSED, Losses
 from leveret.broker.core.flows import Inflow
 from leveret.broker.core.message import Message
 from leveret.broker.core.turns import Waiters
@@ -16,6 +17,11 @@ KEEP: Final = 2  # In memory only.
 SPILL: Final = 3  # In the log, but not across a restart.
 PERSIST: Final = 4
 SELF_PERSIST: Final = 5  # The sink writes a record of its own.
+
+# What `foresee` says, beside the reasons for which a message is dropped.
+QUEUED: Final = "queued"
+DISPLACES: Final = "displaced_others"
+OVERFLOWS: Final = "overflowed"  # It is the one that the length limit drops.
 
 
 class Destination:
@@ -49,7 +55,7 @@ class Sink(Destination):
         return False
 
     def is_full_for(self, count: int, size: int) -> bool:
-        """Whether so many more would exceed a limit, whatever its overflow mode."""
+        """Whether so many more would cost it an undelivered message, or be refused."""
         return False
 
     def takes_all(self, messages: list[Message]) -> bool:
@@ -70,9 +76,17 @@ class Sink(Destination):
     def dead_letters_refused(self) -> bool:
         return False
 
+    @abstractmethod
     def on_room(self) -> Waiters:
         """Waiters that are woken when a sink that `refuses` may have room again."""
-        raise NotImplementedError
+
+    def crowding(self) -> Waiters | None:
+        """What a publisher must wait for, after `put` has said so or `admit` has refused."""
+        return None
+
+    def foresee(self, message: Message) -> str:
+        """What it would do with the message now."""
+        return REFUSED if self.refuses(message) else QUEUED
 
     def admit(self, message: Message, promised: bool) -> int:
         """Returns one of the answers above. A message that was `promised` is never refused."""
@@ -82,12 +96,12 @@ class Sink(Destination):
         """The `place` that its entry would get, or -1 if it would get none."""
         return -1
 
-    def lane_for(self, message: Message) -> int:
-        raise NotImplementedError
+    @abstractmethod
+    def lane_for(self, message: Message) -> int: ...
 
-    def put(self, message: Message, position: int) -> None:
-        """`position` is where the log has the message, or 0."""
-        raise NotImplementedError
+    @abstractmethod
+    def put(self, message: Message, position: int) -> bool:
+        """`position` is where the log has the message, or 0. Returns whether it is crowded."""
 
 
 class Binding:

@@ -93,6 +93,10 @@ class Exchange(Destination):
         self.publish_in = 0
         self.publish_out = 0
 
+    def has_bindings(self) -> bool:
+        """Whether any message could get anywhere. The default exchange reaches every queue."""
+        return bool(self.bindings) or not self.name
+
     def bind(self, binding: Binding) -> bool:
         """Returns whether the binding is new."""
         if binding.identity() in self.bindings:

@@ -1,5 +1,6 @@
 """How an exchange picks among its bindings, and the two simplest ways."""
 
+from abc import abstractmethod
 from typing import final
 
 from leveret.broker.core.message import Message
@@ -13,15 +14,15 @@ class Matcher:
     def check(self, binding: Binding) -> None:
         """Refuse a binding that makes no sense for this type of exchange."""
 
-    def add(self, binding: Binding) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def add(self, binding: Binding) -> None: ...
 
-    def remove(self, binding: Binding) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def remove(self, binding: Binding) -> None: ...
 
+    @abstractmethod
     def match(self, key: str, message: Message, found: list[Binding]) -> None:
         """Append the bindings that match. One may come more than once."""
-        raise NotImplementedError
 
 
 @final

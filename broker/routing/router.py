@@ -8,6 +8,7 @@ from leveret.broker.core.counters import DUPLICATE, Losses, Traffic
 from leveret.broker.core.flows import Inflow
 from leveret.broker.core.message import Message
 from leveret.broker.core.party import NOBODY
+from leveret.broker.core.turns import Waiters
 from leveret.broker.lanes.deduplication import SeenIds
 from leveret.broker.routing.destinations import (
     IGNORE,
@@ -22,7 +23,7 @@ from leveret.broker.routing.destinations import (
 )
 from leveret.broker.routing.exchange import Exchange
 from leveret.broker.routing.matchers import FanoutMatcher, Matcher
-from leveret.broker.routing.tap import Tap
+from leveret.broker.routing.tap import DROPPED, RETURNED, Tap
 from leveret.protocol.properties import get_headers
 from leveret.protocol.strings import address_key, clip
 from leveret.protocol.tables import to_python
@@ -30,12 +31,15 @@ from leveret.protocol.tables import to_python
 # What `Router.send` reports, as flags.
 NACKED: Final = 1
 AWAITS_SYNC: Final = 2
+UNROUTED: Final = 4
+CROWDED: Final = 8  # The sender may have to wait for `Route.crowding`.
 
 # Why a message is routed, in the words of the history that tests read.
 PUBLISH: Final = "publish"
 DEAD_LETTER: Final = "dead-letter"
 DELAY: Final = "delay"
 MOVE: Final = "move"
+LINK: Final = "link"
 TRACE: Final = "trace"
 EVENT: Final = "event"
 
@@ -84,6 +88,12 @@ class Route:
         self.promised = False  # Its sinks have said that they take the message.
         self.filters: list[SeenIds] | None = None  # They must note the message if it is taken.
 
+    def crowding(self) -> Waiters | None:
+        for sink in self.sinks:
+            if (waiters := sink.crowding()) is not None:
+                return waiters
+        return None
+
     def may_be_duplicate_at(self, exchange: Exchange) -> bool:
         """A dead letter is no duplicate of what it was, nor is a message that ends its delay."""
         return self.cause != DEAD_LETTER and not (self.cause == DELAY and exchange is self.exchange)
@@ -121,11 +131,18 @@ class Router:
             clip(name), "fanout", False, False, False, {}, 0, self.exchange_losses
         )
 
-    def note_unroutable(self, message: Message, cause: str, returned: bool, user: str) -> None:
-        now, size = self._context.clock.now, len(message.body)
+    def strand(
+        self, message: Message, cause: str, fate: str, reason: str, loser: Losses, user: str = ""
+    ) -> None:
+        """List a message that reaches no queue. If it is dropped, `loser` counts that."""
+        now, size, returned = self._context.clock.now, len(message.body), fate == RETURNED
         self.unroutable.append(
             Unroutable(now, message.address, message.header, size, cause, returned, user)
         )
+        if fate == DROPPED:
+            loser.drop(reason)
+        if self.tap.on:
+            self.tap.stranded(message, cause, fate, reason)
 
     def route(self, exchange: Exchange, message: Message, mandatory: bool, cause: str) -> Route:
         route = self.trace(exchange, message, cause, True, None)
@@ -216,6 +233,8 @@ class Router:
             route.duplicate.losses.drop(DUPLICATE)
             # Its confirm vouches for the first copy, which may still be on its way to the disk.
             outcome = AWAITS_SYNC
+        elif not route.sinks:
+            outcome = UNROUTED
         persisted: list[Sink] | None = None
         spilled: list[Sink] | None = None
         declined: list[Sink] | None = None
@@ -232,13 +251,14 @@ class Router:
             if is_heavy and verdict == KEEP and sink.is_queue:
                 verdict = SPILL
             if verdict == KEEP:
-                sink.put(message, 0)
+                if sink.put(message, 0):
+                    outcome |= CROWDED
             elif verdict == PERSIST:
                 persisted = _with(persisted, sink)
             elif verdict == SPILL:
                 spilled = _with(spilled, sink)
             elif verdict == REFUSE:
-                outcome |= NACKED
+                outcome |= NACKED | CROWDED
                 declined = _with(declined, sink)
             elif verdict == IGNORE:
                 outcome |= AWAITS_SYNC
@@ -247,10 +267,9 @@ class Router:
                 sink.put(message, 0)
                 outcome |= AWAITS_SYNC
         if persisted is not None:
-            self._store(message, persisted, True)
-            outcome |= AWAITS_SYNC
+            outcome |= self._store(message, persisted, True) | AWAITS_SYNC
         if spilled is not None:
-            self._store(message, spilled, False)
+            outcome |= self._store(message, spilled, False)
         # A message that was refused or had no route may be sent again, and is no duplicate then.
         if route.filters is not None and route.sinks and not outcome & NACKED:
             for seen in route.filters:
@@ -261,27 +280,33 @@ class Router:
             self.tap.sent(message, declined, route.duplicate is not None)
         return outcome
 
-    def move(self, message: Message, route: Route) -> None:
-        """Send on a message whose original is settled in this turn."""
-        for sink in route.sinks:
-            if sink.durable:
-                sink.moved_in = self._context.store.batch
-        self.send(message, route)
+    def hold_deliveries(self, route: Route) -> None:
+        """For a message whose stored original is settled in this turn.
 
-    def _store(self, message: Message, sinks: list[Sink], persistent: bool) -> None:
+        Its queues deliver only once that is durable. Or a crash would bring the original back, and
+        the message would be delivered again as if it were new.
+        """
+        for sink in route.sinks:
+            sink.moved_in = self._context.store.batch
+
+    def _store(self, message: Message, sinks: list[Sink], persistent: bool) -> int:
+        """Returns `CROWDED` or 0."""
         store = self._context.store
         envelope, body = message.envelope(), message.body
         stored_at, deadline = message.stored_at, message.deadline
         if len(sinks) == 1:
             sink = sinks[0]
             lane = sink.lane_for(message)
-            sink.put(message, store.append(lane, envelope, body, stored_at, deadline, persistent))
-            return
+            position = store.append(lane, envelope, body, stored_at, deadline, persistent)
+            return CROWDED if sink.put(message, position) else 0
         lanes = [sink.lane_for(message) for sink in sinks]
         self._context.turns.spent += _SHARED_COPY_UNITS * len(sinks)
         positions = store.append_shared(lanes, envelope, body, stored_at, deadline, persistent)
+        outcome = 0
         for which in range(len(sinks)):
-            sinks[which].put(message, positions[which])
+            if sinks[which].put(message, positions[which]):
+                outcome = CROWDED
+        return outcome
 
 
 def _matching(matcher: Matcher, key: str, message: Message) -> list[Binding]:

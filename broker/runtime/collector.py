@@ -62,8 +62,8 @@ class Collector:
         service = self._service()
         if service is None:
             return 0
-        node, server = service.node, service.server
-        things = len(node.users) + len(server.sessions)
+        node, server = service.node, service.sessions
+        things = len(node.users) + len(server.all)
         things += server.channels_opened - server.channels_closed
         things += _THINGS_PER_LINK * len(service.links.all())
         for vhost in node.vhosts.values():

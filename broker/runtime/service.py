@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Literal, cast
 
 from leveret import __version__
 from leveret.broker.amqp import connection
-from leveret.broker.amqp.session import forced
 from leveret.broker.cluster.database import Deposed
 from leveret.broker.cluster.membership import check_stands_alone
 from leveret.broker.core.clock import Clock
@@ -24,7 +23,9 @@ from leveret.broker.runtime.host import total_memory
 from leveret.broker.runtime.listeners import BACKLOG, Acceptor, ends_of
 from leveret.broker.runtime.polling import Poller
 from leveret.broker.runtime.ports import Ports
-from leveret.broker.sessions.sessions import Server
+from leveret.broker.sessions.output import Flusher
+from leveret.broker.sessions.session import forced
+from leveret.broker.sessions.sessions import Sessions
 from leveret.broker.state.node import Node
 from leveret.protocol.errors import AmqpError, Code
 from leveret.storage.copies import claim_backup
@@ -59,7 +60,7 @@ class Service:
     """
 
     node: Node
-    server: Server
+    sessions: Sessions
     links: Links
 
     def __init__(
@@ -82,7 +83,7 @@ class Service:
         self._web: Web | None = None
         self._changing = asyncio.Lock()  # A stop waits for a restart to end.
         self._listeners = contextlib.AsyncExitStack()
-        self._running = contextlib.ExitStack()  # The node and the server.
+        self._running = contextlib.ExitStack()  # The node and its sessions.
         self._resources = contextlib.AsyncExitStack()
         self.goodbye_seconds: float = _GOODBYE_SECONDS
         self.on_recovered: list[Callable[[], None]] = []
@@ -136,15 +137,15 @@ class Service:
             ) from error
         self._running.callback(self.node.release)
         poller = Poller(node.turns, node.store, self.settings.busy_poll_microseconds or 0)
-        self.server = Server(node, poller)
-        self.server.suspended = "the broker is starting"
-        self._running.callback(self.server.release)
-        self.links = Links(node, self.server.flusher.may_deliver)
+        self.sessions = Sessions(node, Flusher(node.turns, poller, self.may_deliver))
+        self.sessions.suspended = "the broker is starting"
+        self._running.callback(self.sessions.release)
+        self.links = Links(node, self.may_deliver)
         self._running.callback(self.links.release)
         if self.settings.tls_listeners:
             from leveret.broker.runtime.tls import certificate_name
 
-            self.server.certificate_name = partial(certificate_name, self.settings)
+            self.sessions.certificate_name = partial(certificate_name, self.settings)
         for callback in self.on_recovered:
             callback()
         self.seed()
@@ -154,7 +155,14 @@ class Service:
             await self.durable()
         self.links.start()
         await self.durable()
-        self.server.suspended = ""
+        self.sessions.suspended = ""
+
+    def may_deliver(self) -> bool:
+        """Whether no other node can be serving this broker's queues. A single node always may."""
+        return True
+
+    def connect(self, origin: Origin | None = None) -> connection.Connection:
+        return connection.Connection(self.sessions, origin)
 
     def seed(self) -> None:
         """Add the defaults to a blank node, and import the definitions in the settings."""
@@ -190,7 +198,7 @@ class Service:
         origin: Origin | None,
     ) -> Callable[[], asyncio.Protocol]:
         if kind == "amqp":
-            return lambda: cast(asyncio.Protocol, self.server.connect(origin))
+            return lambda: cast(asyncio.Protocol, self.connect(origin))
         if self._web is None:
             from leveret.broker.management.web import Web
 
@@ -249,7 +257,7 @@ class Service:
         async with self._changing:
             try:
                 await self._wind_down()
-                self.server.drop_all("the broker is restarting")
+                self.sessions.drop_all("the broker is restarting")
                 self._running.close()
                 await self._recover(self._disk, self.node.clock.continued())
             except (StorageError, AmqpError) as error:
@@ -270,16 +278,17 @@ class Service:
         except TimeoutError:
             raise StorageError("the last changes could not be written in time") from None
         finally:
-            for session in self.server.sessions:
-                session.connection.output.forget_held()
+            for session in self.sessions.all:
+                session.wire.output.forget_held()
             await self._dismiss(_last_words(self.failure))
 
     async def _dismiss(self, error: AmqpError) -> None:
-        server = self.server
+        sessions = self.sessions
         gone = asyncio.Event()
-        server.on_empty = gone.set
-        for send_off in (partial(server.close_all, error), partial(server.drop_all, str(error))):
-            if server.sessions:
+        sessions.on_empty = gone.set
+        close, drop = partial(sessions.close_all, error), partial(sessions.drop_all, str(error))
+        for send_off in (close, drop):
+            if sessions.all:
                 send_off()
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(self.goodbye_seconds):

@@ -31,11 +31,9 @@ class TermService(Service):
         super().__init__(settings, disk, now, ports)
         self._recovery = recovery
         self._has_lease = has_lease
-        self.on_recovered.append(self._heed_lease)
 
-    def _heed_lease(self) -> None:
-        """From the start, since links send as soon as the node has recovered."""
-        self.server.flusher.has_lease = self._has_lease
+    def may_deliver(self) -> bool:
+        return self._has_lease()
 
     async def _start(self, resources: contextlib.AsyncExitStack) -> None:
         assert self._disk is not None
@@ -44,10 +42,10 @@ class TermService(Service):
 
     def follow_lease(self) -> None:
         """Without it another node may be leading, so nothing is taken in or delivered."""
-        if hasattr(self, "server"):
+        if hasattr(self, "sessions"):
             with self.node.turns:
                 self.node.alarms.lacks_database = not self._has_lease()
-                self.server.flusher.release_deliveries()
+                self.sessions.flusher.release_deliveries()
 
     def fail(self, error: Exception) -> None:
         self.node.store.fail(error) if hasattr(self, "node") else self._failed(error)

@@ -1,12 +1,17 @@
-"""Publisher confirms for one channel. They go out in order, each once its batch is durable."""
+"""Confirms for one publisher. They go out in order, each once its batch is durable."""
 
+from collections.abc import Callable
 from typing import final
 
 from mypy_extensions import mypyc_attr
 
 from leveret.broker.core.counters import Traffic
-from leveret.broker.sessions.output import Output
+from leveret.broker.core.turns import Chore
+from leveret.broker.routing.router import AWAITS_SYNC, NACKED
 from leveret.storage.store import Store
+
+# Gets the last number that is answered, whether it is accepted, and how many that answers.
+Answered = Callable[[int, bool, int], None]
 
 
 @final
@@ -22,20 +27,29 @@ class _Verdict:
 
 @final
 class Confirms:
+    """`later` does a chore later in this turn, when more confirms may have added up."""
+
     def __init__(
-        self, channel: int, output: Output, store: Store, traffic: Traffic, totals: Traffic
+        self,
+        store: Store,
+        traffic: Traffic,
+        totals: Traffic,
+        later: Callable[[Chore], None],
+        on_answered: Answered,
     ) -> None:
         self.published = 0
         self.answered = 0
-        self._channel = channel
-        self._output = output
         self._store = store
         self._traffic = traffic
         self._totals = totals
+        self._later = later
+        self._on_answered = on_answered
         self._verdicts: list[_Verdict] = []
 
-    def add(self, batch: int, accepted: bool) -> None:
-        """`batch` is 0 for a publish that waits for no sync."""
+    def add(self, outcome: int) -> None:
+        """`outcome` has the router's flags."""
+        batch = self._store.latest_batch() if outcome & AWAITS_SYNC else 0
+        accepted = not outcome & NACKED
         self.published += 1
         self._traffic.publish_confirm += 1
         self._totals.publish_confirm += 1
@@ -47,22 +61,20 @@ class Confirms:
         if batch > self._store.durable:
             self._store.after_batch(batch, self._send)
         elif last is None:
-            self._output.write_later(self._send)
+            self._later(self._send)
 
     def _send(self) -> None:
-        sent = 0
-        for verdict in self._verdicts:
-            if verdict.batch > self._store.durable:
-                break
+        while self._verdicts and self._verdicts[0].batch <= self._store.durable:
+            verdict = self._verdicts.pop(0)
             count = verdict.tag - self.answered
-            self._output.writer.confirm(self._channel, verdict.tag, verdict.accepted, count > 1)
             self._traffic.confirm += count
             self._totals.confirm += count
             self.answered = verdict.tag
-            sent += 1
-        if sent:
-            del self._verdicts[:sent]
-            self._output.flush()
+            self._on_answered(verdict.tag, verdict.accepted, count)
+
+    def is_ready(self) -> bool:
+        """Whether another answer follows at once."""
+        return bool(self._verdicts) and self._verdicts[0].batch <= self._store.durable
 
     def close(self) -> None:
         """Send what is ready. Nothing may follow once the channel has closed."""

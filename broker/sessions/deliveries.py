@@ -13,6 +13,7 @@ from leveret.broker.core.turns import Waiters
 from leveret.broker.lanes.entry import Entry
 from leveret.broker.queues.consumers import Consumer
 from leveret.broker.queues.queue import Queue
+from leveret.broker.sessions.encoder import Encoder
 from leveret.broker.sessions.output import Output
 from leveret.broker.sessions.unacked import Unacked
 from leveret.protocol.errors import AmqpError, precondition_failed
@@ -86,7 +87,7 @@ def subscription_of(entry: Entry) -> Subscription:
 class Deliveries:
     def __init__(
         self,
-        channel: int,
+        encoder: Encoder,
         context: Context,
         output: Output,
         traffic: Traffic,
@@ -102,7 +103,7 @@ class Deliveries:
         self.shared_prefetch = 0
         self.pushed = 0  # Unacknowledged deliveries that did not come from `basic.get`.
         self.stored_answers = 0  # How many answers have been for messages that outlive a restart.
-        self._channel = channel
+        self._encoder = encoder
         self.context = context
         self._traffic = traffic
         self._totals = totals
@@ -121,14 +122,11 @@ class Deliveries:
         tag = self.last_tag
         message = entry.loaded()
         self.output.delivers = True
-        writer = self.output.writer
         again = entry.redelivered
         if subscription.pulled:
-            left = min(subscription.queue.depth.count, 0xFFFFFFFF)
-            writer.get_ok(self._channel, tag, again, message.address, left)
+            self._encoder.write_fetched(tag, again, message, header, subscription.queue.depth.count)
         else:
-            writer.deliver(self._channel, subscription.wire_tag, tag, again, message.address)
-        writer.content(self._channel, header, message.body)
+            self._encoder.write_delivery(subscription.wire_tag, tag, again, message, header)
         if entry.size >= LARGE_BYTES:
             self.output.count_body(message.body)
         self._traffic.count_delivery(subscription.pulled, subscription.no_ack, again)
@@ -139,8 +137,7 @@ class Deliveries:
     def send_reply(self, wire_tag: bytes, message: Message) -> None:
         """A direct reply, which comes from no queue."""
         self.last_tag += 1
-        self.output.writer.deliver(self._channel, wire_tag, self.last_tag, False, message.address)
-        self.output.writer.content(self._channel, message.header, message.body)
+        self._encoder.write_delivery(wire_tag, self.last_tag, False, message, message.header)
         self._traffic.count_delivery(False, True, False)
         self._totals.count_delivery(False, True, False)
         self.output.wrote()
@@ -250,11 +247,7 @@ class Deliveries:
             self.stored_answers += 1
         if verdict == ACK:
             self._traffic.ack += 1
-            subscription.queue.ack(entry)
-        elif verdict == REJECT:
-            subscription.queue.reject(entry)
-        else:
-            subscription.queue.requeue(entry, verdict == REQUEUE)
+        resolve(subscription.queue, entry, verdict)
         return subscription
 
     def _wake(self, subscription: Subscription) -> None:
@@ -285,6 +278,15 @@ class Deliveries:
             entry for entry in due if entry.tag > answered_through and entry.tag not in answered
         ]
         return subscription_of(late[0]) if late else None
+
+
+def resolve(queue: Queue, entry: Entry, verdict: int) -> None:
+    if verdict == ACK:
+        queue.ack(entry)
+    elif verdict == REJECT:
+        queue.reject(entry)
+    else:
+        queue.requeue(entry, verdict == REQUEUE)
 
 
 def unknown_tag(tag: int) -> AmqpError:

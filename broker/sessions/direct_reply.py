@@ -4,7 +4,9 @@ from typing import Final, final
 
 from leveret.broker.core.counters import REFUSED
 from leveret.broker.core.message import Message
+from leveret.broker.core.turns import Waiters
 from leveret.broker.lanes.entry import entry_for
+from leveret.broker.lanes.numbers import EVICTED_LANE
 from leveret.broker.operations.operations import generated_name
 from leveret.broker.routing.destinations import KEEP, REFUSE, Sink
 from leveret.broker.routing.router import Router
@@ -24,7 +26,19 @@ class ReplyConsumer(Sink):
         self.tag = tag
         self._wire_tag = short_string(tag)
         self._deliveries = deliveries
+        self._router = router
         self._tap = router.tap
+
+    def close(self) -> None:
+        self.deleted = True
+        self._router.set_name(self.name, None)
+        self.on_room().wake()
+
+    def on_room(self) -> Waiters:
+        return self._deliveries.output.room_waiters()
+
+    def lane_for(self, message: Message) -> int:
+        return EVICTED_LANE  # No reply is stored.
 
     def refuses(self, message: Message) -> bool:
         return self._deliveries.output.overrun > _MAX_UNREAD_BYTES
@@ -35,8 +49,9 @@ class ReplyConsumer(Sink):
         self.losses.drop(REFUSED)
         return REFUSE
 
-    def put(self, message: Message, position: int) -> None:
+    def put(self, message: Message, position: int) -> bool:
         if self._tap.on:
             entry, party = entry_for(message, 0, 0, False), self._deliveries.party
             self._tap.delivered(self, entry, message.header, party, self.tag, True)
         self._deliveries.send_reply(self._wire_tag, message)
+        return False

@@ -1,12 +1,10 @@
-"""The event exchange's news of logins, connections, channels and consumers.
+"""The event exchange's news of channels and consumers.
 
 RabbitMQ ties these together by Erlang process ids. In those headers we give the names that the
 HTTP API knows them by.
 """
 
-from leveret.broker.amqp.handshake import Handshake
 from leveret.broker.core.party import Party
-from leveret.broker.core.settings import Address
 from leveret.broker.sessions.deliveries import Subscription
 from leveret.broker.state.events import Arguments, Facts
 from leveret.broker.state.vhost import VirtualHost
@@ -14,35 +12,6 @@ from leveret.broker.state.vhost import VirtualHost
 
 def _channel_name(party: Party) -> str:
     return f"{party.connection} ({party.channel})"
-
-
-def socket_facts(handshake: Handshake, peer: Address, local: Address, is_tls: bool) -> Facts:
-    return {
-        "auth_mechanism": handshake.mechanism,
-        "host": local.host,
-        "port": local.port,
-        "peer_host": peer.host,
-        "peer_port": peer.port,
-        "protocol": "{0,9,1}",
-        "ssl": is_tls,
-    }
-
-
-def connection_facts(handshake: Handshake, name: str, node: str) -> Facts:
-    """The connection must have opened its virtual host."""
-    assert handshake.user is not None and handshake.vhost is not None
-    return {
-        "name": name,
-        "pid": name,
-        "node": node,
-        "type": "network",
-        "user": handshake.user.name,
-        "vhost": handshake.vhost.name,
-        "channel_max": handshake.channel_max,
-        "frame_max": handshake.frame_max,
-        "timeout": handshake.heartbeat,
-        "client_properties": Arguments(handshake.client_properties),
-    }
 
 
 def channel_event(key: str, vhost: VirtualHost, party: Party) -> None:

@@ -5,9 +5,8 @@ from collections.abc import Callable
 from typing import Final, final
 
 from leveret.broker.core.context import Context
-from leveret.broker.core.turns import Turns
-from leveret.protocol.frames import FRAME_MIN, METHOD
-from leveret.protocol.writer import FrameWriter, Piece
+from leveret.broker.core.turns import Turns, Waiters
+from leveret.protocol.buffer import Buffer, Piece
 from leveret.storage.store import Store
 
 # Gathering more than this before a write would only leave the peer idle meanwhile.
@@ -30,14 +29,16 @@ class Watcher:
 
 @final
 class Flusher:
-    """Writes to each connection that has output once, at the end of the turn."""
+    """Writes to each connection that has output once, at the end of the turn.
 
-    def __init__(self, turns: Turns, watcher: Watcher) -> None:
+    Messages go out only while `may_deliver` holds, which in a cluster is while this node has the
+    lease. It is asked just before each write, since the process may have been frozen meanwhile.
+    """
+
+    def __init__(self, turns: Turns, watcher: Watcher, may_deliver: Callable[[], bool]) -> None:
         self.watcher = watcher
         self.more_follows = False  # Another turn comes at once, so the write can wait for it.
-        # In a cluster, deliveries go out only while this holds. It is asked just before each write,
-        # since the process may have been frozen since the turn began.
-        self.has_lease: Callable[[], bool] | None = None
+        self.may_deliver = may_deliver
         self._without_lease: dict[Output, None] = {}
         self._turns = turns
         self._due: list[Output] = []
@@ -54,9 +55,6 @@ class Flusher:
     def flush(self) -> None:
         while self._due:
             self._due.pop().end_turn()
-
-    def may_deliver(self) -> bool:
-        return self.has_lease is None or self.has_lease()
 
     def holds_back(self, output: "Output") -> bool:
         if not output.delivers or self.may_deliver():
@@ -75,9 +73,14 @@ class Output:
     """`on_room` is called when congestion has passed."""
 
     def __init__(
-        self, flusher: Flusher, context: Context, transport: Transport, on_room: Callable[[], None]
+        self,
+        flusher: Flusher,
+        context: Context,
+        transport: Transport,
+        buffer: Buffer,
+        on_room: Callable[[], None],
     ) -> None:
-        self.writer = FrameWriter(FRAME_MIN)
+        self._buffer = buffer
         self.congested = False
         self.overrun = 0  # Bytes written while congested: replies, to a peer that does not read.
         self.sent_bytes = 0
@@ -89,6 +92,8 @@ class Output:
         self._bodies: list[bytes] = []  # The large ones that may not have left yet.
         self._transport = transport
         self._on_room = on_room
+        self._turns = context.turns
+        self._waiters: Waiters | None = None
         self._due = False
         self._later: list[Callable[[], None]] = []
         self._held: list[tuple[int, list[Piece]]] = []  # Each waits for a batch.
@@ -97,16 +102,12 @@ class Output:
         self._closed = False
         self._then: Callable[[], None] | None = None
 
-    def method(self, channel: int, payload: bytes) -> None:
-        self.writer.frame(METHOD, channel, payload)
-        self.wrote()
-
     def wrote(self) -> None:
-        """Call after using `writer`."""
+        """Call after writing to the buffer."""
         if not self._due:
             self._due = True
             self._flusher.add(self)
-        if self.writer.copied() >= _WRITE_BYTES or self.writer.size() >= _UNCOPIED_WRITE_BYTES:
+        if self._buffer.copied() >= _WRITE_BYTES or self._buffer.size() >= _UNCOPIED_WRITE_BYTES:
             self.flush(True)
 
     def write_later(self, write: Callable[[], None]) -> None:
@@ -136,8 +137,8 @@ class Output:
             self._memory.count_unsent(self._bodies.pop(), -1)
 
     def flush(self, more_follows: bool = False) -> None:
-        size = self.writer.size()
-        pieces = self.writer.take(more_follows)  # Even with nothing to send, to free its buffer.
+        size = self._buffer.size()
+        pieces = self._buffer.take(more_follows)  # Even with nothing to send, to free its buffer.
         if not size:
             return
         if self.congested:
@@ -203,6 +204,12 @@ class Output:
         self._held = []
         self.delivers = False
 
+    def room_waiters(self) -> Waiters:
+        """Waiters that are woken when congestion has passed."""
+        if self._waiters is None:
+            self._waiters = Waiters(self._turns)
+        return self._waiters
+
     def set_socket_full(self, full: bool) -> None:
         self._socket_full = full
         self._update()
@@ -214,3 +221,5 @@ class Output:
             self.overrun = 0
             self.forget_bodies()
             self._on_room()
+            if self._waiters is not None:
+                self._waiters.wake()

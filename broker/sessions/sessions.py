@@ -1,15 +1,13 @@
-"""All of a broker's AMQP connections, and what is done for all of them at once."""
+"""The one list of a broker's connections, in every protocol, and what is done for them all."""
 
 import logging
 import resource
 from asyncio import Transport
 from collections.abc import Callable
 
-from leveret.broker.amqp.connection import Connection
-from leveret.broker.amqp.session import Session
 from leveret.broker.core.clock import SECOND
-from leveret.broker.core.settings import Origin
-from leveret.broker.sessions.output import Flusher, Watcher
+from leveret.broker.sessions.output import Flusher
+from leveret.broker.sessions.session import Session
 from leveret.broker.state.node import Node
 from leveret.protocol.errors import AmqpError
 
@@ -22,13 +20,11 @@ _SPARE_DESCRIPTORS = 64
 log = logging.getLogger("leveret.connection")
 
 
-class Server:
-    """`connect` is the protocol factory for a listener."""
-
-    def __init__(self, node: Node, watcher: Watcher) -> None:
+class Sessions:
+    def __init__(self, node: Node, flusher: Flusher) -> None:
         self.node = node
-        self.flusher = Flusher(node.turns, watcher)
-        self.sessions: dict[Session, None] = {}
+        self.flusher = flusher
+        self.all: dict[Session, None] = {}
         # For tests only: told of an error that closes a channel or, with 0, a connection.
         self.on_error: Callable[[Session, int, AmqpError], None] | None = None
         self.connections_opened = self.connections_closed = 0
@@ -46,7 +42,7 @@ class Server:
 
     @property
     def is_full(self) -> bool:
-        return 0 < self.max_connections <= len(self.sessions)
+        return 0 < self.max_connections <= len(self.all)
 
     @property
     def max_connections(self) -> int:
@@ -56,20 +52,15 @@ class Server:
         wanted = self.node.settings.connection_max
         return room if wanted is None or 0 < room < wanted else wanted
 
-    def connect(self, origin: Origin | None = None) -> Connection:
-        connection = Connection(self, self.flusher)
-        connection.origin = origin
-        return connection
-
     def add(self, session: Session) -> None:
-        self.sessions[session] = None
+        self.all[session] = None
         if self.node.context.stopping:
             session.drop("the broker is restarting")
         elif self.suspended:
             session.drop(self.suspended)
-        elif 0 < self.max_connections < len(self.sessions):
-            session.connection.deaf = True
-            session.connection.transport.abort()
+        elif 0 < self.max_connections < len(self.all):
+            session.wire.deaf = True
+            session.wire.transport.abort()
             if self.node.clock.real - self._refused_at > SECOND:
                 self._refused_at = self.node.clock.real
                 limit = "the limit on open files allows %d; raise 'ulimit -n'"
@@ -78,8 +69,8 @@ class Server:
                 log.warning("refusing connections: " + limit, self.max_connections)
 
     def remove(self, session: Session) -> None:
-        self.sessions.pop(session, None)
-        if not self.sessions and self.on_empty:
+        self.all.pop(session, None)
+        if not self.all and self.on_empty:
             self.on_empty()
 
     def note_error(self, session: Session, channel: int, error: AmqpError) -> None:
@@ -87,14 +78,11 @@ class Server:
             self.on_error(session, channel, error)
 
     def _alarms_changed(self) -> None:
-        for session in self.sessions:
-            session.connection.alarmed = alarmed = bool(self.node.alarms.reason(session.vhost))
-            session.connection.make_room()
-            if not alarmed:
-                session.unblock()
+        for session in self.all:
+            session.follow_alarms()
 
     def _check_rights(self) -> None:
-        for session in list(self.sessions):
+        for session in list(self.all):
             session.check_rights()
 
     def _tick(self) -> None:
@@ -104,19 +92,19 @@ class Server:
         share = self._ticks % _ROUNDS
         self._ticks += 1
         if not share:
-            self._unvisited = list(self.sessions)
+            self._unvisited = list(self.all)
         for session in self._unvisited[share::_ROUNDS]:
-            if session in self.sessions:
+            if session in self.all:
                 session.tick(clock.steady)
 
     def close_all(self, error: AmqpError) -> None:
         with self.node.turns:
-            for session in list(self.sessions):
+            for session in list(self.all):
                 session.close(error)
 
     def drop_all(self, why: str) -> None:
         with self.node.turns:
-            for session in list(self.sessions):
+            for session in list(self.all):
                 session.drop(why)
 
     def release(self) -> None:

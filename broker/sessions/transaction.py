@@ -3,7 +3,6 @@
 One that fits in a turn is committed in that turn, and so in one batch. A larger one is staged.
 """
 
-from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Final, final
@@ -15,11 +14,12 @@ from leveret.broker.core.jobs import Steps
 from leveret.broker.core.message import Message
 from leveret.broker.core.turns import BYTES_PER_UNIT_SHIFT, Chore, Waiters
 from leveret.broker.lanes.entry import Entry
-from leveret.broker.lanes.numbers import STAGED_ANSWERS
+from leveret.broker.lanes.numbers import STAGED_ANSWERS, STAGED_ROUTES
 from leveret.broker.lanes.staging import Staging
 from leveret.broker.queues.handovers import Ranges
 from leveret.broker.routing.destinations import Sink
-from leveret.broker.routing.router import AWAITS_SYNC, Route, Router
+from leveret.broker.routing.promised import encode_route, renewed
+from leveret.broker.routing.router import AWAITS_SYNC, CROWDED, Route, Router
 from leveret.broker.sessions.deliveries import (
     ACK,
     REQUEUE,
@@ -34,6 +34,7 @@ _PUBLISH_UNITS: Final = 12
 _COPY_UNITS: Final = 4
 _ANSWER_UNITS: Final = 8
 _POINTER_BYTES: Final = 8
+_WAY_BYTES: Final = 500
 _ANSWER_BYTES: Final = 160
 _STAGED_AT_ONCE: Final = 2048
 _ANSWERS_PER_STEP: Final = 12
@@ -46,7 +47,8 @@ Send = Callable[[Message, Route, bool], int]
 class _Way:
     """A route, and the staged messages that take it."""
 
-    def __init__(self, route: Route, mandatory: bool) -> None:
+    def __init__(self, number: int, route: Route, mandatory: bool) -> None:
+        self.number = number
         self.route = route
         self.mandatory = mandatory
         self.count = 0
@@ -82,7 +84,7 @@ class Transaction:
         self._publishes: list[tuple[Message, Route, bool]] = []  # The flag is `mandatory`.
         self._staging: Staging | None = None
         self._ways: dict[tuple[object, ...], _Way] = {}
-        self._staged: deque[_Way] = deque()  # One for each staged message.
+        self._numbered: list[_Way] = []
         self._reserved = False
         self._ended = False
 
@@ -116,7 +118,6 @@ class Transaction:
             self._hold(size)
             self._publishes.append((message, route, mandatory))
         else:
-            self._hold(_POINTER_BYTES)
             self._stage(self._open_staging(), message, route, mandatory)
 
     def _open_staging(self) -> Staging:
@@ -133,11 +134,13 @@ class Transaction:
         key = (route.exchange, route.duplicate, route.filters is None, mandatory, *route.sinks)
         way = self._ways.get(key)
         if way is None:
-            way = self._ways[key] = _Way(route, mandatory)
+            way = self._ways[key] = _Way(len(self._numbered), route, mandatory)
+            self._numbered.append(way)
+            staging.add_record(STAGED_ROUTES, encode_route(route), b"")
+            self._hold(_WAY_BYTES + 2 * _POINTER_BYTES * len(route.sinks))
         way.count += 1
         way.size += len(message.body)
-        self._staged.append(way)
-        staging.add_message(message)
+        staging.add_message(message, way.number)
 
     def answer(self, tag: int, multiple: bool, verdict: int) -> None:
         if tag and (tag <= self.answered_through or tag in self.answered):
@@ -172,15 +175,15 @@ class Transaction:
     def commit(self, done: Chore) -> Waiters | None:
         """If any queue is too full, none of it is done. Otherwise it ends with a call of `done`.
 
-        If that is in a later turn, the channel must wait for what this returns.
+        The channel must wait for what this returns: for a later turn, or for a crowded queue.
         """
         answered = len(self.answered)
         if self.answered_through:
             answered += self._deliveries.unacked.count_through(self.answered_through)
         if self._staging is None and answered * _ANSWER_UNITS <= self._most_units:
-            self._commit_now()
+            crowded = self._commit_now()
             done()
-            return None
+            return crowded
         staging = self._open_staging()
         self._reserve()
         finished = Waiters(self._context.turns)
@@ -190,38 +193,28 @@ class Transaction:
         turns.soon(Steps(turns, self._stage_answers(staging), carry_out).run)
         return finished
 
-    def _commit_now(self) -> None:
+    def _commit_now(self) -> Waiters | None:
         by_sink: dict[Sink, list[Message]] = {}
         for message, found, mandatory in self._publishes:
             restart_expiry(message, self._context.clock.now)
-            for sink in self._remaining(found, message, mandatory).sinks:
+            for sink in renewed(self._router, found, message, mandatory).sinks:
                 by_sink.setdefault(sink, []).append(message)
         if not all(sink.takes_all(messages) for sink, messages in by_sink.items()):
             raise _refused()
         outcome = 0
+        crowded: Waiters | None = None
         for message, found, mandatory in self._publishes:
-            outcome |= self._send(message, self._remaining(found, message, mandatory), mandatory)
+            route = renewed(self._router, found, message, mandatory)
+            flags = self._send(message, route, mandatory)
+            outcome |= flags
+            if flags & CROWDED:
+                crowded = route.crowding() or crowded
         deliveries = self._deliveries
         stored_answers = deliveries.stored_answers
         deliveries.answer_all(self.answers, True)
         if outcome & AWAITS_SYNC or deliveries.stored_answers != stored_answers:
             deliveries.output.hold_for(self._context.store.batch)
-
-    def _remaining(self, route: Route, message: Message, mandatory: bool) -> Route:
-        """What is left of a route that was found when the message was published."""
-        if route.filters is not None and not route.exchange.deleted:
-            left = self._router.route(route.exchange, message, mandatory, route.cause)
-        else:
-            left = Route(route.exchange, route.cause)
-            for sink in route.sinks:
-                # A queue may have been deleted and declared again.
-                heir = self._router.by_name.get(sink.name) if sink.is_queue else None
-                if heir is not None or not sink.deleted:
-                    left.sinks.append(heir or sink)
-            left.duplicate = route.duplicate
-        left.sender = route.sender
-        left.promised = True
-        return left
+        return crowded
 
     # Committing over several turns
 
@@ -277,11 +270,12 @@ class Transaction:
         else:
             answered.add(send)
 
-    def _send_staged(self, message: Message) -> None:
-        way = self._staged.popleft()
+    def _send_staged(self, message: Message, number: int) -> Waiters | None:
+        way = self._numbered[number]
         way.reserve(-1, -len(message.body))
         restart_expiry(message, self._context.clock.now)
-        self._send(message, self._remaining(way.route, message, way.mandatory), way.mandatory)
+        route = renewed(self._router, way.route, message, way.mandatory)
+        return route.crowding() if self._send(message, route, way.mandatory) & CROWDED else None
 
     def _finish(self, staging: Staging, done: Chore) -> None:
         if staging.committed_at:

@@ -1,43 +1,93 @@
-"""A client's socket, as an asyncio protocol: when it is read, and where its output goes."""
+"""A socket, as an asyncio protocol: when it is read, and where its output goes."""
 
+from abc import abstractmethod
 from asyncio import Transport
 from functools import partial
+from typing import Final
 
-from leveret.broker.amqp.channel import Channel
 from leveret.broker.core.context import Context
 from leveret.broker.core.settings import Origin
-from leveret.broker.core.turns import Waiters
+from leveret.broker.core.turns import BYTES_PER_UNIT_SHIFT, SHARE, Waiters
 from leveret.broker.sessions.output import CONGESTED_BYTES, Flusher, Output
-from leveret.broker.sessions.pauses import NOT_READING
-from leveret.protocol.frames import Framer
+from leveret.broker.sessions.pauses import BACKLOGGED, NOT_READING, YIELDED
+from leveret.protocol.buffer import Buffer
+
+# A stored message counts for this much so that turns end sooner: the log's thread gets the
+# interpreter only between turns, and confirms go out only then.
+_STORED_UNITS: Final = 80
+# The loop reads on for as long as a read fills its buffer, so those reads share one turn.
+_FULL_READ: Final = 256_000
+_MAX_UNREAD_REPLIES: Final = 8 << 20
 
 
 class Wire:
-    """`Connection` adds what is done with the frames."""
+    """All that one read brings is taken in one turn. A protocol says what is done with it."""
 
-    def __init__(self, context: Context, flusher: Flusher) -> None:
+    def __init__(self, context: Context, flusher: Flusher, buffer: Buffer) -> None:
         self.context = context
         self.turns = context.turns
         self.flusher = flusher
-        self.framer = Framer(context.settings.frame_max)
-        self.channels: dict[int, Channel] = {}  # The open ones.
-        self.last_channel: Channel | None = None  # That of the last frame.
         self.half_sent = 0  # The bytes of all its unfinished messages.
         self.origin: Origin | None = None
         self.pauses = 0
         self.alarmed = False
         self.received_bytes = 0
         self.reads = 0
-        self.greeted = False
         self.deaf = False  # What still comes in is dropped.
+        self._buffer = buffer
+        self._carried = 0  # What the reads just before this one have spent.
+
+    # What a protocol decides. Each is called within a turn.
+
+    @abstractmethod
+    def opened(self) -> None: ...
+
+    @abstractmethod
+    def feed(self, data: bytes) -> None:
+        """Keep it for `take_input`."""
+
+    @abstractmethod
+    def take_input(self) -> None:
+        """Serve what has been fed, in steps, until it runs out or there is a pause."""
+
+    @abstractmethod
+    def has_room(self) -> None:
+        """The output is no longer congested."""
+
+    @abstractmethod
+    def lost(self, error: Exception | None) -> None: ...
+
+    # asyncio's calls
 
     def connection_made(self, transport: Transport) -> None:
         transport.set_write_buffer_limits(CONGESTED_BYTES)
         self.transport = transport
-        self.output = Output(self.flusher, self.context, transport, self.make_room)
+        self.output = Output(self.flusher, self.context, transport, self._buffer, self.make_room)
+        with self.turns:
+            self.opened()
+
+    def data_received(self, data: bytes) -> None:
+        self.received_bytes += len(data)
+        self.reads += 1
+        if self.deaf:
+            return
+        turns = self.turns
+        self.flusher.more_follows = full = len(data) >= _FULL_READ
+        with turns:
+            self.feed(data)
+            turns.spent += self._carried + (len(data) >> BYTES_PER_UNIT_SHIFT)
+            self.take_input()
+            self._carried = turns.spent if full and not self.pauses else 0
+        self.flusher.more_follows = False
 
     def eof_received(self) -> None:
         pass
+
+    def connection_lost(self, error: Exception | None) -> None:
+        with self.turns:
+            self.deaf = True
+            self.lost(error)
+            self.output.forget_bodies()
 
     def pause_writing(self) -> None:
         self.output.set_socket_full(True)
@@ -45,14 +95,43 @@ class Wire:
     def resume_writing(self) -> None:
         self.output.set_socket_full(False)
 
+    # Flow control
+
     def make_room(self) -> None:
         """Its consumers may be able to take more."""
-        self.turns.soon(self._wake_consumers)
+        self.turns.soon(self._use_room)
 
-    def _wake_consumers(self) -> None:
-        for channel in list(self.channels.values()):
-            channel.deliveries.wake_all()
+    def _use_room(self) -> None:
+        self.has_room()
         self.resume(NOT_READING)
+
+    def end_step(self) -> None:
+        """After each request. Once the turn is used up, the other sockets go first."""
+        turns = self.turns
+        turns.end_step()
+        if (turns.is_spent() or turns.spent > SHARE) and not self.pauses:
+            self.pause(YIELDED)
+            if turns.is_spent():
+                # After a read, the loop makes one call before it looks at the other sockets again.
+                turns.call_soon(turns.call_soon, self.resume, YIELDED)
+            else:
+                turns.call_soon(self.resume, YIELDED)
+
+    def published(self, stored: bool, crowded: Waiters | None) -> None:
+        """Hold back a client that publishes faster than the disk, a queue or its own reading."""
+        if stored:
+            self.turns.spent += _STORED_UNITS
+        if crowded is not None:
+            self.pause_until(BACKLOGGED, crowded)
+        elif stored and self.context.store.is_backlogged():
+            self.pause(BACKLOGGED)
+            self.turns.when_room(partial(self.resume, BACKLOGGED))
+        else:
+            self.replied()
+
+    def replied(self) -> None:
+        if self.output.overrun > _MAX_UNREAD_REPLIES:
+            self.pause(NOT_READING)
 
     def pause(self, reason: int) -> None:
         if not self.pauses and not self.transport.is_closing():
@@ -70,12 +149,4 @@ class Wire:
         self.pauses &= ~reason
         if not self.pauses and not self.transport.is_closing():
             self.transport.resume_reading()
-            self.take_frames()
-
-    def take_frames(self) -> None:
-        raise NotImplementedError
-
-    def forget_channel(self, channel: Channel) -> None:
-        self.channels.pop(channel.number, None)
-        self.last_channel = None
-        self.half_sent -= channel.received
+            self.take_input()

@@ -13,13 +13,17 @@ from leveret.broker.lanes.numbers import (
     HANDOVER_LANE,
     STAGED_ANSWERS,
     STAGED_DEFINITIONS,
+    STAGED_ROUTES,
     lane_number,
 )
 from leveret.broker.lanes.recovered import Recovered
 from leveret.broker.lanes.staging import Staging, committed
 from leveret.broker.queues.delays import Delays
 from leveret.broker.queues.handovers import label_of, ranges_of
-from leveret.broker.routing.router import PUBLISH
+from leveret.broker.routing.promised import decode_route, renewed
+from leveret.broker.routing.router import PUBLISH, Route
+from leveret.broker.routing.tap import DROPPED
+from leveret.broker.routing.transfer import AS_PUBLISHED, NO_ROUTE, Transfer
 from leveret.broker.state.events import EVENT_EXCHANGE
 from leveret.broker.state.records import KINDS, CleanStop, ExchangeRecord, QueueRecord, decode
 from leveret.broker.state.registry import Dangling, Registry
@@ -88,23 +92,29 @@ def _finish_transaction(
                     stretch.settle(store)
     if vhost := registry.vhosts.get(staging.vhost):
         recovered.fill(staging.messages)
-        context.turns.soon(partial(staging.send_messages, partial(_send, vhost), staging.end))
+        routes = []
+        for record in recovered.records(lane_number(staging.owner, STAGED_ROUTES)):
+            staging.adopt(record)
+            routes.append(decode_route(vhost.router, record.envelope))
+        send = partial(_send, vhost, routes)
+        context.turns.soon(partial(staging.send_messages, send, staging.end))
     else:
         staging.end()
 
 
-def _send(vhost: VirtualHost, message: Message) -> None:
-    """By today's bindings, since the route that it had was known only to its channel."""
+def _send(vhost: VirtualHost, routes: list[Route], message: Message, number: int) -> None:
     router = vhost.router
     restart_expiry(message, vhost.context.clock.now)
     message.redelivered = True  # It may have been sent on and delivered just before the crash.
-    exchange = router.exchange_or_dead_end(address_exchange(message.address))
-    route = router.route(exchange, message, False, PUBLISH)
-    route.promised = True
-    if not route.sinks and route.duplicate is None:
-        exchange.losses.drop(UNROUTABLE)
-        router.note_unroutable(message, PUBLISH, False, "")
-    router.move(message, route)
+    if number < len(routes):
+        found = routes[number]
+    else:  # Format 3 kept no routes, and has a time in place of the number.
+        exchange = router.exchange_or_dead_end(address_exchange(message.address))
+        found = router.route(exchange, message, False, PUBLISH)
+    transfer = Transfer(message, renewed(router, found, message, False), AS_PUBLISHED)
+    if transfer.outcome == NO_ROUTE:
+        router.strand(message, PUBLISH, DROPPED, UNROUTABLE, found.exchange.losses)
+    transfer.carry_out(router, True)
 
 
 def _define(context: Context, registry: Registry, recovered: Recovered) -> dict[int, int] | None:

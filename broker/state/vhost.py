@@ -11,7 +11,6 @@ from leveret.broker.core.context import Context
 from leveret.broker.core.counters import DELETED, Losses, Sizes, Traffic
 from leveret.broker.core.turns import Waiters
 from leveret.broker.lanes.deduplication import SeenIds
-from leveret.broker.queues.arguments import STREAM
 from leveret.broker.queues.delays import Delays
 from leveret.broker.queues.outbox import Outbox
 from leveret.broker.queues.queue import Queue
@@ -71,7 +70,7 @@ def _is_federable(target: Queue | Exchange) -> bool:
     """What a link has made is not, nor is a stream, or a queue whose name no upstream takes."""
     if isinstance(target, Exchange):
         return not target.internal
-    is_plain = target.kind != STREAM and PURPOSE not in target.arguments
+    is_plain = not target.is_replayable() and PURPOSE not in target.arguments
     return is_plain and not target.name.startswith("amq.")
 
 

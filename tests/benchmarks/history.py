@@ -11,6 +11,7 @@ import time
 
 import uvloop
 
+from leveret.broker.access.principal import OPERATOR
 from leveret.broker.core.counters import Traffic
 from leveret.broker.core.settings import MIB, Settings
 from leveret.broker.management.history import TICK_SECONDS
@@ -47,11 +48,11 @@ async def measure(count=50_000, busy=50_000, ticks=100):
     now = time.time()
     service = Service(Settings(listeners=[]), now=lambda: now)
     await service.start()
-    operations, names = Operations(service.node, "/", None), [f"q{n}" for n in range(count)]
+    operations, names = Operations(service.node, "/", OPERATOR), [f"q{n}" for n in range(count)]
     for name in names:
         operations.declare_queue(name, False, False, False, {"x-max-length": b"b\x01"})
     Collector(lambda: service)  # As in `leveret serve`.
-    rates, costs = Rates(service.server), []
+    rates, costs = Rates(service.sessions), []
     publish_to(operations, names)
     for _ in range(ticks):
         publish_to(operations, names[:busy])

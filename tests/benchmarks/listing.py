@@ -17,6 +17,7 @@ import pika
 import requests
 import uvloop
 
+from leveret.broker.access.principal import OPERATOR
 from leveret.broker.core.settings import Address, Settings
 from leveret.broker.operations.operations import Operations
 from leveret.broker.runtime.service import COMPILED, Service
@@ -61,7 +62,7 @@ async def measure(count):
     anywhere = [Address("127.0.0.1", 0)]
     service = Service(Settings(listeners=anywhere, management_listeners=anywhere))
     await service.start()
-    operations = Operations(service.node, "/", None)
+    operations = Operations(service.node, "/", OPERATOR)
     for number in random.sample(range(count), count):
         operations.declare_queue(f"queue-{number}", True, False, False, {})
         operations.bind("amq.direct", "queue", f"queue-{number}", str(number), {})

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import uvloop
 
+from leveret.broker.access.principal import OPERATOR
 from leveret.broker.core.counters import Traffic
 from leveret.broker.core.settings import MIB, Address, Settings
 from leveret.broker.operations.operations import Operations
@@ -27,7 +28,7 @@ from tests.support.api import Api
 
 
 async def fill(service, queue, count, body, properties_of=lambda number: {"delivery_mode": 2}):
-    publisher = Publisher(Operations(service.node, "/", None), Traffic(), None)
+    publisher = Publisher(Operations(service.node, "/", OPERATOR), Traffic(), None)
     for first in range(0, count, 5000):
         with service.node.turns:
             for number in range(first, min(first + 5000, count)):
@@ -50,7 +51,7 @@ async def report(api, label, *request):
 
 
 async def among_queues(service, api, count):
-    operations = Operations(service.node, "/", None)
+    operations = Operations(service.node, "/", OPERATOR)
     for number in range(count):
         with service.node.turns:
             operations.declare_queue(f"q{number}", False, False, False, {"x-max-length": b"b\x09"})

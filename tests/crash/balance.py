@@ -338,9 +338,9 @@ class Yard:
     def unacked(self, vhost):
         return sum(
             channel.deliveries.unacked.count
-            for session in self.machine.server.sessions
-            if session.handshake.vhost is vhost
-            for channel in session.connection.channels.values()
+            for session in self.machine.sessions.all
+            if session.vhost is vhost
+            for channel in session.channels.values()
         )
 
     def end(self):

@@ -108,7 +108,7 @@ class Peer:
         self.is_open = True
         self.unconfirmed, self.confirmed = deque(), 0
         self.kept = []
-        self.client = client = Client(loop, service.server.connect(), self.on_event, "/")
+        self.client = client = Client(loop, service.connect(), self.on_event, "/")
         world.clients.append(client)
         client.write(PROTOCOL_HEADER)
         client.send("connection.start-ok", mechanism="PLAIN", response="\0guest\0guest")

@@ -3,6 +3,7 @@
 import dataclasses
 import struct
 
+from leveret.broker.access.principal import OPERATOR
 from leveret.broker.core.coroutines import InTurns
 from leveret.broker.operations.administration import Administration
 from leveret.broker.operations.operations import Operations
@@ -29,7 +30,7 @@ class Machine:
         except BaseException:
             loop.close()
             raise
-        self.node, self.server = self.service.node, self.service.server
+        self.node, self.sessions = self.service.node, self.service.sessions
         self.admin = Administration(self.node)
         loop.spawn(self._report_failure(on_failure))
 
@@ -42,10 +43,10 @@ class Machine:
             if self._alive:
                 on_event(method)
 
-        return Client(self.loop, self.server.connect(), while_alive, vhost).login()
+        return Client(self.loop, self.service.connect(), while_alive, vhost).login()
 
     def operations(self, vhost="/"):
-        return Operations(self.node, vhost, None)
+        return Operations(self.node, vhost, OPERATOR)
 
     async def request(self, work):
         """Run a coroutine as the HTTP API would: in turns, and then wait for the disk."""
@@ -64,7 +65,7 @@ class Machine:
 
     def __exit__(self, *_):
         self._alive = False
-        self.server.release()
+        self.sessions.release()
         self.node.release()
         self.loop.close()
 

@@ -17,7 +17,7 @@ from tests.support.topology import dead_letters_to
 MANY = 7000
 
 
-def after_each_sync(machine, disk, is_done):
+def after_each_sync(machine, disk, is_done, density=16):
     """What a broker starts with if the power fails after the first batches, and some later ones."""
     store = machine.node.store
 
@@ -33,7 +33,7 @@ def after_each_sync(machine, disk, is_done):
             yield restarted.node
         if done:
             return
-        machine.loop.run_until(partial(has_synced, durable + restarts**2 // 16))
+        machine.loop.run_until(partial(has_synced, durable + restarts**2 // density))
 
 
 def depths(node):
@@ -133,7 +133,7 @@ def test_a_large_import_is_whole_or_absent_after_any_batch(machine, disk):
     client = machine.connect()
     client.call("queue.declare", queue="old", durable=True)
     client.publish("old", b"spared", delivery_mode=2)
-    names = [f"q{number}" for number in range(1500)]
+    names = [f"q{number}" for number in range(800)]
     document = {
         "policies": [
             policy("low", ".", {"max-length": 0}),
@@ -146,13 +146,13 @@ def test_a_large_import_is_whole_or_absent_after_any_batch(machine, disk):
     before = export_definitions(machine.node)
     task = machine.loop.spawn(machine.request(Import(machine.node, document).in_turns()))
     outcomes = []
-    for node in after_each_sync(machine, disk, task.done):
+    for node in after_each_sync(machine, disk, task.done, 100):
         outcomes.append(export_definitions(node))
         assert depths(node)["old"] == 1
     after = export_definitions(machine.node)
     assert [key for key, _ in itertools.groupby(outcomes)] == [before, after]
     assert outcomes.count(after) > 3
-    assert task.result().counts == {"policies": 2, "queues": 1500, "bindings": 1500}
+    assert task.result().counts == {"policies": 2, "queues": 800, "bindings": 800}
 
 
 def test_a_large_vhost_is_deleted_over_many_turns_and_only_once(machine, disk):

@@ -15,14 +15,14 @@ FIXES = {
     ),
     "a delayed message waits for room": (
         "queues/forwarding.py",
-        "(self.cause == DELAY and not full.dead_letters_refused())",
+        "(self.cause == DELAY and not sink.dead_letters_refused())",
         "False",
     ),
     "an exchange's name is no cycle": ("queues/forwarding.py", "s.is_queue and s.name", "s.name"),
     "at-least-once keeps a cycle": (
         "queues/outbox.py",
-        "if forwarding.at_least_once and not self.source.deleted:",
-        "if forwarding.at_least_once and forward.dead_end != 'cycle' and not self.source.deleted:",
+        "is_kept = forwarding.at_least_once and may_keep",
+        "is_kept = forwarding.at_least_once and may_keep and forward.dead_end != 'cycle'",
     ),
     "the default limit needs an exchange": (
         "queues/quorum.py",

@@ -53,12 +53,12 @@ def test_connections_queues_and_bindings_leak_nothing(caplog):
         # Anything kept of each life would add a block for each, at least.
         assert blocks_after(range(400, 1000)) - warm < 400
         assert machine.node.context.memory.used == 0
-        assert not machine.server.sessions and not machine.node.vhosts["/"].queues
+        assert not machine.sessions.all and not machine.node.vhosts["/"].queues
 
 
 def test_a_deleted_queue_is_not_held_until_the_next_sample():
     with Machine(Settings(), MemoryDisk(), pytest.fail) as machine:
-        rates, client = Rates(machine.server), machine.connect()
+        rates, client = Rates(machine.sessions), machine.connect()
         client.call("queue.declare", queue="q")
         client.publish("q", b"")
         client.call("basic.qos")

@@ -6,6 +6,7 @@ import json
 import pytest
 
 from leveret.broker.access.logins import LoginRefused
+from leveret.broker.access.principal import OPERATOR
 from leveret.broker.core.clock import Clock
 from leveret.broker.core.settings import Settings
 from leveret.broker.definitions.document import read_definitions
@@ -68,7 +69,7 @@ def test_one_vhost_goes_into_another_without_its_users(node):
 
 
 def test_exclusive_queues_and_their_bindings_are_not_exported(node):
-    operations = Operations(node, "/", None, object())
+    operations = Operations(node, "/", OPERATOR, object())
     operations.declare_queue("mine", False, True, False, {})
     operations.bind("amq.fanout", "queue", "mine", "", {})
     export = export_definitions(node)

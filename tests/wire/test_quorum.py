@@ -1,5 +1,6 @@
 """What a client can see of `x-queue-type: quorum`."""
 
+import pika
 import pytest
 
 from tests.support.amqp import (
@@ -308,10 +309,16 @@ def test_reject_publish_nacks_and_keeps_what_it_acked(channel, quorum):
     assert len(acked) >= 2 and drain(channel, queue) == acked
 
 
-def test_reject_publish_dlx_acts_as_drop_head(channel, quorum):
-    queue = quorum({"x-max-length": 1, "x-overflow": "reject-publish-dlx"})
-    publish(channel, queue, b"a", b"b", b"c")
-    assert drain(channel, queue) == [b"c"]
+@pytest.mark.differs("RabbitMQ accepts this mode here, and drops from the head all the same")
+def test_reject_publish_dlx_refuses_and_dead_letters(channel, quorum):
+    dead = quorum({})
+    letters = {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": dead}
+    queue = quorum({"x-max-length": 1, "x-overflow": "reject-publish-dlx"} | letters)
+    channel.confirm_delivery()
+    publish(channel, queue, b"a")
+    with pytest.raises(pika.exceptions.NackError):
+        publish(channel, queue, b"b")
+    assert (drain(channel, queue), drain(channel, dead)) == ([b"a"], [b"b"])
 
 
 def test_prefetch_and_single_active_consumer(channel, quorum):

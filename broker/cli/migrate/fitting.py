@@ -1,6 +1,7 @@
 """Which of the source's objects the target can take, found out without changing the target."""
 
 import asyncio
+from abc import abstractmethod
 from collections.abc import Iterator
 
 from leveret.broker.cli.migrate.brokers import Broker, Object
@@ -31,9 +32,9 @@ def named(section: str, item: Object) -> str:
 class Fitting:
     """Objects must be tried in the order of their sections."""
 
+    @abstractmethod
     def try_out(self, section: str, item: Object) -> tuple[bool, list[str]]:
         """Whether it is taken, and what is to be said about it."""
-        raise NotImplementedError
 
     def close(self) -> None:
         pass

@@ -18,8 +18,8 @@ from leveret.broker.client.channel import Channel, Delivery
 from leveret.broker.client.errors import PeerError
 from leveret.broker.client.peer import call
 from leveret.broker.client.receipts import NACKED, TAKEN, Receipts
-from leveret.broker.operations.publisher import PUBLISH_INTO
 from leveret.protocol.errors import Code
+from leveret.protocol.extensions import PUBLISH_INTO
 from leveret.protocol.properties import USER_ID, with_property
 from leveret.protocol.strings import make_address, short_string, short_string_at
 from leveret.protocol.tables import Table, from_python

@@ -4,19 +4,19 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 
-from leveret.broker.amqp.channel import Channel
-from leveret.broker.amqp.session import Session
 from leveret.broker.lanes.entry import Entry
 from leveret.broker.management.controls.report import brief
 from leveret.broker.management.controls.scope import Scope
 from leveret.broker.operations.audit import counted
+from leveret.broker.sessions.channel import Channel
 from leveret.broker.sessions.deliveries import Subscription, subscription_of
+from leveret.broker.sessions.session import Session
 
 _MOST_LINES = 20
 
 
 def _channels(scope: Scope) -> list[tuple[Session, Channel]]:
-    return [(each, one) for each in scope.sessions() for one in each.connection.channels.values()]
+    return [(each, one) for each in scope.sessions() for one in each.channels.values()]
 
 
 def _is_behind(channel: Channel) -> bool:

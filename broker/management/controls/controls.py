@@ -5,6 +5,7 @@ import contextlib
 import time
 from collections.abc import AsyncIterator, Callable
 
+from leveret.broker.access.principal import OPERATOR
 from leveret.broker.core.clock import SECOND
 from leveret.broker.management.controls import settling
 from leveret.broker.management.controls.consumers import Answers, holders
@@ -56,10 +57,10 @@ class Controls:
     def _attach(self) -> None:
         """The history and the errors go on across a restart."""
         self._service.node.context.shared.on_sent = self._history.add
-        self._service.server.on_error = self._errors.add
+        self._service.sessions.on_error = self._errors.add
 
     def _scope(self, vhost: str | None) -> Scope:
-        return Scope(self._service.server, vhost)
+        return Scope(self._service.sessions, vhost)
 
     @contextlib.asynccontextmanager
     async def _alone(self) -> AsyncIterator[None]:
@@ -149,7 +150,7 @@ class Controls:
             return found
 
     async def _ready(self, queue: str, vhost: str) -> AsyncIterator[Message]:
-        operations = Operations(self._service.node, vhost, None)
+        operations = Operations(self._service.node, vhost, OPERATOR)
         async for _, entries in browse_queue(operations, queue):
             for entry in entries:
                 yield show(entry.loaded())
@@ -308,7 +309,7 @@ def _block(scope: Scope, blocked: bool) -> None:
 def _end_faults(scope: Scope) -> None:
     for vhost in scope.vhosts():
         vhost.context.nacks_ahead = 0
-        _block(Scope(scope.server, vhost.name), False)
+        _block(Scope(scope.connections, vhost.name), False)
     if scope.vhost is None:
         scope.node.context.shared.nacks_ahead = 0
         _block(scope, False)

@@ -4,7 +4,7 @@ from collections import defaultdict, deque
 from itertools import chain, count
 from typing import NamedTuple
 
-from leveret.broker.amqp.session import Session
+from leveret.broker.sessions.session import Session
 from leveret.protocol.errors import AmqpError
 
 MAX_ERRORS = 100

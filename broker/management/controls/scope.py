@@ -1,17 +1,17 @@
 """What a control acts on: one virtual host, or the whole broker."""
 
-from leveret.broker.amqp.session import Session
 from leveret.broker.core.clock import Clock, VhostClock
-from leveret.broker.sessions.sessions import Server
+from leveret.broker.sessions.session import Session
+from leveret.broker.sessions.sessions import Sessions
 from leveret.broker.state.vhost import VirtualHost
 
 
 class Scope:
     """With no name it is the whole broker. An unknown name raises LookupError."""
 
-    def __init__(self, server: Server, name: str | None) -> None:
-        self.server = server
-        self.node = node = server.node
+    def __init__(self, connections: Sessions, name: str | None) -> None:
+        self.connections = connections
+        self.node = node = connections.node
         self.name = name
         if name is not None and name not in node.vhosts:
             raise LookupError(f"no vhost {name!r}; there are {sorted(node.vhosts)}")
@@ -25,4 +25,4 @@ class Scope:
         return list(self.node.vhosts.values()) if self.vhost is None else [self.vhost]
 
     def sessions(self) -> list[Session]:
-        return [each for each in self.server.sessions if self.vhost in (None, each.vhost)]
+        return [each for each in self.connections.all if self.vhost in (None, each.vhost)]

@@ -8,10 +8,10 @@ import sys
 import termios
 import time
 
-from leveret.broker.amqp.session import Session, State
 from leveret.broker.core.settings import MIB
 from leveret.broker.management.controls.scope import Scope
 from leveret.broker.sessions import pauses
+from leveret.broker.sessions.session import Session, State
 
 # More than the buffers at both ends of a socket hold, so the rest was written after the call.
 _MOST_UNREAD_BYTES = 16 * MIB
@@ -24,7 +24,7 @@ _MOST_BUSY_SYNCS = 16
 
 
 def _has_input(session: Session) -> bool:
-    connection = session.connection
+    connection = session.wire
     if session.state is not State.RUNNING or connection.transport.is_closing():
         return False
     if connection.pauses:
@@ -42,14 +42,13 @@ async def take_in(scope: Scope) -> None:
     """Serve what clients have already written. One that never stops is not waited for."""
     give_up_at = time.monotonic() + _MOST_READING_SECONDS
     limits = {
-        session: session.connection.received_bytes + _MOST_UNREAD_BYTES
-        for session in scope.sessions()
+        session: session.wire.received_bytes + _MOST_UNREAD_BYTES for session in scope.sessions()
     }
     while limits and time.monotonic() < give_up_at:
         limits = {
             session: limit
             for session, limit in limits.items()
-            if session.connection.received_bytes < limit and _has_input(session)
+            if session.wire.received_bytes < limit and _has_input(session)
         }
         await asyncio.sleep(0)
 
@@ -62,7 +61,7 @@ class _Syncs:
     """
 
     def __init__(self, scope: Scope) -> None:
-        self._server = scope.server
+        self._connections = scope.connections
         self._store = scope.node.store
         self._durable = self._received = -1
         self._busy = 0
@@ -71,7 +70,7 @@ class _Syncs:
         if not self._store.is_syncing():
             return True
         if self._durable != self._store.durable:
-            received = sum(each.connection.received_bytes for each in self._server.sessions)
+            received = sum(each.wire.received_bytes for each in self._connections.all)
             self._busy += received != self._received
             self._durable, self._received = self._store.durable, received
         return self._busy > _MOST_BUSY_SYNCS

@@ -4,8 +4,6 @@ from operator import attrgetter
 
 from starlette.responses import Response
 
-from leveret.broker.amqp.channel import Channel
-from leveret.broker.amqp.session import Session, forced
 from leveret.broker.core.pacing import paced
 from leveret.broker.management import breakdowns
 from leveret.broker.management.answers import done, missing, unauthorised
@@ -14,29 +12,31 @@ from leveret.broker.management.guard import Role
 from leveret.broker.management.listing import listing, one
 from leveret.broker.management.views import channel_name, channel_row, connection_row, consumer_row
 from leveret.broker.queues.queue import Queue
+from leveret.broker.sessions.channel import Channel
 from leveret.broker.sessions.deliveries import Subscription
+from leveret.broker.sessions.session import Session, forced
 from leveret.protocol.strings import clip
 
 ENDPOINTS = Endpoints()
 
 
 def open_sessions(call: Call) -> list[Session]:
-    return [session for session in call.service.server.sessions if session.operations]
+    return [session for session in call.service.sessions.all if session.operations]
 
 
 def visible_sessions(call: Call, anywhere: Role = Role.ADMINISTRATOR) -> list[Session]:
     sessions = open_sessions(call)
     if "vhost" in call.path:
         vhost = call.vhost(anywhere)
-        sessions = [session for session in sessions if session.handshake.vhost is vhost]
+        sessions = [session for session in sessions if session.vhost is vhost]
     if call.has(Role.MONITORING):
         return sessions
-    return [session for session in sessions if session.handshake.user is call.user]
+    return [session for session in sessions if session.principal is call.user]
 
 
 def _session(call: Call, name: str, unless: Role) -> Session:
     session = found(next((each for each in open_sessions(call) if each.name == name), None))
-    if session.handshake.user is not call.user and not call.has(unless):
+    if session.principal is not call.user and not call.has(unless):
         raise unauthorised("User not authorised to access object")
     return session
 
@@ -46,7 +46,7 @@ def _sessions_of_user(call: Call, unless: Role) -> list[Session]:
     if call.user and call.user.name != name and not call.has(unless):
         raise unauthorised("User not authorised to access object")
     user = call.admin.users.get(name)
-    return [session for session in open_sessions(call) if session.handshake.user is user]
+    return [session for session in open_sessions(call) if session.principal is user]
 
 
 def _close(call: Call, sessions: list[Session]) -> Response:
@@ -54,7 +54,7 @@ def _close(call: Call, sessions: list[Session]) -> Response:
     given = call.request.headers.get("x-reason", "").encode("latin-1").decode(errors="replace")
     reason = f", saying {given!r}" if given else ""
     for session in sessions:
-        owner = session.handshake.user and session.handshake.user.name
+        owner = session.principal and session.principal.name
         call.actor.did(f"closed connection {session.label} of user {owner!r}{reason}")
         session.close(forced(given or "Closed via management plugin"))
     return done()
@@ -92,7 +92,7 @@ async def close_connection(call: Call) -> Response:
 def _labels(session: Session, channel: Channel) -> list[str]:
     """The channel and its user as the console shows them, cut to what a filter can search."""
     client = session.connection_name or session.name.partition(" -> ")[0]
-    user = session.handshake.user
+    user = session.principal
     return [clip(f"{client} ({channel.number})"), clip(user.name if user else "")]
 
 
@@ -100,7 +100,7 @@ async def _channels(call: Call, sessions: list[Session]) -> Response:
     owners = {
         channel: session
         async for session in paced(sessions)
-        for channel in session.connection.channels.values()
+        for channel in session.channels.values()
     }
     return await listing(
         call,
@@ -125,7 +125,7 @@ async def list_channels_of_connection(call: Call) -> Response:
 async def show_channel(call: Call) -> Response:
     name = call.path["channel"]
     session = _session(call, name.rpartition(" (")[0], Role.MONITORING)
-    for channel in session.connection.channels.values():
+    for channel in session.channels.values():
         if channel_name(session, channel.number) == name:
             subscriptions = channel.deliveries.subscriptions.values()
             consumers = [consumer_row(session, channel, each) for each in subscriptions]
@@ -140,7 +140,7 @@ async def consumers_of(
     return [
         (session, channel, subscription)
         async for session in paced(sessions)
-        for channel in session.connection.channels.values()
+        for channel in session.channels.values()
         for subscription in channel.deliveries.subscriptions.values()
         if queue is None or subscription.queue is queue
     ]

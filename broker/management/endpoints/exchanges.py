@@ -15,7 +15,7 @@ from leveret.broker.management.conditions import check_at_most, check_expected
 from leveret.broker.management.damage import messages_of
 from leveret.broker.management.listing import asks_for, listing, one
 from leveret.broker.management.views import binding_row, exchange_row
-from leveret.broker.operations.explaining import Explanation, explain, outcome_at
+from leveret.broker.operations.explaining import Explanation, explain
 from leveret.broker.routing.exchange import Exchange
 from leveret.broker.routing.router import Unroutable
 from leveret.broker.state.vhost import VirtualHost
@@ -100,7 +100,7 @@ async def explain_route(call: Call) -> Response:
     summary.read(header)
     message = make_message(address, header, summary, b"", vhost.context.clock.now)
     route = explain(vhost, exchange, message)
-    outcomes = [outcome_at(queue, message) async for queue in paced(route.queues)]
+    outcomes = [queue.foresee(message) async for queue in paced(route.queues)]
     steps = [
         {
             "exchange": step.exchange.name,

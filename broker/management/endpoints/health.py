@@ -26,8 +26,8 @@ def _verdict(call: Call, problem: str = "", **details: object) -> Response:
         problem = f"the disk failed: {call.service.failure}"
     elif call.node.context.stopping:
         problem = "the broker is stopping"
-    elif call.service.server.suspended:
-        problem = call.service.server.suspended
+    elif call.service.sessions.suspended:
+        problem = call.service.sessions.suspended
     elif call.node.alarms.lacks_database:
         problem = problem or call.node.alarms.reason()
     if problem:
@@ -83,7 +83,7 @@ async def alarms(call: Call) -> Response:
 
 @ENDPOINTS.on("GET", f"{_CHECKS}/ready-to-serve-clients", f"{_CHECKS}/below-node-connection-limit")
 async def has_room(call: Call) -> Response:
-    full = call.service.server.is_full
+    full = call.service.sessions.is_full
     return _verdict(call, "node connection limit is reached" if full else "")
 
 

@@ -4,12 +4,9 @@ import asyncio
 import base64
 import codecs
 import contextlib
-from collections.abc import Callable
-from functools import partial
 
 from starlette.responses import Response
 
-from leveret.broker.core.coroutines import called_back
 from leveret.broker.core.counters import Traffic
 from leveret.broker.core.message import Message
 from leveret.broker.core.pacing import paced
@@ -27,12 +24,12 @@ from leveret.broker.management.answers import (
 from leveret.broker.management.calls import Call, Endpoints
 from leveret.broker.management.endpoints.exchanges import route_row
 from leveret.broker.operations.audit import counted
-from leveret.broker.operations.explaining import explain, outcome_at
-from leveret.broker.operations.publisher import NO_ROUTE, Publisher
-from leveret.broker.queues.consumers import Receiver
-from leveret.broker.queues.queue import Queue
+from leveret.broker.operations.explaining import explain
+from leveret.broker.operations.publisher import Publisher
 from leveret.broker.routing.exchange import Exchange
-from leveret.broker.routing.router import NACKED
+from leveret.broker.routing.router import CROWDED, NACKED, UNROUTED
+from leveret.broker.sessions.deliveries import ACK, REJECT, REQUEUE
+from leveret.broker.sessions.one_off import Fetcher, after_publish
 from leveret.broker.state.vhost import VirtualHost
 from leveret.protocol.properties import NAMES
 from leveret.protocol.strings import address_exchange, address_key, make_address, to_bytes
@@ -46,12 +43,12 @@ _REPORTED_AT_ONCE = 5000  # Queues.
 ENDPOINTS = Endpoints()
 _QUEUE = "/queues/{vhost}/{queue}"
 _EXCHANGE = "/exchanges/{vhost}/{exchange}"
-_ACK_MODES = (
-    "ack_requeue_true",
-    "ack_requeue_false",
-    "reject_requeue_true",
-    "reject_requeue_false",
-)
+_ACK_MODES = {
+    "ack_requeue_true": REQUEUE,
+    "ack_requeue_false": ACK,
+    "reject_requeue_true": REQUEUE,
+    "reject_requeue_false": REJECT,
+}
 
 
 @ENDPOINTS.on("POST", f"{_EXCHANGE}/publish")
@@ -84,10 +81,11 @@ async def publish(call: Call) -> Response:
     if reason := call.node.alarms.reason(operations.vhost):
         raise unavailable(f"publishers are blocked: the broker is {reason}")
     outcome = publisher.send(message, route, True)
+    await after_publish(call.node.turns, route.crowding() if outcome & CROWDED else None)
     if outcome & NACKED and not wants_report:
         await call.service.durable()  # Other queues may have taken it.
         raise bad_request("Unable to publish message. Check queue limits.")
-    return answer({"routed": not outcome & NO_ROUTE, **report})
+    return answer({"routed": not outcome & UNROUTED, **report})
 
 
 async def _report(vhost: VirtualHost, exchange: Exchange, message: Message) -> Row:
@@ -95,7 +93,7 @@ async def _report(vhost: VirtualHost, exchange: Exchange, message: Message) -> R
     route, outcomes = explain(vhost, exchange, message), list[str]()
     for first in range(0, len(route.queues), _REPORTED_AT_ONCE):
         queues = route.queues[first : first + _REPORTED_AT_ONCE]
-        outcomes += [outcome_at(queue, message) for queue in queues]
+        outcomes += [queue.foresee(message) for queue in queues]
         if len(route.queues) > _REPORTED_AT_ONCE:
             await asyncio.sleep(0)
     return route_row(route, outcomes)
@@ -130,12 +128,6 @@ def check_amounts(count: int, limit: int, offset: int = 0) -> None:
         raise bad_request("'truncate' and 'offset' must not be negative")
 
 
-async def _take(queue: Queue) -> Entry | None:
-    while (entry := queue.take()) is None and queue.depth.count:
-        await called_back(queue.on_advanced().add)
-    return entry
-
-
 @ENDPOINTS.on("POST", f"{_QUEUE}/get")
 async def get(call: Call) -> Response:
     operations = call.operations()
@@ -148,30 +140,20 @@ async def get(call: Call) -> Response:
         raise bad_request(f"'ackmode' must be one of {', '.join(_ACK_MODES)}")
     if encoding not in ("auto", "base64"):
         raise bad_request("'encoding' must be 'auto' or 'base64'")
-    receiver = Receiver(operations.party(0))
-    taken: list[Entry] = []
+    fetcher = Fetcher(queue, operations.party(0))
     rows: list[Row] = []
     room = MAX_ANSWER_BYTES
-    settle: Callable[[Entry], None] = partial(queue.requeue, nacked=True)  # Unless all goes well.
+    verdict = REQUEUE  # Unless all goes well.
     try:
         async for _ in paced(range(count)):
-            if room <= 0 or (entry := await _take(queue)) is None:
+            if room <= 0 or (fetched := await fetcher.fetch()) is None:
                 break
-            queue.hand_out(receiver, entry, True)
-            taken.append(entry)
-            row = message_row(entry, receiver.header, limit, encoding == "auto")
+            row = message_row(*fetched, limit, encoding == "auto")
             rows.append(row | {"message_count": queue.depth.count})
-            room -= entry.cost
-        if count and not taken:
-            queue.traffic.get_empty += 1
-            queue.totals.get_empty += 1
-        if mode == "ack_requeue_false":
-            settle = queue.ack
-        elif mode == "reject_requeue_false":
-            settle = queue.reject
-        if taken and mode.endswith("false"):
-            operations.did(f"got and removed {counted(len(taken))} from", queue, f" ({mode})")
+            room -= fetched[0].cost
+        verdict = _ACK_MODES[mode]
+        if rows and verdict != REQUEUE:
+            operations.did(f"got and removed {counted(len(rows))} from", queue, f" ({mode})")
     finally:
-        for entry in taken:
-            settle(entry)
+        fetcher.answer(verdict)
     return Streamed(json_array(paced(rows)))

@@ -96,7 +96,7 @@ def _memory_row(call: Call) -> Row:
 
 
 async def _node_row(call: Call) -> Row:
-    node, server, process = call.node, call.service.server, call.service.process
+    node, connections, process = call.node, call.service.sessions, call.service.process
     totals, _ = await call.rates.totals.of_all()
     plugins = {_PLUGINS[port.kind] for port in call.service.ports if port.kind in _PLUGINS}
     if node.settings.event_exchange:
@@ -130,8 +130,10 @@ async def _node_row(call: Call) -> Row:
         "disk_free_limit": node.alarms.disk_free_limit,
         "disk_free_alarm": DISK in node.alarms.raised,
         "fd_total": max_descriptors(),
-        "sockets_total": server.max_connections,
-        **call.rates.total_stats(server, totals, (*RESOURCES, *CHURN), call.span("node_stats")),
+        "sockets_total": connections.max_connections,
+        **call.rates.total_stats(
+            connections, totals, (*RESOURCES, *CHURN), call.span("node_stats")
+        ),
         **(_memory_row(call) if call.query("memory", bool, False) else {}),
     }
 

@@ -52,7 +52,7 @@ async def _counts(call: Call, vhosts: list[VirtualHost]) -> Row:
     totals, by_vhost = await call.rates.totals.of_all()
 
     def of_broker(names: tuple[str, ...], group: str) -> Stats:
-        return call.rates.total_stats(call.service.server, totals, names, call.span(group))
+        return call.rates.total_stats(call.service.sessions, totals, names, call.span(group))
 
     if call.has(Role.MONITORING) and "vhost" not in call.path:
         return {
@@ -71,7 +71,7 @@ async def _counts(call: Call, vhosts: list[VirtualHost]) -> Row:
 @ENDPOINTS.on("GET", "/overview", "/overview/{vhost}")
 async def overview(call: Call) -> Response:
     vhosts, sessions = call.vhosts(Role.MONITORING), visible_sessions(call, Role.MONITORING)
-    channels = [channel for each in sessions for channel in each.connection.channels.values()]
+    channels = [channel for each in sessions for channel in each.channels.values()]
     row: Row = {
         "product_name": "Leveret",
         "product_version": __version__,
@@ -148,7 +148,7 @@ async def list_deprecated_features_in_use(call: Call) -> Response:
         if not queue.durable and queue.exclusive_to is None:
             used.add("transient_nonexcl_queues")
     async for session in paced(visible_sessions(call)):
-        if any(each.deliveries.shared_prefetch for each in session.connection.channels.values()):
+        if any(each.deliveries.shared_prefetch for each in session.channels.values()):
             used.add("global_qos")
     return await rows(call, map(_deprecated_row, sorted(used)))
 

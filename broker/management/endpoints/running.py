@@ -4,12 +4,12 @@ from typing import Any
 
 from starlette.responses import Response
 
-from leveret.broker.amqp.session import forced
 from leveret.broker.config.keys import KEYS
 from leveret.broker.management.answers import answer, bad_request, done, missing
 from leveret.broker.management.calls import Call, Endpoints
 from leveret.broker.management.guard import Role
 from leveret.broker.management.running import Process, ReloadError
+from leveret.broker.sessions.session import forced
 
 ENDPOINTS = Endpoints()
 _ADMIN = Role.ADMINISTRATOR
@@ -60,9 +60,9 @@ async def stop_app(call: Call) -> Response:
     if call.service.cluster is not None:
         raise bad_request("a node of a cluster is either running or stopped: use hand_over or stop")
     call.actor.did("ran stop_app")
-    server = call.service.server
-    server.suspended = "stop_app is in effect"
-    server.close_all(forced("broker forced connection closure with reason 'shutdown'"))
+    connections = call.service.sessions
+    connections.suspended = "stop_app is in effect"
+    connections.close_all(forced("broker forced connection closure with reason 'shutdown'"))
     await call.service.links.stop(call.service.goodbye_seconds)
     return done()
 
@@ -71,7 +71,7 @@ async def stop_app(call: Call) -> Response:
 async def start_app(call: Call) -> Response:
     """As in RabbitMQ, only what would survive a restart is there afterwards."""
     _require_control_socket(call)
-    if call.service.server.suspended:
+    if call.service.sessions.suspended:
         call.actor.did("ran start_app, which drops all that is transient")
         await call.service.restart()
     return done()

@@ -7,7 +7,6 @@ from functools import partial
 
 from starlette.responses import Response
 
-from leveret.broker.amqp.session import Session
 from leveret.broker.core.clock import MILLISECOND
 from leveret.broker.core.message import Message
 from leveret.broker.core.pacing import paced
@@ -40,8 +39,8 @@ from leveret.broker.operations.selecting import (
     place_of,
     with_ids,
 )
-from leveret.broker.queues.arguments import STREAM
 from leveret.broker.queues.queue import Queue
+from leveret.broker.sessions.session import Session
 from leveret.broker.state.alarms import DISK
 from leveret.protocol.strings import address_exchange, address_key
 from leveret.storage.records import NEVER
@@ -143,7 +142,7 @@ async def _browse(
 def may_browse(call: Call, queue: Queue) -> bool:
     """Over AMQP, no permission opens another's exclusive queue, which often holds RPC replies."""
     owner = queue.exclusive_to
-    return not isinstance(owner, Session) or call.user in (None, owner.handshake.user)
+    return not isinstance(owner, Session) or call.user in (None, owner.principal)
 
 
 def _check_owner(call: Call) -> None:
@@ -167,7 +166,7 @@ def _delayed(call: Call) -> list[Lane]:
 @ENDPOINTS.on("GET", f"{_QUEUE}/messages")
 async def browse_queue(call: Call) -> Response:
     _check_owner(call)
-    is_stream = call.queue().kind == STREAM
+    is_stream = call.queue().is_replayable()
     return await _browse(
         call, _ready(call), _offset if is_stream else partial(_deadline, "expires_at")
     )

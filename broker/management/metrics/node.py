@@ -84,9 +84,9 @@ def identity(call: Call, endpoint: str) -> Collected:
 
 
 def _gauges(call: Call, totals: Counts) -> dict[str, tuple[str, float]]:
-    node, server, alarms = call.node, call.service.server, call.node.alarms
+    node, connections, alarms = call.node, call.service.sessions, call.node.alarms
     sessions = open_sessions(call)
-    channels = [channel for each in sessions for channel in each.connection.channels.values()]
+    channels = [channel for each in sessions for channel in each.channels.values()]
     uptime = (node.clock.real - node.started_at) // SECOND
     return {
         "erlang_uptime_seconds": ("Time since the start", uptime),
@@ -109,7 +109,7 @@ def _gauges(call: Call, totals: Counts) -> dict[str, tuple[str, float]]:
         "alarms_database": ("1 while a cluster's database is away", DATABASE in alarms.raised),
         "alarms_file_descriptor_limit": (
             "1 while no more connections are taken",
-            server.is_full,
+            connections.is_full,
         ),
     }
 

@@ -1,0 +1,248 @@
+"""One line of a client's work: its publishes and their confirms, its consumers, its transaction.
+
+A protocol subclasses it, calls it with what the client says, and encodes what it has to tell.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Final
+
+from leveret.broker.core.context import Context
+from leveret.broker.core.counters import Traffic
+from leveret.broker.core.flows import Sender
+from leveret.broker.core.message import Message
+from leveret.broker.core.turns import Chore, Waiters
+from leveret.broker.operations.operations import Operations
+from leveret.broker.operations.publisher import Publisher
+from leveret.broker.routing.router import CROWDED, NACKED, UNROUTED, Route, Router
+from leveret.broker.routing.transfer import WAIT, Overflow, Transfer
+from leveret.broker.sessions.confirms import Confirms
+from leveret.broker.sessions.deliveries import REQUEUE, Deliveries, Subscription
+from leveret.broker.sessions.direct_reply import REPLY_TO_QUEUE, ReplyConsumer
+from leveret.broker.sessions.encoder import Encoder
+from leveret.broker.sessions.events import consumer_event
+from leveret.broker.sessions.output import Output
+from leveret.broker.sessions.transaction import Transaction
+from leveret.protocol.errors import AmqpError, not_allowed, precondition_failed
+from leveret.protocol.properties import REPLY_TO, with_property
+from leveret.protocol.strings import short_string, short_string_at
+from leveret.protocol.tables import Table
+
+_REFUSAL_UNITS: Final = 8
+
+
+class Channel(Encoder):
+    """`on_error` closes the channel, or its connection, for a cause that no request brought."""
+
+    def __init__(
+        self,
+        number: int,
+        operations: Operations,
+        output: Output,
+        on_error: Callable[["Channel", AmqpError], None],
+    ) -> None:
+        self.number = number
+        self.operations = operations
+        self.output = output
+        self.context: Context = operations.vhost.context
+        self.traffic = Traffic()
+        self.totals: Traffic = operations.vhost.traffic
+        self.sender = Sender(operations.connection, number)
+        self.publisher = Publisher(operations, self.traffic, self.sender)
+        self.deliveries = Deliveries(
+            self, self.context, output, self.traffic, self.totals, self._dismissed
+        )
+        self.deliveries.party = self.publisher.party
+        self.confirms: Confirms | None = None
+        self.transaction: Transaction | None = None
+        self.reply_consumer: ReplyConsumer | None = None
+        self.closing = False
+        self.stored = False  # Whether the last message went to the log.
+        # Set for a link, which sends a refused message again. That message then reaches none of
+        # its queues, and all later ones are refused too until `use_confirms`, so none overtakes it.
+        self.overflow: Overflow | None = None
+        self._is_refusing = False
+        self._on_error = on_error
+        self._router: Router = operations.vhost.router
+
+    # Publishing
+
+    def publish(
+        self, address: bytes, header: bytes, body: bytes, mandatory: bool
+    ) -> Waiters | None:
+        """`publisher` has read the header. The client must wait for what this returns."""
+        publisher, context, confirms = self.publisher, self.context, self.confirms
+        message = publisher.message(address, header, body)
+        route = publisher.route(message, mandatory)
+        if publisher.summary.reply_to_at:
+            self._name_reply_consumer(message, header)
+        if self.transaction is not None:
+            self.transaction.publish(message, route, mandatory)
+            # Its commits may be filling the log, so it waits as one that stores messages does.
+            self.stored = True
+            return None
+        if confirms is not None and self._refuses(message, route):
+            self.stored = False
+            context.turns.spent += _REFUSAL_UNITS
+            confirms.add(NACKED)
+            if context.shared.on_sent is not None:
+                context.shared.on_sent(self._router.vhost, message, route, NACKED, route.sinks)
+            return None
+        appended = context.store.appended
+        outcome = self._send(message, route, mandatory)
+        self.stored = context.store.appended != appended
+        if confirms is not None:
+            confirms.add(outcome)
+        return route.crowding() if outcome & CROWDED else None
+
+    def _refuses(self, message: Message, route: Route) -> bool:
+        overflow = self.overflow
+        if overflow is None:
+            return self.context.take_nack()
+        if not self._is_refusing:
+            self._is_refusing = (
+                self.context.take_nack() or Transfer(message, route, overflow).outcome == WAIT
+            )
+        return self._is_refusing
+
+    def _name_reply_consumer(self, message: Message, header: bytes) -> None:
+        if short_string_at(header, self.publisher.summary.reply_to_at) == REPLY_TO_QUEUE:
+            if self.reply_consumer is None:
+                raise precondition_failed("fast reply consumer does not exist")
+            address = short_string(self.reply_consumer.name)
+            message.header = with_property(message.header, REPLY_TO, address)
+
+    def _send(self, message: Message, route: Route, mandatory: bool) -> int:
+        outcome = self.publisher.send(message, route, mandatory)
+        if outcome & UNROUTED and mandatory and not self.closing:
+            self.write_return(message, route.exchange.has_bindings())
+            self.output.wrote()
+        return outcome
+
+    def use_confirms(self) -> None:
+        if self.transaction is not None:
+            raise precondition_failed("cannot switch from tx to confirm mode")
+        self._is_refusing = False
+        if self.confirms is None:
+            store, later = self.context.store, self.output.write_later
+            self.confirms = Confirms(store, self.traffic, self.totals, later, self._confirm)
+
+    def _confirm(self, tag: int, accepted: bool, count: int) -> None:
+        self.write_confirm(tag, accepted, count > 1)
+        if self.confirms is not None and not self.confirms.is_ready():
+            self.output.flush()
+
+    # Transactions
+
+    def use_transactions(self) -> None:
+        if self.confirms is not None:
+            raise precondition_failed("cannot switch from confirm to tx mode")
+        if self.transaction is None:
+            self._begin_transaction()
+
+    def _begin_transaction(self) -> None:
+        if self.transaction is not None:
+            self.transaction.end()
+        self.transaction = Transaction(self.context, self._router, self.deliveries, self._send)
+
+    def _open_transaction(self) -> Transaction:
+        if self.transaction is None:
+            raise precondition_failed("channel is not transactional")
+        return self.transaction
+
+    def commit(self, done: Chore) -> Waiters | None:
+        """As `Transaction.commit`."""
+        return self._open_transaction().commit(partial(self._committed, done))
+
+    def _committed(self, done: Chore) -> None:
+        self._begin_transaction()
+        done()
+
+    def roll_back(self) -> None:
+        self._open_transaction()
+        self._begin_transaction()
+
+    # Consuming
+
+    def check_new_tag(self, tag: str) -> None:
+        replies = self.reply_consumer
+        if tag in self.deliveries.subscriptions or (replies is not None and replies.tag == tag):
+            raise not_allowed(f"attempt to reuse consumer tag '{tag}'")
+
+    def consume(self, name: str, tag: str, no_ack: bool, exclusive: bool, arguments: Table) -> None:
+        """Deliveries begin after this step. The tag has passed `check_new_tag`."""
+        deliveries = self.deliveries
+        if name == REPLY_TO_QUEUE:
+            if self.reply_consumer is not None:
+                raise precondition_failed("reply consumer already set")
+            if not no_ack:
+                raise precondition_failed("reply consumer cannot acknowledge")
+            self.reply_consumer = ReplyConsumer(deliveries, tag, self._router)
+            self._router.set_name(self.reply_consumer.name, self.reply_consumer)
+            return
+        queue = self.operations.consumable_queue(name, arguments)
+        subscription = Subscription(deliveries, queue, tag, no_ack, exclusive, arguments)
+        subject = self.operations.subject("queue", queue.name)
+        queue.check_consumer(subject, subscription, deliveries.shared_prefetch > 0)
+        queue.add_consumer(subscription)
+        deliveries.subscriptions[tag] = subscription
+        consumer_event("consumer.created", self.operations.vhost, subscription)
+
+    def cancel(self, tag: str) -> None:
+        """An unknown tag is no error."""
+        subscription = self.deliveries.subscriptions.pop(tag, None)
+        if subscription is not None:
+            consumer_event("consumer.deleted", self.operations.vhost, subscription)
+            subscription.queue.remove_consumer(subscription)
+        elif self.reply_consumer is not None and self.reply_consumer.tag == tag:
+            self.reply_consumer.close()
+            self.reply_consumer = None
+
+    def _dismissed(self, subscription: Subscription, error: AmqpError | None) -> None:
+        if subscription.tag not in self.deliveries.subscriptions:
+            return
+        if error is not None:
+            self._on_error(self, error)
+            return
+        self.cancel(subscription.tag)
+        # Later in the turn, so that it follows this channel's own answer to the deletion.
+        self.output.write_later(partial(self._notify_cancel, subscription.tag))
+
+    def _notify_cancel(self, tag: str) -> None:
+        if not self.closing:
+            self.write_cancel(tag)
+
+    def answer(self, tag: int, multiple: bool, verdict: int) -> Waiters | None:
+        """As `Deliveries.answer`."""
+        if self.transaction is None:
+            return self.deliveries.answer(tag, multiple, verdict)
+        self.transaction.answer(tag, multiple, verdict)
+        return None
+
+    def recover(self) -> Waiters | None:
+        """Requeue all that is unacknowledged, but for what an open transaction has answered."""
+        transaction, deliveries = self.transaction, self.deliveries
+        if transaction is None or not transaction.answers:
+            return deliveries.answer(0, True, REQUEUE)
+        entries = transaction.unanswered(transaction.answered_through, deliveries.last_tag)
+        answers = [(entry.tag, False, REQUEUE) for entry in entries]
+        return deliveries.answer_all(answers, False)
+
+    def overdue(self) -> Subscription | None:
+        if self.transaction is None:
+            return self.deliveries.overdue(0, set())
+        return self.deliveries.overdue(self.transaction.answered_through, self.transaction.answered)
+
+    def end(self) -> None:
+        """Give up everything."""
+        self.closing = True
+        if self.confirms is not None:
+            self.confirms.close()
+        if self.transaction is not None:
+            self._begin_transaction()
+        if self.reply_consumer is not None:
+            self.cancel(self.reply_consumer.tag)
+        for tag in list(self.deliveries.subscriptions):
+            self.cancel(tag)
+        self.sender.close(self.context.flows)
+        self.deliveries.give_back()

@@ -1,0 +1,57 @@
+"""Publishing and getting for a caller who has no channel, as over HTTP."""
+
+from leveret.broker.core.coroutines import called_back
+from leveret.broker.core.party import Party
+from leveret.broker.core.turns import Turns, Waiters
+from leveret.broker.lanes.entry import Entry
+from leveret.broker.queues.consumers import Consumer
+from leveret.broker.queues.work_queue import WorkQueue
+from leveret.broker.sessions.deliveries import resolve
+from leveret.protocol.errors import AmqpError
+
+
+async def after_publish(turns: Turns, crowded: Waiters | None) -> None:
+    """Wait as long as a connection would not be read after this publish."""
+    if crowded is not None:
+        await called_back(crowded.add)
+    elif turns.is_busy():
+        await called_back(turns.when_room)
+
+
+class Fetcher(Consumer):
+    """Takes messages from a queue one by one. Whoever makes it must call `answer` in the end."""
+
+    def __init__(self, queue: WorkQueue, party: Party) -> None:
+        super().__init__({}, False, False, 0)
+        self.party = party
+        self.taken: list[Entry] = []
+        self._queue = queue
+        self._header = b""
+
+    async def fetch(self) -> tuple[Entry, bytes] | None:
+        """The next message, and its header as a consumer would get it."""
+        queue = self._queue
+        while (entry := queue.take()) is None and queue.depth.count:
+            await called_back(queue.on_advanced().add)
+        if entry is None:
+            if not self.taken:
+                queue.count_empty_get()
+            return None
+        queue.hand_out(self, entry, True)
+        return entry, self._header
+
+    def answer(self, verdict: int) -> None:
+        for entry in self.taken:
+            resolve(self._queue, entry, verdict)
+
+    def deliver(self, entry: Entry, header: bytes) -> None:
+        self.taken.append(entry)
+        self._header = header
+
+    # It never stands among the queue's consumers.
+
+    def room(self) -> int:
+        return 0
+
+    def dismiss(self, error: AmqpError | None) -> None:
+        pass

@@ -1,0 +1,383 @@
+"""A client's connection in any protocol: who it is, its vhost, its channels and its end."""
+
+import enum
+import logging
+from abc import abstractmethod
+from asyncio import Transport
+from collections.abc import Callable
+from functools import partial
+from typing import ClassVar, Protocol
+
+from leveret.broker.access.logins import LoginRefused
+from leveret.broker.access.principal import Principal
+from leveret.broker.core.clock import MILLISECOND, SECOND
+from leveret.broker.core.settings import Address
+from leveret.broker.operations.audit import Actor
+from leveret.broker.operations.operations import Operations
+from leveret.broker.sessions import pauses
+from leveret.broker.sessions.channel import Channel
+from leveret.broker.sessions.deliveries import Subscription
+from leveret.broker.sessions.events import channel_event
+from leveret.broker.sessions.wire import Wire
+from leveret.broker.state.events import Arguments, Facts
+from leveret.broker.state.node import Node
+from leveret.broker.state.vhost import VirtualHost
+from leveret.protocol.errors import AmqpError, Code, not_allowed, precondition_failed
+from leveret.protocol.strings import clip
+from leveret.protocol.tables import Table, as_text
+
+# How long a peer has to answer our close, or to read what we sent last.
+CLOSE_SECONDS = 5
+
+log = logging.getLogger("leveret.connection")
+
+
+class State(enum.Enum):
+    STARTING = "starting"
+    RUNNING = "running"
+    CLOSING = "closing"  # We have told the client why, and wait for its answer.
+    CLOSED = "closed"
+
+
+def forced(reason: str) -> AmqpError:
+    return AmqpError(Code.CONNECTION_FORCED, reason)
+
+
+def _address(name: object) -> Address:
+    return Address(name[0], name[1]) if isinstance(name, tuple) else Address("unknown", 0)
+
+
+class Host(Protocol):
+    """What a session needs of the list that it is in."""
+
+    node: Node
+    certificate_name: Callable[[Transport], str | None]
+    connections_opened: int
+    connections_closed: int
+    channels_opened: int
+    channels_closed: int
+
+    def add(self, session: "Session") -> None: ...
+    def remove(self, session: "Session") -> None: ...
+    def note_error(self, session: "Session", channel: int, error: AmqpError) -> None: ...
+
+
+class Session:
+    """A protocol's handshake fills in what was agreed, and calls `logged_in` and then `open`."""
+
+    # As the HTTP API and the events name it.
+    protocol: ClassVar[str]
+    protocol_term: ClassVar[str]
+
+    def __init__(self, wire: Wire, host: Host) -> None:
+        self.wire = wire
+        self.host = host
+        self.node = node = host.node
+        self.peer = _address(wire.transport.get_extra_info("peername"))
+        self.local = _address(wire.transport.get_extra_info("sockname"))
+        if wire.origin is not None:
+            self.peer, self.local, _ = wire.origin
+        self.name = f"{self.peer} -> {self.local}"
+        self.state = State.STARTING
+        self.connected_at = node.clock.real
+        self.greeted = False  # The client has shown that it speaks the protocol.
+        self.client_properties: Table = {}
+        self.mechanism = ""
+        self.channel_max = 0
+        self.frame_max: int = node.settings.frame_max
+        self.heartbeat = 0  # In seconds.
+        self.principal: Principal | None = None
+        self.vhost: VirtualHost | None = None  # The one that it has opened.
+        self.operations: Operations | None = None  # While it runs.
+        self.channels: dict[int, Channel] = {}
+        now = node.clock.steady
+        self._told_blocked = False
+        self._give_up_at: int | None = now + node.settings.handshake_timeout_ms * MILLISECOND
+        self._heard = self._spoke = (0, now)  # A byte count, and when it last changed.
+        host.add(self)
+
+    # What a protocol decides
+
+    @abstractmethod
+    def close(self, error: AmqpError) -> None:
+        """Tell the client why, between `begin_closing` and `hang_up`."""
+
+    @abstractmethod
+    def close_channel(self, channel: Channel, error: AmqpError) -> None: ...
+
+    @abstractmethod
+    def tell_blocked(self, reason: str) -> None:
+        """Why its publishes are not read or, with no reason, that they are again."""
+
+    @abstractmethod
+    def send_heartbeat(self) -> None: ...
+
+    # Who it is
+
+    @property
+    def connection_name(self) -> str | None:
+        """What the client calls it."""
+        return as_text(self.client_properties.get("connection_name"))
+
+    def _given_name(self) -> str:
+        return f" ({clip(given)!r})" if (given := self.connection_name) else ""
+
+    @property
+    def label(self) -> str:
+        """For the log."""
+        return self.name + self._given_name()
+
+    def certificate_name(self) -> str | None:
+        """Who its TLS certificate says it is."""
+        return self.host.certificate_name(self.wire.transport)
+
+    def logged_in(self, principal: Principal) -> None:
+        self.principal = principal
+        self._announce_login("success", {"name": principal.name})
+
+    def refuse_login(self, refusal: LoginRefused, tell: Callable[[], None]) -> None:
+        """`tell` is called after the refusal's delay, unless the client has gone by then."""
+
+        def refuse() -> None:
+            if self.state is State.STARTING:
+                self.log_end(logging.WARNING, f"{self.mechanism} login refused: {refusal}")
+                tell()
+
+        self._announce_login("failure", {"name": refusal.user, "error": str(refusal)})
+        self.wire.pause(pauses.WAITING)
+        self.node.turns.call_later(refusal.delay_seconds, refuse)
+
+    def open(self, name: str) -> None:
+        """Enter a vhost. Raises AmqpError."""
+        user, vhost = self.principal, self.node.vhosts.get(name)
+        assert user is not None
+        if vhost is None:
+            raise not_allowed(f"vhost {name} not found")
+        refused = f"access to vhost '{name}' refused for user '{user.name}'"
+        if not user.may_enter(name):
+            raise not_allowed(refused)
+        if 0 <= (limit := vhost.limits.get("max-connections", -1)) <= vhost.connections:
+            raise not_allowed(f"{refused}: connection limit ({limit}) is reached")
+        if 0 <= (limit := user.limits.get("max-connections", -1)) <= user.connections:
+            raise not_allowed(
+                f"connection refused for user '{user.name}': "
+                f"user connection limit ({limit}) is reached"
+            )
+        way = self.protocol.partition(" ")[0]
+        who = f"user {user.name!r} at {self.peer}{self._given_name()} over {way}"
+        self.vhost = vhost
+        self.operations = Operations(
+            self.node, name, user, self, Actor(who, True, user.name, self.name)
+        )
+        self.state = State.RUNNING
+        self._give_up_at = None
+        self.wire.alarmed = self.node.alarms.blocks(vhost)
+        vhost.connections += 1
+        user.connections += 1
+        self.host.connections_opened += 1
+        self._announce("connection.created", self.operations)
+        log.info("connection %s: user '%s' opened vhost '%s'", self.label, user.name, name)
+
+    def _socket_facts(self) -> Facts:
+        return {
+            "auth_mechanism": self.mechanism,
+            "host": self.local.host,
+            "port": self.local.port,
+            "peer_host": self.peer.host,
+            "peer_port": self.peer.port,
+            "protocol": self.protocol_term,
+            "ssl": self.wire.transport.get_extra_info("ssl_object") is not None,
+        }
+
+    def _announce_login(self, outcome: str, facts: Facts) -> None:
+        if (events := self.node.registry.events).are_on:
+            facts |= {"connection_name": self.name, "connection_type": "network"}
+            events.emit(f"user.authentication.{outcome}", None, facts | self._socket_facts())
+
+    def _announce(self, key: str, operations: Operations) -> None:
+        if (events := self.node.registry.events).are_on:
+            user = operations.principal.name
+            facts: Facts = {"name": self.name, "pid": self.name, "node": self.node.name}
+            facts |= {"type": "network", "user": user, "vhost": operations.vhost.name}
+            facts |= {"channel_max": self.channel_max, "frame_max": self.frame_max}
+            facts["timeout"] = self.heartbeat
+            facts["client_properties"] = Arguments(self.client_properties)
+            facts["connected_at"] = self.connected_at // MILLISECOND
+            if self.connection_name is not None:
+                facts["user_provided_name"] = self.connection_name
+            events.emit(key, user, facts | self._socket_facts())
+
+    # Channels
+
+    def add_channel(self, channel: Channel) -> None:
+        """Raises AmqpError if its user has too many."""
+        user = channel.operations.principal
+        if 0 <= (limit := user.limits.get("max-channels", -1)) <= user.channels:
+            raise not_allowed(
+                f"number of channels opened for user '{user.name}' has reached "
+                f"the maximum allowed user limit of ({limit})"
+            )
+        self.channels[channel.number] = channel
+        user.channels += 1
+        self.host.channels_opened += 1
+        channel_event("channel.created", channel.operations.vhost, channel.deliveries.party)
+
+    def end_channel(self, channel: Channel) -> None:
+        del self.channels[channel.number]
+        channel.end()
+        channel.operations.principal.channels -= 1
+        self.host.channels_closed += 1
+        channel_event("channel.closed", channel.operations.vhost, channel.deliveries.party)
+
+    def wake_consumers(self) -> None:
+        for channel in list(self.channels.values()):
+            channel.deliveries.wake_all()
+
+    # The end
+
+    def is_open(self) -> bool:
+        return self.state in (State.STARTING, State.RUNNING)
+
+    def log_end(self, level: int, why: str) -> None:
+        if self.is_open():
+            log.log(level, "closed connection %s: %s", self.label, why)
+
+    def report(self, error: AmqpError) -> None:
+        """Log the error that closes it."""
+        is_forced = error.code == Code.CONNECTION_FORCED
+        self.log_end(logging.INFO if is_forced else logging.WARNING, str(error))
+        if not is_forced:
+            self.host.note_error(self, 0, error)
+
+    def crashed(self, bug: Exception) -> None:
+        log.error("connection %s hit a bug in Leveret", self.label, exc_info=bug)
+        self.close(AmqpError(Code.INTERNAL_ERROR, "see the broker's log"))
+        self.hang_up()
+
+    def _release(self) -> None:
+        """Give up channels and exclusive queues."""
+        operations, self.operations = self.operations, None
+        if operations is not None:
+            for channel in list(self.channels.values()):
+                self.end_channel(channel)
+            operations.vhost.drop_exclusive_queues(self)
+            operations.vhost.connections -= 1
+            operations.vhost.received_bytes += self.wire.received_bytes
+            operations.vhost.sent_bytes += self.wire.output.sent_bytes
+            operations.principal.connections -= 1
+            self.host.connections_closed += 1
+            self._announce("connection.closed", operations)
+
+    def _enter(self, state: State) -> None:
+        self._release()
+        self.state = state
+        self._give_up_at = self.node.clock.steady + CLOSE_SECONDS * SECOND
+
+    def begin_closing(self) -> None:
+        """The client's answer is still read."""
+        self._enter(State.CLOSING)
+        self.node.turns.call_soon(self.wire.resume, pauses.ANY)
+
+    def stop_listening(self) -> None:
+        self._enter(State.CLOSED)
+        self.wire.deaf = True
+
+    def hang_up(self) -> None:
+        """Once all that was written has been sent."""
+        if self.state is not State.CLOSED:
+            self.stop_listening()
+        self.wire.output.when_sent(self._shut_socket)
+
+    def _shut_socket(self) -> None:
+        transport = self.wire.transport
+        if transport.is_closing():
+            return
+        if transport.can_write_eof():
+            # Closing with input unread would reset the connection, and our last words with it.
+            transport.write_eof()
+            self.node.turns.call_soon(self.wire.resume, pauses.ANY)
+        else:
+            transport.close()
+
+    def drop(self, why: str) -> None:
+        """Cut the socket, with no word to the client."""
+        self.log_end(logging.WARNING, why)
+        self.stop_listening()
+        self.wire.transport.abort()
+
+    def lost(self, error: Exception | None) -> None:
+        # Health checks open the port and leave, many times a minute.
+        level = logging.WARNING if self.greeted else logging.DEBUG
+        self.log_end(level, f"the client's socket closed{f': {error}' if error else ''}")
+        self._release()
+        self.state = State.CLOSED
+        self.host.remove(self)
+
+    # Alarms, rights and timeouts
+
+    def block(self) -> None:
+        """The client publishes while an alarm is raised."""
+        self.wire.pause(pauses.BLOCKED)
+        if not self._told_blocked:
+            self._told_blocked = True
+            self.tell_blocked(self.node.alarms.reason(self.vhost))
+
+    def follow_alarms(self) -> None:
+        wire = self.wire
+        wire.alarmed = bool(self.node.alarms.reason(self.vhost))
+        wire.make_room()
+        if not wire.alarmed:
+            if self._told_blocked and self.state is State.RUNNING:
+                self.tell_blocked("")
+            self._told_blocked = False
+            self.node.turns.soon(partial(wire.resume, pauses.BLOCKED))
+
+    def check_rights(self) -> None:
+        operations = self.operations
+        if operations is None:
+            return
+        user, vhost = operations.principal, operations.vhost
+        if not user.is_current(self.node.users):
+            self.close(forced(f"user '{user.name}' is deleted"))
+        elif self.node.vhosts.get(vhost.name) is not vhost:
+            self.close(forced(f"vhost '{vhost.name}' is deleted"))
+        elif not user.may_enter(vhost.name):
+            self.close(forced(f"access to vhost '{vhost.name}' revoked for user '{user.name}'"))
+        for channel in list(self.channels.values()):
+            try:
+                for subscription in channel.deliveries.subscriptions.values():
+                    operations.check("read", "queue", subscription.queue.name)
+            except AmqpError as error:
+                self.close_channel(channel, error)
+
+    def tick(self, now: int) -> None:
+        if self._give_up_at is not None:
+            if now >= self._give_up_at:
+                self.drop("the handshake timed out")
+            return
+        wire, output = self.wire, self.wire.output
+        if period := self.heartbeat * SECOND:
+            # While we do not read, silence proves nothing.
+            unheard = wire.pauses & ~pauses.NOT_READING
+            if wire.received_bytes != self._heard[0] or unheard:
+                self._heard = (wire.received_bytes, now)
+            elif now - self._heard[1] > 2 * period:
+                self.drop(f"missed heartbeats from client, timeout: {self.heartbeat}s")
+                return
+            if output.sent_bytes == self._spoke[0] and now - self._spoke[1] >= period // 2:
+                self.send_heartbeat()
+            if output.sent_bytes != self._spoke[0]:
+                self._spoke = (output.sent_bytes, now)
+        for channel in list(self.channels.values()):
+            if late := channel.overdue():
+                self.close_channel(channel, _timeout_error(channel, late))
+
+
+def _timeout_error(channel: Channel, late: Subscription) -> AmqpError:
+    rules = late.queue.rules
+    setting = "x-consumer-timeout" if rules.has_own_consumer_timeout else "consumer_timeout"
+    return precondition_failed(
+        f"delivery acknowledgement on channel {channel.number} timed out. "
+        f"Timeout value used: {rules.consumer_timeout // MILLISECOND} ms. "
+        f"It is set by {setting} for {channel.operations.subject('queue', late.queue.name)}"
+    )

@@ -1,0 +1,43 @@
+"""Gathers what a connection sends, in any protocol, for one write."""
+
+from librt.strings import BytesWriter
+
+Piece = bytes | memoryview
+
+
+class Buffer:
+    """A subclass writes its protocol's frames to `out`, and gives large bodies to `lend`."""
+
+    def __init__(self) -> None:
+        self.out = BytesWriter()
+        self._pieces: list[Piece] = []
+        self._pieces_size = 0
+
+    def size(self) -> int:
+        return self._pieces_size + len(self.out)
+
+    def copied(self) -> int:
+        """How much was written since the last body that is a piece of its own."""
+        return len(self.out)
+
+    def lend(self, part: memoryview) -> None:
+        """Add it without a copy."""
+        self._pieces.append(self.out.getvalue())
+        self._pieces.append(part)
+        self._pieces_size += len(self.out) + len(part)
+        self.out.truncate(0)
+
+    def take(self, more_follows: bool = False) -> list[Piece]:
+        """All that was written since the last call.
+
+        The buffer is kept only if `more_follows`, so that an idle connection holds no memory.
+        """
+        pieces = self._pieces
+        pieces.append(self.out.getvalue())
+        if more_follows:
+            self.out.truncate(0)
+        else:
+            self.out = BytesWriter()
+        self._pieces = []
+        self._pieces_size = 0
+        return pieces

@@ -1,0 +1,18 @@
+"""What Leverets say to each other beyond AMQP 0-9-1, so that links make no copies."""
+
+from typing import Final
+
+# A capability. If both sides name it, a publish in confirm mode that any of its queues would refuse
+# reaches none of them. Every later one on that channel is refused too, until `confirm.select` is
+# sent again.
+WHOLE_PUBLISHES: Final = "whole_publishes"
+
+# A server's capability, and an argument of a passive `queue.declare`. From then on the channel's
+# messages go to that queue alone. With whole publishes, none is dropped there to make room.
+PUBLISHES_INTO_QUEUES: Final = "publish_into_queue"
+PUBLISH_INTO: Final = "x-publish-into"
+
+# The texts of `basic.return`. The second comes only with whole publishes: the exchange has
+# bindings, but none for this message.
+NO_ROUTE: Final = b"NO_ROUTE"
+NO_MATCH: Final = b"NO_MATCH"
