@@ -19,7 +19,7 @@ COMPILED = {
     "waits",
     "broker/lanes": "cursor deadlines deduplication delivery_counts entry lane levels numbers "
     "packed_map paging recovered staging stretch window",
-    "broker/routing": "consistent_hash destinations exchange headers hops matchers promised "
+    "broker/routing": "consistent_hash exchange headers hops matchers promised resources "
     "router tap topic transfer",
     "broker/queues": "classic consumers deaths delays forwarding handovers kept offsets outbox "
     "queue quorum readers removals rules stream work_queue",

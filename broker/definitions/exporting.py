@@ -9,8 +9,8 @@ from leveret.broker.core.settings import RABBITMQ_VERSION
 from leveret.broker.operations.administration import Administration
 from leveret.broker.queues.arguments import CLASSIC
 from leveret.broker.queues.queue import Queue
-from leveret.broker.routing.destinations import Binding, Destination
 from leveret.broker.routing.exchange import Exchange
+from leveret.broker.routing.resources import Binding, Resource
 from leveret.broker.state.node import CLUSTER_ID, Node
 from leveret.broker.state.shovels import PURPOSE, SHOVEL
 from leveret.broker.state.vhost import VirtualHost, is_built_in, kind_of
@@ -107,7 +107,7 @@ def _parameters(host: VirtualHost) -> Iterator[Object]:
         yield {"component": link.component, "name": link.name, "value": link.value, **maker}
 
 
-def _is_private(destination: Destination) -> bool:
+def _is_private(destination: Resource) -> bool:
     """It ends with a connection or a shovel."""
     return isinstance(destination, Queue) and (
         destination.exclusive_to is not None

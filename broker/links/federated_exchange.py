@@ -18,9 +18,9 @@ from leveret.broker.links.home import Home, log
 from leveret.broker.links.link import fitted
 from leveret.broker.links.pump import Destination, Source
 from leveret.broker.links.rewriting import ExchangeRewriter, prepend
-from leveret.broker.routing.destinations import Binding
 from leveret.broker.routing.exchange import Exchange
 from leveret.broker.routing.hops import FEDERATION_UPSTREAM, Stop
+from leveret.broker.routing.resources import Binding
 from leveret.broker.state.shovels import PURPOSE
 from leveret.broker.state.upstreams import Upstream
 from leveret.broker.state.vhost import VirtualHost

@@ -13,8 +13,8 @@ from leveret.broker.links.home import Home
 from leveret.broker.links.link import Link
 from leveret.broker.links.shovel import Shovel
 from leveret.broker.queues.queue import Queue
-from leveret.broker.routing.destinations import Destination
 from leveret.broker.routing.exchange import Exchange
+from leveret.broker.routing.resources import Resource
 from leveret.broker.state.link_changes import Subject
 from leveret.broker.state.node import Node
 from leveret.broker.state.shovels import SHOVEL
@@ -33,7 +33,7 @@ _STOPPED_TOGETHER = 32
 class Links:
     def __init__(self, node: Node, may_send: Callable[[], bool]) -> None:
         self.shovels: dict[tuple[str, str], Shovel] = {}  # By vhost and name.
-        self._federated: dict[Destination, dict[LinkKey, FederationLink]] = {}
+        self._federated: dict[Resource, dict[LinkKey, FederationLink]] = {}
         self._node = node
         self._home = Home(node, may_send)
         self._running = False

@@ -24,8 +24,8 @@ from leveret.broker.management.counts import (
 )
 from leveret.broker.management.history import TICK_SECONDS, History, Span, Values
 from leveret.broker.queues.queue import Queue
-from leveret.broker.routing.destinations import Destination
 from leveret.broker.routing.exchange import Exchange
+from leveret.broker.routing.resources import Resource
 from leveret.broker.sessions.sessions import Sessions
 from leveret.broker.state.vhost import VirtualHost
 
@@ -86,7 +86,7 @@ class Rates:
         self.of_clients: History[Counted] = History(8 * MIB, _width_of)
 
     def _history_of(self, owner: Counted) -> History[Counted]:
-        if isinstance(owner, Destination):
+        if isinstance(owner, Resource):
             return self.of_destinations
         return self.of_totals if isinstance(owner, VirtualHost | Sessions) else self.of_clients
 
@@ -114,7 +114,7 @@ class Rates:
     ) -> Stats:
         seconds, known = self._seconds(), names_of(owner)
         before = self._older.get(owner)
-        if before is None and isinstance(owner, Destination):
+        if before is None and isinstance(owner, Resource):
             before = now  # It is idle.
         elif before is None:
             # It is new. Its counters began at zero, but its levels need not have.
@@ -138,13 +138,13 @@ class Rates:
         ticks = history.ticks_for(span, self._first_tick, self._tick)
         if owner in history.rows:
             return ticks, history.values_at(owner, ticks)
-        past = self._older.get(owner, now) if isinstance(owner, Destination) else [0] * len(now)
+        past = self._older.get(owner, now) if isinstance(owner, Resource) else [0] * len(now)
         return ticks, [past] * len(ticks)
 
     def idle_since(self, owner: Simple) -> str | None:
         """When its counts last moved, if that was some ticks ago. None for one never used."""
         history = self._history_of(owner)
-        if owner not in history.rows or (isinstance(owner, Destination) and owner.active):
+        if owner not in history.rows or (isinstance(owner, Resource) and owner.active):
             return None
         tick = history.last_tick(owner)
         if not 0 < tick < self._tick or tuple(history.last(owner)) != values_of(owner):

@@ -25,8 +25,8 @@ from leveret.broker.management.heads import Head
 from leveret.broker.queues.arguments import CLASSIC
 from leveret.broker.queues.delays import Delays
 from leveret.broker.queues.queue import Queue
-from leveret.broker.routing.destinations import Binding
 from leveret.broker.routing.exchange import Exchange
+from leveret.broker.routing.resources import Binding
 from leveret.broker.sessions import pauses
 from leveret.broker.sessions.channel import Channel
 from leveret.broker.sessions.deliveries import Subscription

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from leveret.broker.core.message import Message
 from leveret.broker.queues.queue import Queue
-from leveret.broker.routing.destinations import Binding
 from leveret.broker.routing.exchange import Exchange
+from leveret.broker.routing.resources import Binding
 from leveret.broker.routing.router import PUBLISH, delay_ms
 from leveret.broker.state.vhost import VirtualHost
 from leveret.protocol.strings import address_key

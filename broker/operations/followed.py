@@ -10,7 +10,7 @@ from leveret.broker.core.message import Message
 from leveret.broker.core.party import NOBODY, Party
 from leveret.broker.lanes.entry import place
 from leveret.broker.lanes.stretch import Stretch
-from leveret.broker.routing.destinations import Destination
+from leveret.broker.routing.resources import Resource
 from leveret.protocol.properties import MESSAGE_ID, get_property
 from leveret.storage.runs import slots_in
 
@@ -50,13 +50,13 @@ class Copy:
 @final
 class Followed:
     def __init__(self) -> None:
-        self._recent: dict[Destination, dict[int, Copy]] = {}  # By queue and place.
-        self._older: dict[Destination, dict[int, Copy]] = {}
+        self._recent: dict[Resource, dict[int, Copy]] = {}  # By queue and place.
+        self._older: dict[Resource, dict[int, Copy]] = {}
         self._in_recent = 0
         self._under_way: dict[tuple[str, int], list[Seen]] = {}  # By origin and fingerprint.
         self._count_under_way = 0
 
-    def put(self, queue: Destination, at: int, copy: Copy) -> None:
+    def put(self, queue: Resource, at: int, copy: Copy) -> None:
         if self._in_recent >= GENERATION:
             self._older, self._recent, self._in_recent = self._recent, {}, 0
         copies = self._recent.get(queue)
@@ -65,14 +65,14 @@ class Followed:
         copies[at] = copy
         self._in_recent += 1
 
-    def take(self, queue: Destination, at: int) -> Copy | None:
+    def take(self, queue: Resource, at: int) -> Copy | None:
         copy = _take(self._recent, queue, at)
         if copy is None:
             return _take(self._older, queue, at)
         self._in_recent -= 1
         return copy
 
-    def take_stretches(self, queue: Destination, stretches: list[Stretch]) -> list[Copy]:
+    def take_stretches(self, queue: Resource, stretches: list[Stretch]) -> list[Copy]:
         """More than one stretch is a purge, which may be of millions and takes all that wait."""
         if queue not in self._recent and queue not in self._older:
             return []
@@ -104,7 +104,7 @@ class Followed:
         return alike.pop(0)
 
 
-def _take(among: dict[Destination, dict[int, Copy]], queue: Destination, at: int) -> Copy | None:
+def _take(among: dict[Resource, dict[int, Copy]], queue: Resource, at: int) -> Copy | None:
     copies = among.get(queue)
     if copies is None:
         return None

@@ -27,7 +27,7 @@ from leveret.broker.operations.operations import Operations
 from leveret.broker.operations.publisher import routing_keys
 from leveret.broker.operations.selecting import Listed, with_ids
 from leveret.broker.queues.delays import Delays
-from leveret.broker.routing.destinations import Destination
+from leveret.broker.routing.resources import Resource
 from leveret.broker.routing.router import MOVE, Route
 from leveret.broker.routing.transfer import SPARING, WAIT, Transfer
 from leveret.protocol.errors import AmqpError, Code, precondition_failed
@@ -60,7 +60,7 @@ class Outcome:
 
 
 def _noter(
-    operations: Operations, verb: str, source: Destination, details: str = "", noun: str = "message"
+    operations: Operations, verb: str, source: Resource, details: str = "", noun: str = "message"
 ) -> Note:
     return lambda count: operations.did(f"{verb} {counted(count, noun)} of", source, details)
 

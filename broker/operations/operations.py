@@ -24,8 +24,8 @@ from leveret.broker.queues.delays import Delays
 from leveret.broker.queues.queue import Queue
 from leveret.broker.queues.types import queue_class
 from leveret.broker.queues.work_queue import WorkQueue
-from leveret.broker.routing.destinations import Binding, Destination
 from leveret.broker.routing.exchange import DEDUPLICATING, Exchange, check_type
+from leveret.broker.routing.resources import Binding, Resource
 from leveret.broker.state.node import Node
 from leveret.broker.state.records import BindingRecord, ExchangeRecord, Key, QueueRecord, key_of
 from leveret.broker.state.vhost import VirtualHost, deduplicates, kind_of
@@ -118,7 +118,7 @@ class Operations:
     def party(self, channel: int) -> Party:
         return Party(self.principal.name, self.actor.connection, channel)
 
-    def did(self, verb: str, target: Destination, details: str = "", routine: bool = False) -> None:
+    def did(self, verb: str, target: Resource, details: str = "", routine: bool = False) -> None:
         """Log it. Whatever a connection does to its own exclusive queue is routine."""
         subject = f"{kind_of(target)} {target.name!r} in vhost {self.vhost.name!r}"
         routine = routine or (isinstance(target, Queue) and target.exclusive_to is not None)

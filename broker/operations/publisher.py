@@ -9,8 +9,8 @@ from leveret.broker.core.flows import Inlet, Sender
 from leveret.broker.core.intake import make_message
 from leveret.broker.core.message import Message
 from leveret.broker.operations.operations import Operations
-from leveret.broker.routing.destinations import Sink
 from leveret.broker.routing.exchange import Exchange
+from leveret.broker.routing.resources import Sink
 from leveret.broker.routing.router import PUBLISH, UNROUTED, Route, Router
 from leveret.broker.routing.tap import DROPPED, RETURNED
 from leveret.broker.state.vhost import VirtualHost

@@ -7,7 +7,7 @@ from typing import Final, final
 
 from leveret.broker.core.message import Message
 from leveret.broker.operations.operations import Operations
-from leveret.broker.routing.destinations import Binding, Destination
+from leveret.broker.routing.resources import Binding, Resource
 from leveret.broker.routing.topic import TopicMatcher
 from leveret.protocol.errors import AmqpError
 from leveret.protocol.strings import address_exchange, address_key
@@ -34,7 +34,7 @@ class Sight:
         self.takes_any_address = exchange is None and pattern is None
         self._operations = operations
         self._matcher = TopicMatcher()
-        nowhere = Destination("", False, None)
+        nowhere = Resource("", False, None)
         self._matcher.add(Binding(nowhere, nowhere, "#" if pattern is None else pattern, {}))
         self._addresses: dict[bytes, int] = {}
         self._exchanges: dict[str, bool] = {}

@@ -18,7 +18,7 @@ from leveret.broker.operations.followed import Copy, Followed, Seen
 from leveret.broker.operations.sight import BARRED, MATCHES, READABLE, Sight
 from leveret.broker.queues.delays import Delays
 from leveret.broker.queues.queue import Queue
-from leveret.broker.routing.destinations import Destination, Sink
+from leveret.broker.routing.resources import Resource, Sink
 from leveret.broker.routing.router import DEAD_LETTER, DELAY, MOVE, PUBLISH
 from leveret.broker.routing.tap import ACKNOWLEDGED, DEAD_LETTERED, DROPPED, KEPT, MOVED, Observer
 
@@ -224,7 +224,7 @@ class Watch(Observer):
 
     # In a queue
 
-    def _wants_stranger(self, queue: Destination, message: Message | None) -> bool:
+    def _wants_stranger(self, queue: Resource, message: Message | None) -> bool:
         """A stranger is a message routed before the watch began, or whose line was lost."""
         sight = self.sight
         if sight.queue is not None and queue.name != sight.queue:
@@ -234,7 +234,7 @@ class Watch(Observer):
         return sight.judge(message) & (MATCHES | BARRED) == MATCHES and sight.may_read(queue.name)
 
     def _note(
-        self, event: str, queue: Destination, entry: Entry, copy: Copy | None, reason: str
+        self, event: str, queue: Resource, entry: Entry, copy: Copy | None, reason: str
     ) -> Line | None:
         """None if the line is not wanted, or is lost."""
         message = entry.message
@@ -272,7 +272,7 @@ class Watch(Observer):
             copy.holder, copy.tag = to, tag
             self._followed.put(queue, at, copy)
 
-    def requeued(self, queue: Destination, entry: Entry, old_order: int, nacked: bool) -> None:
+    def requeued(self, queue: Resource, entry: Entry, old_order: int, nacked: bool) -> None:
         copy = self._followed.take(queue, place(entry.level, old_order))
         line = self._note(REQUEUED, queue, entry, copy, "nacked" if nacked else "channel_closed")
         copy = _or_new(copy, line)
@@ -280,14 +280,14 @@ class Watch(Observer):
             copy.is_out = False
             self._followed.put(queue, place(entry.level, entry.order), copy)
 
-    def left(self, queue: Destination, entry: Entry, fate: str, reason: str) -> None:
+    def left(self, queue: Resource, entry: Entry, fate: str, reason: str) -> None:
         copy = self._followed.take(queue, place(entry.level, entry.order))
         line = self._note(fate, queue, entry, copy, reason)
         if fate != ACKNOWLEDGED:
             self._send_off(queue, _or_new(copy, line), fate)
 
     def left_together(
-        self, queue: Destination, stretches: list[Stretch], fate: str, reason: str
+        self, queue: Resource, stretches: list[Stretch], fate: str, reason: str
     ) -> None:
         entries = stretches[0].entries if len(stretches) == 1 else None
         if entries is not None:
@@ -303,7 +303,7 @@ class Watch(Observer):
         if rest > 0 and self._wants_stranger(queue, None) and self._has_room(False):
             self._add(fate, None, queue.name, reason).count = rest
 
-    def _send_off(self, queue: Destination, copy: Copy | None, fate: str) -> None:
+    def _send_off(self, queue: Resource, copy: Copy | None, fate: str) -> None:
         if copy is not None and fate == DEAD_LETTERED:
             self._followed.set_out(f"{DEAD_LETTER} {queue.name}", copy.seen)
         elif copy is not None and fate == MOVED:

@@ -14,8 +14,8 @@ from leveret.broker.lanes.recovered import Recovered
 from leveret.broker.lanes.stretch import Stretch
 from leveret.broker.queues.forwarding import Forwarding, released
 from leveret.broker.queues.outbox import Outbox
-from leveret.broker.routing.destinations import KEEP, SELF_PERSIST, Sink
 from leveret.broker.routing.exchange import Exchange
+from leveret.broker.routing.resources import KEEP, SELF_PERSIST, Sink
 from leveret.broker.routing.router import DELAY, Router, delay_ms
 from leveret.broker.routing.transfer import NO_ROUTE, SPARING, WAIT, Transfer
 

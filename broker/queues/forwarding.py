@@ -5,7 +5,7 @@ from typing import final
 from leveret.broker.core.counters import CYCLE, UNROUTABLE
 from leveret.broker.core.intake import restart_expiry
 from leveret.broker.core.message import Message
-from leveret.broker.routing.destinations import Sink
+from leveret.broker.routing.resources import Sink
 from leveret.broker.routing.router import DEAD_LETTER, DELAY, Route, Router, delay_ms
 from leveret.broker.routing.transfer import Overflow
 from leveret.protocol.properties import get_headers, with_headers

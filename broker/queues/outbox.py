@@ -26,7 +26,7 @@ from leveret.broker.queues.forwarding import Forward, Forwarding, released
 from leveret.broker.queues.handovers import Handover, Label, encode_label
 from leveret.broker.queues.kept import Kept, KeptForRoom, KeptForRoute, kept_for_label, read_label
 from leveret.broker.routing import tap
-from leveret.broker.routing.destinations import Destination, Sink
+from leveret.broker.routing.resources import Resource, Sink
 from leveret.broker.routing.router import DEAD_LETTER, DELAY, Router
 from leveret.broker.routing.transfer import AS_PUBLISHED, NO_ROUTE, SENT, WAIT, Transfer
 from leveret.storage.records import NEVER, Record
@@ -45,7 +45,7 @@ _SEND_UNITS: Final = 30
 class Outbox:
     """`forwarding` are the source's present ones, under which kept messages are tried again."""
 
-    def __init__(self, context: Context, router: Router, source: Destination, owner: int) -> None:
+    def __init__(self, context: Context, router: Router, source: Resource, owner: int) -> None:
         self.source = source
         self.forwarding: Forwarding | None = None
         self.on_its_way = Depth()

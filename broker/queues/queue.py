@@ -19,7 +19,7 @@ from leveret.broker.lanes.recovered import Recovered
 from leveret.broker.queues.consumers import Consumer, Consumers
 from leveret.broker.queues.removals import Removals
 from leveret.broker.queues.rules import Rules
-from leveret.broker.routing.destinations import Sink
+from leveret.broker.routing.resources import Sink
 from leveret.broker.routing.router import Router
 from leveret.broker.routing.tap import DROPPED
 from leveret.protocol.errors import AmqpError, Code, precondition_failed

@@ -16,7 +16,7 @@ from leveret.broker.lanes.recovered import Recovered
 from leveret.broker.lanes.stretch import Stretch
 from leveret.broker.queues.forwarding import Forwarding
 from leveret.broker.queues.outbox import Outbox
-from leveret.broker.routing.destinations import Destination
+from leveret.broker.routing.resources import Resource
 from leveret.broker.routing.router import Router
 from leveret.broker.routing.tap import DEAD_LETTERED, DROPPED
 from leveret.protocol.tables import Table, as_bool
@@ -26,7 +26,7 @@ from leveret.protocol.tables import Table, as_bool
 class Removals(Expiry):
     """A message is acknowledged, moved, dropped for a reason that is counted, or dead-lettered."""
 
-    def __init__(self, context: Context, router: Router, queue: Destination, owner: int) -> None:
+    def __init__(self, context: Context, router: Router, queue: Resource, owner: int) -> None:
         self.ids: WaitingIds | None = None
         self.counts: DeliveryCounts | None = None
         self.outbox: Outbox | None = None  # Made for the first dead letter.

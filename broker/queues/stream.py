@@ -23,7 +23,7 @@ from leveret.broker.queues.offsets import Offsets
 from leveret.broker.queues.queue import Queue, check_replicable
 from leveret.broker.queues.readers import Reader, filter_values
 from leveret.broker.queues.rules import Rules
-from leveret.broker.routing.destinations import DISPLACES, PERSIST, QUEUED
+from leveret.broker.routing.resources import DISPLACES, PERSIST, QUEUED
 from leveret.protocol.errors import not_implemented, precondition_failed
 from leveret.protocol.properties import with_number
 from leveret.protocol.strings import short_string

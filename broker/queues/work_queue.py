@@ -24,7 +24,7 @@ from leveret.broker.lanes.lane import Depth, Lane
 from leveret.broker.lanes.recovered import Recovered
 from leveret.broker.queues.consumers import Consumer
 from leveret.broker.queues.queue import Queue
-from leveret.broker.routing.destinations import (
+from leveret.broker.routing.resources import (
     DISPLACES,
     IGNORE,
     KEEP,

@@ -9,8 +9,8 @@ from hashlib import blake2b
 from typing import Final, final
 
 from leveret.broker.core.message import Message
-from leveret.broker.routing.destinations import Binding, Destination
 from leveret.broker.routing.matchers import Matcher
+from leveret.broker.routing.resources import Binding, Resource
 from leveret.protocol.errors import precondition_failed
 from leveret.protocol.properties import NAMES, get_headers, get_property
 from leveret.protocol.strings import address_key, to_bytes
@@ -73,7 +73,7 @@ class ConsistentHashMatcher(Matcher):
         if not self._ring:
             # Only a destination's first binding gives it weight. The ring depends on nothing but
             # the order of the bindings that there are now, which is all that a restart knows.
-            firsts: dict[Destination, Binding] = {}
+            firsts: dict[Resource, Binding] = {}
             for binding in self._bindings:
                 firsts.setdefault(binding.destination, binding)
             self._ring = list(firsts.values())

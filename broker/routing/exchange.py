@@ -6,10 +6,10 @@ from leveret.broker.core.counters import Losses
 from leveret.broker.core.flows import Inlet
 from leveret.broker.lanes.deduplication import SeenIds
 from leveret.broker.routing.consistent_hash import ConsistentHashMatcher
-from leveret.broker.routing.destinations import Binding, Destination, Sink
 from leveret.broker.routing.headers import HeadersMatcher
 from leveret.broker.routing.hops import FEDERATION_UPSTREAM, HopsMatcher
 from leveret.broker.routing.matchers import DirectMatcher, FanoutMatcher, Matcher
+from leveret.broker.routing.resources import Binding, Resource, Sink
 from leveret.broker.routing.topic import TopicMatcher
 from leveret.protocol.errors import precondition_failed
 from leveret.protocol.tables import Table, as_text
@@ -64,7 +64,7 @@ def _matcher(routes_as: str, arguments: Table) -> Matcher:
 
 
 @final
-class Exchange(Destination):
+class Exchange(Resource):
     def __init__(
         self,
         name: str,
@@ -84,7 +84,7 @@ class Exchange(Destination):
         self.arguments = arguments
         self.owner = owner  # Of its lanes in the log.
         self.matcher = _matcher(self.routes_as, arguments)
-        self.bindings: dict[tuple[Destination, str, bytes], Binding] = {}
+        self.bindings: dict[tuple[Resource, str, bytes], Binding] = {}
         self.alternate: str | None = None
         self.delays: Sink | None = None
         self.seen: SeenIds | None = None

@@ -3,8 +3,8 @@
 from typing import Final, final
 
 from leveret.broker.core.message import Message
-from leveret.broker.routing.destinations import Binding
 from leveret.broker.routing.matchers import Matcher
+from leveret.broker.routing.resources import Binding
 from leveret.protocol.errors import precondition_failed
 from leveret.protocol.properties import get_headers
 from leveret.protocol.tables import VOID, Field, as_text, canonical, to_python, type_name

@@ -6,8 +6,8 @@ A link that federates an exchange declares one of type `x-federation-upstream` a
 from typing import Final, final
 
 from leveret.broker.core.message import Message
-from leveret.broker.routing.destinations import Binding
 from leveret.broker.routing.matchers import FanoutMatcher, Matcher
+from leveret.broker.routing.resources import Binding
 from leveret.protocol.errors import precondition_failed
 from leveret.protocol.properties import get_headers
 from leveret.protocol.tables import Field, Table, as_array, as_int, as_table, as_text, text_field

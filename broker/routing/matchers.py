@@ -4,7 +4,7 @@ from abc import abstractmethod
 from typing import final
 
 from leveret.broker.core.message import Message
-from leveret.broker.routing.destinations import Binding
+from leveret.broker.routing.resources import Binding
 
 
 class Matcher:

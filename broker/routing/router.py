@@ -10,7 +10,9 @@ from leveret.broker.core.message import Message
 from leveret.broker.core.party import NOBODY
 from leveret.broker.core.turns import Waiters
 from leveret.broker.lanes.deduplication import SeenIds
-from leveret.broker.routing.destinations import (
+from leveret.broker.routing.exchange import Exchange
+from leveret.broker.routing.matchers import FanoutMatcher, Matcher
+from leveret.broker.routing.resources import (
     IGNORE,
     KEEP,
     PERSIST,
@@ -18,11 +20,9 @@ from leveret.broker.routing.destinations import (
     SELF_PERSIST,
     SPILL,
     Binding,
-    Destination,
+    Resource,
     Sink,
 )
-from leveret.broker.routing.exchange import Exchange
-from leveret.broker.routing.matchers import FanoutMatcher, Matcher
 from leveret.broker.routing.tap import DROPPED, RETURNED, Tap
 from leveret.protocol.properties import get_headers
 from leveret.protocol.strings import address_key, clip
@@ -214,7 +214,7 @@ class Router:
             sink.stamp = self._stamp
             route.sinks.append(sink)
 
-    def _reach(self, found: Destination | None, route: Route, pending: list[Exchange]) -> None:
+    def _reach(self, found: Resource | None, route: Route, pending: list[Exchange]) -> None:
         if found is not None and found.stamp != self._stamp:
             found.stamp = self._stamp
             if isinstance(found, Exchange):

@@ -10,7 +10,7 @@ from leveret.broker.core.message import Message
 from leveret.broker.core.party import Party
 from leveret.broker.lanes.entry import Entry
 from leveret.broker.lanes.stretch import Stretch
-from leveret.broker.routing.destinations import Destination, Sink
+from leveret.broker.routing.resources import Resource, Sink
 
 # What can become of a message.
 ACKNOWLEDGED: Final = "acknowledged"
@@ -38,14 +38,14 @@ class Observer:
     ) -> None:
         """`tag` is the consumer's, or empty for a `basic.get`."""
 
-    def requeued(self, queue: Destination, entry: Entry, old_order: int, nacked: bool) -> None:
+    def requeued(self, queue: Resource, entry: Entry, old_order: int, nacked: bool) -> None:
         """It waits again, perhaps under another order."""
 
-    def left(self, queue: Destination, entry: Entry, fate: str, reason: str) -> None:
+    def left(self, queue: Resource, entry: Entry, fate: str, reason: str) -> None:
         """The queue has it no longer."""
 
     def left_together(
-        self, queue: Destination, stretches: list[Stretch], fate: str, reason: str
+        self, queue: Resource, stretches: list[Stretch], fate: str, reason: str
     ) -> None:
         """As `left`, for all of their messages."""
 
@@ -86,16 +86,16 @@ class Tap(Observer):
         for observer in self._observers:
             observer.delivered(queue, entry, header, to, tag, no_ack)
 
-    def requeued(self, queue: Destination, entry: Entry, old_order: int, nacked: bool) -> None:
+    def requeued(self, queue: Resource, entry: Entry, old_order: int, nacked: bool) -> None:
         for observer in self._observers:
             observer.requeued(queue, entry, old_order, nacked)
 
-    def left(self, queue: Destination, entry: Entry, fate: str, reason: str) -> None:
+    def left(self, queue: Resource, entry: Entry, fate: str, reason: str) -> None:
         for observer in self._observers:
             observer.left(queue, entry, fate, reason)
 
     def left_together(
-        self, queue: Destination, stretches: list[Stretch], fate: str, reason: str
+        self, queue: Resource, stretches: list[Stretch], fate: str, reason: str
     ) -> None:
         for observer in self._observers:
             observer.left_together(queue, stretches, fate, reason)

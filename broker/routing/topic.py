@@ -7,8 +7,8 @@ nodes.
 from typing import final
 
 from leveret.broker.core.message import Message
-from leveret.broker.routing.destinations import Binding
 from leveret.broker.routing.matchers import Matcher
+from leveret.broker.routing.resources import Binding
 
 
 def _words(key: str) -> list[str]:

@@ -11,7 +11,7 @@ from mypy_extensions import mypyc_attr
 
 from leveret.broker.core.message import Message
 from leveret.broker.core.turns import Waiters
-from leveret.broker.routing.destinations import Sink
+from leveret.broker.routing.resources import Sink
 from leveret.broker.routing.router import Route, Router
 
 # What becomes of the message.

@@ -17,8 +17,8 @@ from leveret.broker.lanes.entry import Entry
 from leveret.broker.lanes.numbers import STAGED_ANSWERS, STAGED_ROUTES
 from leveret.broker.lanes.staging import Staging
 from leveret.broker.queues.handovers import Ranges
-from leveret.broker.routing.destinations import Sink
 from leveret.broker.routing.promised import encode_route, renewed
+from leveret.broker.routing.resources import Sink
 from leveret.broker.routing.router import AWAITS_SYNC, CROWDED, Route, Router
 from leveret.broker.sessions.deliveries import (
     ACK,

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from leveret.broker.access.users import User
-from leveret.broker.routing.destinations import Binding
+from leveret.broker.routing.resources import Binding
 from leveret.broker.state import records
 from leveret.broker.state.events import Arguments, Facts
 from leveret.broker.state.policies import Policy

@@ -8,7 +8,7 @@ from leveret.broker.core.message import Message
 from leveret.broker.core.party import Party
 from leveret.broker.lanes.entry import Entry
 from leveret.broker.queues.delays import Delays
-from leveret.broker.routing.destinations import Sink
+from leveret.broker.routing.resources import Sink
 from leveret.broker.routing.router import PUBLISH, TRACE, Router
 from leveret.broker.routing.tap import Observer
 from leveret.broker.state.notices import Notices

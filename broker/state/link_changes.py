@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 
-from leveret.broker.routing.destinations import Destination
+from leveret.broker.routing.resources import Resource
 
 # A vhost's name, and in it a shovel's name or a queue or exchange that may be federated. None
 # stands for the upstreams.
-Subject = tuple[str, str | Destination | None]
+Subject = tuple[str, str | Resource | None]
 
 
 class LinkChanges:
@@ -14,6 +14,6 @@ class LinkChanges:
         # Nobody listens in a rehearsal, or before the broker serves.
         self.listener: Callable[[Subject], None] | None = None
 
-    def note(self, vhost: str, what: str | Destination | None) -> None:
+    def note(self, vhost: str, what: str | Resource | None) -> None:
         if self.listener is not None:
             self.listener((vhost, what))

@@ -15,8 +15,8 @@ from leveret.broker.queues.delays import Delays
 from leveret.broker.queues.outbox import Outbox
 from leveret.broker.queues.queue import Queue
 from leveret.broker.queues.types import queue_class
-from leveret.broker.routing.destinations import Binding, Destination
 from leveret.broker.routing.exchange import DEDUPLICATING, DELAYED, Exchange
+from leveret.broker.routing.resources import Binding, Resource
 from leveret.broker.routing.router import EVENT, Router
 from leveret.broker.state.catalog import Catalog
 from leveret.broker.state.events import EVENT_EXCHANGE, INTERNAL_USER, Arguments, Events, Facts
@@ -58,7 +58,7 @@ def is_built_in(exchange: str) -> bool:
     return exchange in BUILT_IN_EXCHANGES or exchange == EVENT_EXCHANGE
 
 
-def kind_of(destination: Destination) -> str:
+def kind_of(destination: Resource) -> str:
     return "queue" if isinstance(destination, Queue) else "exchange"
 
 
@@ -124,7 +124,7 @@ class VirtualHost:
         self.operator_policies: dict[str, Policy] = {}
         self.parameters: dict[tuple[str, str], ParameterRecord] = {}  # By component and name.
         # Those whose policy names upstreams, with its definition.
-        self.federated: dict[Destination, dict[str, object]] = {}
+        self.federated: dict[Resource, dict[str, object]] = {}
         # They are told of each binding that an exchange gains, with True, or loses.
         self.binding_watchers: dict[Exchange, list[Callable[[Binding, bool], None]]] = {}
         self.router = Router(context, name)
@@ -233,7 +233,7 @@ class VirtualHost:
         if name in self.queues and self.queues[name].owner == owner:
             return self.queues[name].removals.open_outbox()
         if owner not in self._orphans:
-            gone = Destination(name, True, self.router.queue_losses)
+            gone = Resource(name, True, self.router.queue_losses)
             gone.deleted = True
             self._orphans[owner] = Outbox(self.context, self.router, gone, owner)
         return self._orphans[owner]
@@ -282,7 +282,7 @@ class VirtualHost:
         self.events.emit("exchange.deleted", who, {"name": exchange.name, "vhost": self.name})
         return [*exchange.bindings.values(), *exchange.inbound]
 
-    def bind(self, source: Exchange, destination: Destination, record: BindingRecord) -> bool:
+    def bind(self, source: Exchange, destination: Resource, record: BindingRecord) -> bool:
         """Returns whether the binding is new and durable."""
         binding = Binding(source, destination, record.routing_key, record.arguments)
         if is_new := source.bind(binding):

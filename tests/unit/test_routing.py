@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from leveret.broker.core.message import Message
-from leveret.broker.routing.destinations import Binding, Destination
 from leveret.broker.routing.exchange import Exchange
+from leveret.broker.routing.resources import Binding, Resource
 from leveret.protocol.properties import header_from_python
 from leveret.protocol.strings import make_address
 from leveret.protocol.tables import table_from_python
@@ -20,7 +20,7 @@ def bound(kind, specs):
     """An exchange with one binding, to a destination of its own, for each key and arguments."""
     exchange = Exchange("x", kind, False, False, False, {}, 1, None)
     bindings = [
-        Binding(exchange, Destination(str(number), False, None), key, table_from_python(arguments))
+        Binding(exchange, Resource(str(number), False, None), key, table_from_python(arguments))
         for number, (key, arguments) in enumerate(specs)
     ]
     for binding in bindings:

@@ -10,7 +10,7 @@ from leveret.broker.core import message as stored
 from leveret.broker.core.clock import SECOND
 from leveret.broker.core.settings import MIB
 from leveret.broker.queues.delays import Delays
-from leveret.broker.routing.destinations import Sink
+from leveret.broker.routing.resources import Sink
 from leveret.broker.routing.router import NACKED, Route
 from leveret.protocol.properties import header_to_python
 from leveret.protocol.strings import address_exchange, address_key

@@ -12,8 +12,8 @@ from leveret.broker.management.calls import Call, Endpoints, found
 from leveret.broker.management.listing import listing, one
 from leveret.broker.management.views import binding_row, default_binding, properties_key
 from leveret.broker.queues.queue import Queue
-from leveret.broker.routing.destinations import Binding, Destination
 from leveret.broker.routing.exchange import Exchange
+from leveret.broker.routing.resources import Binding, Resource
 from leveret.broker.state.vhost import VirtualHost, kind_of
 from leveret.protocol.strings import to_bytes
 
@@ -79,7 +79,7 @@ def _destination(call: Call) -> tuple[str, str]:
 def _between(call: Call) -> Iterable[Binding]:
     vhost, source = call.vhost(), call.exchange_name("source")
     kind, name = _destination(call)
-    target: Destination | None = (vhost.queues if kind == "queue" else vhost.exchanges).get(name)
+    target: Resource | None = (vhost.queues if kind == "queue" else vhost.exchanges).get(name)
     if isinstance(target, Queue) and not source:
         return [default_binding(vhost, target)]
     return [each for each in target.inbound if each.source.name == source] if target else []

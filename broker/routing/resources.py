@@ -1,4 +1,4 @@
-"""What a binding can lead to."""
+"""Resources, which is RabbitMQ's word for queues and exchanges, and the bindings between them."""
 
 from abc import abstractmethod
 from typing import Final
@@ -24,7 +24,7 @@ DISPLACES: Final = "displaced_others"
 OVERFLOWS: Final = "overflowed"  # It is the one that the length limit drops.
 
 
-class Destination:
+class Resource:
     """`totals` are what its losses also count towards."""
 
     def __init__(self, name: str, durable: bool, totals: Losses | None) -> None:
@@ -42,7 +42,7 @@ class Destination:
             context.shared.on_active(self)
 
 
-class Sink(Destination):
+class Sink(Resource):
     """Where routing ends. A message is offered to `admit` and then, if it is taken, to `put`."""
 
     def __init__(self, name: str, durable: bool, totals: Losses) -> None:
@@ -105,9 +105,7 @@ class Sink(Destination):
 
 
 class Binding:
-    def __init__(
-        self, source: Destination, destination: Destination, key: str, arguments: Table
-    ) -> None:
+    def __init__(self, source: Resource, destination: Resource, key: str, arguments: Table) -> None:
         self.source = source
         self.destination = destination
         self.key = key
@@ -115,5 +113,5 @@ class Binding:
         # The order of the arguments makes no difference.
         self.packed_arguments = encode_table(dict(sorted(arguments.items()))) if arguments else b""
 
-    def identity(self) -> tuple[Destination, str, bytes]:
+    def identity(self) -> tuple[Resource, str, bytes]:
         return self.destination, self.key, self.packed_arguments
