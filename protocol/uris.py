@@ -12,10 +12,12 @@ _NUMBERS = {
     "connection_timeout": range(1, 1 << 32),
     "channel_max": range(1 << 16),
     "frame_max": range(1 << 32),
+    "depth": range(256),
 }
 _CHOICES = {
     "verify": ("verify_peer", "verify_none"),
     "fail_if_no_peer_cert": ("true", "false"),  # Only a server can go without a certificate.
+    "customize_hostname_check": ("https",),  # Wildcards in a certificate, which always count.
     "auth_mechanism": ("plain", "amqplain", "external"),
 }
 _TEXTS = ("cacertfile", "certfile", "keyfile", "password", "server_name_indication")
@@ -36,6 +38,11 @@ class Uri:
 
     def __str__(self) -> str:
         return self.text
+
+    @property
+    def login(self) -> str:
+        """The user that it logs in as at another broker."""
+        return "guest" if self.user is None else self.user
 
     def number(self, option: str, default: int) -> int:
         return int(self.options.get(option, default))
@@ -88,8 +95,6 @@ def _options(query: str) -> dict[str, str]:
         elif name in _CHOICES:
             if value not in _CHOICES[name]:
                 raise ValueError(f"its {name} must be one of {', '.join(_CHOICES[name])}")
-        elif name == "depth":
-            raise ValueError("Leveret does not implement its option depth")
         elif name not in _TEXTS:
             known = ", ".join((*_NUMBERS, *_CHOICES, *_TEXTS))
             raise ValueError(f"it has an unknown option; Leveret takes {known}")

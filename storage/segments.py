@@ -25,7 +25,7 @@ from leveret.storage.index import encode_index
 from leveret.storage.records import INDEX, digest_of
 from leveret.storage.runs import SEGMENT_SHIFT, Run
 
-FORMAT_VERSION: Final = 3
+FORMAT_VERSION: Final = 4
 FIRST_FORMAT_VERSION: Final = 2
 
 _MAGIC = b"LEVERETS"

@@ -64,5 +64,36 @@ class _Operator(Principal):
         pass
 
 
+class Joint(Principal):
+    """Several who have had a say in one action. It bears the first's name, and may what all may."""
+
+    def __init__(self, first: Principal, *others: Principal) -> None:
+        self.name = first.name
+        self._all = (first, *others)
+
+    def is_current(self, users: Mapping[str, Principal]) -> bool:
+        return all(each.is_current(users) for each in self._all)
+
+    def may_enter(self, vhost: str) -> bool:
+        return all(each.may_enter(vhost) for each in self._all)
+
+    def check(self, right: Right, vhost: str, kind: str, name: str) -> None:
+        for each in self._all:
+            each.check(right, vhost, kind, name)
+
+    def has_topic_rules(self, vhost: str, exchange: str | None = None) -> bool:
+        return any(each.has_topic_rules(vhost, exchange) for each in self._all)
+
+    def check_topic(self, right: Right, vhost: str, exchange: str, key: str) -> None:
+        for each in self._all:
+            each.check_topic(right, vhost, exchange, key)
+
+    def is_administrator(self) -> bool:
+        return all(each.is_administrator() for each in self._all)
+
+    def may_sign_as(self, name: str) -> bool:
+        return all(each.may_sign_as(name) for each in self._all)
+
+
 # Whoever runs the broker, through its control socket, its files or its process. It has every right.
 OPERATOR: Principal = _Operator()

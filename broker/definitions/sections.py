@@ -155,6 +155,7 @@ class Sections:
             item.text("apply-to", "all"),
             item.integer("priority", 0),
             item.mapping("definition"),
+            item.optional_text("user"),
         )
         if missing := [key for key in policy.definition if key in UNSUPPORTED]:
             why = f"Leveret does not support {', '.join(missing)}"

@@ -6,7 +6,6 @@ Both take AMQP's methods and raise PeerError, so a link sets either up in the sa
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from leveret.broker.access.principal import OPERATOR
 from leveret.broker.client.channel import Channel
 from leveret.broker.client.errors import PeerError
 from leveret.broker.client.peer import Peer, call, call_each
@@ -14,8 +13,8 @@ from leveret.broker.core.coroutines import called_back
 from leveret.broker.links.destinations import LocalDestination, RemoteDestination
 from leveret.broker.links.pump import Destination, Pump, Source
 from leveret.broker.links.sources import LocalSource, RemoteSource
+from leveret.broker.operations.link_rights import LinkRights
 from leveret.broker.operations.operations import Operations
-from leveret.broker.operations.parameters import acting_user
 from leveret.broker.queues.arguments import check_consumer_arguments
 from leveret.broker.routing.hops import Stop
 from leveret.broker.state.node import Node
@@ -156,15 +155,8 @@ class LocalEnd(End):
             raise PeerError(error.reason.strip().rpartition("\n")[2], error.code) from None
 
     def _enter(self) -> Operations:
-        users, vhost = self._node.users, self.uri.vhost
-        if self._maker is not None and self._maker not in users:
-            raise access_refused(f"user '{self._maker}', who made this link, is deleted")
-        name = acting_user(users.get(self._maker or ""), self.uri)
-        user = users.get(name or "")
-        operations = Operations(self._node, vhost, user or OPERATOR)
-        if name is not None and (user is None or vhost not in user.permissions):
-            raise access_refused(f"access to vhost '{vhost}' refused for user '{name}'")
-        return operations
+        principal = LinkRights(self._node, self._maker).within(self.uri)
+        return Operations(self._node, self.uri.vhost, principal)
 
     def check_rights(self) -> None:
         try:

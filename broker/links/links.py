@@ -125,7 +125,8 @@ class Links:
     ) -> None:
         wanted: dict[LinkKey, Upstream] = {}
         if vhost is not None and target in vhost.federated:
-            upstreams = upstreams_for(vhost.federated[target], vhost.parameters)
+            policy = vhost.federated[target]
+            upstreams = upstreams_for(policy.definition, policy.user, vhost.parameters)
             wanted = {key_for(vhost, target, each): each for each in upstreams}
         links = self._federated.pop(target, {})
         self._node.turns.spent += _LINK_UNITS * max(len(links), len(wanted))

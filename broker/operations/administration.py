@@ -10,9 +10,9 @@ from leveret.broker.access.passwords import ALGORITHMS, hash_password
 from leveret.broker.access.patterns import check_pattern
 from leveret.broker.access.users import Permission, TopicPermission, User
 from leveret.broker.operations.audit import BROKER, Actor, counted
-from leveret.broker.operations.operations import generated_name
 from leveret.broker.queues.types import queue_class
 from leveret.broker.state import records
+from leveret.broker.state.identity import new_cluster_id
 from leveret.broker.state.node import CLUSTER_ID, Node
 from leveret.broker.state.policies import Policy, check_storable
 from leveret.broker.state.records import Key
@@ -66,7 +66,7 @@ class Administration:
     def seed(self, default_user: bool = True) -> None:
         """Give a blank broker its default virtual host and, if wanted, its default user."""
         if CLUSTER_ID not in self.global_parameters:
-            self.set_global_parameter(CLUSTER_ID, generated_name("rabbitmq-cluster-id-"))
+            self.set_global_parameter(CLUSTER_ID, new_cluster_id(self._node.settings))
         if not self._node.is_blank:
             return
         settings = self._node.settings
@@ -279,6 +279,7 @@ class Administration:
                 policy.apply_to,
                 policy.priority,
                 policy.definition,
+                policy.user if policy.federates() else None,
             )
         )
         self._did(f"set {_policy_subject(vhost, policy.name, operator)}: {policy.exported()}")

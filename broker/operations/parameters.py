@@ -1,15 +1,16 @@
 """The operations on the parameters that define links."""
 
-from leveret.broker.access.users import User
+from leveret.broker.access.principal import Principal
 from leveret.broker.operations.administration import Administration
 from leveret.broker.operations.audit import BROKER, Actor
+from leveret.broker.operations.link_rights import LinkRights
 from leveret.broker.state.node import Node
 from leveret.broker.state.parameter_keys import invalid
 from leveret.broker.state.policies import check_storable
 from leveret.broker.state.records import ParameterRecord
 from leveret.broker.state.shovels import SHOVEL, read_shovel
 from leveret.broker.state.upstreams import UPSTREAM, UPSTREAM_SET, read_set, read_upstream
-from leveret.protocol.errors import not_found, not_implemented, precondition_failed
+from leveret.protocol.errors import AmqpError, not_found, not_implemented, precondition_failed
 from leveret.protocol.uris import Uri
 
 COMPONENTS = (SHOVEL, UPSTREAM, UPSTREAM_SET)
@@ -19,6 +20,8 @@ def _uris_in(component: str, value: object, vhost: str) -> tuple[Uri, ...]:
     """Raises AmqpError unless all of the value is valid."""
     if component == SHOVEL:
         shovel = read_shovel(value)
+        if shovel.returns_to_its_queue() and shovel.source.places() & shovel.destination.places():
+            raise invalid(f"it would move the messages of queue '{shovel.source.queue}' to itself")
         return shovel.source.uris + shovel.destination.uris
     if component == UPSTREAM:
         return read_upstream(vhost, "", value).uris
@@ -28,23 +31,13 @@ def _uris_in(component: str, value: object, vhost: str) -> tuple[Uri, ...]:
     raise not_implemented(f"Leveret does not implement the parameter component '{component}'")
 
 
-def acting_user(maker: User | None, uri: Uri) -> str | None:
-    """Whose rights a link has within this broker. None stands for every right.
-
-    An administrator could set any user's password, and so may name any user.
-    """
-    if maker is None or uri.user is None:
-        return uri.user if maker is None else maker.name
-    if uri.user != maker.name and "administrator" not in maker.tags:
-        raise invalid(f'user "{maker.name}" may not make a link that acts as another user')
-    return uri.user
-
-
-def _reads(shovel: object) -> object:
-    """While this stays the same, a shovel keeps its place in a stream."""
-    terms = read_shovel(shovel)
-    places = [(uri.host, uri.port, uri.vhost) for uri in terms.source.uris]
-    return places, terms.source.queue, terms.consumer_arguments
+def reads_the_same(one: object, other: object) -> bool:
+    """Of two shovels' values. While this holds, a shovel keeps its place in a stream."""
+    reads = [
+        (each.source.places(), each.source.queue, each.consumer_arguments)
+        for each in map(read_shovel, (one, other))
+    ]
+    return reads[0] == reads[1]
 
 
 class Parameters:
@@ -56,19 +49,18 @@ class Parameters:
         self._did = actor.did
         self._who = actor.user
 
-    def set(self, vhost: str, component: str, name: str, value: object, user: User | None) -> None:
-        """As `define`, but first refuse a link that could not enter its vhosts in this broker."""
+    def set(self, vhost: str, component: str, name: str, value: object, user: Principal) -> None:
+        """As `define`, but first refuse a link that the user's rights could never open."""
+        maker = user.name or None
+        rights = LinkRights(self._node, maker)
         for uri in _uris_in(component, value, vhost):
-            if not uri.host:
-                self._check_entry(uri, acting_user(user, uri))
-        self.define(vhost, component, name, value, None if user is None else user.name)
-
-    def _check_entry(self, uri: Uri, name: str | None) -> None:
-        user = self._node.users.get(name or "")
-        if name is not None and (user is None or uri.vhost not in user.permissions):
-            raise invalid(f'user "{name}" may not connect to vhost "{uri.vhost}"')
-        if uri.vhost not in self._node.vhosts:
-            raise invalid(f'there is no vhost "{uri.vhost}"')
+            try:
+                rights.check_login(uri, uri.host, False) if uri.host else rights.within(uri)
+            except AmqpError as refusal:
+                raise invalid(refusal.reason) from None
+            if not uri.host and uri.vhost not in self._node.vhosts:
+                raise invalid(f'there is no vhost "{uri.vhost}"')
+        self.define(vhost, component, name, value, maker)
 
     def define(
         self, vhost: str, component: str, name: str, value: object, user: str | None
@@ -78,9 +70,11 @@ class Parameters:
             raise precondition_failed("a parameter's name must not be empty")
         uris = ", ".join(map(str, _uris_in(component, value, vhost)))
         check_storable("value", value)
-        record = ParameterRecord(vhost, component, name, value, user, None, None, None)
-        if old is not None and old.began_at is not None and _reads(old.value) == _reads(value):
-            record = record._replace(offset=old.offset, began_at=old.began_at)
+        record = ParameterRecord(vhost, component, name, value, user, None, None, None, None, [])
+        if old is not None and component == SHOVEL:
+            record = record._replace(bound=old.bound)
+            if reads_the_same(old.value, value):
+                record = record._replace(offset=old.offset, began_at=old.began_at)
         self._node.registry.define(record, self._who)
         self._did(f"set {component} {name!r} in vhost {vhost!r}{f': {uris!r}' if uris else ''}")
 

@@ -89,6 +89,10 @@ class Policy:
     apply_to: str
     priority: int
     definition: dict[str, object]
+    user: str | None = None  # Its federation links reach no further than this user may.
+
+    def federates(self) -> bool:
+        return not self.definition.keys().isdisjoint(POLICY_KEYS)
 
     def check(self, operator: bool) -> None:
         if not self.name:
@@ -120,6 +124,8 @@ class Policy:
             "apply-to": self.apply_to,
             "definition": dict(self.definition),
             "priority": self.priority,
+            # Or an import by an administrator would widen its rights.
+            **({} if self.user is None else {"user": self.user}),
         }
 
     def applies_to(self, name: str, kind: str) -> bool:

@@ -67,6 +67,7 @@ class PolicyRecord(NamedTuple):
     apply_to: str
     priority: int
     definition: dict[str, object]
+    user: str | None  # Who set a policy that federates, unless that was an administrator.
 
 
 class OperatorPolicyRecord(PolicyRecord):
@@ -85,6 +86,8 @@ class ParameterRecord(NamedTuple):
     # Of a shovel that reads a stream: where it goes on, and the second in which it began.
     offset: int | None
     began_at: int | None
+    ends_at: int | None  # The second in which a shovel with a duration deletes itself.
+    bound: list[list[str]]  # Each exchange and key that its queue at another broker is bound to.
 
 
 class ExchangeRecord(NamedTuple):
@@ -152,6 +155,14 @@ KINDS: dict[str, tuple[Any, int]] = {
 _KIND_OF = {record_type: kind for kind, (record_type, _) in KINDS.items()}
 
 
+# The fields that format 4 has added, with what stands for them in older records.
+_ADDED_FIELDS: dict[str, dict[str, object]] = {
+    "policy": {"user": None},
+    "operator_policy": {"user": None},
+    "parameter": {"ends_at": None, "bound": []},
+}
+
+
 def _stored_fields(record_type: Any) -> list[str]:
     """Those with a default are for what is not durable, and never reach the log."""
     return [name for name in record_type._fields if name not in record_type._field_defaults]
@@ -181,7 +192,8 @@ def decode(data: bytes) -> Definition:
         if key[0] not in KINDS:
             raise ValueError("its kind is unknown")
         record_type, key_size = KINDS[key[0]]
-        fields = value | dict(zip(record_type._fields[:key_size], key[1:], strict=True))
+        fields = _ADDED_FIELDS.get(key[0], {}) | value
+        fields |= dict(zip(record_type._fields[:key_size], key[1:], strict=True))
         if odd := fields.keys() ^ _stored_fields(record_type):
             raise ValueError(f"the field '{min(odd)}' is missing or unknown")
         if "arguments" in fields:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from leveret.broker.core.intake import MAX_TTL_MS
 from leveret.broker.state.parameter_keys import ParameterKeys, invalid
 from leveret.protocol.errors import not_implemented
 from leveret.protocol.properties import NAMES, get_property, header_from_python
@@ -12,6 +13,7 @@ SHOVEL = "shovel"
 QUEUE_LENGTH = "queue-length"
 # Marks a queue that a link has made for itself. The name is RabbitMQ's.
 PURPOSE = "x-internal-purpose"
+_SHORTEST_DURATION = 60  # In seconds. RabbitMQ raises a shorter one to this too.
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,9 @@ class ShovelEnd:
     key: str | None
     queue_arguments: Table
     predeclared: bool
+
+    def places(self) -> set[tuple[str, int, str]]:
+        return {(uri.host, uri.port, uri.vhost) for uri in self.uris}
 
     def named(self) -> dict[str, str]:
         """What the parameter names at this end, by its key less `src-` or `dest-`."""
@@ -38,10 +43,18 @@ class ShovelSettings:
     prefetch: int
     reconnect_delay: float
     delete_after: int | str | None  # A count, `QUEUE_LENGTH`, or never.
+    duration: int | None  # The seconds after which it deletes itself.
+    consumer_tag: str | None
     consumer_arguments: Table
     forward_headers: bool
     timestamp_header: bool
     properties: dict[int, bytes]  # To set on each message, in wire form.
+
+    def returns_to_its_queue(self) -> bool:
+        """Whether each message would go round for ever, if both ends were one vhost."""
+        queue, to = self.source.queue, self.destination
+        ways_back = ((queue, None, None), (None, "", queue), (None, None, None))
+        return queue is not None and (to.queue, to.exchange, to.key) in ways_back
 
 
 def read_shovel(value: object) -> ShovelSettings:
@@ -56,6 +69,8 @@ def read_shovel(value: object) -> ShovelSettings:
         given.prefetch("src-prefetch-count", "prefetch-count"),
         given.reconnect_delay(),
         _delete_after(given),
+        _duration(given),
+        given.name("src-consumer-name") or None,
         given.table("src-consumer-args"),
         given.flag("dest-add-forward-headers", "add-forward-headers"),
         given.flag("dest-add-timestamp-header", "add-timestamp-header"),
@@ -102,6 +117,11 @@ def _delete_after(given: ParameterKeys) -> int | str | None:
             '"never" or "queue-length"'
         )
     return value
+
+
+def _duration(given: ParameterKeys) -> int | None:
+    seconds = given.count(None, "src-delete-after-duration", least=1, most=MAX_TTL_MS // 1000)
+    return seconds and max(seconds, _SHORTEST_DURATION)
 
 
 def _properties(given: ParameterKeys) -> dict[int, bytes]:

@@ -20,6 +20,8 @@ POLICY_KEYS = (UPSTREAM, UPSTREAM_SET, UPSTREAM_PATTERN)
 class Upstream:
     name: str
     maker: str | None
+    # Who else has chosen what it reads, through a set or a policy. It reads only what all may.
+    choosers: tuple[str, ...]
     uris: tuple[Uri, ...]
     exchange: str | None
     queue: str | None
@@ -35,12 +37,15 @@ class Upstream:
     cleans_up: bool
 
 
-def read_upstream(vhost: str, name: str, value: object, maker: str | None = None) -> Upstream:
+def read_upstream(
+    vhost: str, name: str, value: object, maker: str | None = None, choosers: tuple[str, ...] = ()
+) -> Upstream:
     """Raises AmqpError."""
     given = ParameterKeys(value)
     upstream = Upstream(
         name,
         maker,
+        choosers,
         given.uris("uri", vhost),
         given.name("exchange") or None,
         given.name("queue") or None,
@@ -49,7 +54,7 @@ def read_upstream(vhost: str, name: str, value: object, maker: str | None = None
         given.prefetch("prefetch-count"),
         given.reconnect_delay(),
         given.count(1, "max-hops", least=1, most=32767),
-        given.count(None, "expires", least=1, most=MAX_TTL_MS),
+        given.count(None, "expires", most=MAX_TTL_MS) or None,
         given.count(None, "message-ttl", most=MAX_TTL_MS),
         given.choice("queue-type", "classic", "quorum"),
         given.flag("trust-user-id"),
@@ -79,7 +84,9 @@ def read_set(value: object) -> list[tuple[str, dict[str, Any]]]:
 
 
 def upstreams_for(
-    definition: Mapping[str, object], parameters: Mapping[tuple[str, str], ParameterRecord]
+    definition: Mapping[str, object],
+    policy_maker: str | None,
+    parameters: Mapping[tuple[str, str], ParameterRecord],
 ) -> list[Upstream]:
     """A name that has no parameter stands for nothing, until it has one."""
     set_maker = None
@@ -94,7 +101,8 @@ def upstreams_for(
     upstreams = []
     for name, own in members:
         if (record := parameters.get((UPSTREAM, name))) and isinstance(record.value, dict):
-            # Whoever changes an upstream's keys must not borrow the rights of its maker.
-            maker = set_maker if own and set_maker is not None else record.user
-            upstreams.append(read_upstream(record.vhost, name, record.value | own, maker))
+            others = dict.fromkeys((set_maker, policy_maker))
+            choosers = tuple(each for each in others if each not in (None, record.user) and each)
+            value = record.value | own
+            upstreams.append(read_upstream(record.vhost, name, value, record.user, choosers))
     return upstreams

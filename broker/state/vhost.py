@@ -38,7 +38,6 @@ from leveret.broker.state.records import (
     key_of,
 )
 from leveret.broker.state.shovels import PURPOSE, SHOVEL
-from leveret.broker.state.upstreams import POLICY_KEYS
 from leveret.protocol.tables import Table, as_bool, as_text
 
 BUILT_IN_EXCHANGES = {
@@ -123,8 +122,7 @@ class VirtualHost:
         self.policies: dict[str, Policy] = {}
         self.operator_policies: dict[str, Policy] = {}
         self.parameters: dict[tuple[str, str], ParameterRecord] = {}  # By component and name.
-        # Those whose policy names upstreams, with its definition.
-        self.federated: dict[Resource, dict[str, object]] = {}
+        self.federated: dict[Resource, Policy] = {}  # Those whose policy names upstreams.
         # They are told of each binding that an exchange gains, with True, or loses.
         self.binding_watchers: dict[Exchange, list[Callable[[Binding, bool], None]]] = {}
         self.router = Router(context, name)
@@ -208,7 +206,7 @@ class VirtualHost:
         self.router.set_name(queue.name, None)
         self.exclusive_queues.get(queue.exclusive_to, {}).pop(queue, None)
         self._catalog.delete(self.key("queue", queue.name))
-        self._federate(queue, {})
+        self._federate(queue, None)
         self.queues_deleted += 1
         count = queue.destroy()
         queue.activate(self.context)
@@ -272,7 +270,7 @@ class VirtualHost:
         exchange.activate(self.context)
         exchange.inlet.close(self.context.flows)
         del self.exchanges[exchange.name]
-        self._federate(exchange, {})
+        self._federate(exchange, None)
         self._catalog.delete(self.key("exchange", exchange.name))
         if isinstance(exchange.delays, Delays):
             exchange.delays.deleted = True
@@ -321,10 +319,10 @@ class VirtualHost:
     def _parameter_changed(self, record: ParameterRecord) -> None:
         self._link_changes.note(self.name, record.name if record.component == SHOVEL else None)
 
-    def _federate(self, target: Queue | Exchange, definition: dict[str, object]) -> None:
-        if definition and not definition.keys().isdisjoint(POLICY_KEYS) and _is_federable(target):
-            if self.federated.get(target) != definition:
-                self.federated[target] = definition
+    def _federate(self, target: Queue | Exchange, policy: Policy | None) -> None:
+        if policy is not None and policy.federates() and _is_federable(target):
+            if self.federated.get(target) != policy:
+                self.federated[target] = policy
                 self._link_changes.note(self.name, target)
         elif self.federated.pop(target, None) is not None:
             self._link_changes.note(self.name, target)
@@ -370,12 +368,13 @@ class VirtualHost:
 
     def apply_policies(self, target: Queue | Exchange, is_change: bool = False) -> None:
         arguments = target.arguments
-        definition: dict[str, object] = {}
+        policy = None
         if self.policies or self.operator_policies:
-            definition = effective_definition(*self.policies_of(target))
+            policy, operators = self.policies_of(target)
+            definition = effective_definition(policy, operators)
             kind = target.kind if isinstance(target, Queue) else "exchange"
             arguments = effective_arguments(arguments, definition, kind)
-        self._federate(target, definition)
+        self._federate(target, policy)
         if isinstance(target, Queue):
             target.apply(arguments)
             target.losses.totals = self._losses_of(target)

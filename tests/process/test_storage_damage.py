@@ -173,10 +173,10 @@ def test_a_newer_format_is_refused_untouched(filled, segment):
     filled.stop()
     segment.write_bytes(as_next_version(segment.read_bytes()))
     before = contents(filled.data_dir)
-    assert f"{segment} has format version 4" in refusal(filled)
+    assert f"{segment} has format version 5" in refusal(filled)
     for command in ("check", "repair"):
         result = storage(command, filled.data_dir)
-        assert (result.returncode, "has format version 4" in result.stderr) == (1, True)
+        assert (result.returncode, "has format version 5" in result.stderr) == (1, True)
     assert contents(filled.data_dir) == before
 
 

@@ -97,7 +97,7 @@ def test_get_ok(channel, tag, again, exchange, key, left):
 
 @given(channels, names, texts)
 def test_return(channel, exchange, key):
-    ours = written(lambda w: w.no_route(channel, make_address(exchange, key)))
+    ours = written(lambda w: w.returned(channel, b"NO_ROUTE", make_address(exchange, key)))
     assert ours == frame.marshal(Basic.Return(312, "NO_ROUTE", exchange, key), channel)
 
 

@@ -150,6 +150,6 @@ def test_a_newer_format_is_refused_untouched(name):
     files = three_batches()[0].close() | {"checkpoint.new": b"left over", "reserve": bytes(9)}
     files[name] = as_next_version(files[name])
     disk = disk_with(files)
-    with pytest.raises(NewerFormatError, match=f"{name} has format version 4, but this release"):
+    with pytest.raises(NewerFormatError, match=f"{name} has format version 5, but this release"):
         OpenLog(disk=disk)
     assert disk.contents() == files

@@ -13,11 +13,12 @@ from leveret.broker.management.answers import Row, answer, bad_request, done, pr
 from leveret.broker.management.calls import Call, Endpoints
 from leveret.broker.management.conditions import check_at_most, check_expected
 from leveret.broker.management.damage import messages_of
+from leveret.broker.management.guard import Role
 from leveret.broker.management.listing import asks_for, listing, one
 from leveret.broker.management.views import binding_row, exchange_row
 from leveret.broker.operations.explaining import Explanation, explain
 from leveret.broker.routing.exchange import Exchange
-from leveret.broker.routing.router import Unroutable
+from leveret.broker.routing.router import LINK, Unroutable
 from leveret.broker.state.vhost import VirtualHost
 from leveret.protocol.errors import AmqpError
 from leveret.protocol.properties import Summary
@@ -117,6 +118,8 @@ def _may_read(call: Call, vhost: VirtualHost, publish: Unroutable) -> bool:
     """Properties are content, so this takes what binding a queue to catch the message would."""
     if call.user is None:
         return True
+    if publish.cause == LINK and not call.has(Role.POLICYMAKER):
+        return False  # Its exchange is another broker's, so no right here covers it.
     exchange = address_exchange(publish.address)
     try:
         call.user.check("read", vhost.name, "exchange", exchange)

@@ -2,6 +2,7 @@
 
 from starlette.responses import Response
 
+from leveret.broker.access.principal import OPERATOR
 from leveret.broker.management.answers import Row, bad_request, done, missing
 from leveret.broker.management.calls import Call, Endpoints, found
 from leveret.broker.management.conditions import check_expected
@@ -63,6 +64,7 @@ def given_policy(call: Call) -> Policy:
         call.field("apply-to", str, "") or "all",
         call.field("priority", int, 0),
         call.field("definition", dict),
+        None if call.user is None or call.user.is_administrator() else call.user.name,
     )
 
 
@@ -130,7 +132,7 @@ async def set_parameter(call: Call) -> Response:
         # A difference in the value would be quoted, with its passwords.
         check_expected(call, subject, None if old is None else {})
         parameters = Parameters(call.node, call.actor)
-        parameters.set(vhost.name, component, name, call.body.get("value"), call.user)
+        parameters.set(vhost.name, component, name, call.body.get("value"), call.user or OPERATOR)
         return done(old is None)
     _ADMIN.check(call.user)
     created = not vhost.limits

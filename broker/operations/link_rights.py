@@ -1,0 +1,72 @@
+"""Whose rights a link has. It never has more than those who made it."""
+
+from leveret.broker.access.logins import is_loopback
+from leveret.broker.access.principal import OPERATOR, Joint, Principal
+from leveret.broker.state.node import Node
+from leveret.protocol.errors import AmqpError, access_refused
+from leveret.protocol.uris import Uri
+
+
+def _shut_out(user: str, uri: Uri) -> AmqpError:
+    return access_refused(f'user "{user}" may not connect to vhost "{uri.vhost}"')
+
+
+class LinkRights:
+    """`maker` wrote the link's URIs, and is None for the operator. `choosers` have said what it
+    reads. Their rights are looked up at each call, and a refusal raises AmqpError.
+    """
+
+    def __init__(self, node: Node, maker: str | None, choosers: tuple[str, ...] = ()) -> None:
+        self._node = node
+        self._maker = maker
+        self._choosers = choosers
+
+    def _user(self, name: str | None) -> Principal:
+        if name is None:
+            return OPERATOR
+        if name not in self._node.users:
+            raise access_refused(f"user '{name}', who made this link, is deleted")
+        return self._node.users[name]
+
+    def _restrainers(self) -> list[Principal]:
+        """An administrator could take any right, and so holds nothing back."""
+        return [user for user in map(self._user, self._choosers) if not user.is_administrator()]
+
+    def within(self, uri: Uri) -> Principal:
+        """For a URI with no host. An administrator, who could set any password, may name anyone."""
+        acting = self._user(self._maker)
+        if uri.user not in (None, acting.name):
+            if not acting.is_administrator():
+                raise access_refused(
+                    f'user "{acting.name}" may not make a link that acts as another user'
+                )
+            if uri.login not in self._node.users:
+                raise _shut_out(uri.login, uri)
+            acting = self._node.users[uri.login]
+        others = self._restrainers()
+        for user in (acting, *others):
+            if not user.may_enter(uri.vhost):
+                raise _shut_out(user.name, uri)
+        return Joint(acting, *others) if others else acting
+
+    def check_login(self, uri: Uri, address: str, is_this_broker: bool) -> None:
+        """Before a URI's login is sent to `address`.
+
+        A link dials from this machine and reads its files. Only an administrator may use either to
+        get in: as a user who is safe on loopback alone, or with a certificate of this broker's.
+        """
+        is_nearby = is_loopback(address) or address in ("localhost", "0.0.0.0", "::")
+        if is_nearby and uri.login in {"guest", *self._node.settings.loopback_users}:
+            way = f"as '{uri.login}' on this machine"
+        elif is_this_broker and (
+            uri.user is None or uri.options.get("auth_mechanism") == "external"
+        ):
+            way = "to this broker without a user and a password of its own"
+        else:
+            return
+        for user in (self._user(self._maker), *self._restrainers()):
+            if not user.is_administrator():
+                raise access_refused(
+                    f"only an administrator's link may log in {way}, and '{user.name}' is none; "
+                    "give the URI another login, or no host for this broker"
+                )
