@@ -5,7 +5,6 @@ import logging
 import re
 from collections.abc import Awaitable, Iterable
 from functools import partial
-from pathlib import Path
 from typing import TypeVar
 
 import uvicorn
@@ -17,6 +16,7 @@ from starlette.types import Message, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 from uvicorn.server import ServerState
 
+from leveret.broker import console
 from leveret.broker.core.coroutines import InTurns
 from leveret.broker.core.settings import MIB
 from leveret.broker.management import guard, metrics
@@ -32,13 +32,6 @@ from leveret.storage.errors import StorageError
 MAX_BODY_BYTES = 64 * MIB
 _ALL_BODIES_BYTES = 4 * MAX_BODY_BYTES
 
-_CONSOLE = Path(__file__).with_name("console")
-_MEDIA_TYPES = {
-    ".html": "text/html",
-    ".css": "text/css",
-    ".js": "text/javascript",
-    ".svg": "image/svg+xml",
-}
 _HEADERS = [
     (
         b"content-security-policy",
@@ -61,15 +54,6 @@ class _Config(uvicorn.Config):
         """Logging belongs to the program that the broker runs in."""
 
 
-def _console_files() -> dict[str, tuple[bytes, str]]:
-    """Read once, so that no request's path ever reaches the file system."""
-    return {
-        f"/{path.relative_to(_CONSOLE)}": (path.read_bytes(), _MEDIA_TYPES[path.suffix])
-        for path in _CONSOLE.rglob("*")
-        if path.suffix in _MEDIA_TYPES
-    }
-
-
 def _routed_path(path: str) -> str:
     return re.sub(r"^(/api/exchanges/[^/]+)//", r"\1/amq.default/", path.removesuffix("/"))
 
@@ -88,7 +72,7 @@ class Application:
         self._state = ServerState()
         self.requests = self._state.tasks
         self._body_bytes = 0
-        self._console = _console_files()
+        self._console = console.read_files()
         scrapes = self._routes("", metrics.ENDPOINTS)
         api = self._routes("/api", API) + scrapes
         if web.service.settings.testing:

@@ -62,7 +62,7 @@ def assert_adds_only_leveret(python):
     paths = [line.split(",")[0] for line in record.read_text().splitlines()]
     tops = {path.split("/")[0] for path in paths if not path.endswith("bin/leveret")}
     assert tops == {"leveret", record.parent.name}
-    assert {"leveret/py.typed", "leveret/broker/management/console/index.html"} <= set(paths)
+    assert {"leveret/py.typed", "leveret/broker/console/index.html"} <= set(paths)
 
 
 @pytest.mark.parametrize("pamqp", ["pamqp==3.3.0", "pamqp>=4"])

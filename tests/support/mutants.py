@@ -11,7 +11,7 @@ ROOT = Path(__file__).parents[2]
 
 def run_mutant(folder, module, old, new, *pytest_arguments, **variables):
     """Run some tests on an interpreted Leveret in which `new` has replaced `old`."""
-    ignored = shutil.ignore_patterns("__pycache__", "console")
+    ignored = shutil.ignore_patterns("__pycache__", "*.js", "*.css")
     shutil.copytree(ROOT / "src/leveret", folder / "leveret", ignore=ignored)
     path = folder / "leveret/broker" / module
     source = path.read_text()

@@ -4,7 +4,7 @@ import graphlib
 import re
 from pathlib import Path
 
-CONSOLE = Path(__file__).parents[2] / "broker/management/console"
+CONSOLE = Path(__file__).parents[2] / "broker/console"
 # A folder imports from those after it.
 LAYERS = ["", "views", "map", "messages", "widgets", "core"]
 
