@@ -74,11 +74,7 @@ class Application:
         self._body_bytes = 0
         self._console = console.read_files()
         scrapes = self._routes("", metrics.ENDPOINTS)
-        api = self._routes("/api", API) + scrapes
-        if web.service.settings.testing:
-            from leveret.broker.management import testing
-
-            api += self._routes("/api/testing", testing.ENDPOINTS)
+        api = self._routes("/api", [*API, *web.more_endpoints()]) + scrapes
         self._api = _router(api)
         self._metrics = _router(scrapes)
         self._config = _Config(

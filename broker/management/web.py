@@ -5,7 +5,7 @@ import importlib
 import logging
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Literal, Protocol, cast
+from typing import Any, Literal, Protocol, cast
 
 from leveret.broker.core.settings import Origin
 from leveret.broker.management.heads import Heads
@@ -13,9 +13,6 @@ from leveret.broker.management.rates import Rates
 from leveret.broker.management.running import Running
 from leveret.broker.management.watchers import Watchers
 from leveret.broker.management.web_sessions import WebSessions
-
-if TYPE_CHECKING:
-    from leveret.broker.management.controls.controls import Controls
 
 # "metrics" and "control" ask for no login, and "control" has every right.
 Kind = Literal["management", "metrics", "control"]
@@ -38,8 +35,10 @@ class Application(Protocol):
 
 
 class Web:
-    def __init__(self, service: Running, controls: "Controls | None") -> None:
-        self.controls = controls
+    """`more_endpoints` gives those that a higher layer adds under /api, once the API is loaded."""
+
+    def __init__(self, service: Running, more_endpoints: Callable[[], list[Any]] = list) -> None:
+        self.more_endpoints = more_endpoints
         self.service = service
         self.application: Application | None = None
         self.clients: dict[Kind, dict[Client, None]] = {}

@@ -35,7 +35,8 @@ from leveret.storage.memory_disk import MemoryDisk
 from leveret.storage.recovery import Recovery
 
 if TYPE_CHECKING:
-    from leveret.broker.management.controls.controls import Controls
+    from leveret.broker.controls.controls import Controls
+    from leveret.broker.management.calls import Endpoint
     from leveret.broker.management.web import Web
 
 COMPILED = not str(connection.__file__).endswith(".py")
@@ -89,9 +90,16 @@ class Service:
         self.on_recovered: list[Callable[[], None]] = []
         self.controls: Controls | None = None
         if settings.testing:
-            from leveret.broker.management.controls import controls
+            from leveret.broker.controls import controls
 
             self.controls = controls.Controls(self)
+
+    def _control_endpoints(self) -> "list[Endpoint]":
+        if self.controls is None:
+            return []
+        from leveret.broker.controls.endpoints import endpoints_for
+
+        return endpoints_for(self.controls)
 
     def addresses_of(self, kind: Kind, tls: bool = False) -> list[Address]:
         return [p.address for p in self.ports if p.kind == kind and (p.secured is not None) == tls]
@@ -202,7 +210,7 @@ class Service:
         if self._web is None:
             from leveret.broker.management.web import Web
 
-            self._web = Web(self, self.controls)
+            self._web = Web(self, self._control_endpoints)
             resources.push_async_callback(self._web.close)
         return self._web.protocol_factory(kind, origin)
 

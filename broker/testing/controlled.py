@@ -7,10 +7,10 @@ from concurrent.futures import CancelledError, Future
 from datetime import timedelta
 from typing import Any, TypeVar
 
-from leveret.broker.management.controls.controls import QUIET_SECONDS, WAIT_SECONDS, Controls, Match
-from leveret.broker.management.controls.errors import ClosedWithError
-from leveret.broker.management.controls.history import Message, Routed
-from leveret.broker.management.controls.report import QueueState
+from leveret.broker.controls.controls import QUIET_SECONDS, WAIT_SECONDS, Controls, Match
+from leveret.broker.controls.errors import ClosedWithError
+from leveret.broker.controls.history import Message, Routed
+from leveret.broker.controls.report import QueueState
 
 T = TypeVar("T")
 Action = Callable[[Controls], Coroutine[Any, Any, T]]

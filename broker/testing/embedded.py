@@ -7,9 +7,9 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, Self
 
+from leveret.broker.controls.controls import Controls
+from leveret.broker.controls.vhosts import amqp_url
 from leveret.broker.core.settings import Address, Settings
-from leveret.broker.management.controls.controls import Controls
-from leveret.broker.management.controls.vhosts import amqp_url
 from leveret.broker.runtime.service import Service
 from leveret.broker.testing.controlled import Action, Controlled, T
 from leveret.broker.testing.thread import LoopThread

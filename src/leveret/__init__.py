@@ -7,8 +7,8 @@ __all__ = ["Broker", "Message", "QueueState", "Routed", "Vhost", "__version__"]
 
 TYPE_CHECKING = False  # Importing `typing` would slow down `leveret ctl ping`.
 if TYPE_CHECKING:
-    from leveret.broker.management.controls.history import Message, Routed
-    from leveret.broker.management.controls.report import QueueState
+    from leveret.broker.controls.history import Message, Routed
+    from leveret.broker.controls.report import QueueState
     from leveret.broker.testing.embedded import Broker, Vhost
 else:
 

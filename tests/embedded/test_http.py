@@ -175,7 +175,7 @@ def test_bad_requests_are_refused(api, method, path, body, status, reason):
 
 
 def every_request():
-    from leveret.broker.management.testing import ENDPOINTS
+    from leveret.broker.controls.endpoints import ENDPOINTS
 
     return [(e.method, "testing" + e.path.format(vhost="%2F", queue="q")) for e in ENDPOINTS]
 

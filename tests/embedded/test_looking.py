@@ -7,7 +7,7 @@ import aio_pika
 import pytest
 
 from leveret import QueueState
-from leveret.broker.management.controls.history import MAX_BYTES, MAX_RECORDS
+from leveret.broker.controls.history import MAX_BYTES, MAX_RECORDS
 from tests.support.amqp import channel_error, drain, publish
 from tests.support.waiting import wait_until
 

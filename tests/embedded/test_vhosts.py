@@ -9,7 +9,7 @@ import pika
 import pytest
 
 from leveret import Broker, Vhost
-from leveret.broker.management.controls.history import MAX_BYTES, MAX_RECORDS
+from leveret.broker.controls.history import MAX_BYTES, MAX_RECORDS
 from tests.embedded.retries import QUEUES, WHOLE_CHAIN, definitions, stops, worker
 from tests.support.amqp import channel_error, connection_error, drain, publish
 from tests.support.api import Api

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from leveret.broker.management.controls.errors import Errors
-from leveret.broker.management.controls.history import History, Record
-from leveret.broker.management.controls.scope import Scope
+from leveret.broker.controls.errors import Errors
+from leveret.broker.controls.history import History, Record
+from leveret.broker.controls.scope import Scope
 from leveret.broker.queues.delays import Delays
 from leveret.broker.queues.queue import Queue
 from leveret.broker.state.vhost import VirtualHost

@@ -6,15 +6,15 @@ import time
 from collections.abc import AsyncIterator, Callable
 
 from leveret.broker.access.principal import OPERATOR
+from leveret.broker.controls import settling
+from leveret.broker.controls.consumers import Answers, holders
+from leveret.broker.controls.errors import ClosedWithError, Errors
+from leveret.broker.controls.history import History, Message, Routed, show
+from leveret.broker.controls.report import QueueState, report, state_of
+from leveret.broker.controls.reset import reset
+from leveret.broker.controls.scope import Scope
+from leveret.broker.controls.vhosts import add_copy, reset_vhost
 from leveret.broker.core.clock import SECOND
-from leveret.broker.management.controls import settling
-from leveret.broker.management.controls.consumers import Answers, holders
-from leveret.broker.management.controls.errors import ClosedWithError, Errors
-from leveret.broker.management.controls.history import History, Message, Routed, show
-from leveret.broker.management.controls.report import QueueState, report, state_of
-from leveret.broker.management.controls.reset import reset
-from leveret.broker.management.controls.scope import Scope
-from leveret.broker.management.controls.vhosts import add_copy, reset_vhost
 from leveret.broker.management.running import Running
 from leveret.broker.operations.administration import Administration
 from leveret.broker.operations.browsing import browse_queue

@@ -3,10 +3,14 @@
 import base64
 import dataclasses
 from collections.abc import Awaitable, Callable, Iterable
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from starlette.responses import Response
 
+from leveret.broker.controls.controls import QUIET_SECONDS, WAIT_SECONDS, Controls
+from leveret.broker.controls.history import Message
+from leveret.broker.controls.vhosts import amqp_url
 from leveret.broker.core.pacing import paced
 from leveret.broker.core.settings import Address
 from leveret.broker.management.answers import (
@@ -19,17 +23,13 @@ from leveret.broker.management.answers import (
     json_array,
     unavailable,
 )
-from leveret.broker.management.calls import Call, Endpoints
-from leveret.broker.management.controls.controls import QUIET_SECONDS, WAIT_SECONDS, Controls
-from leveret.broker.management.controls.history import Message
-from leveret.broker.management.controls.vhosts import amqp_url
+from leveret.broker.management.calls import Call, Endpoint
 from leveret.broker.management.guard import Role, basic_credentials
 from leveret.protocol.strings import to_bytes
 
 MAX_MESSAGES = 10_000
 MAX_WAIT_SECONDS = 300
 
-ENDPOINTS = Endpoints()
 _QUEUE = "/queues/{vhost}/{queue}"
 _VHOST = "/vhosts/{vhost}"
 
@@ -37,32 +37,48 @@ Control = Callable[[Call, Controls], Awaitable[Response | None]]
 ScopedControl = Callable[[Call, Controls, str | None], Awaitable[Response | None]]
 
 
+class ControlEndpoint(NamedTuple):
+    method: str
+    path: str
+    fields: tuple[str, ...]  # All that the body may have: a misspelt one would prove nothing.
+    control: Control
+
+
+ENDPOINTS: list[ControlEndpoint] = []
+
+
+def endpoints_for(controls: Controls) -> list[Endpoint]:
+    return [
+        Endpoint(
+            each.method, f"/testing{each.path}", Role.ADMINISTRATOR, partial(_use, each, controls)
+        )
+        for each in ENDPOINTS
+    ]
+
+
+async def _use(endpoint: ControlEndpoint, controls: Controls, call: Call) -> Response:
+    method, path, fields, control = endpoint
+    if unknown := call.body.keys() - set(fields):
+        raise bad_request(f"unknown field '{min(unknown)}'; known are {list(fields)}")
+    try:
+        response = await control(call, controls)
+    except ValueError as error:
+        raise bad_request(str(error)) from None
+    except LookupError as error:
+        raise HttpError(404, "not_found", str(error)) from None
+    except RuntimeError as error:
+        raise unavailable(str(error)) from None
+    except TimeoutError as error:
+        # Not 408, which HTTP clients retry by themselves.
+        raise HttpError(417, "timeout", str(error)) from None
+    if method != "GET" and "/wait-" not in path:
+        where = f" in vhost {call.path['vhost']!r}" if call.path else ""
+        call.actor.did(f"used the test control {method} {path[1:]}{where}")
+    return response or done()
+
+
 def _on(method: str, path: str, *fields: str) -> Callable[[Control], None]:
-    """`fields` are all that the body may have: a misspelt one would make a test prove nothing."""
-
-    def register(control: Control) -> None:
-        @ENDPOINTS.on(method, path, role=Role.ADMINISTRATOR)
-        async def handle(call: Call) -> Response:
-            assert call.web.controls is not None
-            if unknown := call.body.keys() - set(fields):
-                raise bad_request(f"unknown field '{min(unknown)}'; known are {list(fields)}")
-            try:
-                response = await control(call, call.web.controls)
-                if method != "GET" and "/wait-" not in path:
-                    where = f" in vhost {call.path['vhost']!r}" if call.path else ""
-                    call.actor.did(f"used the test control {method} {path[1:]}{where}")
-                return response or done()
-            except ValueError as error:
-                raise bad_request(str(error)) from None
-            except LookupError as error:
-                raise HttpError(404, "not_found", str(error)) from None
-            except RuntimeError as error:
-                raise unavailable(str(error)) from None
-            except TimeoutError as error:
-                # Not 408, which HTTP clients retry by themselves.
-                raise HttpError(417, "timeout", str(error)) from None
-
-    return register
+    return lambda control: ENDPOINTS.append(ControlEndpoint(method, path, fields, control))
 
 
 def _on_both(method: str, path: str, *fields: str) -> Callable[[ScopedControl], None]:

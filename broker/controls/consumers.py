@@ -4,9 +4,9 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 
+from leveret.broker.controls.report import brief
+from leveret.broker.controls.scope import Scope
 from leveret.broker.lanes.entry import Entry
-from leveret.broker.management.controls.report import brief
-from leveret.broker.management.controls.scope import Scope
 from leveret.broker.operations.audit import counted
 from leveret.broker.sessions.channel import Channel
 from leveret.broker.sessions.deliveries import Subscription, subscription_of

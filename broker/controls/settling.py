@@ -8,8 +8,8 @@ import sys
 import termios
 import time
 
+from leveret.broker.controls.scope import Scope
 from leveret.broker.core.settings import MIB
-from leveret.broker.management.controls.scope import Scope
 from leveret.broker.sessions import pauses
 from leveret.broker.sessions.session import Session, State
 

@@ -5,9 +5,9 @@ from typing import Any
 from urllib.parse import quote, urlsplit
 
 from leveret.broker.access.users import Permission
+from leveret.broker.controls.reset import empty, loaded_definitions
 from leveret.broker.core.settings import Address
 from leveret.broker.definitions.importing import Import
-from leveret.broker.management.controls.reset import empty, loaded_definitions
 from leveret.broker.operations.administration import Administration
 from leveret.broker.state.node import Node
 from leveret.broker.state.shovels import SHOVEL
