@@ -4,6 +4,7 @@ import ipaddress
 from collections import OrderedDict
 
 from leveret.broker.access.passwords import hash_password, is_password
+from leveret.broker.access.principal import Principal
 from leveret.broker.access.users import User
 from leveret.broker.core.clock import SECOND, Clock
 from leveret.broker.core.settings import Settings
@@ -41,25 +42,26 @@ class Logins:
         self._nobody = User("", hash_password(b"", "sha256"), "sha256", [])
         self._failures: OrderedDict[tuple[str, str], tuple[float, int]] = OrderedDict()
 
-    def with_password(self, name: str, password: bytes, host: str) -> User:
+    def with_password(self, name: str, password: bytes, host: str) -> Principal:
         user = self._users.get(name, self._nobody)
         if not is_password(password, user.password_hash, user.algorithm) or user is self._nobody:
             raise self._refusal(name, host, "invalid credentials")
-        return self.from_host(user, host)
+        self.check_host(user, host)
+        return user
 
-    def with_certificate(self, name: str, host: str) -> User:
+    def with_certificate(self, name: str, host: str) -> Principal:
         if name not in self._users:
             raise self._refusal(name, host, "no such user")
-        return self.from_host(self._users[name], host)
+        self.check_host(self._users[name], host)
+        return self._users[name]
 
-    def from_host(self, user: User, host: str) -> User:
+    def check_host(self, user: Principal, host: str) -> None:
         if user.name in self._settings.loopback_users and not is_loopback(host):
             hint = (
                 f"user '{user.name}' can only connect via localhost; to open it, name it in "
                 f"RABBITMQ_DEFAULT_USER or set loopback_users.{user.name} = false"
             )
             raise LoginRefused(user.name, hint, _FIRST_DELAY_SECONDS, hint)
-        return user
 
     def _refusal(self, name: str, host: str, problem: str) -> LoginRefused:
         """Each failure in a row waits twice as long, and holds up nobody else."""

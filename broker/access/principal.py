@@ -2,9 +2,17 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping
-from typing import Literal
+from typing import Literal, NamedTuple
 
 Right = Literal["configure", "write", "read"]
+
+
+class Permission(NamedTuple):
+    """Patterns for the names of queues and exchanges. An empty one allows nothing."""
+
+    configure: str
+    write: str
+    read: str
 
 
 class Principal:
@@ -34,6 +42,22 @@ class Principal:
     @abstractmethod
     def check_topic(self, right: Right, vhost: str, exchange: str, key: str) -> None: ...
 
+    def is_same_user(self, other: "Principal | None") -> bool:
+        """Whether both stand for one user, though they may come from different logins."""
+        return other is self
+
+    def listed_permissions(self) -> Mapping[str, Permission]:
+        """By vhost, for showing. Only `check` decides."""
+        return {}
+
+    def rights_in(self, vhost: str) -> object:
+        """A value that changes whenever the checks may give other answers in this vhost."""
+        return None
+
+    def credential(self) -> str:
+        """A text that changes when the secret of its login does."""
+        return ""
+
     def is_administrator(self) -> bool:
         return "administrator" in self.tags
 
@@ -45,7 +69,7 @@ class Principal:
 class _Operator(Principal):
     def __init__(self) -> None:
         self.name = ""
-        self.tags = ["administrator", "impersonator"]
+        self.tags = ["administrator"]
         self.limits = {}
 
     def is_current(self, users: Mapping[str, Principal]) -> bool:
@@ -62,6 +86,9 @@ class _Operator(Principal):
 
     def check_topic(self, right: Right, vhost: str, exchange: str, key: str) -> None:
         pass
+
+    def may_sign_as(self, name: str) -> bool:
+        return True
 
 
 class Joint(Principal):

@@ -6,16 +6,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from leveret.broker.access.patterns import finds
-from leveret.broker.access.principal import Principal, Right
+from leveret.broker.access.principal import Permission, Principal, Right
 from leveret.protocol.errors import access_refused
-
-
-class Permission(NamedTuple):
-    """Patterns for the names of queues and exchanges. An empty one allows nothing."""
-
-    configure: str
-    write: str
-    read: str
 
 
 class TopicPermission(NamedTuple):
@@ -47,6 +39,15 @@ class User(Principal):
 
     def may_enter(self, vhost: str) -> bool:
         return vhost in self.permissions
+
+    def listed_permissions(self) -> Mapping[str, Permission]:
+        return self.permissions
+
+    def rights_in(self, vhost: str) -> object:
+        return self.permissions.get(vhost), dict(self.topic_permissions)
+
+    def credential(self) -> str:
+        return self.password_hash
 
     def has_topic_rules(self, vhost: str, exchange: str | None = None) -> bool:
         if exchange is not None:

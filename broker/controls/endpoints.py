@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from starlette.responses import Response
 
+from leveret.broker.access.principal import OPERATOR
 from leveret.broker.controls.controls import QUIET_SECONDS, WAIT_SECONDS, Controls
 from leveret.broker.controls.history import Message
 from leveret.broker.controls.vhosts import amqp_url
@@ -233,17 +234,16 @@ def _address(call: Call) -> tuple[str, Address]:
 
 def _login(call: Call) -> tuple[bytes, ...]:
     """The caller's own. Only a request with a Basic login has the password."""
-    if call.user is None:
+    if call.principal is OPERATOR:
         return ()
-    name = to_bytes(call.user.name)
+    name = to_bytes(call.principal.name)
     return (name,) if call.web_session else (name, basic_credentials(call.request)[1])
 
 
 @_on("POST", "/vhosts", "like", "host", "port")
 async def add_vhost(call: Call, controls: Controls) -> Response:
     scheme, address = _address(call)
-    user = call.user.name if call.user else None
-    name = await controls.add_vhost(call.optional("like", str), user)
+    name = await controls.add_vhost(call.optional("like", str), call.principal.name)
     return answer({"name": name, "url": amqp_url(scheme, _login(call), address, name)})
 
 

@@ -4,7 +4,7 @@ import secrets
 from typing import Any
 from urllib.parse import quote, urlsplit
 
-from leveret.broker.access.users import Permission
+from leveret.broker.access.principal import Permission
 from leveret.broker.controls.reset import empty, loaded_definitions
 from leveret.broker.core.settings import Address
 from leveret.broker.definitions.importing import Import
@@ -35,7 +35,7 @@ def add_copy(node: Node, like: str | None, user: str | None) -> str:
     document = _copy(node, loaded, like, name)
     with node.turns:
         Import(node, document).at_once()
-        if user in node.users and name not in node.users[user].permissions:
+        if user in node.users and not node.users[user].may_enter(name):
             Administration(node).set_permission(name, user, Permission(".*", ".*", ".*"))
     return name
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from leveret.broker.access.passwords import algorithm_in_export
-from leveret.broker.access.users import User
+from leveret.broker.access.principal import OPERATOR, Principal
 from leveret.broker.core.coroutines import called_back, in_steps
 from leveret.broker.definitions.document import SECTIONS, Item, items_of
 from leveret.broker.definitions.rehearsal import Rehearsal
@@ -42,9 +42,9 @@ class Import:
     """
 
     def __init__(
-        self, node: Node, document: Any, vhost: str | None = None, user: User | None = None
+        self, node: Node, document: Any, vhost: str | None = None, user: Principal = OPERATOR
     ) -> None:
-        if user is not None and "administrator" not in user.tags:
+        if not user.is_administrator():
             raise access_refused("only an administrator may import definitions")
         if not isinstance(document, dict):
             raise precondition_failed("definitions must be a JSON object")
@@ -58,7 +58,7 @@ class Import:
         self._document = document
         self._vhost = vhost
         self._user = user
-        self._who = user.name if user else ""
+        self._who = user.name
         self._rehearsal = Rehearsal(node, vhost)
         self._notes = [
             f"left out the unknown section '{name}'"
@@ -133,7 +133,7 @@ class Import:
             if (
                 isinstance(record, VhostRecord)
                 and record.name not in self._node.vhosts
-                and user is not None
+                and Administration(self._node).has_user(user)
             ):
                 # The document's own permissions come later, and replace this one.
                 group.append(PermissionRecord(record.name, user.name, ".*", ".*", ".*"))
@@ -144,7 +144,11 @@ class Import:
             yield list(policies)
         # A shovel that began sooner would declare its queues without their arguments.
         for link in self._rehearsal.links:
-            yield [link._replace(user=user.name) if user and link.user is None else link]
+            yield [
+                link._replace(user=user.name)
+                if user is not OPERATOR and link.user is None
+                else link
+            ]
 
     def _stage_and_define(self) -> Iterator[None]:
         context = self._node.context

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 
 from leveret.broker.access.passwords import ALGORITHM_PREFIX, is_hash
-from leveret.broker.access.principal import OPERATOR
-from leveret.broker.access.users import Permission, TopicPermission
+from leveret.broker.access.principal import OPERATOR, Permission
+from leveret.broker.access.users import TopicPermission
 from leveret.broker.definitions.document import SECTIONS, Item
 from leveret.broker.operations.administration import Administration
 from leveret.broker.operations.operations import Operations

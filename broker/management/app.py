@@ -17,6 +17,7 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 from uvicorn.server import ServerState
 
 from leveret.broker import console
+from leveret.broker.access.principal import OPERATOR, Principal
 from leveret.broker.core.coroutines import InTurns
 from leveret.broker.core.settings import MIB
 from leveret.broker.management import guard, metrics
@@ -153,7 +154,7 @@ class Application:
         if not path.startswith(f"{prefix}/"):
             raise missing()
         path = scope["path"] = _routed_path(path.removeprefix(prefix))
-        scope["user"] = scope["auth"] = None
+        scope["user"], scope["auth"] = OPERATOR, None
         if client.kind == "management":
             if not path.startswith(("/api/", "/metrics")):
                 await self._console_file(request)(scope, request.receive, send)
@@ -193,20 +194,20 @@ class Application:
     async def _call(self, methods: dict[str, Endpoint], request: Request) -> Response:
         endpoint = methods["GET" if request.method == "HEAD" else request.method]
         changes = endpoint.method != "GET"
-        user = request.scope["user"]
-        endpoint.role.check(user)
+        principal: Principal = request.scope["user"]
+        endpoint.role.check(principal)
         data = await request.body() if changes else b""
         # A body can take long enough for its sender to lose the right.
-        if user is not None and self._node.users.get(user.name) is not user:
+        if not principal.is_current(self._node.users):
             raise guard.login_failure()
         if request.auth is not None and not self._web.sessions.is_open(request.auth):
             raise guard.login_failure()
-        endpoint.role.check(user)
+        endpoint.role.check(principal)
         if changes and self._node.context.stopping:
             raise unavailable("the broker is stopping")
         if changes and not self._web.service.sessions.flusher.may_deliver():
             raise unavailable("the cluster's database cannot be reached")
-        response = await self._in_turns(endpoint.handler(Call(self._web, request, user, data)))
+        response = await self._in_turns(endpoint.handler(Call(self._web, request, principal, data)))
         if changes:
             await self._web.service.durable()
         return response

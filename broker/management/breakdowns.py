@@ -30,7 +30,8 @@ def _sender_row(call: Call, vhost: VirtualHost, inlet: Inlet, tally: Tally) -> R
     sender = inlet.sender
     if sender is None or not isinstance(sender.connection, Session):
         return None
-    if sender.connection.principal is not call.user and not call.has(Role.MONITORING):
+    is_own = call.principal.is_same_user(sender.connection.principal)
+    if not is_own and not call.has(Role.MONITORING):
         return None  # As in the list of connections.
     return {
         "channel_details": channel_details(sender.connection, sender.number),

@@ -8,8 +8,7 @@ from urllib.parse import unquote
 from starlette.requests import Request
 from starlette.responses import Response
 
-from leveret.broker.access.principal import OPERATOR
-from leveret.broker.access.users import User
+from leveret.broker.access.principal import Principal
 from leveret.broker.definitions.strict_json import parse_json
 from leveret.broker.management.answers import bad_request, missing, unauthorised
 from leveret.broker.management.guard import Role, who
@@ -79,17 +78,17 @@ def _converted(name: str, value: object, kind: type[T]) -> T:
 
 
 class Call:
-    """No user stands for the operator at the control socket, who has every right."""
+    """At the control socket, `principal` is the `OPERATOR`."""
 
-    def __init__(self, web: Web, request: Request, user: User | None, data: bytes) -> None:
+    def __init__(self, web: Web, request: Request, principal: Principal, data: bytes) -> None:
         self.web = web
         self.service = web.service
         self.node = web.service.node
-        self.actor = Actor(who(request, user), False, user.name if user else "rmq-cli", "HTTP")
+        self.actor = Actor(who(request, principal), False, principal.name or "rmq-cli", "HTTP")
         self.admin = Administration(self.node, self.actor)
         self.rates = web.rates
         self.request = request
-        self.user = user
+        self.principal = principal
         self.web_session: WebSession | None = request.auth
         self.data = data
         self.path = {
@@ -141,10 +140,10 @@ class Call:
     # What the user may see
 
     def has(self, role: Role) -> bool:
-        return role.is_held_by(self.user)
+        return role.is_held_by(self.principal)
 
     def may_enter(self, vhost: str, unless: Role) -> bool:
-        return self.user is None or vhost in self.user.permissions or self.has(unless)
+        return self.principal.may_enter(vhost) or self.has(unless)
 
     def vhost(self, unless: Role = Role.ADMINISTRATOR) -> VirtualHost:
         """The path's. It takes permissions there, `unless` the user has that role."""
@@ -161,7 +160,7 @@ class Call:
         return [vhost for name, vhost in everywhere if self.may_enter(name, unless)]
 
     def operations(self) -> Operations:
-        return Operations(self.node, self.vhost().name, self.user or OPERATOR, actor=self.actor)
+        return Operations(self.node, self.vhost().name, self.principal, actor=self.actor)
 
     def queue(self) -> Queue:
         return found(self.vhost().queues.get(self.path["queue"]))

@@ -13,7 +13,7 @@ import struct
 from starlette.requests import Request
 
 from leveret.broker.access.logins import LoginRefused, is_loopback
-from leveret.broker.access.users import User
+from leveret.broker.access.principal import OPERATOR, Principal
 from leveret.broker.core.settings import Address
 from leveret.broker.management.answers import HttpError, unauthorised
 from leveret.broker.management.web_sessions import WebSession, WebSessions
@@ -38,13 +38,12 @@ class Role(enum.Enum):
     MONITORING = ("monitoring", "administrator"), "Not monitor user"
     ADMINISTRATOR = ("administrator",), "Not administrator user"
 
-    def is_held_by(self, user: User | None) -> bool:
-        """No user stands for the operator at the control socket."""
-        return user is None or any(tag in user.tags for tag in self.value[0])
+    def is_held_by(self, principal: Principal) -> bool:
+        return any(tag in principal.tags for tag in self.value[0])
 
-    def check(self, user: User | None) -> None:
+    def check(self, principal: Principal) -> None:
         for role in (Role.MANAGEMENT, self):
-            if not role.is_held_by(user):
+            if not role.is_held_by(principal):
                 raise unauthorised(role.value[1])
 
 
@@ -103,7 +102,7 @@ def login_failure(hint: str = "") -> HttpError:
     return HttpError(401, "not_authorized", hint or "Not_Authorized")
 
 
-async def check_password(node: Node, name: str, password: bytes, host: str) -> User:
+async def check_password(node: Node, name: str, password: bytes, host: str) -> Principal:
     try:
         return node.logins.with_password(name, password, host)
     except LoginRefused as refusal:
@@ -124,7 +123,7 @@ def _resume(node: Node, sessions: WebSessions, request: Request, peer: str) -> W
     if session is None:
         raise login_failure("the session has ended")
     try:
-        node.logins.from_host(session.user, peer)
+        node.logins.check_host(session.user, peer)
     except LoginRefused as refusal:
         raise login_failure(refusal.hint) from None
     return session
@@ -132,7 +131,7 @@ def _resume(node: Node, sessions: WebSessions, request: Request, peer: str) -> W
 
 async def log_in(
     node: Node, sessions: WebSessions, request: Request
-) -> tuple[User, WebSession | None]:
+) -> tuple[Principal, WebSession | None]:
     peer = request.client.host if request.client else "unknown"
     if is_loopback(peer):
         # A proxy on this machine must not make its clients local. The header can only take away.
@@ -155,9 +154,9 @@ async def log_in(
     return user, session
 
 
-def who(request: Request, user: User | None) -> str:
+def who(request: Request, user: Principal) -> str:
     """For the log. Anyone can write the header that names a proxy's client."""
-    if user is None:
+    if user is OPERATOR:
         client = request.scope["state"]["client"]
         if client.origin is not None:
             return f"the operator at the control socket of node {client.origin.standby!r}"

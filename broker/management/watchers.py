@@ -1,6 +1,6 @@
 """The live traces that are open, and the rights that each goes on resting on."""
 
-from leveret.broker.access.users import User
+from leveret.broker.access.principal import OPERATOR, Principal
 from leveret.broker.operations.watching import Watch
 from leveret.broker.state.node import Node
 from leveret.broker.state.vhost import VirtualHost
@@ -12,17 +12,12 @@ MOST_PER_USER = 8
 
 
 class Watcher:
-    def __init__(self, watch: Watch, vhost: VirtualHost, user: User | None) -> None:
+    def __init__(self, watch: Watch, vhost: VirtualHost, user: Principal) -> None:
         self.watch = watch
         self.vhost = vhost
         self.user = user
         self.ended = ""  # Why, once it has.
-        self.rights = self.present_rights()
-
-    def present_rights(self) -> object:
-        if self.user is None:
-            return None
-        return self.user.permissions.get(self.vhost.name), dict(self.user.topic_permissions)
+        self.rights = user.rights_in(vhost.name)
 
 
 class Watchers:
@@ -32,11 +27,11 @@ class Watchers:
         self._node = node
         node.registry.on_revoked.append(self._check_rights)
 
-    def open(self, watch: Watch, vhost: VirtualHost, user: User | None) -> Watcher:
+    def open(self, watch: Watch, vhost: VirtualHost, user: Principal) -> Watcher:
         """The operator, who is no user, always has a share of places that no user can take."""
-        own = sum(each.user is user for each in self.all)
-        of_users = sum(each.user is not None for each in self.all)
-        if own >= MOST_PER_USER or (user is not None and of_users >= MOST_WATCHERS):
+        own = sum(user.is_same_user(each.user) for each in self.all)
+        of_users = sum(each.user is not OPERATOR for each in self.all)
+        if own >= MOST_PER_USER or (user is not OPERATOR and of_users >= MOST_WATCHERS):
             raise AmqpError(
                 Code.RESOURCE_ERROR,
                 f"too many traces are open: one user may have {MOST_PER_USER}, "
@@ -58,7 +53,7 @@ class Watchers:
         for watcher in list(self.all):
             if why := self._lost_right(watcher):
                 self.close(watcher, why)
-            elif (rights := watcher.present_rights()) != watcher.rights:
+            elif (rights := watcher.user.rights_in(watcher.vhost.name)) != watcher.rights:
                 watcher.rights = rights
                 watcher.watch.forget()
 
@@ -66,9 +61,9 @@ class Watchers:
         user, vhost = watcher.user, watcher.vhost
         if self._node.vhosts.get(vhost.name) is not vhost:
             return f"vhost '{vhost.name}' is deleted"
-        if user is not None and self._node.users.get(user.name) is not user:
+        if not user.is_current(self._node.users):
             return f"user '{user.name}' is deleted"
-        if user is not None and vhost.name not in user.permissions:
+        if not user.may_enter(vhost.name):
             return f"access to vhost '{vhost.name}' revoked for user '{user.name}'"
         try:
             watcher.watch.sight.check()

@@ -10,7 +10,7 @@ import secrets
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from leveret.broker.access.users import User
+from leveret.broker.access.principal import Principal
 from leveret.broker.core.clock import SECOND
 from leveret.broker.state.node import Node
 
@@ -21,8 +21,8 @@ MOST_PER_USER = 100
 @dataclass
 class WebSession:
     digest: bytes
-    user: User
-    password_hash: str
+    user: Principal
+    credential: str
     tags: set[str]
     used_at: int
     own_changes: int = 0  # Its requests under way that may set its user's password.
@@ -39,14 +39,14 @@ class WebSessions:
         self._open: dict[bytes, WebSession] = {}  # The longest idle first.
         node.registry.on_user_changed.append(self._check_against)
 
-    def open(self, user: User) -> tuple[str, str]:
+    def open(self, user: Principal) -> tuple[str, str]:
         """Returns the cookie and the key."""
         self._open = {digest: each for digest, each in self._open.items() if self.is_open(each)}
         for session in self._of(user)[: 1 - MOST_PER_USER]:
             self.close(session)
         cookie, key = secrets.token_urlsafe(), secrets.token_urlsafe()
         digest, now = _digest(cookie, key), self._node.clock.now
-        self._open[digest] = WebSession(digest, user, user.password_hash, set(user.tags), now)
+        self._open[digest] = WebSession(digest, user, user.credential(), set(user.tags), now)
         return cookie, key
 
     def use(self, cookie: str, key: str) -> WebSession | None:
@@ -60,22 +60,22 @@ class WebSessions:
     def is_open(self, session: WebSession) -> bool:
         return (
             session.digest in self._open
-            and self._node.users.get(session.user.name) is session.user
+            and session.user.is_current(self._node.users)
             and self._node.clock.now - session.used_at < IDLE_SECONDS * SECOND
         )
 
     def close(self, session: WebSession) -> None:
         self._open.pop(session.digest, None)
 
-    def _of(self, user: User) -> list[WebSession]:
-        return [session for session in self._open.values() if session.user is user]
+    def _of(self, user: Principal) -> list[WebSession]:
+        return [session for session in self._open.values() if user.is_same_user(session.user)]
 
-    def _check_against(self, user: User) -> None:
+    def _check_against(self, user: Principal) -> None:
         """At once, so that giving the tag or the password back does not revive a session."""
         for session in self._of(user):
-            knows_password = session.own_changes or session.password_hash == user.password_hash
+            knows_password = session.own_changes or session.credential == user.credential()
             if knows_password and session.tags.issubset(user.tags):
-                session.password_hash, session.tags = user.password_hash, set(user.tags)
+                session.credential, session.tags = user.credential(), set(user.tags)
             else:
                 self.close(session)
 

@@ -8,7 +8,8 @@ from collections.abc import Iterator
 
 from leveret.broker.access.passwords import ALGORITHMS, hash_password
 from leveret.broker.access.patterns import check_pattern
-from leveret.broker.access.users import Permission, TopicPermission, User
+from leveret.broker.access.principal import Permission, Principal
+from leveret.broker.access.users import TopicPermission, User
 from leveret.broker.operations.audit import BROKER, Actor, counted
 from leveret.broker.queues.types import queue_class
 from leveret.broker.state import records
@@ -89,6 +90,10 @@ class Administration:
         if name not in self.users:
             raise not_found(f"no user '{name}'")
         return self.users[name]
+
+    def has_user(self, principal: Principal) -> bool:
+        """Whether the principal is one of the catalog's users, and so can be given permissions."""
+        return principal.is_same_user(self.users.get(principal.name))
 
     def put_vhost(
         self,

@@ -4,7 +4,8 @@ import contextlib
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
-from leveret.broker.access.users import Permission, TopicPermission, User
+from leveret.broker.access.principal import Permission
+from leveret.broker.access.users import TopicPermission, User
 from leveret.broker.core.context import Context
 from leveret.broker.state import records
 from leveret.broker.state.catalog import Catalog

@@ -8,7 +8,7 @@ import contextlib
 import re
 from collections import Counter, deque
 
-from leveret.broker.access.users import Permission
+from leveret.broker.access.principal import Permission
 from leveret.broker.operations import browsing, moves
 from leveret.broker.state.policies import Policy
 from leveret.protocol.errors import AmqpError

@@ -6,7 +6,8 @@ from operator import attrgetter
 from starlette.responses import Response
 
 from leveret.broker.access.passwords import ALGORITHM_PREFIX
-from leveret.broker.access.users import Permission, TopicPermission, User
+from leveret.broker.access.principal import Permission
+from leveret.broker.access.users import TopicPermission, User
 from leveret.broker.core.coroutines import in_steps
 from leveret.broker.definitions.document import tags_of
 from leveret.broker.management import guard
@@ -27,9 +28,9 @@ _ADMIN = Role.ADMINISTRATOR
 
 @ENDPOINTS.on("GET", "/whoami")
 async def whoami(call: Call) -> Response:
-    name, tags = (call.user.name, call.user.tags) if call.user else ("", ["administrator"])
+    name, tags = call.principal.name, call.principal.tags
     # Only an administrator may list permissions, and the console needs to know what to offer.
-    granted = call.user.permissions if call.user else {}
+    granted = call.principal.listed_permissions()
     own = [{"vhost": vhost, **rights._asdict()} for vhost, rights in sorted(granted.items())]
     return one(call, {"name": name, "tags": tags, "is_internal_user": True, "permissions": own})
 
@@ -100,8 +101,8 @@ async def put_vhost(call: Call) -> Response:
         default_queue_type=None if queue_type in ("", "undefined") else queue_type,
         tracing=call.optional("tracing", bool),
     )
-    if created and call.user:
-        call.admin.set_permission(name, call.user.name, Permission(".*", ".*", ".*"))
+    if created and call.admin.has_user(call.principal):
+        call.admin.set_permission(name, call.principal.name, Permission(".*", ".*", ".*"))
     return done(created)
 
 
@@ -347,7 +348,11 @@ async def change_vhost_limit(call: Call) -> Response:
 
 @ENDPOINTS.on("GET", "/user-limits", "/user-limits/{user}")
 async def list_user_limits(call: Call) -> Response:
-    users = [user for user in _users(call) if user is call.user or call.has(Role.MONITORING)]
+    users = [
+        each
+        for each in _users(call)
+        if call.principal.is_same_user(each) or call.has(Role.MONITORING)
+    ]
     return await rows(call, ({"user": u.name, "value": u.limits} for u in users if u.limits))
 
 

@@ -31,22 +31,21 @@ def visible_sessions(call: Call, anywhere: Role = Role.ADMINISTRATOR) -> list[Se
         sessions = [session for session in sessions if session.vhost is vhost]
     if call.has(Role.MONITORING):
         return sessions
-    return [session for session in sessions if session.principal is call.user]
+    return [session for session in sessions if call.principal.is_same_user(session.principal)]
 
 
 def _session(call: Call, name: str, unless: Role) -> Session:
     session = found(next((each for each in open_sessions(call) if each.name == name), None))
-    if session.principal is not call.user and not call.has(unless):
+    if not call.principal.is_same_user(session.principal) and not call.has(unless):
         raise unauthorised("User not authorised to access object")
     return session
 
 
 def _sessions_of_user(call: Call, unless: Role) -> list[Session]:
     name = call.path["user"]
-    if call.user and call.user.name != name and not call.has(unless):
+    if call.principal.name != name and not call.has(unless):
         raise unauthorised("User not authorised to access object")
-    user = call.admin.users.get(name)
-    return [session for session in open_sessions(call) if session.principal is user]
+    return [each for each in open_sessions(call) if each.principal and each.principal.name == name]
 
 
 def _close(call: Call, sessions: list[Session]) -> Response:

@@ -81,7 +81,7 @@ def _document(call: Call) -> dict[str, Any]:
 async def given_import(call: Call) -> Import:
     # Reading a large document takes longer than a turn may.
     document = await asyncio.to_thread(_document, call)
-    return Import(call.node, document, _vhost_name(call), call.user)
+    return Import(call.node, document, _vhost_name(call), call.principal)
 
 
 @ENDPOINTS.on("POST", *_PATHS, role=Role.ADMINISTRATOR)

@@ -116,14 +116,12 @@ async def explain_route(call: Call) -> Response:
 
 def _may_read(call: Call, vhost: VirtualHost, publish: Unroutable) -> bool:
     """Properties are content, so this takes what binding a queue to catch the message would."""
-    if call.user is None:
-        return True
     if publish.cause == LINK and not call.has(Role.POLICYMAKER):
         return False  # Its exchange is another broker's, so no right here covers it.
     exchange = address_exchange(publish.address)
     try:
-        call.user.check("read", vhost.name, "exchange", exchange)
-        call.user.check_topic("read", vhost.name, exchange, address_key(publish.address))
+        call.principal.check("read", vhost.name, "exchange", exchange)
+        call.principal.check_topic("read", vhost.name, exchange, address_key(publish.address))
     except AmqpError:
         return False
     return True

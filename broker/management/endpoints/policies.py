@@ -2,7 +2,6 @@
 
 from starlette.responses import Response
 
-from leveret.broker.access.principal import OPERATOR
 from leveret.broker.management.answers import Row, bad_request, done, missing
 from leveret.broker.management.calls import Call, Endpoints, found
 from leveret.broker.management.conditions import check_expected
@@ -64,7 +63,7 @@ def given_policy(call: Call) -> Policy:
         call.field("apply-to", str, "") or "all",
         call.field("priority", int, 0),
         call.field("definition", dict),
-        None if call.user is None or call.user.is_administrator() else call.user.name,
+        None if call.principal.is_administrator() else call.principal.name,
     )
 
 
@@ -132,9 +131,9 @@ async def set_parameter(call: Call) -> Response:
         # A difference in the value would be quoted, with its passwords.
         check_expected(call, subject, None if old is None else {})
         parameters = Parameters(call.node, call.actor)
-        parameters.set(vhost.name, component, name, call.body.get("value"), call.user or OPERATOR)
+        parameters.set(vhost.name, component, name, call.body.get("value"), call.principal)
         return done(old is None)
-    _ADMIN.check(call.user)
+    _ADMIN.check(call.principal)
     created = not vhost.limits
     call.admin.put_vhost(vhost.name, limits=call.field("value", dict))
     return done(created)
@@ -147,7 +146,7 @@ async def clear_parameter(call: Call) -> Response:
     if link := _link_parameter(call):
         Parameters(call.node, call.actor).clear(link.vhost, link.component, link.name)
         return done()
-    _ADMIN.check(call.user)
+    _ADMIN.check(call.principal)
     call.admin.put_vhost(call.vhost().name, limits={})
     return done()
 

@@ -155,8 +155,8 @@ async def _administrators(call: Call, given: dict[str, records.UserRecord]) -> R
         async for user in paced(after.values())
         if "administrator" in user.tags and user.password_hash
     ]
-    own = call.user and given.get(call.user.name)
-    lost = sorted(set(call.user.tags) - set(own.tags)) if call.user and own else []
+    own = given.get(call.principal.name)
+    lost = sorted(set(call.principal.tags) - set(own.tags)) if own else []
     return {"administrators_left": len(left), "own_tags_lost": lost}
 
 

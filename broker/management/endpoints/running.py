@@ -4,6 +4,7 @@ from typing import Any
 
 from starlette.responses import Response
 
+from leveret.broker.access.principal import OPERATOR
 from leveret.broker.config.keys import KEYS
 from leveret.broker.management.answers import answer, bad_request, done, missing
 from leveret.broker.management.calls import Call, Endpoints
@@ -25,7 +26,7 @@ _LOG_LEVEL = "log.default.level"
 
 
 def _require_control_socket(call: Call) -> None:
-    if call.user is not None:
+    if call.principal is not OPERATOR:
         raise missing()
 
 

@@ -2,6 +2,7 @@
 
 from starlette.responses import Response
 
+from leveret.broker.access.principal import OPERATOR
 from leveret.broker.management.answers import answer, bad_request, done
 from leveret.broker.management.calls import Call, Endpoints
 from leveret.broker.management.guard import cookie_name
@@ -29,9 +30,9 @@ def _with_cookie(call: Call, response: Response, value: str) -> Response:
 @ENDPOINTS.on("POST", "/session")
 async def open_session(call: Call) -> Response:
     # One session must not beget another, which would outlive a logout.
-    if call.user is None or call.web_session is not None:
+    if call.principal is OPERATOR or call.web_session is not None:
         raise bad_request("a session begins with a user's name and password")
-    cookie, key = call.web.sessions.open(call.user)
+    cookie, key = call.web.sessions.open(call.principal)
     call.actor.did("logged in to the console")
     return _with_cookie(call, answer({"key": key, "idle_seconds": IDLE_SECONDS}), cookie)
 

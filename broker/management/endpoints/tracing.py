@@ -45,7 +45,7 @@ _QUIET_SECONDS = 5
 async def trace(call: Call) -> Response:
     operations, query = call.operations(), call.request.query_params
     vhost = operations.vhost
-    if call.user is not None and vhost.name not in call.user.permissions:
+    if not call.principal.may_enter(vhost.name):
         raise unauthorised("User not authorised to access virtual host")
     if unknown := query.keys() - {*_FILTERS, "truncate", "seconds"}:
         raise bad_request(f"'{min(unknown)}' is none of {', '.join(_FILTERS)}, truncate, seconds")
@@ -66,7 +66,7 @@ async def trace(call: Call) -> Response:
         operations.any_queue(queue)
     if call.request.method == "HEAD":
         return Response(media_type=MEDIA_TYPE)
-    watcher = call.web.watchers.open(Watch(vhost.context, sight, truncate), vhost, call.user)
+    watcher = call.web.watchers.open(Watch(vhost.context, sight, truncate), vhost, call.principal)
     filters = {name: query[name] for name in _FILTERS if name in query}
     call.actor.did(f"began to trace vhost {vhost.name!r}{f': {filters}' if filters else ''}")
     return _Trace(call, watcher, seconds)
@@ -94,7 +94,7 @@ def _row(line: Line, call: Call) -> Row:
     if (party := line.party) is not NOBODY:
         row["user"] = party.user
         # As in the lists of connections and channels.
-        if call.user is None or call.user.name == party.user or call.has(Role.MONITORING):
+        if call.principal.name == party.user or call.has(Role.MONITORING):
             row |= {"connection": party.connection, "channel": party.channel}
     if seen is not None and line.header:
         row |= properties_row(line.header) | payload_row(line.payload, seen.size, True)
@@ -110,7 +110,7 @@ class _Trace(Response):
         self._watcher = watcher
         self._seconds = seconds
         self._watchers = call.web.watchers
-        self._password_hash = call.user.password_hash if call.user else ""
+        self._credential = call.principal.credential()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def write(data: bytes, more: bool = True) -> None:
@@ -175,6 +175,6 @@ class _Trace(Response):
             return "the user has lost the management tag"
         if call.web_session is not None:
             return "" if call.web.sessions.is_open(call.web_session) else "the login has ended"
-        if call.user is not None and call.user.password_hash != self._password_hash:
+        if call.principal.credential() != self._credential:
             return "the user's password has changed"
         return ""

@@ -7,6 +7,7 @@ from functools import partial
 
 from starlette.responses import Response
 
+from leveret.broker.access.principal import OPERATOR
 from leveret.broker.core.clock import MILLISECOND
 from leveret.broker.core.message import Message
 from leveret.broker.core.pacing import paced
@@ -142,7 +143,9 @@ async def _browse(
 def may_browse(call: Call, queue: Queue) -> bool:
     """Over AMQP, no permission opens another's exclusive queue, which often holds RPC replies."""
     owner = queue.exclusive_to
-    return not isinstance(owner, Session) or call.user in (None, owner.principal)
+    if not isinstance(owner, Session) or call.principal is OPERATOR:
+        return True
+    return call.principal.is_same_user(owner.principal)
 
 
 def _check_owner(call: Call) -> None:
