@@ -49,6 +49,9 @@ class User(Principal):
     def credential(self) -> str:
         return self.password_hash
 
+    def topic_exchanges(self, vhost: str) -> list[str]:
+        return [exchange for where, exchange in self.topic_permissions if where == vhost]
+
     def has_topic_rules(self, vhost: str, exchange: str | None = None) -> bool:
         if exchange is not None:
             return (vhost, exchange) in self.topic_permissions

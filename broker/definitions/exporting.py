@@ -97,7 +97,7 @@ def _vhost(host: VirtualHost) -> Object:
 
 
 def _parameters(host: VirtualHost) -> Iterator[Object]:
-    for name, policy in host.operator_policies.items():
+    for name, policy in host.policies.by_name(operator=True).items():
         yield {"component": "operator_policy", "name": name, "value": policy.exported()}
     if host.limits:
         yield {"component": "vhost-limits", "name": "limits", "value": dict(host.limits)}
@@ -116,7 +116,7 @@ def _is_private(destination: Resource) -> bool:
 
 
 def _policies(host: VirtualHost) -> Iterator[Object]:
-    for name, policy in host.policies.items():
+    for name, policy in host.policies.by_name(operator=False).items():
         yield {"name": name, **policy.exported()}
 
 

@@ -69,7 +69,6 @@ class Rehearsal:
             vhost = self._used.pop()
             vhost.clear()
             vhost.policies.clear()
-            vhost.operator_policies.clear()
 
     def _keep(self, record: Definition, item: Item) -> None:
         if isinstance(record, PolicyRecord):

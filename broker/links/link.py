@@ -245,7 +245,7 @@ class Link:
         if what == "status":
             facts["status"] = self.status
             facts |= {"reason": self.reason} if self.reason else {}
-        self.vhost.events.emit(f"{self.event_prefix}.{what}", None, facts)
+        self.home.node.registry.events.emit(f"{self.event_prefix}.{what}", None, facts)
 
     def _log(self) -> None:
         now, where = self.context.clock.steady, f"{self.label!r} in vhost {self.vhost.name!r}"

@@ -100,7 +100,7 @@ def _counters(vhost: VirtualHost) -> Counter[str]:
     for kind, traffic in vhost.router.deliveries.items():
         of_kind = _traffic(traffic)
         counts.update(of_kind | _named(kind, of_kind))
-    for (kind, strategy), losses in vhost.losses_by_terms.items():
+    for (kind, strategy), losses in vhost.policies.losses_by_strategy.items():
         deaths = losses.dropped if strategy == "disabled" else losses.dead_lettered
         counts.update(_named(f"{kind}.{strategy}", deaths))
     counts.update(

@@ -18,6 +18,7 @@ from leveret.broker.state.policies import (
     effective_definition,
 )
 from leveret.broker.state.vhost import VirtualHost, kind_of
+from leveret.broker.state.vhost_policies import type_of
 from leveret.protocol.tables import Table, table_to_python
 
 MOST_ROWS = 100
@@ -32,11 +33,7 @@ class Governance(NamedTuple):
 
     def settings(self, target: Queue | Exchange) -> Table:
         definition = effective_definition(self.policy, self.operator_policy)
-        return effective_arguments(self.arguments, definition, _type_of(target))
-
-
-def _type_of(target: Queue | Exchange) -> str:
-    return target.kind if isinstance(target, Queue) else "exchange"
+        return effective_arguments(self.arguments, definition, type_of(target))
 
 
 def _concerns(target: Queue | Exchange, setting: str) -> bool:
@@ -47,7 +44,7 @@ def overrides(
     vhost: VirtualHost, queue: Queue, arguments: Table, names: Iterable[str]
 ) -> list[Row]:
     """Those of the named arguments in whose place a policy's value applies."""
-    policy, operator = vhost.policies_of(queue)
+    policy, operator = vhost.policies.matching(queue)
     own = table_to_python(arguments)
     applied = table_to_python(Governance(arguments, policy, operator).settings(queue))
     rows: list[Row] = []
@@ -80,12 +77,12 @@ class Damage:
         targets: list[Queue | Exchange] = [*vhost.queues.values(), *vhost.exchanges.values()]
         async for target in paced(targets):
             if target.name and not target.deleted:
-                name, kind = target.name, _type_of(target)
+                name, kind = target.name, type_of(target)
                 matches = (best_match(each, name, kind) for each in (policies, operator_policies))
                 await self.of_one(vhost, target, Governance(target.arguments, *matches))
 
     async def of_one(self, vhost: VirtualHost, target: Queue | Exchange, new: Governance) -> None:
-        old = Governance(target.arguments, *vhost.policies_of(target))
+        old = Governance(target.arguments, *vhost.policies.matching(target))
         if old == new:
             return
         settings = new.settings(target)

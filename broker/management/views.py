@@ -42,7 +42,7 @@ if TYPE_CHECKING:
 
 
 def _policies(vhost: VirtualHost, target: Queue | Exchange) -> Row:
-    policy, operator = vhost.policies_of(target)
+    policy, operator = vhost.policies.matching(target)
     return {
         "policy": policy and policy.name,
         "operator_policy": operator and operator.name,

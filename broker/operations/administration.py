@@ -4,7 +4,7 @@ Callers check the user's tags first, and report success only once the log has sy
 """
 
 import base64
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from leveret.broker.access.passwords import ALGORITHMS, hash_password
 from leveret.broker.access.patterns import check_pattern
@@ -17,7 +17,7 @@ from leveret.broker.state.identity import new_cluster_id
 from leveret.broker.state.node import CLUSTER_ID, Node
 from leveret.broker.state.policies import Policy, check_storable
 from leveret.broker.state.records import Key
-from leveret.broker.state.vhost import VirtualHost, parameter_facts
+from leveret.broker.state.vhost import VirtualHost
 from leveret.protocol.errors import not_found, precondition_failed
 
 VHOST_LIMITS = ("max-connections", "max-queues")
@@ -31,10 +31,6 @@ def _checked_limits(limits: dict[str, int], known: tuple[str, ...]) -> dict[str,
         if type(value) is not int:
             raise precondition_failed(f"limit '{name}' must be an integer, or negative for none")
     return dict(limits)
-
-
-def _policy_key(vhost: str, name: str, operator: bool) -> Key:
-    return "operator_policy" if operator else "policy", vhost, name
 
 
 def _put_text(is_new: bool, subject: str, **given: object) -> str:
@@ -53,7 +49,6 @@ class Administration:
         self._who = actor.user
         self._node = node
         self._registry = registry = node.registry
-        self._catalog = registry.catalog
         self.vhosts = registry.vhosts
         self.users = registry.users
         self.global_parameters = registry.global_parameters
@@ -61,8 +56,8 @@ class Administration:
     def _define(self, record: records.Definition) -> None:
         self._registry.define(record, self._who)
 
-    def _emit(self, key: str, **facts: object) -> None:
-        self._registry.events.emit(key, self._who, facts)
+    def _delete(self, key: Key) -> None:
+        self._registry.delete(key, self._who)
 
     def seed(self, default_user: bool = True) -> None:
         """Give a blank broker its default virtual host and, if wanted, its default user."""
@@ -142,24 +137,10 @@ class Administration:
             pass
 
     def deleting_vhost(self, name: str) -> Iterator[None]:
-        """Steps for `in_steps`. A crash between them leaves the vhost partly emptied."""
+        """Steps for `in_steps`."""
         vhost = self.vhost(name)
         self._did(f"deleted vhost {name!r}, with {counted(len(vhost.queues), 'queue')}")
-        yield from vhost.thin_out()
-        if self.vhosts.get(name) is not vhost:  # Another request has deleted it meanwhile.
-            return
-        del self.vhosts[name]
-        for user in self.users.values():
-            self._drop_permissions(user, name)
-        self._registry.revoked()
-        vhost.clear()
-        vhost.context.timers.stop()
-        vhost.context.clock.forget()
-        for operator, policies in ((False, vhost.policies), (True, vhost.operator_policies)):
-            for policy in policies:
-                self._catalog.delete(_policy_key(name, policy, operator))
-        self._catalog.delete(("vhost", name))
-        self._emit("vhost.deleted", name=name)
+        yield from self._registry.deleting_vhost(vhost, self._who)
 
     def put_user(
         self,
@@ -205,30 +186,8 @@ class Administration:
         return self.users[name]
 
     def delete_user(self, name: str) -> None:
-        user = self.user(name)
-        self._did(f"deleted user {name!r}")
-        del self.users[name]
-        for vhost in self.vhosts:
-            self._drop_permissions(user, vhost)
-        self._catalog.delete(("user", name))
-        self._emit("user.deleted", name=name)
-        self._registry.revoked()
-
-    def _drop_permissions(self, user: User, vhost: str) -> None:
-        self._drop_permission(user, vhost)
-        self._drop_topic_permissions(user, vhost, None)
-
-    def _drop_permission(self, user: User, vhost: str) -> None:
-        if user.permissions.pop(vhost, None) is not None:
-            self._emit("permission.deleted", user=user.name, vhost=vhost)
-        self._catalog.delete(("permission", vhost, user.name))
-
-    def _drop_topic_permissions(self, user: User, vhost: str, exchange: str | None) -> None:
-        for key in list(user.topic_permissions):
-            if key[0] == vhost and exchange in (None, key[1]):
-                del user.topic_permissions[key]
-                self._catalog.delete(("topic_permission", vhost, user.name, key[1]))
-                self._emit("topic.permission.deleted", user=user.name, vhost=vhost, exchange=key[1])
+        self._did(f"deleted user {self.user(name).name!r}")
+        self._delete(("user", name))
 
     def set_permission(self, vhost: str, name: str, permission: Permission) -> None:
         user = self.user(name)
@@ -243,9 +202,10 @@ class Administration:
         )
 
     def clear_permission(self, vhost: str, name: str) -> None:
-        self._drop_permission(self.user(name), self.vhost(vhost).name)
+        user = self.user(name)
+        if self.vhost(vhost).name in user.permissions:
+            self._delete(("permission", vhost, name))
         self._did(f"cleared the permissions of user {name!r} in vhost {vhost!r}")
-        self._registry.revoked()
 
     def set_topic_permission(
         self, vhost: str, name: str, exchange: str, permission: TopicPermission
@@ -263,13 +223,14 @@ class Administration:
         )
 
     def clear_topic_permissions(self, vhost: str, name: str, exchange: str | None = None) -> None:
-        self._drop_topic_permissions(self.user(name), self.vhost(vhost).name, exchange)
+        for each in self.user(name).topic_exchanges(self.vhost(vhost).name):
+            if exchange in (None, each):
+                self._delete(("topic_permission", vhost, name, each))
         where = "" if exchange is None else f" on exchange {exchange!r}"
         self._did(f"cleared the topic permissions of user {name!r}{where} in vhost {vhost!r}")
-        self._registry.revoked()
 
-    def policies(self, vhost: str, operator: bool) -> dict[str, Policy]:
-        return self.vhost(vhost).operator_policies if operator else self.vhost(vhost).policies
+    def policies(self, vhost: str, operator: bool) -> Mapping[str, Policy]:
+        return self.vhost(vhost).policies.by_name(operator)
 
     def set_policy(self, vhost: str, policy: Policy, operator: bool = False) -> None:
         """It takes effect after this step, together with any other that is set in it."""
@@ -290,15 +251,10 @@ class Administration:
         self._did(f"set {_policy_subject(vhost, policy.name, operator)}: {policy.exported()}")
 
     def clear_policy(self, vhost: str, name: str, operator: bool = False) -> None:
-        if self.policies(vhost, operator).pop(name, None) is None:
+        if name not in self.policies(vhost, operator):
             raise not_found(f"no policy '{name}' in vhost '{vhost}'")
-        self._catalog.delete(_policy_key(vhost, name, operator))
+        self._delete(records.policy_key(vhost, name, operator))
         self._did(f"cleared {_policy_subject(vhost, name, operator)}")
-        self.vhosts[vhost].policies_changed()
-        self.vhosts[vhost].policies_changed_by = self._who
-        if operator:
-            self._emit("parameter.cleared", **parameter_facts(vhost, "operator_policy", name))
-        self._emit(f"{'operator.' * operator}policy.cleared", name=name, vhost=vhost)
 
     def set_global_parameter(self, name: str, value: object) -> None:
         check_storable("value", value)
@@ -309,6 +265,4 @@ class Administration:
         if name not in self.global_parameters:
             raise not_found(f"no global parameter '{name}'")
         self._did(f"cleared global parameter {name!r}")
-        del self.global_parameters[name]
-        self._catalog.delete(("global_parameter", name))
-        self._emit("parameter.cleared", component="global", name=name)
+        self._delete(("global_parameter", name))

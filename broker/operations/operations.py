@@ -109,6 +109,7 @@ class Operations:
         self.actor = actor
         self._who = principal.name or actor.user
         self.batch = 0
+        self.events = node.registry.events
         self._registry = node.registry
         self.connection = connection
 

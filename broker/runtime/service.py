@@ -235,8 +235,8 @@ class Service:
     async def durable(self) -> None:
         """Wait until all changes so far are on the disk. Raises StorageError if it has failed."""
         for vhost in list(self.node.vhosts.values()):
-            if vhost.is_applying_policies():
-                await self._until(vhost.on_policies_applied.add)
+            if vhost.policies.is_applying():
+                await self._until(vhost.policies.on_applied.add)
         await self._until(self.links.when_settled)
         await self._until(self.node.store.when_durable)
 

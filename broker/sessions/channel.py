@@ -186,13 +186,13 @@ class Channel(Encoder):
         queue.check_consumer(subject, subscription, deliveries.shared_prefetch > 0)
         queue.add_consumer(subscription)
         deliveries.subscriptions[tag] = subscription
-        consumer_event("consumer.created", self.operations.vhost, subscription)
+        consumer_event("consumer.created", self.operations, subscription)
 
     def cancel(self, tag: str) -> None:
         """An unknown tag is no error."""
         subscription = self.deliveries.subscriptions.pop(tag, None)
         if subscription is not None:
-            consumer_event("consumer.deleted", self.operations.vhost, subscription)
+            consumer_event("consumer.deleted", self.operations, subscription)
             subscription.queue.remove_consumer(subscription)
         elif self.reply_consumer is not None and self.reply_consumer.tag == tag:
             self.reply_consumer.close()

@@ -5,33 +5,33 @@ HTTP API knows them by.
 """
 
 from leveret.broker.core.party import Party
+from leveret.broker.operations.operations import Operations
 from leveret.broker.sessions.deliveries import Subscription
 from leveret.broker.state.events import Arguments, Facts
-from leveret.broker.state.vhost import VirtualHost
 
 
 def _channel_name(party: Party) -> str:
     return f"{party.connection} ({party.channel})"
 
 
-def channel_event(key: str, vhost: VirtualHost, party: Party) -> None:
-    if vhost.events.are_on:
+def channel_event(key: str, operations: Operations, party: Party) -> None:
+    if operations.events.are_on:
         name = _channel_name(party)
         facts: Facts = {"name": name, "pid": name, "connection": party.connection}
-        facts |= {"number": party.channel, "user": party.user, "vhost": vhost.name}
-        vhost.events.emit(key, party.user, facts)
+        facts |= {"number": party.channel, "user": party.user, "vhost": operations.vhost.name}
+        operations.events.emit(key, party.user, facts)
 
 
-def consumer_event(key: str, vhost: VirtualHost, subscription: Subscription) -> None:
-    if vhost.events.are_on:
+def consumer_event(key: str, operations: Operations, subscription: Subscription) -> None:
+    if operations.events.are_on:
         facts: Facts = {
             "consumer_tag": subscription.tag,
             "channel": _channel_name(subscription.party),
             "queue": subscription.queue.name,
-            "vhost": vhost.name,
+            "vhost": operations.vhost.name,
             "ack_required": not subscription.no_ack,
             "exclusive": subscription.exclusive,
             "prefetch_count": subscription.prefetch,
             "arguments": Arguments(subscription.arguments),
         }
-        vhost.events.emit(key, subscription.party.user, facts)
+        operations.events.emit(key, subscription.party.user, facts)

@@ -220,14 +220,14 @@ class Session:
         self.channels[channel.number] = channel
         user.channels += 1
         self.host.channels_opened += 1
-        channel_event("channel.created", channel.operations.vhost, channel.deliveries.party)
+        channel_event("channel.created", channel.operations, channel.deliveries.party)
 
     def end_channel(self, channel: Channel) -> None:
         del self.channels[channel.number]
         channel.end()
         channel.operations.principal.channels -= 1
         self.host.channels_closed += 1
-        channel_event("channel.closed", channel.operations.vhost, channel.deliveries.party)
+        channel_event("channel.closed", channel.operations, channel.deliveries.party)
 
     def wake_consumers(self) -> None:
         for channel in list(self.channels.values()):

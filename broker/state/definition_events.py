@@ -1,4 +1,4 @@
-"""The events that a definition brings, under RabbitMQ's keys and with its headers."""
+"""The events of a definition and of its deletion, under RabbitMQ's keys and with its headers."""
 
 from collections.abc import Iterator, Mapping
 
@@ -6,15 +6,10 @@ from leveret.broker.access.users import User
 from leveret.broker.routing.resources import Binding
 from leveret.broker.state import records
 from leveret.broker.state.events import Arguments, Facts
+from leveret.broker.state.facts import binding_facts, parameter_facts, policy_facts, queue_facts
 from leveret.broker.state.policies import Policy
-from leveret.broker.state.records import Definition
-from leveret.broker.state.vhost import (
-    VirtualHost,
-    binding_facts,
-    parameter_facts,
-    policy_facts,
-    queue_facts,
-)
+from leveret.broker.state.records import Definition, Key
+from leveret.broker.state.vhost import VirtualHost
 
 Event = tuple[str, Facts]
 
@@ -46,6 +41,37 @@ def events_of(
             | records.ParameterRecord()
         ) if record.vhost in vhosts:
             yield from _within(vhosts[record.vhost], record)
+
+
+def events_of_deletion(key: Key) -> Iterator[Event]:
+    """For what `Registry.delete` takes."""
+    match key:
+        case "vhost" | "user" as kind, name:
+            yield f"{kind}.deleted", {"name": name}
+        case "permission", vhost, user:
+            yield "permission.deleted", {"user": user, "vhost": vhost}
+        case "topic_permission", vhost, user, exchange:
+            yield "topic.permission.deleted", {"user": user, "vhost": vhost, "exchange": exchange}
+        case "policy", vhost, name:
+            yield "policy.cleared", {"name": name, "vhost": vhost}
+        case "operator_policy", vhost, name:
+            yield "parameter.cleared", parameter_facts(vhost, "operator_policy", name)
+            yield "operator.policy.cleared", {"name": name, "vhost": vhost}
+        case "global_parameter", name:
+            yield "parameter.cleared", {"component": "global", "name": name}
+
+
+def events_of_end(record: Definition) -> Iterator[Event]:
+    """For what a virtual host reports as ended."""
+    match record:
+        case records.QueueRecord():
+            yield "queue.deleted", queue_facts(record.vhost, record.name, record.type)
+        case records.ExchangeRecord():
+            yield "exchange.deleted", {"name": record.name, "vhost": record.vhost}
+        case records.BindingRecord():
+            yield "binding.deleted", binding_facts(record)
+        case records.ParameterRecord():
+            yield "parameter.cleared", parameter_facts(record.vhost, record.component, record.name)
 
 
 def _within(vhost: VirtualHost, record: Definition) -> Iterator[Event]:

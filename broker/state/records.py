@@ -36,6 +36,12 @@ class VhostRecord(NamedTuple):
     tracing: bool | None = None  # None leaves the firehose as it is.
 
 
+class VhostDeletion(NamedTuple):
+    """Takes the place of a vhost's record while the vhost is being emptied."""
+
+    name: str
+
+
 class UserRecord(NamedTuple):
     name: str
     password_hash: str
@@ -126,6 +132,7 @@ Definition = (
     | CleanStop
     | GlobalParameterRecord
     | VhostRecord
+    | VhostDeletion
     | UserRecord
     | PermissionRecord
     | TopicPermissionRecord
@@ -142,6 +149,7 @@ KINDS: dict[str, tuple[Any, int]] = {
     "clean_stop": (CleanStop, 0),
     "global_parameter": (GlobalParameterRecord, 1),
     "vhost": (VhostRecord, 1),
+    "vhost_deletion": (VhostDeletion, 1),
     "user": (UserRecord, 1),
     "permission": (PermissionRecord, 2),
     "topic_permission": (TopicPermissionRecord, 3),
@@ -174,6 +182,10 @@ def key_of(record: Definition) -> Key:
         # The order of the arguments makes no difference.
         return kind, *record[:5], encode_table(dict(sorted(record.arguments.items()))).hex()
     return kind, *map(str, record[: KINDS[kind][1]])
+
+
+def policy_key(vhost: str, name: str, operator: bool) -> Key:
+    return "operator_policy" if operator else "policy", vhost, name
 
 
 def encode(record: Definition) -> bytes:

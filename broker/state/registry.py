@@ -1,19 +1,29 @@
-"""All that is defined in a broker. One `apply` brings a definition to life, live or at a start."""
+"""All that is defined in a broker. Each change reaches the state, the catalog and the events here.
+
+One `apply` puts a definition into effect, in a running broker and at a start.
+"""
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TypeVar
 
 from leveret.broker.access.principal import Permission
 from leveret.broker.access.users import TopicPermission, User
 from leveret.broker.core.context import Context
+from leveret.broker.routing.router import EVENT
 from leveret.broker.state import records
 from leveret.broker.state.catalog import Catalog
-from leveret.broker.state.definition_events import events_of
-from leveret.broker.state.events import Events
+from leveret.broker.state.definition_events import (
+    Event,
+    events_of,
+    events_of_deletion,
+    events_of_end,
+)
+from leveret.broker.state.events import EVENT_EXCHANGE, Events
 from leveret.broker.state.link_changes import LinkChanges
+from leveret.broker.state.notices import Notices
 from leveret.broker.state.policies import Policy
-from leveret.broker.state.records import Definition
+from leveret.broker.state.records import Definition, Key, key_of, policy_key
 from leveret.broker.state.vhost import VirtualHost
 from leveret.protocol.errors import AmqpError
 
@@ -53,9 +63,8 @@ class Registry:
         news = list(events_of(record, self.vhosts, self.users)) if self.events.are_on else []
         durable = self.apply(record)
         if isinstance(record, records.PolicyRecord):
-            self.vhosts[record.vhost].policies_changed_by = who
-        for key, facts in news:
-            self.events.emit(key, who, facts)
+            self.vhosts[record.vhost].policies.changed_by = who
+        self._emit(news, who)
         if self.rehearsed is not None:
             self.rehearsed.append(record)
         elif durable:
@@ -102,19 +111,15 @@ class Registry:
                 )
             case records.PolicyRecord():
                 operator = isinstance(record, records.OperatorPolicyRecord)
-                self._vhost(record.vhost).put_policy(Policy(*record[1:]), operator)
+                self._vhost(record.vhost).policies.put(Policy(*record[1:]), operator)
             case records.ParameterRecord():
                 self._vhost(record.vhost).put_parameter(record)
             case records.VhostRecord():
-                if record.name not in self.vhosts:
-                    context = Context(self._context.shared, record.name)
-                    self.vhosts[record.name] = VirtualHost(
-                        record.name, context, self.catalog, self.link_changes, self.events
-                    )
-                vhost = self.vhosts[record.name]
+                vhost = self.vhosts.get(record.name) or self._add_vhost(record.name)
                 vhost.description, vhost.tags, vhost.default_queue_type, vhost.limits = record[1:5]
                 if record.tracing is not None:
                     vhost.firehose.switch(record.tracing)
+                return not vhost.is_being_deleted
             case records.UserRecord():
                 user = self.users.setdefault(record.name, User(*record))
                 user.password_hash, user.algorithm, user.tags, user.limits = record[1:]
@@ -123,14 +128,88 @@ class Registry:
             case records.PermissionRecord():
                 name = self._vhost(record.vhost).name
                 self._user(record.user).permissions[name] = Permission(*record[2:])
-                self.revoked()
+                self._revoked()
             case records.TopicPermissionRecord():
                 key = self._vhost(record.vhost).name, record.exchange
                 self._user(record.user).topic_permissions[key] = TopicPermission(*record[3:])
-                self.revoked()
+                self._revoked()
             case records.GlobalParameterRecord():
                 self.global_parameters[record.name] = record.value
         return True
+
+    def _add_vhost(self, name: str) -> VirtualHost:
+        context, settings = Context(self._context.shared, name), self._context.settings
+        vhost = VirtualHost(name, context, self._ended, self.link_changes, self.events)
+        self.vhosts[name] = vhost
+        home = settings.event_exchange_vhost or settings.default_vhost
+        if settings.event_exchange and name == home:
+            exchange = vhost.add_built_in(EVENT_EXCHANGE, "topic", True)
+            self.events.notices = Notices(context, vhost.router, exchange, EVENT)
+        return vhost
+
+    def delete(self, key: Key, who: str = "") -> None:
+        """The definition must exist. For what lies in a vhost and can end by itself, ask that."""
+        self._remove(key, who)
+        if key[0] in ("user", "permission", "topic_permission"):
+            self._revoked()
+
+    def _remove(self, key: Key, who: str) -> None:
+        match key:
+            case "user", name:
+                for vhost in self.vhosts:
+                    self._remove_rights(self.users[name], vhost, who)
+                del self.users[name]
+            case "permission", vhost, user:
+                del self.users[user].permissions[vhost]
+            case "topic_permission", vhost, user, exchange:
+                del self.users[user].topic_permissions[vhost, exchange]
+            case "policy" | "operator_policy" as kind, vhost, name:
+                self.vhosts[vhost].policies.delete(name, kind == "operator_policy")
+                self.vhosts[vhost].policies.changed_by = who
+            case "global_parameter", name:
+                del self.global_parameters[name]
+            case _:
+                raise ValueError(f"the registry cannot delete {key}")
+        self.catalog.delete(key)
+        self._emit(events_of_deletion(key), who)
+
+    def _remove_rights(self, user: User, vhost: str, who: str) -> None:
+        if vhost in user.permissions:
+            self._remove(("permission", vhost, user.name), who)
+        for exchange in user.topic_exchanges(vhost):
+            self._remove(("topic_permission", vhost, user.name, exchange), who)
+
+    def deleting_vhost(self, vhost: VirtualHost, who: str = "") -> Iterator[None]:
+        """Steps for `Steps`. After a crash between them, the next start drops what is left."""
+        name, deletion = vhost.name, records.VhostDeletion(vhost.name)
+        if not vhost.is_being_deleted:
+            vhost.is_being_deleted = True
+            self.catalog.delete(("vhost", name))
+            self.catalog.put(deletion)
+        yield from vhost.thin_out()
+        if self.vhosts.get(name) is not vhost:  # Another request has finished it meanwhile.
+            return
+        del self.vhosts[name]
+        for user in self.users.values():
+            self._remove_rights(user, name, who)
+        self._revoked()
+        vhost.clear()
+        vhost.context.timers.stop()
+        vhost.context.clock.forget()
+        for operator in (False, True):
+            for policy in vhost.policies.by_name(operator):
+                self.catalog.delete(policy_key(name, policy, operator))
+        self.catalog.delete(key_of(deletion))
+        self._emit(events_of_deletion(("vhost", name)), who)
+
+    def _ended(self, record: Definition, who: str) -> None:
+        self.catalog.delete(key_of(record))
+        self._emit(events_of_end(record), who)
+
+    def _emit(self, events: Iterable[Event], who: str) -> None:
+        if self.events.are_on:
+            for key, facts in events:
+                self.events.emit(key, who, facts)
 
     def _vhost(self, name: str) -> VirtualHost:
         return _defined(self.vhosts, "vhost", name)
@@ -138,6 +217,6 @@ class Registry:
     def _user(self, name: str) -> User:
         return _defined(self.users, "user", name)
 
-    def revoked(self) -> None:
+    def _revoked(self) -> None:
         for callback in self.on_revoked:
             callback()

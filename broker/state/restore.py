@@ -24,8 +24,18 @@ from leveret.broker.routing.promised import decode_route, renewed
 from leveret.broker.routing.router import PUBLISH, Route
 from leveret.broker.routing.tap import DROPPED
 from leveret.broker.routing.transfer import AS_PUBLISHED, NO_ROUTE, Transfer
+from leveret.broker.state.catalog import Catalog
 from leveret.broker.state.events import EVENT_EXCHANGE
-from leveret.broker.state.records import KINDS, CleanStop, ExchangeRecord, QueueRecord, decode
+from leveret.broker.state.records import (
+    KINDS,
+    CleanStop,
+    Definition,
+    ExchangeRecord,
+    Key,
+    QueueRecord,
+    VhostDeletion,
+    decode,
+)
 from leveret.broker.state.registry import Dangling, Registry
 from leveret.broker.state.vhost import VirtualHost
 from leveret.protocol.errors import AmqpError
@@ -58,7 +68,7 @@ def restore(context: Context, registry: Registry) -> list[Staging]:
         for queue in vhost.queues.values():
             queue.recover(recovered, delivered_through)
         for exchange in vhost.exchanges.values():
-            vhost.apply_policies(exchange)  # The built-in ones were there before the policies.
+            vhost.policies.apply(exchange)  # The built-in ones were there before the policies.
             if isinstance(exchange.delays, Delays):
                 exchange.delays.recover(recovered)
             if exchange.seen is not None:
@@ -117,10 +127,28 @@ def _send(vhost: VirtualHost, routes: list[Route], message: Message, number: int
     transfer.carry_out(router, True)
 
 
+def _finish_deletions(catalog: Catalog, definitions: dict[Key, Definition]) -> None:
+    """Drop what is left of vhosts that were being deleted. Their messages then have no owner."""
+    deleted = set()
+    for key, record in list(definitions.items()):
+        if isinstance(record, VhostDeletion):
+            # Beside a vhost's record, this is an old deletion that a repair has brought back.
+            if ("vhost", record.name) not in definitions:
+                log.info("finishing the deletion of vhost %r, which was interrupted", record.name)
+                deleted.add(record.name)
+            catalog.delete(key)
+            del definitions[key]
+    for key, record in list(definitions.items()) if deleted else []:
+        if getattr(record, "vhost", None) in deleted:
+            catalog.delete(key)
+            del definitions[key]
+
+
 def _define(context: Context, registry: Registry, recovered: Recovered) -> dict[int, int] | None:
     """Returns how far each lane had been delivered, if the last stop was a clean one."""
     catalog = registry.catalog
     definitions = catalog.recover(recovered.records(CATALOG_LANE))
+    _finish_deletions(catalog, definitions)
     rank = {kind: number for number, kind in enumerate(KINDS)}
     delivered_through = None
     for key in sorted(definitions, key=lambda key: rank[key[0]]):

@@ -9,6 +9,8 @@ from leveret.broker.core.jobs import Steps
 from leveret.broker.core.settings import Settings
 from leveret.broker.definitions.exporting import export_definitions
 from leveret.broker.definitions.importing import Import
+from leveret.broker.lanes.numbers import CATALOG_LANE
+from leveret.broker.state.records import VhostDeletion
 from tests.crash.machine import Machine
 from tests.support.definitions import binding, policy, queue
 from tests.support.log import disk_with
@@ -173,3 +175,38 @@ def test_a_large_vhost_is_deleted_over_many_turns_and_only_once(machine, disk):
     machine.loop.run_for(1)
     with Machine(Settings(), disk_with(disk.stored_contents()), pytest.fail) as restarted:
         assert restarted.node.vhosts == {}
+
+
+def test_a_start_finishes_the_deletion_of_a_vhost_after_any_batch(machine, disk, caplog):
+    node, names = machine.node, [f"q{number}" for number in range(1500)]
+    document = {
+        "policies": [policy("short", ".", {"max-length": 9})],
+        "queues": [queue(name) for name in names],
+        "bindings": [binding("amq.direct", name, name) for name in names],
+    }
+    machine.ask(Import(node, document).in_turns())
+    client = machine.connect()
+    for name in names[::100]:
+        client.publish(name, b"gone", delivery_mode=2)
+    machine.loop.run_for(0.1)
+    before, finished, outcomes = export_definitions(node), [], []
+    with node.turns:
+        Steps(node.turns, machine.admin.deleting_vhost("/"), partial(finished.append, True)).run()
+        machine.admin.put_vhost("/", description="A change meanwhile must not bring it back.")
+    for restarted in after_each_sync(machine, disk, lambda: finished):
+        outcomes.append(export_definitions(restarted))
+        if not restarted.vhosts:
+            assert list(restarted.store.lanes()) == [CATALOG_LANE]
+    after = export_definitions(node)
+    assert [key for key, _ in itertools.groupby(outcomes)] == [before, after]
+    assert outcomes.count(after) > 3
+    assert "a repair lost" not in caplog.text
+
+
+def test_an_old_deletion_that_a_repair_brings_back_spares_a_new_vhost(machine, disk):
+    machine.connect().call("queue.declare", queue="kept", durable=True)
+    with machine.node.turns:
+        machine.node.registry.catalog.put(VhostDeletion("/"))
+    machine.loop.run_for(1)
+    with Machine(Settings(), disk_with(disk.stored_contents()), pytest.fail) as restarted:
+        assert depths(restarted.node) == {"kept": 0}

@@ -45,13 +45,13 @@ PolicyChanges = dict[tuple[bool, str], Policy | None]
 
 
 async def _add_policies(damage: Damage, vhost: VirtualHost, changes: PolicyChanges) -> None:
-    def after(operator: bool, present: dict[str, Policy]) -> list[Policy]:
+    def after(operator: bool) -> list[Policy]:
         given = {name: policy for (kind, name), policy in changes.items() if kind == operator}
-        return [policy for policy in (present | given).values() if policy]
+        return [
+            policy for policy in {**vhost.policies.by_name(operator), **given}.values() if policy
+        ]
 
-    await damage.of_policies(
-        vhost, after(False, vhost.policies), after(True, vhost.operator_policies)
-    )
+    await damage.of_policies(vhost, after(False), after(True))
 
 
 @ENDPOINTS.on("PUT", _POLICY, role=Role.POLICYMAKER)
@@ -74,7 +74,7 @@ async def preview_policy(call: Call) -> Response:
 async def preview_arguments(call: Call) -> Response:
     vhost, queue, changes, damage = call.vhost(), call.queue(), given_changes(call), Damage()
     arguments = call.operations().changed_arguments(queue.name, changes)
-    await damage.of_one(vhost, queue, Governance(arguments, *vhost.policies_of(queue)))
+    await damage.of_one(vhost, queue, Governance(arguments, *vhost.policies.matching(queue)))
     return answer(await damage.row() | {"overridden": overrides(vhost, queue, arguments, changes)})
 
 
@@ -137,7 +137,7 @@ def _replacement(node: Node, record: records.Definition) -> str:
             subject = f"a topic permission of user '{user.name}' in vhost '{record.vhost}'"
         case records.PolicyRecord() if vhost:
             operator = isinstance(record, records.OperatorPolicyRecord)
-            old = (vhost.operator_policies if operator else vhost.policies).get(record.name)
+            old = vhost.policies.by_name(operator).get(record.name)
             new = Policy(*record[1:])
             subject = f"{'operator ' * operator}policy '{record.name}' in vhost '{vhost.name}'"
         case records.VhostRecord() if vhost:
