@@ -15,6 +15,7 @@ from leveret.storage.errors import DamageError, is_disk_full, will_pass
 from leveret.storage.files import OpenFiles, SegmentFile
 from leveret.storage.ledger import Ledger, Segment
 from leveret.storage.log import with_reserve
+from leveret.storage.retries import Retries
 from leveret.storage.rewriting import compact
 from leveret.storage.runs import Run
 from leveret.storage.segments import segment_name
@@ -60,6 +61,7 @@ class Janitor:
         self._ripe: list[list[Segment]] = []  # Each group is to become one file.
         self._damaged: set[int] = set()
         self._reserve_due = False
+        self._retries = Retries(log, "the log is being tidied again")
 
     def checkpoint(self, replay_from: int, runs: list[bytes]) -> None:
         self._checkpoint = (replay_from, runs)
@@ -135,6 +137,8 @@ class Janitor:
 
     def _finished(self, done: Callable[..., None], result: object) -> None:
         if not isinstance(result, Exception):
+            if done != self._measured:  # Measuring succeeds whatever holds up the rest.
+                self._retries.succeeded()
             done(result)
             self._busy = False
             self._next()
@@ -142,6 +146,7 @@ class Janitor:
             # The next tick tries again. At a stop no tick follows, so the checkpoint is given up,
             # and the next start replays more.
             self._busy = False
+            self._retries.failed(f"cannot tidy the log: {getattr(result, 'strerror', result)}")
             if is_disk_full(result):
                 self.free_bytes = self._disk.free_bytes()
             if self._on_idle:

@@ -8,11 +8,10 @@ from functools import partial
 from leveret.storage.disk import RESERVE, Disk
 from leveret.storage.errors import is_disk_full, will_pass
 from leveret.storage.records import Payload
+from leveret.storage.retries import Retries
 from leveret.storage.runs import Run
 from leveret.storage.segments import SegmentWriter
 from leveret.storage.worker import Job, Loop
-
-RETRY_SECONDS = 0.1
 
 log = logging.getLogger("leveret.storage")
 
@@ -26,6 +25,7 @@ class Log:
         self.disk_full = False
         # A write has found the disk full, even if the reserve made up for it. `Store` resets this.
         self.ran_out = False
+        self.retries = Retries(log, "the log is being written again")
         self._loop = loop
         self._disk = disk
         self._writer = writer
@@ -74,16 +74,17 @@ class Log:
     def _finished(self, result: object) -> None:
         if not isinstance(result, Exception):
             self.disk_full = False
+            self.retries.succeeded()
             _, done = self._steps.popleft()
             if self._steps:
                 self._start()
             if done:
                 done()
         elif will_pass(result):
-            if is_disk_full(result) and not self.disk_full:
-                self.disk_full = True
-                log.error("the disk is full; nothing is confirmed until there is room")
-            self._loop.call_later(RETRY_SECONDS, self._start)
+            self.disk_full = is_disk_full(result)
+            cause = "the disk is full" if self.disk_full else result
+            seconds = self.retries.failed(f"{cause}; nothing is confirmed meanwhile")
+            self._loop.call_later(seconds, self._start)
         else:
             self._on_failure(result)
 

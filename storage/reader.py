@@ -14,11 +14,11 @@ from leveret.storage.errors import DamageError, StorageError, is_out_of_descript
 from leveret.storage.files import MOST_OPEN, OpenFiles, SegmentFile
 from leveret.storage.index import Index, IndexSource
 from leveret.storage.ledger import Ledger
-from leveret.storage.log import RETRY_SECONDS
 from leveret.storage.records import Record, is_intact
 from leveret.storage.runs import ROW_SIZE, RUN_SLOTS, SEGMENT_SHIFT, SLOT_MASK, Run
 from leveret.storage.worker import Job, Loop, outcome
 
+_RETRY_SECONDS: Final = 0.1
 _CACHED_INDEX_BYTES: Final = 2 << 20
 _INDEX_OVERHEAD_BYTES: Final = 200
 _MOST_RECENT_BYTES: Final = 8 << 20
@@ -255,7 +255,7 @@ class Reader:
         self, files: list[SegmentFile], job: Job, done: Callable[[Any], None], result: object
     ) -> None:
         if isinstance(result, Exception) and is_out_of_descriptors(result):
-            self._loop.call_later(RETRY_SECONDS, self._submit, files, job, done)
+            self._loop.call_later(_RETRY_SECONDS, self._submit, files, job, done)
             return
         for file in files:
             self._files.release(file)

@@ -212,6 +212,10 @@ class Store:
     def is_disk_full(self) -> bool:
         return self._log.disk_full
 
+    def last_failure(self) -> str:
+        """Why the write that is under way has had to be tried again, if it has."""
+        return self._log.retries.cause
+
     def free_bytes(self) -> int:
         """On the disk, as of the last second or the last segment."""
         return self._janitor.free_bytes

@@ -180,10 +180,14 @@ class AmqpSession(Session):
     def tell_blocked(self, reason: str) -> None:
         if not self._handshake.can("connection.blocked"):
             return
-        if reason:
-            self._send(0, encode_method("connection.blocked", reason=reason))
-        else:
-            self._send(0, encode_method("connection.unblocked"))
+        fields = {"reason": reason} if reason else {}
+        payload = encode_method(
+            "connection.blocked" if reason else "connection.unblocked", **fields
+        )
+        # Ahead of output that is held, which may wait for the very commit that is stalled.
+        self.wire.output.flush()
+        head = bytes([frames.METHOD, 0, 0]) + len(payload).to_bytes(4)
+        self.wire.output.send_now(head + payload + bytes([frames.FRAME_END]))
 
     def send_heartbeat(self) -> None:
         self.wire.output.send_now(HEARTBEAT_FRAME)

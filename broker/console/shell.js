@@ -42,7 +42,8 @@ const MENU = {
 const ALARMS = {
   memory: "Memory use is over its limit.",
   disk: "Free disk space is under its limit.",
-  database: "The cluster's database cannot be reached.",
+  stall: "A write to the disk does not end.",
+  database: "The cluster's database takes no commits.",
 };
 
 const root = document.documentElement;

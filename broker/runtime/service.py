@@ -26,6 +26,7 @@ from leveret.broker.runtime.ports import Ports
 from leveret.broker.sessions.output import Flusher
 from leveret.broker.sessions.session import forced
 from leveret.broker.sessions.sessions import Sessions
+from leveret.broker.state.alarms import ClusterDatabase
 from leveret.broker.state.node import Node
 from leveret.protocol.errors import AmqpError, Code
 from leveret.storage.copies import claim_backup
@@ -132,12 +133,18 @@ class Service:
         log.info("data: %s", disk.path("") if folder else "in memory, lost at exit")
         await self._listen(resources)
 
-    async def _recover(self, disk: Disk, clock: Clock, recovery: Recovery | None = None) -> None:
+    async def _recover(
+        self,
+        disk: Disk,
+        clock: Clock,
+        recovery: Recovery | None = None,
+        database: ClusterDatabase | None = None,
+    ) -> None:
         loop = asyncio.get_running_loop()
         try:
             memory = self.settings.total_memory_bytes or total_memory()
             self.node = node = Node(
-                self.settings, loop, clock, disk, memory, self._failed, recovery
+                self.settings, loop, clock, disk, memory, self._failed, recovery, database
             )
         except OSError as error:
             raise StorageError(

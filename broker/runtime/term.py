@@ -12,6 +12,7 @@ from leveret.broker.core.settings import Origin, Settings
 from leveret.broker.management.running import Kind
 from leveret.broker.runtime.ports import Ports
 from leveret.broker.runtime.service import Service
+from leveret.broker.state.alarms import Cause
 from leveret.storage.disk import Disk
 from leveret.storage.recovery import Recovery
 
@@ -38,14 +39,20 @@ class TermService(Service):
     async def _start(self, resources: contextlib.AsyncExitStack) -> None:
         assert self._disk is not None
         resources.enter_context(self._running)
-        await self._recover(self._disk, Clock(self._now), self._recovery)
+        await self._recover(self._disk, Clock(self._now), self._recovery, self)
 
     def follow_lease(self) -> None:
         """Without it another node may be leading, so nothing is taken in or delivered."""
         if hasattr(self, "sessions"):
             with self.node.turns:
-                self.node.alarms.lacks_database = not self._has_lease()
                 self.sessions.flusher.release_deliveries()
+
+    def outage(self) -> Cause | None:
+        lapse = Cause("database_unreachable", "the cluster's database cannot be reached")
+        return None if self._has_lease() else lapse
+
+    def commit_delay(self) -> Cause | None:
+        return None
 
     def fail(self, error: Exception) -> None:
         self.node.store.fail(error) if hasattr(self, "node") else self._failed(error)

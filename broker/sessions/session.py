@@ -318,6 +318,9 @@ class Session:
     def block(self) -> None:
         """The client publishes while an alarm is raised."""
         self.wire.pause(pauses.BLOCKED)
+        self._tell_blocked_once()
+
+    def _tell_blocked_once(self) -> None:
         if not self._told_blocked:
             self._told_blocked = True
             self.tell_blocked(self.node.alarms.reason(self.vhost))
@@ -326,11 +329,21 @@ class Session:
         wire = self.wire
         wire.alarmed = bool(self.node.alarms.reason(self.vhost))
         wire.make_room()
-        if not wire.alarmed:
+        if self.node.alarms.unconfirmed_because() and self._may_await_commit():
+            self._tell_blocked_once()  # A client that waits for its confirm publishes no more.
+        elif not wire.alarmed:
             if self._told_blocked and self.state is State.RUNNING:
                 self.tell_blocked("")
             self._told_blocked = False
             self.node.turns.soon(partial(wire.resume, pauses.BLOCKED))
+
+    def _may_await_commit(self) -> bool:
+        return any(
+            channel.confirms.answered < channel.confirms.published
+            if channel.confirms is not None
+            else channel.transaction is not None and channel.traffic.publish > 0
+            for channel in self.channels.values()
+        )
 
     def check_rights(self) -> None:
         operations = self.operations

@@ -7,7 +7,7 @@ from leveret.broker.core.clock import Clock
 from leveret.broker.core.context import Context, Shared
 from leveret.broker.core.settings import Settings
 from leveret.broker.core.turns import Turns
-from leveret.broker.state.alarms import Alarms
+from leveret.broker.state.alarms import Alarms, ClusterDatabase
 from leveret.broker.state.records import CleanStop, Seeded, key_of
 from leveret.broker.state.registry import Registry
 from leveret.broker.state.restore import restore
@@ -37,6 +37,7 @@ class Node:
         total_memory: int,
         on_failure: Callable[[Exception], None],
         recovery: Recovery | None = None,
+        database: ClusterDatabase | None = None,
     ) -> None:
         self.settings = settings
         self.name = settings.node_name
@@ -50,7 +51,9 @@ class Node:
         self.vhosts = self.registry.vhosts
         self.users = self.registry.users
         self.logins = Logins(settings, clock, self.users)
-        self.alarms = Alarms(settings, self.store, context.memory, total_memory)
+        self.alarms = Alarms(
+            settings, self.store, context.memory, context.waits, total_memory, database
+        )
         self._announced_alarms: set[str] = set()
         self.alarms.on_change.append(self._announce_alarms)
         try:

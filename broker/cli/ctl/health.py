@@ -67,6 +67,7 @@ def _alarms(node: dict[str, Any]) -> list[str]:
         "mem_alarm": "Memory",
         "disk_free_alarm": "Free disk space",
         "database_alarm": "Database",
+        "stall_alarm": "Stalled disk",
     }
     return [f"{kind} alarm on node {node['name']}" for key, kind in kinds.items() if node.get(key)]
 

@@ -28,8 +28,8 @@ def _verdict(call: Call, problem: str = "", **details: object) -> Response:
         problem = "the broker is stopping"
     elif call.service.sessions.suspended:
         problem = call.service.sessions.suspended
-    elif call.node.alarms.lacks_database:
-        problem = problem or call.node.alarms.reason()
+    elif cause := call.node.alarms.unconfirmed_because():
+        problem = str(cause)
     if problem:
         return answer({"status": "failed", **details, "reason": problem}, 503)
     return answer({"status": "ok", **details})

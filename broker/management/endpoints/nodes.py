@@ -18,7 +18,7 @@ from leveret.broker.management.guard import Role
 from leveret.broker.management.listing import one, rows
 from leveret.broker.management.running import Cluster, Port, Standing
 from leveret.broker.routing.exchange import EXCHANGE_TYPES
-from leveret.broker.state.alarms import DATABASE, DISK, MEMORY
+from leveret.broker.state.alarms import DATABASE, DISK, MEMORY, STALL
 
 ENDPOINTS = Endpoints()
 _MONITOR = Role.MONITORING
@@ -110,6 +110,7 @@ async def _node_row(call: Call) -> Row:
         "lag_seconds": 0,
         "lag_bytes": 0,
         "database_alarm": DATABASE in node.alarms.raised,
+        "stall_alarm": STALL in node.alarms.raised,
         "being_drained": False,
         "partitions": [],
         "cluster_links": [],
@@ -147,7 +148,7 @@ def _standby_row(standing: Standing) -> Row:
     """It holds no messages in memory, and so has no alarms."""
     row: Row = standing._asdict()
     del row["details"]
-    alarms = dict.fromkeys(("mem_alarm", "disk_free_alarm", "database_alarm"), False)
+    alarms = dict.fromkeys(("mem_alarm", "disk_free_alarm", "database_alarm", "stall_alarm"), False)
     return {
         **row,
         "type": "disc",

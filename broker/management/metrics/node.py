@@ -106,7 +106,10 @@ def _gauges(call: Call, totals: Counts) -> dict[str, tuple[str, float]]:
         "process_max_fds": ("Limit on file descriptors", max_descriptors()),
         "alarms_memory_used_watermark": ("1 during a memory alarm", MEMORY in alarms.raised),
         "alarms_free_disk_space_watermark": ("1 during a disk alarm", DISK in alarms.raised),
-        "alarms_database": ("1 while a cluster's database is away", DATABASE in alarms.raised),
+        "alarms_database": (
+            "1 while a cluster's database takes no commits",
+            DATABASE in alarms.raised,
+        ),
         "alarms_file_descriptor_limit": (
             "1 while no more connections are taken",
             connections.is_full,
@@ -124,6 +127,7 @@ def collect(call: Call, totals: Counts, per_object: bool) -> Collected:
     _add_sizes(found, totals)
     _add_losses(found, totals)
     _add_certificates(found, call)
+    _add_waits(found, call)
     return found
 
 
@@ -175,6 +179,14 @@ def _add_losses(found: Collected, totals: Counts) -> None:
         ]
         name = f"rabbitmq_global_messages_dead_lettered_{reason}_total"
         found.add(name, "Messages that died for this reason, with an exchange or not", samples)
+
+
+def _add_waits(found: Collected, call: Call) -> None:
+    causes = [({"cause": cause.kind}, 1) for cause in call.node.alarms.causes.values()]
+    found.add("leveret_publishers_blocked", "1 for each cause that blocks publishers", causes)
+    ages = {"commit": 0} | call.node.context.waits.oldest()
+    samples = [({"kind": kind}, age / SECOND) for kind, age in sorted(ages.items())]
+    found.add("leveret_oldest_wait_seconds", "The age of the oldest wait of each kind", samples)
 
 
 def _add_certificates(found: Collected, call: Call) -> None:

@@ -1,0 +1,58 @@
+"""A single node whose disk takes no writes says so everywhere, and recovers by itself."""
+
+import asyncio
+import errno
+import threading
+
+import pytest
+
+from leveret.broker.core.settings import Address, Settings
+from leveret.broker.runtime.service import Service
+from leveret.storage.disk import LocalFile
+from tests.management.scraping import scrape, total
+from tests.support.api import Api
+from tests.support.raw import RawClient
+from tests.support.waiting import wait_until
+
+
+@pytest.mark.parametrize(
+    ("cause", "words"),
+    [("disk_stalled", "a write to the disk does not end"), ("disk_full", "the disk is full")],
+)
+async def test_a_waiting_publisher_the_health_check_a_metric_and_the_log_have_the_cause(
+    tmp_path, monkeypatch, caplog, cause, words
+):
+    disk_works, write = threading.Event(), LocalFile.write
+
+    def hindered_write(*arguments):
+        if cause == "disk_full" and not disk_works.is_set():
+            raise OSError(errno.ENOSPC, "No space left on device")
+        disk_works.wait(60)
+        write(*arguments)
+
+    def use():
+        api = Api.at(f"http://{service.management_addresses[0]}")
+        with RawClient(f"amqp://guest:guest@{service.addresses[0]}/") as client:
+            client.login(["connection.blocked"]).call("confirm.select")
+            client.call("queue.declare", queue="q", durable=True)
+            monkeypatch.setattr(LocalFile, "write", hindered_write)
+            client.publish("q", b"1", delivery_mode=2)
+            assert "disk" in client.expect("connection.blocked").reason
+            assert words in api.refusal(503, "GET", "health/checks/is-in-service")
+            assert total(scrape(api), "leveret_publishers_blocked", cause=cause) == 1
+            wait_until(lambda: total(scrape(api), "leveret_oldest_wait_seconds", kind="commit"))
+            assert words in caplog.text
+            disk_works.set()
+            assert {client.receive().name for _ in "12"} == {"basic.ack", "connection.unblocked"}
+            assert api.get("health/checks/alarms") == {"status": "ok"}
+
+    anywhere = [Address("127.0.0.1", 0)]
+    service = Service(
+        Settings(listeners=anywhere, management_listeners=anywhere, data_dir=tmp_path)
+    )
+    await service.start()
+    try:
+        await asyncio.to_thread(use)
+    finally:
+        disk_works.set()
+        await service.stop()
