@@ -1,7 +1,6 @@
 """What the HTTP API and the test controls need of the service that runs them."""
 
 import asyncio
-import json
 import socket
 from collections.abc import Callable
 from datetime import datetime
@@ -59,28 +58,8 @@ class Standing(NamedTuple):
     running: bool
     lag_seconds: float | None
     lag_bytes: int | None
+    problem: str  # What keeps a standby from copying, from relaying, or from leading if it must.
     details: dict[str, Any]
-
-
-def standings_as_metrics(standings: list[Standing]) -> bytes:
-    """In Prometheus's text format. A standby writes its own without loading the HTTP libraries."""
-    gauges: dict[str, tuple[str, Callable[[Standing], float | None]]] = {
-        "up": ("1 if the node is running", lambda each: each.running),
-        "leader": (
-            "1 if the node leads, and 0 if it stands by",
-            lambda each: each.role == "leader",
-        ),
-        "lag_seconds": ("How old the node's copy is", lambda each: each.lag_seconds),
-        "lag_bytes": ("How much the node has still to fetch", lambda each: each.lag_bytes),
-    }
-    lines = []
-    for suffix, (text, measure) in gauges.items():
-        name = f"leveret_cluster_node_{suffix}"
-        lines += [f"# HELP {name} {text}", f"# TYPE {name} gauge"]
-        for each in standings:
-            if (value := measure(each)) is not None:
-                lines.append(f"{name}{{node={json.dumps(each.name)}}} {float(value)}")
-    return "".join(f"{line}\n" for line in lines).encode()
 
 
 class Cluster(Protocol):
@@ -94,6 +73,24 @@ class Cluster(Protocol):
         """Bring the `standings` up to date."""
 
     async def forget(self, node: str) -> None: ...
+
+
+class Standby(Protocol):
+    """A node of a cluster while another node leads, or none."""
+
+    settings: Settings
+    process: Process | None
+    stop_requested: asyncio.Event
+
+    def own_standing(self) -> Standing: ...
+
+
+# What a standby does itself at its control socket, since it is about the standby's own process.
+STANDBY_REQUESTS = (
+    ("POST", "/api/stop"),
+    ("POST", "/api/reload"),
+    ("PUT", "/api/settings/log.default.level"),
+)
 
 
 class Running(Protocol):

@@ -3,14 +3,15 @@
 import asyncio
 import importlib
 import logging
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal, Protocol, cast
 
-from leveret.broker.core.settings import Origin
+from leveret.broker.core.settings import Origin, Settings
 from leveret.broker.management.heads import Heads
 from leveret.broker.management.rates import Rates
-from leveret.broker.management.running import Running
+from leveret.broker.management.running import Running, Standby
 from leveret.broker.management.watchers import Watchers
 from leveret.broker.management.web_sessions import WebSessions
 
@@ -27,42 +28,28 @@ log = logging.getLogger("leveret.http")
 
 
 class Application(Protocol):
-    """The part that `app.py` has, which is loaded late."""
+    """The part that `asgi.py` has, which is loaded late."""
 
     requests: set[asyncio.Task[None]]
 
     def protocol(self, client: "Client") -> asyncio.Protocol: ...
 
 
-class Web:
-    """`more_endpoints` gives those that a higher layer adds under /api, once the API is loaded."""
+class Listeners(ABC):
+    """The clients of one application."""
 
-    def __init__(self, service: Running, more_endpoints: Callable[[], list[Any]] = list) -> None:
-        self.more_endpoints = more_endpoints
-        self.service = service
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
         self.application: Application | None = None
         self.clients: dict[Kind, dict[Client, None]] = {}
         self._loading: asyncio.Task[None] | None = None
-        self._sampler: asyncio.Task[None] | None = None
-        self._attach()
-        service.on_recovered.append(self._attach)
+        self._chores: list[asyncio.Task[None]] = []
 
-    def _attach(self) -> None:
-        self.rates = Rates(self.service.sessions)
-        self.heads = Heads(self.service.node.context)
-        self.sessions = WebSessions(self.service.node)
-        self.watchers = Watchers(self.service.node)
-
-    async def _sample_forever(self) -> None:
-        while True:
-            await asyncio.sleep(self.rates.seconds_to_next_tick())
-            try:
-                await self.rates.sample()
-            except Exception:
-                log.exception("sampling the rates hit a bug")
+    @abstractmethod
+    def _make_application(self) -> Application:
+        """In another thread, since the imports take long."""
 
     def protocol_factory(self, kind: Kind, origin: Origin | None) -> Callable[[], asyncio.Protocol]:
-        self._sampler = self._sampler or asyncio.create_task(self._sample_forever())
         return partial(Client, self, kind, origin)
 
     def load(self) -> None:
@@ -70,8 +57,7 @@ class Web:
 
     async def _load(self) -> None:
         try:
-            module = await asyncio.to_thread(importlib.import_module, f"{__package__}.app")
-            self.application = await asyncio.to_thread(module.Application, self)
+            self.application = await asyncio.to_thread(self._make_application)
         except Exception:
             log.exception("cannot load the HTTP API")
             self._loading = None
@@ -93,10 +79,54 @@ class Web:
             await asyncio.wait(requests, timeout=_LAST_ANSWER_SECONDS)
         for client in self._all_clients():
             client.transport.abort()
-        tasks = [task for task in (*requests, self._sampler) if task]
+        tasks = [*requests, *self._chores]
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+
+
+class Web(Listeners):
+    """`more_endpoints` gives those that a higher layer adds under /api, once the API is loaded."""
+
+    def __init__(self, service: Running, more_endpoints: Callable[[], list[Any]] = list) -> None:
+        super().__init__(service.settings)
+        self.more_endpoints = more_endpoints
+        self.service = service
+        self._attach()
+        service.on_recovered.append(self._attach)
+        self._chores.append(asyncio.create_task(self._sample_forever()))
+
+    def _make_application(self) -> Application:
+        return cast(Application, _imported("app").Application(self))
+
+    def _attach(self) -> None:
+        self.rates = Rates(self.service.sessions)
+        self.heads = Heads(self.service.node.context)
+        self.sessions = WebSessions(self.service.node)
+        self.watchers = Watchers(self.service.node)
+
+    async def _sample_forever(self) -> None:
+        while True:
+            await asyncio.sleep(self.rates.seconds_to_next_tick())
+            try:
+                await self.rates.sample()
+            except Exception:
+                log.exception("sampling the rates hit a bug")
+
+
+class StandbyWeb(Listeners):
+    """For the requests that a cluster's standby answers itself."""
+
+    def __init__(self, standby: Standby) -> None:
+        super().__init__(standby.settings)
+        self._standby = standby
+
+    def _make_application(self) -> Application:
+        return cast(Application, _imported("standby").StandbyApplication(self._standby))
+
+
+def _imported(module: str) -> Any:
+    return importlib.import_module(f"{__package__}.{module}")
 
 
 class Client(asyncio.Protocol):
@@ -104,11 +134,11 @@ class Client(asyncio.Protocol):
 
     transport: asyncio.Transport
 
-    def __init__(self, web: Web, kind: Kind, origin: Origin | None) -> None:
+    def __init__(self, web: Listeners, kind: Kind, origin: Origin | None) -> None:
         self.kind = kind
         self.origin = origin
         self.busy = False  # With a request that has logged in.
-        self.patience_seconds = PATIENCE * web.service.settings.handshake_timeout_ms / 1000
+        self.patience_seconds = PATIENCE * web.settings.handshake_timeout_ms / 1000
         self._web = web
         self._peers = web.clients.setdefault(kind, {})
         self._http: asyncio.Protocol | None = None

@@ -14,10 +14,11 @@ from leveret import __version__
 from leveret.broker.cluster.database import ClusterError, NodeStatus
 from leveret.broker.cluster.member import Member, is_running
 from leveret.broker.core.settings import Address, Settings
-from leveret.broker.management.running import Port, Process, Standing, standings_as_metrics
-from leveret.broker.runtime import listeners, standby_http
+from leveret.broker.management.running import STANDBY_REQUESTS, Port, Process, Standing
+from leveret.broker.management.web import StandbyWeb
+from leveret.broker.runtime import listeners
 from leveret.broker.runtime.dispatcher import Dispatcher
-from leveret.broker.runtime.listeners import Acceptor
+from leveret.broker.runtime.listeners import Acceptor, first_request
 from leveret.broker.runtime.ports import Ports
 from leveret.broker.runtime.term import TermService
 from leveret.storage.copies import claim_backup
@@ -88,6 +89,8 @@ class ClusterNode:
             settings.cluster_name, settings.node_name, disk, connect, clock, self._make_service
         )
         resources.push_async_callback(member.close)
+        self._web = StandbyWeb(self)
+        resources.push_async_callback(self._web.close)
         self._dispatcher = Dispatcher(member, self._ports)
         resources.push_async_callback(self._dispatcher.close)
         member.on_change = self._dispatcher.follow_member
@@ -162,36 +165,24 @@ class ClusterNode:
         if port.kind != "metrics" or self.service:
             await self._dispatcher.take_client(port.kind, port.secured is not None, client)
             return
-        factory = partial(standby_http.Metrics, self._own_metrics)
+        factory = self._web.protocol_factory(port.kind, None)
         context = self._ports.context(port.kind) if port.secured else None
         with contextlib.suppress(OSError):
             await asyncio.get_running_loop().connect_accepted_socket(factory, client, ssl=context)
 
     async def _take_operator(self, client: socket.socket) -> None:
-        if self.service or self.process is None:
-            await self._dispatcher.take_client("control", False, client)
-            return
-        try:
-            request = await standby_http.read_start(client)
-            if not standby_http.is_own(request):
-                await self._dispatcher.take_client("control", False, client, request)
-                return
-            log.info("the operator at the control socket asked for %r", request.split()[1].decode())
-            answer = await standby_http.carry_out(request, self.process, self._stop_soon)
-            await asyncio.get_running_loop().sock_sendall(client, answer)
-        except OSError:
-            pass
-        client.close()
+        with contextlib.suppress(OSError):
+            if self.service or await first_request(client) not in STANDBY_REQUESTS:
+                await self._dispatcher.take_client("control", False, client)
+            else:
+                factory = self._web.protocol_factory("control", None)
+                await asyncio.get_running_loop().connect_accepted_socket(factory, client)
 
-    def _stop_soon(self) -> None:
-        asyncio.get_running_loop().call_later(0.05, self.stop_requested.set)  # After the answer.
-
-    def _own_metrics(self) -> bytes:
+    def own_standing(self) -> Standing:
         member = self._member
-        own = Standing(
-            member.name, "standby", True, member.behind_seconds(), member.behind_bytes, {}
+        return Standing(
+            member.name, "standby", True, member.behind_seconds(), member.behind_bytes, "", {}
         )
-        return standings_as_metrics([own])
 
     # What the HTTP API asks
 
@@ -202,7 +193,7 @@ class ClusterNode:
     def standings(self) -> list[Standing]:
         view, name = self._member.view, self._member.name
         others = [_standing(node) for node in (view.nodes if view else []) if node.name != name]
-        return sorted([Standing(name, "leader", True, 0, 0, self._report()), *others])
+        return sorted([Standing(name, "leader", True, 0, 0, "", self._report()), *others])
 
     def hand_over(self, heir: str) -> None:
         self._member.hand_over(heir)
@@ -218,5 +209,5 @@ def _standing(node: NodeStatus) -> Standing:
     report = dict(node.report)
     seconds, size = report.pop("behind_seconds"), report.pop("behind_bytes")
     if not is_running(node):
-        return Standing(node.name, "standby", False, None, None, {})
-    return Standing(node.name, "standby", True, seconds, size, report)
+        return Standing(node.name, "standby", False, None, None, "", {})
+    return Standing(node.name, "standby", True, seconds, size, "", report)

@@ -15,6 +15,8 @@ from leveret.broker.core.settings import Address
 BACKLOG = 4096
 _PICKS = 5
 _RETRY_SECONDS = 1
+_REQUEST_SECONDS = 10
+_REQUEST_LINE_BYTES = 256
 
 log = logging.getLogger("leveret.connection")
 
@@ -169,6 +171,19 @@ class Acceptor:
         for task, client in unfinished.items():
             if task.cancelled():
                 client.close()
+
+
+async def first_request(client: socket.socket) -> tuple[str, ...]:
+    """The method and the path of an HTTP client's request, which stays unread. Empty if none."""
+    with contextlib.suppress(OSError):
+        async with asyncio.timeout(_REQUEST_SECONDS):
+            while True:
+                with contextlib.suppress(BlockingIOError):
+                    start = client.recv(_REQUEST_LINE_BYTES, socket.MSG_PEEK)
+                    if b"\n" in start or len(start) in (0, _REQUEST_LINE_BYTES):
+                        return tuple(start.decode("latin-1").split()[:2])
+                await asyncio.sleep(0.005)
+    return ()
 
 
 def ends_of(client: socket.socket) -> tuple[Address, Address]:

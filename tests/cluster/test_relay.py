@@ -87,6 +87,9 @@ def test_what_is_meant_for_a_standby_s_process_is_not_done_to_the_leader_s(clust
     assert "the control socket of node 'b'" in a.log
     assert leveret(*ctl, "ping").status == leveret(*ctl, "reload").status == 0
     assert "reloaded" in b.log and "reloaded" not in a.log
+    assert leveret(*ctl, "set_log_level", "debug").status == 0
+    assert "log.default.level" in b.log and "log.default.level" not in a.log
+    assert "must be one of" in leveret(*ctl, "set_log_level", "loud").err
     leveret(*ctl, "set_disk_free_limit", "1GB").assert_fails(65, "would act on the leader")
     leveret(*ctl, "stop_app").assert_fails(69, "use hand_over or stop")
     assert "would act on the leader" in json.loads(b.api("reload", "POST").text)["reason"]

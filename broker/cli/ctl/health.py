@@ -282,7 +282,8 @@ def _standing(node: dict[str, Any]) -> str:
     if node.get("role", "leader") == "leader":
         return f"{node['name']}: leader"
     lag = f"{node['lag_seconds']:.1f} s and {node['lag_bytes']:,} bytes"
-    return f"{node['name']}: standby, behind by {lag}"
+    problem = f"; {node['problem']}" if node.get("problem") else ""
+    return f"{node['name']}: standby, behind by {lag}{problem}"
 
 
 @command("cluster_status", "Show each node, its role and its lag")

@@ -59,8 +59,10 @@ async def quorum_critical(call: Call) -> Response:
 @ENDPOINTS.on("GET", f"{_CHECKS}/standby")
 async def has_standby(call: Call) -> Response:
     lags = {each.name: each.lag_seconds for each in standbys(call) if each.lag_seconds is not None}
-    is_covered = any(lag < _MOST_LAG_SECONDS for lag in lags.values())
-    problem = "" if is_covered else "no standby is running and up to date"
+    problems = {each.name: each.problem for each in standbys(call) if each.problem}
+    is_covered = any(lags[name] < _MOST_LAG_SECONDS for name in lags.keys() - problems.keys())
+    details = "".join(f"; node '{name}': {text}" for name, text in problems.items())
+    problem = "" if is_covered else f"no standby is running and up to date{details}"
     return _verdict(call, problem, leader=call.node.name, standby_lag_seconds=lags)
 
 

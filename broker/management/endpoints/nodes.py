@@ -109,6 +109,7 @@ async def _node_row(call: Call) -> Row:
         "leveret_version": __version__,
         "lag_seconds": 0,
         "lag_bytes": 0,
+        "problem": str(node.alarms.unconfirmed_because() or ""),
         "database_alarm": DATABASE in node.alarms.raised,
         "stall_alarm": STALL in node.alarms.raised,
         "being_drained": False,

@@ -82,10 +82,25 @@ async def start_app(call: Call) -> Response:
 async def reload(call: Call) -> Response:
     process = _process(call)
     call.actor.did("asked for a reload", always=True)
+    return await reloaded(process)
+
+
+async def reloaded(process: Process) -> Response:
     try:
         return answer({"needs_restart": await process.reload()})
     except ReloadError as error:
         raise bad_request(str(error)) from None
+
+
+def setting_in(body: dict[str, Any], key: str) -> tuple[str, Any]:
+    """The value as it was written, and parsed."""
+    if body.get("value") is None:
+        raise bad_request("the body lacks 'value'")
+    text = str(body["value"])
+    try:
+        return text, KEYS[key].parse(text)
+    except ValueError as expected:
+        raise bad_request(f"{key} must be {expected}") from None
 
 
 @ENDPOINTS.on("PUT", "/settings/{setting}", role=_ADMIN)
@@ -94,13 +109,7 @@ async def change_setting(call: Call) -> Response:
     key = call.path["setting"]
     if key not in (changeable := (*_LIMITS, _LOG_LEVEL)):
         raise bad_request(f"only these change while the broker runs: {', '.join(changeable)}")
-    if call.body.get("value") is None:
-        raise bad_request("the body lacks 'value'")
-    text = str(call.body["value"])
-    try:
-        value: Any = KEYS[key].parse(text)
-    except ValueError as expected:
-        raise bad_request(f"{key} must be {expected}") from None
+    text, value = setting_in(call.body, key)
     _require_own_node(call)
     alarms = call.node.alarms
     if key == _LOG_LEVEL:

@@ -7,11 +7,10 @@ from starlette.responses import Response
 from leveret.broker.management.answers import Streamed
 from leveret.broker.management.calls import Call, Endpoints
 from leveret.broker.management.guard import Role
-from leveret.broker.management.metrics import links, node, objects, tracing
-from leveret.broker.management.running import standings_as_metrics
+from leveret.broker.management.metrics import cluster, links, node, objects, tracing
 
 ENDPOINTS = Endpoints()
-_MEDIA_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+MEDIA_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 
 async def _everything(call: Call, per_object: bool) -> AsyncIterator[bytes]:
@@ -19,7 +18,7 @@ async def _everything(call: Call, per_object: bool) -> AsyncIterator[bytes]:
     yield node.collect(call, totals, per_object).text()
     yield tracing.collect(call).text()
     if call.service.cluster is not None:
-        yield standings_as_metrics(call.service.cluster.standings())
+        yield cluster.collect(call.service.cluster.standings()).text()
     measures = [each for each in objects.MEASURES if per_object or each.combine]
     async for piece in objects.pieces(call, measures, call.vhosts(Role.MONITORING), per_object):
         yield piece
@@ -30,12 +29,12 @@ async def _everything(call: Call, per_object: bool) -> AsyncIterator[bytes]:
 
 @ENDPOINTS.on("GET", "/metrics", role=Role.MONITORING)
 async def scrape(call: Call) -> Response:
-    return Streamed(_everything(call, call.node.settings.per_object_metrics), _MEDIA_TYPE)
+    return Streamed(_everything(call, call.node.settings.per_object_metrics), MEDIA_TYPE)
 
 
 @ENDPOINTS.on("GET", "/metrics/per-object", role=Role.MONITORING)
 async def scrape_per_object(call: Call) -> Response:
-    return Streamed(_everything(call, True), _MEDIA_TYPE)
+    return Streamed(_everything(call, True), MEDIA_TYPE)
 
 
 @ENDPOINTS.on("GET", "/metrics/detailed", role=Role.MONITORING)
@@ -55,4 +54,4 @@ async def scrape_detailed(call: Call) -> Response:
         async for piece in objects.pieces(call, measures, vhosts, True):
             yield piece
 
-    return Streamed(pieces(), _MEDIA_TYPE)
+    return Streamed(pieces(), MEDIA_TYPE)

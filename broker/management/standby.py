@@ -1,0 +1,63 @@
+"""The few requests that a cluster's standby answers itself. All others go to the leader."""
+
+import logging
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Send
+
+from leveret.broker.management import metrics
+from leveret.broker.management.answers import answer, done, missing
+from leveret.broker.management.asgi import Asgi
+from leveret.broker.management.calls import parse_object
+from leveret.broker.management.endpoints.running import reloaded, setting_in
+from leveret.broker.management.running import STANDBY_REQUESTS, Standby
+from leveret.broker.management.web import Client
+
+log = logging.getLogger("leveret.cluster")
+
+
+class StandbyApplication(Asgi):
+    def __init__(self, standby: Standby) -> None:
+        super().__init__()
+        self._standby = standby
+
+    async def _serve(self, client: Client, request: Request, send: Send) -> None:
+        client.set_busy(True)
+        if client.kind == "metrics":
+            response = self._scrape(request)
+        else:
+            own = await self._operate(request) if client.kind == "control" else None
+            response = own or self._no_leader(client)
+        # Where a request goes is decided for each connection, and the roles may change.
+        response.headers["connection"] = "close"
+        await response(request.scope, request.receive, send)
+
+    def _scrape(self, request: Request) -> Response:
+        """Only the standby's own, or the leader's would be counted once for each node."""
+        if request.method != "GET" or request.url.path.split("/")[1] != "metrics":
+            raise missing()
+        text = metrics.cluster.collect([self._standby.own_standing()]).text()
+        return Response(text, media_type=metrics.MEDIA_TYPE)
+
+    async def _operate(self, request: Request) -> Response | None:
+        process, path = self._standby.process, request.url.path
+        if process is None or (request.method, path) not in STANDBY_REQUESTS:
+            return None
+        log.info("the operator at the control socket asked for %r", path)
+        if path == "/api/reload":
+            return await reloaded(process)
+        if path == "/api/stop":
+            self._standby.stop_requested.set()
+        else:
+            _, level = setting_in(parse_object(await request.body()), path.rpartition("/")[2])
+            process.set_log_level(level)
+        return done()
+
+    def _no_leader(self, client: Client) -> Response:
+        """In the form of a failed health check. Only the operator has logged in, and learns why."""
+        own = self._standby.own_standing()
+        reason = f"node '{own.name}' stands by, and reaches no leader"
+        if client.kind == "control" and own.problem:
+            reason += f": {own.problem}"
+        return answer({"status": "failed", "error": "service_unavailable", "reason": reason}, 503)
