@@ -6,7 +6,7 @@ from typing import Final, final
 
 from librt.strings import read_i64_be
 
-from leveret.broker.client.errors import PeerError
+from leveret.broker.client.errors import BrokerError
 from leveret.broker.client.outgoing import Outgoing
 from leveret.broker.client.receipts import Receipts, fingerprint
 from leveret.protocol.errors import frame_error, unexpected_frame
@@ -26,7 +26,7 @@ from leveret.protocol.properties import Summary
 
 TOO_LARGE: Final = 311  # The reply code for a message that we would not take.
 
-Reply = Callable[[Method | PeerError], None]
+Reply = Callable[[Method | BrokerError], None]
 
 
 @final
@@ -55,12 +55,12 @@ class Channel:
     def __init__(self, number: int, outgoing: Outgoing, on_free: Callable[[int], None]) -> None:
         self.number = number
         self.outgoing = outgoing
-        self.failure: PeerError | None = None  # Why it is closed.
+        self.failure: BrokerError | None = None  # Why it is closed.
         self.receipts: Receipts | None = None  # Set by whoever turns confirms on.
         self.on_delivery: Callable[[Delivery], None] | None = None
         # Gets the size of a body that is coming in parts, and 0 once it is whole.
         self.on_gathering: Callable[[int], None] | None = None
-        self.on_closed: Callable[[PeerError], None] | None = None
+        self.on_closed: Callable[[BrokerError], None] | None = None
         self._on_free = on_free
         self._replies: deque[Reply | None] = deque()
         self._delivery = Delivery()
@@ -112,13 +112,13 @@ class Channel:
             self.outgoing.writer.confirm(self.number, self._ack_through, True, True)
         self._ack_through = 0
 
-    def close(self, failure: PeerError) -> None:
+    def close(self, failure: BrokerError) -> None:
         if self.failure is None:
             self.write_acks()
             self.outgoing.method(self.number, encode_method("channel.close", reply_code=200))
             self.end(failure)
 
-    def end(self, failure: PeerError) -> None:
+    def end(self, failure: BrokerError) -> None:
         """With nothing more said to the broker."""
         if self.failure is not None:
             return
@@ -178,7 +178,7 @@ class Channel:
         self._expects = BODY
         if size > max_size:
             reason = f"a message of {size} bytes is larger than max_message_size ({max_size})"
-            self.close(PeerError(reason, TOO_LARGE))
+            self.close(BrokerError(reason, TOO_LARGE))
         elif not size:
             self._finish(b"")
 
@@ -220,9 +220,9 @@ class Channel:
         if method.name == "channel.close":
             self.outgoing.method(self.number, encode_method("channel.close-ok"))
             self._on_free(self.number)
-            self.end(PeerError(method.fields.reply_text, method.fields.reply_code))
+            self.end(BrokerError(method.fields.reply_text, method.fields.reply_code))
         elif method.name == "basic.cancel":
-            self.close(PeerError("its queue was deleted, or is not available"))
+            self.close(BrokerError("its queue was deleted, or is not available"))
         elif not self._replies:
             raise unexpected_frame(f"nothing has asked for {method.name}")
         else:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Final, final
 
 from leveret.broker.client.channel import Channel
-from leveret.broker.client.errors import PeerError
+from leveret.broker.client.errors import BrokerError
 from leveret.broker.client.outgoing import CONGESTED_BYTES, Outgoing
 from leveret.broker.core.turns import SHARE, Turns
 from leveret.protocol.errors import AmqpError
@@ -27,7 +27,7 @@ class Dialled:
         may_write: Callable[[], bool],
         max_message_size: int,
         on_method: Callable[[Method], None],
-        on_lost: Callable[[PeerError], None],
+        on_lost: Callable[[BrokerError], None],
     ) -> None:
         self.channels: dict[int, Channel] = {}
         self.reads = 0
@@ -46,7 +46,7 @@ class Dialled:
 
     def connection_lost(self, error: Exception | None) -> None:
         with self._turns:
-            self._on_lost(PeerError(f"the connection was lost{f': {error}' if error else ''}"))
+            self._on_lost(BrokerError(f"the connection was lost{f': {error}' if error else ''}"))
 
     def eof_received(self) -> None:
         pass
@@ -82,7 +82,7 @@ class Dialled:
             self._give_up(f"the broker sent a malformed frame: {error.reason}")
 
     def _give_up(self, reason: str) -> None:
-        self._on_lost(PeerError(reason))
+        self._on_lost(BrokerError(reason))
         self.transport.abort()
 
     def pause(self) -> None:

@@ -1,7 +1,7 @@
 """How dialling fails."""
 
 
-class PeerError(Exception):
+class BrokerError(Exception):
     """A broker could not be reached, has gone, or has refused something with this reply code."""
 
     def __init__(self, reason: str, code: int = 0) -> None:

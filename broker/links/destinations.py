@@ -5,7 +5,7 @@ from functools import partial
 from typing import Final, final
 
 from leveret.broker.client.channel import Channel
-from leveret.broker.client.peer import Peer
+from leveret.broker.client.client import Client
 from leveret.broker.client.receipts import NACKED, TAKEN, Receipts
 from leveret.broker.core.counters import Traffic
 from leveret.broker.core.intake import make_message
@@ -157,7 +157,7 @@ class RemoteDestination(Destination):
     def __init__(
         self,
         pump: Pump,
-        peer: Peer,
+        client: Client,
         channel: Channel,
         confirms: bool,
         on_unroutable: Callable[[], bool],
@@ -169,12 +169,12 @@ class RemoteDestination(Destination):
         self._on_unroutable = on_unroutable
         self._tag_before = pump.last_tag
         self._addresses: dict[int, bytes] = {}  # Of those in flight, by their number.
-        self._signers: set[str] = {"guest" if peer.uri.user is None else peer.uri.user}
+        self._signers: set[str] = {"guest" if client.uri.user is None else client.uri.user}
         self._on_trial: str | None = None  # The `user_id` of the one message in flight.
         self._clearing = False  # The next message waits until none is in flight.
         self._blocked = ""
-        self._is_leveret: bool = peer.told("product") == "Leveret"
-        peer.on_blocked = self._set_blocked
+        self._is_leveret: bool = client.told("product") == "Leveret"
+        client.on_blocked = self._set_blocked
         if confirms:
             channel.receipts = Receipts(self._answered)
 

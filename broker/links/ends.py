@@ -1,14 +1,14 @@
 """The broker at one end of a link: this one, or one that is dialled.
 
-Both take AMQP's methods and raise PeerError, so a link sets either up in the same way.
+Both take AMQP's methods and raise BrokerError, so a link sets either up in the same way.
 """
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from leveret.broker.client.channel import Channel
-from leveret.broker.client.errors import PeerError
-from leveret.broker.client.peer import Peer, call, call_each
+from leveret.broker.client.client import Client, call, call_each
+from leveret.broker.client.errors import BrokerError
 from leveret.broker.core.coroutines import called_back
 from leveret.broker.links.destinations import LocalDestination, RemoteDestination
 from leveret.broker.links.pump import Destination, Pump, Source
@@ -37,17 +37,17 @@ class End:
     def __init__(self, uri: Uri, cluster_name: str, cluster_id: str) -> None:
         self.uri = uri
         self.stop = Stop(cluster_name, cluster_id, uri.vhost)
-        self.failure: PeerError | None = None
-        self.on_lost: Callable[[PeerError], None] = lambda _: None
+        self.failure: BrokerError | None = None
+        self.on_lost: Callable[[BrokerError], None] = lambda _: None
 
-    def fail(self, failure: PeerError) -> None:
+    def fail(self, failure: BrokerError) -> None:
         if self.failure is None:
             self.failure = failure
             self.on_lost(failure)
             self._hang_up()
 
     def close(self) -> None:
-        self.fail(PeerError("it was closed"))
+        self.fail(BrokerError("it was closed"))
 
     def _hang_up(self) -> None:
         pass
@@ -75,7 +75,7 @@ class End:
         """One that exists is taken as it is."""
         try:
             return await self.declare_queue(queue=name, passive=True)
-        except PeerError as error:
+        except BrokerError as error:
             if error.code != Code.NOT_FOUND:
                 raise
         return await self.declare_queue(queue=name, **fields)
@@ -90,22 +90,22 @@ class End:
 
 
 class RemoteEnd(End):
-    def __init__(self, peer: Peer) -> None:
-        super().__init__(peer.uri, peer.told("cluster_name"), peer.told("cluster_id"))
-        self.peer = peer
+    def __init__(self, client: Client) -> None:
+        super().__init__(client.uri, client.told("cluster_name"), client.told("cluster_id"))
+        self.client = client
         self._commands: Channel | None = None
-        peer.on_lost = self.fail
+        client.on_lost = self.fail
 
     def _hang_up(self) -> None:
-        self.peer.close()
+        self.client.close()
 
     async def closed(self) -> None:
-        await self.peer.closed()
+        await self.client.closed()
 
     async def _for_commands(self) -> Channel:
         """A refusal closes it, so messages have another."""
         if self._commands is None or self._commands.failure is not None:
-            self._commands = await self.peer.channel()
+            self._commands = await self.client.channel()
         return self._commands
 
     async def ask_each(self, name: str, requests: list[dict[str, Any]]) -> None:
@@ -118,7 +118,7 @@ class RemoteEnd(End):
         return Declared(reply.queue, reply.message_count)
 
     async def _for_messages(self) -> Channel:
-        channel = await self.peer.channel()
+        channel = await self.client.channel()
         if channel.failure is not None:
             raise channel.failure
         channel.on_closed = self.fail
@@ -126,7 +126,7 @@ class RemoteEnd(End):
 
     async def source(self, pump: Pump, queue: str, tag: str, arguments: Table) -> Source:
         channel = await self._for_messages()
-        return RemoteSource(pump, self.peer.dialled, channel, queue, tag, arguments)
+        return RemoteSource(pump, self.client.dialled, channel, queue, tag, arguments)
 
     async def destination(
         self, pump: Pump, confirms: bool, on_unroutable: Callable[[], bool]
@@ -134,11 +134,11 @@ class RemoteEnd(End):
         channel = await self._for_messages()
         if confirms:
             await call(channel, "confirm.select")
-        return RemoteDestination(pump, self.peer, channel, confirms, on_unroutable)
+        return RemoteDestination(pump, self.client, channel, confirms, on_unroutable)
 
 
-def _as_peer_error(error: AmqpError) -> PeerError:
-    return PeerError(str(error), error.code)
+def _as_peer_error(error: AmqpError) -> BrokerError:
+    return BrokerError(str(error), error.code)
 
 
 class LocalEnd(End):
@@ -152,7 +152,7 @@ class LocalEnd(End):
         try:
             self.operations = self._enter()
         except AmqpError as error:
-            raise PeerError(error.reason.strip().rpartition("\n")[2], error.code) from None
+            raise BrokerError(error.reason.strip().rpartition("\n")[2], error.code) from None
 
     def _enter(self) -> Operations:
         principal = LinkRights(self._node, self._maker).within(self.uri)
@@ -166,7 +166,7 @@ class LocalEnd(End):
             if self._reads is not None:
                 now.check("read", "queue", self._reads)
         except AmqpError as error:
-            self.fail(PeerError(error.reason, error.code))
+            self.fail(BrokerError(error.reason, error.code))
 
     def reads(self, vhost: str, queue: str) -> bool:
         return self.failure is None and (self.uri.vhost, self._reads) == (vhost, queue)
@@ -229,7 +229,7 @@ class LocalEnd(End):
         except AmqpError as error:
             raise _as_peer_error(error) from None
         self._reads = queue
-        return LocalSource(pump, found, arguments, lambda why: self.fail(PeerError(why)))
+        return LocalSource(pump, found, arguments, lambda why: self.fail(BrokerError(why)))
 
     async def destination(
         self, pump: Pump, confirms: bool, on_unroutable: Callable[[], bool]

@@ -9,15 +9,15 @@ import asyncio
 from collections import Counter, deque
 from typing import Any
 
-from leveret.broker.client.errors import PeerError
+from leveret.broker.client.errors import BrokerError
 from leveret.broker.core.coroutines import called_back
 from leveret.broker.core.settings import Settings
 from leveret.broker.links.ends import End
 from leveret.broker.links.federation import FederationLink
-from leveret.broker.links.home import Home, log
 from leveret.broker.links.link import fitted
 from leveret.broker.links.pump import Destination, Source
 from leveret.broker.links.rewriting import ExchangeRewriter, prepend
+from leveret.broker.links.runner import Runner, log
 from leveret.broker.routing.exchange import Exchange
 from leveret.broker.routing.hops import FEDERATION_UPSTREAM, Stop
 from leveret.broker.routing.resources import Binding
@@ -37,13 +37,13 @@ _UNKNOWN_TYPE = (Code.COMMAND_INVALID, Code.PRECONDITION_FAILED)
 
 class ExchangeLink(FederationLink):
     def __init__(
-        self, home: Home, vhost: VirtualHost, exchange: Exchange, upstream: Upstream
+        self, runner: Runner, vhost: VirtualHost, exchange: Exchange, upstream: Upstream
     ) -> None:
-        self._here = Stop(home.node.cluster_name, home.node.cluster_id, vhost.name)
+        self._here = Stop(runner.node.cluster_name, runner.node.cluster_id, vhost.name)
         self._rewriter = ExchangeRewriter(
             exchange.name, upstream.trusts_user_id, self._here, upstream.max_hops
         )
-        super().__init__(home, vhost, exchange, upstream, self._rewriter)
+        super().__init__(runner, vhost, exchange, upstream, self._rewriter)
         self.outlasts_restart = exchange.durable
         self._exchange = exchange
         self._has_plugin = True  # Until the upstream refuses federation's exchange type.
@@ -103,7 +103,7 @@ class ExchangeLink(FederationLink):
         arguments = table_from_python(values | {k: v for k, v in given.items() if v is not None})
         try:
             await end.declare_queue(queue=name, durable=True, arguments=arguments)
-        except PeerError as error:
+        except BrokerError as error:
             if error.code != Code.PRECONDITION_FAILED:
                 raise
             # The upstream's terms have changed, which is no reason to lose what has gathered.
@@ -139,7 +139,7 @@ class ExchangeLink(FederationLink):
                     end, name, FEDERATION_UPSTREAM, True, True, True, table_from_python(hops)
                 )
                 return
-            except PeerError as error:
+            except BrokerError as error:
                 if error.code not in _UNKNOWN_TYPE:
                     raise
                 self._has_plugin = False  # Then what has come too far is stopped here.
@@ -218,7 +218,7 @@ class ExchangeLink(FederationLink):
         try:
             end = await self.reach(self.source)
             await end.ask("queue.delete", queue=self.queue_name(end.uri.vhost))
-        except PeerError as error:
+        except BrokerError as error:
             queue = self.queue_name(self.source.uri.vhost)
             log.warning("%r may have left queue %r upstream: %r", self.label, queue, str(error))
         finally:
@@ -231,7 +231,7 @@ class ExchangeLink(FederationLink):
 async def _has_exchange(end: End, name: str) -> bool:
     try:
         await end.ask("exchange.declare", exchange=name, passive=True)
-    except PeerError as error:
+    except BrokerError as error:
         if error.code != Code.NOT_FOUND:
             raise
         return False

@@ -4,10 +4,10 @@ import asyncio
 
 from leveret.broker.links.ends import End
 from leveret.broker.links.federation import FederationLink
-from leveret.broker.links.home import Home
 from leveret.broker.links.link import fitted
 from leveret.broker.links.pump import Destination, Source
 from leveret.broker.links.rewriting import QueueRewriter
+from leveret.broker.links.runner import Runner
 from leveret.broker.queues.queue import Queue
 from leveret.broker.state.upstreams import Upstream
 from leveret.broker.state.vhost import VirtualHost
@@ -18,9 +18,11 @@ _PRIORITY = -1
 
 
 class QueueLink(FederationLink):
-    def __init__(self, home: Home, vhost: VirtualHost, queue: Queue, upstream: Upstream) -> None:
+    def __init__(
+        self, runner: Runner, vhost: VirtualHost, queue: Queue, upstream: Upstream
+    ) -> None:
         self._rewriter = QueueRewriter(queue.name, upstream.trusts_user_id)
-        super().__init__(home, vhost, queue, upstream, self._rewriter)
+        super().__init__(runner, vhost, queue, upstream, self._rewriter)
         self._queue = queue
         self._capacity = (0, 0)  # The prefetch wanted, and for how many consumers.
         self.pump.prefetch = 0

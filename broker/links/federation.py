@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 from leveret.broker.links.destinations import LocalDestination
 from leveret.broker.links.ends import End, LocalEnd
-from leveret.broker.links.home import Home
 from leveret.broker.links.link import Link, Side
 from leveret.broker.links.rewriting import Rewriter
+from leveret.broker.links.runner import Runner
 from leveret.broker.queues.queue import Queue
 from leveret.broker.routing.exchange import Exchange
 from leveret.broker.state.parameter_keys import ON_CONFIRM
@@ -32,7 +32,7 @@ class FederationLink(Link):
 
     def __init__(
         self,
-        home: Home,
+        runner: Runner,
         vhost: VirtualHost,
         target: Queue | Exchange,
         upstream: Upstream,
@@ -46,7 +46,7 @@ class FederationLink(Link):
         self.consumer_tag = upstream.consumer_tag or f"federation-link-{upstream.name}"
         here = Uri("on this broker", False, "", 0, vhost.name, None, None, {})
         super().__init__(
-            home,
+            runner,
             vhost,
             f"Federation link (upstream: {upstream.name}, {self.kind}: {target.name})",
             upstream.maker,

@@ -8,14 +8,14 @@ from functools import partial
 from typing import ClassVar
 
 from leveret.broker.client.channel import TOO_LARGE
-from leveret.broker.client.errors import PeerError
+from leveret.broker.client.errors import BrokerError
 from leveret.broker.core.clock import SECOND
 from leveret.broker.core.timers import Timer
 from leveret.broker.links.backoff import Backoff
 from leveret.broker.links.ends import End
-from leveret.broker.links.home import Home, log
 from leveret.broker.links.pump import Destination, Pump, Source
 from leveret.broker.links.rewriting import Rewriter
+from leveret.broker.links.runner import Runner, log
 from leveret.broker.state.vhost import VirtualHost
 from leveret.protocol.strings import SHORT_STRING_MAX, to_bytes
 from leveret.protocol.uris import Uri
@@ -57,7 +57,7 @@ class Link:
 
     def __init__(
         self,
-        home: Home,
+        runner: Runner,
         vhost: VirtualHost,
         label: str,
         maker: str | None,
@@ -66,7 +66,7 @@ class Link:
         prefetch: int,
         reconnect_delay: float,
     ) -> None:
-        self.home = home
+        self.runner = runner
         self.vhost = vhost
         self.label = label
         self.maker = maker
@@ -115,7 +115,7 @@ class Link:
         """Its predecessor must have let go first, or messages would overtake each other."""
         self._predecessor = predecessor
         for side, attach in ((self.destination, self._to), (self.source, self._from)):
-            self._tasks.append(self.home.spawn(self._keep(side, attach), self._hit_bug))
+            self._tasks.append(self.runner.spawn(self._keep(side, attach), self._hit_bug))
 
     async def _outlast_predecessor(self) -> None:
         if self._predecessor is not None:
@@ -152,11 +152,11 @@ class Link:
         finally:
             backoff.cancel()
 
-    async def _serve(self, side: Side, attach: Callable[[End], Awaitable[None]]) -> PeerError:
+    async def _serve(self, side: Side, attach: Callable[[End], Awaitable[None]]) -> BrokerError:
         """Returns why the side is closed again."""
         try:
             side.end = end = await self.reach(side)
-        except PeerError as failure:
+        except BrokerError as failure:
             self._lost(side, failure)
             return failure
         end.on_lost = partial(self._lost, side)
@@ -172,22 +172,22 @@ class Link:
                 if side is self.source:
                     await self.tend_source(end)
                 await side.woken.wait()
-        except PeerError as failure:
+        except BrokerError as failure:
             # A copy, since the traceback refers to the end: each try would leave a cycle behind.
-            end.fail(PeerError(str(failure), failure.code))
+            end.fail(BrokerError(str(failure), failure.code))
         assert end.failure is not None
         return end.failure
 
     async def reach(self, side: Side) -> End:
         """The first of its URIs that answers."""
         for uri in side.uris[:-1]:
-            with contextlib.suppress(PeerError):
+            with contextlib.suppress(BrokerError):
                 side.uri = uri
-                return await self.home.reach(uri, self.maker, self.label)
+                return await self.runner.reach(uri, self.maker, self.label)
         side.uri = side.uris[-1]
-        return await self.home.reach(side.uri, self.maker, self.label)
+        return await self.runner.reach(side.uri, self.maker, self.label)
 
-    def _lost(self, side: Side, failure: PeerError) -> None:
+    def _lost(self, side: Side, failure: BrokerError) -> None:
         side.is_open = False
         side.woken.set()
         if not self.pump.stopped:
@@ -297,7 +297,7 @@ class Link:
         self._log_timer.cancel()
         self.pump.prefetch = 0
         self.pump.wake()
-        return self.home.spawn(self._wind_down(seconds, for_good), self._halt)
+        return self.runner.spawn(self._wind_down(seconds, for_good), self._halt)
 
     async def _wind_down(self, seconds: float, for_good: bool) -> None:
         pump = self.pump

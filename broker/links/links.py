@@ -9,8 +9,8 @@ from leveret.broker.core.turns import Chore
 from leveret.broker.links.federated_exchange import ExchangeLink
 from leveret.broker.links.federated_queue import QueueLink
 from leveret.broker.links.federation import FederationLink, LinkKey, key_for
-from leveret.broker.links.home import Home
 from leveret.broker.links.link import Link
+from leveret.broker.links.runner import Runner
 from leveret.broker.links.shovel import Shovel
 from leveret.broker.queues.queue import Queue
 from leveret.broker.routing.exchange import Exchange
@@ -35,7 +35,7 @@ class Links:
         self.shovels: dict[tuple[str, str], Shovel] = {}  # By vhost and name.
         self._federated: dict[Resource, dict[LinkKey, FederationLink]] = {}
         self._node = node
-        self._home = Home(node, may_send)
+        self._runner = Runner(node, may_send)
         self._running = False
         self._jobs: OrderedDict[Hashable, Chore] = OrderedDict()
         self._working = False
@@ -138,9 +138,9 @@ class Links:
         for key, upstream in wanted.items():
             if vhost is not None and key not in links:
                 if isinstance(target, Queue):
-                    links[key] = QueueLink(self._home, vhost, target, upstream)
+                    links[key] = QueueLink(self._runner, vhost, target, upstream)
                 else:
-                    links[key] = ExchangeLink(self._home, vhost, target, upstream)
+                    links[key] = ExchangeLink(self._runner, vhost, target, upstream)
                 links[key].start(self._leaving.get(key))
         if links:
             self._federated[target] = links
@@ -152,7 +152,7 @@ class Links:
             return
         self._node.turns.spent += _LINK_UNITS
         record = vhost and vhost.parameters.get((SHOVEL, name))
-        new = Shovel(self._home, vhost, record) if vhost and record else None
+        new = Shovel(self._runner, vhost, record) if vhost and record else None
         if old is not None:
             del self.shovels[key]
             self._see_off(key, old.retire(_DRAIN_SECONDS, new))
@@ -185,11 +185,11 @@ class Links:
                 for link in links[first : first + _STOPPED_TOGETHER]:
                     link.stop(seconds, not link.outlasts_restart)
             await asyncio.sleep(0)
-        if self._home.tasks and seconds:
-            await asyncio.wait(self._home.tasks, timeout=seconds + _GOODBYE_SECONDS)
+        if self._runner.tasks and seconds:
+            await asyncio.wait(self._runner.tasks, timeout=seconds + _GOODBYE_SECONDS)
         self.release()
-        if self._home.tasks:
-            await asyncio.wait(self._home.tasks)
+        if self._runner.tasks:
+            await asyncio.wait(self._runner.tasks)
 
     def _stop_following(self) -> None:
         self._running = False
@@ -203,7 +203,7 @@ class Links:
             link.pump.stop()
         self.shovels.clear()
         self._federated.clear()
-        self._home.release()
+        self._runner.release()
 
 
 def _check_rights(link: Link) -> None:

@@ -3,15 +3,15 @@
 import asyncio
 from functools import partial
 
-from leveret.broker.client.errors import PeerError
+from leveret.broker.client.errors import BrokerError
 from leveret.broker.client.streams import STREAM_OFFSET
 from leveret.broker.core.clock import SECOND
 from leveret.broker.links.destinations import LocalDestination
 from leveret.broker.links.ends import Declared, End, LocalEnd
-from leveret.broker.links.home import Home, log
 from leveret.broker.links.link import Link, Side, fitted
 from leveret.broker.links.pump import Destination, Source
 from leveret.broker.links.rewriting import ShovelRewriter
+from leveret.broker.links.runner import Runner, log
 from leveret.broker.operations.audit import counted
 from leveret.broker.queues.arguments import STREAM
 from leveret.broker.queues.queue import Queue
@@ -36,15 +36,15 @@ class Shovel(Link):
     event_prefix = "shovel.worker"
     down_status = "terminated"
 
-    def __init__(self, home: Home, vhost: VirtualHost, record: ParameterRecord) -> None:
+    def __init__(self, runner: Runner, vhost: VirtualHost, record: ParameterRecord) -> None:
         self.record = record
-        self.terms = terms = read_shovel(record.value)
+        self.settings = terms = read_shovel(record.value)
         to = terms.destination
         address = (to.exchange, to.key) if to.queue is None else ("", to.queue)
         clock = vhost.context.clock if terms.timestamp_header else None
         self._rewriter = ShovelRewriter(*address, terms.properties, clock)
         super().__init__(
-            home,
+            runner,
             vhost,
             f"Shovel {record.name}",
             record.user,
@@ -82,7 +82,7 @@ class Shovel(Link):
         return await end.ensure_queue(name, durable=True, arguments=terms.queue_arguments)
 
     async def open_source(self, end: End) -> Source:
-        terms = self.terms.source
+        terms = self.settings.source
         if terms.queue is not None:
             declared = await self._queue_at(end, terms, terms.queue)
         else:
@@ -98,13 +98,13 @@ class Shovel(Link):
 
     def _consumer_arguments(self, end: End, queue: str) -> Table:
         """In a stream it goes on where it has left off."""
-        arguments, bookmark = self.terms.consumer_arguments, self.pump.bookmark
+        arguments, bookmark = self.settings.consumer_arguments, self.pump.bookmark
         is_local = isinstance(end, LocalEnd) and end.operations.vhost.queues[queue].kind == STREAM
         if not is_local and STREAM_OFFSET not in arguments:
             return arguments
         start = as_text(arguments.get(STREAM_OFFSET))
-        if self.terms.delete_after == QUEUE_LENGTH and start != "first":
-            raise PeerError(f"in a stream, {QUEUE_LENGTH} needs the {STREAM_OFFSET} 'first'")
+        if self.settings.delete_after == QUEUE_LENGTH and start != "first":
+            raise BrokerError(f"in a stream, {QUEUE_LENGTH} needs the {STREAM_OFFSET} 'first'")
         if (offset := bookmark.offset()) is not None:
             bookmark.move_to(offset)  # What the last source had not settled comes again.
             return arguments | {STREAM_OFFSET: long_field(offset)}
@@ -126,7 +126,7 @@ class Shovel(Link):
             vhost = end.operations.vhost
             queue = vhost.queues[declared.queue]
             if not _is_private(queue):
-                raise PeerError(f"it needs the name of queue '{queue.name}' for its own")
+                raise BrokerError(f"it needs the name of queue '{queue.name}' for its own")
             # From before the shovel was changed.
             wanted = terms.exchange, key
             vhost.unbind([each for each in queue.inbound if (each.source.name, each.key) != wanted])
@@ -134,7 +134,7 @@ class Shovel(Link):
         return declared
 
     async def open_destination(self, end: End) -> Destination:
-        terms = self.terms.destination
+        terms = self.settings.destination
         if terms.queue is not None:
             await self._queue_at(end, terms, terms.queue)
         elif terms.exchange:
@@ -142,10 +142,10 @@ class Shovel(Link):
 
         def on_unroutable() -> bool:
             if terms.queue is not None:  # Opening the end again declares it again.
-                end.fail(PeerError(f"queue '{terms.queue}' is gone"))
+                end.fail(BrokerError(f"queue '{terms.queue}' is gone"))
             return True
 
-        confirms = self.terms.ack_mode == ON_CONFIRM
+        confirms = self.settings.ack_mode == ON_CONFIRM
         destination = await end.destination(self.pump, confirms, on_unroutable)
         if isinstance(destination, LocalDestination):
             destination.to_one_queue = terms.queue is not None
@@ -153,16 +153,16 @@ class Shovel(Link):
         return destination
 
     def _write_trail(self) -> None:
-        if self.terms.forward_headers:
+        if self.settings.forward_headers:
             trail: dict[str, object] = {
-                "shovelled-by": self.home.node.cluster_name,
+                "shovelled-by": self.runner.node.cluster_name,
                 "shovel-type": "dynamic",
                 "shovel-name": self.record.name,
                 "shovel-vhost": self.vhost.name,
                 "src-uri": str(self.source.uri),
                 "dest-uri": str(self.destination.uri),
             }
-            for side, end in (("src", self.terms.source), ("dest", self.terms.destination)):
+            for side, end in (("src", self.settings.source), ("dest", self.settings.destination)):
                 trail |= {f"{side}-{key}": name for key, name in end.named().items()}
             self._rewriter.trail = table_from_python(trail)
 
@@ -176,7 +176,7 @@ class Shovel(Link):
         if remaining != 0:
             # In the batch that settles the messages, so that a crash makes it begin nothing anew.
             self.record = self.vhost.parameters[SHOVEL, record.name] = record
-            self.home.node.registry.catalog.put(self.record)
+            self.runner.node.registry.catalog.put(self.record)
         else:
             self.vhost.delete_parameter(SHOVEL, record.name)
             moved = counted(self.pump.forwarded)
@@ -187,7 +187,7 @@ class Shovel(Link):
 
     def tapped_vhosts(self) -> set[str]:
         """Those of this broker in which it may have its private queue."""
-        source = self.terms.source
+        source = self.settings.source
         return {uri.vhost for uri in source.uris if not uri.host and source.queue is None}
 
     def retire(self, seconds: float, successor: "Shovel | None") -> asyncio.Task[None]:
@@ -196,7 +196,7 @@ class Shovel(Link):
         if successor is None:
             self._announce("removed")
         for name in self.tapped_vhosts() - (successor.tapped_vhosts() if successor else set()):
-            vhost = self.home.node.vhosts.get(name)
+            vhost = self.runner.node.vhosts.get(name)
             queue = vhost and vhost.queues.get(self.private_queue)
             if vhost and queue and _is_private(queue):
                 vhost.unbind(list(queue.inbound))

@@ -7,8 +7,8 @@ from typing import Any
 from leveret.broker.cli.ctl.api import Api
 from leveret.broker.cli.ctl.failure import UNAVAILABLE, Failure
 from leveret.broker.client.channel import Channel
-from leveret.broker.client.errors import PeerError
-from leveret.broker.client.peer import Peer, call
+from leveret.broker.client.client import Client, call
+from leveret.broker.client.errors import BrokerError
 from leveret.broker.core.turns import Turns
 from leveret.broker.state.node import CLUSTER_ID
 from leveret.protocol.tables import as_bool, as_table
@@ -38,7 +38,7 @@ class Broker:
         self.blocked = ""  # Why it takes no publishes, if so.
         self.publishes_into_queues = False
         self._turns = turns
-        self._peers: dict[str, list[Peer]] = {}  # By vhost.
+        self._clients: dict[str, list[Client]] = {}  # By vhost.
         self._askers: dict[str, Channel] = {}
         self._dialling = asyncio.Lock()
         self._asking = asyncio.Lock()
@@ -70,34 +70,34 @@ class Broker:
 
     async def channel(self, vhost: str) -> Channel:
         async with self._dialling:
-            peers = self._peers[vhost] = [
-                peer for peer in self._peers.get(vhost, []) if peer.failure is None
+            clients = self._clients[vhost] = [
+                client for client in self._clients.get(vhost, []) if client.failure is None
             ]
-            for peer in peers:
-                if len(peer.dialled.channels) < min(_CHANNELS, peer.channel_max):
-                    return await peer.channel()
-            peer = Peer(replace(self.uri, vhost=vhost), self._turns)
+            for client in clients:
+                if len(client.dialled.channels) < min(_CHANNELS, client.channel_max):
+                    return await client.channel()
+            client = Client(replace(self.uri, vhost=vhost), self._turns)
             try:
-                await peer.open("leveret migrate")
-                self._check_identity(peer)
+                await client.open("leveret migrate")
+                self._check_identity(client)
             except BaseException:
-                peer.abort()
+                client.abort()
                 raise
-            peer.on_blocked = self._set_blocked
-            peers.append(peer)
-            return await peer.channel()
+            client.on_blocked = self._set_blocked
+            clients.append(client)
+            return await client.channel()
 
     def _set_blocked(self, reason: str) -> None:
         self.blocked = reason
 
-    def _check_identity(self, peer: Peer) -> None:
+    def _check_identity(self, client: Client) -> None:
         """With the AMQP URLs swapped, messages would go the wrong way."""
-        pairs = [(peer.told("cluster_name"), self.overview.get("cluster_name"))]
-        if peer.told("product") == "Leveret" or self.product == "Leveret":
-            pairs = [(peer.told("cluster_id"), self.cluster_id)]
+        pairs = [(client.told("cluster_name"), self.overview.get("cluster_name"))]
+        if client.told("product") == "Leveret" or self.product == "Leveret":
+            pairs = [(client.told("cluster_id"), self.cluster_id)]
         if any(told != known for told, known in pairs):
             raise Failure(UNAVAILABLE, f"the {self.role}'s two URLs lead to different brokers")
-        capabilities = as_table(peer.properties.get("capabilities")) or {}
+        capabilities = as_table(client.properties.get("capabilities")) or {}
         self.publishes_into_queues = as_bool(capabilities.get("publish_into_queue")) is True
 
     async def counts(self, vhost: str, queue: str) -> tuple[int, int]:
@@ -110,13 +110,13 @@ class Broker:
             return reply.message_count, reply.consumer_count
 
     async def close(self) -> None:
-        peers = [peer for peers in self._peers.values() for peer in peers]
-        self._peers = {}
-        for peer in peers:
-            peer.close()
-        for peer in peers:
-            await peer.closed()
+        clients = [client for clients in self._clients.values() for client in clients]
+        self._clients = {}
+        for client in clients:
+            client.close()
+        for client in clients:
+            await client.closed()
 
 
-def blaming(broker: Broker, error: PeerError) -> PeerError:
-    return PeerError(f"the {broker.role}: {error}", error.code)
+def blaming(broker: Broker, error: BrokerError) -> BrokerError:
+    return BrokerError(f"the {broker.role}: {error}", error.code)

@@ -15,7 +15,7 @@ from leveret.broker.cli.migrate.moving import Signing, Task
 from leveret.broker.cli.migrate.plan import Plan
 from leveret.broker.cli.migrate.report import Tally, say, subject
 from leveret.broker.cli.terminal import amount
-from leveret.broker.client.errors import PeerError
+from leveret.broker.client.errors import BrokerError
 from leveret.broker.routing.exchange import DELAYED
 from leveret.protocol.errors import Code
 
@@ -82,8 +82,8 @@ class Migration:
         """Before anything is changed. A vhost that is closed to one is named later."""
         for broker in (self._source, self._target):
             try:
-                (await broker.channel(broker.uri.vhost)).close(PeerError("it was closed"))
-            except PeerError as error:
+                (await broker.channel(broker.uri.vhost)).close(BrokerError("it was closed"))
+            except BrokerError as error:
                 if error.code != Code.NOT_ALLOWED:
                     raise Failure(USAGE, f"the {broker.role} at {broker.uri}: {error}") from None
 
@@ -118,7 +118,7 @@ class Migration:
     async def _look_at(self, task: Task) -> None:
         try:
             task.ready = (await self._source.counts(task.vhost, task.name))[0]
-        except PeerError as error:
+        except BrokerError as error:
             task.problem = f"the source: {error}"
             if error.code == Code.NOT_ALLOWED:
                 self._closed_vhosts[task.vhost] = task.problem
@@ -257,5 +257,5 @@ class Migration:
 async def _ready_at(broker: Broker, task: Task) -> int | None:
     try:
         return (await broker.counts(task.vhost, task.name))[0]
-    except PeerError as error:
+    except BrokerError as error:
         return 0 if error.code == Code.NOT_FOUND and broker.role == "source" else None

@@ -7,7 +7,7 @@ import time
 from leveret.broker.cli.migrate.brokers import Broker, blaming
 from leveret.broker.cli.migrate.moving import PREFETCH, Carrier, Signing, Task
 from leveret.broker.cli.migrate.streams import StreamCarrier
-from leveret.broker.client.errors import PeerError
+from leveret.broker.client.errors import BrokerError
 from leveret.protocol.errors import Code
 from leveret.protocol.tables import long_field
 
@@ -62,7 +62,7 @@ class Mover:
                 await carrier.open()
                 await self._carry(carrier, endless)
                 return
-            except PeerError as error:
+            except BrokerError as error:
                 failures = 1 if task.moved > moved else failures + 1
                 is_final = error.code not in (0, Code.CONNECTION_FORCED, Code.INTERNAL_ERROR)
                 if is_final or (failures > _TRIES and not self._follows):
@@ -76,7 +76,7 @@ class Mover:
     async def _counts(self, broker: Broker, task: Task) -> tuple[int, int]:
         try:
             return await broker.counts(task.vhost, task.name)
-        except PeerError as error:
+        except BrokerError as error:
             raise blaming(broker, error) from None
 
     async def _is_served_at_source(self, carrier: Carrier, consumers: int) -> bool:

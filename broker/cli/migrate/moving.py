@@ -15,8 +15,8 @@ from typing import NamedTuple
 from leveret.broker.cli.migrate.brokers import Broker, Object, blaming
 from leveret.broker.cli.migrate.plan import OWN_PREFIX
 from leveret.broker.client.channel import Channel, Delivery
-from leveret.broker.client.errors import PeerError
-from leveret.broker.client.peer import call
+from leveret.broker.client.client import call
+from leveret.broker.client.errors import BrokerError
 from leveret.broker.client.receipts import NACKED, TAKEN, Receipts
 from leveret.protocol.errors import Code
 from leveret.protocol.extensions import PUBLISH_INTO
@@ -82,7 +82,7 @@ class Held(NamedTuple):
 
 
 class Carrier:
-    """A channel at each broker. Its coroutines raise PeerError."""
+    """A channel at each broker. Its coroutines raise BrokerError."""
 
     def __init__(self, task: Task, source: Broker, target: Broker, signing: Signing) -> None:
         self.task = task
@@ -90,7 +90,7 @@ class Carrier:
         self.is_consuming = False
         self.is_refused = False  # Nothing is sent until `try_again`.
         self.changed = asyncio.Event()
-        self.failure: PeerError | None = None
+        self.failure: BrokerError | None = None
         self._source = source
         self._target = target
         self._signing = signing
@@ -124,7 +124,7 @@ class Carrier:
     async def _channel(self, broker: Broker) -> Channel:
         try:
             channel = await broker.channel(self.task.vhost)
-        except PeerError as error:
+        except BrokerError as error:
             raise blaming(broker, error) from None
         channel.on_closed = lambda error: self._fail(blaming(broker, error))
         self._channels.append(channel)
@@ -133,10 +133,10 @@ class Carrier:
     async def _call(self, channel: Channel, name: str, /, **fields: object) -> None:
         try:
             await call(channel, name, **fields)
-        except PeerError as error:
+        except BrokerError as error:
             raise self.failure or error from None
 
-    def _fail(self, failure: PeerError) -> None:
+    def _fail(self, failure: BrokerError) -> None:
         self.failure = self.failure or failure
         self.changed.set()
 
@@ -173,7 +173,7 @@ class Carrier:
                         f"a message has the user_id '{signer}': give user '{login}' the tag "
                         "impersonator on the target, or add --drop-user-id"
                     )
-                    self._fail(PeerError(reason, Code.PRECONDITION_FAILED))
+                    self._fail(BrokerError(reason, Code.PRECONDITION_FAILED))
                     return
                 header = with_property(header, USER_ID, b"")
         if self._helper and (address != self._direct or delivery.summary.has_copies):
@@ -203,7 +203,7 @@ class Carrier:
             self.is_refused = self._singly = True
             self._waiting = deque(sorted((*self._waiting, held)))
         else:
-            self._fail(PeerError("the target no longer has the queue", Code.NOT_FOUND))
+            self._fail(BrokerError("the target no longer has the queue", Code.NOT_FOUND))
         self.changed.set()
 
     def arrived(self, tag: int) -> None:
@@ -227,7 +227,7 @@ class Carrier:
     async def close(self, patience: float) -> None:
         """What has been sent is seen through, so that it does not arrive twice."""
         give_up_at = asyncio.get_running_loop().time() + patience
-        with contextlib.suppress(PeerError):
+        with contextlib.suppress(BrokerError):
             await self.cancel()
         while self._flight and self._out.failure is None:
             if asyncio.get_running_loop().time() > give_up_at:
@@ -235,11 +235,11 @@ class Carrier:
             await self.pause(0.1)
         for channel in reversed(self._channels):
             channel.on_closed = None
-            with contextlib.suppress(PeerError):
+            with contextlib.suppress(BrokerError):
                 if channel is not self._out:
                     # Its reply shows that the broker has taken in the acknowledgements.
                     channel.write_acks()
                     await call(channel, "basic.qos", prefetch_count=1)
                 elif self._helper and not self._flight:
                     await call(channel, "exchange.delete", exchange=self.task.own_name)
-            channel.close(PeerError("it was closed"))
+            channel.close(BrokerError("it was closed"))

@@ -15,7 +15,7 @@ from leveret.broker.cli.ctl.failure import Failure
 from leveret.broker.cli.migrate.brokers import STATISTICS_SECONDS
 from leveret.broker.cli.migrate.moving import Carrier
 from leveret.broker.client.channel import Delivery
-from leveret.broker.client.errors import PeerError
+from leveret.broker.client.errors import BrokerError
 from leveret.broker.client.streams import STREAM_OFFSET, offset_in
 from leveret.protocol.errors import Code
 from leveret.protocol.properties import HEADERS, get_headers, with_headers, with_property
@@ -27,8 +27,8 @@ class _Copied(NamedTuple):
     digest: str
 
 
-def _replaced() -> PeerError:
-    return PeerError(
+def _replaced() -> BrokerError:
+    return BrokerError(
         "the source's stream is not the one that was copied before: delete the target's to copy "
         "it anew",
         Code.PRECONDITION_FAILED,
@@ -55,7 +55,7 @@ class StreamCarrier(Carrier):
         elif isinstance(note, dict) and note.get("source") == self._source.cluster_id:
             self._last = self._noted = _Copied(*note["last"])
         else:
-            raise PeerError("the target's stream has messages already", Code.PRECONDITION_FAILED)
+            raise BrokerError("the target's stream has messages already", Code.PRECONDITION_FAILED)
         self._awaited = self._last if self._last.digest else None
 
     async def _ask(self, method: str, where: str, body: object = None) -> Any:
@@ -63,7 +63,7 @@ class StreamCarrier(Carrier):
         try:
             return await self._target.ask(method, where, body)
         except Failure as failure:
-            raise PeerError(" ".join(failure.lines)) from None
+            raise BrokerError(" ".join(failure.lines)) from None
 
     def start(self) -> Table:
         return {STREAM_OFFSET: long_field(self._last.offset + (self._awaited is None))}
@@ -119,5 +119,5 @@ class StreamCarrier(Carrier):
     async def close(self, patience: float) -> None:
         await super().close(patience)
         if self.received:
-            with contextlib.suppress(PeerError):  # The next try repeats what is not noted.
+            with contextlib.suppress(BrokerError):  # The next try repeats what is not noted.
                 await self.note_progress()

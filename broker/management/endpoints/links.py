@@ -47,7 +47,7 @@ def _shovel_row(call: Call, shovel: Shovel) -> Row:
         "remaining_unacked": "unlimited" if endless else pump.remaining - pump.flight.count,
         **({"reason": shovel.reason} if shovel.reason else {}),
     }
-    terms = shovel.terms
+    terms = shovel.settings
     for prefix, side, end in (
         ("src", shovel.source, terms.source),
         ("dest", shovel.destination, terms.destination),

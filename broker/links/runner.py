@@ -6,7 +6,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any
 from weakref import WeakSet, WeakValueDictionary
 
-from leveret.broker.client.peer import Peer
+from leveret.broker.client.client import Client
 from leveret.broker.core.coroutines import InTurns
 from leveret.broker.links.ends import End, LocalEnd, RemoteEnd
 from leveret.broker.state.node import Node
@@ -18,14 +18,14 @@ _DIALLED_TOGETHER = 16
 log = logging.getLogger("leveret.links")
 
 
-class Home:
+class Runner:
     """`may_send` says whether this node still leads its cluster."""
 
     def __init__(self, node: Node, may_send: Callable[[], bool]) -> None:
         self.node = node
         self.tasks: set[asyncio.Task[None]] = set()
         self._may_send = may_send
-        self._peers: WeakSet[Peer] = WeakSet()
+        self._clients: WeakSet[Client] = WeakSet()
         self._slots: WeakValueDictionary[tuple[str, int], asyncio.Semaphore] = WeakValueDictionary()
 
     def spawn(
@@ -51,23 +51,23 @@ class Home:
         return task
 
     async def reach(self, uri: Uri, maker: str | None, name: str) -> End:
-        """Raises PeerError."""
+        """Raises BrokerError."""
         if not uri.host:
             return LocalEnd(self.node, uri, maker)
-        peer = Peer(uri, self.node.turns, self._may_send, self.node.settings.max_message_size)
-        self._peers.add(peer)
+        client = Client(uri, self.node.turns, self._may_send, self.node.settings.max_message_size)
+        self._clients.add(client)
         try:
             async with self._slots.setdefault(
                 (uri.host, uri.port), asyncio.Semaphore(_DIALLED_TOGETHER)
             ):
-                await peer.open(name)
+                await client.open(name)
         except BaseException:
-            peer.abort()
+            client.abort()
             raise
-        return RemoteEnd(peer)
+        return RemoteEnd(client)
 
     def release(self) -> None:
         for task in self.tasks:
             task.cancel()
-        for peer in list(self._peers):
-            peer.abort()
+        for client in list(self._clients):
+            client.abort()

@@ -10,7 +10,7 @@ from typing import Any, cast
 from leveret import __version__
 from leveret.broker.client.channel import Channel
 from leveret.broker.client.dialled import FRAME_MAX, Dialled
-from leveret.broker.client.errors import PeerError
+from leveret.broker.client.errors import BrokerError
 from leveret.broker.core.turns import Turns
 from leveret.protocol.frames import FRAME_MIN, PROTOCOL_HEADER
 from leveret.protocol.methods import Method, encode_method
@@ -69,8 +69,8 @@ def _explained(error: Exception) -> str:
     return "it did not answer in time" if isinstance(error, TimeoutError) else str(error)
 
 
-class Peer:
-    """Its coroutines raise PeerError. Whoever calls `open` must call `close` or `abort`."""
+class Client:
+    """Its coroutines raise BrokerError. Whoever calls `open` must call `close` or `abort`."""
 
     def __init__(
         self,
@@ -81,15 +81,15 @@ class Peer:
     ) -> None:
         self.uri = uri
         self.properties: Table = {}  # The server's.
-        self.failure: PeerError | None = None
+        self.failure: BrokerError | None = None
         self.channel_max = 0
         # Gets why the broker takes no publishes, or nothing once it takes them again.
         self.on_blocked: Callable[[str], None] = lambda _: None
-        self.on_lost: Callable[[PeerError], None] = lambda _: None
+        self.on_lost: Callable[[BrokerError], None] = lambda _: None
         self.dialled = Dialled(turns, may_write, max_message_size, self._take_method, self._lost)
         self._turns = turns
         self._transport: asyncio.Transport | None = None
-        self._handshake: asyncio.Queue[Method | PeerError] = asyncio.Queue()
+        self._handshake: asyncio.Queue[Method | BrokerError] = asyncio.Queue()
         self._timer: Cancellable | None = None
         self._gone = asyncio.Event()
 
@@ -104,7 +104,7 @@ class Peer:
                 await self._connect()
                 await self._shake_hands(name)
         except (OSError, ValueError) as error:
-            raise PeerError(f"cannot connect: {_explained(error)}") from None
+            raise BrokerError(f"cannot connect: {_explained(error)}") from None
 
     async def _connect(self) -> None:
         uri = self.uri
@@ -113,7 +113,7 @@ class Peer:
             try:
                 secured["ssl"] = await asyncio.to_thread(_tls_context, uri.options)
             except OSError as error:
-                raise PeerError(f"cannot use the TLS files: {_explained(error)}") from None
+                raise BrokerError(f"cannot use the TLS files: {_explained(error)}") from None
             name = uri.options.get("server_name_indication", uri.host)
             secured["server_hostname"] = "" if name == "disable" else name
         self._transport, _ = await asyncio.get_running_loop().create_connection(
@@ -149,10 +149,10 @@ class Peer:
 
     async def _expect(self, name: str) -> Any:
         method = await self._handshake.get()
-        if isinstance(method, PeerError):
+        if isinstance(method, BrokerError):
             raise method
         if method.name != name:
-            raise PeerError(f"the broker sent {method.name} in place of {name}")
+            raise BrokerError(f"the broker sent {method.name} in place of {name}")
         return method.fields
 
     def _beat(self, seconds: float, reads: int, missed: int) -> None:
@@ -174,7 +174,7 @@ class Peer:
         elif method.name == "connection.unblocked":
             self.on_blocked("")
         elif method.name == "connection.close":
-            self._fail(PeerError(method.fields.reply_text, method.fields.reply_code))
+            self._fail(BrokerError(method.fields.reply_text, method.fields.reply_code))
             self._send("connection.close-ok")
             self.dialled.outgoing.flush()
             self.dialled.transport.close()
@@ -191,7 +191,7 @@ class Peer:
         channels = self.dialled.channels
         number = next((n for n in range(1, self.channel_max + 1) if n not in channels), 0)
         if not number:
-            raise PeerError(f"all of its {self.channel_max} channels are in use")
+            raise BrokerError(f"all of its {self.channel_max} channels are in use")
         channel = channels[number] = Channel(number, self.dialled.outgoing, self._free)
         await call(channel, "channel.open")
         return channel
@@ -201,7 +201,7 @@ class Peer:
 
     # The end
 
-    def _fail(self, failure: PeerError) -> None:
+    def _fail(self, failure: BrokerError) -> None:
         if self.failure is None:
             self.failure = failure
             self._handshake.put_nowait(failure)
@@ -209,7 +209,7 @@ class Peer:
                 channel.end(failure)
             self.on_lost(failure)
 
-    def _lost(self, failure: PeerError) -> None:
+    def _lost(self, failure: BrokerError) -> None:
         if self._timer is not None:
             self._timer.cancel()
         self._gone.set()
@@ -225,7 +225,7 @@ class Peer:
             for channel in self.dialled.channels.values():
                 channel.write_acks()
             self._send("connection.close", reply_code=200)
-            self._fail(PeerError("the connection was closed"))
+            self._fail(BrokerError("the connection was closed"))
         self._timer = self._turns.call_later(_GOODBYE_SECONDS, self.abort)
 
     async def closed(self) -> None:
@@ -233,14 +233,14 @@ class Peer:
             await self._gone.wait()
 
     def abort(self, reason: str = "the connection was closed") -> None:
-        self._lost(PeerError(reason))
+        self._lost(BrokerError(reason))
         if self._transport is not None:
             self._transport.abort()
 
 
 async def call_each(channel: Channel, payloads: list[bytes]) -> Method:
     """Make requests without a round trip for each, and return the last reply."""
-    replies: asyncio.Queue[Method | PeerError] = asyncio.Queue()
+    replies: asyncio.Queue[Method | BrokerError] = asyncio.Queue()
     for payload in payloads[:-1]:
         channel.request(payload, None)
     channel.request(payloads[-1], replies.put_nowait)
@@ -248,10 +248,10 @@ async def call_each(channel: Channel, payloads: list[bytes]) -> Method:
         async with asyncio.timeout(_REPLY_SECONDS):
             reply = await replies.get()
     except TimeoutError:
-        reply = PeerError(f"the broker did not answer within {_REPLY_SECONDS} s")
+        reply = BrokerError(f"the broker did not answer within {_REPLY_SECONDS} s")
         channel.close(reply)
-    if isinstance(reply, PeerError):
-        raise PeerError(str(reply), reply.code)
+    if isinstance(reply, BrokerError):
+        raise BrokerError(str(reply), reply.code)
     return reply
 
 
