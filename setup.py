@@ -28,8 +28,9 @@ COMPILED = {
     "broker/sessions": "blocks channel confirms deliveries direct_reply encoder output "
     "transaction unacked wire",
     "broker/amqp": "channel connection gets",
-    "broker/client": "channel dialled outgoing receipts",
-    "broker/links": "bookmark destinations pump rewriting sources",
+    "broker/client": "channel connection dialled receipts",
+    "broker/links": "bookmark local_destination local_source pump remote_destination "
+    "remote_source rewriting",
     "broker/runtime": "polling",
     "broker/bench": "traffic",
 }

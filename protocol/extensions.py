@@ -3,8 +3,8 @@
 from typing import Final
 
 # A capability. If both sides name it, a publish in confirm mode that any of its queues would refuse
-# reaches none of them. Every later one on that channel is refused too, until `confirm.select` is
-# sent again.
+# reaches none of them. After that, or after a return with `NO_ROUTE`, every later one on the
+# channel is refused too, until `confirm.select` is sent again.
 WHOLE_PUBLISHES: Final = "whole_publishes"
 
 # A server's capability, and an argument of a passive `queue.declare`. From then on the channel's

@@ -29,3 +29,10 @@ def distinguished_name(subject: Any) -> str:
         return f"{_ATTRIBUTES.get(key, key.upper())}={escaped}"
 
     return ",".join("+".join(attribute(*pair) for pair in part) for part in reversed(subject))
+
+
+def chain_depth(session: Any) -> int | None:
+    """The authorities between the certificate of a TLS session's peer and the root, if known."""
+    # Every Python has the chain here. The public method came with 3.13.
+    chain = session._sslobj.get_verified_chain()
+    return len(chain) - 2 if chain else None

@@ -124,8 +124,8 @@ class AmqpChannel(Channel):
     def write_confirm(self, tag: int, accepted: bool, multiple: bool) -> None:
         self._writer.confirm(self.number, tag, accepted, multiple)
 
-    def write_return(self, message: Message, has_bindings: bool) -> None:
-        text = NO_MATCH if has_bindings and self.overflow is not None else NO_ROUTE
+    def write_return(self, message: Message, is_ruled_out: bool) -> None:
+        text = NO_MATCH if is_ruled_out and self.overflow is not None else NO_ROUTE
         self._writer.returned(self.number, text, message.address)
         self._writer.content(self.number, message.header, message.body)
 

@@ -1,4 +1,4 @@
-"""A channel of a dialled connection: its requests, deliveries, acknowledgements and publishes."""
+"""A channel of the client: its requests, deliveries, acknowledgements and publishes."""
 
 from collections import deque
 from collections.abc import Callable
@@ -7,9 +7,9 @@ from typing import Final, final
 from librt.strings import read_i64_be
 
 from leveret.broker.client.errors import BrokerError
-from leveret.broker.client.outgoing import Outgoing
 from leveret.broker.client.receipts import Receipts, fingerprint
 from leveret.protocol.errors import frame_error, unexpected_frame
+from leveret.protocol.extensions import NO_MATCH
 from leveret.protocol.frames import (
     BASIC_ACK,
     BASIC_DELIVER,
@@ -23,6 +23,7 @@ from leveret.protocol.frames import (
 )
 from leveret.protocol.methods import Method, decode_method, encode_method
 from leveret.protocol.properties import Summary
+from leveret.protocol.writer import FrameWriter
 
 TOO_LARGE: Final = 311  # The reply code for a message that we would not take.
 
@@ -52,9 +53,9 @@ def _address_at(data: bytes, at: int, end: int) -> bytes:
 
 @final
 class Channel:
-    def __init__(self, number: int, outgoing: Outgoing, on_free: Callable[[int], None]) -> None:
+    def __init__(self, number: int, writer: FrameWriter, on_free: Callable[[int], None]) -> None:
         self.number = number
-        self.outgoing = outgoing
+        self._writer = writer
         self.failure: BrokerError | None = None  # Why it is closed.
         self.receipts: Receipts | None = None  # Set by whoever turns confirms on.
         self.on_delivery: Callable[[Delivery], None] | None = None
@@ -66,11 +67,12 @@ class Channel:
         self._delivery = Delivery()
         self._expects = METHOD
         self._method = 0  # That the content belongs to.
+        self._is_unmatched = False  # The text of the return that is coming in.
         self._parts: list[bytes] = []
         self._missing = 0
         self._unacked = 1  # The lowest delivery tag that is not acknowledged.
         self._acked_ahead: set[int] = set()
-        self._ack_through = 0  # To be written at the end of the turn.
+        self._ack_through = 0  # Not written yet.
 
     # Sending
 
@@ -78,44 +80,40 @@ class Channel:
         """A method that the broker answers. Several may be under way."""
         if self.failure is None:
             self._replies.append(reply)
-            self.outgoing.method(self.number, payload)
+            self._writer.frame(METHOD, self.number, payload)
         elif reply is not None:
             reply(self.failure)
 
     def publish(self, address: bytes, header: bytes, body: bytes, mandatory: bool) -> int:
         """Returns its number, if confirms are on."""
-        outgoing, receipts = self.outgoing, self.receipts
-        outgoing.writer.publish(self.number, address, mandatory)
-        outgoing.writer.content(self.number, header, body)
-        outgoing.wrote()
+        receipts = self.receipts
+        self._writer.publish(self.number, address, mandatory)
+        self._writer.content(self.number, header, body)
         return 0 if receipts is None else receipts.add(fingerprint(address, header, body))
 
     def ack(self, tag: int) -> None:
-        """Those that come in order share one frame."""
+        """Those that come in order share one frame, which `write_acks` writes."""
         if self.failure is not None:
             return
         if tag != self._unacked:
             self._acked_ahead.add(tag)
-            self.outgoing.writer.confirm(self.number, tag, True, False)
-            self.outgoing.wrote()
+            self._writer.confirm(self.number, tag, True, False)
             return
         self._unacked += 1
         while self._acked_ahead and self._unacked in self._acked_ahead:
             self._acked_ahead.remove(self._unacked)
             self._unacked += 1
-        is_first, self._ack_through = not self._ack_through, tag
-        if is_first:
-            self.outgoing.write_later(self.write_acks)
+        self._ack_through = tag
 
     def write_acks(self) -> None:
         if self._ack_through and self.failure is None:
-            self.outgoing.writer.confirm(self.number, self._ack_through, True, True)
+            self._writer.confirm(self.number, self._ack_through, True, True)
         self._ack_through = 0
 
     def close(self, failure: BrokerError) -> None:
         if self.failure is None:
             self.write_acks()
-            self.outgoing.method(self.number, encode_method("channel.close", reply_code=200))
+            self._writer.frame(METHOD, self.number, encode_method("channel.close", reply_code=200))
             self.end(failure)
 
     def end(self, failure: BrokerError) -> None:
@@ -158,6 +156,7 @@ class Channel:
         if at + 3 > end:
             raise frame_error("a delivery or a return is too short")
         if method == BASIC_RETURN:
+            self._is_unmatched = data[at + 3 : at + 3 + data[at + 2]] == NO_MATCH
             at += 3 + data[at + 2]
         else:
             at += 1 + data[at] if method == BASIC_DELIVER else 0
@@ -207,7 +206,8 @@ class Channel:
         delivery = self._delivery
         if self._method == BASIC_RETURN:
             if self.receipts is not None:
-                self.receipts.returned(fingerprint(delivery.address, delivery.header, body))
+                mark = fingerprint(delivery.address, delivery.header, body)
+                self.receipts.returned(mark, delivery.header, self._is_unmatched)
             return
         if self.on_delivery is not None:
             delivery.body = body
@@ -218,7 +218,7 @@ class Channel:
 
     def _take_method(self, method: Method) -> None:
         if method.name == "channel.close":
-            self.outgoing.method(self.number, encode_method("channel.close-ok"))
+            self._writer.frame(METHOD, self.number, encode_method("channel.close-ok"))
             self._on_free(self.number)
             self.end(BrokerError(method.fields.reply_text, method.fields.reply_code))
         elif method.name == "basic.cancel":
@@ -232,6 +232,6 @@ class Channel:
 
     def _take_while_closing(self, name: str) -> None:
         if name == "channel.close":
-            self.outgoing.method(self.number, encode_method("channel.close-ok"))
+            self._writer.frame(METHOD, self.number, encode_method("channel.close-ok"))
         elif name == "channel.close-ok":
             self._on_free(self.number)

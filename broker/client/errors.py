@@ -1,4 +1,4 @@
-"""How dialling fails."""
+"""How talking to a broker fails."""
 
 
 class BrokerError(Exception):

@@ -7,6 +7,7 @@ from typing import Final, final
 TAKEN: Final = 0
 NACKED: Final = 1
 RETURNED: Final = 2
+UNMATCHED: Final = 3  # Returned by a Leveret, whose exchange has bindings for other messages.
 
 
 def fingerprint(address: bytes, header: bytes, body: bytes) -> int:
@@ -16,14 +17,17 @@ def fingerprint(address: bytes, header: bytes, body: bytes) -> int:
 
 @final
 class Receipts:
-    """`on_outcome` gets each publish's number, from 1, and what became of it."""
+    """`on_outcome` gets each publish's number, from 1, what became of it, and its returned header.
 
-    def __init__(self, on_outcome: Callable[[int, int], None]) -> None:
+    That header is empty if it is not certain that this message is the one that came back.
+    """
+
+    def __init__(self, on_outcome: Callable[[int, int, bytes], None]) -> None:
         self.sent = 0
         self._on_outcome = on_outcome
         self._awaited: dict[int, int] = {}  # Their fingerprints.
         self._lowest = 1  # Every publish before this one has its answer.
-        self._returned: set[int] = set()
+        self._returned: dict[int, tuple[int, bytes]] = {}
         self._searched = 0  # Returns come in the order of their publishes.
         self._doubted = 0  # Any publish up to this one may have been returned.
 
@@ -32,10 +36,10 @@ class Receipts:
         self._awaited[self.sent] = mark
         return self.sent
 
-    def returned(self, mark: int) -> None:
+    def returned(self, mark: int, header: bytes, is_unmatched: bool) -> None:
         for number in range(max(self._searched + 1, self._lowest), self.sent + 1):
             if self._awaited.get(number) == mark:
-                self._returned.add(number)
+                self._returned[number] = UNMATCHED if is_unmatched else RETURNED, header
                 self._searched = number
                 return
         # The broker has changed the message. Sending too many again loses none.
@@ -55,8 +59,9 @@ class Receipts:
     def _settle(self, number: int, accepted: bool) -> None:
         if self._awaited.pop(number, None) is None:
             return
-        outcome = TAKEN if accepted else NACKED
-        if number <= self._doubted or (self._returned and number in self._returned):
-            self._returned.discard(number)
+        outcome, header = TAKEN if accepted else NACKED, b""
+        if self._returned and number in self._returned:
+            outcome, header = self._returned.pop(number)
+        elif number <= self._doubted:
             outcome = RETURNED
-        self._on_outcome(number, outcome)
+        self._on_outcome(number, outcome, header)

@@ -9,6 +9,6 @@ from leveret.protocol.tables import as_int
 STREAM_OFFSET: Final = "x-stream-offset"
 
 
-def offset_in(header: bytes) -> int:
-    """The offset in a delivery's content header, or 0 if it has none."""
-    return as_int(get_headers(header).get(STREAM_OFFSET)) or 0
+def offset_in(header: bytes) -> int | None:
+    """The offset in a delivery's content header, if it has one."""
+    return as_int(get_headers(header).get(STREAM_OFFSET))

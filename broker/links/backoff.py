@@ -25,9 +25,9 @@ class Backoff:
     def reset(self) -> None:
         self._delay = _FIRST_DELAY
 
-    def start(self) -> None:
+    def start(self, least_seconds: float = 0) -> None:
         if self._due is None:
-            self._due = self._context.clock.now + self._delay
+            self._due = self._context.clock.now + max(self._delay, int(least_seconds * SECOND))
             self._delay = min(2 * self._delay, self._longest)
             # A clock that is moved by a year stops at each timer on the way. So the next one is set
             # a real moment later, or there would be millions of tries.

@@ -5,21 +5,25 @@ from typing import final
 
 @final
 class Bookmark:
-    def __init__(self, offset: int | None) -> None:
-        self._next = offset
-        self._unsettled: dict[int, int] = {}  # Offsets by their entries' orders, the lowest first.
+    def __init__(self) -> None:
+        self.next: int | None = None  # What its source reads next. None until the link has begun.
+        self._unsettled: dict[int, int] = {}  # Offsets, by their entries' orders.
 
     def offset(self) -> int | None:
-        """All before it have arrived. None until the link has begun."""
-        return next(iter(self._unsettled.values()), self._next)
+        """Where the link must go on. All before it have arrived, or have left the stream."""
+        if not self._unsettled:
+            return self.next
+        lowest = min(self._unsettled.values())
+        return lowest if self.next is None else min(lowest, self.next)
 
     def move_to(self, offset: int | None) -> None:
-        self._next = offset
+        self.next = offset
         self._unsettled = {}
 
-    def delivered(self, order: int, offset: int) -> None:
+    def taken(self, order: int, offset: int) -> None:
         self._unsettled[order] = offset
-        self._next = max(self._next or 0, offset + 1)
+        self.next = offset + 1
 
-    def settled(self, order: int) -> None:
+    def forget(self, order: int) -> None:
+        """The message is settled, or its source will read it again."""
         self._unsettled.pop(order, None)

@@ -7,20 +7,21 @@ on each connection it builds a second such exchange and then deletes the first.
 
 import asyncio
 from collections import Counter, deque
-from typing import Any
+from itertools import islice
 
 from leveret.broker.client.errors import BrokerError
 from leveret.broker.core.coroutines import called_back
 from leveret.broker.core.settings import Settings
-from leveret.broker.links.ends import End
+from leveret.broker.links.ends import Bind, End, ExchangeShape, QueueState
 from leveret.broker.links.federation import FederationLink
 from leveret.broker.links.link import fitted
-from leveret.broker.links.pump import Destination, Source
+from leveret.broker.links.pump import Source
 from leveret.broker.links.rewriting import ExchangeRewriter, prepend
 from leveret.broker.links.runner import Runner, log
 from leveret.broker.routing.exchange import Exchange
 from leveret.broker.routing.hops import FEDERATION_UPSTREAM, Stop
 from leveret.broker.routing.resources import Binding
+from leveret.broker.state.identity import name_at_other_brokers
 from leveret.broker.state.shovels import PURPOSE
 from leveret.broker.state.upstreams import Upstream
 from leveret.broker.state.vhost import VirtualHost
@@ -30,7 +31,6 @@ from leveret.protocol.tables import Table, as_array, as_int, as_table, table_fro
 
 _BOUND_FROM = "x-bound-from"
 _BINDINGS_AT_ONCE = 100
-_BINDING_UNITS = 150
 # RabbitMQ's answers to an exchange type that it lacks, in 3.x and in 4.x.
 _UNKNOWN_TYPE = (Code.COMMAND_INVALID, Code.PRECONDITION_FAILED)
 
@@ -45,50 +45,35 @@ class ExchangeLink(FederationLink):
         )
         super().__init__(runner, vhost, exchange, upstream, self._rewriter)
         self.outlasts_restart = exchange.durable
+        self.reads_exchange = True
         self._exchange = exchange
         self._has_plugin = True  # Until the upstream refuses federation's exchange type.
         self._suffix = ""  # Of the internal exchange that is being kept up to date.
         # The bindings that have come or gone since, and how many share each copy.
         self._changes: deque[tuple[Binding, bool]] = deque()
         self._copies: Counter[tuple[str, bytes]] = Counter()
+        self._renewed = 0  # How far the routine has come among the bindings.
+        self._was_open = False
         vhost.binding_watchers.setdefault(exchange, []).append(self._binding_changed)
 
     def queue_name(self, upstream_vhost: str) -> str:
         here, exchange = self._here, self._exchange.name
-        name = here.cluster_name
-        if name == Settings.cluster_name:
-            # Two brokers that were given no name must not share a queue.
-            name += f"-{here.cluster_id[-8:]}"
+        name = name_at_other_brokers(here.cluster_name, here.cluster_id)
         if upstream_vhost != here.vhost:
             name += f":{here.vhost}:{exchange}"
         elif exchange != self.upstream_name:
             name += f":{exchange}"
         return fitted(f"federation: {self.upstream_name} -> {name}", SHORT_STRING_MAX - 2)
 
-    async def open_destination(self, end: End) -> Destination:
-        # With some binding left, a message that fits none was for one that has been removed since.
-        # Keeping it would stop all the others.
-        return await self.downstream(end, lambda: not self._exchange.bindings)
-
     async def open_source(self, end: End) -> Source:
         queue = self.queue_name(end.uri.vhost)
         self._suffix = ""
         self._rewriter.set_origin(str(end.uri), self.upstream_name, end.stop)
-        await self._declare_queue(end, queue)
-        if not await _has_exchange(end, self.upstream_name):
-            own = self._exchange
-            await _declare_exchange(
-                end,
-                self.upstream_name,
-                own.kind,
-                own.durable,
-                own.auto_delete,
-                False,
-                own.arguments,
-            )
-        if await _has_exchange(end, f"{queue} B"):
+        self._check_alone(end, await self._declare_queue(end, queue))
+        await self._ensure_upstream_exchange(end)
+        if await end.has_exchange(f"{queue} B"):
             # A switch that was cut short leaves both, and then either may be the complete one.
-            has_both = await _has_exchange(end, f"{queue} A")
+            has_both = await end.has_exchange(f"{queue} A")
             await self._switch(end, queue, "A", "B")
             if has_both:
                 await self._switch(end, queue, "B", "A")
@@ -96,34 +81,51 @@ class ExchangeLink(FederationLink):
             await self._switch(end, queue, "B", "A")
         return await end.source(self.pump, queue, fitted(self.consumer_tag), {})
 
-    async def _declare_queue(self, end: End, name: str) -> None:
+    def _check_alone(self, end: End, queue: QueueState) -> None:
+        """Two containers with one host name would each get half of the messages."""
+        node = self.runner.node
+        has_own_name = node.cluster_name != Settings.cluster_name or node.settings.cluster_url
+        if queue.consumers and end.uri.host and not (self._was_open or has_own_name):
+            raise BrokerError(
+                f"queue '{queue.name}' has a consumer already; if that is another broker's link, "
+                "give each broker a cluster_name"
+            )
+        self._was_open = True
+
+    async def _declare_queue(self, end: End, name: str) -> QueueState:
         upstream = self.upstream
         given = {"x-expires": upstream.expires, "x-message-ttl": upstream.message_ttl}
         values: dict[str, object] = {PURPOSE: "federation", "x-queue-type": upstream.queue_type}
         arguments = table_from_python(values | {k: v for k, v in given.items() if v is not None})
         try:
-            await end.declare_queue(queue=name, durable=True, arguments=arguments)
+            return await end.declare_queue(name, arguments)
         except BrokerError as error:
             if error.code != Code.PRECONDITION_FAILED:
                 raise
-            # The upstream's terms have changed, which is no reason to lose what has gathered.
-            if (await end.ensure_queue(name, durable=True, arguments=arguments)).ready:
-                log.warning("%r keeps its queue's old terms until it restarts empty", self.label)
-                return
-            await end.ask("queue.delete", queue=name)
-            await end.declare_queue(queue=name, durable=True, arguments=arguments)
+        # Even an empty one could not be replaced without missing what is published meanwhile.
+        queue = await end.ensure_queue(name, arguments)
+        log.warning("%r keeps the arguments of queue %r until you delete that", self.label, name)
+        return queue
+
+    async def _ensure_upstream_exchange(self, end: End) -> bool:
+        """Returns whether it was missing."""
+        if await end.has_exchange(self.upstream_name):
+            return False
+        own = self._exchange
+        shape = ExchangeShape(own.kind, own.durable, own.auto_delete, False, own.arguments)
+        await end.declare_exchange(self.upstream_name, shape)
+        return True
 
     async def _switch(self, end: End, queue: str, fresh: str, stale: str) -> None:
         await self._declare_internal(end, f"{queue} {fresh}")
-        await end.ask("queue.bind", queue=queue, exchange=f"{queue} {fresh}")
+        await end.bind("queue", [Bind(f"{queue} {fresh}", queue, "", {})])
         self._suffix = fresh
-        self._copies.clear()
-        self._changes = deque((each, True) for each in self._exchange.bindings.values())
-        await self.tend_source(end)
-        await end.ask("exchange.delete", exchange=f"{queue} {stale}")
+        self._copy_all()
+        await self._copy_changes(end)
+        await end.delete_exchange(f"{queue} {stale}")
 
     async def _declare_internal(self, end: End, name: str) -> None:
-        if await _has_exchange(end, name):
+        if await end.has_exchange(name):
             return
         here = self._here
         values: dict[str, object] = {PURPOSE: "federation"}
@@ -135,15 +137,13 @@ class ExchangeLink(FederationLink):
                 "x-downstream-vhost": here.vhost,
             }
             try:
-                await _declare_exchange(
-                    end, name, FEDERATION_UPSTREAM, True, True, True, table_from_python(hops)
-                )
+                await end.declare_exchange(name, _internal(FEDERATION_UPSTREAM, hops))
                 return
             except BrokerError as error:
                 if error.code not in _UNKNOWN_TYPE:
                     raise
                 self._has_plugin = False  # Then what has come too far is stopped here.
-        await _declare_exchange(end, name, "fanout", True, True, True, table_from_python(values))
+        await end.declare_exchange(name, _internal("fanout", values))
 
     # Bindings
 
@@ -155,23 +155,39 @@ class ExchangeLink(FederationLink):
         if added and self.pump.refusal:
             self.pump.retry()
 
-    async def tend_source(self, end: End) -> None:
-        changes, context = self._changes, self.context
-        internal = f"{self.queue_name(end.uri.vhost)} {self._suffix}"
+    async def tend_source(self, end: End, is_routine: bool) -> None:
+        if is_routine and await self._ensure_upstream_exchange(end):
+            self._copy_all()
+        elif is_routine and not self._changes:
+            # The exchange may have been deleted and declared again, which only binding mends.
+            bindings = self._exchange.bindings.values()
+            first = self._renewed if self._renewed < len(bindings) else 0
+            self._renewed = first + _BINDINGS_AT_ONCE
+            await self._bind(end, list(islice(bindings, first, self._renewed)), True)
+        await self._copy_changes(end)
+
+    def _copy_all(self) -> None:
+        self._copies.clear()
+        self._changes = deque((each, True) for each in self._exchange.bindings.values())
+
+    async def _copy_changes(self, end: End) -> None:
+        changes = self._changes
         while changes:
-            if context.turns.is_spent():
-                await called_back(context.turns.soon)
-            adding = changes[0][1]
-            requests: list[dict[str, Any]] = []
-            for _ in range(_BINDINGS_AT_ONCE):
-                if not changes or changes[0][1] != adding:
-                    break
-                context.turns.spent += _BINDING_UNITS
-                binding = changes.popleft()[0]
-                if self._counts(binding, adding) and (arguments := self._arguments(end, binding)):
-                    ends = {"source": self.upstream_name, "destination": internal}
-                    requests.append({**ends, "routing_key": binding.key, "arguments": arguments})
-            await end.ask_each("exchange.bind" if adding else "exchange.unbind", requests)
+            adding, some = changes[0][1], list[Binding]()
+            while changes and changes[0][1] == adding and len(some) < _BINDINGS_AT_ONCE:
+                some.append(changes.popleft()[0])
+            await self._bind(end, [each for each in some if self._counts(each, adding)], adding)
+            if changes:
+                await called_back(self.context.turns.soon)
+
+    async def _bind(self, end: End, bindings: list[Binding], adding: bool) -> None:
+        internal = f"{self.queue_name(end.uri.vhost)} {self._suffix}"
+        copies = [
+            Bind(self.upstream_name, internal, binding.key, arguments)
+            for binding in bindings
+            if (arguments := self._arguments(end, binding))
+        ]
+        await end.bind("exchange", copies, adding)
 
     def _counts(self, binding: Binding, added: bool) -> bool:
         """Whether it is the first of its kind to come, or the last to go."""
@@ -196,58 +212,21 @@ class ExchangeLink(FederationLink):
 
     # The end
 
-    def stop(self, seconds: float, for_good: bool) -> asyncio.Task[None]:
+    def stop(self, seconds: float, is_removed: bool, tidies: bool) -> asyncio.Task[None]:
         watchers = self.vhost.binding_watchers
         watchers[self._exchange].remove(self._binding_changed)
         if not watchers[self._exchange]:
             del watchers[self._exchange]
-        return super().stop(seconds, for_good)
+        return super().stop(seconds, is_removed, tidies and self.upstream.cleans_up)
 
-    def warn_if_moved(self, successor: Upstream | None) -> None:
-        """The new address may be the same broker's, so deleting the queue could lose messages."""
-        old = self.source.uri
-        if successor is not None and str(old) not in map(str, successor.uris):
-            queue = self.queue_name(old.vhost)
-            log.warning("%r has a new URI, and leaves queue %r at %s", self.label, queue, old)
-
-    async def tidy(self) -> None:
-        """The internal exchanges go with their queue."""
+    async def unbind_own_queue(self, end: End) -> str | None:
         if not self.upstream.cleans_up:
-            return
-        end = None
-        try:
-            end = await self.reach(self.source)
-            await end.ask("queue.delete", queue=self.queue_name(end.uri.vhost))
-        except BrokerError as error:
-            queue = self.queue_name(self.source.uri.vhost)
-            log.warning("%r may have left queue %r upstream: %r", self.label, queue, str(error))
-        finally:
-            if end is not None:
-                end.close()
-        if end is not None:
-            await end.closed()
+            return None
+        queue = self.queue_name(end.uri.vhost)
+        for suffix in "AB":
+            await end.delete_exchange(f"{queue} {suffix}")
+        return queue
 
 
-async def _has_exchange(end: End, name: str) -> bool:
-    try:
-        await end.ask("exchange.declare", exchange=name, passive=True)
-    except BrokerError as error:
-        if error.code != Code.NOT_FOUND:
-            raise
-        return False
-    return True
-
-
-async def _declare_exchange(
-    end: End,
-    name: str,
-    kind: str,
-    durable: bool,
-    auto_delete: bool,
-    internal: bool,
-    arguments: Table,
-) -> None:
-    flags = {"durable": durable, "auto_delete": auto_delete, "internal": internal}
-    await end.ask(
-        "exchange.declare", exchange=name, exchange_type=kind, arguments=arguments, **flags
-    )
+def _internal(kind: str, arguments: dict[str, object]) -> ExchangeShape:
+    return ExchangeShape(kind, True, True, True, table_from_python(arguments))

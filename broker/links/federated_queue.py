@@ -5,7 +5,7 @@ import asyncio
 from leveret.broker.links.ends import End
 from leveret.broker.links.federation import FederationLink
 from leveret.broker.links.link import fitted
-from leveret.broker.links.pump import Destination, Source
+from leveret.broker.links.pump import Source
 from leveret.broker.links.rewriting import QueueRewriter
 from leveret.broker.links.runner import Runner
 from leveret.broker.queues.queue import Queue
@@ -29,16 +29,10 @@ class QueueLink(FederationLink):
 
     async def open_source(self, end: End) -> Source:
         queue, name = self._queue, self.upstream_name
-        flags = {"durable": queue.declared_durable, "auto_delete": queue.auto_delete}
-        await end.ensure_queue(name, arguments=queue.arguments, **flags)
+        await end.ensure_queue(name, queue.arguments, queue.declared_durable, queue.auto_delete)
         self._rewriter.origin = {"uri": text_field(str(end.uri)), "queue": text_field(name)}
         arguments = {"x-priority": long_field(_PRIORITY)}
         return await end.source(self.pump, name, fitted(self.consumer_tag), arguments)
-
-    async def open_destination(self, end: End) -> Destination:
-        destination = await self.downstream(end, lambda: True)
-        destination.to_one_queue = True
-        return destination
 
     def changed(self) -> None:
         """This comes before the acknowledgements go out, which would fetch more."""
@@ -61,6 +55,6 @@ class QueueLink(FederationLink):
             self._capacity = min(held, self.upstream.prefetch), len(consumers.all)
         return self._capacity[0]
 
-    def stop(self, seconds: float, for_good: bool) -> asyncio.Task[None]:
+    def stop(self, seconds: float, is_removed: bool, tidies: bool) -> asyncio.Task[None]:
         self._queue.consumers.watch(self.context.turns).discard(self.pump.note_change)
-        return super().stop(seconds, for_good)
+        return super().stop(seconds, is_removed, tidies)

@@ -1,13 +1,13 @@
 """What the links of a federated exchange and of a federated queue share."""
 
 import hashlib
-from collections.abc import Callable
 
-from leveret.broker.links.destinations import LocalDestination
-from leveret.broker.links.ends import End, LocalEnd
+from leveret.broker.links.ends import End
 from leveret.broker.links.link import Link, Side
+from leveret.broker.links.pump import Destination
 from leveret.broker.links.rewriting import Rewriter
 from leveret.broker.links.runner import Runner
+from leveret.broker.operations.link_rights import LinkRights
 from leveret.broker.queues.queue import Queue
 from leveret.broker.routing.exchange import Exchange
 from leveret.broker.state.parameter_keys import ON_CONFIRM
@@ -45,12 +45,18 @@ class FederationLink(Link):
         self.id = hashlib.sha256(ascii(self.key).encode()).hexdigest()[:8]
         self.consumer_tag = upstream.consumer_tag or f"federation-link-{upstream.name}"
         here = Uri("on this broker", False, "", 0, vhost.name, None, None, {})
+        node = runner.node
         super().__init__(
             runner,
             vhost,
             f"Federation link (upstream: {upstream.name}, {self.kind}: {target.name})",
             upstream.maker,
-            (Side("upstream", upstream.uris), Side("downstream", (here,))),
+            (
+                Side(
+                    "upstream", upstream.uris, LinkRights(node, upstream.maker, upstream.choosers)
+                ),
+                Side("downstream", (here,), LinkRights(node, upstream.maker)),
+            ),
             rewriter,
             upstream.prefetch,
             upstream.reconnect_delay or _RETRY_SECONDS,
@@ -60,12 +66,5 @@ class FederationLink(Link):
         named = {"type": self.kind, "name": self.target.name, "upstream": self.upstream.name}
         return named | {"id": self.id}
 
-    def warn_if_moved(self, successor: Upstream | None) -> None:
-        """Its upstream's terms have changed, or with None the link has no successor."""
-
-    async def downstream(self, end: End, on_unroutable: Callable[[], bool]) -> LocalDestination:
-        assert isinstance(end, LocalEnd)
-        confirms = self.upstream.ack_mode == ON_CONFIRM
-        destination = await end.destination(self.pump, confirms, on_unroutable)
-        destination.trusts_user_id = self.upstream.trusts_user_id
-        return destination
+    async def open_destination(self, end: End) -> Destination:
+        return await end.destination(self.pump, self.upstream.ack_mode == ON_CONFIRM, lambda: None)

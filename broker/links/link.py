@@ -3,30 +3,39 @@
 import asyncio
 import contextlib
 import hashlib
-from collections.abc import Awaitable, Callable
+from abc import abstractmethod
+from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 from typing import ClassVar
 
 from leveret.broker.client.channel import TOO_LARGE
 from leveret.broker.client.errors import BrokerError
 from leveret.broker.core.clock import SECOND
-from leveret.broker.core.timers import Timer
+from leveret.broker.core.counters import UNROUTABLE
+from leveret.broker.core.message import Message
+from leveret.broker.core.waits import Wait
 from leveret.broker.links.backoff import Backoff
 from leveret.broker.links.ends import End
+from leveret.broker.links.link_log import LinkLog
 from leveret.broker.links.pump import Destination, Pump, Source
 from leveret.broker.links.rewriting import Rewriter
 from leveret.broker.links.runner import Runner, log
+from leveret.broker.operations.audit import counted
+from leveret.broker.operations.link_rights import LinkRights
+from leveret.broker.routing.hops import Stop
+from leveret.broker.routing.router import LINK
+from leveret.broker.routing.tap import DROPPED
 from leveret.broker.state.vhost import VirtualHost
 from leveret.protocol.strings import SHORT_STRING_MAX, to_bytes
 from leveret.protocol.uris import Uri
 
 STARTING = "starting"
 RUNNING = "running"
-BLOCKED = "blocked"  # Both ends are there, but the destination takes nothing.
+BLOCKED = "blocked"  # Both ends are there, but messages do not move.
 DOWN = "down"
 
-# A link that keeps failing and recovering logs one recovery in this time, and the failure after it.
-_LOG_INTERVAL = 60 * SECOND
+# A link that reads an exchange renews its bindings after each `reconnect-delay`, within these.
+_TENDING_SECONDS = (1, 60)
 
 
 def fitted(name: str, room: int = SHORT_STRING_MAX) -> str:
@@ -38,14 +47,19 @@ def fitted(name: str, room: int = SHORT_STRING_MAX) -> str:
 
 
 class Side:
-    def __init__(self, role: str, uris: tuple[Uri, ...]) -> None:
+    def __init__(self, role: str, uris: tuple[Uri, ...], rights: LinkRights) -> None:
         self.role = role
         self.uris = uris
+        self.rights = rights
         self.uri = uris[0]  # The one in use, or last tried.
         self.end: End | None = None
         self.is_open = False
-        self.problem = ""
+        self.problem = ""  # Why it is not open.
+        self.notice = ""  # Why nothing can come through it, though it is open.
         self.woken = asyncio.Event()
+
+    def says(self, what: object) -> str:
+        return f"{self.role} {self.uri}: {what}"
 
 
 class Link:
@@ -71,43 +85,47 @@ class Link:
         self.label = label
         self.maker = maker
         self.source, self.destination = sides
-        self.context = vhost.context
-        self.pump = Pump(self.context, rewriter, prefetch, reconnect_delay, self.changed)
+        self.context = context = vhost.context
+        self.pump = Pump(context, rewriter, prefetch, reconnect_delay, self.changed)
         self.reconnects = True
         self.outlasts_restart = True
+        self.reads_exchange = False  # Through a queue of its own, at its source.
         self.stopping = False
         self.state = STARTING
         self.reason = ""
-        self.since = self.context.clock.now  # When `state` last changed.
+        self.since = context.clock.now  # When `state` last changed.
         self._reconnect_delay = reconnect_delay
         self._tasks: list[asyncio.Task[None]] = []
         self._predecessor: asyncio.Task[None] | None = None
+        self._replaced: Link | None = None  # An earlier link, whose own queue may be elsewhere.
+        self._source_stop: Stop | None = None  # Where its source was last open.
+        self._has_left_some = False  # The source may not yet count all that has come back to it.
         self._progress = asyncio.Event()
-        self._logged = ("", 0)  # The last reason that was logged, and when.
-        self._owes_good_news = False
-        self._good_news_from = 0  # No recovery is logged before this time.
-        self._log_timer = Timer(self.context.timers, self._log)
+        self._waits = {side: Wait(context.waits, "link", self.pump.note_change) for side in sides}
+        self._log = LinkLog(context, f"{label!r} in vhost {vhost.name!r}")
+        self._unroutable = 0
 
     # What a kind of link decides
 
+    @abstractmethod
     def labels(self) -> dict[str, str]:
         """What tells it from the others of its vhost, in the metrics."""
-        raise NotImplementedError
 
     def take_up(self) -> None:
         """Its predecessor has ended. It may be called twice."""
 
-    async def open_source(self, end: End) -> Source:
-        raise NotImplementedError
+    @abstractmethod
+    async def open_source(self, end: End) -> Source: ...
 
-    async def open_destination(self, end: End) -> Destination:
-        raise NotImplementedError
+    @abstractmethod
+    async def open_destination(self, end: End) -> Destination: ...
 
-    async def tend_source(self, end: End) -> None:
-        """Called when the source is open, and whenever its side is woken."""
+    async def tend_source(self, end: End, is_routine: bool) -> None:
+        """Called whenever the open source's side is woken, and every few seconds as a routine."""
 
-    async def tidy(self) -> None:
-        """Remove what the link has made at another broker, now that it is gone for good."""
+    async def unbind_own_queue(self, end: End) -> str | None:
+        """Make its own queue at the source take nothing more, and return that queue's name."""
+        return None
 
     # Keeping the ends open
 
@@ -117,6 +135,16 @@ class Link:
         for side, attach in ((self.destination, self._to), (self.source, self._from)):
             self._tasks.append(self.runner.spawn(self._keep(side, attach), self._hit_bug))
 
+    def replace(self, old: "Link") -> None:
+        """Both read an exchange. A new URI may lead to the same broker, so only dialling it tells
+        whether the old link's queue is this one's, or must be tidied away.
+        """
+        self._replaced = old if old._source_stop is not None else old._replaced
+        if self._replaced is None and str(old.source.uri) not in map(str, self.source.uris):
+            log.warning(
+                "%r has a new URI, and may have left a queue at %s", self.label, old.source.uri
+            )
+
     async def _outlast_predecessor(self) -> None:
         if self._predecessor is not None:
             await asyncio.wait([self._predecessor])
@@ -124,12 +152,17 @@ class Link:
 
     async def _from(self, end: End) -> None:
         self.pump.source = await self.open_source(end)
+        self._source_stop = end.stop
+        old, self._replaced = self._replaced, None
+        if old is not None and old._source_stop and not old._source_stop.is_at(end.stop):
+            self.runner.spawn(old._tidy(), lambda: None)
 
     async def _to(self, end: End) -> None:
         self.pump.set_destination(await self.open_destination(end), "")
 
     async def _keep(self, side: Side, attach: Callable[[End], Awaitable[None]]) -> None:
-        await self._outlast_predecessor()
+        with self._awaiting(side):
+            await self._outlast_predecessor()
         self.take_up()
         due = asyncio.Event()
         backoff = Backoff(self.context, self._reconnect_delay, due.set)
@@ -147,51 +180,78 @@ class Link:
                 due.clear()
                 backoff.start()
                 await due.wait()
-                while side is self.source and self.pending():
+                while side is self.source and self.pump.held():
                     await self._next_change()
         finally:
             backoff.cancel()
 
+    @contextlib.contextmanager
+    def _awaiting(self, side: Side) -> Iterator[None]:
+        self._waits[side].begin(side.says("it does not answer"))
+        try:
+            yield
+        finally:
+            self._waits[side].end()
+
     async def _serve(self, side: Side, attach: Callable[[End], Awaitable[None]]) -> BrokerError:
         """Returns why the side is closed again."""
         try:
-            side.end = end = await self.reach(side)
+            with self._awaiting(side):
+                side.end = end = await self._reach(side)
         except BrokerError as failure:
             self._lost(side, failure)
             return failure
         end.on_lost = partial(self._lost, side)
         try:
-            await attach(end)
+            with self._awaiting(side):
+                await attach(end)
             if end.failure is not None:
                 self._lost(side, end.failure)  # Just before the pump was given it.
                 return end.failure
             side.is_open, side.problem = True, ""
             self.pump.note_change()
-            while end.failure is None:
-                side.woken.clear()
-                if side is self.source:
-                    await self.tend_source(end)
-                await side.woken.wait()
+            await self._tend(side, end)
         except BrokerError as failure:
             # A copy, since the traceback refers to the end: each try would leave a cycle behind.
             end.fail(BrokerError(str(failure), failure.code))
         assert end.failure is not None
         return end.failure
 
-    async def reach(self, side: Side) -> End:
+    async def _tend(self, side: Side, end: End) -> None:
+        """Until the end fails. Nobody is told when an exchange goes with its bindings."""
+        is_tended = side is self.source and self.reads_exchange
+        seconds = min(max(self._reconnect_delay, _TENDING_SECONDS[0]), _TENDING_SECONDS[1])
+        is_routine = False
+        while end.failure is None:
+            side.woken.clear()
+            if is_tended and not self.stopping and not (is_routine and end.is_held()):
+                with self._awaiting(side):
+                    await self.tend_source(end, is_routine)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(seconds if is_tended else None):
+                    await side.woken.wait()
+            is_routine = not side.woken.is_set()
+
+    async def _reach(self, side: Side) -> End:
         """The first of its URIs that answers."""
+        reach = partial(self.runner.reach, rights=side.rights, name=self.label)
         for uri in side.uris[:-1]:
             with contextlib.suppress(BrokerError):
                 side.uri = uri
-                return await self.runner.reach(uri, self.maker, self.label)
+                return await reach(uri, on_unroutable=self._list_unroutable)
         side.uri = side.uris[-1]
-        return await self.runner.reach(side.uri, self.maker, self.label)
+        return await reach(side.uri, on_unroutable=self._list_unroutable)
+
+    def _list_unroutable(self, message: Message, size: int) -> None:
+        router = self.vhost.router
+        router.strand(message, LINK, DROPPED, UNROUTABLE, router.exchange_losses, self.maker or "")
+        router.unroutable[-1] = router.unroutable[-1]._replace(size=size)
 
     def _lost(self, side: Side, failure: BrokerError) -> None:
-        side.is_open = False
+        side.is_open, side.notice = False, ""
         side.woken.set()
         if not self.pump.stopped:
-            side.problem = f"{side.role} {side.uri}: {failure}"
+            side.problem = side.says(failure)
         if side is self.destination:
             self.pump.set_destination(None, side.problem)
         elif self.pump.source is not None:
@@ -214,28 +274,25 @@ class Link:
     def is_stuck(self) -> bool:
         return self.state in (BLOCKED, DOWN)
 
-    def pending(self) -> int:
-        """The messages that it has taken from its source, and not yet settled there."""
-        return self.pump.source.held() if self.pump.source else 0
-
     def changed(self) -> None:
         self._progress.set()
-        pump = self.pump
-        problems = [self.source.problem, self.destination.problem]
-        obstacle = "" if pump.destination is None else pump.destination.obstacle()
-        reason = "; ".join(filter(None, dict.fromkeys((*problems, obstacle, pump.refusal))))
-        if any(problems):
-            state = DOWN
-        elif not (self.source.is_open and self.destination.is_open):
-            state = STARTING
-        else:
+        if self.pump.unroutable != self._unroutable:
+            self._unroutable = self.pump.unroutable
+            self._log.note_unroutable(self._unroutable)
+        sides = self.source, self.destination
+        silences = [wait.cause for wait in self._waits.values() if wait.is_overdue]
+        causes = [side.problem or side.notice for side in sides] + self.pump.trouble()
+        reason = "; ".join(filter(None, dict.fromkeys(causes))) or "; ".join(silences)
+        if all(side.is_open for side in sides):
             state = BLOCKED if reason else RUNNING
+        else:
+            state = DOWN if silences or any(side.problem for side in sides) else STARTING
         if (state, reason) != (self.state, self.reason) and not self.stopping:
             is_news = state != self.state
             if is_news:
                 self.since = self.context.clock.now
             self.state, self.reason = state, reason
-            self._log()
+            self._log.note(state, reason, state == RUNNING)
             if is_news:
                 self._announce("status")
 
@@ -245,26 +302,7 @@ class Link:
         if what == "status":
             facts["status"] = self.status
             facts |= {"reason": self.reason} if self.reason else {}
-        self.home.node.registry.events.emit(f"{self.event_prefix}.{what}", None, facts)
-
-    def _log(self) -> None:
-        now, where = self.context.clock.steady, f"{self.label!r} in vhost {self.vhost.name!r}"
-        last, at = self._logged
-        is_news = not self._owes_good_news or now - at > _LOG_INTERVAL or not self._is_alike(last)
-        if self.reason and is_news:
-            self._logged, self._owes_good_news = (self.reason, now), True
-            log.warning("%s is %s: %r", where, self.state, self.reason)
-        elif self.state == RUNNING and (self._owes_good_news or not at):
-            if now < self._good_news_from:
-                self._log_timer.fire_by(self.context.clock.now + self._good_news_from - now)
-                return
-            self._good_news_from = now + _LOG_INTERVAL if self._owes_good_news else 0
-            self._logged, self._owes_good_news = (last, at or now or 1), False
-            log.info("%s is running", where)
-
-    def _is_alike(self, logged: str) -> bool:
-        """A refusal can name another routing key each time."""
-        return self.reason.partition("'")[0] == logged.partition("'")[0]
+        self.runner.node.registry.events.emit(f"{self.event_prefix}.{what}", None, facts)
 
     async def _next_change(self) -> None:
         self._progress.clear()
@@ -274,41 +312,71 @@ class Link:
 
     def _hit_bug(self) -> None:
         self.source.problem = "it hit a bug in Leveret; see the broker's log"
+        self.source.is_open = False
         self._halt()
 
     def _halt(self) -> None:
         """It stays as it is until it is restarted."""
-        self.pump.stop()
+        pump = self.pump
+        pump.stop()
+        if pump.source is not None and (pump.held() or pump.source.is_fetching()):
+            self._has_left_some = True
         for task in self._tasks:
             if task is not asyncio.current_task():
                 task.cancel()
         for side in (self.destination, self.source):
             if side.end is not None:
                 side.end.close()
-        if self.pump.source is not None:
-            self.pump.source.close()
-        self.pump.note_change()
+        if pump.source is not None:
+            pump.source.close()
+        pump.note_change()
 
-    def stop(self, seconds: float, for_good: bool) -> asyncio.Task[None]:
-        """What is under way gets this long to be confirmed, so that it does not arrive twice."""
-        if for_good:
+    def stop(self, seconds: float, is_removed: bool, tidies: bool) -> asyncio.Task[None]:
+        """What is under way gets this long to be confirmed, so that it does not arrive twice.
+
+        It `tidies` unless another link will go on with its own queue.
+        """
+        if is_removed:
             self._announce("removed")
         self.stopping = True
-        self._log_timer.cancel()
+        self._log.close()
         self.pump.prefetch = 0
         self.pump.wake()
-        return self.runner.spawn(self._wind_down(seconds, for_good), self._halt)
+        return self.runner.spawn(self._wind_down(seconds, tidies), self._halt)
 
-    async def _wind_down(self, seconds: float, for_good: bool) -> None:
-        pump = self.pump
+    async def _wind_down(self, seconds: float, tidies: bool) -> None:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
-                while pump.flight.count or (self.pending() and pump.room()):
+                while self.pump.is_draining():
                     await self._next_change()
         self._halt()
         await self._outlast_predecessor()
-        if for_good:
-            await self.tidy()
         for side in (self.destination, self.source):
             if side.end is not None:
                 await side.end.closed()
+        for link in (self, self._replaced):
+            if tidies and link is not None:
+                await link._tidy()
+
+    async def _tidy(self) -> None:
+        """Its own queue takes nothing more, and goes only if it is empty."""
+        if not self.reads_exchange:
+            return
+        end = None
+        try:
+            end = await self._reach(self.source)
+            name = await self.unbind_own_queue(end)
+            queue = None if name is None else await end.queue_if_any(name)
+            if queue is None:
+                return
+            if queue.ready or queue.unacked or queue.consumers or self._has_left_some:
+                left = counted(queue.ready) if queue.ready else "its messages"
+                log.warning("%r has left %s in queue %r at %s", self.label, left, name, end.uri)
+            else:
+                await end.delete_queue(queue.name)
+        except BrokerError as error:
+            where = self.source.uri
+            log.warning("%r may have left its own queue at %s: %r", self.label, where, str(error))
+        finally:
+            if end is not None:
+                end.close()

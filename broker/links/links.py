@@ -5,6 +5,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from functools import partial
 
+from leveret.broker.core.jobs import Job
 from leveret.broker.core.turns import Chore
 from leveret.broker.links.federated_exchange import ExchangeLink
 from leveret.broker.links.federated_queue import QueueLink
@@ -15,6 +16,7 @@ from leveret.broker.links.shovel import Shovel
 from leveret.broker.queues.queue import Queue
 from leveret.broker.routing.exchange import Exchange
 from leveret.broker.routing.resources import Resource
+from leveret.broker.sessions.output import Flusher
 from leveret.broker.state.link_changes import Subject
 from leveret.broker.state.node import Node
 from leveret.broker.state.shovels import SHOVEL
@@ -26,19 +28,19 @@ _DRAIN_SECONDS = 2
 _GOODBYE_SECONDS = 1
 # Most of a link's start is done by its tasks, just after the turn.
 _LINK_UNITS = 1000
-_CHECK_UNITS = 100
 _STOPPED_TOGETHER = 32
 
 
 class Links:
-    def __init__(self, node: Node, may_send: Callable[[], bool]) -> None:
+    def __init__(self, node: Node, flusher: Flusher) -> None:
         self.shovels: dict[tuple[str, str], Shovel] = {}  # By vhost and name.
         self._federated: dict[Resource, dict[LinkKey, FederationLink]] = {}
         self._node = node
-        self._runner = Runner(node, may_send)
+        self._runner = Runner(node, flusher)
         self._running = False
-        self._jobs: OrderedDict[Hashable, Chore] = OrderedDict()
-        self._working = False
+        self._chores: OrderedDict[Hashable, Chore] = OrderedDict()
+        self._job = Job(node.turns, self._work)
+        self._is_settled = True
         self._on_settled: list[Chore] = []
         self._leaving: dict[Hashable, asyncio.Task[None]] = {}
 
@@ -53,6 +55,7 @@ class Links:
         self._running = True
         node.registry.link_changes.listener = self._note
         node.registry.on_revoked.append(partial(self._for_all, _check_rights))
+        node.registry.on_user_changed.append(lambda _: self._for_all(_check_rights))
         node.alarms.on_change.append(partial(self._for_all, _look_again))
         for vhost in node.vhosts.values():
             for component, name in vhost.parameters:
@@ -74,35 +77,30 @@ class Links:
         if self.shovels or self._federated:
             self._add(act, spread)
 
-    def _add(self, key: Hashable, job: Chore) -> None:
+    def _add(self, key: Hashable, chore: Chore) -> None:
         if self._running:
-            self._jobs[key] = job
-            if not self._working:
-                self._working = True
-                self._node.turns.defer(self._work)
+            self._chores[key] = chore
+            self._is_settled = False
+            self._job.wake()
 
     def _work(self) -> None:
-        turns = self._node.turns
-        while self._jobs and not turns.is_spent():
-            turns.spent += _CHECK_UNITS
-            self._jobs.popitem(last=False)[1]()
-        if self._jobs:
-            turns.soon(self._work)
-        else:
-            turns.call_soon(self._settle)  # After the first steps of the tasks that it has made.
+        while self._chores:
+            if self._job.yields():
+                return
+            self._chores.popitem(last=False)[1]()
+        self._node.turns.call_soon(self._settle)  # After the first steps of the tasks that it made.
 
     def _settle(self) -> None:
-        if self._jobs:
-            self._work()
+        if self._chores:
             return
-        self._working = False
+        self._is_settled = True
         callbacks, self._on_settled = self._on_settled, []
         for callback in callbacks:
             callback()
 
     def when_settled(self, callback: Chore) -> None:
         """Once the links follow the definitions, and have set up their ends within this broker."""
-        if self._working and self._running:
+        if self._running and not self._is_settled:
             self._on_settled.append(callback)
         else:
             callback()
@@ -130,17 +128,19 @@ class Links:
             wanted = {key_for(vhost, target, each): each for each in upstreams}
         links = self._federated.pop(target, {})
         self._node.turns.spent += _LINK_UNITS * max(len(links), len(wanted))
+        replaced: dict[LinkKey, Link] = {}
         for key, link in list(links.items()):
             if link is anew or link.upstream != wanted.get(key):
-                del links[key]
-                self._see_off(key, link.stop(_DRAIN_SECONDS, key not in wanted))
-                link.warn_if_moved(wanted.get(key))
+                replaced[key] = links.pop(key)
+                self._see_off(key, link.stop(_DRAIN_SECONDS, key not in wanted, key not in wanted))
         for key, upstream in wanted.items():
             if vhost is not None and key not in links:
                 if isinstance(target, Queue):
                     links[key] = QueueLink(self._runner, vhost, target, upstream)
                 else:
                     links[key] = ExchangeLink(self._runner, vhost, target, upstream)
+                    if key in replaced:
+                        links[key].replace(replaced[key])
                 links[key].start(self._leaving.get(key))
         if links:
             self._federated[target] = links
@@ -183,7 +183,7 @@ class Links:
         for first in range(0, len(links), _STOPPED_TOGETHER):
             with self._node.turns:
                 for link in links[first : first + _STOPPED_TOGETHER]:
-                    link.stop(seconds, not link.outlasts_restart)
+                    link.stop(seconds, not link.outlasts_restart, not link.outlasts_restart)
             await asyncio.sleep(0)
         if self._runner.tasks and seconds:
             await asyncio.wait(self._runner.tasks, timeout=seconds + _GOODBYE_SECONDS)
@@ -193,7 +193,7 @@ class Links:
 
     def _stop_following(self) -> None:
         self._running = False
-        self._jobs.clear()
+        self._chores.clear()
         self._settle()
 
     def release(self) -> None:

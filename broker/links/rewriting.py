@@ -1,5 +1,6 @@
 """Where a link sends a message, and what it adds. Unless it is asked to, it changes no byte."""
 
+from abc import abstractmethod
 from typing import final
 
 from leveret.broker.core.clock import SECOND, VhostClock
@@ -24,13 +25,22 @@ def prepend(table: Table, name: str, item: Table) -> None:
     table[name] = array_field([table_field(item), *(as_array(table.get(name)) or [])])
 
 
+def no_route(address: bytes) -> str:
+    return f"exchange '{address_exchange(address)}' has no route for key '{address_key(address)}'"
+
+
 class Rewriter:
     """An exchange or a key that is None stays the message's own."""
 
     def __init__(self, exchange: str | None, key: str | None) -> None:
+        self.names_queue = exchange == "" and key is not None
         self._exchange = b"" if exchange is None else short_string(exchange)
         self._key = b"" if key is None else short_string(key)
         self._fixed = self._exchange + self._key if self._exchange and self._key else b""
+
+    def is_fixed(self) -> bool:
+        """Whether all messages get one address."""
+        return bool(self._fixed)
 
     def address(self, message: Message) -> bytes:
         if self._fixed:
@@ -39,9 +49,9 @@ class Rewriter:
         key_at = own[0] + 1
         return (self._exchange or own[:key_at]) + (self._key or own[key_at:])
 
+    @abstractmethod
     def header(self, message: Message, redelivered: bool) -> bytes:
         """Empty for a message that is not to be sent on."""
-        raise NotImplementedError
 
 
 @final

@@ -8,7 +8,12 @@ from weakref import WeakSet, WeakValueDictionary
 
 from leveret.broker.client.client import Client
 from leveret.broker.core.coroutines import InTurns
-from leveret.broker.links.ends import End, LocalEnd, RemoteEnd
+from leveret.broker.core.message import Message
+from leveret.broker.links.ends import End
+from leveret.broker.links.local_end import LocalEnd, as_broker_error
+from leveret.broker.links.remote_end import RemoteEnd
+from leveret.broker.operations.link_rights import LinkRights
+from leveret.broker.sessions.output import Flusher
 from leveret.broker.state.node import Node
 from leveret.protocol.uris import Uri
 
@@ -19,12 +24,12 @@ log = logging.getLogger("leveret.links")
 
 
 class Runner:
-    """`may_send` says whether this node still leads its cluster."""
+    """Runs their tasks, and opens their ends."""
 
-    def __init__(self, node: Node, may_send: Callable[[], bool]) -> None:
+    def __init__(self, node: Node, flusher: Flusher) -> None:
         self.node = node
         self.tasks: set[asyncio.Task[None]] = set()
-        self._may_send = may_send
+        self._flusher = flusher
         self._clients: WeakSet[Client] = WeakSet()
         self._slots: WeakValueDictionary[tuple[str, int], asyncio.Semaphore] = WeakValueDictionary()
 
@@ -50,21 +55,30 @@ class Runner:
         task.add_done_callback(forget)
         return task
 
-    async def reach(self, uri: Uri, maker: str | None, name: str) -> End:
+    async def reach(
+        self, uri: Uri, rights: LinkRights, name: str, on_unroutable: Callable[[Message, int], None]
+    ) -> End:
         """Raises BrokerError."""
+        node = self.node
         if not uri.host:
-            return LocalEnd(self.node, uri, maker)
-        client = Client(uri, self.node.turns, self._may_send, self.node.settings.max_message_size)
+            return LocalEnd(node, uri, rights)
+        client = Client(uri, name, node.context, self._flusher)
+
+        def check_login() -> None:
+            is_this_broker = client.connection.told("cluster_id") == node.cluster_id
+            with as_broker_error():
+                rights.check_login(uri, client.peer_host(), is_this_broker)
+
         self._clients.add(client)
         try:
             async with self._slots.setdefault(
                 (uri.host, uri.port), asyncio.Semaphore(_DIALLED_TOGETHER)
             ):
-                await client.open(name)
+                await client.open(check_login)
         except BaseException:
             client.abort()
             raise
-        return RemoteEnd(client)
+        return RemoteEnd(client, check_login, lambda: bool(node.alarms.raised), on_unroutable)
 
     def release(self) -> None:
         for task in self.tasks:

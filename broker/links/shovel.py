@@ -1,24 +1,24 @@
 """A shovel: a link from a queue or an exchange to another, which may end by itself."""
 
 import asyncio
-from functools import partial
 
 from leveret.broker.client.errors import BrokerError
 from leveret.broker.client.streams import STREAM_OFFSET
 from leveret.broker.core.clock import SECOND
-from leveret.broker.links.destinations import LocalDestination
-from leveret.broker.links.ends import Declared, End, LocalEnd
+from leveret.broker.core.timers import Timer
+from leveret.broker.links.ends import End, QueueState
 from leveret.broker.links.link import Link, Side, fitted
+from leveret.broker.links.own_queue import OwnQueue
 from leveret.broker.links.pump import Destination, Source
 from leveret.broker.links.rewriting import ShovelRewriter
 from leveret.broker.links.runner import Runner, log
 from leveret.broker.operations.audit import counted
-from leveret.broker.queues.arguments import STREAM
-from leveret.broker.queues.queue import Queue
+from leveret.broker.operations.link_rights import LinkRights
 from leveret.broker.state.parameter_keys import ON_CONFIRM
 from leveret.broker.state.records import ParameterRecord
-from leveret.broker.state.shovels import PURPOSE, QUEUE_LENGTH, SHOVEL, ShovelEnd, read_shovel
+from leveret.broker.state.shovels import QUEUE_LENGTH, SHOVEL, ShovelEnd, read_shovel
 from leveret.broker.state.vhost import VirtualHost
+from leveret.protocol.errors import Code
 from leveret.protocol.tables import (
     Table,
     as_text,
@@ -30,6 +30,7 @@ from leveret.protocol.tables import (
 from leveret.storage.records import NEVER
 
 _RETRY_SECONDS = 5  # For refusals, if it is not to reconnect.
+_NEXT = text_field("next")
 
 
 class Shovel(Link):
@@ -38,117 +39,110 @@ class Shovel(Link):
 
     def __init__(self, runner: Runner, vhost: VirtualHost, record: ParameterRecord) -> None:
         self.record = record
-        self.settings = terms = read_shovel(record.value)
-        to = terms.destination
+        self.settings = settings = read_shovel(record.value)
+        to, rights = settings.destination, LinkRights(runner.node, record.user)
         address = (to.exchange, to.key) if to.queue is None else ("", to.queue)
-        clock = vhost.context.clock if terms.timestamp_header else None
-        self._rewriter = ShovelRewriter(*address, terms.properties, clock)
+        clock = vhost.context.clock if settings.timestamp_header else None
+        self._rewriter = ShovelRewriter(*address, settings.properties, clock)
         super().__init__(
             runner,
             vhost,
             f"Shovel {record.name}",
             record.user,
-            (Side("source", terms.source.uris), Side("destination", to.uris)),
+            (Side("source", settings.source.uris, rights), Side("destination", to.uris, rights)),
             self._rewriter,
-            terms.prefetch,
-            terms.reconnect_delay or _RETRY_SECONDS,
+            settings.prefetch,
+            settings.reconnect_delay or _RETRY_SECONDS,
         )
-        self.reconnects = terms.reconnect_delay > 0
-        # The queue through which it reads an exchange of this broker.
-        self.private_queue = fitted(f"shovel: {record.name} ({vhost.name})")
+        self.reconnects = settings.reconnect_delay > 0
+        self.reads_exchange = settings.source.queue is None
+        self.own_queue = OwnQueue(runner.node, record, settings.source)
         self._has_begun = False
         self._began_at = record.began_at
-        self._counted = terms.delete_after != QUEUE_LENGTH
-        if isinstance(terms.delete_after, int):
-            self.pump.remaining = terms.delete_after
-
-    def take_up(self) -> None:
-        """After a restart, the count and the offset go on from where its predecessor was."""
-        now = self.vhost.parameters.get((SHOVEL, self.record.name))
-        if now is not None and now.value is self.record.value and not self._has_begun:
-            self.record = now
-            self.pump.bookmark.move_to(now.offset)
-            self._began_at = now.began_at
-            if now.remaining is not None:
-                self.pump.remaining = min(self.pump.remaining, now.remaining)
-        self._has_begun = True
+        self._ends_at: int | None = None
+        self._timer = Timer(self.context.timers, self.pump.note_change)
+        self._counted = settings.delete_after != QUEUE_LENGTH
+        if isinstance(settings.delete_after, int):
+            self.pump.remaining = settings.delete_after
 
     def labels(self) -> dict[str, str]:
         return {"type": SHOVEL, "name": self.record.name}
 
-    async def _queue_at(self, end: End, terms: ShovelEnd, name: str) -> Declared:
-        if terms.predeclared:
-            return await end.declare_queue(queue=name, passive=True)
-        return await end.ensure_queue(name, durable=True, arguments=terms.queue_arguments)
+    # Its source
+
+    async def _queue_at(self, end: End, at: ShovelEnd, name: str) -> QueueState:
+        other = self.destination.end if at is self.settings.source else self.source.end
+        is_one_vhost = other is not None and end.stop.cluster_id and other.stop.is_at(end.stop)
+        if is_one_vhost and self.settings.returns_to_its_queue():
+            raise BrokerError(f"it would move the messages of queue '{name}' to itself")
+        if at.predeclared:
+            return await end.find_queue(name)
+        return await end.ensure_queue(name, at.queue_arguments)
 
     async def open_source(self, end: End) -> Source:
-        terms = self.settings.source
-        if terms.queue is not None:
-            declared = await self._queue_at(end, terms, terms.queue)
+        settings, arguments = self.settings, self.settings.consumer_arguments
+        if settings.source.queue is None:
+            queue = await self.own_queue.open(end)
         else:
-            declared = await self._tap(end, terms)
-        arguments = self._consumer_arguments(end, declared.queue)
-        source = await end.source(self.pump, declared.queue, fitted(self.label), arguments)
+            queue = await self._queue_at(end, settings.source, settings.source.queue)
+            if STREAM_OFFSET in arguments or await end.is_stream(queue.name):
+                arguments = arguments | self._start_in_stream()
+        tag = settings.consumer_tag or fitted(self.label)
+        source = await end.source(self.pump, queue.name, tag, arguments)
         if not self._counted:
             # After a crash, a few more may have gone than the log knows of.
-            self.pump.remaining = min(self.pump.remaining, declared.ready)
+            self.pump.remaining = min(self.pump.remaining, queue.ready)
             self._counted = True
         self._write_trail()
         return source
 
-    def _consumer_arguments(self, end: End, queue: str) -> Table:
-        """In a stream it goes on where it has left off."""
-        arguments, bookmark = self.settings.consumer_arguments, self.pump.bookmark
-        is_local = isinstance(end, LocalEnd) and end.operations.vhost.queues[queue].kind == STREAM
-        if not is_local and STREAM_OFFSET not in arguments:
-            return arguments
-        start = as_text(arguments.get(STREAM_OFFSET))
-        if self.settings.delete_after == QUEUE_LENGTH and start != "first":
+    def _start_in_stream(self) -> Table:
+        """Where it has left off."""
+        bookmark = self.pump.bookmark
+        start = self.settings.consumer_arguments.get(STREAM_OFFSET, _NEXT)
+        if self.settings.delete_after == QUEUE_LENGTH and as_text(start) != "first":
             raise BrokerError(f"in a stream, {QUEUE_LENGTH} needs the {STREAM_OFFSET} 'first'")
         if (offset := bookmark.offset()) is not None:
             bookmark.move_to(offset)  # What the last source had not settled comes again.
-            return arguments | {STREAM_OFFSET: long_field(offset)}
-        if self._began_at is None:
+            start = long_field(offset)
+        elif self._began_at is None:
             self._began_at = self.context.clock.now // SECOND
-        elif start == "next":  # Another broker tells an offset only with a message.
-            return arguments | {STREAM_OFFSET: timestamp_field(self._began_at)}
-        return arguments
+        elif as_text(start) == "next":  # Another broker tells an offset only with a message.
+            start = timestamp_field(self._began_at)
+        return {STREAM_OFFSET: start}
 
-    async def _tap(self, end: End, terms: ShovelEnd) -> Declared:
-        """Here the queue is durable. At another broker it would be left to grow if we vanished."""
-        key = terms.key or ""
-        await end.ask("exchange.declare", exchange=terms.exchange, passive=True)
-        if not isinstance(end, LocalEnd):
-            declared = await end.declare_queue(exclusive=True)
-        else:
-            purpose = {PURPOSE: text_field(SHOVEL)}
-            declared = await end.ensure_queue(self.private_queue, durable=True, arguments=purpose)
-            vhost = end.operations.vhost
-            queue = vhost.queues[declared.queue]
-            if not _is_private(queue):
-                raise BrokerError(f"it needs the name of queue '{queue.name}' for its own")
-            # From before the shovel was changed.
-            wanted = terms.exchange, key
-            vhost.unbind([each for each in queue.inbound if (each.source.name, each.key) != wanted])
-        await end.ask("queue.bind", queue=declared.queue, exchange=terms.exchange, routing_key=key)
-        return declared
+    async def tend_source(self, end: End, is_routine: bool) -> None:
+        """What its queue has gathered still moves while the exchange is missing."""
+        notice = ""
+        try:
+            if is_routine:
+                await self.own_queue.bind(end)
+        except BrokerError as error:
+            if error.code != Code.NOT_FOUND:
+                raise
+            notice = self.source.says(error)
+        if notice != self.source.notice:
+            self.source.notice = notice
+            self.pump.note_change()
+
+    async def unbind_own_queue(self, end: End) -> str | None:
+        return await self.own_queue.unbind(end)
+
+    # Its destination
 
     async def open_destination(self, end: End) -> Destination:
-        terms = self.settings.destination
-        if terms.queue is not None:
-            await self._queue_at(end, terms, terms.queue)
-        elif terms.exchange:
-            await end.ask("exchange.declare", exchange=terms.exchange, passive=True)
+        to = self.settings.destination
+        if to.queue is not None:
+            await self._queue_at(end, to, to.queue)
+        elif to.exchange:
+            await end.find_exchange(to.exchange)
 
-        def on_unroutable() -> bool:
-            if terms.queue is not None:  # Opening the end again declares it again.
-                end.fail(BrokerError(f"queue '{terms.queue}' is gone"))
-            return True
+        def on_missing() -> None:
+            if to.queue is not None:  # Opening the end again declares it again.
+                end.fail(BrokerError(f"queue '{to.queue}' is gone"))
 
         confirms = self.settings.ack_mode == ON_CONFIRM
-        destination = await end.destination(self.pump, confirms, on_unroutable)
-        if isinstance(destination, LocalDestination):
-            destination.to_one_queue = terms.queue is not None
+        destination = await end.destination(self.pump, confirms, on_missing)
         self._write_trail()
         return destination
 
@@ -166,57 +160,69 @@ class Shovel(Link):
                 trail |= {f"{side}-{key}": name for key, name in end.named().items()}
             self._rewriter.trail = table_from_python(trail)
 
-    def changed(self) -> None:
-        super().changed()
-        remaining = None if self.pump.remaining == NEVER else self.pump.remaining
-        offset = self.pump.bookmark.offset()
-        record = self.record._replace(remaining=remaining, offset=offset, began_at=self._began_at)
-        if record == self.record or not (self._has_begun and self.is_current()):
-            return
-        if remaining != 0:
-            # In the batch that settles the messages, so that a crash makes it begin nothing anew.
-            self.record = self.vhost.parameters[SHOVEL, record.name] = record
-            self.runner.node.registry.catalog.put(self.record)
-        else:
-            self.vhost.delete_parameter(SHOVEL, record.name)
-            moved = counted(self.pump.forwarded)
-            log.info("%r in vhost %r is done, after %s", self.label, self.vhost.name, moved)
+    # How far it has come, in its parameter's record
+
+    def _stored(self) -> ParameterRecord | None:
+        return self.vhost.parameters.get((SHOVEL, self.record.name))
 
     def is_current(self) -> bool:
-        return self.vhost.parameters.get((SHOVEL, self.record.name)) is self.record
+        stored = self._stored()
+        return stored is not None and stored.value is self.record.value
 
-    def tapped_vhosts(self) -> set[str]:
-        """Those of this broker in which it may have its private queue."""
-        source = self.settings.source
-        return {uri.vhost for uri in source.uris if not uri.host and source.queue is None}
+    def take_up(self) -> None:
+        """After a restart, the count and the offset go on from where its predecessor was."""
+        stored = self._stored()
+        if stored is not None and self.is_current() and not self._has_begun:
+            self.pump.bookmark.move_to(stored.offset)
+            self._began_at, self._ends_at = stored.began_at, stored.ends_at
+            self.own_queue.bound = stored.bound
+            if stored.remaining is not None:
+                self.pump.remaining = min(self.pump.remaining, stored.remaining)
+            if self.settings.duration is not None:
+                now = -(-self.context.clock.now // SECOND)
+                self._ends_at = self._ends_at or now + self.settings.duration
+                self._timer.fire_by(self._ends_at * SECOND)
+                self.pump.note_change()
+        self._has_begun = True
+
+    def changed(self) -> None:
+        super().changed()
+        stored, offset = self._stored(), self.pump.bookmark.offset()
+        if stored is None or not self._has_begun:
+            return
+        if self.is_current():
+            remaining = None if self.pump.remaining == NEVER else self.pump.remaining
+            if remaining == 0 or self.context.clock.now >= (self._ends_at or NEVER) * SECOND:
+                self._finish()
+                return
+            record = stored._replace(
+                remaining=remaining,
+                offset=offset,
+                began_at=self._began_at,
+                ends_at=self._ends_at,
+                bound=self.own_queue.bound,
+            )
+        elif stored.began_at is not None and stored.began_at == self._began_at:
+            record = stored._replace(offset=offset)  # Its successor goes on in the same stream.
+        else:
+            return
+        if record != stored:
+            # In the batch that settles the messages, so that a crash makes it begin nothing anew.
+            self.vhost.parameters[SHOVEL, record.name] = record
+            self.runner.node.registry.catalog.put(record)
+
+    # The end
+
+    def _finish(self) -> None:
+        self.vhost.delete_parameter(SHOVEL, self.record.name)
+        moved = counted(self.pump.forwarded)
+        log.info("%r in vhost %r is done, after %s", self.label, self.vhost.name, moved)
 
     def retire(self, seconds: float, successor: "Shovel | None") -> asyncio.Task[None]:
-        """Its private queue takes nothing more, and goes unless messages are left in it."""
-        stopped = self.stop(seconds, False)
-        if successor is None:
-            self._announce("removed")
-        for name in self.tapped_vhosts() - (successor.tapped_vhosts() if successor else set()):
-            vhost = self.runner.node.vhosts.get(name)
-            queue = vhost and vhost.queues.get(self.private_queue)
-            if vhost and queue and _is_private(queue):
-                vhost.unbind(list(queue.inbound))
-                if queue.total():
-                    stopped.add_done_callback(partial(self._leave_later, vhost, queue))
-                else:
-                    vhost.delete_queue(queue)
-        return stopped
-
-    def _leave_later(self, vhost: VirtualHost, queue: Queue, _: object) -> None:
-        self.context.turns.soon(partial(self._leave, vhost, queue))
-
-    def _leave(self, vhost: VirtualHost, queue: Queue) -> None:
-        if queue.deleted or queue.inbound or queue.consumers.all or self.context.stopping:
-            return  # A new shovel of this name may have taken it over.
-        if left := queue.total():
-            log.warning("%r has left %s in queue %r", self.label, counted(left), queue.name)
-        else:
-            vhost.delete_queue(queue)
-
-
-def _is_private(queue: Queue) -> bool:
-    return as_text(queue.arguments.get(PURPOSE)) == SHOVEL
+        self._timer.cancel()
+        goes_on = successor is not None and successor.reads_exchange
+        if successor is not None and goes_on and self.reads_exchange:
+            successor.replace(self)
+        if self.reads_exchange:
+            self.own_queue.unbind_here(successor.own_queue.vhosts_here() if successor else set())
+        return self.stop(seconds, successor is None, not goes_on)

@@ -12,6 +12,7 @@ from leveret.broker.routing.matchers import DirectMatcher, FanoutMatcher, Matche
 from leveret.broker.routing.resources import Binding, Resource, Sink
 from leveret.broker.routing.topic import TopicMatcher
 from leveret.protocol.errors import precondition_failed
+from leveret.protocol.strings import address_key
 from leveret.protocol.tables import Table, as_text
 
 DELAYED: Final = "x-delayed-message"
@@ -31,6 +32,11 @@ EXCHANGE_TYPES: Final = (
 def check_type(kind: str) -> None:
     if kind not in EXCHANGE_TYPES:
         raise precondition_failed(f"{'unknown' if kind else 'invalid'} exchange type '{kind}'")
+
+
+def is_passing_name(queue: str) -> bool:
+    """Whether the broker made the name up, as for replies, so that nobody can declare it again."""
+    return queue.startswith("amq.")
 
 
 def _routing_type(kind: str, arguments: Table) -> str:
@@ -93,9 +99,9 @@ class Exchange(Resource):
         self.publish_in = 0
         self.publish_out = 0
 
-    def has_bindings(self) -> bool:
-        """Whether any message could get anywhere. The default exchange reaches every queue."""
-        return bool(self.bindings) or not self.name
+    def rules_out(self, address: bytes) -> bool:
+        """Of a message with no route: whether that is its own fault, and not a missing queue's."""
+        return bool(self.bindings) if self.name else is_passing_name(address_key(address))
 
     def bind(self, binding: Binding) -> bool:
         """Returns whether the binding is new."""

@@ -10,7 +10,16 @@ from leveret.broker.routing.matchers import FanoutMatcher, Matcher
 from leveret.broker.routing.resources import Binding
 from leveret.protocol.errors import precondition_failed
 from leveret.protocol.properties import get_headers
-from leveret.protocol.tables import Field, Table, as_array, as_int, as_table, as_text, text_field
+from leveret.protocol.tables import (
+    Field,
+    Table,
+    as_array,
+    as_int,
+    as_table,
+    as_text,
+    table_field,
+    text_field,
+)
 
 FEDERATION_UPSTREAM: Final = "x-federation-upstream"
 RECEIVED_FROM: Final = "x-received-from"
@@ -29,6 +38,9 @@ class Stop:
         named = {"cluster-name": self.cluster_name, "cluster-id": self.cluster_id}
         texts = {key: text for key, text in named.items() if text} | {"vhost": self.vhost}
         return {key: text_field(text) for key, text in texts.items()}
+
+    def is_at(self, other: "Stop") -> bool:
+        return self.is_among([table_field(other.fields())])
 
     def is_among(self, trail: list[Field]) -> bool:
         for item in trail:

@@ -155,7 +155,7 @@ class Service:
         self.sessions = Sessions(node, Flusher(node.turns, poller, self.may_deliver))
         self.sessions.suspended = "the broker is starting"
         self._running.callback(self.sessions.release)
-        self.links = Links(node, self.may_deliver)
+        self.links = Links(node, self.sessions.flusher)
         self._running.callback(self.links.release)
         if self.settings.tls_listeners:
             from leveret.broker.runtime.tls import certificate_name

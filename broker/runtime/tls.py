@@ -5,9 +5,8 @@ import logging
 import socket
 import ssl
 from collections.abc import Callable
-from typing import Any
 
-from leveret.broker.access.subjects import distinguished_name
+from leveret.broker.access.subjects import chain_depth, distinguished_name
 from leveret.broker.core.settings import Settings, Tls
 from leveret.broker.runtime.listeners import ListenError
 
@@ -55,15 +54,12 @@ def _limit_depth(context: ssl.SSLContext, depth: int) -> None:
     counted: set[bytes] = set()  # A resumed session has only the certificate, and no chain.
 
     class DepthLimited(ssl.SSLObject):
-        _sslobj: Any  # Has the chain in every Python; the public method came with 3.13.
-
         def do_handshake(self) -> None:
             super().do_handshake()
             certificate = self.getpeercert(binary_form=True)
             if not certificate or (self.session_reused and certificate in counted):
                 return
-            chain = self._sslobj.get_verified_chain()
-            if not chain or len(chain) - 2 > depth:
+            if (found := chain_depth(self)) is None or found > depth:
                 raise ssl.SSLError(0, f"the client's certificate chain is deeper than {depth}")
             counted.add(certificate)
 

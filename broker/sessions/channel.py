@@ -115,7 +115,9 @@ class Channel(Encoder):
     def _send(self, message: Message, route: Route, mandatory: bool) -> int:
         outcome = self.publisher.send(message, route, mandatory)
         if outcome & UNROUTED and mandatory and not self.closing:
-            self.write_return(message, route.exchange.has_bindings())
+            is_ruled_out = route.exchange.rules_out(message.address)
+            self._is_refusing = not is_ruled_out  # A link sends such a message again.
+            self.write_return(message, is_ruled_out)
             self.output.wrote()
         return outcome
 

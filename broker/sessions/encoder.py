@@ -24,8 +24,8 @@ class Encoder:
     def write_confirm(self, tag: int, accepted: bool, multiple: bool) -> None: ...
 
     @abstractmethod
-    def write_return(self, message: Message, has_bindings: bool) -> None:
-        """A mandatory message had no route, though its exchange may have bindings for others."""
+    def write_return(self, message: Message, is_ruled_out: bool) -> None:
+        """A mandatory message had no route. See `Exchange.rules_out`."""
 
     @abstractmethod
     def write_cancel(self, consumer: str) -> None:

@@ -53,8 +53,7 @@ class ShovelSettings:
     def returns_to_its_queue(self) -> bool:
         """Whether each message would go round for ever, if both ends were one vhost."""
         queue, to = self.source.queue, self.destination
-        ways_back = ((queue, None, None), (None, "", queue), (None, None, None))
-        return queue is not None and (to.queue, to.exchange, to.key) in ways_back
+        return queue is not None and queue == (to.key if to.exchange == "" else to.queue)
 
 
 def read_shovel(value: object) -> ShovelSettings:

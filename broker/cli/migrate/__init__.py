@@ -13,8 +13,12 @@ from leveret.broker.cli.migrate.brokers import Broker
 from leveret.broker.cli.migrate.migration import Migration, Wishes
 from leveret.broker.cli.terminal import printable
 from leveret.broker.core.clock import Clock
+from leveret.broker.core.context import Context, Shared
+from leveret.broker.core.settings import Settings
 from leveret.broker.core.turns import Turns
 from leveret.protocol.uris import Uri, parse_uri
+from leveret.storage.memory_disk import MemoryDisk
+from leveret.storage.store import Store
 
 _API_SECONDS = 600  # A large import takes RabbitMQ minutes.
 
@@ -92,10 +96,15 @@ def migrate(
 
     async def run() -> int:
         turns = Turns(asyncio.get_running_loop(), Clock())
-        source = Broker("source", from_http, from_amqp, turns)
-        target = Broker("target", to_http, to_amqp, turns)
+        store = Store(turns, MemoryDisk(), lambda _: None, Settings.segment_bytes, None)
+        context = Context(Shared(Settings(max_message_size=1 << 31), turns, store))
+        source = Broker("source", from_http, from_amqp, context)
+        target = Broker("target", to_http, to_amqp, context)
         wishes = Wishes(vhosts, follow, rescan, drop_user_id, go_ahead)
-        return await Migration(source, target, wishes).run()
+        try:
+            return await Migration(source, target, wishes).run()
+        finally:
+            store.release()
 
     try:
         return asyncio.run(run())

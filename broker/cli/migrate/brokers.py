@@ -7,9 +7,10 @@ from typing import Any
 from leveret.broker.cli.ctl.api import Api
 from leveret.broker.cli.ctl.failure import UNAVAILABLE, Failure
 from leveret.broker.client.channel import Channel
-from leveret.broker.client.client import Client, call
+from leveret.broker.client.client import Client
 from leveret.broker.client.errors import BrokerError
-from leveret.broker.core.turns import Turns
+from leveret.broker.core.context import Context
+from leveret.broker.sessions.output import Flusher, Watcher
 from leveret.broker.state.node import CLUSTER_ID
 from leveret.protocol.tables import as_bool, as_table
 from leveret.protocol.uris import Uri
@@ -28,7 +29,7 @@ _QUEUE_COLUMNS = (
 class Broker:
     """`role` is `source` or `target`."""
 
-    def __init__(self, role: str, api: Api, uri: Uri, turns: Turns) -> None:
+    def __init__(self, role: str, api: Api, uri: Uri, context: Context) -> None:
         self.role = role
         self.api = api
         self.uri = uri
@@ -37,8 +38,10 @@ class Broker:
         self.cluster_id: object = None
         self.blocked = ""  # Why it takes no publishes, if so.
         self.publishes_into_queues = False
-        self._turns = turns
+        self._context = context
+        self._flusher = Flusher(context.turns, Watcher(), lambda: True)
         self._clients: dict[str, list[Client]] = {}  # By vhost.
+        self._owners: dict[Channel, Client] = {}
         self._askers: dict[str, Channel] = {}
         self._dialling = asyncio.Lock()
         self._asking = asyncio.Lock()
@@ -69,35 +72,48 @@ class Broker:
         return listed
 
     async def channel(self, vhost: str) -> Channel:
+        client = await self._client(vhost)
+        channel = await client.channel()
+        self._owners[channel] = client
+        return channel
+
+    async def _client(self, vhost: str) -> Client:
         async with self._dialling:
             clients = self._clients[vhost] = [
-                client for client in self._clients.get(vhost, []) if client.failure is None
+                client
+                for client in self._clients.get(vhost, [])
+                if client.connection.failure is None
             ]
             for client in clients:
-                if len(client.dialled.channels) < min(_CHANNELS, client.channel_max):
-                    return await client.channel()
-            client = Client(replace(self.uri, vhost=vhost), self._turns)
+                if len(client.connection.channels) < min(_CHANNELS, client.connection.channel_max):
+                    return client
+            client = Client(
+                replace(self.uri, vhost=vhost), "leveret migrate", self._context, self._flusher
+            )
             try:
-                await client.open("leveret migrate")
+                await client.open()
                 self._check_identity(client)
             except BaseException:
                 client.abort()
                 raise
-            client.on_blocked = self._set_blocked
+            client.on_change = lambda: self._set_blocked(client.connection.blocked)
             clients.append(client)
-            return await client.channel()
+            return client
+
+    def owner(self, channel: Channel) -> Client:
+        return self._owners[channel]
 
     def _set_blocked(self, reason: str) -> None:
         self.blocked = reason
 
     def _check_identity(self, client: Client) -> None:
         """With the AMQP URLs swapped, messages would go the wrong way."""
-        pairs = [(client.told("cluster_name"), self.overview.get("cluster_name"))]
-        if client.told("product") == "Leveret" or self.product == "Leveret":
-            pairs = [(client.told("cluster_id"), self.cluster_id)]
+        pairs = [(client.connection.told("cluster_name"), self.overview.get("cluster_name"))]
+        if client.connection.told("product") == "Leveret" or self.product == "Leveret":
+            pairs = [(client.connection.told("cluster_id"), self.cluster_id)]
         if any(told != known for told, known in pairs):
             raise Failure(UNAVAILABLE, f"the {self.role}'s two URLs lead to different brokers")
-        capabilities = as_table(client.properties.get("capabilities")) or {}
+        capabilities = as_table(client.connection.properties.get("capabilities")) or {}
         self.publishes_into_queues = as_bool(capabilities.get("publish_into_queue")) is True
 
     async def counts(self, vhost: str, queue: str) -> tuple[int, int]:
@@ -106,7 +122,9 @@ class Broker:
             channel = self._askers.get(vhost)
             if channel is None or channel.failure is not None:
                 channel = self._askers[vhost] = await self.channel(vhost)
-            reply = await call(channel, "queue.declare", queue=queue, passive=True)
+            reply = await self.owner(channel).call(
+                channel, "queue.declare", queue=queue, passive=True
+            )
             return reply.message_count, reply.consumer_count
 
     async def close(self) -> None:

@@ -82,7 +82,8 @@ class Migration:
         """Before anything is changed. A vhost that is closed to one is named later."""
         for broker in (self._source, self._target):
             try:
-                (await broker.channel(broker.uri.vhost)).close(BrokerError("it was closed"))
+                channel = await broker.channel(broker.uri.vhost)
+                broker.owner(channel).close_channel(channel)
             except BrokerError as error:
                 if error.code != Code.NOT_ALLOWED:
                     raise Failure(USAGE, f"the {broker.role} at {broker.uri}: {error}") from None

@@ -15,11 +15,12 @@ from typing import NamedTuple
 from leveret.broker.cli.migrate.brokers import Broker, Object, blaming
 from leveret.broker.cli.migrate.plan import OWN_PREFIX
 from leveret.broker.client.channel import Channel, Delivery
-from leveret.broker.client.client import call
+from leveret.broker.client.client import Client
 from leveret.broker.client.errors import BrokerError
 from leveret.broker.client.receipts import NACKED, TAKEN, Receipts
 from leveret.protocol.errors import Code
 from leveret.protocol.extensions import PUBLISH_INTO
+from leveret.protocol.methods import encode_method
 from leveret.protocol.properties import USER_ID, with_property
 from leveret.protocol.strings import make_address, short_string, short_string_at
 from leveret.protocol.tables import Table, from_python
@@ -132,7 +133,7 @@ class Carrier:
 
     async def _call(self, channel: Channel, name: str, /, **fields: object) -> None:
         try:
-            await call(channel, name, **fields)
+            await self._owner(channel).call(channel, name, **fields)
         except BrokerError as error:
             raise self.failure or error from None
 
@@ -193,8 +194,9 @@ class Carrier:
                 break
             held = self._waiting.popleft()
             self._flight[self._out.publish(held.address, held.header, held.body, True)] = held
+            self._owner(self._out).dialled.output.wrote()
 
-    def _answered(self, number: int, outcome: int) -> None:
+    def _answered(self, number: int, outcome: int, returned: bytes) -> None:
         held = self._flight.pop(number)
         if outcome == TAKEN:
             self.arrived(held.tag)
@@ -207,10 +209,20 @@ class Carrier:
         self.changed.set()
 
     def arrived(self, tag: int) -> None:
-        self._in.ack(tag)
+        self.ack(tag)
         self.task.moved += 1
 
+    def ack(self, tag: int) -> None:
+        self._in.ack(tag)
+        output = self._owner(self._in).dialled.output
+        output.write_later(self._in.write_acks)
+
+    def _owner(self, channel: Channel) -> Client:
+        return (self._target if channel is self._out else self._source).owner(channel)
+
     def try_again(self) -> None:
+        if self.is_refused:
+            self._out.request(encode_method("confirm.select"), None)
         self.is_refused = False
         self._send()
 
@@ -239,7 +251,9 @@ class Carrier:
                 if channel is not self._out:
                     # Its reply shows that the broker has taken in the acknowledgements.
                     channel.write_acks()
-                    await call(channel, "basic.qos", prefetch_count=1)
+                    await self._owner(channel).call(channel, "basic.qos", prefetch_count=1)
                 elif self._helper and not self._flight:
-                    await call(channel, "exchange.delete", exchange=self.task.own_name)
-            channel.close(BrokerError("it was closed"))
+                    await self._owner(channel).call(
+                        channel, "exchange.delete", exchange=self.task.own_name
+                    )
+            self._owner(channel).close_channel(channel)

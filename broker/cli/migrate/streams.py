@@ -79,7 +79,7 @@ class StreamCarrier(Carrier):
             raise _replaced()
 
     def _delivered(self, delivery: Delivery) -> None:
-        offset = offset_in(delivery.header)
+        offset = offset_in(delivery.header) or 0
         copied = _Copied(offset, hashlib.sha256(delivery.body).hexdigest()[:16])
         awaited, self._awaited = self._awaited, None
         # A later offset than the noted one means that retention has removed that message.
@@ -87,7 +87,7 @@ class StreamCarrier(Carrier):
             self._under_way[delivery.tag] = copied
             super()._delivered(delivery)
         elif copied == awaited:
-            self._in.ack(delivery.tag)
+            self.ack(delivery.tag)
         else:
             self._fail(_replaced())
 

@@ -31,7 +31,8 @@ def _link_row(call: Call, link: Link) -> Row:
         "user": link.maker,
         "forwarded": pump.forwarded,
         "refusals": pump.refusals,
-        "pending": link.pending(),
+        "unroutable": pump.unroutable,
+        "pending": pump.held(),
     }
 
 
@@ -44,19 +45,18 @@ def _shovel_row(call: Call, shovel: Shovel) -> Row:
         "state": shovel.status,
         "blocked_status": BLOCKED if shovel.state == BLOCKED else "running",
         "remaining": "unlimited" if endless else pump.remaining,
-        "remaining_unacked": "unlimited" if endless else pump.remaining - pump.flight.count,
+        "remaining_unacked": "unlimited" if endless else pump.remaining - pump.in_flight(),
         **({"reason": shovel.reason} if shovel.reason else {}),
     }
-    terms = shovel.settings
     for prefix, side, end in (
-        ("src", shovel.source, terms.source),
-        ("dest", shovel.destination, terms.destination),
+        ("src", shovel.source, shovel.settings.source),
+        ("dest", shovel.destination, shovel.settings.destination),
     ):
         named = {"uri": str(side.uri), "protocol": end.protocol, **end.named()}
         if not side.uri.host:
             named["vhost"] = side.uri.vhost
-            if side is shovel.source and end.queue is None:
-                named["own-queue"] = shovel.private_queue
+        if side is shovel.source and end.queue is None:
+            named["own-queue"] = shovel.own_queue.name_at(side.uri)
         row |= {f"{prefix}_{key.replace('-', '_')}": value for key, value in named.items()}
     return row
 

@@ -14,7 +14,11 @@ _MEASURES: dict[str, tuple[str, Callable[[Link], float]]] = {
     "stuck": ("1 if the link is down or blocked", lambda link: link.is_stuck),
     "messages_forwarded_total": ("Messages that have arrived", lambda link: link.pump.forwarded),
     "refusals_total": ("Tries that the destination refused", lambda link: link.pump.refusals),
-    "messages_pending": ("Messages taken from the source and not yet confirmed", Link.pending),
+    "messages_unroutable_total": (
+        "Messages that fit no binding",
+        lambda link: link.pump.unroutable,
+    ),
+    "messages_pending": ("Messages taken and not yet confirmed", lambda link: link.pump.held()),
 }
 
 
