@@ -232,7 +232,7 @@ def _dying_into(queue):
 _OTHER = {"user": "other", "vhost": "shop", "write": ".*", "read": ".*"}
 _POLICY = {"pattern": "^none$", "definition": {"max-length": 1}}
 # These never run, so that they add no queue and move nothing.
-_SHOVEL = {"src-uri": "amqp:///none", "src-queue": "q", "dest-uri": "amqp:///none"}
+_SHOVEL = {"src-uri": "amqp:///none", "src-queue": "q", "dest-uri": "amqp:///other"}
 _UPSTREAM = {"uri": "amqp:///none"}
 _FEDERATING = {"pattern": "^amq.match$", "definition": {"federation-upstream": "u"}}
 _SCENE = {
