@@ -197,6 +197,8 @@ def _contents(lane: int | None, owners: dict[int, str]) -> tuple[str, str]:
     owner, use = split_lane_number(lane)
     if lane == HANDOVER_LANE:
         return "note", "that messages had died, which are back in their queue"
+    if lane == numbers.RUN_OFFSETS_LANE:
+        return "note", "of where a stream's offsets stood, which the next start works out again"
     if not owner:
         return "definition", "(of queues, exchanges, bindings, vhosts, users or policies)"
     whose = f"of {owners.get(owner, 'an undefined queue or exchange')}"

@@ -19,6 +19,7 @@ CATALOG_LANE: Final = 0
 HANDOVER_LANE: Final = 1
 EVICTED_LANE: Final = 2
 COMMIT_LANE: Final = 3
+RUN_OFFSETS_LANE: Final = 4
 
 
 def lane_number(owner: int, use: int) -> int:

@@ -5,7 +5,7 @@ from itertools import chain
 from typing import final
 
 from leveret.broker.lanes.lane import Lane
-from leveret.broker.lanes.numbers import split_lane_number
+from leveret.broker.lanes.numbers import RUN_OFFSETS_LANE, split_lane_number
 from leveret.broker.lanes.stretch import Stretch
 from leveret.storage.records import NEVER, Record
 from leveret.storage.runs import Run, slots_in
@@ -22,6 +22,16 @@ class Recovered:
         for lane in self._lanes:
             owner, use = split_lane_number(lane)
             self._uses.setdefault(owner, []).append(use)
+        # By the base of a stream's run: the offset of its slot 0, and where the log notes that.
+        self._run_offsets: dict[int, tuple[int, int]] = {}
+        for record in self.records(RUN_OFFSETS_LANE):
+            base = int.from_bytes(record.envelope[:8], "big")
+            if base in self._run_offsets:  # A repair can bring an older note back.
+                store.settle(self._run_offsets[base][1], 1, 0)
+            self._run_offsets[base] = (
+                int.from_bytes(record.envelope[8:], "big", signed=True),
+                record.position,
+            )
 
     def last_owner(self) -> int:
         return max([0, *self._uses])
@@ -60,6 +70,10 @@ class Recovered:
         self._claimed[base] = claimed | slots, claimed_size + size
         return _stretch(run, slots, size)
 
+    def claim_run_offset(self, base: int) -> tuple[int, int] | None:
+        """The offset that is noted for slot 0 of a stream's run, and the note's position."""
+        return self._run_offsets.pop(base, None)
+
     def _rest_of(self, run: Run) -> Stretch:
         claimed, claimed_size = self._claimed.get(run.base, (0, 0))
         return _stretch(run, run.live_slots() & ~claimed, run.live_bytes - claimed_size)
@@ -72,6 +86,8 @@ class Recovered:
         for runs in self._lanes.values():
             for run in runs:
                 self._rest_of(run).settle(self._store)
+        for _, position in self._run_offsets.values():
+            self._store.settle(position, 1, 0)
 
 
 def _stretch(run: Run, slots: int, size: int) -> Stretch:

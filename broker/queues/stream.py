@@ -99,14 +99,15 @@ class Stream(Queue):
             self.activate(context)
         self.traffic.publish += 1
         entry = lane.new_entry(message, position, True)
-        if not self._unsynced or self._unsynced[-1][0] != context.store.batch:
-            self._durable_end()
-            self._unsynced.append((context.store.batch, entry.order))
         if self._readers:
             self._tail.add(entry.copy())
             if self._tail.resident > context.memory.budget >> 3:
                 self._tail.drop_before(entry.order - (len(self._tail.entries) >> 1))
         lane.push(entry, True)
+        if not self._unsynced or self._unsynced[-1][0] != context.store.batch:
+            self._durable_end()
+            self._unsynced.append((context.store.batch, entry.order))
+            self._offsets.note_runs()
         if self._at_end or self.depth.size > self.rules.max_bytes:
             self._await_sync()
         if self.depth.count == 1 and self.rules.ttl != NEVER:

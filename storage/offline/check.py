@@ -24,6 +24,8 @@ class Findings:
     damage: list[DamageError] = field(default_factory=list)
     surveys: dict[int, Survey] = field(default_factory=dict)  # By segment number.
     live: Slots = field(default_factory=dict)  # Persistent, unsettled and intact.
+    # How many slots each of those runs is known to have used, lost ones included.
+    used: dict[int, int] = field(default_factory=dict)
     # How many unsettled records cannot be read, by lane, or under None where that is not known.
     lost: Counter[int | None] = field(default_factory=Counter)
     # Whether records may be lost of which no trace is left to count.
@@ -86,6 +88,7 @@ def check(disk: Disk, progress: Progress = lambda done, total: None) -> Findings
         slots &= ~(settled.get(base, 0) | survey.transient.get(base, 0))
         if intact := slots & survey.intact.get(base, 0):
             findings.live[base] = intact
+            findings.used[base] = slots.bit_length()
         if lost := (slots ^ intact).bit_count():
             findings.lost[findings.lane(base)] += lost
             if home is None:

@@ -53,7 +53,9 @@ def repair(
     live = _live_by_file(findings)
     following = findings.last_segment + 1
     next_batch = max([1, *(survey.next_batch for survey in findings.surveys.values())])
-    write_checkpoint(disk, following, snapshot([_segment(*each) for each in live.items()]))
+    write_checkpoint(
+        disk, following, snapshot([_segment(*each, findings.used) for each in live.items()])
+    )
     SegmentWriter.create(disk, following, next_batch).file.close()
 
     for done, survey in enumerate(rewritten, len(rewritten) + 1):
@@ -114,12 +116,12 @@ def _keep(disk: Disk, name: str, suffix: str) -> str:
     return name + suffix
 
 
-def _segment(number: int, live: Slots) -> Segment:
-    """As much of one as a checkpoint needs."""
+def _segment(number: int, live: Slots, used: dict[int, int]) -> Segment:
+    """As much of one as a checkpoint needs. Lost slots stay used, as if they had been settled."""
     segment = Segment(number)
     for base, slots in live.items():
         run = segment.runs[base] = Run(base, 0)
-        run.count = slots.bit_length()
+        run.count = used[base]
         run.live = slots.bit_count()
         settled = (1 << run.count) - 1 & ~slots
         run.settled = bytearray(settled.to_bytes((run.count + 7) // 8, "little"))
