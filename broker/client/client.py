@@ -6,7 +6,7 @@ from typing import Any, cast
 
 from leveret.broker.client import tls
 from leveret.broker.client.channel import Channel
-from leveret.broker.client.connection import Connection
+from leveret.broker.client.connection import HEARTBEAT_SECONDS, Connection
 from leveret.broker.client.dialled import Dialled
 from leveret.broker.client.errors import BrokerError
 from leveret.broker.core.context import Context
@@ -17,7 +17,6 @@ from leveret.protocol.uris import Uri
 from leveret.protocol.writer import HEARTBEAT_FRAME
 from leveret.storage.worker import Cancellable
 
-HEARTBEAT_SECONDS = 10
 _CONNECT_MS = 15_000
 _REPLY_SECONDS = 60
 _GOODBYE_SECONDS = 5

@@ -25,6 +25,7 @@ from leveret.protocol.uris import Uri
 from leveret.protocol.writer import FrameWriter
 
 FRAME_MAX: Final = 128 * 1024
+HEARTBEAT_SECONDS: Final = 10
 _CHANNEL_MAX: Final = 2047
 _CAPABILITIES: Final = (
     "authentication_failure_close",

@@ -12,7 +12,7 @@ from typing import Final, final
 from mypy_extensions import mypyc_attr
 
 from leveret.broker.client.channel import Channel
-from leveret.broker.client.connection import Connection
+from leveret.broker.client.connection import HEARTBEAT_SECONDS, Connection
 from leveret.broker.client.dialled import Dialled
 from leveret.broker.client.receipts import NACKED, TAKEN, UNMATCHED, Receipts
 from leveret.broker.core.clock import SECOND
@@ -131,7 +131,8 @@ class RemoteDestination(Destination):
             return
         if self._unsent != before:
             self._moved_at_age = age  # A large message is still crossing a slow network.
-        patience = max(_STALL_HEARTBEATS * (self._connection.heartbeat or 10) * SECOND, PATIENCE)
+        heartbeat = (self._connection.heartbeat or HEARTBEAT_SECONDS) * SECOND
+        patience = max(_STALL_HEARTBEATS * heartbeat, 2 * PATIENCE)
         if age - self._moved_at_age > patience << min(self._pump.stalls, _MOST_DOUBLINGS):
             self._pump.stalls += 1
             self._give_up(f"it has confirmed nothing for {age // SECOND} s")

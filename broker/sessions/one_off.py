@@ -2,17 +2,18 @@
 
 from leveret.broker.core.coroutines import called_back
 from leveret.broker.core.party import Party
-from leveret.broker.core.turns import Turns, Waiters
+from leveret.broker.core.turns import Turns
 from leveret.broker.lanes.entry import Entry
 from leveret.broker.queues.consumers import Consumer
 from leveret.broker.queues.work_queue import WorkQueue
+from leveret.broker.routing.router import CROWDED, Route
 from leveret.broker.sessions.deliveries import resolve
 from leveret.protocol.errors import AmqpError
 
 
-async def after_publish(turns: Turns, crowded: Waiters | None) -> None:
-    """Wait as long as a connection would not be read after this publish."""
-    if crowded is not None:
+async def after_publish(turns: Turns, route: Route, outcome: int) -> None:
+    """Wait as long as a connection would not be read after a publish with these flags."""
+    if outcome & CROWDED and (crowded := route.crowding()) is not None:
         await called_back(crowded.add)
     elif turns.is_busy():
         await called_back(turns.when_room)

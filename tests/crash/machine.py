@@ -19,8 +19,8 @@ EPOCH = 1_800_000_000
 class Machine:
     """One life of a broker process: the real `Service`, with no listener."""
 
-    def __init__(self, settings, disk, on_failure, now=0.0):
-        self.loop = loop = VirtualLoop(now)
+    def __init__(self, settings, disk, on_failure, now=0.0, loop=None):
+        self.loop = loop = loop or VirtualLoop(now)
         self._alive = True
         self.wall_offset = 0  # For setting the machine's clock.
         settings = dataclasses.replace(settings, listeners=[])

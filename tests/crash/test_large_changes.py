@@ -93,6 +93,25 @@ def test_a_large_commit_is_whole_or_absent_after_any_batch(machine, disk):
     assert [client.get("new").body for _ in range(MANY)] == [b"%d" % n for n in range(MANY)]
 
 
+def test_a_large_commit_keeps_its_routes_across_a_crash(machine, disk):
+    events = []
+    client, operator = machine.connect(events.append), machine.connect()
+    for name in ("even", "odd", "later"):
+        client.call("queue.declare", queue=name, durable=True)
+        client.call("queue.bind", queue=name, exchange="amq.direct", routing_key=name)
+    client.call("tx.select")
+    for number in range(MANY):
+        client.publish(("even", "odd")[number % 2], b"m", "amq.direct", delivery_mode=2)
+    client.call("basic.qos")
+    operator.call("queue.unbind", queue="even", exchange="amq.direct", routing_key="even")
+    operator.call("queue.bind", queue="later", exchange="amq.direct", routing_key="odd")
+    client.send("tx.commit")
+    restarts = after_each_sync(machine, disk, lambda: events[-1].name == "tx.commit-ok")
+    outcomes = [tuple(depths(node).values()) for node in restarts]
+    whole = (MANY // 2, MANY // 2, 0)
+    assert set(outcomes) == {(0, 0, 0), whole} and outcomes.count(whole) > 2
+
+
 @pytest.mark.parametrize("turns", [0, 2, 4, 8, 16])
 def test_a_large_commit_is_whole_or_absent_if_its_client_vanishes(machine, turns):
     client = open_transaction(machine, [], **{"x-max-length": MANY, "x-overflow": "reject-publish"})

@@ -45,6 +45,13 @@ def test_the_simulation_notices_a_move_that_clears_the_redelivered_flag(tmp_path
     assert "AssertionError: not flagged" in result.stdout, result.stdout
 
 
+def test_the_links_simulation_notices_a_streams_copy_that_is_delivered_too_soon(tmp_path):
+    fix = "links/local_source.py", "entry.durable or self._intake.reads_stream", "entry.durable"
+    simulation = "tests/crash/test_links.py", "-k", "across_crashes"
+    result = run_mutant(tmp_path, *fix, *simulation, LEVERET_SEEDS="500")
+    assert "AssertionError: not flagged" in result.stdout, result.stdout
+
+
 def test_the_model_s_balance_fails_if_a_drop_is_not_counted(tmp_path):
     fix = "queues/removals.py", "self._queue.losses.drop(reason)\n", "pass\n"
     result = run_mutant(tmp_path, *fix, "tests/model", "-k", "balance")

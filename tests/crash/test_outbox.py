@@ -446,3 +446,39 @@ def test_reasons_that_alternate_do_not_take_a_handover_each():
     broker.wait(30)
     assert broker.vhost.queues["dead"].depth.count == 1000
     broker.machine.__exit__()
+
+
+def test_a_letter_kept_for_three_full_queues_is_not_sent_on_again_as_they_go(broker):
+    broker.queue("q", CAREFUL | {"x-dead-letter-exchange": "amq.fanout"})
+    broker.queue("healthy", None, ("amq.fanout", ""))
+    for name in "abc":
+        broker.queue(name, FULL_AT_ONE, ("amq.fanout", ""))
+        broker.publish(name, b"fills it")
+    broker.publish("q", b"letter")
+    broker.reject("q")
+    for left, name in zip((2, 1, 0), "abc", strict=True):
+        broker.cut_power()
+        broker.client.call("queue.delete", queue=name)
+        broker.wait()
+        assert (broker.kept("q"), broker.dropped()) == (left, {"deleted": 2})
+    assert broker.take("healthy") == [b"letter"]
+
+
+@pytest.mark.parametrize("overflow", ["drop-head", "reject-publish-dlx", None])
+def test_at_least_once_keeps_a_letter_whatever_the_overflow_mode(broker, overflow):
+    arguments = CAREFUL | {"x-overflow": overflow}
+    broker.queue("q", {name: value for name, value in arguments.items() if value})
+    broker.publish("q", b"letter")
+    broker.reject("q")
+    broker.cut_power()
+    broker.queue("dead", None, ("amq.direct", "q"))
+    broker.wait()
+    assert (broker.take("dead"), broker.dropped()) == ([b"letter"], {})
+
+
+def test_a_move_into_a_stream_at_its_size_limit_goes_through(broker):
+    broker.queue("log", {"x-queue-type": "stream", "x-max-length-bytes": 10})
+    broker.queue("q")
+    broker.publish("log", b"0123456789")
+    broker.publish("q", b"moved")
+    assert broker.ask(moves.move, "q", "log") == moves.Outcome(1)

@@ -5,11 +5,14 @@ import selectors
 import socket
 import threading
 
+_BASIC_ACK = b"\x00\x3c\x00\x50"
+
 
 class Relay:
     def __init__(self, port):
         self.is_down = False  # It cuts all connections, and each new one.
         self.is_mute = False  # Nothing that the broker says gets through.
+        self.drops_confirms = False  # All else gets through, heartbeats too.
         self.accepted = 0
         self._target = ("127.0.0.1", port)
         self._listener = socket.create_server(("127.0.0.1", 0))
@@ -44,7 +47,9 @@ class Relay:
     def _pass_on(self, source, sink, from_broker):
         with contextlib.suppress(OSError):
             if data := source.recv(1 << 16):
-                if not (from_broker and self.is_mute):
+                # A confirm alone in a read is enough for a link that sends one message at first.
+                is_dropped = self.drops_confirms and data[7:11] == _BASIC_ACK
+                if not (from_broker and (self.is_mute or is_dropped)):
                     sink.sendall(data)
                 return
         self._close(source, sink)

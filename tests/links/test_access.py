@@ -4,10 +4,12 @@ import json
 import re
 from urllib.parse import quote
 
+import pika
 import pytest
 
 from tests.cli.conftest import leveret
 from tests.links.sites import Site, numbers
+from tests.support.amqp import Inbox
 from tests.support.api import Api
 from tests.support.certificates import Authority
 from tests.support.daemon import Daemon
@@ -66,6 +68,53 @@ def test_a_maker_can_name_neither_a_closed_vhost_nor_another_user(near, maker, s
         assert status == 400 and why in answer["reason"]
     near.shovel(near, near, src_uri=here.replace("//", f"//{maker.name}@"), src_queue="secret")
     near.await_shovel("terminated", f"refused for user '{maker.name}'")
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "localhost", "guest:guest@127.0.0.1"])
+def test_a_maker_may_not_dial_this_machine_as_guest(near, maker, host):
+    uri = f"amqp://{host}:{near.broker.port}/%2F"
+    shovel = {"src_uri": uri, "src_queue": "q", "dest_uri": near.seen_from(near)}
+    for component, value in (("shovel", shovel), ("federation-upstream", {"uri": uri})):
+        status, answer = maker.put_parameter(component, "s", **value)
+        assert (status, "only an administrator's link" in answer["reason"]) == (400, True)
+
+
+def test_nor_under_a_name_that_only_dialling_shows_to_be_this_machine(near, maker, site):
+    closed = site(near.broker)
+    closed.declare("in")
+    closed.fill("in", [b"x"])
+    maker.shovel(closed, near, src_uri=closed.uri().replace("127.0.0.1", "127.1"))
+    near.await_shovel("terminated", "only an administrator's link may log in as 'guest'")
+    assert (closed.ready("in"), near.ready("out")) == (1, 0)
+
+
+@pytest.mark.parametrize("is_dialled", [False, True])
+def test_a_policy_lends_its_maker_none_of_the_upstreams_rights(site, daemon, is_dialled):
+    near, closed = site(daemon), site(daemon)
+    name = near.add_user("tenant", tags="policymaker")
+    closed.declare("secret")
+    closed.fill("secret", [b"x"])
+    near.declare("secret")
+    uri = closed.uri().replace("guest:guest@", "") if is_dialled else closed.seen_from(near)
+    near.put_parameter("federation-upstream", "u", uri=uri, reconnect_delay=1)
+    Site(daemon, near.vhost, f"{name}:secret").set_policy("p", "^s", {"federation-upstream": "u"})
+    near.call("POST", "definitions", body=near.call("GET", "definitions"))
+    daemon.crash_and_restart()
+    near.reconnect()
+    inbox = Inbox(near.amqp, "secret")
+    assert name in near.await_links(status="error")[0]["error"]
+    closed.reconnect()
+    assert closed.ready("secret") == 1
+    near.set_policy("p", "^s", {"federation-upstream": "u"})
+    assert inbox.wait_for(1) == [b"x"]
+
+
+def test_an_administrators_shovel_moves_another_users_user_id(near, unique):
+    name = near.add_user(unique("signer"))
+    near.declare("in", "out")
+    near.channel(name).basic_publish("", "in", b"x", pika.BasicProperties(user_id=name))
+    near.shovel(near, near)
+    assert near.receive("out", 1)[0][1].user_id == name
 
 
 def test_an_export_and_import_keep_a_links_maker_and_leave_out_its_own_queue(near, maker):
@@ -130,6 +179,7 @@ def test_amqps_verifies_the_peer_unless_told_not_to(near, tmp_path):
         f"{trusting}&server_name_indication=other": "mismatch",
         f"cacertfile={tmp_path}/missing": "cannot use the TLS files",
         trusting: "",
+        f"{trusting}&depth=0&customize_hostname_check=https": "",
         "verify=verify_none": "",
         f"{trusting}&{signed}&auth_mechanism=external": "",
     }
@@ -142,7 +192,25 @@ def test_amqps_verifies_the_peer_unless_told_not_to(near, tmp_path):
             if not reason:
                 near.fill("in", [b"%d" % number])
                 near.await_shovel(forwarded=1)
-        wait_until(lambda: Api(secured).get("queues/V/out")["messages"] == 3)
+        wait_until(lambda: Api(secured).get("queues/V/out")["messages"] == 4)
+
+
+@pytest.mark.parametrize("depth", [0, 1])
+def test_a_uris_depth_limits_the_servers_chain(near, tmp_path, depth):
+    """The intermediate authority has no `keyUsage`, which Python 3.13 refuses by default."""
+    root = Authority(tmp_path)
+    middle = root.issue_through_an_intermediate("server", "IP:127.0.0.1")
+    config = f"""
+        listeners.ssl.default = 127.0.0.1:0
+        ssl_options.certfile = {middle.folder}/server.pem
+        ssl_options.keyfile = {middle.folder}/server.key
+    """
+    with Daemon(tmp_path / "broker", "--in-memory", config=config) as secured:
+        query = f"cacertfile={tmp_path}/ca.pem&depth={depth}"
+        near.shovel(
+            near, near, dest_uri=f"amqps://127.0.0.1:{secured.port_of('TLS (SSL)')}?{query}"
+        )
+        near.await_shovel(*([] if depth else ["terminated", "chain is deeper than 0"]))
 
 
 def test_a_queue_says_that_its_shovel_is_stuck_and_tells_a_monitor_why(near, unique):

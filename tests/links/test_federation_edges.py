@@ -27,7 +27,7 @@ def test_what_gathers_during_an_outage_a_change_and_a_restart_all_arrives(far, s
         near.reconnect()
         assert near.bodies("q", 10) == numbers(10)
         far.await_copies("kept", "added")
-        assert "keeps its queue's old terms" in broker.log
+        assert "keeps the arguments of queue" in broker.log
 
         [link] = near.links()
         ctl = ("ctl", "-q", "--data-dir", broker.data_dir)
@@ -36,7 +36,9 @@ def test_what_gathers_during_an_outage_a_change_and_a_restart_all_arrives(far, s
         assert leveret(*ctl, "restart_federation_link", link["id"]).lines == []
         leveret(*ctl, "restart_federation_link", "none").assert_fails(69, "not found")
         assert near.await_links()[0]["forwarded"] == 0
-        assert far.call("GET", "queues", far.vhost)[0]["arguments"]["x-message-ttl"] == 600_000
+        far.amqp.queue_delete(far.call("GET", "queues", far.vhost)[0]["name"])
+        [queue] = wait_until(lambda: far.call("GET", "queues", far.vhost))
+        assert queue["arguments"]["x-message-ttl"] == 600_000
 
 
 def test_messages_wait_for_a_first_binding_and_for_room(near, far):
@@ -90,7 +92,7 @@ def test_two_queues_that_federate_each_other_pass_nothing_to_and_fro(near, up):
         assert [hop["visit-count"] for hop in properties.headers["x-received-from"]] == [1]
 
 
-def test_a_link_has_the_rights_of_whoever_set_its_terms(near, site, unique):
+def test_a_link_has_the_rights_of_whoever_set_its_keys(near, site, unique):
     closed, name = site(near.broker), unique("maker")
     closed.declare("secret")
     closed.fill("secret", [b"x"])
@@ -101,14 +103,22 @@ def test_a_link_has_the_rights_of_whoever_set_its_terms(near, site, unique):
     members = {"value": [{"upstream": "u", "queue": "secret"}]}
     maker.call("PUT", "parameters", "federation-upstream-set", near.vhost, "s", body=members)
     maker.set_policy("p", "^q$", {"federation-upstream-set": "s"})
-    assert f"refused for user '{name}'" in near.await_links(status="error")[0]["error"]
+    assert f'user "{name}" may not connect' in near.await_links(status="error")[0]["error"]
 
     maker.call("DELETE", "policies", near.vhost, "p")
     near.call("DELETE", "parameters", "federation-upstream", near.vhost, "u")
-    maker.federate(closed, uri=closed.uri())
+    closed.add_user(login := unique("dialler"))
+    maker.federate(closed, uri=closed.uri(f"{login}:secret"))
     closed.await_copies("k")
     closed.fill("k", [b"x"], "x")
     assert "write access to exchange 'x'" in near.await_links(status="blocked")[0]["error"]
+
+
+def test_an_upstream_may_expire_after_zero_which_is_never(near, far):
+    near.subscribe("q", "k")
+    near.federate(far, expires=0)
+    near.await_links()
+    assert "x-expires" not in far.call("GET", "queues", far.vhost)[0]["arguments"]
 
 
 def test_a_policy_does_not_federate_a_stream(near, far):

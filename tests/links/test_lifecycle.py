@@ -80,12 +80,12 @@ def test_what_a_stuck_link_holds_stays_within_the_memory_budget(own, far):
     bodies = [body.rjust(150_000) for body in numbers(200)]
     far.fill("in", [*bodies, bytes(200_001)])
     own.shovel(far, own, dest_queue=None, dest_exchange="amq.fanout", src_prefetch_count=200)
-    own.await_shovel("blocked", pending=200)
+    own.await_shovel("blocked", pending=112)  # As many as reach 16 MiB.
     folder = own.broker.data_dir
-    wait_until(lambda: sum(each.stat().st_size for each in folder.glob("*.segment")) > 28_000_000)
+    wait_until(lambda: sum(each.stat().st_size for each in folder.glob("*.segment")) > 15_000_000)
     metric = partial(total, scrape(Api(own.broker), "/metrics/per-object"))
     link = {"name": "s", "type": "shovel", "vhost": own.vhost}
-    assert metric("leveret_link_messages_pending", **link) == 200
+    assert metric("leveret_link_messages_pending", **link) == 112
     assert metric("leveret_link_stuck", **link) == metric("leveret_links_stuck") == 1
     assert metric("rabbitmq_shovel_dynamic", status="running") == 1
     own.declare("out")
@@ -148,6 +148,19 @@ def test_an_embedded_broker_retries_by_its_clock_and_keeps_its_shovels(connect):
             assert broker.queues()["in"].consumers == 1
 
 
+def test_a_shovel_with_a_duration_deletes_itself_and_a_restart_gives_it_no_longer():
+    value = {"dest-queue": "out", "src-delete-after-duration": 600}
+    with Broker(management=True) as broker:
+        site = site_of(broker)
+        site.call("POST", "definitions", body=shovel_to("amqp://", **value))
+        site.await_shovel()
+        broker.clock.advance(400)
+        broker.restart()
+        site.await_shovel()
+        broker.clock.advance(202)
+        wait_until(lambda: not site.call("GET", "parameters", "shovel"))
+
+
 @pytest.mark.parametrize("end", ["own", "other"])
 def test_an_alarm_at_the_destination_blocks_a_link_until_it_clears(connect, end):
     with Broker() as other:
@@ -184,3 +197,19 @@ def test_brokers_with_the_default_name_are_told_apart():
         middle.await_copies("k", "k")
         middle.fill("k", numbers(4), "x")
         assert last.bodies("q", 4) == top.bodies("q", 4) == numbers(4)
+
+
+def test_a_shovel_from_a_queue_to_itself_is_refused(near):
+    here = near.seen_from(near)
+    ends = {"src_uri": here, "dest_uri": here, "src_queue": "in"}
+    for to in ({"dest_queue": "in"}, {"dest_exchange": "", "dest_exchange_key": "in"}):
+        status, answer = near.put_parameter("shovel", "s", **ends, **to)
+        assert (status, "queue 'in' to itself" in answer["reason"]) == (400, True)
+    near.shovel(near, near, dest_uri=near.uri(), dest_queue="in")
+    near.await_shovel("terminated", "queue 'in' to itself")
+
+
+def test_a_shovels_consumer_can_be_named(near, far):
+    near.shovel(far, near, src_consumer_name="archiver")
+    [consumer] = wait_until(lambda: far.call("GET", "consumers", far.vhost))
+    assert consumer["consumer_tag"] == "archiver"

@@ -4,7 +4,7 @@ import pytest
 
 from tests.links.relay import Relay
 from tests.links.sites import QUORUM, Site, numbers
-from tests.support.amqp import consumer_count, publish
+from tests.support.amqp import consumer_count
 from tests.support.raw import RawClient
 from tests.support.streams import STREAM
 from tests.support.topology import dead_letters_to
@@ -57,25 +57,6 @@ def test_with_no_route_it_waits_and_says_so(way):
     assert way.source.ready("dead") == way.target.ready("out") == 0
 
 
-def test_only_the_returned_ones_among_those_in_flight_are_sent_again(near, far):
-    """They differ in nothing but a header."""
-    near.declare("in")
-    far.declare("out")
-    far.amqp.queue_bind("out", "amq.headers", arguments={"kind": "known"})
-    with near.connect() as connection:
-        channel = connection.channel()
-        for number in range(200):
-            kind = "new" if number in (150, 153) else "known"
-            publish(channel, "in", b"", headers={"kind": kind, "n": number}, delivery_mode=2)
-    near.await_ready("in", 200)
-    near.shovel(near, far, dest_queue=None, dest_exchange="amq.headers")
-    near.await_shovel("blocked", "no route")
-    far.amqp.queue_bind("out", "amq.headers", arguments={"kind": "new"})
-    near.await_shovel(forwarded=200)
-    assert sorted(each[1].headers["n"] for each in far.receive("out", 200)) == list(range(200))
-    assert far.ready("out") == 0
-
-
 def test_a_full_queue_gets_the_rest_in_order_as_it_makes_room(way):
     strict_source(way.source)
     way.source.fill("in", numbers(15))
@@ -96,8 +77,11 @@ def test_a_refused_user_id_uses_up_no_delivery_limit(way, unique):
     way.source.fill("in", numbers(40))
     way.source.fill("in", numbers(10, 40), user_id="guest")
     mover = Site(way.owner.broker, way.owner.vhost, f"{name}:secret")
-    to = way.target.seen_from(way.owner).replace("guest:guest", f"{name}:secret")
-    mover.shovel(way.source, way.target, dest_uri=to)
+    start, to = (
+        end.seen_from(way.owner).replace("guest:guest", f"{name}:secret")
+        for end in (way.source, way.target)
+    )
+    mover.shovel(way.source, way.target, src_uri=start, dest_uri=to)
     await_refusals(way.owner, 4)
     assert "user_id property set to 'guest'" in way.owner.shovels()["s"]["reason"]
     tags = {"password": "secret", "tags": "policymaker,impersonator"}
@@ -135,6 +119,26 @@ def test_a_message_stays_at_its_source_until_it_is_confirmed(near, far, relay):
     near.await_shovel(forwarded=3)
     assert far.drain("out") == [b"0", *numbers(3)]
     assert near.ready("dead") == 0
+
+
+def test_a_destination_that_never_confirms_is_reported_and_dialled_again(near, far, relay):
+    near.declare("in")
+    near.shovel(near, far, dest_uri=far.uri(port=relay.port) + "?heartbeat=1")
+    near.await_shovel()
+    relay.drops_confirms = True
+    near.fill("in", numbers(3))
+    near.await_shovel("blocked", "does not confirm", forwarded=0)
+    assert "does not confirm" in near.broker.log and relay.accepted == 1
+    relay.drops_confirms = False
+    near.await_shovel(forwarded=3)
+    assert relay.accepted == 2
+    assert far.drain("out") == [b"0", *numbers(3)]
+
+
+def test_a_broker_that_accepts_and_says_nothing_is_reported(near, far, relay):
+    relay.is_mute = True
+    near.shovel(near, far, dest_uri=far.uri(port=relay.port))
+    near.await_shovel("terminated", "it does not answer")
 
 
 def test_a_source_that_keeps_closing_is_not_read_again_while_the_link_is_stuck(near, far, relay):

@@ -2,8 +2,10 @@
 
 import pytest
 
+from tests.links.relay import Relay
 from tests.links.sites import numbers
 from tests.support.streams import STREAM
+from tests.support.waiting import wait_until
 
 
 @pytest.mark.parametrize("start", ["first", "next"])
@@ -62,3 +64,49 @@ def test_it_says_why_it_cannot_count_from_the_middle(near):
     near.declare("in", **STREAM)
     near.shovel(near, near, src_delete_after="queue-length")
     near.await_shovel("terminated", "queue-length needs the x-stream-offset 'first'")
+
+
+def test_a_stream_at_another_broker_is_recognised_without_an_offset(site, daemon, far):
+    near = site(daemon)
+    far.declare("in", **STREAM)
+    near.shovel(far, near)
+    near.await_shovel()
+    wait_until(lambda: far.amqp.queue_declare("in", passive=True).method.consumer_count)
+    far.fill("in", numbers(5))
+    assert near.bodies("out", 5) == numbers(5)
+    daemon.stop()
+    far.fill("in", numbers(5, 5))
+    daemon.start()
+    assert near.bodies("out", 5) == numbers(5, 5)
+
+
+def test_nothing_repeats_after_retention_has_taken_what_it_gave_back(site, daemon):
+    near = site(daemon)
+    near.declare("in", **STREAM, **{"x-max-length-bytes": 1000})
+    near.declare("out", **{"x-max-length": 0, "x-overflow": "reject-publish"})
+    near.shovel(near, near, src_consumer_args={"x-stream-offset": "first"})
+    near.fill("in", [b"refused"])
+    near.await_shovel("blocked")
+    bodies = [body.rjust(100) for body in numbers(30)]
+    near.fill("in", bodies)
+    near.await_ready("in", 10)
+    near.call("PATCH", "queues", near.vhost, "out", "arguments", body={"x-max-length": None})
+    assert near.bodies("out", 10) == bodies[20:]
+    daemon.stop()
+    daemon.start()
+    near.fill("in", [b"next"])
+    assert near.bodies("out", 1) == [b"next"]
+
+
+def test_what_a_replaced_shovel_still_moves_is_not_moved_again(near, far):
+    near.declare("in", **STREAM)
+    near.fill("in", numbers(3000))
+    far.declare("out")
+    with Relay(far.broker.port) as relay:
+        ends = {"dest_uri": far.uri(port=relay.port)}
+        for prefetch in (50, 60, 70, 80):
+            start = {"x-stream-offset": "first"}
+            near.shovel(near, far, **ends, src_consumer_args=start, src_prefetch_count=prefetch)
+            wait_until(lambda: near.shovels()["s"]["forwarded"] or far.ready("out") >= 3000)
+        near.fill("in", [b"last"])
+        assert far.bodies("out", 3001) == [*numbers(3000), b"last"]

@@ -5,22 +5,9 @@ import ssl
 
 import pytest
 
-from tests.support.certificates import Authority, openssl
+from tests.support.certificates import Authority
 from tests.support.daemon import Daemon
 from tests.support.waiting import wait_until
-
-
-def issue_through_an_intermediate(root, name):
-    folder = root.folder / "intermediate"
-    folder.mkdir()
-    middle = Authority(folder)
-    signer = ["-CA", root.folder / "ca.pem", "-CAkey", root.folder / "ca.key"]
-    subject = ["-key", folder / "ca.key", "-subj", "/CN=intermediate"]
-    openssl("req", "-x509", *subject, *signer, "-out", folder / "ca.pem")
-    middle.issue(name, f"/CN={name}", f"DNS:{name}")
-    with open(folder / f"{name}.pem", "a") as chain:
-        chain.write((folder / "ca.pem").read_text())
-    return middle
 
 
 def is_greeted(port, context, version):
@@ -48,7 +35,7 @@ def test_a_longer_chain_is_refused(tmp_path, depth):
     root = Authority(tmp_path)
     root.issue("server", "/CN=localhost", "DNS:localhost")
     root.issue("near", "/CN=near", "DNS:near")
-    middle = issue_through_an_intermediate(root, "far")
+    middle = root.issue_through_an_intermediate("far", "DNS:far")
     config = f"""
         listeners.ssl.default = 127.0.0.1:0
         ssl_options.cacertfile = ca.pem

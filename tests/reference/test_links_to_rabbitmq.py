@@ -6,7 +6,11 @@ from tests.links.conftest import *  # noqa: F403
 from tests.links.test_federation import *  # noqa: F403
 from tests.links.test_federation_edges import *  # noqa: F403
 from tests.links.test_obstacles import *  # noqa: F403
+from tests.links.test_own_queues import *  # noqa: F403
+from tests.links.test_routes import *  # noqa: F403
 from tests.links.test_shovels import *  # noqa: F403
+from tests.links.test_sizes import *  # noqa: F403
+from tests.links.test_streams import *  # noqa: F403
 
 
 @pytest.fixture

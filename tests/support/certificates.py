@@ -34,6 +34,19 @@ class Authority:
             days=days,
         )
 
+    def issue_through_an_intermediate(self, name, alternative_names):
+        """Returns that authority, whose folder has the files. NAME.pem is the chain."""
+        folder = self.folder / "intermediate"
+        folder.mkdir()
+        middle = Authority(folder)
+        signer = ["-CA", self.folder / "ca.pem", "-CAkey", self.folder / "ca.key"]
+        subject = ["-key", folder / "ca.key", "-subj", "/CN=intermediate"]
+        openssl("req", "-x509", *subject, *signer, "-out", folder / "ca.pem")
+        middle.issue(name, f"/CN={name}", alternative_names)
+        with open(folder / f"{name}.pem", "a") as chain:
+            chain.write((folder / "ca.pem").read_text())
+        return middle
+
     def client_context(self, name=None, issuer=None):
         context = ssl.create_default_context(cafile=self.folder / "ca.pem")
         if name:

@@ -27,7 +27,7 @@ from leveret.broker.operations.audit import counted
 from leveret.broker.operations.explaining import explain
 from leveret.broker.operations.publisher import Publisher
 from leveret.broker.routing.exchange import Exchange
-from leveret.broker.routing.router import CROWDED, NACKED, UNROUTED
+from leveret.broker.routing.router import NACKED, UNROUTED
 from leveret.broker.sessions.deliveries import ACK, REJECT, REQUEUE
 from leveret.broker.sessions.one_off import Fetcher, after_publish
 from leveret.broker.state.vhost import VirtualHost
@@ -81,7 +81,7 @@ async def publish(call: Call) -> Response:
     if reason := call.node.alarms.reason(operations.vhost):
         raise unavailable(f"publishers are blocked: the broker is {reason}")
     outcome = publisher.send(message, route, True)
-    await after_publish(call.node.turns, route.crowding() if outcome & CROWDED else None)
+    await after_publish(call.node.turns, route, outcome)
     if outcome & NACKED and not wants_report:
         await call.service.durable()  # Other queues may have taken it.
         raise bad_request("Unable to publish message. Check queue limits.")
