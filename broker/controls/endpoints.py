@@ -12,7 +12,6 @@ from leveret.broker.access.principal import OPERATOR
 from leveret.broker.controls.controls import QUIET_SECONDS, WAIT_SECONDS, Controls
 from leveret.broker.controls.history import Message
 from leveret.broker.controls.vhosts import amqp_url
-from leveret.broker.core.pacing import paced
 from leveret.broker.core.settings import Address
 from leveret.broker.management.answers import (
     HttpError,
@@ -104,8 +103,8 @@ def _row(message: Message) -> Row:
     return row | {"payload": payload, "payload_encoding": encoding}
 
 
-def _listed(messages: Iterable[Message]) -> Response:
-    return Streamed(json_array(paced(map(_row, messages))))
+def _listed(call: Call, messages: Iterable[Message]) -> Response:
+    return Streamed(json_array(call.pace.over(map(_row, messages))))
 
 
 def _wait(call: Call, field: str = "timeout", default: float = WAIT_SECONDS) -> Any:
@@ -147,7 +146,7 @@ async def messages(call: Call, controls: Controls) -> Response:
     limit = call.query("limit", int, 100)
     if limit > MAX_MESSAGES:
         raise bad_request(f"the limit must be {MAX_MESSAGES} at most")
-    return _listed(await controls.messages(call.path["queue"], call.path["vhost"], limit))
+    return _listed(call, await controls.messages(call.path["queue"], call.path["vhost"], limit))
 
 
 @_on("POST", f"{_QUEUE}/wait-for-message", "timeout", "routing_key", "contains")
@@ -169,7 +168,7 @@ async def wait_until_empty(call: Call, controls: Controls) -> None:
 
 @_on_both("GET", "/history")
 async def history(call: Call, controls: Controls, vhost: str | None) -> Response:
-    return _listed(await controls.history(vhost))
+    return _listed(call, await controls.history(vhost))
 
 
 @_on_both("DELETE", "/history")

@@ -19,19 +19,19 @@ class Clock:
         self.steady = 0
         self.now = 0  # Real time, and however far a test has moved it.
         self.leads: dict[str, int] = {}  # How much further a test has moved single vhosts.
-        self._source = source
+        self.source = source
         self._offset = 0
         self.refresh()
 
     def refresh(self) -> None:
         before = self.real
-        self.real = int(self._source() * SECOND)
+        self.real = int(self.source() * SECOND)
         self.steady += min(max(self.real - before, 0), SECOND)
         self.now = self.real + self._offset
 
     def elapsed(self) -> int:
         """The microseconds since the last `refresh`."""
-        return int(self._source() * SECOND) - self.real
+        return int(self.source() * SECOND) - self.real
 
     def shift(self, microseconds: int) -> None:
         self._offset += microseconds
@@ -39,7 +39,7 @@ class Clock:
 
     def continued(self) -> "Clock":
         """A clock for the broker's next start, moved as far as tests have moved this one."""
-        clock = Clock(self._source)
+        clock = Clock(self.source)
         clock.leads = dict(self.leads)
         clock.shift(self._offset)
         return clock

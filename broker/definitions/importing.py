@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 from leveret.broker.access.passwords import algorithm_in_export
 from leveret.broker.access.principal import OPERATOR, Principal
-from leveret.broker.core.coroutines import called_back, in_steps
+from leveret.broker.core.coroutines import in_steps
+from leveret.broker.core.pacing import Pace
 from leveret.broker.definitions.document import SECTIONS, Item, items_of
 from leveret.broker.definitions.rehearsal import Rehearsal
 from leveret.broker.lanes.numbers import STAGED_DEFINITIONS
@@ -87,12 +88,9 @@ class Import:
         return self._result(), self._groups()
 
     async def _rehearse(self) -> None:
-        turns = self._node.turns
         with contextlib.closing(self._rehearsal.steps(self._items())) as steps:
-            for units in steps:
-                turns.spent += units
-                if turns.is_spent():
-                    await called_back(turns.soon)
+            async for _ in Pace(self._node.turns).over(steps):
+                pass
 
     def _result(self) -> Imported:
         return Imported(self._rehearsal.counts, self._notes + self._rehearsal.notes)

@@ -22,7 +22,6 @@ from leveret.broker.state.records import (
 from leveret.broker.state.vhost import VirtualHost
 from leveret.protocol.errors import precondition_failed
 
-_ITEM_UNITS = 400
 _ITEMS_BETWEEN_CLEARINGS = 50
 
 
@@ -42,8 +41,8 @@ class Rehearsal:
         self._limited: set[str] = set()  # The vhosts whose limits the document sets.
         self._used: set[VirtualHost] = set()
 
-    def steps(self, items: Iterator[tuple[str, Item]]) -> Generator[int, None, None]:
-        """Yields the units that each step took. Raises AmqpError."""
+    def steps(self, items: Iterator[tuple[str, Item]]) -> Generator[None, None, None]:
+        """One for each item. Raises AmqpError."""
         self._scratch = scratch = self._node.scratch()
         try:
             sections = Sections(scratch, self._vhost)
@@ -57,7 +56,7 @@ class Rehearsal:
                     self.counts[section] = self.counts.get(section, 0) + 1
                 for record in defined:
                     self._keep(record, item)
-                yield _ITEM_UNITS
+                yield None
             self.notes = list(sections.notes)
             self._check_queue_limits()
         finally:

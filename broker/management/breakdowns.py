@@ -3,7 +3,6 @@
 from collections import defaultdict
 
 from leveret.broker.core.flows import Inlet, Tally
-from leveret.broker.core.pacing import in_chunks, paced, paced_sort
 from leveret.broker.management.answers import Row
 from leveret.broker.management.calls import Call
 from leveret.broker.management.guard import Role
@@ -19,11 +18,11 @@ from leveret.broker.state.vhost import VirtualHost
 MOST_ROWS = 1000
 
 
-async def _busiest(rows: list[Stats]) -> list[Stats]:
+async def _busiest(call: Call, rows: list[Stats]) -> list[Stats]:
     def idleness(row: Stats) -> tuple[float, int]:
         return -row["stats"]["publish_details"]["rate"], -row["stats"]["publish"]
 
-    return (await paced_sort(rows, idleness))[:MOST_ROWS]
+    return (await call.pace.sorted(rows, idleness))[:MOST_ROWS]
 
 
 def _sender_row(call: Call, vhost: VirtualHost, inlet: Inlet, tally: Tally) -> Row | None:
@@ -41,8 +40,8 @@ def _sender_row(call: Call, vhost: VirtualHost, inlet: Inlet, tally: Tally) -> R
 
 
 async def _senders(call: Call, vhost: VirtualHost, tallies: dict[Inlet, Tally]) -> list[Row]:
-    rows = [_sender_row(call, vhost, *each) async for each in paced(tallies.items())]
-    return await _busiest([row for row in rows if row])
+    rows = [_sender_row(call, vhost, *each) async for each in call.pace.over(tallies.items())]
+    return await _busiest(call, [row for row in rows if row])
 
 
 async def _by_name(
@@ -50,9 +49,9 @@ async def _by_name(
 ) -> list[Row]:
     rows = [
         {kind: {"name": name, "vhost": vhost.name}, "stats": call.rates.flow_stats(each)}
-        async for name, each in paced(tallies.items())
+        async for name, each in call.pace.over(tallies.items())
     ]
-    return await _busiest(rows)
+    return await _busiest(call, rows)
 
 
 def by_exchange(queue: Queue) -> dict[str, list[Tally]]:
@@ -74,8 +73,8 @@ async def of_queue(call: Call, vhost: VirtualHost, queue: Queue) -> Row:
 async def of_exchange(call: Call, vhost: VirtualHost, exchange: Exchange) -> Row:
     branches = list(exchange.inlet.branches)
     by_queue = defaultdict(list)
-    async for inlet in paced([exchange.inlet, *branches]):
-        async for inflows in in_chunks(list(inlet.inflows)):
+    async for inlet in call.pace.over([exchange.inlet, *branches]):
+        async for inflows in call.pace.chunks(list(inlet.inflows)):
             for inflow in inflows:
                 if tally := inflow.tallies.get(inlet):
                     by_queue[inflow.queue].append(tally)

@@ -9,6 +9,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from leveret.broker.access.principal import Principal
+from leveret.broker.core.pacing import Pace
 from leveret.broker.definitions.strict_json import parse_json
 from leveret.broker.management.answers import bad_request, missing, unauthorised
 from leveret.broker.management.guard import Role, who
@@ -87,6 +88,7 @@ class Call:
         self.actor = Actor(who(request, principal), False, principal.name or "rmq-cli", "HTTP")
         self.admin = Administration(self.node, self.actor)
         self.rates = web.rates
+        self.pace = Pace(self.node.turns)
         self.request = request
         self.principal = principal
         self.web_session: WebSession | None = request.auth

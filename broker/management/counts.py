@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from operator import attrgetter
 
 from leveret.broker.core.counters import Traffic
-from leveret.broker.core.pacing import in_chunks, paced
+from leveret.broker.core.pacing import Pace
 from leveret.broker.queues.queue import Queue
 from leveret.broker.routing.exchange import Exchange
 from leveret.broker.sessions.channel import Channel
@@ -118,9 +118,9 @@ def _counters(vhost: VirtualHost) -> Counter[str]:
     return counts
 
 
-async def _depths(vhost: VirtualHost) -> dict[str, int]:
+async def _depths(pace: Pace, vhost: VirtualHost) -> dict[str, int]:
     total = ready = unacked = 0
-    async for queues in in_chunks(list(vhost.queues.values())):
+    async for queues in pace.chunks(list(vhost.queues.values())):
         for queue in queues:
             total += queue.total()
             ready += queue.depth.count
@@ -146,9 +146,10 @@ class Totals:
                 sums[0] += session.wire.received_bytes
                 sums[1] += session.wire.output.sent_bytes
         found: dict[VirtualHost, Counts] = {}
-        async for vhost, sums in paced(octets.items()):
+        pace = Pace(self._connections.node.turns)
+        async for vhost, sums in pace.over(octets.items()):
             found[vhost] = counts = _counters(vhost)
-            counts.update(dict(zip(OCTETS, sums, strict=True)) | await _depths(vhost))
+            counts.update(dict(zip(OCTETS, sums, strict=True)) | await _depths(pace, vhost))
         return found
 
     async def of_all(self) -> tuple[Counts, dict[VirtualHost, Counts]]:
@@ -160,7 +161,7 @@ class Totals:
         self._seen = current
         totals = self._of_deleted.copy()
         by_vhost = await self.of_vhosts(current)
-        async for counts in paced(by_vhost.values()):
+        async for counts in Pace(node.turns).over(by_vhost.values()):
             totals.update(counts)
         totals.update(
             connection_created=connections.connections_opened,

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
-from leveret.broker.core.pacing import paced, paced_sort
+from leveret.broker.core.pacing import Pace
 from leveret.broker.management.answers import Row
 from leveret.broker.operations.dead_ends import dead_end_of
 from leveret.broker.operations.shedding import count_shed
@@ -63,7 +63,8 @@ class Damage:
     `rebound` are the virtual hosts and names of the exchanges that get bindings with the change.
     """
 
-    def __init__(self, rebound: Collection[tuple[str, str]] = ()) -> None:
+    def __init__(self, pace: Pace, rebound: Collection[tuple[str, str]] = ()) -> None:
+        self._pace = pace
         self._rebound = rebound
         self._rows: list[dict[str, Any]] = []
         self._totals = Counter(
@@ -75,7 +76,7 @@ class Damage:
     ) -> None:
         """If these were all that it had."""
         targets: list[Queue | Exchange] = [*vhost.queues.values(), *vhost.exchanges.values()]
-        async for target in paced(targets):
+        async for target in self._pace.over(targets):
             if target.name and not target.deleted:
                 name, kind = target.name, type_of(target)
                 matches = (best_match(each, name, kind) for each in (policies, operator_policies))
@@ -133,7 +134,7 @@ class Damage:
             harm = row["dropped"], row["dead_lettered"], row.get("expires_with", -1)
             return *(-each for each in harm), not row["loses_policy"], row["vhost"], row["name"]
 
-        self._rows = (await paced_sort(self._rows, mildness))[:MOST_ROWS]
+        self._rows = (await self._pace.sorted(self._rows, mildness))[:MOST_ROWS]
 
     async def row(self) -> Row:
         await self._keep_the_worst()
@@ -159,13 +160,13 @@ def _some(names: list[str]) -> Row:
     return {"count": len(names), "names": names[:MOST_ROWS]}
 
 
-async def dependants(vhost: VirtualHost, target: Queue | Exchange) -> Row:
+async def dependants(pace: Pace, vhost: VirtualHost, target: Queue | Exchange) -> Row:
     """The queues whose dead letters go to it, and the exchanges whose alternate it is or feeds."""
-    feeders = {binding.source.name async for binding in paced(list(target.inbound))}
+    feeders = {binding.source.name async for binding in pace.over(list(target.inbound))}
     if isinstance(target, Exchange):
         feeders.add(target.name)
     queues = []
-    async for queue in paced(list(vhost.queues.values())):
+    async for queue in pace.over(list(vhost.queues.values())):
         if (forwarding := queue.rules.dead_letters) is not None and queue is not target:
             by_name = isinstance(target, Queue) and (forwarding.exchange, forwarding.key) == (
                 "",
@@ -174,7 +175,7 @@ async def dependants(vhost: VirtualHost, target: Queue | Exchange) -> Row:
             queues += [queue.name] if by_name or forwarding.exchange in feeders else []
     exchanges = [
         exchange.name
-        async for exchange in paced(list(vhost.exchanges.values()))
+        async for exchange in pace.over(list(vhost.exchanges.values()))
         if exchange.alternate in feeders and exchange is not target
     ]
     return {"dead_letters_of": _some(queues), "alternate_of": _some(exchanges)}

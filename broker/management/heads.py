@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from leveret.broker.core.context import Context
 from leveret.broker.core.message import from_record
-from leveret.broker.core.pacing import in_chunks
+from leveret.broker.core.pacing import Pace
 from leveret.broker.core.settings import MIB
 from leveret.broker.lanes.lane import Lane
 from leveret.broker.queues.queue import Queue
@@ -41,6 +41,7 @@ def _paged_position(lane: Lane) -> int:
 class Heads:
     def __init__(self, context: Context) -> None:
         self._store = context.store
+        self._turns = context.turns
         self._paged: dict[int, Head] = {}  # By position.
         self._prune_at = _SPARE_HEADS
 
@@ -67,7 +68,8 @@ class Heads:
         return self._paged[position]
 
     async def read(self, queues: Iterable[Queue]) -> None:
-        async for chunk in in_chunks([queue for queue in queues if queue.depth.count], 32):
+        pace = Pace(self._turns)
+        async for chunk in pace.chunks([queue for queue in queues if queue.depth.count], 32):
             lanes = [lane for queue in chunk for lane in queue.levels.lanes if lane.count]
             heads = [(at, self._of_lane(lane)) for lane in lanes if (at := _paged_position(lane))]
             unread = [position for position, head in heads if head and head.unread]

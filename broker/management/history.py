@@ -9,7 +9,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Hashable, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
-from leveret.broker.core.pacing import paced
+from leveret.broker.core.pacing import Pace
 
 TICK_SECONDS = 5
 HOUR, DAY = 3600 // TICK_SECONDS, 86400 // TICK_SECONDS
@@ -84,7 +84,7 @@ class History(Generic[Owner]):
         rows = self.rows[owner] = _with_row(rows, (tick, *values))
         self.used_bytes += len(rows) * rows.itemsize
 
-    async def thin(self, tick: int) -> None:
+    async def thin(self, tick: int, pace: Pace) -> None:
         """Drop the rows that are too old or too close together. Call it at every tick."""
         if tick - self._thinned_at < COARSE_TICKS and self.used_bytes <= self.budget_bytes:
             return
@@ -92,7 +92,7 @@ class History(Generic[Owner]):
         if self.used_bytes < self.budget_bytes // 4:
             self.coarseness = max(self.coarseness // 2, 1)
         while True:
-            async for owner in paced(list(self.rows)):
+            async for owner in pace.over(list(self.rows)):
                 if owner in self.rows:
                     self._thin_one(owner, tick)
             # With some room to spare, or the next tick would begin again.

@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 from starlette.responses import Response
 
 from leveret.broker.access.patterns import TooManySteps, check_pattern, search
-from leveret.broker.core.pacing import paced, paced_sort
 from leveret.broker.management.answers import (
     HttpError,
     Row,
@@ -62,13 +61,15 @@ def _sort_key(row: object, column: str) -> tuple[int, float | str]:
     return (0, 0) if row is None else (2, str(row))
 
 
-async def _matching(pattern: str, items: list[T], texts_of: Callable[[T], list[str]]) -> list[T]:
+async def _matching(
+    call: Call, pattern: str, items: list[T], texts_of: Callable[[T], list[str]]
+) -> list[T]:
     if len(pattern) > MAX_REGEX_LENGTH:
         raise bad_request(f"the regular expression is longer than {MAX_REGEX_LENGTH} characters")
     check_pattern(pattern)
     too_slow = bad_request(f"the regular expression '{pattern}' takes too long to match")
     matching, seconds = [], 0.0
-    async for item in paced(items):
+    async for item in call.pace.over(items):
         began = time.thread_time()
         try:
             if any(search(pattern, text, as_filter=True) for text in texts_of(item)):
@@ -86,9 +87,11 @@ async def _filtered(call: Call, items: list[T], texts_of: Callable[[T], list[str
     if not wanted:
         return items
     if call.query("use_regex", bool, False):
-        return await _matching(wanted, items, texts_of)
+        return await _matching(call, wanted, items, texts_of)
     wanted = wanted.lower()
-    return [item async for item in paced(items) if wanted in "\0".join(texts_of(item)).lower()]
+    return [
+        item async for item in call.pace.over(items) if wanted in "\0".join(texts_of(item)).lower()
+    ]
 
 
 def one(call: Call, row: Mapping[str, object]) -> Response:
@@ -97,7 +100,7 @@ def one(call: Call, row: Mapping[str, object]) -> Response:
 
 async def rows(call: Call, ready: Iterable[Row]) -> Response:
     """`listing` for rows that are few and cheap to make."""
-    items = [row async for row in paced(ready)]
+    items = [row async for row in call.pace.over(ready)]
     return await listing(call, items, lambda row: row, lambda row: str(row.get("name", "")))
 
 
@@ -130,7 +133,7 @@ async def listing(
             row = row_of(item)
             return tuple(part for column in by for part in _sort_key(row, column))
 
-        items = await paced_sort(items, {"name": name_of, **(shortcuts or {})}.get(sort, key))
+        items = await call.pace.sorted(items, {"name": name_of, **(shortcuts or {})}.get(sort, key))
     if call.query("sort_reverse", bool, False):
         items = items[::-1]
     counts = {"total_count": total, "filtered_count": len(items)}
@@ -144,7 +147,7 @@ async def listing(
     if prepare:
         await prepare(items)
     columns = _columns(call)
-    array = json_array(_cut(row_of(item), columns) async for item in paced(items))
+    array = json_array(_cut(row_of(item), columns) async for item in call.pace.over(items))
     return Streamed(with_array(counts, "items", array) if paging else array)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from leveret.broker.core.clock import SECOND
 from leveret.broker.core.flows import Tally
-from leveret.broker.core.pacing import in_chunks, paced
+from leveret.broker.core.pacing import Pace
 from leveret.broker.core.settings import MIB
 from leveret.broker.management.counts import (
     DEPTHS,
@@ -69,6 +69,7 @@ class Rates:
         self.connections = connections
         self.totals = Totals(connections)
         self._node = node = connections.node
+        self._pace = Pace(node.turns)
         self._older: dict[Counted, Values] = {}
         self._newer: dict[Counted, Values] = {}
         self._older_at = self._newer_at = time.monotonic()
@@ -193,13 +194,13 @@ class Rates:
         await self._sample_destinations(tick, destinations)
         self._first_tick, self._tick = self._first_tick or tick, tick
         for history in (self.of_totals, self.of_clients, self.of_destinations):
-            await history.thin(tick)
+            await history.thin(tick, self._pace)
 
     async def _wake_changed_queues(self) -> None:
         """Messages can leave by expiry or a purge, which does not make their queue active."""
         history = self.of_destinations
         for vhost in list(self._node.vhosts.values()):
-            async for queues in in_chunks(list(vhost.queues.values())):
+            async for queues in self._pace.chunks(list(vhost.queues.values())):
                 for queue in queues:
                     if queue.active:  # A deleted queue counts as active too.
                         continue
@@ -224,12 +225,12 @@ class Rates:
     async def _sample_totals(self, tick: int) -> None:
         totals, by_vhost = await self.totals.of_all()
         owners: list[tuple[Counted, Counts]] = [(self.connections, totals), *by_vhost.items()]
-        async for owner, counts in paced(owners):
+        async for owner, counts in self._pace.over(owners):
             self._record(owner, tick, tuple(counts[name] for name in names_of(owner)))
         self._forget_unsampled(self.of_totals)
 
     async def _sample_clients(self, tick: int) -> None:
-        async for session in paced(list(self.connections.all)):
+        async for session in self._pace.over(list(self.connections.all)):
             self._record(session, tick, values_of(session))
             for channel in session.channels.values():
                 self._record(channel, tick, values_of(channel))
@@ -237,7 +238,7 @@ class Rates:
 
     async def _sample_destinations(self, tick: int, active: list[Queue | Exchange]) -> None:
         history = self.of_destinations
-        async for chunk in in_chunks(active):
+        async for chunk in self._pace.chunks(active):
             for destination in [each for each in chunk if not each.deleted]:
                 values = values_of(destination)
                 history.begin(destination, self._older[destination])

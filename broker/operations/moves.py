@@ -9,10 +9,10 @@ from collections.abc import AsyncIterator, Callable, Collection
 from dataclasses import dataclass, field
 
 from leveret.broker.core.context import Context
-from leveret.broker.core.coroutines import called_back
 from leveret.broker.core.counters import DUPLICATE, PURGED
 from leveret.broker.core.intake import restart_expiry
 from leveret.broker.core.message import Death, Message
+from leveret.broker.core.pacing import Pace
 from leveret.broker.lanes.entry import Entry
 from leveret.broker.lanes.lane import Lane
 from leveret.broker.operations.audit import counted
@@ -35,7 +35,6 @@ from leveret.protocol.properties import USER_ID, get_text
 
 MAX_SELECTION = 10_000
 
-_STEP_UNITS = 40
 # So much of a list of ids is in memory at once, and goes in one turn.
 _GROUP_MESSAGES, _GROUP_BYTES = 2048, 8 << 20
 
@@ -226,7 +225,7 @@ async def _each(
     act: Act,
     note: Note,
 ) -> Outcome:
-    outcome = Outcome()
+    outcome, pace = Outcome(), Pace(context.turns, writes=True)
 
     def go_on() -> None:
         if reason := "the broker is stopping" if context.stopping else halt():
@@ -236,7 +235,6 @@ async def _each(
     def try_one(lane: Lane, entry: Entry) -> bool:
         """Returns whether it was still waiting."""
         if waiting := lane.has(entry):
-            context.turns.spend(_STEP_UNITS, entry.size)
             if reason := act(lane, entry):
                 outcome.skip(reason)
             else:
@@ -247,7 +245,7 @@ async def _each(
         if isinstance(selection, Collection):
             wanted = set(selection)
             missing = len(wanted)
-            async for group in _in_groups(context, lanes, wanted):
+            async for group in _in_groups(pace, lanes, wanted):
                 go_on()
                 missing -= sum([try_one(lane, entry) for lane, entry in group])
             if missing:
@@ -260,9 +258,9 @@ async def _each(
                 if not await listed.has(lane, entry):
                     continue
                 if listed.search is not None:
-                    go_on()  # It may have taken several turns.
-                if context.turns.is_busy():
-                    await called_back(context.turns.when_room)
+                    go_on()  # The search may have taken several turns.
+                if pace.is_due():
+                    await pace.pause()
                     go_on()
                 try_one(lane, entry)
         return outcome
@@ -272,7 +270,7 @@ async def _each(
 
 
 async def _in_groups(
-    context: Context, lanes: list[Lane], wanted: set[int]
+    pace: Pace, lanes: list[Lane], wanted: set[int]
 ) -> AsyncIterator[list[tuple[Lane, Entry]]]:
     group: list[tuple[Lane, Entry]] = []
     size = 0
@@ -282,5 +280,5 @@ async def _in_groups(
         if len(group) >= _GROUP_MESSAGES or size >= _GROUP_BYTES:
             yield group
             group, size = [], 0
-            await called_back(context.turns.when_room)
+            await pace.pause()
     yield group

@@ -6,9 +6,8 @@ import re
 import unicodedata
 from collections.abc import Iterator
 
-from leveret.broker.core.coroutines import called_back
 from leveret.broker.core.message import Message
-from leveret.broker.core.turns import Turns
+from leveret.broker.core.pacing import Pace
 from leveret.protocol.strings import address_exchange, address_key
 from leveret.protocol.typed_json import properties_to_json
 
@@ -16,8 +15,6 @@ from leveret.protocol.typed_json import properties_to_json
 _WINDOW_BYTES = 3 << 14
 _MOST_OVERLAP_BYTES = 1 << 14
 _ESCAPED_BYTES = 12  # The most that JSON takes for one character.
-_MESSAGE_UNITS = 100
-_BYTES_PER_UNIT = 8
 _PROPERTIES_AT = 12  # In a content header, after the size of the body.
 # Anything shorter would turn up by chance in the base64 of every large body.
 _SHORTEST_BASE64 = 8
@@ -66,8 +63,8 @@ def _value_text(value: object) -> str:
 
 
 class Search:
-    def __init__(self, turns: Turns, text: str) -> None:
-        self._turns = turns
+    def __init__(self, pace: Pace, text: str) -> None:
+        self._pace = pace
         self._raw = text.encode(errors="replace")
         self._text = _folded(text)
         # Outside JSON, a space at either end is meant: "job 7 " must not find "job 70".
@@ -88,19 +85,17 @@ class Search:
     async def finds(self, message: Message) -> bool:
         """Other turns may pass meanwhile."""
         for found in self._steps(message):
-            if self._turns.is_spent():
-                await called_back(self._turns.soon)
+            if self._pace.is_due():
+                await self._pace.pause()
             if found:
                 return True
         return False
 
     def _steps(self, message: Message) -> Iterator[bool]:
-        self._turns.spent += _MESSAGE_UNITS + len(message.header)
         address, body = message.address, message.body
         yield self._in_text(f"{address_exchange(address)}\0{address_key(address)}")
         for start in range(0, len(body), _WINDOW_BYTES):
             window = body[start : start + _WINDOW_BYTES + self._overlap]
-            self._turns.spent += len(window) // _BYTES_PER_UNIT
             yield self._in_body(window, len(window) < len(body))
         # Messages in a row often have the same properties, which are dear to decode.
         if (properties := message.header[_PROPERTIES_AT:]) != self._last_properties[0]:

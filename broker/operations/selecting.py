@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from leveret.broker.core.coroutines import called_back
+from leveret.broker.core.pacing import Pace
 from leveret.broker.lanes.cursor import Cursor
 from leveret.broker.lanes.entry import Entry
 from leveret.broker.lanes.lane import ORDER_BITS, Lane
@@ -108,14 +108,13 @@ def _orders_in(stretch: Stretch, slots_by_run: dict[int, int], ids: set[int]) ->
 
 async def _orders_of(lane: Lane, ids: set[int], slots_by_run: dict[int, int]) -> list[int]:
     """Where in the lane the durable ones may be, whose ids are their positions in the log."""
-    turns, orders, order = lane.context.turns, [], 0
+    pace, orders, order = Pace(lane.context.turns), [], 0
     while (at := lane.find(order)) < len(lane.stretches):
         stretch = lane.stretches[at]
         orders += _orders_in(stretch, slots_by_run, ids)
         order = stretch.last() + 1
-        turns.spent += 10 + len(stretch.entries or ()) // 2
-        if turns.is_spent():
-            await called_back(turns.soon)
+        if pace.is_due():
+            await pace.pause()
     return orders
 
 

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from leveret.broker.core.pacing import paced
+from leveret.broker.core.pacing import Pace
 from leveret.broker.lanes.lane import Lane
 from leveret.broker.lanes.stretch import Stretch
 from leveret.broker.queues.queue import Queue
@@ -65,7 +65,7 @@ async def count_shed(queue: Queue, rules: Rules) -> int:
     front, shed = queue.front(), 0
     lanes = [front, *(lane for lane in queue.levels.lanes if lane is not front)]
     in_order = [(lane, stretch) for lane in lanes for stretch in lane.stretches]
-    async for lane, stretch in paced(in_order):
+    async for lane, stretch in Pace(queue.context.turns).over(in_order):
         if rules.sheds(count - stretch.count, size - stretch.size):
             count, size, shed = count - stretch.count, size - stretch.size, shed + stretch.count
         elif rules.sheds(count, size) or stretch.oldest <= too_old:

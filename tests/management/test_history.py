@@ -7,7 +7,10 @@ from types import SimpleNamespace
 import aio_pika
 import pytest
 
+from leveret.broker.core.clock import Clock
+from leveret.broker.core.pacing import Pace
 from leveret.broker.core.settings import Address, Settings
+from leveret.broker.core.turns import Turns
 from leveret.broker.management import rates, web
 from leveret.broker.management.history import DAY, HOUR, TICK_SECONDS, History, Span
 from leveret.broker.runtime.service import Service
@@ -181,7 +184,7 @@ async def run(history, owners, ticks):
             value = truth[owner].get(tick - 1, 0) + chance.choice((0, 1, 1 << 20))
             truth[owner][tick] = value
             history.record(owner, tick, (value, 7))
-        await history.thin(tick)
+        await history.thin(tick, Pace(Turns(asyncio.get_running_loop(), Clock())))
         assert history.used_bytes <= history.budget_bytes
     assert history.used_bytes == sum(len(rows) * rows.itemsize for rows in history.rows.values())
     return truth

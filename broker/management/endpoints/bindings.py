@@ -6,7 +6,6 @@ from urllib.parse import quote
 
 from starlette.responses import Response
 
-from leveret.broker.core.pacing import paced, paced_sort
 from leveret.broker.management.answers import Row, done, missing
 from leveret.broker.management.calls import Call, Endpoints, found
 from leveret.broker.management.listing import listing, one
@@ -34,27 +33,29 @@ async def _listing(call: Call, homes: Listed) -> Response:
     )
 
 
-async def _from(vhost: VirtualHost, exchange: Exchange) -> Listed:
+async def _from(call: Call, vhost: VirtualHost, exchange: Exchange) -> Listed:
     if not exchange.name:
-        queues = await paced_sort(list(vhost.queues.values()), attrgetter("name"))
+        queues = await call.pace.sorted(list(vhost.queues.values()), attrgetter("name"))
         return dict.fromkeys(queues, vhost)
     bindings = list(exchange.bindings.values())
-    return dict.fromkeys(await paced_sort(bindings, attrgetter("destination.name", "key")), vhost)
+    return dict.fromkeys(
+        await call.pace.sorted(bindings, attrgetter("destination.name", "key")), vhost
+    )
 
 
 @ENDPOINTS.on("GET", "/bindings", "/bindings/{vhost}")
 async def list_bindings(call: Call) -> Response:
     homes: Listed = {}
     for vhost in call.vhosts():
-        exchanges = await paced_sort(list(vhost.exchanges.values()), attrgetter("name"))
-        async for exchange in paced(exchanges):
-            homes |= await _from(vhost, exchange)
+        exchanges = await call.pace.sorted(list(vhost.exchanges.values()), attrgetter("name"))
+        async for exchange in call.pace.over(exchanges):
+            homes |= await _from(call, vhost, exchange)
     return await _listing(call, homes)
 
 
 @ENDPOINTS.on("GET", "/exchanges/{vhost}/{exchange}/bindings/source")
 async def list_from_exchange(call: Call) -> Response:
-    return await _listing(call, await _from(call.vhost(), call.exchange()))
+    return await _listing(call, await _from(call, call.vhost(), call.exchange()))
 
 
 @ENDPOINTS.on("GET", "/exchanges/{vhost}/{exchange}/bindings/destination")
@@ -108,7 +109,7 @@ async def _named(call: Call) -> Binding:
     """By its `properties_key` or, as some clients name it, by its bare routing key."""
     wanted = call.path["key"]
     bare = None
-    async for binding in paced(_between(call)):
+    async for binding in call.pace.over(_between(call)):
         if properties_key(binding) == wanted:
             return binding
         if binding.key == wanted and not binding.arguments:

@@ -4,7 +4,6 @@ from operator import attrgetter
 
 from starlette.responses import Response
 
-from leveret.broker.core.pacing import paced
 from leveret.broker.management import breakdowns
 from leveret.broker.management.answers import done, missing, unauthorised
 from leveret.broker.management.calls import Call, Endpoints, found
@@ -98,7 +97,7 @@ def _labels(session: Session, channel: Channel) -> list[str]:
 async def _channels(call: Call, sessions: list[Session]) -> Response:
     owners = {
         channel: session
-        async for session in paced(sessions)
+        async for session in call.pace.over(sessions)
         for channel in session.channels.values()
     }
     return await listing(
@@ -134,11 +133,11 @@ async def show_channel(call: Call) -> Response:
 
 
 async def consumers_of(
-    sessions: list[Session], queue: Queue | None = None
+    call: Call, sessions: list[Session], queue: Queue | None = None
 ) -> list[tuple[Session, Channel, Subscription]]:
     return [
         (session, channel, subscription)
-        async for session in paced(sessions)
+        async for session in call.pace.over(sessions)
         for channel in session.channels.values()
         for subscription in channel.deliveries.subscriptions.values()
         if queue is None or subscription.queue is queue
@@ -147,5 +146,5 @@ async def consumers_of(
 
 @ENDPOINTS.on("GET", "/consumers", "/consumers/{vhost}")
 async def list_consumers(call: Call) -> Response:
-    consumers = await consumers_of(visible_sessions(call, Role.MONITORING))
+    consumers = await consumers_of(call, visible_sessions(call, Role.MONITORING))
     return await listing(call, consumers, lambda c: consumer_row(*c), lambda c: c[2].tag)

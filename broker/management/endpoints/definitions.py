@@ -9,7 +9,6 @@ from typing import Any
 
 from starlette.responses import Response
 
-from leveret.broker.core.pacing import paced
 from leveret.broker.definitions.exporting import export_lazily
 from leveret.broker.definitions.importing import Import
 from leveret.broker.management.answers import (
@@ -35,13 +34,13 @@ def _scope(call: Call) -> str:
     return f"vhost {call.path['vhost']!r}" if "vhost" in call.path else "the broker"
 
 
-async def _pieces(document: dict[str, Any]) -> AsyncIterator[bytes]:
+async def _pieces(call: Call, document: dict[str, Any]) -> AsyncIterator[bytes]:
     opening = b"{"
     for name, part in document.items():
         yield opening + to_json(name) + b":"
         opening = b","
         if isinstance(part, Iterator | list):
-            async for piece in json_array(paced(part), exact=True):
+            async for piece in json_array(call.pace.over(part), exact=True):
                 yield piece
         else:
             yield to_json(part, exact=True)
@@ -50,7 +49,7 @@ async def _pieces(document: dict[str, Any]) -> AsyncIterator[bytes]:
 
 @ENDPOINTS.on("GET", *_PATHS, role=Role.ADMINISTRATOR)
 async def export(call: Call) -> Response:
-    response = Streamed(_pieces(export_lazily(call.node, _vhost_name(call))))
+    response = Streamed(_pieces(call, export_lazily(call.node, _vhost_name(call))))
     call.actor.did(f"exported the definitions of {_scope(call)}")
     if name := re.sub(r"[^A-Za-z0-9_.@-]", "_", call.query("download", str, "")):
         response.headers["content-disposition"] = f'attachment; filename="{name}"'

@@ -7,7 +7,6 @@ from starlette.responses import Response
 
 from leveret.broker.core.clock import MILLISECOND
 from leveret.broker.core.intake import make_message
-from leveret.broker.core.pacing import paced, paced_sort
 from leveret.broker.management import breakdowns
 from leveret.broker.management.answers import Row, answer, bad_request, done, properties_row
 from leveret.broker.management.calls import Call, Endpoints
@@ -33,7 +32,7 @@ _EXCHANGE = "/exchanges/{vhost}/{exchange}"
 async def list_exchanges(call: Call) -> Response:
     homes: dict[Exchange, VirtualHost] = {}
     for vhost in call.vhosts():
-        by_name = await paced_sort(list(vhost.exchanges.values()), attrgetter("name"))
+        by_name = await call.pace.sorted(list(vhost.exchanges.values()), attrgetter("name"))
         homes |= dict.fromkeys(by_name, vhost)
     return await listing(
         call, list(homes), lambda each: exchange_row(call, homes[each], each), attrgetter("name")
@@ -101,11 +100,11 @@ async def explain_route(call: Call) -> Response:
     summary.read(header)
     message = make_message(address, header, summary, b"", vhost.context.clock.now)
     route = explain(vhost, exchange, message)
-    outcomes = [queue.foresee(message) async for queue in paced(route.queues)]
+    outcomes = [queue.foresee(message) async for queue in call.pace.over(route.queues)]
     steps = [
         {
             "exchange": step.exchange.name,
-            "bindings": [binding_row(vhost, each) async for each in paced(step.matched)],
+            "bindings": [binding_row(vhost, each) async for each in call.pace.over(step.matched)],
             "alternate": step.alternate and step.alternate.name,
             "reason": step.reason,
         }
@@ -147,8 +146,8 @@ async def list_unroutable(call: Call) -> Response:
     recent = [
         (vhost, each) for vhost in call.vhosts() for each in reversed(vhost.router.unroutable)
     ]
-    readable = [item async for item in paced(recent) if _may_read(call, *item)]
-    newest_first = await paced_sort(readable, lambda item: -item[1].at)
+    readable = [item async for item in call.pace.over(recent) if _may_read(call, *item)]
+    newest_first = await call.pace.sorted(readable, lambda item: -item[1].at)
     return await listing(
         call, newest_first, _unroutable_row, lambda item: address_key(item[1].address)
     )

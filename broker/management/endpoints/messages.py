@@ -1,6 +1,5 @@
 """Messages: publishing and getting them."""
 
-import asyncio
 import base64
 import codecs
 import contextlib
@@ -9,7 +8,6 @@ from starlette.responses import Response
 
 from leveret.broker.core.counters import Traffic
 from leveret.broker.core.message import Message
-from leveret.broker.core.pacing import paced
 from leveret.broker.core.settings import MIB
 from leveret.broker.lanes.entry import Entry
 from leveret.broker.management.answers import (
@@ -76,7 +74,7 @@ async def publish(call: Call) -> Response:
     message = publisher.message(address, header, body)
     route, report = publisher.route(message, True), Row()
     if wants_report:
-        report = await _report(operations.vhost, route.exchange, message)
+        report = await _report(call, operations.vhost, route.exchange, message)
         route = publisher.route(message, True)  # Other turns may have passed.
     if reason := call.node.alarms.reason(operations.vhost):
         raise unavailable(f"publishers are blocked: the broker is {reason}")
@@ -88,14 +86,14 @@ async def publish(call: Call) -> Response:
     return answer({"routed": not outcome & UNROUTED, **report})
 
 
-async def _report(vhost: VirtualHost, exchange: Exchange, message: Message) -> Row:
+async def _report(call: Call, vhost: VirtualHost, exchange: Exchange, message: Message) -> Row:
     """It is exact for a message that is sent in this turn, unless the queues are very many."""
     route, outcomes = explain(vhost, exchange, message), list[str]()
     for first in range(0, len(route.queues), _REPORTED_AT_ONCE):
         queues = route.queues[first : first + _REPORTED_AT_ONCE]
         outcomes += [queue.foresee(message) for queue in queues]
         if len(route.queues) > _REPORTED_AT_ONCE:
-            await asyncio.sleep(0)
+            await call.pace.pause()
     return route_row(route, outcomes)
 
 
@@ -145,7 +143,7 @@ async def get(call: Call) -> Response:
     room = MAX_ANSWER_BYTES
     verdict = REQUEUE  # Unless all goes well.
     try:
-        async for _ in paced(range(count)):
+        async for _ in call.pace.over(range(count)):
             if room <= 0 or (fetched := await fetcher.fetch()) is None:
                 break
             row = message_row(*fetched, limit, encoding == "auto")
@@ -156,4 +154,4 @@ async def get(call: Call) -> Response:
             operations.did(f"got and removed {counted(len(rows))} from", queue, f" ({mode})")
     finally:
         fetcher.answer(verdict)
-    return Streamed(json_array(paced(rows)))
+    return Streamed(json_array(call.pace.over(rows)))

@@ -3,7 +3,6 @@
 from starlette.responses import Response
 
 from leveret import __version__
-from leveret.broker.core.pacing import paced
 from leveret.broker.core.settings import RABBITMQ_VERSION
 from leveret.broker.management.answers import Row, answer, bad_request, done
 from leveret.broker.management.calls import Call, Endpoints
@@ -42,7 +41,7 @@ async def _summed(
     call: Call, by_vhost: dict[VirtualHost, Counts], names: tuple[str, ...], group: str
 ) -> Stats:
     stats = _zeros(names)
-    async for vhost, counts in paced(by_vhost.items()):
+    async for vhost, counts in call.pace.over(by_vhost.items()):
         add_stats(stats, call.rates.total_stats(vhost, counts, names, call.span(group)))
     return stats
 
@@ -144,10 +143,12 @@ async def list_deprecated_features(call: Call) -> Response:
 @ENDPOINTS.on("GET", "/deprecated-features/used")
 async def list_deprecated_features_in_use(call: Call) -> Response:
     used = set()
-    async for queue in paced([q for vhost in call.vhosts() for q in vhost.queues.values()]):
+    async for queue in call.pace.over(
+        [q for vhost in call.vhosts() for q in vhost.queues.values()]
+    ):
         if not queue.durable and queue.exclusive_to is None:
             used.add("transient_nonexcl_queues")
-    async for session in paced(visible_sessions(call)):
+    async for session in call.pace.over(visible_sessions(call)):
         if any(each.deliveries.shared_prefetch for each in session.channels.values()):
             used.add("global_qos")
     return await rows(call, map(_deprecated_row, sorted(used)))

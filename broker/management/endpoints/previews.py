@@ -8,7 +8,6 @@ from collections import defaultdict
 from starlette.responses import Response
 
 from leveret.broker.access.users import User
-from leveret.broker.core.pacing import paced
 from leveret.broker.management.answers import Row, answer
 from leveret.broker.management.calls import Call, Endpoints
 from leveret.broker.management.damage import (
@@ -60,7 +59,7 @@ async def _add_policies(damage: Damage, vhost: VirtualHost, changes: PolicyChang
 @ENDPOINTS.on("DELETE", _OPERATOR_POLICY, role=_ADMIN)
 async def preview_policy(call: Call) -> Response:
     check_policy(call)
-    operator, damage = is_operator(call), Damage()
+    operator, damage = is_operator(call), Damage(call.pace)
     if call.request.method == "PUT":
         policy = given_policy(call)
         policy.check(operator)
@@ -72,7 +71,12 @@ async def preview_policy(call: Call) -> Response:
 
 @ENDPOINTS.on("PATCH", f"{_QUEUE}/arguments")
 async def preview_arguments(call: Call) -> Response:
-    vhost, queue, changes, damage = call.vhost(), call.queue(), given_changes(call), Damage()
+    vhost, queue, changes, damage = (
+        call.vhost(),
+        call.queue(),
+        given_changes(call),
+        Damage(call.pace),
+    )
     arguments = call.operations().changed_arguments(queue.name, changes)
     await damage.of_one(vhost, queue, Governance(arguments, *vhost.policies.matching(queue)))
     return answer(await damage.row() | {"overridden": overrides(vhost, queue, arguments, changes)})
@@ -86,7 +90,7 @@ async def preview_queue_deletion(call: Call) -> Response:
     operations = call.operations()
     operations.check("configure", "queue", call.queue().name)
     queue = operations.queue(call.queue().name)
-    row = await dependants(call.vhost(), queue)
+    row = await dependants(call.pace, call.vhost(), queue)
     return answer(row | {"messages": messages_of(queue), "consumers": len(queue.consumers.all)})
 
 
@@ -100,7 +104,7 @@ async def preview_purge(call: Call) -> Response:
 async def preview_exchange_deletion(call: Call) -> Response:
     exchange = call.exchange()
     call.operations().check("configure", "exchange", exchange.name)
-    row = await dependants(call.vhost(), exchange)
+    row = await dependants(call.pace, call.vhost(), exchange)
     return answer(row | {"messages": messages_of(exchange), "bindings": len(exchange.bindings)})
 
 
@@ -152,7 +156,7 @@ async def _administrators(call: Call, given: dict[str, records.UserRecord]) -> R
     after: dict[str, User | records.UserRecord] = {**call.node.users, **given}
     left = [
         user.name
-        async for user in paced(after.values())
+        async for user in call.pace.over(after.values())
         if "administrator" in user.tags and user.password_hash
     ]
     own = given.get(call.principal.name)
@@ -167,7 +171,7 @@ async def preview_import(call: Call) -> Response:
     users: dict[str, records.UserRecord] = {}
     rebound: set[tuple[str, str]] = set()
     replaced: dict[str, None] = {}
-    async for record in paced(record for group in groups for record in group):
+    async for record in call.pace.over(record for group in groups for record in group):
         if text := _replacement(call.node, record):
             replaced[text] = None
         if isinstance(record, records.PolicyRecord):
@@ -177,7 +181,7 @@ async def preview_import(call: Call) -> Response:
             users[record.name] = record
         elif isinstance(record, records.BindingRecord):
             rebound.add((record.vhost, record.source))
-    damage = Damage(rebound)
+    damage = Damage(call.pace, rebound)
     for name, changes in policies.items():
         if vhost := call.node.vhosts.get(name):
             await _add_policies(damage, vhost, changes)

@@ -5,7 +5,6 @@ from operator import attrgetter
 from starlette.responses import Response
 
 from leveret.broker.core.coroutines import called_back
-from leveret.broker.core.pacing import paced, paced_sort
 from leveret.broker.management import breakdowns
 from leveret.broker.management.answers import Row, answer, bad_request, done
 from leveret.broker.management.calls import Call, Endpoints
@@ -36,7 +35,9 @@ async def list_queues_in_detail(call: Call) -> Response:
 async def list_queues(call: Call) -> Response:
     homes: dict[Queue, VirtualHost] = {}
     for vhost in call.vhosts():
-        async for queue in paced(await paced_sort(list(vhost.queues.values()), attrgetter("name"))):
+        async for queue in call.pace.over(
+            await call.pace.sorted(list(vhost.queues.values()), attrgetter("name"))
+        ):
             homes[queue] = vhost
     stats = not call.query("disable_stats", bool, False)
     return await listing(
@@ -57,11 +58,13 @@ async def list_queues(call: Call) -> Response:
 @ENDPOINTS.on("GET", _QUEUE)
 async def show_queue(call: Call) -> Response:
     vhost, queue = call.vhost(), call.queue()
-    consumers = await consumers_of(open_sessions(call), queue) if queue.consumers.all else []
+    consumers = await consumers_of(call, open_sessions(call), queue) if queue.consumers.all else []
     await call.web.heads.read([queue])
     flows = await breakdowns.of_queue(call, vhost, queue)
     details = {
-        "consumer_details": [consumer_row(*consumer) async for consumer in paced(consumers)],
+        "consumer_details": [
+            consumer_row(*consumer) async for consumer in call.pace.over(consumers)
+        ],
         "hints": hints_for(call, vhost, queue),
         "overridden": overrides(vhost, queue, queue.arguments, queue.arguments),
         "browsable": may_browse(call, queue),

@@ -10,7 +10,6 @@ from starlette.responses import Response
 from leveret.broker.access.principal import OPERATOR
 from leveret.broker.core.clock import MILLISECOND
 from leveret.broker.core.message import Message
-from leveret.broker.core.pacing import paced
 from leveret.broker.lanes.entry import Entry
 from leveret.broker.lanes.lane import FIRST_ORDER, Lane
 from leveret.broker.management.answers import (
@@ -66,7 +65,7 @@ def _ids(given: list[object]) -> set[int]:
 def _search(call: Call, text: str) -> Search | None:
     if len(text) > _LONGEST_SEARCH:
         raise bad_request(f"a search has at most {_LONGEST_SEARCH} characters")
-    return Search(call.node.turns, text) if text else None
+    return Search(call.pace, text) if text else None
 
 
 # Browsing
@@ -96,7 +95,7 @@ def _asked_for(
         return with_ids(lanes, _ids([identity]))
     cursors = cursors_at(lanes, offset, call.query("from", str, ""))
     pages = browsing.pages_from(mark.narrowed(cursors) if mark else cursors)
-    return ((lane, entry) async for lane, page in pages async for entry in paced(page))
+    return ((lane, entry) async for lane, page in pages async for entry in call.pace.over(page))
 
 
 async def _browse(
@@ -137,7 +136,7 @@ async def _browse(
             rows.append(row | _waiting(lane, entry) | particulars(lane, entry))
             room -= min(entry.size, limit) + len(message.header)
     fields |= {"searched": place - offset, "matched": matched}
-    return Streamed(with_array(fields, "items", json_array(paced(rows))))
+    return Streamed(with_array(fields, "items", json_array(call.pace.over(rows))))
 
 
 def may_browse(call: Call, queue: Queue) -> bool:

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import AsyncIterator, Callable
 
-from leveret.broker.core.pacing import in_chunks
 from leveret.broker.links.federation import FederationLink
 from leveret.broker.links.link import BLOCKED, DOWN, RUNNING, STARTING, Link
 from leveret.broker.links.shovel import Shovel
@@ -45,6 +44,6 @@ async def pieces(call: Call, vhosts: set[str], labelled: bool) -> AsyncIterator[
     for suffix, (text, read) in _MEASURES.items() if shown else ():
         name = f"leveret_link_{suffix}"
         yield (heading := Collected().add(name, text, ()).text())
-        async for chunk in in_chunks(shown, 64):
+        async for chunk in call.pace.chunks(shown, 64):
             samples = [({"vhost": link.vhost.name} | link.labels(), read(link)) for link in chunk]
             yield Collected().add(name, text, samples).text()[len(heading) :]

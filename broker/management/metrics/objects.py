@@ -4,7 +4,6 @@ from collections.abc import AsyncIterator, Callable, Iterable
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from leveret.broker.core.pacing import paced
 from leveret.broker.management.breakdowns import by_exchange
 from leveret.broker.management.calls import Call
 from leveret.broker.management.metrics.exposition import QUEUE_TYPES, Collected, Labels, Samples
@@ -171,7 +170,7 @@ async def pieces(
         heading = Collected().add(measure.name, measure.text, ()).text()
         yield heading
         parts: list[float] = [0]
-        async for name, chunk in paced(homes[measure.kind]):
+        async for name, chunk in call.pace.over(homes[measure.kind]):
             if labelled:
                 samples = _samples(call, measure, name, chunk)
                 yield Collected().add(measure.name, measure.text, samples).text()[len(heading) :]
