@@ -15,8 +15,8 @@ COMPILED = {
     "protocol": "buffer frames methods properties strings tables writer",
     "storage": "cached_reads checkpoint files index ledger reader records recovery replay "
     "rewriting runs store",
-    "broker/core": "clock context counters flows intake jobs memory message party timers turns "
-    "waits",
+    "broker/core": "buffers clock context counters flows intake jobs memory message party "
+    "timers turns waits",
     "broker/lanes": "cursor deadlines deduplication delivery_counts entry lane levels numbers "
     "packed_map paging recovered staging stretch window",
     "broker/routing": "consistent_hash exchange headers hops matchers promised resources "
@@ -25,7 +25,7 @@ COMPILED = {
     "queue quorum readers removals rules stream work_queue",
     "broker/state": "firehose notices",
     "broker/operations": "followed publisher sight watching",
-    "broker/sessions": "blocks channel confirms deliveries direct_reply encoder output "
+    "broker/sessions": "blocks channel confirms deliveries direct_reply encoder half_sent output "
     "transaction unacked wire",
     "broker/amqp": "channel connection gets",
     "broker/client": "channel connection dialled receipts",

@@ -111,6 +111,20 @@ class Framer:
             self._next = 0
         return False
 
+    def held(self) -> int:
+        return len(self.data) + len(self._following)
+
+    def split_body(self) -> bool:
+        """After `advance` has found none: if part of a body frame has come, make that a frame."""
+        data = self.data
+        if len(data) < FRAME_MIN or data[0] != BODY:
+            return False
+        size = int(read_u32_be(data, 3))
+        part = min(len(data) - 7, size - 1)
+        first = data[:3] + part.to_bytes(4, "big") + data[7 : 7 + part] + bytes([FRAME_END])
+        self.data = first + data[:3] + (size - part).to_bytes(4, "big") + data[7 + part :]
+        return True
+
     def precedes_single_ack(self) -> bool:
         """Whether the next frame has come whole, and acknowledges one delivery on this channel."""
         data, at = self.data, self._next

@@ -4,22 +4,20 @@ The methods that do not come once per message are in `requests.py`.
 """
 
 from collections.abc import Callable
-from typing import Final, final
+from typing import final
 
 from leveret.broker.amqp.gets import Gets
 from leveret.broker.core.message import Message
 from leveret.broker.core.turns import Waiters
 from leveret.broker.operations.operations import Operations
 from leveret.broker.sessions.channel import Channel
+from leveret.broker.sessions.half_sent import HalfSent
 from leveret.broker.sessions.wire import Wire
 from leveret.protocol.errors import AmqpError, frame_error, not_implemented
 from leveret.protocol.extensions import NO_MATCH, NO_ROUTE
 from leveret.protocol.frames import BODY, HEADER, IMMEDIATE, MANDATORY, METHOD
 from leveret.protocol.methods import encode_method
 from leveret.protocol.writer import FrameWriter
-
-# A body that comes in many small frames is joined as it goes, or the pieces would outweigh it.
-_MAX_LOOSE_PARTS: Final = 1024
 
 
 @final
@@ -36,7 +34,7 @@ class AmqpChannel(Channel):
         super().__init__(number, operations, wire.output, on_error)
         self.last_queue = ""
         self.expects = METHOD  # The kind of frame that must come next.
-        self.received = 0  # Of the body that is coming in.
+        self.half_sent: HalfSent | None = None  # The body so far, if it takes several frames.
         self._wire = wire
         self._writer = writer
         self._cancel_notify = cancel_notify
@@ -44,8 +42,6 @@ class AmqpChannel(Channel):
         self._address = b""
         self._bits = 0
         self._header = b""
-        self._parts: list[bytes] = []
-        self._joined_parts = 0
 
     # What comes in. A message's last frame returns as `Channel.publish` does.
 
@@ -61,30 +57,29 @@ class AmqpChannel(Channel):
         return None if self.publisher.summary.body_size else self._finish(b"")
 
     def take_body(self, part: bytes) -> Waiters | None:
-        size = self.publisher.summary.body_size
-        if not self.received and len(part) == size:
-            return self._finish(part)
-        if self.received + len(part) > size:
+        """If `half_sent` is left and is read back, this part must come again after the wait."""
+        size, half = self.publisher.summary.body_size, self.half_sent
+        if half is None:
+            if len(part) == size:
+                return self._finish(part)
+            half = self.half_sent = HalfSent(self.context)
+        if half.size + len(part) > size:
             raise frame_error(f"the body is longer than the {size} bytes that its header said")
-        self.received += len(part)
-        self._wire.half_sent += len(part)
-        self.context.memory.hold_unfinished(len(part), self.received)
-        parts = self._parts
-        if part:
-            parts.append(part)
-        if self.received == size:
-            self._drop_parts()
-            return self._finish(b"".join(parts))
-        if len(parts) - self._joined_parts >= _MAX_LOOSE_PARTS:
-            self._parts = [*parts[: self._joined_parts], b"".join(parts[self._joined_parts :])]
-            self._joined_parts += 1
-        return None
+        if half.size + len(part) < size:
+            self._wire.half_sent += len(part)
+            self.stored = half.add(part)
+            return None
+        if (read := half.read_back(size)) is not None:
+            return read
+        body = half.finish(part)
+        self._drop_parts()
+        return self._finish(body)
 
     def _drop_parts(self) -> None:
-        self.context.memory.unfinished -= self.received
-        self._wire.half_sent -= self.received
-        self._parts = []
-        self.received = self._joined_parts = 0
+        if self.half_sent is not None:
+            self._wire.half_sent -= self.half_sent.size
+            self.half_sent.drop()
+            self.half_sent = None
 
     def _finish(self, body: bytes) -> Waiters | None:
         self.expects = METHOD

@@ -57,6 +57,9 @@ class Connection(Wire):
     def feed(self, data: bytes) -> None:
         self._framer.feed(data)
 
+    def unread(self) -> int:
+        return self._framer.held()
+
     def take_input(self) -> None:
         self.flusher.watcher.heard()
         try:
@@ -78,6 +81,8 @@ class Connection(Wire):
             while not self.pauses and not self.deaf:
                 framed = False
                 if not framer.advance():
+                    if self.context.buffers.reads_little and framer.split_body():
+                        continue
                     break
                 framed = True
                 turns.spent += 1
@@ -151,13 +156,18 @@ class Connection(Wire):
         self.replied()
 
     def _take_body(self, channel: AmqpChannel, framer: Framer) -> None:
-        if self.alarmed and channel.received:
+        if self.alarmed and channel.half_sent is not None and not channel.half_sent.is_read_back():
             self._block()
             return
         crowded = channel.take_body(framer.payload())
         if channel.expects == METHOD:
             self.published(channel.stored, crowded)
-        elif self.half_sent > self._max_half_sent:
+        elif crowded is not None:
+            framer.step_back()
+            self.pause_until(WAITING, crowded)
+        elif self.half_sent <= self._max_half_sent:
+            self.published(channel.stored, None)
+        else:
             raise AmqpError(
                 Code.RESOURCE_ERROR,
                 f"half-sent messages take more than {self._max_half_sent} bytes, "

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import final
 
+from leveret.broker.core.buffers import Buffers
 from leveret.broker.core.clock import VhostClock
 from leveret.broker.core.flows import Flows
 from leveret.broker.core.memory import Memory
@@ -21,8 +22,9 @@ class Shared:
         self.settings = settings
         self.turns = turns
         self.store = store
-        self.memory = Memory(turns, store, settings.message_memory_bytes)
         self.waits = Waits(turns)
+        self.buffers = Buffers(turns, self.waits)
+        self.memory = Memory(turns, store, self.buffers, settings.message_memory_bytes)
         self.flows = Flows()
         self.disk_reads = 0  # Messages read back from the log.
         self.stopping = False
@@ -53,6 +55,7 @@ class Context:
         self.turns = shared.turns
         self.store = shared.store
         self.memory = shared.memory
+        self.buffers = shared.buffers
         self.waits = shared.waits
         self.flows = shared.flows
         self.on_changed = shared.on_changed

@@ -5,7 +5,8 @@ left. At the budget itself, new messages wait in the log alone, and reads wait f
 
 The budget is `message_memory`, or a quarter of the memory alarm's limit if that is less. A quarter
 of that is left for the buffers around the log. What cannot be evicted comes off too: what is
-*pinned*, and the log's bookkeeping. While the alarm is raised the budget is nearly nothing.
+*pinned*, the log's bookkeeping, and the connections' buffers. While the alarm is raised the budget
+is nearly nothing.
 """
 
 import logging
@@ -14,6 +15,7 @@ from collections import OrderedDict, deque
 from collections.abc import Callable
 from typing import Final, final
 
+from leveret.broker.core.buffers import Buffers
 from leveret.broker.core.clock import MILLISECOND
 from leveret.broker.core.jobs import Job
 from leveret.broker.core.turns import Turns, Waiters
@@ -22,8 +24,6 @@ from leveret.storage.records import NEVER
 from leveret.storage.store import Store
 
 _SMALL_BYTES: Final = 1 << 20
-# From this size on, a body is counted while it waits for a client's socket.
-LARGE_BYTES: Final = 256 << 10
 _MOST_SHARES: Final = 1024
 _RETRY_SECONDS: Final = 0.025
 # What has just been read stays for this long, or it might be evicted before its reader's turn.
@@ -63,15 +63,15 @@ class Reads:
 
 @final
 class Memory:
-    def __init__(self, turns: Turns, store: Store, budget: int) -> None:
+    def __init__(self, turns: Turns, store: Store, buffers: Buffers, budget: int) -> None:
+        self.buffers = buffers
         self.budget = budget
         self.used = 0
         self.short = False  # The memory alarm is raised.
-        # Half-sent messages and open transactions, which cannot be evicted.
-        self.unfinished = 0
+        self.unfinished = 0  # What open transactions hold, which cannot be evicted.
         self.pinned = 0
         self.remembered = 0  # The part of `pinned` that is ids of messages that have gone.
-        self._bookkeeping = 0
+        self._bookkeeping = self._buffered = 0  # As of the last look at the alarm.
         self._most = budget
         self._alarm_limit = NEVER
         self._on_unpinned = Waiters(turns)
@@ -88,21 +88,22 @@ class Memory:
         # What the last eviction left, unless it was sparing what had just been read.
         self._unevictable = 0
         # Apart, so that small messages never wait behind a long line of large ones.
-        self._small_reads = Reads()
-        self._large_reads = Reads()
-        self._unsent: dict[int, int] = {}  # How many sockets wait to send a body, by its id.
-        self._unsent_bytes = 0
+        self.small_reads = Reads()
+        self.large_reads = Reads()
+        self.half_sent_reads = Reads()
 
     def follow_alarm(self, limit: int, raised: bool) -> None:
         self._alarm_limit = limit
         self.short = raised
+        self.buffers.set_limit(limit)
         self._bookkeeping = self._store.bookkeeping_bytes()
+        self._buffered = self.buffers.total()
         self.pin(0)
 
     def pin(self, size: int) -> None:
         self.pinned += size
         most = min(self._most, self._alarm_limit >> 2)
-        left = most - (most >> 2) - self.pinned - self._bookkeeping
+        left = most - (most >> 2) - self.pinned - self._bookkeeping - self._buffered
         self.budget = most >> 4 if self.short else max(left, most >> 2)
         self._check()
         if not self.is_overpinned():
@@ -125,18 +126,9 @@ class Memory:
             self._warned.add(effect)
             log.warning("deduplication ids take %s of vm_memory_high_watermark: %s", share, effect)
 
-    def count_unsent(self, body: bytes, change: int) -> None:
-        """Count a socket that begins (1) or ceases (-1) to hold a large body that it must send.
-
-        A client that does not read keeps that body in memory, where no eviction can reach it.
-        """
-        before = self._unsent.pop(id(body), 0)
-        if before + change:
-            self._unsent[id(body)] = before + change
-        if not before or not before + change:
-            self._unsent_bytes += change * len(body)
-        if change < 0 and self._large_reads.waiting:
-            self._admission.wake()
+    def needs_buffers(self) -> bool:
+        """Whether what clients have not read is holding up others."""
+        return self.buffers.is_full and (self.short or self.buffers.is_awaited())
 
     def charge(self, holder: Holder, cost: int) -> None:
         if cost and not holder.resident:
@@ -171,7 +163,7 @@ class Memory:
 
     def share(self) -> int:
         """What each holder may read ahead, so that together they leave the others room."""
-        sharers = len(self._holders) + len(self._small_reads.waiting)
+        sharers = len(self._holders) + len(self.small_reads.waiting)
         # Past a point, reading some messages twice is cheaper than reading fewer at a time.
         return self.budget // min(max(64, 4 * sharers), _MOST_SHARES)
 
@@ -200,13 +192,12 @@ class Memory:
 
     # Reads
 
-    def before_read(self, size: int, is_large: bool, start: Callable[[], None]) -> None:
+    def before_read(self, reads: Reads, size: int, start: Callable[[], None]) -> None:
         """Call `start` when there is room for a read, which must end with `after_read`."""
-        (self._large_reads if is_large else self._small_reads).waiting.append((size, start))
+        reads.waiting.append((size, start))
         self._admit_reads()
 
-    def after_read(self, size: int, is_large: bool) -> None:
-        reads = self._large_reads if is_large else self._small_reads
+    def after_read(self, reads: Reads, size: int) -> None:
         reads.under_way -= size
         self._read_at = self._turns.clock.steady
         if reads.waiting:
@@ -215,11 +206,13 @@ class Memory:
     def _admit_reads(self) -> None:
         most = max(self.budget, self._unevictable + (self.budget >> 2) + _SMALL_BYTES)
         self._reads_wait_for = 0
-        # Large reads leave room for small ones. They also stop while many bodies wait for sockets,
-        # so that clients that do not read cannot raise the memory alarm.
-        if self._unsent_bytes <= self._alarm_limit >> 2:
-            self._admit(self._large_reads, most - (self.budget >> 2))
-        self._admit(self._small_reads, most)
+        # Large reads leave room for small ones, and are of no use while they could not be sent.
+        if not self.buffers.is_full:
+            self._admit(self.large_reads, most - (self.budget >> 2))
+        elif self.large_reads.waiting:
+            self.buffers.when_room(self._admit_reads)
+        self._admit(self.half_sent_reads, most)
+        self._admit(self.small_reads, most)
 
     def _admit(self, reads: Reads, most: int) -> None:
         if self.used <= most:
@@ -227,13 +220,19 @@ class Memory:
         elif reads.waiting:
             self._reads_wait_for = most
 
-    def hold_unfinished(self, size: int, own: int) -> None:
-        """Count more of a half-sent message or an open transaction, which has `own` bytes in all.
+    # What an alarm would keep from being finished, and so must never be enough to raise it
 
-        An alarm stops the frames that would finish these, so they must never be enough to raise it.
-        """
+    def has_room_for_unfinished(self, size: int) -> bool:
+        return self.unfinished + size <= self._alarm_limit >> 3
+
+    def hold_unfinished(self, size: int, own: int) -> None:
+        """Count more of something that has `own` bytes in all. Raises AmqpError."""
         self.unfinished += size
-        if self.unfinished > self._alarm_limit >> 1 and own > _SMALL_BYTES:
+        if own > _SMALL_BYTES:
+            self.check_unfinished(0)
+
+    def check_unfinished(self, more: int) -> None:
+        if self.unfinished + more > self._alarm_limit >> 1:
             raise AmqpError(
                 Code.RESOURCE_ERROR,
                 f"half-sent messages and open transactions take more than {self._alarm_limit >> 1} "

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Final, final
 
+from leveret.broker.core.buffers import LARGE_BYTES
 from leveret.broker.core.context import Context
-from leveret.broker.core.memory import LARGE_BYTES
 from leveret.broker.core.message import from_record
 from leveret.broker.lanes.entry import Entry, entry_for
 from leveret.broker.lanes.stretch import Stretch
@@ -42,7 +42,7 @@ class PageRead:
         self._order = order
         self._done = done
         self._size = 0
-        self._is_large = False
+        self._reads = context.memory.small_reads
         # Each with its slots, their number, and its first order.
         self._plan: list[tuple[Stretch, int, int, int]] = []
 
@@ -51,8 +51,9 @@ class PageRead:
         first = next(self._stretches_from(self._order))
         each = first.size // first.count
         self._size = max(self._context.memory.share(), each, 1)
-        self._is_large = each >= LARGE_BYTES
-        self._context.memory.before_read(self._size, self._is_large, self._admitted)
+        if each >= LARGE_BYTES:
+            self._reads = self._context.memory.large_reads
+        self._context.memory.before_read(self._reads, self._size, self._admitted)
 
     def _admitted(self) -> None:
         self._context.turns.soon(self._begin)
@@ -86,7 +87,7 @@ class PageRead:
         self._context.turns.soon(partial(self._finish, result))
 
     def _finish(self, result: list[Record] | StorageError) -> None:
-        self._context.memory.after_read(self._size, self._is_large)
+        self._context.memory.after_read(self._reads, self._size)
         if isinstance(result, StorageError):
             self.damage = result
             result = []

@@ -7,8 +7,10 @@ give its offset to another.
 
 import logging
 from collections import deque
+from functools import partial
 from typing import Final, final
 
+from leveret.broker.core.buffers import SMALL_BYTES
 from leveret.broker.core.clock import MILLISECOND, SECOND
 from leveret.broker.core.counters import EXPIRED, MAXLEN
 from leveret.broker.core.message import Message
@@ -262,6 +264,10 @@ class Stream(Queue):
             if found is None:
                 reader.fetch(self._fetched)
                 continue
+            if found.size > SMALL_BYTES and not self.context.buffers.takes(found.loaded().body):
+                reader.busy = True
+                self.context.buffers.when_room(partial(self._line_up, reader))
+                return
             reader.skip_to(order + 1)
             turns.spend(_DELIVERY_UNITS, found.size)
             if reader.wants(found):

@@ -7,6 +7,7 @@ differently is in `classic.py` and `quorum.py`.
 from abc import abstractmethod
 from typing import Final
 
+from leveret.broker.core.buffers import SMALL_BYTES
 from leveret.broker.core.clock import SECOND
 from leveret.broker.core.counters import (
     DELETED,
@@ -200,7 +201,11 @@ class WorkQueue(Queue):
             if self.depth.count or self._returning or context.stopping
             else self.consumers.next()
         )
-        if consumer is not None and not (context.turns.is_spent() and self._may_wait(lane, entry)):
+        if (
+            consumer is not None
+            and (entry.size <= SMALL_BYTES or context.buffers.takes(message.body))
+            and not (context.turns.is_spent() and self._may_wait(lane, entry))
+        ):
             context.turns.spend(0, entry.size)
             self.consumers.served(consumer)
             self.hand_out(consumer, entry, False)
@@ -298,6 +303,9 @@ class WorkQueue(Queue):
                 return None
             turns.spend(_DELIVERY_UNITS, entry.size)
             if lane.due(entry) > self.context.clock.now:
+                if entry.size > SMALL_BYTES and not self.context.buffers.takes(entry.loaded().body):
+                    self.context.buffers.when_room(self._job.wake_soon)
+                    return None
                 self.pop(lane, entry)
                 return entry
             lane.pop(entry)

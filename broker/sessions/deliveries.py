@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Final, final
 
+from leveret.broker.core.buffers import LARGE_BYTES
 from leveret.broker.core.clock import SECOND
 from leveret.broker.core.context import Context
 from leveret.broker.core.counters import Traffic
-from leveret.broker.core.memory import LARGE_BYTES
 from leveret.broker.core.message import Message
 from leveret.broker.core.party import NOBODY
 from leveret.broker.core.turns import Waiters

@@ -41,7 +41,7 @@ class ReplyConsumer(Sink):
         return EVICTED_LANE  # No reply is stored.
 
     def refuses(self, message: Message) -> bool:
-        return self._deliveries.output.overrun > _MAX_UNREAD_BYTES
+        return self._deliveries.output.is_overrun(_MAX_UNREAD_BYTES)
 
     def admit(self, message: Message, promised: bool) -> int:
         if promised or not self.refuses(message):

@@ -10,6 +10,7 @@ from typing import ClassVar, Protocol
 
 from leveret.broker.access.logins import LoginRefused
 from leveret.broker.access.principal import Principal
+from leveret.broker.core.buffers import STALL
 from leveret.broker.core.clock import MILLISECOND, SECOND
 from leveret.broker.core.settings import Address
 from leveret.broker.operations.audit import Actor
@@ -304,6 +305,7 @@ class Session:
         self.log_end(logging.WARNING, why)
         self.stop_listening()
         self.wire.transport.abort()
+        self.wire.output.end()
 
     def lost(self, error: Exception | None) -> None:
         # Health checks open the port and leave, many times a minute.
@@ -369,6 +371,9 @@ class Session:
                 self.drop("the handshake timed out")
             return
         wire, output = self.wire, self.wire.output
+        if output.stalled_for() > STALL and wire.context.memory.needs_buffers():
+            self.drop(f"it has read nothing for {STALL // SECOND} s, and others need the memory")
+            return
         if period := self.heartbeat * SECOND:
             # While we do not read, silence proves nothing.
             unheard = wire.pauses & ~pauses.NOT_READING

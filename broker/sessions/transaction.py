@@ -114,7 +114,12 @@ class Transaction:
         self.published += 1
         self._units += _PUBLISH_UNITS + _COPY_UNITS * len(route.sinks)
         self._units += size >> BYTES_PER_UNIT_SHIFT
-        if self._staging is None and (self._units <= self._most_units or self.published == 1):
+        is_short = self._units <= self._most_units or self.published == 1
+        if (
+            self._staging is None
+            and is_short
+            and self._context.memory.has_room_for_unfinished(size)
+        ):
             self._hold(size)
             self._publishes.append((message, route, mandatory))
         else:

@@ -5,18 +5,17 @@ from asyncio import Transport
 from functools import partial
 from typing import Final
 
+from leveret.broker.core.buffers import FULL_READ_BYTES
 from leveret.broker.core.context import Context
 from leveret.broker.core.settings import Origin
 from leveret.broker.core.turns import BYTES_PER_UNIT_SHIFT, SHARE, Waiters
-from leveret.broker.sessions.output import CONGESTED_BYTES, Flusher, Output
+from leveret.broker.sessions.output import Flusher, Output
 from leveret.broker.sessions.pauses import BACKLOGGED, NOT_READING, YIELDED
 from leveret.protocol.buffer import Buffer
 
 # A stored message counts for this much so that turns end sooner: the log's thread gets the
 # interpreter only between turns, and confirms go out only then.
 _STORED_UNITS: Final = 80
-# The loop reads on for as long as a read fills its buffer, so those reads share one turn.
-_FULL_READ: Final = 256_000
 _MAX_UNREAD_REPLIES: Final = 8 << 20
 
 
@@ -35,6 +34,8 @@ class Wire:
         self.reads = 0
         self.deaf = False  # What still comes in is dropped.
         self._buffer = buffer
+        self._buffers = context.buffers
+        self._unread = 0  # As `Buffers` has it.
         self._carried = 0  # What the reads just before this one have spent.
 
     # What a protocol decides. Each is called within a turn.
@@ -50,6 +51,10 @@ class Wire:
     def take_input(self) -> None:
         """Serve what has been fed, in steps, until it runs out or there is a pause."""
 
+    def unread(self) -> int:
+        """How many bytes of what was fed it still holds."""
+        return 0
+
     @abstractmethod
     def has_room(self) -> None:
         """The output is no longer congested."""
@@ -60,11 +65,17 @@ class Wire:
     # asyncio's calls
 
     def connection_made(self, transport: Transport) -> None:
-        transport.set_write_buffer_limits(CONGESTED_BYTES)
         self.transport = transport
         self.output = Output(self.flusher, self.context, transport, self._buffer, self.make_room)
         with self.turns:
             self.opened()
+
+    def get_buffer(self, hint: int) -> memoryview:
+        """uvloop reads through this and `buffer_updated`. Other loops call `data_received`."""
+        return self._buffers.read_into
+
+    def buffer_updated(self, size: int) -> None:
+        self.data_received(self._buffers.last_read(size))
 
     def data_received(self, data: bytes) -> None:
         self.received_bytes += len(data)
@@ -72,11 +83,13 @@ class Wire:
         if self.deaf:
             return
         turns = self.turns
-        self.flusher.more_follows = full = len(data) >= _FULL_READ
+        # The loop reads on for as long as a read fills its buffer, so those reads share one turn.
+        self.flusher.more_follows = full = len(data) >= FULL_READ_BYTES
         with turns:
             self.feed(data)
             turns.spent += self._carried + (len(data) >> BYTES_PER_UNIT_SHIFT)
             self.take_input()
+            self._count_unread(self.unread())
             self._carried = turns.spent if full and not self.pauses else 0
         self.flusher.more_follows = False
 
@@ -87,7 +100,8 @@ class Wire:
         with self.turns:
             self.deaf = True
             self.lost(error)
-            self.output.forget_bodies()
+            self.output.end()
+            self._count_unread(0)
 
     def pause_writing(self) -> None:
         self.output.set_socket_full(True)
@@ -96,6 +110,11 @@ class Wire:
         self.output.set_socket_full(False)
 
     # Flow control
+
+    def _count_unread(self, size: int) -> None:
+        if size != self._unread:
+            self._buffers.count_unread(size - self._unread)
+            self._unread = size
 
     def make_room(self) -> None:
         """Its consumers may be able to take more."""
@@ -125,12 +144,12 @@ class Wire:
             self.pause_until(BACKLOGGED, crowded)
         elif stored and self.context.store.is_backlogged():
             self.pause(BACKLOGGED)
-            self.turns.when_room(partial(self.resume, BACKLOGGED))
+            self._buffers.line_up(partial(self.resume, BACKLOGGED))
         else:
             self.replied()
 
     def replied(self) -> None:
-        if self.output.overrun > _MAX_UNREAD_REPLIES:
+        if self.output.is_overrun(_MAX_UNREAD_REPLIES):
             self.pause(NOT_READING)
 
     def pause(self, reason: int) -> None:
@@ -150,3 +169,4 @@ class Wire:
         if not self.pauses and not self.transport.is_closing():
             self.transport.resume_reading()
             self.take_input()
+            self._count_unread(self.unread())

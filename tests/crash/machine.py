@@ -118,6 +118,9 @@ class Wire:
     def get_extra_info(self, name):
         return ("127.0.0.1", 5672) if name in ("peername", "sockname") else None
 
+    def get_write_buffer_size(self):
+        return 0
+
     def set_write_buffer_limits(self, high):
         pass
 
