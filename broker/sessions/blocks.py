@@ -2,7 +2,7 @@
 
 from typing import Final, final
 
-from librt.strings import BytesWriter
+from librt.strings import BytesWriter, read_i64_be, write_i64_be
 
 from leveret.broker.lanes.entry import Entry
 from leveret.storage.records import NEVER
@@ -10,33 +10,46 @@ from leveret.storage.records import NEVER
 BLOCK_ENTRIES: Final = 128
 
 _COLUMNS: Final = 9
+_TAG_COLUMN: Final = 5
+_HEAD_SIZE: Final = 9
 _BLOCK_OVERHEAD_BYTES: Final = 300
 
 
 def pack_rows(numbers: list[int], columns: int) -> bytes:
-    """Each number as its difference from the one above it, seven bits to a byte."""
+    """Each column's least number (8 bytes) and width (1), then the rows as differences from those.
+
+    All rows have one size, so that any of them can be read alone.
+    """
     out = BytesWriter()
+    leasts: list[int] = []
+    widths: list[int] = []
+    for column in range(columns):
+        least = most = numbers[column]
+        for at in range(column, len(numbers), columns):
+            least, most = min(least, numbers[at]), max(most, numbers[at])
+        leasts.append(least)
+        widths.append(((most - least).bit_length() + 7) >> 3)
+        write_i64_be(out, least)
+        out.append(widths[column])
     for at in range(len(numbers)):
-        difference = numbers[at] - (numbers[at - columns] if at >= columns else 0)
-        rest = 2 * difference if difference >= 0 else -2 * difference - 1
-        while rest >= 0x80:
-            out.append(rest & 0x7F | 0x80)
-            rest >>= 7
-        out.append(rest)
+        rest = numbers[at] - leasts[at % columns]
+        for _ in range(widths[at % columns]):
+            out.append(rest & 0xFF)
+            rest >>= 8
     return out.getvalue()
 
 
-def unpack_rows(data: bytes, columns: int) -> list[int]:
+def unpack_row(data: bytes, columns: int, row: int) -> list[int]:
+    at = _HEAD_SIZE * columns
+    for column in range(columns):
+        at += row * data[_HEAD_SIZE * column + 8]
     numbers: list[int] = []
-    value = shift = 0
-    for at in range(len(data)):
-        byte = data[at]
-        value |= (byte & 0x7F) << shift
-        shift += 7
-        if byte < 0x80:
-            difference = -((value + 1) >> 1) if value & 1 else value >> 1
-            numbers.append(difference + (numbers[-columns] if len(numbers) >= columns else 0))
-            value = shift = 0
+    for column in range(columns):
+        width, value = data[_HEAD_SIZE * column + 8], 0
+        for byte in range(at + width - 1, at - 1, -1):
+            value = value << 8 | data[byte]
+        numbers.append(int(read_i64_be(data, _HEAD_SIZE * column)) + value)
+        at += width
     return numbers
 
 
@@ -51,6 +64,8 @@ class Block:
         self.ack_by = NEVER  # No answer is due earlier.
         self._consumers: list[object] = []
         self._count = 0
+        self._rows = 0
+        self._taken = 0  # A bit for each packed row that has been answered.
 
     def add(self, entry: Entry) -> None:
         self.entries.append(entry)
@@ -75,22 +90,42 @@ class Block:
             numbers += [entry.tag, entry.ack_by, flags, consumer]
         self.packed = pack_rows(numbers, _COLUMNS)
         self._consumers = list(consumers)
-        self._count = len(self.entries)
+        self._count = self._rows = len(self.entries)
+        self._taken = 0
         self.entries = []
 
     def unpack(self) -> None:
-        numbers = unpack_rows(self.packed, _COLUMNS)
-        for at in range(0, len(numbers), _COLUMNS):
-            entry = Entry(
-                numbers[at], numbers[at + 1], numbers[at + 2], numbers[at + 3], numbers[at + 4]
-            )
-            entry.tag, entry.ack_by, flags = numbers[at + 5], numbers[at + 6], numbers[at + 7]
-            entry.level, entry.durable, entry.redelivered = (
-                flags >> 2,
-                flags & 2 != 0,
-                flags & 1 != 0,
-            )
-            entry.consumer = self._consumers[numbers[at + 8]]
-            self.entries.append(entry)
+        rows = [row for row in range(self._rows) if not self._taken >> row & 1]
+        self.entries = [self.entry_at(row) for row in rows]
         self.packed = b""
         self._consumers = []
+
+    # While it is packed. Answers in random order would otherwise each unpack a whole block.
+
+    def find(self, tag: int) -> int:
+        """The row of this tag, or -1."""
+        low = 0
+        high = self._rows
+        row = max(high - 1 - (self.last_tag - tag), 0)  # Right if no tag is missing.
+        while low <= row < high:
+            found = unpack_row(self.packed, _COLUMNS, row)[_TAG_COLUMN]
+            if found == tag:
+                return -1 if self._taken >> row & 1 else row
+            low, high = (row + 1, high) if found < tag else (low, row)
+            row = (low + high) >> 1
+        return -1
+
+    def entry_at(self, row: int) -> Entry:
+        numbers = unpack_row(self.packed, _COLUMNS, row)
+        entry = Entry(numbers[0], numbers[1], numbers[2], numbers[3], numbers[4])
+        entry.tag, entry.ack_by, flags = numbers[_TAG_COLUMN], numbers[6], numbers[7]
+        entry.level, entry.durable, entry.redelivered = flags >> 2, flags & 2 != 0, flags & 1 != 0
+        entry.consumer = self._consumers[numbers[8]]
+        return entry
+
+    def strike(self, row: int) -> None:
+        self._taken |= 1 << row
+        self._count -= 1
+
+    def is_sparse(self) -> bool:
+        return 8 * self._count < self._rows

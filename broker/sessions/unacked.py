@@ -119,7 +119,13 @@ class Unacked(Holder):
         if slot >= self._start:
             return self._window[slot] if slot < len(self._window) else None
         at = self._block_at(tag)
-        for entry in self._entries_of(self._blocks[at]) if at < len(self._blocks) else []:
+        if at == len(self._blocks):
+            return None
+        block = self._blocks[at]
+        if block.packed:
+            row = block.find(tag)
+            return None if row < 0 else block.entry_at(row)
+        for entry in block.entries:
             if entry.tag == tag:
                 return entry
         return None
@@ -128,19 +134,26 @@ class Unacked(Holder):
         entry = self.get(tag)
         if entry is None:
             return None
+        self.count -= 1
         if tag - self._base >= self._start:
             self._window[tag - self._base] = None
             self._in_window -= 1
+            self._memory.release(self, entry.cost)
+            return entry
+        at = self._block_at(tag)
+        block = self._blocks[at]
+        if block.packed:
+            block.strike(block.find(tag))
+            if block.is_sparse():
+                self._entries_of(block)
         else:
-            at = self._block_at(tag)
-            self._blocks[at].entries.remove(entry)
-            self._drop_if_empty(at)
-        self.count -= 1
-        self._memory.release(self, entry.cost)
+            block.entries.remove(entry)
+            self._memory.release(self, entry.cost)
+        self._drop_if_empty(at)
         return entry
 
     def _drop_if_empty(self, at: int) -> None:
-        if not self._blocks[at].entries:
+        if not self._blocks[at].count():
             del self._unpacked[self._blocks.pop(at)]
 
     def take_through(self, tag: int) -> list[Entry]:

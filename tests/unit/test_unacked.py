@@ -7,7 +7,7 @@ import pytest
 from leveret.broker.core.message import Message
 from leveret.broker.core.settings import Settings
 from leveret.broker.lanes.entry import entry_for
-from leveret.broker.sessions.blocks import pack_rows, unpack_rows
+from leveret.broker.sessions.blocks import pack_rows, unpack_row
 from leveret.broker.sessions.unacked import Unacked
 from leveret.storage.memory_disk import MemoryDisk
 from leveret.storage.records import NEVER
@@ -69,4 +69,24 @@ def test_packed_rows_come_back_whole(seed):
     random = Random(seed)
     edges = [0, 1, 63, 64, 127, 128, NEVER, NEVER - 1]
     numbers = [random.choice([*edges, random.randrange(NEVER)]) for _ in range(300)]
-    assert unpack_rows(pack_rows(numbers, 3), 3) == numbers
+    packed = pack_rows(numbers, 3)
+    assert [number for row in range(100) for number in unpack_row(packed, 3, row)] == numbers
+
+
+def test_answers_in_random_order_unpack_few_deliveries():
+    random, total = Random(0), 5000
+    with Machine(Settings(), MemoryDisk(), pytest.fail) as machine:
+        context = machine.node.context
+        unacked = Unacked(context)
+        for tag in range(1, total + 1):
+            unacked.add(some_entry(random, tag))
+        while unacked.evict():
+            pass
+        unpacked = 0
+        for tag in random.sample(range(1, total + 1), total):
+            before = context.turns.spent
+            assert unacked.take(tag).tag == tag
+            unpacked += (context.turns.spent - before) // 2
+            while unacked.evict():  # As when memory is short.
+                pass
+        assert 0 < unpacked < total // 4 and context.memory.used == 0
