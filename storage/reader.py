@@ -14,7 +14,7 @@ from leveret.storage.errors import DamageError, StorageError, is_out_of_descript
 from leveret.storage.files import MOST_OPEN, OpenFiles, SegmentFile
 from leveret.storage.index import Index, IndexSource
 from leveret.storage.ledger import Ledger
-from leveret.storage.records import Record, is_intact
+from leveret.storage.records import Record, is_intact, read_large
 from leveret.storage.runs import ROW_SIZE, RUN_SLOTS, SEGMENT_SHIFT, SLOT_MASK, Run
 from leveret.storage.worker import Job, Loop, outcome
 
@@ -40,11 +40,12 @@ class _Source:
 @final
 @mypyc_attr(acyclic=True)
 class _Extent:
-    def __init__(self, position: int, file: File, offset: int, size: int) -> None:
+    def __init__(self, position: int, file: File, index: Index, row: int) -> None:
         self.position = position
         self.file = file
-        self.offset = offset
-        self.size = size
+        self.offset = index.offset(row)
+        self.size = index.record_size(row)
+        self.body_size = index.body_size(row)
 
 
 @final
@@ -53,20 +54,22 @@ class _Recent:
 
     def __init__(self) -> None:
         self.records: dict[tuple[File, int], tuple[bytes, bytes]] = {}  # Its front and its body.
+        self.is_used = False  # Since the last tick.
 
-    def get(self, extent: _Extent) -> Record | None:
+    def read(self, extent: _Extent) -> Record:
+        self.is_used = True
         found = self.records.get((extent.file, extent.offset))
         if found is None:
-            return None
+            held = sum([len(body) for _, body in self.records.values()])
+            if held + extent.size > _MOST_RECENT_BYTES:
+                self.records = {}
+            found = read_large(extent.file, extent.offset, extent.size, extent.body_size)
+            if found is None:
+                raise DamageError(extent.file.path, extent.offset, "the record fails its checksum")
+            self.records[extent.file, extent.offset] = found
         record = Record(extent.position, found[0], 0)
         record.body = found[1]
         return record
-
-    def add(self, extent: _Extent, data: bytes, record: Record) -> None:
-        records = self.records
-        if sum([len(body) for _, body in records.values()]) + extent.size > _MOST_RECENT_BYTES:
-            records = self.records = {}
-        records[extent.file, extent.offset] = data[: extent.size - len(record.body)], record.body
 
 
 @final
@@ -97,7 +100,6 @@ class Reader:
         self._last_index_at = 0
         self._recent = _Recent()
         self._shared = SharedRecords()
-        self._is_reading = False  # Since the last tick.
 
     def read(self, positions: list[int], max_bytes: int, done: ReadDone) -> None:
         """Fetch the first of these live records: one at least, and no more than fit."""
@@ -116,7 +118,6 @@ class Reader:
                 written = max(written, run.last_batch)
             count += 1
         job = partial(_read, self._disk, positions[:count], sources, max_bytes, self._recent)
-        self._is_reading = True
         self._start(list(files), written, job, done)
 
     def read_cached(self, positions: list[int], max_bytes: int) -> list[Record]:
@@ -264,9 +265,9 @@ class Reader:
 
     def tick(self) -> None:
         self._shared.clear()
-        if not self._is_reading:
+        if not self._recent.is_used:
             self._recent = _Recent()
-        self._is_reading = False
+        self._recent.is_used = False
 
     def close(self) -> None:
         self._worker.stop()
@@ -318,20 +319,21 @@ def _locate(
         room -= index.record_size(row)
         if room < 0 and extents:
             return
-        extents.append(_Extent(position, file, index.offset(row), index.record_size(row)))
+        extents.append(_Extent(position, file, index, row))
 
 
 def _read_adjacent(extents: list[_Extent], records: list[Record], recent: _Recent) -> None:
     """Add the next record, and those that lie close behind it, with one system call."""
     first = extents[len(records)]
-    known = recent.get(first) if first.size > READ_BYTES else None
-    if known is not None:
-        records.append(known)
+    if first.size > READ_BYTES:
+        records.append(recent.read(first))
         return
     end = first.offset + first.size
     after = len(records) + 1
     while after < len(extents) and end - first.offset < READ_BYTES:
         extent = extents[after]
+        if extent.size > READ_BYTES:
+            break
         if extent.file is not first.file or not end <= extent.offset <= end + GAP_BYTES:
             break
         end = extent.offset + extent.size
@@ -342,5 +344,3 @@ def _read_adjacent(extents: list[_Extent], records: list[Record], recent: _Recen
         if not is_intact(data, at, extent.size):
             raise DamageError(first.file.path, extent.offset, "the record fails its checksum")
         records.append(Record(extent.position, data, at))
-    if first.size > READ_BYTES:
-        recent.add(first, data, records[-1])

@@ -27,6 +27,8 @@ from librt.strings import (
 from mypy_extensions import mypyc_attr
 from zlib_ng.zlib_ng import crc32
 
+from leveret.storage.disk import Readable
+
 PERSISTENT: Final = 1
 TRANSIENT: Final = 2
 SETTLE: Final = 3
@@ -144,6 +146,18 @@ def is_intact(data: bytes, at: int, size: int) -> bool:
         return False
     append = append_at(data, at)
     return _is_summed(data, append, at + size) and (append == at or _is_summed(data, at, append))
+
+
+def read_large(
+    file: Readable, offset: int, size: int, body_size: int
+) -> tuple[bytes, bytes] | None:
+    """An append's front and its body, or None if it is not intact. The body is never copied."""
+    front = file.read(offset, size - body_size - _CRC_SIZE)
+    body = file.read(offset + len(front), body_size)
+    checksum = file.read(offset + size - _CRC_SIZE, _CRC_SIZE)
+    is_whole = len(front) >= _FIXED_SIZE and len(checksum) == _CRC_SIZE
+    is_summed = is_whole and crc32(body, crc32(front)) == int(read_u32_be(checksum, 0))
+    return (front, body) if is_summed else None
 
 
 def _is_summed(data: bytes, start: int, end: int) -> bool:
