@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from leveret.broker.controls.errors import Errors
 from leveret.broker.controls.history import History, Record
 from leveret.broker.controls.scope import Scope
-from leveret.broker.queues.delays import Delays
 from leveret.broker.queues.queue import Queue
 from leveret.broker.state.vhost import VirtualHost
 
@@ -59,9 +58,9 @@ def _messages(title: str, records: list[Record]) -> list[str]:
 
 def _delayed(vhost: VirtualHost) -> list[str]:
     return [
-        f"{exchange.name!r}{_where(vhost.name)}: {exchange.delays.count()}"
+        f"{exchange.name!r}{_where(vhost.name)}: {exchange.statistics().delayed}"
         for exchange in vhost.exchanges.values()
-        if isinstance(exchange.delays, Delays) and exchange.delays.count()
+        if exchange.statistics().delayed
     ]
 
 

@@ -44,6 +44,10 @@ class Traffic:
         self.redeliver = 0
         self.ack = 0
 
+    def delivered(self) -> int:
+        """In any way."""
+        return self.deliver + self.deliver_no_ack + self.get + self.get_no_ack
+
     def count_delivery(self, pulled: bool, no_ack: bool, redelivered: bool) -> None:
         if pulled and no_ack:
             self.get_no_ack += 1

@@ -55,21 +55,15 @@ def names_of(owner: Counted) -> tuple[str, ...]:
     return next(_NAMES[kind] for kind in type(owner).__mro__ if kind in _NAMES)
 
 
-def delivered(traffic: Traffic) -> int:
-    return traffic.deliver + traffic.deliver_no_ack + traffic.get + traffic.get_no_ack
-
-
 def values_of(owner: Simple) -> tuple[int, ...]:
     """In the order of `names_of`."""
     if isinstance(owner, Queue):
-        traffic = owner.traffic
-        depths = owner.total(), owner.depth.count, owner.unacked
-        return delivered(traffic), *_read_queue(traffic), *depths
+        return owner.traffic.delivered(), *_read_queue(owner.traffic), *owner.depths()
     if isinstance(owner, Exchange):
         return owner.publish_in, owner.publish_out
     if isinstance(owner, Channel):
-        return delivered(owner.traffic), *_read_channel(owner.traffic)
-    return owner.wire.received_bytes, owner.wire.output.sent_bytes
+        return owner.traffic.delivered(), *_read_channel(owner.traffic)
+    return owner.octets()
 
 
 def open_descriptors() -> int:
@@ -90,7 +84,7 @@ def _named(prefix: str, counts: Counts) -> dict[str, int]:
 
 def _traffic(traffic: Traffic) -> dict[str, int]:
     counts = dict(zip(_VHOST_TRAFFIC, _read_vhost(traffic), strict=True))
-    return counts | {"deliver_get": delivered(traffic)}
+    return counts | {"deliver_get": traffic.delivered()}
 
 
 def _counters(vhost: VirtualHost) -> Counter[str]:
@@ -122,9 +116,8 @@ async def _depths(pace: Pace, vhost: VirtualHost) -> dict[str, int]:
     total = ready = unacked = 0
     async for queues in pace.chunks(list(vhost.queues.values())):
         for queue in queues:
-            total += queue.total()
-            ready += queue.depth.count
-            unacked += queue.unacked
+            its_total, its_ready, its_unacked = queue.depths()
+            total, ready, unacked = total + its_total, ready + its_ready, unacked + its_unacked
     return dict(zip(DEPTHS, (total, ready, unacked), strict=True))
 
 
@@ -143,8 +136,8 @@ class Totals:
         octets = {vhost: [vhost.received_bytes, vhost.sent_bytes] for vhost in vhosts}
         for session in self._connections.all:
             if session.operations and (sums := octets.get(session.operations.vhost)):
-                sums[0] += session.wire.received_bytes
-                sums[1] += session.wire.output.sent_bytes
+                received, sent = session.octets()
+                sums[:] = sums[0] + received, sums[1] + sent
         found: dict[VirtualHost, Counts] = {}
         pace = Pace(self._connections.node.turns)
         async for vhost, sums in pace.over(octets.items()):

@@ -8,7 +8,6 @@ from leveret.broker.core.pacing import Pace
 from leveret.broker.management.answers import Row
 from leveret.broker.operations.dead_ends import dead_end_of
 from leveret.broker.operations.shedding import count_shed
-from leveret.broker.queues.delays import Delays
 from leveret.broker.queues.queue import Queue
 from leveret.broker.routing.exchange import Exchange
 from leveret.broker.state.policies import (
@@ -146,7 +145,7 @@ def messages_of(target: VirtualHost | Queue | Exchange) -> int:
     if isinstance(target, Queue):
         return target.total()
     if isinstance(target, Exchange):
-        return target.delays.count() if isinstance(target.delays, Delays) else 0
+        return target.statistics().delayed or 0
     delayed = sum(messages_of(each) for each in target.exchanges.values() if each.delays)
     return delayed + sum([queue.total() for queue in target.queues.values()])
 

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from leveret.broker.management.answers import Row
 from leveret.broker.management.calls import Call
 from leveret.broker.management.guard import Role
-from leveret.broker.management.views import held_back_by
 from leveret.broker.operations.audit import counted
 from leveret.broker.operations.dead_ends import dead_end_of
 from leveret.broker.queues.queue import Queue
@@ -45,7 +44,7 @@ def _of_consumers(queue: Queue) -> Hints:
     serving = [consumers.active] if consumers.active else list(consumers.all)
     if not queue.depth.count or any(consumer.room() for consumer in serving):
         return
-    limits = {held_back_by(each) for each in serving if isinstance(each, Subscription)}
+    limits = {each.held_back_by() for each in serving if isinstance(each, Subscription)}
     if not serving:
         yield "no_consumers", "Messages are waiting, and the queue has no consumer."
     elif "socket" in limits:

@@ -10,7 +10,6 @@ from urllib.parse import quote_plus
 
 from leveret.broker.access.subjects import distinguished_name
 from leveret.broker.core.clock import MILLISECOND, SECOND
-from leveret.broker.lanes.lane import FIRST_ORDER
 from leveret.broker.management.answers import Row
 from leveret.broker.management.calls import Call
 from leveret.broker.management.counts import (
@@ -19,15 +18,13 @@ from leveret.broker.management.counts import (
     EXCHANGE_STATS,
     OCTETS,
     QUEUE_STATS,
-    delivered,
 )
 from leveret.broker.management.heads import Head
 from leveret.broker.queues.arguments import CLASSIC
-from leveret.broker.queues.delays import Delays
 from leveret.broker.queues.queue import Queue
+from leveret.broker.queues.statistics import QueueStatistics
 from leveret.broker.routing.exchange import Exchange
 from leveret.broker.routing.resources import Binding
-from leveret.broker.sessions import pauses
 from leveret.broker.sessions.channel import Channel
 from leveret.broker.sessions.deliveries import Subscription
 from leveret.broker.sessions.session import Session
@@ -55,21 +52,6 @@ def queue_arguments(queue: Queue) -> Row:
     return table_to_python(queue.arguments) | {"x-queue-type": queue.kind}
 
 
-def consumer_capacity(queue: Queue) -> float:
-    """1 if its consumers keep up at this moment, and 0 if not."""
-    consumers = queue.consumers
-    return float(bool(consumers.all) and not (queue.depth.count and consumers.room() <= 0))
-
-
-def _consumer_tags(queue: Queue) -> Row:
-    first, active = next(iter(queue.consumers.all), None), queue.consumers.active
-    alone = first.tag if isinstance(first, Subscription) and first.exclusive else None
-    return {
-        "exclusive_consumer_tag": alone,
-        "single_active_consumer_tag": active.tag if isinstance(active, Subscription) else None,
-    }
-
-
 def head_age(queue: Queue, head: Head) -> float:
     return round(max(queue.context.clock.now - head.stored_at, 0) / SECOND, 3)
 
@@ -81,53 +63,31 @@ def _head(queue: Queue, head: Head | None) -> Row:
     }
 
 
-def paged_out(queue: Queue) -> tuple[int, int]:
-    """The ready messages that only the disk has, and their bytes."""
-    count = size = 0
-    for lane in queue.levels.lanes:
-        for stretch in lane.stretches:
-            if stretch.entries is None:
-                count += stretch.count
-                size += stretch.size
-    return count, size
-
-
-def _persistent(queue: Queue) -> Row:
-    """Those that a restart would keep."""
-    count, size = queue.unacked_durable, queue.unacked_durable_size
-    for lane in queue.levels.lanes:
-        for stretch in lane.stretches:
-            count += stretch.durable_count
-            size += stretch.durable_size
-    if queue.durable:
-        count += queue.removals.held_count()
-        size += queue.removals.held_size()
-    return {"messages_persistent": count, "message_bytes_persistent": size}
-
-
-def _ready_by_kind(queue: Queue) -> Row:
-    """Of a quorum queue."""
-    counts = dict.fromkeys(("normal", "high", "returned"), 0)
-    for lane in queue.levels.lanes:
-        returned = lane.count_before(FIRST_ORDER)
-        counts["returned"] += returned
-        counts["high" if lane.level else "normal"] += lane.count - returned
-    return {f"messages_ready_{kind}": count for kind, count in counts.items()}
-
-
-def _places(queue: Queue) -> Row:
-    count, size = paged_out(queue)
+def _amounts(stats: QueueStatistics) -> Row:
+    in_memory = stats.ready - stats.paged_out
     return {
-        "messages_paged_out": count,
-        "message_bytes_paged_out": size,
-        "messages_ready_ram": queue.depth.count - count,
-        "messages_unacknowledged_ram": queue.unacked,
-        "messages_ram": queue.depth.count - count + queue.unacked,
-        "message_bytes_ram": queue.depth.size - size + queue.unacked_size,
+        "messages_paged_out": stats.paged_out,
+        "message_bytes_paged_out": stats.paged_out_size,
+        "messages_ready_ram": in_memory,
+        "messages_unacknowledged_ram": stats.unacked,
+        "messages_ram": in_memory + stats.unacked,
+        "message_bytes_ram": stats.ready_size - stats.paged_out_size + stats.unacked_size,
+        "messages_persistent": stats.persistent,
+        "message_bytes_persistent": stats.persistent_size,
+        "message_bytes": stats.ready_size + stats.unacked_size + stats.held_size,
+        "message_bytes_ready": stats.ready_size,
+        "message_bytes_unacknowledged": stats.unacked_size,
+        "messages_dlx": stats.held,
+        "message_bytes_dlx": stats.held_size,
+        "dead_letters_on_their_way": stats.on_their_way,
+        "dropped": dict(stats.dropped),
+        "dead_lettered": dict(stats.dead_lettered),
+        "memory": stats.memory,
     }
 
 
-def queue_row(call: Call, vhost: VirtualHost, queue: Queue, stats: bool = True) -> Row:
+def queue_row(call: Call, vhost: VirtualHost, queue: Queue, with_traffic: bool = True) -> Row:
+    stats = queue.statistics()
     row: Row = {
         "name": queue.name,
         "vhost": vhost.name,
@@ -139,30 +99,19 @@ def queue_row(call: Call, vhost: VirtualHost, queue: Queue, stats: bool = True) 
         "arguments": queue_arguments(queue),
         "node": call.node.name,
         "state": "running",
-        "consumers": len(queue.consumers.all),
-        **dict.fromkeys(("consumer_capacity", "consumer_utilisation"), consumer_capacity(queue)),
-        "publishers": sum(i.sender is not None for i in queue.inflow.tallies)
-        if queue.inflow
-        else 0,
-        **_consumer_tags(queue),
+        "consumers": stats.consumers,
+        **dict.fromkeys(("consumer_capacity", "consumer_utilisation"), float(stats.keeps_up)),
+        "publishers": queue.publisher_count(),
+        "exclusive_consumer_tag": queue.consumers.exclusive_tag(),
+        "single_active_consumer_tag": queue.consumers.active_tag(),
         "idle_since": call.rates.idle_since(queue),
         **_head(queue, call.web.heads.of(queue)),
-        **_places(queue),
-        **_persistent(queue),
-        "message_bytes": queue.depth.size + queue.unacked_size + queue.removals.held_size(),
-        "message_bytes_ready": queue.depth.size,
-        "message_bytes_unacknowledged": queue.unacked_size,
-        "messages_dlx": queue.removals.held_count(),
-        "message_bytes_dlx": queue.removals.held_size(),
-        "dead_letters_on_their_way": queue.removals.on_their_way(),
-        "dropped": dict(queue.losses.dropped),
-        "dead_lettered": dict(queue.losses.dead_lettered),
-        "memory": sum([lane.resident for lane in queue.levels.lanes]),
+        **_amounts(stats),
         **_policies(vhost, queue),
         **call.rates.stats(queue, DEPTHS, call.span("lengths")),
     }
     # As in RabbitMQ, a queue that has never been used has none.
-    if stats and has_been_used(queue):
+    if with_traffic and stats.has_been_used:
         row["message_stats"] = call.rates.stats(queue, QUEUE_STATS, call.span("msg_rates"))
     if isinstance(owner := queue.exclusive_to, Session):
         row["owner_pid_details"] = _connection_details(owner)
@@ -170,10 +119,10 @@ def queue_row(call: Call, vhost: VirtualHost, queue: Queue, stats: bool = True) 
         row |= {"leader": call.node.name, "members": [call.node.name], "online": [call.node.name]}
     if offsets := queue.offset_range():
         row["first_offset"], row["next_offset"] = offsets
-        row["readers"] = {call.node.name: len(queue.consumers.all)}
+        row["readers"] = {call.node.name: stats.consumers}
     if (limit := queue.delivery_limit()) is not None:
         row["delivery_limit"] = "unlimited" if limit == NEVER else limit
-        row |= _ready_by_kind(queue)
+        row |= {f"messages_ready_{kind}": n for kind, n in queue.ready_by_kind().items()}
     return row
 
 
@@ -188,12 +137,8 @@ def losses_row(vhosts: list[VirtualHost]) -> Row:
     return {"dropped": dropped, "dead_lettered": dead_lettered}
 
 
-def has_been_used(queue: Queue) -> bool:
-    traffic = queue.traffic
-    return bool(traffic.publish or traffic.get_empty or queue.active or delivered(traffic))
-
-
 def exchange_row(call: Call, vhost: VirtualHost, exchange: Exchange) -> Row:
+    stats = exchange.statistics()
     row: Row = {
         "name": exchange.name,
         "vhost": vhost.name,
@@ -203,13 +148,13 @@ def exchange_row(call: Call, vhost: VirtualHost, exchange: Exchange) -> Row:
         "internal": exchange.internal,
         "arguments": table_to_python(exchange.arguments),
         "user_who_performed_action": exchange.declared_by,
-        "dropped": dict(exchange.losses.dropped),
+        "dropped": dict(stats.dropped),
         **_policies(vhost, exchange),
     }
-    if exchange.publish_in:
+    if stats.publish_in:
         row["message_stats"] = call.rates.stats(exchange, EXCHANGE_STATS, call.span("msg_rates"))
-    if isinstance(exchange.delays, Delays):
-        row["messages_delayed"] = exchange.delays.count()
+    if stats.delayed is not None:
+        row["messages_delayed"] = stats.delayed
     return row
 
 
@@ -255,13 +200,6 @@ def _identity(session: Session) -> Row:
     return {**names, "vhost": vhost and vhost.name, "node": session.node.name}
 
 
-def _state(session: Session) -> str:
-    connection = session.wire
-    if connection.alarmed:
-        return "blocked" if connection.pauses & pauses.BLOCKED else "blocking"
-    return "flow" if connection.pauses & pauses.BACKLOGGED else "running"
-
-
 def _tls(tls: "SSLObject | None") -> Row:
     cipher = (tls and tls.cipher()) or ("",)
     peer: Any = tls and tls.getpeercert()
@@ -291,27 +229,26 @@ def _validity(certificate: Any) -> str:
 
 
 def connection_row(call: Call, session: Session) -> Row:
-    transport = session.wire.transport
-    is_open = not transport.is_closing()
+    stats = session.statistics()
     return {
         **_connection_details(session),
         **_identity(session),
         "host": session.local.host,
         "port": session.local.port,
-        "state": _state(session),
+        "state": stats.state,
         "type": "network",
         "protocol": session.protocol,
         "auth_mechanism": session.mechanism,
-        **_tls(transport.get_extra_info("ssl_object") if is_open else None),
-        "channels": len(session.channels),
+        **_tls(session.tls()),
+        "channels": stats.channels,
         "channel_max": session.channel_max,
         "frame_max": session.frame_max,
         "timeout": session.heartbeat,
         "connected_at": session.connected_at // MILLISECOND,
         "client_properties": table_to_python(session.client_properties),
-        "recv_cnt": session.wire.reads,
-        "send_cnt": session.wire.output.writes,
-        "send_pend": transport.get_write_buffer_size() if is_open else 0,
+        "recv_cnt": stats.reads,
+        "send_cnt": stats.writes,
+        "send_pend": stats.unsent_bytes,
         **call.rates.stats(session, OCTETS, call.span("data_rates")),
     }
 
@@ -332,65 +269,45 @@ def channel_details(session: Session, number: int) -> Row:
 
 
 def channel_row(call: Call, session: Session, channel: Channel) -> Row:
-    deliveries, confirms, transaction = channel.deliveries, channel.confirms, channel.transaction
-    uncommitted = transaction.answered_count() if transaction else 0
+    stats = channel.statistics()
     return {
         "name": channel_name(session, channel.number),
         "number": channel.number,
         **_identity(session),
         "connection_details": _connection_details(session),
-        "state": "flow" if _state(session) == "flow" else "running",
-        "confirm": confirms is not None,
-        "transactional": transaction is not None,
-        "consumer_count": len(deliveries.subscriptions),
-        "prefetch_count": deliveries.prefetch,
-        "global_prefetch_count": deliveries.shared_prefetch,
-        "messages_unacknowledged": deliveries.unacked.count - uncommitted,
-        "messages_unconfirmed": confirms.published - confirms.answered if confirms else 0,
-        "messages_uncommitted": transaction.published if transaction else 0,
-        "acks_uncommitted": uncommitted,
+        "state": "flow" if session.flow_state() == "flow" else "running",
+        "confirm": stats.confirms,
+        "transactional": stats.is_transactional,
+        "consumer_count": stats.consumers,
+        "prefetch_count": stats.prefetch,
+        "global_prefetch_count": stats.shared_prefetch,
+        "messages_unacknowledged": stats.unacked,
+        "messages_unconfirmed": stats.unconfirmed,
+        "messages_uncommitted": stats.uncommitted_publishes,
+        "acks_uncommitted": stats.uncommitted_answers,
         "idle_since": call.rates.idle_since(channel),
         "message_stats": call.rates.stats(channel, CHANNEL_STATS, call.span("msg_rates")),
     }
 
 
-def held_back_by(subscription: Subscription) -> str | None:
-    """Why it would get no message now, if so."""
-    deliveries = subscription.deliveries
-    if subscription.room() > 0:
-        return None
-    if deliveries.output.congested:
-        return "socket"
-    if 0 < subscription.prefetch <= subscription.unacked:
-        return "prefetch"
-    return "global_prefetch" if 0 < deliveries.shared_prefetch <= deliveries.pushed else "memory"
-
-
-def _place_in(queue: Queue, subscription: Subscription) -> Row:
-    offset, offsets = queue.offset_of(subscription), queue.offset_range()
-    if offset is None or offsets is None:
-        return {}
-    return {"offset": offset, "offset_lag": max(offsets[1] - offset, 0)}
-
-
 def consumer_row(session: Session, channel: Channel, subscription: Subscription) -> Row:
-    queue = subscription.queue
-    active = not queue.consumers.single_active or queue.consumers.active is subscription
-    status = "up" if not queue.consumers.single_active else "single_active" if active else "waiting"
-    timeout = queue.rules.consumer_timeout
-    return {
+    stats = subscription.statistics()
+    row: Row = {
         "consumer_tag": subscription.tag,
-        "queue": {"name": queue.name, "vhost": channel.operations.vhost.name},
+        "queue": {"name": subscription.queue.name, "vhost": subscription.queue.vhost},
         "channel_details": channel_details(session, channel.number),
         "ack_required": not subscription.no_ack,
         "exclusive": subscription.exclusive,
         "prefetch_count": subscription.prefetch,
-        "global_prefetch_count": channel.deliveries.shared_prefetch,
-        "held_back_by": held_back_by(subscription),
-        "active": active,
-        "activity_status": status,
+        "global_prefetch_count": stats.shared_prefetch,
+        "held_back_by": stats.held_back_by,
+        "active": stats.status != "waiting",
+        "activity_status": stats.status,
         "arguments": table_to_python(subscription.arguments),
-        "messages_unacknowledged": subscription.unacked,
-        **({} if timeout == NEVER else {"consumer_timeout": timeout // MILLISECOND}),
-        **_place_in(queue, subscription),
+        "messages_unacknowledged": stats.unacked,
     }
+    if stats.timeout is not None:
+        row["consumer_timeout"] = stats.timeout // MILLISECOND
+    if stats.offset is not None:
+        row |= {"offset": stats.offset, "offset_lag": stats.offset_lag}
+    return row

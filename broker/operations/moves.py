@@ -166,7 +166,7 @@ async def cancel_delayed(operations: Operations, name: str, selection: Selection
     limited = operations.principal.has_topic_rules(operations.vhost.name, name)
     note = _noter(operations, "cancelled", operations.exchange(name), noun="delayed message")
     # Those that are due and on their way are in none of its lanes, so no listing has shown them.
-    unlisted = selection is not None and delays.count() > sum(n.count for n in delays.lanes())
+    unlisted = selection is not None and delays.total() > sum(n.count for n in delays.lanes())
     if _is_all(selection, delays.lanes()) and not limited and not unlisted:
         return _at_once(delays.drop_all(PURGED), note)
     return await _each_delayed(operations, name, selection, lambda: "", delays.cancel, note)

@@ -20,7 +20,6 @@ from leveret.broker.queues.arguments import (
     compared_arguments,
     queue_type,
 )
-from leveret.broker.queues.delays import Delays
 from leveret.broker.queues.queue import Queue
 from leveret.broker.queues.types import queue_class
 from leveret.broker.queues.work_queue import WorkQueue
@@ -373,7 +372,7 @@ class Operations:
         if exchange is not None:
             if if_unused and exchange.bindings:
                 raise precondition_failed(f"{subject} in use")
-            held = exchange.delays.count() if isinstance(exchange.delays, Delays) else 0
+            held = exchange.statistics().delayed
             self.vhost.delete_exchange(exchange, self._who)
             self.did("deleted", exchange, f", with {counted(held)}" if held else "")
         self._depends_on(self.vhost.key("exchange", name))

@@ -26,6 +26,10 @@ class Consumer:
         self.parked = False  # Found full. Whoever makes room must tell the queue.
         self.following: Consumer | None = None
 
+    def listed_tag(self) -> str | None:
+        """Its tag in the list of consumers, where links do not appear."""
+        return None
+
     @abstractmethod
     def room(self) -> int:
         """How many more messages it takes now."""
@@ -110,6 +114,14 @@ class Consumers:
             active.parked = active.unacked > 0
             if not active.parked:
                 self._activate(foremost)
+
+    def exclusive_tag(self) -> str | None:
+        for consumer in self.all:  # An exclusive one is alone.
+            return consumer.listed_tag() if consumer.exclusive else None
+        return None
+
+    def active_tag(self) -> str | None:
+        return None if self.active is None else self.active.listed_tag()
 
     def room(self) -> int:
         if self.single_active:

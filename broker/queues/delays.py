@@ -57,7 +57,7 @@ class Delays(Sink):
     def _look_again(self) -> None:
         self._deadlines.expect_all()
 
-    def count(self) -> int:
+    def total(self) -> int:
         """Those that are due but wait for a full queue count too, once for each such queue."""
         return self._lane.count + self._outbox.on_its_way.count + self._outbox.kept.count
 

@@ -13,12 +13,13 @@ from leveret.broker.core.message import Message
 from leveret.broker.core.timers import Timer
 from leveret.broker.core.turns import Waiters
 from leveret.broker.lanes.entry import Entry, place
-from leveret.broker.lanes.lane import Lane
+from leveret.broker.lanes.lane import FIRST_ORDER, Lane
 from leveret.broker.lanes.levels import Levels
 from leveret.broker.lanes.recovered import Recovered
 from leveret.broker.queues.consumers import Consumer, Consumers
 from leveret.broker.queues.removals import Removals
 from leveret.broker.queues.rules import Rules
+from leveret.broker.queues.statistics import QueueStatistics
 from leveret.broker.routing.resources import Sink
 from leveret.broker.routing.router import Router
 from leveret.broker.routing.tap import DROPPED
@@ -203,6 +204,63 @@ class Queue(Sink):
         if self.tap.on and count:
             self.tap.left_together(self, stretches, DROPPED, reason)
         return count + self.removals.purged(stretches, reason)
+
+    # What it reports
+
+    def depths(self) -> tuple[int, int, int]:
+        """The total, the ready and the unacknowledged, for a pass over all queues."""
+        return self.total(), self.depth.count, self.unacked
+
+    def statistics(self) -> QueueStatistics:
+        """Takes a look at each stretch."""
+        held, held_size = self.removals.held_count(), self.removals.held_size()
+        persistent = self.unacked_durable + (held if self.durable else 0)
+        persistent_size = self.unacked_durable_size + (held_size if self.durable else 0)
+        paged_out = paged_out_size = memory = 0
+        for lane in self.levels.lanes:
+            memory += lane.resident
+            for stretch in lane.stretches:
+                persistent += stretch.durable_count
+                persistent_size += stretch.durable_size
+                if stretch.entries is None:
+                    paged_out += stretch.count
+                    paged_out_size += stretch.size
+        traffic, consumers = self.traffic, len(self.consumers.all)
+        keeps_up = consumers > 0 and not (self.depth.count and self.consumers.room() <= 0)
+        return QueueStatistics(
+            self.depth.count,
+            self.depth.size,
+            self.unacked,
+            self.unacked_size,
+            held,
+            held_size,
+            self.removals.on_their_way(),
+            paged_out,
+            paged_out_size,
+            persistent,
+            persistent_size,
+            memory,
+            consumers,
+            keeps_up,
+            self.active or traffic.publish + traffic.get_empty + traffic.delivered() > 0,
+            traffic,
+            self.losses.dropped,
+            self.losses.dead_lettered,
+        )
+
+    def publisher_count(self) -> int:
+        """The open channels that have sent it a message."""
+        inlets = self.inflow.tallies if self.inflow is not None else {}
+        return len([inlet for inlet in inlets if inlet.sender is not None])
+
+    def ready_by_kind(self) -> dict[str, int]:
+        """As a quorum queue tells its ready messages apart."""
+        counts = {"normal": 0, "high": 0, "returned": 0}
+        for lane in self.levels.lanes:
+            returned = lane.count_before(FIRST_ORDER)
+            counts["returned"] += returned
+            counts["high" if lane.level else "normal"] += lane.count - returned
+        return counts
 
     # Its own end
 

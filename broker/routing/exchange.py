@@ -1,6 +1,7 @@
 """An exchange and its bindings."""
 
-from typing import Final, final
+from collections.abc import Mapping
+from typing import Final, NamedTuple, final
 
 from leveret.broker.core.counters import Losses
 from leveret.broker.core.flows import Inlet
@@ -69,6 +70,13 @@ def _matcher(routes_as: str, arguments: Table) -> Matcher:
     return FanoutMatcher()
 
 
+class ExchangeStatistics(NamedTuple):
+    publish_in: int
+    publish_out: int
+    delayed: int | None  # None unless it is of the type that delays.
+    dropped: Mapping[str, int]  # By reason. This is the live counter.
+
+
 @final
 class Exchange(Resource):
     def __init__(
@@ -102,6 +110,10 @@ class Exchange(Resource):
     def rules_out(self, address: bytes) -> bool:
         """Of a message with no route: whether that is its own fault, and not a missing queue's."""
         return bool(self.bindings) if self.name else is_passing_name(address_key(address))
+
+    def statistics(self) -> ExchangeStatistics:
+        delayed = None if self.delays is None else self.delays.total()
+        return ExchangeStatistics(self.publish_in, self.publish_out, delayed, self.losses.dropped)
 
     def bind(self, binding: Binding) -> bool:
         """Returns whether the binding is new."""

@@ -51,6 +51,10 @@ class Sink(Resource):
         self.inflow: Inflow | None = None  # A queue has one from its first message on.
         self.moved_in = 0  # The batch that last moved a message here.
 
+    def total(self) -> int:
+        """The messages that it holds."""
+        return 0
+
     def refuses(self, message: Message) -> bool:
         return False
 

@@ -22,6 +22,7 @@ from leveret.broker.sessions.direct_reply import REPLY_TO_QUEUE, ReplyConsumer
 from leveret.broker.sessions.encoder import Encoder
 from leveret.broker.sessions.events import consumer_event
 from leveret.broker.sessions.output import Output
+from leveret.broker.sessions.statistics import ChannelStatistics
 from leveret.broker.sessions.transaction import Transaction
 from leveret.protocol.errors import AmqpError, not_allowed, precondition_failed
 from leveret.protocol.properties import REPLY_TO, with_property
@@ -64,6 +65,21 @@ class Channel(Encoder):
         self._is_refusing = False
         self._on_error = on_error
         self._router: Router = operations.vhost.router
+
+    def statistics(self) -> ChannelStatistics:
+        deliveries, confirms, transaction = self.deliveries, self.confirms, self.transaction
+        answered = 0 if transaction is None else transaction.answered_count()
+        return ChannelStatistics(
+            confirms=confirms is not None,
+            is_transactional=transaction is not None,
+            consumers=len(deliveries.subscriptions),
+            prefetch=deliveries.prefetch,
+            shared_prefetch=deliveries.shared_prefetch,
+            unacked=deliveries.unacked.count - answered,
+            unconfirmed=0 if confirms is None else confirms.published - confirms.answered,
+            uncommitted_publishes=0 if transaction is None else transaction.published,
+            uncommitted_answers=answered,
+        )
 
     # Publishing
 

@@ -15,6 +15,7 @@ from leveret.broker.queues.consumers import Consumer
 from leveret.broker.queues.queue import Queue
 from leveret.broker.sessions.encoder import Encoder
 from leveret.broker.sessions.output import Output
+from leveret.broker.sessions.statistics import ConsumerStatistics
 from leveret.broker.sessions.unacked import Unacked
 from leveret.protocol.errors import AmqpError, precondition_failed
 from leveret.protocol.strings import short_string
@@ -68,6 +69,37 @@ class Subscription(Consumer):
             return max(min(self.prefetch - self.unacked, shared), 0)
         return (
             0 if self.unacked >= _LARGEST_PREFETCH and deliveries.context.memory.short else shared
+        )
+
+    def listed_tag(self) -> str | None:
+        return self.tag
+
+    def held_back_by(self) -> str | None:
+        """Why it would get no message now, if so."""
+        deliveries = self.deliveries
+        if self.room() > 0:
+            return None
+        if deliveries.output.congested:
+            return "socket"
+        if 0 < self.prefetch <= self.unacked:
+            return "prefetch"
+        shared = deliveries.shared_prefetch
+        return "global_prefetch" if 0 < shared <= deliveries.pushed else "memory"
+
+    def statistics(self) -> ConsumerStatistics:
+        queue, status = self.queue, "up"
+        if queue.consumers.single_active:
+            status = "single_active" if queue.consumers.active is self else "waiting"
+        offset, offsets = queue.offset_of(self), queue.offset_range()
+        timeout = queue.rules.consumer_timeout
+        return ConsumerStatistics(
+            status=status,
+            held_back_by=self.held_back_by(),
+            unacked=self.unacked,
+            shared_prefetch=self.deliveries.shared_prefetch,
+            timeout=None if timeout == NEVER else timeout,
+            offset=offset,
+            offset_lag=0 if offset is None or offsets is None else max(offsets[1] - offset, 0),
         )
 
     def deliver(self, entry: Entry, header: bytes) -> None:

@@ -6,7 +6,7 @@ from abc import abstractmethod
 from asyncio import Transport
 from collections.abc import Callable
 from functools import partial
-from typing import ClassVar, Protocol
+from typing import TYPE_CHECKING, ClassVar, Protocol
 
 from leveret.broker.access.logins import LoginRefused
 from leveret.broker.access.principal import Principal
@@ -19,6 +19,7 @@ from leveret.broker.sessions import pauses
 from leveret.broker.sessions.channel import Channel
 from leveret.broker.sessions.deliveries import Subscription
 from leveret.broker.sessions.events import channel_event
+from leveret.broker.sessions.statistics import SessionStatistics
 from leveret.broker.sessions.wire import Wire
 from leveret.broker.state.events import Arguments, Facts
 from leveret.broker.state.node import Node
@@ -26,6 +27,9 @@ from leveret.broker.state.vhost import VirtualHost
 from leveret.protocol.errors import AmqpError, Code, not_allowed, precondition_failed
 from leveret.protocol.strings import clip
 from leveret.protocol.tables import Table, as_text
+
+if TYPE_CHECKING:
+    from ssl import SSLObject
 
 # How long a peer has to answer our close, or to read what we sent last.
 CLOSE_SECONDS = 5
@@ -112,6 +116,35 @@ class Session:
 
     @abstractmethod
     def send_heartbeat(self) -> None: ...
+
+    # What it reports
+
+    def octets(self) -> tuple[int, int]:
+        """Received and sent."""
+        return self.wire.received_bytes, self.wire.output.sent_bytes
+
+    def flow_state(self) -> str:
+        wire = self.wire
+        if wire.alarmed:
+            return "blocked" if wire.pauses & pauses.BLOCKED else "blocking"
+        return "flow" if wire.pauses & pauses.BACKLOGGED else "running"
+
+    def consumer_count(self) -> int:
+        return sum(len(each.deliveries.subscriptions) for each in self.channels.values())
+
+    def tls(self) -> "SSLObject | None":
+        transport = self.wire.transport
+        return None if transport.is_closing() else transport.get_extra_info("ssl_object")
+
+    def statistics(self) -> SessionStatistics:
+        wire, transport = self.wire, self.wire.transport
+        return SessionStatistics(
+            state=self.flow_state(),
+            channels=len(self.channels),
+            reads=wire.reads,
+            writes=wire.output.writes,
+            unsent_bytes=0 if transport.is_closing() else transport.get_write_buffer_size(),
+        )
 
     # Who it is
 

@@ -326,7 +326,7 @@ class Yard:
             each.on_its_way.count + each.kept.count
             for each in {*outboxes, *vhost._orphans.values()}
         )
-        present += sum(vhost.exchanges[name].delays.count() for name in ("later", "jobs"))
+        present += sum(vhost.exchanges[name].delays.total() for name in ("later", "jobs"))
         present += self.unacked(vhost)
         dropped = self.drops(self.machine)
         assert self.entered == present + self.acks + self.nacks + dropped, (

@@ -77,7 +77,7 @@ class Broker:
         return self.machine.ask(operation(self.machine.operations(), *arguments, None, lambda: ""))
 
     def held(self):
-        return self.vhost.exchanges["later"].delays.count()
+        return self.vhost.exchanges["later"].delays.total()
 
     def kept(self, queue):
         return self.vhost.queues[queue].removals.held_count()

@@ -70,7 +70,6 @@ async def _counts(call: Call, vhosts: list[VirtualHost]) -> Row:
 @ENDPOINTS.on("GET", "/overview", "/overview/{vhost}")
 async def overview(call: Call) -> Response:
     vhosts, sessions = call.vhosts(Role.MONITORING), visible_sessions(call, Role.MONITORING)
-    channels = [channel for each in sessions for channel in each.channels.values()]
     row: Row = {
         "product_name": "Leveret",
         "product_version": __version__,
@@ -88,8 +87,8 @@ async def overview(call: Call) -> Response:
         **losses_row(vhosts),
         "object_totals": {
             "connections": len(sessions),
-            "channels": len(channels),
-            "consumers": sum(len(channel.deliveries.subscriptions) for channel in channels),
+            "channels": sum(len(each.channels) for each in sessions),
+            "consumers": sum(each.consumer_count() for each in sessions),
             "exchanges": sum(len(vhost.exchanges) for vhost in vhosts),
             "queues": sum(len(vhost.queues) for vhost in vhosts),
         },

@@ -92,7 +92,7 @@ def _gauges(call: Call, totals: Counts) -> dict[str, tuple[str, float]]:
         "erlang_uptime_seconds": ("Time since the start", uptime),
         "connections": ("Open connections", len(sessions)),
         "channels": ("Open channels", len(channels)),
-        "consumers": ("Consumers", sum(len(c.deliveries.subscriptions) for c in channels)),
+        "consumers": ("Consumers", sum(each.consumer_count() for each in sessions)),
         "global_publishers": (
             "Open channels that have published",
             sum(channel.traffic.publish > 0 for channel in channels),

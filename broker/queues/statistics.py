@@ -1,0 +1,33 @@
+"""What a queue reports of itself, so that monitoring need not know its parts."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from leveret.broker.core.counters import Traffic
+
+
+class QueueStatistics(NamedTuple):
+    """Sizes are of bodies, in bytes. The last three fields are live counters, and not copies."""
+
+    ready: int
+    ready_size: int
+    unacked: int
+    unacked_size: int
+    held: int  # Dead letters that the queue still answers for.
+    held_size: int
+    on_their_way: int  # Dead letters that are being sent on.
+    paged_out: int  # Ready messages that only the disk has.
+    paged_out_size: int
+    persistent: int  # Messages that a restart would keep.
+    persistent_size: int
+    memory: int
+    consumers: int
+    keeps_up: bool  # It has consumers, and no message waits because they are full.
+    has_been_used: bool
+    traffic: Traffic
+    dropped: Mapping[str, int]  # By reason.
+    dead_lettered: Mapping[str, int]
+
+    @property
+    def total(self) -> int:
+        return self.ready + self.unacked + self.held
