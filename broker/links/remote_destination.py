@@ -67,7 +67,8 @@ def _exchange_of(address: bytes) -> bytes:
 @final
 class RemoteDestination(Destination):
     """`on_missing` is told when a message waits because it has nowhere to go, and `on_unroutable`
-    of each that is dropped. `give_up` must close the connection, for the reason that it gets.
+    of each that is dropped; without it, none is. `give_up` must close the connection, for the
+    reason that it gets.
     """
 
     def __init__(
@@ -78,7 +79,7 @@ class RemoteDestination(Destination):
         channel: Channel,
         confirms: bool,
         on_missing: Callable[[], None],
-        on_unroutable: Callable[[Message, int], None],
+        on_unroutable: Callable[[Message, int], None] | None,
         give_up: Callable[[str], None],
     ) -> None:
         super().__init__(not confirms)
@@ -222,18 +223,23 @@ class RemoteDestination(Destination):
         self._pump.give_back(sent.tag)
 
     def _returned(self, sent: _Sent, number: int, header: bytes, is_unmatched: bool) -> None:
-        pump, address = self._pump, sent.address
+        pump, address, on_unroutable = self._pump, sent.address, self._on_unroutable
         if not address[0]:
             is_unmatched = is_passing_name(address_key(address))
-        if sent.is_last_try or (is_unmatched and not pump.rewriter.is_fixed()):
+        if on_unroutable is None:
+            self._wait_for_route(sent, is_unmatched)
+        elif sent.is_last_try or (is_unmatched and not pump.rewriter.is_fixed()):
             entry = pump.dropped(sent.tag)
             message = Message(address, header or _NO_PROPERTIES, b"", 0)
-            self._on_unroutable(message, 0 if entry is None else entry.size)
+            on_unroutable(message, 0 if entry is None else entry.size)
         elif address[0] and header and (is_unmatched or not self._is_whole):
             self._doubted[_kind_of(address, header)] = _exchange_of(address), number
             pump.set_aside(sent.tag, no_route(address))
         else:
-            self._is_refusing = self._is_whole and not is_unmatched
-            pump.refuse(no_route(address))
-            pump.give_back(sent.tag)
-            self._on_missing()
+            self._wait_for_route(sent, is_unmatched)
+
+    def _wait_for_route(self, sent: _Sent, is_unmatched: bool) -> None:
+        self._is_refusing = self._is_whole and not is_unmatched
+        self._pump.refuse(no_route(sent.address))
+        self._pump.give_back(sent.tag)
+        self._on_missing()

@@ -18,6 +18,7 @@ from leveret.protocol.methods import Method, encode_method
 from leveret.protocol.tables import Table
 
 _EVICTION_SECONDS: Final = 0.005
+_EMPTY_SECONDS: Final = 0.25  # After a `basic.get` that found nothing.
 
 
 @final
@@ -38,6 +39,8 @@ class RemoteSource(Source):
     A quorum queue counts each delivery that comes back, even with a closed channel, and a broker
     closes a channel that holds one for long. So if the channel is lost while a message is being
     refused, a copy of that one is kept, and the link consumes again only once it has gone through.
+
+    With `uses_get` it is no consumer, so an auto-delete queue outlasts it.
     """
 
     def __init__(
@@ -49,6 +52,7 @@ class RemoteSource(Source):
         tag: str,
         arguments: Table,
         is_alarmed: Callable[[], bool],
+        uses_get: bool = False,
     ) -> None:
         super().__init__(False)
         self._pump = pump
@@ -60,6 +64,9 @@ class RemoteSource(Source):
             "basic.consume", queue=queue, consumer_tag=tag, arguments=arguments
         )
         self._cancel = encode_method("basic.cancel", consumer_tag=tag)
+        self._get = encode_method("basic.get", queue=queue) if uses_get else b""
+        self._is_getting = False
+        self._rest = Job(pump.context.turns, pump.wake)
         # Any message may have such a header, but only a stream takes such an argument.
         self._reads_stream = STREAM_OFFSET in arguments
         self._prefetch = 0  # Of the consumer, while there is one.
@@ -117,9 +124,24 @@ class RemoteSource(Source):
         wanted = min(pump.prefetch, pump.remaining) if pump.remaining > self._held else 0
         # A stream counts no deliveries, and its `next` must not slip while the link waits.
         may_begin = self._reads_stream or pump.is_passable()
-        if not wanted or (may_begin and wanted >= 2 * self._prefetch):
+        if self._get:
+            if may_begin and wanted > self._held:
+                self._get_one()
+        elif not wanted or (may_begin and wanted >= 2 * self._prefetch):
             self._set_prefetch(wanted)
         self._pace()
+
+    def _get_one(self) -> None:
+        if not (self._is_getting or self._rest.is_due or self.closed):
+            self._is_getting = True
+            self._channel.request(self._get, self._got)
+            self._dialled.output.wrote()
+
+    def _got(self, reply: Method | BrokerError) -> None:
+        self._is_getting = False
+        if isinstance(reply, BrokerError) or reply.name == "basic.get-empty":
+            self._rest.wake_after(_EMPTY_SECONDS)
+        self._pump.note_change()
 
     def _set_prefetch(self, prefetch: int) -> None:
         if not (self._prefetch or prefetch):
@@ -138,7 +160,8 @@ class RemoteSource(Source):
         self._pump.note_change()
 
     def is_fetching(self) -> bool:
-        return not self.closed and not self._is_holding and bool(self._prefetch or self._cancels)
+        has_asked = self._is_getting or bool(self._prefetch or self._cancels)
+        return has_asked and not self.closed and not self._is_holding
 
     def is_empty(self) -> bool:
         return not self._held
