@@ -24,7 +24,7 @@ COMPILED = {
     "broker/queues": "classic consumers deaths delays forwarding handovers kept offsets outbox "
     "queue quorum readers removals rules stream work_queue",
     "broker/state": "firehose notices",
-    "broker/operations": "followed publisher sight watching",
+    "broker/operations": "followed publisher watch_filter watching",
     "broker/sessions": "blocks channel confirms deliveries direct_reply encoder half_sent output "
     "transaction unacked wire",
     "broker/amqp": "channel connection gets",

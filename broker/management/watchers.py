@@ -66,7 +66,7 @@ class Watchers:
         if not user.may_enter(vhost.name):
             return f"access to vhost '{vhost.name}' revoked for user '{user.name}'"
         try:
-            watcher.watch.sight.check()
+            watcher.watch.filter.check()
         except AmqpError as refusal:
             return refusal.reason
         return ""

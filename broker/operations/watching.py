@@ -15,7 +15,7 @@ from leveret.broker.core.party import NOBODY, Party
 from leveret.broker.lanes.entry import Entry, place
 from leveret.broker.lanes.stretch import Stretch
 from leveret.broker.operations.followed import Copy, Followed, Seen
-from leveret.broker.operations.sight import BARRED, MATCHES, READABLE, Sight
+from leveret.broker.operations.watch_filter import BARRED, MATCHES, READABLE, WatchFilter
 from leveret.broker.queues.delays import Delays
 from leveret.broker.queues.queue import Queue
 from leveret.broker.routing.resources import Resource, Sink
@@ -79,8 +79,8 @@ def _origin(message: Message, cause: str) -> str:
 class Watch(Observer):
     """It keeps the first `payload_bytes` of each body."""
 
-    def __init__(self, context: Context, sight: Sight, payload_bytes: int) -> None:
-        self.sight = sight
+    def __init__(self, context: Context, wanted: WatchFilter, payload_bytes: int) -> None:
+        self.filter = wanted
         self.lost = 0
         self._clock = context.clock
         self._payload_bytes = payload_bytes
@@ -98,7 +98,7 @@ class Watch(Observer):
 
     def forget(self) -> None:
         """The user's rights have changed, and all that it knows was allowed under the old ones."""
-        self.sight.forget()
+        self.filter.forget()
         self._followed = Followed()
 
     # Lines
@@ -131,7 +131,7 @@ class Watch(Observer):
 
     def _follows_on(self, message: Message, flags: int, cause: str) -> bool:
         """Whether it is wanted wherever it goes, and not only in the watched queue."""
-        queue, death = self.sight.queue, message.death
+        queue, death = self.filter.queue, message.death
         died_there = cause == DEAD_LETTER and death is not None and death.queue == queue
         return flags & MATCHES != 0 and (queue is None or died_there)
 
@@ -143,8 +143,8 @@ class Watch(Observer):
             return  # `stranded` has told of it.
         else:
             earlier = self._followed.arrive(_origin(message, cause), message)
-        sight = self.sight
-        flags = sight.judge(message)
+        wanted = self.filter
+        flags = wanted.judge(message)
         if flags & BARRED or (earlier is None and not flags & MATCHES):
             return
         anywhere = earlier is not None or self._follows_on(message, flags, cause)
@@ -165,9 +165,9 @@ class Watch(Observer):
             self._unrouted = seen
 
     def _wants(self, sink: Sink, anywhere: bool) -> bool:
-        if not anywhere and sink.name != self.sight.queue:
+        if not anywhere and sink.name != self.filter.queue:
             return False
-        return not isinstance(sink, Delays) and self.sight.may_read(sink.name)
+        return not isinstance(sink, Delays) and self.filter.may_read(sink.name)
 
     def _wants_any(self, sinks: list[Sink], anywhere: bool) -> bool:
         for sink in sinks:  # noqa: SIM110
@@ -187,7 +187,7 @@ class Watch(Observer):
             elif isinstance(sink, Delays):
                 line.delayed = True
                 self._followed.set_out(DELAY, seen)
-            elif len(line.queues) < MOST_NAMED_QUEUES and self.sight.may_read(sink.name):
+            elif len(line.queues) < MOST_NAMED_QUEUES and self.filter.may_read(sink.name):
                 line.queues.append(sink.name)
             else:
                 line.other_queues += 1
@@ -206,10 +206,10 @@ class Watch(Observer):
     def stranded(self, message: Message, cause: str, fate: str, reason: str) -> None:
         origin = _origin(message, cause)
         seen = self._unrouted if cause == PUBLISH else self._followed.arrive(origin, message)
-        flags = self.sight.judge(message)
+        flags = self.filter.judge(message)
         death = message.death if cause == DEAD_LETTER else None
         # A queue still answers for its dead letters, so its readers may know of them.
-        queue = death.queue if death is not None and self.sight.may_read(death.queue) else None
+        queue = death.queue if death is not None and self.filter.may_read(death.queue) else None
         if flags & BARRED or (queue is None and not flags & READABLE):
             return
         if seen is None and not self._follows_on(message, flags, cause):
@@ -226,12 +226,12 @@ class Watch(Observer):
 
     def _wants_stranger(self, queue: Resource, message: Message | None) -> bool:
         """A stranger is a message routed before the watch began, or whose line was lost."""
-        sight = self.sight
-        if sight.queue is not None and queue.name != sight.queue:
+        wanted = self.filter
+        if wanted.queue is not None and queue.name != wanted.queue:
             return False
         if message is None:
-            return sight.takes_any_address and sight.may_read(queue.name)
-        return sight.judge(message) & (MATCHES | BARRED) == MATCHES and sight.may_read(queue.name)
+            return wanted.takes_any_address and wanted.may_read(queue.name)
+        return wanted.judge(message) & (MATCHES | BARRED) == MATCHES and wanted.may_read(queue.name)
 
     def _note(
         self, event: str, queue: Resource, entry: Entry, copy: Copy | None, reason: str

@@ -231,7 +231,7 @@ class Router:
         outcome = 0
         if route.duplicate is not None:
             route.duplicate.losses.drop(DUPLICATE)
-            # Its confirm vouches for the first copy, which may still be on its way to the disk.
+            # The confirm also stands for the first copy, which may still be on its way to the disk.
             outcome = AWAITS_SYNC
         elif not route.sinks:
             outcome = UNROUTED

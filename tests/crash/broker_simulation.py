@@ -179,7 +179,7 @@ class BrokerSimulation:
     def on_event(self, method):
         if method.name == "basic.ack":
             for _ in range(method.delivery_tag - self.last_confirmed):
-                self.vouched(*self.unconfirmed.popleft())
+                self.promised(*self.unconfirmed.popleft())
             self.last_confirmed = method.delivery_tag
         elif method.name in ("basic.deliver", "basic.get-ok"):
             queue = getattr(method, "consumer_tag", None) or self.getting_from
@@ -197,7 +197,7 @@ class BrokerSimulation:
         elif method.name in self.on_reply:
             self.on_reply.pop(method.name)()
 
-    def vouched(self, request, copies):
+    def promised(self, request, copies):
         for copy in copies:
             copy.owed = True
         if any(copy.persistent for copy in copies):
@@ -341,7 +341,7 @@ class BrokerSimulation:
         self.promises.remove(removed)
         self.promises.whole(added, removed)
         request = self.promises.next_request()
-        self.request("tx.commit", TRANSACTING, lambda: self.vouched(request, added))
+        self.request("tx.commit", TRANSACTING, lambda: self.promised(request, added))
 
     def purge(self):
         queue = self.random.choice(_PURGEABLE)

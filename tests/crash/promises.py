@@ -1,7 +1,7 @@
 """What a client may conclude from what it sent and was told, and whether a restart bears it out.
 
 All requests go over one connection and are numbered. The log is written in order, so a reply that
-waits for the disk also vouches for the acknowledgements that were sent before its request.
+waits for the disk also covers the acknowledgements that were sent before its request.
 """
 
 from collections import defaultdict

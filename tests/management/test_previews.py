@@ -3,7 +3,7 @@
 import pika
 import pytest
 
-from leveret.broker.management.damage import MOST_ROWS
+from leveret.broker.management.impact import MOST_ROWS
 from tests.support.api import Api
 from tests.support.daemon import Daemon
 from tests.support.topology import dead_letters_to

@@ -3,7 +3,7 @@ import { h } from "../core/dom.js";
 import { count, someOf } from "../core/format.js";
 import { stringify } from "../core/json.js";
 import { session } from "../core/session.js";
-import { damageReview } from "../widgets/damage.js";
+import { impactReview } from "../widgets/impact.js";
 import { confirmAction } from "../widgets/dialog.js";
 import { input, select } from "../widgets/fields.js";
 import { button, card, download, heading, notice } from "../widgets/parts.js";
@@ -25,7 +25,7 @@ const contentsOf = ({ imported }) =>
 
 function importReview(preview, vhost) {
   const { replaced, notes, own_tags_lost: tags, administrators_left: administrators } = preview;
-  const damage = damageReview(preview, vhost);
+  const impact = impactReview(preview, vhost);
   const more = replaced.count - replaced.names.length;
   const content = [
     h("p", `It has ${contentsOf(preview)}.`),
@@ -38,11 +38,11 @@ function importReview(preview, vhost) {
         bullets(replaced.names),
         more > 0 && `And ${count(more)} more.`,
       ),
-    damage.content,
+    impact.content,
     notes.length > 0 && notice("info", bullets(notes)),
   ];
-  const harm = { ...damage.harm, replaced: replaced.count };
-  return { ...damage, content, harm, endsLogin: tags.length > 0 };
+  const harm = { ...impact.harm, replaced: replaced.count };
+  return { ...impact, content, harm, endsLogin: tags.length > 0 };
 }
 
 /** A browser will not read a file that was edited after it was chosen. */

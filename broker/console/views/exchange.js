@@ -18,7 +18,7 @@ import { openPublish } from "../messages/publish.js";
 import { delayedActions } from "../messages/transfers.js";
 import { bindingList, openBind } from "../widgets/bindings.js";
 import { rateChart } from "../widgets/chart.js";
-import { confirmLoss } from "../widgets/damage.js";
+import { confirmLoss } from "../widgets/impact.js";
 import { featureBadges, settingRows } from "../widgets/features.js";
 import {
   aside,

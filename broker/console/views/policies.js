@@ -2,7 +2,7 @@ import { get, path, previewOf, put, remove } from "../core/api.js";
 import { withStraysShown } from "../core/format.js";
 import { hasTag, inVhost, mayList, session } from "../core/session.js";
 import { OPERATOR_POLICY_KEYS, POLICY_KEYS } from "../core/settings.js";
-import { damageReview } from "../widgets/damage.js";
+import { impactReview } from "../widgets/impact.js";
 import { confirmAction, openForm } from "../widgets/dialog.js";
 import { input, row, select, vhostField } from "../widgets/fields.js";
 import { pairEditor } from "../widgets/pair-editor.js";
@@ -73,7 +73,7 @@ function openPolicyForm(kind, existing) {
       definition.render(applies(values["apply-to"])),
     ],
     review: async (values) =>
-      damageReview(await save(values, previewOf), values.vhost ?? existing.vhost),
+      impactReview(await save(values, previewOf), values.vhost ?? existing.vhost),
     async submit(values) {
       await save(values, (target) => target);
       const { name, vhost } = existing ?? values;
@@ -90,7 +90,7 @@ function destroy(kind, policy) {
     vhost,
     text: "What it applies to loses its settings at once, and another policy may take its place.",
     action: "Delete policy",
-    review: async () => damageReview(await remove(previewOf(target()), fieldsOf(policy)), vhost),
+    review: async () => impactReview(await remove(previewOf(target()), fieldsOf(policy)), vhost),
     async submit() {
       await remove(target(), fieldsOf(policy));
       return `Policy '${name}' deleted.`;

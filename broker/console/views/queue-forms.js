@@ -4,7 +4,7 @@ import { go, listHref } from "../core/address.js";
 import { edits, patch, path, previewOf } from "../core/api.js";
 import { plural, valueText, withStraysShown } from "../core/format.js";
 import { CHANGEABLE_ARGUMENTS, settingOf, takes } from "../core/settings.js";
-import { confirmLoss, damageReview } from "../widgets/damage.js";
+import { confirmLoss, impactReview } from "../widgets/impact.js";
 import { openForm } from "../widgets/dialog.js";
 import { pairEditor } from "../widgets/pair-editor.js";
 import { muted, notice } from "../widgets/parts.js";
@@ -60,10 +60,10 @@ export function changeArguments({ vhost, name, type, arguments: all }) {
       const { changes, expected, isEmpty } = edits(initial, args.value());
       if (isEmpty) return null;
       const preview = await patch(previewOf(target), changes, expected);
-      const damage = damageReview(preview, vhost);
+      const impact = impactReview(preview, vhost);
       const overridden = preview.overridden.map((each) => notice("warn", overrideText(each)));
       const idle = !overridden.length && notice("info", "The queue's settings stay as they are.");
-      return { ...damage, content: [overridden, preview.queues ? damage.content : idle] };
+      return { ...impact, content: [overridden, preview.queues ? impact.content : idle] };
     },
     async submit() {
       const { changes, expected, isEmpty } = edits(initial, args.value());

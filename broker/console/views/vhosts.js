@@ -5,7 +5,7 @@ import { plural, withStraysShown } from "../core/format.js";
 import { withHistory } from "../core/history.js";
 import { live } from "../core/live.js";
 import { FLOW, depthChart, rateChart } from "../widgets/chart.js";
-import { confirmLoss } from "../widgets/damage.js";
+import { confirmLoss } from "../widgets/impact.js";
 import { confirmAction, openForm } from "../widgets/dialog.js";
 import { input, select } from "../widgets/fields.js";
 import { badge, button, empty, heading, linkButton, none, objectLink } from "../widgets/parts.js";

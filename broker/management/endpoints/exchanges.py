@@ -11,8 +11,8 @@ from leveret.broker.management import breakdowns
 from leveret.broker.management.answers import Row, answer, bad_request, done, properties_row
 from leveret.broker.management.calls import Call, Endpoints
 from leveret.broker.management.conditions import check_at_most, check_expected
-from leveret.broker.management.damage import messages_of
 from leveret.broker.management.guard import Role
+from leveret.broker.management.impact import messages_of
 from leveret.broker.management.listing import asks_for, listing, one
 from leveret.broker.management.views import binding_row, exchange_row
 from leveret.broker.operations.explaining import Explanation, explain

@@ -10,15 +10,6 @@ from starlette.responses import Response
 from leveret.broker.access.users import User
 from leveret.broker.management.answers import Row, answer
 from leveret.broker.management.calls import Call, Endpoints
-from leveret.broker.management.damage import (
-    MOST_ROWS,
-    Damage,
-    Governance,
-    dependants,
-    messages_of,
-    overrides,
-    purged_by,
-)
 from leveret.broker.management.endpoints.definitions import given_import
 from leveret.broker.management.endpoints.policies import (
     check_policy,
@@ -28,6 +19,15 @@ from leveret.broker.management.endpoints.policies import (
 )
 from leveret.broker.management.endpoints.queues import given_changes
 from leveret.broker.management.guard import Role
+from leveret.broker.management.impact import (
+    MOST_ROWS,
+    Governance,
+    Impact,
+    dependants,
+    messages_of,
+    overrides,
+    purged_by,
+)
 from leveret.broker.state import records
 from leveret.broker.state.node import Node
 from leveret.broker.state.policies import Policy
@@ -43,14 +43,14 @@ _OPERATOR_POLICY = "/preview/operator-policies/{vhost}/{name}"
 PolicyChanges = dict[tuple[bool, str], Policy | None]
 
 
-async def _add_policies(damage: Damage, vhost: VirtualHost, changes: PolicyChanges) -> None:
+async def _add_policies(impact: Impact, vhost: VirtualHost, changes: PolicyChanges) -> None:
     def after(operator: bool) -> list[Policy]:
         given = {name: policy for (kind, name), policy in changes.items() if kind == operator}
         return [
             policy for policy in {**vhost.policies.by_name(operator), **given}.values() if policy
         ]
 
-    await damage.of_policies(vhost, after(False), after(True))
+    await impact.of_policies(vhost, after(False), after(True))
 
 
 @ENDPOINTS.on("PUT", _POLICY, role=Role.POLICYMAKER)
@@ -59,27 +59,27 @@ async def _add_policies(damage: Damage, vhost: VirtualHost, changes: PolicyChang
 @ENDPOINTS.on("DELETE", _OPERATOR_POLICY, role=_ADMIN)
 async def preview_policy(call: Call) -> Response:
     check_policy(call)
-    operator, damage = is_operator(call), Damage(call.pace)
+    operator, impact = is_operator(call), Impact(call.pace)
     if call.request.method == "PUT":
         policy = given_policy(call)
         policy.check(operator)
-        await _add_policies(damage, call.vhost(), {(operator, policy.name): policy})
+        await _add_policies(impact, call.vhost(), {(operator, policy.name): policy})
     else:
-        await _add_policies(damage, call.vhost(), {(operator, named_policy(call).name): None})
-    return answer(await damage.row())
+        await _add_policies(impact, call.vhost(), {(operator, named_policy(call).name): None})
+    return answer(await impact.row())
 
 
 @ENDPOINTS.on("PATCH", f"{_QUEUE}/arguments")
 async def preview_arguments(call: Call) -> Response:
-    vhost, queue, changes, damage = (
+    vhost, queue, changes, impact = (
         call.vhost(),
         call.queue(),
         given_changes(call),
-        Damage(call.pace),
+        Impact(call.pace),
     )
     arguments = call.operations().changed_arguments(queue.name, changes)
-    await damage.of_one(vhost, queue, Governance(arguments, *vhost.policies.matching(queue)))
-    return answer(await damage.row() | {"overridden": overrides(vhost, queue, arguments, changes)})
+    await impact.of_one(vhost, queue, Governance(arguments, *vhost.policies.matching(queue)))
+    return answer(await impact.row() | {"overridden": overrides(vhost, queue, arguments, changes)})
 
 
 # Deletions. `messages` is the number to give as `if-at-most`.
@@ -181,13 +181,13 @@ async def preview_import(call: Call) -> Response:
             users[record.name] = record
         elif isinstance(record, records.BindingRecord):
             rebound.add((record.vhost, record.source))
-    damage = Damage(call.pace, rebound)
+    impact = Impact(call.pace, rebound)
     for name, changes in policies.items():
         if vhost := call.node.vhosts.get(name):
-            await _add_policies(damage, vhost, changes)
+            await _add_policies(impact, vhost, changes)
     row = {
         "imported": imported.counts,
         "notes": imported.notes,
         "replaced": {"count": len(replaced), "names": list(replaced)[:MOST_ROWS]},
     }
-    return answer(row | await _administrators(call, users) | await damage.row())
+    return answer(row | await _administrators(call, users) | await impact.row())

@@ -21,7 +21,7 @@ from leveret.broker.management.calls import Call, Endpoints
 from leveret.broker.management.endpoints.messages import payload_row
 from leveret.broker.management.guard import Role
 from leveret.broker.management.watchers import Watcher
-from leveret.broker.operations.sight import Sight
+from leveret.broker.operations.watch_filter import WatchFilter
 from leveret.broker.operations.watching import DELIVERED, ROUTED, Line, Watch
 from leveret.protocol.strings import SHORT_STRING_MAX, address_exchange, address_key, to_bytes
 from leveret.storage.records import NEVER
@@ -58,15 +58,15 @@ async def trace(call: Call) -> Response:
         raise bad_request(f"'truncate' must be from 0 to {MOST_PAYLOAD_BYTES}")
     if len(to_bytes(pattern or "")) > SHORT_STRING_MAX:
         raise bad_request(f"'routing_key' is longer than {SHORT_STRING_MAX} bytes")
-    sight = Sight(operations, "" if exchange == "amq.default" else exchange, pattern, queue)
-    sight.check()
-    if sight.exchange is not None:
-        operations.exchange(sight.exchange)
+    wanted = WatchFilter(operations, "" if exchange == "amq.default" else exchange, pattern, queue)
+    wanted.check()
+    if wanted.exchange is not None:
+        operations.exchange(wanted.exchange)
     if queue is not None:
         operations.any_queue(queue)
     if call.request.method == "HEAD":
         return Response(media_type=MEDIA_TYPE)
-    watcher = call.web.watchers.open(Watch(vhost.context, sight, truncate), vhost, call.principal)
+    watcher = call.web.watchers.open(Watch(vhost.context, wanted, truncate), vhost, call.principal)
     filters = {name: query[name] for name in _FILTERS if name in query}
     call.actor.did(f"began to trace vhost {vhost.name!r}{f': {filters}' if filters else ''}")
     return _Trace(call, watcher, seconds)

@@ -1,4 +1,4 @@
-"""The console shows the damage first, and afterwards says what happened."""
+"""The console shows the impact first, and afterwards says what happened."""
 
 import json
 

@@ -56,7 +56,7 @@ def overrides(
     return rows
 
 
-class Damage:
+class Impact:
     """Sums up what becomes of queues and exchanges, and keeps the worst for showing.
 
     `rebound` are the virtual hosts and names of the exchanges that get bindings with the change.

@@ -41,7 +41,7 @@ function touchedRow(each, namesVhost) {
 }
 
 /** A review (see review.js) of a preview. Without `vhost`, each row names its own. */
-export function damageReview(preview, vhost) {
+export function impactReview(preview, vhost) {
   const { queues, exchanges, dropped, dead_lettered, lose_policy, expiring, touched } = preview;
   const objects = [queues && plural(queues, "queue"), exchanges && plural(exchanges, "exchange")];
   const where = vhost ? ` in virtual host '${vhost}'` : "";

@@ -22,7 +22,7 @@ _REMEMBERED_QUEUES: Final = 20_000
 
 
 @final
-class Sight:
+class WatchFilter:
     """A filter that is None lets all through. `pattern` is for keys, as in a topic binding."""
 
     def __init__(
