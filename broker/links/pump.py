@@ -134,7 +134,7 @@ class Pump:
         self.stopped = False
         self._flight = Unacked(context)
         self._flight_bytes = 0
-        self._aside: list[int] = []  # The tags of those in `_flight` that wait for another try.
+        self._aside: set[int] = set()  # The tags of those in `_flight` that await another try.
         self._on_change = on_change
         self._job = Job(context.turns, self._run)
         self._wait = Wait(context.waits, "link", self._overdue)
@@ -290,6 +290,7 @@ class Pump:
     def give_back(self, tag: int) -> None:
         entry = self._land(tag)
         if entry is not None:
+            self._aside.discard(tag)
             self.context.turns.spent += 8
             self._wait.advance()
             _source_of(entry).give_back(entry)
@@ -304,7 +305,7 @@ class Pump:
         """Keep this message for the next try, and go on with others meanwhile."""
         if not self._aside:
             self._note_refusal(reason, 0)
-        self._aside.append(tag)
+        self._aside.add(tag)
         self._wait.advance()
         self._job.wake()
 
@@ -315,17 +316,14 @@ class Pump:
         self._backoff.start(least_seconds)
         self.note_change()
 
-    def resend_aside(self) -> int:
-        """Returns how many there were."""
-        aside, self._aside = self._aside, []
-        for tag in aside:
+    def _resend_aside(self) -> None:
+        for tag in sorted(self._aside):
             self.give_back(tag)
-        return len(aside)
 
     def retry(self) -> None:
         self._backoff.cancel()
         self._waiting = False
-        self.resend_aside()
+        self._resend_aside()
         if self.destination is not None:
             self.destination.begin_again()
         self._job.wake()
@@ -334,7 +332,7 @@ class Pump:
 
     def set_destination(self, destination: Destination | None, why: str) -> None:
         """What the last one has not confirmed is sent again."""
-        self.resend_aside()
+        self._resend_aside()
         if self._flight.count:
             # One of them may be why it was lost. Sent singly, that one takes no others with it.
             self.refuse(why, self._flight.count)

@@ -55,13 +55,19 @@ class _Sent:
         self.is_last_try = is_last_try
 
 
+@final
+class _Doubt:
+    """The messages of one kind that are set aside, since publish `number` came back."""
+
+    def __init__(self, address: bytes, number: int) -> None:
+        self.exchange = address[: 1 + address[0]]
+        self.number = number
+        self.tags: list[int] = []
+
+
 def _kind_of(address: bytes, header: bytes) -> int:
     """Messages of one kind take the same route."""
     return hash((address, get_property(header, HEADERS)))
-
-
-def _exchange_of(address: bytes) -> bytes:
-    return address[: 1 + address[0]]
 
 
 @final
@@ -100,11 +106,8 @@ class RemoteDestination(Destination):
         self._rest = 0  # The seconds after the last nack that may have left copies.
         self._is_resting = False
         self._unsent = self._moved_at_age = 0
-        # The kinds of message that are set aside, each with its exchange and the number that came
-        # back. And the kinds that get their last try, among so many of the next messages.
-        self._doubted: dict[int, tuple[bytes, int]] = {}
-        self._last_tries: set[int] = set()
-        self._last_tries_left = 0
+        self._doubts: dict[int, _Doubt] = {}  # By the kind of message.
+        self._last_tries: dict[int, int] = {}  # How many of each kind are dropped if they return.
         if confirms:
             channel.receipts = Receipts(self._answered)
 
@@ -147,13 +150,15 @@ class RemoteDestination(Destination):
             self._output.wrote()
             return DONE
         is_last_try = False
-        if self._doubted or self._last_tries_left:
+        if self._doubts or self._last_tries:
             kind = _kind_of(address, header)
-            if kind in self._doubted:
-                self._pump.set_aside(entry.tag, no_route(address))  # It would come back too.
+            if left := self._last_tries.pop(kind, 0):
+                is_last_try = True
+                if left > 1:
+                    self._last_tries[kind] = left - 1
+            elif kind in self._doubts:
+                self._set_aside(self._doubts[kind], entry.tag, address)  # It would come back too.
                 return PENDING
-            is_last_try = self._last_tries_left > 0 and kind in self._last_tries
-            self._last_tries_left = max(self._last_tries_left - 1, 0)
         signer = get_text(header, USER_ID)
         if signer is not None and signer not in self._signers:
             # A refusal closes the channel, and all that was in flight would arrive twice.
@@ -177,7 +182,8 @@ class RemoteDestination(Destination):
 
     def begin_again(self) -> None:
         self._is_resting = False
-        self._doubted = {}
+        self._doubts = {}
+        self._last_tries = {}
 
     # Its answers
 
@@ -200,12 +206,16 @@ class RemoteDestination(Destination):
     def _taken(self, sent: _Sent, number: int) -> None:
         self._rest = self._rest if self._is_resting else 0
         self._pump.confirmed(sent.tag)
-        if self._doubted:
-            exchange = _exchange_of(sent.address)
-            proven = {k for k, at in self._doubted.items() if at[0] == exchange and at[1] < number}
-            if proven:
-                self._last_tries, self._doubted = proven, {}
-                self._last_tries_left = self._pump.resend_aside()
+        for kind, doubt in list(self._doubts.items()) if self._doubts else []:
+            if doubt.number < number and sent.address.startswith(doubt.exchange):
+                del self._doubts[kind]
+                self._last_tries[kind] = self._last_tries.get(kind, 0) + len(doubt.tags)
+                for tag in doubt.tags:
+                    self._pump.give_back(tag)
+
+    def _set_aside(self, doubt: _Doubt, tag: int, address: bytes) -> None:
+        doubt.tags.append(tag)
+        self._pump.set_aside(tag, no_route(address))
 
     def _nacked(self, sent: _Sent) -> None:
         reason = "the destination refuses a message, as a full queue does"
@@ -233,8 +243,8 @@ class RemoteDestination(Destination):
             message = Message(address, header or _NO_PROPERTIES, b"", 0)
             on_unroutable(message, 0 if entry is None else entry.size)
         elif address[0] and header and (is_unmatched or not self._is_whole):
-            self._doubted[_kind_of(address, header)] = _exchange_of(address), number
-            pump.set_aside(sent.tag, no_route(address))
+            doubt = self._doubts.setdefault(_kind_of(address, header), _Doubt(address, number))
+            self._set_aside(doubt, sent.tag, address)
         else:
             self._wait_for_route(sent, is_unmatched)
 

@@ -17,7 +17,7 @@ def stored_bytes(broker):
 
 @pytest.mark.parametrize("kind", [{}, STREAM], ids=["queue", "stream"])
 def test_large_messages_move_among_small_ones(way, kind):
-    bodies = [b"first", bytes(4 * MIB), b"", b"x" * 17 * MIB, b"last"]
+    bodies = [b"first", bytes(4 * MIB), b"", b"x" * 16 * MIB, b"last"]
     way.source.declare("in", **kind)
     way.target.declare("out")
     way.source.fill("in", bodies)

@@ -71,7 +71,7 @@ def test_a_stream_at_another_broker_is_recognised_without_an_offset(site, daemon
     far.declare("in", **STREAM)
     near.shovel(far, near)
     near.await_shovel()
-    wait_until(lambda: far.amqp.queue_declare("in", passive=True).method.consumer_count)
+    wait_until(lambda: far.call("GET", "consumers", far.vhost))
     far.fill("in", numbers(5))
     assert near.bodies("out", 5) == numbers(5)
     daemon.stop()
