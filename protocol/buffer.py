@@ -21,7 +21,7 @@ class Buffer:
         return len(self.out)
 
     def lend(self, part: memoryview) -> None:
-        """Add it without a copy."""
+        """Add a body without copying it."""
         self._pieces.append(self.out.getvalue())
         self._pieces.append(part)
         self._pieces_size += len(self.out) + len(part)

@@ -182,7 +182,7 @@ def with_headers(header: bytes, headers: Table) -> bytes:
 
 
 def split_headers(header: bytes, names: frozenset[bytes]) -> tuple[bytes, bytes]:
-    """Its `headers` as two tables without their lengths: all others, and those of these names."""
+    """The `headers` property as two tables without lengths: all others, and those named."""
     start, end = _span(header, HEADERS)
     others, named = BytesWriter(), BytesWriter()
     at = start + 4

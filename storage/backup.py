@@ -62,7 +62,7 @@ def back_up(source: Path, destination: Path, progress: Progress) -> int:
                 read_log(disk)
                 break
             except DamageError:
-                # A standby's folder is no log for an instant, while it skips ahead.
+                # While a standby skips ahead, its folder is for an instant not a valid log.
                 if not tries_left:
                     raise
         disk.remove(PARTIAL_BACKUP)
@@ -93,7 +93,8 @@ class _Backup:
         self._disk = disk
         self._progress = progress
         self._claim()
-        self._has: dict[tuple[str, Identity], str] = {}  # Its name in the backup, by what it is.
+        # Each file's name in the backup, by its own name and its identity.
+        self._has: dict[tuple[str, Identity], str] = {}
         for own_name in disk.names():
             if log_names([name := own_name.removesuffix(_WAITING)]):
                 with contextlib.closing(disk.open(own_name)) as file:
@@ -141,7 +142,7 @@ class _Backup:
                 for name, file in lacking.items():
                     self._known[name, listing[name]] = self._copy(name, file, sizes[name], total)
                 wanted = {name: self._known.get((name, inode)) for name, inode in listing.items()}
-                self._known.pop((last, listing[last]), None)  # It may still grow.
+                self._known.pop((last, listing[last]), None)  # The last segment may still grow.
                 if is_one_moment:
                     self._switch({name: each for name, each in wanted.items() if each})
                     self._progress(self.copied, self.copied)
@@ -157,7 +158,7 @@ class _Backup:
         """Open the files that the backup lacks. Also returns whether all could be open at once."""
         lacking: dict[str, File] = {}
         for name, inode in listing.items():
-            # A checkpoint's inode is soon used again for another.
+            # A checkpoint's inode is soon reused by a later checkpoint.
             if name != CHECKPOINT and (name, self._known.get((name, inode))) in self._has:
                 continue
             if len(lacking) == self._most_open:

@@ -16,7 +16,7 @@ def log_names(names: Iterable[str]) -> list[str]:
 
 
 def mark_of(name: str, file: Readable) -> bytes:
-    """It stays the same while a segment grows, and changes when a file is written anew."""
+    """A mark stays the same while a segment grows, and changes when a file is written anew."""
     telling = file.read(0, file.size() if name == CHECKPOINT else HEADER_SIZE)
     return blake2b(telling, digest_size=8).digest()
 

@@ -22,7 +22,7 @@ if sys.platform == "linux":
 
     def confine(thread_id: int, core: int) -> None:
         """Keep a thread to one core or, with `ANY_CORE`, to those that the caller may use."""
-        # It is only ever a gain in speed, which a sandbox is free to refuse.
+        # Pinning is only ever a gain in speed, which a sandbox is free to refuse.
         with contextlib.suppress(OSError):
             if os.sched_getscheduler(0) == os.SCHED_OTHER:
                 # A thread that pushed the caller aside would only find the interpreter taken.

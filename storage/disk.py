@@ -199,7 +199,7 @@ class LocalDisk:
             # A power cut must not take the whole folder with it.
             with contextlib.closing(LocalFile(str(path.parent), os.O_RDONLY)) as parent:
                 parent.sync()
-        # A folder that holds other things is not ours to close; our files are private anyway.
+        # A folder that holds other things keeps its mode; our files are private anyway.
         status = self.folder.stat()
         if not os.listdir(self.folder) and status.st_uid == os.geteuid():
             self.folder.chmod(status.st_mode & 0o700)

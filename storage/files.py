@@ -73,7 +73,7 @@ class OpenFiles:
         return file.opened
 
     def retire(self, file: SegmentFile) -> None:
-        """Its name is gone or taken, and its space is freed once it is closed."""
+        """The file's name is gone or taken, and its space is freed once it is closed."""
         file.retired = True
         if file in self._idle:
             self._close(file)

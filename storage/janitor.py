@@ -137,7 +137,8 @@ class Janitor:
 
     def _finished(self, done: Callable[..., None], result: object) -> None:
         if not isinstance(result, Exception):
-            if done != self._measured:  # Measuring succeeds whatever holds up the rest.
+            # Measuring free space succeeds even while the other jobs fail.
+            if done != self._measured:
                 self._retries.succeeded()
             done(result)
             self._busy = False
@@ -190,7 +191,8 @@ class Janitor:
     def _rewrite(
         self, replaced: SegmentFile, last: int, settled: dict[int, dict[int, bytes]]
     ) -> object:
-        replaced.open(self._disk)  # Reads go on in it until the loop hears of the new file.
+        # Reads go on in the old file until the loop hears of the new one.
+        replaced.open(self._disk)
         return with_reserve(self._disk, partial(compact, self._disk, last, settled))
 
     def _rewritten(self, group: list[Segment], settles: int, result: object) -> None:

@@ -17,7 +17,7 @@ class Segment:
         self.runs: dict[int, Run] = {}  # By base, in order.
         self.file = SegmentFile(number)
         self.settles = 0
-        # Its part of a checkpoint, kept until one of its records is settled.
+        # The segment's part of a checkpoint, kept until one of its records is settled.
         self.checkpointed: bytes | None = None
 
     def garbage(self) -> int:

@@ -51,7 +51,7 @@ class Log:
 
     def _next_segment(self) -> None:
         old = self._writer
-        # The index is not a batch of the log's, so it gives its number back.
+        # The index is not one of the log's batches, so the next batch reuses its number.
         self._writer = SegmentWriter.create(self._disk, old.header.number + 1, old.next_batch - 1)
         old.file.close()
 

@@ -45,7 +45,7 @@ class MemoryFile:
 
 
 class MemoryDisk:
-    """Its files outlive `close`, so a second broker can start from what the first one left."""
+    """The files outlive `close`, so a second broker can start from what the first one left."""
 
     def __init__(self) -> None:
         self._files: dict[str, MemoryFile] = {}

@@ -53,7 +53,8 @@ class _Recent:
     """The last large records, so that the queues of a fanout share one copy of each body."""
 
     def __init__(self) -> None:
-        self.records: dict[tuple[File, int], tuple[bytes, bytes]] = {}  # Its front and its body.
+        # Each record's front and body.
+        self.records: dict[tuple[File, int], tuple[bytes, bytes]] = {}
         self.is_used = False  # Since the last tick.
 
     def read(self, extent: _Extent) -> Record:

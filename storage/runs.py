@@ -128,7 +128,7 @@ class Run:
         self.filed = 0
         self.filed_bytes = 0
         self.file_share = 0
-        # Its index, until the segment is sealed. After that, where the file has it.
+        # The run's index, until the segment is sealed. After that, where the file has it.
         self.rows: Rows | None = None
         self.index_at = 0
         self.index_checksum = 0

@@ -92,7 +92,7 @@ class ThreadWorker:
     def _work(self) -> None:
         while (item := self._jobs.get()) and not self._stopped:
             self._loop.call_soon_threadsafe(self._report, item[1], outcome(item[0]))
-            del item  # It may hold a large batch, and the next job may be long in coming.
+            del item  # The item may hold a large batch, and the next job may be long in coming.
 
     def _report(self, done: Done, result: Any) -> None:
         if not self._stopped:

@@ -25,7 +25,7 @@ def is_hash(password_hash: str, algorithm: str) -> bool:
 
 
 def algorithm_in_export(version: object) -> str | None:
-    """That of hashes which name none, by the RabbitMQ that exported them. None is our default."""
+    """For hashes that name no algorithm: the exporting RabbitMQ's. None means our default."""
     if version == "3.6.0":
         return "sha256"
     return "md5" if re.match(r"3\.[0-5]\.", str(version)) else None

@@ -34,7 +34,7 @@ _LARGEST_COMPILED = 65_536
 
 
 class TooManySteps(Exception):
-    """It is not known whether the pattern matches."""
+    """The match was given up, so whether the pattern matches is unknown."""
 
 
 def _step_nanoseconds(source: bytes) -> int:

@@ -92,7 +92,7 @@ class _Operator(Principal):
 
 
 class Joint(Principal):
-    """Several who have had a say in one action. It bears the first's name, and may what all may."""
+    """Several principals behind one action, named after the first. It may do only what all may."""
 
     def __init__(self, first: Principal, *others: Principal) -> None:
         self.name = first.name

@@ -41,7 +41,7 @@ class Connection(Wire):
         self._framer = Framer(self.context.settings.frame_max)
         self._max_half_sent: int = 2 * self.context.settings.max_message_size
         self._greeted = False
-        self._channel: AmqpChannel | None = None  # That of the last frame.
+        self._channel: AmqpChannel | None = None  # The channel of the last frame.
 
     def opened(self) -> None:
         self.session = AmqpSession(self, self._sessions, self._framer, self._writer)

@@ -153,7 +153,7 @@ class _Options:
         self._headers = table_from_python(headers)
 
     def applied_to(self, header: bytes) -> bytes:
-        """They win over a message's own, and all else in its content header stays as it is."""
+        """These properties replace a message's own. The rest of its content header stays."""
         if not get_property(header, DELIVERY_MODE):
             header = with_property(header, DELIVERY_MODE, _PERSISTENT)
         for which, value in self._properties.items():

@@ -19,7 +19,7 @@ def served_variables() -> Mapping[str, str]:
 
     try:
         return Locations(None, os.environ, []).variables
-    except ConfigError:  # It is for `serve` to say what is wrong with the file.
+    except ConfigError:  # `serve` reports what is wrong with the file.
         return os.environ
 
 

@@ -121,7 +121,7 @@ class _Script:
         )
 
     def _fallback(self) -> str:
-        """That of `"${NAME:-default}"`. Shells disagree on quotes and backslashes in it."""
+        """The default in `"${NAME:-default}"`. Shells disagree on quotes and backslashes in it."""
         value = ""
         while not self._take(r"\}"):
             plain = self._take(r"""[^'"\\$`]""")

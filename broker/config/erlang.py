@@ -41,7 +41,7 @@ _RENAMED = {
     "definitions.local_path": "definitions.local.path",
 }
 _WHOLE = (*TLS_GROUPS, "management.tcp", "prometheus.tcp", "definitions")
-# They set up the Erlang runtime, which Leveret does not have.
+# These applications set up the Erlang runtime, which Leveret does not have.
 _RUNTIME = ("kernel", "mnesia", "ra", "aten", "lager", "sasl", "os_mon", "sysmon_handler")
 # Besides RabbitMQ's own, these have settings that must not pass for Erlang's tuning.
 _READ_IN_ARGUMENTS = ("ssl", "mnesia", "ra")

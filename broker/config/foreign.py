@@ -17,7 +17,7 @@ _HTTP_TUNING = """compress backlog idle_timeout inactivity_timeout request_timeo
 _HTTP_GROUPS = """management.tcp management.ssl management.listener.server prometheus.tcp
     prometheus.ssl"""
 
-# They tune Erlang, RabbitMQ's storage and statistics, or a cluster that one node does not have.
+# Keys that tune Erlang, RabbitMQ's storage and statistics, or a cluster that one node lacks.
 _WITHOUT_EFFECT = [
     *"""
     erlang.* num_acceptors.tcp num_acceptors.ssl socket_writer.gc_threshold reverse_dns_lookups
@@ -50,7 +50,7 @@ _WITHOUT_EFFECT = [
     *(f"{group}.{name}" for group in _HTTP_GROUPS.split() for name in _HTTP_TUNING.split()),
 ]
 
-# They look like the tuning above, but say who can connect, or which disk keeps the messages.
+# Keys that look like the tuning above, but say who can connect, or which disk keeps the messages.
 _NOT_TUNING = {
     "not implemented by Leveret; give each listener its address and port": """
         tcp_listen_options.port tcp_listen_options.fd tcp_listen_options.ip

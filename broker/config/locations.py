@@ -103,7 +103,7 @@ class Locations:
         return matching_files(folder, "*.conf") if folder else []
 
     def plugins_file(self) -> Path | None:
-        """It need not exist, since it is made when a plugin is first enabled."""
+        """The file need not exist, since it is made when a plugin is first enabled."""
         usual = self._folder and self._folder / "enabled_plugins"
         return self._path("RABBITMQ_ENABLED_PLUGINS_FILE") or usual
 

@@ -27,7 +27,7 @@ def _is_behind(channel: Channel) -> bool:
 
 
 def _awaited(channel: Channel) -> Iterator[Entry]:
-    """Its unanswered deliveries, oldest first.
+    """The channel's unanswered deliveries, oldest first.
 
     What `basic.get` took does not count: it is usually the test itself that holds that. Nor does a
     message whose queue has been deleted or reset, which may be left over from an earlier test.

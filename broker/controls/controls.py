@@ -76,7 +76,7 @@ class Controls:
             scope = self._scope(vhost)
             await settling.take_in(scope)
             await settling.finish_due_work(scope)
-            yield self._scope(vhost)  # It may have been deleted meanwhile.
+            yield self._scope(vhost)  # The vhost may have been deleted meanwhile.
 
     def _vhost(self, name: str) -> VirtualHost:
         [vhost] = self._scope(name).vhosts()
@@ -97,7 +97,7 @@ class Controls:
             return scope.clock.now / SECOND
 
     async def advance(self, seconds: float, vhost: str | None) -> None:
-        """It stops at every timer, so that each link of a chain starts at its own time."""
+        """The clock stops at every timer, so that each link of a chain starts at its own time."""
         async with self._settled(vhost) as scope:
             left = _span(scope, seconds)
             while left:
@@ -131,7 +131,7 @@ class Controls:
                     raise TimeoutError(self._explained("\n  ".join(lines), vhost))
             await asyncio.sleep(_POLL_SECONDS)
 
-    # Looking. What looks at a queue settles the whole broker, since a link may lead there.
+    # Looking. A look at a queue first lets the whole broker settle, since a link may feed it.
 
     async def queues(self, vhost: str) -> dict[str, QueueState]:
         async with self._settled(None):

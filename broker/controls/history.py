@@ -75,7 +75,7 @@ class Record(NamedTuple):
 
 
 class _Records:
-    """One vhost's."""
+    """One vhost's history."""
 
     def __init__(self) -> None:
         self.records: deque[Record] = deque()

@@ -54,7 +54,7 @@ async def take_in(scope: Scope) -> None:
 
 
 class _Syncs:
-    """Work that was put off until a write has ended shows only as that write.
+    """Watches the log's writes, since work that waits for one shows in no other way.
 
     But a client that keeps publishing, perhaps another test's, keeps one under way for ever. So
     only a few are waited for during which clients have sent something.

@@ -10,7 +10,7 @@ SECOND: Final = 1_000_000
 
 @final
 class Clock:
-    """It is read as each turn begins, and stands still during the turn."""
+    """The time is read as each turn begins, and stands still during the turn."""
 
     def __init__(self, source: Callable[[], float] = time.time) -> None:
         self.real = 0

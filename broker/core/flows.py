@@ -18,7 +18,7 @@ MOST_OF_CHANNELS: Final = 100_000
 
 @final
 class Flows:
-    """One broker's. Whoever measures rates moves `period` on."""
+    """One broker's flows. Whoever measures rates moves `period` on."""
 
     def __init__(self) -> None:
         self.period = 0

@@ -49,8 +49,10 @@ class Message:
         self.priority = -1
         self.copies: list[str] | None = None  # More routing keys, from `CC` and `BCC`.
         self.death: Death | None = None
-        self.redelivered = False  # It may have been delivered from a queue that it was moved from.
-        self.partly_routed = False  # It is kept for a full queue, and other queues have had it.
+        # Whether a queue that the message was moved from may have delivered it.
+        self.redelivered = False
+        # Whether the message is kept for a full queue, after its other queues have had it.
+        self.partly_routed = False
 
     def cost(self) -> int:
         cost = len(self.body) + len(self.header) + len(self.address) + _OVERHEAD_BYTES

@@ -102,7 +102,7 @@ class Settings:
     consumer_timeout_ms: int | None = 30 * 60 * 1000
     default_queue_type: str = "classic"
     expire_at_head_only: bool = False
-    event_exchange: bool = False  # It tells of every virtual host, so it must be asked for.
+    event_exchange: bool = False  # Off by default, since events tell of every vhost.
     event_exchange_vhost: str | None = None  # Where it is, if not in the default one.
 
     total_memory_bytes: int | None = None  # In place of the machine's or the container's.

@@ -84,7 +84,7 @@ class Timers:
 
 @final
 class Timer:
-    """Its callback may come early or after `cancel`, and must look for itself what is due."""
+    """The callback may come early or after `cancel`, and must look for itself what is due."""
 
     def __init__(self, timers: Timers, callback: Callable[[], None]) -> None:
         self.callback = callback

@@ -18,7 +18,7 @@ _LOOK_SECONDS: Final = 0.25
 
 @final
 class Waits:
-    """One broker's. It wakes only while something waits."""
+    """One broker's waits. Its timer runs only while something waits."""
 
     def __init__(self, turns: Turns) -> None:
         self.clock = turns.clock

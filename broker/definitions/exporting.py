@@ -102,13 +102,13 @@ def _parameters(host: VirtualHost) -> Iterator[Object]:
     if host.limits:
         yield {"component": "vhost-limits", "name": "limits", "value": dict(host.limits)}
     for link in host.parameters.values():
-        # With its user, or an import by an administrator would widen its rights.
+        # Without its user, an administrator's import would widen the link's rights.
         maker = {} if link.user is None else {"user": link.user}
         yield {"component": link.component, "name": link.name, "value": link.value, **maker}
 
 
 def _is_private(destination: Resource) -> bool:
-    """It ends with a connection or a shovel."""
+    """Whether the queue or exchange ends with a connection or a shovel."""
     return isinstance(destination, Queue) and (
         destination.exclusive_to is not None
         or as_text(destination.arguments.get(PURPOSE)) == SHOVEL

@@ -77,7 +77,7 @@ class Import:
         return self._result()
 
     async def in_turns(self) -> Imported:
-        """Once the rehearsal is over it goes through, even if this is cancelled."""
+        """Once the rehearsal is over the import goes through, even if this is cancelled."""
         await self._rehearse()
         await in_steps(self._node.turns, self._stage_and_define())
         return self._result()
@@ -168,7 +168,7 @@ class Import:
 
 
 def _stage(staging: Staging, record: Definition) -> int:
-    """Its position, or 0 for what a restart would drop anyway."""
+    """Returns the staged record's position, or 0 for what a restart would drop anyway."""
     if isinstance(record, QueueRecord | ExchangeRecord) and not record.durable:
         return 0
     return staging.add_record(STAGED_DEFINITIONS, encode(record), b"")

@@ -18,7 +18,7 @@ from leveret.protocol.tables import as_text, text_field
 
 # What a start last imported, for `definitions.skip_if_unchanged`. The name is RabbitMQ's.
 IMPORTED_HASH = "imported_definition_hash_value"
-# They describe the broker that made the export.
+# These parameters describe the broker that made the export.
 _OWN_PARAMETERS = (CLUSTER_ID, IMPORTED_HASH)
 # RabbitMQ's exchange for its log, and the one for events unless its plugin is enabled.
 _ABSENT_EXCHANGES = ("amq.rabbitmq.log", "amq.rabbitmq.event")

@@ -66,7 +66,7 @@ def seed(node: Node) -> None:
 def _is_unchanged(
     admin: Administration, settings: Settings, documents: list[tuple[str, dict[str, Any]]]
 ) -> bool:
-    """It notes them for the next start. What counts is their content, not how they were saved."""
+    """Also notes the documents' hash for the next start. Only their content counts."""
     last = admin.global_parameters.get(IMPORTED_HASH)
     if not settings.skip_unchanged_definitions:
         if last is not None:

@@ -163,7 +163,7 @@ class SeenIds:
                 self._context.store.settle(position, 1, 0)
 
     def clear(self) -> None:
-        """Forget all ids, over several turns. If a restart comes first, it drops the rest."""
+        """Forget all ids, over several turns. A restart meanwhile drops the rest."""
         Steps(self._context.turns, self._forget_all()).run()
 
     def _forget_all(self) -> Iterator[None]:
@@ -226,7 +226,7 @@ class WaitingIds:
         return self._store.append(self._lane, _packed(position) + identity, b"", 0, NEVER, True)
 
     def make_durable(self, identity: bytes, duplicate: Message, lane: Lane) -> None:
-        """A duplicate's confirm promises that one of the two outlives a restart."""
+        """A duplicate's confirm promises that it or its original outlives a restart."""
         position = self._waiting_at(identity)
         if not position:
             if self._recent is not None and self._recent.is_transient(identity):
@@ -254,7 +254,7 @@ class WaitingIds:
             self._recent.note_id(identity, None, record != 0)
 
     def forget_spares(self) -> None:
-        """Those of purged messages must go in the same batch, or a crash would bring them out."""
+        """Purged messages' spare duplicates must go in the same batch, or a crash revives them."""
         for position in [each for each in self._spares if not self._store.is_live(each)]:
             self.forget(position, False)
 

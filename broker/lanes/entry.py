@@ -16,7 +16,7 @@ _EVICTED_COST: Final = 160
 @final
 @mypyc_attr(acyclic=True, free_list_len=1)
 class Entry:
-    """It has all that decisions need, even when the message itself is only in the log."""
+    """An entry has all that decisions need, even when the message itself is only in the log."""
 
     def __init__(self, position: int, order: int, size: int, stored_at: int, deadline: int) -> None:
         self.message: Message | None = None
@@ -73,7 +73,7 @@ def place(level: int, order: int) -> int:
 
 
 def can_evict(entries: list[Entry], store: Store) -> bool:
-    """Adding to a log that is backlogged would only move them to another place in memory."""
+    """Evicting to a backlogged log would only move the messages to another place in memory."""
     return not store.is_backlogged() or all(entry.position for entry in entries)
 
 

@@ -181,7 +181,7 @@ class Lane(Holder):
         following = self.stretches[at] if at < len(self.stretches) else None
         if following is not None and following.first() < entry.order:
             if following.entries is None:
-                # Its neighbours on both sides have orders in step with their slots, so it has too.
+                # Both neighbours have orders in step with their slots, so this entry has too.
                 assert entry.position - following.base == entry.order - following.first_order
                 entry.evict(self.context.store)
             elif entry.message is None:

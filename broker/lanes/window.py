@@ -8,7 +8,7 @@ from leveret.broker.lanes.entry import Entry
 
 @final
 class Window(Holder):
-    """It is within the memory budget, and an eviction simply empties it."""
+    """A window counts towards the memory budget, and an eviction simply empties it."""
 
     def __init__(self, memory: Memory) -> None:
         super().__init__()

@@ -103,7 +103,7 @@ class Asgi(ABC):
 
 async def _cut_off(client: Client, receive: Receive) -> None:
     client.transport.abort()
-    # Until uvicorn has heard of it, it takes an unfinished answer for our bug.
+    # Until uvicorn has seen the disconnect, it reports an unfinished answer as our bug.
     while (await receive())["type"] != "http.disconnect":
         pass
 

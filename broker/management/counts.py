@@ -51,7 +51,7 @@ _NAMES: dict[type, tuple[str, ...]] = {
 
 
 def names_of(owner: Counted) -> tuple[str, ...]:
-    """Those that have a rate and a history."""
+    """The names of the counts that have a rate and a history."""
     return next(_NAMES[kind] for kind in type(owner).__mro__ if kind in _NAMES)
 
 
@@ -88,7 +88,7 @@ def _traffic(traffic: Traffic) -> dict[str, int]:
 
 
 def _counters(vhost: VirtualHost) -> Counter[str]:
-    """Those that only rise. Its own traffic has the deliveries of direct replies."""
+    """The counts that only rise. The vhost's own traffic has the deliveries of direct replies."""
     own = _traffic(vhost.traffic)
     counts = Counter(own | _named("volatile", own))
     for kind, traffic in vhost.router.deliveries.items():

@@ -56,7 +56,7 @@ def _is_named(node: Node, name: str) -> bool:
 
 
 def _is_own_host(node: Node, name: str) -> bool:
-    """Whether no stranger's name server can have pointed this name at us."""
+    """Whether the name is ours, so that DNS rebinding cannot have led a browser here."""
     try:
         ipaddress.ip_address(name)
     except ValueError:
@@ -134,7 +134,7 @@ async def log_in(
 ) -> tuple[Principal, WebSession | None]:
     peer = request.client.host if request.client else "unknown"
     if is_loopback(peer):
-        # A proxy on this machine must not make its clients local. The header can only take away.
+        # A proxy on this machine must not make its clients local. The header never grants that.
         forwarded = ",".join(request.headers.getlist("x-forwarded-for")).replace(",", " ").split()
         if not all(map(is_loopback, forwarded)):
             peer = f"a proxy at {peer}"

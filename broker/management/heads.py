@@ -24,7 +24,7 @@ _SPARE_HEADS = 256
 class Head(NamedTuple):
     stored_at: int
     timestamp: int | None  # The property, in seconds.
-    unread: bool = False  # It lies on disk, and may have a timestamp.
+    unread: bool = False  # The message is on disk, and may have a timestamp.
 
 
 def _timestamp(header: bytes) -> int | None:
@@ -33,7 +33,7 @@ def _timestamp(header: bytes) -> int | None:
 
 
 def _paged_position(lane: Lane) -> int:
-    """That of its first message, or 0 if that is in memory."""
+    """The position of the lane's first message, or 0 if that is in memory."""
     first = lane.stretches[0]
     return 0 if first.entries is not None else first.base + first.first() - first.first_order
 

@@ -18,7 +18,7 @@ Hints = Iterator[tuple[str, str]]
 
 
 def hints_for(call: Call, vhost: VirtualHost, queue: Queue) -> list[Row]:
-    if queue.is_replayable():  # Its messages are meant to stay, and to leave at its limits.
+    if queue.is_replayable():  # A stream's messages are meant to stay, and to leave at its limits.
         return []
     waiting = [*_of_links(call, vhost, queue)] or _of_consumers(queue)
     hints = (*waiting, *_of_hoarding(call, queue), *_of_losses(vhost, queue))

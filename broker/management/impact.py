@@ -73,7 +73,7 @@ class Impact:
     async def of_policies(
         self, vhost: VirtualHost, policies: list[Policy], operator_policies: list[Policy]
     ) -> None:
-        """If these were all that it had."""
+        """Add what would happen if these were the vhost's only policies."""
         targets: list[Queue | Exchange] = [*vhost.queues.values(), *vhost.exchanges.values()]
         async for target in self._pace.over(targets):
             if target.name and not target.deleted:
@@ -141,7 +141,7 @@ class Impact:
 
 
 def messages_of(target: VirtualHost | Queue | Exchange) -> int:
-    """Those that would go with it."""
+    """How many messages would be deleted with the target."""
     if isinstance(target, Queue):
         return target.total()
     if isinstance(target, Exchange):

@@ -116,9 +116,9 @@ class Rates:
         seconds, known = self._seconds(), names_of(owner)
         before = self._older.get(owner)
         if before is None and isinstance(owner, Resource):
-            before = now  # It is idle.
+            before = now  # The queue or exchange is idle.
         elif before is None:
-            # It is new. Its counters began at zero, but its levels need not have.
+            # The owner is new. Its counters began at zero, but its levels need not have.
             before = [value * (name in _LEVELS) for name, value in zip(known, now, strict=True)]
         ticks, past = self._past(owner, now, span) if span else (range(0), [])
         stats: Stats = {}

@@ -95,7 +95,7 @@ STANDBY_REQUESTS = (
 
 class Running(Protocol):
     settings: Settings
-    node: Node  # It, `sessions` and `links` are new after a restart.
+    node: Node  # `node`, `sessions` and `links` are new after a restart.
     sessions: Sessions
     links: Links
     ports: list[Port]

@@ -25,7 +25,7 @@ class WebSession:
     credential: str
     tags: set[str]
     used_at: int
-    own_changes: int = 0  # Its requests under way that may set its user's password.
+    own_changes: int = 0  # Requests under way that may set the user's password.
 
 
 def _digest(cookie: str, key: str) -> bytes:

@@ -233,7 +233,7 @@ class Administration:
         return self.vhost(vhost).policies.by_name(operator)
 
     def set_policy(self, vhost: str, policy: Policy, operator: bool = False) -> None:
-        """It takes effect after this step, together with any other that is set in it."""
+        """The policy takes effect after this step, together with any other that is set in it."""
         self.vhost(vhost)
         policy.check(operator)
         record = records.OperatorPolicyRecord if operator else records.PolicyRecord
@@ -259,7 +259,7 @@ class Administration:
     def set_global_parameter(self, name: str, value: object) -> None:
         check_storable("value", value)
         self._define(records.GlobalParameterRecord(name, value))
-        self._did(f"set global parameter {name!r}")  # Its value may be a secret.
+        self._did(f"set global parameter {name!r}")  # The value may be a secret.
 
     def clear_global_parameter(self, name: str) -> None:
         if name not in self.global_parameters:

@@ -30,7 +30,7 @@ class Explanation:
 
 
 def explain(vhost: VirtualHost, exchange: Exchange, message: Message) -> Explanation:
-    """It shows bindings only, so it takes no more right than listing them does."""
+    """An explanation shows only bindings, so it takes no more right than listing them does."""
     name, key = exchange.name, address_key(message.address)
     traced: list[tuple[Exchange, list[Binding]]] = []
     route = vhost.router.trace(exchange, message, PUBLISH, False, traced)

@@ -14,7 +14,7 @@ from leveret.broker.routing.resources import Resource
 from leveret.protocol.properties import MESSAGE_ID, get_property
 from leveret.storage.runs import slots_in
 
-# It keeps between one and two times as many copies, and forgets the oldest first.
+# A watcher remembers between one and two times this many copies, and forgets the oldest first.
 GENERATION: Final = 10_000
 _COMPARED_BYTES: Final = 256
 

@@ -147,7 +147,7 @@ def _moved(entry: Entry, address: bytes, now: int) -> Message:
     # A consumer may have had it already, and must be told so wherever it goes.
     message.redelivered = entry.redelivered or old.redelivered
     if old.death is not None:
-        # A person has had a say, so where it dies next is no cycle.
+        # A person has moved the message, so its next death does not count as a cycle.
         message.death = Death(old.death.queue, old.death.address, [])
     return message
 
@@ -165,7 +165,7 @@ async def cancel_delayed(operations: Operations, name: str, selection: Selection
     delays = _changeable_delays(operations, name)
     limited = operations.principal.has_topic_rules(operations.vhost.name, name)
     note = _noter(operations, "cancelled", operations.exchange(name), noun="delayed message")
-    # Those that are due and on their way are in none of its lanes, so no listing has shown them.
+    # Messages that are due and on their way are in no lane, so no listing has shown them.
     unlisted = selection is not None and delays.total() > sum(n.count for n in delays.lanes())
     if _is_all(selection, delays.lanes()) and not limited and not unlisted:
         return _at_once(delays.drop_all(PURGED), note)
@@ -230,7 +230,7 @@ async def _each(
     def go_on() -> None:
         if reason := "the broker is stopping" if context.stopping else halt():
             raise AmqpError(Code.RESOURCE_ERROR, f"stopped after {outcome.done} messages: {reason}")
-        check_rights()  # They can be lost while a long move is under way.
+        check_rights()  # Rights can be lost while a long move is under way.
 
     def try_one(lane: Lane, entry: Entry) -> bool:
         """Returns whether it was still waiting."""

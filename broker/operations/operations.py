@@ -119,7 +119,7 @@ class Operations:
         return Party(self.principal.name, self.actor.connection, channel)
 
     def did(self, verb: str, target: Resource, details: str = "", routine: bool = False) -> None:
-        """Log it. Whatever a connection does to its own exclusive queue is routine."""
+        """Log an action. Whatever a connection does to its own exclusive queue is routine."""
         subject = f"{kind_of(target)} {target.name!r} in vhost {self.vhost.name!r}"
         routine = routine or (isinstance(target, Queue) and target.exclusive_to is not None)
         self.actor.did(f"{verb} {subject}{details}", routine)

@@ -77,7 +77,7 @@ def _origin(message: Message, cause: str) -> str:
 
 @final
 class Watch(Observer):
-    """It keeps the first `payload_bytes` of each body."""
+    """A watch keeps the first `payload_bytes` of each body."""
 
     def __init__(self, context: Context, wanted: WatchFilter, payload_bytes: int) -> None:
         self.filter = wanted
@@ -104,7 +104,7 @@ class Watch(Observer):
     # Lines
 
     def _has_room(self, is_new: bool) -> bool:
-        """If not, the line counts as lost."""
+        """If there is no room, the line counts as lost."""
         share = 2 if is_new else 1
         if len(self._lines) * share < MOST_LINES and self._bytes * share < MOST_BYTES:
             return True

@@ -22,12 +22,12 @@ class Consumer:
         self.party = NOBODY
         self.tag = ""
         self.unacked = 0
-        self.needs_message = False  # It still reads an entry's message after `deliver`.
+        self.needs_message = False  # Whether it still reads an entry's message after `deliver`.
         self.parked = False  # Found full. Whoever makes room must tell the queue.
         self.following: Consumer | None = None
 
     def listed_tag(self) -> str | None:
-        """Its tag in the list of consumers, where links do not appear."""
+        """The consumer's tag in the list of consumers, where links do not appear."""
         return None
 
     @abstractmethod

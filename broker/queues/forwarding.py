@@ -53,7 +53,7 @@ class Forward:
             restart_expiry(sent, now)
         self.dead_end = UNROUTABLE  # Why it has no sink, if so.
         if message.partly_routed:
-            # Its other queues have had it, so it is only for the one that it was kept for.
+            # The other queues have had the message, so it goes only to the one it was kept for.
             self.route = Route(exchange, forwarding.cause)
             return
         # An at-least-once letter is routed as mandatory. If it had no route after a delayed

@@ -77,7 +77,7 @@ class KeptForRoom(Kept):
     ) -> None:
         super().__init__(context, number, depth, retry)
         self.queue = queue
-        self.oversize = oversize  # Its messages would not fit even if that queue were empty.
+        self.oversize = oversize  # The messages would not fit even if that queue were empty.
         self.label = 0
         self._on_room: Chore = self.job.wake
         self._room: Waiters | None = None

@@ -35,7 +35,7 @@ class Offsets:
         # For each run that has a note, oldest first: the order of slot 0, and the note's position.
         self._run_orders = array("q")
         self._run_notes = array("q")
-        self._last_noted_run = 0  # Its base.
+        self._last_noted_run = 0  # The run's base.
 
     def first_order(self) -> int:
         """The order of the oldest message or, with none, of the next to come."""

@@ -204,7 +204,7 @@ class Outbox:
     def send(
         self, message: Message, forward: Forward, forwarding: Forwarding, was_stored: bool
     ) -> None:
-        """Its original must be settled in this turn."""
+        """The caller must settle the original in this turn."""
         router, cause, may_keep = self._router, forwarding.cause, not self.source.deleted
         overflow = forwarding if may_keep else AS_PUBLISHED
         behind = self._for_room if may_keep and self._for_room else None
@@ -300,7 +300,7 @@ class Outbox:
             kept.watch_definitions()
             return False
         if forwarding.cause == DEAD_LETTER:
-            # It was kept as an at-least-once letter, and stays one if the strategy has changed.
+            # A letter that was kept as at-least-once stays so, even if the strategy has changed.
             forwarding = Forwarding(DEAD_LETTER, forwarding.exchange, forwarding.key, True)
         forward = self.forward(message, forwarding)
         if isinstance(kept, KeptForRoom):

@@ -135,7 +135,7 @@ class Queue(Sink):
 
     @abstractmethod
     def requeue(self, entry: Entry, nacked: bool) -> None:
-        """Unless it was `nacked`, its channel has ended."""
+        """Unless the message was `nacked`, it comes back because its channel has ended."""
 
     @abstractmethod
     def give_back(self, entry: Entry, consumer: Consumer) -> None:
@@ -151,7 +151,7 @@ class Queue(Sink):
     def _resume(self) -> None:
         """Go on with whatever it had to wait for."""
 
-    # Its messages
+    # The queue's messages
 
     def offset_range(self) -> tuple[int, int] | None:
         """The oldest message's offset and the next one's, if it leaves its messages in place."""
@@ -197,7 +197,7 @@ class Queue(Sink):
         return AmqpError(Code.INTERNAL_ERROR, f"{damage} (queue '{self.name}')")
 
     def purge(self, reason: str = PURGED) -> int:
-        """Its kept dead letters go too, since they count towards its limit."""
+        """The kept dead letters go too, since they count towards its limit."""
         count = self.depth.count
         self.losses.drop(reason, count)
         stretches = self.levels.purge()
@@ -262,7 +262,7 @@ class Queue(Sink):
             counts["high" if lane.level else "normal"] += lane.count - returned
         return counts
 
-    # Its own end
+    # The queue's own end
 
     def touch(self) -> None:
         self._used_at = self.context.clock.now

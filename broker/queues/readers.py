@@ -35,7 +35,7 @@ class Reader:
     def __init__(self, lane: Lane, consumer: Consumer, order: int, values: set[str] | None) -> None:
         self.consumer = consumer
         self.page = Window(lane.context.memory)
-        self.busy = False  # It is reading a page, or stands in line for a turn.
+        self.busy = False  # Reading a page, or in line for a turn.
         self.damage: StorageError | None = None
         self._lane = lane
         self._order = order

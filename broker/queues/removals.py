@@ -94,7 +94,7 @@ class Removals(Expiry):
         self.settle(entry, False)
 
     def dead_letter(self, entry: Entry, reason: str) -> None:
-        """Or drop it, if the queue has no dead-letter exchange."""
+        """Dead-letter the message, or drop it if the queue has no dead-letter exchange."""
         self._context.turns.spent += 4
         if self._forwarding is None:
             self.drop(entry, reason)

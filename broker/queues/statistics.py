@@ -22,7 +22,7 @@ class QueueStatistics(NamedTuple):
     persistent_size: int
     memory: int
     consumers: int
-    keeps_up: bool  # It has consumers, and no message waits because they are full.
+    keeps_up: bool  # The queue has consumers, and no message waits because they are full.
     has_been_used: bool
     traffic: Traffic
     dropped: Mapping[str, int]  # By reason.

@@ -59,7 +59,7 @@ class Stream(Queue):
         self._tail = Window(self.context.memory)
         self._readers: dict[Consumer, Reader] = {}
         self._at_end: dict[Reader, None] = {}
-        self._in_line: deque[Reader] = deque()  # They go on in a later turn.
+        self._in_line: deque[Reader] = deque()  # Readers that go on in a later turn.
         # The batches that may not be durable yet, each with the order of its first message here.
         self._unsynced: list[tuple[int, int]] = []
         self._awaits_sync = False
@@ -276,7 +276,7 @@ class Stream(Queue):
                 self._line_up(reader)
 
     def _hand_copy(self, consumer: Consumer, found: Entry) -> None:
-        """Its entry has no position, so nothing that becomes of it touches the stream."""
+        """The copy has no position, so nothing that becomes of it touches the stream."""
         message = found.loaded()
         entry = Entry(0, found.order, found.size, found.stored_at, NEVER)
         entry.message = message

@@ -68,7 +68,7 @@ class WorkQueue(Queue):
     def check_get(self, subject: str) -> None:
         """Whether `basic.get` may be used."""
 
-    # Its rules
+    # The queue's rules
 
     def recover(self, recovered: Recovered, delivered_through: dict[int, int] | None) -> None:
         self.levels.recover(recovered, delivered_through)
@@ -99,7 +99,7 @@ class WorkQueue(Queue):
             return IGNORE
         if self.rules.refuses and self.refuses(message) and not promised:
             if self.dead_letters_refused():
-                # It may be a dead letter already, of which the log has no other copy.
+                # The message may be a dead letter already, of which the log has no other copy.
                 entry = self.lane_of(message).aside(message, self.persists(message))
                 self.removals.dead_letter(entry, MAXLEN)
                 self.removals.slows_publisher()
@@ -180,7 +180,7 @@ class WorkQueue(Queue):
             return QUEUED
         if expires:
             return EXPIRED
-        # Room is made at the front, which is where the only one of the highest priority would be.
+        # The limit drops from the front, where this message would stand if it outranks all.
         if rules.exceeded_by(1, size) or self.lane_of(message).level > self.front().level:
             return OVERFLOWS
         return DISPLACES

@@ -12,7 +12,7 @@ from leveret.protocol.tables import Table, encode_table
 
 # A sink's answers to `admit`.
 REFUSE: Final = 0
-IGNORE: Final = 1  # It is a duplicate.
+IGNORE: Final = 1  # The message is a duplicate.
 KEEP: Final = 2  # In memory only.
 SPILL: Final = 3  # In the log, but not across a restart.
 PERSIST: Final = 4
@@ -21,7 +21,7 @@ SELF_PERSIST: Final = 5  # The sink writes a record of its own.
 # What `foresee` says, beside the reasons for which a message is dropped.
 QUEUED: Final = "queued"
 DISPLACES: Final = "displaced_others"
-OVERFLOWS: Final = "overflowed"  # It is the one that the length limit drops.
+OVERFLOWS: Final = "overflowed"  # The length limit drops this very message.
 
 
 class Resource:

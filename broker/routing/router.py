@@ -85,8 +85,9 @@ class Route:
         # If so, the route holds for the next message with this address too.
         self.by_key_alone = True
         self.duplicate: Exchange | None = None  # One on the way that has seen the message before.
-        self.promised = False  # Its sinks have said that they take the message.
-        self.filters: list[SeenIds] | None = None  # They must note the message if it is taken.
+        self.promised = False  # The sinks have said that they take the message.
+        # Deduplicating exchanges, which must note the message's id if it is taken.
+        self.filters: list[SeenIds] | None = None
 
     def crowding(self) -> Waiters | None:
         for sink in self.sinks:
@@ -101,7 +102,7 @@ class Route:
 
 @final
 class Router:
-    """One virtual host's. Finding a route changes nothing."""
+    """One virtual host's router. Finding a route changes nothing."""
 
     def __init__(self, context: Context, vhost: str) -> None:
         self.vhost = vhost

@@ -25,13 +25,13 @@ class Observer:
     """An entry's message may be in the log alone, except in `delivered`."""
 
     def sending(self, message: Message, cause: str, sinks: list[Sink], sender: Party) -> None:
-        """It is about to be offered to these sinks, which may deliver or drop it at once."""
+        """The message goes to these sinks next, which may deliver or drop it at once."""
 
     def sent(self, message: Message, declined: list[Sink] | None, duplicate: bool) -> None:
         """This ends `sending`. It is a `duplicate` if an exchange on its way has seen it before."""
 
     def stranded(self, message: Message, cause: str, fate: str, reason: str) -> None:
-        """It has no route, or is kept for a queue that is full."""
+        """The message has no route, or is kept for a queue that is full."""
 
     def delivered(
         self, queue: Sink, entry: Entry, header: bytes, to: Party, tag: str, no_ack: bool
@@ -39,7 +39,7 @@ class Observer:
         """`tag` is the consumer's, or empty for a `basic.get`."""
 
     def requeued(self, queue: Resource, entry: Entry, old_order: int, nacked: bool) -> None:
-        """It waits again, perhaps under another order."""
+        """The message waits again, perhaps under another order."""
 
     def left(self, queue: Resource, entry: Entry, fate: str, reason: str) -> None:
         """The queue has it no longer."""

@@ -56,7 +56,7 @@ def _read(path: Path) -> CertificateFile:
 
 
 def _stamps(tls: Tls) -> list[object]:
-    """They change when a file is written, replaced, made readable, or linked to another."""
+    """Values that change when a file is written, replaced, made readable, or linked to another."""
     stamps: list[object] = []
     for path in filter(None, (tls.certfile, tls.keyfile, tls.cacertfile)):
         with contextlib.suppress(OSError):

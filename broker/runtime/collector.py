@@ -29,9 +29,10 @@ _ENDLESS = 1 << 30
 _BURST_OBJECTS = 30_000
 # Several times what a queue, a binding, a connection or a channel takes.
 _OBJECTS_PER_THING = 100
-_THINGS_PER_LINK = 5  # Its two ends, each with a task and perhaps a connection, and its pump.
+# A link has two ends, each with a task and perhaps a connection, and its pump.
+_THINGS_PER_LINK = 5
 _SPARE_OBJECTS = 200_000
-_BLOCKS_PER_OBJECT = 2  # Its own, and about one more for its items, numbers and strings.
+_BLOCKS_PER_OBJECT = 2  # The object's own, and about one more for its items, numbers and strings.
 
 
 class Collector:
@@ -84,7 +85,7 @@ class Collector:
         gc.collect(1)
         if self._added > _BURST_OBJECTS:
             # So many come from one long turn, such as a message that wakes thousands of queues.
-            # They are likely to last, and a full collection would add to that wait.
+            # Such objects are likely to last, and a full collection would add to that wait.
             self._freeze()
         elif self._seconds > _SLOW_SECONDS:
             # The time that young collections have taken tells how many survivors there may be.

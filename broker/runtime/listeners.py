@@ -192,5 +192,5 @@ def ends_of(client: socket.socket) -> tuple[Address, Address]:
         return Address("", 0), Address("", 0)
     try:
         return Address(*client.getpeername()[:2]), address_of(client)
-    except OSError:  # It has gone already.
+    except OSError:  # The client has gone already.
         return Address("unknown", 0), address_of(client)

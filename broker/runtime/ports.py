@@ -29,7 +29,7 @@ def _listeners_in(settings: Settings) -> list[tuple[Kind, list[Address], list[Li
 
 
 class Ports:
-    """They are bound first and listen last, so an open port means a ready broker."""
+    """Ports are bound first and listen last, so an open port means a ready broker."""
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings

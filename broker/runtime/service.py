@@ -276,7 +276,7 @@ class Service:
                 self._running.close()
                 await self._recover(self._disk, self.node.clock.continued())
             except (StorageError, AmqpError) as error:
-                self._running.close()  # Or half of an invalid import would be written.
+                self._running.close()  # Otherwise half of an invalid import would be written.
                 self._failed(error)
                 raise
 

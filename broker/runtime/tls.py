@@ -108,7 +108,7 @@ async def shake_hands(
     context: ssl.SSLContext,
     timeout_seconds: float,
 ) -> None:
-    """And then serve the client. `name` is the connection's, for the log."""
+    """Do the TLS handshake, and then serve the client. `name` is the connection's, for the log."""
     try:
         await asyncio.get_running_loop().connect_accepted_socket(
             factory, client, ssl=context, ssl_handshake_timeout=timeout_seconds

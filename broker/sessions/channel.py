@@ -94,7 +94,7 @@ class Channel(Encoder):
             self._name_reply_consumer(message, header)
         if self.transaction is not None:
             self.transaction.publish(message, route, mandatory)
-            # Its commits may be filling the log, so it waits as one that stores messages does.
+            # Commits may be filling the log, so the client waits as if this had been stored.
             self.stored = True
             return None
         if confirms is not None and self._refuses(message, route):

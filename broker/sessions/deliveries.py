@@ -144,7 +144,8 @@ class Deliveries:
         self._answers: list[Answer] = []  # Those left for later turns, in reverse order.
         self._held: dict[Queue, None] = {}  # Queues that deliver nothing until `_answers` is empty.
         self._on_answered: Waiters | None = None
-        self._unwoken: Subscription | None = None  # It has room, and more acks are coming.
+        # A consumer with room, whose waking waits for the acks that are still coming.
+        self._unwoken: Subscription | None = None
 
     def send(self, subscription: Subscription, entry: Entry, header: bytes) -> None:
         if subscription.queue.moved_in > self.context.store.durable:

@@ -22,14 +22,14 @@ _READ_BYTES: Final = 4 << 20
 
 @final
 class HalfSent(Holder):
-    """Whoever makes it must call `drop` in the end."""
+    """The owner must call `drop` in the end."""
 
     def __init__(self, context: Context) -> None:
         super().__init__()
         self.size = 0
         self._context = context
         self._memory = context.memory
-        self._parts: list[bytes] = []  # They follow those in the log.
+        self._parts: list[bytes] = []  # These follow the parts in the log.
         self._positions: list[int] = []
         self._sizes: list[int] = []
         self._unfinished = 0
@@ -76,7 +76,7 @@ class HalfSent(Holder):
         return True
 
     def is_read_back(self) -> bool:
-        """If so it can no longer be evicted, and nothing may keep its last part waiting."""
+        """A body that is read back cannot be evicted, so nothing may keep its last part waiting."""
         return self._on_read is not None
 
     def read_back(self, size: int) -> Waiters | None:

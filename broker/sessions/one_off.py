@@ -49,7 +49,7 @@ class Fetcher(Consumer):
         self.taken.append(entry)
         self._header = header
 
-    # It never stands among the queue's consumers.
+    # A fetcher never stands among the queue's consumers.
 
     def room(self) -> int:
         return 0

@@ -94,7 +94,7 @@ class Output:
         self.congested = False
         self._overrun = 0  # Bytes written while congested: replies, to a peer that does not read.
         self.sent_bytes = 0
-        self.delivers = False  # It has carried a message.
+        self.delivers = False  # Whether the connection has carried a delivery.
         self.writes = 0
         self._flusher = flusher
         self._store: Store = context.store
@@ -170,7 +170,7 @@ class Output:
 
     def _send(self, pieces: list[Piece], size: int) -> None:
         if self._closed or self._transport.is_closing():
-            # Until the connection hears of it, nothing more may be handed to its consumers.
+            # Until the connection hears of that, nothing more may be handed to its consumers.
             self.congested = self._closed = True
             return
         if self._window != self._buffers.window:

@@ -2,9 +2,9 @@
 
 from typing import Final
 
-BLOCKED: Final = 1  # It publishes while an alarm is raised.
-BACKLOGGED: Final = 2  # It publishes faster than the disk or a queue takes it.
-YIELDED: Final = 4  # It has had its turn.
-WAITING: Final = 8  # Its request waits for the disk, for later turns, or for a refusal's delay.
-NOT_READING: Final = 16  # It sends requests and does not read the replies.
+BLOCKED: Final = 1  # The client publishes while an alarm is raised.
+BACKLOGGED: Final = 2  # The client publishes faster than the disk or a queue takes it.
+YIELDED: Final = 4  # The client has had its turn.
+WAITING: Final = 8  # A request waits for the disk, for later turns, or for a refusal's delay.
+NOT_READING: Final = 16  # The client sends requests and does not read the replies.
 ANY: Final = 31

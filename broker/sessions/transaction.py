@@ -39,7 +39,7 @@ _ANSWER_BYTES: Final = 160
 _STAGED_AT_ONCE: Final = 2048
 _ANSWERS_PER_STEP: Final = 12
 
-# It gets a message, its route and `mandatory`, and returns the router's flags.
+# Takes a message, its route and `mandatory`, and returns the router's flags.
 Send = Callable[[Message, Route, bool], int]
 
 
@@ -262,7 +262,7 @@ class Transaction:
                 yield single, verdict
 
     def _carry_out(self, staging: Staging, finished: Waiters) -> None:
-        if self._ended:  # Its channel has closed meanwhile.
+        if self._ended:  # The channel has closed meanwhile.
             finished.wake()
             return
         staging.commit()

@@ -45,7 +45,7 @@ class Wire:
 
     @abstractmethod
     def feed(self, data: bytes) -> None:
-        """Keep it for `take_input`."""
+        """Keep the bytes for `take_input`."""
 
     @abstractmethod
     def take_input(self) -> None:
@@ -117,7 +117,7 @@ class Wire:
             self._unread = size
 
     def make_room(self) -> None:
-        """Its consumers may be able to take more."""
+        """The connection's consumers may be able to take more."""
         self.turns.soon(self._use_room)
 
     def _use_room(self) -> None:

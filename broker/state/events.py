@@ -28,7 +28,7 @@ def _field(value: object) -> Field:
 
 
 class Events:
-    """One broker's. The virtual host that has the exchange gives it `notices`."""
+    """One broker's events. The registry sets `notices` when it makes the event exchange."""
 
     def __init__(self, context: Context) -> None:
         self.notices: Notices | None = None

@@ -25,7 +25,7 @@ def _int_field(number: int) -> Field:
 
 @final
 class Firehose(Observer):
-    """One virtual host's. As in RabbitMQ, it is off after every start."""
+    """One virtual host's firehose. As in RabbitMQ, it is off after every start."""
 
     def __init__(self, context: Context, router: Router) -> None:
         self.is_on = False

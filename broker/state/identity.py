@@ -10,7 +10,7 @@ _MARK_LENGTH = 8
 
 
 def new_cluster_id(settings: Settings) -> str:
-    """It is random but for its end, which stands for where the broker runs.
+    """The id is random but for its end, which stands for where the broker runs.
 
     So a broker that starts on an empty folder again finds the queues that its links had at other
     brokers, and does not leave them to fill.

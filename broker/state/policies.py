@@ -35,7 +35,7 @@ _STREAM_TUNING = (
     "stream-filter-size-bytes",
     "stream-max-segment-size-bytes",
 )
-# They place replicas or tune RabbitMQ's storage, which changes nothing here.
+# Keys that place replicas or tune RabbitMQ's storage, which changes nothing here.
 WITHOUT_EFFECT = (
     "ha-mode",
     "ha-params",
@@ -78,7 +78,7 @@ _FOREIGN_TO = {
         *("ha-promote-on-shutdown", "ha-promote-on-failure"),
     ),
 }
-# They are valid in RabbitMQ, for plugins that Leveret has no match for.
+# Keys that are valid in RabbitMQ, for plugins that Leveret has no match for.
 UNSUPPORTED = ("routing-key", "shards-per-node")
 
 
@@ -89,7 +89,7 @@ class Policy:
     apply_to: str
     priority: int
     definition: dict[str, object]
-    user: str | None = None  # Its federation links reach no further than this user may.
+    user: str | None = None  # The policy's federation links reach no further than this user may.
 
     def federates(self) -> bool:
         return not self.definition.keys().isdisjoint(POLICY_KEYS)
@@ -124,7 +124,7 @@ class Policy:
             "apply-to": self.apply_to,
             "definition": dict(self.definition),
             "priority": self.priority,
-            # Or an import by an administrator would widen its rights.
+            # Without the user, an administrator's import would widen the policy's rights.
             **({} if self.user is None else {"user": self.user}),
         }
 

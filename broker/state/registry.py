@@ -148,7 +148,7 @@ class Registry:
         return vhost
 
     def delete(self, key: Key, who: str = "") -> None:
-        """The definition must exist. For what lies in a vhost and can end by itself, ask that."""
+        """The key must exist. `VirtualHost` deletes queues, exchanges, bindings and links."""
         self._remove(key, who)
         if key[0] in ("user", "permission", "topic_permission"):
             self._revoked()

@@ -115,7 +115,8 @@ def _finish_transaction(
 def _send(vhost: VirtualHost, routes: list[Route], message: Message, number: int) -> None:
     router = vhost.router
     restart_expiry(message, vhost.context.clock.now)
-    message.redelivered = True  # It may have been sent on and delivered just before the crash.
+    # The message may have been sent on and delivered just before the crash.
+    message.redelivered = True
     if number < len(routes):
         found = routes[number]
     else:  # Format 3 kept no routes, and has a time in place of the number.

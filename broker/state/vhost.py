@@ -123,7 +123,7 @@ class VirtualHost:
         )
 
     def put_queue(self, record: QueueRecord) -> Queue:
-        """Add it, or change its arguments."""
+        """Add the queue, or change its arguments."""
         queue = self.queues.get(record.name)
         if queue is None:
             queue = self.queues[record.name] = queue_class(record.type)(

@@ -29,7 +29,7 @@ def type_of(target: Queue | Exchange) -> str:
 
 
 def _is_federable(target: Queue | Exchange) -> bool:
-    """What a link has made is not, nor is a stream, or a queue whose name no upstream takes."""
+    """Not what a link has made, nor a stream, nor a queue whose name no upstream would take."""
     if isinstance(target, Exchange):
         return not target.internal
     is_plain = not target.is_replayable() and PURPOSE not in target.arguments

@@ -103,7 +103,7 @@ def guess_header(file: Readable, number: int, last: int) -> Header:
         if read_batch(file, guess, start):
             return guess
         at = _next_append(data, at + 1, header)
-    # No batch has this one, and a marker of zeros would be found all over unused space.
+    # A marker that no batch has. One of zeros would be found all over unused space.
     return header._replace(marker=b"unknown!")
 
 

@@ -60,7 +60,7 @@ def clear_parameter(call: Call, component: str, name: str) -> None:
 @command("list_parameters [--vhost VHOST]", "List parameters, with their passwords")
 def list_parameters(call: Call) -> None:
     call.banner(f'Listing runtime parameters for vhost "{call.vhost}" ...')
-    call.api.get("policies", call.vhost)  # It fails if there is no such vhost.
+    call.api.get("policies", call.vhost)  # This request fails if there is no such vhost.
     listed = [each for each in call.api.get("parameters") if each["vhost"] == call.vhost]
     call.table(("component", "name", "value"), (p | {"value": compact(p["value"])} for p in listed))
 

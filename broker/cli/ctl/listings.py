@@ -167,7 +167,7 @@ def _close(call: Call, connections: Iterable[Row], reason: str) -> None:
             call.api.request("DELETE", path("connections", connection["name"]), None, reason)
             closed += 1
         except HttpError as refusal:
-            if refusal.http_status != 404:  # It left by itself.
+            if refusal.http_status != 404:  # A 404 means that the connection has gone.
                 raise
     call.say(f"Closed {closed} connections")
 

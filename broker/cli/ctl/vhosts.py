@@ -135,7 +135,7 @@ def export_definitions(call: Call, file: str) -> None:
     call.banner(f'Exporting definitions in JSON to a file at "{file}" ...')
     text = json.dumps(call.api.get(*where), indent=2)
     try:
-        # It holds password hashes.
+        # The file holds password hashes.
         with open(file, "w", opener=lambda name, flags: os.open(name, flags, 0o600)) as output:
             print(text, file=output)
     except OSError as error:

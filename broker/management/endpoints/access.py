@@ -144,7 +144,8 @@ async def list_users(call: Call) -> Response:
 
 @ENDPOINTS.on("GET", "/users/without-permissions", role=_ADMIN)
 async def list_users_without_permissions(call: Call) -> Response:
-    if namesake := call.admin.users.get("without-permissions"):  # It has no other address.
+    # A user of this name has no other URL.
+    if namesake := call.admin.users.get("without-permissions"):
         return one(call, _user_row(namesake))
     return await rows(call, (_user_row(user) for user in _users(call) if not user.permissions))
 

@@ -116,7 +116,7 @@ async def explain_route(call: Call) -> Response:
 def _may_read(call: Call, vhost: VirtualHost, publish: Unroutable) -> bool:
     """Properties are content, so this takes what binding a queue to catch the message would."""
     if publish.cause == LINK and not call.has(Role.POLICYMAKER):
-        return False  # Its exchange is another broker's, so no right here covers it.
+        return False  # The exchange is another broker's, so no right here covers it.
     exchange = address_exchange(publish.address)
     try:
         call.principal.check("read", vhost.name, "exchange", exchange)

@@ -87,7 +87,7 @@ async def publish(call: Call) -> Response:
 
 
 async def _report(call: Call, vhost: VirtualHost, exchange: Exchange, message: Message) -> Row:
-    """It is exact for a message that is sent in this turn, unless the queues are very many."""
+    """The report is exact for a message sent in this turn, unless the queues are very many."""
     route, outcomes = explain(vhost, exchange, message), list[str]()
     for first in range(0, len(route.queues), _REPORTED_AT_ONCE):
         queues = route.queues[first : first + _REPORTED_AT_ONCE]

@@ -146,7 +146,7 @@ def standbys(call: Call) -> list[Standing]:
 
 
 def _standby_row(standing: Standing) -> Row:
-    """It holds no messages in memory, and so has no alarms."""
+    """A standby holds no messages in memory, and so has no alarms."""
     row: Row = standing._asdict()
     del row["details"]
     alarms = dict.fromkeys(("mem_alarm", "disk_free_alarm", "database_alarm", "stall_alarm"), False)
@@ -217,7 +217,7 @@ async def hand_over(call: Call) -> Response:
 @ENDPOINTS.on("DELETE", "/nodes/{node}", role=Role.ADMINISTRATOR)
 async def forget_node(call: Call) -> Response:
     cluster, name = _cluster(call), call.path["node"]
-    await cluster.look_again()  # It may have stopped a moment ago.
+    await cluster.look_again()  # The node may have stopped a moment ago.
     found = next((each for each in cluster.standings() if each.name == name), None)
     if found is None:
         raise missing()

@@ -47,7 +47,7 @@ async def _summed(
 
 
 async def _counts(call: Call, vhosts: list[VirtualHost]) -> Row:
-    """Unless the path names one, a monitor's are of all virtual hosts, and others' of their own."""
+    """Unless the path names a vhost, a monitor gets the counts of all, and others their own."""
     totals, by_vhost = await call.rates.totals.of_all()
 
     def of_broker(names: tuple[str, ...], group: str) -> Stats:

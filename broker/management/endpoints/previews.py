@@ -39,7 +39,7 @@ _QUEUE = "/preview/queues/{vhost}/{queue}"
 _POLICY = "/preview/policies/{vhost}/{name}"
 _OPERATOR_POLICY = "/preview/operator-policies/{vhost}/{name}"
 
-# By whether it is an operator's, and its name. None deletes it.
+# By whether a policy is an operator's, and its name. None deletes the policy.
 PolicyChanges = dict[tuple[bool, str], Policy | None]
 
 
@@ -152,7 +152,7 @@ def _replacement(node: Node, record: records.Definition) -> str:
 
 
 async def _administrators(call: Call, given: dict[str, records.UserRecord]) -> Row:
-    """What is left of them once the given users have replaced those of their names."""
+    """The administrators that are left once the given users have replaced their namesakes."""
     after: dict[str, User | records.UserRecord] = {**call.node.users, **given}
     left = [
         user.name

@@ -29,7 +29,7 @@ def _with_cookie(call: Call, response: Response, value: str) -> Response:
 
 @ENDPOINTS.on("POST", "/session")
 async def open_session(call: Call) -> Response:
-    # One session must not beget another, which would outlive a logout.
+    # One session must not open another, which would outlive a logout.
     if call.principal is OPERATOR or call.web_session is not None:
         raise bad_request("a session begins with a user's name and password")
     cookie, key = call.web.sessions.open(call.principal)

@@ -153,7 +153,7 @@ class _Trace(Response):
         return to_json({"event": event, "at": at, **fields}) + b"\n"
 
     def _next_lines(self, until: float) -> tuple[bytes, bool]:
-        """And whether more may be waiting."""
+        """Returns the lines, and whether more may be waiting."""
         watch, data = self._watcher.watch, bytearray()
         while lines := watch.take(1):
             data += to_json(_row(lines[0], self._call)) + b"\n"

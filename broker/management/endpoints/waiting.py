@@ -72,7 +72,7 @@ def _search(call: Call, text: str) -> Search | None:
 
 
 def _deadline(name: str, lane: Lane, entry: Entry) -> Row:
-    """When it leaves by itself."""
+    """When the message expires or is due."""
     return {} if lane.due(entry) == NEVER else {name: lane.due(entry) // MILLISECOND}
 
 
