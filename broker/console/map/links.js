@@ -28,7 +28,7 @@ function ofShovel(shovel, vhost) {
   const end = (side) => ({
     uri: shovel[`${side}_uri`],
     vhost: shovel[`${side}_vhost`],
-    queue: shovel[`${side}_queue`] ?? shovel[`${side}_own_queue`],
+    queue: shovel[`${side}_queue`] ?? (shovel[`${side}_vhost`] && shovel[`${side}_own_queue`]),
     exchange: shovel[`${side}_exchange`],
   });
   return {

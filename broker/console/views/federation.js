@@ -42,8 +42,8 @@ function destroy(upstream) {
     title: `Delete ${withStraysShown(upstream.name)}?`,
     vhost: upstream.vhost,
     text:
-      "Its links stop. The queue that a federated exchange has at the upstream is deleted, " +
-      "with the messages that wait there.",
+      "Its links stop. The queue that a federated exchange has at the upstream gathers no more, " +
+      "and is deleted only if it is empty.",
     action: "Delete upstream",
     async submit() {
       await remove(target(upstream));

@@ -25,11 +25,6 @@ const KEY_HELP = {
   src: "The binding key that chooses the messages.",
   dest: "If empty, each message keeps its own.",
 };
-// Such a URI, or a list that starts with one, means this broker.
-const NO_HOST = /^\s*amqp:\/\/([/,\s]|$)/i;
-const LOST_BY_RESTART =
-  "It reads an exchange of another broker, through a queue that ends with its connection. " +
-  "The messages that wait there are lost.";
 
 function endFields(side, title, values) {
   const isExchange = values[`${side}-kind`] === "exchange";
@@ -84,12 +79,11 @@ function openAddShovel() {
 }
 
 /** A shovel reads an exchange through a queue of its own, which only its status names. */
-function restOf({ src_uri: uri, src_queue: queue, src_own_queue: own }) {
+function restOf({ src_queue: queue, src_own_queue: own }) {
   if (queue != null) return "What it has not moved stays in its source queue.";
   const named = own ? ` '${own}'` : "";
-  return NO_HOST.test(uri)
-    ? `What it has not moved stays in its own queue${named}, which is deleted only if it is empty.`
-    : "Its queue at the other broker is deleted, with the messages that it has yet to send on.";
+  const fate = "which is deleted only if it is empty";
+  return `What it has not moved stays in its own queue${named}, ${fate}.`;
 }
 
 function destroy(shovel) {
@@ -131,7 +125,6 @@ export function shovels() {
     restartButton(
       () => path`shovels/vhost/${shovel.vhost}/${shovel.name}/restart`,
       `Shovel '${shovel.name}' restarted.`,
-      shovel.src_exchange != null && shovel.src_vhost == null && LOST_BY_RESTART,
     ),
     hasTag("policymaker") && button("Delete", () => destroy(shovel), { tone: "small risky" }),
   ];

@@ -4,7 +4,6 @@ import { remove } from "../core/api.js";
 import { h } from "../core/dom.js";
 import { refresh } from "../core/live.js";
 import { hasTag, mayList, session } from "../core/session.js";
-import { confirmAction } from "./dialog.js";
 import { badge, button, exchangeLink, nameCode, queueLink } from "./parts.js";
 import { reportFailure, toast } from "./toast.js";
 
@@ -54,16 +53,15 @@ export function linkEnd({ uri, vhost, queue, exchange, key }, ownVhost) {
 }
 
 /** It asks first only if there is a `warning`, since a restart usually loses nothing. */
-export function restartButton(target, done, warning) {
-  const submit = () => remove(target()).then(() => done);
-  const ask = () => confirmAction({ title: "Restart?", text: warning, action: "Restart", submit });
+export function restartButton(target, done) {
   async function restart() {
     try {
-      toast(await submit());
+      await remove(target());
+      toast(done);
     } catch (error) {
       reportFailure(error);
     }
     refresh();
   }
-  return hasTag("monitoring") && button("Restart", warning ? ask : restart, { tone: "small" });
+  return hasTag("monitoring") && button("Restart", restart, { tone: "small" });
 }
