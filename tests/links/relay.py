@@ -22,6 +22,10 @@ class Relay:
         self._ended = False
         self._thread = threading.Thread(target=self._run)
 
+    @property
+    def connections(self):
+        return (len(self._selector.get_map()) - 1) // 2
+
     def _run(self):
         while not self._ended:
             for key, _ in self._selector.select(0.01):
@@ -39,7 +43,11 @@ class Relay:
         if self.is_down:
             client.close()
             return
-        broker = socket.create_connection(self._target)
+        try:
+            broker = socket.create_connection(self._target)
+        except ConnectionError:  # The broker is between two runs.
+            client.close()
+            return
         for one, other in ((client, broker), (broker, client)):
             one.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             self._selector.register(one, selectors.EVENT_READ, (other, one is broker))

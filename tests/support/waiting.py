@@ -7,12 +7,12 @@ import time
 POLL_SECONDS = 0.005
 
 
-def wait_until(condition, timeout=15):
+def wait_until(condition, timeout=15, pause=POLL_SECONDS):
     """Return the first true result of `condition()`."""
     deadline = time.monotonic() + timeout
     while not (result := condition()):
         assert time.monotonic() < deadline, f"still {result!r} after {timeout} s"
-        time.sleep(POLL_SECONDS)
+        time.sleep(pause)
     return result
 
 
