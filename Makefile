@@ -16,7 +16,7 @@ SOURCES := pyproject.toml setup.py $(wildcard src/leveret/*.py) \
 INTERPRETED := PYTHONPATH=$(CURDIR)/src
 
 .PHONY: run test test-interpreted test-paged test-clients test-browser test-install test-image \
-	test-cluster test-reference test-newest test-wire dist lint soak fuzz bench clean
+	test-cluster test-system test-reference test-newest test-wire dist lint soak fuzz bench clean
 
 run: $(VENV)/installed
 	$(BIN)/leveret serve $(ARGS)
@@ -59,6 +59,9 @@ test-install: $(VENV)/test dist
 test-cluster: $(VENV)/test $(VENV)/cluster $(VENV)/clients
 	$(PYTEST) -n 2 tests/cluster $(ARGS)
 
+test-system: $(VENV)/test
+	$(PYTEST) $(PARALLEL) tests/system $(ARGS)
+
 test-image: $(VENV)/test
 	$(PYTEST) tests/image
 
@@ -81,6 +84,7 @@ lint: $(VENV)/lint $(VENV)/cluster
 soak: $(VENV)/test $(VENV)/cluster
 	LEVERET_SEEDS=10000 LEVERET_KILLS=200 $(PYTEST) -n 2 --timeout 0 tests/crash
 	LEVERET_ROUNDS=500 $(PYTEST) -n 2 tests/cluster/test_failures.py
+	LEVERET_SYSTEM_SEEDS=200 $(PYTEST) -n 4 --dist worksteal tests/system
 
 fuzz: $(VENV)/test $(VENV)/fuzz
 	$(INTERPRETED) $(BIN)/python -m tests.fuzz $(ARGS)

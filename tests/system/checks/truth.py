@@ -1,0 +1,72 @@
+"""A link whose messages have waited ten seconds says so, and why, wherever an operator looks."""
+
+import re
+import time
+
+from tests.system.patience import lasting
+
+WAIT_SECONDS = 10
+GRACE_SECONDS = 15  # For a broker that gets little of a busy machine.
+STUCK = ("blocked", "terminated", "error")
+
+
+class LinkWatch:
+    """It knows nothing of the conditions, so it also sees the stalls that nobody foresaw."""
+
+    def __init__(self, links):
+        self._links = links
+        self._stalls = {}  # A waiting link's count of forwarded messages, and since when.
+        self._faults = {}
+
+    def faults(self):
+        return list(self._faults.values())
+
+    def look(self):
+        """Returns whether some link has stalled, and still has time to say so."""
+        return any([self._is_undecided(link) for link in self._links])  # noqa: C419
+
+    def _is_undecided(self, link):
+        if link in self._faults or link.is_removed or link.home.broker.is_frozen:
+            self._stalls.pop(link, None)
+            return False
+        status, now = link.status(), time.monotonic()
+        if not (status.get("pending") or link.has_backlog()):
+            self._stalls.pop(link, None)
+            return False
+        forwarded = status.get("forwarded")
+        if link not in self._stalls or self._stalls[link][0] != forwarded:
+            self._stalls[link] = (forwarded, now)
+        waited = now - self._stalls[link][1]
+        if waited < WAIT_SECONDS:
+            return waited > WAIT_SECONDS / 2
+        untold = _untold(link, status)
+        if untold and waited > WAIT_SECONDS + GRACE_SECONDS:
+            self._faults[link] = f"Truth: {link} has moved nothing for {waited:.0f} s, but {untold}"
+        return bool(untold)
+
+
+def _untold(link, status):
+    node = link.home.broker
+    if status["state"] not in STUCK:
+        return f"is {status['state']} with {status.get('pending')} pending"
+    if not status.get("reason"):
+        return f"is {status['state']} with no reason"
+    if not node.metric("leveret_links_stuck"):
+        return "leveret_links_stuck does not count it"
+    # The rest of an odd name may be escaped.
+    if not re.search(rf"\[(warning|error)\].*{re.escape(link.name[:4])}", node.log):
+        return "the log has no warning of it"
+    return None
+
+
+def conditions_told(conditions):
+    return lasting(lambda: [f"Truth: {text}" for each in conditions for text in each.untold()])
+
+
+def all_clear(nodes):
+    def false_alarms():
+        for node in nodes:
+            if count := node.metric("leveret_links_stuck"):
+                yield f"Truth: all has drained, and leveret_links_stuck is {count} on {node.name}"
+
+    return lasting(false_alarms)

@@ -1,0 +1,138 @@
+"""What an operator does while messages flow."""
+
+from tests.system.conditions.condition import CONDITIONS, AtLink, AtNode, AtStation
+from tests.system.features.carriers import Federation
+from tests.system.station import exactly
+
+
+@CONDITIONS.add(2)
+class LinkEdited(AtLink):
+    def begin(self):
+        self.target.interrupt()
+        self.target.edit()
+
+    def end(self):
+        self.target.interrupt()
+        self.target.define()
+
+
+@CONDITIONS.add(2)
+class LinkRestarted(AtLink):
+    def begin(self):
+        self.target.interrupt()
+        self.target.restart()
+
+    end = begin
+
+
+@CONDITIONS.add(2)
+class FederationPolicyRemoved(AtLink):
+    depth = 1  # Editing the link would set its policy again.
+
+    @staticmethod
+    def targets(world):
+        return [link for link in world.links if isinstance(link, Federation)]
+
+    def stopped_flows(self):
+        return [self.flow]
+
+    def begin(self):
+        self.target.interrupt()
+        self.target.is_removed = True
+        self.take_away(self.target, self.target.home)
+
+    def take_away(self, link, site):
+        site.call("DELETE", "policies", site.vhost, link.name)
+
+    def end(self):
+        self.target.set_policy()
+        self.target.is_removed = False
+
+
+@CONDITIONS.add(2)
+class FederationPolicyOutranked(FederationPolicyRemoved):
+    def take_away(self, link, site):
+        site.set_policy("higher", link.pattern, {"queue-version": 2}, 9, link.applies_to)
+
+    def end(self):
+        self.target.home.call("DELETE", "policies", self.target.home.vhost, "higher")
+        self.target.is_removed = False
+
+
+@CONDITIONS.add(2)
+class RightRevoked(AtLink):
+    """The maker of a link loses every right at one of its ends."""
+
+    depth = 1  # After that, the maker could not edit it.
+
+    def stopped_flows(self):
+        return [self.flow]
+
+    def begin(self):
+        self.site = self.random.choice(self.target.local_sites())
+        self.target.interrupt()
+        self.site.permit(self.target.user, "", "", "")
+        self.most = self.forwarded() + self.target.prefetch
+
+    def forwarded(self):
+        return self.target.status().get("forwarded", 0)
+
+    def end(self):
+        self.excess = self.forwarded() - self.most
+        self.site.permit(self.target.user)
+
+    def faults(self):
+        if self.excess > 0:
+            yield f"Isolation: {self.target} moved {self.excess} messages without the right to"
+
+
+@CONDITIONS.add(2)
+class LimitSetAndOutranked(AtStation):
+    @staticmethod
+    def targets(world):
+        queues = [each for each in world.stations if each.queue and not each.settings]
+        return [each for each in queues if not (each.feeder and each.feeder.takes_queue_policy)]
+
+    def set_limit(self, name, most, rank):
+        definition = {"max-length-bytes": most}
+        self.target.site.set_policy(name, exactly(self.target.queue), definition, rank, "queues")
+
+    def begin(self):
+        self.flow.promise.losses.add("maxlen")
+        self.flow.promise.counts_delivered_too |= self.target.is_stream
+        self.flow.expect_refusals(self.target)  # Another condition may change the overflow mode.
+        self.set_limit("tight", 2000, 1)
+
+    def end(self):
+        self.set_limit("loose", 1 << 40, 2)
+        for name in ("tight", "loose"):
+            self.target.site.call("DELETE", "policies", self.target.site.vhost, name)
+
+
+@CONDITIONS.add()
+class Purge(AtStation):
+    @staticmethod
+    def targets(world):
+        return [each for each in world.stations if each.queue and not each.is_stream]
+
+    def stopped_flows(self):
+        return []
+
+    def begin(self):
+        self.flow.promise.losses.add("purged")
+        site = self.target.site
+        status, answer = site.request("DELETE", "queues", site.vhost, self.target.queue, "contents")
+        assert status in (204, 200, 404), answer  # Another condition may have deleted it.
+
+    end = begin
+
+
+@CONDITIONS.add(2)
+class Import(AtNode):
+    """Of the broker's own export, which changes nothing, so it excuses nothing."""
+
+    def begin(self):
+        root = self.target.root
+        root.call("POST", "definitions", body=root.call("GET", "definitions"))
+
+    end = begin

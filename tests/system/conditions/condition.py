@@ -1,0 +1,78 @@
+"""What every condition has. Those of a run begin in turn, hold together, and end in reverse."""
+
+from tests.system.drawing import Registry, name_of
+
+CONDITIONS = Registry()
+
+
+class Condition:
+    # Deeper ones begin later and end sooner, since they keep a node from taking changes.
+    depth = 0
+    detail = ""
+
+    def __init__(self, world, target, random):
+        """Nothing has started yet, so it may still change what was drawn."""
+        self.world = world
+        self.target = target
+        self.random = random
+
+    def __str__(self):
+        return f"{name_of(self)} at {self.place()} {self.detail}"
+
+    @staticmethod
+    def is_possible():
+        """On this machine."""
+        return True
+
+    @staticmethod
+    def targets(world):
+        """All that it could befall. It is not drawn if there is nothing."""
+        raise NotImplementedError
+
+    def place(self):
+        return repr(self.target.name[:8])
+
+    def stopped_flows(self):
+        """Those that need not move while it holds."""
+        return []
+
+    def prepare(self):
+        """The nodes run, and nothing is declared yet."""
+
+    def begin(self):
+        pass
+
+    def untold(self):
+        """What the broker should be saying after ten seconds of this, and is not."""
+        return []
+
+    def end(self):
+        pass
+
+    def faults(self):
+        """What it has found wrong, once everything has drained."""
+        return []
+
+
+class AtStation(Condition):
+    flow = property(lambda self: self.target.flow)
+
+    def stopped_flows(self):
+        return [self.flow]
+
+
+class AtLink(Condition):
+    flow = property(lambda self: self.target.flow)
+
+    @staticmethod
+    def targets(world):
+        return world.links
+
+
+class AtNode(Condition):
+    @staticmethod
+    def targets(world):
+        return world.nodes
+
+    def flows(self):
+        return [flow for flow in self.world.flows if self.target in flow.nodes]

@@ -1,0 +1,19 @@
+"""What the manual promises for one flow. It starts at its strictest: each confirmed message
+arrives once, and in order. A feature or a condition weakens it by just what the manual allows.
+"""
+
+
+class Promise:
+    def __init__(self):
+        self.is_ordered = True
+        self.losses = set()  # The reasons for which any message may be dropped.
+        self.repeats = 0  # Extra copies, in all.
+        self.interruptions = 0
+        self.may_refuse = False
+        self.counts_survived = True  # A restart sets the broker's counts of drops to zero.
+        self.counts_delivered_too = False  # As when a stream drops what was read long ago.
+        self.may_vanish = False  # Transient messages met a restart.
+
+    def interrupt(self, in_flight):
+        self.interruptions += 1
+        self.repeats += in_flight

@@ -1,0 +1,93 @@
+"""The course of one run: start, conditions, drain, rest. Each step yields the faults it finds."""
+
+import time
+
+from tests.system.checks import balance, bounds, isolation, progress, truth
+from tests.system.patience import POLL_SECONDS
+
+BRIEF_SECONDS = 2
+LAST_MESSAGES = 5  # Sent after the conditions have ended, to show that the way is open again.
+
+
+def run(world, faults):
+    """It adds to `faults`, so that those found are kept if a later step raises."""
+    watch = truth.LinkWatch(world.links)
+    with world.cleanup:
+        _start(world)
+        try:
+            for step in (_warm_up, _hold_conditions, _settle):
+                for fault in step(world, watch):
+                    faults.append(fault)
+        finally:
+            faults += watch.faults()
+            faults += isolation.faults(world)
+            crashes = [client.crash for flow in world.flows for client in flow.clients]
+            faults += [f"The test's own client failed: {crash}" for crash in crashes if crash]
+
+
+def _start(world):
+    for node in world.nodes:
+        node.start(world.cleanup)
+    for condition in world.conditions:
+        condition.prepare()
+    for flow in world.flows:
+        flow.declare()
+    for flow in world.flows:
+        for client in flow.clients:
+            world.cleanup.callback(client.stopping.set)
+            client.thread.start()
+
+
+def _warm_up(world, watch):
+    return progress.keep_moving(world.flows, "before any condition", watch.look)
+
+
+def _hold_conditions(world, watch):
+    for condition in world.conditions:
+        for flow in condition.stopped_flows():
+            flow.is_touched = True
+        condition.begin()
+    # This wait is the condition's length, and no guess at how long the broker needs.
+    end = time.monotonic() + (truth.WAIT_SECONDS + 2 if world.is_long else BRIEF_SECONDS)
+    untouched = [flow for flow in world.flows if not (flow.is_touched or flow.has_stalled)]
+    yield from progress.keep_moving(untouched, "beside the conditions", watch.look)
+    while (watch.look() and world.is_long) or time.monotonic() < end:
+        time.sleep(2 * POLL_SECONDS)
+    if world.is_long:
+        yield from truth.conditions_told(world.conditions)
+    for condition in reversed(world.conditions):
+        condition.end()
+    for flow in world.flows:
+        flow.is_touched = False
+        flow.publisher.last_number = len(flow.traffic.messages) + LAST_MESSAGES
+
+
+def _settle(world, watch):
+    stuck = progress.drain(world.flows, watch.look)
+    for flow, waiting in stuck.items():
+        yield f"Progress: flow {flow.number} does not drain: {'; '.join(waiting)}"
+    for condition in world.conditions:
+        yield from condition.faults()
+    if not stuck:
+        yield from progress.come_to_rest(world.nodes)
+        yield from truth.all_clear(world.nodes)
+        yield from bounds.disk_near_live_data(world)
+    # The consumers have listened all this while, so a late extra copy is counted too.
+    for flow in world.flows:
+        if flow not in stuck:
+            yield from balance.faults(flow)
+    yield from bounds.peaks(world.nodes)
+    if not stuck:
+        _remove_flows(world)
+        yield from bounds.return_to_start(world.nodes)
+
+
+def _remove_flows(world):
+    clients = [client for flow in world.flows for client in flow.clients]
+    for client in clients:
+        client.stopping.set()
+    for client in clients:
+        client.thread.join(60)
+    for flow in world.flows:
+        for site in flow.sites:
+            site.call("DELETE", "vhosts", site.vhost)
