@@ -70,6 +70,11 @@ class LittleMemory(AtNode):
     def begin(self):
         self.flow.consumer.is_away = True
         self.flow.promise.is_ordered &= not self.flow.stations[-1].is_quorum
+        # A limit on a queue or an alarm may stop the publisher before the backlog is complete.
+        traffic, sent = self.flow.traffic, -1
+        while sent < traffic.bytes < traffic.budget_bytes:
+            sent = traffic.bytes
+            time.sleep(1)
 
     def end(self):
         self.flow.consumer.is_away = False

@@ -5,7 +5,7 @@ from tests.support.waiting import wait_until
 from tests.system.drawing import Registry, name_of
 from tests.system.features.queues import stream
 from tests.system.features.routes import KEY, Default
-from tests.system.station import backlog, exactly
+from tests.system.station import exactly
 
 CARRIERS = Registry()
 
@@ -71,6 +71,7 @@ class Link(Carrier):
     relay = None  # A condition may put one in front of the other broker.
     is_deaf = False  # Its source says nothing, so it cannot know that messages wait there.
     is_removed = False
+    _last_move = None
 
     def __str__(self):
         return f"{name_of(self)} {self.name[:8]!r}, {self.way}, prefetch {self.prefetch}"
@@ -124,11 +125,20 @@ class Link(Carrier):
     def has_backlog(self):
         if self.is_deaf or self.source.node.is_frozen:
             return False
+        if self.source.is_stream:
+            return self._has_stream_grown()
         if self.source.queue:
-            return bool((queue := self.source.describe_queue()) and backlog(queue))
+            return bool((queue := self.source.describe_queue()) and queue["messages"])
         site = self.source.site
         queues = site.call("GET", "queues", site.vhost)
         return any(q["messages"] for q in queues if q["name"] not in self.flow.queue_names())
+
+    def _has_stream_grown(self):
+        """Since the link last moved. A link within the broker is no consumer that shows a lag."""
+        forwarded, end = self.status().get("forwarded"), self.source.describe_queue()["next_offset"]
+        if self._last_move is None or self._last_move[0] != forwarded:
+            self._last_move = (forwarded, end)
+        return end > self._last_move[1] + 3  # A few strays need not count as forwarded.
 
 
 @CARRIERS.add(8)
