@@ -21,7 +21,9 @@ class AbsentConsumer(AtConsumer):
         self.flow.promise.is_ordered &= not self.target.is_quorum  # See `LeavingConsumer`.
 
     def untold(self):
-        queue = not self.target.node.is_frozen and self.target.describe_queue()
+        if self.target.is_stream or self.target.node.is_frozen:
+            return  # A stream's messages wait for nobody.
+        queue = self.target.describe_queue()
         if not queue or queue["consumers"] or (queue.get("head_message_age") or 0) < 10:
             return
         if "no_consumers" not in [hint["kind"] for hint in queue["hints"]]:
