@@ -16,6 +16,7 @@ class LinkWatch:
     def __init__(self, links):
         self._links = links
         self._stalls = {}  # A waiting link's count of forwarded messages, and since when.
+        self._last_told = {}
         self._faults = {}
 
     def faults(self):
@@ -40,7 +41,10 @@ class LinkWatch:
         if waited < WAIT_SECONDS:
             return waited > WAIT_SECONDS / 2
         untold = _untold(link, status)
-        if untold and waited > WAIT_SECONDS + GRACE_SECONDS:
+        if not untold:
+            self._last_told[link] = now
+        # A link that tries again is `starting` for a moment, which is no silence.
+        elif min(waited - WAIT_SECONDS, now - self._last_told.get(link, 0)) > GRACE_SECONDS:
             self._faults[link] = f"Truth: {link} has moved nothing for {waited:.0f} s, but {untold}"
         return bool(untold)
 
