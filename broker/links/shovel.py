@@ -94,6 +94,9 @@ class Shovel(Link):
             self.pump.remaining = min(self.pump.remaining, queue.ready)
             self._counted = True
         self._write_trail()
+        if not self.is_current():
+            self.pump.prefetch = 0  # Its successor would not learn how far it had come.
+        self._record_progress()
         return source
 
     def _start_in_stream(self) -> Table:
@@ -183,10 +186,13 @@ class Shovel(Link):
                 self._ends_at = self._ends_at or now + self.settings.duration
                 self._timer.fire_by(self._ends_at * SECOND)
                 self.pump.note_change()
-        self._has_begun = True
+            self._has_begun = True
 
     def changed(self) -> None:
         super().changed()
+        self._record_progress()
+
+    def _record_progress(self) -> None:
         stored, offset = self._stored(), self.pump.bookmark.offset()
         if stored is None or not self._has_begun:
             return
