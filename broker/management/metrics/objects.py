@@ -1,6 +1,6 @@
 """The metrics of single queues and exchanges."""
 
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -12,8 +12,8 @@ from leveret.broker.queues.queue import Queue
 from leveret.broker.queues.statistics import QueueStatistics
 from leveret.broker.state.vhost import VirtualHost
 
-# From an object and its statistics: a value, None for no sample, or several with more labels.
-Read = Callable[[Call, Any, Any], float | list[tuple[Labels, float]] | None]
+# No sample, one, or several with more labels.
+Value = float | list[tuple[Labels, float]] | None
 
 # RabbitMQ's name for each counter of a queue, ours, and the help text.
 QUEUE_COUNTERS = {
@@ -29,37 +29,40 @@ QUEUE_COUNTERS = {
 
 
 class Measure(NamedTuple):
+    """An object's value is what `pick` takes from its statistics, or what `read` makes of that."""
+
     name: str
     text: str
     families: str
-    read: Read
+    pick: Callable[[Any], Any] | None
     # What makes one sample of all. A sum of counters would fall whenever a queue is deleted.
     combine: Callable[[Iterable[float]], float] | None = None
     kind: str = "queue"
+    read: Callable[[Call, Any, Any], Value] | None = None
 
 
-def _gauge(name: str, text: str, families: str, read: Callable[[Any], float]) -> Measure:
-    return Measure(f"rabbitmq_queue_{name}", text, families, lambda _, __, stats: read(stats), sum)
+def _gauge(name: str, text: str, families: str, pick: Callable[[Any], float]) -> Measure:
+    return Measure(f"rabbitmq_queue_{name}", text, families, pick, sum)
 
 
 def _counter(name: str, ours: str, text: str) -> Measure:
-    def read(_: Call, __: Queue, stats: QueueStatistics) -> float | None:
+    def pick(stats: QueueStatistics) -> float | None:
         return getattr(stats.traffic, ours) if stats.has_been_used else None
 
-    return Measure(f"rabbitmq_queue_{name}_total", text, "queue_delivery_metrics", read)
+    return Measure(f"rabbitmq_queue_{name}_total", text, "queue_delivery_metrics", pick)
 
 
 def _losses(kind: str, what: str) -> Measure:
     """Only for the reasons that have come up, or most series would stay at zero for ever."""
 
-    def read(_: Call, __: object, stats: object) -> list[tuple[Labels, float]]:
-        return [({"reason": reason}, count) for reason, count in getattr(stats, what).items()]
+    def read(_: Call, __: object, counts: Mapping[str, int]) -> Value:
+        return [({"reason": reason}, count) for reason, count in counts.items()]
 
     name, text = f"leveret_{kind}_messages_{what}_total", f"Messages {what.replace('_', '-')}"
-    return Measure(name, text, f"{kind}_metrics", read, kind=kind)
+    return Measure(name, text, f"{kind}_metrics", attrgetter(what), kind=kind, read=read)
 
 
-def _info(_: Call, queue: Queue, __: object) -> list[tuple[Labels, float]]:
+def _info(_: Call, queue: Queue, __: object) -> Value:
     return [({"queue_type": QUEUE_TYPES[queue.kind], "membership": "leader"}, 1)]
 
 
@@ -71,7 +74,7 @@ def _head_timestamp(call: Call, queue: Queue, __: object) -> float | None:
     return head.timestamp if (head := call.web.heads.of(queue)) else None
 
 
-def _from_exchanges(_: Call, queue: Queue, __: object) -> list[tuple[Labels, float]]:
+def _from_exchanges(_: Call, queue: Queue, __: object) -> Value:
     return [
         ({"exchange": name}, sum(tally.count for tally in tallies))
         for name, tallies in by_exchange(queue).items()
@@ -81,7 +84,7 @@ def _from_exchanges(_: Call, queue: Queue, __: object) -> list[tuple[Labels, flo
 _COARSE, _FINE = "queue_coarse_metrics", "queue_metrics"
 _COUNTING = f"queue_consumer_count {_FINE}"
 MEASURES = [
-    Measure("rabbitmq_queue_info", "A queue's type", f"{_COARSE} {_COUNTING}", _info),
+    Measure("rabbitmq_queue_info", "A queue's type", f"{_COARSE} {_COUNTING}", None, read=_info),
     _gauge("messages_ready", "Messages waiting", _COARSE, attrgetter("ready")),
     _gauge("messages_unacked", "Messages delivered and unanswered", _COARSE, attrgetter("unacked")),
     _gauge("messages", "Those, and kept dead letters", _COARSE, attrgetter("total")),
@@ -95,20 +98,22 @@ MEASURES = [
         "rabbitmq_queue_head_message_timestamp",
         "The timestamp property of the first message",
         _FINE,
-        _head_timestamp,
+        None,
+        read=_head_timestamp,
     ),
     Measure(
         "leveret_queue_head_message_age_seconds",
         "How long the first message has waited",
         _FINE,
-        _head_age,
+        None,
         max,
+        read=_head_age,
     ),
     Measure(
         "leveret_queue_dead_letters_kept",
         "Dead letters that wait",
         _FINE,
-        lambda _, __, stats: stats.held,
+        attrgetter("held"),
         sum,
     ),
     *(_counter(name, *described) for name, described in QUEUE_COUNTERS.items()),
@@ -116,7 +121,8 @@ MEASURES = [
         "rabbitmq_queue_exchange_messages_published_total",
         "Messages routed from an exchange to a queue",
         "queue_exchange_metrics",
-        _from_exchanges,
+        None,
+        read=_from_exchanges,
     ),
     _losses("queue", "dropped"),
     _losses("queue", "dead_lettered"),
@@ -125,14 +131,14 @@ MEASURES = [
         "rabbitmq_exchange_messages_published_total",
         "Messages published to an exchange",
         "exchange_metrics",
-        lambda _, __, stats: stats.publish_in or None,
+        lambda stats: stats.publish_in or None,
         kind="exchange",
     ),
     Measure(
         "leveret_exchange_messages_delayed",
         "Messages that delayed exchanges hold",
         "exchange_metrics",
-        lambda _, __, stats: stats.delayed,
+        attrgetter("delayed"),
         sum,
         "exchange",
     ),
@@ -140,24 +146,37 @@ MEASURES = [
 
 
 class _Chunk(NamedTuple):
-    """Some queues or exchanges of one vhost, each with its statistics."""
+    """Some queues or exchanges of one vhost, and what each measure has picked for each."""
 
-    kind: str
     vhost: str
-    members: list[tuple[Any, Any]]
+    members: list[Any]
+    picked: dict[str, list[Any]]  # By the measure's name.
+
+    def values(self, call: Call, measure: Measure) -> list[Any]:
+        picked = self.picked[measure.name]
+        if (read := measure.read) is None:
+            return picked
+        return [read(call, each, value) for each, value in zip(self.members, picked, strict=True)]
 
 
-async def _chunks(call: Call, vhosts: list[VirtualHost], kinds: set[str]) -> AsyncIterator[_Chunk]:
-    for vhost in vhosts:
-        for kind in kinds:
+async def _chunks(
+    call: Call, measures: list[Measure], vhosts: list[VirtualHost]
+) -> AsyncIterator[_Chunk]:
+    """The records are not kept, since so many objects would bring on a full garbage collection."""
+    for kind in {measure.kind for measure in measures}:
+        picks = {measure.name: measure.pick for measure in measures if measure.kind == kind}
+        for vhost in vhosts:
             every: list[Any] = [*(vhost.queues if kind == "queue" else vhost.exchanges).values()]
             async for some in call.pace.chunks(every, 64):
-                yield _Chunk(kind, vhost.name, [(each, each.statistics()) for each in some])
+                stats = [each.statistics() for each in some]
+                picked = {
+                    name: [*map(pick, stats)] if pick else some for name, pick in picks.items()
+                }
+                yield _Chunk(vhost.name, some, picked)
 
 
 def _samples(call: Call, measure: Measure, chunk: _Chunk) -> Samples:
-    for each, stats in chunk.members:
-        value = measure.read(call, each, stats)
+    for each, value in zip(chunk.members, chunk.values(call, measure), strict=True):
         if value is not None:
             labels = {"vhost": chunk.vhost, measure.kind: each.name}
             if isinstance(value, list):
@@ -169,11 +188,11 @@ def _samples(call: Call, measure: Measure, chunk: _Chunk) -> Samples:
 async def _for_each(
     call: Call, measures: list[Measure], vhosts: list[VirtualHost]
 ) -> AsyncIterator[bytes]:
-    chunks = [each async for each in _chunks(call, vhosts, {each.kind for each in measures})]
+    chunks = [chunk async for chunk in _chunks(call, measures, vhosts)]
     for measure in measures:
-        own = [chunk for chunk in chunks if chunk.kind == measure.kind]
+        own = [chunk for chunk in chunks if measure.name in chunk.picked]
         if measure.read is _head_timestamp:
-            await call.web.heads.read(queue for chunk in own for queue, _ in chunk.members)
+            await call.web.heads.read(queue for chunk in own for queue in chunk.members)
         yield (heading := Collected().add(measure.name, measure.text, ()).text())
         async for chunk in call.pace.over(own):
             samples = _samples(call, measure, chunk)
@@ -183,15 +202,14 @@ async def _for_each(
 async def _for_all(
     call: Call, measures: list[Measure], vhosts: list[VirtualHost]
 ) -> AsyncIterator[bytes]:
-    parts: dict[Measure, list[float]] = {measure: [0] for measure in measures}
-    async for chunk in _chunks(call, vhosts, {each.kind for each in measures}):
+    parts: dict[str, list[float]] = {measure.name: [0] for measure in measures}
+    async for chunk in _chunks(call, measures, vhosts):
         for measure in measures:
-            if measure.combine and measure.kind == chunk.kind:
-                read = measure.read
-                values: list[Any] = [read(call, each, stats) or 0 for each, stats in chunk.members]
-                parts[measure].append(measure.combine(values))
+            if measure.combine and measure.name in chunk.picked:
+                values = [value or 0 for value in chunk.values(call, measure)]
+                parts[measure.name].append(measure.combine(values))
     for measure in measures:
-        samples: Samples = [({}, measure.combine(parts[measure]))] if measure.combine else []
+        samples: Samples = [({}, measure.combine(parts[measure.name]))] if measure.combine else []
         yield Collected().add(measure.name, measure.text, samples).text()
 
 
