@@ -57,6 +57,8 @@ def _hold_conditions(world, watch):
         yield from truth.conditions_told(world.conditions)
     for condition in reversed(world.conditions):
         condition.end()
+    for condition in world.conditions:
+        condition.recover()
     for flow in world.flows:
         flow.is_touched = False
         flow.publisher.last_number = len(flow.traffic.messages) + LAST_MESSAGES

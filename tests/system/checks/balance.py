@@ -29,7 +29,8 @@ def _losses(flow):
     promise, messages = flow.promise, flow.traffic.messages
     arrived, dropped = set(_copies(flow)), flow.dropped()
     lost = flow.publisher.confirmed - arrived
-    reasons = promise.losses | ({"unroutable"} if flow.traffic.stray_share else set())
+    routeless = promise.unbound | {each.number for each in list(messages) if each.is_stray}
+    reasons = promise.losses | ({"unroutable"} if routeless else set())
     # These two are copies: the message itself has passed, or is still with its sender.
     harmless = {"duplicate"} if flow.traffic.has_ids else set()
     harmless |= {"refused"} if promise.may_refuse else set()
@@ -38,7 +39,7 @@ def _losses(flow):
     if promise.may_vanish:
         return
     counted = sum(dropped[reason] for reason in reasons)
-    if not promise.losses and (wanted := {n for n in lost if not messages[n].is_stray}):
+    if not promise.losses and (wanted := lost - routeless):
         yield f"lost confirmed messages: {some(wanted)}; drops {dict(dropped)}"
     elif promise.counts_survived and counted < len(lost):
         yield f"lost {some(lost)}, but counted {dict(dropped)}"

@@ -1,6 +1,6 @@
 """What an operator does while messages flow."""
 
-from tests.system.conditions.condition import CONDITIONS, AtLink, AtNode, AtStation
+from tests.system.conditions.condition import CONDITIONS, AtLink, AtNode, AtStation, Unbinding
 from tests.system.features.carriers import Federation
 from tests.system.station import exactly
 
@@ -26,18 +26,15 @@ class LinkRestarted(AtLink):
 
 
 @CONDITIONS.add(2)
-class FederationPolicyRemoved(AtLink):
+class FederationPolicyRemoved(Unbinding):
     depth = 1  # Editing the link would set its policy again.
 
     @staticmethod
     def targets(world):
         return [link for link in world.links if isinstance(link, Federation)]
 
-    def stopped_flows(self):
-        return [self.flow]
-
     def begin(self):
-        self.target.interrupt()
+        super().begin()
         self.target.is_removed = True
         self.take_away(self.target, self.target.home)
 

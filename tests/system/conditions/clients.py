@@ -140,4 +140,5 @@ class ClientsCutOff(AtNode):
             for link in flow.links:
                 if link.far is self.target:
                     link.interrupt()
-        self.target.root.request("DELETE", "connections", "username", "guest")
+        for user in ["guest", *(link.user for link in self.world.links)]:
+            self.target.root.request("DELETE", "connections", "username", user)

@@ -1,6 +1,7 @@
 """What every condition has. Those of a run begin in turn, hold together, and end in reverse."""
 
 from tests.system.drawing import Registry, name_of
+from tests.system.patience import lasting
 
 CONDITIONS = Registry()
 
@@ -49,6 +50,9 @@ class Condition:
     def end(self):
         pass
 
+    def recover(self):
+        """All conditions have ended, so it may wait for what it has asked for."""
+
     def faults(self):
         """What it has found wrong, once everything has drained."""
         return []
@@ -76,3 +80,21 @@ class AtNode(Condition):
 
     def flows(self):
         return [flow for flow in self.world.flows if self.target in flow.nodes]
+
+
+class Unbinding(AtLink):
+    """If the link reads an exchange, it keeps what waited but misses what is published now."""
+
+    def stopped_flows(self):
+        return [self.flow]
+
+    def begin(self):
+        flow = self.flow
+        is_first = self.target.source is flow.stations[0]
+        self.passed = set(flow.publisher.confirmed if is_first else flow.consumer.numbers())
+        self.target.interrupt()
+
+    def recover(self):
+        if self.target.reads_exchange:
+            lasting(lambda: [link for link in self.flow.links if not link.is_ready()])
+            self.flow.promise.unbound |= set(range(len(self.flow.traffic.messages))) - self.passed

@@ -90,17 +90,16 @@ class Link(Carrier):
             self.flow.promise.is_ordered = False
 
     def uri(self, station):
-        if self.relay and station.node is self.far:
-            return station.site.uri(port=self.relay.port)
+        if station.node is self.far:
+            return station.site.uri(f"{self.user}:secret", self.relay and self.relay.port)
         return station.site.seen_from(self.home)
 
     def local_sites(self):
         return [each.site for each in (self.source, self.target) if each.node is not self.far]
 
     def start(self):
-        self.home.add_user(self.user, tags="policymaker")
-        for site in self.local_sites():
-            site.permit(self.user)
+        for station in (self.source, self.target):
+            station.site.add_user(self.user, tags="policymaker")
         self.define()
         wait_until(self.is_ready, 60, pause=0.1)
 
