@@ -12,9 +12,8 @@ import click
 from leveret.broker.cli.storage import data_dir_option, refusing
 from leveret.broker.cli.terminal import printable
 from leveret.broker.cluster.database import ClusterError, View
-from leveret.broker.cluster.member import is_running
+from leveret.broker.cluster.extra import importing_extra
 from leveret.broker.cluster.membership import read_membership
-from leveret.broker.runtime.cluster_node import connector
 from leveret.storage.disk import MEMBERSHIP, LocalDisk
 from leveret.storage.errors import StorageError
 from leveret.storage.recovery import read_log
@@ -40,10 +39,16 @@ def _names_a_cluster(command: Callable[..., None]) -> Callable[..., None]:
 def _opened(url: str, name: str) -> "Iterator[tuple[Postgres, View]]":
     """What goes wrong with the database becomes a one-line error."""
     try:
-        database = connector(url, name)()
-        if (view := database.look(None)) is None:
-            raise ClusterError(f"the database has no cluster '{name}'")
-        yield database, view
+        with importing_extra():
+            from leveret.broker.cluster.pool import Pool
+            from leveret.broker.cluster.postgres import Postgres
+            from leveret.broker.cluster.urls import servers_in
+
+        with contextlib.closing(Pool(servers_in(url), size=1)) as pool:
+            database = Postgres(pool, name, needs_fsync=False)
+            if (view := database.look(None)) is None:
+                raise ClusterError(f"the database has no cluster '{name}'")
+            yield database, view
     except StorageError as error:
         raise click.ClickException(printable(str(error))) from None
 
@@ -84,7 +89,7 @@ def resume(url: str, name: str) -> None:
 def drop(url: str, name: str) -> None:
     """Delete a stopped cluster from its database. The nodes' folders stay."""
     with _opened(url, name) as (database, view):
-        if running := [node.name for node in view.nodes if is_running(node)]:
+        if running := [node.name for node in view.nodes if node.is_running]:
             raise ClusterError(f"stop these nodes first: {', '.join(running)}")
         database.drop(view)
     click.echo(printable(f"Dropped cluster '{name}'."))

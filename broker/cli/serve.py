@@ -21,6 +21,7 @@ from leveret.broker.cli.config import broker_options, configure
 from leveret.broker.cli.logs import Logs
 from leveret.broker.cli.reloading import Reloader
 from leveret.broker.cli.terminal import printable
+from leveret.broker.cluster.extra import importing_extra
 from leveret.broker.config.assignments import ConfigError
 from leveret.broker.config.configuration import Configuration, Flags
 from leveret.broker.core.settings import Settings
@@ -87,7 +88,8 @@ def _tune_process() -> None:
 def _make_service(settings: Settings) -> "Service | ClusterNode":
     if settings.cluster_url is None:
         return Service(settings)
-    from leveret.broker.runtime.cluster_node import ClusterNode
+    with importing_extra():
+        from leveret.broker.runtime.cluster_node import ClusterNode
 
     return ClusterNode(settings)
 

@@ -1,7 +1,8 @@
 """Keeps a standby's data folder as the database has it, so that a takeover need only recover it.
 
 The growing segment is extended in place. Other files are fetched under another name, and all take
-their places together, so that between two such moments the folder would open as it is.
+their places together, so that between two such moments the folder would open as it is. Only a disk
+that has no room for both gives up the old files first.
 """
 
 import contextlib
@@ -21,7 +22,7 @@ Held = tuple[bytes, int]  # A file's mark and its size.
 
 
 class Follower:
-    """All of it blocks. It changes nothing before the first `follow`."""
+    """Every method blocks. The folder is not changed before the first `follow`."""
 
     def __init__(self, disk: Disk, membership: Membership) -> None:
         self.membership = membership
@@ -58,10 +59,10 @@ class Follower:
         return end is None or self.position > end
 
     def follow(self, database: Database, view: View) -> bool:
-        """Go some way towards a view that it is not ahead of. Returns whether it is there."""
+        """Go some way towards a view that the folder is not ahead of. True once it is there."""
         self._tidy()
-        if self.membership.term != view.leader.term:
-            membership = self.membership._replace(term=view.leader.term)
+        membership = self.membership._replace(history=view.history, term=view.leader.term)
+        if membership != self.membership:
             write_membership(self._disk, membership)
             self.membership = membership
         wanted = {file.name: (file.mark, file.size or view.position.size) for file in view.files}
@@ -71,8 +72,12 @@ class Follower:
                 self._disk.remove(name + UNFINISHED)
         lacking = [file for file in view.files if self._held.get(file.name) != wanted[file.name]]
         self.behind_bytes = sum(wanted[file.name][1] - self._has(file)[1] for file in lacking)
+        is_cramped = bool(lacking) and 2 * self.behind_bytes > self._disk.free_bytes()
+        if is_cramped and self._remove_outdated(wanted):
+            return False
         stop_at = self.behind_bytes - _STEP_BYTES
-        for file in lacking:
+        # The newest first, since the oldest are the likeliest to be gone before they are needed.
+        for file in reversed(lacking):
             size = wanted[file.name][1]
             while self._has(file)[1] < size:
                 if self.behind_bytes < stop_at or not self._fetch(database, file, size):
@@ -91,6 +96,21 @@ class Follower:
                 ) as file:
                     file.truncate(self.position.size)
             self._is_tidy = True
+
+    def _remove_outdated(self, wanted: dict[str, Held]) -> bool:
+        """True if there were any. Without its checkpoint, nobody takes the rest for a log."""
+        outdated = [
+            name for name, held in self._held.items() if wanted.get(name, (b"",))[0] != held[0]
+        ]
+        if not set(outdated) - {CHECKPOINT}:
+            return False
+        # A first segment that is alone would open without a checkpoint.
+        for name in dict.fromkeys([CHECKPOINT, segment_name(1), *outdated]):
+            if name in self._held:
+                self._disk.remove(name)
+                self._disk.sync()
+                del self._held[name]
+        return True
 
     def _has(self, file: StoredFile) -> tuple[dict[str, Held], int]:
         """Where the file's size so far is noted, and that size."""

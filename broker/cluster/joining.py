@@ -2,7 +2,7 @@
 
 import secrets
 
-from leveret.broker.cluster.database import LEASE_SECONDS, ClusterError, Database, Term, View
+from leveret.broker.cluster.database import ClusterError, Database, Term, View
 from leveret.broker.cluster.follower import Follower
 from leveret.broker.cluster.membership import Membership, read_membership, write_membership
 from leveret.storage.copies import log_names
@@ -44,7 +44,7 @@ def join(disk: Disk, database: Database, cluster: str) -> Membership | None:
 def check(disk: Disk, database: Database, follower: Follower, view: View | None) -> View:
     """Raises ClusterError unless the folder may follow this view."""
     own, folder = follower.membership, disk.path("")
-    if view is None or view.history != own.history:
+    if view is None or _origin(view.history) != _origin(own.history):
         found = "has no cluster of the name given" if view is None else "has another cluster's data"
         raise ClusterError(
             f"{folder} belongs to cluster '{own.cluster}', and the database {found}. "
@@ -53,10 +53,9 @@ def check(disk: Disk, database: Database, follower: Follower, view: View | None)
     if view.halted:
         raise ClusterError(f"the cluster is halted, since {view.halted}. {_choice(disk, follower)}")
     if view.is_seeded and follower.is_ahead_of(database, view):
-        term = view.leader.term
-        has_gone_on = term != own.term and term.epoch >= own.term.epoch
-        if not has_gone_on or view.silent_seconds > LEASE_SECONDS:
-            # Or a node with an older copy would go on over the gap.
+        is_accepted = view.history.startswith(f"{own.history}+")
+        if not is_accepted:
+            # Or a node with an older copy, or with none, would go on over the gap.
             database.halt("the database has gone back in time")
         raise ClusterError(
             f"the database has gone back in time: {folder} has confirmed data that it lacks, as "
@@ -64,6 +63,10 @@ def check(disk: Disk, database: Database, follower: Follower, view: View | None)
             + _choice(disk, follower)
         )
     return view
+
+
+def _origin(history: str) -> str:
+    return history.partition("+")[0]
 
 
 def _choice(disk: Disk, follower: Follower) -> str:

@@ -34,7 +34,7 @@ def write_membership(disk: Disk, membership: Membership) -> None:
 
 
 def check_stands_alone(disk: Disk) -> None:
-    """Or a node that lacks its flag would serve old data beside the cluster."""
+    """A member that is started without --cluster would serve old data beside the cluster."""
     own = read_membership(disk)
     if own is not None and own.term.epoch:
         raise ClusterError(

@@ -1,24 +1,25 @@
-"""The cluster's database on PostgreSQL. Only this and `prepared.py` need psycopg."""
+"""The cluster's `Database` on PostgreSQL."""
 
 import contextlib
 import json
-import os
+import secrets
 import socket
 import threading
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
-import psycopg
 from psycopg import sql
-from psycopg.conninfo import conninfo_to_dict
 
 from leveret.broker.cluster import statements
+from leveret.broker.cluster.connection import Refusal, Result, rows_of
 from leveret.broker.cluster.database import (
     LEASE_SECONDS,
+    SILENT_SECONDS,
     ClusterError,
     Deposed,
+    Fault,
     Fence,
     Leader,
+    NameTaken,
     NodeStatus,
     Position,
     StoredFile,
@@ -26,161 +27,115 @@ from leveret.broker.cluster.database import (
     Unavailable,
     View,
 )
-from leveret.broker.cluster.prepared import Prepared
+from leveret.broker.cluster.pool import ANSWER_SECONDS, Borrower, Pool
 from leveret.storage.segments import segment_number
 
-# The URL can set each of them otherwise. Together they notice a silent network in a few seconds.
-_DEFAULTS = {
-    "application_name": "leveret",
-    "connect_timeout": "3",
-    "target_session_attrs": "read-write",
-    "tcp_user_timeout": "4000",
-    "keepalives_idle": "2",
-    "keepalives_interval": "1",
-    "keepalives_count": "3",
-}
-_AT_THE_FENCE, _REFUSED, _LOCKED, _NO_TABLE, _NO_RIGHT = "LV001", "LV002", "55P03", "42P01", "42501"
 _LOOKS = 20
+_MOST_APPENDS = 64
+_SLOWEST_BYTES_PER_SECOND = 512 << 10
+_MOST_PATIENCE = 16
+_PAGE_BYTES = 8192
+_FSYNC_ADVICE = (
+    "a power cut there would lose confirmed messages. Turn it on, or set cluster.allow_fsync_off "
+    "if the database is only for tests"
+)
 
-T = TypeVar("T")
 
+class _Patience(threading.local):
+    """Deadlines double while a thread's calls are late, so that even a slow database gets on."""
 
-class _Declined(Exception):
-    """The statement has done nothing, for a reason that its caller expects."""
-
-
-def connection_options(url: str) -> dict[str, Any]:
-    """Raises ClusterError, which does not repeat the URL, since that may have a password."""
-    with contextlib.suppress(psycopg.Error, ValueError):
-        options = conninfo_to_dict(url)
-        # What follows a stray @ or / in a password would be shown as the host or the port.
-        ports = str(options.get("port", "")).replace(",", "")
-        stray = "@" in f"{options.get('host')}{options.get('dbname')}"
-        if not stray and (ports.isdecimal() or not ports):
-            return _DEFAULTS | options
-    raise ClusterError(
-        "the cluster's URL is not of the form postgresql://user:password@host:port/database; "
-        "write @, / and % in a password as %40, %2F and %25"
-    )
+    factor = 1
 
 
 class Postgres:
-    """It connects when it is first used, and again after a failure."""
-
-    def __init__(self, url: str, cluster: str) -> None:
-        self._options = connection_options(url)
+    def __init__(self, pool: Pool, cluster: str, needs_fsync: bool) -> None:
+        self._pool = pool
         self._cluster = cluster
+        self._needs_fsync = needs_fsync
+        self._borrower = Borrower()
+        self._patience = _Patience()
         self._id = 0
-        self._connection: psycopg.Connection[Any] | None = None
-        self._socket: socket.socket | None = None  # The connection's, for `abort`.
-        self._lock = threading.Lock()
-        self._aborted = False
-        self._warning = ""
         self._last: View | None = None
-        self._append: tuple[int, Prepared] | None = None  # With its slot.
-
-    # The connection
-
-    def _connect(self) -> psycopg.Connection[Any]:
-        if self._aborted:
-            raise Unavailable("the connection is closed")
-        if self._connection is None:
-            # The names of psycopg's own prepared statements could clash behind a pooler.
-            connection = psycopg.connect(autocommit=True, prepare_threshold=None, **self._options)
-            connection.add_notice_handler(self._notice)
-            with self._lock:
-                self._connection = connection
-                self._socket = socket.socket(fileno=os.dup(connection.fileno()))
-                self._last = self._append = None
-        return self._connection
-
-    def _notice(self, notice: psycopg.errors.Diagnostic) -> None:
-        # A commit whose wait for the standby is cancelled succeeds, with only this warning.
-        if notice.source_function == "SyncRepWaitForLSN":
-            self._warning = notice.message_primary or "the wait for its standby was cancelled"
-
-    def _disconnect(self) -> None:
-        with self._lock:
-            if self._connection is not None and self._socket is not None:
-                self._socket.close()
-                self._connection.close()
-            self._connection = self._socket = None
+        self._appends: dict[int, bytes] = {}  # The statement for each slot.
 
     def abort(self) -> None:
-        with self._lock, contextlib.suppress(OSError):
-            self._aborted = True
-            if self._socket is not None:
-                self._socket.shutdown(socket.SHUT_RDWR)
+        self._pool.abort(self._borrower)
 
-    def __del__(self) -> None:
-        if hasattr(self, "_lock"):
-            self._disconnect()
+    # Calls
 
-    def _run(self, query: sql.Composed, binary: bool = False) -> psycopg.Cursor[Any]:
-        return self._call(lambda connection: connection.execute(query, binary=binary))
-
-    def _call(self, action: Callable[[psycopg.Connection[Any]], T]) -> T:
-        self._warning = ""
+    def _send(self, text: bytes, values: list[bytes] | None = None, size: int = 0) -> Result:
+        """`size` is about how many bytes the call moves."""
+        patience = self._patience
+        seconds = patience.factor * (ANSWER_SECONDS + size / _SLOWEST_BYTES_PER_SECOND)
+        connection = self._pool.borrow(self._borrower, seconds, latest=bool(values))
         try:
-            outcome = action(self._connect())
-        except (psycopg.Error, OSError) as error:
-            state = getattr(error, "sqlstate", None)
-            # The server's own errors go on to quote the statement.
-            why = " ".join((str(error).partition("\n")[0] if state else str(error)).split())
-            if state == _AT_THE_FENCE:
-                raise Deposed("this node no longer leads") from None
-            if state in (_REFUSED, _LOCKED, _NO_TABLE):
-                raise _Declined(why) from None
-            if state == _NO_RIGHT:
-                raise ClusterError(f"the cluster's database refuses this user: {why}") from None
-            self._disconnect()
-            raise Unavailable(why) from None
-        if self._warning:
-            raise Unavailable(self._warning)
-        return outcome
+            return connection.run(text, values)
+        finally:
+            is_late = connection.is_cancelled
+            patience.factor = min(2 * patience.factor, _MOST_PATIENCE) if is_late else 1
+            self._pool.give_back(connection)
+
+    def _call(self, text: bytes, values: list[bytes] | None = None, size: int = 0) -> Result:
+        """As `_send`. A failure that this node can do something about is made less likely."""
+        try:
+            return self._send(text, values, size)
+        except Unavailable as error:
+            remedies = {Fault.FULL: statements.DROP_RESERVE, Fault.LOCKED: statements.END_STALLED}
+            if error.fault in remedies and self._id:
+                with contextlib.suppress(Unavailable):
+                    self._send(self._transaction(remedies[error.fault]))
+            raise
 
     def _sql(self, text: str, **parts: object) -> sql.Composed:
-        if "{id}" in text and not self._id:
-            self._look_up_id()
-        given = {"id": self._id, "name": self._cluster, "lease": LEASE_SECONDS} | parts
-        return sql.SQL(text).format(synchronous=sql.SQL(statements.SYNCHRONOUS), **given)
+        if "{id}" in text:
+            parts["id"] = self._cluster_id()
+        return sql.SQL(text).format(name=self._cluster, lease=LEASE_SECONDS, **parts)
 
-    def _look_up_id(self) -> None:
-        row = self._must("select id from leveret_clusters where name = {name}").fetchone()
-        if row is None:
-            raise Deposed(f"the database has no cluster '{self._cluster}'")
-        self._id = row[0]
+    def _transaction(self, text: str, **parts: object) -> bytes:
+        return statements.FOR_ONE_CALL.encode() + self._sql(text, **parts).as_bytes()
 
-    def _must(self, text: str, **parts: object) -> psycopg.Cursor[Any]:
-        try:
-            return self._run(self._sql(text, **parts))
-        except _Declined as why:
-            raise Unavailable(str(why)) from None
+    def _rows(self, text: str, **parts: object) -> list[tuple[Any, ...]]:
+        return rows_of(self._call(self._transaction(text, **parts)))
+
+    def _run(self, text: str, **parts: object) -> None:
+        self._call(self._transaction(text, **parts))
 
     def _block(self, text: str, **parts: object) -> bool:
-        """Returns False if it has declined."""
-        body = self._sql(text, **parts).as_string()
-        start = "set transaction isolation level read committed; select {synchronous}; do {body}"
+        """Runs PL/pgSQL. Returns False if that has declined."""
         try:
-            self._run(self._sql(start, body=body))
-        except _Declined:
+            self._run("do {body}", body=self._sql(text, **parts).as_string())
+        except Refusal as refusal:
+            if refusal.args[0] == statements.AT_THE_FENCE:
+                raise Deposed from None
             return False
         return True
 
-    def _slot(self, number: int) -> sql.Identifier:
+    def _cluster_id(self) -> int:
         if not self._id:
-            self._look_up_id()
-        return sql.Identifier(f"leveret_shelf_{self._id}_{number}")
+            if not (rows := self._rows("select id from leveret_clusters where name = {name}")):
+                raise Unavailable(Fault.MISSING, f"there is no cluster '{self._cluster}'")
+            self._id = rows[0][0]
+        return self._id
+
+    def _slot(self, number: int) -> sql.Identifier:
+        return sql.Identifier(f"leveret_shelf_{self._cluster_id()}_{number}")
 
     def _fence(self, fence: Fence) -> sql.Composed:
         return self._sql(statements.FENCE, **fence._asdict())
 
+    def _check_fsync(self, setting: str) -> None:
+        """A reload or a failover can turn it off at any time."""
+        if self._needs_fsync and setting != "on":
+            raise Unavailable(Fault.UNSAFE, _FSYNC_ADVICE)
+
     # For any node
 
     def set_up(self) -> list[str]:
-        [(fsync, standbys, has_tables)] = self._must(statements.SETTINGS)
+        [(fsync, standbys, has_tables)] = self._rows(statements.SURVEY)
+        if self._needs_fsync and fsync != "on":
+            raise ClusterError(str(Fault.UNSAFE.cause(_FSYNC_ADVICE)))
         if not has_tables:
-            self._must(statements.TABLES)
+            self._run(statements.TABLES)
         warnings = []
         if fsync != "on":
             warnings.append("fsync is off in the database, so a power cut there loses messages")
@@ -190,43 +145,48 @@ class Postgres:
             )
         return warnings
 
-    def own_host(self) -> str:
-        self._must("select")
-        assert self._socket is not None
-        is_local = self._socket.family == socket.AF_UNIX
-        return "127.0.0.1" if is_local else str(self._socket.getsockname()[0])
+    def own_host(self) -> str | None:
+        connection = self._pool.borrow(self._borrower, ANSWER_SECONDS, latest=False)
+        try:
+            is_local = connection.socket.family == socket.AF_UNIX
+            return None if is_local else str(connection.socket.getsockname()[0])
+        finally:
+            self._pool.give_back(connection)
 
     def create(self, history: str, secret: bytes, is_seeded: bool) -> None:
         parts = {"history": history, "secret": secret, "is_seeded": is_seeded}
-        self._must(statements.CREATE, layout=statements.LAYOUT, **parts)
+        self._run(statements.CREATE, layout=statements.LAYOUT, **parts)
 
     def look(self, own: NodeStatus | None) -> View | None:
         # The name of the tail's table comes from the first statement, so it takes a second one.
         for _ in range(_LOOKS):
+            view = None
             try:
-                view = self._cluster_row()
-            except _Declined:
-                return None
-            if view is None:
-                return None
-            with contextlib.suppress(_Declined):
-                changes, position = self._check_in(view, own or NodeStatus("", 0, None, {}))
+                if (view := self._cluster_row()) is None:
+                    return None
+                changes, position = self._check_in(view, own)
+            except Unavailable as error:
+                if error.fault is not Fault.MISSING:
+                    raise
+                if view is None:
+                    return None
+            else:
                 if changes == view.changes:
-                    self._last = view._replace(position=position)
-                    return self._last
-        raise Unavailable("the cluster's files keep changing")
+                    self._last = view = view._replace(position=position)
+                    return view
+        raise Unavailable(Fault.MISSING, "the table of the log's last segment cannot be found")
 
     def _cluster_row(self) -> View | None:
-        last = self._last if self._connection is not None else None
+        last = self._last
         known = (-1, 0) if last is None else (last.changes, last.leader.term.token)
-        query = self._sql(statements.CLUSTER, known_changes=known[0], known_token=known[1])
-        row = self._run(query).fetchone()
-        if row is None:
+        rows = self._rows(statements.CLUSTER, known_changes=known[0], known_token=known[1])
+        if not rows:
             return None
-        self._id, layout, history, secret, is_seeded, halted, epoch, token = row[:8]
-        name, address, heir, changes, silent, slots, nodes = row[8:]
+        self._id, layout, history, secret, is_seeded, halted, epoch, token = rows[0][:8]
+        name, address, heir, changes, silent, slots, nodes, fsync = rows[0][8:]
         if layout != statements.LAYOUT:
             raise ClusterError("a newer release has changed the cluster's tables: upgrade Leveret")
+        self._check_fsync(fsync)
         if slots is None and last is not None:
             files, free = last.files, last.free_slots
         else:
@@ -236,83 +196,89 @@ class Postgres:
                 if file
             )
             free = [slot for file, slot, _, _ in slots if not file]
-        leader, nodes = (
-            Leader(Term(epoch, token), name, address),
-            [NodeStatus(*each) for each in nodes],
-        )
+        leader = Leader(Term(epoch, token), name, address)
         head = history, secret, is_seeded, halted, leader, silent, heir, changes
-        return View(*head, files, free, Position(0, 0), nodes)
+        return View(*head, files, free, Position(0, 0), [NodeStatus(*each) for each in nodes])
 
-    def _check_in(self, view: View, own: NodeStatus) -> tuple[int, Position]:
+    def _check_in(self, view: View, own: NodeStatus | None) -> tuple[int, Position]:
         tail = next((file for file in view.files if file.size is None), None)
         size = tail and self._sql(statements.TAIL_SIZE, slot=self._slot(tail.slot), mark=tail.mark)
-        query = self._sql(
+        status = own or NodeStatus("", 0, None, {})
+        rows = self._rows(
             statements.CHECK_IN,
-            node=own.name,
-            process=own.process,
-            running=own.silent_seconds is not None,
-            report=json.dumps(own.report),
+            node=status.name,
+            process=status.process,
+            running=status.silent_seconds is not None,
+            report=json.dumps(status.report, ensure_ascii=False),
+            silent=SILENT_SECONDS,
             tail_size=size or 0,
         )
-        changes, size_now = self._run(query).fetchone() or (-1, 0)
+        changes, size_now, is_noted = rows[0] if rows else (-1, 0, True)
+        if own is not None and not is_noted:
+            raise NameTaken(own.name)
         return changes, Position(segment_number(tail.name) if tail else 0, size_now or 0)
 
     def end_of(self, term: Term) -> Position | None:
-        row = self._must(statements.END_OF, **term._asdict()).fetchone()
-        return None if row is None else Position(*row)
+        rows = self._rows(statements.END_OF, **term._asdict())
+        return Position(*rows[0]) if rows else None
 
     def read(self, file: StoredFile, start: int, end: int) -> bytes:
         slot = self._slot(file.slot)
         query = self._sql(statements.READ, slot=slot, mark=file.mark, start=start, end=end)
         try:
-            return b"".join([data for (data,) in self._run(query, binary=True)])
-        except _Declined:
+            result = self._call(query.as_bytes(), [], end - start)
+        except Unavailable as error:
+            if error.fault is not Fault.MISSING:
+                raise
             return b""
+        return b"".join([result.get_value(row, 0) or b"" for row in range(result.ntuples)])
 
     def acquire(self, last: Term, new: Leader, early: bool) -> bool:
         terms = {"last_epoch": last.epoch, "last_token": last.token, **new.term._asdict()}
         who = {"leader": new.name, "address": new.address}
-        acquired = self._block(statements.ACQUIRE, early=early, **terms, **who)
-        if not acquired:
-            self._must(statements.END_STALLED)
-        return acquired
+        return self._block(statements.ACQUIRE, early=early, **terms, **who)
 
     def halt(self, reason: str) -> None:
-        self._must(statements.HALT, reason=reason)
+        self._run(statements.HALT, reason=reason)
 
     def forget(self, node: str) -> None:
-        self._must(statements.FORGET, node=node)
+        self._run(statements.FORGET, node=node)
 
     # For the leader
 
+    def grow_reserve(self, size: int) -> bool:
+        text = self._transaction(statements.GROW_RESERVE, size=size, page=_PAGE_BYTES)
+        return not self._call(text).command_tuples
+
     def renew(self, fence: Fence) -> None:
-        if not self._must(statements.RENEW, fence=self._fence(fence)).rowcount:
-            raise Deposed("this node no longer leads")
+        if not (rows := self._rows(statements.RENEW, fence=self._fence(fence))):
+            raise Deposed
+        self._check_fsync(rows[0][0])
 
     def resign(self, fence: Fence, heir: str) -> None:
-        self._must(statements.RESIGN, fence=self._fence(fence), heir=heir)
+        self._run(statements.RESIGN, fence=self._fence(fence), heir=heir)
 
     def append(self, fence: Fence, file: StoredFile, offset: int, data: bytes) -> None:
         token, changes, start, end = (n.to_bytes(8) for n in (*fence, offset, offset + len(data)))
-        if not self._id:
-            self._look_up_id()
-
-        def insert(connection: psycopg.Connection[Any]) -> int:
-            if self._append is None or self._append[0] != file.slot:
-                if self._append is not None:
-                    self._append[1].forget()
-                self._append = file.slot, Prepared(connection.pgconn, self._append_to(file.slot))
-            return self._append[1].run([token, changes, file.mark, start, end, data])
-
-        with contextlib.suppress(_Declined):
-            if self._call(insert):
-                return
-        raise Deposed("this node no longer leads")
+        text = self._appends.get(file.slot) or self._append_to(file.slot)
+        values = [token, changes, file.mark, start, end, data]
+        if not self._call(text, values, len(data)).command_tuples:
+            raise Deposed
 
     def _append_to(self, slot: int) -> bytes:
         token, changes = sql.SQL("$1::bigint"), sql.SQL("$2::bigint")
         fence = self._sql(statements.FENCE, token=token, changes=changes)
-        return self._sql(statements.APPEND, fence=fence, slot=self._slot(slot)).as_bytes()
+        text = self._sql(statements.APPEND, fence=fence, slot=self._slot(slot)).as_bytes()
+        if len(self._appends) > _MOST_APPENDS:
+            self._appends.clear()
+        self._appends[slot] = text
+        return text
+
+    def attach(self, fence: Fence, file: StoredFile, offset: int, staged: bytes, size: int) -> None:
+        parts = {"mark": file.mark, "offset": offset, "staged": staged, "size": size}
+        self._block(
+            statements.ATTACH, fence=self._fence(fence), slot=self._slot(file.slot), **parts
+        )
 
     def change(
         self, fence: Fence, number: int, put: list[StoredFile], removed: list[str], is_seeded: bool
@@ -332,8 +298,7 @@ class Postgres:
         )
         names = removed + [file.name for file in put]
         parts = {"number": number, "names": names, "puts": puts, "is_seeded": is_seeded}
-        if not self._block(statements.CHANGE, fence=self._fence(fence), **parts):
-            raise Unavailable("a table of the cluster is locked or missing")
+        self._block(statements.CHANGE, fence=self._fence(fence), **parts)
 
     def clear(self, fence: Fence, slot: int, keep: bool) -> bool:
         parts = {"slot": self._slot(slot), "number": slot, "keep": keep}
@@ -342,11 +307,12 @@ class Postgres:
     # For a person
 
     def resume(self) -> None:
-        self._must(statements.RESUME)
+        self._run(statements.RESUME, word=secrets.token_hex(4))
 
     def drop(self, view: View) -> None:
         """One table at a time, since a transaction may lock only so many."""
-        self._must("update leveret_clusters set halted = 'it is being dropped' where id = {id}")
+        self._run("update leveret_clusters set halted = 'it is being dropped' where id = {id}")
         for slot in [*view.free_slots, *(file.slot for file in view.files)]:
-            self._must(statements.DROP_SLOT, slot=self._slot(slot), number=slot)
-        self._must(statements.DROP)
+            self._run(statements.DROP_SLOT, slot=self._slot(slot), number=slot)
+        self._run(statements.DROP_RESERVE)
+        self._run(statements.DROP)

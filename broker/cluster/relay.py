@@ -1,134 +1,157 @@
-"""Connections between nodes. A standby makes one for each client, and one to watch the leader.
+"""Passes bytes between a standby's clients and the leader, within one budget for them all.
 
-    leader    a random challenge (16 bytes)
-    standby   its proof (32) | the size of its request u16 | the request, as JSON
-    leader    its proof (32), once it is ready
-
-A proof is an HMAC of the challenge and the request, under the secret in the cluster's database.
-After that the connection carries the client's bytes as they are, so TLS ends at the leader.
+Each direction reads only when what it read before is sent, so a client that stops reading holds up
+the leader's socket, and not the standby's memory.
 """
 
 import asyncio
-import hmac
-import json
-import secrets
+import contextlib
 import socket
-from typing import Any, cast
+import ssl
+from collections.abc import Callable
 
-_CHALLENGE_SIZE, _PROOF_SIZE = 16, 32
-_PATIENCE_SECONDS = 3
-
-Request = dict[str, Any]
-
-
-def _proof(secret: bytes, side: bytes, challenge: bytes, request: bytes) -> bytes:
-    return hmac.digest(secret, side + challenge + request, "sha256")
-
-
-async def receive(sock: socket.socket, size: int) -> bytes:
-    """Exactly so much, since what follows is for someone else."""
-    data = b""
-    while len(data) < size:
-        more = await asyncio.get_running_loop().sock_recv(sock, size - len(data))
-        if not more:
-            raise ConnectionResetError("the other node has hung up")
-        data += more
-    return data
+_BUDGET_BYTES = 16 << 20
+_READ_BYTES = 256 << 10
+# A read of this size takes a whole TLS record, and so leaves nothing hidden from the event loop.
+_RECORD_BYTES = 16 << 10
+_UNSENT_BYTES = 64 << 10
+_LINGER_SECONDS = 5
+_NOT_NOW = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
 
-async def dial(address: str, secret: bytes, request: Request) -> socket.socket:
-    """Raises OSError. It waits for as long as the leader takes to be ready."""
-    loop = asyncio.get_running_loop()
-    host, _, port = address.rpartition(":")
-    [(family, kind, _, _, target), *_] = await loop.getaddrinfo(
-        host.strip("[]"), port, type=socket.SOCK_STREAM
-    )
-    sock = socket.socket(family, kind)
-    try:
-        sock.setblocking(False)
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, True)
-        await asyncio.wait_for(loop.sock_connect(sock, target), _PATIENCE_SECONDS)
-        challenge = await receive(sock, _CHALLENGE_SIZE)
-        data = json.dumps(request | {"nonce": secrets.token_hex(_CHALLENGE_SIZE)}).encode()
-        proof = _proof(secret, b"standby", challenge, data)
-        await loop.sock_sendall(sock, proof + len(data).to_bytes(2) + data)
-        answer = await receive(sock, _PROOF_SIZE)
-        if not hmac.compare_digest(answer, _proof(secret, b"leader", challenge, data)):
-            raise PermissionError("what answers there is no node of this cluster")
-    except BaseException:
-        sock.close()
-        raise
-    return sock
+def limit_unsent(sock: socket.socket) -> None:
+    """Or the system holds megabytes for each client that does not read."""
+    with contextlib.suppress(AttributeError, OSError):
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
 
 
-async def greet(sock: socket.socket, secret: bytes) -> tuple[Request, bytes]:
-    """Returns the request, and the proof to send once it can be served. Raises OSError."""
-    challenge = secrets.token_bytes(_CHALLENGE_SIZE)
-    async with asyncio.timeout(_PATIENCE_SECONDS):
-        await asyncio.get_running_loop().sock_sendall(sock, challenge)
-        proof = await receive(sock, _PROOF_SIZE)
-        data = await receive(sock, int.from_bytes(await receive(sock, 2)))
-    if not hmac.compare_digest(proof, _proof(secret, b"standby", challenge, data)):
-        raise PermissionError("it is no node of this cluster")
-    return json.loads(data), _proof(secret, b"leader", challenge, data)
+class Relays:
+    """All of one node's. Past the budget, each reads one record, and only what it can send on."""
+
+    def __init__(self) -> None:
+        self.held_bytes = 0
+
+    def is_short(self) -> bool:
+        return self.held_bytes > _BUDGET_BYTES
+
+    async def relay(self, client: socket.socket, leader: socket.socket) -> None:
+        """Until the leader has no more to say, or this is cancelled. Closes both sockets."""
+        with client, leader:
+            for sock in (client, leader):
+                limit_unsent(sock)
+            with contextlib.suppress(OSError):  # The control socket is not TCP.
+                client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+            over = asyncio.Event()
+
+            def client_ended(error: OSError | None) -> None:
+                if error is not None:
+                    over.set()
+                else:
+                    _say_no_more(leader)
+
+            up = _Flow(self, client, leader, client_ended, lambda: None)
+            down = _Flow(self, leader, client, lambda _: over.set(), over.set)
+            try:
+                await over.wait()
+            finally:
+                up.stop()
+                down.stop()
+            leader.close()
+            await _linger(client)
 
 
-class _End(asyncio.Protocol):
-    """One of a relay's two sockets. It is read only as fast as the other is written."""
+def _say_no_more(leader: socket.socket) -> None:
+    with contextlib.suppress(OSError, ValueError):
+        leader.unwrap() if isinstance(leader, ssl.SSLSocket) else leader.shutdown(socket.SHUT_WR)
 
-    other: "_End"
 
-    def __init__(self, early: bytes) -> None:
-        self.transport: asyncio.Transport | None = None
-        self.lost = asyncio.Event()
-        self.unsent = early  # For the other end, until that is connected.
+async def _linger(client: socket.socket) -> None:
+    """Closing with input unread would reset the connection, and the leader's last words with it."""
+    with contextlib.suppress(OSError):
+        client.shutdown(socket.SHUT_WR)
+        async with asyncio.timeout(_LINGER_SECONDS):
+            while await asyncio.get_running_loop().sock_recv(client, _RECORD_BYTES):
+                await asyncio.sleep(0)
+
+
+class _Flow:
+    """One direction. `source_ended` is called once all that came from the source is sent."""
+
+    def __init__(
+        self,
+        relays: Relays,
+        source: socket.socket,
+        sink: socket.socket,
+        source_ended: Callable[[OSError | None], None],
+        sink_failed: Callable[[], None],
+    ) -> None:
+        self._relays = relays
+        self._source, self._sink = source, sink
+        self._source_ended, self._sink_failed = source_ended, sink_failed
+        self._loop = asyncio.get_running_loop()
+        self._unsent = memoryview(b"")
+        self._held_bytes = 0
         self._has_ended = False
+        self._error: OSError | None = None
+        self._awaits_sink = False
+        self._loop.add_reader(source.fileno(), self._read)
 
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self.transport = cast(asyncio.Transport, transport)
-        self.other.data_received(b"")
-        self.data_received(b"")
+    def stop(self) -> None:
+        self._loop.remove_reader(self._source.fileno())
+        self._loop.remove_writer(self._sink.fileno())
+        self._hold(b"")
 
-    def data_received(self, data: bytes) -> None:
-        data, self.unsent = self.unsent + data, b""
-        if self.other.transport is None:
-            self.unsent = data
-        elif data and not self.other.transport.is_closing():
-            self.other.transport.write(data)
+    def _hold(self, data: bytes) -> None:
+        self._relays.held_bytes += len(data) - self._held_bytes
+        self._unsent, self._held_bytes = memoryview(data), len(data)
 
-    def eof_received(self) -> bool:
-        self._has_ended = True
-        other = self.other.transport
-        if other is None or other.is_closing() or self.other._has_ended:
-            return False
-        other.write_eof()
-        return True
+    def _read(self) -> None:
+        is_short = self._relays.is_short()
+        room = _RECORD_BYTES if is_short else _READ_BYTES
+        parts = []
+        try:
+            while room >= _RECORD_BYTES:
+                parts.append(part := self._source.recv(room))
+                room -= len(part)
+                self._has_ended = not part
+                # TLS gives one record at a time. After a short one, there is rarely more.
+                if len(part) != _RECORD_BYTES:
+                    break
+        except _NOT_NOW:
+            pass
+        except OSError as error:
+            self._has_ended, self._error = True, error
+        self._hold(b"".join(parts))
+        if is_short or self._has_ended:
+            self._await_sink()
+        else:
+            self._write()
 
-    def pause_writing(self) -> None:
-        if self.other.transport and not self.other.transport.is_closing():
-            self.other.transport.pause_reading()
+    def _await_sink(self) -> None:
+        if not self._awaits_sink:
+            self._awaits_sink = True
+            self._loop.remove_reader(self._source.fileno())
+            self._loop.add_writer(self._sink.fileno(), self._write)
 
-    def resume_writing(self) -> None:
-        if self.other.transport and not self.other.transport.is_closing():
-            self.other.transport.resume_reading()
-
-    def connection_lost(self, error: Exception | None) -> None:
-        self.lost.set()
-        if self.other.transport:
-            self.other.transport.close()
-
-
-async def relay(client: socket.socket, leader: socket.socket, early: bytes) -> None:
-    """Until both have ended, or this is cancelled. `early` has been read from the client."""
-    loop = asyncio.get_running_loop()
-    near, far = _End(early), _End(b"")
-    near.other, far.other = far, near
-    try:
-        await loop.connect_accepted_socket(lambda: far, leader)
-        await loop.connect_accepted_socket(lambda: near, client)
-        if not far.lost.is_set():
-            await near.lost.wait()
-        await far.lost.wait()
-    finally:
-        for end, sock in ((near, client), (far, leader)):
-            end.transport.abort() if end.transport else sock.close()
+    def _write(self) -> None:
+        try:
+            while self._unsent:
+                self._unsent = self._unsent[self._sink.send(self._unsent) :]
+        except _NOT_NOW:
+            self._await_sink()
+            return
+        except OSError:
+            self.stop()
+            self._sink_failed()
+            return
+        has_sent = self._held_bytes > 0
+        self._hold(b"")
+        if has_sent and (self._has_ended or self._relays.is_short()):
+            self._await_sink()  # The next step must find room in it.
+        elif self._has_ended:
+            self.stop()
+            self._source_ended(self._error)
+        elif self._awaits_sink:
+            self._awaits_sink = False
+            self._loop.remove_writer(self._sink.fileno())
+            self._loop.add_reader(self._source.fileno(), self._read)

@@ -10,8 +10,8 @@ from leveret.storage.worker import Worker
 T = TypeVar("T")
 
 
-async def work(worker: Worker, job: Callable[..., T], *arguments: Any) -> T:
-    """If this is cancelled, the job runs all the same."""
+def work(worker: Worker, job: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
+    """If the future is cancelled, the job runs all the same."""
     future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
 
     def done(result: Any) -> None:
@@ -19,11 +19,11 @@ async def work(worker: Worker, job: Callable[..., T], *arguments: Any) -> T:
             (future.set_exception if isinstance(result, Exception) else future.set_result)(result)
 
     worker.submit(partial(job, *arguments), done)
-    return await future
+    return future
 
 
 async def pause(until: asyncio.Event, seconds: float) -> None:
-    """The event cuts it short, and is cleared."""
+    """The event cuts the pause short, and is cleared."""
     timer = asyncio.get_running_loop().call_later(seconds, until.set)
     try:
         await until.wait()

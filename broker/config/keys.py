@@ -63,6 +63,7 @@ KEYS: dict[str, Key] = {
     "cluster.node_name": Key(values.node_name),
     "cluster.address": Key(values.own_host, "cluster_host"),
     "cluster.port": Key(values.port, "cluster_port"),
+    "cluster.allow_fsync_off": Key(flag, "cluster_allows_fsync_off"),
     "default_user": Key(values.text, "default_user"),
     "default_pass": Key(values.text, "default_pass", secret=True),
     "default_vhost": Key(values.text, "default_vhost"),

@@ -22,6 +22,7 @@ _KEYS = {
     "LEVERET_CLUSTER_NAME": "cluster_name",
     "LEVERET_CLUSTER_ADDRESS": "cluster.address",
     "LEVERET_CLUSTER_PORT": "cluster.port",
+    "LEVERET_CLUSTER_ALLOW_FSYNC_OFF": "cluster.allow_fsync_off",
     "LEVERET_NODE_NAME": "cluster.node_name",
     "LEVERET_TESTING": "testing",
     "RABBITMQ_DEFAULT_USER": "default_user",

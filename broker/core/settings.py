@@ -67,6 +67,7 @@ class Settings:
     # Where the other nodes reach this one. By default, a free port on the way to the database.
     cluster_host: str | None = None
     cluster_port: int = 0
+    cluster_allows_fsync_off: bool = False  # For a database that is only for tests.
 
     # What a blank data folder starts with.
     default_user: str = "guest"

@@ -1,4 +1,4 @@
-"""One node of a cluster on an asyncio loop. It listens all its life, whichever node leads."""
+"""One node of a cluster on an asyncio loop. The node listens all its life, whichever node leads."""
 
 import asyncio
 import contextlib
@@ -8,39 +8,39 @@ import socket
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from leveret import __version__
-from leveret.broker.cluster.database import ClusterError, NodeStatus
-from leveret.broker.cluster.member import Member, is_running
+from leveret.broker.cluster.database import NodeStatus
+from leveret.broker.cluster.dialling import WITH_TLS
+from leveret.broker.cluster.lease import Lease
+from leveret.broker.cluster.member import Member, Space
+from leveret.broker.cluster.mirror import Mirror
+from leveret.broker.cluster.own_address import reachable_host
+from leveret.broker.cluster.pool import Pool
+from leveret.broker.cluster.postgres import Postgres
+from leveret.broker.cluster.urls import servers_in
 from leveret.broker.core.settings import Address, Settings
 from leveret.broker.management.running import STANDBY_REQUESTS, Port, Process, Standing
 from leveret.broker.management.web import StandbyWeb
 from leveret.broker.runtime import listeners
 from leveret.broker.runtime.dispatcher import Dispatcher
-from leveret.broker.runtime.listeners import Acceptor, first_request
+from leveret.broker.runtime.host import total_memory
+from leveret.broker.runtime.listeners import Acceptor, ends_of, first_request
 from leveret.broker.runtime.ports import Ports
-from leveret.broker.runtime.term import TermService
+from leveret.broker.runtime.term import ClientKind, TermService
+from leveret.broker.state.alarms import disk_free_limit
 from leveret.storage.copies import claim_backup
-from leveret.storage.disk import MEMBERSHIP, Disk, LocalDisk
+from leveret.storage.disk import MEMBERSHIP, LocalDisk
 from leveret.storage.errors import StorageError
 from leveret.storage.recovery import Recovery
 
-if TYPE_CHECKING:
-    from leveret.broker.cluster.postgres import Postgres
-
 # Unlike the monotonic clock, this one goes on while the machine is suspended.
 _LEASE_CLOCK = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
+# Room for what is on its way when a disk fills, and for one compaction.
+_SPARE_SEGMENTS = 2
 
 log = logging.getLogger("leveret.cluster")
-
-
-def connector(url: str, cluster: str) -> "Callable[[], Postgres]":
-    try:
-        from leveret.broker.cluster.postgres import Postgres
-    except ImportError:
-        raise ClusterError("a cluster needs psycopg: pip install 'leveret[cluster]'") from None
-    return partial(Postgres, url, cluster)
 
 
 class ClusterNode:
@@ -53,17 +53,20 @@ class ClusterNode:
         self.on_recovered: list[Callable[[], None]] = []
         self._ports = Ports(settings)
         self.read_certificates = self._ports.read_certificates
+        self._web = StandbyWeb(self)
         self._resources = contextlib.AsyncExitStack()
         self._acceptors: list[Acceptor] = []
+        self._dispatcher: Dispatcher | None = None  # Once the node has joined.
         self._life: asyncio.Task[None] | None = None
+        self._stamping: asyncio.Future[None] | None = None
         self._started_at = time.time()
 
     @property
     def service(self) -> TermService | None:
-        return self._dispatcher.service
+        return self._dispatcher.service if self._dispatcher else None
 
     async def start(self) -> None:
-        """It has joined by then, unless it was told to stop first."""
+        """The node has joined by then, unless it was told to stop first."""
         async with contextlib.AsyncExitStack() as resources:
             try:
                 await self._start(resources)
@@ -72,9 +75,34 @@ class ClusterNode:
             self._resources = resources.pop_all()
 
     async def _start(self, resources: contextlib.AsyncExitStack) -> None:
+        member = self._member = self._make_member(resources)
+        resources.push_async_callback(member.close)
+        resources.push_async_callback(self._web.close)
+        stopper = asyncio.create_task(self.stop_requested.wait())
+        stopper.add_done_callback(lambda _: self._begin_to_stop())
+        resources.callback(stopper.cancel)
+        await member.join()
+        host = self.settings.cluster_host or await self._find_own_host()
+        if self.stop_requested.is_set() or member.view is None:
+            return
+        dispatcher = self._dispatcher = Dispatcher(member, self._ports, member.view.secret)
+        resources.push_async_callback(dispatcher.close)
+        address = self._listen_to_nodes(resources, dispatcher, host)
+        self._life = asyncio.create_task(member.run(f"{address}{WITH_TLS}"))
+        self._life.add_done_callback(lambda _: self.stop_requested.set())
+        await self._await_a_leader()
+        if self._life.done():
+            await self._life
+        self._listen(resources)
+
+    def _make_member(self, resources: contextlib.AsyncExitStack) -> Member:
         settings = self.settings
         assert settings.cluster_url is not None and settings.data_dir is not None
-        connect = connector(settings.cluster_url, settings.cluster_name)
+        servers, cluster, name = (
+            servers_in(settings.cluster_url),
+            settings.cluster_name,
+            settings.node_name,
+        )
         self._ports.bind(resources)
         disk = self._disk = resources.enter_context(
             contextlib.closing(LocalDisk(settings.data_dir))
@@ -82,34 +110,19 @@ class ClusterNode:
         claim_backup(disk)
         log.info(
             "Leveret %s, as node '%s' of cluster '%s'; data: %s",
-            *(__version__, settings.node_name, settings.cluster_name, disk.path("")),
+            *(__version__, name, cluster, disk.path("")),
         )
+        pool = resources.enter_context(contextlib.closing(Pool(servers)))
+        open_database = partial(Postgres, pool, cluster, not settings.cluster_allows_fsync_off)
+        spare = _SPARE_SEGMENTS * settings.segment_bytes
+        limit = disk_free_limit(settings, settings.total_memory_bytes or total_memory())
         clock = partial(time.clock_gettime, _LEASE_CLOCK)
-        member = self._member = Member(
-            settings.cluster_name, settings.node_name, disk, connect, clock, self._make_service
-        )
-        resources.push_async_callback(member.close)
-        self._web = StandbyWeb(self)
-        resources.push_async_callback(self._web.close)
-        self._dispatcher = Dispatcher(member, self._ports)
-        resources.push_async_callback(self._dispatcher.close)
-        member.on_change = self._dispatcher.follow_member
-        member.on_current = self._note_current
-        member.report = self._report
-        stopper = asyncio.create_task(self.stop_requested.wait())
-        stopper.add_done_callback(lambda _: self._begin_to_stop())
-        resources.callback(stopper.cancel)
-        await member.join()
-        host = settings.cluster_host or await member.ask(lambda database: database.own_host())
-        if self.stop_requested.is_set():
-            return
-        self._listen_to_nodes(resources, host)
-        self._life = asyncio.create_task(member.run())
-        self._life.add_done_callback(lambda _: self.stop_requested.set())
-        await self._await_a_leader()
-        if self._life.done():
-            await self._life
-        self._listen(resources)
+        return Member(cluster, name, disk, open_database, clock, Space(limit + spare, spare), self)
+
+    async def _find_own_host(self) -> str:
+        towards_database = await self._member.ask(lambda database: database.own_host())
+        listening = [port.address.host for port in self._ports.all if port.kind == "amqp"]
+        return await asyncio.to_thread(reachable_host, towards_database, listening)
 
     async def _await_a_leader(self) -> None:
         """So that an open port means that clients are served, as with a single node."""
@@ -119,12 +132,15 @@ class ClusterNode:
                 return
             await asyncio.sleep(0.01)
 
-    def _listen_to_nodes(self, resources: contextlib.AsyncExitStack, host: str) -> None:
+    def _listen_to_nodes(
+        self, resources: contextlib.AsyncExitStack, dispatcher: Dispatcher, host: str
+    ) -> Address:
         for sock in listeners.bind(Address(host, self.settings.cluster_port)):
             listeners.listen(resources.enter_context(sock))
-            resources.push_async_callback(Acceptor(sock, self._dispatcher.take_node).close)
-            self._member.address = str(Address(host, listeners.address_of(sock).port))
-        log.info("started cluster listener on %s", self._member.address)
+            resources.push_async_callback(Acceptor(sock, dispatcher.take_node).close)
+            address = Address(host, listeners.address_of(sock).port)
+        log.info("started cluster listener on %s", address)
+        return address
 
     def _listen(self, resources: contextlib.AsyncExitStack) -> None:
         for port in list(self._ports.all):
@@ -146,68 +162,88 @@ class ClusterNode:
             if self._life is not None:
                 await self._life
 
-    def _make_service(
-        self, disk: Disk, recovery: Recovery, has_lease: Callable[[], bool]
-    ) -> TermService:
-        service = TermService(self.settings, self._ports, disk, recovery, has_lease)
+    # Clients
+
+    async def _take_client(self, port: Port, client: socket.socket) -> None:
+        await self._take(port.kind, port.secured is not None, client, port.kind == "metrics")
+
+    async def _take_operator(self, client: socket.socket) -> None:
+        is_own = not self.service and await first_request(client) in STANDBY_REQUESTS
+        await self._take("control", False, client, is_own)
+
+    async def _take(self, kind: ClientKind, tls: bool, client: socket.socket, is_own: bool) -> None:
+        """A standby answers what `is_own`, and any HTTP client for whom it finds no leader."""
+        assert self._dispatcher is not None
+        if (self.service or not is_own) and await self._dispatcher.take_client(kind, tls, client):
+            return
+        if kind == "amqp":
+            log.warning("closed connection %s -> %s: no leader can be reached", *ends_of(client))
+            client.close()
+            return
+        factory = self._web.protocol_factory(kind, None)
+        context = self._ports.context(kind) if tls and kind != "control" else None
+        with contextlib.suppress(OSError):
+            await asyncio.get_running_loop().connect_accepted_socket(factory, client, ssl=context)
+
+    # What the member asks
+
+    def make_broker(self, mirror: Mirror, recovery: Recovery, lease: Lease) -> TermService:
+        service = TermService(self.settings, self._ports, mirror, recovery, lease)
         service.process, service.cluster = self.process, self
         service.on_recovered += self.on_recovered
         return service
 
-    def _note_current(self, seconds_ago: float) -> None:
-        """A backup reads from the file's time how recent the folder is."""
-        with contextlib.suppress(OSError):
-            os.utime(self._disk.path(MEMBERSHIP), (time.time() - seconds_ago,) * 2)
-
-    # Clients
-
-    async def _take_client(self, port: Port, client: socket.socket) -> None:
-        if port.kind != "metrics" or self.service:
-            await self._dispatcher.take_client(port.kind, port.secured is not None, client)
-            return
-        factory = self._web.protocol_factory(port.kind, None)
-        context = self._ports.context(port.kind) if port.secured else None
-        with contextlib.suppress(OSError):
-            await asyncio.get_running_loop().connect_accepted_socket(factory, client, ssl=context)
-
-    async def _take_operator(self, client: socket.socket) -> None:
-        with contextlib.suppress(OSError):
-            if self.service or await first_request(client) not in STANDBY_REQUESTS:
-                await self._dispatcher.take_client("control", False, client)
-            else:
-                factory = self._web.protocol_factory("control", None)
-                await asyncio.get_running_loop().connect_accepted_socket(factory, client)
-
-    def own_standing(self) -> Standing:
-        member = self._member
-        return Standing(
-            member.name, "standby", True, member.behind_seconds(), member.behind_bytes, "", {}
-        )
-
-    # What the HTTP API asks
-
-    def _report(self) -> dict[str, Any]:
+    def details(self) -> dict[str, Any]:
         uptime = round(1000 * (time.time() - self._started_at))
         return {"leveret_version": __version__, "os_pid": str(os.getpid()), "uptime": uptime}
 
+    def relay_problem(self) -> str:
+        return self._dispatcher.problem if self._dispatcher else ""
+
+    def member_changed(self) -> None:
+        assert self._dispatcher is not None
+        self._dispatcher.follow_member()
+
+    def folder_was_current(self, seconds_ago: float) -> None:
+        """A backup reads this from the file's time. A stalled disk must not hold up the loop."""
+        if self._stamping is None or self._stamping.done():
+            stamp = partial(_stamp, self._disk.path(MEMBERSHIP), time.time() - seconds_ago)
+            self._stamping = asyncio.get_running_loop().run_in_executor(None, stamp)
+
+    # What the HTTP API asks
+
+    def own_standing(self) -> Standing:
+        member = self._member
+        lag = member.behind_seconds(), member.behind_bytes
+        return Standing(member.name, "standby", True, *lag, member.problem(), {})
+
     def standings(self) -> list[Standing]:
-        view, name = self._member.view, self._member.name
-        others = [_standing(node) for node in (view.nodes if view else []) if node.name != name]
-        return sorted([Standing(name, "leader", True, 0, 0, "", self._report()), *others])
+        member = self._member
+        nodes, age = member.view.nodes if member.view else [], member.view_age_seconds()
+        others = [_standing(node, age) for node in nodes if node.name != member.name]
+        return sorted([Standing(member.name, "leader", True, 0, 0, "", self.details()), *others])
 
     def hand_over(self, heir: str) -> None:
         self._member.hand_over(heir)
 
     async def look_again(self) -> None:
-        await self._member.look_again()
+        await self._member.look()
 
     async def forget(self, node: str) -> None:
         await self._member.forget(node)
 
 
-def _standing(node: NodeStatus) -> Standing:
-    report = dict(node.report)
-    seconds, size = report.pop("behind_seconds"), report.pop("behind_bytes")
-    if not is_running(node):
+def _stamp(path: str, at: float) -> None:
+    with contextlib.suppress(OSError):
+        os.utime(path, (at, at))
+
+
+def _standing(node: NodeStatus, view_age_seconds: float) -> Standing:
+    """A standby is taken to have fetched nothing since it was last heard of."""
+    if not node.is_running:
         return Standing(node.name, "standby", False, None, None, "", {})
-    return Standing(node.name, "standby", True, seconds, size, "", report)
+    report = dict(node.report)
+    report.pop("is_fit", None)
+    seconds = report.pop("behind_seconds") + (node.silent_seconds or 0) + view_age_seconds
+    size, problem = report.pop("behind_bytes"), report.pop("problem", "")
+    return Standing(node.name, "standby", True, round(seconds, 3), size, problem, report)

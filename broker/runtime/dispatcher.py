@@ -2,186 +2,257 @@
 
 import asyncio
 import contextlib
-import json
 import logging
 import socket
+import ssl
 from collections.abc import Coroutine
-from typing import Literal
 
-from leveret.broker.cluster import relay
+from leveret.broker.cluster import dialling
+from leveret.broker.cluster.arrival import Arrival
 from leveret.broker.cluster.database import Leader, Term
+from leveret.broker.cluster.dialling import READY, WITH_TLS, Dialler, Request
+from leveret.broker.cluster.identity import Identity
 from leveret.broker.cluster.member import Member
+from leveret.broker.cluster.relay import Relays
+from leveret.broker.cluster.succession import HangUp
+from leveret.broker.core.clock import SECOND
 from leveret.broker.core.settings import Address, Origin
-from leveret.broker.management.running import Kind
+from leveret.broker.core.waits import PATIENCE
 from leveret.broker.runtime.listeners import ends_of
 from leveret.broker.runtime.ports import Ports
-from leveret.broker.runtime.term import TermService
+from leveret.broker.runtime.term import ClientKind, TermService
+from leveret.broker.runtime.tls import handshake_logged
+from leveret.storage.retries import Retries
 
-# How long a new client is held while nobody leads.
-_HOLD_SECONDS = 60
+# How long a new client is held while nobody leads. HTTP's is short, so that a health check fails.
+_HOLD_SECONDS, _HTTP_HOLD_SECONDS = 60, 10
 _RETRY_SECONDS = 0.1
-_MOST_NEWS_BYTES = 4096
+_HEARTBEAT_SECONDS = 0.5
+_SILENCE_SECONDS = PATIENCE / SECOND
+_IN_CONTACT = "this node reaches the leader again"
 
 log = logging.getLogger("leveret.cluster")
 
 
-class Dispatcher:
-    def __init__(self, member: Member, ports: Ports) -> None:
-        self._member = member
-        self._ports = ports
-        self._leader: Leader | None = None
-        self._changed = asyncio.Event()
-        self._of_term: set[asyncio.Task[object]] = set()  # They end when the leader changes.
+class _Tasks:
+    """Tasks that are ended together."""
 
-    def follow_member(self) -> None:
-        self._changed.set()
-        self._changed = asyncio.Event()
-        if self._leader != self._member.leader:
-            self._leader = leader = self._member.leader
-            for task in self._of_term:
-                task.cancel()
-            if leader is not None and leader.name != self._member.name:
-                self._start(self._watch(leader))
+    def __init__(self) -> None:
+        self._running: set[asyncio.Task[object]] = set()
 
-    def _start(self, job: Coroutine[None, None, object]) -> asyncio.Task[object]:
-        self._of_term.add(task := asyncio.create_task(job))
-        task.add_done_callback(self._of_term.discard)
+    def start(self, job: Coroutine[None, None, object]) -> asyncio.Task[object]:
+        self._running.add(task := asyncio.create_task(job))
+        task.add_done_callback(self._running.discard)
         return task
 
-    async def _within_term(self, job: Coroutine[None, None, object]) -> object:
-        """Returns None if the leader changes first. Raises what the job does."""
-        task = self._start(job)
+    async def run(self, job: Coroutine[None, None, object]) -> object:
+        """Returns None if the tasks are ended first. Raises what the job does."""
+        task = self.start(job)
         try:
             await asyncio.wait([task])
         finally:
             task.cancel()
         return None if task.cancelled() else task.result()
 
-    async def close(self) -> None:
-        for task in self._of_term:
+    def end(self) -> None:
+        for task in self._running:
             task.cancel()
-        await asyncio.gather(*self._of_term, return_exceptions=True)
+
+    async def close(self) -> None:
+        self.end()
+        await asyncio.gather(*self._running, return_exceptions=True)
+
+
+class Dispatcher:
+    def __init__(self, member: Member, ports: Ports, secret: bytes) -> None:
+        self._member = member
+        self._ports = ports
+        self._identity = Identity(secret)
+        self._dialler = Dialler(self._identity.client, secret)
+        self._relays = Relays()
+        self._leader: Leader | None = None
+        self._changed = asyncio.Event()
+        self._of_term = _Tasks()  # These end when the leader changes.
+        self._to_leader = _Tasks()  # These also end when the leader falls silent.
+        self._contact = Retries(log, _IN_CONTACT)
+
+    @property
+    def problem(self) -> str:
+        """Why this node's clients do not get through to the leader."""
+        return self._contact.cause
 
     @property
     def service(self) -> TermService | None:
-        """While it takes clients."""
+        """While this node's own broker takes clients."""
         service = self._member.broker
         if isinstance(service, TermService) and not service.stop_requested.is_set():
             return service
         return None
 
-    def _secret(self) -> bytes:
-        assert self._member.view is not None
-        return self._member.view.secret
+    def follow_member(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()
+        if self._leader != self._member.leader:
+            self._leader = leader = self._member.leader
+            self._of_term.end()
+            self._to_leader.end()
+            self._contact = Retries(log, _IN_CONTACT)
+            if leader is not None and leader.name != self._member.name:
+                self._of_term.start(self._watch(leader))
+
+    async def close(self) -> None:
+        await self._of_term.close()
+        await self._to_leader.close()
 
     # Clients
 
-    async def take_client(
-        self, kind: Kind | Literal["control"], tls: bool, client: socket.socket, early: bytes = b""
-    ) -> None:
-        """`early` is what has been read from it."""
+    async def take_client(self, kind: ClientKind, tls: bool, client: socket.socket) -> bool:
+        """Returns False if no leader can be reached. The socket is then still the caller's."""
         peer, local = ends_of(client)
         request = {"kind": kind, "tls": tls, "peer": peer, "local": local}
-        try:
-            async with asyncio.timeout(_HOLD_SECONDS):
-                way = await self._find_leader(request, bool(early))
-        except TimeoutError:
-            log.warning("closed connection %s -> %s: no leader can be reached", peer, local)
-            client.close()
-            return
+        way = None
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_HOLD_SECONDS if kind == "amqp" else _HTTP_HOLD_SECONDS):
+                way = await self._find_leader(request)
         with contextlib.suppress(OSError):
             if isinstance(way, TermService):
-                await way.serve(client, kind, tls, None)
-            else:
-                await self._within_term(relay.relay(client, way, early))
+                await way.serve(client, kind, tls)
+            elif way is not None:
+                self._relay(client, way)
+        return way is not None
 
-    async def _find_leader(
-        self, request: relay.Request, must_relay: bool
-    ) -> TermService | socket.socket:
-        while must_relay or (service := self.service) is None:
+    def _relay(self, client: socket.socket, leader: socket.socket) -> None:
+        task = self._to_leader.start(self._relays.relay(client, leader))
+        # A task that is ended before its first step closes nothing itself.
+        task.add_done_callback(lambda _: client.close())
+        task.add_done_callback(lambda _: leader.close())
+
+    async def _find_leader(self, request: Request) -> TermService | socket.socket | None:
+        while (service := self.service) is None and not self.problem:
             leader = self._leader
-            if leader is None or (leader.name == self._member.name and self.service is None):
+            if leader is None or leader.name == self._member.name:
                 await self._changed.wait()
                 continue
             with contextlib.suppress(OSError):
-                sock = await self._within_term(self._dial(leader, request))
+                dial = self._dialler.dial_in_turn(leader.address, self._signed(request, leader))
+                sock = await self._to_leader.run(dial)
                 if isinstance(sock, socket.socket) and leader == self._leader:
                     return sock
             await asyncio.sleep(_RETRY_SECONDS)
         return service
 
-    async def _dial(self, leader: Leader, request: relay.Request) -> socket.socket:
-        about = {"token": leader.term.token, "standby": self._member.name}
-        return await relay.dial(leader.address, self._secret(), request | about)
+    def _signed(self, request: Request, leader: Leader) -> Request:
+        return request | {"token": leader.term.token, "standby": self._member.name}
 
     # Watching the leader
 
     async def _watch(self, leader: Leader) -> None:
-        """Its machine closes this connection if it dies, which is quicker than its lease."""
-        loop, had_contact, complained = asyncio.get_running_loop(), False, False
+        """The leader's machine ends this connection if it dies, which is quicker than the lease."""
+        loop, request = asyncio.get_running_loop(), self._signed({"kind": "watch"}, leader)
+        if not leader.address.endswith(WITH_TLS):
+            log.warning("the leader runs release 0.2.0, so what is relayed to it is not encrypted")
+        contact_at, had_contact = loop.time(), False
         while True:
+            sock = None
             try:
-                sock = await self._dial(leader, {"kind": "watch"})
+                async with asyncio.timeout(_SILENCE_SECONDS):
+                    sock = await self._dialler.dial(leader.address, request)
+                had_contact = True
+                self._member.leader_answers()
+                self._contact.succeeded()
+                await self._hear_heartbeats(leader, sock)
             except OSError as error:
-                if had_contact:
-                    self._member.leader_hung_up(
-                        leader.term, isinstance(error, ConnectionRefusedError)
-                    )
-                elif not complained:
-                    complained = True
-                    log.warning(
-                        "cannot reach the leader at %s (%s); if that lasts, set its "
-                        "cluster.address and cluster.port",
-                        *(leader.address, error),
-                    )
-                await asyncio.sleep(_RETRY_SECONDS)
-                continue
-            self._member.leader_answers()
-            with sock, contextlib.suppress(OSError):
-                try:
-                    await loop.sock_recv(sock, 1)
-                except asyncio.CancelledError:
-                    # It may be cut off from the database, and should not keep its clients waiting.
-                    if self._leader is not None:
-                        with contextlib.suppress(OSError):
-                            sock.send(json.dumps(self._leader).encode())
-                    raise
-            had_contact = True
-            self._member.leader_hung_up(leader.term, False)
+                is_silent = isinstance(error, TimeoutError)
+                if had_contact and isinstance(error, ConnectionError | ssl.SSLError):
+                    is_gone = isinstance(error, ConnectionRefusedError)
+                    self._member.leader_hung_up(HangUp(leader.term, is_gone))
+                if sock is not None and not is_silent:
+                    contact_at = loop.time()
+                elif loop.time() - contact_at < _SILENCE_SECONDS and not is_silent:
+                    await asyncio.sleep(_RETRY_SECONDS)
+                else:
+                    await asyncio.sleep(self._lose_contact(leader, error))
+
+    async def _hear_heartbeats(self, leader: Leader, sock: socket.socket) -> None:
+        """Ends only with OSError."""
+        patience = _SILENCE_SECONDS if leader.address.endswith(WITH_TLS) else None
+        with sock:
+            try:
+                while True:
+                    async with asyncio.timeout(patience):
+                        await dialling.receive(sock, len(READY))
+            except asyncio.CancelledError:
+                # The old leader may be cut off from the database, and still hold its clients.
+                if self._leader is not None:
+                    with contextlib.suppress(OSError):
+                        sock.send(dialling.as_line(self._leader))
+                raise
+
+    def _lose_contact(self, leader: Leader, error: OSError) -> float:
+        """Clients are sent away, to try another node. Returns how long to pause."""
+        self._to_leader.end()
+        return self._contact.failed(
+            f"cannot reach the leader at {leader.address.removesuffix(WITH_TLS)} "
+            f"({str(error) or 'no answer'}); check the network, and the leader's cluster.address "
+            "and cluster.port"
+        )
 
     # Other nodes
 
     async def take_node(self, sock: socket.socket) -> None:
-        address = ends_of(sock)[0]
+        address, arrival, is_taken = ends_of(sock)[0], None, False
         try:
-            request, proof = await relay.greet(sock, self._secret())
-            if await self._within_term(self._serve_node(sock, request, proof)):
-                return
-        except PermissionError as error:
-            log.warning("closed connection %s to the cluster's port: %s", address, error)
+            arrival = await Arrival.accept(sock, self._identity.server)
+            request = await asyncio.wait_for(arrival.read_line(), dialling.HANDSHAKE_SECONDS)
+            is_taken = bool(await self._of_term.run(self._serve_node(arrival, request)))
         except OSError as error:
-            log.debug("closed connection %s to the cluster's port: %s", address, error)
-        sock.close()
+            if arrival is None and isinstance(error, ssl.SSLError):
+                log.warning(
+                    "closed connection %s: it is no node of this cluster (%s)",
+                    address,
+                    error.reason,
+                )
+            else:
+                log.debug("closed connection %s to the cluster's port: %s", address, error)
+        finally:
+            if arrival is not None and not is_taken:
+                arrival.transport.abort()
 
-    async def _serve_node(self, sock: socket.socket, request: relay.Request, proof: bytes) -> bool:
-        """Returns whether the broker has taken the socket."""
-        loop, leader, kind = asyncio.get_running_loop(), self._leader, request["kind"]
+    async def _serve_node(self, arrival: Arrival, request: Request) -> bool:
+        """Returns whether the broker has taken the connection."""
+        leader, kind = self._leader, request["kind"]
         if not leader or leader.name != self._member.name or leader.term.token != request["token"]:
             return False
         if kind == "watch":
-            await loop.sock_sendall(sock, proof)
-            with contextlib.suppress(ValueError):
-                term, name, address = json.loads(await loop.sock_recv(sock, _MOST_NEWS_BYTES))
-                loop.call_soon(self._member.hear_of, Leader(Term(*term), name, address))
+            await self._be_watched(arrival)
             return False
         while (service := self.service) is None:
             await self._changed.wait()
-        await loop.sock_sendall(sock, proof)
-        if request["tls"] and self._ports.context(kind) is None:
-            log.warning(
-                "node '%s' takes %s with TLS, and this one does not", request["standby"], kind
-            )
-            return False
         origin = Origin(Address(*request["peer"]), Address(*request["local"]), request["standby"])
-        await service.serve(sock, kind, request["tls"], origin)
+        arrival.check_open()
+        arrival.transport.write(READY)
+        if request["tls"]:
+            if (context := self._ports.context(kind)) is None:
+                log.warning(
+                    "node '%s' takes %s with TLS, and this one does not", origin.standby, kind
+                )
+                return False
+            with handshake_logged(f"{origin.peer} -> {origin.local}"):
+                await arrival.start_client_tls(context, self._ports.handshake_seconds(kind))
+        if service is not self.service:
+            return False
+        arrival.hand_to(service.protocol_for(kind, origin))
         return True
+
+    async def _be_watched(self, arrival: Arrival) -> None:
+        """Until the standby tells of a later leader."""
+        while True:
+            arrival.check_open()
+            arrival.transport.write(READY)
+            with contextlib.suppress(TimeoutError):
+                term, name, address = await asyncio.wait_for(
+                    arrival.read_line(), _HEARTBEAT_SECONDS
+                )
+                news = Leader(Term(*term), name, address)
+                asyncio.get_running_loop().call_soon(self._member.hear_of, news)
+                return

@@ -226,11 +226,10 @@ class Service:
         kind: Kind,
         factory: Callable[[], asyncio.Protocol],
         client: socket.socket,
-        origin: Origin | None = None,
     ) -> None:
         from leveret.broker.runtime.tls import shake_hands
 
-        peer, local = origin[:2] if origin else ends_of(client)
+        peer, local = ends_of(client)
         context, seconds = self._ports.context(kind), self._ports.handshake_seconds(kind)
         assert context is not None
         await shake_hands(client, f"{peer} -> {local}", factory, context, seconds)

@@ -7,65 +7,74 @@ import time
 from collections.abc import Callable
 from typing import Literal
 
+from leveret.broker.cluster.lease import Lease
+from leveret.broker.cluster.mirror import Mirror
 from leveret.broker.core.clock import Clock
 from leveret.broker.core.settings import Origin, Settings
 from leveret.broker.management.running import Kind
 from leveret.broker.runtime.ports import Ports
 from leveret.broker.runtime.service import Service
-from leveret.broker.state.alarms import Cause
-from leveret.storage.disk import Disk
+from leveret.broker.state.alarms import DISK, STALL, Cause
 from leveret.storage.recovery import Recovery
+
+ClientKind = Kind | Literal["control"]
 
 
 class TermService(Service):
-    """The node listens for it, and gives it each client's socket."""
+    """The node listens for this broker, and gives it each client."""
 
     def __init__(
         self,
         settings: Settings,
         ports: Ports,
-        disk: Disk,
+        mirror: Mirror,
         recovery: Recovery,
-        has_lease: Callable[[], bool],
+        lease: Lease,
         now: Callable[[], float] = time.time,
     ) -> None:
-        super().__init__(settings, disk, now, ports)
+        super().__init__(settings, mirror, now, ports)
+        self._mirror = mirror
         self._recovery = recovery
-        self._has_lease = has_lease
+        self._lease = lease
 
     def may_deliver(self) -> bool:
-        return self._has_lease()
+        return self._lease.is_held()
 
     async def _start(self, resources: contextlib.AsyncExitStack) -> None:
-        assert self._disk is not None
         resources.enter_context(self._running)
-        await self._recover(self._disk, Clock(self._now), self._recovery, self)
+        await self._recover(self._mirror, Clock(self._now), self._recovery, self)
+
+    # For the alarms
+
+    def outage(self) -> Cause | None:
+        """Without the lease another node may be leading, so nothing more is taken in."""
+        return self._lease.lapse() or self._mirror.shortage
+
+    def commit_delay(self) -> Cause | None:
+        return self._mirror.commit_delay()
+
+    # For the member
 
     def follow_lease(self) -> None:
-        """Without it another node may be leading, so nothing is taken in or delivered."""
         if hasattr(self, "sessions"):
             with self.node.turns:
                 self.sessions.flusher.release_deliveries()
 
-    def outage(self) -> Cause | None:
-        lapse = Cause("database_unreachable", "the cluster's database cannot be reached")
-        return None if self._has_lease() else lapse
-
-    def commit_delay(self) -> Cause | None:
-        return None
+    def disk_problem(self) -> str:
+        causes = self.node.alarms.causes if hasattr(self, "node") else {}
+        return str(causes.get(STALL) or causes.get(DISK) or "")
 
     def fail(self, error: Exception) -> None:
         self.node.store.fail(error) if hasattr(self, "node") else self._failed(error)
 
-    async def serve(
-        self,
-        client: socket.socket,
-        kind: Kind | Literal["control"],
-        tls: bool,
-        origin: Origin | None,
-    ) -> None:
-        factory = self._factory(self._resources, kind, origin)
+    # For the dispatcher
+
+    def protocol_for(self, kind: ClientKind, origin: Origin) -> asyncio.Protocol:
+        return self._factory(self._resources, kind, origin)()
+
+    async def serve(self, client: socket.socket, kind: ClientKind, tls: bool) -> None:
+        factory = self._factory(self._resources, kind, None)
         if tls and kind != "control":
-            await self._serve_tls(kind, factory, client, origin)
+            await self._serve_tls(kind, factory, client)
         else:
             await asyncio.get_running_loop().connect_accepted_socket(factory, client)

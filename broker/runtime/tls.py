@@ -1,10 +1,11 @@
 """TLS: a listener's context, its handshakes, and the user that a client's certificate names."""
 
 import asyncio
+import contextlib
 import logging
 import socket
 import ssl
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from leveret.broker.access.subjects import chain_depth, distinguished_name
 from leveret.broker.core.settings import Settings, Tls
@@ -109,12 +110,19 @@ async def shake_hands(
     timeout_seconds: float,
 ) -> None:
     """Do the TLS handshake, and then serve the client. `name` is the connection's, for the log."""
-    try:
+    with contextlib.suppress(OSError), handshake_logged(name):
         await asyncio.get_running_loop().connect_accepted_socket(
             factory, client, ssl=context, ssl_handshake_timeout=timeout_seconds
         )
+
+
+@contextlib.contextmanager
+def handshake_logged(name: str) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         # Health checks open the port and leave, many times a minute.
         level = logging.DEBUG if isinstance(error, ConnectionResetError) else logging.WARNING
         why = "it timed out" if isinstance(error, ConnectionAbortedError) else error
         log.log(level, "closed connection %s: the TLS handshake failed: %s", name, why)
+        raise

@@ -1,15 +1,49 @@
 """One PostgreSQL for all tests that leave it alone, with a database for each."""
 
+import os
+from pathlib import Path
+
 import pytest
+import requests
+from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.cluster import Cluster
 from tests.support.postgres import Postgres
+from tests.support.raw import RawClient
+from tests.support.waiting import wait_until
+
+MIB = 1 << 20
 
 
 @pytest.fixture(scope="package")
 def postgres():
     with Postgres() as running:
         yield running
+
+
+@pytest.fixture(scope="package")
+def newest_programs():
+    if not (named := os.environ.get("NEWEST_POSTGRES_BIN")):
+        assert "CI" not in os.environ, "NEWEST_POSTGRES_BIN is not set"
+        pytest.skip("NEWEST_POSTGRES_BIN names no folder with the newest PostgreSQL's programs")
+    return Path(named)
+
+
+@pytest.fixture(scope="package")
+def newest_postgres(newest_programs):
+    with Postgres(programs=newest_programs) as running:
+        yield running
+
+
+@pytest.fixture(params=["postgres", "newest_postgres"])
+def each_postgres(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(params=["postgres", "newest_postgres"])
+def each_programs(request):
+    """For a test that starts a PostgreSQL of its own."""
+    return None if request.param == "postgres" else request.getfixturevalue("newest_programs")
 
 
 @pytest.fixture
@@ -31,3 +65,52 @@ def put(node, queue, *bodies, **properties):
 def take(node, queue):
     with node.client() as client:
         return client.drain(queue)
+
+
+def database_of(cluster):
+    return cluster.url.rpartition("/")[2]
+
+
+def publisher(node, queue="q"):
+    """A client in confirm mode that wants to be told when it is blocked."""
+    client = RawClient(node.url, 60).login(["connection.blocked"])
+    client.call("confirm.select")
+    client.call("queue.declare", queue=queue, durable=True)
+    return client
+
+
+def await_confirm(client):
+    """Whether or not it is blocked and unblocked first."""
+    while (
+        client.expect("basic.ack", "connection.blocked", "connection.unblocked").name != "basic.ack"
+    ):
+        pass
+
+
+def gauges(node, name, label):
+    """The leader's metric, by one label."""
+    text = requests.get(f"{node.http_url}/metrics", auth=("guest", "guest"), timeout=30).text
+    samples = [each for family in text_string_to_metric_families(text) for each in family.samples]
+    return {each.labels[label]: each.value for each in samples if each.name == name}
+
+
+def assert_reported(leader, cause, words):
+    """By the health check, a metric and the log."""
+
+    def health():
+        response = leader.api("health/checks/is-in-service")
+        return response.status_code == 503 and words in response.json()["reason"]
+
+    wait_until(health, 40)
+    wait_until(lambda: cause in gauges(leader, "leveret_publishers_blocked", "cause"), 40)
+    assert words in leader.log
+
+
+def await_health(node):
+    wait_until(lambda: node.api("health/checks/alarms").ok, 40)
+
+
+def through(url, *ports):
+    """The URL of the same database at these ports."""
+    start, _, rest = url.rpartition("@")
+    return f"{start}@{','.join(f'127.0.0.1:{port}' for port in ports)}/{rest.partition('/')[2]}"

@@ -106,3 +106,27 @@ def test_a_node_waits_for_its_database_and_can_be_stopped_meanwhile(cluster, tmp
         wait_until(lambda: "password authentication failed" in node.log)
     finally:
         assert node.stop() == 0
+
+
+def test_a_database_that_went_back_in_time_halts_a_blank_node_that_serves_already(tmp_path):
+    with Postgres() as postgres, Cluster(tmp_path, postgres.new_database()) as cluster:
+        [a] = cluster.start("a")
+        postgres.primary.copy_to(postgres.other)
+        put(a, "q", b"lost by the database")
+        a.kill()
+        postgres.primary.stop()
+        postgres.other.start()
+        blank = cluster.node("blank").start()
+        assert "has gone back in time" in a.refusal()
+        assert blank.process.wait(30) == 1 and "the cluster is halted" in blank.log
+
+
+def test_a_frozen_node_that_wakes_after_it_was_replaced_stops(cluster, tmp_path):
+    [old] = cluster.start("a")
+    put(old, "q", b"kept")
+    old.freeze()
+    cluster.nodes.append(new := Node(tmp_path / "new/a", cluster.url))
+    new.start()
+    old.thaw()
+    assert old.process.wait(30) == 1 and "is running in this cluster already" in old.log
+    assert take(new, "q") == [b"kept"] and new.terms() == 1

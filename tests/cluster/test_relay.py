@@ -3,18 +3,21 @@
 import asyncio
 import json
 import re
+import ssl
 
 import pika
 import pytest
 import requests
 
-from leveret.broker.cluster import relay
+from leveret.broker.cluster.dialling import WITH_TLS, Dialler
+from leveret.broker.cluster.identity import Identity
 from tests.cli.conftest import leveret
-from tests.cluster.conftest import put, take
+from tests.cluster.conftest import database_of, gauges, put, take
 from tests.support.certificates import Authority
 from tests.support.cluster import Cluster
 from tests.support.network import Network
 from tests.support.postgres import Postgres
+from tests.support.proxy import Proxy
 from tests.support.raw import RawClient
 from tests.support.waiting import wait_until
 
@@ -64,14 +67,18 @@ def test_tls_runs_through_to_the_leader(cluster, tmp_path):
     assert (connection["user"], connection["ssl"]) == ("till", True)
 
 
-def test_nobody_can_pose_as_a_relay(cluster):
+def test_nobody_can_pose_as_a_relay_or_as_the_leader(cluster):
     [a] = cluster.start("a")
-    address = re.search(r"cluster listener on (\S+)", a.log)[1]
+    address = re.search(r"cluster listener on (\S+)", a.log)[1] + WITH_TLS
     local = ["127.0.0.1", 1]
     request = {"kind": "control", "tls": False, "peer": local, "local": local, "standby": "b"}
-    with pytest.raises(ConnectionError):
-        asyncio.run(relay.dial(address, bytes(32), request))
-    wait_until(lambda: "it is no node of this cluster" in a.log)
+    stranger = Identity(bytes(32)).client
+    with pytest.raises(ssl.SSLCertVerificationError):
+        asyncio.run(Dialler(stranger, b"").dial(address, request))
+    stranger.verify_mode = ssl.CERT_NONE
+    with pytest.raises((ssl.SSLError, ConnectionError)):
+        asyncio.run(Dialler(stranger, b"").dial(address, request))
+    wait_until(lambda: "is no node of this cluster (CERTIFICATE_VERIFY_FAILED)" in a.log)
 
 
 def test_large_messages_pass_in_both_directions(cluster):
@@ -104,3 +111,55 @@ def test_a_backup_of_a_standby_has_all_that_was_confirmed(cluster, tmp_path):
     put(a, "q", b"just now")
     assert leveret("storage", "backup", tmp_path / "c/data", "--data-dir", b.data_dir).status == 0
     assert take(cluster.node("c", "--cluster-name", "restored").start(), "q") == [b"just now"]
+
+
+def test_nothing_crosses_between_nodes_in_clear(cluster, postgres):
+    [a] = cluster.start("a")
+    with Proxy(a.port_of("cluster")) as proxy:
+        detour = f"update leveret_clusters set address = '127.0.0.1:{proxy.port}{WITH_TLS}'"
+        postgres.primary.query(detour, database_of(cluster))
+        b = cluster.node("b").start()
+        assert (
+            leveret("ctl", "--data-dir", b.data_dir, "add_user", "ada", "open-sesame").status == 0
+        )
+        put(b, "q", b"confidential" * 1000)
+        crossed = b"".join(passage.sent for passage in proxy.passages)
+    assert len(crossed) > 12_000 and a.api("users/ada").ok
+    assert not any(word in crossed for word in (b"open-sesame", b"confidential", b"guest", b"amqp"))
+
+
+def test_the_nodes_certificate_is_not_taken_for_a_client_s(cluster, tmp_path):
+    Authority(tmp_path).issue("server", "/CN=localhost", "IP:127.0.0.1")
+    config = f"ssl_options.certfile = {tmp_path}/server.pem\nlisteners.ssl.default = 0\n"
+    config += f"ssl_options.keyfile = {tmp_path}/server.key\nauth_mechanisms.1 = PLAIN\n"
+    config += "auth_mechanisms.2 = EXTERNAL\nssl_cert_login_from = common_name\n"
+    a, b = cluster.start("ab", config=config)
+    a.api("users/Leveret cluster", "PUT", json={"password_hash": "", "tags": ""})
+    with b.client():
+        assert [each["ssl"] for each in a.api("connections").json()] == [False]
+    with RawClient(b.url) as client:
+        client.authenticate(mechanism="EXTERNAL", response="")
+        client.expect("connection.close")
+
+
+def test_a_standby_that_is_cut_off_from_the_leader_alone_says_so_and_frees_its_clients(tmp_path):
+    with (
+        Network() as network,
+        Postgres(network.host) as postgres,
+        Cluster(tmp_path, postgres.new_database(), network) as cluster,
+    ):
+        a, b = cluster.start("ab")
+        with b.client(30) as client, pytest.raises((EOFError, ConnectionError)):
+            network.part([a.namespace, b.namespace])
+            client.receive()
+        with pytest.raises((EOFError, ConnectionError)):
+            b.client()
+        assert b.api("health/checks/is-in-service").status_code == 503
+        wait_until(lambda: "cannot reach the leader" in a.api("nodes/b").json()["problem"])
+        assert gauges(a, "leveret_cluster_node_problem", "node") == {"a": 0, "b": 1}
+        assert "cannot reach the leader" in a.api("health/checks/standby").json()["reason"]
+        assert "cannot reach the leader" in b.log
+        network.part([a.namespace, b.namespace], are_apart=False)
+        wait_until(lambda: b.api("health/checks/standby").ok, 30)
+        put(b, "q", b"again")
+        assert a.terms() == 1 and not b.terms()

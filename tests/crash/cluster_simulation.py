@@ -8,9 +8,12 @@ import contextlib
 import itertools
 from collections import deque
 from random import Random
+from unittest import mock
 
+from leveret.broker.cluster import mirror
 from leveret.broker.cluster.database import Deposed
-from leveret.broker.cluster.member import Member
+from leveret.broker.cluster.member import Member, Space
+from leveret.broker.cluster.succession import HangUp
 from leveret.broker.core.settings import Settings
 from leveret.broker.runtime.ports import Ports
 from leveret.broker.runtime.term import TermService
@@ -42,14 +45,27 @@ class Node:
         def connect():
             return Connection(world.tables, self._trouble, world.later)
 
-        self.member = Member("c", self.name, self.disk, connect, world.time, self._make_service)
+        self.member = Member("c", self.name, self.disk, connect, world.time, Space(0, 0), self)
         await self.member.join()
-        await self.member.run()
+        await self.member.run("")
         await self.member.close()
 
-    def _make_service(self, disk, recovery, has_lease):
+    def details(self):
+        return {}
+
+    def relay_problem(self):
+        return ""
+
+    def member_changed(self):
+        pass
+
+    def folder_was_current(self, seconds_ago):
+        pass
+
+    def make_broker(self, disk, recovery, lease):
         world = self.world
-        lease = has_lease if world.heeds_lease else lambda: True
+        if not world.heeds_lease:
+            lease.is_held = lambda: True
         ports = Ports(world.settings)
         service = TermService(
             world.settings, ports, disk, recovery, lease, lambda: EPOCH + world.now
@@ -77,7 +93,9 @@ class Node:
         if leader and leader.name == self.name and self.world.random.random() < 0.7:
             for other in self.world.nodes:
                 if other.member and other is not self:
-                    other.member.leader_hung_up(leader.term, self.world.random.random() < 0.5)
+                    other.member.leader_hung_up(
+                        HangUp(leader.term, self.world.random.random() < 0.5)
+                    )
         self.member = None
         self.start()
 
@@ -222,9 +240,10 @@ class ClusterSimulation:
             self.aim_at_disk: 1,
         }
         try:
-            for action in self.random.choices(list(actions), actions.values(), k=150):
-                action()
-            self.check()
+            with mock.patch.object(mirror, "CHUNK_BYTES", self.random.choice([500, 1 << 20])):
+                for action in self.random.choices(list(actions), actions.values(), k=150):
+                    action()
+                self.check()
         finally:
             for node in self.nodes:
                 node.close()

@@ -3,6 +3,7 @@
 from leveret.broker.cluster.database import (
     LEASE_SECONDS,
     Deposed,
+    Fault,
     Leader,
     Position,
     Term,
@@ -99,6 +100,18 @@ class Tables:
         self._pass(fence, chunks is not None and (not offset or (file.mark, offset) in chunks))
         chunks.setdefault((file.mark, offset + len(data)), data)
 
+    def attach(self, fence, file, offset, staged, size):
+        chunks = self.slots.get(file.slot, {})
+        self._pass(fence)
+        is_next = max((end for mark, end in chunks if mark == file.mark), default=0) == offset
+        if is_next and (staged, size) in chunks:
+            for _, end in [key for key in chunks if key[0] == staged]:
+                chunks[file.mark, offset + end] = chunks.pop((staged, end))
+        self._pass(fence, (file.mark, offset + size) in chunks)
+
+    def grow_reserve(self, size):
+        return True
+
     def carry_out_late(self, name, arguments):
         getattr(self, name)(*arguments)
         if name == "append":
@@ -140,7 +153,7 @@ class Connection:
             elif trouble != "lost":
                 result = getattr(self._tables, name)(*arguments)
             if trouble:
-                raise Unavailable(f"the call was {trouble}")
+                raise Unavailable(Fault.UNREACHABLE, f"the call was {trouble}")
             return result
 
         return call

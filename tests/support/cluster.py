@@ -18,6 +18,7 @@ class Node(Daemon):
     def __init__(self, folder, url, *flags, network=None, **options):
         self.name = folder.name
         super().__init__(folder, "--cluster", url, "--node-name", self.name, *flags, **options)
+        self.launcher = []  # A command that runs the node's own.
         self.namespace, self.host = network.add_host() if network else (None, "127.0.0.1")
         if network:
             self.flags += ("--bind", self.host)
@@ -33,7 +34,7 @@ class Node(Daemon):
 
     def command(self):
         inside = ["ip", "netns", "exec", self.namespace] if self.namespace else []
-        return [*inside, *super().command()]
+        return [*inside, *self.launcher, *super().command()]
 
     @property
     def is_running(self):
@@ -50,6 +51,9 @@ class Node(Daemon):
     def api(self, path, method="GET", **options):
         url = f"{self.http_url}/api/{path}"
         return requests.request(method, url, auth=("guest", "guest"), timeout=30, **options)
+
+    def terms(self):
+        return self.log.count("this node leads")
 
     def refusal(self):
         """What it says as it refuses to start."""

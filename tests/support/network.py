@@ -44,6 +44,19 @@ class Network:
         """Its packets vanish, and its link stays up."""
         _ip("link", "set", name, "nomaster")
 
+    def part(self, names, are_apart=True):
+        """These hosts reach the test's own process, but not each other."""
+        for name in names:
+            _ip(
+                "link",
+                "set",
+                name,
+                "type",
+                "bridge_slave",
+                "isolated",
+                "on" if are_apart else "off",
+            )
+
     def mend(self, name):
         _ip("link", "set", name, "master", self._name)
 

@@ -1,4 +1,4 @@
-"""Debian's PostgreSQL as child processes of a test, with a synchronous standby if wanted."""
+"""PostgreSQL as child processes of a test, with a synchronous standby if wanted."""
 
 import contextlib
 import os
@@ -17,30 +17,49 @@ from tests.support.waiting import wait_until
 PASSWORD = "s3cret-of-the-database"
 
 
-def _program(name):
-    found = sorted(Path("/usr/lib/postgresql").glob(f"*/bin/{name}")) or [shutil.which(name)]
+def _usual_programs():
+    """The folder that POSTGRES_BIN names, or else Debian's."""
+    if named := os.environ.get("POSTGRES_BIN"):
+        return Path(named)
+    found = sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb")) or [shutil.which("initdb")]
     assert found[-1], "install PostgreSQL's server: apt install postgresql"
-    return str(found[-1])
+    return Path(found[-1]).parent
 
 
 # PostgreSQL refuses to run as root.
-_AS_OWNER = {"user": "postgres", "cwd": "/"} if os.geteuid() == 0 else {}
+AS_OWNER = {"user": "postgres", "cwd": "/"} if os.geteuid() == 0 else {}
 
 
 class Server:
-    def __init__(self, folder, host):
+    def __init__(self, folder, host, programs):
         self.folder, self.host, self.port = folder, host, free_port()
         self.process = None
+        self._programs = programs
+
+    def program(self, name):
+        return str(self._programs / name)
 
     def configure(self, *lines):
         with open(self.folder / "postgresql.conf", "a") as file:
             file.writelines(f"{line}\n" for line in lines)
 
     def start(self):
-        command = [_program("postgres"), "-D", self.folder, "-p", str(self.port), "-h", self.host]
+        command = [
+            self.program("postgres"),
+            "-D",
+            self.folder,
+            "-p",
+            str(self.port),
+            "-h",
+            self.host,
+        ]
         with open(f"{self.folder}.log", "ab") as log:
             self.process = subprocess.Popen(
-                [*command, "-k", ""], stdout=log, stderr=log, start_new_session=True, **_AS_OWNER
+                [*command, "-k", self.folder.parent],
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+                **AS_OWNER,
             )
         wait_until(self._answers, 60)
 
@@ -66,22 +85,24 @@ class Server:
 
     def copy_to(self, other, *flags):
         source = ["-h", self.host, "-p", str(self.port), "-U", "postgres", "-c", "fast", "-N"]
-        command = [_program("pg_basebackup"), *source, "-D", other.folder, *flags]
-        subprocess.run(command, check=True, env={"PGPASSWORD": PASSWORD}, **_AS_OWNER)
+        command = [self.program("pg_basebackup"), *source, "-D", other.folder, *flags]
+        subprocess.run(command, check=True, env={"PGPASSWORD": PASSWORD}, **AS_OWNER)
 
 
 class Postgres:
     """Its URLs name two ports, and the primary is on either."""
 
-    def __init__(self, host="127.0.0.1", standby=False):
+    def __init__(self, host="127.0.0.1", standby=False, programs=None):
         self._root = Path(tempfile.mkdtemp(prefix="leveret-postgres-"))
-        self.primary, self.other = (Server(self._root / name, host) for name in "ab")
+        self.primary, self.other = (
+            Server(self._root / name, host, programs or _usual_programs()) for name in "ab"
+        )
         self._has_standby = standby
         self.hosts = ",".join(f"{host}:{each.port}" for each in (self.primary, self.other))
 
     def __enter__(self):
         (self._root / "password").write_text(PASSWORD)
-        if _AS_OWNER:
+        if AS_OWNER:
             shutil.chown(self._root, "postgres")
         try:
             self._start()
@@ -92,8 +113,8 @@ class Postgres:
 
     def _start(self):
         flags = ["-U", "postgres", "-A", "scram-sha-256", "--pwfile", self._root / "password", "-N"]
-        command = [_program("initdb"), "-D", self.primary.folder, "-E", "UTF8", *flags]
-        subprocess.run(command, check=True, capture_output=True, **_AS_OWNER)
+        command = [self.primary.program("initdb"), "-D", self.primary.folder, "-E", "UTF8", *flags]
+        subprocess.run(command, check=True, capture_output=True, **AS_OWNER)
         with open(self.primary.folder / "pg_hba.conf", "a") as file:
             file.write("host all all samenet scram-sha-256\n")
             file.write("host replication all samenet scram-sha-256\n")
@@ -118,10 +139,10 @@ class Postgres:
         self.primary.query("select pg_promote()")
         self._add_standby()
 
-    def new_database(self):
+    def new_database(self, options=""):
         """Returns its URL, for a user who only owns it."""
         name = f"db_{uuid.uuid4().hex[:8]}"
-        self.primary.query(f"create database {name} owner leveret")
+        self.primary.query(f"create database {name} owner leveret {options}")
         return f"postgresql://leveret:{PASSWORD}@{self.hosts}/{name}"
 
     def __exit__(self, *_):

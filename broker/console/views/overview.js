@@ -87,7 +87,7 @@ function clusterCard(nodes) {
     { label: "Node", cell: (node) => node.name },
     {
       label: "Role",
-      cell: (node) => [role(node), " ", node.database_alarm && badge("no database", "bad")],
+      cell: (node) => [role(node), " ", node.problem && badge(node.problem.split(/[:(]/)[0], "bad")],
     },
     { label: "Behind by", numeric: true, cell: lag },
     { label: "Version", minor: true, cell: (node) => node.leveret_version },
