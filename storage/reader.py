@@ -15,7 +15,7 @@ from leveret.storage.files import MOST_OPEN, OpenFiles, SegmentFile
 from leveret.storage.index import Index, IndexSource
 from leveret.storage.ledger import Ledger
 from leveret.storage.records import Record, is_intact, read_large
-from leveret.storage.runs import ROW_SIZE, RUN_SLOTS, SEGMENT_SHIFT, SLOT_MASK, Run
+from leveret.storage.runs import ROW_SIZE, RUN_SLOTS, SEGMENT_SHIFT, SLOT_MASK, Run, slots_in
 from leveret.storage.worker import Job, Loop, outcome
 
 _RETRY_SECONDS: Final = 0.1
@@ -146,8 +146,16 @@ class Reader:
 
     def read_now(self, run: Run) -> list[Record]:
         """Every live record of a run, while the loop waits. It is for a start."""
+        return self._read_now(run, [run.base + slot for slot in slots_in(run.live_slots())])
+
+    def record_now(self, position: int) -> Record:
+        """One that is durable. Unless it is cached, the loop waits. Raises StorageError."""
+        run = self._ledger.run_at(position)
+        assert run is not None
+        return (self.read_cached([position], READ_BYTES) or self._read_now(run, [position]))[0]
+
+    def _read_now(self, run: Run, positions: list[int]) -> list[Record]:
         source = _Source(run, self._ledger.home_of(run).file)
-        positions = [run.base + slot for slot in range(run.count) if run.is_live(slot)]
         records: list[Record] = []
         while len(records) < len(positions):
             rest = positions[len(records) :]

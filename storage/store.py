@@ -169,6 +169,11 @@ class Store:
         self._builder.place(lane, run.base + run.count)
         return run
 
+    def end_run(self, lane: int) -> None:
+        """Make the lane's next record begin a run."""
+        self._open_runs.pop(lane, None)
+        self._last_run = None
+
     def settle(self, position: int, count: int, body_bytes: int) -> None:
         """Be done with the live records in a range of one run, whose bodies have this size."""
         self.changes += 1

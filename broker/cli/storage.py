@@ -26,6 +26,7 @@ _NOT_MESSAGES = {
     numbers.DELIVERY_COUNTS: "delivery count",
     numbers.WAITING_IDS: "deduplication id",
     numbers.SEEN_IDS: "deduplication id",
+    numbers.ID_PAGES: "index page",
     numbers.FIRST_OFFSET: "first offset",
     numbers.KEPT_FOR: "definition",
     numbers.STAGED_ANSWERS: "staged answer",

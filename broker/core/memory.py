@@ -72,10 +72,11 @@ class Memory:
         self.pinned = 0
         self.remembered = 0  # The part of `pinned` that is ids of messages that have gone.
         self._bookkeeping = self._buffered = 0  # As of the last look at the alarm.
+        self.has_many_runs = False  # If so, lanes gather their short ones.
         self._most = budget
         self._alarm_limit = NEVER
         self._on_unpinned = Waiters(turns)
-        self._warned: set[str] = set()
+        self._has_warned = False
         self._turns = turns
         self._store = store
         self._holders: OrderedDict[Holder, None] = OrderedDict()
@@ -91,12 +92,14 @@ class Memory:
         self.small_reads = Reads()
         self.large_reads = Reads()
         self.half_sent_reads = Reads()
+        self.gathering_reads = Reads()
 
     def follow_alarm(self, limit: int, raised: bool) -> None:
         self._alarm_limit = limit
         self.short = raised
         self.buffers.set_limit(limit)
         self._bookkeeping = self._store.bookkeeping_bytes()
+        self.has_many_runs = self._bookkeeping > min(self._most, limit >> 2) >> 3
         self._buffered = self.buffers.total()
         self.pin(0)
 
@@ -113,18 +116,20 @@ class Memory:
         return self.pinned > self._alarm_limit >> 2
 
     def wait_for_unpinning(self) -> Waiters:
-        self._warn("a quarter", "publishers to deduplicating queues wait while that is so")
+        if not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "deduplication ids take a quarter of vm_memory_high_watermark: "
+                "publishers to deduplicating queues wait while that is so"
+            )
         return self._on_unpinned
 
-    def remembers_too_much(self) -> bool:
-        if self.remembered > self._alarm_limit >> 3:
-            self._warn("an eighth", "the oldest are forgotten before x-cache-size is reached")
-        return self.remembered > self._alarm_limit >> 3
+    def remember(self, size: int) -> None:
+        self.remembered += size
+        self.pin(size)
 
-    def _warn(self, share: str, effect: str) -> None:
-        if effect not in self._warned:
-            self._warned.add(effect)
-            log.warning("deduplication ids take %s of vm_memory_high_watermark: %s", share, effect)
+    def remembers_too_much(self) -> bool:
+        return self.remembered > self._alarm_limit >> 3
 
     def needs_buffers(self) -> bool:
         """Whether what clients have not read is holding up others."""
@@ -212,6 +217,7 @@ class Memory:
         elif self.large_reads.waiting:
             self.buffers.when_room(self._admit_reads)
         self._admit(self.half_sent_reads, most)
+        self._admit(self.gathering_reads, most)
         self._admit(self.small_reads, most)
 
     def _admit(self, reads: Reads, most: int) -> None:

@@ -4,7 +4,7 @@ An id is written in the same batch as its message, so a crash keeps both or neit
 message must not stand in for a persistent one, or a restart would lose the two of them.
 """
 
-import struct
+from collections import deque
 from collections.abc import Iterator
 from hashlib import blake2b
 from typing import Final, final
@@ -13,6 +13,7 @@ from leveret.broker.core.clock import MILLISECOND
 from leveret.broker.core.context import Context
 from leveret.broker.core.jobs import Steps
 from leveret.broker.core.message import Message
+from leveret.broker.lanes.id_table import ID_SIZE, IdTable, deadline_of, is_persistent, position_of
 from leveret.broker.lanes.lane import Lane
 from leveret.broker.lanes.numbers import SEEN_IDS, WAITING_IDS, lane_number
 from leveret.broker.lanes.packed_map import PackedMap
@@ -21,20 +22,12 @@ from leveret.protocol.errors import precondition_failed
 from leveret.protocol.properties import get_headers
 from leveret.protocol.tables import VOID, Field, Table, as_int, as_text, canonical
 from leveret.storage.records import NEVER
+from leveret.storage.runs import SLOT_MASK, Run
 
 DEFAULT_CACHE_SIZE: Final = 100_000
 
-# In place of the position of an id that is not in the log.
-_TRANSIENT: Final = 0
-_UNSTORED: Final = -1
-
-_ID_SIZE: Final = 20
-_SEEN: Final = struct.Struct(">qqq")  # A deadline, a position and a serial number.
-_MOST_FORGOTTEN_AT_ONCE: Final = 4096
+_MOST_RUNS_FORGOTTEN_AT_ONCE: Final = 4
 _ID_UNITS: Final = 8
-_SEEN_BYTES: Final = 88
-# A window keeps this many, however much memory the others take.
-_FEWEST_KEPT: Final = 1000
 
 
 def id_of(message: Message) -> bytes | None:
@@ -42,7 +35,7 @@ def id_of(message: Message) -> bytes | None:
     field = get_headers(message.header).get("x-deduplication-header")
     if field is None or field == VOID:
         return None
-    return blake2b(canonical(field), digest_size=_ID_SIZE).digest()
+    return blake2b(canonical(field), digest_size=ID_SIZE).digest()
 
 
 def _packed(number: int) -> bytes:
@@ -80,22 +73,29 @@ def check_cache_arguments(arguments: Table, size_required: bool) -> None:
 
 @final
 class SeenIds:
-    """The latest `x-cache-size` ids, each for `x-cache-ttl`."""
+    """The latest `x-cache-size` ids, each for `x-cache-ttl`.
+
+    Each is a record, so the log has their order, and to forget one is to settle it.
+    """
 
     def __init__(self, context: Context, owner: int, durable: bool, arguments: Table) -> None:
         self._context = context
+        self._store = context.store
         self._lane = lane_number(owner, SEEN_IDS)
         self._durable = durable
         self._size = _positive(arguments.get("x-cache-size")) or DEFAULT_CACHE_SIZE
         self._ttl_ms = _positive(arguments.get("x-cache-ttl"))
-        self._seen = PackedMap(context.memory, _ID_SIZE, _SEEN.size)
-        self._by_serial = PackedMap(context.memory, 8, _ID_SIZE)
-        self._oldest = 0  # No serial number in use is lower.
-        self._next_serial = 0
+        self._table = IdTable(context, owner, durable)
+        self._count = 0
+        self._runs: deque[tuple[int, int]] = deque()  # Each one's base and latest deadline.
+        self._oldest = 0  # No live record has a lower position.
 
     def recover(self, recovered: Recovered) -> None:
+        self._table.recover_pages(recovered)
         for record in recovered.records(self._lane):
-            self._add(record.envelope, record.deadline, record.position)
+            self._count_in(record.position, record.deadline)
+            self._table.recover_id(record.envelope, record.deadline, record.position, self._count)
+        self._table.end_recovery()
 
     def has(self, message: Message) -> bool:
         """For an exchange, which cannot tell whether the first message still waits somewhere."""
@@ -105,11 +105,12 @@ class SeenIds:
         return not (message.persistent and self.is_transient(identity))
 
     def has_id(self, identity: bytes) -> bool:
-        return _unpacked(self._seen.get(identity)) > self._context.clock.now
+        row = self._table.find(identity)
+        return row is not None and deadline_of(row) > self._context.clock.now
 
     def is_transient(self, identity: bytes) -> bool:
-        seen = self._seen.get(identity)
-        return seen is not None and _SEEN.unpack(seen)[1] == _TRANSIENT
+        row = self._table.find(identity)
+        return row is not None and not is_persistent(row)
 
     def note(self, message: Message) -> None:
         identity = id_of(message)
@@ -119,56 +120,65 @@ class SeenIds:
 
     def note_id(self, identity: bytes, ttl_ms: int | None, persistent: bool) -> None:
         now = self._context.clock.now
-        self._forget(identity)
-        self._make_room()
+        self._context.turns.spent += _ID_UNITS
+        if (row := self._table.find(identity)) is not None:
+            self._forget(position_of(row))
+        self._make_room(now)
         ttl_ms = ttl_ms or self._ttl_ms
         deadline = NEVER if ttl_ms is None else min(now + ttl_ms * MILLISECOND, NEVER)
-        position = _UNSTORED if persistent else _TRANSIENT
         # The id of a message that a restart loses must go too, or it could not be sent again.
-        if self._durable and persistent:
-            position = self._context.store.append(self._lane, identity, b"", 0, deadline, True)
-        self._add(identity, deadline, position)
+        durable = self._durable and persistent
+        position = self._store.append(self._lane, identity, b"", 0, deadline, durable)
+        self._count_in(position, deadline)
+        self._table.add(identity, deadline, position, persistent, self._count)
 
-    def _add(self, identity: bytes, deadline: int, position: int) -> None:
-        self._forget(identity)
-        self._seen.add(identity, _SEEN.pack(deadline, position, self._next_serial))
-        self._by_serial.add(_packed(self._next_serial), identity)
-        self._next_serial += 1
-        self._context.memory.remembered += _SEEN_BYTES
+    def _count_in(self, position: int, deadline: int) -> None:
+        self._count += 1
+        runs, base = self._runs, position & ~SLOT_MASK
+        if not runs or runs[-1][0] != base:
+            runs.append((base, deadline))
+        elif deadline > runs[-1][1]:
+            runs[-1] = base, deadline
 
-    def _has_room(self) -> bool:
-        count = self._seen.count
-        return count < self._size and (
-            count < _FEWEST_KEPT or not self._context.memory.remembers_too_much()
-        )
+    def _make_room(self, now: int) -> None:
+        runs = self._runs
+        for _ in range(_MOST_RUNS_FORGOTTEN_AT_ONCE):
+            if runs and (runs[0][1] <= now or self._first_run() is None):
+                self._forget_first_run()
+        while self._count >= self._size:
+            run = self._first_run()
+            if run is None:
+                self._forget_first_run()
+                continue
+            self._oldest = max(self._oldest, run.base)
+            while not run.is_live(self._oldest - run.base):
+                self._oldest += 1
+            self._forget(self._oldest)
 
-    def _make_room(self) -> None:
-        end = min(self._next_serial, self._oldest + _MOST_FORGOTTEN_AT_ONCE)
-        while self._oldest < end:
-            oldest = self._by_serial.get(_packed(self._oldest))
-            if oldest is not None:
-                if self._has_room() and self.has_id(oldest):
-                    break
-                self._forget(oldest)
-            self._oldest += 1
+    def _first_run(self) -> Run | None:
+        """None if it has no live record."""
+        run = self._store.ledger.run_at(self._runs[0][0])
+        return run if run is not None and run.live else None
 
-    def _forget(self, identity: bytes) -> None:
-        seen = self._seen.pop(identity)
-        if seen is not None:
-            self._context.turns.spent += _ID_UNITS
-            _, position, serial = _SEEN.unpack(seen)
-            self._by_serial.pop(_packed(serial))
-            self._context.memory.remembered -= _SEEN_BYTES
-            if position > 0:
-                self._context.store.settle(position, 1, 0)
+    def _forget(self, position: int) -> None:
+        self._count -= 1
+        self._store.settle(position, 1, 0)
+
+    def _forget_first_run(self) -> None:
+        if (run := self._first_run()) is not None:
+            self._count -= run.live
+            self._store.settle_slots(run.base, run.live_slots(), 0)
+        self._runs.popleft()
 
     def clear(self) -> None:
         """Forget all ids, over several turns. A restart meanwhile drops the rest."""
+        self._table.clear()
+        self._store.end_run(self._lane)  # A policy may bring another window meanwhile.
         Steps(self._context.turns, self._forget_all()).run()
 
     def _forget_all(self) -> Iterator[None]:
-        while self._seen.count:
-            self._forget(self._seen.any_key())
+        while self._runs:
+            self._forget_first_run()
             yield None
 
 
@@ -183,9 +193,9 @@ class WaitingIds:
         self._context = context
         self._store = context.store
         self._lane = lane_number(owner, WAITING_IDS)
-        self._positions = PackedMap(context.memory, _ID_SIZE, 8)
+        self._positions = PackedMap(context.memory, ID_SIZE, 8)
         # By a message's position: that of its id's record or 0, and then the id.
-        self._ids = PackedMap(context.memory, 8, 8 + _ID_SIZE)
+        self._ids = PackedMap(context.memory, 8, 8 + ID_SIZE)
         # By a transient message's position: that of its persistent duplicate, and the size. The
         # duplicate is in the log but not in the queue, so only a restart brings it out.
         self._spares: dict[int, tuple[int, int]] = {}

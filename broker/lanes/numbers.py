@@ -13,6 +13,7 @@ STAGED_ANSWERS: Final = 261
 STAGED_DEFINITIONS: Final = 262
 FIRST_OFFSET: Final = 263
 STAGED_ROUTES: Final = 264
+ID_PAGES: Final = 265
 
 # The lanes of owner 0, which is the broker itself.
 CATALOG_LANE: Final = 0

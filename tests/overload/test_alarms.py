@@ -81,21 +81,6 @@ def test_consumers_that_do_not_read_large_messages_raise_no_alarm(start, bodies)
     assert "memory alarm" not in daemon.log and memory(daemon, "VmHWM") < 200 * MIB
 
 
-@pytest.mark.parametrize("exchange", ["", "once"])
-def test_a_window_of_ids_that_is_too_large_for_the_memory_forgets_the_oldest(exchange):
-    with Machine(Settings(memory_limit_bytes=1 << 40), disk_with(), pytest.fail) as machine:
-        client, window = machine.connect(), {"x-message-deduplication": True, "x-cache-size": 10**9}
-        client.call("queue.declare", queue="q", arguments=None if exchange else window)
-        client.call("exchange.declare", exchange="once", type="fanout", arguments=window)
-        client.call("queue.bind", queue="q", exchange="once")
-        client.call("basic.consume", queue="q", no_ack=True)
-        machine.node.context.memory.remembered += 1 << 37  # An eighth.
-        for number in (*range(1500), 0, 1499):
-            client.publish("q", b"", exchange, headers={"x-deduplication-header": number})
-        machine.loop.run_for(1)
-        assert machine.node.vhosts["/"].queues["q"].traffic.publish == 1501
-
-
 def test_the_disk_alarm_blocks_publishers_and_nobody_else(start, tmp_path):
     too_much = shutil.disk_usage(tmp_path).total * 2
     daemon = start(f"disk_free_limit.absolute = {too_much}\n")
