@@ -17,8 +17,8 @@ COMPILED = {
     "rewriting runs store",
     "broker/core": "buffers clock context counters flows intake jobs memory message party "
     "timers turns waits",
-    "broker/lanes": "cursor deadlines deduplication delivery_counts entry lane levels numbers "
-    "packed_map paging recovered staging stretch window",
+    "broker/lanes": "cursor deadlines deduplication delivery_counts entry gathering "
+    "id_table lane levels numbers packed_map paging recovered staging stretch window",
     "broker/routing": "consistent_hash exchange headers hops matchers promised resources "
     "router tap topic transfer",
     "broker/queues": "classic consumers deaths delays forwarding handovers kept offsets outbox "

@@ -21,6 +21,7 @@ class Cursor:
         self.lane = lane
         self._order = 0
         self._end = lane.next_order
+        lane.fix_positions()
 
     def skip(self, count: int) -> int:
         """Pass over the first messages. Returns how many of `count` the lane did not have."""

@@ -24,6 +24,7 @@ from leveret.storage.runs import RUN_SLOTS, SLOT_MASK, Run
 # The orders below this are for messages that come back ahead of all that were never delivered.
 FIRST_ORDER: Final = 1 << 40
 ORDER_BITS: Final = 44
+FEWEST_GATHERED: Final = 8  # Stretches.
 
 _STRETCH_ENTRIES: Final = 256
 _FEW_PARTS: Final = 32
@@ -60,6 +61,10 @@ class Lane(Holder):
         self.loading = False
         self.damage: StorageError | None = None
         self.delivered_through = 0  # Durable records up to this position may have been delivered.
+        # For `Gathering`, which gives new positions to messages from the order `fixed_before` on.
+        self.on_scattered: Callable[[Lane], None] | None = None
+        self.is_gathering = False
+        self.fixed_before = 0
         self._memory = context.memory
         self._depth = depth
         self._on_loaded = on_loaded
@@ -94,6 +99,10 @@ class Lane(Holder):
         if entry.durable:
             return entry.position
         return -(self.serial() << ORDER_BITS | entry.order)
+
+    def fix_positions(self) -> None:
+        """The messages that wait now keep their positions, and so their identities."""
+        self.fixed_before = self.next_order
 
     def serial(self) -> int:
         """A number unique to this lane and to this start, since a restart gives new orders."""
@@ -203,6 +212,10 @@ class Lane(Holder):
         stretch = Stretch(entry.position - slot if entry.message is None else 0, entry.order - slot)
         self.stretches.insert(at, stretch)
         self._add(stretch, entry)
+        if self._memory.has_many_runs and self.on_scattered is not None and not self.is_gathering:
+            is_last = entry.message is None and entry.order == self.next_order - 1
+            if is_last and at + 1 >= FEWEST_GATHERED:
+                self.on_scattered(self)
         return at + 1
 
     def _add(self, stretch: Stretch, entry: Entry) -> None:
@@ -407,11 +420,22 @@ class Lane(Holder):
         return False
 
     def _evict(self, at: int) -> None:
-        depth = self._depth
-        waiters, depth.on_fall = depth.on_fall, None
-        entries = self.take_stretch(at).entries or []
-        depth.on_fall = waiters
-        for entry in entries:
+        for entry in self._take_quietly(at).entries or []:
             self.context.turns.spend(3, 0 if entry.position else entry.size)
             entry.evict(self.context.store)
             at = self._insert(at, entry)
+
+    def _take_quietly(self, at: int) -> Stretch:
+        """For a stretch whose messages come back at once, so that nobody is told of room."""
+        depth = self._depth
+        waiters, depth.on_fall = depth.on_fall, None
+        stretch = self.take_stretch(at)
+        depth.on_fall = waiters
+        return stretch
+
+    def replace_end(self, count: int, entries: list[Entry]) -> None:
+        """Settle its last stretches. `entries` has their messages at new positions."""
+        for _ in range(count):
+            self._take_quietly(-1).settle(self.context.store)
+        for entry in entries:
+            self._insert(len(self.stretches), entry)

@@ -16,17 +16,19 @@ _SET_UP_UNITS: Final = 10
 
 @final
 class Levels:
-    """`on_loaded` is as for `Lane`."""
+    """`on_loaded` and `on_scattered` are as for `Lane`."""
 
     def __init__(
         self,
         context: Context,
         owner: int,
         on_loaded: Callable[[], None],
+        on_scattered: Callable[[Lane], None],
         expiry: Expiry,
     ) -> None:
         self.depth = Depth()
         self.lowest = Lane(context, lane_number(owner, 0), 0, self.depth, on_loaded)
+        self.lowest.on_scattered = on_scattered
         self.lanes = [self.lowest]  # The highest first.
         # If set, only the first message can expire, as in RabbitMQ. The queue checks that one
         # itself, so no `Deadlines` are made.
@@ -46,6 +48,7 @@ class Levels:
                     NEVER if delivered_through is None else delivered_through.get(lane.number, 0)
                 )
                 recovered.fill(lane)
+                lane.fix_positions()  # An operator may have listed them before the restart.
                 self.expect(lane, lane.first_due())
 
     def lane(self, level: int) -> Lane:
@@ -58,6 +61,7 @@ class Levels:
             number = lane_number(self._owner, level)
             self.lanes.insert(at, Lane(self._context, number, level, self.depth, self._on_loaded))
             self.lanes[at].ttl = self.lowest.ttl
+            self.lanes[at].on_scattered = self.lowest.on_scattered
         return self.lanes[at]
 
     def highest(self) -> Lane:

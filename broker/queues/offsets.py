@@ -61,6 +61,13 @@ class Offsets:
         for new in range(at, len(stretches)):
             self._note_run(stretches[new], 0)
 
+    def note_again(self, order: int) -> None:
+        """The runs from the one whose slot 0 had this order have been replaced."""
+        while self._run_orders and self._run_orders[-1] >= order:
+            self._run_orders.pop()
+            self._lane.context.store.settle(self._run_notes.pop(), 1, 0)
+        self.note_runs()
+
     def _note_run(self, stretch: Stretch, position: int) -> None:
         """`position` is that of its note, or 0 if the log has none yet."""
         if not position:

@@ -13,9 +13,11 @@ from leveret.broker.core.message import Message
 from leveret.broker.core.timers import Timer
 from leveret.broker.core.turns import Waiters
 from leveret.broker.lanes.entry import Entry, place
+from leveret.broker.lanes.gathering import Gathering
 from leveret.broker.lanes.lane import FIRST_ORDER, Lane
 from leveret.broker.lanes.levels import Levels
 from leveret.broker.lanes.recovered import Recovered
+from leveret.broker.lanes.stretch import Stretch
 from leveret.broker.queues.consumers import Consumer, Consumers
 from leveret.broker.queues.removals import Removals
 from leveret.broker.queues.rules import Rules
@@ -57,7 +59,7 @@ class Queue(Sink):
         self.rules = Rules({}, None)
         self.consumers = Consumers(as_bool(arguments.get("x-single-active-consumer")) is True)
         self.removals = Removals(context, router, self, owner)
-        self.levels = Levels(context, owner, self._loaded, self.removals)
+        self.levels = Levels(context, owner, self._loaded, self._gather, self.removals)
         self.depth = self.levels.depth
         self.unacked = 0
         self.unacked_size = 0
@@ -151,7 +153,16 @@ class Queue(Sink):
     def _resume(self) -> None:
         """Go on with whatever it had to wait for."""
 
+    def _moved(self, first: Stretch) -> None:
+        """The messages from this stretch on have new positions."""
+
     # The queue's messages
+
+    def _gather(self, lane: Lane) -> None:
+        Gathering(lane, self._may_move, self._moved).start()
+
+    def _may_move(self) -> bool:
+        return self.removals.ids is None  # Ids name their messages by position.
 
     def offset_range(self) -> tuple[int, int] | None:
         """The oldest message's offset and the next one's, if it leaves its messages in place."""

@@ -18,6 +18,7 @@ from leveret.broker.lanes.entry import Entry
 from leveret.broker.lanes.lane import FIRST_ORDER, Lane
 from leveret.broker.lanes.numbers import FIRST_OFFSET, lane_number
 from leveret.broker.lanes.recovered import Recovered
+from leveret.broker.lanes.stretch import Stretch
 from leveret.broker.lanes.window import Window
 from leveret.broker.queues.arguments import STREAM, STREAM_OFFSET, age_ms
 from leveret.broker.queues.consumers import Consumer
@@ -139,6 +140,9 @@ class Stream(Queue):
 
     def _loaded(self) -> None:
         self._job.wake_soon()
+
+    def _moved(self, first: Stretch) -> None:
+        self._offsets.note_again(first.first_order)
 
     def _resume(self) -> None:
         if self.deleted or self.context.stopping:
