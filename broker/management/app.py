@@ -16,6 +16,7 @@ from leveret.broker.access.principal import OPERATOR, Principal
 from leveret.broker.core.coroutines import InTurns
 from leveret.broker.core.settings import MIB
 from leveret.broker.management import guard, metrics
+from leveret.broker.management.allowances import SMALL_BODY_BYTES, Allowance, Uploads
 from leveret.broker.management.answers import HttpError, missing, unavailable
 from leveret.broker.management.asgi import Asgi, router
 from leveret.broker.management.calls import Call, Endpoint
@@ -27,7 +28,6 @@ from leveret.protocol.errors import AmqpError
 from leveret.storage.errors import StorageError
 
 MAX_BODY_BYTES = 64 * MIB
-_ALL_BODIES_BYTES = 4 * MAX_BODY_BYTES
 
 _REFUSALS = (HttpError, AmqpError, StorageError)
 
@@ -42,7 +42,7 @@ class Application(Asgi):
     def __init__(self, web: Web) -> None:
         super().__init__()
         self._web = web
-        self._body_bytes = 0
+        self._uploads = Uploads()
         self._console = console.read_files()
         scrapes = self._routes("", metrics.ENDPOINTS)
         api = self._routes("/api", [*API, *web.more_endpoints()]) + scrapes
@@ -87,25 +87,32 @@ class Application(Asgi):
             scope["user"], scope["auth"] = await self._in_turns(login)
             Role.MANAGEMENT.check(scope["user"])
         client.set_busy(True)
-        held = 0
+        allowance = scope["allowance"] = Allowance(self._uploads, self._node.context.buffers)
+        announced, held = int(request.headers.get("content-length", 0)), 0
+        now = asyncio.get_running_loop().time
+        deadline = now() + client.patience_seconds
 
         async def receive() -> Message:
-            nonlocal held
+            nonlocal held, deadline
+            if max(announced, held) > SMALL_BODY_BYTES and not allowance.upload_bytes:
+                limit = self._node.alarms.memory_limit
+                try:
+                    async with asyncio.timeout_at(deadline):
+                        await allowance.admit_upload(announced or MAX_BODY_BYTES, limit)
+                except TimeoutError:
+                    raise unavailable("too many large requests at once; try again") from None
+                deadline = now() + client.patience_seconds
             async with asyncio.timeout_at(deadline):
                 message = await request.receive()
             held += len(message.get("body", b""))
-            self._body_bytes += len(message.get("body", b""))
             _check_size(held)
-            if self._body_bytes > _ALL_BODIES_BYTES:
-                raise unavailable("too many large requests at once; try again")
             return message
 
-        _check_size(int(request.headers.get("content-length", 0)))
-        deadline = asyncio.get_running_loop().time() + client.patience_seconds
+        _check_size(announced)
         try:
             await (self._metrics if client.kind == "metrics" else self._api)(scope, receive, send)
         finally:
-            self._body_bytes -= held
+            allowance.release()
 
     def _console_file(self, request: Request) -> Response:
         path = request.scope["path"] or "/index.html"

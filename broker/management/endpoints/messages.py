@@ -1,26 +1,21 @@
 """Messages: publishing and getting them."""
 
 import base64
-import codecs
-import contextlib
 
 from starlette.responses import Response
 
 from leveret.broker.core.counters import Traffic
 from leveret.broker.core.message import Message
-from leveret.broker.core.settings import MIB
-from leveret.broker.lanes.entry import Entry
 from leveret.broker.management.answers import (
     Row,
     Streamed,
     answer,
     bad_request,
-    json_array,
-    properties_row,
     unavailable,
 )
 from leveret.broker.management.calls import Call, Endpoints
 from leveret.broker.management.endpoints.exchanges import route_row
+from leveret.broker.management.payloads import MessageList
 from leveret.broker.operations.audit import counted
 from leveret.broker.operations.explaining import explain
 from leveret.broker.operations.publisher import Publisher
@@ -30,12 +25,10 @@ from leveret.broker.sessions.deliveries import ACK, REJECT, REQUEUE
 from leveret.broker.sessions.one_off import Fetcher, after_publish
 from leveret.broker.state.vhost import VirtualHost
 from leveret.protocol.properties import NAMES
-from leveret.protocol.strings import address_exchange, address_key, make_address, to_bytes
+from leveret.protocol.strings import make_address, to_bytes
 from leveret.protocol.typed_json import properties_from_json
 
 MAX_COUNT = 10_000
-# An answer ends with the message that takes its bodies past this.
-MAX_ANSWER_BYTES = 64 * MIB
 _REPORTED_AT_ONCE = 5000  # Queues.
 
 ENDPOINTS = Endpoints()
@@ -97,28 +90,6 @@ async def _report(call: Call, vhost: VirtualHost, exchange: Exchange, message: M
     return route_row(route, outcomes)
 
 
-def payload_row(shown: bytes, size: int, as_text: bool) -> Row:
-    """`shown` is the start of a body of this size."""
-    fields: Row = {"payload_bytes": size, "truncated": len(shown) < size}
-    if as_text:
-        with contextlib.suppress(UnicodeDecodeError):
-            # A cut through the last character does not make text binary.
-            text = codecs.getincrementaldecoder("utf-8")().decode(shown, len(shown) == size)
-            return fields | {"payload": text, "payload_encoding": "string"}
-    return fields | {"payload": base64.b64encode(shown).decode(), "payload_encoding": "base64"}
-
-
-def message_row(entry: Entry, header: bytes, limit: int, as_text: bool) -> Row:
-    message = entry.loaded()
-    return {
-        "exchange": address_exchange(message.address),
-        "routing_key": address_key(message.address),
-        "redelivered": entry.redelivered or message.redelivered,
-        **properties_row(header),
-        **payload_row(message.body[:limit], len(message.body), as_text),
-    }
-
-
 def check_amounts(count: int, limit: int, offset: int = 0) -> None:
     if not 0 <= count <= MAX_COUNT:
         raise bad_request(f"'count' must be from 0 to {MAX_COUNT}")
@@ -139,19 +110,16 @@ async def get(call: Call) -> Response:
     if encoding not in ("auto", "base64"):
         raise bad_request("'encoding' must be 'auto' or 'base64'")
     fetcher = Fetcher(queue, operations.party(0))
-    rows: list[Row] = []
-    room = MAX_ANSWER_BYTES
+    rows = MessageList(call, limit, encoding == "auto")
     verdict = REQUEUE  # Unless all goes well.
     try:
         async for _ in call.pace.over(range(count)):
-            if room <= 0 or (fetched := await fetcher.fetch()) is None:
+            if rows.is_full() or (fetched := await fetcher.fetch()) is None:
                 break
-            row = message_row(*fetched, limit, encoding == "auto")
-            rows.append(row | {"message_count": queue.depth.count})
-            room -= fetched[0].cost
+            rows.add(*fetched, {"message_count": queue.depth.count})
         verdict = _ACK_MODES[mode]
         if rows and verdict != REQUEUE:
             operations.did(f"got and removed {counted(len(rows))} from", queue, f" ({mode})")
     finally:
         fetcher.answer(verdict)
-    return Streamed(json_array(call.pace.over(rows)))
+    return Streamed(rows.as_json())

@@ -18,8 +18,8 @@ from leveret.broker.management.answers import (
     unauthorised,
 )
 from leveret.broker.management.calls import Call, Endpoints
-from leveret.broker.management.endpoints.messages import payload_row
 from leveret.broker.management.guard import Role
+from leveret.broker.management.payloads import payload_row
 from leveret.broker.management.watchers import Watcher
 from leveret.broker.operations.watch_filter import WatchFilter
 from leveret.broker.operations.watching import DELIVERED, ROUTED, Line, Watch
@@ -97,7 +97,7 @@ def _row(line: Line, call: Call) -> Row:
         if call.principal.name == party.user or call.has(Role.MONITORING):
             row |= {"connection": party.connection, "channel": party.channel}
     if seen is not None and line.header:
-        row |= properties_row(line.header) | payload_row(line.payload, seen.size, True)
+        row |= properties_row(line.header) | payload_row(line.payload, seen.size)
     return row
 
 

@@ -18,16 +18,14 @@ from leveret.broker.management.answers import (
     answer,
     bad_request,
     changed_meanwhile,
-    json_array,
     unauthorised,
 )
 from leveret.broker.management.calls import Call, Endpoints
 from leveret.broker.management.endpoints.messages import (
-    MAX_ANSWER_BYTES,
     check_amounts,
-    message_row,
 )
 from leveret.broker.management.listing import with_array
+from leveret.broker.management.payloads import MessageList
 from leveret.broker.operations import browsing, moves
 from leveret.broker.operations.audit import counted
 from leveret.broker.operations.searching import Search
@@ -118,12 +116,11 @@ async def _browse(
         "next_offset": None,
         "next": None,
     }
-    rows: list[Row] = []
-    matched, room = 0, MAX_ANSWER_BYTES
+    rows, matched = MessageList(call, limit, as_text), 0
     stop_at = time.monotonic() + SEARCH_SECONDS
     async for lane, entry in _asked_for(call, lanes, offset, mark):
         late = place > offset and time.monotonic() > stop_at
-        if (len(rows) >= count and not only_counts) or room <= 0 or late:
+        if (len(rows) >= count and not only_counts) or rows.is_full() or late:
             fields |= {"next_offset": place, "next": place_of(lane, entry)}
             break
         place += 1
@@ -132,11 +129,9 @@ async def _browse(
             continue
         matched += 1
         if not only_counts:
-            row = message_row(entry, message.header, limit, as_text)
-            rows.append(row | _waiting(lane, entry) | particulars(lane, entry))
-            room -= min(entry.size, limit) + len(message.header)
+            rows.add(entry, message.header, _waiting(lane, entry) | particulars(lane, entry))
     fields |= {"searched": place - offset, "matched": matched}
-    return Streamed(with_array(fields, "items", json_array(call.pace.over(rows))))
+    return Streamed(with_array(fields, "items", rows.as_json()))
 
 
 def may_browse(call: Call, queue: Queue) -> bool:
