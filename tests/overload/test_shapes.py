@@ -19,7 +19,7 @@ MOST_UNITS = 4 * SHARE
 class Link(Wire):
     def __init__(self, machine):
         self._received = bytearray()
-        connection = machine.connect()
+        connection = machine.service.connect()
         super().__init__(machine.loop, connection, self._received.extend)
         connection.connection_made(self)
 
