@@ -72,6 +72,11 @@ class Memory:
         self.pinned = 0
         self.remembered = 0  # The part of `pinned` that is ids of messages that have gone.
         self._bookkeeping = self._buffered = 0  # As of the last look at the alarm.
+        self.packed = (
+            0  # The part of `used` that is packed deliveries, which cannot shrink further.
+        )
+        self.has_many_packed = False
+        self.on_fewer_packed = Waiters(turns)
         self.has_many_runs = False  # If so, lanes gather their short ones.
         self._most = budget
         self._alarm_limit = NEVER
@@ -97,10 +102,15 @@ class Memory:
     def follow_alarm(self, limit: int, raised: bool) -> None:
         self._alarm_limit = limit
         self.short = raised
-        self.buffers.set_limit(limit)
         self._bookkeeping = self._store.bookkeeping_bytes()
-        self.has_many_runs = self._bookkeeping > min(self._most, limit >> 2) >> 3
         self._buffered = self.buffers.total()
+        # A limit of next to nothing is an operator's way to block publishers, and consumers go on.
+        if limit > _SMALL_BYTES:
+            self.buffers.set_limit(limit)
+            self.has_many_runs = self._bookkeeping > min(self._most, limit >> 2) >> 3
+        self.has_many_packed = _SMALL_BYTES < limit < self.packed << 3
+        if not self.has_many_packed:
+            self.on_fewer_packed.wake()
         self.pin(0)
 
     def pin(self, size: int) -> None:
@@ -238,7 +248,7 @@ class Memory:
             self.check_unfinished(0)
 
     def check_unfinished(self, more: int) -> None:
-        if self.unfinished + more > self._alarm_limit >> 1:
+        if self.unfinished + more > max(self._alarm_limit >> 1, _SMALL_BYTES):
             raise AmqpError(
                 Code.RESOURCE_ERROR,
                 f"half-sent messages and open transactions take more than {self._alarm_limit >> 1} "

@@ -32,6 +32,8 @@ Answer = tuple[int, bool, int]
 
 # While memory is short, a consumer that set no limit is held to the largest that it could have set.
 _LARGEST_PREFETCH: Final = 65535
+# While all unacknowledged deliveries together take too much memory, no prefetch counts for more.
+_ASSURED_PREFETCH: Final = 1000
 _REQUEUE_UNITS: Final = 8
 
 
@@ -66,6 +68,9 @@ class Subscription(Consumer):
         if self.no_ack:
             return NEVER
         if self.prefetch:
+            if self.unacked >= _ASSURED_PREFETCH and deliveries.context.memory.has_many_packed:
+                deliveries.context.memory.on_fewer_packed.add(deliveries.output.on_room)
+                return 0
             return max(min(self.prefetch - self.unacked, shared), 0)
         return (
             0 if self.unacked >= _LARGEST_PREFETCH and deliveries.context.memory.short else shared

@@ -111,7 +111,7 @@ class Output:
         # TLS makes a copy for each connection.
         self._shares_bodies = transport.get_extra_info("ssl_object") is None
         self._transport = transport
-        self._on_room = on_room
+        self.on_room = on_room
         self._turns = context.turns
         self._waiters: Waiters | None = None
         self._due = False
@@ -242,7 +242,7 @@ class Output:
         self.congested = self._socket_full or self._closed or is_holding
         if was_congested and not self.congested:
             self._overrun = 0
-            self._on_room()
+            self.on_room()
             if self._waiters is not None:
                 self._waiters.wake()
 

@@ -83,6 +83,7 @@ class Unacked(Holder):
             entry.evict(self._context.store)
         block.pack()
         self._memory.charge(self, block.cost())
+        self._memory.packed += block.cost()
         return True
 
     def abandon(self) -> None:
@@ -96,6 +97,7 @@ class Unacked(Holder):
     def _entries_of(self, block: Block) -> list[Entry]:
         if block.packed:
             self._memory.release(self, block.cost())
+            self._memory.packed -= block.cost()
             block.unpack()
             self._context.turns.spent += 2 * len(block.entries)
             self._memory.charge(self, sum([entry.cost for entry in block.entries]))

@@ -129,6 +129,21 @@ def test_stream_readers_that_stop_get_less_and_less(machine):
     assert sum(method.name == "basic.deliver" for method in got) == 200
 
 
+def test_a_large_prefetch_is_not_filled_while_many_deliveries_await_answers(machine):
+    client, memory = machine.connect(), machine.node.context.memory
+    client.call("queue.declare", queue="q")
+    client.write(message("q", b"m") * 1500)
+    memory.packed += LIMIT // 8 + 1
+    machine.loop.run_for(0.1)
+    client.call("basic.qos", prefetch_count=2000)
+    client.call("basic.consume", queue="q")
+    machine.loop.run_for(1)
+    assert count(client, "q") == 500
+    memory.packed -= LIMIT // 8 + 1
+    machine.loop.run_for(1)
+    assert count(client, "q") == 0
+
+
 @pytest.mark.parametrize("size", [100_000, 400_000])
 def test_large_messages_wait_for_readers_that_stop_and_then_those_are_dropped(
     machine, caplog, size

@@ -89,4 +89,5 @@ def test_answers_in_random_order_unpack_few_deliveries():
             unpacked += (context.turns.spent - before) // 2
             while unacked.evict():  # As when memory is short.
                 pass
-        assert 0 < unpacked < total // 4 and context.memory.used == 0
+        assert 0 < unpacked < total // 4
+        assert context.memory.used == context.memory.packed == 0
