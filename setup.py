@@ -33,6 +33,7 @@ COMPILED = {
     "remote_source rewriting",
     "broker/runtime": "polling",
     "broker/bench": "traffic",
+    "broker/cli/migrate": "gate rewriting",
 }
 
 

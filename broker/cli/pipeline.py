@@ -20,6 +20,7 @@ from leveret.broker.client.blocking import (
 )
 from leveret.protocol.strings import short_string
 from leveret.protocol.typed_json import properties_from_json, properties_to_json
+from leveret.protocol.uris import Uri, parse_uri
 
 
 def to_address(_context: click.Context, _parameter: click.Parameter, url: str) -> Url:
@@ -27,6 +28,16 @@ def to_address(_context: click.Context, _parameter: click.Parameter, url: str) -
         return parse_url(url)
     except ValueError as error:
         raise click.BadParameter(str(error)) from None
+
+
+def to_uri(_context: click.Context, _parameter: click.Parameter, url: str) -> Uri:
+    try:
+        uri = parse_uri(url)
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
+    if not uri.host:
+        raise click.BadParameter("it needs a host")
+    return uri
 
 
 def short_name(

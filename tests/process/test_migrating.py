@@ -16,6 +16,7 @@ from tests.support.waiting import wait_until
 PAGE = (Path(__file__).parents[2] / "docs/migrating.md").read_text()
 STEPS = [textwrap.dedent(block) for block in re.findall(r"```sh\n(.*?) *```", PAGE, re.S)]
 COPY, BESIDE, REPORT, FOLLOW, MOVE, REHEARSE, START, FINISH = STEPS
+CAUGHT_UP, COUNT = map(textwrap.dedent, re.findall(r"```text\n(.*?) *```", PAGE, re.S))
 LOGIN = {"RABBITMQ_DEFAULT_USER": "admin", "RABBITMQ_DEFAULT_PASS": "secret"}
 OLD_FILE = """
     listeners.tcp.default = 0
@@ -76,14 +77,14 @@ def test_the_steps_with_both_running_end_in_the_count_that_is_shown(tmp_path):
             following = Shell(tmp_path / "follow", REPORT + FOLLOW, old, new)
             following.launch()
             try:
-                wait_until(lambda: moved.request("GET", *orders)[1].get("messages") == 11, 30)
+                wait_until(lambda: CAUGHT_UP in following.log, 30)
+                assert moved.call("GET", *orders)["messages"] == 11
                 channel.basic_publish("", "orders", b"later")
                 wait_until(lambda: moved.call("GET", *orders)["messages"] == 12)
                 assert following.stop(signal.SIGINT) == 0, following.log
             finally:
                 following.kill()
-            shown = textwrap.dedent(re.search(r"```text\n(.*?) *```", PAGE, re.S)[1])
-            assert following.log.endswith(shown)
+            assert following.log.endswith(COUNT)
             again = Shell(tmp_path, REPORT + MOVE, old, new).run()
             assert again.endswith("Moved 0 messages. None remain on the source.\n")
             assert moved.channel("admin").basic_get("orders")[2] == b"x"

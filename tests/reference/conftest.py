@@ -43,5 +43,6 @@ def eventful_rabbitmq(tmp_path_factory):
 @pytest.fixture(scope="session")
 def linking_rabbitmq(tmp_path_factory):
     plugins = ("rabbitmq_shovel_management", "rabbitmq_federation_management")
+    plugins += ("rabbitmq_consistent_hash_exchange",)
     with with_management(tmp_path_factory.mktemp("linking"), *plugins) as rabbitmq:
         yield rabbitmq

@@ -82,6 +82,7 @@ class RabbitMQ:
         }
         if self.prefix:
             env["PATH"] = f"{self.prefix}/bin:{env['PATH']}"
+        self._ctl, self._env = scripts / "rabbitmqctl", env
         output = self.folder / "output"
         mapper = [["epmd", "-address", "127.0.0.1", "-port", str(mapper_port)]]
         with open(output, "wb") as log:
@@ -96,6 +97,9 @@ class RabbitMQ:
             self.__exit__()
             raise
         return self
+
+    def ctl(self, *words):
+        subprocess.run([self._ctl, "-q", *words], env=self._env, check=True, timeout=120)
 
     def _accepts(self):
         try:

@@ -10,13 +10,14 @@ import click
 from leveret.broker.cli.ctl.api import Api
 from leveret.broker.cli.ctl.failure import Failure
 from leveret.broker.cli.migrate.brokers import Broker
-from leveret.broker.cli.migrate.migration import Migration, Wishes
+from leveret.broker.cli.migrate.migration import Migration, Options
+from leveret.broker.cli.pipeline import to_uri
 from leveret.broker.cli.terminal import printable
 from leveret.broker.core.clock import Clock
 from leveret.broker.core.context import Context, Shared
 from leveret.broker.core.settings import Settings
 from leveret.broker.core.turns import Turns
-from leveret.protocol.uris import Uri, parse_uri
+from leveret.protocol.uris import Uri
 from leveret.storage.memory_disk import MemoryDisk
 from leveret.storage.store import Store
 
@@ -30,16 +31,6 @@ def _to_api(_context: click.Context, _parameter: click.Parameter, url: str) -> A
         raise click.BadParameter(". ".join(failure.lines)) from None
 
 
-def _to_uri(_context: click.Context, _parameter: click.Parameter, url: str) -> Uri:
-    try:
-        uri = parse_uri(url)
-    except ValueError as error:
-        raise click.BadParameter(str(error)) from None
-    if not uri.host:
-        raise click.BadParameter("it needs a host")
-    return uri
-
-
 def _url_option(side: str, kind: str, text: str) -> Callable[[Any], Any]:
     variable = f"LEVERET_{side}_{kind}".upper()
     return click.option(
@@ -47,7 +38,7 @@ def _url_option(side: str, kind: str, text: str) -> Callable[[Any], Any]:
         metavar="URL",
         required=True,
         envvar=variable,
-        callback=_to_api if kind == "http" else _to_uri,
+        callback=_to_api if kind == "http" else to_uri,
         help=f"{text}, or set {variable}.",
     )
 
@@ -69,6 +60,7 @@ def _url_option(side: str, kind: str, text: str) -> Callable[[Any], Any]:
     help="How often --follow looks for new definitions: 15.",
 )
 @click.option("--drop-user-id", is_flag=True, help="Remove a user_id that the target would refuse.")
+@click.option("--links", is_flag=True, help="Also copy the links that read from other brokers.")
 def migrate(
     from_http: Api,
     from_amqp: Uri,
@@ -80,14 +72,19 @@ def migrate(
     follow: bool,
     rescan: float,
     drop_user_id: bool,
+    links: bool,
 ) -> int:
     """Move from a running RabbitMQ to Leveret, or back.
 
     It reports what will and will not carry over, copies the definitions that the target lacks, and
     moves each queue's messages in order. A message leaves the source only once the target has
     confirmed it, so the command can be stopped and run again. The exit status is 3 if messages
-    remain on the source.
+    remain on the source or cannot be counted there, or if a link still runs only there.
     """
+    if follow and links:
+        raise click.UsageError(
+            "with --follow, --links would bring messages twice: use it afterwards"
+        )
 
     def go_ahead() -> bool:
         if dry_run or yes or not sys.stdin.isatty():
@@ -97,12 +94,14 @@ def migrate(
     async def run() -> int:
         turns = Turns(asyncio.get_running_loop(), Clock())
         store = Store(turns, MemoryDisk(), lambda _: None, Settings.segment_bytes, None)
-        context = Context(Shared(Settings(max_message_size=1 << 31), turns, store))
+        # The disk is in memory, so evicting a message to it would free nothing.
+        settings = Settings(max_message_size=1 << 31, message_memory_bytes=1 << 40)
+        context = Context(Shared(settings, turns, store))
         source = Broker("source", from_http, from_amqp, context)
         target = Broker("target", to_http, to_amqp, context)
-        wishes = Wishes(vhosts, follow, rescan, drop_user_id, go_ahead)
+        options = Options(vhosts, follow, rescan, drop_user_id, links, go_ahead)
         try:
-            return await Migration(source, target, wishes).run()
+            return await Migration(source, target, options).run()
         finally:
             store.release()
 

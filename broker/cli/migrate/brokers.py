@@ -1,29 +1,46 @@
 """The two brokers of a migration, each with its HTTP API and its AMQP connections."""
 
 import asyncio
+import contextlib
+from collections.abc import AsyncIterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from leveret.broker.cli.ctl.api import Api
 from leveret.broker.cli.ctl.failure import UNAVAILABLE, Failure
+from leveret.broker.cli.migrate.queues import Object, Queue, policies_by_vhost
 from leveret.broker.client.channel import Channel
 from leveret.broker.client.client import Client
 from leveret.broker.client.errors import BrokerError
 from leveret.broker.core.context import Context
 from leveret.broker.sessions.output import Flusher, Watcher
 from leveret.broker.state.node import CLUSTER_ID
-from leveret.protocol.tables import as_bool, as_table
+from leveret.protocol.tables import long_field
 from leveret.protocol.uris import Uri
 
 STATISTICS_SECONDS = 7  # By which RabbitMQ's API, and its count of a stream, may trail.
-
-Object = dict[str, Any]
+LAST_IN_LINE = {"x-priority": long_field(-1)}  # The broker's own consumers come first.
 
 _CHANNELS = 250  # On one connection.
-_QUEUE_COLUMNS = (
-    "vhost,name,type,durable,auto_delete,exclusive,arguments,effective_policy_definition,"
-    "messages,messages_unacknowledged,messages_dlx,message_bytes"
-)
+_COUNTED_AT_ONCE = 16
+_COUNT_SECONDS = 15
+_QUEUE_COLUMNS = "vhost,name,type,auto_delete,exclusive,arguments"
+
+
+class OpenChannel(NamedTuple):
+    client: Client
+    channel: Channel
+
+    async def call(self, name: str, /, **fields: Any) -> Any:
+        return await self.client.call(self.channel, name, **fields)
+
+    def close(self) -> None:
+        self.client.close_channel(self.channel)
+
+
+class Counts(NamedTuple):
+    ready: int
+    consumers: int
 
 
 class Broker:
@@ -33,108 +50,157 @@ class Broker:
         self.role = role
         self.api = api
         self.uri = uri
-        self.login = "guest" if uri.user is None else uri.user
+        self.context = context
         self.overview: Object = {}
         self.cluster_id: object = None
-        self.blocked = ""  # Why it takes no publishes, if so.
-        self.publishes_into_queues = False
-        self._context = context
+        self.queues: dict[tuple[str, str], Queue] = {}  # As of `list_queues`.
         self._flusher = Flusher(context.turns, Watcher(), lambda: True)
-        self._clients: dict[str, list[Client]] = {}  # By vhost.
-        self._owners: dict[Channel, Client] = {}
-        self._askers: dict[str, Channel] = {}
+        # By vhost, and by whether they carry messages. One that does may be blocked or not read.
+        self._clients: dict[tuple[str, bool], list[Client]] = {}
+        self._retired: list[Client] = []
+        self._idle: dict[str, list[OpenChannel]] = {}  # For counting, by vhost.
         self._dialling = asyncio.Lock()
-        self._asking = asyncio.Lock()
+        self._counting = asyncio.Semaphore(_COUNTED_AT_ONCE)
 
     @property
-    def product(self) -> str:
-        return str(self.overview.get("product_name", "RabbitMQ"))
+    def is_leveret(self) -> bool:
+        return "leveret_version" in self.overview
 
     def __str__(self) -> str:
-        version = self.overview.get("product_version") or self.overview.get("rabbitmq_version")
-        return f"{self.product} {version} at {self.uri.host}:{self.uri.port}"
+        product = "Leveret" if self.is_leveret else "RabbitMQ"
+        version = self.overview.get(f"{product.lower()}_version")
+        return f"{product} {version} at {self.uri.host}:{self.uri.port}"
+
+    def blamed(self, error: BrokerError) -> BrokerError:
+        return BrokerError(f"the {self.role}: {error}", error.code)
+
+    @contextlib.asynccontextmanager
+    async def blaming(self) -> AsyncIterator[None]:
+        """Whatever goes wrong within, over AMQP or HTTP, is a BrokerError that names the broker."""
+        try:
+            yield
+        except BrokerError as error:
+            raise self.blamed(error) from None
+        except Failure as failure:
+            raise BrokerError(" ".join(failure.lines)) from None
+
+    # The HTTP API. These raise Failure.
 
     async def ask(self, method: str, where: str, body: object = None, **query: object) -> Any:
-        """Raises Failure."""
         try:
             return await asyncio.to_thread(self.api.request, method, where, body, **query)
         except Failure as failure:
             reason = " ".join(failure.lines)
             raise Failure(failure.status, f"the {self.role}'s API: {reason}") from None
 
+    async def global_parameters(self) -> Object:
+        return {each["name"]: each["value"] for each in await self.ask("GET", "global-parameters")}
+
     async def identify(self) -> None:
         self.overview = await self.ask("GET", "overview")
-        parameters = {p["name"]: p["value"] for p in await self.ask("GET", "global-parameters")}
-        self.cluster_id = parameters.get(CLUSTER_ID)
+        self.cluster_id = (await self.global_parameters()).get(CLUSTER_ID)
 
-    async def queues(self) -> list[Object]:
-        listed: list[Object] = await self.ask("GET", "queues", columns=_QUEUE_COLUMNS)
-        return listed
+    async def list_queues(self) -> None:
+        listed = await self.ask("GET", "queues", columns=_QUEUE_COLUMNS, disable_stats="true")
+        policies = policies_by_vhost(await self.ask("GET", "policies"))
+        operators = policies_by_vhost(await self.ask("GET", "operator-policies"))
+        queues = (
+            Queue(each, policies.get(each["vhost"], []), operators.get(each["vhost"], []))
+            for each in listed
+        )
+        self.queues = {queue.key: queue for queue in queues}
 
-    async def channel(self, vhost: str) -> Channel:
-        client = await self._client(vhost)
-        channel = await client.channel()
-        self._owners[channel] = client
-        return channel
+    # AMQP. These raise BrokerError.
 
-    async def _client(self, vhost: str) -> Client:
+    async def channel(self, vhost: str, carries_messages: bool = False) -> OpenChannel:
         async with self._dialling:
-            clients = self._clients[vhost] = [
-                client
-                for client in self._clients.get(vhost, [])
-                if client.connection.failure is None
-            ]
-            for client in clients:
-                if len(client.connection.channels) < min(_CHANNELS, client.connection.channel_max):
-                    return client
-            client = Client(
-                replace(self.uri, vhost=vhost), "leveret migrate", self._context, self._flusher
-            )
-            try:
-                await client.open()
-                self._check_identity(client)
-            except BaseException:
-                client.abort()
-                raise
-            client.on_change = lambda: self._set_blocked(client.connection.blocked)
-            clients.append(client)
-            return client
+            client = await self._client(vhost, carries_messages)
+            opened = OpenChannel(client, client.connection.new_channel())
+        try:
+            await opened.call("channel.open")
+        except BaseException:
+            opened.close()
+            raise
+        return opened
 
-    def owner(self, channel: Channel) -> Client:
-        return self._owners[channel]
-
-    def _set_blocked(self, reason: str) -> None:
-        self.blocked = reason
+    async def _client(self, vhost: str, carries_messages: bool) -> Client:
+        clients = self._clients.setdefault((vhost, carries_messages), [])
+        clients[:] = [client for client in clients if client.connection.failure is None]
+        for client in clients:
+            if len(client.connection.channels) < min(_CHANNELS, client.connection.channel_max):
+                return client
+        uri = replace(self.uri, vhost=vhost)
+        client = Client(uri, "leveret migrate", self.context, self._flusher)
+        try:
+            await client.open()
+            self._check_identity(client)
+        except BaseException:
+            client.abort()
+            raise
+        clients.append(client)
+        return client
 
     def _check_identity(self, client: Client) -> None:
         """With the AMQP URLs swapped, messages would go the wrong way."""
-        pairs = [(client.connection.told("cluster_name"), self.overview.get("cluster_name"))]
-        if client.connection.told("product") == "Leveret" or self.product == "Leveret":
-            pairs = [(client.connection.told("cluster_id"), self.cluster_id)]
-        if any(told != known for told, known in pairs):
+        told = client.connection.told
+        if told("cluster_id") or self.is_leveret:
+            is_same = self.is_leveret and told("cluster_id") == self.cluster_id
+        else:
+            is_same = told("cluster_name") == self.overview.get("cluster_name")
+        if not is_same:
             raise Failure(UNAVAILABLE, f"the {self.role}'s two URLs lead to different brokers")
-        capabilities = as_table(client.connection.properties.get("capabilities")) or {}
-        self.publishes_into_queues = as_bool(capabilities.get("publish_into_queue")) is True
 
-    async def counts(self, vhost: str, queue: str) -> tuple[int, int]:
-        """Its ready messages and its consumers. RabbitMQ's API trails by seconds; this does not."""
-        async with self._asking:
-            channel = self._askers.get(vhost)
-            if channel is None or channel.failure is not None:
-                channel = self._askers[vhost] = await self.channel(vhost)
-            reply = await self.owner(channel).call(
-                channel, "queue.declare", queue=queue, passive=True
-            )
-            return reply.message_count, reply.consumer_count
+    async def counts(self, queue: Queue) -> Counts:
+        """As they are now, where RabbitMQ's API trails by seconds. Only a stream's count trails."""
+        async with self._counting:
+            try:
+                async with asyncio.timeout(_COUNT_SECONDS):
+                    return await self._count(queue)
+            except TimeoutError:
+                raise self.blamed(BrokerError("the queue does not answer")) from None
+            except BrokerError as error:
+                raise self.blamed(error) from None
+
+    async def _count(self, queue: Queue) -> Counts:
+        idle = self._idle.setdefault(queue.vhost, [])
+        idle[:] = [each for each in idle if each.channel.failure is None]
+        opened = idle.pop() if idle else await self.channel(queue.vhost)
+        try:
+            reply = await opened.call("queue.declare", queue=queue.name, passive=True)
+            counts = Counts(reply.message_count, reply.consumer_count)
+            if counts == (0, 0) and queue.kind == "quorum" and not self.is_leveret:
+                return await _count_as_consumer(opened, queue)
+            idle.append(opened)
+            return counts
+        finally:
+            if opened not in idle:
+                opened.close()
+
+    def log_in_again(self) -> None:
+        """New channels get new connections, since RabbitMQ reads a user's tags at the login."""
+        self._retired += [client for clients in self._clients.values() for client in clients]
+        self._clients = {}
 
     async def close(self) -> None:
-        clients = [client for clients in self._clients.values() for client in clients]
-        self._clients = {}
+        self.log_in_again()
+        clients, self._retired = self._retired, []
         for client in clients:
             client.close()
         for client in clients:
             await client.closed()
 
 
-def blaming(broker: Broker, error: BrokerError) -> BrokerError:
-    return BrokerError(f"the {broker.role}: {error}", error.code)
+async def _count_as_consumer(opened: OpenChannel, queue: Queue) -> Counts:
+    """RabbitMQ answers with zeros for a quorum queue that has no leader, or takes over 250 ms.
+
+    An answer that counts a consumer is the queue's own, so this is one for a moment.
+    """
+    taken: list[None] = []
+    opened.channel.on_delivery = lambda _: taken.append(None)
+    await opened.call("basic.qos", prefetch_count=1)
+    await opened.call("basic.consume", queue=queue.name, arguments=LAST_IN_LINE)
+    while True:
+        reply = await opened.call("queue.declare", queue=queue.name, passive=True)
+        if reply.consumer_count:
+            return Counts(reply.message_count + len(taken), reply.consumer_count - 1)
+        await asyncio.sleep(0.25)

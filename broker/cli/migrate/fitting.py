@@ -4,7 +4,8 @@ import asyncio
 from abc import abstractmethod
 from collections.abc import Iterator
 
-from leveret.broker.cli.migrate.brokers import Broker, Object
+from leveret.broker.cli.migrate.brokers import Broker
+from leveret.broker.cli.migrate.queues import Object
 from leveret.broker.core.clock import Clock
 from leveret.broker.core.settings import Settings
 from leveret.broker.definitions.document import Item
@@ -104,6 +105,6 @@ class RabbitFitting(Fitting):
 
 
 async def fitting_for(target: Broker) -> Fitting:
-    if target.product == "Leveret":
+    if target.is_leveret:
         return LeveretFitting()
     return RabbitFitting(target, await target.ask("GET", "nodes"))

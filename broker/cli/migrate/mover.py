@@ -1,156 +1,269 @@
-"""When each queue is moved, and for how long: once through its backlog, and then perhaps on."""
+"""When one queue's pump runs, and for how long: once through the backlog, and then perhaps on."""
 
 import asyncio
 import contextlib
 import time
+from dataclasses import dataclass, field
 
-from leveret.broker.cli.migrate.brokers import Broker, blaming
-from leveret.broker.cli.migrate.moving import PREFETCH, Carrier, Signing, Task
-from leveret.broker.cli.migrate.streams import StreamCarrier
+from leveret.broker.cli.migrate.brokers import Broker
+from leveret.broker.cli.migrate.channels import Channels
+from leveret.broker.cli.migrate.hashing import Rehash
+from leveret.broker.cli.migrate.queues import Move
+from leveret.broker.cli.migrate.rewriting import (
+    MigrationRewriter,
+    QueueMessages,
+    Signers,
+    StreamMessages,
+)
+from leveret.broker.cli.migrate.room import BYTES_TRAIL_SECONDS, SIZE_UNKNOWN, Room
+from leveret.broker.cli.migrate.streams import StreamCopy
 from leveret.broker.client.errors import BrokerError
+from leveret.broker.links.pump import Pump
 from leveret.protocol.errors import Code
-from leveret.protocol.tables import long_field
 
 _BACKLOGS_AT_ONCE = 8
+_PREFETCH = 500
 _FOLLOWING_PREFETCH = 50
 _POLL_SECONDS = 0.25
 _POLLS_PER_SECOND = 200  # For all queues together.
 _TRIES = 5
-# With no progress for this long, a backlog is given up.
+_LONGEST_RETRY_SECONDS = 5
+# With no progress for this long a backlog is given up: for a known cause, and for any other.
 _PATIENCE_SECONDS = 3
-_BLOCKED_SECONDS = 60
+_SILENCE_SECONDS = 60
 _DRAIN_SECONDS = 30
-# A stream's count trails by seconds, so its copy ends at a silence, or late. A short silence is
-# enough only once the target has as many as the source had.
-_STREAM_SILENCE_SECONDS = 1
-_STREAM_SECONDS = 10
-# The source's own consumers come first.
-_LAST_IN_LINE = {"x-priority": long_field(-1)}
+_PASSING = (0, Code.CONNECTION_FORCED, Code.INTERNAL_ERROR)
+_SERVED_AT_SOURCE = "its consumers are still on the source"
+
+
+@dataclass
+class Movers:
+    """What the movers of one migration share."""
+
+    source: Broker
+    target: Broker
+    signers: Signers
+    follows: bool
+    running: set[Move] = field(default_factory=set)
+    stopping: asyncio.Event = field(default_factory=asyncio.Event)
+    slots: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_BACKLOGS_AT_ONCE))
+    rooms: dict[frozenset[tuple[str, str]], Room] = field(default_factory=dict)
+
+    def room_in(self, vhost: str, queues: frozenset[str]) -> Room:
+        keys = frozenset((vhost, name) for name in queues)
+        return self.rooms.setdefault(keys, Room(self.target, keys))
+
+    async def rest(self, seconds: float) -> None:
+        await _wait_for(self.stopping, seconds)
+
+
+async def _wait_for(event: asyncio.Event, seconds: float) -> None:
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
 
 
 class Mover:
-    def __init__(self, source: Broker, target: Broker, signing: Signing, follows: bool) -> None:
-        self.tasks: set[Task] = set()
-        self.stopping = asyncio.Event()
-        self._source = source
-        self._target = target
-        self._signing = signing
-        self._follows = follows
-        self._slots = asyncio.Semaphore(_BACKLOGS_AT_ONCE)
+    def __init__(self, movers: Movers, move: Move, rehash: Rehash | None) -> None:
+        source, target, queue, context = (
+            movers.source,
+            movers.target,
+            move.queue,
+            movers.source.context,
+        )
+        self._movers = movers
+        self._move = move
+        self._changed = asyncio.Event()
+        rewriter: MigrationRewriter = (
+            StreamMessages(move, movers.signers)
+            if queue.is_stream
+            else QueueMessages(move, movers.signers, context.turns.clock)
+        )
+        self._pump = pump = Pump(context, rewriter, 0, _LONGEST_RETRY_SECONDS, self._pump_changed)
+        self._stream: StreamCopy | None = None
+        if isinstance(rewriter, StreamMessages):
+            self._stream = StreamCopy(move, source, target, rewriter, pump.bookmark)
+        self._channels = Channels(queue, source, target, pump, rewriter, rehash)
+        self._room = movers.room_in(
+            queue.vhost, rehash.queues if rehash else frozenset([queue.name])
+        )
+        self._moved_before = move.moved
+        self._goal: int | None = None  # How many it will have taken once the backlog is through.
+        self._ready = self._rivals = 0  # At the source: messages, and consumers other than this.
+        self._stays = False
+        self._has_slot = False
+        self._emptied_at: int | None = None  # How many it had taken when the source was empty.
+        self._polled_at = self._progressed_at = 0.0
+        self._progress: object = None
 
-    async def run(self, task: Task) -> None:
-        """Sets its `problem` if it cannot be seen through."""
-        if task.ready or task.is_stream:
-            async with self._slots:
-                await self._persist(task, False)
-        if self._follows and not task.problem:
-            await self._persist(task, True)
-        task.waits = ""
+    def _pump_changed(self) -> None:
+        self._move.moved = self._moved_before + self._pump.forwarded
+        self._changed.set()
 
-    async def _rest(self, seconds: float) -> None:
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                await self.stopping.wait()
+    def _taken(self) -> int:
+        return self._pump.forwarded + self._pump.held()
 
-    async def _persist(self, task: Task, endless: bool) -> None:
-        """A lost connection is tried again. A refusal is not: each try counts as a delivery."""
-        failures = 0
-        while not self.stopping.is_set():
-            kind = StreamCarrier if task.is_stream else Carrier
-            carrier, moved = kind(task, self._source, self._target, self._signing), task.moved
-            try:
-                await carrier.open()
-                await self._carry(carrier, endless)
-                return
-            except BrokerError as error:
-                failures = 1 if task.moved > moved else failures + 1
-                is_final = error.code not in (0, Code.CONNECTION_FORCED, Code.INTERNAL_ERROR)
-                if is_final or (failures > _TRIES and not self._follows):
-                    task.problem, task.is_gone = str(error), error.code == Code.NOT_FOUND
-                    return
-                task.waits = str(error)
-            finally:
-                await carrier.close(_DRAIN_SECONDS)
-            await self._rest(min(0.25 * 2**failures, 5))
-
-    async def _counts(self, broker: Broker, task: Task) -> tuple[int, int]:
+    async def run(self) -> None:
+        """Sets the move's `problem` if it cannot be seen through."""
+        move = self._move
+        move.problem = ""
+        self._room.pumps.add(self._pump)
         try:
-            return await broker.counts(task.vhost, task.name)
-        except BrokerError as error:
-            raise blaming(broker, error) from None
+            await self._persist()
+        finally:
+            await self._wind_down()
+            self._leave_slot()
+            self._room.pumps.remove(self._pump)
+            self._movers.running.remove(move)
+            move.waits, move.is_caught_up = "", False
 
-    async def _is_served_at_source(self, carrier: Carrier, consumers: int) -> bool:
-        """While applications switch over, a queue stays with its consumers."""
-        task = carrier.task
-        if not self._follows or task.is_stream or consumers <= carrier.is_consuming:
-            return False
-        return not (await self._counts(self._target, task))[1]
-
-    async def _carry(self, carrier: Carrier, endless: bool) -> None:
-        task = carrier.task
-        prefetch = task.prefetch(_FOLLOWING_PREFETCH if endless else PREFETCH)
-        began = progressed = time.monotonic()
-        polled, seen, ready, stays = 0.0, (0, task.moved), 1, False
-        while not self.stopping.is_set():
-            if carrier.failure is not None:
-                raise carrier.failure
-            now = time.monotonic()
-            if seen != (carrier.received, task.moved):
-                seen, progressed = (carrier.received, task.moved), now
-            interval = max(_POLL_SECONDS, endless * len(self.tasks) / _POLLS_PER_SECOND)
-            if now - polled >= interval:
-                ready, consumers = await self._counts(self._source, task)
-                stays = await self._is_served_at_source(carrier, consumers)
-                polled = time.monotonic()
-                task.waits = self._obstacle(carrier, stays)
-                if isinstance(carrier, StreamCarrier):
-                    await carrier.note_progress()
-                if not endless and self._gives_up(carrier, ready, now - progressed):
+    async def _persist(self) -> None:
+        """With --follow only a missing queue ends it, until that is listed again."""
+        movers, move, failures, moved = self._movers, self._move, 0, 0
+        while not movers.stopping.is_set():
+            try:
+                if await self._step():
                     return
-                carrier.try_again()
-            if isinstance(carrier, StreamCarrier):
-                silence = 0 if carrier.held() else now - progressed
-                is_through = silence > _STREAM_SECONDS or (
-                    carrier.found + carrier.received >= task.ready
-                    and (silence > _STREAM_SILENCE_SECONDS or now - began > _STREAM_SECONDS)
-                )
-                is_through = is_through and (not carrier.is_checking or silence > _STREAM_SECONDS)
-                if is_through:
-                    carrier.check_end()
-            else:
-                is_through = carrier.received >= task.ready or not ready
-            if stays or (is_through and not endless):
-                await carrier.cancel()
-                if not endless and not carrier.held():
+            except BrokerError as error:
+                failures, moved = 1 if move.moved > moved else failures + 1, move.moved
+                is_final = error.code not in _PASSING or failures > _TRIES
+                if error.code == Code.NOT_FOUND or (is_final and not movers.follows):
+                    move.problem = str(error)
                     return
-            elif task.facts.get("auto_delete"):
-                # It would be deleted, with its messages, as soon as a consumer of ours had left.
-                if ready and carrier.held() < prefetch:
-                    ready = await carrier.get()
-                    continue
-            else:
-                arguments = carrier.start() if isinstance(carrier, StreamCarrier) else _LAST_IN_LINE
-                await carrier.consume(prefetch, arguments)
-            await carrier.pause(min(interval, 1))
+                move.waits, move.is_caught_up = str(error), False
+                self._leave_slot()
+                await movers.rest(min(0.25 * 2 ** min(failures, 8), _LONGEST_RETRY_SECONDS))
+                self._polled_at, self._progress, self._emptied_at = 0, None, None
 
-    def _obstacle(self, carrier: Carrier, stays: bool) -> str:
-        if carrier.is_refused:
-            return "the target's queue is full"
-        if self._target.blocked and carrier.held():
-            return f"the target blocks publishers: {self._target.blocked}"
-        return "its consumers are still on the source" if stays else ""
-
-    def _gives_up(self, carrier: Carrier, ready: int, stalled: float) -> bool:
-        """With --follow it keeps the messages it holds: giving one back counts as a delivery."""
-        task = carrier.task
-        if stalled < _PATIENCE_SECONDS:
-            return False
-        if carrier.held():
-            if self._follows or (not carrier.is_refused and stalled < _BLOCKED_SECONDS):
+    async def _step(self) -> bool:
+        """Returns whether it is done."""
+        movers, pump, channels = self._movers, self._pump, self._channels
+        self._changed.clear()
+        is_stuck = not pump.in_flight() and (bool(pump.refusal) or not pump.is_passable())
+        if is_stuck and channels.holds_up_others():
+            channels.close_source()
+        failure, channels.failure = channels.failure, None
+        if failure is not None:
+            raise failure
+        interval = max(
+            _POLL_SECONDS, (not self._has_slot) * len(movers.running) / _POLLS_PER_SECOND
+        )
+        if time.monotonic() - self._polled_at >= interval:
+            await self._poll()
+        if self._goal is None:
+            self._goal = self._ready
+            if self._ready:
+                await movers.slots.acquire()
+                self._has_slot = True
                 return False
-            task.problem = task.waits or "the target confirms nothing"
-        elif not ready or task.is_stream:
-            return False
-        elif not self._follows:
-            task.problem = "another consumer has it to itself"
-        return True
+        is_through = not self._ready or (self._stream is None and self._taken() >= self._goal)
+        if is_through and not movers.follows:
+            self._set_prefetch(0)
+            if not (pump.held() or pump.is_draining()):
+                return True
+        await self._room.update()
+        await channels.open_target(self._room, movers.signers)
+        if movers.follows or not is_through:
+            await channels.open_source()
+            is_idle = self._stays or (self._move.queue.is_auto_delete and not self._ready)
+            self._set_prefetch(0 if is_idle else self._prefetch())
+        if self._is_stalled():
+            if not movers.follows:
+                self._move.problem = self._move.waits or "nothing has moved for a minute"
+                return True
+            self._leave_slot()
+        if is_through or self._stays:
+            self._leave_slot()
+        await _wait_for(self._changed, min(interval, 1))
+        return False
+
+    def _prefetch(self) -> int:
+        if self._stream is not None:
+            return _PREFETCH  # A new one would take a new consumer, which would read again.
+        return _PREFETCH if self._has_slot or self._ready > _PREFETCH else _FOLLOWING_PREFETCH
+
+    def _set_prefetch(self, prefetch: int) -> None:
+        if prefetch != self._pump.prefetch or self._pump.held() or self._ready:
+            self._pump.prefetch = prefetch
+            self._pump.wake()  # It is not told when the target stops blocking.
+
+    def _leave_slot(self) -> None:
+        if self._has_slot:
+            self._has_slot = False
+            self._movers.slots.release()
+
+    async def _poll(self) -> None:
+        movers, move = self._movers, self._move
+        if self._stream is not None:
+            self._ready = await self._stream.backlog(movers.follows and not move.is_caught_up)
+        else:
+            was_consuming = self._channels.is_consuming()
+            self._ready, consumers = await movers.source.counts(move.queue)
+            self._rivals = max(consumers - (was_consuming or self._channels.is_consuming()), 0)
+            # While applications switch over, a queue stays with its consumers.
+            self._stays = (
+                movers.follows
+                and self._rivals > 0
+                and not (await movers.target.counts(move.queue)).consumers
+            )
+        self._polled_at = time.monotonic()
+        if self._pump.destination is not None:
+            move.waits = self._obstacle()
+            if movers.follows:
+                await self._see_if_caught_up()
+
+    def _obstacle(self) -> str:
+        pump = self._pump
+        if self._stays:
+            return _SERVED_AT_SOURCE
+        if not (self._ready or pump.held()):
+            return ""
+        trouble = next(iter(pump.trouble()), "")
+        if not trouble and self._rivals and not pump.held() and not self._movers.follows:
+            return "another consumer has it to itself" * (self._stalled_seconds() > 1)
+        return trouble
+
+    async def _see_if_caught_up(self) -> None:
+        """Once the source has been seen empty, and what was then on its way has arrived."""
+        move = self._move
+        if move.waits or self._ready > _PREFETCH:
+            self._emptied_at = None
+        elif self._emptied_at is None and not self._ready:
+            if self._stream is not None:
+                self._emptied_at = 0  # Its `_ready` counts those on their way too.
+            elif await self._channels.has_all_deliveries():
+                self._emptied_at = self._taken()
+        move.is_caught_up = (
+            self._emptied_at is not None and self._pump.forwarded >= self._emptied_at
+        )
+
+    def _stalled_seconds(self) -> float:
+        pump, now = self._pump, time.monotonic()
+        if self._progress != (progress := (pump.forwarded, pump.held(), pump.bookmark.next)):
+            self._progress, self._progressed_at = progress, now
+        return now - self._progressed_at
+
+    def _is_stalled(self) -> bool:
+        pump, waits, patience = self._pump, self._move.waits, _SILENCE_SECONDS
+        is_target_slow = pump.in_flight() or self._channels.is_target_blocked()
+        if waits == SIZE_UNKNOWN:
+            patience = BYTES_TRAIL_SECONDS + _PATIENCE_SECONDS
+        elif self._movers.follows or (waits and not is_target_slow):
+            patience = _PATIENCE_SECONDS
+        return self._stalled_seconds() > patience
+
+    async def _wind_down(self) -> None:
+        """What has been sent is seen through, so that it does not arrive twice."""
+        pump = self._pump
+        self._set_prefetch(0)
+        give_up_at = time.monotonic() + _DRAIN_SECONDS
+        while pump.is_draining() and time.monotonic() < give_up_at:
+            self._changed.clear()
+            await _wait_for(self._changed, _POLL_SECONDS)
+        self._pump_changed()
+        await self._channels.close()
+        if self._stream is not None:
+            try:
+                await self._stream.note_progress()
+            except BrokerError as error:
+                self._move.problem = f"another run will copy some messages again: {error}"

@@ -6,22 +6,22 @@ has already, undoes nothing there.
 
 import contextlib
 import json
-from collections import Counter
+import re
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from leveret.broker.cli.ctl.api import path
 from leveret.broker.cli.ctl.failure import UNAVAILABLE, USAGE, Failure
-from leveret.broker.cli.migrate.brokers import Broker, Object
+from leveret.broker.cli.migrate.brokers import Broker
 from leveret.broker.cli.migrate.fitting import Fitting, fitting_for, named
+from leveret.broker.cli.migrate.hashing import Hashing, Rehash
+from leveret.broker.cli.migrate.queues import OWN_PREFIX, Object, Queue
 from leveret.broker.client.streams import STREAM_OFFSET
 from leveret.broker.definitions.document import SECTIONS
 from leveret.broker.definitions.sections import IMPORTED_HASH
 from leveret.broker.state.node import CLUSTER_ID
 from leveret.broker.state.shovels import PURPOSE
 from leveret.protocol.uris import parse_uri
-
-# Begins the name of each exchange and global parameter that a migration makes for itself.
-OWN_PREFIX = "leveret.migrate."
 
 Key = tuple[str, ...]
 
@@ -31,6 +31,7 @@ _COMPARED = (
     *("priority", "apply-to", "durable", "auto_delete", "internal", "arguments"),
 )
 _EVERY_RIGHT = dict.fromkeys(("configure", "write", "read"), ".*")
+_NO_HOST = re.compile(r"\s*amqp://([^/?]*@)?([/?]|$)")
 
 
 def _key(section: str, item: Object) -> Key:
@@ -51,16 +52,24 @@ def _is_stream(queue: Object) -> bool:
     return "stream" in (queue.get("type"), (queue.get("arguments") or {}).get("x-queue-type"))
 
 
-def _uris_of(link: Object) -> Iterator[str]:
+def _uris_of(link: Object, *keys: str) -> Iterator[str]:
     value = link["value"] if isinstance(link.get("value"), dict) else {}
-    for key in ("uri", "src-uri", "dest-uri"):
-        yield from value[key] if isinstance(value.get(key), list) else [value.get(key, "")]
+    for key in keys:
+        given = value.get(key, [])
+        yield from given if isinstance(given, list) else [given]
+
+
+def _reads_elsewhere(item: Object) -> bool:
+    """Whether it is a link whose twin on the target would read the same messages."""
+    return any(not _NO_HOST.match(str(text)) for text in _uris_of(item, "uri", "src-uri"))
 
 
 class Plan:
     """`make` may be called again, and then finds what the source has gained since."""
 
-    def __init__(self, source: Broker, target: Broker, only_vhosts: tuple[str, ...]) -> None:
+    def __init__(
+        self, source: Broker, target: Broker, only_vhosts: tuple[str, ...], takes_links: bool
+    ) -> None:
         self.source = source
         self.target = target
         self.vhosts: set[str] = set()
@@ -69,9 +78,14 @@ class Plan:
         self.left_out: list[str] = []
         self.notes: list[str] = []
         self.may_impersonate = False
+        self.links_left: list[
+            str
+        ] = []  # Those that read another broker, and that the target lacks.
         # Queues and exchanges, by vhost, kind and name.
         self.absent: set[tuple[str, str, str]] = set()
         self._only_vhosts = only_vhosts
+        self._takes_links = takes_links
+        self._hashings: dict[str, Hashing] = {}  # By vhost.
         self._seen: set[Key] = set()
         self._uncopied: set[Key] = set()  # Seen, by a look whose copying has not succeeded.
         self._versions: Object = {}
@@ -94,12 +108,51 @@ class Plan:
         self.to_copy, self.left_out, self.notes = {}, [], []
         existing = {_key(s, item): item for s in SECTIONS for item in theirs.get(s) or []}
         chosen = list(self._chosen(ours))
-        if all(_key(section, item) in self._seen for section, item in chosen):
-            return
-        with contextlib.closing(await fitting_for(self.target)) as fitting:
-            for section, item in chosen:
-                self._consider(section, item, existing, fitting)
+        chosen = self._without_links_left(chosen, existing)
+        if any(_key(section, item) not in self._seen for section, item in chosen):
+            with contextlib.closing(await fitting_for(self.target)) as fitting:
+                for section, item in chosen:
+                    self._consider(section, item, existing, fitting)
+            self._find_hashing(ours)
         self._admit_login(theirs, existing)
+
+    def covers(self, vhost: str) -> bool:
+        """Even if the vhost is newer than the last `make`."""
+        return not self._only_vhosts or vhost in self._only_vhosts
+
+    def rehash(self, queue: Queue) -> Rehash | None:
+        hashing = self._hashings.get(queue.vhost)
+        return None if hashing is None else hashing.rehash(queue.name)
+
+    def _find_hashing(self, document: Object) -> None:
+        by_vhost: dict[tuple[str, str], list[Object]] = defaultdict(list)
+        for section in ("exchanges", "queues", "bindings"):
+            for item in document[section]:
+                if (item["vhost"], section[:-1], item.get("name")) not in self.absent:
+                    by_vhost[item["vhost"], section].append(item)
+        for vhost in self.vhosts:
+            queues = {each["name"] for each in by_vhost[vhost, "queues"] if not _is_stream(each)}
+            hashing = Hashing(by_vhost[vhost, "exchanges"], queues, by_vhost[vhost, "bindings"])
+            self._hashings[vhost] = hashing
+            self.notes += [f"in vhost '{vhost}', {note}" for note in hashing.notes]
+
+    def _without_links_left(
+        self, chosen: list[tuple[str, Object]], existing: dict[Key, Object]
+    ) -> list[tuple[str, Object]]:
+        """On both brokers at once, such a link would double its messages, or split them."""
+        self.links_left, rest = [], []
+        for section, item in chosen:
+            is_link = section == "parameters" and not self._obstacle(section, item)
+            if is_link and _reads_elsewhere(item):
+                if not (self._takes_links or _key(section, item) in existing):
+                    self.links_left.append(named(section, item))
+                    continue
+                self.notes.append(
+                    f"{named(section, item)} reads another broker. While both brokers have it, "
+                    "its messages come twice or are split between them"
+                )
+            rest.append((section, item))
+        return rest
 
     def has_queue(self, vhost: str, name: str) -> bool:
         is_known = _key("queues", {"vhost": vhost, "name": name}) in self._seen
@@ -145,10 +198,9 @@ class Plan:
         else:
             self.to_copy.setdefault(section, []).append(item)
             self.notes += remarks
-            if item.get("component") in ("shovel", "federation-upstream"):
-                self.notes.append(
-                    f"{name} will run on both brokers, with the same URIs, until you remove one"
-                )
+            is_link = item.get("component") in ("shovel", "federation-upstream")
+            if is_link and not _reads_elsewhere(item):
+                self.notes.append(f"{name} will run on both brokers, each for its own messages")
 
     def _obstacle(self, section: str, item: Object) -> str:
         if section == "bindings":
@@ -168,7 +220,7 @@ class Plan:
                     "it reads a stream, and would carry again what it has carried: put it on the "
                     f"target afterwards, with the {STREAM_OFFSET} to go on from"
                 )
-        for text in _uris_of(item) if section == "parameters" else ():
+        for text in _uris_of(item, "uri", "src-uri", "dest-uri") if "component" in item else ():
             with contextlib.suppress(ValueError):
                 uri = parse_uri(text)
                 if (uri.host, uri.port) == (self.target.uri.host, self.target.uri.port):
@@ -176,7 +228,7 @@ class Plan:
         return ""
 
     def _admit_login(self, theirs: Object, existing: dict[Key, Object]) -> None:
-        login = self.target.login
+        login = self.target.uri.login
         users = {each["name"]: each for each in (*self.to_copy.get("users", []), *theirs["users"])}
         self.may_impersonate = "impersonator" in users.get(login, {}).get("tags", "")
         coming = {_key("permissions", each) for each in self.to_copy.get("permissions", [])}

@@ -3,18 +3,21 @@
 import asyncio
 import sys
 import time
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Collection, Iterable, Iterator
 
 import click
 
-from leveret.broker.cli.migrate.moving import Task
+from leveret.broker.cli.migrate.counting import Delayed, Tally
 from leveret.broker.cli.migrate.plan import Plan
+from leveret.broker.cli.migrate.queues import Move
 from leveret.broker.cli.terminal import amount, printable
 from leveret.broker.definitions.document import summary
 
 _LINE_SECONDS = 5  # Between two lines of progress, where one cannot be redrawn.
 _REDRAW_SECONDS = 0.2
+_FEW_DELIVERIES = 5
+_CAUGHT_UP = "caught up, so its publishers can switch"
+_BEHIND = "behind again, so its publishers should wait"
 
 
 def say(line: str = "") -> None:
@@ -29,41 +32,73 @@ def say_list(heading: str, lines: Iterable[str]) -> None:
             say(f"  {line}")
 
 
-def subject(task: Task) -> str:
-    return f"queue '{task.name}' in vhost '{task.vhost}'"
+# Before
 
 
-def say_plan(plan: Plan, tasks: list[Task], out_of_reach: list[str], notes: list[str]) -> None:
+def say_plan(plan: Plan, moves: list[Move], delayed: list[Delayed], drops_user_id: bool) -> None:
     say(f"From {plan.source}")
     say(f"To   {plan.target}")
     counts = {section: len(items) for section, items in plan.to_copy.items()}
     lines = [f"definitions: {summary(counts)}"]
     if plan.there_already:
         lines.append(f"on the target already: {summary(plan.there_already)}")
-    movable = [task for task in tasks if not task.problem]
-    total = amount(sum(task.ready for task in movable), "message")
+    movable = [move for move in moves if not move.problem]
+    total = amount(sum(move.backlog for move in movable), "message")
     lines.append(f"{total} in {amount(len(movable), 'queue')}")
     say_list("Will carry over:", lines)
-    stuck = [f"the messages of {subject(task)}: {task.problem}" for task in tasks if task.problem]
-    say_list("Will not carry over:", [*plan.left_out, *stuck, *out_of_reach])
-    say_list("Note:", [*plan.notes, *notes])
+    stuck = [f"the messages of {move.queue}: {move.problem}" for move in moves if move.problem]
+    say_list("Will not carry over:", [*plan.left_out, *stuck, *map(str, delayed)])
+    _say_links_left(plan)
+    say_list("Note:", [*plan.notes, *_notes(plan, movable, drops_user_id)])
 
 
-async def show_progress(tasks: set[Task]) -> None:
+def _say_links_left(plan: Plan) -> None:
+    heading = "These read other brokers, and run only on the source until you add --links:"
+    say_list(heading, plan.links_left)
+
+
+def _notes(plan: Plan, moves: list[Move], drops_user_id: bool) -> Iterator[str]:
+    if not (plan.may_impersonate or drops_user_id):
+        yield (
+            f"user '{plan.target.uri.login}' lacks the tag impersonator on the target, so a queue "
+            "stops at a message with another user's user_id, unless you add --drop-user-id"
+        )
+    if not plan.target.is_leveret:
+        yield "a message keeps its routing key, but not the name of its exchange"
+    for move in moves:
+        queue = move.queue
+        if not move.backlog or queue.is_stream:
+            continue
+        yield "a message's own TTL begins again, unless the source has stamped its arrival on it"
+        if queue.limit("message-ttl") is not None:
+            yield f"the messages of {queue} begin their TTL again"
+        if plan.rehash(queue):
+            yield f"the target's consistent-hash exchange spreads the messages of {queue} anew"
+        if (limit := queue.limit("delivery-limit")) is not None and limit < _FEW_DELIVERIES:
+            yield (
+                f"{queue} has a delivery limit of {limit}, and a run that is killed or refused "
+                "counts as a delivery of the messages that it held"
+            )
+
+
+# Meanwhile
+
+
+async def show_progress(moves: Collection[Move]) -> None:
     """On standard error, until it is cancelled."""
     redraws = sys.stderr.isatty()
-    told: dict[Task, str] = {}
+    told: dict[Move, str] = {}
     shown_at, shown, began = 0.0, -1, time.monotonic()
     try:
         while True:
-            for task in tasks:
-                if (why := task.problem or task.waits) and told.get(task) != why:
-                    told[task] = why
-                    line = printable(f"{subject(task)}: {why}")
-                    click.echo("\r\x1b[K" * redraws + line, err=True)
-            moved, now = sum(task.moved for task in tasks), time.monotonic()
+            for move in moves:
+                news = _news(move, told.get(move, ""))
+                if news and news != told.get(move):
+                    told[move] = news
+                    click.echo("\r\x1b[K" * redraws + printable(f"{move.queue}: {news}"), err=True)
+            moved, now = sum(move.moved for move in moves), time.monotonic()
             if redraws or (moved != shown and now - shown_at >= _LINE_SECONDS):
-                total = sum(max(task.ready, task.moved) for task in tasks)
+                total = sum(max(move.backlog, move.moved) for move in moves)
                 rate = moved / max(now - began, _REDRAW_SECONDS)
                 line = f"Moved {moved:,} of {amount(total, 'message')}, {rate:,.0f} a second"
                 click.echo("\r\x1b[K" * redraws + line, err=True, nl=not redraws)
@@ -73,21 +108,60 @@ async def show_progress(tasks: set[Task]) -> None:
         click.echo("\r\x1b[K" * redraws, err=True, nl=False)
 
 
-class Tally(NamedTuple):
-    """A count is None where the queue could not be asked."""
+def _news(move: Move, last: str) -> str:
+    if move.is_left_out:
+        return ""
+    if move.is_caught_up:
+        return _CAUGHT_UP
+    return move.problem or move.waits or (_BEHIND if last == _CAUGHT_UP else "")
 
-    task: Task
-    at_source: int | None
-    unacknowledged: int  # At the source.
-    at_target: int | None
+
+# At the end
 
 
-def say_tallies(tallies: list[Tally]) -> None:
+def say_outcome(plan: Plan, tallies: list[Tally], delayed: list[Delayed]) -> bool:
+    """Returns whether the source can be switched off."""
+    _say_table(tallies)
+    kept = [
+        f"{amount(each.dead_letters, 'dead letter')} that {each.move.queue} still keeps"
+        for each in tallies
+        if each.dead_letters
+    ]
+    say_list("Out of reach:", [*map(str, delayed), *kept])
+    say_list("Not counted:", [f"{each.move.queue}: {each.doubt}" for each in tallies if each.doubt])
+    say_list("Messages with a TTL of their own:", _ttls([each.move for each in tallies]))
+    _say_links_left(plan)
+    counts = [each.left for each in tallies] + [each.messages for each in delayed]
+    left = sum(filter(None, counts)) + sum(t.ready or 0 for t in tallies if t.left is None)
+    if None not in counts:
+        verdict = f"{f'{left:,}' if left else 'None'} remain on the source"
+    elif left:
+        verdict = f"At least {left:,} remain on the source, which has not counted them all"
+    else:
+        verdict = "Some may remain on the source, which has not counted them all"
+    if plan.links_left:
+        verdict += f". The target still lacks {amount(len(plan.links_left), 'link')}"
+    say()
+    say(f"Moved {amount(sum(each.move.moved for each in tallies), 'message')}. {verdict}.")
+    return not (left or None in counts or plan.links_left)
+
+
+def _ttls(moves: list[Move]) -> Iterator[str]:
+    for move in moves:
+        if move.restarted_ttls:
+            yield f"{move.queue}: {move.restarted_ttls:,} began it again"
+        if move.shortened_ttls:
+            yield f"{move.queue}: {move.shortened_ttls:,} kept only what was left of it"
+
+
+def _say_table(tallies: list[Tally]) -> None:
     rows: list[tuple[str, ...]] = [("vhost", "queue", "moved", "source", "unacked", "target", "")]
-    for task, *counts in tallies:
-        numbers = ("-" if count is None else str(count) for count in (task.moved, *counts))
-        remark = task.problem or ("copied: a stream keeps its messages" if task.is_stream else "")
-        rows.append((printable(task.vhost), printable(task.name), *numbers, remark))
+    for each in tallies:
+        move, queue = each.move, each.move.queue
+        counts = move.moved, each.ready, each.unacknowledged, each.at_target
+        numbers = ("-" if count is None else str(count) for count in counts)
+        remark = move.problem or ("copied: a stream keeps its messages" if queue.is_stream else "")
+        rows.append((printable(queue.vhost), printable(queue.name), *numbers, remark))
     widths = [max(len(row[column]) for row in rows) for column in range(6)]
     say()
     for row in rows:

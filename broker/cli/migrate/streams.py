@@ -1,123 +1,163 @@
-"""Copies a stream. Reading removes nothing, so the target keeps a note of how far the copy is.
+"""Where the copy of a stream begins and ends. Reading removes nothing, so the target keeps a note.
 
-The note names the last message that was copied, with a digest. The next run begins at that one, and
-so finds out if the source's stream has been replaced by another of the same name.
+The note names the last message that was copied, with a digest, which shows if the source's stream
+has been replaced by another of the same name. It also numbers the copy. Each copied message carries
+that number, so that going back takes only what was published after or beside them.
 """
 
 import asyncio
 import contextlib
-import hashlib
-from collections import OrderedDict
-from typing import Any, NamedTuple
+import time
+from typing import NamedTuple
 
 from leveret.broker.cli.ctl.api import path
-from leveret.broker.cli.ctl.failure import Failure
-from leveret.broker.cli.migrate.brokers import STATISTICS_SECONDS
-from leveret.broker.cli.migrate.moving import Carrier
+from leveret.broker.cli.migrate.brokers import STATISTICS_SECONDS, Broker
+from leveret.broker.cli.migrate.queues import Move, Queue, own_name
+from leveret.broker.cli.migrate.rewriting import StreamMessages, digest
 from leveret.broker.client.channel import Delivery
 from leveret.broker.client.errors import BrokerError
 from leveret.broker.client.streams import STREAM_OFFSET, offset_in
+from leveret.broker.links.bookmark import Bookmark
 from leveret.protocol.errors import Code
-from leveret.protocol.properties import HEADERS, get_headers, with_headers, with_property
-from leveret.protocol.tables import Table, long_field
+from leveret.protocol.tables import from_python
+
+_LARGEST_CHUNK = 65535
 
 
-class _Copied(NamedTuple):
+class _Read(NamedTuple):
     offset: int
     digest: str
 
 
-def _replaced() -> BrokerError:
-    return BrokerError(
-        "the source's stream is not the one that was copied before: delete the target's to copy "
-        "it anew",
-        Code.PRECONDITION_FAILED,
-    )
+class _Note(NamedTuple):
+    copy: int  # A later one has a higher number.
+    last: _Read
 
 
-class StreamCarrier(Carrier):
-    async def open(self) -> None:
-        await super().open()
-        task, target = self.task, self._target
-        self._under_way: OrderedDict[int, _Copied] = OrderedDict()  # By tag.
-        self._arrived: set[int] = set()  # Those of them that wait only for earlier ones.
-        self._last = self._noted = _Copied(-1, "")
-        notes = {p["name"]: p["value"] for p in await self._ask("GET", "global-parameters")}
-        note = notes.get(task.own_name)
-        self.found = (await target.counts(task.vhost, task.name))[0]  # Messages on the target.
-        has_copied = isinstance(note, dict) and _Copied(*note["last"]).digest
-        for _ in range(STATISTICS_SECONDS if has_copied and target.product != "Leveret" else 0):
-            if not self.found:
-                await asyncio.sleep(1)
-                self.found = (await target.counts(task.vhost, task.name))[0]
-        if not self.found:  # Whatever a note says, that copy is gone.
-            await self._note()
-        elif isinstance(note, dict) and note.get("source") == self._source.cluster_id:
-            self._last = self._noted = _Copied(*note["last"])
+_NOTHING = _Read(-1, "")
+
+
+async def _peek(broker: Broker, stream: Queue, start: int | str, most: int) -> _Read | None:
+    """The last message that a new consumer gets at once, if any comes."""
+    last, has_come = None, asyncio.Event()
+
+    def keep(delivery: Delivery) -> None:
+        nonlocal last
+        last = _Read(offset_in(delivery.header) or 0, digest(delivery.body))
+        has_come.set()
+
+    with contextlib.closing(await broker.channel(stream.vhost)) as opened:
+        opened.channel.on_delivery = keep
+        await opened.call("basic.qos", prefetch_count=most)
+        arguments = {STREAM_OFFSET: from_python(start)}
+        await opened.call("basic.consume", queue=stream.name, arguments=arguments)
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(has_come.wait(), STATISTICS_SECONDS)
+        # RabbitMQ sends a whole chunk before it answers again.
+        reply = await opened.call("queue.declare", queue=stream.name, passive=True)
+    if last is None and reply.message_count:
+        raise BrokerError("the stream has messages, and delivers none")
+    return last
+
+
+async def offsets(broker: Broker, stream: Queue) -> range:
+    """All its messages lie within these. RabbitMQ's count trails, so its stream is read."""
+    async with broker.blaming():
+        if broker.is_leveret:
+            listed = await broker.ask("GET", path("queues", *stream.key))
+            return range(listed["next_offset"] - listed["messages"], listed["next_offset"])
+        last = await _peek(broker, stream, "last", _LARGEST_CHUNK)
+        return range(0 if last is None else last.offset + 1)
+
+
+def uncopied(move: Move, kept: range) -> int:
+    return len(range(max(kept.start, move.next_offset or 0), kept.stop))
+
+
+def _refusal(why: str) -> BrokerError:
+    return BrokerError(f"{why}: delete the target's to copy it anew", Code.PRECONDITION_FAILED)
+
+
+class StreamCopy:
+    """Its coroutines raise BrokerError."""
+
+    def __init__(
+        self,
+        move: Move,
+        source: Broker,
+        target: Broker,
+        rewriter: StreamMessages,
+        bookmark: Bookmark,
+    ) -> None:
+        self._move = move
+        self._stream = move.queue
+        self._source = source
+        self._target = target
+        self._rewriter = rewriter
+        self._bookmark = bookmark
+        self._name = own_name(*move.queue.key)
+        self._kept = range(0)  # At the source, when it was last asked.
+        self._last = self._noted = _NOTHING
+
+    async def backlog(self, looks_again: bool) -> int:
+        """The first call finds out where to begin."""
+        if self._bookmark.next is None:
+            await self._begin()
+        await self.note_progress()
+        if looks_again and not uncopied(self._move, self._kept):
+            self._kept = await offsets(self._source, self._stream)
+        return uncopied(self._move, self._kept)
+
+    async def _begin(self) -> None:
+        source, target = self._source, self._target
+        self._kept = await offsets(source, self._stream)
+        there = await offsets(target, self._stream)
+        ours, back = await self._note_at(target, source), await self._note_at(source, target)
+        if not there.stop:  # Whatever a note says, that copy is gone.
+            note = _Note(time.time_ns() // 1000, _NOTHING)
+        elif back is not None and back.copy > (ours.copy if ours else 0):
+            await self._check(target, there, back.last)
+            note = _Note(back.copy, _NOTHING)
+        elif ours is not None:
+            await self._check(source, self._kept, ours.last)
+            note = ours
         else:
-            raise BrokerError("the target's stream has messages already", Code.PRECONDITION_FAILED)
-        self._awaited = self._last if self._last.digest else None
+            raise _refusal("the target's stream has messages already")
+        self._rewriter.copy, self._last = note
+        await self._write_note()
+        self._bookmark.move_to(note.last.offset + 1)
 
-    async def _ask(self, method: str, where: str, body: object = None) -> Any:
-        """A target that is away holds up this stream, and must not end the whole migration."""
-        try:
-            return await self._target.ask(method, where, body)
-        except Failure as failure:
-            raise BrokerError(" ".join(failure.lines)) from None
+    async def _note_at(self, broker: Broker, origin: Broker) -> _Note | None:
+        async with broker.blaming():
+            note = (await broker.global_parameters()).get(self._name)
+        if isinstance(note, dict) and note.get("source") == origin.cluster_id:
+            return _Note(note.get("copy", 0), _Read(*note["last"]))
+        return None
 
-    def start(self) -> Table:
-        return {STREAM_OFFSET: long_field(self._last.offset + (self._awaited is None))}
-
-    @property
-    def is_checking(self) -> bool:
-        """The source has messages, and has not yet shown that they go on from the note."""
-        return self._awaited is not None and self.task.ready > 0
-
-    def check_end(self) -> None:
-        """The source has fallen silent."""
-        if self.is_checking:
-            raise _replaced()
-
-    def _delivered(self, delivery: Delivery) -> None:
-        offset = offset_in(delivery.header) or 0
-        copied = _Copied(offset, hashlib.sha256(delivery.body).hexdigest()[:16])
-        awaited, self._awaited = self._awaited, None
+    async def _check(self, broker: Broker, kept: range, last: _Read) -> None:
+        """Whether the broker still has the stream that was read up to this message."""
+        found = None
+        if last.offset in kept:
+            async with broker.blaming():
+                found = await _peek(broker, self._stream, last.offset, 1)
         # A later offset than the noted one means that retention has removed that message.
-        if awaited is None or offset > awaited.offset:
-            self._under_way[delivery.tag] = copied
-            super()._delivered(delivery)
-        elif copied == awaited:
-            self.ack(delivery.tag)
-        else:
-            self._fail(_replaced())
-
-    def header_for(self, delivery: Delivery) -> bytes:
-        headers = get_headers(delivery.header)
-        headers.pop(STREAM_OFFSET, None)
-        if headers:
-            return with_headers(delivery.header, headers)
-        return with_property(delivery.header, HEADERS, b"")
-
-    def arrived(self, tag: int) -> None:
-        super().arrived(tag)
-        self._arrived.add(tag)
-        while (first := next(iter(self._under_way), 0)) in self._arrived:
-            self._arrived.remove(first)
-            self._last = self._under_way.pop(first)
+        if last.offset >= kept.stop or (found and found.offset == last.offset and found != last):
+            raise _refusal(f"the {broker.role}'s stream is not the one that was copied before")
 
     async def note_progress(self) -> None:
+        following, digests = self._bookmark.offset(), self._rewriter.digests
+        if following is None:
+            return
+        self._move.next_offset = following
+        for offset in sorted(each for each in digests if each < following):
+            self._last = _Read(offset, digests.pop(offset))
         if self._last != self._noted:
-            await self._note()
+            await self._write_note()
 
-    async def _note(self) -> None:
-        task, last = self.task, self._last
-        note = {"vhost": task.vhost, "stream": task.name, "source": self._source.cluster_id}
-        where = path("global-parameters", task.own_name)
-        await self._ask("PUT", where, {"value": note | {"last": list(last)}})
+    async def _write_note(self) -> None:
+        stream, last = self._stream, self._last
+        note = {"vhost": stream.vhost, "stream": stream.name, "source": self._source.cluster_id}
+        note |= {"copy": self._rewriter.copy, "last": list(last)}
+        async with self._target.blaming():
+            await self._target.ask("PUT", path("global-parameters", self._name), {"value": note})
         self._noted = last
-
-    async def close(self, patience: float) -> None:
-        await super().close(patience)
-        if self.received:
-            with contextlib.suppress(BrokerError):  # The next try repeats what is not noted.
-                await self.note_progress()
