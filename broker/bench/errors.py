@@ -1,16 +1,18 @@
 """How a measurement fails although the broker can be reached."""
 
-from leveret.broker.client import blocking as client
+from leveret.broker.client.errors import BrokerError
 from leveret.protocol.methods import decode_method
 
 
-class BenchError(client.ClientError):
+class BenchError(BrokerError):
     """The broker lost, refused or held up a message, or delivered the wrong one."""
 
 
-def unexpected(payload: bytes) -> client.ClientError:
+def unexpected(payload: bytes) -> BrokerError:
     """The error for a method that has no place in a workload's traffic."""
-    name = decode_method(payload).name
+    name, fields = decode_method(payload)
     if name == "basic.nack":
         return BenchError("the broker refused a message with basic.nack")
-    return client.unexpected(payload)
+    if name in ("connection.close", "channel.close"):
+        return BrokerError(f"the broker closed the {name.split('.')[0]}: {fields.reply_text}")
+    return BrokerError(f"the broker sent an unexpected {name}")

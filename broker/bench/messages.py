@@ -4,22 +4,29 @@ from collections.abc import Iterable
 from typing import Any
 
 from leveret.broker.bench.traffic import FILLER, NUMBER_BYTES, Template
-from leveret.broker.client.blocking import CHANNEL, FRAME_MAX
-from leveret.protocol.frames import BASIC_PUBLISH, FRAME_OVERHEAD, METHOD
+from leveret.broker.client.connection import FRAME_MAX
+from leveret.protocol.frames import FRAME_OVERHEAD, METHOD
+from leveret.protocol.methods import encode_method
 from leveret.protocol.properties import header_from_python
 from leveret.protocol.strings import make_address
 from leveret.protocol.writer import FrameWriter
 
+CHANNEL = 1  # A connection's first.
 # Stands in for the message's number, so that its place in an encoded header can be found.
 _TRACE = 0x7F01_7F02_7F03_7F04
-_PUBLISH = BASIC_PUBLISH.to_bytes(4) + bytes(2)
+
+
+def method_frame(name: str, /, **fields: Any) -> bytes:
+    writer = FrameWriter(FRAME_MAX)
+    writer.frame(METHOD, CHANNEL, encode_method(name, **fields))
+    return b"".join(writer.take())
 
 
 def publish_methods(exchange: str, keys: Iterable[str]) -> list[bytes]:
     writer = FrameWriter(FRAME_MAX)
     methods = []
     for key in keys:
-        writer.frame(METHOD, CHANNEL, _PUBLISH + make_address(exchange, key) + b"\x00")
+        writer.publish(CHANNEL, make_address(exchange, key), False)
         methods.append(b"".join(writer.take()))
     return methods
 

@@ -7,11 +7,13 @@ from dataclasses import dataclass, replace
 
 from leveret.broker.bench import traffic as traffic_module
 from leveret.broker.bench.errors import BenchError
+from leveret.broker.bench.messages import method_frame
 from leveret.broker.bench.meter import Meter, Result
 from leveret.broker.bench.topology import Topology, removing, unique_name
 from leveret.broker.bench.traffic import UNLIMITED, Consumer, Publisher, Stream, Template, Traffic
 from leveret.broker.bench.workloads import DURABLE, SHAPES, Shape
-from leveret.broker.client.blocking import Connection, Dialer, close_all, explained, method_frame
+from leveret.broker.client.blocking import BlockingClient, Dialer, close_all, explained
+from leveret.protocol.methods import encode_method
 
 COMPILED = not str(traffic_module.__file__).endswith(".py")
 
@@ -72,22 +74,25 @@ class Bench:
         return [fill, drain]
 
     @contextlib.contextmanager
-    def connections(self) -> Iterator[Callable[[], Connection]]:
+    def connections(self) -> Iterator[Callable[[], BlockingClient]]:
         """Opens connections for traffic. A delivery that comes before they close is an error."""
-        opened: list[Connection] = []
+        opened: list[BlockingClient] = []
 
-        def connect() -> Connection:
+        def connect() -> BlockingClient:
             opened.append(self.dialer.open())
             return opened[-1]
 
         try:
             yield connect
-            for connection in opened:
-                connection.sock.settimeout(self.dialer.patience)
+            for client in opened:
+                client.sock.settimeout(self.dialer.patience)
+                client.close_channel()
+                if client.deliveries:
+                    raise BenchError("the broker sent an unexpected basic.deliver")
             close_all(opened)
         finally:
-            for connection in opened:
-                connection.sock.close()
+            for client in opened:
+                client.sock.close()
 
     def drive(self, workload: str, traffic: Traffic, seconds: float | None = None) -> Result:
         """Publish for `seconds`, or else up to the streams' limits, and wait for the rest."""
@@ -118,9 +123,9 @@ class Bench:
         return meter.result(workload, "messages", _count(traffic), streams[0].latencies)
 
     def _check_depths(self, topology: Topology, expected: int) -> None:
-        with self.dialer.open() as connection:
+        with self.dialer.open() as client:
             for queue in topology.queues:
-                if (depth := connection.depth(queue)) != expected:
+                if (depth := client.depth(queue)) != expected:
                     raise BenchError(f"{queue} holds {depth} messages in place of {expected}")
 
     def _connection_churn(self) -> Result:
@@ -137,9 +142,9 @@ class Bench:
 
             def ask_all(method: str, **fields: bool) -> None:
                 for client, name in zip(clients, names, strict=True):
-                    client.send(method, queue=name, **fields)
+                    client.ask(encode_method(method, queue=name, **fields))
                 for client in clients:
-                    client.expect(f"{method}-ok")
+                    client.reply()
 
             def declare_and_delete() -> None:
                 stem = unique_name()
@@ -166,16 +171,16 @@ class Bench:
 
 
 def publisher(
-    connection: Connection,
+    client: BlockingClient,
     shape: Shape,
     stream: Stream,
     methods: list[bytes],
     templates: list[Template],
 ) -> Publisher:
     if shape.window:
-        connection.call("tx.select" if shape.transacted else "confirm.select")
+        client.call("tx.select" if shape.transacted else "confirm.select")
     link = Publisher(
-        connection.sock, connection.framer, stream, methods, templates, shape.ahead, shape.window
+        client.sock, client.connection.framer, stream, methods, templates, shape.ahead, shape.window
     )
     if shape.transacted:
         link.commit = method_frame("tx.commit")
@@ -183,28 +188,30 @@ def publisher(
 
 
 def consumers_of(
-    connect: Callable[[], Connection], topology: Topology, queue: str, stream: Stream
+    connect: Callable[[], BlockingClient], topology: Topology, queue: str, stream: Stream
 ) -> list[Consumer]:
     shape = topology.shape
     order = topology.order(queue)
     consumers = []
     for _ in range(shape.consumers_per_queue):
         stream.copies = topology.copies()
-        connection = connect()
-        consumer = Consumer(connection.sock, connection.framer, stream, order, shape.prefetch > 0)
+        client = connect()
+        consumer = Consumer(
+            client.sock, client.connection.framer, stream, order, shape.prefetch > 0
+        )
         consumer.rejects_first = shape.detour == "retry"
         if shape.pulled:
             consumer.pull(method_frame("basic.get", queue=queue), shape.prefetch)
         else:
-            subscribe(connection, queue, shape.prefetch)
+            subscribe(client, queue, shape.prefetch)
         consumers.append(consumer)
     return consumers
 
 
-def subscribe(connection: Connection, queue: str, prefetch: int) -> None:
+def subscribe(client: BlockingClient, queue: str, prefetch: int) -> None:
     if prefetch:
-        connection.call("basic.qos", prefetch_count=prefetch)
-    connection.call("basic.consume", queue=queue, consumer_tag="load", no_ack=not prefetch)
+        client.call("basic.qos", prefetch_count=prefetch)
+    client.call("basic.consume", queue=queue, consumer_tag="load", no_ack=not prefetch)
 
 
 def _count(traffic: Traffic) -> int:

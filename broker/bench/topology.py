@@ -8,7 +8,8 @@ from typing import Any
 from leveret.broker.bench.messages import publish_methods, template
 from leveret.broker.bench.traffic import Order, Template
 from leveret.broker.bench.workloads import Shape
-from leveret.broker.client.blocking import ClientError, Dialer
+from leveret.broker.client.blocking import Dialer
+from leveret.broker.client.errors import BrokerError
 from leveret.protocol.tables import table_from_python
 
 # A prime, so that stepping by it visits every key, and never two neighbours in a row.
@@ -41,7 +42,7 @@ def removing(dialer: Dialer, queues: list[str], exchanges: list[str]) -> Iterato
     except BaseException as failure:
         try:
             remove()
-        except (ClientError, OSError):
+        except (BrokerError, OSError):
             failure.add_note("queues and exchanges named bench-* may be left on the broker")
         raise
     remove()

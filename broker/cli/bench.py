@@ -13,9 +13,11 @@ import click
 from leveret.broker.bench.meter import Result, resident_mib
 from leveret.broker.bench.runs import COMPILED, Bench
 from leveret.broker.bench.workloads import WORKLOADS
-from leveret.broker.cli.pipeline import to_address
+from leveret.broker.cli.pipeline import to_uri
 from leveret.broker.cli.terminal import printable
-from leveret.broker.client.blocking import PATIENCE_SECONDS, ClientError, Dialer, Url, explained
+from leveret.broker.client.blocking import PATIENCE_SECONDS, Dialer, explained
+from leveret.broker.client.errors import BrokerError
+from leveret.protocol.uris import Uri
 
 _EPILOG = "\b\nWorkloads:\n" + "\n".join(f"  {name:17} {what}" for name, what in WORKLOADS.items())
 
@@ -36,7 +38,7 @@ def _local_pid(_context: click.Context, _parameter: click.Parameter, pid: int | 
 
 
 @click.command(epilog=_EPILOG, context_settings={"show_default": True})
-@click.argument("address", metavar="URL", envvar="LEVERET_BENCH_URL", callback=to_address)
+@click.argument("uri", metavar="URL", envvar="LEVERET_BENCH_URL", callback=to_uri)
 @click.option(
     "-w",
     "--workload",
@@ -67,7 +69,7 @@ def _local_pid(_context: click.Context, _parameter: click.Parameter, pid: int | 
 )
 @click.option("--json", "as_json", is_flag=True, help="Print JSON in place of a table.")
 def bench(
-    address: Url,
+    uri: Uri,
     workloads: tuple[str, ...],
     seconds: float,
     rate: int,
@@ -86,11 +88,13 @@ def bench(
     """
     # Being terminated should leave no queues behind either.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    dialer = Dialer(address, timeout, "leveret bench")
+    dialer = Dialer(uri, timeout, "leveret bench")
     try:
-        with explained(), dialer.open():
-            pass
-    except ClientError as error:
+        with explained(), dialer.open() as client:
+            broker = {key: client.connection.told(key) for key in ("product", "version")}
+            if version := client.connection.told("leveret_version"):
+                broker = {"product": "Leveret", "version": version}
+    except BrokerError as error:
         raise click.ClickException(printable(str(error))) from None
     results: list[Result] = []
     failures: dict[str, str] = {}
@@ -100,19 +104,18 @@ def bench(
             with _progress(f"{workload} ({number}/{len(chosen)})") as on_progress:
                 run = Bench(dialer, seconds, rate, depth, broker_pid, on_progress)
                 results += run.run(workload)
-        except ClientError as error:
+        except BrokerError as error:
             failures[workload] = printable(str(error))
-    broker = {key: str(dialer.server.get(key, "")) for key in ("product", "version")}
     if as_json:
         report = {
-            "broker": {**broker, "address": str(address), "vhost": address.vhost},
+            "broker": {**broker, "address": dialer.address, "vhost": uri.vhost},
             "compiled": COMPILED,
             "results": [dataclasses.asdict(result) for result in results],
             "failures": failures,
         }
         click.echo(json.dumps(report, indent=2))
     elif results:
-        _print_table(printable(f"{broker['product']} at {address}"), results)
+        _print_table(printable(f"{broker['product']} at {dialer.address}"), results)
     if failures:
         raise click.ClickException("\n".join(f"{name}: {why}" for name, why in failures.items()))
 

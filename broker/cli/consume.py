@@ -16,14 +16,14 @@ from leveret.broker.cli.pipeline import connected, short_name, to_json, url_opti
 from leveret.broker.cli.terminal import abandon_stdout, printable
 from leveret.broker.client.blocking import (
     PATIENCE_SECONDS,
-    Connection,
+    BlockingClient,
     Dialer,
     Received,
     Silence,
-    Url,
 )
 from leveret.broker.client.streams import STREAM_OFFSET
 from leveret.protocol.tables import Table, from_python
+from leveret.protocol.uris import Uri
 
 _TAG = "leveret-consume"
 _RETRY_MS = 10
@@ -56,7 +56,7 @@ _RETRY_MS = 10
 @click.option("--json", "as_json", is_flag=True, help="Write JSON lines, with keys and properties.")
 def consume(
     queue: str,
-    address: Url,
+    uri: Uri,
     count: int | None,
     idle: float | None,
     prefetch: int,
@@ -83,22 +83,22 @@ def consume(
     on_terminal = sys.stdout.isatty()
     with (
         _terminable(),
-        connected(Dialer(address, product="leveret consume")) as connection,
+        connected(Dialer(uri, name="leveret consume")) as client,
         _output() as write,
     ):
         # With a count, not one message more is delivered, which would mark it as redelivered.
-        connection.call("basic.qos", prefetch_count=1 if count else prefetch)
-        connection.call("basic.consume", queue=queue, consumer_tag=_TAG, arguments=_start(offset))
-        for number, delivery in enumerate(_deliveries(connection, idle), 1):
+        client.call("basic.qos", prefetch_count=1 if count else prefetch)
+        client.call("basic.consume", queue=queue, consumer_tag=_TAG, arguments=_start(offset))
+        for number, delivery in enumerate(_deliveries(client, idle), 1):
             data = to_json(delivery) if as_json else delivery.body
             if ending and ending in data and not on_terminal:
                 raise click.ClickException(_split_in_two(number, ending))
             if not write((_for_terminal(data) if on_terminal else data) + ending):
                 break
             if number == count:
-                connection.sock.settimeout(PATIENCE_SECONDS)
-                connection.call("basic.cancel", consumer_tag=_TAG)
-            connection.send("basic.ack", delivery_tag=delivery.fields.delivery_tag)
+                client.sock.settimeout(PATIENCE_SECONDS)
+                client.call("basic.cancel", consumer_tag=_TAG)
+            client.ack(delivery.tag)
             if number == count:
                 break
 
@@ -132,16 +132,11 @@ def _terminable() -> Iterator[None]:
         signal.signal(signal.SIGTERM, before)
 
 
-def _deliveries(connection: Connection, idle: float | None) -> Iterator[Received]:
-    connection.sock.settimeout(idle)
-    while True:
-        try:
-            received = connection.receive("basic.deliver", "basic.cancel")
-        except Silence:
-            return
-        if received.name == "basic.cancel":
-            raise click.ClickException("the broker cancelled the consumer: its queue was deleted")
-        yield received
+def _deliveries(client: BlockingClient, idle: float | None) -> Iterator[Received]:
+    client.sock.settimeout(idle)
+    with contextlib.suppress(Silence):
+        while True:
+            yield client.receive()
 
 
 @contextlib.contextmanager

@@ -9,25 +9,13 @@ from collections.abc import Iterator
 import click
 
 from leveret.broker.cli.terminal import printable
-from leveret.broker.client.blocking import (
-    ClientError,
-    Connection,
-    Dialer,
-    Received,
-    Url,
-    explained,
-    parse_url,
-)
-from leveret.protocol.strings import short_string
+from leveret.broker.client.blocking import BlockingClient, Dialer, Received, close_all, explained
+from leveret.broker.client.errors import BrokerError
+from leveret.protocol.strings import address_exchange, address_key, short_string
 from leveret.protocol.typed_json import properties_from_json, properties_to_json
 from leveret.protocol.uris import Uri, parse_uri
 
-
-def to_address(_context: click.Context, _parameter: click.Parameter, url: str) -> Url:
-    try:
-        return parse_url(url)
-    except ValueError as error:
-        raise click.BadParameter(str(error)) from None
+_GOODBYE_SECONDS = 5
 
 
 def to_uri(_context: click.Context, _parameter: click.Parameter, url: str) -> Uri:
@@ -52,33 +40,40 @@ def short_name(
 
 url_option = click.option(
     "--url",
-    "address",
+    "uri",
     metavar="URL",
     default="amqp://localhost",
     envvar="LEVERET_AMQP_URL",
-    callback=to_address,
+    callback=to_uri,
     help="amqp[s]://user:password@host:port/vhost, or set LEVERET_AMQP_URL. "
     "The default is guest on localhost.",
 )
 
 
 @contextlib.contextmanager
-def connected(dialer: Dialer) -> Iterator[Connection]:
+def connected(dialer: Dialer) -> Iterator[BlockingClient]:
     """Whatever goes wrong with the broker becomes a one-line error."""
     try:
         with explained():
-            connection = dialer.open()
-            with connection.sock:
-                connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            client = dialer.open()
+            with client.sock:
+                client.sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
                 try:
-                    yield connection
+                    yield client
                 except (KeyboardInterrupt, click.ClickException):
-                    with contextlib.suppress(ClientError), explained():
-                        connection.say_goodbye()
+                    with contextlib.suppress(BrokerError), explained():
+                        _say_goodbye(client)
                     raise
-                connection.say_goodbye()
-    except ClientError as error:
+                _say_goodbye(client)
+    except BrokerError as error:
         raise click.ClickException(printable(str(error))) from None
+
+
+def _say_goodbye(client: BlockingClient) -> None:
+    client.sock.settimeout(_GOODBYE_SECONDS)
+    client.channel.on_delivery = None
+    client.close_channel()
+    close_all([client])
 
 
 def to_json(delivery: Received) -> bytes:
@@ -89,9 +84,9 @@ def to_json(delivery: Received) -> bytes:
         payload, encoding = base64.b64encode(delivery.body).decode(), "base64"
     properties, types = properties_to_json(delivery.header)
     message = {
-        "exchange": delivery.fields.exchange,
-        "routing_key": delivery.fields.routing_key,
-        "redelivered": delivery.fields.redelivered,
+        "exchange": address_exchange(delivery.address),
+        "routing_key": address_key(delivery.address),
+        "redelivered": delivery.redelivered,
         "properties": properties,
         **({"property_types": types} if types else {}),
         "payload": payload,

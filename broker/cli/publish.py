@@ -11,16 +11,9 @@ import click
 
 from leveret.broker.cli.pipeline import connected, from_json, short_name, url_option
 from leveret.broker.cli.terminal import printable
-from leveret.broker.client.blocking import (
-    CHANNEL,
-    ClientError,
-    Connection,
-    Dialer,
-    Silence,
-    Url,
-)
-from leveret.protocol.frames import METHOD
-from leveret.protocol.methods import encode_method
+from leveret.broker.client.blocking import BlockingClient, Dialer, Silence
+from leveret.broker.client.errors import BrokerError
+from leveret.broker.client.receipts import NACKED, TAKEN, Receipts
 from leveret.protocol.properties import (
     DELIVERY_MODE,
     NAMES,
@@ -30,8 +23,9 @@ from leveret.protocol.properties import (
     with_headers,
     with_property,
 )
+from leveret.protocol.strings import address_key, make_address
 from leveret.protocol.tables import table_from_python
-from leveret.protocol.writer import FrameWriter
+from leveret.protocol.uris import Uri
 
 # What is sent before waiting for confirms: little enough that returns cannot fill the socket.
 _BATCH_BYTES = 128 * 1024
@@ -91,7 +85,7 @@ def _pairs(_context: click.Context, _parameter: click.Parameter, given: Iterable
 def publish(
     key: str | None,
     bodies: tuple[str, ...],
-    address: Url,
+    uri: Uri,
     exchange: str,
     headers: dict[str, str],
     named: dict[str, str],
@@ -127,12 +121,11 @@ def publish(
         reads = [[_everything()]]
     else:
         reads = _records(b"\0") if null else _lines()
-    dialer = Dialer(address, timeout, "leveret publish")
-    with connected(dialer) as connection:
-        sender = _Sender(connection, dialer.frame_max, exchange, mandatory=not allow_unroutable)
+    with connected(Dialer(uri, timeout, "leveret publish")) as client:
+        sender = _Sender(client, exchange, mandatory=not allow_unroutable)
         try:
             _send_all(sender, reads, as_json, key, options)
-        except (ClientError, OSError) as error:
+        except (BrokerError, OSError) as error:
             error.add_note(f"{sender.confirmed} messages were confirmed")
             raise
 
@@ -170,13 +163,13 @@ def _send_all(
     key: str | None,
     options: _Options,
 ) -> None:
-    method, header = sender.method(key or ""), options.applied_to(header_from_python(0, {}))
+    address, header = sender.address(key or ""), options.applied_to(header_from_python(0, {}))
     for records in reads:
         for body in records:
             if as_json:
                 try:
                     own_key, own, body = from_json(body)
-                    method = sender.method((own_key or "") if key is None else key)
+                    address = sender.address((own_key or "") if key is None else key)
                     header = options.applied_to(own)
                 except (ValueError, RecursionError) as error:
                     sender.flush()
@@ -184,7 +177,7 @@ def _send_all(
                         printable(f"message {sender.sent + 1} is malformed: {error}; ")
                         + f"the {sender.confirmed} before it were confirmed"
                     ) from None
-            sender.add(method, header, body)
+            sender.add(address, header, body)
         # The next read may take long, as after `tail -f`.
         sender.flush()
 
@@ -225,61 +218,56 @@ def _lines() -> Iterator[list[bytes]]:
 
 
 class _Sender:
-    def __init__(
-        self, connection: Connection, frame_max: int, exchange: str, mandatory: bool
-    ) -> None:
+    def __init__(self, client: BlockingClient, exchange: str, mandatory: bool) -> None:
         self.sent = 0
         self.confirmed = 0
-        self._connection = connection
+        self._client = client
         self._exchange = exchange
         self._mandatory = mandatory
-        self._writer = FrameWriter(frame_max)
-        self._settled = 0  # Every message up to this one has its answer.
-        connection.call("confirm.select")
+        self._addresses: list[bytes] = []  # Of this batch.
+        self._refused = 0
+        self._returned: list[int] = []
+        self._is_count_exact = True
+        client.call("confirm.select")
+        client.channel.receipts = Receipts(self._answered)
 
-    def method(self, key: str) -> bytes:
-        return encode_method(
-            "basic.publish", exchange=self._exchange, routing_key=key, mandatory=self._mandatory
-        )
+    def address(self, key: str) -> bytes:
+        return make_address(self._exchange, key)
 
-    def add(self, method: bytes, header: bytes, body: bytes) -> None:
-        self._writer.frame(METHOD, CHANNEL, method)
-        self._writer.content(CHANNEL, header[:4] + len(body).to_bytes(8) + header[12:], body)
-        self.sent += 1
-        if self._writer.size() >= _BATCH_BYTES:
+    def add(self, address: bytes, header: bytes, body: bytes) -> None:
+        header = header[:4] + len(body).to_bytes(8) + header[12:]
+        self.sent = self._client.channel.publish(address, header, body, self._mandatory)
+        self._addresses.append(address)
+        if self._client.connection.writer.size() >= _BATCH_BYTES:
             self.flush()
+
+    def _answered(self, number: int, outcome: int, returned: bytes) -> None:
+        if outcome == TAKEN:
+            self.confirmed += 1
+        elif outcome == NACKED:
+            self._refused += 1
+        else:
+            self._returned.append(number)
+            self._is_count_exact = self._is_count_exact and bool(returned)
+
+    def _has_all_answers(self) -> bool:
+        return self.confirmed + self._refused + len(self._returned) == self.sent
 
     def flush(self) -> None:
         """Send what was added, and wait for the broker's answer to each."""
         try:
-            self._connection.sock.sendall(b"".join(self._writer.take()))
-            refused, returned = self._await_answers()
+            self._client.wait(self._has_all_answers, "confirm")
         except (Silence, TimeoutError):
-            raise ClientError("no confirm came in time; the broker may have an alarm") from None
-        self.confirmed = self.sent - refused - len(returned)
-        if refused:
-            problem = f"the broker refused {refused} of {self.sent} messages, as a full queue does"
-        elif returned:
-            problem = f"no queue took {len(returned)} of {self.sent} messages (key '{returned[0]}')"
+            raise BrokerError("no confirm came in time; the broker may have an alarm") from None
+        of_all = f"of {self.sent} messages"
+        if self._refused:
+            problem = f"the broker refused {self._refused} {of_all}, as a full queue does"
+        elif self._returned and self._is_count_exact:
+            key = address_key(self._addresses[self._returned[0] - self.sent - 1])
+            problem = f"no queue took {len(self._returned)} {of_all} (key '{key}')"
+        elif self._returned:
+            problem = f"no queue took some of the last {len(self._addresses)} {of_all}"
         else:
+            self._addresses.clear()
             return
         raise click.ClickException(printable(f"{problem}; stopped there"))
-
-    def _await_answers(self) -> tuple[int, list[str]]:
-        """How many were refused, and the keys of those that were returned."""
-        waiting = set(range(self._settled + 1, self.sent + 1))
-        refused, returned = 0, []
-        while waiting:
-            answer = self._connection.receive("basic.ack", "basic.nack", "basic.return")
-            if answer.name == "basic.return":
-                returned.append(answer.fields.routing_key)
-                continue
-            before, tag = len(waiting), answer.fields.delivery_tag
-            waiting.discard(tag)
-            if answer.fields.multiple:
-                waiting.difference_update(range(self._settled + 1, tag))
-                self._settled = max(self._settled, tag)
-            if answer.name == "basic.nack":
-                refused += before - len(waiting)
-        self._settled = self.sent
-        return refused, returned

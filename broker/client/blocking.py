@@ -1,207 +1,174 @@
-"""A blocking client of any AMQP 0-9-1 broker, with one channel, for our own commands."""
+"""The client on a blocking socket, with one channel, for commands that must start quickly."""
 
 import contextlib
 import socket
 import ssl
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
-from urllib.parse import unquote, urlsplit
 
+from leveret.broker.client import tls
+from leveret.broker.client.channel import Channel, Delivery
+from leveret.broker.client.connection import FRAME_MAX, Connection
+from leveret.broker.client.errors import BrokerError
 from leveret.protocol.errors import AmqpError
-from leveret.protocol.frames import BODY, HEADER, HEARTBEAT, METHOD, PROTOCOL_HEADER, Framer
-from leveret.protocol.methods import decode_method, encode_method, method_name
-from leveret.protocol.strings import SHORT_STRING_MAX, to_bytes
-from leveret.protocol.tables import table_from_python, table_to_python
-from leveret.protocol.writer import FrameWriter
+from leveret.protocol.methods import Method, encode_method
+from leveret.protocol.uris import Uri
 
-CHANNEL = 1
-FRAME_MAX = 128 * 1024
 PATIENCE_SECONDS = 30.0
 
-_PORTS = {"amqp": 5672, "amqps": 5671}
 # Requests sent ahead of their replies: few enough that neither side's socket buffer fills.
 _PIPELINE = 100
 # Handshakes under way at once: few enough for a listener's default backlog.
 _DIALLED_TOGETHER = 50
-_GOODBYE_SECONDS = 5
 _READ_BYTES = 64 * 1024
+_OPEN_CHANNEL = encode_method("channel.open")
 
 
-class ClientError(Exception):
-    """The broker could not be reached, refused something, or sent the wrong thing."""
-
-
-class Silence(ClientError):
+class Silence(BrokerError):
     """The socket's timeout passed."""
-
-
-def unexpected(payload: bytes) -> ClientError:
-    """The error for a method that the broker sent in place of an answer."""
-    name, fields = decode_method(payload)
-    if name in ("connection.close", "channel.close"):
-        return ClientError(f"the broker closed the {name.split('.')[0]}: {fields.reply_text}")
-    return ClientError(f"the broker sent an unexpected {name}")
 
 
 @contextlib.contextmanager
 def explained() -> Iterator[None]:
-    """Turn a broken socket or frame into a `ClientError`, with any notes in its text."""
+    """Turn a broken socket or frame into a `BrokerError`, with any notes in its text."""
     try:
         yield
-    except (ClientError, OSError, AmqpError) as error:
+    except (BrokerError, OSError, AmqpError) as error:
         reason = str(error)
         if isinstance(error, AmqpError):
             reason = f"the broker sent a malformed frame: {error.reason}"
         elif isinstance(error, OSError):
             reason = f"lost the broker: {error}"
-        raise ClientError("; ".join([reason, *getattr(error, "__notes__", [])])) from error
-
-
-@dataclass(frozen=True)
-class Url:
-    scheme: str
-    host: str
-    port: int
-    vhost: str
-    user: str
-    password: str = field(repr=False)
-
-    def __str__(self) -> str:
-        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
-
-
-def parse_url(url: str) -> Url:
-    """Raises ValueError, which quotes none of the URL: any part may be a misplaced password."""
-    try:
-        parts = urlsplit(url.strip())
-        port = parts.port
-    except ValueError:
-        raise ValueError(
-            "its host or port is malformed; percent-encode any / ? # [ ] in the password"
-        ) from None
-    if parts.scheme not in _PORTS or not parts.hostname:
-        raise ValueError("it must look like amqp://user:password@host:5672/vhost, or amqps://...")
-    if parts.query or parts.fragment or "@" in parts.path:
-        raise ValueError(
-            "it takes no query; percent-encode any / ? # @ in the password or virtual host"
-        )
-    vhost = unquote(parts.path[1:]) or "/"
-    if len(to_bytes(vhost)) > SHORT_STRING_MAX:
-        raise ValueError(f"its virtual host is longer than {SHORT_STRING_MAX} bytes")
-    return Url(
-        parts.scheme,
-        parts.hostname,
-        _PORTS[parts.scheme] if port is None else port,
-        vhost,
-        "guest" if parts.username is None else unquote(parts.username),
-        "guest" if parts.password is None else unquote(parts.password),
-    )
-
-
-def method_frame(name: str, /, **fields: Any) -> bytes:
-    writer = FrameWriter(FRAME_MAX)
-    channel = 0 if name.startswith("connection.") else CHANNEL
-    writer.frame(METHOD, channel, encode_method(name, **fields))
-    return b"".join(writer.take())
-
-
-_OPEN_CHANNEL = method_frame("channel.open")
-_CLOSE = method_frame("connection.close", reply_code=200)
+        raise BrokerError("; ".join([reason, *getattr(error, "__notes__", [])])) from error
 
 
 class Received(NamedTuple):
-    """A method, with its content if it has any."""
+    tag: int
+    redelivered: bool
+    address: bytes
+    header: bytes
+    body: bytes
 
-    name: str
-    fields: Any
-    header: bytes = b""
-    body: bytes = b""
 
+class BlockingClient:
+    """Its methods raise BrokerError or OSError.
 
-class Connection:
-    def __init__(self, sock: socket.socket) -> None:
+    It takes no frame beyond the one that it waits for, so a caller can take over `sock` and
+    `connection.framer` for a while.
+    """
+
+    channel: Channel
+
+    def __init__(self, sock: socket.socket, connection: Connection) -> None:
         self.sock = sock
-        self.framer = Framer(FRAME_MAX)
+        self.connection = connection
+        self.deliveries: deque[Received] = deque()  # That have come, and are not yet received.
+        self._replies: deque[Method | BrokerError] = deque()
+
+    def flush(self) -> None:
+        if self.connection.writer.size():
+            self.sock.sendall(b"".join(self.connection.writer.take()))
 
     def _advance(self, awaited: str) -> None:
-        """Move the framer to the next frame that is no heartbeat."""
-        framer = self.framer
-        while not (whole := framer.advance()) or framer.kind == HEARTBEAT:
-            if not whole:
-                framer.feed(self._read(awaited))
+        """Take one frame."""
+        while not self.connection.take_frame():
+            self.flush()
+            try:
+                data = self.sock.recv(_READ_BYTES)
+            except TimeoutError as error:
+                if error.errno is not None:  # The network's, and not ours.
+                    raise
+                raise Silence(f"no {awaited} came within {self.sock.gettimeout():g} s") from None
+            if not data:
+                raise BrokerError(f"the broker hung up, and no {awaited} came")
+            self.connection.feed(data)
+            if self.connection.is_finished:
+                return
 
-    def _read(self, awaited: str) -> bytes:
-        try:
-            data = self.sock.recv(_READ_BYTES)
-        except TimeoutError as error:
-            if error.errno is not None:  # The network's, and not ours.
-                raise
-            raise Silence(f"no {awaited} came within {self.sock.gettimeout():g} s") from None
-        if not data:
-            raise ClientError(f"the broker hung up before {awaited}")
-        if awaited == "connection.start" and not self.framer.data and data[0] != METHOD:
-            raise ClientError("the server does not speak AMQP 0-9-1")
-        return data
+    def _check(self, failure: BrokerError | None) -> None:
+        if failure is not None:
+            with contextlib.suppress(OSError):
+                self.flush()
+            closed = "channel" if self.connection.failure is None else "connection"
+            prefix = f"the broker closed the {closed}: " if failure.code else ""
+            raise BrokerError(f"{prefix}{failure}", failure.code)
 
-    def _payload(self, kind: int, awaited: str) -> bytes:
-        self._advance(awaited)
-        if self.framer.kind != kind:
-            raise ClientError(f"the broker sent another kind of frame in place of {awaited}")
-        return self.framer.payload()
+    def wait(self, is_over: Callable[[], object], awaited: str) -> None:
+        while not is_over():
+            self._check(self.channel.failure)
+            self._advance(awaited)
 
-    def expect(self, *names: str) -> bytes:
-        """Wait for one of these methods, and return it undecoded, which keeps churn cheap."""
-        payload = self._payload(METHOD, names[0])
-        if method_name(self.framer.method) not in names:
-            raise unexpected(payload)
-        return payload
+    def shake_hands(self) -> bool:
+        """Take one step, so that many can go side by side. Returns whether the last is taken."""
+        connection = self.connection
+        self._advance("answer to the handshake")
+        self._check(connection.failure)
+        if connection.is_open:
+            self.channel = connection.new_channel()
+            self.channel.on_delivery = self._delivered
+            self.channel.request(_OPEN_CHANNEL, self._replies.append)
+        self.flush()
+        return connection.is_open
 
-    def receive(self, *names: str) -> Received:
-        """Wait for one of these methods, and for its content."""
-        name, fields = decode_method(self.expect(*names))
-        if name not in ("basic.deliver", "basic.return"):
-            return Received(name, fields)
-        header = self._payload(HEADER, "a message's header")
-        pieces, missing = [], int.from_bytes(header[4:12])
-        while missing > 0:
-            pieces.append(self._payload(BODY, "a message's body"))
-            missing -= len(pieces[-1])
-        return Received(name, fields, header, b"".join(pieces))
+    # Requests
 
-    def send(self, name: str, /, **fields: Any) -> None:
-        self.sock.sendall(method_frame(name, **fields))
+    def ask(self, *payloads: bytes) -> None:
+        """Each must be followed by a `reply`."""
+        for payload in payloads:
+            self.channel.request(payload, self._replies.append)
+        self.flush()
+
+    def reply(self) -> Any:
+        """The fields of the next one."""
+        self.wait(self._replies.__len__, "reply")
+        reply = self._replies.popleft()
+        if isinstance(reply, Method):
+            return reply.fields
+        self._check(reply)
 
     def call(self, name: str, /, **fields: Any) -> Any:
-        """Send a request, and return the fields of its reply."""
-        self.send(name, **fields)
-        return self.receive(f"{name}-ok").fields
+        self.ask(encode_method(name, **fields))
+        return self.reply()
 
     def call_each(self, name: str, requests: Iterable[dict[str, Any]]) -> None:
         """Make many requests of one kind, without a round trip for each."""
-        frames = (method_frame(name, **fields) for fields in requests)
-        while batch := list(islice(frames, _PIPELINE)):
-            self.sock.sendall(b"".join(batch))
+        payloads = (encode_method(name, **fields) for fields in requests)
+        while batch := list(islice(payloads, _PIPELINE)):
+            self.ask(*batch)
             for _ in batch:
-                self.expect(f"{name}-ok")
+                self.reply()
 
     def depth(self, queue: str) -> int:
         return int(self.call("queue.declare", queue=queue, passive=True).message_count)
 
-    def say_goodbye(self) -> None:
-        """Close, passing over deliveries. With any unread, a reset would lose the last acks."""
-        self.sock.settimeout(_GOODBYE_SECONDS)
-        self.sock.sendall(_CLOSE)
-        while True:
-            self._advance("connection.close-ok")
-            name = method_name(self.framer.method)
-            if name == "connection.close-ok":
-                return
-            if name.endswith(".close"):
-                raise unexpected(self.framer.payload())
+    # Deliveries
 
-    def __enter__(self) -> "Connection":
+    def _delivered(self, it: Delivery) -> None:
+        self.deliveries.append(Received(it.tag, it.redelivered, it.address, it.header, it.body))
+
+    def receive(self) -> Received:
+        self.wait(self.deliveries.__len__, "delivery")
+        return self.deliveries.popleft()
+
+    def ack(self, tag: int) -> None:
+        self.channel.ack(tag)
+        self.channel.write_acks()
+        self.flush()
+
+    # The end
+
+    def close_channel(self) -> None:
+        """Unlike the connection's end, this tells of a refusal or a delivery that came before."""
+        self.call("channel.close", reply_code=200)
+
+    def await_close(self) -> None:
+        """With input unread, a reset could lose the last acks."""
+        while not self.connection.is_finished:
+            self._advance("connection.close-ok")
+
+    def __enter__(self) -> "BlockingClient":
         return self
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
@@ -210,75 +177,82 @@ class Connection:
                 close_all([self])
 
 
-def exchange_all(connections: Sequence[Connection], request: bytes, reply: str) -> bytes:
-    """Make one request on every connection at once, and return the last reply."""
-    for connection in connections:
-        connection.sock.sendall(request)
-    return [connection.expect(reply) for connection in connections][-1]
+def ask_all(clients: Sequence[BlockingClient], name: str, /, **fields: Any) -> None:
+    """Make one request on every connection at once."""
+    payload = encode_method(name, **fields)
+    for client in clients:
+        client.ask(payload)
+    for client in clients:
+        client.reply()
 
 
-def close_all(connections: Sequence[Connection]) -> None:
+def close_all(clients: Sequence[BlockingClient]) -> None:
     try:
-        exchange_all(connections, _CLOSE, "connection.close-ok")
+        for client in clients:
+            client.connection.close()
+            client.flush()
+        for client in clients:
+            client.await_close()
     finally:
-        for connection in connections:
-            connection.sock.close()
+        for client in clients:
+            client.sock.close()
 
 
 class Dialer:
-    """Opens connections. `server` and `frame_max` are known once one has been opened."""
+    """Opens connections, which the broker lists under `name`."""
 
-    def __init__(
-        self, address: Url, patience: float = PATIENCE_SECONDS, product: str = "leveret"
-    ) -> None:
-        self.address = address
+    def __init__(self, uri: Uri, patience: float = PATIENCE_SECONDS, name: str = "leveret") -> None:
+        self.uri = uri
         self.patience = patience
-        self.server: dict[str, object] = {}
-        self.frame_max = FRAME_MAX
-        self._tls = ssl.create_default_context() if address.scheme == "amqps" else None
-        capabilities = {"authentication_failure_close": True, "consumer_cancel_notify": True}
-        self._login = method_frame(
-            "connection.start-ok",
-            client_properties=table_from_python({"product": product, "capabilities": capabilities}),
-            mechanism="PLAIN",
-            response=to_bytes(f"\0{address.user}\0{address.password}"),
-            locale="en_US",
-        )
-        self._tune_and_open = b""
+        self.address = f"[{uri.host}]:{uri.port}" if ":" in uri.host else f"{uri.host}:{uri.port}"
+        self.frame_max = FRAME_MAX  # As agreed for the last connection.
+        self._name = name
+        self._tls: ssl.SSLContext | None = None
 
-    def open(self) -> Connection:
+    def open(self) -> BlockingClient:
         return self.open_many(1)[0]
 
-    def open_many(self, count: int) -> list[Connection]:
-        opened: list[Connection] = []
+    def open_many(self, count: int) -> list[BlockingClient]:
+        opened: list[BlockingClient] = []
         try:
             for first in range(0, count, _DIALLED_TOGETHER):
                 for _ in range(min(_DIALLED_TOGETHER, count - first)):
-                    opened.append(Connection(self._dial()))
-                self._shake_hands(opened[first:])
+                    opened.append(self._dial())
+                    opened[-1].flush()
+                shaking = opened[first:]
+                while shaking:
+                    shaking = [client for client in shaking if not client.shake_hands()]
+                for client in opened[first:]:
+                    client.reply()
+                    self.frame_max = client.connection.writer.frame_max
         except BaseException:
-            for connection in opened:
-                connection.sock.close()
+            for client in opened:
+                client.sock.close()
             raise
         return opened
 
-    def _dial(self) -> socket.socket:
-        address = self.address
+    def _dial(self) -> BlockingClient:
+        uri = self.uri
+        seconds = uri.number("connection_timeout", 0) / 1000 or self.patience
         try:
-            sock = socket.create_connection((address.host, address.port), self.patience)
+            sock = socket.create_connection((uri.host, uri.port), seconds)
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            return self._tls.wrap_socket(sock, server_hostname=address.host) if self._tls else sock
-        except (OSError, UnicodeError) as error:
-            raise ClientError(f"cannot connect to {address}: {error}") from None
+            if uri.tls:
+                sock = self._secured(sock)
+        except (OSError, ValueError) as error:
+            raise BrokerError(f"cannot connect to {self.address}: {error}") from None
+        if seconds != self.patience:
+            sock.settimeout(self.patience)
+        connection = Connection(uri, self._name, 0)
+        connection.heartbeat = 0  # Whatever the URI says, none could be sent while a pipe blocks.
+        return BlockingClient(sock, connection)
 
-    def _shake_hands(self, connections: list[Connection]) -> None:
-        start = exchange_all(connections, PROTOCOL_HEADER, "connection.start")
-        tune = exchange_all(connections, self._login, "connection.tune")
-        if not self._tune_and_open:
-            self.server = table_to_python(decode_method(start).fields.server_properties)
-            self.frame_max = min(decode_method(tune).fields.frame_max or FRAME_MAX, FRAME_MAX)
-            self._tune_and_open = method_frame(
-                "connection.tune-ok", channel_max=CHANNEL, frame_max=self.frame_max
-            ) + method_frame("connection.open", virtual_host=self.address.vhost)
-        exchange_all(connections, self._tune_and_open, "connection.open-ok")
-        exchange_all(connections, _OPEN_CHANNEL, "channel.open-ok")
+    def _secured(self, sock: socket.socket) -> socket.socket:
+        try:
+            self._tls = self._tls or tls.context_for(self.uri)
+            sock = self._tls.wrap_socket(sock, server_hostname=tls.server_name(self.uri) or None)
+            tls.check_depth(self.uri, sock)
+        except BaseException:
+            sock.close()
+            raise
+        return sock

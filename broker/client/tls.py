@@ -17,7 +17,7 @@ def _new_context(cafile: str | None) -> ssl.SSLContext:
 
 
 @functools.cache
-def _system_context() -> ssl.SSLContext:
+def _system_context(_where: ssl.DefaultVerifyPaths) -> ssl.SSLContext:
     """Reading the system's authorities takes tens of milliseconds."""
     return _new_context(None)
 
@@ -36,7 +36,7 @@ def context_for(uri: Uri) -> ssl.SSLContext:
     """It reads files. Raises BrokerError."""
     options, checks_name = uri.options, _verifies(uri) and bool(server_name(uri))
     if checks_name and options.keys().isdisjoint(("cacertfile", "certfile")):
-        return _system_context()
+        return _system_context(ssl.get_default_verify_paths())
     try:
         context = _new_context(options.get("cacertfile"))
         context.check_hostname = checks_name

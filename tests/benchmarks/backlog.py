@@ -131,13 +131,8 @@ def _short_delays(sheet, daemon, what, probes=20):
             time.sleep(1 / probes)
         late_ms = []
         for moment in due:
-            connection.expect("basic.deliver")
+            connection.receive()
             late_ms.append(1000 * (time.monotonic() - moment))
-            for _header_and_body in range(2):
-                while not connection.framer.advance():
-                    data = connection.sock.recv(65536)
-                    require(data, "the broker hung up")
-                    connection.framer.feed(data)
     # The broker may round its clock down to a millisecond.
     require(min(late_ms) > -1, f"a delayed message came {-min(late_ms):.1f} ms early")
     detail = f"the worst of {probes}; the best was {min(late_ms):.1f} ms"

@@ -14,8 +14,9 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from leveret.broker.client.blocking import Dialer, parse_url
+from leveret.broker.client.blocking import Dialer
 from leveret.protocol.frames import PROTOCOL_HEADER
+from leveret.protocol.uris import parse_uri
 from tests.support.daemon import Daemon
 from tests.support.rabbitmq import RabbitMQ, free_port
 from tests.support.waiting import wait_until
@@ -33,7 +34,7 @@ class Running:
     data_dir: Path | None = None
 
     def dialer(self):
-        return Dialer(parse_url(self.url))
+        return Dialer(parse_uri(self.url))
 
     def freeze(self):
         os.kill(self.pid, signal.SIGSTOP)
@@ -84,7 +85,7 @@ class TimedDaemon(Daemon):
         return self.process.pid
 
     def dialer(self):
-        return Dialer(parse_url(self.url), patience=120)
+        return Dialer(parse_uri(self.url), patience=120)
 
 
 def scratch():
@@ -127,7 +128,7 @@ def rabbitmq(console=False, authority=None):
         began = time.monotonic()
         with node:
             seconds = time.monotonic() - began
-            wait_until(lambda: _listens(parse_url(url).port))  # TLS comes after the plain port.
+            wait_until(lambda: _listens(parse_uri(url).port))  # TLS comes after the plain port.
             yield Running(url, node.pid, seconds, node.management_port if console else None)
 
 

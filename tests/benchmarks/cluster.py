@@ -13,7 +13,8 @@ from functools import partial
 from pathlib import Path
 
 from leveret.broker.bench.runs import Bench
-from leveret.broker.client.blocking import Dialer, parse_url
+from leveret.broker.client.blocking import Dialer
+from leveret.protocol.uris import parse_uri
 from tests.benchmarks import brokers
 from tests.benchmarks.loads import declare, fill, require
 from tests.support.cluster import Cluster
@@ -33,7 +34,7 @@ class Target:
         self.url, self.pid = url, pid
 
     def dialer(self):
-        return Dialer(parse_url(self.url), patience=120)
+        return Dialer(parse_uri(self.url), patience=120)
 
     def rate(self, workload, seconds=SECONDS):
         return Bench(self.dialer(), seconds).run(workload)[0].rate

@@ -134,8 +134,8 @@ class Comparison:
         self._note(name, "idle-memory", value=resident_mib(broker.pid))
         dialer = broker.dialer()
         # The first connection loads code that the others share.
-        with dialer.open():
-            self._identify(name, dialer.server)
+        with dialer.open() as first:
+            self._identify(name, first.connection.told("version"))
             before = resident_mib(broker.pid)
             connections = dialer.open_many(CONNECTIONS)
             time.sleep(IDLE_SECONDS)
@@ -143,9 +143,9 @@ class Comparison:
             close_all(connections)
         self._note(name, "connection-memory", value=added * 1024 / CONNECTIONS)
 
-    def _identify(self, name, server):
+    def _identify(self, name, version):
         if name == RABBITMQ:
-            self.about["rabbitmq"] = server["version"]
+            self.about["rabbitmq"] = version
 
     def _bench(self, name, broker, workload, *flags):
         """The generator always comes from `--python`, whichever broker it measures."""
@@ -157,7 +157,7 @@ class Comparison:
         if done.returncode:
             raise RuntimeError(done.stderr.strip())
         report = json.loads(done.stdout)
-        self._identify(name, report["broker"])
+        self._identify(name, report["broker"]["version"])
         self.about["compiled"] = report["compiled"]
         return report["results"]
 

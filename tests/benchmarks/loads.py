@@ -14,8 +14,11 @@ from leveret.broker.bench.meter import cpu_seconds
 from leveret.broker.bench.runs import Bench, publisher, subscribe
 from leveret.broker.bench.traffic import Consumer, Order, Stream, Traffic
 from leveret.broker.bench.workloads import DURABLE
-from leveret.broker.client.blocking import FRAME_MAX, Dialer, method_frame, parse_url
+from leveret.broker.client.blocking import Dialer
+from leveret.broker.client.connection import FRAME_MAX
+from leveret.protocol.methods import encode_method
 from leveret.protocol.tables import table_from_python
+from leveret.protocol.uris import parse_uri
 from tests.benchmarks.brokers import TimedDaemon, scratch
 
 PING_SECONDS = 0.002
@@ -81,7 +84,7 @@ def backlog_consumer(connection, queue, count, size, keys=None, acks=True):
     stream.copies = 1
     stream.delivered = count - sum(len(range(lane, count, len(keys))) for lane in own)
     order = Order(queue, len(keys), own, False)
-    return Consumer(connection.sock, connection.framer, stream, order, acks)
+    return Consumer(connection.sock, connection.connection.framer, stream, order, acks)
 
 
 def drain(daemon, queue, count, size, keys=None):
@@ -121,15 +124,15 @@ def pings(daemon):
 
 
 def _ping(url, pid, parent):
-    with Dialer(parse_url(url), patience=120).open() as connection:
+    with Dialer(parse_uri(url), patience=120).open() as connection:
         queue = connection.call("queue.declare", exclusive=True).queue
-        request = method_frame("queue.declare", queue=queue, passive=True)
+        request = encode_method("queue.declare", queue=queue, passive=True)
         parent.send("ready")
         waits, busiest = [], 0
         while not waits or not parent.poll(PING_SECONDS):
             began, cpu = time.monotonic(), cpu_seconds(pid)
-            connection.sock.sendall(request)
-            connection.expect("queue.declare-ok")
+            connection.ask(request)
+            connection.reply()
             waits.append(time.monotonic() - began)
             busiest = max(busiest, min(waits[-1], cpu_seconds(pid) - cpu))
     parent.send(

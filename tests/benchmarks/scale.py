@@ -6,7 +6,7 @@ import time
 from functools import partial
 
 from leveret.broker.bench.meter import cpu_seconds, resident_mib
-from leveret.broker.client.blocking import close_all, exchange_all, method_frame
+from leveret.broker.client.blocking import ask_all, close_all
 from tests.benchmarks import brokers, verdicts
 from tests.benchmarks.loads import fill, fresh_broker, one_message, require, require_depth
 
@@ -50,7 +50,7 @@ def connections(daemon, costs, count):
         opened = daemon.dialer().open_many(count)
     costs.memory()
     with costs.cpu("answer each of"):
-        exchange_all(opened, method_frame("basic.qos"), "basic.qos-ok")
+        ask_all(opened, "basic.qos")
     with costs.cpu("close"):
         close_all(opened)
 
@@ -112,8 +112,8 @@ def churn_connections(daemon, turns):
     dialer = daemon.dialer()
     for _ in range(turns):
         opened = dialer.open_many(10)
-        exchange_all(opened, method_frame("queue.declare", exclusive=True), "queue.declare-ok")
-        exchange_all(opened, method_frame("basic.consume"), "basic.consume-ok")
+        ask_all(opened, "queue.declare", exclusive=True)
+        ask_all(opened, "basic.consume")
         close_all(opened[:5])
         for connection in opened[5:]:
             connection.sock.close()

@@ -12,7 +12,7 @@ from leveret.broker.bench.meter import resident_mib
 from leveret.broker.bench.runs import Bench, publisher
 from leveret.broker.bench.traffic import UNLIMITED, Consumer, Order, Stream, Traffic
 from leveret.broker.bench.workloads import DURABLE
-from leveret.broker.client.blocking import FRAME_MAX
+from leveret.broker.client.connection import FRAME_MAX
 from leveret.protocol.tables import long_field, text_field, timestamp_field
 from tests.benchmarks import brokers
 from tests.benchmarks.loads import backlog_consumer, declare, fill, fresh_broker, pings
@@ -44,7 +44,9 @@ def follow(broker, name):
         for _ in range(READERS):
             subscribe(connection := connect(), name, text_field("next"))
             order = Order(name, 1, [0], False)
-            readers.append(Consumer(connection.sock, connection.framer, stream, order, True))
+            readers.append(
+                Consumer(connection.sock, connection.connection.framer, stream, order, True)
+            )
         methods, templates = publish_methods("", [name]), [template(SIZE, FRAME_MAX)]
         writer = publisher(connect(), replace(DURABLE, ahead=2000), stream, methods, templates)
         return bench.drive("follow", Traffic([writer], readers), SECONDS)
@@ -65,7 +67,7 @@ def seek_ms(daemon, offset):
     with daemon.dialer().open() as connection:
         began = time.monotonic()
         subscribe(connection, "long", offset, prefetch=1)
-        connection.receive("basic.deliver")
+        connection.receive()
         return 1000 * (time.monotonic() - began)
 
 

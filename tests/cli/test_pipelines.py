@@ -10,17 +10,16 @@ import sys
 
 import pytest
 
-from leveret.broker.client.blocking import CHANNEL, FRAME_MAX, Dialer, parse_url
-from leveret.protocol.frames import METHOD
-from leveret.protocol.methods import encode_method
+from leveret.broker.client.blocking import Dialer
 from leveret.protocol.properties import (
     get_headers,
     header_from_python,
     header_to_python,
     with_headers,
 )
+from leveret.protocol.strings import make_address
 from leveret.protocol.tables import text_field
-from leveret.protocol.writer import FrameWriter
+from leveret.protocol.uris import parse_uri
 from tests.cli.conftest import LEVERET, leveret
 from tests.support.amqp import consumer_count, drain, message_count, publish, take
 from tests.support.waiting import wait_until
@@ -104,6 +103,13 @@ def test_bad_options(line, complaint):
     leveret(*line.split()).assert_fails(2, complaint)
 
 
+@pytest.mark.parametrize("command", ["publish", "consume"])
+def test_it_loads_neither_asyncio_nor_the_brokers_state(command):
+    program = f"import sys, leveret.broker.cli.{command}; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    assert "asyncio" not in loaded and "leveret.broker.state" not in loaded
+
+
 def test_json_lines_carry_a_message_whole(channel):
     publish(channel, "q", b"\xff\n", "é".encode(), headers={"a": [1, {"b": None}]}, message_id="m")
     saved = leveret("consume", "q", "--json", "-n", 2).data
@@ -118,19 +124,15 @@ def test_json_lines_carry_a_message_whole(channel):
 def test_json_lines_keep_every_type_and_options_change_only_their_own(url):
     sent = header_from_python(0, {"delivery_mode": 1, "correlation_id": "\udcff", "timestamp": 5})
     sent = with_headers(sent, {f"h{number}": field for number, field in enumerate(FIELDS)})
-    with Dialer(parse_url(url)).open() as connection:
-        connection.call("confirm.select")
-        writer = FrameWriter(FRAME_MAX)
-        writer.frame(METHOD, CHANNEL, encode_method("basic.publish", routing_key="q"))
-        writer.content(CHANNEL, sent, b"")
-        connection.sock.sendall(b"".join(writer.take()))
-        connection.expect("basic.ack")
+    with Dialer(parse_uri(url)).open() as connection:
+        connection.channel.publish(make_address("", "q"), sent, b"", False)
+        assert connection.depth("q") == 1
         saved = leveret("consume", "q", "--json", "-n", 1).data
         assert leveret("publish", "--json", stdin=saved).lines == []
         options = ("-H", "h1=new", "-P", "correlation_id=new")
         assert leveret("publish", "--json", *options, stdin=saved).lines == []
         connection.call("basic.consume", queue="q", no_ack=True)
-        same, changed = (connection.receive("basic.deliver").header for _ in range(2))
+        same, changed = (connection.receive().header for _ in range(2))
     assert same == sent
     assert get_headers(changed) == get_headers(sent) | {"h1": text_field("new")}
     assert header_to_python(changed)["correlation_id"] == "new"

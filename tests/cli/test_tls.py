@@ -17,6 +17,11 @@ def test_the_brokers_certificate_must_be_trusted(tmp_path, monkeypatch):
         amqps = f"--url=amqps://127.0.0.1:{daemon.port_of('TLS (SSL)')}"
         leveret(*ping).assert_fails(69, "certificate verify failed")
         leveret("publish", amqps, "q", "x").assert_fails(1, "certificate verify failed")
+        unrouted = ("q", "x", "--allow-unroutable")
+        for query in (f"cacertfile={tmp_path}/ca.pem&depth=1", "verify=verify_none"):
+            assert leveret("publish", f"{amqps}?{query}", *unrouted).lines == []
+        other_name = f"{amqps}?cacertfile={tmp_path}/ca.pem&server_name_indication=other"
+        leveret("publish", other_name, *unrouted).assert_fails(1, "certificate verify failed")
 
         monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))
         assert leveret(*ping).lines == ["Ping succeeded"]

@@ -19,8 +19,10 @@ from leveret.broker.bench.meter import percentiles_ms
 from leveret.broker.bench.runs import Bench
 from leveret.broker.bench.traffic import Order
 from leveret.broker.bench.workloads import WORKLOADS
-from leveret.broker.client.blocking import ClientError, Dialer, parse_url
+from leveret.broker.client.blocking import Dialer
+from leveret.broker.client.errors import BrokerError
 from leveret.protocol.frames import BASIC_ACK, BASIC_DELIVER, BASIC_NACK, BODY, Framer
+from leveret.protocol.uris import parse_uri
 from tests.support.amqp import exists
 from tests.support.rabbitmq import free_port
 from tests.support.waiting import wait_until
@@ -95,7 +97,7 @@ def relay(broker_address, broker_url):
 
 
 def run(url, workload, patience=30, depth=2):
-    return Bench(Dialer(parse_url(url), patience), seconds=0.05, depth=depth).run(workload)
+    return Bench(Dialer(parse_uri(url), patience), seconds=0.05, depth=depth).run(workload)
 
 
 def test_every_workload_runs(broker_url):
@@ -147,7 +149,7 @@ def renumbered(delivery, number, size):
 )
 def test_a_wrong_delivery_fails_the_run(relay, connect, workload, tamper, complaint):
     wire = relay(tamper)
-    with pytest.raises(ClientError, match=complaint):
+    with pytest.raises(BrokerError, match=complaint):
         run(wire.url, workload)
     [name] = wire.names
     assert not exists(connect(), f"{name.decode()}-0")
@@ -164,7 +166,7 @@ def test_workers_may_overtake_each_other_but_never_share_a_message(again):
 
 
 def test_a_lost_last_message_fails_the_run(relay):
-    with pytest.raises(ClientError, match="1 undelivered"):
+    with pytest.raises(BrokerError, match="1 undelivered"):
         run(relay(lambda a, b: [a]).url, "backlog", patience=2)
 
 
@@ -177,7 +179,7 @@ def test_a_lost_last_message_fails_the_run(relay):
     ],
 )
 def test_a_wrong_confirm_fails_the_run(relay, confirm, complaint):
-    with pytest.raises(ClientError, match=complaint):
+    with pytest.raises(BrokerError, match=complaint):
         run(relay(confirm=confirm).url, "one-confirm")
 
 
@@ -210,7 +212,7 @@ def test_an_interrupted_run_cleans_up(relay, connect, how):
         ("amqp://guest:s3cret@127.0.0.1:{closed}", "cannot connect to 127.0.0.1"),
         ("amqp://guest:s3cret/x@{broker}", "percent-encode"),
         ("amqp://guest:1/s3cret@{broker}", "percent-encode"),
-        ("http://guest:s3cret@{broker}", "must look like amqp://"),
+        ("http://guest:s3cret@{broker}", "must begin with amqp://"),
     ],
 )
 def test_errors_name_the_cause_and_not_the_password(broker_address, url, complaint):
