@@ -53,9 +53,9 @@ class Received(NamedTuple):
 
 
 class BlockingClient:
-    """Its methods raise BrokerError or OSError.
+    """The methods raise BrokerError or OSError.
 
-    It takes no frame beyond the one that it waits for, so a caller can take over `sock` and
+    No frame is taken beyond the one that is awaited, so a caller can take over `sock` and
     `connection.framer` for a while.
     """
 
@@ -64,7 +64,7 @@ class BlockingClient:
     def __init__(self, sock: socket.socket, connection: Connection) -> None:
         self.sock = sock
         self.connection = connection
-        self.deliveries: deque[Received] = deque()  # That have come, and are not yet received.
+        self.deliveries: deque[Received] = deque()  # Those that `receive` has not yet returned.
         self._replies: deque[Method | BrokerError] = deque()
 
     def flush(self) -> None:

@@ -175,6 +175,7 @@ def test_a_stream_is_copied_once_however_often_it_runs(migration):
     assert target.replay("log", b"1399") == source.replay("log", b"1399") == numbers(1400)
 
 
+@pytest.mark.timeout(120)
 def test_a_stream_that_was_replaced_on_either_side_is_not_taken_for_copied(migration):
     source, target = migration.source, migration.target
     source.declare("log", **STREAM)

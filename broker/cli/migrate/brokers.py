@@ -150,25 +150,25 @@ class Broker:
         if not is_same:
             raise Failure(UNAVAILABLE, f"the {self.role}'s two URLs lead to different brokers")
 
-    async def counts(self, queue: Queue) -> Counts:
+    async def counts(self, queue: Queue, doubts_zero: bool = True) -> Counts:
         """As they are now, where RabbitMQ's API trails by seconds. Only a stream's count trails."""
         async with self._counting:
             try:
                 async with asyncio.timeout(_COUNT_SECONDS):
-                    return await self._count(queue)
+                    return await self._count(queue, doubts_zero and not self.is_leveret)
             except TimeoutError:
                 raise self.blamed(BrokerError("the queue does not answer")) from None
             except BrokerError as error:
                 raise self.blamed(error) from None
 
-    async def _count(self, queue: Queue) -> Counts:
+    async def _count(self, queue: Queue, doubts_zero: bool) -> Counts:
         idle = self._idle.setdefault(queue.vhost, [])
         idle[:] = [each for each in idle if each.channel.failure is None]
         opened = idle.pop() if idle else await self.channel(queue.vhost)
         try:
             reply = await opened.call("queue.declare", queue=queue.name, passive=True)
             counts = Counts(reply.message_count, reply.consumer_count)
-            if counts == (0, 0) and queue.kind == "quorum" and not self.is_leveret:
+            if counts == (0, 0) and queue.kind == "quorum" and doubts_zero:
                 return await _count_as_consumer(opened, queue)
             idle.append(opened)
             return counts

@@ -32,7 +32,7 @@ _MOST_HELD_BYTES = 256 << 20  # For all queues together.
 
 
 class Channels:
-    """Its coroutines raise BrokerError. `failure` is why a channel was lost, until it is read."""
+    """The coroutines raise BrokerError. `failure` is why a channel was lost, until it is read."""
 
     def __init__(
         self,
@@ -100,7 +100,7 @@ class Channels:
         return source is not None and source.is_fetching() and not self._queue.is_auto_delete
 
     async def has_all_deliveries(self) -> bool:
-        """Whether all that the source has sent until now has come. Its reply follows them."""
+        """Whether all that the source has sent until now has come. A reply follows them."""
         if self._in is None:
             return False
         try:

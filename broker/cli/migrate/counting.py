@@ -20,7 +20,7 @@ class Tally(NamedTuple):
     move: Move
     ready: int | None  # At the source, as are the next three.
     unacknowledged: int | None = None
-    dead_letters: int = 0  # That the queue keeps until another takes them.
+    dead_letters: int = 0  # Kept by the queue until another takes them.
     left: int | None = None  # All that would be lost with the source.
     doubt: str = ""
     at_target: int | None = None
@@ -87,7 +87,7 @@ async def _at_source(source: Broker, move: Move, totals: Object) -> Tally:
     messages, ready, unacknowledged = map(int, map(str, figures))
     dead_letters = max(messages - ready - unacknowledged, 0)
     if queue.kind != "classic" and not source.is_leveret:
-        # Its answer also shows that it is alive, and so has been renewing those figures.
+        # An answer also shows that the queue is alive, and so has been renewing its figures.
         counts = await source.counts(queue)
         if counts.consumers:
             unacknowledged += max(ready - counts.ready, 0)

@@ -30,7 +30,7 @@ class Options(NamedTuple):
 
 
 class Migration:
-    """Its coroutines raise Failure."""
+    """The coroutines raise Failure."""
 
     def __init__(self, source: Broker, target: Broker, options: Options) -> None:
         self._source = source
@@ -67,7 +67,7 @@ class Migration:
         if not options.go_ahead():
             return 0
         report.say_list("The target has refused:", await plan.copy())
-        await target.identify()  # It may have taken the source's name.
+        await target.identify()  # The target may have taken the source's name.
         await self._follow_target()
         say()
         say("The definitions are copied.")
@@ -110,7 +110,7 @@ class Migration:
                     problem = "it is exclusive to a connection, and ends with that"
                 elif not plan.has_queue(*key):
                     if looks_again and (queue.vhost, "queue", queue.name) not in plan.absent:
-                        continue  # It is newer than the definitions, and comes with the next look.
+                        continue  # The queue is newer than the plan, and comes with the next look.
                     problem = "it is not among the definitions that carry over"
                 self._moves[key] = Move(queue, is_left_out=bool(problem), problem=problem)
 
@@ -121,7 +121,7 @@ class Migration:
             move.problem = str(error)
 
     async def _follow_target(self) -> None:
-        """Its queues' limits, and what its login may do."""
+        """The limits of the target's queues, and what its login may do."""
         await self._target.list_queues()
         if self._signers.may_impersonate != self._plan.may_impersonate:
             self._signers.may_impersonate = self._plan.may_impersonate

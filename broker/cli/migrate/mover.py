@@ -115,7 +115,7 @@ class Mover:
             self._leave_slot()
             self._room.pumps.remove(self._pump)
             self._movers.running.remove(move)
-            move.waits, move.is_caught_up = "", False
+            move.problem, move.waits, move.is_caught_up = move.problem or move.waits, "", False
 
     async def _persist(self) -> None:
         """With --follow only a missing queue ends it, until that is listed again."""
@@ -160,6 +160,7 @@ class Mover:
         if is_through and not movers.follows:
             self._set_prefetch(0)
             if not (pump.held() or pump.is_draining()):
+                self._move.waits = ""
                 return True
         await self._room.update()
         await channels.open_target(self._room, movers.signers)
@@ -185,7 +186,7 @@ class Mover:
     def _set_prefetch(self, prefetch: int) -> None:
         if prefetch != self._pump.prefetch or self._pump.held() or self._ready:
             self._pump.prefetch = prefetch
-            self._pump.wake()  # It is not told when the target stops blocking.
+            self._pump.wake()  # Nothing else tells the pump when the target stops blocking.
 
     def _leave_slot(self) -> None:
         if self._has_slot:
@@ -204,7 +205,7 @@ class Mover:
             self._stays = (
                 movers.follows
                 and self._rivals > 0
-                and not (await movers.target.counts(move.queue)).consumers
+                and not (await movers.target.counts(move.queue, doubts_zero=False)).consumers
             )
         self._polled_at = time.monotonic()
         if self._pump.destination is not None:
@@ -230,7 +231,7 @@ class Mover:
             self._emptied_at = None
         elif self._emptied_at is None and not self._ready:
             if self._stream is not None:
-                self._emptied_at = 0  # Its `_ready` counts those on their way too.
+                self._emptied_at = 0  # A stream's `_ready` counts those on their way too.
             elif await self._channels.has_all_deliveries():
                 self._emptied_at = self._taken()
         move.is_caught_up = (

@@ -59,7 +59,7 @@ class Move:
     backlog: int = 0  # At the start.
     moved: int = 0
     is_left_out: bool = False  # No try is made.
-    problem: str = ""  # Why it was given up.
+    problem: str = ""  # Why it has ended with messages left.
     waits: str = ""  # Why nothing moves just now.
     is_caught_up: bool = False  # A message that is published to the target overtakes no backlog.
     next_offset: int | None = None  # A stream's first message that is not copied, once known.

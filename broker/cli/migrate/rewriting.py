@@ -124,6 +124,6 @@ class StreamMessages(MigrationRewriter):
         self.digests[as_int(headers.pop(STREAM_OFFSET, None)) or 0] = digest(message.body)
         if self.copy:
             if as_int(headers.get(_COPY)) == self.copy:
-                return b""  # It has come from the target.
+                return b""  # The message has come from the target.
             headers[_COPY] = long_field(self.copy)
         return with_headers(header, headers) if headers else with_property(header, HEADERS, b"")

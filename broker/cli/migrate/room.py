@@ -21,7 +21,7 @@ _FULL_SECONDS = 0.25  # Between two looks at a full queue.
 class Room:
     """For one queue, or for all those that a consistent-hash exchange may pick from.
 
-    It is measured while nothing is in flight, and then handed out until it is spent or old.
+    The room is measured while nothing is in flight, and then handed out until it is spent or old.
     """
 
     def __init__(self, target: Broker, keys: frozenset[tuple[str, str]]) -> None:

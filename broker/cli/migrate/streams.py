@@ -1,8 +1,8 @@
 """Where the copy of a stream begins and ends. Reading removes nothing, so the target keeps a note.
 
 The note names the last message that was copied, with a digest, which shows if the source's stream
-has been replaced by another of the same name. It also numbers the copy. Each copied message carries
-that number, so that going back takes only what was published after or beside them.
+has been replaced by another of the same name. The note also numbers the copy. Each copied message
+carries that number, so that going back takes only what was published after or beside them.
 """
 
 import asyncio
@@ -79,7 +79,7 @@ def _refusal(why: str) -> BrokerError:
 
 
 class StreamCopy:
-    """Its coroutines raise BrokerError."""
+    """The coroutines raise BrokerError."""
 
     def __init__(
         self,
