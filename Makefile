@@ -48,7 +48,7 @@ test-wire: $(VENV)/test
 	$(PYTEST) $(PARALLEL) tests/wire $(ARGS)
 
 test-clients: $(VENV)/test $(VENV)/clients
-	$(PYTEST) -n 2 tests/clients
+	$(PYTEST) -n 2 --dist loadfile tests/clients
 
 test-browser: $(VENV)/test $(VENV)/clients $(VENV)/cluster
 	$(PYTEST) -n 2 --dist worksteal tests/browser

@@ -54,7 +54,7 @@ def rabbitmq_major(broker_url):
     """The major version of the RabbitMQ under test, or None for Leveret."""
     with pika.BlockingConnection(pika.URLParameters(broker_url)) as connection:
         properties = connection._impl.server_properties
-    return int(properties["version"].split(".")[0]) if properties["product"] == "RabbitMQ" else None
+    return None if "leveret_version" in properties else int(properties["version"].split(".")[0])
 
 
 @pytest.fixture(autouse=True)

@@ -40,10 +40,11 @@ _PROPERTIES = table_from_python(
     {
         "capabilities": dict.fromkeys(_CAPABILITIES, True),
         "copyright": "The Leveret authors",
-        "information": "An AMQP 0-9-1 broker for RabbitMQ's clients",
+        "information": "Leveret, an AMQP 0-9-1 broker for RabbitMQ's clients",
         "leveret_version": __version__,
         "platform": f"Python {platform.python_version()}",
-        "product": "Leveret",
+        # Clients choose their behaviour by these two. kombu, for one, picks its kind of prefetch.
+        "product": "RabbitMQ",
         "version": RABBITMQ_VERSION,
     }
 )

@@ -277,6 +277,7 @@ class Link:
     def changed(self) -> None:
         self._progress.set()
         if self.pump.unroutable != self._unroutable:
+            self.runner.unroutable += self.pump.unroutable - self._unroutable
             self._unroutable = self.pump.unroutable
             self._log.note_unroutable(self._unroutable)
         sides = self.source, self.destination

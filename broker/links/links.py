@@ -50,6 +50,9 @@ class Links:
     def all(self) -> list[Link]:
         return [*self.shovels.values(), *self.federation()]
 
+    def unroutable(self) -> int:
+        return self._runner.unroutable
+
     def start(self) -> None:
         node = self._node
         self._running = True

@@ -28,6 +28,7 @@ class Runner:
 
     def __init__(self, node: Node, flusher: Flusher) -> None:
         self.node = node
+        self.unroutable = 0  # What all links have dropped, the removed ones too.
         self.tasks: set[asyncio.Task[None]] = set()
         self._flusher = flusher
         self._clients: WeakSet[Client] = WeakSet()

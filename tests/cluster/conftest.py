@@ -7,6 +7,7 @@ import pytest
 import requests
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.support.alerts import assert_fires
 from tests.support.cluster import Cluster
 from tests.support.postgres import Postgres
 from tests.support.raw import RawClient
@@ -87,23 +88,33 @@ def await_confirm(client):
         pass
 
 
-def gauges(node, name, label):
-    """The leader's metric, by one label."""
+def samples_of(node):
+    """The leader's metrics."""
     text = requests.get(f"{node.http_url}/metrics", auth=("guest", "guest"), timeout=30).text
-    samples = [each for family in text_string_to_metric_families(text) for each in family.samples]
-    return {each.labels[label]: each.value for each in samples if each.name == name}
+    return [each for family in text_string_to_metric_families(text) for each in family.samples]
+
+
+def gauges(node, name, label):
+    """One of them, by one label."""
+    return {each.labels[label]: each.value for each in samples_of(node) if each.name == name}
 
 
 def assert_reported(leader, cause, words):
-    """By the health check, a metric and the log."""
+    """By the health check, a metric, an alert and the log."""
 
     def health():
         response = leader.api("health/checks/is-in-service")
         return response.status_code == 503 and words in response.json()["reason"]
 
+    def samples_that_name_it():
+        samples = samples_of(leader)
+        causes = [s.labels["cause"] for s in samples if s.name == "leveret_publishers_blocked"]
+        return cause in causes and samples
+
     wait_until(health, 40)
-    wait_until(lambda: cause in gauges(leader, "leveret_publishers_blocked", "cause"), 40)
+    samples = wait_until(samples_that_name_it, 40)
     assert words in leader.log
+    assert_fires(samples, "LeveretPublishersBlocked")
 
 
 def await_health(node):

@@ -12,7 +12,8 @@ import requests
 from leveret.broker.cluster.dialling import WITH_TLS, Dialler
 from leveret.broker.cluster.identity import Identity
 from tests.cli.conftest import leveret
-from tests.cluster.conftest import database_of, gauges, put, take
+from tests.cluster.conftest import database_of, gauges, put, samples_of, take
+from tests.support.alerts import assert_fires
 from tests.support.certificates import Authority
 from tests.support.cluster import Cluster
 from tests.support.network import Network
@@ -157,6 +158,7 @@ def test_a_standby_that_is_cut_off_from_the_leader_alone_says_so_and_frees_its_c
         assert b.api("health/checks/is-in-service").status_code == 503
         wait_until(lambda: "cannot reach the leader" in a.api("nodes/b").json()["problem"])
         assert gauges(a, "leveret_cluster_node_problem", "node") == {"a": 0, "b": 1}
+        assert_fires(samples_of(a), "LeveretNoStandby")
         assert "cannot reach the leader" in a.api("health/checks/standby").json()["reason"]
         assert "cannot reach the leader" in b.log
         network.part([a.namespace, b.namespace], are_apart=False)

@@ -58,10 +58,11 @@ def test_start_describes_the_server(dial):
     )
 
 
-@pytest.mark.differs("Leveret gives its own name, and the RabbitMQ level that clients may assume")
+@pytest.mark.differs("Leveret gives the RabbitMQ that clients may assume, and its own name")
 def test_identity(dial):
     properties = dial().start().server_properties
-    assert (properties["product"].value, properties["version"].value) == ("Leveret", "4.2.0")
+    assert (properties["product"].value, properties["version"].value) == ("RabbitMQ", "4.2.0")
+    assert "Leveret" in properties["information"].value and properties["leveret_version"].value
 
 
 def test_tune_offers_the_defaults(dial):

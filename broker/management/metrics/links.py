@@ -39,6 +39,8 @@ async def pieces(call: Call, vhosts: set[str], labelled: bool) -> AsyncIterator[
     federation = _by_status([*links.federation()], FederationLink.down_status)
     totals = Collected().add("rabbitmq_shovel_dynamic", "Dynamic shovels", shovels)
     totals.add("rabbitmq_federation_links", "Federation links", federation)
+    dropped: list[tuple[Labels, float]] = [({}, links.unroutable())]
+    totals.add("leveret_links_messages_unroutable_total", "Messages that fit no binding", dropped)
     yield totals.add("leveret_links_stuck", "Links that are down or blocked", [({}, stuck)]).text()
     shown = [link for link in links.all() if labelled and link.vhost.name in vhosts]
     for suffix, (text, read) in _MEASURES.items() if shown else ():

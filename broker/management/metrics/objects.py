@@ -67,7 +67,9 @@ def _info(_: Call, queue: Queue, __: object) -> Value:
 
 
 def _head_age(call: Call, queue: Queue, __: object) -> float:
-    return head_age(queue, head) if (head := call.web.heads.of(queue)) else 0
+    # A stream's first message waits for nobody.
+    head = None if queue.is_replayable() else call.web.heads.of(queue)
+    return head_age(queue, head) if head else 0
 
 
 def _head_timestamp(call: Call, queue: Queue, __: object) -> float | None:
