@@ -180,7 +180,7 @@ def _consequences(disk: Disk, findings: Findings) -> Iterator[str]:
             f"The next start drops {amount(orphans, 'intact message')} whose queue, exchange or "
             "vhost has no definition left."
         )
-    if key_of(Seeded()) not in definitions:
+    if key_of(Seeded(None)) not in definitions:
         yield "The next start creates the default vhost and user again, with the default password."
     if findings.may_revive:
         yield (

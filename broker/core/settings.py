@@ -79,7 +79,7 @@ class Settings:
     keep_default_user: bool = False
     # Imported at every start: documents, files, or folders of them.
     definitions: list[Path | dict[str, Any]] = field(default_factory=list, repr=False)
-    skip_unchanged_definitions: bool = False
+    skip_unchanged_definitions: bool = True
 
     loopback_users: set[str] = field(default_factory=lambda: {"guest"})
     auth_mechanisms: list[str] = field(default_factory=lambda: ["PLAIN", "AMQPLAIN", "ANONYMOUS"])

@@ -16,7 +16,7 @@ from leveret.broker.state.vhost import is_built_in
 from leveret.protocol.errors import AmqpError, Code, precondition_failed
 from leveret.protocol.tables import as_text, text_field
 
-# What a start last imported, for `definitions.skip_if_unchanged`. The name is RabbitMQ's.
+# Where RabbitMQ and Leveret 0.2.0 note what a start last imported.
 IMPORTED_HASH = "imported_definition_hash_value"
 # These parameters describe the broker that made the export.
 _OWN_PARAMETERS = (CLUSTER_ID, IMPORTED_HASH)

@@ -66,7 +66,7 @@ class Administration:
         if not self._node.is_blank:
             return
         settings = self._node.settings
-        self._define(records.Seeded())
+        self._define(records.Seeded(""))
         self.put_vhost(settings.default_vhost)
         if default_user:
             name = settings.default_user

@@ -8,7 +8,7 @@ from leveret.broker.core.context import Context, Shared
 from leveret.broker.core.settings import Settings
 from leveret.broker.core.turns import Turns
 from leveret.broker.state.alarms import Alarms, ClusterDatabase
-from leveret.broker.state.records import CleanStop, Seeded, key_of
+from leveret.broker.state.records import CleanStop
 from leveret.broker.state.registry import Registry
 from leveret.broker.state.restore import restore
 from leveret.storage.disk import Disk
@@ -85,7 +85,7 @@ class Node:
 
     @property
     def is_blank(self) -> bool:
-        return key_of(Seeded()) not in self.registry.catalog
+        return self.registry.seeded is None
 
     def is_finishing_commits(self) -> bool:
         """Whether commits that the last stop cut short still have messages to send.

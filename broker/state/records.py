@@ -17,6 +17,8 @@ Key = tuple[str, ...]
 class Seeded(NamedTuple):
     """The first start has added the default virtual host and user."""
 
+    definitions_hash: str | None  # Of what a start last imported. 0.2.0 kept none here.
+
 
 class CleanStop(NamedTuple):
     delivered_through: list[tuple[int, int]]  # For each lane, its last position that went out.
@@ -165,6 +167,7 @@ _KIND_OF = {record_type: kind for kind, (record_type, _) in KINDS.items()}
 
 # The fields that format 4 has added, with what stands for them in older records.
 _ADDED_FIELDS: dict[str, dict[str, object]] = {
+    "seeded": {"definitions_hash": None},
     "policy": {"user": None},
     "operator_policy": {"user": None},
     "parameter": {"ends_at": None, "bound": []},

@@ -48,6 +48,7 @@ class Registry:
         self.vhosts: dict[str, VirtualHost] = {}
         self.users: dict[str, User] = {}
         self.global_parameters: dict[str, object] = {}
+        self.seeded: records.Seeded | None = None
         self.link_changes = LinkChanges()
         self.events = Events(context)
         # Called when someone may have lost a right, so that open connections can be checked.
@@ -135,6 +136,8 @@ class Registry:
                 self._revoked()
             case records.GlobalParameterRecord():
                 self.global_parameters[record.name] = record.value
+            case records.Seeded():
+                self.seeded = record
         return True
 
     def _add_vhost(self, name: str) -> VirtualHost:

@@ -2,6 +2,7 @@
 
 import json
 
+from tests.cli.conftest import leveret
 from tests.support.amqp import drain, publish
 from tests.support.daemon import Daemon
 from tests.support.definitions import PASSWORDS, bakery, policy, queue
@@ -24,6 +25,22 @@ def test_definitions_with_users_cancel_the_user_of_the_variables(tmp_path):
         publish(channel, "loaf.1", b"kept", exchange="sales", delivery_mode=2)
         daemon.crash_and_restart()
         assert drain(client.channel("fax", PASSWORDS["fax"]), "loaves") == [b"kept"]
+
+
+def test_a_restart_brings_back_no_deleted_user_and_no_old_password(tmp_path):
+    rights = {"vhost": "/", "configure": "", "write": "", "read": ""}
+    document = {
+        "users": [{"name": name, "password": "old"} for name in ("app", "left")],
+        "permissions": [{"user": name, **rights} for name in ("app", "left")],
+    }
+    (tmp_path / "d.json").write_text(json.dumps(document))
+    with Daemon(tmp_path, "--definitions", "d.json") as daemon, Operator(daemon) as client:
+        for command in (["delete_user", "left"], ["change_password", "app", "new"]):
+            assert leveret("ctl", "--data-dir", daemon.data_dir, *command).status == 0
+        daemon.crash_and_restart()
+        assert "ACCESS_REFUSED" in client.refusal("left", "old")
+        assert "ACCESS_REFUSED" in client.refusal("app", "old")
+        assert client.connect("app", "new").is_open
 
 
 def test_a_password_that_is_rotated_in_the_file_and_the_variable_changes(tmp_path):

@@ -16,6 +16,7 @@ from leveret.broker.definitions.seeding import seed
 from leveret.broker.operations.administration import Administration
 from leveret.broker.operations.operations import Operations
 from leveret.broker.state.node import Node
+from leveret.broker.state.records import decode
 from leveret.protocol.errors import AmqpError
 from leveret.storage.memory_disk import MemoryDisk
 from tests.support.definitions import bakery, binding, contained, exchange, policy, queue, user
@@ -202,6 +203,33 @@ def test_unchanged_definitions_are_skipped_if_that_is_asked_for(start, skipping)
     seed(node)
     assert ("till" not in node.users) == skipping
     document["queues"].append(queue("new"))
+    seed(node)
+    assert "till" in node.users
+
+
+@pytest.mark.parametrize("noted", [None, "of other definitions"])
+def test_a_folder_of_0_2_0_keeps_its_users_unless_it_shows_that_the_file_is_new(
+    start, noted, caplog
+):
+    document = bakery()
+    node = start(definitions=[document])
+    admin = Administration(node)
+    admin.delete_user("till")
+    changed = admin.put_user("fax", password="changed").password_hash
+    node.registry.define(decode(b'[["seeded"],{}]'))
+    if noted:
+        admin.set_global_parameter("imported_definition_hash_value", noted)
+    document["queues"].append(queue("new"))
+    for _ in range(2):
+        seed(node)
+        assert "new" in node.vhosts["/"].queues
+        assert ("till" in node.users) == (node.users["fax"].password_hash != changed) == bool(noted)
+    assert caplog.text.count("left out the users and permissions") == (not noted)
+    assert "imported_definition_hash_value" not in admin.global_parameters
+
+
+def test_definitions_that_a_used_folder_gets_for_the_first_time_bring_their_users(node):
+    node.settings.definitions = [bakery()]
     seed(node)
     assert "till" in node.users
 
