@@ -16,11 +16,11 @@ COMPILED = {
     "storage": "cached_reads checkpoint files index ledger reader records recovery replay "
     "rewriting runs store",
     "broker/core": "buffers clock context counters flows intake jobs memory message party "
-    "timers turns waits",
+    "stamps timers turns waits",
     "broker/lanes": "cursor deadlines deduplication delivery_counts entry gathering "
     "id_table lane levels numbers packed_map paging recovered staging stretch window",
-    "broker/routing": "consistent_hash exchange headers hops matchers promised resources "
-    "router tap topic transfer",
+    "broker/routing": "consistent_hash erlang_hash exchange headers hops matchers picking "
+    "promised recent_history resources router tap topic transfer",
     "broker/queues": "classic consumers deaths delays forwarding handovers kept offsets outbox "
     "queue quorum readers removals rules stream work_queue",
     "broker/state": "firehose notices",

@@ -38,7 +38,7 @@ class Connection(Wire):
         super().__init__(sessions.node.context, sessions.flusher, self._writer)
         self.origin = origin
         self._sessions = sessions
-        self._framer = Framer(self.context.settings.frame_max)
+        self._framer = Framer(self.context.settings.initial_frame_max)
         self._max_half_sent: int = 2 * self.context.settings.max_message_size
         self._greeted = False
         self._channel: AmqpChannel | None = None  # The channel of the last frame.

@@ -21,7 +21,7 @@ _HTTP_GROUPS = """management.tcp management.ssl management.listener.server prome
 _WITHOUT_EFFECT = [
     *"""
     erlang.* num_acceptors.tcp num_acceptors.ssl socket_writer.gc_threshold reverse_dns_lookups
-    tcp_listen_options tcp_listen_options.* initial_frame_max default_worker_pool_size
+    tcp_listen_options tcp_listen_options.* default_worker_pool_size
     session_max_per_connection link_max_per_session
     definitions.hashing.algorithm metadata_store.* vm_memory_high_watermark_paging_ratio
     memory_monitor_interval vm_memory_calculation_strategy cluster_partition_handling

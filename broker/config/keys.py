@@ -83,6 +83,7 @@ KEYS: dict[str, Key] = {
     "heartbeat": Key(integer(0, 65535), "heartbeat_seconds"),
     "channel_max": Key(integer(0, 65535), "channel_max"),
     "frame_max": Key(size(4096, (1 << 31) - 1, kilo=1024), "frame_max"),
+    "initial_frame_max": Key(size(4096, (1 << 31) - 1, kilo=1024), "initial_frame_max"),
     "connection_max": Key(or_none(integer(1), "infinity"), "connection_max", "infinity"),
     "ranch_connection_max": Key(or_none(integer(1), "infinity")),
     "handshake_timeout": Key(integer(1), "handshake_timeout_ms"),

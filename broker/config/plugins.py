@@ -15,6 +15,8 @@ ALWAYS_ON = (
     "rabbitmq_federation_common",
     "rabbitmq_message_deduplication",
     "rabbitmq_queue_federation",
+    "rabbitmq_random_exchange",
+    "rabbitmq_recent_history_exchange",
     "rabbitmq_shovel",
 )
 _HTTP_PARTS = ("rabbitmq_management_agent", "rabbitmq_web_dispatch")

@@ -40,7 +40,7 @@ class Routed(Message):
     """One pass of a message through the exchanges."""
 
     vhost: str
-    cause: str  # "publish", "dead-letter", "delay" or "move".
+    cause: str  # "publish", "dead-letter", "delay", "move" or "recent-history".
     outcome: str  # "routed", "delayed", "unroutable", "duplicate" or "nacked".
     queues: list[str]  # Those that took it.
 

@@ -94,6 +94,7 @@ class Settings:
     heartbeat_seconds: int = 60
     channel_max: int = 2047
     frame_max: int = 128 * 1024
+    initial_frame_max: int = 8192  # Until the client has logged in.
     handshake_timeout_ms: int = 10_000
     tls_handshake_timeout_ms: int = 5_000
     connection_max: int | None = None  # The limit on open files applies as well.
@@ -101,6 +102,11 @@ class Settings:
     max_transaction_size: int = 256 * MIB
     commit_units: int = 48_000  # Of a turn's budget. A longer commit takes several turns.
     consumer_timeout_ms: int | None = 30 * 60 * 1000
+    default_consumer_prefetch: int = 0  # Until a channel sends `basic.qos`. 0 is no limit.
+    default_prefetch_is_global: bool = False  # The channel's consumers share it, too.
+    # Whether a stamp replaces the publisher's own. None is for no such stamp.
+    stamp_overwrites_time: bool | None = None
+    stamp_overwrites_node: bool | None = None
     default_queue_type: str = "classic"
     expire_at_head_only: bool = False
     event_exchange: bool = False  # Off by default, since events tell of every vhost.

@@ -7,7 +7,9 @@ from leveret.broker.management.calls import Call
 from leveret.broker.management.guard import Role
 from leveret.broker.operations.audit import counted
 from leveret.broker.operations.dead_ends import dead_end_of
+from leveret.broker.queues.arguments import CONSUMER_ARGUMENTS, QUEUE_ARGUMENTS
 from leveret.broker.queues.queue import Queue
+from leveret.broker.queues.slips import slips
 from leveret.broker.sessions.deliveries import Subscription
 from leveret.broker.state.vhost import VirtualHost
 
@@ -18,11 +20,20 @@ Hints = Iterator[tuple[str, str]]
 
 
 def hints_for(call: Call, vhost: VirtualHost, queue: Queue) -> list[Row]:
-    if queue.is_replayable():  # A stream's messages are meant to stay, and to leave at its limits.
-        return []
-    waiting = [*_of_links(call, vhost, queue)] or _of_consumers(queue)
-    hints = (*waiting, *_of_hoarding(call, queue), *_of_losses(vhost, queue))
+    hints = [*_of_arguments(queue)]
+    # A stream's messages are meant to stay, and to leave at its limits.
+    if not queue.is_replayable():
+        hints += [*_of_links(call, vhost, queue)] or _of_consumers(queue)
+        hints += (*_of_hoarding(call, queue), *_of_losses(vhost, queue))
     return [{"kind": kind, "text": text} for kind, text in hints]
+
+
+def _of_arguments(queue: Queue) -> Hints:
+    for slip in slips(queue.arguments, QUEUE_ARGUMENTS):
+        yield "misspelt_argument", f"The queue has {slip}"
+    given = {name: field for each in queue.consumers.all for name, field in each.arguments.items()}
+    for slip in slips(given, CONSUMER_ARGUMENTS):
+        yield "misspelt_argument", f"A consumer has {slip}"
 
 
 def _of_links(call: Call, vhost: VirtualHost, queue: Queue) -> Hints:

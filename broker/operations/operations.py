@@ -4,6 +4,7 @@ AMQP, HTTP, the command line and definitions all come through here.
 """
 
 import base64
+import logging
 import os
 
 from leveret.broker.access.principal import Principal, Right
@@ -12,6 +13,8 @@ from leveret.broker.lanes.deduplication import check_cache_arguments
 from leveret.broker.operations.audit import BROKER, Actor, counted
 from leveret.broker.queues.arguments import (
     CLASSIC,
+    CONSUMER_ARGUMENTS,
+    QUEUE_ARGUMENTS,
     check_arguments,
     check_consumer_arguments,
     check_exchange_argument,
@@ -21,6 +24,7 @@ from leveret.broker.queues.arguments import (
     queue_type,
 )
 from leveret.broker.queues.queue import Queue
+from leveret.broker.queues.slips import slips
 from leveret.broker.queues.types import queue_class
 from leveret.broker.queues.work_queue import WorkQueue
 from leveret.broker.routing.exchange import DEDUPLICATING, Exchange, check_type
@@ -51,6 +55,8 @@ CHANGEABLE_ARGUMENTS = (
     "x-delivery-limit",
     "x-max-age",
 )
+
+log = logging.getLogger("leveret.queues")
 
 
 def generated_name(prefix: str) -> str:
@@ -166,6 +172,8 @@ class Operations:
         """`arguments` are the consumer's."""
         queue = self.readable_queue(name)
         check_consumer_arguments(arguments, queue.kind, self.subject("queue", name))
+        for slip in slips(arguments, CONSUMER_ARGUMENTS):
+            log.warning("a consumer of queue %r in vhost %r has %s", name, self.vhost.name, slip)
         return queue
 
     def removable_queue(self, name: str, method: str) -> WorkQueue:
@@ -243,6 +251,8 @@ class Operations:
             queue = vhost.queues[name]
             vhost.queues_created += 1
             self.did("declared", queue, _arguments_text(arguments), routine=True)
+            for slip in slips(arguments, QUEUE_ARGUMENTS):
+                log.warning("queue %r in vhost %r has %s", name, vhost.name, slip)
         self._depends_on(vhost.key("queue", name))
         return queue
 

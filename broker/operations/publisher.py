@@ -8,6 +8,7 @@ from leveret.broker.core.counters import UNROUTABLE, Sizes, Traffic
 from leveret.broker.core.flows import Inlet, Sender
 from leveret.broker.core.intake import make_message
 from leveret.broker.core.message import Message
+from leveret.broker.core.stamps import stamps_of
 from leveret.broker.operations.operations import Operations
 from leveret.broker.routing.exchange import Exchange
 from leveret.broker.routing.resources import Sink
@@ -38,6 +39,7 @@ class Publisher:
         self._totals: Traffic = self._vhost.traffic
         self._sizes: Sizes = self._vhost.sizes
         self._max_size: int = self._context.settings.max_message_size
+        self._stamps = stamps_of(self._context.settings)
         # What was checked and found holds until the definitions change.
         self._version = -1
         self._exchanges: dict[bytes, Exchange] = {}
@@ -75,7 +77,10 @@ class Publisher:
                     f"user_id property set to '{claimed}' "
                     f"but authenticated user was '{self._principal.name}'"
                 )
-        return make_message(address, header, self.summary, body, self._context.clock.now)
+        message = make_message(address, header, self.summary, body, self._context.clock.now)
+        if self._stamps is not None:
+            self._stamps.put_on(message)
+        return message
 
     def route(self, message: Message, mandatory: bool) -> Route:
         address = message.address

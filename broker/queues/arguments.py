@@ -120,6 +120,13 @@ _ARGUMENTS: Final[dict[str, tuple[tuple[str, ...], Check]]] = {
     "x-stream-max-segment-size-bytes": ((STREAM,), _integer(0)),
     "x-initial-cluster-size": ((STREAM,), _integer(1)),
 }
+QUEUE_ARGUMENTS: Final = (
+    *_ARGUMENTS,
+    *("x-queue-type", "x-consumer-timeout", "x-cache-size", "x-cache-ttl"),
+    *("x-stream-filter-size-bytes", "x-quorum-target-group-size"),
+)
+_FOR_STREAM_CONSUMERS: Final = (STREAM_OFFSET, "x-stream-filter", "x-stream-match-unfiltered")
+CONSUMER_ARGUMENTS: Final = ("x-priority", "x-consumer-timeout", *_FOR_STREAM_CONSUMERS)
 
 
 def queue_type(arguments: Table, default: str, subject: str) -> str:
@@ -163,8 +170,7 @@ def check_arguments(arguments: Table, kind: str, subject: str) -> None:
 
 
 def check_consumer_arguments(arguments: Table, kind: str, subject: str) -> None:
-    for_streams = [STREAM_OFFSET, "x-stream-filter", "x-stream-match-unfiltered"]
-    for name in ["x-priority"] if kind == STREAM else for_streams:
+    for name in ("x-priority",) if kind == STREAM else _FOR_STREAM_CONSUMERS:
         if name in arguments:
             raise precondition_failed(
                 f"invalid arg '{name}' for {subject} of queue type rabbit_{kind}_queue"

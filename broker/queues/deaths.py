@@ -17,6 +17,7 @@ from leveret.protocol.properties import (
 from leveret.protocol.strings import address_exchange, address_key, short_string
 from leveret.protocol.tables import (
     Field,
+    Table,
     array_field,
     as_array,
     as_int,
@@ -86,6 +87,18 @@ def _header(message: Message, queue: str, reason: str, now: int) -> bytes:
     return with_property(header, EXPIRATION, b"") if expiration else header
 
 
+def _merged(items: list[Field]) -> dict[tuple[Field, Field], Table]:
+    """By queue and reason, the latest first. Old RabbitMQs wrote an entry each time, uncounted."""
+    alike: dict[tuple[Field, Field], list[Table]] = {}
+    for item in items:
+        death = as_table(item)
+        if death is not None:
+            alike.setdefault((death.get("queue", b""), death.get("reason", b"")), []).append(death)
+    for deaths in alike.values():
+        deaths[0].setdefault("count", long_field(len(deaths)))
+    return {key: deaths[0] for key, deaths in alike.items()}
+
+
 def _extend(
     history: bytes,
     queue: str,
@@ -96,22 +109,17 @@ def _extend(
 ) -> _History:
     """The headers that tell of a message's deaths, with one more."""
     headers = decode_table(history)
-    tables = [as_table(item) for item in as_array(headers.get("x-death")) or []]
-    deaths = [table for table in tables if table is not None]  # The latest first.
+    deaths = _merged(as_array(headers.get("x-death")) or [])
     facts = {
         "reason": text_field(reason),
         "queue": text_field(queue),
         "exchange": text_field(address_exchange(address)),
     }
-    is_new = True
-    for which in range(len(deaths)):
-        death = deaths[which]
-        if death.get("queue") == facts["queue"] and death.get("reason") == facts["reason"]:
-            count = as_int(death.get("count"))
-            death["count"] = long_field(min((1 if count is None else count) + 1, _MAX_COUNT))
-            del deaths[which]
-            is_new = False
-            break
+    death = deaths.pop((facts["queue"], facts["reason"]), None)
+    is_new = death is None
+    if death is not None:
+        count = as_int(death["count"])
+        death["count"] = long_field(min((1 if count is None else count) + 1, _MAX_COUNT))
     else:
         keys = [key for key in as_array(copies) or [] if key.startswith(b"S")]
         death = {
@@ -127,7 +135,7 @@ def _extend(
         if is_first:
             headers["x-first-death-" + name] = field
         headers["x-last-death-" + name] = field
-    earlier = b"".join([table_field(each) for each in deaths])
+    earlier = b"".join([table_field(each) for each in deaths.values()])
     return _History(encode_table(death), is_new, earlier, encode_table(headers))
 
 

@@ -19,6 +19,7 @@ from leveret.broker.lanes.recovered import Recovered
 from leveret.broker.lanes.stretch import Stretch
 from leveret.broker.queues.arguments import age_ms
 from leveret.protocol.errors import precondition_failed
+from leveret.protocol.strings import to_text
 from leveret.protocol.tables import Field, as_int, as_text, to_python, type_name
 from leveret.storage.records import NEVER
 from leveret.storage.runs import RUN_SLOTS, SEGMENT_SHIFT
@@ -135,6 +136,8 @@ class Offsets:
     def start(self, wanted: Field | None, subject: str) -> int:
         """The order that `x-stream-offset` names. Raises AmqpError or StorageError."""
         lane, text, number = self._lane, as_text(wanted), as_int(wanted)
+        if wanted is not None and wanted.startswith(b"x"):  # Some clients send text as bytes.
+            text = to_text(wanted[5:])
         if wanted is None or text == "next":
             return lane.next_order
         if text == "first":

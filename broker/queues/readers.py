@@ -12,14 +12,14 @@ from leveret.broker.lanes.window import Window
 from leveret.broker.queues.consumers import Consumer
 from leveret.protocol.errors import precondition_failed
 from leveret.protocol.properties import get_headers
-from leveret.protocol.tables import Table, as_array, as_bool, as_text
+from leveret.protocol.tables import VOID, Table, as_array, as_bool, as_text
 from leveret.storage.errors import StorageError
 
 
 def filter_values(arguments: Table, subject: str) -> set[str] | None:
     """None if the consumer wants everything."""
-    given = arguments.get("x-stream-filter")
-    if given is None:
+    given = arguments.get("x-stream-filter", VOID)
+    if given == VOID:
         return None
     values = [as_text(each) for each in as_array(given) or [given]]
     if None in values:

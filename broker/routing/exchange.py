@@ -10,6 +10,8 @@ from leveret.broker.routing.consistent_hash import ConsistentHashMatcher
 from leveret.broker.routing.headers import HeadersMatcher
 from leveret.broker.routing.hops import FEDERATION_UPSTREAM, HopsMatcher
 from leveret.broker.routing.matchers import DirectMatcher, FanoutMatcher, Matcher
+from leveret.broker.routing.picking import LocalRandomMatcher, ModulusHashMatcher, RandomMatcher
+from leveret.broker.routing.recent_history import RecentHistory
 from leveret.broker.routing.resources import Binding, Resource, Sink
 from leveret.broker.routing.topic import TopicMatcher
 from leveret.protocol.errors import precondition_failed
@@ -18,12 +20,17 @@ from leveret.protocol.tables import Table, as_text
 
 DELAYED: Final = "x-delayed-message"
 DEDUPLICATING: Final = "x-message-deduplication"
+RECENT_HISTORY: Final = "x-recent-history"
 EXCHANGE_TYPES: Final = (
     "direct",
     "fanout",
     "topic",
     "headers",
     "x-consistent-hash",
+    "x-modulus-hash",
+    "x-random",
+    "x-local-random",
+    RECENT_HISTORY,
     DELAYED,
     DEDUPLICATING,
     FEDERATION_UPSTREAM,
@@ -65,9 +72,15 @@ def _matcher(routes_as: str, arguments: Table) -> Matcher:
         return HeadersMatcher()
     if routes_as == "x-consistent-hash":
         return ConsistentHashMatcher(arguments)
+    if routes_as == "x-modulus-hash":
+        return ModulusHashMatcher()
+    if routes_as == "x-random":
+        return RandomMatcher()
+    if routes_as == "x-local-random":
+        return LocalRandomMatcher()
     if routes_as == FEDERATION_UPSTREAM:
         return HopsMatcher(arguments)
-    return FanoutMatcher()
+    return FanoutMatcher(reads_message=routes_as == RECENT_HISTORY)
 
 
 class ExchangeStatistics(NamedTuple):
@@ -102,6 +115,7 @@ class Exchange(Resource):
         self.alternate: str | None = None
         self.delays: Sink | None = None
         self.seen: SeenIds | None = None
+        self.history: RecentHistory | None = None
         self.inlet = Inlet(name, None, None)
         self.declared_by = "unknown"  # The log does not keep it.
         self.publish_in = 0

@@ -27,8 +27,8 @@ class Matcher:
 
 @final
 class FanoutMatcher(Matcher):
-    def __init__(self) -> None:
-        super().__init__(False)
+    def __init__(self, reads_message: bool = False) -> None:
+        super().__init__(reads_message)
         self._bindings: dict[Binding, None] = {}
 
     def add(self, binding: Binding) -> None:

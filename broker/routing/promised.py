@@ -8,7 +8,7 @@ from leveret.broker.routing.router import PUBLISH, Route, Router
 
 def renewed(router: Router, route: Route, message: Message, mandatory: bool) -> Route:
     """What is left of the route now. Its queues will refuse nothing."""
-    if route.filters is not None and not route.exchange.deleted:
+    if route.recorders is not None and not route.exchange.deleted:
         left = router.route(route.exchange, message, mandatory, route.cause)
     else:
         left = Route(route.exchange, route.cause)
@@ -25,22 +25,22 @@ def renewed(router: Router, route: Route, message: Message, mandatory: bool) -> 
 
 def encode_route(route: Route) -> bytes:
     """For the log, as a JSON array: the exchange, the queues, the delayed exchanges, the exchange
-    that took the message for a duplicate, and whether one on the way must still be asked that.
+    that took the message for a duplicate, and whether one on the way must still see it.
     """
     queues = [sink.name for sink in route.sinks if sink.is_queue]
     others = [sink.name for sink in route.sinks if not sink.is_queue]
     duplicate = None if route.duplicate is None else route.duplicate.name
-    fields = [route.exchange.name, queues, others, duplicate, route.filters is not None]
+    fields = [route.exchange.name, queues, others, duplicate, route.recorders is not None]
     return json.dumps(fields).encode()
 
 
 def decode_route(router: Router, data: bytes) -> Route:
     """Without the queues and exchanges that are gone."""
-    exchange, queues, others, duplicate, is_filtered = json.loads(data)
+    exchange, queues, others, duplicate, is_recorded = json.loads(data)
     route = Route(router.exchange_or_dead_end(exchange), PUBLISH)
     delays = [router.exchange_or_dead_end(name).delays for name in others]
     found = [router.by_name.get(name) for name in queues] + delays
     route.sinks = [sink for sink in found if sink is not None]
     route.duplicate = None if duplicate is None else router.exchange_or_dead_end(duplicate)
-    route.filters = [] if is_filtered and exchange in router.exchanges else None
+    route.recorders = [] if is_recorded and exchange in router.exchanges else None
     return route

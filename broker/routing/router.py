@@ -6,12 +6,14 @@ from typing import Final, NamedTuple, final
 from leveret.broker.core.context import Context
 from leveret.broker.core.counters import DUPLICATE, Losses, Traffic
 from leveret.broker.core.flows import Inflow
+from leveret.broker.core.intake import restart_expiry
 from leveret.broker.core.message import Message
 from leveret.broker.core.party import NOBODY
 from leveret.broker.core.turns import Waiters
 from leveret.broker.lanes.deduplication import SeenIds
 from leveret.broker.routing.exchange import Exchange
 from leveret.broker.routing.matchers import FanoutMatcher, Matcher
+from leveret.broker.routing.recent_history import RecentHistory
 from leveret.broker.routing.resources import (
     IGNORE,
     KEEP,
@@ -40,6 +42,7 @@ DEAD_LETTER: Final = "dead-letter"
 DELAY: Final = "delay"
 MOVE: Final = "move"
 LINK: Final = "link"
+HISTORY: Final = "recent-history"
 TRACE: Final = "trace"
 EVENT: Final = "event"
 
@@ -86,8 +89,11 @@ class Route:
         self.by_key_alone = True
         self.duplicate: Exchange | None = None  # One on the way that has seen the message before.
         self.promised = False  # The sinks have said that they take the message.
-        # Deduplicating exchanges, which must note the message's id if it is taken.
-        self.filters: list[SeenIds] | None = None
+        # Of the exchanges on the way that keep the message, or its id, once it is sent.
+        self.recorders: list[SeenIds | RecentHistory] | None = None
+
+    def add_recorder(self, recorder: SeenIds | RecentHistory) -> None:
+        self.recorders = [*(self.recorders or []), recorder]
 
     def crowding(self) -> Waiters | None:
         for sink in self.sinks:
@@ -184,6 +190,8 @@ class Router:
                 found = _matching(exchange.matcher, key, message)
                 if exchange.matcher.reads_message:
                     route.by_key_alone = False
+                    if exchange.history is not None:
+                        route.add_recorder(exchange.history)
                 for binding in found:
                     self._reach(binding.destination, route, pending)
                 if not found and exchange.alternate:
@@ -201,7 +209,7 @@ class Router:
             if exchange.seen.has(message):
                 route.duplicate = exchange
                 return False
-            route.filters = [*(route.filters or []), exchange.seen]
+            route.add_recorder(exchange.seen)
         if exchange.delays is not None:
             route.by_key_alone = False
             if delaying and delay_ms(message):
@@ -272,14 +280,29 @@ class Router:
         if spilled is not None:
             outcome |= self._store(message, spilled, False)
         # A message that was refused or had no route may be sent again, and is no duplicate then.
-        if route.filters is not None and route.sinks and not outcome & NACKED:
-            for seen in route.filters:
-                seen.note(message)
+        if route.recorders is not None and not outcome & NACKED:
+            for recorder in route.recorders:
+                if route.sinks or isinstance(recorder, RecentHistory):
+                    recorder.note(message)
         if is_tapped:
             if self._context.shared.on_sent is not None:
                 self._context.shared.on_sent(self.vhost, message, route, outcome, declined)
             self.tap.sent(message, declined, route.duplicate is not None)
         return outcome
+
+    def replay(self, source: Exchange, history: RecentHistory, destination: Resource) -> None:
+        """Send the history to what has just been bound. Each message's TTL begins anew."""
+        now = self._context.clock.now
+        # The way on may lead back to this history.
+        for old in list(history.messages):
+            message = old.resent(old.address, old.header, now)
+            restart_expiry(message, now)
+            route = Route(source, HISTORY)
+            if isinstance(destination, Exchange):
+                route = self.route(destination, message, False, HISTORY)
+            elif isinstance(destination, Sink):
+                route.sinks.append(destination)
+            self.send(message, route)
 
     def hold_deliveries(self, route: Route) -> None:
         """For a message whose stored original is settled in this turn.

@@ -136,8 +136,9 @@ class Deliveries:
         self.party = NOBODY
         self.subscriptions: dict[str, Subscription] = {}
         self.unacked = Unacked(context)
-        self.prefetch = 0  # For each consumer that starts from now on.
-        self.shared_prefetch = 0
+        # For each consumer that starts from now on.
+        self.prefetch: int = context.settings.default_consumer_prefetch
+        self.shared_prefetch = self.prefetch if context.settings.default_prefetch_is_global else 0
         self.pushed = 0  # Unacknowledged deliveries that did not come from `basic.get`.
         self.stored_answers = 0  # How many answers have been for messages that outlive a restart.
         self._encoder = encoder

@@ -136,7 +136,7 @@ class Transaction:
         return self._staging
 
     def _stage(self, staging: Staging, message: Message, route: Route, mandatory: bool) -> None:
-        key = (route.exchange, route.duplicate, route.filters is None, mandatory, *route.sinks)
+        key = (route.exchange, route.duplicate, route.recorders is None, mandatory, *route.sinks)
         way = self._ways.get(key)
         if way is None:
             way = self._ways[key] = _Way(len(self._numbered), route, mandatory)

@@ -15,7 +15,8 @@ from leveret.broker.queues.delays import Delays
 from leveret.broker.queues.outbox import Outbox
 from leveret.broker.queues.queue import Queue
 from leveret.broker.queues.types import queue_class
-from leveret.broker.routing.exchange import DEDUPLICATING, DELAYED, Exchange
+from leveret.broker.routing.exchange import DEDUPLICATING, DELAYED, RECENT_HISTORY, Exchange
+from leveret.broker.routing.recent_history import RecentHistory
 from leveret.broker.routing.resources import Binding, Resource
 from leveret.broker.routing.router import Router
 from leveret.broker.state.events import EVENT_EXCHANGE, INTERNAL_USER, Events
@@ -194,6 +195,9 @@ class VirtualHost:
             record.owner,
             self.router.exchange_losses,
         )
+        if exchange.routes_as == RECENT_HISTORY:
+            subject = f"exchange {exchange.name!r} in vhost {self.name!r}"
+            exchange.history = RecentHistory(self.context.memory, subject, exchange.arguments)
         if exchange.kind == DELAYED:
             exchange.delays = Delays(self.context, self.router, exchange)
         if deduplicates(exchange.kind, exchange.arguments):
@@ -219,6 +223,8 @@ class VirtualHost:
             exchange.delays.drop_all(DELETED)
         if exchange.seen is not None:
             exchange.seen.clear()
+        if exchange.history is not None:
+            exchange.history.clear()
         self._ended(self.exchange_record(exchange), who)
         return [*exchange.bindings.values(), *exchange.inbound]
 
@@ -228,6 +234,8 @@ class VirtualHost:
         if is_new := source.bind(binding):
             for watcher in self.binding_watchers.get(source, ()):
                 watcher(binding, True)
+            if source.history is not None:
+                self.router.replay(source, source.history, destination)
         return is_new and source.durable and destination.durable
 
     def unbind(self, bindings: list[Binding], who: str = "") -> None:

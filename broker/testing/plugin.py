@@ -1,4 +1,7 @@
-"""The pytest plugin. Every pytest run loads it, so the broker is imported only when asked for."""
+"""The pytest plugin. Every pytest run loads it, so the broker is imported only when asked for.
+
+For the same reason it uses nothing that pytest 6 lacks, such as a stash or the names of types.
+"""
 
 from collections.abc import Generator, Iterator
 from typing import TYPE_CHECKING, Any
@@ -8,7 +11,7 @@ import pytest
 if TYPE_CHECKING:
     from leveret.broker.testing.embedded import Broker
 
-_BROKER: "pytest.StashKey[Broker]" = pytest.StashKey()
+_BROKER = "_leveret_broker"  # An attribute of the test's item.
 
 
 @pytest.fixture
@@ -19,22 +22,22 @@ def amqp_broker_options() -> dict[str, Any]:
 
 @pytest.fixture
 def amqp_broker(
-    request: pytest.FixtureRequest, amqp_broker_options: dict[str, Any]
+    request: "pytest.FixtureRequest", amqp_broker_options: dict[str, Any]
 ) -> Iterator["Broker"]:
     """A running `leveret.Broker` of this test's own. Clients connect to its `url`."""
     from leveret.broker.testing.embedded import Broker
 
     with Broker(**amqp_broker_options) as broker:
-        request.node.stash[_BROKER] = broker
+        setattr(request.node, _BROKER, broker)
         yield broker
-        del request.node.stash[_BROKER]
+        delattr(request.node, _BROKER)
 
 
-# The older style of wrapper, which pytest 7 knows too.
+# The older style of wrapper, which pytest 6 and 7 know too.
 @pytest.hookimpl(hookwrapper=True)
-def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, None]:
+def pytest_runtest_makereport(item: "pytest.Item") -> Generator[None, Any, None]:
     report = (yield).get_result()
-    broker = item.stash.get(_BROKER, None)
+    broker: Broker | None = getattr(item, _BROKER, None)
     if report.failed and broker is not None:
         try:
             state = broker.report()

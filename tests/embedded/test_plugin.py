@@ -108,3 +108,24 @@ def test_a_failure_shows_the_brokers_state(run_pytest, workers):
 def test_a_project_that_does_not_use_it_imports_no_broker(run_pytest):
     output = run_pytest(UNUSED)
     assert "= 1 passed in" in output, output
+
+
+OLD_PYTEST = """
+import sys, types, pytest
+
+old = sys.modules["pytest"] = types.ModuleType("pytest")
+old.fixture, old.hookimpl = pytest.fixture, pytest.hookimpl
+from leveret.broker.testing.plugin import pytest_runtest_makereport
+
+hook = pytest_runtest_makereport(object())
+next(hook)
+report = types.SimpleNamespace(failed=True)
+try:
+    hook.send(types.SimpleNamespace(get_result=lambda: report))
+except StopIteration:
+    print("reported")
+"""
+
+
+def test_the_plugin_needs_no_more_than_pytest_6_has():
+    assert subprocess.check_output([sys.executable, "-c", OLD_PYTEST], text=True) == "reported\n"

@@ -19,8 +19,15 @@ def free_port():
         return probe.getsockname()[1]
 
 
+EXCHANGE_PLUGINS = (
+    "rabbitmq_consistent_hash_exchange",
+    "rabbitmq_random_exchange",
+    "rabbitmq_recent_history_exchange",
+)
+
+
 class RabbitMQ:
-    def __init__(self, folder, prefix=None, plugins=("rabbitmq_consistent_hash_exchange",)):
+    def __init__(self, folder, prefix=None, plugins=EXCHANGE_PLUGINS):
         self.folder = Path(folder)
         self.prefix = prefix or os.environ.get("RABBITMQ_PREFIX")
         self.plugins = plugins

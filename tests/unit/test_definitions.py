@@ -238,7 +238,7 @@ def test_what_is_not_supported_is_left_out_and_named(node):
     shovel = {"vhost": "/", "component": "shovel", "name": "move", "value": {"src-uri": "s3cr3t"}}
     document = {
         "queues": [queue("log", queue_type="mqtt_qos0"), queue("q") | {"durabel": False}],
-        "exchanges": [exchange("dice", "x-random")],
+        "exchanges": [exchange("dice", "x-jms-topic")],
         "bindings": [binding("dice", "q"), binding("amq.rabbitmq.event", "q")],
         "policies": [policy("far", ".", {"shards-per-node": 2})],
         "parameters": [shovel],

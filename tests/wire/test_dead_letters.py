@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.amqp import Inbox, drain, publish, take, wait_for_count
 from tests.support.raw import Field
-from tests.support.topology import dead_letters_to
+from tests.support.topology import dead_letters_to, queue_and_dead_letters
 from tests.support.waiting import wait_until
 
 CAUSES = {"expired": {"x-message-ttl": 1}, "maxlen": {"x-max-length": 0}, "rejected": {}}
@@ -274,3 +274,15 @@ def test_history_with_malformed_entries_still_gains_the_new_death(raw, declare, 
     raw.publish(source, headers={"x-death": junk})
     latest = next_message(raw, dead).headers["x-death"].value[0].value
     assert (latest["queue"], latest["count"].kind) == (Field("S", source), "l")
+
+
+@pytest.mark.rabbitmq3("4.x drops an x-death that a publisher sends")
+def test_the_repeated_entries_of_an_old_history_are_merged(channel):
+    queue, dead = queue_and_dead_letters(channel, {"x-max-length": 0})
+    here, there = {"queue": queue, "reason": "maxlen"}, {"queue": "there", "reason": "expired"}
+    counted = {"queue": "there", "reason": "rejected", "count": 7}
+    publish(channel, queue, b"", headers={"x-death": [here, there, counted, here, there, here]})
+    entries = take(channel, dead)[1].headers["x-death"]
+    latest, *earlier = [(each["queue"], each["reason"], each["count"]) for each in entries]
+    assert latest == (queue, "maxlen", 4)
+    assert sorted(earlier) == [("there", "expired", 2), ("there", "rejected", 7)]

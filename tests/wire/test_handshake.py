@@ -284,3 +284,13 @@ def test_channel_max_limits_how_many_are_open_and_not_their_numbers(dial):
     client.send("channel.open", 2)
     text = "number of channels opened (2) has reached the negotiated channel_max (2)"
     client.expect_close("connection", 530, text, method="")
+
+
+@pytest.mark.rabbitmq4("3.x allows 4096 bytes")
+def test_a_frame_before_the_login_may_have_8192_bytes(dial):
+    modest, greedy = dial(), dial()
+    modest.authenticate(client_properties={"note": "x" * 8000})
+    modest.expect("connection.tune")
+    greedy.authenticate(client_properties={"note": "x" * 8200})
+    with contextlib.suppress(ConnectionError):
+        assert method_payload("connection.tune")[:4] not in greedy.read_to_end()

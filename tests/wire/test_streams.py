@@ -248,3 +248,14 @@ def test_deleting_it_cancels_its_consumers(connect, channel, stream):
 def test_other_queues_refuse_its_consumer_arguments(channel, queue, name):
     with channel_error(406, f"invalid arg '{name}' for queue ..."):
         Inbox(channel, queue, arguments={name: "first"})
+
+
+def test_a_null_filter_is_no_filter(channel, stream):
+    inbox = read(channel, stream, "first", **{"x-stream-filter": None})
+    assert up_to_a_last_one(channel, stream, inbox, 5) == FIVE
+
+
+@pytest.mark.parametrize(("word", "expected"), [(b"first", FIVE), (b"next", [])])
+def test_the_word_for_an_offset_may_come_as_bytes(channel, stream, word, expected):
+    inbox = read(channel, stream, word)
+    assert up_to_a_last_one(channel, stream, inbox, len(expected)) == expected

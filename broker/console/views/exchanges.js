@@ -18,6 +18,10 @@ export const EXCHANGE_TYPES = {
   headers: "Routes to the bindings whose arguments match the message's headers.",
   "x-delayed-message": "Holds a message for its x-delay header, then routes it.",
   "x-consistent-hash": "Routes to one binding, picked by a hash of the key.",
+  "x-modulus-hash": "Routes to one binding, picked by a hash of the key. Bindings have no weights.",
+  "x-random": "Routes to one binding, picked by chance.",
+  "x-local-random": "Routes to one classic queue, picked by chance. Bindings have no key.",
+  "x-recent-history": "Routes to every binding, and gives a new one the latest messages.",
   "x-message-deduplication":
     "Drops repeats, and routes the rest to every binding. It needs a cache size.",
 };
