@@ -2,19 +2,20 @@
 
 import contextlib
 import socket
-import ssl
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from leveret.broker.client import tls
 from leveret.broker.client.channel import Channel, Delivery
 from leveret.broker.client.connection import FRAME_MAX, Connection
 from leveret.broker.client.errors import BrokerError
 from leveret.protocol.errors import AmqpError
 from leveret.protocol.methods import Method, encode_method
 from leveret.protocol.uris import Uri
+
+if TYPE_CHECKING:
+    import ssl
 
 PATIENCE_SECONDS = 30.0
 
@@ -248,6 +249,8 @@ class Dialer:
         return BlockingClient(sock, connection)
 
     def _secured(self, sock: socket.socket) -> socket.socket:
+        from leveret.broker.client import tls  # Loading OpenSSL would slow every start.
+
         try:
             self._tls = self._tls or tls.context_for(self.uri)
             sock = self._tls.wrap_socket(sock, server_hostname=tls.server_name(self.uri) or None)

@@ -19,6 +19,13 @@ class Migration:
             self.urls[f"--{side}-http"] = site.broker.http_url.replace("//", "//guest:guest@")
             self.urls[f"--{side}-amqp"] = site.broker.url
 
+    @contextlib.contextmanager
+    def reversed(self):
+        back = Migration(self.target, self.source.broker)
+        with contextlib.ExitStack() as stack:
+            stack.push(back.target)
+            yield back
+
     def line(self, *flags):
         urls = [word for option in self.urls.items() for word in option]
         return ["migrate", *urls, "--vhost", self.source.vhost, *flags]

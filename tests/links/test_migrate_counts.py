@@ -84,3 +84,14 @@ def test_a_ttl_is_shortened_where_the_arrival_is_known_and_else_reported(migrati
         assert "3 kept only what was left" in told and hour // 4 < left <= hour // 2
     else:
         assert "3 began it again" in told and left == hour
+
+
+def test_going_back_takes_no_time_off_a_ttl_twice(migration):
+    source, hour = migration.source, 3_600_000
+    source.declare("q")
+    headers = {"timestamp_in_ms": int(time.time() * 1000) - hour // 4}
+    source.fill("q", [b"x"], expiration=str(hour), headers=headers)
+    migration.run()
+    with migration.reversed() as back:
+        back.run()
+    assert 0.6 * hour < int(source.receive("q", 1)[0][1].expiration) <= 0.75 * hour

@@ -33,6 +33,9 @@ def test_links_that_read_another_broker_bring_each_message_once(third, migration
     third.declare("in")
     source.subscribe("federated", "k")
     source.federate(third)
+    source.set_policy("federate", "^x$", {"federation-upstream": "u"})
+    named = {"value": [{"upstream": "u"}]}
+    source.call("PUT", "parameters", "federation-upstream-set", source.vhost, "set", body=named)
     source.shovel(third, source)
     source.await_shovel()
     third.await_copies("k")
@@ -44,6 +47,7 @@ def test_links_that_read_another_broker_bring_each_message_once(third, migration
         stop(process, 3)
     assert target.drain("federated") == target.drain("out") == numbers(200)
     assert not target.links() and not target.shovels()
+    assert "Will not" not in process.said() and "has refused" not in process.said()
     left = section(process.said(), "until you add --links")
     assert "shovel 's'" in left and "federation-upstream 'u'" in left
     assert process.said().endswith("None remain on the source. The target still lacks 2 links.\n")
@@ -52,6 +56,17 @@ def test_links_that_read_another_broker_bring_each_message_once(third, migration
     migration.run("--links")
     target.await_shovel()
     target.await_links()
+
+
+def test_a_federated_queue_goes_on_fetching_for_it(third, migration, tmp_path):
+    source, target = migration.source, migration.target
+    for each in (third, source):
+        each.declare("q")
+    source.federate(third, "^q$")
+    source.await_links()
+    with migration.started(tmp_path, "--follow"):
+        third.fill("q", numbers(20))
+        assert target.bodies("q", 20) == numbers(20)
 
 
 @pytest.mark.timeout(240)  # RabbitMQ looks for such consumers once a minute.

@@ -1,11 +1,10 @@
 """After `leveret migrate`, old and new messages are in one place and in order, each once."""
 
-import contextlib
 import signal
 
 import pytest
 
-from tests.links.migrating import Migration, tally
+from tests.links.migrating import tally
 from tests.links.sites import numbers
 from tests.support.streams import STREAM
 from tests.support.waiting import wait_until
@@ -63,14 +62,6 @@ def test_spreading_messages_anew_drops_none_at_a_limit(migration):
     assert sum(site.ready(queue) for site in (source, target) for queue in SHARDS) == 200
 
 
-@contextlib.contextmanager
-def way_back(migration):
-    back = Migration(migration.target, migration.source.broker)
-    with contextlib.ExitStack() as stack:
-        stack.push(back.target)
-        yield back
-
-
 @pytest.mark.timeout(120)
 def test_going_back_and_forth_a_stream_gains_only_what_it_lacks(migration):
     source, target = migration.source, migration.target
@@ -81,7 +72,7 @@ def test_going_back_and_forth_a_stream_gains_only_what_it_lacks(migration):
     source.fill("log", [b"between"])
     assert tally(migration.run().out, "log")[0] == 1
     target.fill("log", numbers(5, 105))
-    with way_back(migration) as back:
+    with migration.reversed() as back:
         assert tally(back.run().out, "log")[0] == 10
     source.fill("log", [b"last"])
     assert tally(migration.run().out, "log")[0] == 1
@@ -104,17 +95,20 @@ def test_a_publisher_that_waits_until_its_queue_has_caught_up_overtakes_nothing(
     migration, tmp_path
 ):
     source, target = migration.source, migration.target
-    source.declare("q")
+    source.declare("q", "idle")
     worker = source.connect().channel()
     worker.basic_qos(prefetch_count=1)
     worker.basic_consume("q", lambda *_: None)
     source.fill("q", numbers(5000))
     with migration.started(tmp_path, "--follow") as process:
         wait_until(lambda: "its consumers are still on the source" in process.said())
-        assert "caught up" not in process.said()
+        caught_up = f"queue 'q' in vhost '{source.vhost}': caught up"
+        assert caught_up not in process.said() and "Every queue" not in process.said()
         worker.close()
-        wait_until(lambda: "caught up, so its publishers can switch" in process.said(), 60)
+        wait_until(lambda: caught_up in process.said(), 60)
         target.fill("q", [b"new"])
+        wait_until(lambda: "Every queue has caught up." in process.said())
         process.send_signal(signal.SIGINT)
         assert process.wait(40) == 0
+    assert "behind again" not in process.said()
     assert target.drain("q") == [*numbers(5000), b"new"]

@@ -142,3 +142,29 @@ def test_a_quorum_queue_that_does_not_answer_is_not_taken_for_empty(
             linking_rabbitmq.ctl("eval", f"sys:resume({server}).")
         migration.run()
         assert migration.target.drain("q") == numbers(50)
+
+
+@pytest.mark.timeout(240)
+def test_rabbitmqs_own_stamp_shortens_a_ttl(leveret_broker, tmp_path):
+    settings = {"message_interceptors.incoming.set_header_timestamp.overwrite": "true"}
+    with managed(tmp_path, **settings) as rabbitmq:
+        rabbitmq.wait_for_api()
+        with Site(rabbitmq, "links/stamped") as source:
+            source.declare("q")
+            source.fill("q", [b"x"], expiration="3600000")
+            migration = Migration(source, leveret_broker)
+            with migration.target as target:
+                assert "1 kept only what was left" in migration.run().out
+                assert 3_000_000 < int(target.receive("q", 1)[0][1].expiration) < 3_600_000
+
+
+@pytest.mark.timeout(240)
+def test_a_link_that_the_target_cannot_take_is_no_success(site, leveret_broker, blank_rabbitmq):
+    source = site(leveret_broker)
+    source.shovel(source, source, src_uri=site(leveret_broker).uri())
+    migration = Migration(source, blank_rabbitmq)
+    wait_until(lambda: migration.target.call("GET", "nodes")[0].get("applications"), 30)
+    with migration.target:
+        output = migration.run("--links", status=3).out
+    assert "lacks the plugin rabbitmq_shovel" in section(output, "Will not carry over")
+    assert output.endswith("The target still lacks 1 link.\n")

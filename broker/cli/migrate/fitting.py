@@ -16,6 +16,8 @@ from leveret.protocol.errors import AmqpError
 from leveret.storage.memory_disk import MemoryDisk
 
 _DEDUPLICATION = "x-message-deduplication"
+# RabbitMQ 4.2 can run these without the plugin that they were split from.
+_FEDERATION_PARTS = ("rabbitmq_exchange_federation", "rabbitmq_queue_federation")
 
 
 def named(section: str, item: Object) -> str:
@@ -73,6 +75,8 @@ class RabbitFitting(Fitting):
         self._types = {each["name"] for each in target.overview.get("exchange_types", [])}
         self._has_mirrors = str(target.overview.get("rabbitmq_version")).startswith("3.")
         self._plugins = {each["name"] for node in nodes for each in node.get("applications", [])}
+        if not self._plugins.isdisjoint(_FEDERATION_PARTS):
+            self._plugins.add("rabbitmq_federation")
 
     def _lacks(self, plugin: str) -> Iterator[str]:
         # A node that has only just started lists nothing.

@@ -74,6 +74,8 @@ class Migration:
         interrupted = await self._move()
         await self._hang_up()  # Once that is answered, the source has every acknowledgement.
         await self._find_queues()
+        if plan.links_left:
+            await plan.make()  # The target may have taken them, or refused.
         tallies = await counting.tally(source, target, self._sorted())
         is_clear = report.say_outcome(plan, tallies, await counting.delayed_messages(plan))
         if interrupted and not options.follows:

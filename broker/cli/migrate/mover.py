@@ -115,7 +115,7 @@ class Mover:
             self._leave_slot()
             self._room.pumps.remove(self._pump)
             self._movers.running.remove(move)
-            move.problem, move.waits, move.is_caught_up = move.problem or move.waits, "", False
+            move.problem, move.waits = move.problem or move.waits, ""
 
     async def _persist(self) -> None:
         """With --follow only a missing queue ends it, until that is listed again."""
@@ -126,11 +126,12 @@ class Mover:
                     return
             except BrokerError as error:
                 failures, moved = 1 if move.moved > moved else failures + 1, move.moved
+                move.is_caught_up = False
                 is_final = error.code not in _PASSING or failures > _TRIES
                 if error.code == Code.NOT_FOUND or (is_final and not movers.follows):
                     move.problem = str(error)
                     return
-                move.waits, move.is_caught_up = str(error), False
+                move.waits = str(error)
                 self._leave_slot()
                 await movers.rest(min(0.25 * 2 ** min(failures, 8), _LONGEST_RETRY_SECONDS))
                 self._polled_at, self._progress, self._emptied_at = 0, None, None

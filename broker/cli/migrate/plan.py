@@ -84,7 +84,7 @@ class Plan:
         # Queues and exchanges, by vhost, kind and name.
         self.absent: set[tuple[str, str, str]] = set()
         self._only_vhosts = only_vhosts
-        self._takes_links = takes_links
+        self.takes_links = takes_links
         self._hashings: dict[str, Hashing] = {}  # By vhost.
         self._seen: set[Key] = set()
         self._uncopied: set[Key] = set()  # Seen, by a look whose copying has not succeeded.
@@ -144,9 +144,10 @@ class Plan:
         for section, item in chosen:
             is_link = section == "parameters" and not self._obstacle(section, item)
             if is_link and _reads_elsewhere(item):
-                if not (self._takes_links or _key(section, item) in existing):
+                if _key(section, item) not in existing:
                     self.links_left.append(named(section, item))
-                    continue
+                    if not self.takes_links:
+                        continue
                 self.notes.append(
                     f"{named(section, item)} reads another broker. While both brokers have it, "
                     "its messages come twice or are split between them"

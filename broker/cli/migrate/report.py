@@ -48,13 +48,14 @@ def say_plan(plan: Plan, moves: list[Move], delayed: list[Delayed], drops_user_i
     say_list("Will carry over:", lines)
     stuck = [f"the messages of {move.queue}: {move.problem}" for move in moves if move.problem]
     say_list("Will not carry over:", [*plan.left_out, *stuck, *map(str, delayed)])
-    _say_links_left(plan)
+    if not plan.takes_links:
+        _say_links_left(plan)
     say_list("Note:", [*plan.notes, *_notes(plan, movable, drops_user_id)])
 
 
 def _say_links_left(plan: Plan) -> None:
-    heading = "These read other brokers, and run only on the source until you add --links:"
-    say_list(heading, plan.links_left)
+    until = "" if plan.takes_links else " until you add --links"
+    say_list(f"These read other brokers, and run only on the source{until}:", plan.links_left)
 
 
 def _notes(plan: Plan, moves: list[Move], drops_user_id: bool) -> Iterator[str]:
@@ -88,6 +89,7 @@ async def show_progress(moves: Collection[Move]) -> None:
     """On standard error, until it is cancelled."""
     redraws = sys.stderr.isatty()
     told: dict[Move, str] = {}
+    are_all = False
     shown_at, shown, began = 0.0, -1, time.monotonic()
     try:
         while True:
@@ -96,6 +98,10 @@ async def show_progress(moves: Collection[Move]) -> None:
                 if news and news != told.get(move):
                     told[move] = news
                     click.echo("\r\x1b[K" * redraws + printable(f"{move.queue}: {news}"), err=True)
+            followed = [move.is_caught_up for move in moves if not move.is_left_out]
+            were_all, are_all = are_all, len(followed) > 1 and all(followed)
+            if are_all and not were_all:
+                click.echo("\r\x1b[K" * redraws + "Every queue has caught up.", err=True)
             moved, now = sum(move.moved for move in moves), time.monotonic()
             if redraws or (moved != shown and now - shown_at >= _LINE_SECONDS):
                 total = sum(max(move.backlog, move.moved) for move in moves)
