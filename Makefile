@@ -94,6 +94,7 @@ bench: $(VENV)/test $(VENV)/cluster $(VENV)/bin/interpreted
 	$(BIN)/python -m tests.benchmarks.cluster
 	$(BIN)/python -m tests.benchmarks.streams
 	$(BIN)/python -m tests.benchmarks.links
+	$(BIN)/python -m tests.benchmarks.plans
 
 $(VENV)/bin/interpreted: $(VENV)/pyvenv.cfg
 	printf '#!/bin/sh\n$(INTERPRETED) exec $(BIN)/python "$$@"\n' > $@

@@ -22,6 +22,7 @@ _COMMANDS = (
 # `main` starts these itself, so they are here only to be listed.
 _LISTED = {
     "ctl": "Operate a running broker, as with rabbitmqctl.",
+    "definitions": "Plan and apply the changes that make a broker match a file.",
     "plugins": "Answer to what scripts ask of rabbitmq-plugins.",
 }
 

@@ -7,7 +7,7 @@ from leveret.broker.cli.terminal import abandon_stdout
 
 
 def run(line: list[str]) -> int:
-    """`ctl` and `plugins` have RabbitMQ's syntax and exit statuses, so click is not asked."""
+    """`ctl`, `plugins` and `definitions` have rabbitmqctl's syntax and statuses, not click's."""
     if line[:1] == ["ctl"]:
         from leveret.broker.cli import ctl
 
@@ -16,6 +16,10 @@ def run(line: list[str]) -> int:
         from leveret.broker.cli import plugins
 
         return plugins.run(line[1:])
+    if line[:1] == ["definitions"]:
+        from leveret.broker.cli import definitions
+
+        return definitions.run(line[1:])
     from leveret.broker.cli import group
 
     return group.run(line)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from leveret.broker.access.passwords import algorithm_in_export
 from leveret.broker.definitions.strict_json import parse_json
 from leveret.protocol.errors import AmqpError, precondition_failed
 from leveret.protocol.tables import Table, table_from_python
@@ -22,6 +23,7 @@ SECTIONS = {
     "exchanges": "vhost name type durable auto_delete internal arguments",
     "bindings": "vhost source destination destination_type routing_key arguments properties_key",
 }
+OUTSIDE_VHOSTS = ("users", "vhosts", "permissions", "topic_permissions", "global_parameters")
 
 
 def read_definitions(path: Path) -> dict[str, Any]:
@@ -117,6 +119,53 @@ def items_of(document: dict[str, Any], section: str) -> Iterator[Item]:
         if isinstance(name := item.fields.get("name"), str):
             item.label += f" '{name}'"
         yield item
+
+
+class Document:
+    """With `vhost`, all of its objects are meant for that one."""
+
+    def __init__(self, content: object, vhost: str | None) -> None:
+        if not isinstance(content, dict):
+            raise precondition_failed("definitions must be a JSON object")
+        if content.keys().isdisjoint(SECTIONS):
+            raise precondition_failed(
+                f"there are no definitions in it: it has none of {', '.join(SECTIONS)}"
+            )
+        self.content: dict[str, Any] = content
+        self.vhost = vhost
+        self.omissions = [
+            f"left out the unknown section '{name}'"
+            for name, value in content.items()
+            if name not in SECTIONS and isinstance(value, list) and value
+        ]
+
+    def items(self) -> Iterator[tuple[str, Item]]:
+        document = self.content
+        version = document.get("rabbitmq_version", document.get("rabbit_version"))
+        implied = algorithm_in_export(version)
+        sources: set[str] = set()
+        for section in SECTIONS:
+            for item in items_of(document, section):
+                if self.vhost is not None and section in OUTSIDE_VHOSTS:
+                    why = "which an import into one vhost does not take"
+                    self.omissions.append(f"left out '{section}', {why}")
+                    break
+                if self.vhost is not None and "vhost" in item.fields:
+                    self._check_source(item, sources)
+                if section == "users" and implied:
+                    item.fields.setdefault("hashing_algorithm", implied)
+                yield section, item
+
+    def _check_source(self, item: Item, sources: set[str]) -> None:
+        """One vhost's objects may go into another, but a whole broker's must not be mixed."""
+        with item.blamed():
+            source = item.text("vhost")
+            sources.add(source)
+            if len(sources) > 1 or (source != self.vhost and self.content.get("vhosts")):
+                raise precondition_failed(
+                    f"it belongs to vhost '{source}'. These are the definitions of a whole broker: "
+                    "import them without naming a vhost, or export the one vhost that you want"
+                )
 
 
 def summary(counts: dict[str, int]) -> str:

@@ -4,49 +4,72 @@ The scratch node borrows from the real one only what the next object refers to, 
 and then, so it stays small whatever the sizes of the document and of the broker.
 """
 
+import contextlib
 import copy
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 
-from leveret.broker.definitions.document import Item
+from leveret.broker.access.principal import OPERATOR, Principal
+from leveret.broker.core.pacing import Pace
+from leveret.broker.definitions.document import Document, Item
 from leveret.broker.definitions.sections import Sections
+from leveret.broker.operations.administration import Administration
 from leveret.broker.operations.operations import one_line
 from leveret.broker.state.node import Node
 from leveret.broker.state.records import (
     Definition,
     ExchangeRecord,
     ParameterRecord,
+    PermissionRecord,
     PolicyRecord,
     QueueRecord,
     VhostRecord,
 )
 from leveret.broker.state.vhost import VirtualHost
-from leveret.protocol.errors import precondition_failed
+from leveret.protocol.errors import access_refused, precondition_failed
 
 _ITEMS_BETWEEN_CLEARINGS = 50
 
 
 class Rehearsal:
-    """Afterwards `records` has the definitions in order, but for `policies` and `links`."""
+    """Afterwards `records` has the definitions in order, but for `policies` and `links`.
 
-    def __init__(self, node: Node, vhost: str | None) -> None:
+    `user` must be an administrator. An import leaves what exists, so it gets no record of that.
+    `afresh` gives a record for each object of the document, as if the broker had none of them.
+    """
+
+    def __init__(
+        self, node: Node, content: object, vhost: str | None, user: Principal, afresh: bool = False
+    ) -> None:
+        if not user.is_administrator():
+            raise access_refused("only an administrator may import definitions")
+        self.document = Document(content, vhost)
+        if vhost is not None:
+            Administration(node).vhost(vhost)
         self.records: list[Definition] = []
         self.policies: dict[str, list[PolicyRecord]] = {}  # By vhost.
         self.links: list[ParameterRecord] = []
         self.counts: dict[str, int] = {}  # By section, of the objects that are taken.
-        self.notes: list[str] = []
+        self.notes: dict[str, bool] = {}  # With whether each tells of something left out.
+        self.limited: set[str] = set()  # The vhosts whose limits the document sets.
+        self._user = user
+        self._afresh = afresh
         self._node = node
         self._vhost = vhost
         self._queues: dict[str, dict[str, QueueRecord]] = {}  # The new ones, by vhost and name.
         self._exchanges: dict[tuple[str, str], ExchangeRecord] = {}
-        self._limited: set[str] = set()  # The vhosts whose limits the document sets.
         self._used: set[VirtualHost] = set()
 
-    def steps(self, items: Iterator[tuple[str, Item]]) -> Generator[None, None, None]:
+    async def run(self) -> None:
+        with contextlib.closing(self.steps()) as steps:
+            async for _ in Pace(self._node.turns).over(steps):
+                pass
+
+    def steps(self) -> Generator[None, None, None]:
         """One for each item. Raises AmqpError."""
         self._scratch = scratch = self._node.scratch()
         try:
             sections = Sections(scratch, self._vhost)
-            for number, (section, item) in enumerate(items):
+            for number, (section, item) in enumerate(self.document.items()):
                 if not number % _ITEMS_BETWEEN_CLEARINGS:
                     self._clear()
                 self._lend(section, item)
@@ -57,8 +80,9 @@ class Rehearsal:
                 for record in defined:
                     self._keep(record, item)
                 yield None
-            self.notes = list(sections.notes)
-            self._check_queue_limits()
+            self.notes = dict.fromkeys(self.document.omissions, True) | sections.notes
+            for name, added in () if self._afresh else self._queues.items():
+                self.check_queue_limit(name, len(added))
         finally:
             self._clear()
             scratch.release()
@@ -85,26 +109,39 @@ class Rehearsal:
         elif isinstance(record, VhostRecord) and (
             item.fields.get("limits") or "value" in item.fields
         ):
-            self._limited.add(record.name)
+            self.limited.add(record.name)
         self.records.append(record)
 
-    def _check_queue_limits(self) -> None:
+    def check_queue_limit(self, name: str, added: int) -> None:
         """A limit that comes with the queues allows them, or some exports would not import."""
-        for name, added in self._queues.items():
-            vhost = self._node.vhosts.get(name)
-            if vhost is None or name in self._limited:
-                continue
-            if 0 <= (limit := vhost.limits.get("max-queues", -1)) < len(vhost.queues) + len(added):
-                raise precondition_failed(
-                    f"{len(added)} more queues would pass the queue limit ({limit}) "
-                    f"of vhost '{name}'"
-                )
+        vhost = self._node.vhosts.get(name)
+        if vhost is None or name in self.limited:
+            return
+        if 0 <= (limit := vhost.limits.get("max-queues", -1)) < len(vhost.queues) + added:
+            raise precondition_failed(
+                f"{added} more queues would pass the queue limit ({limit}) of vhost '{name}'"
+            )
+
+    def grants_with(self, record: Definition) -> list[PermissionRecord]:
+        """The user gets every right on a virtual host that is new."""
+        if not isinstance(record, VhostRecord) or record.name in self._node.vhosts:
+            return []
+        grant = PermissionRecord(record.name, self._user.name, ".*", ".*", ".*")
+        return [grant] if Administration(self._node).has_user(self._user) else []
+
+    def with_maker(self, link: ParameterRecord) -> ParameterRecord:
+        """A link that names no user has the rights of the one who brings it."""
+        is_own = link.user is None and self._user is not OPERATOR
+        return link._replace(user=self._user.name) if is_own else link
 
     def _lend(self, section: str, item: Item) -> None:
         texts = {key: text for key, text in item.fields.items() if isinstance(text, str)}
         user = self._node.users.get(texts.get("name" if section == "users" else "user", ""))
         if user is not None and user.name not in self._scratch.users:
-            self._scratch.users[user.name] = copy.deepcopy(user)
+            self._scratch.users[user.name] = lent = copy.deepcopy(user)
+            if self._afresh:
+                lent.permissions.clear()
+                lent.topic_permissions.clear()
         name = self._vhost or texts.get("name" if section == "vhosts" else "vhost", "")
         real = self._node.vhosts.get(name)
         if real is not None and name not in self._scratch.vhosts:
@@ -115,7 +152,12 @@ class Rehearsal:
         if vhost is None:
             return
         self._used.add(vhost)
+        link = texts.get("component", ""), texts.get("name", "")
+        if real is not None and link in real.parameters:
+            vhost.parameters[link] = real.parameters[link]  # For a shovel's place in a stream.
         if section in ("queues", "exchanges", "bindings"):
+            if self._afresh and section != "bindings":
+                real = None
             vhost.limits = {}  # The queues are counted at the end.
             for field in texts.keys() & ("name", "source", "destination"):
                 self._lend_queue(vhost, real, one_line(texts[field]))

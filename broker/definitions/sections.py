@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from leveret.broker.access.passwords import ALGORITHM_PREFIX, is_hash
+from leveret.broker.access.passwords import ALGORITHM_PREFIX, is_hash, is_password
 from leveret.broker.access.principal import OPERATOR, Permission
 from leveret.broker.access.users import TopicPermission
 from leveret.broker.definitions.document import SECTIONS, Item
@@ -28,7 +28,7 @@ class Sections:
     """With `vhost`, all goes into that one."""
 
     def __init__(self, node: Node, vhost: str | None) -> None:
-        self.notes: dict[str, None] = {}
+        self.notes: dict[str, bool] = {}  # With whether each tells of something left out.
         self._node = node
         self._admin = Administration(node)
         self._only_vhost = vhost
@@ -53,15 +53,15 @@ class Sections:
         with item.blamed():
             self._steps[section](item)
         for field in sorted(item.fields.keys() - SECTIONS[section].split()):
-            self._note(f"left out the unknown field '{field}' in '{section}'")
+            self._note(f"left out the unknown field '{field}' in '{section}'", True)
         return self._taken
 
-    def _note(self, text: str) -> None:
-        self.notes[text] = None
+    def _note(self, text: str, is_omission: bool = False) -> None:
+        self.notes[text] = is_omission
 
     def _skip(self, note: str) -> None:
         self._taken = False
-        self._note(note)
+        self._note(note, True)
 
     def _operations(self, item: Item) -> Operations:
         if self._only_vhost is None and "vhost" not in item.fields:
@@ -77,6 +77,12 @@ class Sections:
     def _user(self, item: Item) -> None:
         algorithm = item.optional_text("hashing_algorithm")
         password_hash = item.optional_text("password_hash")
+        old = self._admin.users.get(item.text("name"))
+        if old and not password_hash and (password := item.optional_text("password")):
+            # A new salt would make the same password look like a change.
+            secret = password.encode(errors="surrogatepass")
+            if is_password(secret, old.password_hash, old.algorithm):
+                password_hash, algorithm = old.password_hash, old.algorithm
         user = self._admin.put_user(
             item.text("name"),
             password=None if password_hash else item.optional_text("password"),

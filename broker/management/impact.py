@@ -22,6 +22,9 @@ from leveret.protocol.tables import Table, table_to_python
 
 MOST_ROWS = 100
 
+# Where dead letters go: a vhost and an exchange, and for the default exchange the queue.
+Target = tuple[str, str, str]
+
 
 class Governance(NamedTuple):
     """What a queue's or an exchange's settings come from."""
@@ -59,10 +62,14 @@ def overrides(
 class Impact:
     """Sums up what becomes of queues and exchanges, and keeps the worst for showing.
 
-    `rebound` are the virtual hosts and names of the exchanges that get bindings with the change.
+    `rebound` are the targets of dead letters that gain a route with the change, and `cut` those
+    that lose one. The dead letters for a target that only loses count as dropped.
     """
 
-    def __init__(self, pace: Pace, rebound: Collection[tuple[str, str]] = ()) -> None:
+    def __init__(
+        self, pace: Pace, rebound: Collection[Target] = (), cut: Collection[Target] = ()
+    ) -> None:
+        self._cut = cut
         self._pace = pace
         self._rebound = rebound
         self._rows: list[dict[str, Any]] = []
@@ -81,10 +88,11 @@ class Impact:
                 matches = (best_match(each, name, kind) for each in (policies, operator_policies))
                 await self.of_one(vhost, target, Governance(target.arguments, *matches))
 
-    async def of_one(self, vhost: VirtualHost, target: Queue | Exchange, new: Governance) -> None:
+    async def of_one(self, vhost: VirtualHost, target: Queue | Exchange, new: Governance) -> Row:
+        """Returns the target's row, which is empty if nothing changes for it."""
         old = Governance(target.arguments, *vhost.policies.matching(target))
         if old == new:
-            return
+            return {}
         settings = new.settings(target)
         before, after = table_to_python(old.settings(target)), table_to_python(settings)
         changes = {
@@ -94,7 +102,7 @@ class Impact:
         }
         names = [[each and each.name for each in side[1:]] for side in (old, new)]
         if not changes and names[0] == names[1]:
-            return
+            return {}
         row: dict[str, Any] = {"vhost": vhost.name, "name": target.name, "kind": kind_of(target)}
         row["changes"] = changes
         row["policy"], row["operator_policy"] = map(list, zip(*names, strict=True))
@@ -110,6 +118,7 @@ class Impact:
         )
         if len(self._rows) >= 10 * MOST_ROWS:
             await self._keep_the_worst()
+        return row
 
     async def _losses(self, vhost: VirtualHost, queue: Queue, settings: Table) -> Row:
         rules, row = queue.rules_for(settings), Row()
@@ -118,13 +127,14 @@ class Impact:
             self._totals["expiring"] += 1
         if shed := await count_shed(queue, rules):
             forwarding = rules.dead_letters
-            if (
-                forwarding
-                and not forwarding.at_least_once
-                and (vhost.name, forwarding.exchange) not in self._rebound
-            ):
-                dead_end = dead_end_of(vhost, queue, forwarding)
-                row["dead_end"] = dead_end and dead_end.text
+            if forwarding and not forwarding.at_least_once:
+                name = forwarding.exchange
+                target = vhost.name, name, "" if name else forwarding.key or ""
+                if target not in self._rebound:
+                    dead_end = dead_end_of(vhost, queue, forwarding)
+                    row["dead_end"] = dead_end and dead_end.text
+                    if target in self._cut:
+                        row["dead_end"] = "the change removes a route of its dead letters"
             row["dead_lettered" if forwarding and not row.get("dead_end") else "dropped"] = shed
         return row
 
@@ -138,16 +148,6 @@ class Impact:
     async def row(self) -> Row:
         await self._keep_the_worst()
         return {**self._totals, "touched": self._rows}
-
-
-def messages_of(target: VirtualHost | Queue | Exchange) -> int:
-    """How many messages would be deleted with the target."""
-    if isinstance(target, Queue):
-        return target.total()
-    if isinstance(target, Exchange):
-        return target.statistics().delayed or 0
-    delayed = sum(messages_of(each) for each in target.exchanges.values() if each.delays)
-    return delayed + sum([queue.total() for queue in target.queues.values()])
 
 
 def purged_by(queue: Queue) -> int:

@@ -81,7 +81,7 @@ def _within(vhost: VirtualHost, record: Definition) -> Iterator[Event]:
             facts |= {"durable": record.durable, "exclusive": record.exclusive_to is not None}
             facts |= {"auto_delete": record.auto_delete, "arguments": Arguments(record.arguments)}
             yield "queue.created", facts
-        case records.ExchangeRecord():
+        case records.ExchangeRecord() if record.name not in vhost.exchanges:
             facts = {name: value for name, value in record._asdict().items() if name != "owner"}
             yield "exchange.created", facts | {"arguments": Arguments(record.arguments)}
         case records.BindingRecord() if _is_new(vhost, record):

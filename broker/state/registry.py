@@ -3,7 +3,6 @@
 One `apply` puts a definition into effect, in a running broker and at a start.
 """
 
-import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TypeVar
 
@@ -25,7 +24,6 @@ from leveret.broker.state.notices import Notices
 from leveret.broker.state.policies import Policy
 from leveret.broker.state.records import Definition, Key, key_of, policy_key
 from leveret.broker.state.vhost import VirtualHost
-from leveret.protocol.errors import AmqpError
 
 T = TypeVar("T")
 
@@ -57,6 +55,9 @@ class Registry:
         self.on_user_changed: list[Callable[[User], None]] = []
         # In a rehearsal this gets what is defined, in place of the catalog.
         self.rehearsed: list[Definition] | None = None
+        # Each gets the key of whatever is defined, with its record, or is removed, with None.
+        self.observers: list[Callable[[Key, Definition | None], None]] = []
+        self.commits_under_way = 0  # Imports and plans that are half carried out.
         self._context = context
 
     def define(self, record: Definition, who: str = "") -> None:
@@ -66,41 +67,23 @@ class Registry:
         if isinstance(record, records.PolicyRecord):
             self.vhosts[record.vhost].policies.changed_by = who
         self._emit(news, who)
+        for observer in self.observers:
+            observer(key_of(record), record)
         if self.rehearsed is not None:
             self.rehearsed.append(record)
         elif durable:
             self.catalog.put(record)
-
-    def merge(self, record: Definition, who: str = "") -> None:
-        """Define what a rehearsal gave. Whatever others have done since then counts as later."""
-        with contextlib.suppress(Dangling, AmqpError):
-            if isinstance(record, records.QueueRecord):
-                vhost = self._vhost(record.vhost)
-                if record.name in vhost.queues:
-                    return
-                vhost.queues_declared += 1
-                vhost.queues_created += 1
-            elif isinstance(record, records.ExchangeRecord) and (
-                record.name in self._vhost(record.vhost).exchanges
-            ):
-                return
-            elif isinstance(record, records.ParameterRecord):
-                old = self._vhost(record.vhost).parameters.get((record.component, record.name))
-                # The same file at each start must not begin a shovel's count again.
-                if old is not None and old.value == record.value and old.user == record.user:
-                    return
-            self.define(record, who)
 
     def apply(self, record: Definition) -> bool:
         """Add or change what it defines. Returns whether the log needs the record."""
         self._context.changed()
         match record:
             case records.QueueRecord():
-                return self._vhost(record.vhost).put_queue(record).durable
+                return self.vhost(record.vhost).put_queue(record).durable
             case records.ExchangeRecord():
-                return self._vhost(record.vhost).add_exchange(record).durable
+                return self.vhost(record.vhost).put_exchange(record).durable
             case records.BindingRecord():
-                vhost = self._vhost(record.vhost)
+                vhost = self.vhost(record.vhost)
                 source = _defined(vhost.exchanges, "exchange", record.source)
                 kind = record.destination_type
                 if kind == "queue":
@@ -112,9 +95,9 @@ class Registry:
                 )
             case records.PolicyRecord():
                 operator = isinstance(record, records.OperatorPolicyRecord)
-                self._vhost(record.vhost).policies.put(Policy(*record[1:]), operator)
+                self.vhost(record.vhost).policies.put(Policy(*record[1:]), operator)
             case records.ParameterRecord():
-                self._vhost(record.vhost).put_parameter(record)
+                self.vhost(record.vhost).put_parameter(record)
             case records.VhostRecord():
                 vhost = self.vhosts.get(record.name) or self._add_vhost(record.name)
                 vhost.description, vhost.tags, vhost.default_queue_type, vhost.limits = record[1:5]
@@ -127,11 +110,11 @@ class Registry:
                 for callback in self.on_user_changed:
                     callback(user)
             case records.PermissionRecord():
-                name = self._vhost(record.vhost).name
+                name = self.vhost(record.vhost).name
                 self._user(record.user).permissions[name] = Permission(*record[2:])
                 self._revoked()
             case records.TopicPermissionRecord():
-                key = self._vhost(record.vhost).name, record.exchange
+                key = self.vhost(record.vhost).name, record.exchange
                 self._user(record.user).topic_permissions[key] = TopicPermission(*record[3:])
                 self._revoked()
             case records.GlobalParameterRecord():
@@ -173,7 +156,7 @@ class Registry:
                 del self.global_parameters[name]
             case _:
                 raise ValueError(f"the registry cannot delete {key}")
-        self.catalog.delete(key)
+        self._forget(key)
         self._emit(events_of_deletion(key), who)
 
     def _remove_rights(self, user: User, vhost: str, who: str) -> None:
@@ -187,7 +170,7 @@ class Registry:
         name, deletion = vhost.name, records.VhostDeletion(vhost.name)
         if not vhost.is_being_deleted:
             vhost.is_being_deleted = True
-            self.catalog.delete(("vhost", name))
+            self._forget(("vhost", name))
             self.catalog.put(deletion)
         yield from vhost.thin_out()
         if self.vhosts.get(name) is not vhost:  # Another request has finished it meanwhile.
@@ -206,15 +189,20 @@ class Registry:
         self._emit(events_of_deletion(("vhost", name)), who)
 
     def _ended(self, record: Definition, who: str) -> None:
-        self.catalog.delete(key_of(record))
+        self._forget(key_of(record))
         self._emit(events_of_end(record), who)
+
+    def _forget(self, key: Key) -> None:
+        self.catalog.delete(key)
+        for observer in self.observers:
+            observer(key, None)
 
     def _emit(self, events: Iterable[Event], who: str) -> None:
         if self.events.are_on:
             for key, facts in events:
                 self.events.emit(key, who, facts)
 
-    def _vhost(self, name: str) -> VirtualHost:
+    def vhost(self, name: str) -> VirtualHost:
         return _defined(self.vhosts, "vhost", name)
 
     def _user(self, name: str) -> User:

@@ -1,6 +1,7 @@
 """Builds a broker's state from what recovery found in the log."""
 
 import logging
+from collections.abc import Iterator
 from functools import partial
 
 from leveret.broker.core.context import Context
@@ -25,6 +26,7 @@ from leveret.broker.routing.router import PUBLISH, Route
 from leveret.broker.routing.tap import DROPPED
 from leveret.broker.routing.transfer import AS_PUBLISHED, NO_ROUTE, Transfer
 from leveret.broker.state.catalog import Catalog
+from leveret.broker.state.changes import Action, Change, carry_out
 from leveret.broker.state.events import EVENT_EXCHANGE
 from leveret.broker.state.records import (
     KINDS,
@@ -35,6 +37,7 @@ from leveret.broker.state.records import (
     QueueRecord,
     VhostDeletion,
     decode,
+    key_of,
 )
 from leveret.broker.state.registry import Dangling, Registry
 from leveret.broker.state.vhost import VirtualHost
@@ -55,10 +58,12 @@ def restore(context: Context, registry: Registry) -> list[Staging]:
     context.shared.next_owner = max(context.shared.next_owner, recovered.last_owner() + 1)
     delivered_through = _define(context, registry, recovered)
     commits = [committed(context, record) for record in recovered.records(COMMIT_LANE)]
-    for staging in commits:
-        for record in recovered.records(lane_number(staging.owner, STAGED_DEFINITIONS)):
-            registry.merge(decode(record.envelope))
-            context.store.settle(record.position, 1, 0)
+    guarded = []
+    for change in _staged_changes(context, recovered, commits):
+        if change.action is Action.REMOVE_IF_EMPTY:
+            guarded.append(change)  # Until the queues have their messages.
+        else:
+            carry_out(registry, change)
     # Before the queues, which get all that has not been handed over.
     for record in recovered.records(HANDOVER_LANE):
         _hand_over(context, registry, recovered, record)
@@ -73,8 +78,20 @@ def restore(context: Context, registry: Registry) -> list[Staging]:
                 exchange.delays.recover(recovered)
             if exchange.seen is not None:
                 exchange.seen.recover(recovered)
+    for change in guarded:
+        if not carry_out(registry, change):
+            log.warning("kept %s, which got messages while it was pruned", key_of(change.record))
     recovered.settle_rest()
     return commits
+
+
+def _staged_changes(
+    context: Context, recovered: Recovered, commits: list[Staging]
+) -> Iterator[Change]:
+    for staging in commits:
+        for record in recovered.records(lane_number(staging.owner, STAGED_DEFINITIONS)):
+            yield Change(Action(bytes(record.body)), decode(record.envelope))
+            context.store.settle(record.position, 1, len(record.body))
 
 
 def _hand_over(context: Context, registry: Registry, recovered: Recovered, record: Record) -> None:

@@ -29,6 +29,7 @@ from leveret.broker.state.records import (
     Key,
     ParameterRecord,
     QueueRecord,
+    VhostRecord,
 )
 from leveret.broker.state.shovels import SHOVEL
 from leveret.broker.state.vhost_policies import VhostPolicies
@@ -108,6 +109,11 @@ class VirtualHost:
     def key(self, kind: str, name: str) -> Key:
         return kind, self.name, name
 
+    def record(self) -> VhostRecord:
+        return VhostRecord(
+            self.name, self.description, self.tags, self.default_queue_type, self.limits
+        )
+
     def queue_record(self, queue: Queue) -> QueueRecord:
         flags = queue.auto_delete, queue.arguments, queue.declared_durable, queue.exclusive_to
         return QueueRecord(self.name, queue.name, queue.owner, queue.kind, *flags)
@@ -183,6 +189,15 @@ class VirtualHost:
     def drop_exclusive_queues(self, connection: object) -> None:
         for queue in self.exclusive_queues.pop(connection, {}):
             self.delete_queue(queue)
+
+    def put_exchange(self, record: ExchangeRecord) -> Exchange:
+        """Add the exchange, or change its alternate."""
+        exchange = self.exchanges.get(record.name)
+        if exchange is None:
+            return self.add_exchange(record)
+        exchange.arguments = record.arguments
+        self.policies.apply(exchange)
+        return exchange
 
     def add_exchange(self, record: ExchangeRecord) -> Exchange:
         exchange = Exchange(
@@ -299,3 +314,13 @@ class VirtualHost:
                 self.unbind(list(exchange.bindings.values()))
             elif not exchange.deleted:
                 self.delete_exchange(exchange)
+
+
+def messages_of(target: VirtualHost | Queue | Exchange) -> int:
+    """How many messages would be deleted with the target."""
+    if isinstance(target, Queue):
+        return target.total()
+    if isinstance(target, Exchange):
+        return target.statistics().delayed or 0
+    delayed = sum(messages_of(each) for each in target.exchanges.values() if each.delays)
+    return delayed + sum([queue.total() for queue in target.queues.values()])

@@ -63,6 +63,7 @@ class VhostPolicies:
         self._operators: dict[str, Policy] = {}
         self._announced: dict[Resource, Policy] = {}  # Only while events are on.
         self._have_changed = False
+        self._holds = 0
         self._unapplied: list[Queue | Exchange] = []
         self._job = Job(context.turns, self._apply_changes)
 
@@ -86,10 +87,24 @@ class VhostPolicies:
         self._have_changed = True
         self._job.wake()
 
+    def hold(self) -> None:
+        """Until `release`, changes reach only the queues that are declared or get new arguments.
+
+        Old arguments under new policies could drop messages that neither state would.
+        """
+        self._holds += 1
+
+    def release(self) -> None:
+        self._holds -= 1
+        self._job.wake()
+
     def is_applying(self) -> bool:
         return self._job.is_active()
 
     def _apply_changes(self) -> None:
+        if self._holds:
+            self.on_applied.wake()
+            return
         if self._have_changed:
             self._have_changed = False
             self._unapplied = [*self._queues.values(), *self._router.exchanges.values()]

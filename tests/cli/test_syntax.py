@@ -81,6 +81,7 @@ def test_version_and_help():
         "serve",
         "config",
         "ctl",
+        "definitions",
         "plugins",
         "publish",
         "consume",

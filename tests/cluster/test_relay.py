@@ -165,3 +165,16 @@ def test_a_standby_that_is_cut_off_from_the_leader_alone_says_so_and_frees_its_c
         wait_until(lambda: b.api("health/checks/standby").ok, 30)
         put(b, "q", b"again")
         assert a.terms() == 1 and not b.terms()
+
+
+def test_a_plan_is_made_and_applied_through_a_standby(cluster):
+    a, b = cluster.start("ab")
+    file = b'{"queues": [{"vhost": "/", "name": "q"}]}'
+
+    def status(command):
+        return leveret("definitions", command, "-", "--data-dir", b.data_dir, stdin=file).status
+
+    assert (status("plan"), status("apply")) == (2, 0)
+    a.kill()
+    b.client().close()  # It is held until the node leads.
+    assert status("plan") == 0

@@ -181,6 +181,11 @@ ROWS = [
         for method in ("PUT", "POST")
         for path in ("/definitions", "/definitions/{vhost}")
     ),
+    *(
+        Row(f"POST /{verb}{path}", ADMIN, {"queues": [{"name": "new", "vhost": "shop"}]})
+        for verb in ("plan", "apply")
+        for path in ("/definitions", "/definitions/{vhost}")
+    ),
     # The test controls
     *gets(ADMIN, f"/testing/queues/{{vhost}} /testing{QUEUE}/messages"),
     Row(f"POST /testing{QUEUE}/wait-for-message", ADMIN),

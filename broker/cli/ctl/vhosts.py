@@ -3,6 +3,8 @@
 import json
 import os
 import sys
+from pathlib import Path
+from typing import Any
 
 from leveret.broker.cli.ctl.call import Call, Topic, chosen_columns, json_object
 from leveret.broker.cli.ctl.failure import BAD_DATA, UNAVAILABLE, USAGE, Failure
@@ -117,7 +119,18 @@ def list_vhost_limits(call: Call) -> None:
         call.document(_limits(call))
 
 
-def _definitions_path(call: Call) -> list[str]:
+def definitions_in(file: str) -> dict[str, Any]:
+    """`-` is standard input."""
+    try:
+        data = sys.stdin.buffer.read() if file == "-" else Path(file).read_bytes()
+    except OSError as error:
+        raise Failure(UNAVAILABLE, f"Cannot read {file}: {error.strerror}") from None
+    if not data.strip():
+        raise Failure(UNAVAILABLE, f"{'Standard input' if file == '-' else file} is empty")
+    return json_object(data, "the definitions")
+
+
+def definitions_path(call: Call) -> list[str]:
     if call.options.get("format", "json").lower() != "json":
         raise Failure(USAGE, "Leveret reads and writes definitions in JSON only")
     return ["definitions", call.vhost] if "vhost" in call.options else ["definitions"]
@@ -128,7 +141,7 @@ def _definitions_path(call: Call) -> list[str]:
     "Write the definitions to a file, or with - to standard output",
 )
 def export_definitions(call: Call, file: str) -> None:
-    where = _definitions_path(call)
+    where = definitions_path(call)
     if file == "-":
         call.document(call.api.get(*where))
         return
@@ -148,20 +161,10 @@ def export_definitions(call: Call, file: str) -> None:
     timeout=3600,
 )
 def import_definitions(call: Call, file: str = "-") -> None:
-    where = _definitions_path(call)
-    if file == "-":
-        call.banner("Importing definitions in JSON from standard input ...")
-        data = sys.stdin.buffer.read()
-    else:
-        call.banner(f'Importing definitions in JSON from a file at "{file}" ...')
-        try:
-            with open(file, "rb") as source:
-                data = source.read()
-        except OSError as error:
-            raise Failure(UNAVAILABLE, f"Cannot read {file}: {error.strerror}") from None
-    if not data.strip():
-        raise Failure(UNAVAILABLE, f"{'Standard input' if file == '-' else file} is empty")
-    answer = call.api.post(*where, body=json_object(data, "the definitions"))
+    where = definitions_path(call)
+    source = "standard input" if file == "-" else f'a file at "{file}"'
+    call.banner(f"Importing definitions in JSON from {source} ...")
+    answer = call.api.post(*where, body=definitions_in(file))
     if answer:  # RabbitMQ gives none.
         call.banner(f"Imported {summary(answer.get('imported', {}))}")
         call.say(*answer["notes"], result="ok", **answer)

@@ -16,11 +16,10 @@ from leveret.broker.management.calls import Call, Endpoints, found
 from leveret.broker.management.conditions import check_at_most, check_expected
 from leveret.broker.management.counts import CHANNEL_STATS, DEPTHS, OCTETS, Counts
 from leveret.broker.management.guard import Role
-from leveret.broker.management.impact import messages_of
 from leveret.broker.management.listing import listing, one, rows
 from leveret.broker.management.views import losses_row
 from leveret.broker.management.web_sessions import surviving_a_new_password
-from leveret.broker.state.vhost import VirtualHost
+from leveret.broker.state.vhost import VirtualHost, messages_of
 
 ENDPOINTS = Endpoints()
 _ADMIN = Role.ADMINISTRATOR

@@ -1,4 +1,4 @@
-"""Export and import of definitions."""
+"""Export and import of definitions, and the plans that make a broker match them."""
 
 import asyncio
 import email
@@ -9,18 +9,26 @@ from typing import Any
 
 from starlette.responses import Response
 
+from leveret.broker.definitions.differences import names_of, subject_of
 from leveret.broker.definitions.exporting import export_lazily
 from leveret.broker.definitions.importing import Import
+from leveret.broker.definitions.planning import Plan
 from leveret.broker.management.answers import (
+    HttpError,
     Streamed,
     answer,
     bad_request,
+    changed_meanwhile,
     json_array,
     to_json,
 )
 from leveret.broker.management.calls import Call, Endpoints, parse_object
 from leveret.broker.management.guard import Role
+from leveret.broker.management.impact import MOST_ROWS
+from leveret.broker.management.plan_costs import Costs
 from leveret.broker.management.web_sessions import surviving_a_new_password
+from leveret.broker.operations.audit import counted
+from leveret.broker.state.records import key_of
 
 ENDPOINTS = Endpoints()
 _PATHS = ("/definitions", "/definitions/{vhost}")
@@ -77,10 +85,13 @@ def _document(call: Call) -> dict[str, Any]:
     return parse_object(data)
 
 
-async def given_import(call: Call) -> Import:
+async def _given_document(call: Call) -> dict[str, Any]:
     # Reading a large document takes longer than a turn may.
-    document = await asyncio.to_thread(_document, call)
-    return Import(call.node, document, _vhost_name(call), call.principal)
+    return await asyncio.to_thread(_document, call)
+
+
+async def given_import(call: Call) -> Import:
+    return Import(call.node, await _given_document(call), _vhost_name(call), call.principal)
 
 
 @ENDPOINTS.on("POST", *_PATHS, role=Role.ADMINISTRATOR)
@@ -92,3 +103,76 @@ async def import_(call: Call) -> Response:
     counts = ", ".join(f"{section} {count}" for section, count in imported.counts.items() if count)
     call.actor.did(f"imported definitions into {_scope(call)}: {counts or 'none'}")
     return answer({"imported": imported.counts, "notes": imported.notes})
+
+
+async def _given_plan(call: Call) -> Plan:
+    if unknown := call.request.query_params.keys() - {"prune", "expect", "destroy-messages"}:
+        raise bad_request(f"unknown parameter '{min(unknown)}'")  # A mistyped guard is no guard.
+    prune = call.query("prune", bool, False)
+    return Plan(call.node, await _given_document(call), _vhost_name(call), call.principal, prune)
+
+
+async def _costs(call: Call, plan: Plan) -> Costs:
+    await plan.make()
+    costs = Costs(call.node, call.pace)
+    await costs.count(plan)
+    return costs
+
+
+def _report(call: Call, plan: Plan, costs: Costs) -> Response:
+    steps = (
+        {
+            "action": verb,
+            **names_of(record),
+            "subject": subject_of(record),
+            "changes": changes,
+            "dropped": 0,
+            "dead_lettered": 0,
+            **costs.by_key.get(key_of(record), {}),
+        }
+        for record, verb, changes in plan.steps
+    )
+    report = {"fingerprint": plan.fingerprint, "problems": plan.problems, "notes": plan.notes}
+    return Streamed(_pieces(call, {**report, **costs.totals, "steps": steps}))
+
+
+@ENDPOINTS.on("POST", *(f"/plan{path}" for path in _PATHS), role=Role.ADMINISTRATOR)
+async def plan_definitions(call: Call) -> Response:
+    with await _given_plan(call) as plan:
+        return _report(call, plan, await _costs(call, plan))
+
+
+def _conflict(*reasons: str) -> HttpError:
+    more = [f"and {len(reasons) - MOST_ROWS} more"] * (len(reasons) > MOST_ROWS)
+    return HttpError(409, "conflict", "\n\n".join([*reasons[:MOST_ROWS], *more]))
+
+
+@ENDPOINTS.on("POST", *(f"/apply{path}" for path in _PATHS), role=Role.ADMINISTRATOR)
+async def apply_definitions(call: Call) -> Response:
+    destroy_messages = call.query("destroy-messages", bool, False)
+    with await _given_plan(call) as plan, surviving_a_new_password(call.web_session):
+        costs = await _costs(call, plan)
+        # An empty value, as from an unset variable, matches no plan.
+        if call.request.query_params.get("expect") not in (None, plan.fingerprint):
+            raise changed_meanwhile(
+                "nothing was applied: the broker, the file or the options have changed "
+                "since the plan"
+            )
+        if plan.problems:
+            raise _conflict("nothing was applied:", *plan.problems)
+        if (dropped := costs.totals["dropped"]) and not destroy_messages:
+            raise _conflict(
+                f"nothing was applied: it would destroy {counted(dropped)}, "
+                "which takes the option destroy-messages"
+            )
+        commit = await plan.apply(destroy_messages)
+    if commit.refusal:
+        raise changed_meanwhile(f"nothing was applied: {commit.refusal}")
+    overtaken = [subject_of(change.record) for change in commit.overtaken]
+    call.actor.did(
+        f"applied definitions to {_scope(call)}: {counted(len(plan.steps), 'step')}, "
+        f"dropping {counted(dropped)}"
+    )
+    if overtaken:
+        raise _conflict("all was applied but these, which a client used meanwhile:", *overtaken)
+    return _report(call, plan, costs)

@@ -12,13 +12,12 @@ from leveret.broker.management.answers import Row, answer, bad_request, done, pr
 from leveret.broker.management.calls import Call, Endpoints
 from leveret.broker.management.conditions import check_at_most, check_expected
 from leveret.broker.management.guard import Role
-from leveret.broker.management.impact import messages_of
 from leveret.broker.management.listing import asks_for, listing, one
 from leveret.broker.management.views import binding_row, exchange_row
 from leveret.broker.operations.explaining import Explanation, explain
 from leveret.broker.routing.exchange import Exchange
 from leveret.broker.routing.router import LINK, Unroutable
-from leveret.broker.state.vhost import VirtualHost
+from leveret.broker.state.vhost import VirtualHost, messages_of
 from leveret.protocol.errors import AmqpError
 from leveret.protocol.properties import Summary
 from leveret.protocol.strings import address_exchange, address_key, make_address

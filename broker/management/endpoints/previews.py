@@ -23,15 +23,15 @@ from leveret.broker.management.impact import (
     MOST_ROWS,
     Governance,
     Impact,
+    Target,
     dependants,
-    messages_of,
     overrides,
     purged_by,
 )
 from leveret.broker.state import records
 from leveret.broker.state.node import Node
 from leveret.broker.state.policies import Policy
-from leveret.broker.state.vhost import VirtualHost
+from leveret.broker.state.vhost import VirtualHost, messages_of
 
 ENDPOINTS = Endpoints()
 _ADMIN = Role.ADMINISTRATOR
@@ -169,7 +169,7 @@ async def preview_import(call: Call) -> Response:
     imported, groups = await (await given_import(call)).preview()
     policies: dict[str, PolicyChanges] = defaultdict(dict)
     users: dict[str, records.UserRecord] = {}
-    rebound: set[tuple[str, str]] = set()
+    rebound: set[Target] = set()
     replaced: dict[str, None] = {}
     async for record in call.pace.over(record for group in groups for record in group):
         if text := _replacement(call.node, record):
@@ -180,7 +180,7 @@ async def preview_import(call: Call) -> Response:
         elif isinstance(record, records.UserRecord):
             users[record.name] = record
         elif isinstance(record, records.BindingRecord):
-            rebound.add((record.vhost, record.source))
+            rebound.add((record.vhost, record.source, ""))
     impact = Impact(call.pace, rebound)
     for name, changes in policies.items():
         if vhost := call.node.vhosts.get(name):

@@ -12,11 +12,11 @@ from leveret.broker.management.conditions import check_at_most, check_expected
 from leveret.broker.management.endpoints.connections import consumers_of, open_sessions
 from leveret.broker.management.endpoints.waiting import may_browse
 from leveret.broker.management.hints import hints_for
-from leveret.broker.management.impact import messages_of, overrides, purged_by
+from leveret.broker.management.impact import overrides, purged_by
 from leveret.broker.management.listing import asks_for, listing, one
 from leveret.broker.management.views import consumer_row, queue_arguments, queue_row
 from leveret.broker.queues.queue import Queue
-from leveret.broker.state.vhost import VirtualHost
+from leveret.broker.state.vhost import VirtualHost, messages_of
 from leveret.protocol.tables import Field, table_from_python
 
 ENDPOINTS = Endpoints()
