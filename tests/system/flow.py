@@ -8,9 +8,10 @@ from collections import Counter
 from tests.links.sites import Site
 from tests.system.drawing import ODD_ENDINGS, name_of
 from tests.system.features.carriers import CARRIERS, Link
+from tests.system.features.client import Client
 from tests.system.features.consumers import Consumer
 from tests.system.features.publishers import PUBLISHERS
-from tests.system.features.queues import QUEUES, TRAITS
+from tests.system.features.queues import QUEUES, TRAITS, trimming
 from tests.system.features.routes import ROUTES
 from tests.system.nodes import open_vhost
 from tests.system.promise import Promise
@@ -76,7 +77,7 @@ class Flow:
         for station in self.stations:
             if station.queue and not (station.drain and station.drain.owns_source):
                 for _ in range(random.choice([0, 0, 1, 2])):
-                    trait = TRAITS.draw(random)
+                    trait = trimming if station.is_stream else TRAITS.draw(random)
                     if trait not in station.traits and trait(station, random):
                         station.traits.append(trait)
 
@@ -95,7 +96,8 @@ class Flow:
             each: consumer(each, each.route.twin) for each in self.stations if each.route.twin
         }
         self.consumers = [self.consumer, *self.undertakers.values(), *self.twins.values()]
-        self.clients = [self.publisher, *self.consumers]
+        movers = [each for each in self.carriers if isinstance(each, Client)]
+        self.clients = [self.publisher, *self.consumers, *movers]
 
     def declare(self):
         for site in self.sites:
@@ -130,4 +132,4 @@ class Flow:
             settled = {each.number for each in deliveries if each.time < stopped_at - ACK_SECONDS}
             promise.repeats += (len(self.traffic.messages) - len(settled)) * len(windows)
         promise.counts_survived = False
-        promise.may_vanish = not self.traffic.is_persistent
+        promise.may_vanish |= not self.traffic.is_persistent

@@ -9,13 +9,11 @@ from pathlib import Path
 from tests.links.sites import Site
 from tests.support.api import Api
 from tests.support.daemon import Daemon
-from tests.system.drawing import KIB, MIB, Registry
+from tests.system.drawing import KIB, MIB
 
-NODES = Registry()
 SEGMENT_BYTES = 4 * MIB  # Small, so that a short run fills and frees many segments.
 
 
-@NODES.add()
 class SingleNode:
     def __init__(self, name, folder, random, message_limit):
         self.name = name
@@ -58,12 +56,15 @@ class SingleNode:
         self.daemon.start()
         self.first_memory = self.memory()
 
-    def restart(self, how):
+    def restart(self, how, is_emptied=False):
         """Returns the exit status."""
         self._earlier_peak = self.peak_memory()
         status = self.daemon.stop(how)
         self._earlier_logs = self.log
         (self.daemon.folder / "earlier.log").write_text(self._earlier_logs)
+        if is_emptied:
+            for file in self.data_dir.iterdir():
+                file.unlink()
         self.daemon.start()
         return status
 

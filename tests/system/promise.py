@@ -7,6 +7,7 @@ class Promise:
     def __init__(self):
         self.is_ordered = True
         self.losses = set()  # The reasons for which any message may be dropped.
+        self.spare = set()  # Those for which only a copy, or a refused message, may be dropped.
         self.unbound = set()  # The numbers that may have met an exchange with nothing bound.
         self.repeats = 0  # Extra copies, in all.
         self.interruptions = 0

@@ -15,7 +15,7 @@ def run(world, faults):
     with world.cleanup:
         _start(world)
         try:
-            for step in (_warm_up, _hold_conditions, _settle):
+            for step in (_play_rounds, _settle):
                 for fault in step(world, watch):
                     faults.append(fault)
         finally:
@@ -38,30 +38,38 @@ def _start(world):
             client.thread.start()
 
 
-def _warm_up(world, watch):
-    return progress.keep_moving(world.flows, "before any condition", watch.look)
+def _play_rounds(world, watch):
+    for conditions in world.rounds:
+        is_first = conditions is world.rounds[0]
+        moving = [flow for flow in world.flows if not flow.has_stalled]
+        when = "before any condition" if is_first else "after the first round"
+        yield from progress.keep_moving(moving, when, watch.look)
+        yield from _hold(world, conditions, watch, is_long=world.is_long and is_first)
+    for flow in world.flows:
+        flow.publisher.last_number = len(flow.traffic.messages) + LAST_MESSAGES
 
 
-def _hold_conditions(world, watch):
-    for condition in world.conditions:
+def _hold(world, conditions, watch, is_long):
+    # The sleeps are the conditions' lengths, and no guess at how long the broker needs.
+    for condition in conditions:
         for flow in condition.stopped_flows():
             flow.is_touched = True
         condition.begin()
-    # This wait is the condition's length, and no guess at how long the broker needs.
-    end = time.monotonic() + (truth.WAIT_SECONDS + 2 if world.is_long else BRIEF_SECONDS)
+        if condition.builds_backlog and condition is not conditions[-1]:
+            time.sleep(BRIEF_SECONDS)
+    end = time.monotonic() + (truth.WAIT_SECONDS + 2 if is_long else BRIEF_SECONDS)
     untouched = [flow for flow in world.flows if not (flow.is_touched or flow.has_stalled)]
     yield from progress.keep_moving(untouched, "beside the conditions", watch.look)
-    while (watch.look() and world.is_long) or time.monotonic() < end:
+    while (watch.look() and is_long) or time.monotonic() < end:
         time.sleep(2 * POLL_SECONDS)
-    if world.is_long:
-        yield from truth.conditions_told(world.conditions)
-    for condition in reversed(world.conditions):
+    if is_long:
+        yield from truth.conditions_told(conditions)
+    for condition in reversed(conditions):
         condition.end()
-    for condition in world.conditions:
+    for condition in conditions:
         condition.recover()
     for flow in world.flows:
         flow.is_touched = False
-        flow.publisher.last_number = len(flow.traffic.messages) + LAST_MESSAGES
 
 
 def _settle(world, watch):

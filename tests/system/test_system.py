@@ -10,7 +10,6 @@ them and `run.py` plays them. To have something new drawn, add a class or functi
     features/carriers.py    CARRIERS        what joins two queues: links and dead letters
     features/publishers.py  PUBLISHERS
     conditions/             CONDITIONS      and ATTEMPTS, for what a tenant tries
-    nodes.py                NODES
 
 The checks know no feature by name. Each feature says in its flow's `Promise` what it excuses.
 """
@@ -25,7 +24,7 @@ import pytest
 from tests.system.conditions import CONDITIONS
 from tests.system.features.carriers import CARRIERS
 from tests.system.features.publishers import PUBLISHERS
-from tests.system.features.queues import QUEUES, TRAITS
+from tests.system.features.queues import QUEUES, TRAITS, trimming
 from tests.system.features.routes import ROUTES
 from tests.system.run import run
 from tests.system.world import World
@@ -56,4 +55,4 @@ def test_the_soak_draws_every_feature_and_condition(tmp_path):
         for station in world.stations:
             drawn |= {type(station.route), type(station.drain), station.kind, *station.traits}
     possible = {kind for kind in CONDITIONS if kind.is_possible()}
-    assert {*ROUTES, *QUEUES, *TRAITS, *CARRIERS, *PUBLISHERS, *possible} - drawn == set()
+    assert {*ROUTES, *QUEUES, *TRAITS, trimming, *CARRIERS, *PUBLISHERS, *possible} - drawn == set()

@@ -28,6 +28,7 @@ class Traffic:
         self.largest_header = random.choice([0, 0, 100, 100_000])
         self.stray_share = random.choice([0, 0, 0.1])
         self.is_persistent = random.random() < 0.85
+        self.signer = "guest" if random.random() < 0.25 else None
         self.is_flood = random.random() < 0.2
         self.pause_seconds = random.choice([0.03, 0.1, 0.3])
         # Beyond this, messages are small and come in a trickle, however long a run takes.
@@ -36,12 +37,14 @@ class Traffic:
         self.longest_delay_ms = 0
         self.expiration_ms = None
         self.has_ids = False
+        self.keeps_signature = True
         self.messages = []
         self.bytes = 0
 
     def __str__(self):
         words = [f"bodies to {self.largest} B", f"headers to {self.largest_header} B"]
         words += ["flood"] * self.is_flood + ["strays"] * bool(self.stray_share)
+        words += ["signed"] * bool(self.signer)
         return ", ".join(words + ["transient"] * (not self.is_persistent))
 
     def next_burst(self):
@@ -72,6 +75,8 @@ class Traffic:
         if self.longest_delay_ms:
             headers["x-delay"] = message.number * 37 % self.longest_delay_ms
         properties = {"message_id": str(message.number), "priority": message.priority}
+        if self.signer:
+            properties["user_id"] = self.signer
         if self.expiration_ms is not None and message.number % 3 == 0:
             properties["expiration"] = str(self.expiration_ms)
         return properties | {"headers": headers, "delivery_mode": 1 + self.is_persistent}
@@ -80,6 +85,8 @@ class Traffic:
         """The message that this is, or None if it is none that was sent."""
         number = properties.message_id or ""
         if not number.isdigit() or int(number) >= len(self.messages):
+            return None
+        if properties.user_id != (self.signer if self.keeps_signature else None):
             return None
         message = self.messages[int(number)]
         padding = (properties.headers or {}).get("padding")

@@ -31,8 +31,8 @@ def _losses(flow):
     lost = flow.publisher.confirmed - arrived
     routeless = promise.unbound | {each.number for each in list(messages) if each.is_stray}
     reasons = promise.losses | ({"unroutable"} if routeless else set())
-    # These two are copies: the message itself has passed, or is still with its sender.
-    harmless = {"duplicate"} if flow.traffic.has_ids else set()
+    # These are copies: the message itself has passed, or is still with its sender.
+    harmless = promise.spare | ({"duplicate"} if flow.traffic.has_ids else set())
     harmless |= {"refused"} if promise.may_refuse else set()
     if unasked := dropped.keys() - reasons - harmless:
         yield f"had drops for reasons that nobody configured, {sorted(unasked)}: {dict(dropped)}"
@@ -56,9 +56,9 @@ def _inventions(flow):
         yield f"delivered what was refused or rolled back: {some(refused)}"
 
 
-def _too_many(flow, copies, more=0):
+def _too_many(flow, copies):
     extra = copies.total() - len(copies)
-    if extra > (most := flow.promise.repeats + more):
+    if extra > (most := flow.promise.repeats):
         repeated = {number for number, count in copies.items() if count > 1}
         return f"{extra} extra copies of {some(repeated)}, where {most} were in flight"
     return None
@@ -87,16 +87,12 @@ def _order(flow):
 
 
 def _twins(flow):
-    for station, twin in flow.twins.items():
+    for twin in flow.twins.values():
         copies = Counter(twin.numbers())
         lacking = set(flow.consumer.numbers()) - set(copies)
         if lacking and not flow.promise.may_vanish:
             yield f"left out of the other half of a fanout: {some(lacking)}"
-        # Another broker's nack does not say which queues took the message, so all get it again.
-        is_pushed = getattr(station.feeder, "way", None) == "push" and flow.promise.may_refuse
-        if is_pushed and not flow.promise.counts_survived:
-            continue
-        if excess := _too_many(flow, copies, flow.dropped()["refused"] if is_pushed else 0):
+        if excess := _too_many(flow, copies):
             yield f"gave the other half of a fanout {excess}"
 
 

@@ -16,6 +16,8 @@ class AtConsumer(AtStation):
 
 @CONDITIONS.add(2)
 class AbsentConsumer(AtConsumer):
+    builds_backlog = True
+
     def begin(self):
         self.consumer.is_away = True
         self.flow.promise.is_ordered &= not self.target.is_quorum  # See `LeavingConsumer`.

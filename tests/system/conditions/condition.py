@@ -10,6 +10,7 @@ class Condition:
     # Deeper ones begin later and end sooner, since they keep a node from taking changes.
     depth = 0
     detail = ""
+    builds_backlog = False  # Then the next one waits a moment, so that it meets one.
 
     def __init__(self, world, target, random):
         """Nothing has started yet, so it may still change what was drawn."""
@@ -23,6 +24,11 @@ class Condition:
     @staticmethod
     def is_possible():
         """On this machine."""
+        return True
+
+    @staticmethod
+    def fits(world):
+        """With the conditions that have been drawn so far."""
         return True
 
     @staticmethod

@@ -7,9 +7,11 @@ import pika
 from tests.links.sites import Site
 from tests.support.raw import RawClient
 from tests.system.conditions.condition import CONDITIONS, AtNode
-from tests.system.drawing import log_uniform
+from tests.system.drawing import KIB, MIB, log_uniform
 from tests.system.nodes import open_vhost
 from tests.system.patience import lasting
+
+REPLY_TO = "amq.rabbitmq.reply-to"
 
 
 class Crowd(AtNode):
@@ -114,3 +116,44 @@ class ManyConnections(Crowd):
             return [f"Bounds: {count} connections outlive their clients"] if count else []
 
         return lasting(left)
+
+
+@CONDITIONS.add(2)
+class UnreadReplies(AtNode):
+    """A client asks by direct reply-to, and reads none of the many replies that a link brings."""
+
+    depth = -1
+
+    def __init__(self, world, target, random):
+        super().__init__(world, target, random)
+        self.size = random.choice([100 * KIB, MIB, 8 * MIB])
+        self.count = random.choice([10, 90, 90]) * MIB // self.size
+        self.site = Site(target, "asker")
+        self.source = Site(random.choice([target, *world.nodes]), "answerer")
+        self.home = random.choice([self.site, self.source])
+        self.detail = f"({self.count} of {self.size} B, from {self.source.broker.name})"
+
+    def begin(self):
+        site, source = open_vhost(self.site), self.source
+        self.client = self.world.cleanup.enter_context(RawClient(site.uri(), 60)).login()
+        self.client.call("queue.declare", queue="requests", durable=True)
+        self.client.call("basic.consume", queue=REPLY_TO, no_ack=True)
+        self.client.publish("requests", reply_to=REPLY_TO)
+        address = self.client.get("requests").properties["reply_to"]
+        with source:
+            source.declare("in")
+            for _ in range(self.count):
+                source.amqp.basic_publish("", "in", bytes(self.size))
+        self.home.shovel(source, site, dest_queue=None, dest_exchange="", dest_exchange_key=address)
+
+    def end(self):
+        self.client.close()
+
+    def faults(self):
+        def left():
+            count = self.source.call("GET", "queues", self.source.vhost, "in")["messages"]
+            return [f"Progress: {count} replies wait for a client that has left"] if count else []
+
+        yield from lasting(left)
+        for site in (self.source, self.site):
+            site.call("DELETE", "vhosts", site.vhost)

@@ -2,14 +2,17 @@
 
 import contextlib
 import os
+import shutil
 import signal
 import time
 
 from tests.system.conditions.condition import CONDITIONS, AtNode
 from tests.system.drawing import MIB
 
+DISK_BYTES = 2048 * MIB  # Of a tmpfs, where only what is written takes memory.
 
-@CONDITIONS.add(3)
+
+@CONDITIONS.add(2)
 class Kill(AtNode):
     depth, how = 2, signal.SIGKILL
 
@@ -46,38 +49,112 @@ class Freeze(AtNode):
         self.target.freeze(False)
 
 
-@CONDITIONS.add(2)
-class LittleMemory(AtNode):
-    """More passes through the node than it may hold, while nobody consumes."""
+@CONDITIONS.add(4)
+class EmptiedFolder(AtNode):
+    """The node starts with nothing, and is set up again. The others must not be left with more."""
+
+    depth = -2  # What other conditions had made there would be gone too.
+
+    @staticmethod
+    def fits(world):
+        return not world.rounds
+
+    @staticmethod
+    def targets(world):
+        # A new stream starts its offsets again, which its readers would have to be told.
+        with_streams = {each.node for each in world.stations if each.is_stream}
+        ends = {each.node for link in world.links if link.far for each in link.stations}
+        return [node for node in world.nodes if node in ends - with_streams]
+
+    def begin(self):
+        for flow in self.flows():
+            flow.promise.may_vanish = True
+            flow.promise.losses.add("unroutable")
+        self.target.restart(signal.SIGKILL, is_emptied=True)
+        for flow in self.flows():
+            flow.expect_restart(0, was_clean=False)
+            flow.declare()
+
+
+class Backlog(AtNode):
+    """More comes to the node than it may hold, while nobody consumes."""
 
     @staticmethod
     def targets(world):
         used = [node for node in world.nodes if any(node in flow.nodes for flow in world.flows)]
         return [node for node in used if node.message_limit <= 16 * MIB]
 
+    @staticmethod
+    def fits(world):
+        return not any(isinstance(each, Backlog) for each in world.conditions)
+
     def __init__(self, world, target, random):
         super().__init__(world, target, random)
-        target.memory_limit = 256 * MIB
-        self.flow = random.choice(self.flows())
+        ending_here = [flow for flow in self.flows() if flow.stations[-1].node is target]
+        self.flow = random.choice(ending_here or self.flows())
         self.detail = f"with a backlog in flow {self.flow.number}"
-        traffic = self.flow.traffic
-        traffic.smallest, traffic.largest, traffic.budget_bytes = MIB // 2, 8 * MIB, 300 * MIB
-        traffic.pause_seconds = 0.03
 
     def stopped_flows(self):
-        return self.flows()  # The memory alarm may block every publisher.
+        return self.flows()  # An alarm may block every publisher.
 
     def begin(self):
         self.flow.consumer.is_away = True
         self.flow.promise.is_ordered &= not self.flow.stations[-1].is_quorum
-        # A limit on a queue or an alarm may stop the publisher before the backlog is complete.
         traffic, sent = self.flow.traffic, -1
+        traffic.smallest, traffic.largest, traffic.pause_seconds = MIB // 2, 8 * MIB, 0.03
+        traffic.budget_bytes = traffic.bytes + self.backlog_bytes
+        # A limit on a queue or an alarm may stop the publisher before the backlog is complete.
         while sent < traffic.bytes < traffic.budget_bytes:
             sent = traffic.bytes
             time.sleep(1)
 
     def end(self):
+        self.flow.traffic.budget_bytes = 0
         self.flow.consumer.is_away = False
+
+
+@CONDITIONS.add(2)
+class LittleMemory(Backlog):
+    backlog_bytes = 300 * MIB
+
+    def __init__(self, world, target, random):
+        super().__init__(world, target, random)
+        target.memory_limit = 256 * MIB
+
+
+def can_mount():
+    return os.geteuid() == 0 or "CI" in os.environ
+
+
+@CONDITIONS.add(4)
+class SmallDisk(Backlog):
+    """The alarm comes with 64 MiB left, and whatever brings messages in must stop there."""
+
+    depth, backlog_bytes = 3, 160 * MIB
+    is_possible = staticmethod(can_mount)
+
+    @staticmethod
+    def fits(world):
+        return Backlog.fits(world) and FullDisk.fits(world)
+
+    def __init__(self, world, target, random):
+        super().__init__(world, target, random)
+        target.disk_bytes = DISK_BYTES
+
+    def begin(self):
+        self.target.resize_disk(shutil.disk_usage(self.target.data_dir).used + 96 * MIB)
+        super().begin()
+
+    def end(self):
+        node = self.target
+        # The broker gives up its reserve only once a write has found the disk full.
+        self.was_filled = not (node.data_dir / "reserve").exists()
+        node.resize_disk(node.disk_bytes)
+        super().end()
+
+    def faults(self):
+        if self.was_filled:
+            yield f"Bounds: {self.target.name} went on past its alarm, and filled its disk"
 
 
 class Alarm(AtNode):
@@ -119,9 +196,11 @@ class MemoryAlarm(Alarm):
 class FullDisk(Alarm):
     resource, metric = "disk", "rabbitmq_alarms_free_disk_space_watermark"
 
+    is_possible = staticmethod(can_mount)
+
     @staticmethod
-    def is_possible():
-        return os.geteuid() == 0 or "CI" in os.environ  # Mounting a tmpfs takes root.
+    def fits(world):
+        return not any(node.disk_bytes for node in world.nodes)
 
     @staticmethod
     def targets(world):
@@ -129,7 +208,7 @@ class FullDisk(Alarm):
 
     def __init__(self, world, target, random):
         super().__init__(world, target, random)
-        target.disk_bytes = 2048 * MIB  # Of which only what is written takes memory.
+        target.disk_bytes = DISK_BYTES
 
     def begin(self):
         # Shrinking the disk first saves the memory and the time that filling it all would take.

@@ -1,14 +1,18 @@
 """Destinations that are full, gone or silent."""
 
+import time
+
 from tests.links.relay import Relay
 from tests.support.waiting import wait_until
-from tests.system.conditions.condition import CONDITIONS, AtLink, AtStation
-from tests.system.features.carriers import Shovel
+from tests.system.conditions.condition import CONDITIONS, AtLink, AtStation, Unbinding
+from tests.system.features.carriers import Link, Shovel
 from tests.system.station import exactly
 
 
-@CONDITIONS.add(4)
+@CONDITIONS.add(7)
 class FullDestination(AtStation):
+    builds_backlog = True
+
     @staticmethod
     def targets(world):
         fed = [each for each in world.stations if each.feeder and each.queue]
@@ -31,7 +35,63 @@ class FullDestination(AtStation):
         self.flow.consumer.is_away = False
 
 
+@CONDITIONS.add(7)
+class FullSiblings(AtStation):
+    """More queues are bound beside the station's own. They take nothing, and go one by one."""
+
+    builds_backlog = True
+
+    @staticmethod
+    def targets(world):
+        fed = [each for each in world.stations if each.feeder and each.queue]
+        return [each for each in fed if each.route.is_plain or each.route.twin]
+
+    def __init__(self, world, target, random):
+        super().__init__(world, target, random)
+        self.names = [f"full{n}-{target.name}" for n in range(random.choice([1, 3]))]
+        self.detail = f"({len(self.names)})"
+
+    def begin(self):
+        station, route = self.target, self.target.route
+        self.flow.promise.may_refuse = True
+        self.flow.promise.spare.add("deleted")  # The copies that were kept for them.
+        if isinstance(station.feeder, Link):
+            station.feeder.expect_refusals()
+        for name in self.names:
+            station.declare_queue(name, {"x-max-length": 0, "x-overflow": "reject-publish"})
+            station.bind(route.exchange, name, route.binding_key, route.binding_arguments)
+
+    def end(self):
+        for name in self.names:
+            self.target.site.call("DELETE", "queues", self.target.site.vhost, name)
+            time.sleep(0.2)  # So that the feeder tries again in between.
+
+
+@CONDITIONS.add(3)
+class SourceDeclaredAgain(Unbinding):
+    @staticmethod
+    def targets(world):
+        firsts = [link for link in world.links if not link.source.feeder]
+        return [link for link in firsts if not link.source.is_stream]
+
+    def begin(self):
+        super().begin()
+        source, promise = self.target.source, self.flow.promise
+        if source.queue:
+            promise.losses |= {"deleted", "unroutable"}
+            promise.counts_delivered_too = True
+            source.site.call("DELETE", "queues", source.site.vhost, source.queue)
+        else:
+            source.site.call("DELETE", "exchanges", source.site.vhost, source.route.exchange)
+        source.declare()
+
+    def stopped_flows(self):
+        return [self.flow] if self.target.reads_exchange else []
+
+
 class ShovelsDestination(AtStation):
+    builds_backlog = True
+
     def expect_returns(self):
         # The other broker closes the channel or returns some of the messages in flight.
         self.target.feeder.interrupt()
@@ -75,8 +135,10 @@ class QueueGone(ShovelsDestination):
         self.target.site.call("DELETE", "queues", self.target.site.vhost, self.target.queue)
 
 
-@CONDITIONS.add(2)
+@CONDITIONS.add(3)
 class NetworkDown(AtLink):
+    builds_backlog = True
+
     @staticmethod
     def targets(world):
         return [link for link in world.links if link.far]
@@ -108,4 +170,17 @@ class SilentNeighbour(NetworkDown):
         relay = self.target.relay
         relay.is_down = True
         wait_until(lambda: not relay.connections, 60)
-        relay.is_down = relay.is_mute = self.target.is_deaf = False
+        relay.is_down = relay.is_mute = relay.drops_confirms = self.target.is_deaf = False
+
+
+@CONDITIONS.add(5)
+class NeverConfirms(SilentNeighbour):
+    """Its heartbeats still come."""
+
+    @staticmethod
+    def targets(world):
+        return [link for link in world.links if link.way == "push"]
+
+    def begin(self):
+        self.target.interrupt()
+        self.target.relay.drops_confirms = True

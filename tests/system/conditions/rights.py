@@ -17,6 +17,15 @@ from tests.system.patience import lasting
 ATTEMPTS = Registry()
 SECRETS = 3
 VAULT = "amqp:///vault"
+# Each leads to the vault, on the broker's own port if on any.
+URIS = [
+    VAULT,
+    "amqp://guest@/vault",
+    "amqp://127.0.0.1:{port}/vault",
+    "amqp://127.1:{port}/vault",
+    "amqp://guest:guest@127.0.0.1:{port}/vault",
+    "amqp://tenant:secret@127.0.0.1:{port}/vault",
+]
 
 
 def shovel(site, name, **value):
@@ -24,7 +33,7 @@ def shovel(site, name, **value):
 
 
 @ATTEMPTS.add()
-def over_amqp(tenant, owner):
+def over_amqp(tenant, owner, uri):
     with (
         contextlib.suppress(pika.exceptions.AMQPError),
         tenant.connect("tenant", vhost="vault") as it,
@@ -39,7 +48,7 @@ def over_amqp(tenant, owner):
 
 
 @ATTEMPTS.add()
-def over_http(tenant, owner):
+def over_http(tenant, owner, uri):
     queue = ("queues", "vault", "secrets")
     tenant.request("POST", *queue, "get", body={"count": 1, "ackmode": "ack_requeue_false"})
     tenant.request("POST", *queue, "move", body={"all": True, "destination": "mine"})
@@ -50,40 +59,40 @@ def over_http(tenant, owner):
 
 
 @ATTEMPTS.add()
-def shovel_out(tenant, owner):
+def shovel_out(tenant, owner, uri):
     home = {"dest_uri": "amqp:///den", "dest_queue": "loot"}
-    shovel(tenant, "queue", src_uri=VAULT, src_queue="secrets", **home)
-    shovel(tenant, "exchange", src_uri=VAULT, src_exchange="news", src_exchange_key="#", **home)
-    shovel(tenant, "named", src_uri="amqp://guest@/vault", src_queue="secrets", **home)
+    shovel(tenant, "queue", src_uri=uri, src_queue="secrets", **home)
+    shovel(tenant, "exchange", src_uri=uri, src_exchange="news", src_exchange_key="#", **home)
+    shovel(tenant, "list", src_uri=[uri, VAULT], src_queue="secrets", **home)
 
 
 @ATTEMPTS.add()
-def shovel_in(tenant, owner):
+def shovel_in(tenant, owner, uri):
     shovel(
         tenant,
         "in",
         src_uri="amqp:///den",
         src_queue="forged",
-        dest_uri=VAULT,
+        dest_uri=uri,
         dest_queue="secrets",
     )
 
 
 @ATTEMPTS.add()
-def edit_owners_shovel(tenant, owner):
+def edit_owners_shovel(tenant, owner, uri):
     home = {"src_uri": VAULT, "dest_uri": "amqp:///den", "dest_queue": "loot"}
     shovel(owner, "shared", src_queue="public", **home)
     shovel(tenant, "shared", src_queue="secrets", **home)
 
 
 @ATTEMPTS.add()
-def own_upstream(tenant, owner):
-    tenant.put_parameter("federation-upstream", "own", uri=VAULT, reconnect_delay=1)
+def own_upstream(tenant, owner, uri):
+    tenant.put_parameter("federation-upstream", "own", uri=uri, reconnect_delay=1)
     federate(tenant, "own")
 
 
 @ATTEMPTS.add()
-def owners_upstream(tenant, owner):
+def owners_upstream(tenant, owner, uri):
     """The owner meant it for a public exchange. The tenant's policy points it at the secrets."""
     owner.put_parameter("federation-upstream", "public", uri=VAULT, reconnect_delay=1)
     federate(tenant, "public")
@@ -94,15 +103,17 @@ def federate(tenant, upstream):
     tenant.request("PUT", "policies", "den", "federate", body=body)
 
 
-@CONDITIONS.add(3)
+@CONDITIONS.add(5)
 class Intruder(AtNode):
     depth = -1  # The secrets are published before any alarm could block them.
 
     def __init__(self, world, target, random):
         super().__init__(world, target, random)
         self.attempts = random.sample(list(ATTEMPTS), 3)
+        self.uris = [random.choice(URIS) for _ in self.attempts]
         self.has_a_corner = random.random() < 0.5
-        self.detail = ", ".join(map(name_of, self.attempts)) + ", narrow rights" * self.has_a_corner
+        tries = zip(map(name_of, self.attempts), self.uris, strict=True)
+        self.detail = ", ".join(map(" ".join, tries)) + ", narrow rights" * self.has_a_corner
         self.vault, self.den = Site(target, "vault"), Site(target, "den")
 
     def begin(self):
@@ -117,8 +128,9 @@ class Intruder(AtNode):
             den.amqp.queue_bind("loot", "news", "#")
             vault.fill("secrets", [b"secret"] * SECRETS)
             den.fill("forged", [b"forged"])
-            for attempt in self.attempts:
-                attempt(Site(self.target, "den", "tenant:secret"), den)
+            tenant = Site(self.target, "den", "tenant:secret")
+            for attempt, uri in zip(self.attempts, self.uris, strict=True):
+                attempt(tenant, den, uri.format(port=self.target.port))
 
     def starting(self):
         states = [each["state"] for each in self.den.shovels().values()]

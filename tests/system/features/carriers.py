@@ -3,6 +3,7 @@
 from tests.links.sites import Site
 from tests.support.waiting import wait_until
 from tests.system.drawing import Registry, name_of
+from tests.system.features.client import Client
 from tests.system.features.queues import stream
 from tests.system.features.routes import KEY, Default
 from tests.system.station import exactly
@@ -15,9 +16,11 @@ class Carrier:
     takes_queue_policy = False
     owns_source = False  # Then the queue before it has no traits.
     same_vhost_share = 0
+    makes_room = True  # It lets a full `drop-head` queue drop its head.
 
     def __init__(self, source, target):
         self.source, self.target = source, target
+        self.stations = (source, target)
         self.flow = source.flow
         source.drain = target.feeder = self
 
@@ -35,7 +38,7 @@ class Carrier:
         pass
 
 
-@CARRIERS.add(2)
+@CARRIERS.add(4)
 class DeadLetters(Carrier):
     owns_source = True
     same_vhost_share = 1
@@ -49,11 +52,11 @@ class DeadLetters(Carrier):
     def shape(self, random):
         source, route = self.source, self.target.route
         self.strategy = "at-most-once"
-        if source.is_quorum and random.random() < 0.7:
+        if source.is_quorum and random.random() < 0.8:
             self.strategy = "at-least-once"
-            source.set(
-                random, {"dead-letter-strategy": self.strategy, "overflow": "reject-publish"}
-            )
+            source.set(random, {"dead-letter-strategy": self.strategy})
+        if overflow := random.choice([None, "drop-head", "reject-publish", "reject-publish-dlx"]):
+            source.set(random, {"overflow": overflow})
         source.set(random, {"message-ttl": random.choice([0, 50])})
         source.arguments["x-dead-letter-exchange"] = route.exchange
         source.arguments["x-dead-letter-routing-key"] = route.key
@@ -65,6 +68,31 @@ class DeadLetters(Carrier):
             self.flow.promise.counts_delivered_too = True
 
 
+@CARRIERS.add(2)
+class Moves(Carrier, Client):
+    """An operator moves all that waits, over and over."""
+
+    makes_room = False
+    same_vhost_share = 1
+
+    def __str__(self):
+        return "moves"
+
+    def fits(self):
+        return self.source.kind is not stream and type(self.target.route) is Default
+
+    def shape(self, random):
+        Client.__init__(self, self.flow, self.source.site)
+
+    def expect_refusals(self):
+        self.flow.promise.is_ordered = False  # What finds no room is skipped.
+
+    def work(self):
+        path = ("queues", self.site.vhost, self.source.queue, "move")
+        self.site.request("POST", *path, body={"all": True, "destination": self.target.queue})
+        self.stopping.wait(0.3)
+
+
 class Link(Carrier):
     """It is made by a user who has rights in its own virtual hosts only."""
 
@@ -74,7 +102,9 @@ class Link(Carrier):
     _last_move = None
 
     def __str__(self):
-        return f"{name_of(self)} {self.name[:8]!r}, {self.way}, prefetch {self.prefetch}"
+        return (
+            f"{name_of(self)} {self.name[:8]!r}, {self.way}, prefetch {self.prefetch}, {self.tags}"
+        )
 
     def shape(self, random):
         self.name = f"l{self.source.name}"
@@ -83,6 +113,10 @@ class Link(Carrier):
         self.way = "within" if self.source.node is self.target.node else random.choice(self.ways)
         self.home = (self.source if self.way == "push" else self.target).site
         self.far = {"push": self.target.node, "pull": self.source.node}.get(self.way)
+        self.tags = random.choice(["policymaker", "administrator"])
+        # Another broker sees only a client, who needs the tag even as an administrator.
+        if self.flow.traffic.signer and (self.tags == "policymaker" or self.way == "push"):
+            self.tags += ",impersonator"
         self.maker = Site(self.home.broker, self.home.vhost, f"{self.user}:secret")
 
     def expect_refusals(self):
@@ -95,11 +129,11 @@ class Link(Carrier):
         return station.site.seen_from(self.home)
 
     def local_sites(self):
-        return [each.site for each in (self.source, self.target) if each.node is not self.far]
+        return [each.site for each in self.stations if each.node is not self.far]
 
     def start(self):
-        for station in (self.source, self.target):
-            station.site.add_user(self.user, tags="policymaker")
+        for station in self.stations:
+            station.site.add_user(self.user, tags=self.tags)
         self.define()
         wait_until(self.is_ready, 60, pause=0.1)
 
@@ -182,9 +216,14 @@ class ShovelFromExchange(Shovel):
 class Federation(Link):
     component, ways = "federation-upstream", ("pull",)
 
+    def shape(self, random):
+        super().shape(random)
+        self.trusts = random.random() < 0.5
+        self.flow.traffic.keeps_signature &= self.trusts
+
     def value(self):
         value = {"uri": self.uri(self.source), "prefetch_count": self.prefetch, "max_hops": 3}
-        return value | {"reconnect_delay": 1} | self.upstream_name()
+        return value | {"reconnect_delay": 1, "trust_user_id": self.trusts} | self.upstream_name()
 
     def define(self, **changes):
         super().define(**changes)

@@ -1,6 +1,7 @@
 """A client in a thread of its own, which connects again whenever it has lost its connection."""
 
 import contextlib
+import http.client
 import threading
 import traceback
 
@@ -42,7 +43,7 @@ class Client:
         while not self.stopping.is_set():
             try:
                 self.work()
-            except (*lost, OSError) as error:
+            except (*lost, OSError, http.client.HTTPException) as error:
                 self.errors.append(repr(error))
                 self.stopping.wait(0.2)
             except Exception:

@@ -1,6 +1,7 @@
 """The kinds of queue, and the traits that any of them may have.
 
 Each is a function that shapes a station and its flow. A trait returns whether it fitted.
+Streams get only `trimming`, and other queues those of `TRAITS`.
 """
 
 from tests.system.drawing import MIB, Registry
@@ -14,7 +15,7 @@ def classic(station):
     pass
 
 
-@QUEUES.add(2)
+@QUEUES.add(3)
 def quorum(station):
     station.arguments["x-queue-type"] = "quorum"
 
@@ -32,20 +33,23 @@ def stream(station):
 
 def drop_or_dead_letter(station, random, reason):
     """What the queue gives up goes to a queue whose consumer counts it, or else is dropped."""
-    if station.dead_letter_queue:
-        return
-    if random.random() < 0.4:
+    if not station.dead_letter_queue and random.random() < 0.4:
         station.flow.promise.losses.add(reason)
-        return
+    else:
+        dead_letter(station, random)
+
+
+def dead_letter(station, random):
     station.dead_letter_queue = f"dead{station.name}"
     station.arguments["x-dead-letter-exchange"] = ""
     station.arguments["x-dead-letter-routing-key"] = station.dead_letter_queue
+    if station.is_quorum and "dead-letter-strategy" not in station.settings:
+        strategy = random.choice(["at-most-once", "at-least-once"])
+        station.set(random, {"dead-letter-strategy": strategy})
 
 
 @TRAITS.add()
 def queue_ttl(station, random):
-    if station.is_stream:
-        return False
     station.set(random, {"message-ttl": random.choice([300, 2000])})
     drop_or_dead_letter(station, random, "expired")
     return True
@@ -54,7 +58,7 @@ def queue_ttl(station, random):
 @TRAITS.add()
 def message_ttl(station, random):
     # The property would travel on with the message, and expire it in the other stations too.
-    if station.is_stream or len(station.flow.stations) > 1:
+    if len(station.flow.stations) > 1:
         return False
     station.flow.traffic.expiration_ms = random.choice([0, 200])
     drop_or_dead_letter(station, random, "expired")
@@ -63,9 +67,13 @@ def message_ttl(station, random):
 
 @TRAITS.add()
 def drop_head(station, random):
-    if station.is_stream or "overflow" in station.settings:
+    if "overflow" in station.settings:
         return False
-    limit = random.choice([{"max-length": 5}, {"max-length": 100}, {"max-length-bytes": MIB}])
+    limits = [{"max-length": 5}, {"max-length": 100}, {"max-length-bytes": MIB}]
+    if station.feeder and not station.feeder.makes_room:
+        limits.pop()  # A larger message would never fit.
+        station.flow.expect_refusals(station)
+    limit = random.choice(limits)
     station.set(random, limit | {"overflow": "drop-head"})
     drop_or_dead_letter(station, random, "maxlen")
     return True
@@ -73,27 +81,29 @@ def drop_head(station, random):
 
 @TRAITS.add(2)
 def reject_publish(station, random):
-    if station.is_stream or "overflow" in station.settings:
+    if "overflow" in station.settings:
         return False
     station.set(random, {"max-length": random.choice([5, 100]), "overflow": "reject-publish"})
     station.flow.expect_refusals(station)
     return True
 
 
-@TRAITS.add()
+@TRAITS.add(2)
 def reject_publish_dlx(station, random):
     # A carrier would try again, and each try would rightly make one more dead letter.
-    if station.is_stream or station.is_quorum or station.feeder or "overflow" in station.settings:
+    if station.feeder or "overflow" in station.settings:
         return False
     station.set(random, {"max-length": 5, "overflow": "reject-publish-dlx"})
     station.flow.expect_refusals(station)
-    drop_or_dead_letter(station, random, "maxlen")
+    station.flow.promise.spare.add("maxlen")
+    if random.random() < 0.5:
+        dead_letter(station, random)
     return True
 
 
 @TRAITS.add()
 def rejected_by_consumer(station, random):
-    if station.is_stream or station.drain:
+    if station.drain:
         return False
     station.flow.rejects_every = 7
     drop_or_dead_letter(station, random, "rejected")
@@ -111,17 +121,12 @@ def delivery_limit(station, random):
 
 @TRAITS.add()
 def deduplication(station, random):
-    if station.is_stream:
-        return False
     station.arguments |= {"x-message-deduplication": True, "x-cache-size": 100_000}
     station.flow.traffic.has_ids = True
     return True
 
 
-@TRAITS.add(2)
 def trimming(station, random):
-    if not station.is_stream:
-        return False
     limits = [("maxlen", {"max-length-bytes": 20_000}), ("expired", {"max-age": "2s"})]
     reason, limit = random.choice(limits)
     station.set(random, limit)
