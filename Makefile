@@ -59,7 +59,7 @@ test-install: $(VENV)/test dist
 test-cluster: $(VENV)/test $(VENV)/cluster $(VENV)/clients
 	$(PYTEST) -n 2 tests/cluster $(ARGS)
 
-test-system: $(VENV)/test
+test-system: $(VENV)/test $(VENV)/cluster
 	$(PYTEST) $(PARALLEL) tests/system $(ARGS)
 
 test-image: $(VENV)/test

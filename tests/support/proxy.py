@@ -1,4 +1,4 @@
-"""A TCP proxy on loopback that can stop forwarding while its connections stay up."""
+"""A TCP proxy on loopback that can slow down or stop forwarding while its connections stay up."""
 
 import contextlib
 import socket
@@ -19,6 +19,7 @@ class Proxy:
 
     def __init__(self, port):
         self.stalls_at = lambda data: False
+        self.delay_seconds = 0  # For each read, either way.
         self.passages = []
         self._target = ("127.0.0.1", port)
         self._listener = socket.create_server(("127.0.0.1", 0))
@@ -51,6 +52,7 @@ class Proxy:
                         # All but the last message of the protocol, so that the server has begun.
                         passage.is_stalled = True
                         sink.sendall(data[:-5])
+                time.sleep(self.delay_seconds)
                 while passage.is_stalled and source.fileno() >= 0:
                     time.sleep(0.1)
                 sink.sendall(data)

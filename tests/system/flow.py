@@ -5,7 +5,6 @@ It has virtual hosts of its own, so whatever they count as dropped is its own.
 
 from collections import Counter
 
-from tests.links.sites import Site
 from tests.system.drawing import ODD_ENDINGS, name_of
 from tests.system.features.carriers import CARRIERS, Link
 from tests.system.features.client import Client
@@ -13,8 +12,8 @@ from tests.system.features.consumers import Consumer
 from tests.system.features.publishers import PUBLISHERS
 from tests.system.features.queues import QUEUES, TRAITS, trimming
 from tests.system.features.routes import ROUTES
-from tests.system.nodes import open_vhost
 from tests.system.promise import Promise
+from tests.system.site import Site
 from tests.system.station import Station
 from tests.system.traffic import Traffic
 
@@ -101,7 +100,7 @@ class Flow:
 
     def declare(self):
         for site in self.sites:
-            open_vhost(site)
+            site.open()
         for station in self.stations:
             station.declare()
         for carrier in reversed(self.carriers):

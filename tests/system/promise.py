@@ -15,7 +15,11 @@ class Promise:
         self.counts_survived = True  # A restart sets the broker's counts of drops to zero.
         self.counts_delivered_too = False  # As when a stream drops what was read long ago.
         self.may_vanish = False  # Transient messages met a restart.
+        self.has_replies = False
 
     def interrupt(self, in_flight):
+        if self.has_replies:  # Whoever asked may have gone.
+            self.spare.add("unroutable")
+            self.counts_delivered_too = True
         self.interruptions += 1
         self.repeats += in_flight

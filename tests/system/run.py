@@ -9,9 +9,25 @@ BRIEF_SECONDS = 2
 LAST_MESSAGES = 5  # Sent after the conditions have ended, to show that the way is open again.
 
 
+class Watch:
+    """What goes on beside every step."""
+
+    def __init__(self, world):
+        self._world = world
+        self._watches = [truth.LinkWatch(world.links), truth.ConfirmWatch(world.nodes)]
+
+    def look(self):
+        """Returns whether something has stalled, and still has time to say so."""
+        self._world.expect_takeovers()
+        return any([each.look() for each in self._watches])  # noqa: C419
+
+    def faults(self):
+        return [fault for each in self._watches for fault in each.faults()]
+
+
 def run(world, faults):
     """It adds to `faults`, so that those found are kept if a later step raises."""
-    watch = truth.LinkWatch(world.links)
+    watch = Watch(world)
     with world.cleanup:
         _start(world)
         try:
@@ -19,9 +35,10 @@ def run(world, faults):
                 for fault in step(world, watch):
                     faults.append(fault)
         finally:
+            world.expect_takeovers()
             faults += watch.faults()
             faults += isolation.faults(world)
-            crashes = [client.crash for flow in world.flows for client in flow.clients]
+            crashes = [client.crash for client in world.clients]
             faults += [f"The test's own client failed: {crash}" for crash in crashes if crash]
 
 
@@ -32,10 +49,11 @@ def _start(world):
         condition.prepare()
     for flow in world.flows:
         flow.declare()
-    for flow in world.flows:
-        for client in flow.clients:
-            world.cleanup.callback(client.stopping.set)
-            client.thread.start()
+    for node in world.nodes:
+        node.probe.confirmed_at = time.monotonic()
+    for client in world.clients:
+        world.cleanup.callback(client.stopping.set)
+        client.thread.start()
 
 
 def _play_rounds(world, watch):
@@ -76,12 +94,16 @@ def _settle(world, watch):
     stuck = progress.drain(world.flows, watch.look)
     for flow, waiting in stuck.items():
         yield f"Progress: flow {flow.number} does not drain: {'; '.join(waiting)}"
+    yield from progress.confirm_again(world.nodes)
+    for node in world.nodes:
+        node.probe.stopping.set()
     for condition in world.conditions:
         yield from condition.faults()
     if not stuck:
         yield from progress.come_to_rest(world.nodes)
         yield from truth.all_clear(world.nodes)
         yield from bounds.disk_near_live_data(world)
+    world.expect_takeovers()
     # The consumers have listened all this while, so a late extra copy is counted too.
     for flow in world.flows:
         if flow not in stuck:
@@ -93,10 +115,9 @@ def _settle(world, watch):
 
 
 def _remove_flows(world):
-    clients = [client for flow in world.flows for client in flow.clients]
-    for client in clients:
+    for client in world.clients:
         client.stopping.set()
-    for client in clients:
+    for client in world.clients:
         client.thread.join(60)
     for flow in world.flows:
         for site in flow.sites:

@@ -4,10 +4,11 @@ import contextlib
 from random import Random
 
 from tests.system.conditions import CONDITIONS
-from tests.system.conditions.machine import Kill
+from tests.system.conditions.database import Outage, Setting
+from tests.system.conditions.machine import Freeze, Kill
 from tests.system.drawing import MIB
 from tests.system.flow import Flow
-from tests.system.nodes import SingleNode
+from tests.system.nodes import ClusterNode, SingleNode
 
 
 class World:
@@ -18,13 +19,22 @@ class World:
         # A lower limit than the default brings bodies at the limit within every seed's means.
         limit = 128 * MIB if random.random() < 0.05 else 16 * MIB
         names = "ABC"[: random.choice([1, 2, 2, 2, 3])]
-        self.nodes = [SingleNode(name, folder, random, limit) for name in names]
+        has_cluster = seed % 3 == 2
+        kinds = [ClusterNode, SingleNode] if has_cluster else [SingleNode] * 3
+        self.nodes = [
+            kind(name, folder, random, limit) for name, kind in zip(names, kinds, strict=False)
+        ]
         self.flows = [Flow(number, random, self.nodes) for number in range(random.randint(2, 5))]
         self.stations = [station for flow in self.flows for station in flow.stations]
         self.links = [link for flow in self.flows for link in flow.links]
+        self.clients = [client for flow in self.flows for client in flow.clients]
+        self.clients += [node.probe for node in self.nodes]
         self.is_long = random.random() < 0.3  # Long enough for the broker to have to speak up.
         self.conditions = []
         self.rounds = []
+        self._draw_rounds(random, has_cluster)
+
+    def _draw_rounds(self, random, has_cluster):
         # Most faults need two conditions to meet, which they would seldom do by chance.
         focus = max(self.flows, key=lambda flow: len(flow.carriers))
 
@@ -37,7 +47,17 @@ class World:
         def any_at_all(kind, target):
             return True
 
-        self._draw_round(random, [(in_focus, 0.9), (in_focus, 0.6), *[(any_at_all, 0.7)] * 2])
+        def one_of(*kinds):
+            return lambda kind, target: issubclass(kind, kinds) and target.is_cluster
+
+        wishes = [(in_focus, 0.9), (in_focus, 0.6), (any_at_all, 0.7), (any_at_all, 0.7)]
+        if has_cluster:
+            wishes[1:3] = [
+                (one_of(Outage), 0.85),
+                (one_of(Setting), 0.6),
+                (one_of(Kill, Freeze), 0.35),
+            ]
+        self._draw_round(random, wishes)
         # A second round meets whatever the first has left behind.
         self._draw_round(random, [(restart, 0.4), (any_at_all, 0.3)])
 
@@ -61,6 +81,13 @@ class World:
             target, own_random = random.choice(targets(kind)), Random(random.getrandbits(32))
             if kind.is_possible():  # Asked last, so that the rest is the same on every machine.
                 self.conditions.append(kind(self, target, own_random))
+
+    def expect_takeovers(self):
+        for node in filter(lambda node: node.is_cluster and node.daemons, self.nodes):
+            for before in node.unforeseen_takeovers():
+                for flow in self.flows:
+                    if node in flow.nodes:
+                        flow.expect_restart(before, was_clean=False)
 
     def __str__(self):
         head = f"seed {self.seed}, whose conditions hold {'long' if self.is_long else 'briefly'}"

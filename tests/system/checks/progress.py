@@ -6,6 +6,7 @@ from tests.system.checks import balance
 from tests.system.patience import lasting
 from tests.system.station import backlog
 
+MOST_TERMS = 10
 IDLE_SHARE = 0.05  # Of a core. A broker that spins gets more even on a crowded machine.
 
 
@@ -64,11 +65,26 @@ def drain(flows, meanwhile):
     return {flow: waiting for flow, waiting in stuck.items() if waiting}
 
 
+def confirm_again(nodes):
+    start = time.monotonic() - 1
+
+    def silent():
+        for node in nodes:
+            if node.probe.confirmed_at < start:
+                yield f"Progress: {node.name} confirms nothing"
+
+    return lasting(silent)
+
+
 def come_to_rest(nodes):
     def restless():
         for node in nodes:
             if not node.is_healthy():
                 yield f"Progress: an alarm on {node.name} does not clear"
+            if node.is_cluster and not node.is_healthy("standby"):
+                yield f"Progress: {node.name} has no standby that could take over"
+            if node.is_cluster and (terms := node.terms()) > MOST_TERMS:
+                yield f"Progress: {node.name} has changed its leader {terms} times"
         before, start = [node.cpu_seconds() for node in nodes], time.monotonic()
         time.sleep(1)
         for node, seconds in zip(nodes, before, strict=True):

@@ -1,4 +1,4 @@
-"""A link whose messages have waited ten seconds says so, and why, wherever an operator looks."""
+"""A link or a broker that has kept messages waiting ten seconds says so, and why."""
 
 import re
 import time
@@ -60,6 +60,46 @@ def _untold(link, status):
     # The rest of an odd name may be escaped.
     if not re.search(rf"\[(warning|error)\].*{re.escape(link.name[:4])}", node.log):
         return "the log has no warning of it"
+    return None
+
+
+class ConfirmWatch:
+    """It knows nothing of the conditions either."""
+
+    def __init__(self, nodes):
+        self._nodes = nodes
+        self._excused_at = dict.fromkeys(nodes, 0)
+        self._faults = {}
+
+    def faults(self):
+        return list(self._faults.values())
+
+    def look(self):
+        """Returns whether some broker has stopped confirming, and still has time to say so."""
+        return any([self._is_undecided(node) for node in self._nodes if node not in self._faults])  # noqa: C419
+
+    def _is_undecided(self, node):
+        now = time.monotonic()
+        waited = now - node.probe.confirmed_at
+        if node.probe.stopping.is_set() or waited < 1.5:
+            return False
+        if node.is_frozen or (waited >= WAIT_SECONDS and not (untold := _unconfessed(node))):
+            self._excused_at[node] = now
+            return False
+        if min(waited - WAIT_SECONDS, now - self._excused_at[node]) > GRACE_SECONDS:
+            self._faults[node] = (
+                f"Truth: {node.name} has confirmed nothing for {waited:.0f} s, but {untold}"
+            )
+        return True
+
+
+def _unconfessed(node):
+    if node.is_healthy():
+        return "passes its health check"
+    if not node.metric(r"leveret_publishers_blocked|rabbitmq_alarms_\w+"):
+        return "no metric has the cause"
+    if not re.search(r"\[(warning|error)\].* alarm", node.log):
+        return "the log has no alarm"
     return None
 
 

@@ -1,6 +1,15 @@
 """Importing a module registers its conditions."""
 
-from tests.system.conditions import changes, clients, crowds, machine, neighbours, rights
+from tests.system.conditions import changes, clients, crowds, database, machine, neighbours, rights
 from tests.system.conditions.condition import CONDITIONS
 
-__all__ = ["CONDITIONS", "changes", "clients", "crowds", "machine", "neighbours", "rights"]
+__all__ = [
+    "CONDITIONS",
+    "changes",
+    "clients",
+    "crowds",
+    "database",
+    "machine",
+    "neighbours",
+    "rights",
+]

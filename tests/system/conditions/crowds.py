@@ -4,12 +4,11 @@ import contextlib
 
 import pika
 
-from tests.links.sites import Site
 from tests.support.raw import RawClient
 from tests.system.conditions.condition import CONDITIONS, AtNode
 from tests.system.drawing import KIB, MIB, log_uniform
-from tests.system.nodes import open_vhost
 from tests.system.patience import lasting
+from tests.system.site import Site
 
 REPLY_TO = "amq.rabbitmq.reply-to"
 
@@ -45,7 +44,7 @@ class ManyQueues(Crowd):
         return {f"q{number}": 1 for number in range(self.count)}
 
     def begin(self):
-        open_vhost(self.site).call("POST", "definitions", self.site.vhost, body=self.definitions())
+        self.site.open().call("POST", "definitions", self.site.vhost, body=self.definitions())
         with pika.BlockingConnection(pika.URLParameters(self.site.uri())) as connection:
             channel = connection.channel()
             channel.confirm_delivery()
@@ -102,7 +101,7 @@ class ManyConnections(Crowd):
     most = 800  # The test's own process may have 1,024 files open.
 
     def begin(self):
-        uri = open_vhost(self.site).uri()
+        uri = self.site.open().uri()
         self.clients = self.world.cleanup.enter_context(contextlib.ExitStack())
         for _ in range(self.count):
             self.clients.enter_context(RawClient(uri, 60)).login()
@@ -134,7 +133,7 @@ class UnreadReplies(AtNode):
         self.detail = f"({self.count} of {self.size} B, from {self.source.broker.name})"
 
     def begin(self):
-        site, source = open_vhost(self.site), self.source
+        site, source = self.site.open(), self.source
         self.client = self.world.cleanup.enter_context(RawClient(site.uri(), 60)).login()
         self.client.call("queue.declare", queue="requests", durable=True)
         self.client.call("basic.consume", queue=REPLY_TO, no_ack=True)

@@ -2,14 +2,12 @@
 
 import contextlib
 import os
-import shutil
 import signal
 import time
 
+from tests.support.disks import filled
 from tests.system.conditions.condition import CONDITIONS, AtNode
 from tests.system.drawing import MIB
-
-DISK_BYTES = 2048 * MIB  # Of a tmpfs, where only what is written takes memory.
 
 
 @CONDITIONS.add(2)
@@ -18,7 +16,10 @@ class Kill(AtNode):
 
     def begin(self):
         stopped_at = time.monotonic()
-        self.status = self.target.restart(self.how)
+        # A member of a cluster needs nothing but the database.
+        is_emptied = self.target.is_cluster and self.random.random() < 0.3
+        self.detail = "with its folder emptied" * is_emptied
+        self.status = self.target.restart(self.how, is_emptied)
         for flow in self.flows():
             flow.expect_restart(stopped_at, was_clean=self.how == signal.SIGTERM)
 
@@ -37,16 +38,16 @@ class Freeze(AtNode):
     depth = 4
 
     def stopped_flows(self):
-        return self.flows()
+        return [] if self.target.survives_freezing() else self.flows()
 
     def begin(self):
         for link in self.world.links:
             if link.far is self.target:
                 link.interrupt()  # It may rightly give up on its connection.
-        self.target.freeze(True)
+        self.target.freeze()
 
     def end(self):
-        self.target.freeze(False)
+        self.target.thaw()
 
 
 @CONDITIONS.add(4)
@@ -64,7 +65,7 @@ class EmptiedFolder(AtNode):
         # A new stream starts its offsets again, which its readers would have to be told.
         with_streams = {each.node for each in world.stations if each.is_stream}
         ends = {each.node for link in world.links if link.far for each in link.stations}
-        return [node for node in world.nodes if node in ends - with_streams]
+        return [node for node in world.nodes if node in ends - with_streams and not node.is_cluster]
 
     def begin(self):
         for flow in self.flows():
@@ -137,19 +138,23 @@ class SmallDisk(Backlog):
     def fits(world):
         return Backlog.fits(world) and FullDisk.fits(world)
 
+    @staticmethod
+    def targets(world):
+        return [node for node in Backlog.targets(world) if not node.is_cluster]
+
     def __init__(self, world, target, random):
         super().__init__(world, target, random)
-        target.disk_bytes = DISK_BYTES
+        target.wants_disk = True
 
     def begin(self):
-        self.target.resize_disk(shutil.disk_usage(self.target.data_dir).used + 96 * MIB)
+        self.target.resize_disk(96)
         super().begin()
 
     def end(self):
         node = self.target
         # The broker gives up its reserve only once a write has found the disk full.
-        self.was_filled = not (node.data_dir / "reserve").exists()
-        node.resize_disk(node.disk_bytes)
+        self.was_filled = not (node.disk / "reserve").exists()
+        node.resize_disk()
         super().end()
 
     def faults(self):
@@ -159,6 +164,11 @@ class SmallDisk(Backlog):
 
 class Alarm(AtNode):
     depth = 3
+
+    @staticmethod
+    def targets(world):
+        # A cluster may answer with a new leader, which has no alarm.
+        return [node for node in world.nodes if not node.is_cluster]
 
     def stopped_flows(self):
         return self.flows()
@@ -200,24 +210,28 @@ class FullDisk(Alarm):
 
     @staticmethod
     def fits(world):
-        return not any(node.disk_bytes for node in world.nodes)
+        return not any(node.wants_disk for node in world.nodes)
 
     @staticmethod
     def targets(world):
-        return [node for node in world.nodes if node.message_limit <= 16 * MIB]
+        return [node for node in Alarm.targets(world) if node.message_limit <= 16 * MIB]
 
     def __init__(self, world, target, random):
         super().__init__(world, target, random)
-        target.disk_bytes = DISK_BYTES
+        target.wants_disk = True
 
     def begin(self):
-        # Shrinking the disk first saves the memory and the time that filling it all would take.
-        self.target.resize_disk(self.target.disk_used() + 160 * MIB)
-        self.filler = self.target.data_dir / "filler"
-        with open(self.filler, "wb", buffering=0) as file, contextlib.suppress(OSError):
-            while True:
-                file.write(bytes(MIB))
+        self.undo = fill_disk(self.target)
 
     def end(self):
-        self.target.resize_disk(self.target.disk_bytes)
-        self.filler.unlink()
+        self.undo.close()
+
+
+def fill_disk(node):
+    """Until what it returns is closed."""
+    undo = contextlib.ExitStack()
+    # Shrinking the disk first saves the memory and the time that filling it all would take.
+    node.resize_disk(96)
+    undo.enter_context(filled(node.disk))
+    undo.callback(node.resize_disk)
+    return undo

@@ -69,6 +69,8 @@ class FullSiblings(AtStation):
 
 @CONDITIONS.add(3)
 class SourceDeclaredAgain(Unbinding):
+    depth = 1  # So that it may find its link at a standstill.
+
     @staticmethod
     def targets(world):
         firsts = [link for link in world.links if not link.source.feeder]

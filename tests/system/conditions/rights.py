@@ -8,11 +8,11 @@ import contextlib
 
 import pika
 
-from tests.links.sites import Site
 from tests.support.amqp import publish
 from tests.system.conditions.condition import CONDITIONS, AtNode
 from tests.system.drawing import Registry, name_of
 from tests.system.patience import lasting
+from tests.system.site import Site
 
 ATTEMPTS = Registry()
 SECRETS = 3

@@ -1,11 +1,11 @@
 """What takes messages from one station to the next: a link, or dead-lettering."""
 
-from tests.links.sites import Site
 from tests.support.waiting import wait_until
 from tests.system.drawing import Registry, name_of
 from tests.system.features.client import Client
 from tests.system.features.queues import stream
 from tests.system.features.routes import KEY, Default
+from tests.system.site import Site
 from tests.system.station import exactly
 
 CARRIERS = Registry()

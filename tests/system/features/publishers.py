@@ -76,6 +76,7 @@ class DirectReplyTo(Confirms):
     def __init__(self, flow):
         super().__init__(flow)
         self.answered = set()
+        flow.promise.has_replies = True
 
     @staticmethod
     def fits(flow):

@@ -1,0 +1,32 @@
+"""A virtual host, as the test's operator reaches it."""
+
+import contextlib
+import http.client
+import time
+
+from tests.links import sites
+
+TAKEOVER_SECONDS = 60
+
+
+class Site(sites.Site):
+    def request(self, method, *path, body=None):
+        """A cluster may be between two leaders at any time, so it is asked again."""
+        if not self.broker.is_cluster or path[-1] == "publish":
+            return super().request(method, *path, body=body)
+        deadline, is_repeat = time.monotonic() + TAKEOVER_SECONDS, False
+        while time.monotonic() < deadline:
+            with contextlib.suppress(OSError, http.client.HTTPException):
+                status, answer = super().request(method, *path, body=body)
+                if status != 503:
+                    was_done = is_repeat and (method, status) == ("DELETE", 404)
+                    return (204, None) if was_done else (status, answer)
+            is_repeat = True
+            time.sleep(0.2)
+        return super().request(method, *path, body=body)
+
+    def open(self):
+        """Unlike entering it, this keeps no connection, which a restart would break."""
+        self.call("PUT", "vhosts", self.vhost, body={})
+        self.permit("guest")
+        return self
