@@ -7,9 +7,11 @@ them and `run.py` plays them. To have something new drawn, add a class or functi
 
     features/routes.py      ROUTES          the exchanges in front of a queue
     features/queues.py      QUEUES, TRAITS  types of queue, and their limits
-    features/carriers.py    CARRIERS        what joins two queues: links and dead letters
+    features/carriers.py    CARRIERS        what joins two queues: links, dead letters, moves
     features/publishers.py  PUBLISHERS
     conditions/             CONDITIONS      and ATTEMPTS, for what a tenant tries
+
+The seeds 2, 5, 8 and so on have a cluster. Adding to a registry changes what each seed draws.
 
 The checks know no feature by name. Each feature says in its flow's `Promise` what it excuses.
 """

@@ -10,6 +10,7 @@ from tests.system.drawing import KIB, MIB, log_uniform
 from tests.system.patience import lasting
 from tests.system.site import Site
 
+PERSISTENT = pika.BasicProperties(delivery_mode=2)
 REPLY_TO = "amq.rabbitmq.reply-to"
 
 
@@ -48,7 +49,7 @@ class ManyQueues(Crowd):
         with pika.BlockingConnection(pika.URLParameters(self.site.uri())) as connection:
             channel = connection.channel()
             channel.confirm_delivery()
-            channel.basic_publish("amq.topic", "k.0", b"one", pika.BasicProperties(delivery_mode=2))
+            channel.basic_publish("amq.topic", "k.0", b"one", PERSISTENT)
 
     def miscounts(self):
         queues = self.site.call("GET", "queues", self.site.vhost)
@@ -142,17 +143,23 @@ class UnreadReplies(AtNode):
         with source:
             source.declare("in")
             for _ in range(self.count):
-                source.amqp.basic_publish("", "in", bytes(self.size))
+                source.amqp.basic_publish("", "in", bytes(self.size), PERSISTENT)
         self.home.shovel(source, site, dest_queue=None, dest_exchange="", dest_exchange_key=address)
 
-    def end(self):
-        self.client.close()
+    def recover(self):
+        self.lacking = self.count
+        with self.client:
+            try:
+                while self.lacking and self.client.receive().name == "basic.deliver":
+                    self.lacking -= 1
+            except TimeoutError:
+                return
+            except (EOFError, OSError, AssertionError):  # The last, if it was in mid-frame.
+                pass
+        self.lacking = 0  # Replies end with their connection, which another condition may cut.
 
     def faults(self):
-        def left():
-            count = self.source.call("GET", "queues", self.source.vhost, "in")["messages"]
-            return [f"Progress: {count} replies wait for a client that has left"] if count else []
-
-        yield from lasting(left)
+        if self.lacking:
+            yield f"Balance: {self} lacks {self.lacking} replies, now that the client reads"
         for site in (self.source, self.site):
             site.call("DELETE", "vhosts", site.vhost)

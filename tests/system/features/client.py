@@ -20,7 +20,9 @@ class Client:
     def connect(self):
         # With heartbeats, a busy machine would lose connections that nobody meant to cut.
         query = "?heartbeat=0&socket_timeout=120&stack_timeout=120"
-        return pika.BlockingConnection(pika.URLParameters(self.site.uri() + query))
+        parameters = pika.URLParameters(self.site.uri() + query)
+        parameters.max_inbound_message_body_size = self.site.broker.message_limit + 1
+        return pika.BlockingConnection(parameters)
 
     @contextlib.contextmanager
     def channel(self):
