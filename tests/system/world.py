@@ -4,6 +4,7 @@ import contextlib
 from random import Random
 
 from tests.system.conditions import CONDITIONS
+from tests.system.conditions.crowds import Crowd
 from tests.system.conditions.database import Outage, Setting
 from tests.system.conditions.machine import Freeze, Kill
 from tests.system.drawing import MIB
@@ -57,6 +58,7 @@ class World:
                 (one_of(Setting), 0.6),
                 (one_of(Kill, Freeze), 0.35),
             ]
+            wishes.append((one_of(Crowd), 0.2))
         self._draw_round(random, wishes)
         # A second round meets whatever the first has left behind.
         self._draw_round(random, [(restart, 0.4), (any_at_all, 0.3)])
