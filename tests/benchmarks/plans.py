@@ -40,9 +40,8 @@ def post(url, count, ttl):
 async def measure(count):
     anywhere = [Address("127.0.0.1", 0)]
     service = Service(Settings(listeners=anywhere, management_listeners=anywhere))
-    collector = Collector(lambda: service)  # As in `leveret serve`.
-    service.on_recovered.append(collector.thaw_soon)
     await service.start()
+    Collector(lambda: service)  # As in `leveret serve`.
     loop, root = asyncio.get_running_loop(), f"http://{service.management_addresses[0]}/api"
     print(f"{count} queues, {'compiled' if COMPILED else 'interpreted'}")
     print("| Request | Queues | Steps | CPU, s | Longest turn, ms |")

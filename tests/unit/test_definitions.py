@@ -321,3 +321,19 @@ def test_an_unreadable_file_is_named(tmp_path, text, complaint):
     (tmp_path / "d.json").write_text(text)
     with pytest.raises(AmqpError, match=rf"d\.json .*{complaint}"):
         read_definitions(tmp_path / "d.json")
+
+
+def test_an_import_that_changes_a_shovel_keeps_its_place_in_a_stream(node):
+    def document(destination):
+        ends = {"src-uri": "amqp://", "src-queue": "log", "dest-uri": "amqp://"}
+        value = ends | {"dest-queue": destination}
+        return {"parameters": [{"vhost": "/", "component": "shovel", "name": "s", "value": value}]}
+
+    import_definitions(node, document("one"))
+    shovels = node.vhosts["/"].parameters
+    node.registry.define(shovels["shovel", "s"]._replace(offset=7))
+    import_definitions(node, document("other"))
+    assert (shovels["shovel", "s"].value["dest-queue"], shovels["shovel", "s"].offset) == (
+        "other",
+        7,
+    )
