@@ -6,8 +6,9 @@ import socket
 import ssl
 from typing import Any, cast
 
-from leveret.broker.cluster.dialling import HANDSHAKE_SECONDS
+from leveret.broker.cluster.dialling import HANDSHAKE_SECONDS, READY
 from leveret.broker.cluster.relay import limit_unsent
+from leveret.broker.cluster.tunnel import Tunnel
 
 
 class Arrival(asyncio.Protocol):
@@ -26,13 +27,12 @@ class Arrival(asyncio.Protocol):
         """Raises OSError, such as an SSLError for anyone who is no node of this cluster."""
         limit_unsent(sock)
         arrival = cls()
-        await asyncio.get_running_loop().connect_accepted_socket(
-            lambda: arrival, sock, ssl=context, ssl_handshake_timeout=HANDSHAKE_SECONDS
-        )
+        plain, _ = await asyncio.get_running_loop().connect_accepted_socket(lambda: arrival, sock)
+        plain.set_write_buffer_limits(0)  # What waits, waits in the `Tunnel`, where it is counted.
+        arrival.transport = plain
+        plain.write(READY)  # Bytes that came before this step would not reach TLS.
+        await arrival._start_tls(context, HANDSHAKE_SECONDS)
         return arrival
-
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self.transport = cast(asyncio.Transport, transport)
 
     def data_received(self, data: bytes) -> None:
         self._unread += data
@@ -57,32 +57,17 @@ class Arrival(asyncio.Protocol):
 
     async def start_client_tls(self, context: ssl.SSLContext, seconds: float) -> None:
         """Within the nodes' own. Raises OSError."""
+        await self._start_tls(context, seconds)
+        self._has_client_tls = True
+
+    async def _start_tls(self, context: ssl.SSLContext, seconds: float) -> None:
         inner = await asyncio.get_running_loop().start_tls(
             self.transport, self, context, server_side=True, ssl_handshake_timeout=seconds
         )
-        self.transport, self._has_client_tls = cast(asyncio.Transport, inner), True
+        self.transport = cast(asyncio.Transport, inner)
 
     def hand_to(self, protocol: asyncio.Protocol) -> None:
         self.check_open()
-        transport = self.transport
-        transport.set_protocol(protocol)
-        seen = transport if self._has_client_tls else cast(asyncio.Transport, _Plain(transport))
-        protocol.connection_made(seen)
+        protocol.connection_made(Tunnel(self.transport, protocol, self._has_client_tls))
         if self._unread:
             protocol.data_received(self._unread)
-
-
-class _Plain:
-    """A transport that hides the nodes' TLS, whose certificate must never log a client in."""
-
-    def __init__(self, transport: asyncio.Transport) -> None:
-        self._transport = transport
-        self.write, self.writelines = transport.write, transport.writelines
-        self.is_closing = transport.is_closing
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._transport, name)
-
-    def get_extra_info(self, name: str, default: object = None) -> Any:
-        is_shown = name in ("socket", "sockname", "peername")
-        return self._transport.get_extra_info(name, default) if is_shown else default

@@ -1,8 +1,9 @@
 """A standby's connections to the leader: one for each client, and one to watch the leader.
 
+    leader    one byte
     both      a TLS handshake, in which each shows the cluster's certificate
     standby   its request, as a line of JSON
-    leader    one byte, once it is ready
+    leader    that byte again, once it is ready
 
 After that the connection carries the client's bytes as they are, so a client's own TLS ends at the
 leader. On a connection that watches, the leader repeats its byte as a heartbeat.
@@ -87,6 +88,7 @@ class Dialler:
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
             await asyncio.wait_for(loop.sock_connect(sock, target), HANDSHAKE_SECONDS)
             if address.endswith(WITH_TLS):
+                await asyncio.wait_for(receive(sock, len(READY)), HANDSHAKE_SECONDS)
                 sock = self._context.wrap_socket(sock, do_handshake_on_connect=False)
                 await asyncio.wait_for(_when_ready(sock, sock.do_handshake), HANDSHAKE_SECONDS)
                 await _when_ready(sock, partial(sock.send, as_line(request)))

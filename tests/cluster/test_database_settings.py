@@ -107,7 +107,7 @@ def test_statistics_of_a_small_table_do_not_make_appends_scan_it(each_postgres, 
         each_postgres.primary.query("analyze", name)
         put(a, "q", *[b"x"] * 1000)
         assert b.stop() == a.stop() == 0
-        sessions = f"select from pg_stat_activity where datname = '{name}'"
+        sessions = f"select pid from pg_stat_activity where datname = '{name}'"
         wait_until(lambda: not each_postgres.primary.query(sessions))  # They report as they end.
         counts = """select sum(n_tup_ins), sum(seq_tup_read + idx_tup_fetch)
             from pg_stat_user_tables where relname like 'leveret\\_shelf\\_%'"""
@@ -143,7 +143,7 @@ def test_pgbouncer_carries_many_segments_and_a_promotion(each_programs, tmp_path
             # Newer PgBouncers track named statements, and hang up at one that comes twice.
             with psycopg.connect(through(url, primary_s.port), autocommit=True) as pooled:
                 for _ in range(4):
-                    assert not pooled.execute("select from pg_prepared_statements").fetchall()
+                    assert not pooled.execute("select name from pg_prepared_statements").fetchall()
             assert "login attempt" in standby_s.log  # So it knows its server as a standby.
             postgres.promote()
             cluster.await_standbys(1)
