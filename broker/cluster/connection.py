@@ -90,10 +90,10 @@ class Connection:
             self._is_unreplicated = True
 
     def run(self, text: bytes, values: list[bytes] | None = None) -> Result:
-        """With `values`, the text is one statement, and they and the result are in binary form."""
+        """One transaction. With `values` it is one statement, and all data is in binary form."""
         self._is_unreplicated = False
         try:
-            result = self._libpq.exec_(text) if values is None else self._run_one(text, values)
+            result = self._run_all(text) if values is None else self._run_one(text, values)
         except psycopg.Error as error:
             raise self._lost(error) from None
         if result.status not in (pq.ExecStatus.COMMAND_OK, pq.ExecStatus.TUPLES_OK):
@@ -101,6 +101,10 @@ class Connection:
         if self._is_unreplicated:
             raise Unavailable(Fault.UNREPLICATED)
         return result
+
+    def _run_all(self, text: bytes) -> Result:
+        start = statements.ON_SHARED_SESSION if self._is_pooled else statements.ON_OWN_SESSION
+        return self._libpq.exec_(start.encode() + text)
 
     def _run_one(self, text: bytes, values: list[bytes]) -> Result:
         """Prepared where the session is ours, since planning is a third of a small append."""

@@ -17,6 +17,7 @@ from leveret.storage.segments import segment_name, segment_number
 
 _READ_BYTES = 4 << 20
 _STEP_BYTES = 32 << 20
+_PROBE = "probe" + UNFINISHED
 
 Held = tuple[bytes, int]  # A file's mark and its size.
 
@@ -84,6 +85,15 @@ class Follower:
                     return False
         self._switch(wanted)
         return True
+
+    def probe_disk(self) -> None:
+        """Even with nothing to copy, a standby must not pass for fit if its disk takes no write."""
+        try:
+            with contextlib.closing(self._disk.create(_PROBE)) as file:
+                file.write(0, [b"?"])
+                file.sync()
+        finally:
+            self._disk.remove(_PROBE)
 
     def _tidy(self) -> None:
         if not self._is_tidy:

@@ -42,6 +42,7 @@ from leveret.storage.retries import Retries
 _LOOK_SECONDS = 0.1
 _LEADER_LOOKS_SECONDS = 0.25
 _RESERVE_SECONDS = 5
+_PROBE_SECONDS = 2
 _GOODBYE_SECONDS = 2
 # A namesake may be this node's last run, which has died a moment ago.
 _NAMESAKE_SECONDS = 3 * SILENT_SECONDS
@@ -126,7 +127,7 @@ class Member:
         self._starts = Retries(log, "this node could start to lead after all", 4)
         self._current_at = self._viewed_at = self._in_touch_since = clock()
         self._name_taken_since = math.inf
-        self._unfit_until = self._next_start_at = -math.inf
+        self._unfit_until = self._next_start_at = self._probe_due_at = -math.inf
         self._has_room = True
         self._own_token = 0  # Of the last term that this node asked for.
         self._hang_up: HangUp | None = None
@@ -303,7 +304,11 @@ class Member:
     def _copy(self, view: View) -> bool:
         try:
             self._has_room = self._disk.free_bytes() >= self._space.to_lead
-            return self._follower.follow(self._database, view)
+            is_current = self._follower.follow(self._database, view)
+            if self._clock() >= self._probe_due_at:
+                self._follower.probe_disk()
+                self._probe_due_at = self._clock() + _PROBE_SECONDS
+            return is_current
         finally:
             self.behind_bytes = self._follower.behind_bytes
 
@@ -317,8 +322,6 @@ class Member:
         is_free = succession.may_take_over(view, self.name, self._is_fit(), early, in_touch_seconds)
         if self._stopping or not is_free or now < self._next_start_at:
             return None
-        # A node whose disk takes no writes stops here, before it holds the lease.
-        await work(self._worker, write_membership, self._disk, self._follower.membership)
         new = Leader(Term(last.epoch + 1, secrets.randbits(62) + 1), self.name, address)
         self._own_token, asked_at = new.term.token, self._clock()
         if not await work(self._worker, self._database.acquire, last, new, early):

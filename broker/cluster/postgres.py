@@ -83,7 +83,7 @@ class Postgres:
             remedies = {Fault.FULL: statements.DROP_RESERVE, Fault.LOCKED: statements.END_STALLED}
             if error.fault in remedies and self._id:
                 with contextlib.suppress(Unavailable):
-                    self._send(self._transaction(remedies[error.fault]))
+                    self._send(self._text(remedies[error.fault]))
             raise
 
     def _sql(self, text: str, **parts: object) -> sql.Composed:
@@ -91,14 +91,14 @@ class Postgres:
             parts["id"] = self._cluster_id()
         return sql.SQL(text).format(name=self._cluster, lease=LEASE_SECONDS, **parts)
 
-    def _transaction(self, text: str, **parts: object) -> bytes:
-        return statements.FOR_ONE_CALL.encode() + self._sql(text, **parts).as_bytes()
+    def _text(self, text: str, **parts: object) -> bytes:
+        return self._sql(text, **parts).as_bytes()
 
     def _rows(self, text: str, **parts: object) -> list[tuple[Any, ...]]:
-        return rows_of(self._call(self._transaction(text, **parts)))
+        return rows_of(self._call(self._text(text, **parts)))
 
     def _run(self, text: str, **parts: object) -> None:
-        self._call(self._transaction(text, **parts))
+        self._call(self._text(text, **parts))
 
     def _block(self, text: str, **parts: object) -> bool:
         """Runs PL/pgSQL. Returns False if that has declined."""
@@ -247,7 +247,7 @@ class Postgres:
     # For the leader
 
     def grow_reserve(self, size: int) -> bool:
-        text = self._transaction(statements.GROW_RESERVE, size=size, page=_PAGE_BYTES)
+        text = self._text(statements.GROW_RESERVE, size=size, page=_PAGE_BYTES)
         return not self._call(text).command_tuples
 
     def renew(self, fence: Fence) -> None:

@@ -16,6 +16,7 @@ _READ_BYTES = 256 << 10
 _RECORD_BYTES = 16 << 10
 _UNSENT_BYTES = 64 << 10
 _LINGER_SECONDS = 5
+_CORK: int | None = getattr(socket, "TCP_CORK", None)
 _NOT_NOW = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
 
@@ -133,10 +134,21 @@ class _Flow:
             self._loop.remove_reader(self._source.fileno())
             self._loop.add_writer(self._sink.fileno(), self._write)
 
-    def _write(self) -> None:
+    def _send(self) -> None:
+        """TLS sends one record at a time, and each would wake the leader."""
+        gathers = len(self._unsent) > _RECORD_BYTES and isinstance(self._sink, ssl.SSLSocket)
+        if gathers and _CORK:
+            self._sink.setsockopt(socket.IPPROTO_TCP, _CORK, True)
         try:
             while self._unsent:
                 self._unsent = self._unsent[self._sink.send(self._unsent) :]
+        finally:
+            if gathers and _CORK:
+                self._sink.setsockopt(socket.IPPROTO_TCP, _CORK, False)
+
+    def _write(self) -> None:
+        try:
+            self._send()
         except _NOT_NOW:
             self._await_sink()
             return

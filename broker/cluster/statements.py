@@ -29,7 +29,9 @@ select set_config(name, value, {is_local}) from (values
 ) as settings (name, value) where current_setting(name, true) is not null;
 """
 FOR_THE_SESSION = _SETTINGS.format(is_local="false")
-FOR_ONE_CALL = f"""
+# One of these begins each call that is sent as text.
+ON_OWN_SESSION = f"select {_SAFE};"
+ON_SHARED_SESSION = f"""
 set transaction isolation level read committed; {_SETTINGS.format(is_local="true")} select {_SAFE};
 """
 

@@ -5,8 +5,11 @@ from collections import deque
 from collections.abc import Iterable
 from typing import Any
 
-# The most that TLS gets at a time. It encrypts a whole write at once, and never shrinks its buffer.
+# TLS encrypts a whole write at once, into a buffer that never shrinks. So it gets one piece at a
+# time, and larger pieces only for a client that has read much.
 _PIECE_BYTES = 32 << 10
+_LARGEST_PIECE_BYTES = 256 << 10
+_SENT_PER_PIECE = 64
 _ADDRESS_FACTS = ("socket", "sockname", "peername")
 
 Data = bytes | bytearray | memoryview
@@ -28,6 +31,7 @@ class Tunnel(asyncio.Transport, asyncio.Protocol):
         self._is_client_s_tls = is_client_s_tls
         self._unsent: deque[Data] = deque()
         self._unsent_bytes = 0
+        self._sent_bytes = 0
         self._high_bytes = _PIECE_BYTES
         self._is_full = self._has_paused = self._is_closing = self._is_feeding = False
         inner.set_write_buffer_limits(1)
@@ -61,7 +65,8 @@ class Tunnel(asyncio.Transport, asyncio.Protocol):
             self._inner.close()
 
     def _take_piece(self) -> bytes:
-        parts, room = [], _PIECE_BYTES
+        size = min(max(self._sent_bytes // _SENT_PER_PIECE, _PIECE_BYTES), _LARGEST_PIECE_BYTES)
+        parts, room = [], size
         while self._unsent and room:
             part = self._unsent.popleft()
             if len(part) > room:
@@ -69,7 +74,8 @@ class Tunnel(asyncio.Transport, asyncio.Protocol):
                 part = memoryview(part)[:room]
             parts.append(part)
             room -= len(part)
-        self._unsent_bytes -= _PIECE_BYTES - room
+        self._unsent_bytes -= size - room
+        self._sent_bytes += size - room
         return b"".join(parts)
 
     def set_write_buffer_limits(self, high: int | None = None, low: int | None = None) -> None:

@@ -57,3 +57,15 @@ def test_a_standby_that_returns_after_the_backlog_has_turned_over_needs_room_for
         cluster.await_standbys(1)
         a.kill()
         assert take(b, "q") == bodies
+
+
+def test_an_idle_standby_whose_disk_stalls_does_not_count_as_one(cluster):
+    a, b = (cluster.node(name, config=SMALL) for name in "ab")
+    with freezable_disk(b.data_dir, 32):
+        a.start()
+        b.start()
+        cluster.await_standbys(1)
+        with frozen(b.data_dir):
+            wait_until(lambda: a.api("health/checks/standby").status_code == 503, 30)
+            put(b, "q", b"still relayed")
+        wait_until(lambda: a.api("health/checks/standby").ok, 30)
