@@ -1,7 +1,5 @@
 """`leveret definitions`: shows and makes the changes that let a broker match a file."""
 
-import io
-import sys
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -11,7 +9,7 @@ from leveret.broker.cli.ctl.arguments import GLOBAL, Arguments
 from leveret.broker.cli.ctl.call import Call
 from leveret.broker.cli.ctl.failure import BAD_DATA, USAGE, Failure, report
 from leveret.broker.cli.ctl.vhosts import definitions_in, definitions_path
-from leveret.broker.cli.terminal import amount
+from leveret.broker.cli.terminal import amount, escape_unencodable
 from leveret.broker.definitions.differences import shown
 
 DIFFERS = 2
@@ -40,8 +38,7 @@ Exit status: 0 done, or nothing to do; 2 plan found changes; 65 the file cannot 
 
 
 def run(line: list[str]) -> int:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # Not every locale has every name.
+    escape_unencodable()
     arguments = Arguments()
     try:
         arguments.read(line)

@@ -1,5 +1,6 @@
 """What the client commands share about the terminal and the pipes around them."""
 
+import io
 import os
 import sys
 
@@ -9,6 +10,12 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
+def escape_unencodable() -> None:
+    """Not every locale has the letters of every name."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 def amount(count: int, noun: str) -> str:

@@ -1,11 +1,12 @@
 """What a change of policies or arguments, or a deletion, would do. Nothing here changes state."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from leveret.broker.core.pacing import Pace
 from leveret.broker.management.answers import Row
+from leveret.broker.management.rerouting import Rerouting
 from leveret.broker.operations.dead_ends import dead_end_of
 from leveret.broker.operations.shedding import count_shed
 from leveret.broker.queues.queue import Queue
@@ -21,9 +22,6 @@ from leveret.broker.state.vhost_policies import type_of
 from leveret.protocol.tables import Table, table_to_python
 
 MOST_ROWS = 100
-
-# Where dead letters go: a vhost and an exchange, and for the default exchange the queue.
-Target = tuple[str, str, str]
 
 
 class Governance(NamedTuple):
@@ -62,16 +60,12 @@ def overrides(
 class Impact:
     """Sums up what becomes of queues and exchanges, and keeps the worst for showing.
 
-    `rebound` are the targets of dead letters that gain a route with the change, and `cut` those
-    that lose one. The dead letters for a target that only loses count as dropped.
+    `rerouting` has the routes that change along with the rules.
     """
 
-    def __init__(
-        self, pace: Pace, rebound: Collection[Target] = (), cut: Collection[Target] = ()
-    ) -> None:
-        self._cut = cut
+    def __init__(self, pace: Pace, rerouting: Rerouting | None = None) -> None:
         self._pace = pace
-        self._rebound = rebound
+        self._rerouting = rerouting
         self._rows: list[dict[str, Any]] = []
         self._totals = Counter(
             queues=0, exchanges=0, dropped=0, dead_lettered=0, lose_policy=0, expiring=0
@@ -128,13 +122,11 @@ class Impact:
         if shed := await count_shed(queue, rules):
             forwarding = rules.dead_letters
             if forwarding and not forwarding.at_least_once:
-                name = forwarding.exchange
-                target = vhost.name, name, "" if name else forwarding.key or ""
-                if target not in self._rebound:
+                if self._rerouting is None:
                     dead_end = dead_end_of(vhost, queue, forwarding)
-                    row["dead_end"] = dead_end and dead_end.text
-                    if target in self._cut:
-                        row["dead_end"] = "the change removes a route of its dead letters"
+                else:
+                    dead_end = await self._rerouting.dead_end(vhost, queue, forwarding)
+                row["dead_end"] = dead_end and dead_end.text
             row["dead_lettered" if forwarding and not row.get("dead_end") else "dropped"] = shed
         return row
 

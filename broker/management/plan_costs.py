@@ -4,15 +4,13 @@ from collections import Counter, defaultdict
 
 from leveret.broker.core.pacing import Pace
 from leveret.broker.definitions.planning import Plan, Step
-from leveret.broker.management.impact import Governance, Impact, Target
+from leveret.broker.management.impact import Governance, Impact
+from leveret.broker.management.rerouting import Rerouting
 from leveret.broker.queues.queue import Queue
 from leveret.broker.state.changes import messages_in
 from leveret.broker.state.node import Node
 from leveret.broker.state.policies import Policy, best_match
 from leveret.broker.state.records import (
-    BindingRecord,
-    Definition,
-    ExchangeRecord,
     Key,
     OperatorPolicyRecord,
     PolicyRecord,
@@ -23,14 +21,6 @@ from leveret.broker.state.records import (
 from leveret.broker.state.vhost import VirtualHost
 
 
-def _target_of(record: Definition) -> Target | None:
-    if isinstance(record, BindingRecord):
-        return record.vhost, record.source, ""
-    if isinstance(record, QueueRecord):
-        return record.vhost, "", record.name
-    return (record.vhost, record.name, "") if isinstance(record, ExchangeRecord) else None
-
-
 class Costs:
     """`by_key` has `dropped`, `dead_lettered` and `expires_with` for the steps that have any."""
 
@@ -39,20 +29,20 @@ class Costs:
         self.totals = Counter(dropped=0, dead_lettered=0)
         self._node = node
         self._pace = pace
-        self._rebound: set[Target] = set()
-        self._cut: set[Target] = set()
-        self._impact = Impact(pace, self._rebound, self._cut)
+        self._rerouting = Rerouting(node, pace)
+        self._impact = Impact(pace, self._rerouting)
         self._steps: dict[Key, Step] = {}  # Those that bear on the rules of existing queues.
         self._policies: dict[tuple[str, bool], dict[str, Policy]] = {}  # As they will be.
 
     async def count(self, plan: Plan) -> None:
         async for step in self._pace.over(plan.steps):
             self._note(step)
-        for name in sorted({key[1] for key in self._steps}):
-            if vhost := self._node.vhosts.get(name):
-                async for queue in self._pace.over(list(vhost.queues.values())):
-                    if queue.total():
-                        await self._count_shed(vhost, queue)
+        with self._rerouting:
+            for name in sorted({key[1] for key in self._steps}):
+                if vhost := self._node.vhosts.get(name):
+                    async for queue in self._pace.over(list(vhost.queues.values())):
+                        if queue.total():
+                            await self._count_shed(vhost, queue)
 
     def _charge(self, key: Key, cost: str, messages: int) -> None:
         if messages:
@@ -66,12 +56,9 @@ class Costs:
 
     def _note(self, step: Step) -> None:
         record, verb, _ = step
-        if target := _target_of(record):
-            if verb == "remove":
-                self._cut.add(target)
-                self._charge(key_of(record), "dropped", messages_in(self._node.registry, record))
-            elif verb == "add" and not isinstance(record, ExchangeRecord):
-                self._rebound.add(target)
+        self._rerouting.note(record, verb == "remove")
+        if verb == "remove":
+            self._charge(key_of(record), "dropped", messages_in(self._node.registry, record))
         if isinstance(record, PolicyRecord) and (vhost := self._node.vhosts.get(record.vhost)):
             self._steps[key_of(record)] = step
             policies = self._policies_of(vhost, isinstance(record, OperatorPolicyRecord))

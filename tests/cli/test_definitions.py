@@ -181,6 +181,26 @@ def test_each_step_counts_its_messages_and_none_is_destroyed_unless_told(run, ap
     assert depths == {"cut": 3, "ruled": 2, "moved": 1, "dead": 4}
 
 
+@pytest.mark.parametrize(("key", "costs"), [("k", (0, 4)), ("mistyped", (4, 0))])
+@pytest.mark.parametrize("exists", [False, True])
+def test_dead_letters_are_counted_along_the_planned_routes(run, api, channel, exists, key, costs):
+    for name in ("q", "dead"):
+        channel.queue_declare(name, durable=True)
+    if exists:
+        channel.exchange_declare("dlx", "topic", durable=True)
+        channel.queue_bind("dead", "dlx", "#")
+    fill(channel, "q", 5)
+    limited = queue("q", max_length=1, dead_letter_exchange="dlx", dead_letter_routing_key="k")
+    document = {
+        "queues": [limited, queue("dead")],
+        "exchanges": [exchange("dlx", "topic")],
+        "bindings": [binding("dlx", "dead", key)],
+    }
+    applied = run("apply", document, "--prune", "--destroy-messages", "--json").json
+    assert (applied["dropped"], applied["dead_lettered"]) == costs
+    assert api.get("queues/V/dead")["messages"] == costs[1]
+
+
 def test_an_alternate_exchange_changes_in_place(run, api, channel):
     document = {"queues": [queue("q")], "bindings": [binding("amq.fanout", "q")]}
     for arguments in ({}, {"alternate-exchange": "amq.fanout"}):

@@ -4,18 +4,14 @@ A healthcheck runs `ping` every second, so this module and those that it imports
 costlier than `socket`. The other commands are loaded by `commands`.
 """
 
-import io
-import sys
-
 from leveret.broker.cli.ctl.arguments import Arguments
 from leveret.broker.cli.ctl.control import ping
 from leveret.broker.cli.ctl.failure import Failure, report
-from leveret.broker.cli.terminal import printable
+from leveret.broker.cli.terminal import escape_unencodable, printable
 
 
 def run(line: list[str]) -> int:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # Not every locale has every name.
+    escape_unencodable()
     arguments = Arguments()
     try:
         arguments.read(line)

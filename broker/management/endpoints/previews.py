@@ -23,11 +23,11 @@ from leveret.broker.management.impact import (
     MOST_ROWS,
     Governance,
     Impact,
-    Target,
     dependants,
     overrides,
     purged_by,
 )
+from leveret.broker.management.rerouting import Rerouting
 from leveret.broker.state import records
 from leveret.broker.state.node import Node
 from leveret.broker.state.policies import Policy
@@ -169,7 +169,7 @@ async def preview_import(call: Call) -> Response:
     imported, groups = await (await given_import(call)).preview()
     policies: dict[str, PolicyChanges] = defaultdict(dict)
     users: dict[str, records.UserRecord] = {}
-    rebound: set[Target] = set()
+    rerouting = Rerouting(call.node, call.pace)
     replaced: dict[str, None] = {}
     async for record in call.pace.over(record for group in groups for record in group):
         if text := _replacement(call.node, record):
@@ -179,12 +179,12 @@ async def preview_import(call: Call) -> Response:
             policies[record.vhost][operator, record.name] = Policy(*record[1:])
         elif isinstance(record, records.UserRecord):
             users[record.name] = record
-        elif isinstance(record, records.BindingRecord):
-            rebound.add((record.vhost, record.source, ""))
-    impact = Impact(call.pace, rebound)
-    for name, changes in policies.items():
-        if vhost := call.node.vhosts.get(name):
-            await _add_policies(impact, vhost, changes)
+        rerouting.note(record)
+    impact = Impact(call.pace, rerouting)
+    with rerouting:
+        for name, changes in policies.items():
+            if vhost := call.node.vhosts.get(name):
+                await _add_policies(impact, vhost, changes)
     row = {
         "imported": imported.counts,
         "notes": imported.notes,
