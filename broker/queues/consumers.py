@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from typing import final
 
-from leveret.broker.core.party import NOBODY
+from leveret.broker.core.party import NOBODY, Party
 from leveret.broker.core.turns import Turns, Waiters
 from leveret.broker.lanes.entry import Entry
 from leveret.protocol.errors import AmqpError
@@ -40,6 +40,27 @@ class Consumer:
     @abstractmethod
     def dismiss(self, error: AmqpError | None) -> None:
         """The queue is deleted or, with an error, cannot be read."""
+
+
+@final
+class Receiver(Consumer):
+    """Collects what is handed out to a caller with no channel. It is never among the consumers."""
+
+    def __init__(self, party: Party) -> None:
+        super().__init__({}, False, False, 0)
+        self.party = party
+        self.taken: list[Entry] = []
+        self.header = b""  # The last message's, as a client would get it.
+
+    def room(self) -> int:
+        return 0
+
+    def deliver(self, entry: Entry, header: bytes) -> None:
+        self.taken.append(entry)
+        self.header = header
+
+    def dismiss(self, error: AmqpError | None) -> None:
+        pass
 
 
 @final

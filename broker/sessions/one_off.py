@@ -4,11 +4,10 @@ from leveret.broker.core.coroutines import called_back
 from leveret.broker.core.party import Party
 from leveret.broker.core.turns import Turns
 from leveret.broker.lanes.entry import Entry
-from leveret.broker.queues.consumers import Consumer
+from leveret.broker.queues.consumers import Receiver
 from leveret.broker.queues.work_queue import WorkQueue
 from leveret.broker.routing.router import CROWDED, Route
 from leveret.broker.sessions.deliveries import resolve
-from leveret.protocol.errors import AmqpError
 
 
 async def after_publish(turns: Turns, route: Route, outcome: int) -> None:
@@ -19,15 +18,12 @@ async def after_publish(turns: Turns, route: Route, outcome: int) -> None:
         await called_back(turns.when_room)
 
 
-class Fetcher(Consumer):
+class Fetcher:
     """Takes messages from a queue one by one. Whoever makes it must call `answer` in the end."""
 
     def __init__(self, queue: WorkQueue, party: Party) -> None:
-        super().__init__({}, False, False, 0)
-        self.party = party
-        self.taken: list[Entry] = []
+        self._receiver = Receiver(party)
         self._queue = queue
-        self._header = b""
 
     async def fetch(self) -> tuple[Entry, bytes] | None:
         """The next message, and its header as a consumer would get it."""
@@ -35,24 +31,12 @@ class Fetcher(Consumer):
         while (entry := queue.take()) is None and queue.depth.count:
             await called_back(queue.on_advanced().add)
         if entry is None:
-            if not self.taken:
+            if not self._receiver.taken:
                 queue.count_empty_get()
             return None
-        queue.hand_out(self, entry, True)
-        return entry, self._header
+        queue.hand_out(self._receiver, entry, True)
+        return entry, self._receiver.header
 
     def answer(self, verdict: int) -> None:
-        for entry in self.taken:
+        for entry in self._receiver.taken:
             resolve(self._queue, entry, verdict)
-
-    def deliver(self, entry: Entry, header: bytes) -> None:
-        self.taken.append(entry)
-        self._header = header
-
-    # A fetcher never stands among the queue's consumers.
-
-    def room(self) -> int:
-        return 0
-
-    def dismiss(self, error: AmqpError | None) -> None:
-        pass
