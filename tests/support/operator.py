@@ -14,6 +14,8 @@ import pytest
 class Operator:
     """`broker` has a `port` and a `management_port`. `vhost` is the one that calls are about."""
 
+    get_seconds = None  # How long a GET may go unanswered.
+
     def __init__(self, broker, vhost="/", login="guest:guest"):
         self.broker = broker
         self.vhost = vhost
@@ -30,7 +32,8 @@ class Operator:
             method=method,
         )
         try:
-            answer = urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request)
+            opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+            answer = opener.open(request, timeout=self.get_seconds if method == "GET" else None)
         except urllib.error.HTTPError as refusal:
             answer = refusal
         with answer:

@@ -10,20 +10,28 @@ TAKEOVER_SECONDS = 60
 
 
 class Site(sites.Site):
+    get_seconds = 45
+
+    def _ask(self, method, path, body):
+        try:
+            return super().request(method, *path, body=body)
+        except TimeoutError:
+            raise AssertionError(f"Truth: {self.broker.name} never answers GET {path}") from None
+
     def request(self, method, *path, body=None):
         """A cluster may be between two leaders at any time, so it is asked again."""
         if not self.broker.is_cluster or path[-1] == "publish":
-            return super().request(method, *path, body=body)
+            return self._ask(method, path, body)
         deadline, is_repeat = time.monotonic() + TAKEOVER_SECONDS, False
         while time.monotonic() < deadline:
             with contextlib.suppress(OSError, http.client.HTTPException):
-                status, answer = super().request(method, *path, body=body)
+                status, answer = self._ask(method, path, body)
                 if status != 503:
                     was_done = is_repeat and (method, status) == ("DELETE", 404)
                     return (204, None) if was_done else (status, answer)
             is_repeat = True
             time.sleep(0.2)
-        return super().request(method, *path, body=body)
+        return self._ask(method, path, body)
 
     def open(self):
         """Unlike entering it, this keeps no connection, which a restart would break."""
