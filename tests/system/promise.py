@@ -9,6 +9,7 @@ class Promise:
         self.losses = set()  # The reasons for which any message may be dropped.
         self.spare = set()  # Those for which only a copy, or a refused message, may be dropped.
         self.unbound = set()  # The numbers that may have met an exchange with nothing bound.
+        self.diverted = set()  # Those that may have met only the other half of a fanout.
         self.repeats = 0  # Extra copies, in all.
         self.interruptions = 0
         self.may_refuse = False

@@ -28,7 +28,7 @@ def _copies(flow):
 def _losses(flow):
     promise, messages = flow.promise, flow.traffic.messages
     arrived, dropped = set(_copies(flow)), flow.dropped()
-    lost = flow.publisher.confirmed - arrived
+    lost = flow.publisher.confirmed - arrived - promise.diverted
     routeless = promise.unbound | {each.number for each in list(messages) if each.is_stray}
     reasons = promise.losses | ({"unroutable"} if routeless else set())
     # These are copies: the message itself has passed, or is still with its sender.

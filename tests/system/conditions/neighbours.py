@@ -86,6 +86,8 @@ class SourceDeclaredAgain(Unbinding):
         else:
             source.site.call("DELETE", "exchanges", source.site.vhost, source.route.exchange)
         source.declare()
+        if source.route.twin:
+            promise.diverted |= set(range(len(self.flow.traffic.messages))) - self.passed
 
     def stopped_flows(self):
         return [self.flow] if self.target.reads_exchange else []
