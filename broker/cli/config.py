@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from leveret.broker.cli.terminal import printable
-from leveret.broker.config.assignments import ConfigError
+from leveret.broker.config.assignments import ConfigError, Refusals
 from leveret.broker.config.configuration import Configuration, Flags
 from leveret.broker.config.values import FORMATS, LEVELS
 
@@ -55,11 +55,12 @@ def broker_options(command: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
-def configure(flags: dict[str, Any]) -> Configuration:
+def configure(flags: dict[str, Any], lists_all: bool = False) -> Configuration:
     try:
         return Configuration(Flags(**flags), os.environ)
     except ConfigError as error:
-        raise click.ClickException(printable(str(error))) from None
+        lines = error.lines if lists_all and isinstance(error, Refusals) else [str(error)]
+        raise click.ClickException("\nError: ".join(map(printable, lines))) from None
 
 
 @click.command()
@@ -70,7 +71,7 @@ def config(as_json: bool, **flags: Any) -> None:
 
     This takes the same flags, variables and files as `leveret serve`. Passwords are hidden.
     """
-    configuration = configure(flags)
+    configuration = configure(flags, lists_all=True)
     values = sorted(configuration.values.items())
     if as_json:
         report = {

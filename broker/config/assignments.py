@@ -2,8 +2,11 @@
 
 import glob
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, NamedTuple
 
 # A key that ends in this cancels all earlier ones under it, as a list replaces another whole.
 CLEAR = ". clear"
@@ -11,6 +14,21 @@ CLEAR = ". clear"
 
 class ConfigError(Exception):
     """One line that says where the mistake is. It never holds a secret."""
+
+
+class Refusals(ConfigError):
+    """All that is wrong with a configuration. Its own line gives the first."""
+
+    def __init__(self, errors: list[ConfigError]) -> None:
+        self.lines = list(dict.fromkeys(map(str, errors)))
+        more = len(self.lines) - 1
+        super().__init__(self.lines[0] + f" (`leveret config` lists {more} more)" * bool(more))
+
+
+class Value(NamedTuple):
+    value: Any
+    shown: str  # Never a secret.
+    source: str
 
 
 @dataclass(frozen=True)
@@ -22,6 +40,15 @@ class Assignment:
 
     def error(self, problem: str) -> ConfigError:
         return ConfigError(f"{self.source}: {problem}")
+
+
+@contextmanager
+def noted_in(errors: list[ConfigError]) -> Iterator[None]:
+    """Go on after a mistake, so that one run finds them all."""
+    try:
+        yield
+    except ConfigError as error:
+        errors.append(error)
 
 
 def read_text(path: Path) -> str:

@@ -6,7 +6,13 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
-from leveret.broker.config.assignments import Assignment, ConfigError, matching_files, read_text
+from leveret.broker.config.assignments import (
+    Assignment,
+    ConfigError,
+    matching_files,
+    noted_in,
+    read_text,
+)
 
 _REST_OF_LINE = re.compile(r"[^\S\n]*(?:#.*)?(?:\n|\Z)")
 _INCLUDE = re.compile(r"[^\S\n]*include[ \t]+([^=#\s][^=#\n]*?)" + _REST_OF_LINE.pattern)
@@ -18,43 +24,52 @@ _REFERENCE = re.compile(r"\$\(([^)]*)\)")
 
 
 def read_conf(
-    paths: Iterable[Path], variables: Mapping[str, str], notes: list[str]
+    paths: Iterable[Path], variables: Mapping[str, str], notes: list[str], errors: list[ConfigError]
 ) -> list[Assignment]:
     """The last setting of each key. The files are read as one, so each may refer to any other."""
-    latest = {each.key: each for path in paths for each in _settings(path, notes, ())}
+    latest: dict[str, Assignment] = {}
+    for path in paths:
+        with noted_in(errors):
+            latest |= {each.key: each for each in _settings(path, notes, errors, ())}
     texts = {**variables, **{key: each.text for key, each in latest.items()}}
-    return [
-        dataclasses.replace(each, text=_filled_in(each, (key,), texts))
-        for key, each in latest.items()
-    ]
+    settings = []
+    for key, each in latest.items():
+        with noted_in(errors):
+            settings.append(dataclasses.replace(each, text=_filled_in(each, (key,), texts)))
+    return settings
 
 
-def _settings(path: Path, notes: list[str], within: tuple[str, ...]) -> Iterator[Assignment]:
+def _settings(
+    path: Path, notes: list[str], errors: list[ConfigError], within: tuple[str, ...]
+) -> Iterator[Assignment]:
     if os.path.realpath(path) in within:
         raise ConfigError(f"{path} includes itself")
     text, at, line = read_text(path), 0, 1
     while at < len(text):
-        source = f"{path}:{line}"
-        if blank := _REST_OF_LINE.match(text, at):
-            end = blank.end()
-        elif include := _INCLUDE.match(text, at):
-            for found in matching_files(path.parent, include[1]):
-                yield from _settings(found, notes, (*within, os.path.realpath(path)))
-            end = include.end()
-        elif (key := _KEY.match(text, at)) and (value := _VALUE.match(text, key.end())):
-            setting = Assignment(key[1], _unquoted(value), source, path.parent)
-            if not (rest := _REST_OF_LINE.match(text, value.end())):
-                raise setting.error(
-                    f"the value of {setting.key} goes on after its closing quote; "
-                    "put one that has a quote in it between '''three quotes'''"
+        source, last = f"{path}:{line}", at  # `last` is on the last line of what begins here.
+        with noted_in(errors):
+            if include := _INCLUDE.match(text, at):
+                for found in matching_files(path.parent, include[1]):
+                    yield from _settings(found, notes, errors, (*within, os.path.realpath(path)))
+            elif (key := _KEY.match(text, at)) and (value := _VALUE.match(text, key.end())):
+                setting, last = (
+                    Assignment(key[1], _unquoted(value), source, path.parent),
+                    value.end(),
                 )
-            if value["bare"] is not None:
-                _check_bare(setting, value["bare"] + rest[0], notes)
-            yield _with_file_contents(setting)
-            end = rest.end()
-        else:
-            # The line is not shown, as it may hold a password.
-            raise ConfigError(f"{source}: expected 'key = value', or a comment that begins with #")
+                if not (rest := _REST_OF_LINE.match(text, last)):
+                    raise setting.error(
+                        f"the value of {setting.key} goes on after its closing quote; "
+                        "put one that has a quote in it between '''three quotes'''"
+                    )
+                if value["bare"] is not None:
+                    _check_bare(setting, value["bare"] + rest[0], notes)
+                yield _with_file_contents(setting)
+            elif not _REST_OF_LINE.match(text, at):
+                # The line is not shown, as it may hold a password.
+                raise ConfigError(
+                    f"{source}: expected 'key = value', or a comment that begins with #"
+                )
+        end = text.find("\n", last) + 1 or len(text)
         at, line = end, line + text.count("\n", at, end)
 
 

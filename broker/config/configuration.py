@@ -4,10 +4,18 @@ import dataclasses
 import socket
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from leveret.broker.config import values
-from leveret.broker.config.assignments import CLEAR, Assignment, ConfigError
+from leveret.broker.config.assignments import (
+    CLEAR,
+    Assignment,
+    ConfigError,
+    Refusals,
+    Value,
+    noted_in,
+)
+from leveret.broker.config.discovery import refusals_of_peers
 from leveret.broker.config.foreign import judge
 from leveret.broker.config.keys import (
     ALIASES,
@@ -22,6 +30,7 @@ from leveret.broker.config.locations import Locations
 from leveret.broker.config.places import DATA_VARIABLES, default_data_folder
 from leveret.broker.config.plugins import EVENT_EXCHANGE
 from leveret.broker.config.sources import HOST, PORT, all_assignments
+from leveret.broker.config.vhost_defaults import add_vhost_defaults
 from leveret.broker.core.settings import Address, Listener, Settings, Tls
 
 DEFAULT = "default"
@@ -32,12 +41,6 @@ _HTTP_PORTS = {
     "prometheus.tcp": 15692,
     "prometheus.ssl": 15691,
 }
-
-
-class Value(NamedTuple):
-    value: Any
-    shown: str  # Never a secret.
-    source: str
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,10 +85,17 @@ class Configuration:
         self.notes: list[str] = []
         self._flags = flags
         self._locations = Locations(flags.config, environ, self.notes)
-        for assignment in (*all_assignments(self._locations, self.notes), *flags.assignments()):
-            self._take(assignment)
-        self._fill_in_defaults()
-        self.settings = self._settings()
+        errors: list[ConfigError] = []
+        given = [*all_assignments(self._locations, self.notes, errors), *flags.assignments()]
+        for assignment in given:
+            with noted_in(errors):
+                self._take(assignment)
+        errors += refusals_of_peers(given, self._locations.variables.get("RABBITMQ_NODENAME"))
+        with noted_in(errors):
+            self._fill_in_defaults()
+            self.settings = self._settings()
+        if errors:
+            raise Refusals(errors)
 
     def files(self) -> list[Path]:
         keys, terms = self._locations.settings_files()
@@ -193,6 +203,7 @@ class Configuration:
         settings = Settings(**{field: self.get(name) for name, field in given.items()})
         self._add_listeners(settings)
         self._add_access(settings)
+        add_vhost_defaults(settings, self.values)
         settings.expire_at_head_only = self.get("message_expiry") == "head"
         settings.event_exchange = f"plugins.{EVENT_EXCHANGE}" in self.values
         if other := self.get("ranch_connection_max"):
@@ -244,6 +255,7 @@ class Configuration:
             self.get("default_permissions.read"),
         )
         settings.loopback_users = {u for u, on in self._group("loopback_users").items() if on}
+        settings.protected_users = {u for u, on in self._group("protected_users").items() if on}
         mechanisms = dict(sorted(self._group("auth_mechanisms").items()))
         settings.auth_mechanisms = [
             name

@@ -30,6 +30,7 @@ _PREFIXES = {
     "rabbitmq_management": "management.",
     "rabbitmq_management_agent": "management_agent.",
     "rabbitmq_prometheus": "prometheus.",
+    "rabbitmq_event_exchange": "event_exchange.",
 }
 _RENAMED = {
     "tcp_listeners": "listeners.tcp",
@@ -38,17 +39,37 @@ _RENAMED = {
     "management.ssl_config": "management.ssl",
     "prometheus.tcp_config": "prometheus.tcp",
     "prometheus.ssl_config": "prometheus.ssl",
+    "num_tcp_acceptors": "num_acceptors.tcp",
+    "num_ssl_acceptors": "num_acceptors.ssl",
+    "permit_deprecated_features": "deprecated_features.permit",
+    "management.cors_allow_origins": "management.cors.allow_origins",
+    "management.cors_max_age": "management.cors.max_age",
+    "management.content_security_policy": "management.csp.policy",
+    "management.max_http_body_size": "management.http.max_body_size",
+    "management.management_db_cache_multiplier": "management.db_cache_multiplier",
     "definitions.local_path": "definitions.local.path",
 }
 _WHOLE = (*TLS_GROUPS, "management.tcp", "prometheus.tcp", "definitions")
+_BY_NAME = ("default_users", "default_policies.operator", "default_limits.vhosts")
 # These applications set up the Erlang runtime, which Leveret does not have.
-_RUNTIME = ("kernel", "mnesia", "ra", "aten", "lager", "sasl", "os_mon", "sysmon_handler")
+_RUNTIME = (
+    "kernel",
+    "mnesia",
+    "ra",
+    "aten",
+    "lager",
+    "sasl",
+    "os_mon",
+    "sysmon_handler",
+    "khepri",
+    "osiris",
+)
 # Besides RabbitMQ's own, these have settings that must not pass for Erlang's tuning.
 _READ_IN_ARGUMENTS = ("ssl", "mnesia", "ra")
 
 
 class _Terms:
-    """Lists and tuples become Python's. Everything else becomes text."""
+    """Lists and tuples become Python's, and a map a list of pairs. Everything else becomes text."""
 
     def __init__(self, text: str, source: str) -> None:
         self._text = text
@@ -83,18 +104,25 @@ class _Terms:
             if not (self._takes(">") and self._takes(">")):
                 raise self._error()
             return binary
+        is_map = self._takes("#")
         for opener, closer in _CLOSERS.items():
             if self._takes(opener):
                 items: list[Any] = []
                 while not self._takes(closer):
                     if items and not self._takes(","):
                         raise self._error()
-                    items.append(self._term(depth + 1))
-                return items if opener == "[" else tuple(items)
-        if self._at == len(self._tokens) or (token := self._tokens[self._at])["mark"]:
+                    items.append(self._pair(depth + 1) if is_map else self._term(depth + 1))
+                return items if is_map or opener == "[" else tuple(items)
+        if is_map or self._at == len(self._tokens) or (token := self._tokens[self._at])["mark"]:
             raise self._error()
         self._at += 1
         return _ESCAPE.sub(_unescaped, token[token.lastgroup or 0])
+
+    def _pair(self, depth: int) -> tuple[Any, Any]:
+        key = self._term(depth)
+        if not (self._takes("=") and self._takes(">")):
+            raise self._error()
+        return key, self._term(depth)
 
 
 def _unescaped(escape: re.Match[str]) -> str:
@@ -178,6 +206,22 @@ def _flattened(key: str, term: Any) -> Iterator[tuple[str, str]]:
         case "loopback_users", list():
             yield key, "none"
             yield from ((f"{key}.{user}", "true") for user in term)
+        case "protected_users", list():
+            yield from ((f"{key}.{user}", "true") for user in term)
+        case "default_consumer_prefetch", (str(is_global), str(count)):
+            yield key, count
+            yield f"{key}.global", is_global
+        case "incoming_message_interceptors", list() if _is_proplist(term):
+            for name, overwrite in term:
+                yield from _flattened(f"message_interceptors.incoming.{name}.overwrite", overwrite)
+        case _, list() if key in _BY_NAME and _is_proplist(term):
+            yield key + CLEAR, ""
+            for name, inner in term:
+                yield from _flattened(f"{key}." + name.replace(".", "\\."), inner)
+        case _, list() if key.startswith("default_users.") and key.endswith(".tags"):
+            yield key, ",".join(map(str, term))
+        case "load_definitions" | "management.load_definitions", "none":
+            pass
         case "default_user_tags", list():
             yield key + CLEAR, ""
             yield f"{key}.administrator", "false"

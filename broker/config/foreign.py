@@ -16,6 +16,23 @@ _HTTP_TUNING = """compress backlog idle_timeout inactivity_timeout request_timeo
     max_keepalive"""
 _HTTP_GROUPS = """management.tcp management.ssl management.listener.server prometheus.tcp
     prometheus.ssl"""
+# These have a name only in advanced.config.
+_ERLANG_TUNING = """ssl_apps.* classic_queue_flow_control mirroring_flow_control fhc_*_buffering
+    quorum_commands_soft_limit quorum_cluster_size stream_messages_soft_limit stream_read_ahead
+    channel_operation_timeout channel_tick_interval writer_gc_threshold tracking_execution_timeout
+    disk_monitor_failure_retr* track_auth_attempt_source credentials_obfuscation_fallback_secret
+    dead_letter_worker_* vhost_process_reconciliation_* halt_on_upgrade_failure license_line
+    classic_queue_default_version slave_wait_timeout autoheal_state_transition_timeout
+    management.process_stats_gc_timeout management.stats_event_max_backlog
+    management_agent.rates_mode management_agent.sample_retention_policies.*
+    management_agent.force_fine_statistics cluster_nodes.*"""
+# `discovery.py` refuses these if they would bring in another node.
+_DISCOVERY = """peer_discovery_* target_cluster_size_hint node_type *retr* registration.enabled
+    randomized_startup_delay* node_cleanup.* proxy.* classic_config.nodes.* dns.hostname k8s.* aws.*
+    consul.* etcd.*"""
+# Plugins that others depended on, which do nothing by themselves. Old lists name them.
+_LIBRARIES = """accept amqp_client amqp10_client amqp10_common base64url cowboy cowlib eetcd gun
+    jose mochiweb oauth2_client prometheus rabbitmq_aws ranch sockjs webmachine"""
 
 # Keys that tune Erlang, RabbitMQ's storage and statistics, or a cluster that one node lacks.
 _WITHOUT_EFFECT = [
@@ -26,8 +43,7 @@ _WITHOUT_EFFECT = [
     definitions.hashing.algorithm metadata_store.* vm_memory_high_watermark_paging_ratio
     memory_monitor_interval vm_memory_calculation_strategy cluster_partition_handling
     cluster_partition_handling.* cluster_keepalive_interval cluster_tags.* node_tags.*
-    cluster_formation.node_type cluster_formation.*retr* cluster_formation.randomized_startup_delay*
-    cluster_formation.registration.enabled delegate_count mirroring_sync_batch_size
+    delegate_count mirroring_sync_batch_size
     mirroring_sync_max_throughput queue_master_locator queue_leader_locator collect_statistics
     collect_statistics_interval hipe_compile mnesia_table_loading_retry_timeout
     mnesia_table_loading_retry_limit message_store_shutdown_timeout msg_store_*
@@ -44,8 +60,17 @@ _WITHOUT_EFFECT = [
     log.console.color_esc_seqs.* log.*.formatter.* log.*.rotation.date log.*.rotation.compress
     log.channel.level log.mirroring.level log.queue.level log.federation.level log.upgrade.level
     log.ra.level log.exchange.level log.syslog.level log.journald.level
+    log.user.level consumer_disconnected_timeout channel_interceptor.priorities.*
+    quorum_queue.member_placement_tag quorum_queue.wal_* quorum_queue.segment_*
+    quorum_queue.max_append_entries_rpc_batch_size quorum_queue.compress_mem_tables
+    quorum_queue.snapshot_chunk_size management.credential_encryption_secret
+    management.restrictions.quorum_queue_replica_operations.disabled aws.prefer_imdsv2
+    federation.*.connection_close_timeout federation.*.shutdown.* shovel.local.max_credit
     plugins.rabbitmq_top plugins.rabbitmq_peer_discovery_* plugins.rabbitmq_management_visualiser
     """.split(),  # noqa: SIM905
+    *_ERLANG_TUNING.split(),
+    *(f"cluster_formation.{name}" for name in _DISCOVERY.split()),
+    *(f"plugins.{name}" for name in _LIBRARIES.split()),
     *(f"{group}.{name}" for group in TLS_GROUPS for name in _TLS_TUNING.split()),
     *(f"{group}.{name}" for group in _HTTP_GROUPS.split() for name in _HTTP_TUNING.split()),
 ]
@@ -59,6 +84,7 @@ _NOT_TUNING = {
     """,
     "not implemented by Leveret, which keeps all data in one folder": """
         raft.data_dir stream.data_dir erlang.ra.*data_dir erlang.mnesia.dir
+        erlang.osiris.data_dir
     """,
     "for running Erlang code, which Leveret cannot do": "erlang.-eval erlang.-s erlang.-run",
 }
@@ -71,10 +97,18 @@ _ONLY = {
         "local",
         "rabbit_definitions_import_local_filesystem",
     ),
-    "cluster_formation.peer_discovery_backend": (
-        "classic_config",
-        "rabbit_peer_discovery_classic_config",
-    ),
+    "http_dispatch.auth_backends.*": ("internal", "rabbit_auth_backend_internal"),
+    "backing_queue_module": ("rabbit_variable_queue", "rabbit_priority_queue"),
+    "config_entry_decoder.passphrase": ("undefined",),
+    "event_exchange.protocol": ("amqp_0_9_1",),
+    "shovel.operating_mode": ("standard",),
+    "queue_types.*.enabled": ("true",),
+    "exchange_types.local_random.enabled": ("true",),
+    "management.cors.allow_origins": ("none",),
+    "management.http_log_dir": ("none",),
+    "cluster_queue_limit": ("infinity",),
+    "cluster_exchange_limit": ("infinity",),
+    **{f"{group}.max_connections": ("infinity",) for group in _HTTP_GROUPS.split()},
     "deprecated_features.permit.*": ("true",),
     "prometheus.path": ("/metrics",),
     "vhost_max": ("infinity",),
@@ -92,6 +126,10 @@ _ONLY = {
         "management.disable_basic_auth",
         "management.restrictions.*",
         "prometheus.authentication.enabled",
+        "management.http.hide_allow_header",
+        "management.definitions.require_json_extension",
+        "message_interceptors.outgoing.timestamp.enabled",
+        "shovel.topology.predeclared",
         "log.exchange",
         "log.syslog",
         "log.journald",
@@ -102,20 +140,20 @@ _ONLY = {
 _REFUSED = {
     "a security setting that Leveret does not implement": """
         auth_ldap.* auth_http.* auth_oauth2.* auth_cache.* trust_store.* credential_validator.*
-        rabbitmq_auth_backend_* default_users.* ssl_options.crl_* ssl_options.cert ssl_options.key.*
+        rabbitmq_auth_backend_* ssl_options.crl_* ssl_options.cert ssl_options.key.*
         ssl_options.dh ssl_options.dhfile ssl_options.psk_identity definitions.tls.*
         management.oauth_* management.cors.* management.csp.* management.hsts.*
         management.headers.* management.login_session_timeout management.listener.ssl_opts*
         management.require_auth_for_api_reference config_entry_decoder.* ssl.*
+        amqp_client.*
     """,
-    "for RabbitMQ's clustering; see cluster.url": "cluster_formation.* cluster_nodes*",
     "for a protocol or plugin that Leveret does not have": """
         mqtt.* stomp.* web_mqtt.* web_stomp.* amqp1_0.* shovel.* federation.* aws.* rabbitmq_*.*
+        amqp10_client.* tracing.*
     """,
     "not implemented by Leveret": """
-        definitions.https.* default_policies.* default_limits.* cluster_queue_limit
-        cluster_exchange_limit runtime_parameters.* message_interceptors.* queue_types.*
-        exchange_types.* product.name product.version management.http_log_dir
+        definitions.https.* runtime_parameters.* message_interceptors.* product.name
+        product.version http_dispatch.access_log_dir server_properties.* trace_vhosts.*
         management.http.max_body_size *.filter_aggregated_queue_metrics_pattern log.syslog.*
         log.exchange.* log.journald.* log.*.file log.*.rotation.*
     """,
@@ -150,9 +188,15 @@ def judge(assignment: Assignment) -> bool:
                 return True
             raise assignment.error(f"Leveret implements only {key} = {allowed[0]}")
     _refuse_any(assignment, _REFUSED)
-    last = key.rpartition(".")[2]
-    known = [name.replace("*", last) for name in (*KEYS, *ALIASES, *_ONLY, *_WITHOUT_EFFECT)]
+    known = [_filled_in(name, key) for name in (*KEYS, *ALIASES, *_ONLY, *_WITHOUT_EFFECT)]
     raise assignment.error(f"unknown key '{key}'{suggestion(key.lower(), known)}")
+
+
+def _filled_in(pattern: str, key: str) -> str:
+    """The pattern with a part of the key for its `*`: the last, unless more follows the `*`."""
+    parts = key.split(".")
+    is_inner = ".*." in pattern and len(parts) > 1
+    return pattern.replace("*", parts[-2 if is_inner else -1])
 
 
 def suggestion(word: str, known: Iterable[str], likeness: float = 0.6) -> str:

@@ -1,10 +1,12 @@
 """The keys that Leveret implements. In a key, `*` stands for a name of the user's choice."""
 
+import re
 from typing import NamedTuple
 
 from leveret.broker.access.passwords import ALGORITHM_PREFIX, ALGORITHMS
 from leveret.broker.config import values
 from leveret.broker.config.values import Parser, flag, integer, one_of, or_none, ratio, size
+from leveret.broker.core.intake import MAX_TTL_MS
 from leveret.broker.core.settings import MIB
 
 
@@ -18,6 +20,7 @@ class Key(NamedTuple):
 _LEVEL = one_of(*values.LEVELS)
 _FORMAT = one_of(*values.FORMATS)
 _NONE = one_of("none")
+_PLAIN_DOT = re.compile(r"(?<!\\)\.")
 _OLD_TLS = ("tlsv1.1", "tlsv1")
 TLS_GROUPS = ("ssl_options", "management.ssl", "prometheus.ssl")
 _TLS = {
@@ -35,6 +38,23 @@ _TLS = {
 DEFINITIONS_KEYS = ("load_definitions", "definitions.local.path", "management.load_definitions")
 _MECHANISM = one_of("PLAIN", "AMQPLAIN", "ANONYMOUS", "EXTERNAL")
 _LOGIN_FROM = one_of("distinguished_name", "common_name", "subject_alternative_name")
+_DEFAULT_USER = {
+    "password": Key(values.text, secret=True),
+    "tags": Key(values.names),
+    **dict.fromkeys(("vhost_pattern", "configure", "write", "read"), Key(values.pattern)),
+}
+_DEFAULT_POLICY = {
+    "vhost_pattern": Key(values.pattern),
+    "queue_pattern": Key(values.pattern),
+    "apply_to": Key(one_of("all", "queues", "classic_queues", "quorum_queues", "streams")),
+    "expires": Key(values.duration(1, MAX_TTL_MS)),
+    "message_ttl": Key(values.duration(0, MAX_TTL_MS)),
+    **dict.fromkeys(("max_length", "max_in_memory_length", "delivery_limit"), Key(integer(1))),
+    **dict.fromkeys(("max_length_bytes", "max_in_memory_bytes"), Key(size(kilo=1024))),
+    "classic_queues.queue_version": Key(integer(1, 2)),
+    **{f"classic_queues.ha_{name}": Key(values.text) for name in ("mode", "params", "sync_mode")},
+}
+_INTERCEPTOR = "message_interceptors.incoming.set_header_{}.overwrite"
 
 KEYS: dict[str, Key] = {
     "listeners.bind": Key(values.host, default="localhost"),
@@ -71,6 +91,12 @@ KEYS: dict[str, Key] = {
     "default_permissions.configure": Key(values.pattern, default=".*"),
     "default_permissions.write": Key(values.pattern, default=".*"),
     "default_permissions.read": Key(values.pattern, default=".*"),
+    **{f"default_users.*.{name}": key for name, key in _DEFAULT_USER.items()},
+    **{f"default_policies.operator.*.{name}": key for name, key in _DEFAULT_POLICY.items()},
+    "default_limits.vhosts.*.pattern": Key(values.pattern),
+    "default_limits.vhosts.*.max_connections": Key(integer(1)),
+    "default_limits.vhosts.*.max_queues": Key(integer(1)),
+    "protected_users.*": Key(flag),
     **dict.fromkeys(DEFINITIONS_KEYS, Key(values.path)),
     "loopback_users": Key(_NONE),
     "loopback_users.*": Key(flag),
@@ -93,6 +119,10 @@ KEYS: dict[str, Key] = {
     "consumer_timeout": Key(
         or_none(integer(1), "undefined", "infinity", "false"), "consumer_timeout_ms"
     ),
+    "default_consumer_prefetch": Key(integer(0, 65535), "default_consumer_prefetch"),
+    "default_consumer_prefetch.global": Key(flag, "default_prefetch_is_global"),
+    _INTERCEPTOR.format("timestamp"): Key(flag, "stamp_overwrites_time"),
+    _INTERCEPTOR.format("routing_node"): Key(flag, "stamp_overwrites_node"),
     "default_queue_type": Key(one_of("classic", "quorum", "stream"), "default_queue_type"),
     "event_exchange.vhost": Key(values.text, "event_exchange_vhost"),
     "message_expiry": Key(one_of("each", "head"), default="each"),
@@ -124,6 +154,8 @@ KEYS: dict[str, Key] = {
 
 # Other names that RabbitMQ has had for a key.
 ALIASES = {
+    "max_connections": "connection_max",
+    "max_channels_per_connection": "channel_max",
     "management.listener.port": "management.tcp.port",
     "management.listener.ip": "management.tcp.ip",
 }
@@ -147,10 +179,12 @@ def overruled_by(name: str) -> str | None:
 
 
 def find_key(name: str) -> Key | None:
-    """A dot in the user's part is written `\\.`, but is plain enough without."""
+    """A dot in the user's part is written `\\.`, but at the end is plain enough without."""
     if name in KEYS and "*" not in name:
         return KEYS[name]
     for pattern, key in KEYS.items():
-        if pattern.endswith("*") and name.startswith(pattern[:-1]) and name != pattern[:-1]:
+        start, star, end = pattern.partition("*")
+        own = name.removeprefix(start).removesuffix(end)
+        if star and name == start + own + end and own and not (end and _PLAIN_DOT.search(own)):
             return key
     return None

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterator
 
-from leveret.broker.config import erlang
-from leveret.broker.config.assignments import CLEAR, Assignment, ConfigError, is_there
+from leveret.broker.config import erlang, values
+from leveret.broker.config.assignments import CLEAR, Assignment, ConfigError, is_there, noted_in
 from leveret.broker.config.conf_file import read_conf
 from leveret.broker.config.foreign import suggestion
 from leveret.broker.config.keys import overruled_by
@@ -65,22 +65,30 @@ _REFUSED = {
 }
 
 
-def all_assignments(locations: Locations, notes: list[str]) -> Iterator[Assignment]:
+def all_assignments(
+    locations: Locations, notes: list[str], errors: list[ConfigError]
+) -> Iterator[Assignment]:
     variables = locations.variables
     conf_files, terms_file = locations.settings_files()
-    yield from _prevailing(read_conf(conf_files, locations.environ, notes), notes)
+    yield from _prevailing(read_conf(conf_files, locations.environ, notes, errors), notes, errors)
     if terms_file:
-        yield from erlang.read_config(terms_file)
+        with noted_in(errors):
+            yield from erlang.read_config(terms_file)
     for name in _ERLANG_ARGUMENTS:
-        yield from erlang.read_arguments(variables.get(name, ""), locations.source_of(name))
-    if listed := listed_plugins(locations):
-        yield from _plugins(*listed, notes)
+        with noted_in(errors):
+            yield from erlang.read_arguments(variables.get(name, ""), locations.source_of(name))
+    with noted_in(errors):
+        if listed := listed_plugins(locations):
+            yield from _plugins(*listed, notes)
     for name, value in sorted(variables.items()):
         if name.startswith(("RABBITMQ_", "LEVERET_")):
-            yield from _variable(name, value, locations.source_of(name), notes)
+            with noted_in(errors):
+                yield from _variable(name, value, locations.source_of(name), notes)
 
 
-def _prevailing(settings: list[Assignment], notes: list[str]) -> Iterator[Assignment]:
+def _prevailing(
+    settings: list[Assignment], notes: list[str], errors: list[ConfigError]
+) -> Iterator[Assignment]:
     """Between different keys of rabbitmq.conf, the order of the lines does not count."""
     by_key = {each.key: each for each in settings}
     for each in settings:
@@ -90,18 +98,16 @@ def _prevailing(settings: list[Assignment], notes: list[str]) -> Iterator[Assign
         # RabbitMQ would open a second listener for the older spelling.
         other = by_key.get(each.key.replace("management.listener.", "management.tcp."), each)
         if other.text != each.text:
-            raise each.error(f"{each.key} differs from {other.key} at {other.source}; keep one")
+            errors.append(
+                each.error(f"{each.key} differs from {other.key} at {other.source}; keep one")
+            )
         yield each
-
-
-def _listed(value: str) -> list[str]:
-    return [part.strip() for part in value.split(",") if part.strip()]
 
 
 def listed_plugins(locations: Locations) -> tuple[list[str], str] | None:
     """The names and their source, or None if there is no list."""
     if value := locations.variables.get("RABBITMQ_ENABLED_PLUGINS"):
-        return _listed(value), locations.source_of("RABBITMQ_ENABLED_PLUGINS")
+        return values.names(value), locations.source_of("RABBITMQ_ENABLED_PLUGINS")
     path = locations.plugins_file()
     return (erlang.read_plugins(path), str(path)) if path and is_there(path) else None
 
@@ -126,7 +132,7 @@ def _variable(name: str, value: str, source: str, notes: list[str]) -> Iterator[
         if value.startswith("-"):
             yield Assignment("log.console", "true", source)
     elif name == "RABBITMQ_LOG":
-        for part in _listed(value):
+        for part in values.names(value):
             category, _, level = part.rpartition("=")
             if level == "+json":
                 yield Assignment("log.console.formatter", "json", source)

@@ -12,6 +12,9 @@ from leveret.protocol.errors import AmqpError
 Parser = Callable[[str], object]
 
 _SIZE = re.compile(r"\+?([0-9]{1,19}(?:\.[0-9]+(?=\s*[a-z]))?)\s*(?:([kmgt])(i?)b?)?")
+_DURATION_PART = re.compile(r"([0-9]{1,19}(?:\.[0-9]+)?)(ms|[smhdwf])")
+_UNIT_MS = {"ms": 1, "s": 1000, "m": 60_000, "h": 3_600_000, "d": 86_400_000}
+_UNIT_MS |= {"w": 7 * _UNIT_MS["d"], "f": 14 * _UNIT_MS["d"]}
 _LONGEST_MS = (1 << 62) // 1000  # The clock counts microseconds in 64 bits.
 LEVELS = ("debug", "info", "notice", "warning", "error", "critical", "none")
 FORMATS = ("plaintext", "json")
@@ -75,6 +78,24 @@ def size(least: int = 1, most: int = 1 << 62, kilo: int = 1000) -> Parser:
         return number
 
     return parse
+
+
+def duration(least: int, most: int) -> Parser:
+    """In milliseconds."""
+
+    def parse(value: str) -> int:
+        text = f"{value}ms" if value.isdigit() else value
+        parts = _DURATION_PART.findall(text)
+        total = round(sum(float(number) * _UNIT_MS[unit] for number, unit in parts))
+        if _DURATION_PART.sub("", text) or not parts or not least <= total <= most:
+            raise ValueError(f"a duration such as 500ms, 1h30m or 7d, from {least} to {most} ms")
+        return total
+
+    return parse
+
+
+def names(value: str) -> list[str]:
+    return [name.strip() for name in value.split(",") if name.strip()]
 
 
 def ratio(most: float) -> Parser:

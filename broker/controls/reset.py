@@ -53,7 +53,14 @@ def empty(admin: Administration, vhost: VirtualHost) -> None:
     vhost.clear()
     vhost.router.unroutable.clear()
     vhost.default_queue_type = None
-    admin.put_vhost(vhost.name, description="", tags=[], limits={})
+    admin.put_vhost(
+        vhost.name,
+        description="",
+        tags=[],
+        limits=admin.blank_vhost(vhost.name).limits,
+        protected=False,
+    )
     for operator in (False, True):
         for name in list(admin.policies(vhost.name, operator)):
             admin.clear_policy(vhost.name, name, operator)
+    admin.give_defaults(vhost.name)

@@ -47,6 +47,30 @@ class Listener(NamedTuple):
 
 
 @dataclass
+class DefaultUser:
+    vhost_pattern: str
+    name: str
+    tags: list[str]
+    permissions: tuple[str, str, str]  # Configure, write, read.
+    password: str = field(repr=False)  # An empty one bars logging in by password.
+
+
+class DefaultPolicy(NamedTuple):
+    """An operator policy."""
+
+    vhost_pattern: str
+    name: str
+    pattern: str
+    apply_to: str
+    definition: dict[str, object]
+
+
+class DefaultLimits(NamedTuple):
+    vhost_pattern: str
+    limits: dict[str, int]
+
+
+@dataclass
 class Settings:
     listeners: list[Address] = field(default_factory=lambda: [Address("localhost", 5672)])
     management_listeners: list[Address] = field(default_factory=list)
@@ -81,6 +105,12 @@ class Settings:
     definitions: list[Path | dict[str, Any]] = field(default_factory=list, repr=False)
     skip_unchanged_definitions: bool = True
 
+    # What each new virtual host starts with, if its name matches. Of limits, the first that do.
+    default_users: list[DefaultUser] = field(default_factory=list)
+    default_policies: list[DefaultPolicy] = field(default_factory=list)
+    default_limits: list[DefaultLimits] = field(default_factory=list)
+
+    protected_users: set[str] = field(default_factory=set)  # Beside those tagged `protected`.
     loopback_users: set[str] = field(default_factory=lambda: {"guest"})
     auth_mechanisms: list[str] = field(default_factory=lambda: ["PLAIN", "AMQPLAIN", "ANONYMOUS"])
     anonymous_user: str = "guest"

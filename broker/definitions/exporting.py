@@ -93,6 +93,8 @@ def _vhost(host: VirtualHost) -> Object:
     metadata: Object = {"description": host.description, "tags": list(host.tags)}
     if host.default_queue_type:
         metadata["default_queue_type"] = host.default_queue_type
+    if host.protected:
+        metadata["protected_from_deletion"] = True
     return {"name": host.name, **metadata, "metadata": metadata}
 
 

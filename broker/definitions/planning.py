@@ -19,6 +19,7 @@ from leveret.broker.definitions.differences import (
 )
 from leveret.broker.definitions.document import OUTSIDE_VHOSTS
 from leveret.broker.definitions.rehearsal import Rehearsal
+from leveret.broker.operations.administration import Administration
 from leveret.broker.operations.operations import CHANGEABLE_ARGUMENTS
 from leveret.broker.state.changes import Action, Change, messages_in
 from leveret.broker.state.node import Node
@@ -90,6 +91,7 @@ class Plan:
         self.problems: list[str] = []  # Why it cannot be applied.
         self.notes: list[str] = []
         self._node = node
+        self._admin = Administration(node)
         self._user = user
         self._prune = prune
         self._rehearsal = Rehearsal(node, document, vhost, user, afresh=True)
@@ -168,7 +170,8 @@ class Plan:
             return
         if isinstance(old, VhostRecord) and isinstance(new, VhostRecord):
             old = old._replace(tracing=None) if new.tracing is None else old
-            if self._prune and new.name not in self._rehearsal.limited:
+            is_default = new.limits == self._admin.blank_vhost(new.name).limits
+            if self._prune and not is_default and new.name not in self._rehearsal.limited:
                 new = new._replace(limits={})
         elif isinstance(old, ParameterRecord | PolicyRecord):
             assert isinstance(new, ParameterRecord | PolicyRecord)
@@ -207,7 +210,7 @@ class Plan:
 
     def _is_pruned(self, key: Key) -> bool:
         record = self._held.get(key)
-        if record is None or key in self._wanted:
+        if record is None or key in self._wanted or self._admin.is_default(key):
             return False
         if isinstance(record, PermissionRecord | TopicPermissionRecord):
             # A file of topology alone must not lock every application out.

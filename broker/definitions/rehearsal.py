@@ -136,18 +136,15 @@ class Rehearsal:
 
     def _lend(self, section: str, item: Item) -> None:
         texts = {key: text for key, text in item.fields.items() if isinstance(text, str)}
-        user = self._node.users.get(texts.get("name" if section == "users" else "user", ""))
-        if user is not None and user.name not in self._scratch.users:
-            self._scratch.users[user.name] = lent = copy.deepcopy(user)
-            if self._afresh:
-                lent.permissions.clear()
-                lent.topic_permissions.clear()
+        self._lend_user(texts.get("name" if section == "users" else "user", ""))
+        if section == "vhosts":
+            # Or a new vhost would give a default user its first password again.
+            for default in self._node.settings.default_users:
+                self._lend_user(default.name)
         name = self._vhost or texts.get("name" if section == "vhosts" else "vhost", "")
         real = self._node.vhosts.get(name)
         if real is not None and name not in self._scratch.vhosts:
-            self._scratch.registry.apply(
-                VhostRecord(name, real.description, real.tags, real.default_queue_type, real.limits)
-            )
+            self._scratch.registry.apply(real.record())
         vhost = self._scratch.vhosts.get(name)
         if vhost is None:
             return
@@ -162,6 +159,13 @@ class Rehearsal:
             for field in texts.keys() & ("name", "source", "destination"):
                 self._lend_queue(vhost, real, one_line(texts[field]))
                 self._lend_exchange(vhost, real, one_line(texts[field]))
+
+    def _lend_user(self, name: str) -> None:
+        if name in self._node.users and name not in self._scratch.users:
+            self._scratch.users[name] = lent = copy.deepcopy(self._node.users[name])
+            if self._afresh:
+                lent.permissions.clear()
+                lent.topic_permissions.clear()
 
     def _lend_queue(self, vhost: VirtualHost, real: VirtualHost | None, name: str) -> None:
         record = self._queues.get(vhost.name, {}).get(name)

@@ -98,15 +98,14 @@ class Sections:
         name = item.text("name")
         given = Item(item.fields | item.mapping("metadata"), item.label)
         queue_type = given.optional_text("default_queue_type")
-        if given.fields.get(feature := "protected_from_deletion") is True:
-            self._note(f"left out '{feature}' of vhost '{name}': Leveret does not support it")
-        tracing = given.fields.get("tracing")
+        protected, tracing = map(given.fields.get, ("protected_from_deletion", "tracing"))
         self._admin.put_vhost(
             name,
             description=given.optional_text("description"),
             tags=given.tags(),
             default_queue_type=None if queue_type in ("undefined", "") else queue_type,
             limits=item.mapping("limits") or None,
+            protected=protected if isinstance(protected, bool) else None,
             tracing=tracing if isinstance(tracing, bool) else None,
         )
 

@@ -4,12 +4,13 @@ Callers check the user's tags first, and report success only once the log has sy
 """
 
 import base64
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from leveret.broker.access.passwords import ALGORITHMS, hash_password
-from leveret.broker.access.patterns import check_pattern
+from leveret.broker.access.patterns import check_pattern, finds
 from leveret.broker.access.principal import Permission, Principal
 from leveret.broker.access.users import TopicPermission, User
+from leveret.broker.core.settings import DefaultPolicy, DefaultUser
 from leveret.broker.operations.audit import BROKER, Actor, counted
 from leveret.broker.queues.types import queue_class
 from leveret.broker.state import records
@@ -81,6 +82,13 @@ class Administration:
             raise not_found(f"no vhost '{name}'")
         return self.vhosts[name]
 
+    def deletable_vhost(self, name: str) -> VirtualHost:
+        if self.vhost(name).protected:
+            raise precondition_failed(
+                f"Refusing to delete virtual host '{name}' because it is protected from deletion"
+            )
+        return self.vhosts[name]
+
     def user(self, name: str) -> User:
         if name not in self.users:
             raise not_found(f"no user '{name}'")
@@ -98,6 +106,7 @@ class Administration:
         tags: list[str] | None = None,
         default_queue_type: str | None = None,
         limits: dict[str, int] | None = None,
+        protected: bool | None = None,
         tracing: bool | None = None,
     ) -> VirtualHost:
         """Add a virtual host, or change what is given."""
@@ -106,9 +115,8 @@ class Administration:
         if default_queue_type is not None:
             queue_class(default_queue_type)
         checked = None if limits is None else _checked_limits(limits, VHOST_LIMITS)
-        old: VirtualHost | records.VhostRecord = self.vhosts.get(name) or records.VhostRecord(
-            name, "", [], None, {}
-        )
+        is_new = name not in self.vhosts
+        old = self.blank_vhost(name) if is_new else self.vhosts[name].record()
         self._define(
             records.VhostRecord(
                 name,
@@ -116,31 +124,66 @@ class Administration:
                 old.tags if tags is None else tags,
                 default_queue_type or old.default_queue_type,
                 old.limits if checked is None else checked,
+                old.protected if protected is None else protected,
                 tracing,
             )
         )
         self._did(
             _put_text(
-                not isinstance(old, VirtualHost),
+                is_new,
                 f"vhost {name!r}",
                 description=description,
                 tags=tags,
                 default_queue_type=default_queue_type,
                 limits=checked,
+                protected_from_deletion=protected,
                 tracing=tracing,
             )
         )
+        if is_new:
+            self.give_defaults(name)
         return self.vhosts[name]
 
+    def blank_vhost(self, name: str) -> records.VhostRecord:
+        defaults = self._node.settings.default_limits
+        limits = next((each.limits for each in defaults if finds(each.vhost_pattern, name)), {})
+        return records.VhostRecord(name, "", [], None, dict(limits), False)
+
+    def give_defaults(self, vhost: str) -> None:
+        """A default user that exists keeps its password and tags."""
+        settings = self._node.settings
+        for vhost_pattern, name, pattern, apply_to, definition in settings.default_policies:
+            if finds(vhost_pattern, vhost):
+                self.set_policy(vhost, Policy(name, pattern, apply_to, 0, dict(definition)), True)
+        for user in settings.default_users:
+            if finds(user.vhost_pattern, vhost):
+                if user.name not in self.users:
+                    self.put_user(user.name, password=user.password, tags=list(user.tags))
+                self.set_permission(vhost, user.name, Permission(*user.permissions))
+
+    def is_default(self, key: Key) -> bool:
+        """Whether `give_defaults` would define this key."""
+        settings = self._node.settings
+        defaults: dict[str, Sequence[DefaultUser | DefaultPolicy]] = {
+            "permission": settings.default_users,
+            "operator_policy": settings.default_policies,
+        }
+        return any(
+            each.name == key[2] and finds(each.vhost_pattern, key[1])
+            for each in defaults.get(key[0], ())
+        )
+
     def delete_vhost(self, name: str) -> None:
+        """At once, and even if it is protected. This is for cleaning up after a test."""
+        self.vhost(name).protected = False
         for _ in self.deleting_vhost(name):
             pass
 
     def deleting_vhost(self, name: str) -> Iterator[None]:
         """Steps for `in_steps`."""
-        vhost = self.vhost(name)
+        vhost = self.deletable_vhost(name)
         self._did(f"deleted vhost {name!r}, with {counted(len(vhost.queues), 'queue')}")
-        yield from self._registry.deleting_vhost(vhost, self._who)
+        return self._registry.deleting_vhost(vhost, self._who)
 
     def put_user(
         self,

@@ -35,6 +35,7 @@ class VhostRecord(NamedTuple):
     tags: list[str]
     default_queue_type: str | None
     limits: dict[str, int]
+    protected: bool  # From deletion.
     tracing: bool | None = None  # None leaves the firehose as it is.
 
 
@@ -168,6 +169,7 @@ _KIND_OF = {record_type: kind for kind, (record_type, _) in KINDS.items()}
 # The fields that format 4 has added, with what stands for them in older records.
 _ADDED_FIELDS: dict[str, dict[str, object]] = {
     "seeded": {"definitions_hash": None},
+    "vhost": {"protected": False},
     "policy": {"user": None},
     "operator_policy": {"user": None},
     "parameter": {"ends_at": None, "bound": []},

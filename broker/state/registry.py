@@ -101,6 +101,7 @@ class Registry:
             case records.VhostRecord():
                 vhost = self.vhosts.get(record.name) or self._add_vhost(record.name)
                 vhost.description, vhost.tags, vhost.default_queue_type, vhost.limits = record[1:5]
+                vhost.protected = record.protected
                 if record.tracing is not None:
                     vhost.firehose.switch(record.tracing)
                 return not vhost.is_being_deleted

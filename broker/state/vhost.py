@@ -77,6 +77,7 @@ class VirtualHost:
         self.tags: list[str] = []
         self.default_queue_type: str | None = None
         self.limits: dict[str, int] = {}
+        self.protected = False  # From deletion.
         self.is_being_deleted = False
         self.parameters: dict[tuple[str, str], ParameterRecord] = {}  # By component and name.
         # Callbacks for each binding that an exchange gains, with True, or loses.
@@ -110,9 +111,8 @@ class VirtualHost:
         return kind, self.name, name
 
     def record(self) -> VhostRecord:
-        return VhostRecord(
-            self.name, self.description, self.tags, self.default_queue_type, self.limits
-        )
+        settings = self.description, self.tags, self.default_queue_type, self.limits
+        return VhostRecord(self.name, *settings, self.protected)
 
     def queue_record(self, queue: Queue) -> QueueRecord:
         flags = queue.auto_delete, queue.arguments, queue.declared_durable, queue.exclusive_to

@@ -232,7 +232,7 @@ def _config_file(data):
 def fuzz_conf_file(data):
     # With no slash, `include` and `$(<name)` cannot reach a file outside the folder.
     with _config_file(data.replace(b"/", b"_")) as path:
-        read_conf([path], _VARIABLES, [])
+        read_conf([path], _VARIABLES, [], [])
 
 
 def fuzz_env_file(data):

@@ -136,6 +136,8 @@ ROWS = [
     Row("POST /authenticate", ADMIN, {"username": "guest", "password": "guest"}),
     Row("PUT /vhosts/{vhost}", ADMIN, {"description": "new"}),
     Row("DELETE /vhosts/{vhost}", ADMIN),
+    Row("POST /vhosts/{vhost}/deletion/protection", ADMIN),
+    Row("DELETE /vhosts/{vhost}/deletion/protection", ADMIN),
     Row("PUT /users/{user}", ADMIN, {"tags": "monitoring"}),
     Row("PATCH /users/{user}", ADMIN, {"password": "hunter2"}),
     Row("DELETE /users/{user}", ADMIN),

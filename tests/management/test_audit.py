@@ -52,6 +52,8 @@ LINES = {
     "DELETE /connections/{connection}": "closed connection 127.0.0.1:",
     "DELETE /connections/username/{user}": "closed connection 127.0.0.1:",
     "PUT /vhosts/{vhost}": "changed vhost 'shop': description 'new'",
+    "POST /vhosts/{vhost}/deletion/protection": "changed vhost 'shop': protected_from_deletion T",
+    "DELETE /vhosts/{vhost}/deletion/protection": "changed vhost 'shop': protected_from_deletion F",
     "DELETE /vhosts/{vhost}": "deleted vhost 'shop', with 4 queues",
     "PUT /users/{user}": "changed user 'other': password 'none', tags ['monitoring']",
     "PATCH /users/{user}": "changed user 'other': password 'set'",

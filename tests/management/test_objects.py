@@ -262,7 +262,7 @@ DEEP = '{"value": %s}' % ("[" * 500 + "]" * 500)
         ("policies/V/p", '{"pattern": "(", "definition": {"max-length": 1}}', "regular"),
         ("permissions/V/guest", '{"read": ".*"}', "'configure'"),
         ("users/u", '{"tags": [1]}', "'tags'"),
-        ("vhosts/V", '{"protected_from_deletion": true}', "protected_from_deletion"),
+        ("vhosts/V", '{"protected_from_deletion": "perhaps"}', "protected_from_deletion"),
         ("global-parameters/g", DEEP, "nested"),
     ],
     ids=lambda value: value[:30],

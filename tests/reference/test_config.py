@@ -78,6 +78,9 @@ def test_random_files_that_rabbitmq_takes_are_read_alike(tmp_path):
 
 def keys_of(path):
     try:
-        return {each.key: each.text for each in read_conf([path], {}, [])}
+        settings = read_conf([path], {}, [], errors := [])
+        if errors:
+            raise errors[0]
+        return {each.key: each.text for each in settings}
     except ConfigError:
         return REFUSED

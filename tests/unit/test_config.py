@@ -408,6 +408,8 @@ def test_the_manual_has_every_key():
     docs = Path(__file__).parents[2] / "docs"
     text = (docs / "configuration.md").read_text() + (docs / "access.md").read_text()
     named = {re.sub(r"\.(NAME|N|USER|TAG)$", ".*", word) for word in re.findall("`(.+?)[` ]", text)}
+    tables = re.findall(r"^\| `(default_\S+)\.NAME\.` \|(.*)", text, re.MULTILINE)
+    named |= {f"{group}.*.{name}" for group, row in tables for name in re.findall("`(.+?)`", row)}
     for key in KEYS:
         group = next((g for g in TLS_GROUPS if key.startswith(f"{g}.")), "")
         assert key in named or key.removeprefix(f"{group}.") in named, key

@@ -17,6 +17,7 @@ command = topic.command
 
 _LIMITS = ("max-connections", "max-queues")
 _METADATA = ("description", "tags", "default_queue_type")
+_PROTECTED = "protected_from_deletion"
 _METADATA_OPTIONS = "[--description TEXT] [--tags A,B] [--default-queue-type TYPE]"
 
 
@@ -29,7 +30,8 @@ def _existing(call: Call, name: str) -> dict[str, object]:
     vhost = call.api.find("vhosts", name)
     if vhost is None:
         raise Failure(BAD_DATA, f"Virtual host '{name}' does not exist")
-    return {key: vhost[key] for key in _METADATA if vhost.get(key, "undefined") != "undefined"}
+    keys = (*_METADATA, _PROTECTED)
+    return {key: vhost[key] for key in keys if vhost.get(key, "undefined") != "undefined"}
 
 
 @command(f"add_vhost VHOST {_METADATA_OPTIONS}", "Add a virtual host")
@@ -38,10 +40,30 @@ def add_vhost(call: Call, name: str) -> None:
     call.api.put("vhosts", name, body=_metadata(call))
 
 
-@command(f"update_vhost_metadata VHOST {_METADATA_OPTIONS}", "Change a virtual host")
+@command(
+    f"update_vhost_metadata VHOST {_METADATA_OPTIONS} [--protected-from-deletion BOOLEAN]",
+    "Change a virtual host",
+)
 def update_vhost_metadata(call: Call, name: str) -> None:
     call.banner(f'Updating metadata of vhost "{name}" ...')
-    call.api.put("vhosts", name, body=_existing(call, name) | _metadata(call))
+    body = _existing(call, name) | _metadata(call)
+    if (protected := call.options.get("protected-from-deletion")) is not None:
+        if protected not in ("true", "false"):
+            raise Failure(USAGE, "--protected-from-deletion must be true or false")
+        body[_PROTECTED] = protected == "true"
+    call.api.put("vhosts", name, body=body)
+
+
+@command("enable_vhost_deletion_protection VHOST", "Refuse to delete a virtual host")
+def enable_vhost_deletion_protection(call: Call, name: str) -> None:
+    call.banner(f'Enabling deletion protection of vhost "{name}" ...')
+    call.api.put("vhosts", name, body=_existing(call, name) | {_PROTECTED: True})
+
+
+@command("disable_vhost_deletion_protection VHOST", "Let a virtual host be deleted again")
+def disable_vhost_deletion_protection(call: Call, name: str) -> None:
+    call.banner(f'Disabling deletion protection of vhost "{name}" ...')
+    call.api.put("vhosts", name, body=_existing(call, name) | {_PROTECTED: False})
 
 
 @command("set_vhost_tags VHOST [TAG...]", "Replace a virtual host's tags")
@@ -69,14 +91,15 @@ def trace_off(call: Call) -> None:
 @command("delete_vhost VHOST", "Delete a virtual host and all that is in it")
 def delete_vhost(call: Call, name: str) -> None:
     call.banner(f'Deleting vhost "{name}" ...')
-    _existing(call, name)
+    if _existing(call, name).get(_PROTECTED):
+        raise Failure(BAD_DATA, "Cannot delete this virtual host: it is protected from deletion")
     call.api.delete("vhosts", name)
 
 
 @command("list_vhosts [COLUMN...]", "List virtual hosts")
 def list_vhosts(call: Call, *asked: str) -> None:
     columns = chosen_columns(
-        asked, "name", " ".join([*_METADATA, "tracing", "dropped", "dead_lettered"])
+        asked, "name", " ".join([*_METADATA, _PROTECTED, "tracing", "dropped", "dead_lettered"])
     )
     call.banner("Listing vhosts ...")
     call.table(columns, (dict.fromkeys(columns, "") | vhost for vhost in call.api.get("vhosts")))

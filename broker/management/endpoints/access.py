@@ -6,12 +6,12 @@ from operator import attrgetter
 from starlette.responses import Response
 
 from leveret.broker.access.passwords import ALGORITHM_PREFIX
-from leveret.broker.access.principal import Permission
+from leveret.broker.access.principal import OPERATOR, Permission
 from leveret.broker.access.users import TopicPermission, User
 from leveret.broker.core.coroutines import in_steps
 from leveret.broker.definitions.document import tags_of
 from leveret.broker.management import guard
-from leveret.broker.management.answers import Row, bad_request, done, missing
+from leveret.broker.management.answers import HttpError, Row, bad_request, done, missing
 from leveret.broker.management.calls import Call, Endpoints, found
 from leveret.broker.management.conditions import check_at_most, check_expected
 from leveret.broker.management.counts import CHANNEL_STATS, DEPTHS, OCTETS, Counts
@@ -20,6 +20,7 @@ from leveret.broker.management.listing import listing, one, rows
 from leveret.broker.management.views import losses_row
 from leveret.broker.management.web_sessions import surviving_a_new_password
 from leveret.broker.state.vhost import VirtualHost, messages_of
+from leveret.protocol.errors import AmqpError
 
 ENDPOINTS = Endpoints()
 _ADMIN = Role.ADMINISTRATOR
@@ -58,10 +59,10 @@ def _vhost_row(call: Call, vhost: VirtualHost, counts: Counts) -> Row:
     return {
         "name": vhost.name,
         **metadata,
-        "metadata": metadata,
+        "metadata": metadata | ({"protected_from_deletion": True} if vhost.protected else {}),
         **losses_row([vhost]),
         "tracing": vhost.firehose.is_on,
-        "protected_from_deletion": False,
+        "protected_from_deletion": vhost.protected,
         "cluster_state": {call.node.name: "running"},
         "message_stats": stats(CHANNEL_STATS, call.span("msg_rates")),
         **stats(OCTETS, call.span("data_rates")),
@@ -86,8 +87,6 @@ async def show_vhost(call: Call) -> Response:
 @ENDPOINTS.on("PUT", "/vhosts/{vhost}", role=_ADMIN)
 async def put_vhost(call: Call) -> Response:
     name = call.path["vhost"]
-    if call.field("protected_from_deletion", bool, False):
-        raise bad_request("Leveret does not implement 'protected_from_deletion'")
     old = call.node.vhosts.get(name)
     created = old is None
     as_it_is = _vhost_settings(call, old) | {"tracing": old.firehose.is_on} if old else None
@@ -98,6 +97,7 @@ async def put_vhost(call: Call) -> Response:
         description=call.optional("description", str),
         tags=tags_of(call.body.get("tags")),
         default_queue_type=None if queue_type in ("", "undefined") else queue_type,
+        protected=call.optional("protected_from_deletion", bool),
         tracing=call.optional("tracing", bool),
     )
     if created and call.admin.has_user(call.principal):
@@ -105,11 +105,30 @@ async def put_vhost(call: Call) -> Response:
     return done(created)
 
 
+def deletable_vhost(call: Call) -> VirtualHost:
+    try:
+        return call.admin.deletable_vhost(call.vhost().name)
+    except AmqpError as refusal:
+        raise HttpError(412, "precondition_failed", refusal.reason) from None
+
+
 @ENDPOINTS.on("DELETE", "/vhosts/{vhost}", role=_ADMIN)
 async def delete_vhost(call: Call) -> Response:
-    vhost = call.vhost()
+    vhost = deletable_vhost(call)
     check_at_most(call, f"vhost '{vhost.name}'", messages_of(vhost))
     await in_steps(call.node.turns, call.admin.deleting_vhost(vhost.name))
+    return done()
+
+
+@ENDPOINTS.on("POST", "/vhosts/{vhost}/deletion/protection", role=_ADMIN)
+async def protect_vhost(call: Call) -> Response:
+    call.admin.put_vhost(call.vhost().name, protected=True)
+    return done()
+
+
+@ENDPOINTS.on("DELETE", "/vhosts/{vhost}/deletion/protection", role=_ADMIN)
+async def unprotect_vhost(call: Call) -> Response:
+    call.admin.put_vhost(call.vhost().name, protected=False)
     return done()
 
 
@@ -124,6 +143,12 @@ def _users(call: Call) -> list[User]:
     if "user" in call.path:
         return [_user(call)]
     return [user for _, user in sorted(call.admin.users.items())]
+
+
+def _is_protected(call: Call, user: User) -> bool:
+    """The control socket, which stands for `rabbitmqctl`, may change any user."""
+    is_marked = "protected" in user.tags or user.name in call.node.settings.protected_users
+    return is_marked and call.principal is not OPERATOR
 
 
 def _user_row(user: User) -> Row:
@@ -152,8 +177,9 @@ async def list_users_without_permissions(call: Call) -> Response:
 @ENDPOINTS.on("POST", "/users/bulk-delete", role=_ADMIN)
 async def delete_users(call: Call) -> Response:
     for name in call.field("users", list):
-        if isinstance(name, str) and name in call.admin.users:
-            call.admin.delete_user(name)
+        user = call.admin.users.get(name) if isinstance(name, str) else None
+        if user and not _is_protected(call, user):
+            call.admin.delete_user(user.name)
     return done()
 
 
@@ -164,6 +190,8 @@ async def show_user(call: Call) -> Response:
 
 def _check_user(call: Call) -> None:
     user = call.admin.users.get(call.path["user"])
+    if user and _is_protected(call, user):
+        raise bad_request("Protected users cannot be modified via the HTTP API")
     check_expected(call, f"user '{call.path['user']}'", _user_row(user) if user else None)
 
 

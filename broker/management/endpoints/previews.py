@@ -10,6 +10,7 @@ from starlette.responses import Response
 from leveret.broker.access.users import User
 from leveret.broker.management.answers import Row, answer
 from leveret.broker.management.calls import Call, Endpoints
+from leveret.broker.management.endpoints.access import deletable_vhost
 from leveret.broker.management.endpoints.definitions import given_import
 from leveret.broker.management.endpoints.policies import (
     check_policy,
@@ -110,7 +111,7 @@ async def preview_exchange_deletion(call: Call) -> Response:
 
 @ENDPOINTS.on("DELETE", "/preview/vhosts/{vhost}", role=_ADMIN)
 async def preview_vhost_deletion(call: Call) -> Response:
-    vhost = call.vhost()
+    vhost = deletable_vhost(call)
     counts = {"queues": len(vhost.queues), "connections": vhost.connections}
     return answer({"messages": messages_of(vhost), **counts})
 

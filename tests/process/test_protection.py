@@ -1,0 +1,57 @@
+"""Users and virtual hosts that are protected from a careless request."""
+
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.api import Api
+from tests.support.daemon import Daemon
+
+
+@pytest.fixture(scope="module")
+def daemon(tmp_path_factory):
+    config = "protected_users.listed = true\n"
+    with Daemon(tmp_path_factory.mktemp("protection"), config=config) as daemon:
+        yield daemon
+
+
+def ctl(daemon, *words):
+    command = [sys.executable, "-m", "leveret", "ctl", "--data-dir", daemon.data_dir, *words]
+    return subprocess.run(command, capture_output=True).returncode
+
+
+@pytest.mark.parametrize(("name", "tags"), [("tagged", "protected"), ("listed", "")])
+def test_a_protected_user_is_changed_only_at_the_control_socket(daemon, name, tags):
+    api = Api(daemon)
+    api.put(f"users/{name}", password="first", tags=tags)
+    before = api.get(f"users/{name}")
+    for method in ("PUT", "PATCH", "DELETE"):
+        assert api.status(method, f"users/{name}", {"password": "second", "tags": ""}) == 400
+    api.post("users/bulk-delete", users=[name])
+    assert api.get(f"users/{name}") == before
+    assert ctl(daemon, "delete_user", name) == 0
+    assert api.status("GET", f"users/{name}") == 404
+
+
+def test_a_vhost_is_protected_through_a_change_a_crash_and_an_export(daemon):
+    api = Api(daemon, "kept")
+    api.put("vhosts/V")
+    api.post("vhosts/V/deletion/protection")
+    api.put("vhosts/V", description="changed")
+    daemon.crash_and_restart()
+    assert api.status("DELETE", "preview/vhosts/V") == api.status("DELETE", "vhosts/V") == 412
+    assert api.get("vhosts/V")["protected_from_deletion"]
+    export = api.get("definitions")
+    api.delete("vhosts/V/deletion/protection")
+    api.delete("vhosts/V")
+    api.post("definitions", **export)
+    assert api.status("DELETE", "vhosts/V") == 412
+
+
+def test_the_commands_for_a_vhosts_protection(daemon):
+    Api(daemon).put("vhosts/cli")
+    assert ctl(daemon, "enable_vhost_deletion_protection", "cli") == 0
+    assert ctl(daemon, "delete_vhost", "cli") == 65
+    assert ctl(daemon, "update_vhost_metadata", "cli", "--protected-from-deletion", "false") == 0
+    assert ctl(daemon, "delete_vhost", "cli") == 0
