@@ -81,6 +81,8 @@ LINES = {
     "DELETE /global-parameters/{name}": "cleared global parameter 'p'",
     "GET /definitions": "exported the definitions of the broker",
     "GET /definitions/{vhost}": "exported the definitions of vhost 'shop'",
+    "POST /apply/definitions": "applied definitions to the broker: 1 step, dropping 0 messages",
+    "POST /apply/definitions/{vhost}": "applied definitions to vhost 'shop': 1 step",
     **{
         f"{method} /definitions{path}": f"imported definitions into {scope}"
         for method in ("PUT", "POST")
@@ -97,6 +99,7 @@ SILENT = {
     *(f"POST /testing{QUEUE}/wait-for-message", f"POST /testing{QUEUE}/wait-until-empty"),
     "PUT /feature-flags/{flag}/enable",
     *(row.endpoint for row in PREVIEWS),
+    *("POST /plan/definitions", "POST /plan/definitions/{vhost}"),
     "DELETE /session",  # With a Basic login there is none to end.
     "POST /testing/vhosts/{vhost}/restart",  # It is refused.
     # A single node refuses these.
