@@ -136,7 +136,7 @@ def test_a_handshake_that_trickles_is_cut_off(start):
     daemon = start("handshake_timeout = 300\n")
     with RawClient(daemon.url) as client:
         client.start()
-        client.write(frame(METHOD, 0, bytes(100_000))[:7])
+        client.write(frame(METHOD, 0, bytes(8000))[:7])
 
         def is_cut_off():
             try:
