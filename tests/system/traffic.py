@@ -37,7 +37,6 @@ class Traffic:
         self.longest_delay_ms = 0
         self.expiration_ms = None
         self.has_ids = False
-        self.keeps_signature = True
         self.messages = []
         self.bytes = 0
 
@@ -81,12 +80,12 @@ class Traffic:
             properties["expiration"] = str(self.expiration_ms)
         return properties | {"headers": headers, "delivery_mode": 1 + self.is_persistent}
 
-    def identify(self, properties, body):
+    def identify(self, properties, body, keeps_signature):
         """The message that this is, or None if it is none that was sent."""
         number = properties.message_id or ""
         if not number.isdigit() or int(number) >= len(self.messages):
             return None
-        if properties.user_id != (self.signer if self.keeps_signature else None):
+        if properties.user_id != (self.signer if keeps_signature else None):
             return None
         message = self.messages[int(number)]
         padding = (properties.headers or {}).get("padding")

@@ -90,6 +90,10 @@ class World:
                 for flow in self.flows:
                     if node in flow.nodes:
                         flow.expect_restart(before, was_clean=False)
+                for link in self.links:
+                    if link.way == "pull" and link.home.broker is node:
+                        # The old leader may keep what it took until its connection ends.
+                        link.flow.promise.is_ordered = False
 
     def __str__(self):
         head = f"seed {self.seed}, whose conditions hold {'long' if self.is_long else 'briefly'}"

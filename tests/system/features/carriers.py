@@ -16,6 +16,7 @@ class Carrier:
     takes_queue_policy = False
     owns_source = False  # Then the queue before it has no traits.
     same_vhost_share = 0
+    keeps_signature = True
     makes_room = True  # It lets a full `drop-head` queue drop its head.
 
     def __init__(self, source, target):
@@ -218,12 +219,12 @@ class Federation(Link):
 
     def shape(self, random):
         super().shape(random)
-        self.trusts = random.random() < 0.5
-        self.flow.traffic.keeps_signature &= self.trusts
+        self.keeps_signature = random.random() < 0.5
 
     def value(self):
         value = {"uri": self.uri(self.source), "prefetch_count": self.prefetch, "max_hops": 3}
-        return value | {"reconnect_delay": 1, "trust_user_id": self.trusts} | self.upstream_name()
+        value |= {"reconnect_delay": 1, "trust_user_id": self.keeps_signature}
+        return value | self.upstream_name()
 
     def define(self, **changes):
         super().define(**changes)

@@ -20,6 +20,8 @@ class Consumer(Client):
         self.prefetch = prefetch
         self.is_last = queue == station.queue
         self.offset = 0 if self.is_last and station.is_stream else None
+        before = flow.carriers[: flow.stations.index(station)]
+        self.keeps_signature = all(carrier.keeps_signature for carrier in before)
         self.deliveries = []
         self.strangers = []  # Messages that nobody sent, or that were changed on their way.
         # Conditions set these.
@@ -51,7 +53,7 @@ class Consumer(Client):
         time.sleep(self.pause_seconds)
         if self.offset is not None:
             self.offset = properties.headers["x-stream-offset"] + 1
-        message = self.flow.traffic.identify(properties, body)
+        message = self.flow.traffic.identify(properties, body, self.keeps_signature)
         every = self.is_last and self.flow.rejects_every
         if message is None:
             self.strangers.append(f"{properties.message_id!r}: {len(body)} B, {body[:20]!r}")
