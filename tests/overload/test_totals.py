@@ -101,6 +101,29 @@ def test_an_alarm_evicts_half_sent_messages(machine):
     assert client.get("q").body == body
 
 
+def test_with_no_disk_half_sent_messages_are_refused_before_they_raise_the_alarm(machine):
+    machine.node.settings.data_dir = None
+    clients = [machine.connect() for _ in range(20)]
+    for client in clients:
+        client.write(frames_of("q", bytes(500_000))[:-10])
+        machine.loop.run_for(0.05)
+    assert LIMIT // 3 < machine.node.context.memory.unfinished <= LIMIT // 2
+    assert clients[-1].expect("connection.close").reply_code == 506
+
+
+def test_a_limit_of_nothing_blocks_publishers_and_drops_no_consumer(machine):
+    client, consumer = machine.connect(), machine.connect()
+    client.call("queue.declare", queue="q")
+    consumer.call("basic.consume", queue="q")
+    deaf = Deaf(consumer)
+    client.publish("q", bytes(MIB))
+    machine.loop.run_for(1)
+    machine.node.alarms.memory_limit = 0
+    machine.node.alarms.forced.add("memory")
+    machine.loop.run_for(40)
+    assert deaf.waiting > MIB and not deaf.is_dropped()
+
+
 def test_open_transactions_wait_in_the_log_once_there_are_many(machine):
     memory, clients = machine.node.context.memory, [machine.connect() for _ in range(40)]
     clients[0].call("queue.declare", queue="q")
