@@ -23,7 +23,8 @@ RUN groupadd --system --gid 999 rabbitmq \
       /var/lib/rabbitmq /var/lib/rabbitmq/mnesia /var/log/rabbitmq \
  && install -d -o rabbitmq -g rabbitmq /etc/rabbitmq /etc/rabbitmq/conf.d \
  && echo '[rabbitmq_management].' > /etc/rabbitmq/enabled_plugins \
- && ln -s rabbitmqctl /usr/local/bin/rabbitmq-diagnostics
+ && ln -s rabbitmqctl /usr/local/bin/rabbitmq-diagnostics \
+ && ln -s rabbitmqctl /usr/local/bin/rabbitmq-upgrade
 
 # The data goes to $XDG_DATA_HOME/leveret, which leaves RABBITMQ_MNESIA_BASE free to move it.
 ENV XDG_DATA_HOME=/var/lib/rabbitmq \

@@ -4,6 +4,8 @@ from abc import abstractmethod
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
+from leveret.protocol.errors import AmqpError, Code
+
 Right = Literal["configure", "write", "read"]
 
 
@@ -91,6 +93,30 @@ class _Operator(Principal):
         return True
 
 
+class _Stranger(Principal):
+    def __init__(self) -> None:
+        self.name = "a stranger"
+        self.tags = []
+
+    def is_current(self, users: Mapping[str, Principal]) -> bool:
+        return True
+
+    def may_enter(self, vhost: str) -> bool:
+        return False
+
+    def check(self, right: Right, vhost: str, kind: str, name: str) -> None:
+        raise AmqpError(Code.ACCESS_REFUSED, "log in first")
+
+    def has_topic_rules(self, vhost: str, exchange: str | None = None) -> bool:
+        return True
+
+    def check_topic(self, right: Right, vhost: str, exchange: str, key: str) -> None:
+        self.check(right, vhost, "exchange", exchange)
+
+    def may_sign_as(self, name: str) -> bool:
+        return False
+
+
 class Joint(Principal):
     """Several principals behind one action, named after the first. It may do only what all may."""
 
@@ -124,3 +150,5 @@ class Joint(Principal):
 
 # Whoever runs the broker, through its control socket, its files or its process. It has every right.
 OPERATOR: Principal = _Operator()
+# Whoever has not logged in. It has no right.
+STRANGER: Principal = _Stranger()

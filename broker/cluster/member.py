@@ -113,6 +113,7 @@ class Member:
         self.leader: Leader | None = None  # As far as this node knows. May be this node.
         self.broker: Broker | None = None  # While this node serves.
         self.behind_bytes = 0
+        self.is_drained = False  # It then leads only if no other node can.
         self._cluster = cluster
         self._disk = disk
         self._open_database = open_database
@@ -177,6 +178,8 @@ class Member:
 
     def problem(self) -> str:
         """What keeps a standby from copying, from relaying, or from leading if it must."""
+        if self.is_drained:
+            return "it is drained for maintenance"
         low_on_disk = "" if self._has_room else "too little disk space is free to lead"
         return self._retries.cause or self._host.relay_problem() or low_on_disk
 
@@ -252,7 +255,8 @@ class Member:
             self._host.member_changed()
 
     def _is_fit(self) -> bool:
-        return self._has_room and not self._retries.cause and self._clock() > self._unfit_until
+        is_sound = self._has_room and not self._retries.cause
+        return is_sound and not self.is_drained and self._clock() > self._unfit_until
 
     def _status(self, running: bool = True) -> NodeStatus:
         report = self._host.details() | {

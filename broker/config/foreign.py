@@ -116,7 +116,6 @@ _ONLY = {
     "consumer_max_per_channel": ("infinity",),
 } | dict.fromkeys(
     (
-        "proxy_protocol",
         "ssl_allow_poodle_attack",
         "ssl_options.crl_check",
         "prevent_startup_if_node_was_reset",

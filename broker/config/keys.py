@@ -98,6 +98,8 @@ KEYS: dict[str, Key] = {
     "default_limits.vhosts.*.max_queues": Key(integer(1)),
     "protected_users.*": Key(flag),
     **dict.fromkeys(DEFINITIONS_KEYS, Key(values.path)),
+    "proxy_protocol": Key(flag, "proxy_protocol"),
+    "cluster_formation.target_cluster_size_hint": Key(integer(1, 1000), "target_cluster_size"),
     "loopback_users": Key(_NONE),
     "loopback_users.*": Key(flag),
     "auth_mechanisms.*": Key(_MECHANISM),

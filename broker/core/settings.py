@@ -19,11 +19,11 @@ class Address(NamedTuple):
 
 
 class Origin(NamedTuple):
-    """Of a connection that a standby has relayed."""
+    """Of a connection that a standby or a proxy has relayed."""
 
     peer: Address
-    local: Address  # The standby's address that the client has dialled.
-    standby: str
+    local: Address  # The address that the client has dialled.
+    standby: str = ""
 
 
 @dataclass
@@ -78,6 +78,7 @@ class Settings:
     tls_listeners: list[Listener] = field(default_factory=list)
     management_tls_listeners: list[Listener] = field(default_factory=list)
     metrics_tls_listeners: list[Listener] = field(default_factory=list)
+    proxy_protocol: bool = False  # Each AMQP connection begins with a PROXY header.
     management_is_optional: bool = False  # If its port is taken, warn and go on without.
     management_hosts: list[str] = field(default_factory=list)  # More names allowed in `Host`.
     management_prefix: str = ""  # Such as `/rabbit`: the path that the API and console lie under.
@@ -88,6 +89,7 @@ class Settings:
     cluster_name: str = "leveret"
     cluster_url: str | None = field(default=None, repr=False)  # None for a single node.
     node_name: str = "leveret@localhost"
+    target_cluster_size: int = 1
     # Where the other nodes reach this one. By default, a free port on the way to the database.
     cluster_host: str | None = None
     cluster_port: int = 0

@@ -12,7 +12,7 @@ from starlette.routing import BaseRoute, Route
 from starlette.types import Message, Send
 
 from leveret.broker import console
-from leveret.broker.access.principal import OPERATOR, Principal
+from leveret.broker.access.principal import OPERATOR, STRANGER, Principal
 from leveret.broker.core.coroutines import InTurns
 from leveret.broker.core.settings import MIB
 from leveret.broker.management import guard, metrics
@@ -29,6 +29,7 @@ from leveret.storage.errors import StorageError
 
 MAX_BODY_BYTES = 64 * MIB
 
+_PROBES = {f"/api{each.path}" for each in API if each.role is Role.NONE}
 _REFUSALS = (HttpError, AmqpError, StorageError)
 
 T = TypeVar("T")
@@ -83,9 +84,7 @@ class Application(Asgi):
                 await self._console_file(request)(scope, request.receive, send)
                 return
             guard.check_same_site(self._node, request)
-            login = guard.log_in(self._node, self._web.sessions, request)
-            scope["user"], scope["auth"] = await self._in_turns(login)
-            Role.MANAGEMENT.check(scope["user"])
+            await self._log_in(request)
         client.set_busy(True)
         allowance = scope["allowance"] = Allowance(self._uploads, self._node.context.buffers)
         announced, held = int(request.headers.get("content-length", 0)), 0
@@ -114,8 +113,22 @@ class Application(Asgi):
         finally:
             allowance.release()
 
+    async def _log_in(self, request: Request) -> None:
+        """A probe is answered whoever asks, but only a management user learns the details."""
+        scope, is_probe = request.scope, request.scope["path"] in _PROBES
+        try:
+            login = guard.log_in(self._node, self._web.sessions, request)
+            scope["user"], scope["auth"] = await self._in_turns(login)
+            Role.MANAGEMENT.check(scope["user"])
+        except HttpError:
+            if not is_probe:
+                raise
+            scope["user"], scope["auth"] = STRANGER, None
+
     def _console_file(self, request: Request) -> Response:
         path = request.scope["path"] or "/index.html"
+        if path in self._console and request.method == "OPTIONS":  # HAProxy's default check.
+            return Response(headers={"allow": "HEAD, GET, OPTIONS"})
         if path not in self._console or request.method not in ("GET", "HEAD"):
             raise missing()
         content, media_type = self._console[path]

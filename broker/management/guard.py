@@ -30,6 +30,7 @@ log = logging.getLogger("leveret.http")
 class Role(enum.Enum):
     """The tags that give a role, and RabbitMQ's words for a user who has none of them."""
 
+    NONE = (), ""  # For a load balancer's probes, which take no login.
     MANAGEMENT = (
         ("management", "policymaker", "monitoring", "administrator"),
         "Not management user",
@@ -42,7 +43,7 @@ class Role(enum.Enum):
         return any(tag in principal.tags for tag in self.value[0])
 
     def check(self, principal: Principal) -> None:
-        for role in (Role.MANAGEMENT, self):
+        for role in () if self is Role.NONE else (Role.MANAGEMENT, self):
             if not role.is_held_by(principal):
                 raise unauthorised(role.value[1])
 

@@ -14,6 +14,8 @@ from leveret.broker.state.node import Node
 
 Kind = Literal["amqp", "management", "metrics"]
 
+DRAINED = "the node is drained for maintenance"
+
 
 class CertificateFile(NamedTuple):
     path: Path
@@ -65,6 +67,11 @@ class Standing(NamedTuple):
 class Cluster(Protocol):
     """What only the leader of a cluster has."""
 
+    @property
+    def is_drained(self) -> bool: ...
+
+    def set_drained(self, is_drained: bool) -> None: ...
+
     def standings(self) -> list[Standing]: ...
 
     def hand_over(self, heir: str) -> None: ...
@@ -82,6 +89,11 @@ class Standby(Protocol):
     process: Process | None
     stop_requested: asyncio.Event
 
+    @property
+    def is_drained(self) -> bool: ...
+
+    def set_drained(self, is_drained: bool) -> None: ...
+
     def own_standing(self) -> Standing: ...
 
 
@@ -89,6 +101,8 @@ class Standby(Protocol):
 STANDBY_REQUESTS = (
     ("POST", "/api/stop"),
     ("POST", "/api/reload"),
+    ("PUT", "/api/maintenance"),
+    ("DELETE", "/api/maintenance"),
     ("PUT", "/api/settings/log.default.level"),
 )
 

@@ -11,7 +11,7 @@ from leveret.broker.management.answers import answer, done, missing
 from leveret.broker.management.asgi import Asgi
 from leveret.broker.management.calls import parse_object
 from leveret.broker.management.endpoints.running import reloaded, setting_in
-from leveret.broker.management.running import STANDBY_REQUESTS, Standby
+from leveret.broker.management.running import DRAINED, STANDBY_REQUESTS, Standby
 from leveret.broker.management.web import Client
 
 log = logging.getLogger("leveret.cluster")
@@ -44,11 +44,13 @@ class StandbyApplication(Asgi):
         process, path = self._standby.process, request.url.path
         if process is None or (request.method, path) not in STANDBY_REQUESTS:
             return None
-        log.info("the operator at the control socket asked for %r", path)
+        log.info("the operator at the control socket asked for %s %s", request.method, path)
         if path == "/api/reload":
             return await reloaded(process)
         if path == "/api/stop":
             self._standby.stop_requested.set()
+        elif path == "/api/maintenance":
+            self._standby.set_drained(request.method == "PUT")
         else:
             _, level = setting_in(parse_object(await request.body()), path.rpartition("/")[2])
             process.set_log_level(level)
@@ -58,6 +60,8 @@ class StandbyApplication(Asgi):
         """In the form of a failed health check. Only the operator has logged in, and learns why."""
         own = self._standby.own_standing()
         reason = f"node '{own.name}' stands by, and reaches no leader"
-        if client.kind == "control" and own.problem:
+        if self._standby.is_drained and client.kind != "control":
+            reason = DRAINED
+        elif client.kind == "control" and own.problem:
             reason += f": {own.problem}"
         return answer({"status": "failed", "error": "service_unavailable", "reason": reason}, 503)

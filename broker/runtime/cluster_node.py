@@ -26,9 +26,9 @@ from leveret.broker.management.web import StandbyWeb
 from leveret.broker.runtime import listeners
 from leveret.broker.runtime.dispatcher import Dispatcher
 from leveret.broker.runtime.host import total_memory
-from leveret.broker.runtime.listeners import Acceptor, ends_of, first_request
-from leveret.broker.runtime.ports import Ports
-from leveret.broker.runtime.term import ClientKind, TermService
+from leveret.broker.runtime.listeners import Acceptor, first_request
+from leveret.broker.runtime.ports import Caller, Ports
+from leveret.broker.runtime.term import TermService
 from leveret.broker.state.alarms import disk_free_limit
 from leveret.storage.copies import claim_backup
 from leveret.storage.disk import MEMBERSHIP, LocalDisk
@@ -165,21 +165,33 @@ class ClusterNode:
     # Clients
 
     async def _take_client(self, port: Port, client: socket.socket) -> None:
-        await self._take(port.kind, port.secured is not None, client, port.kind == "metrics")
+        if (caller := await self._ports.receive(port, client)) is None:
+            return
+        if self._member.is_drained and port.kind == "amqp":
+            client.close()
+        elif self._member.is_drained and not self.service:
+            await self._answer(caller)
+        else:
+            await self._take(caller, port.kind == "metrics")
 
     async def _take_operator(self, client: socket.socket) -> None:
         is_own = not self.service and await first_request(client) in STANDBY_REQUESTS
-        await self._take("control", False, client, is_own)
+        await self._take(Caller(client, "control"), is_own)
 
-    async def _take(self, kind: ClientKind, tls: bool, client: socket.socket, is_own: bool) -> None:
+    async def _take(self, caller: Caller, is_own: bool) -> None:
         """A standby answers what `is_own`, and any HTTP client for whom it finds no leader."""
         assert self._dispatcher is not None
-        if (self.service or not is_own) and await self._dispatcher.take_client(kind, tls, client):
+        if (self.service or not is_own) and await self._dispatcher.take_client(caller):
             return
-        if kind == "amqp":
-            log.warning("closed connection %s -> %s: no leader can be reached", *ends_of(client))
-            client.close()
-            return
+        if caller.kind == "amqp":
+            log.warning("closed connection %s: no leader can be reached", caller)
+            caller.socket.close()
+        else:
+            await self._answer(caller)
+
+    async def _answer(self, caller: Caller) -> None:
+        client, kind, tls, _ = caller
+        assert kind != "amqp"
         factory = self._web.protocol_factory(kind, None)
         context = self._ports.context(kind) if tls and kind != "control" else None
         with contextlib.suppress(OSError):
@@ -222,6 +234,15 @@ class ClusterNode:
         nodes, age = member.view.nodes if member.view else [], member.view_age_seconds()
         others = [_standing(node, age) for node in nodes if node.name != member.name]
         return sorted([Standing(member.name, "leader", True, 0, 0, "", self.details()), *others])
+
+    @property
+    def is_drained(self) -> bool:
+        return self._member.is_drained
+
+    def set_drained(self, is_drained: bool) -> None:
+        self._member.is_drained = is_drained
+        if is_drained and self._dispatcher:
+            self._dispatcher.end_relays()
 
     def hand_over(self, heir: str) -> None:
         self._member.hand_over(heir)

@@ -19,8 +19,8 @@ from leveret.broker.core.clock import SECOND
 from leveret.broker.core.settings import Address, Origin
 from leveret.broker.core.waits import PATIENCE
 from leveret.broker.runtime.listeners import ends_of
-from leveret.broker.runtime.ports import Ports
-from leveret.broker.runtime.term import ClientKind, TermService
+from leveret.broker.runtime.ports import Caller, Ports
+from leveret.broker.runtime.term import TermService
 from leveret.broker.runtime.tls import handshake_logged
 from leveret.storage.retries import Retries
 
@@ -106,20 +106,22 @@ class Dispatcher:
 
     # Clients
 
-    async def take_client(self, kind: ClientKind, tls: bool, client: socket.socket) -> bool:
+    async def take_client(self, caller: Caller) -> bool:
         """Returns False if no leader can be reached. The socket is then still the caller's."""
-        peer, local = ends_of(client)
-        request = {"kind": kind, "tls": tls, "peer": peer, "local": local}
+        (peer, local), kind = caller.ends(), caller.kind
+        request = {"kind": kind, "tls": caller.tls, "peer": peer, "local": local}
         way = None
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_HOLD_SECONDS if kind == "amqp" else _HTTP_HOLD_SECONDS):
                 way = await self._find_leader(request)
-        with contextlib.suppress(OSError):
-            if isinstance(way, TermService):
-                await way.serve(client, kind, tls)
-            elif way is not None:
-                self._relay(client, way)
+        if isinstance(way, TermService):
+            await way.serve(caller)
+        elif way is not None:
+            self._relay(caller.socket, way)
         return way is not None
+
+    def end_relays(self) -> None:
+        self._to_leader.end()
 
     def _relay(self, client: socket.socket, leader: socket.socket) -> None:
         task = self._to_leader.start(self._relays.relay(client, leader))

@@ -6,18 +6,36 @@ import logging
 import socket
 import ssl
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from leveret.broker.config.places import CONTROL_SOCKET
-from leveret.broker.core.settings import Address, Listener, Settings, Tls
+from leveret.broker.core.settings import Address, Listener, Origin, Settings, Tls
 from leveret.broker.management.running import Kind, Port
 from leveret.broker.runtime import listeners
-from leveret.broker.runtime.listeners import ListenError
+from leveret.broker.runtime.listeners import ListenError, ends_of
+from leveret.broker.runtime.proxy_protocol import announced_origin
 
 if TYPE_CHECKING:
     from leveret.broker.runtime.certificates import Renewable
 
+ClientKind = Kind | Literal["control"]
+
 log = logging.getLogger("leveret.startup")
+
+
+class Caller(NamedTuple):
+    """A client that has been accepted, and that nobody serves yet."""
+
+    socket: socket.socket
+    kind: ClientKind
+    tls: bool = False
+    origin: Origin | None = None  # If a proxy has announced it.
+
+    def ends(self) -> tuple[Address, Address]:
+        return self.origin[:2] if self.origin else ends_of(self.socket)
+
+    def __str__(self) -> str:
+        return "{} -> {}".format(*self.ends())
 
 
 def _listeners_in(settings: Settings) -> list[tuple[Kind, list[Address], list[Listener]]]:
@@ -97,6 +115,17 @@ class Ports:
         return (
             settings.tls_handshake_timeout_ms if is_amqp else settings.handshake_timeout_ms
         ) / 1000
+
+    def is_proxied(self, port: Port) -> bool:
+        return port.kind == "amqp" and self.settings.proxy_protocol
+
+    async def receive(self, port: Port, client: socket.socket) -> Caller | None:
+        """None if the client has been sent away."""
+        caller = Caller(client, port.kind, port.secured is not None)
+        if not self.is_proxied(port):
+            return caller
+        origin = await announced_origin(client, self.settings.handshake_timeout_ms / 1000)
+        return caller._replace(origin=origin) if origin else None
 
     def listen(self, port: Port) -> bool:
         """Returns False for one that the broker can do without, if it is taken."""

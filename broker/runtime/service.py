@@ -7,7 +7,7 @@ import socket
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Literal, cast
+from typing import TYPE_CHECKING, cast
 
 from leveret import __version__
 from leveret.broker.amqp import connection
@@ -17,12 +17,12 @@ from leveret.broker.core.clock import Clock
 from leveret.broker.core.settings import Address, Origin, Settings
 from leveret.broker.core.turns import Halted
 from leveret.broker.links.links import Links
-from leveret.broker.management.running import Cluster, Kind, Process
+from leveret.broker.management.running import Cluster, Kind, Port, Process
 from leveret.broker.operations.administration import Administration
 from leveret.broker.runtime.host import total_memory
-from leveret.broker.runtime.listeners import BACKLOG, Acceptor, ends_of
+from leveret.broker.runtime.listeners import BACKLOG, Acceptor
 from leveret.broker.runtime.polling import Poller
-from leveret.broker.runtime.ports import Ports
+from leveret.broker.runtime.ports import Caller, ClientKind, Ports
 from leveret.broker.sessions.output import Flusher
 from leveret.broker.sessions.session import forced
 from leveret.broker.sessions.sessions import Sessions
@@ -196,8 +196,8 @@ class Service:
                 continue
             until = self._listeners if port.kind == "amqp" else resources
             factory = self._factory(resources, port.kind, None)
-            if port.secured:
-                acceptor = Acceptor(port.socket, partial(self._serve_tls, port.kind, factory))
+            if port.secured or self._ports.is_proxied(port):
+                acceptor = Acceptor(port.socket, partial(self._take, resources, port))
                 until.push_async_callback(acceptor.close)
             else:
                 server = await loop.create_server(factory, sock=port.socket, backlog=BACKLOG)
@@ -209,7 +209,7 @@ class Service:
     def _factory(
         self,
         resources: contextlib.AsyncExitStack,
-        kind: Kind | Literal["control"],
+        kind: ClientKind,
         origin: Origin | None,
     ) -> Callable[[], asyncio.Protocol]:
         if kind == "amqp":
@@ -221,18 +221,24 @@ class Service:
             resources.push_async_callback(self._web.close)
         return self._web.protocol_factory(kind, origin)
 
-    async def _serve_tls(
-        self,
-        kind: Kind,
-        factory: Callable[[], asyncio.Protocol],
-        client: socket.socket,
+    async def _take(
+        self, resources: contextlib.AsyncExitStack, port: Port, client: socket.socket
     ) -> None:
+        if caller := await self._ports.receive(port, client):
+            await self._serve(resources, caller)
+
+    async def _serve(self, resources: contextlib.AsyncExitStack, caller: Caller) -> None:
+        factory = self._factory(resources, caller.kind, caller.origin)
+        if not caller.tls or caller.kind == "control":
+            with contextlib.suppress(OSError):
+                await asyncio.get_running_loop().connect_accepted_socket(factory, caller.socket)
+            return
         from leveret.broker.runtime.tls import shake_hands
 
-        peer, local = ends_of(client)
-        context, seconds = self._ports.context(kind), self._ports.handshake_seconds(kind)
+        context = self._ports.context(caller.kind)
         assert context is not None
-        await shake_hands(client, f"{peer} -> {local}", factory, context, seconds)
+        seconds = self._ports.handshake_seconds(caller.kind)
+        await shake_hands(caller.socket, str(caller), factory, context, seconds)
 
     def _failed(self, error: Exception) -> None:
         self.failure = error

@@ -2,22 +2,17 @@
 
 import asyncio
 import contextlib
-import socket
 import time
 from collections.abc import Callable
-from typing import Literal
 
 from leveret.broker.cluster.lease import Lease
 from leveret.broker.cluster.mirror import Mirror
 from leveret.broker.core.clock import Clock
 from leveret.broker.core.settings import Origin, Settings
-from leveret.broker.management.running import Kind
-from leveret.broker.runtime.ports import Ports
+from leveret.broker.runtime.ports import Caller, ClientKind, Ports
 from leveret.broker.runtime.service import Service
 from leveret.broker.state.alarms import DISK, STALL, Cause
 from leveret.storage.recovery import Recovery
-
-ClientKind = Kind | Literal["control"]
 
 
 class TermService(Service):
@@ -72,9 +67,5 @@ class TermService(Service):
     def protocol_for(self, kind: ClientKind, origin: Origin) -> asyncio.Protocol:
         return self._factory(self._resources, kind, origin)()
 
-    async def serve(self, client: socket.socket, kind: ClientKind, tls: bool) -> None:
-        factory = self._factory(self._resources, kind, None)
-        if tls and kind != "control":
-            await self._serve_tls(kind, factory, client)
-        else:
-            await asyncio.get_running_loop().connect_accepted_socket(factory, client)
+    async def serve(self, caller: Caller) -> None:
+        await self._serve(self._resources, caller)

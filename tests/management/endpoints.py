@@ -40,15 +40,22 @@ A_POLICY = {"pattern": "^none$", "definition": {"max-length": 9}}
 PATTERNS = {"configure": "", "write": "^w", "read": "^r"}
 LIMITS = {"name": "limits"}
 
+# These take no login.
+PROBES = [
+    "health/checks/is-in-service",
+    "health/checks/ready-to-serve-clients",
+    "health/checks/below-node-connection-limit",
+    "health/checks/reached-target-cluster-size",
+]
+
 ROWS = [
     *gets(
         ANY,
         """/overview /whoami /version /cluster-name /feature-flags /extensions /deprecated-features
         /deprecated-features/used /healthchecks/node /healthchecks/node/{node}
-        /aliveness-test/{vhost} /health/checks/is-in-service /health/checks/virtual-hosts
+        /aliveness-test/{vhost} /health/checks/virtual-hosts
         /health/checks/metadata-store/initialized /health/checks/node-is-quorum-critical
-        /health/checks/alarms /health/checks/local-alarms /health/checks/ready-to-serve-clients
-        /health/checks/below-node-connection-limit /health/checks/port-listener/{port}
+        /health/checks/alarms /health/checks/local-alarms /health/checks/port-listener/{port}
         /health/checks/protocol-listener/{protocols}
         /health/checks/certificate-expiration/{within}/{unit}""",
     ),
@@ -66,6 +73,8 @@ ROWS = [
     Row("GET /health/checks/standby", ANY, status=503),
     Row("PUT /settings/{setting}", ADMIN, {"value": "1MB"}),
     Row("POST /stop", ADMIN, status=404),
+    Row("PUT /maintenance", ADMIN, status=404),
+    Row("DELETE /maintenance", ADMIN, status=404),
     Row("PUT /suspension", ADMIN, status=404),
     Row("DELETE /suspension", ADMIN, status=404),
     # Queues

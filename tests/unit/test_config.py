@@ -115,7 +115,7 @@ def test_what_a_line_sets(text, field, value):
         ("raft.data_dir = /mnt/quorum", "keeps all data in one folder"),
         ("default_pass = $(<absent)", "cannot read absent"),
         ("management.listener.port = 1\nmanagement.tcp.port = 2", "differs from management.tcp"),
-        ("proxy_protocol = true", "implements only proxy_protocol = false"),
+        ("log.syslog = true", "implements only log.syslog = false"),
         ("cluster_formation.classic_config.nodes.1 = a@b", "clustering; see cluster.url"),
         ("mqtt.listeners.tcp.1 = 1883", "a protocol or plugin that Leveret does not have"),
         ("ssl_options.verify = verify_peer", "needs ssl_options.cacertfile"),

@@ -89,18 +89,45 @@ def start_app(call: Call) -> None:
 @command("hand_over [NODE]", "Let a standby lead the cluster, and wait until it does")
 def hand_over(call: Call, node: str = "") -> None:
     plan = call.api.post("cluster", "hand-over", body={"node": node} if node else {})
+    if (name := _await_new_leader(call, plan)) != plan["to"]:
+        raise Failure(UNAVAILABLE, f"Node {name} leads, since {plan['to']} was too slow")
+    call.say(f"Node {name} leads", result="ok", leader=name)
+
+
+def _await_new_leader(call: Call, plan: dict[str, str]) -> str:
     call.banner(f"Node {plan['from']} hands over to node {plan['to']} ...")
 
     def leader() -> str:
         try:
             return str(call.api.get("overview", columns="node")["node"])
         except Failure:  # The old leader cuts its connections.
-            return str(plan["from"])
+            return plan["from"]
 
     _wait_until(call, lambda: leader() != plan["from"], "hand over")
-    if (name := leader()) != plan["to"]:
-        raise Failure(UNAVAILABLE, f"Node {name} leads, since {plan['to']} was too slow")
-    call.say(f"Node {name} leads", result="ok", leader=name)
+    return leader()
+
+
+@command("drain", "Close this node's clients, and turn new ones away until revive")
+def drain(call: Call) -> None:
+    _local_folder(call)
+    call.banner(f"Will put {call.api.name} into maintenance mode ...")
+    if plan := call.api.put("maintenance", body={}):
+        _await_new_leader(call, plan)
+
+
+@command("revive", "After drain: let clients in again")
+def revive(call: Call) -> None:
+    _local_folder(call)
+    call.banner(f"Will put {call.api.name} back into regular operating mode ...")
+    call.api.delete("maintenance")
+
+
+@command(
+    "await_online_quorum_plus_one", "Wait until a standby could take over, if any", timeout=120
+)
+def await_standby(call: Call) -> None:
+    check = "health/checks/node-is-quorum-critical"
+    _wait_until(call, lambda: passes(call, check), "have a standby that is up to date")
 
 
 @command("forget_cluster_node NODE", "Take a node that has stopped for good off the list")

@@ -2,10 +2,13 @@
 
 from starlette.responses import Response
 
+from leveret.broker.access.principal import STRANGER
 from leveret.broker.core.clock import SECOND
 from leveret.broker.management.answers import Row, answer, bad_request
 from leveret.broker.management.calls import Call, Endpoints
 from leveret.broker.management.endpoints.nodes import protocol_of, standbys
+from leveret.broker.management.guard import Role
+from leveret.broker.management.running import DRAINED
 
 ENDPOINTS = Endpoints()
 _CHECKS = "/health/checks"
@@ -21,23 +24,32 @@ _PROTOCOL_ALIASES = {
 _DAYS = {"days": 1, "weeks": 7, "months": 365.25 / 12, "years": 365.25}
 
 
+def _is_drained(call: Call) -> bool:
+    """A drained node leads if no other can, and then serves only the clients of the others."""
+    cluster, origin = call.service.cluster, call.request.scope["state"]["client"].origin
+    return cluster is not None and cluster.is_drained and origin is None
+
+
 def _verdict(call: Call, problem: str = "", **details: object) -> Response:
+    is_stranger = call.principal is STRANGER
     if call.service.failure:
-        problem = f"the disk failed: {call.service.failure}"
+        problem = "the disk failed" if is_stranger else f"the disk failed: {call.service.failure}"
     elif call.node.context.stopping:
         problem = "the broker is stopping"
     elif call.service.sessions.suspended:
         problem = call.service.sessions.suspended
+    elif _is_drained(call):
+        problem = DRAINED
     elif cause := call.node.alarms.unconfirmed_because():
-        problem = str(cause)
+        problem = cause.summary if is_stranger else str(cause)
     if problem:
         return answer({"status": "failed", **details, "reason": problem}, 503)
     return answer({"status": "ok", **details})
 
 
+@ENDPOINTS.on("GET", f"{_CHECKS}/is-in-service", role=Role.NONE)
 @ENDPOINTS.on(
     "GET",
-    f"{_CHECKS}/is-in-service",
     f"{_CHECKS}/virtual-hosts",
     f"{_CHECKS}/metadata-store/initialized",
     "/healthchecks/node",
@@ -83,10 +95,26 @@ async def alarms(call: Call) -> Response:
     return _verdict(call)
 
 
-@ENDPOINTS.on("GET", f"{_CHECKS}/ready-to-serve-clients", f"{_CHECKS}/below-node-connection-limit")
+@ENDPOINTS.on(
+    "GET",
+    f"{_CHECKS}/ready-to-serve-clients",
+    f"{_CHECKS}/below-node-connection-limit",
+    role=Role.NONE,
+)
 async def has_room(call: Call) -> Response:
-    full = call.service.sessions.is_full
-    return _verdict(call, "node connection limit is reached" if full else "")
+    if call.service.sessions.is_full:
+        count = len(call.service.sessions.all)
+        return _verdict(call, "node connection limit is reached", connections=count)
+    return _verdict(call)
+
+
+@ENDPOINTS.on("GET", f"{_CHECKS}/reached-target-cluster-size", role=Role.NONE)
+async def has_its_nodes(call: Call) -> Response:
+    online = 1 + sum(each.running for each in standbys(call))
+    if online < (target := call.node.settings.target_cluster_size):
+        problem = f"target cluster size not reached: {online} of {target} nodes are online"
+        return _verdict(call, problem, online=online, target=target)
+    return _verdict(call)
 
 
 @ENDPOINTS.on("GET", f"{_CHECKS}/port-listener/{{port}}")

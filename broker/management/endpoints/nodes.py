@@ -201,13 +201,17 @@ def _cluster(call: Call) -> Cluster:
 @ENDPOINTS.on("POST", "/cluster/hand-over", role=Role.ADMINISTRATOR)
 async def hand_over(call: Call) -> Response:
     """To the standby that is named in `node`, or else to the one that lags least."""
-    cluster, wanted = _cluster(call), call.body.get("node")
+    return hand_over_to(call, call.body.get("node"))
+
+
+def hand_over_to(call: Call, wanted: object) -> Response:
+    cluster = _cluster(call)
     if wanted == call.node.name:
         raise bad_request(f"node {wanted!r} leads already")
     able = [each for each in standbys(call) if each.running and wanted in (None, each.name)]
     if not able:
         raise bad_request(f"no standby {'' if wanted is None else f'named {wanted!r} '}is running")
-    heir = min(able, key=lambda each: each.lag_bytes or 0).name
+    heir = min(able, key=lambda each: (bool(each.problem), each.lag_bytes or 0)).name
     call.actor.did(f"told node {call.node.name!r} to hand over to node {heir!r}")
     # After this request has been answered, which it could not be once the log is closed.
     asyncio.get_running_loop().call_later(_ANSWER_SECONDS, cluster.hand_over, heir)

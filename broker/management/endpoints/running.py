@@ -8,8 +8,9 @@ from leveret.broker.access.principal import OPERATOR
 from leveret.broker.config.keys import KEYS
 from leveret.broker.management.answers import answer, bad_request, done, missing
 from leveret.broker.management.calls import Call, Endpoints
+from leveret.broker.management.endpoints.nodes import hand_over_to, standbys
 from leveret.broker.management.guard import Role
-from leveret.broker.management.running import Process, ReloadError
+from leveret.broker.management.running import DRAINED, Process, ReloadError
 from leveret.broker.sessions.session import forced
 
 ENDPOINTS = Endpoints()
@@ -72,9 +73,40 @@ async def stop_app(call: Call) -> Response:
 async def start_app(call: Call) -> Response:
     """As in RabbitMQ, only what would survive a restart is there afterwards."""
     _require_control_socket(call)
-    if call.service.sessions.suspended:
+    if call.service.sessions.suspended not in ("", DRAINED):
         call.actor.did("ran start_app, which drops all that is transient")
         await call.service.restart()
+    return done()
+
+
+@ENDPOINTS.on("PUT", "/maintenance", role=_ADMIN)
+async def drain(call: Call) -> Response:
+    """Clients go elsewhere, and nothing is dropped. A leader hands over first."""
+    _require_control_socket(call)
+    _require_own_node(call)
+    cluster, sessions, response = call.service.cluster, call.service.sessions, done()
+    if cluster is not None:
+        await cluster.look_again()  # Another node may have been drained a moment ago.
+        if all(each.problem or not each.running for each in standbys(call)):
+            raise bad_request("no standby could take over, so this node is not drained")
+        response = hand_over_to(call, None)
+        cluster.set_drained(True)
+    elif not sessions.suspended:
+        sessions.suspended = DRAINED
+        sessions.close_all(forced("Node was put into maintenance mode"))
+    call.actor.did("drained the node")
+    return response
+
+
+@ENDPOINTS.on("DELETE", "/maintenance", role=_ADMIN)
+async def revive(call: Call) -> Response:
+    _require_control_socket(call)
+    _require_own_node(call)
+    call.actor.did("revived the node")
+    if call.service.cluster is not None:
+        call.service.cluster.set_drained(False)
+    elif call.service.sessions.suspended == DRAINED:
+        call.service.sessions.suspended = ""
     return done()
 
 
