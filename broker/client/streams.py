@@ -7,6 +7,7 @@ from leveret.protocol.tables import as_int
 
 # Both a consumer's argument and a header of each delivery.
 STREAM_OFFSET: Final = "x-stream-offset"
+STATISTICS_SECONDS: Final = 7  # By which RabbitMQ's count of a stream, and its API, may trail.
 
 
 def offset_in(header: bytes) -> int | None:

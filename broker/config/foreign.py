@@ -27,7 +27,7 @@ _ERLANG_TUNING = """ssl_apps.* classic_queue_flow_control mirroring_flow_control
     management_agent.rates_mode management_agent.sample_retention_policies.*
     management_agent.force_fine_statistics cluster_nodes.*"""
 # `discovery.py` refuses these if they would bring in another node.
-_DISCOVERY = """peer_discovery_* target_cluster_size_hint node_type *retr* registration.enabled
+_DISCOVERY = """peer_discovery_* node_type *retr* registration.enabled
     randomized_startup_delay* node_cleanup.* proxy.* classic_config.nodes.* dns.hostname k8s.* aws.*
     consul.* etcd.*"""
 # Plugins that others depended on, which do nothing by themselves. Old lists name them.

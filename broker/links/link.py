@@ -36,6 +36,7 @@ DOWN = "down"
 
 # A link that reads an exchange renews its bindings after each `reconnect-delay`, within these.
 _TENDING_SECONDS = (1, 60)
+_SILENT = "it does not answer"
 
 
 def fitted(name: str, room: int = SHORT_STRING_MAX) -> str:
@@ -187,11 +188,17 @@ class Link:
 
     @contextlib.contextmanager
     def _awaiting(self, side: Side) -> Iterator[None]:
-        self._waits[side].begin(side.says("it does not answer"))
+        self._waits[side].begin(side.says(_SILENT))
         try:
             yield
         finally:
             self._waits[side].end()
+
+    async def pause(self, side: Side, seconds: float) -> None:
+        """While a side is being opened. That time is not its broker's to answer for."""
+        self._waits[side].end()
+        await asyncio.sleep(seconds)
+        self._waits[side].begin(side.says(_SILENT))
 
     async def _serve(self, side: Side, attach: Callable[[End], Awaitable[None]]) -> BrokerError:
         """Returns why the side is closed again."""

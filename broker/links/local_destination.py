@@ -15,6 +15,7 @@ from leveret.broker.routing.transfer import NO_ROUTE, WAIT, WHOLE, Transfer
 from leveret.broker.sessions.confirms import Confirms
 from leveret.broker.state.alarms import Alarms
 from leveret.protocol.errors import AmqpError
+from leveret.storage.records import NEVER
 
 _STORED_UNITS: Final = 40
 
@@ -81,6 +82,9 @@ class LocalDestination(Destination):
             route = publisher.route(message, True)
         except AmqpError as error:
             pump.refuse(error.reason)
+            return REFUSED
+        if pump.remaining == NEVER and source.is_fed_by(route):
+            pump.refuse("a message would return to the queue that it came from, for ever")
             return REFUSED
         transfer = Transfer(message, route, WHOLE)
         if transfer.outcome == WAIT:

@@ -8,6 +8,7 @@ from leveret.broker.lanes.lane import FIRST_ORDER
 from leveret.broker.links.pump import Pump, Source
 from leveret.broker.queues.consumers import Consumer
 from leveret.broker.queues.queue import Queue
+from leveret.broker.routing.router import Route
 from leveret.protocol.errors import AmqpError
 from leveret.protocol.tables import Table
 
@@ -76,6 +77,9 @@ class LocalSource(Source):
         self._on_lost("its queue was deleted" if error is None else error.reason)
         if error is None:
             self._pump.bookmark.move_to(None)  # Another stream of this name begins at 0.
+
+    def is_fed_by(self, route: Route) -> bool:
+        return self._queue in route.sinks
 
     def take(self) -> Entry | None:
         intake = self._intake

@@ -16,6 +16,7 @@ from leveret.broker.lanes.entry import Entry
 from leveret.broker.links.backoff import Backoff
 from leveret.broker.links.bookmark import Bookmark
 from leveret.broker.links.rewriting import Rewriter
+from leveret.broker.routing.router import Route
 from leveret.broker.sessions.unacked import Unacked
 from leveret.storage.records import NEVER
 
@@ -58,6 +59,10 @@ class Source:
 
     def is_fetching(self) -> bool:
         """Whether more messages may still be on their way to it."""
+        return False
+
+    def is_fed_by(self, route: Route) -> bool:
+        """Whether a message that takes this route of this broker would come round again."""
         return False
 
     def is_stored(self, entry: Entry) -> bool:

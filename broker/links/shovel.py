@@ -3,7 +3,7 @@
 import asyncio
 
 from leveret.broker.client.errors import BrokerError
-from leveret.broker.client.streams import STREAM_OFFSET
+from leveret.broker.client.streams import STATISTICS_SECONDS, STREAM_OFFSET
 from leveret.broker.core.clock import SECOND
 from leveret.broker.core.timers import Timer
 from leveret.broker.links.ends import End, QueueState
@@ -87,6 +87,9 @@ class Shovel(Link):
             queue = await self._queue_at(end, settings.source, settings.source.queue)
             if STREAM_OFFSET in arguments or await end.is_stream(queue.name):
                 arguments = arguments | self._start_in_stream()
+                if not (self._counted or end.stop.cluster_id):  # Only a Leveret tells its id.
+                    await self.pause(self.source, STATISTICS_SECONDS)
+                    queue = await end.find_queue(queue.name)
         tag = settings.consumer_tag or fitted(self.label)
         source = await end.source(self.pump, queue.name, tag, arguments)
         if not self._counted:

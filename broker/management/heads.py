@@ -19,6 +19,7 @@ from leveret.storage.records import NEVER, Record
 
 _READ_BYTES = 4 * MIB  # A larger message is not read for its timestamp alone.
 _SPARE_HEADS = 256
+_READ_SECONDS = 1
 
 
 class Head(NamedTuple):
@@ -44,6 +45,7 @@ class Heads:
         self._turns = context.turns
         self._paged: dict[int, Head] = {}  # By position.
         self._prune_at = _SPARE_HEADS
+        self._is_stalled = False  # An overdue read is still under way.
 
     def of(self, queue: Queue) -> Head | None:
         """Each priority has a front. A timestamp that is on disk takes `read` first."""
@@ -68,19 +70,32 @@ class Heads:
         return self._paged[position]
 
     async def read(self, queues: Iterable[Queue]) -> None:
+        """While the disk or the database stalls, the operator gets all else without these."""
         pace = Pace(self._turns)
         async for chunk in pace.chunks([queue for queue in queues if queue.depth.count], 32):
             lanes = [lane for queue in chunk for lane in queue.levels.lanes if lane.count]
             heads = [(at, self._of_lane(lane)) for lane in lanes if (at := _paged_position(lane))]
             unread = [position for position, head in heads if head and head.unread]
             while unread := [position for position in unread if self._store.is_live(position)]:
+                if self._is_stalled:
+                    return
                 unread = unread[await self._read_some(unread) :]
 
     async def _read_some(self, positions: list[int]) -> int:
         """Returns how many it is done with. Damage is for the queue to report."""
         results: asyncio.Queue[list[Record] | StorageError] = asyncio.Queue()
-        self._store.reader.read(positions, _READ_BYTES, results.put_nowait)
-        records = await results.get()
+
+        def done(outcome: list[Record] | StorageError) -> None:
+            self._is_stalled = False
+            results.put_nowait(outcome)
+
+        self._store.reader.read(positions, _READ_BYTES, done)
+        try:
+            async with asyncio.timeout(_READ_SECONDS):
+                records = await results.get()
+        except TimeoutError:
+            self._is_stalled = results.empty()
+            return 0
         if isinstance(records, StorageError):
             return 1
         for record in records:

@@ -20,11 +20,14 @@ import sys
 import time
 from collections.abc import Callable
 
+from leveret.broker.core.resident import ResidentMemory, return_freed_memory
 from leveret.broker.runtime.service import Service
 
 _SLOW_SECONDS = 0.004
 _COLLECT_SECONDS = 0.05
 _CHECK_SECONDS = 5
+_QUIET_SECONDS = 0.5  # Of CPU, between two checks.
+_SPARE_BYTES = 32 << 20
 _ENDLESS = 1 << 30
 _BURST_OBJECTS = 30_000
 # Several times what a queue, a binding, a connection or a channel takes.
@@ -43,6 +46,8 @@ class Collector:
         self._seconds = 0.0  # Spent in collections, since the last full one.
         self._added = 0  # Objects, since `_collect` last ran.
         self._must_thaw = False
+        self._resident = ResidentMemory()
+        self._first_bytes, self._checked_at = self._resident.read(), time.process_time()
         self._freeze_all()
         gc.callbacks.append(self._watch)
         gc.set_threshold(2000, 4, _ENDLESS)  # Full collections are left to `_collect`.
@@ -108,6 +113,11 @@ class Collector:
             gc.unfreeze()
             gc.collect()
             self._freeze_all()
+        # The alarms trim only while memory grows, and a standby has none.
+        is_quiet = time.process_time() - self._checked_at < _QUIET_SECONDS
+        if is_quiet and self._resident.read() > self._first_bytes + _SPARE_BYTES:
+            return_freed_memory()
+        self._checked_at = time.process_time()
 
     def _has_too_many(self) -> bool:
         most = self._spare + _OBJECTS_PER_THING * self._things()

@@ -4,13 +4,11 @@ Consumers go on meanwhile. Statuses, health checks, metrics and the log all read
 """
 
 import logging
-import os
-import resource
-import sys
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from leveret.broker.core.memory import Memory
+from leveret.broker.core.resident import ResidentMemory, return_freed_memory
 from leveret.broker.core.settings import MIB, Settings
 from leveret.broker.core.waits import Wait, Waits
 from leveret.broker.state.vhost import VirtualHost
@@ -58,32 +56,6 @@ def disk_free_limit(settings: Settings, total_memory: int) -> int:
     return settings.disk_free_limit_bytes if ratio is None else int(ratio * total_memory)
 
 
-class _ResidentMemory:
-    """Keeps its file open, so that it still works when descriptors have run out."""
-
-    def __init__(self) -> None:
-        self._statm = os.open("/proc/self/statm", os.O_RDONLY) if sys.platform == "linux" else None
-
-    def read(self) -> int:
-        if self._statm is None:
-            # Other systems offer only the peak, which would never clear the alarm.
-            return 0
-        return int(os.pread(self._statm, 100, 0).split()[1]) * resource.getpagesize()
-
-    def close(self) -> None:
-        if self._statm is not None:
-            os.close(self._statm)
-            self._statm = None
-
-
-def _return_freed_memory() -> None:
-    """glibc keeps what was freed, which would count towards the alarm and hold it on."""
-    import ctypes
-
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
-
-
 class Alarms:
     def __init__(
         self,
@@ -108,7 +80,7 @@ class Alarms:
         self._database = database
         self._commit = Wait(waits, "commit", lambda: None)  # `check` looks at it.
         self._durable = store.durable
-        self._resident = _ResidentMemory()
+        self._resident = ResidentMemory()
         self._trimmed_at = self.memory_used() + 2 * _TRIM_STEP
 
     def memory_used(self) -> int:
@@ -134,7 +106,7 @@ class Alarms:
 
     def check(self) -> None:
         if self.memory_used() > min(self.memory_limit, self._trimmed_at + _TRIM_STEP):
-            _return_freed_memory()
+            return_freed_memory()
             self._trimmed_at = self.memory_used() + _TRIM_STEP // 2
         used, free = self.memory_used(), self._store.free_bytes()
         causes = self._stalls()

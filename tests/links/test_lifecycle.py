@@ -213,3 +213,16 @@ def test_a_shovels_consumer_can_be_named(near, far):
     near.shovel(far, near, src_consumer_name="archiver")
     [consumer] = wait_until(lambda: far.call("GET", "consumers", far.vhost))
     assert consumer["consumer_tag"] == "archiver"
+
+
+@pytest.mark.parametrize("exchange", ["", "amq.direct"])
+def test_a_message_that_would_go_round_for_ever_blocks_its_shovel(near, exchange):
+    near.declare("in", "out")
+    near.amqp.queue_bind("in", "amq.direct", "in")
+    near.fill("in", numbers(2), exchange)
+    near.shovel(near, near, dest_queue=None)
+    near.await_shovel("blocked", "would return to the queue that it came from", forwarded=0)
+    if exchange:
+        near.amqp.queue_bind("out", exchange, "in")
+        near.amqp.queue_unbind("in", exchange, "in")
+        assert near.bodies("out", 2) == numbers(2)

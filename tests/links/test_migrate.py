@@ -191,6 +191,18 @@ def test_a_stream_that_was_replaced_on_either_side_is_not_taken_for_copied(migra
     assert target.replay("log", b"1149") == numbers(150, 1000)
 
 
+@pytest.mark.timeout(120)
+def test_a_replaced_stream_is_told_by_its_properties_if_the_bodies_are_alike(migration):
+    source = migration.source
+    for status in (0, 3):
+        source.amqp.queue_delete("log")
+        source.declare("log", **STREAM)
+        source.fill("log", numbers(10), message_id=str(status))
+        source.replay("log", b"9")
+        said = migration.run(status=status).out
+    assert "is not the one that was copied before" in said
+
+
 def test_a_shovel_that_has_read_a_stream_does_not_read_its_copy(migration):
     source = migration.source
     source.declare("in", **STREAM)

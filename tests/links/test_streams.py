@@ -66,6 +66,15 @@ def test_it_says_why_it_cannot_count_from_the_middle(near):
     near.await_shovel("terminated", "queue-length needs the x-stream-offset 'first'")
 
 
+def test_the_length_of_another_brokers_stream_includes_what_came_a_moment_ago(near, far):
+    far.declare("in", **STREAM)
+    far.fill("in", numbers(30))
+    start = {"x-stream-offset": "first"}
+    near.shovel(far, near, src_consumer_args=start, src_delete_after="queue-length")
+    wait_until(lambda: not near.call("GET", "parameters", "shovel", near.vhost), 30)
+    assert near.drain("out") == numbers(30)
+
+
 def test_a_stream_at_another_broker_is_recognised_without_an_offset(site, daemon, far):
     near = site(daemon)
     far.declare("in", **STREAM)

@@ -10,7 +10,7 @@ from urllib.parse import quote
 
 import pika
 
-from tests.management.endpoints import EXCHANGE, KEY, QUEUE, ROWS, Row, request_for
+from tests.management.endpoints import EXCHANGE, KEY, PROBES, QUEUE, ROWS, Row, request_for
 from tests.support.amqp import named_connection
 from tests.support.api import Api
 from tests.support.rabbitmq import RabbitMQ
@@ -29,6 +29,7 @@ _GETS = [
 ]
 COMPARED = {
     **{row.endpoint: row for row in _GETS},
+    **{f"GET /{path}": Row(f"GET /{path}", "") for path in PROBES[:3]},
     f"GET {QUEUE}, quorum": Row(f"GET {QUEUE}", "", names={"queue": "quorum"}),
     f"GET {QUEUE}, exclusive": Row(f"GET {QUEUE}", "", names={"queue": "exclusive"}),
     "GET /overview, with samples": Row("GET /overview?lengths_age=60&lengths_incr=5", ""),

@@ -106,6 +106,7 @@ SILENT = {
     *("POST /cluster/hand-over", "DELETE /nodes/{node}"),
     # Over HTTP these are refused.
     *("POST /stop", "PUT /suspension", "DELETE /suspension"),
+    *("PUT /maintenance", "DELETE /maintenance"),
 }
 
 

@@ -5,6 +5,7 @@ import errno
 import threading
 
 import pytest
+import requests
 
 from leveret.broker.core.settings import Address, Settings
 from leveret.broker.runtime.service import Service
@@ -12,6 +13,7 @@ from leveret.storage.disk import LocalFile
 from tests.management.scraping import scrape, total
 from tests.support.api import Api
 from tests.support.raw import RawClient
+from tests.support.streams import STREAM
 from tests.support.waiting import wait_until
 
 
@@ -31,10 +33,10 @@ async def test_a_waiting_publisher_the_health_check_a_metric_and_the_log_have_th
         write(*arguments)
 
     def use():
-        api = Api.at(f"http://{service.management_addresses[0]}")
+        api = Api.at(http_url := f"http://{service.management_addresses[0]}")
         with RawClient(f"amqp://guest:guest@{service.addresses[0]}/") as client:
             client.login(["connection.blocked"]).call("confirm.select")
-            client.call("queue.declare", queue="q", durable=True)
+            client.call("queue.declare", queue="q", durable=True, arguments=STREAM)
             monkeypatch.setattr(LocalFile, "write", hindered_write)
             client.publish("q", b"1", delivery_mode=2)
             assert "disk" in client.expect("connection.blocked").reason
@@ -42,13 +44,24 @@ async def test_a_waiting_publisher_the_health_check_a_metric_and_the_log_have_th
             assert total(scrape(api), "leveret_publishers_blocked", cause=cause) == 1
             wait_until(lambda: total(scrape(api), "leveret_oldest_wait_seconds", kind="commit"))
             assert words in caplog.text
+            probe = requests.get(f"{http_url}/api/health/checks/is-in-service", timeout=30)
+            assert (probe.status_code, "disk" in probe.json()["reason"]) == (503, True)
+            assert api.get("queues/%2F/q")["messages"] == 1
+            assert (
+                total(scrape(api, "/metrics/per-object"), "rabbitmq_queue_messages", queue="q") == 1
+            )
             disk_works.set()
             assert {client.receive().name for _ in "12"} == {"basic.ack", "connection.unblocked"}
             assert api.get("health/checks/alarms") == {"status": "ok"}
 
     anywhere = [Address("127.0.0.1", 0)]
     service = Service(
-        Settings(listeners=anywhere, management_listeners=anywhere, data_dir=tmp_path)
+        Settings(
+            listeners=anywhere,
+            management_listeners=anywhere,
+            data_dir=tmp_path,
+            message_memory_bytes=0,
+        )
     )
     await service.start()
     try:

@@ -18,7 +18,6 @@ from leveret.broker.state.node import CLUSTER_ID
 from leveret.protocol.tables import long_field
 from leveret.protocol.uris import Uri
 
-STATISTICS_SECONDS = 7  # By which RabbitMQ's API, and its count of a stream, may trail.
 LAST_IN_LINE = {"x-priority": long_field(-1)}  # The broker's own consumers come first.
 
 _CHANNELS = 250  # On one connection.

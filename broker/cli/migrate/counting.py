@@ -4,11 +4,12 @@ import asyncio
 from typing import NamedTuple
 
 from leveret.broker.cli.migrate import streams
-from leveret.broker.cli.migrate.brokers import STATISTICS_SECONDS, Broker
+from leveret.broker.cli.migrate.brokers import Broker
 from leveret.broker.cli.migrate.plan import Plan
 from leveret.broker.cli.migrate.queues import Move, Object, Queue
 from leveret.broker.cli.terminal import amount
 from leveret.broker.client.errors import BrokerError
+from leveret.broker.client.streams import STATISTICS_SECONDS
 from leveret.broker.routing.exchange import DELAYED
 
 _COLUMNS = "vhost,name,messages,messages_ready,messages_unacknowledged"

@@ -28,8 +28,9 @@ _FULL_TTL: Final = "x-migrate-expiration"
 _COPY: Final = "x-migrate-copy"
 
 
-def digest(body: bytes) -> str:
-    return hashlib.sha256(body).hexdigest()[:16]
+def digest(body: bytes, header: bytes) -> str:
+    """A note of 0.2.0 has only the body's half."""
+    return "".join([hashlib.sha256(part).hexdigest()[:16] for part in (body, header)])
 
 
 @final
@@ -121,7 +122,8 @@ class StreamMessages(MigrationRewriter):
     def header(self, message: Message, redelivered: bool) -> bytes:
         header = super().header(message, redelivered)
         headers = get_headers(header)
-        self.digests[as_int(headers.pop(STREAM_OFFSET, None)) or 0] = digest(message.body)
+        offset = as_int(headers.pop(STREAM_OFFSET, None)) or 0
+        self.digests[offset] = digest(message.body, message.header)
         if self.copy:
             if as_int(headers.get(_COPY)) == self.copy:
                 return b""  # The message has come from the target.

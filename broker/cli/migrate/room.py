@@ -4,8 +4,9 @@ import asyncio
 import time
 
 from leveret.broker.cli.ctl.api import path
-from leveret.broker.cli.migrate.brokers import STATISTICS_SECONDS, Broker
+from leveret.broker.cli.migrate.brokers import Broker
 from leveret.broker.cli.migrate.queues import Queue
+from leveret.broker.client.streams import STATISTICS_SECONDS
 from leveret.broker.links.pump import Pump
 
 FULL = "the target's queue is full"

@@ -11,12 +11,12 @@ import time
 from typing import NamedTuple
 
 from leveret.broker.cli.ctl.api import path
-from leveret.broker.cli.migrate.brokers import STATISTICS_SECONDS, Broker
+from leveret.broker.cli.migrate.brokers import Broker
 from leveret.broker.cli.migrate.queues import Move, Queue, own_name
 from leveret.broker.cli.migrate.rewriting import StreamMessages, digest
 from leveret.broker.client.channel import Delivery
 from leveret.broker.client.errors import BrokerError
-from leveret.broker.client.streams import STREAM_OFFSET, offset_in
+from leveret.broker.client.streams import STATISTICS_SECONDS, STREAM_OFFSET, offset_in
 from leveret.broker.links.bookmark import Bookmark
 from leveret.protocol.errors import Code
 from leveret.protocol.tables import from_python
@@ -43,7 +43,7 @@ async def _peek(broker: Broker, stream: Queue, start: int | str, most: int) -> _
 
     def keep(delivery: Delivery) -> None:
         nonlocal last
-        last = _Read(offset_in(delivery.header) or 0, digest(delivery.body))
+        last = _Read(offset_in(delivery.header) or 0, digest(delivery.body, delivery.header))
         has_come.set()
 
     with contextlib.closing(await broker.channel(stream.vhost)) as opened:
@@ -141,7 +141,8 @@ class StreamCopy:
             async with broker.blaming():
                 found = await _peek(broker, self._stream, last.offset, 1)
         # A later offset than the noted one means that retention has removed that message.
-        if last.offset >= kept.stop or (found and found.offset == last.offset and found != last):
+        differs = found and found.offset == last.offset and not found.digest.startswith(last.digest)
+        if differs or last.offset >= kept.stop:
             raise _refusal(f"the {broker.role}'s stream is not the one that was copied before")
 
     async def note_progress(self) -> None:
