@@ -75,7 +75,7 @@ class Handshake:
 
     def start(self) -> bytes:
         node = self._node
-        identity = {"cluster_name": node.cluster_name, "cluster_id": node.cluster_id}
+        identity = {"cluster_name": node.public_name, "cluster_id": node.cluster_id}
         properties = _PROPERTIES | table_from_python(dict(identity))
         return encode_method(
             "connection.start",

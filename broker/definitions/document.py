@@ -18,7 +18,7 @@ SECTIONS = {
     "topic_permissions": "user vhost exchange write read configure",
     "global_parameters": "name value",
     "parameters": "vhost component name value user",
-    "policies": "vhost name pattern apply-to definition priority",
+    "policies": "vhost name pattern apply-to definition priority user",
     "queues": "vhost name type durable auto_delete arguments",
     "exchanges": "vhost name type durable auto_delete internal arguments",
     "bindings": "vhost source destination destination_type routing_key arguments properties_key",

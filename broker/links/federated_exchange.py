@@ -21,7 +21,6 @@ from leveret.broker.links.runner import Runner, log
 from leveret.broker.routing.exchange import Exchange
 from leveret.broker.routing.hops import FEDERATION_UPSTREAM, Stop
 from leveret.broker.routing.resources import Binding
-from leveret.broker.state.identity import name_at_other_brokers
 from leveret.broker.state.shovels import PURPOSE
 from leveret.broker.state.upstreams import Upstream
 from leveret.broker.state.vhost import VirtualHost
@@ -39,7 +38,7 @@ class ExchangeLink(FederationLink):
     def __init__(
         self, runner: Runner, vhost: VirtualHost, exchange: Exchange, upstream: Upstream
     ) -> None:
-        self._here = Stop(runner.node.cluster_name, runner.node.cluster_id, vhost.name)
+        self._here = Stop(runner.node.public_name, runner.node.cluster_id, vhost.name)
         self._rewriter = ExchangeRewriter(
             exchange.name, upstream.trusts_user_id, self._here, upstream.max_hops
         )
@@ -58,7 +57,7 @@ class ExchangeLink(FederationLink):
 
     def queue_name(self, upstream_vhost: str) -> str:
         here, exchange = self._here, self._exchange.name
-        name = name_at_other_brokers(here.cluster_name, here.cluster_id)
+        name = here.cluster_name
         if upstream_vhost != here.vhost:
             name += f":{here.vhost}:{exchange}"
         elif exchange != self.upstream_name:

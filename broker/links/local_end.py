@@ -35,7 +35,7 @@ class LocalEnd(End):
     """It has the link's rights as they are at each moment."""
 
     def __init__(self, node: Node, uri: Uri, rights: LinkRights) -> None:
-        super().__init__(uri, node.cluster_name, node.cluster_id)
+        super().__init__(uri, node.public_name, node.cluster_id)
         self._node = node
         self._rights = rights
         self._reads: str | None = None

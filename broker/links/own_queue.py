@@ -5,7 +5,6 @@ from leveret.broker.links.ends import Bind, End, QueueState
 from leveret.broker.links.link import fitted
 from leveret.broker.links.runner import log
 from leveret.broker.queues.queue import Queue
-from leveret.broker.state.identity import name_at_other_brokers
 from leveret.broker.state.node import Node
 from leveret.broker.state.records import ParameterRecord
 from leveret.broker.state.shovels import PURPOSE, SHOVEL, ShovelEnd
@@ -33,7 +32,7 @@ class OwnQueue:
     def name_at(self, uri: Uri) -> str:
         if not uri.host:
             return fitted(self._stem)
-        here = name_at_other_brokers(self._node.cluster_name, self._node.cluster_id)
+        here = self._node.public_name
         return fitted(f"{self._stem} -> {here}")
 
     def vhosts_here(self) -> set[str]:

@@ -27,7 +27,7 @@ RECEIVED_FROM: Final = "x-received-from"
 
 @final
 class Stop:
-    """A vhost of some broker. Leverets share a default name, so they are told apart by an id."""
+    """A vhost of some broker. Leverets have an id too, which tells those of one name apart."""
 
     def __init__(self, cluster_name: str, cluster_id: str, vhost: str) -> None:
         self.cluster_name = cluster_name

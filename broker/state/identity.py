@@ -24,6 +24,6 @@ def new_cluster_id(settings: Settings) -> str:
 
 
 def name_at_other_brokers(cluster_name: str, cluster_id: str) -> str:
-    """For the queues that its links keep there. Brokers with no name must not share those."""
+    """RabbitMQ takes two brokers of one name for one, and passes nothing between them."""
     is_default = cluster_name == Settings.cluster_name
     return f"{cluster_name}-{cluster_id[-_MARK_LENGTH:]}" if is_default else cluster_name

@@ -8,6 +8,7 @@ from leveret.broker.core.context import Context, Shared
 from leveret.broker.core.settings import Settings
 from leveret.broker.core.turns import Turns
 from leveret.broker.state.alarms import Alarms, ClusterDatabase
+from leveret.broker.state.identity import name_at_other_brokers
 from leveret.broker.state.records import CleanStop
 from leveret.broker.state.registry import Registry
 from leveret.broker.state.restore import restore
@@ -78,6 +79,11 @@ class Node:
     @property
     def cluster_name(self) -> str:
         return str(self.registry.global_parameters.get("cluster_name", self.settings.cluster_name))
+
+    @property
+    def public_name(self) -> str:
+        """As AMQP clients and other brokers know it."""
+        return name_at_other_brokers(self.cluster_name, self.cluster_id)
 
     @property
     def cluster_id(self) -> str:

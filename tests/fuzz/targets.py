@@ -110,7 +110,7 @@ def fuzz_connection(data):
             bystander = machine.connect(lambda method: None)
             bystander.frame_max = 4096
             own = bystander.call("queue.declare", exclusive=True).queue
-            connection = machine.connect()
+            connection = machine.service.connect()
             wire = Wire(machine.loop, connection, lambda reply: None)
             connection.connection_made(wire)
             wire.send(b"".join([raw.PROTOCOL_HEADER, *LOGIN[: data[0] if data else 0]]))

@@ -29,7 +29,9 @@ def test_bindings_old_and_new_are_copied_upstream_and_messages_come_down(near, u
     assert (properties.app_id, properties.user_id, properties.headers["own"]) == ("shop", None, 1)
     [hop] = properties.headers["x-received-from"]
     hop.pop("cluster-id", None)
-    origin = {"cluster-name": up.call("GET", "cluster-name")["name"], "vhost": up.vhost}
+    with up.connect() as connection:
+        name = connection._impl.server_properties["cluster_name"]
+    origin = {"cluster-name": name, "vhost": up.vhost}
     assert hop == origin | {"uri": bare, "exchange": "x", "redelivered": False}
 
     near.amqp.queue_unbind("q", "x", "old.*")

@@ -126,3 +126,14 @@ def test_a_policy_does_not_federate_a_stream(near, far):
     near.declare("plain")
     near.federate(far, "^(log|plain)$")
     assert [link["queue"] for link in near.await_links()] == ["plain"]
+
+
+def test_two_brokers_without_a_name_are_not_taken_for_one_by_the_one_between(near, far, daemon):
+    with Site(daemon, near.vhost) as top:
+        near.subscribe("q", "k")
+        far.subscribe("q")
+        far.federate(top, max_hops=2)
+        near.federate(far, max_hops=2)
+        top.await_copies("k")
+        top.fill("k", numbers(5), "x")
+        assert near.bodies("q", 5) == numbers(5)

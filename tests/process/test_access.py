@@ -10,7 +10,7 @@ import pytest
 
 from leveret.broker.access.logins import LoginRefused, is_loopback
 from leveret.broker.config.configuration import Configuration, Flags
-from leveret.broker.core.settings import Settings
+from leveret.broker.core.settings import Address, Origin, Settings
 from leveret.broker.runtime.listeners import short_path
 from leveret.broker.runtime.service import Service
 from tests.support.amqp import (
@@ -125,19 +125,6 @@ def test_what_counts_as_loopback(host, expected):
     assert is_loopback(host) is expected
 
 
-class FromAfar(asyncio.Protocol):
-    """Hands a loopback client to the broker as if it came from another machine."""
-
-    def __init__(self, connection):
-        self.data_received = connection.data_received
-        self.connection_lost = connection.connection_lost
-        self._connection = connection
-
-    def connection_made(self, transport):
-        self._connection.connection_made(transport)
-        self._connection.session.handshake._host = "192.0.2.9"
-
-
 @pytest.mark.parametrize("mechanism", ["PLAIN", "ANONYMOUS"])
 @pytest.mark.parametrize(
     ("environ", "text", "admitted"),
@@ -162,9 +149,8 @@ async def test_guest_is_for_loopback_until_opened(tmp_path, environ, text, admit
             client.authenticate(mechanism=mechanism)
             return client.expect("connection.tune" if admitted else "connection.close")
 
-    async with await loop.create_server(
-        lambda: FromAfar(service.server.connect()), "127.0.0.1", 0
-    ) as door:
+    afar = Origin(Address("192.0.2.9", 1), service.addresses[0])
+    async with await loop.create_server(lambda: service.connect(afar), "127.0.0.1", 0) as door:
         answer = await asyncio.to_thread(log_in, door.sockets[0].getsockname()[1])
     assert admitted or "name it in RABBITMQ_DEFAULT_USER" in answer.reply_text
     async with await aio_pika.connect(host="127.0.0.1", port=service.addresses[0].port) as local:
