@@ -130,6 +130,7 @@ class Member:
         self._name_taken_since = math.inf
         self._unfit_until = self._next_start_at = self._probe_due_at = -math.inf
         self._has_room = True
+        self._has_caught_up = False
         self._own_token = 0  # Of the last term that this node asked for.
         self._hang_up: HangUp | None = None
         self._heir: str | None = None
@@ -180,8 +181,11 @@ class Member:
         """What keeps a standby from copying, from relaying, or from leading if it must."""
         if self.is_drained:
             return "it is drained for maintenance"
-        low_on_disk = "" if self._has_room else "too little disk space is free to lead"
-        return self._retries.cause or self._host.relay_problem() or low_on_disk
+        if problem := self._retries.cause or self._host.relay_problem():
+            return problem
+        if not self._has_caught_up:
+            return "the folder has not caught up since the node started"
+        return "" if self._has_room else "too little disk space is free to lead"
 
     # Its life
 
@@ -255,8 +259,8 @@ class Member:
             self._host.member_changed()
 
     def _is_fit(self) -> bool:
-        is_sound = self._has_room and not self._retries.cause
-        return is_sound and not self.is_drained and self._clock() > self._unfit_until
+        is_ready = self._has_caught_up and self._has_room and not self._retries.cause
+        return is_ready and not self.is_drained and self._clock() > self._unfit_until
 
     def _status(self, running: bool = True) -> NodeStatus:
         report = self._host.details() | {
@@ -285,7 +289,7 @@ class Member:
         return joining.check(self._disk, self._database, self._follower, view)
 
     def _note_current(self, at: float) -> None:
-        self._current_at = at
+        self._current_at, self._has_caught_up = at, True
         self._host.folder_was_current(self._clock() - at)
 
     # Standing by
@@ -353,7 +357,7 @@ class Member:
                 recovery = await work(self._worker, recover, mirror)
                 self._recovering = None
                 await self._serve(own, mirror, recovery, lease, keeper)
-                self._stopping |= self._heir is None  # It was the broker that was told to stop.
+                self._stopping |= self._heir is None  # The broker itself was told to stop.
                 lease.resign(self._heir or "")
             except (Deposed, NameTaken):
                 log.warning("this node no longer leads")

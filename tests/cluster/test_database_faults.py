@@ -56,6 +56,24 @@ def test_a_full_database_blocks_publishers_until_consumers_have_made_room(each_p
             assert [int(body[:8]) for body in take(b, "q")[:-1]] == [*range(sent - 5, sent + 1)]
 
 
+def test_a_commit_that_is_always_late_is_given_more_time(cluster, postgres):
+    [a] = cluster.start("a")
+    with publisher(a) as client:
+        tail = "select shelf from leveret_shelves where name is not null and size is null"
+        [(slot,)] = postgres.primary.query(tail, database_of(cluster))
+        postgres.primary.query(
+            f"""create function dawdle() returns trigger language plpgsql
+            as 'begin perform pg_sleep(4); return new; end';
+            create trigger dawdle before insert on leveret_shelf_1_{slot} for each row
+            when (length(new.data) > 5000) execute function dawdle()""",
+            database_of(cluster),
+        )
+        client.publish("q", bytes(5000), delivery_mode=2)
+        assert "too slow" in client.expect("connection.blocked").reason
+        await_confirm(client)
+    assert "is too slow" in a.log and a.terms() == 1
+
+
 def test_a_proxy_that_stops_forwarding_is_left_for_new_connections(postgres, tmp_path):
     with (
         Proxy(postgres.primary.port) as proxy,

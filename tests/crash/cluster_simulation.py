@@ -35,6 +35,8 @@ class Node:
         self.start()
 
     def start(self):
+        if self.world.is_cramped:  # A standby then gives up its old files before it fetches.
+            self.disk.free_bytes = lambda: 0
         self.loop = VirtualLoop(self.world.now)
         self.services, self.peer = [], None
         self.life = self.loop.create_task(self._live())
@@ -176,6 +178,7 @@ class ClusterSimulation:
         self.heeds_lease = heeds_lease
         self.now = self.database_away_until = 0
         self.flakiness = random.choice([0, 0.01, 0.08])
+        self.is_cramped = random.random() < 0.3
         self.settings = Settings(
             listeners=[],
             segment_bytes=random.choice([1500, 8000]),

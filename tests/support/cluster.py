@@ -106,7 +106,8 @@ class Cluster:
             with contextlib.suppress(requests.ConnectionError):
                 nodes = self.leader().api("nodes").json()
                 fresh = [each for each in nodes if each["running"] and each["lag_seconds"] < 1]
-                return len(fresh) == count + 1
+                able = [each for each in fresh if not each.get("problem")]
+                return len(able) == count + 1
 
         wait_until(are_there, 60)
 
