@@ -1,8 +1,11 @@
 """A cluster's PostgreSQL, as it is set up and as it fails."""
 
+import time
+
 from tests.system.conditions.condition import CONDITIONS, AtNode
 from tests.system.conditions.machine import can_mount, fill_disk
 from tests.system.features.probe import PROBE_BODY
+from tests.system.patience import lasting
 
 
 class AtDatabase(AtNode):
@@ -47,6 +50,11 @@ class Outage(AtDatabase):
 
     def stopped_flows(self):
         return self.flows()
+
+    def recover(self):
+        """A takeover may still be due, and would cut off the clients of the next round."""
+        ended_at, probe = time.monotonic(), self.target.probe
+        lasting(lambda: ["unconfirmed"] * (probe.confirmed_at < ended_at + 1))
 
 
 class AtProxy(Outage):
