@@ -81,10 +81,11 @@ lint: $(VENV)/lint $(VENV)/cluster
 	$(BIN)/mypy
 	$(INTERPRETED) $(BIN)/lint-imports
 
+# A seed of the whole-system test mostly waits, so six fit on two cores.
 soak: $(VENV)/test $(VENV)/cluster
 	LEVERET_SEEDS=10000 LEVERET_KILLS=200 $(PYTEST) -n 2 --timeout 0 tests/crash
 	LEVERET_ROUNDS=500 $(PYTEST) -n 2 tests/cluster/test_failures.py
-	LEVERET_SYSTEM_SEEDS=200 $(PYTEST) -n 4 --dist worksteal tests/system
+	LEVERET_SYSTEM_SEEDS=200 $(PYTEST) -n 6 --dist worksteal tests/system
 
 fuzz: $(VENV)/test $(VENV)/fuzz
 	$(INTERPRETED) $(BIN)/python -m tests.fuzz $(ARGS)
