@@ -7,7 +7,7 @@ from typing import Any
 
 # TLS encrypts a whole write at once, into a buffer that never shrinks. So it gets one piece at a
 # time, and larger pieces only for a client that has read much.
-_PIECE_BYTES = 32 << 10
+_PIECE_BYTES = 16 << 10
 _LARGEST_PIECE_BYTES = 256 << 10
 _SENT_PER_PIECE = 64
 _ADDRESS_FACTS = ("socket", "sockname", "peername")
