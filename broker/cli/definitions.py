@@ -19,6 +19,7 @@ _COSTS = {
     "dropped": "destroys {}",
     "dead_lettered": "dead-letters {}",
     "expires_with": "lets unused queues expire sooner, with {}",
+    "at_risk": "may destroy {}",
 }
 _HELP = """\
 Usage: leveret definitions plan FILE [--prune]
@@ -29,7 +30,7 @@ apply does all of that, or nothing.
 
   --prune                Also remove what the file lacks, within the vhosts that it names
   --expect FINGERPRINT   Fail unless the plan is still the one that had this fingerprint
-  --destroy-messages     Go ahead though messages would be dropped
+  --destroy-messages     Go ahead though messages would or may be dropped
   -p, --vhost VHOST      The file is the export of one vhost, and is meant for this one
   --json                 Print the plan as JSON
   --data-dir DIR, --url URL, --timeout N   As for leveret ctl
@@ -104,6 +105,8 @@ def _lines(plan: dict[str, Any], is_applied: bool) -> Iterator[str]:
         words = ("added", "changed", "removed") if is_applied else (f"to {each}" for each in _SIGNS)
         done = ", ".join(f"{counts[each]} {word}" for each, word in zip(_SIGNS, words, strict=True))
         lost = f"{amount(plan['dropped'], 'message')} {'destroyed' if is_applied else 'to destroy'}"
+        if plan.get("at_risk"):
+            lost += f", {plan['at_risk']:,} at risk"
         yield f"{'Applied' if is_applied else 'Plan'}: {done}; {lost}."
     if not is_applied and not plan["problems"]:
         yield f"Fingerprint: {plan['fingerprint']}"

@@ -229,3 +229,12 @@ def test_mistakes_are_not_taken_for_changes(run, api):
     run("plan", {"queues": []}, "--destroy-messages").assert_fails(64, "no option")
     run("plan", {"queues": []}, "-p", "absent").assert_fails(69, "no vhost 'absent'")
     assert api.status("POST", "apply/definitions?expected=0", {"queues": []}) == 400
+
+
+def test_messages_at_risk_are_shown(run, channel):
+    channel.queue_declare("q", durable=True)
+    fill(channel, "q", 5)
+    document = {"queues": [queue("q", expires=60_000)]}
+    shown = run("plan", document).out
+    assert "! may destroy 5 messages" in shown and "0 messages to destroy, 5 at risk." in shown
+    run("apply", document).assert_fails(65, "may destroy 5 messages")

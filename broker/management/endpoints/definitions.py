@@ -128,6 +128,7 @@ def _report(call: Call, plan: Plan, costs: Costs) -> Response:
             "changes": changes,
             "dropped": 0,
             "dead_lettered": 0,
+            "at_risk": 0,
             **costs.by_key.get(key_of(record), {}),
         }
         for record, verb, changes in plan.steps
@@ -160,10 +161,12 @@ async def apply_definitions(call: Call) -> Response:
             )
         if plan.problems:
             raise _conflict("nothing was applied:", *plan.problems)
-        if (dropped := costs.totals["dropped"]) and not destroy_messages:
+        dropped, at_risk = costs.totals["dropped"], costs.totals["at_risk"]
+        if (dropped or at_risk) and not destroy_messages:
+            harms = {"would destroy": dropped, "may destroy": at_risk}
+            harm = " and ".join(f"{verb} {counted(n)}" for verb, n in harms.items() if n)
             raise _conflict(
-                f"nothing was applied: it would destroy {counted(dropped)}, "
-                "which takes the option destroy-messages"
+                f"nothing was applied: it {harm}, which takes the option destroy-messages"
             )
         commit = await plan.apply(destroy_messages)
     if commit.refusal:
@@ -171,7 +174,7 @@ async def apply_definitions(call: Call) -> Response:
     overtaken = [subject_of(change.record) for change in commit.overtaken]
     call.actor.did(
         f"applied definitions to {_scope(call)}: {counted(len(plan.steps), 'step')}, "
-        f"dropping {counted(dropped)}"
+        f"dropping {counted(dropped)}" + f" and risking {at_risk}" * bool(at_risk)
     )
     if overtaken:
         raise _conflict("all was applied but these, which a client used meanwhile:", *overtaken)
