@@ -13,7 +13,9 @@ from leveret.protocol.tables import Table, table_from_python
 # The fields that each section's objects may have.
 SECTIONS = {
     "users": "name password password_hash hashing_algorithm tags limits",
-    "vhosts": "name description tags default_queue_type metadata limits tracing",
+    "vhosts": (
+        "name description tags default_queue_type metadata limits tracing protected_from_deletion"
+    ),
     "permissions": "user vhost configure write read",
     "topic_permissions": "user vhost exchange write read configure",
     "global_parameters": "name value",
@@ -115,6 +117,9 @@ def items_of(document: dict[str, Any], section: str) -> Iterator[Item]:
     if listed is not None and not isinstance(listed, list):
         raise precondition_failed(f"'{section}' must be a list")
     for index, fields in enumerate(listed or []):
+        if isinstance(fields, Item):  # Picked from another document, whose label it keeps.
+            yield fields
+            continue
         item = Item(fields, f"{section}[{index}]")
         if isinstance(name := item.fields.get("name"), str):
             item.label += f" '{name}'"
@@ -133,6 +138,9 @@ class Document:
             )
         self.content: dict[str, Any] = content
         self.vhost = vhost
+        self.sources: set[str] = set()  # With `vhost`, those that its objects name.
+        self._version = content.get("rabbitmq_version", content.get("rabbit_version"))
+        self.is_rabbitmqs = self._version is not None and content.get("product_name") != "Leveret"
         self.omissions = [
             f"left out the unknown section '{name}'"
             for name, value in content.items()
@@ -141,9 +149,7 @@ class Document:
 
     def items(self) -> Iterator[tuple[str, Item]]:
         document = self.content
-        version = document.get("rabbitmq_version", document.get("rabbit_version"))
-        implied = algorithm_in_export(version)
-        sources: set[str] = set()
+        implied = algorithm_in_export(self._version)
         for section in SECTIONS:
             for item in items_of(document, section):
                 if self.vhost is not None and section in OUTSIDE_VHOSTS:
@@ -151,17 +157,17 @@ class Document:
                     self.omissions.append(f"left out '{section}', {why}")
                     break
                 if self.vhost is not None and "vhost" in item.fields:
-                    self._check_source(item, sources)
+                    self._check_source(item)
                 if section == "users" and implied:
                     item.fields.setdefault("hashing_algorithm", implied)
                 yield section, item
 
-    def _check_source(self, item: Item, sources: set[str]) -> None:
+    def _check_source(self, item: Item) -> None:
         """One vhost's objects may go into another, but a whole broker's must not be mixed."""
         with item.blamed():
             source = item.text("vhost")
-            sources.add(source)
-            if len(sources) > 1 or (source != self.vhost and self.content.get("vhosts")):
+            self.sources.add(source)
+            if len(self.sources) > 1 or (source != self.vhost and self.content.get("vhosts")):
                 raise precondition_failed(
                     f"it belongs to vhost '{source}'. These are the definitions of a whole broker: "
                     "import them without naming a vhost, or export the one vhost that you want"

@@ -9,7 +9,7 @@ from leveret.broker.core.settings import RABBITMQ_VERSION
 from leveret.broker.operations.administration import Administration
 from leveret.broker.queues.arguments import CLASSIC
 from leveret.broker.queues.queue import Queue
-from leveret.broker.routing.exchange import Exchange
+from leveret.broker.routing.exchange import Exchange, is_passing_name
 from leveret.broker.routing.resources import Binding, Resource
 from leveret.broker.state.node import CLUSTER_ID, Node
 from leveret.broker.state.shovels import PURPOSE, SHOVEL
@@ -110,9 +110,10 @@ def _parameters(host: VirtualHost) -> Iterator[Object]:
 
 
 def _is_private(destination: Resource) -> bool:
-    """Whether the queue or exchange ends with a connection or a shovel."""
+    """Whether it is a queue that ends with a connection or a shovel, or cannot be declared."""
     return isinstance(destination, Queue) and (
         destination.exclusive_to is not None
+        or is_passing_name(destination.name)
         or as_text(destination.arguments.get(PURPOSE)) == SHOVEL
     )
 

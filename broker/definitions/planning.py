@@ -17,7 +17,7 @@ from leveret.broker.definitions.differences import (
     shown,
     subject_of,
 )
-from leveret.broker.definitions.document import OUTSIDE_VHOSTS
+from leveret.broker.definitions.document import OUTSIDE_VHOSTS, items_of
 from leveret.broker.definitions.rehearsal import Rehearsal
 from leveret.broker.operations.administration import Administration
 from leveret.broker.operations.operations import CHANGEABLE_ARGUMENTS
@@ -123,9 +123,25 @@ class Plan:
         for note, is_omission in self._rehearsal.notes.items():
             (self.problems if is_omission else self.notes).append(note)
         pruning = self._pruning() if self._prune else ()
-        work = chain(self._gathering(), self._comparing(), pruning, self._concluding())
+        work = chain(
+            self._checking(), self._gathering(), self._comparing(), pruning, self._concluding()
+        )
         async for _ in Pace(self._node.turns).over(work):
             pass
+
+    def _checking(self) -> Iterator[None]:
+        """What an import lets pass, but a broker cannot be said to match."""
+        document = self._rehearsal.document
+        self.problems += [
+            f"the file's objects name vhost '{source}', and it is applied to '{document.vhost}'"
+            for source in document.sources - {document.vhost}
+        ]
+        listed: Counter[str] = Counter()
+        for item in items_of(document.content, "users") if document.vhost is None else ():
+            listed[name := item.text("name")] += 1
+            if listed[name] == 2:
+                self.problems.append(f"user '{name}' is listed more than once")
+            yield None
 
     def _gathering(self) -> Iterator[None]:
         rehearsal, wanted = self._rehearsal, self._wanted
@@ -181,6 +197,11 @@ class Plan:
             new = self._rehearsal.with_maker(new) if isinstance(new, ParameterRecord) else new
         if changes := changes_between(old, new):
             self._add(Step(new, "change", changes))
+            if isinstance(new, UserRecord) and new.name == self._user.name:
+                if "administrator" not in new.tags:
+                    self.notes.append(f"you, user '{new.name}', will not be an administrator")
+                if "password" in changes and not new.password_hash:
+                    self.notes.append(f"you, user '{new.name}', will have no password")
 
     def _compare_resources(
         self, old: QueueRecord | ExchangeRecord, new: QueueRecord | ExchangeRecord
@@ -217,6 +238,10 @@ class Plan:
             document = self._rehearsal.document
             is_listed = document.vhost is None and document.content.get(f"{key[0]}s") is not None
             return is_listed and record.user != self._user.name
+        if isinstance(record, ParameterRecord):
+            # One that the file has, but that is invalid there, is a problem and no removal.
+            named = record.vhost, f"{record.component} parameter", record.name
+            return named not in self._rehearsal.left_out
         if isinstance(record, BindingRecord) and self._is_pruned(_ends(record)[0]):
             return True
         return not self._is_left_alone(record)
@@ -264,8 +289,7 @@ class Plan:
         self._digest.update(str(total).encode())
         for name, added in (+growth).items():
             try:
-                if not self._prune:  # Which removes a limit that the file lacks.
-                    self._rehearsal.check_queue_limit(name, added)
+                self._rehearsal.check_queue_limit(name, added, self._prune)
             except AmqpError as error:
                 self.problems.append(error.reason)
 

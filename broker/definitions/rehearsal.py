@@ -51,6 +51,7 @@ class Rehearsal:
         self.counts: dict[str, int] = {}  # By section, of the objects that are taken.
         self.notes: dict[str, bool] = {}  # With whether each tells of something left out.
         self.limited: set[str] = set()  # The vhosts whose limits the document sets.
+        self.left_out: set[tuple[str, str, str]] = set()  # Virtual host, kind and name.
         self._user = user
         self._afresh = afresh
         self._node = node
@@ -68,7 +69,7 @@ class Rehearsal:
         """One for each item. Raises AmqpError."""
         self._scratch = scratch = self._node.scratch()
         try:
-            sections = Sections(scratch, self._vhost)
+            sections = Sections(scratch, self._vhost, self.document.is_rabbitmqs)
             for number, (section, item) in enumerate(self.document.items()):
                 if not number % _ITEMS_BETWEEN_CLEARINGS:
                     self._clear()
@@ -81,6 +82,7 @@ class Rehearsal:
                     self._keep(record, item)
                 yield None
             self.notes = dict.fromkeys(self.document.omissions, True) | sections.notes
+            self.left_out = sections.left_out
             for name, added in () if self._afresh else self._queues.items():
                 self.check_queue_limit(name, len(added))
         finally:
@@ -112,12 +114,15 @@ class Rehearsal:
             self.limited.add(record.name)
         self.records.append(record)
 
-    def check_queue_limit(self, name: str, added: int) -> None:
+    def check_queue_limit(self, name: str, added: int, prune: bool = False) -> None:
         """A limit that comes with the queues allows them, or some exports would not import."""
         vhost = self._node.vhosts.get(name)
-        if vhost is None or name in self.limited:
+        default = Administration(self._node).blank_vhost(name).limits
+        limits, present = (default, 0) if vhost is None else (vhost.limits, len(vhost.queues))
+        # Pruning removes the limits that the file lacks, but for the default ones.
+        if name in self.limited or (prune and limits != default):
             return
-        if 0 <= (limit := vhost.limits.get("max-queues", -1)) < len(vhost.queues) + added:
+        if 0 <= (limit := limits.get("max-queues", -1)) < present + added:
             raise precondition_failed(
                 f"{added} more queues would pass the queue limit ({limit}) of vhost '{name}'"
             )

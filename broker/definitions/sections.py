@@ -22,17 +22,21 @@ IMPORTED_HASH = "imported_definition_hash_value"
 _OWN_PARAMETERS = (CLUSTER_ID, IMPORTED_HASH)
 # RabbitMQ's exchange for its log, and the one for events unless its plugin is enabled.
 _ABSENT_EXCHANGES = ("amq.rabbitmq.log", "amq.rabbitmq.event")
+_INTERNAL_HINT = (
+    "; if it is internal, export through RabbitMQ's HTTP API, as rabbitmqctl leaves those out"
+)
 
 
 class Sections:
     """With `vhost`, all goes into that one."""
 
-    def __init__(self, node: Node, vhost: str | None) -> None:
+    def __init__(self, node: Node, vhost: str | None, from_rabbitmq: bool) -> None:
         self.notes: dict[str, bool] = {}  # With whether each tells of something left out.
         self._node = node
         self._admin = Administration(node)
         self._only_vhost = vhost
-        self._left_out: set[tuple[str, str, str]] = set()  # Virtual host, kind and name.
+        self._from_rabbitmq = from_rabbitmq
+        self.left_out: set[tuple[str, str, str]] = set()  # Virtual host, kind and name.
         self._taken = True
         self._steps: dict[str, Callable[[Item], None]] = {
             "users": self._user,
@@ -71,7 +75,7 @@ class Sections:
         return Operations(self._node, self._only_vhost or item.text("vhost"), OPERATOR)
 
     def _leave_out(self, operations: Operations, kind: str, name: str, why: str) -> None:
-        self._left_out.add((operations.vhost.name, kind, name))
+        self.left_out.add((operations.vhost.name, kind, name))
         self._skip(f"left out {operations.subject(kind, name)}: {why}")
 
     def _user(self, item: Item) -> None:
@@ -229,7 +233,7 @@ class Sections:
         vhost = operations.vhost
         ends = {(vhost.name, "exchange", source), (vhost.name, kind, destination)}
         absent = destination not in (vhost.queues if kind == "queue" else vhost.exchanges)
-        lost_end = source in _ABSENT_EXCHANGES or not ends.isdisjoint(self._left_out)
+        lost_end = source in _ABSENT_EXCHANGES or not ends.isdisjoint(self.left_out)
         if lost_end and (absent or source not in vhost.exchanges):
             self._skip(
                 f"left out the binding of {operations.subject(kind, destination)} "
@@ -238,8 +242,6 @@ class Sections:
         elif source:  # Every queue is bound to the default exchange already.
             for name in (source, destination) if kind == "exchange" else (source,):
                 if name not in vhost.exchanges:
-                    raise precondition_failed(
-                        f"no {operations.subject('exchange', name)}; if it is internal, export "
-                        "through RabbitMQ's HTTP API, as rabbitmqctl leaves those out"
-                    )
+                    hint = _INTERNAL_HINT if self._from_rabbitmq else ""
+                    raise precondition_failed(f"no {operations.subject('exchange', name)}{hint}")
             operations.bind(source, kind, destination, key, item.arguments())

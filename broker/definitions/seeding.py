@@ -109,9 +109,9 @@ def _declare_transient(node: Node, documents: Documents) -> None:
 
     def declare(section: str, item: Item) -> None:
         try:
-            Import(node, {section: [item.fields]}).at_once()
+            Import(node, {section: [item]}).at_once()
         except AmqpError as error:  # Its vhost or its other end has been deleted, say.
-            log.warning("definitions: left out %s: %s", item.label, error.reason)
+            log.warning("definitions: left out %s", error.reason)
 
     for _, document in documents:
         for kind in ("queue", "exchange"):

@@ -118,7 +118,7 @@ def test_a_queue_keeps_its_type_whatever_the_defaults(start):
     ],
 )
 def test_an_invalid_document_changes_nothing(node, section, item, complaint):
-    document = bakery()
+    document = bakery() | {"rabbitmq_version": "4.2.0"}
     document[section].append(item)
     before, appended = export_definitions(node), node.store.appended
     with pytest.raises(AmqpError) as caught:

@@ -50,7 +50,7 @@ class LeveretFitting(Fitting):
         loop = asyncio.get_running_loop()
         self._node = Node(Settings(), loop, Clock(), MemoryDisk(), 1 << 40, lambda _: None)
         self._node.registry.rehearsed = []
-        self._sections = Sections(self._node, None)
+        self._sections = Sections(self._node, None, from_rabbitmq=True)
 
     def try_out(self, section: str, item: Object) -> tuple[bool, list[str]]:
         self._sections.notes.clear()
