@@ -4,12 +4,14 @@
 ARG BASE=python:3.14-slim
 
 FROM ${BASE} AS build
-RUN apt-get update \
- && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends gcc libc6-dev
+# A wheel in build/wheel that was compiled for the base's Python, to save compiling again.
+ARG WHEEL=
+RUN [ -n "$WHEEL" ] || { apt-get update \
+ && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends gcc libc6-dev; }
 COPY . /source
 # Without a compiler the install would still succeed, as the slow build.
 RUN python3 -m venv /opt/leveret \
- && /opt/leveret/bin/pip install --no-cache-dir '/source[cluster]' \
+ && /opt/leveret/bin/pip install --no-cache-dir "/source${WHEEL:+/$WHEEL}[cluster]" \
  && /opt/leveret/bin/pip uninstall --yes pip setuptools \
  && /opt/leveret/bin/python -c "from leveret.broker.runtime.service import COMPILED; assert COMPILED"
 
@@ -37,7 +39,7 @@ ENV XDG_DATA_HOME=/var/lib/rabbitmq \
 # drops to 999.
 VOLUME /var/lib/rabbitmq
 EXPOSE 5671 5672 15671 15672 15691 15692
-HEALTHCHECK --interval=2s --timeout=10s --start-period=2m --retries=10 \
+HEALTHCHECK --interval=2s --timeout=10s --start-period=2m --start-interval=500ms --retries=10 \
   CMD ["rabbitmq-diagnostics", "-q", "ping"]
 STOPSIGNAL SIGTERM
 ENTRYPOINT ["docker-entrypoint.sh"]

@@ -6,9 +6,7 @@ name: leveret-cluster
 
 x-node: &node
   image: leveret
-  build:
-    context: ..
-    dockerfile: docker/Dockerfile
+  pull_policy: never
   depends_on:
     database:
       condition: service_healthy
@@ -37,6 +35,10 @@ services:
 
   one:
     <<: *node
+    # For both nodes: two builds of one tag would race.
+    build:
+      context: ..
+      dockerfile: docker/Dockerfile
     environment:
       <<: *environment
       LEVERET_NODE_NAME: one

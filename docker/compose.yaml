@@ -4,6 +4,7 @@ name: leveret
 services:
   broker:
     image: leveret
+    pull_policy: never
     build:
       context: ..
       dockerfile: docker/Dockerfile

@@ -44,6 +44,7 @@ spec:
     spec:
       # Or a service's name could become a variable that the broker takes for a setting.
       enableServiceLinks: false
+      terminationGracePeriodSeconds: 60
       securityContext:
         runAsNonRoot: true
         runAsUser: 999
@@ -77,12 +78,22 @@ spec:
             - { name: amqp, containerPort: 5672 }
             - { name: management, containerPort: 15672 }
             - { name: cluster, containerPort: 25672 }
-          # The port opens once the node can serve. There is no liveness probe: a node that waits
-          # for its database or for a leader gains nothing from a restart.
+          # There is no liveness probe: a node that waits for its database or for a leader gains
+          # nothing from a restart.
           readinessProbe:
-            tcpSocket:
-              port: amqp
+            httpGet:
+              path: /api/health/checks/ready-to-serve-clients
+              port: management
             periodSeconds: 2
+            timeoutSeconds: 5
+          # Lets the other node catch up before this one leaves. If it fails, the pod stops anyway.
+          lifecycle:
+            preStop:
+              exec:
+                command:
+                  - sh
+                  - -c
+                  - rabbitmq-upgrade await_online_quorum_plus_one --timeout 30 && rabbitmq-upgrade drain
           resources:
             requests: { cpu: "1", memory: 512Mi }
             limits: { memory: 1Gi }

@@ -5,6 +5,7 @@ name: leveret-example
 services:
   broker:
     image: leveret
+    pull_policy: never
     build:
       context: ../..
       dockerfile: docker/Dockerfile
