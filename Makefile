@@ -62,8 +62,8 @@ test-cluster: $(VENV)/test $(VENV)/cluster $(VENV)/clients
 test-system: $(VENV)/test $(VENV)/cluster
 	$(PYTEST) $(PARALLEL) tests/system $(ARGS)
 
-test-image: $(VENV)/test
-	$(PYTEST) tests/image
+test-image: $(VENV)/test $(VENV)/image
+	$(PYTEST) tests/image $(ARGS)
 
 test-reference: $(VENV)/test
 	$(PYTEST) -n 2 tests/wire tests/model --rabbitmq
@@ -118,7 +118,7 @@ $(VENV)/installed: $(VENV)/pyvenv.cfg constraints.txt $(SOURCES)
 	@touch $@
 
 # Each is one of the extras in pyproject.toml.
-$(VENV)/test $(VENV)/clients $(VENV)/cluster $(VENV)/lint $(VENV)/dist $(VENV)/fuzz: \
-		$(VENV)/installed
+$(VENV)/test $(VENV)/clients $(VENV)/cluster $(VENV)/lint $(VENV)/dist $(VENV)/fuzz \
+		$(VENV)/image: $(VENV)/installed
 	$(PIP) install --constraint constraints.txt "$$(echo $(WHEELS)/*.whl)[$(@F)]"
 	@touch $@

@@ -1,58 +1,90 @@
-import ctypes
+import contextlib
 import os
+import tempfile
+from pathlib import Path
 
 import pytest
 
-from tests.image.buildah import REPOSITORY, Container, Image, make_base, run
-
-# Not a loopback address, so the broker sees a client as it sees one from outside its container.
-HOST = "192.0.2.10"
-_CLONE_NEWNET = 0x40000000
+from tests.image import stand_ins
+from tests.image.engine import IMAGE, PREFIX, REPOSITORY, Container, Podman, attempt, require, run
 
 
-@pytest.fixture(scope="session")
-def image():
-    make_base()
-    with Image("leveret", REPOSITORY / "docker/Dockerfile", REPOSITORY) as built:
-        yield built
+def pytest_collection_modifyitems(items):
+    # Whichever test comes first waits for the images.
+    for item in items:
+        if item.path.is_relative_to(Path(__file__).parent):
+            item.add_marker(pytest.mark.timeout(1200))
 
 
 @pytest.fixture(scope="session")
-def example_image():
-    make_base()
-    folder = REPOSITORY / "docker/example"
-    with Image("leveret-example", folder / "Dockerfile", folder) as built:
-        yield built
+def engine():
+    """Sets DOCKER_HOST if need be. Its value leads to the network of the published ports."""
+    require("docker")
+    if os.environ.get("DOCKER_HOST"):
+        yield contextlib.nullcontext
+        return
+    with Podman() as podman, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("DOCKER_HOST", podman.url)
+        patch.setenv("DOCKER_BUILDKIT", "0")
+        yield podman.network
+
+
+@pytest.fixture(scope="session")
+def build_arguments(engine):
+    """Those of the Dockerfile, for a stand-in as its base and the wheel that `make` has built."""
+    (wheel,) = REPOSITORY.glob("build/wheel/*.whl")
+    try:
+        stand_ins.make(wheel)
+        yield {"BASE": stand_ins.PYTHON, "WHEEL": str(wheel.relative_to(REPOSITORY))}
+    finally:
+        for tag in run("docker", "images", "--format={{.Repository}}:{{.Tag}}").split():
+            if PREFIX in tag:
+                attempt("docker", "rmi", tag)
+
+
+@pytest.fixture(scope="session")
+def image(build_arguments):
+    options = [f"--build-arg={name}={value}" for name, value in build_arguments.items()]
+    run("docker", "build", "-f", "docker/Dockerfile", "-t", IMAGE, *options, ".", cwd=REPOSITORY)
+    return IMAGE
 
 
 @pytest.fixture
-def own_network():
-    """Moves the test, and all that it starts, to an empty network, where every port is free."""
-    libc = ctypes.CDLL(None, use_errno=True)
-    with open("/proc/thread-self/ns/net") as before:
-        assert libc.unshare(_CLONE_NEWNET) == 0, os.strerror(ctypes.get_errno())
-        try:
-            run("ip", "link", "set", "lo", "up")
-            run("ip", "address", "add", f"{HOST}/32", "dev", "lo")
-            yield
-        finally:
-            assert libc.setns(before.fileno(), _CLONE_NEWNET) == 0
+def network(engine):
+    with engine():
+        yield
 
 
 @pytest.fixture
-def container(image, own_network, tmp_path):
-    """Makes containers, and kills them after the test."""
+def container(image, network, tmp_path, unique):
+    """Creates containers, and removes them after the test.
+
+    `volumes` maps a path inside to a folder. `files` are copied to /etc/rabbitmq.
+    """
     made = []
 
-    def container(of=image, **options):
-        made.append(Container(of, tmp_path, **options))
+    def container(*options, env=(), command=(), user=None, volumes=(), files=(), ports=()):
+        name = unique(PREFIX)
+        options = [*options, *([f"--user={user}"] if user else [])]
+        options += [f"--env={key}={value}" for key, value in dict(env).items()]
+        options += [f"--volume={out}:{inside}" for inside, out in dict(volumes).items()]
+        options += [f"--publish=127.0.0.1::{port}" for port in (5672, 15672, *ports)]
+        run("docker", "create", f"--name={name}", *options, image, *command)
+        made.append(Container(name))
+        for path, text in dict(files).items():
+            file = Path(tempfile.mkdtemp(dir=tmp_path), "file")
+            file.write_text(text)
+            file.chmod(0o644)
+            run("docker", "cp", file, f"{name}:/etc/rabbitmq/{path}")
         return made[-1]
 
     yield container
     for each in made:
-        each.kill()
+        print(each.log)  # pytest shows it if the test fails.
+        attempt("docker", "kill", each.name)
+        run("docker", "rm", "--force", "--volumes", each.name)
 
 
 @pytest.fixture
 def broker_url():
-    return f"amqp://app:secret@{HOST}:5672/%2F"
+    """Each container has a URL of its own, so `connect` has no default."""

@@ -1,73 +1,97 @@
-"""Compose checks the files, and buildah runs the services as they describe them."""
+"""The compose files, and the manual's, as Compose runs them."""
 
-import json
 import re
-import shutil
-from pathlib import Path
 
 import pytest
 
-from tests.image.buildah import REPOSITORY, run
-from tests.image.conftest import HOST
-from tests.support.waiting import wait_until
+from tests.image.compose import Project
+from tests.image.engine import PREFIX, REPOSITORY, until
+from tests.support.amqp import drain, publish
+from tests.support.api import Api
 
-# Whichever test comes first waits for the build.
-pytestmark = pytest.mark.timeout(1200)
-
-
-def services_of(path):
-    if shutil.which("docker-compose"):
-        compose = ["docker-compose"]
-    else:
-        assert shutil.which("docker"), "install Docker Compose 2 or later; it needs no engine"
-        compose = ["docker", "compose"]
-    services = json.loads(run(*compose, "-f", path, "config", "--format", "json"))["services"]
-    for build in filter(None, (service.get("build") for service in services.values())):
-        assert Path(build["context"], build["dockerfile"]).is_file()
-    return services
+GUEST = "guest:guest"
+MANUAL = (REPOSITORY / "docs/docker.md").read_text()
 
 
-def test_the_broker_file_names_guest_and_publishes_on_loopback(container, connect):
-    service = services_of(REPOSITORY / "docker/compose.yaml")["broker"]
-    assert {port["host_ip"] for port in service["ports"]} == {"127.0.0.1"}
-    env = service["environment"]
-    broker = container(env=env).start()
-    assert [volume["target"] for volume in service["volumes"]] == list(broker.volumes)
-    assert all(f"0.0.0.0:{port['target']}" in broker.log for port in service["ports"])
-    # A published port makes a client come from outside. pika's default login is guest.
-    assert connect(f"amqp://{HOST}").is_open
+@pytest.fixture
+def project(image, build_arguments, network, tmp_path, unique):
+    made = []
+
+    def project(path, **variables):
+        made.append(
+            Project(REPOSITORY / path, unique(PREFIX), tmp_path, build_arguments, variables)
+        )
+        return made[-1]
+
+    yield project
+    for each in made:
+        each.remove()
+
+
+def store(connection, body):
+    with connection:
+        channel = connection.channel()
+        channel.queue_declare("q", durable=True)
+        channel.confirm_delivery()
+        publish(channel, "q", body, delivery_mode=2)
+
+
+def test_the_broker_keeps_its_messages_through_every_kind_of_restart(project, connect):
+    compose = project("docker/compose.yaml")
+    compose.up()
+    broker = compose.container("broker")
+    url = broker.url(GUEST)
+    store(connect(url), b"restarted")
+
+    compose("restart")
+    broker.await_health()
+    store(connect(url), b"exited")
+
+    starts = broker.log.count("Server startup complete")
+    broker.exec("rabbitmqctl", "stop")
+    until(lambda: broker.log.count("Server startup complete") > starts)
+    store(connect(url), b"removed")
+
+    compose("down")
+    compose.up()
+    assert drain(connect(url).channel(), "q") == [b"restarted", b"exited", b"removed"]
+
+
+def test_a_standby_takes_over_from_a_killed_leader(project, connect):
+    compose = project("docker/cluster.yaml", DATABASE_PASSWORD="secret")
+    assert sum("build" in service for service in compose.services.values()) == 1
+    compose.up()
+    nodes = [compose.container(name) for name in ("one", "two")]
+    standby, leader = sorted(nodes, key=lambda node: node.log.rfind("this node leads") >= 0)
+    store(connect(standby.url(GUEST)), b"before")
+
+    takeovers = standby.log.count("this node leads")
+    leader.kill()
+    until(lambda: standby.log.count("this node leads") > takeovers)
+    store(connect(standby.url(GUEST)), b"after")
+
+    compose.up()
+    assert drain(connect(leader.url(GUEST)).channel(), "q") == [b"before", b"after"]
+
+
+def test_the_examples_tests_pass(project):
+    compose = project("docker/example/compose.yaml")
+    compose("up", "--wait", "broker")
+    assert "2 passed" in compose("run", "--build", "--rm", "tests")
+
+
+def test_the_manuals_file_works_and_a_memory_limit_is_heeded(project, connect, tmp_path):
+    (text,) = re.findall(r"```yaml\n(.*?)```", MANUAL, re.S)
+    (tmp_path / "compose.yaml").write_text(text)
+    compose = project(tmp_path / "compose.yaml")
+    compose.services["rabbitmq"]["mem_limit"] = "400m"
+    compose.up()
+    broker = compose.container("rabbitmq")
+    assert connect(broker.url()).is_open
+    (node,) = Api.at(broker.http(), "app", "secret").call("GET", "nodes")
+    assert node["mem_limit"] == pytest.approx(0.6 * 400 * 2**20)
 
 
 def test_the_manuals_first_line_is_all_that_guest_needs(container, connect):
-    first = re.search(r"```\w*\n(\w+): (\w+)\n```", (REPOSITORY / "docs/docker.md").read_text())
-    container(env={first[1]: first[2]}).start()
-    assert connect(f"amqp://{HOST}").is_open
-
-
-def test_the_examples_tests_pass_once_the_broker_is_healthy(container, example_image):
-    services = services_of(REPOSITORY / "docker/example/compose.yaml")
-    assert services["tests"]["depends_on"]["broker"]["condition"] == "service_healthy"
-    broker = container(env=services["broker"]["environment"])
-    broker.launch()
-    wait_until(broker.is_healthy, timeout=60)
-    # Compose's name server would answer for "broker".
-    env = services["tests"]["environment"]
-    env = {name: value.replace("@broker:", f"@{HOST}:") for name, value in env.items()}
-    tests = container(example_image, env=env)
-    tests.launch()
-    assert tests.process.wait(60) == 0 and "2 passed" in tests.log, tests.log
-
-
-def test_the_documented_migration_is_a_valid_file_that_works(container, connect, tmp_path):
-    (text,) = re.findall(r"```yaml\n(.*?)```", (REPOSITORY / "docs/docker.md").read_text(), re.S)
-    (tmp_path / "compose.yaml").write_text(text)
-    (service,) = services_of(tmp_path / "compose.yaml").values()
-    broker = container(env=service["environment"]).start()
-    broker.output(*service["healthcheck"]["test"][1:])
-    assert connect().is_open
-
-
-def test_an_invalid_file_would_be_noticed(tmp_path):
-    (tmp_path / "compose.yaml").write_text("services: {broker: {image: leveret, prots: []}}")
-    with pytest.raises(AssertionError, match="prots"):
-        services_of(tmp_path / "compose.yaml")
+    name, value = re.search(r"```\w*\n(\w+): (\w+)\n```", MANUAL).groups()
+    assert connect(container(env={name: value}).start().url(GUEST)).is_open

@@ -1,48 +1,68 @@
-"""What the RabbitMQ modules of Testcontainers set, copy, wait for and execute.
-
-The libraries need a Docker engine, so their steps are repeated here.
-"""
+"""Testcontainers for Python and Java, and then the steps of other modules and options by hand."""
 
 import re
 import ssl
 
 import pika
 import pytest
+from testcontainers.community.rabbitmq import RabbitMqContainer
+from testcontainers.core.config import ConnectionMode, testcontainers_config
 
-from tests.image.buildah import run
-from tests.image.conftest import HOST
+from tests.clients.programs import build_java
+from tests.image.engine import run
+from tests.support.amqp import drain, publish
 from tests.support.api import Api
-from tests.support.waiting import wait_until
 
 GUEST = {"RABBITMQ_DEFAULT_USER": "guest", "RABBITMQ_DEFAULT_PASS": "guest"}
-GUEST_URL = f"amqp://guest:guest@{HOST}"
 
-# Whichever test comes first waits for the build.
-pytestmark = pytest.mark.timeout(1200)
+
+@pytest.fixture
+def without_helpers(monkeypatch):
+    """The libraries would pull images of their own, to check the engine and to clean up."""
+    monkeypatch.setenv("TESTCONTAINERS_RYUK_DISABLED", "true")
+    monkeypatch.setenv("TESTCONTAINERS_CHECKS_DISABLE", "true")
+    monkeypatch.setenv("TESTCONTAINERS_HOST_OVERRIDE", "127.0.0.1")
+    monkeypatch.setattr(testcontainers_config, "ryuk_disabled", True)
+    monkeypatch.setattr(testcontainers_config, "tc_host_override", "127.0.0.1")
+    monkeypatch.setattr(
+        testcontainers_config, "connection_mode_override", ConnectionMode.docker_host
+    )
+
+
+@pytest.fixture(scope="session")
+def java_program(tmp_path_factory):
+    return build_java("testcontainers", tmp_path_factory.mktemp("java"), "Containers")
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"port": 5700, "username": "app", "password": "secret", "vhost": "shop"}]
+)
+def test_the_python_library(image, network, without_helpers, options):
+    broker = RabbitMqContainer(image, **options)
+    broker.ports = {broker.port: ("127.0.0.1", None)}
+    with broker, pika.BlockingConnection(broker.get_connection_params()) as connection:
+        channel = connection.channel()
+        channel.queue_declare("q", durable=True)
+        channel.confirm_delivery()
+        publish(channel, "q", b"hello")
+        assert drain(channel, "q") == [b"hello"]
+
+
+def test_the_java_library(image, java_program, network, without_helpers, tmp_path):
+    (tmp_path / "rabbitmq.conf").write_text("channel_max = 77\n")
+    said = run(*java_program, image, tmp_path / "rabbitmq.conf")
+    assert said.splitlines() == ["channel_max 77", "routed"]
 
 
 def test_node_waits_for_the_log_line_and_connects_as_guest(container, connect):
-    container(env=GUEST).start()
-    assert connect(f"amqp://{HOST}:5672").is_open
-    assert Api.at(f"http://{HOST}:15672").call("GET", "whoami")["name"] == "guest"
-
-
-def test_python_sets_the_port_and_waits_for_a_connection(container, connect):
-    container(env=GUEST | {"RABBITMQ_NODE_PORT": "5700"}).launch()
-
-    def opened():
-        try:
-            return connect(f"{GUEST_URL}:5700")
-        except pika.exceptions.AMQPConnectionError:
-            return None
-
-    wait_until(opened, timeout=60).channel().queue_declare("q")
+    broker = container(env=GUEST).start()
+    assert connect(broker.url("guest:guest")).is_open
+    assert Api.at(broker.http()).call("GET", "whoami")["name"] == "guest"
 
 
 @pytest.mark.parametrize(
     ("named", "name", "text"),
     [
-        ("rabbitmq-custom.conf", "rabbitmq-custom.conf", "channel_max = 77\n"),
         ("rabbitmq-custom", "rabbitmq-custom.conf", "channel_max = 77\n"),
         ("rabbitmq-custom.config", "rabbitmq-custom.config", "[{rabbit, [{channel_max, 77}]}].\n"),
     ],
@@ -52,7 +72,7 @@ def test_java_copies_a_configuration_file(container, connect, named, name, text)
     broker = container(env=env, files={name: text}).start()
     # Java's pattern must match a whole line, and is awaited once.
     assert len(re.findall(r"(?m)^.*Server startup complete.*$", broker.log)) == 1
-    assert connect(GUEST_URL)._impl.params.channel_max == 77
+    assert connect(broker.url("guest:guest"))._impl.params.channel_max == 77
 
 
 def test_java_executes_its_declarations(container):
@@ -74,7 +94,7 @@ def test_java_executes_its_declarations(container):
             'definition={"max-length":3}'
     """
     broker.output("bash", "-ec", script)
-    api = Api.at(f"http://{HOST}:15672")
+    api = Api.at(broker.http())
     queue = api.call("GET", "queues/v/q")
     assert queue["arguments"] == {"x-message-ttl": 1000, "x-queue-type": "classic"}
     assert queue["policy"] == "p"
@@ -89,7 +109,7 @@ def test_go_turns_on_tls(container, tmp_path, verify):
     key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
     run(
         *("openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=broker"),
-        *("-addext", f"subjectAltName=IP:{HOST}", "-keyout", key, "-out", certificate),
+        *("-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate),
     )
     settings = {
         "default_user": "guest",
@@ -110,11 +130,12 @@ def test_go_turns_on_tls(container, tmp_path, verify):
         "rabbitmq_key.pem": key.read_text(),
     }
     env = GUEST | {"RABBITMQ_CONFIG_FILE": "/etc/rabbitmq/rabbitmq-testcontainers.conf"}
-    broker = container(env=env, files=files).start()
+    broker = container(env=env, files=files, ports=[5671]).start()
     assert "started TLS (SSL) listener on [::]:5671" in broker.log
     context = ssl.create_default_context(cafile=certificate)
     context.load_cert_chain(certificate, key)
-    parameters = pika.ConnectionParameters(HOST, 5671, ssl_options=pika.SSLOptions(context, HOST))
+    tls = pika.SSLOptions(context, "127.0.0.1")
+    parameters = pika.ConnectionParameters("127.0.0.1", broker.port(5671), ssl_options=tls)
     with pika.BlockingConnection(parameters) as connection:
         connection.channel().queue_declare("q")
-    assert broker.is_healthy()
+    broker.await_health()
