@@ -121,11 +121,16 @@ class Flow:
         if station.feeder:
             station.feeder.expect_refusals()
 
+    def expect_reconnections(self):
+        """Returns how many messages each of those who connect again may have held."""
+        windows = [each.prefetch for each in self.consumers]
+        windows += [link.prefetch for link in self.links if link.far]
+        self.promise.interrupt(sum(windows))
+        return windows
+
     def expect_restart(self, stopped_at, was_clean):
         """Call it once the node is back."""
-        promise, windows = self.promise, [c.prefetch for c in self.consumers]
-        windows += [link.prefetch for link in self.links if link.far]
-        promise.interrupt(sum(windows))
+        promise, windows = self.promise, self.expect_reconnections()
         if not was_clean:
             deliveries = list(self.consumer.deliveries)
             settled = {each.number for each in deliveries if each.time < stopped_at - ACK_SECONDS}

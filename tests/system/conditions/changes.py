@@ -1,5 +1,8 @@
 """What an operator does while messages flow."""
 
+import subprocess
+import sys
+
 from tests.system.conditions.condition import CONDITIONS, AtLink, AtNode, AtStation, Unbinding
 from tests.system.features.carriers import Federation
 from tests.system.station import exactly
@@ -133,3 +136,57 @@ class Import(AtNode):
         root.call("POST", "definitions", body=root.call("GET", "definitions"))
 
     end = begin
+
+
+@CONDITIONS.add(2)
+class Apply(AtNode):
+    """Of the broker's own export, with a queue added and then changed. It excuses nothing."""
+
+    def apply(self, most):
+        root = self.target.root
+        wanted = root.call("GET", "definitions")
+        queue = {"vhost": "/", "name": "applied", "durable": True}
+        queue["arguments"] = {"x-max-length": most}
+        wanted["queues"] = [q for q in wanted["queues"] if q["name"] != "applied"] + [queue]
+        root.call("POST", "apply", "definitions", body=wanted)
+        self.arguments = root.call("GET", "queues", "/", "applied")["arguments"]
+
+    def begin(self):
+        self.apply(1)
+
+    def end(self):
+        self.apply(2)
+
+    def faults(self):
+        if self.arguments.get("x-max-length") != 2:
+            yield f"Truth: apply succeeded, and left the arguments {self.arguments}"
+
+
+@CONDITIONS.add(2)
+class Drained(AtNode):
+    """Its clients are closed, and even a transient message must stay."""
+
+    depth = 3
+
+    @staticmethod
+    def targets(world):
+        return [node for node in world.nodes if not node.is_cluster]
+
+    def stopped_flows(self):
+        return self.flows()
+
+    def ctl(self, command):
+        line = [sys.executable, "-m", "leveret", "ctl", "--data-dir", self.target.door.data_dir]
+        subprocess.run([*line, "-q", command], check=True, timeout=90)
+
+    def begin(self):
+        for flow in self.flows():
+            flow.expect_reconnections()
+        self.ctl("drain")
+
+    def untold(self):
+        if not self.target.is_frozen and self.target.is_healthy("is-in-service"):
+            yield f"{self.target.name} is drained, and says that it is in service"
+
+    def end(self):
+        self.ctl("revive")

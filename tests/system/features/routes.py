@@ -77,6 +77,33 @@ class ConsistentHash(Route):
     type, binding_key = "x-consistent-hash", "1"
 
 
+@ROUTES.add(0.5)
+class ModulusHash(Route):
+    type = "x-modulus-hash"
+
+
+@ROUTES.add(0.5)
+class RandomQueue(Route):
+    type = "x-random"
+
+
+@ROUTES.add(0.5)
+class LocalRandomQueue(Route):
+    type, binding_key = "x-local-random", ""
+
+
+@ROUTES.add(0.5)
+class RecentHistory(Route):
+    """The history is kept in front, where no condition binds again and so has it replayed."""
+
+    def declare(self):
+        station, inner = self.station, f"inner{self.station.name}"
+        station.declare_exchange(inner, "fanout")
+        station.declare_exchange(self.exchange, "x-recent-history")
+        station.bind(self.exchange, inner, "", to="e")
+        station.bind(inner, station.queue, "")
+
+
 @ROUTES.add()
 class Delayed(Route):
     type = "x-delayed-message"
