@@ -1,5 +1,6 @@
 """A channel of the client: its requests, deliveries, acknowledgements and publishes."""
 
+import io
 from collections import deque
 from collections.abc import Callable
 from typing import Final, final
@@ -26,6 +27,7 @@ from leveret.protocol.properties import Summary
 from leveret.protocol.writer import FrameWriter
 
 TOO_LARGE: Final = 311  # The reply code for a message that we would not take.
+CANCELLED: Final = "its queue was deleted, or is not available"
 
 Reply = Callable[[Method | BrokerError], None]
 
@@ -68,7 +70,7 @@ class Channel:
         self._expects = METHOD
         self._method = 0  # That the content belongs to.
         self._is_unmatched = False  # The text of the return that is coming in.
-        self._parts: list[bytes] = []
+        self._parts: io.BytesIO | None = None  # Joining a list would hold the body twice.
         self._missing = 0
         self._unacked = 1  # The lowest delivery tag that is not acknowledged.
         self._acked_ahead: set[int] = set()
@@ -185,21 +187,23 @@ class Channel:
         self._missing -= len(part)
         if self._missing < 0:
             raise frame_error("a body is longer than its header said")
-        if not self._missing and not self._parts:
-            self._finish(part)
-            return
-        if not self._parts and self.on_gathering is not None:
-            self.on_gathering(self._missing + len(part))
-        self._parts.append(part)
+        parts = self._parts
+        if parts is None:
+            if not self._missing:
+                self._finish(part)
+                return
+            parts = self._parts = io.BytesIO()
+            if self.on_gathering is not None:
+                self.on_gathering(self._missing + len(part))
+        parts.write(part)
         if not self._missing:
-            body = b"".join(self._parts)
             self._drop_parts()
-            self._finish(body)
+            self._finish(parts.getvalue())
 
     def _drop_parts(self) -> None:
-        if self._parts and self.on_gathering is not None:
+        if self._parts is not None and self.on_gathering is not None:
             self.on_gathering(0)
-        self._parts = []
+        self._parts = None
 
     def _finish(self, body: bytes) -> None:
         self._expects = METHOD
@@ -222,7 +226,7 @@ class Channel:
             self._on_free(self.number)
             self.end(BrokerError(method.fields.reply_text, method.fields.reply_code))
         elif method.name == "basic.cancel":
-            self.close(BrokerError("its queue was deleted, or is not available"))
+            self.close(BrokerError(CANCELLED))
         elif not self._replies:
             raise unexpected_frame(f"nothing has asked for {method.name}")
         else:

@@ -33,6 +33,7 @@ from leveret.broker.cluster.mirror import Mirror
 from leveret.broker.cluster.succession import GRACE_SECONDS, HangUp
 from leveret.broker.cluster.work import pause, work
 from leveret.broker.core.clock import SECOND
+from leveret.broker.core.settings import DRAINED
 from leveret.broker.core.waits import PATIENCE
 from leveret.storage.disk import Disk
 from leveret.storage.errors import will_pass
@@ -180,7 +181,7 @@ class Member:
     def problem(self) -> str:
         """What keeps a standby from copying, from relaying, or from leading if it must."""
         if self.is_drained:
-            return "it is drained for maintenance"
+            return DRAINED
         if problem := self._retries.cause or self._host.relay_problem():
             return problem
         if not self._has_caught_up:

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 MIB = 1 << 20
 RABBITMQ_VERSION = "4.2.0"  # The level of RabbitMQ that clients may assume.
 
+DRAINED = "the node is drained for maintenance"
+
 
 class Address(NamedTuple):
     """`host` may be `localhost`, which stands for both loopback addresses. Port 0 is any."""

@@ -39,7 +39,7 @@ class _Intake(Consumer):
             return 0
         pump = self._pump
         room = min(pump.room(), _HANDFUL) - len(self.entries)
-        return max(min(room, pump.prefetch - self.unacked), 0)
+        return max(min(room, pump.allowance() - self.unacked), 0)
 
     def deliver(self, entry: Entry, header: bytes) -> None:
         self.unacked += 1

@@ -24,7 +24,7 @@ from leveret.storage.records import NEVER
 DONE: Final = 0
 PENDING: Final = 1  # It will tell the pump of the outcome, by the entry's tag.
 REFUSED: Final = 2  # It has told the pump why.
-ALONE: Final = 3  # Not now, but once nothing else is in flight.
+LATER: Final = 3  # Not now, but once it has room again.
 UNROUTABLE: Final = 4  # It fits none of the bindings there, and has been listed as dropped.
 
 # The most that a link holds of its source's messages, and the most that it has in flight. It can
@@ -160,6 +160,10 @@ class Pump:
     def held(self) -> int:
         """How many it has taken from its source, and not yet settled there."""
         return 0 if self.source is None else self.source.held()
+
+    def allowance(self) -> int:
+        """How many it may hold. Those set aside must not keep out the one that would free them."""
+        return self.prefetch and self.prefetch + len(self._aside)
 
     def trouble(self) -> list[str]:
         """Why messages do not move, though it has a destination."""

@@ -15,11 +15,12 @@ from leveret.broker.client.channel import Channel
 from leveret.broker.client.connection import HEARTBEAT_SECONDS, Connection
 from leveret.broker.client.dialled import Dialled
 from leveret.broker.client.receipts import NACKED, TAKEN, UNMATCHED, Receipts
+from leveret.broker.core.buffers import LARGE_BYTES
 from leveret.broker.core.clock import SECOND
 from leveret.broker.core.message import Message
 from leveret.broker.core.waits import PATIENCE
 from leveret.broker.lanes.entry import Entry
-from leveret.broker.links.pump import ALONE, DONE, PENDING, Destination, Pump, Source
+from leveret.broker.links.pump import DONE, LATER, PENDING, Destination, Pump, Source
 from leveret.broker.links.rewriting import no_route
 from leveret.broker.routing.exchange import is_passing_name
 from leveret.protocol.extensions import WHOLE_PUBLISHES
@@ -93,6 +94,8 @@ class RemoteDestination(Destination):
         self._connection = connection
         self._dialled = dialled
         self._output = dialled.output
+        self._buffers = pump.context.buffers
+        self._awaits_memory = False
         self._channel = channel
         self._on_missing = on_missing
         self._on_unroutable = on_unroutable
@@ -116,6 +119,8 @@ class RemoteDestination(Destination):
         return f"the destination blocks publishers: {blocked}" if blocked else ""
 
     def awaited(self) -> str:
+        if self._awaits_memory:
+            return "other connections have not read what this broker has sent them"
         if self._output.congested:
             return "the destination does not read what is sent"
         return "the destination does not confirm what is sent"
@@ -125,15 +130,19 @@ class RemoteDestination(Destination):
             self._output.room_waiters().add(self._pump.wake)
             return False
         self._clearing = (self._clearing or self._is_refusing) and self._pump.in_flight() > 0
-        if self._clearing or self._connection.blocked:
+        if self._clearing or self._awaits_memory or self._connection.blocked:
             return False
         return self._on_trial is None and self._channel.failure is None
+
+    def _has_memory(self) -> None:
+        self._awaits_memory = False
+        self._pump.wake()
 
     def is_overdue(self, age: int) -> None:
         before, self._unsent = self._unsent, self._dialled.transport.get_write_buffer_size()
         if self._connection.blocked or not self._dialled.flusher.may_deliver():
             return
-        if self._unsent != before:
+        if self._unsent != before or (self._awaits_memory and not self._sent):
             self._moved_at_age = age  # A large message is still crossing a slow network.
         heartbeat = (self._connection.heartbeat or HEARTBEAT_SECONDS) * SECOND
         patience = max(_STALL_HEARTBEATS * heartbeat, 2 * PATIENCE)
@@ -145,6 +154,10 @@ class RemoteDestination(Destination):
 
     def send(self, source: Source, entry: Entry, address: bytes, header: bytes) -> int:
         channel, body = self._channel, entry.loaded().body
+        if len(body) >= LARGE_BYTES and not self._buffers.takes(body):
+            self._awaits_memory = True
+            self._buffers.when_room(self._has_memory)
+            return LATER
         if channel.receipts is None:
             channel.publish(address, header, body, False)
             self._output.wrote()
@@ -164,7 +177,7 @@ class RemoteDestination(Destination):
             # A refusal closes the channel, and all that was in flight would arrive twice.
             if self._pump.in_flight():
                 self._clearing = True
-                return ALONE
+                return LATER
             self._on_trial = signer
         if self._is_refusing:
             self._is_refusing = False

@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
-from leveret.broker.client.channel import Channel
+from leveret.broker.client.channel import CANCELLED, Channel
 from leveret.broker.client.client import Client
 from leveret.broker.client.errors import BrokerError
 from leveret.broker.client.streams import STREAM_OFFSET
 from leveret.broker.core.message import Message
 from leveret.broker.links.ends import Bind, End, ExchangeShape, QueueState
+from leveret.broker.links.large_bodies import LargeBodies
 from leveret.broker.links.pump import Destination, Pump, Source
 from leveret.broker.links.remote_destination import RemoteDestination
 from leveret.broker.links.remote_source import RemoteSource
@@ -29,6 +30,7 @@ class RemoteEnd(End):
         client: Client,
         check_login: Callable[[], None],
         is_alarmed: Callable[[], bool],
+        large_bodies: LargeBodies,
         on_unroutable: Callable[[Message, int], None],
     ) -> None:
         told = client.connection.told
@@ -36,6 +38,7 @@ class RemoteEnd(End):
         self.client = client
         self._check_login = check_login
         self._is_alarmed = is_alarmed
+        self._large_bodies = large_bodies
         self._on_unroutable = on_unroutable
         self._commands: Channel | None = None
         self._pump: Pump | None = None
@@ -132,7 +135,18 @@ class RemoteEnd(End):
 
     async def source(self, pump: Pump, queue: str, tag: str, arguments: Table) -> Source:
         channel, dialled = await self._for_messages(pump), self.client.dialled
-        return RemoteSource(pump, dialled, channel, queue, tag, arguments, self._is_alarmed)
+
+        def closed(failure: BrokerError) -> None:
+            self.fail(failure)
+            # A RabbitMQ also cancels a consumer when a stream is only unavailable.
+            if str(failure) == CANCELLED and self.stop.cluster_id:
+                pump.bookmark.move_to(None)  # Another stream of this name begins at 0.
+                pump.note_change()
+
+        channel.on_closed = closed
+        return RemoteSource(
+            pump, dialled, channel, queue, tag, arguments, self._is_alarmed, self._large_bodies
+        )
 
     async def destination(
         self, pump: Pump, confirms: bool, on_missing: Callable[[], None]

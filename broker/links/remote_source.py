@@ -7,12 +7,14 @@ from leveret.broker.client.channel import Channel, Delivery
 from leveret.broker.client.dialled import Dialled
 from leveret.broker.client.errors import BrokerError
 from leveret.broker.client.streams import STREAM_OFFSET, offset_in
+from leveret.broker.core.buffers import LARGE_BYTES
 from leveret.broker.core.jobs import Job
 from leveret.broker.core.memory import Holder
 from leveret.broker.core.message import Message
 from leveret.broker.lanes.entry import Entry
 from leveret.broker.lanes.lane import FIRST_ORDER, Depth, Lane
 from leveret.broker.lanes.numbers import EVICTED_LANE
+from leveret.broker.links.large_bodies import LargeBodies
 from leveret.broker.links.pump import WINDOW_BYTES, Pump, Source
 from leveret.protocol.methods import Method, encode_method
 from leveret.protocol.tables import Table
@@ -52,6 +54,7 @@ class RemoteSource(Source):
         tag: str,
         arguments: Table,
         is_alarmed: Callable[[], bool],
+        large_bodies: LargeBodies | None,
         uses_get: bool = False,
     ) -> None:
         super().__init__(False)
@@ -60,6 +63,7 @@ class RemoteSource(Source):
         self._dialled = dialled
         self._channel = channel
         self._is_alarmed = is_alarmed
+        self._large_bodies = large_bodies
         self._consume = encode_method(
             "basic.consume", queue=queue, consumer_tag=tag, arguments=arguments
         )
@@ -75,14 +79,27 @@ class RemoteSource(Source):
         self._held = self._held_bytes = 0
         self._is_holding = False
         self._gathering = _Gathering()
+        self._gathered_size = 0
         self._pacing = Job(pump.context.turns, self._pace)
         self._acks = Job(pump.context.turns, self._write_acks)
         channel.on_delivery = self._delivered
         channel.on_gathering = self._gather
 
     def _gather(self, size: int) -> None:
-        self._context.memory.release(self._gathering, self._gathering.resident)
-        self._context.memory.charge(self._gathering, size)
+        memory, line = self._context.memory, self._large_bodies
+        memory.release(self._gathering, self._gathering.resident)
+        self._gathered_size = size
+        if line is not None and size >= LARGE_BYTES:
+            line.ask(self, size, self._has_turn)
+            self._pace()
+            return
+        memory.charge(self._gathering, size)
+        if line is not None:
+            line.leave(self)
+
+    def _has_turn(self) -> None:
+        self._context.memory.charge(self._gathering, self._gathered_size)
+        self._pacing.wake()
 
     def _delivered(self, delivery: Delivery) -> None:
         context, lane = self._context, self._lane
@@ -108,7 +125,10 @@ class RemoteSource(Source):
         awaits_eviction = memory.used > memory.budget and self._lane.resident > 0
         if awaits_eviction and not self.closed:
             self._pacing.wake_after(_EVICTION_SECONDS)
-        holding = (is_full or awaits_eviction) and not self.closed
+        awaits_turn = self._large_bodies is not None and self._large_bodies.keeps_waiting(self)
+        # A body that has its turn is finished first, since it takes its memory either way.
+        is_under_way = self._gathering.resident >= LARGE_BYTES
+        holding = (is_full or awaits_eviction or awaits_turn) and not (is_under_way or self.closed)
         if holding != self._is_holding:
             self._is_holding = holding
             self._dialled.hold(self, holding)
@@ -121,7 +141,9 @@ class RemoteSource(Source):
 
     def follow_pump(self) -> None:
         pump = self._pump
-        wanted = min(pump.prefetch, pump.remaining) if pump.remaining > self._held else 0
+        # A new consumer of a stream would read it again.
+        prefetch = pump.prefetch if self._reads_stream else pump.allowance()
+        wanted = min(prefetch, pump.remaining) if pump.remaining > self._held else 0
         # A stream counts no deliveries, and its `next` must not slip while the link waits.
         may_begin = self._reads_stream or pump.is_passable()
         if self._get:

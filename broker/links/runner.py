@@ -10,6 +10,7 @@ from leveret.broker.client.client import Client
 from leveret.broker.core.coroutines import InTurns
 from leveret.broker.core.message import Message
 from leveret.broker.links.ends import End
+from leveret.broker.links.large_bodies import LargeBodies
 from leveret.broker.links.local_end import LocalEnd, as_broker_error
 from leveret.broker.links.remote_end import RemoteEnd
 from leveret.broker.operations.link_rights import LinkRights
@@ -28,6 +29,7 @@ class Runner:
 
     def __init__(self, node: Node, flusher: Flusher) -> None:
         self.node = node
+        self._large_bodies = LargeBodies(node.context)
         self.unroutable = 0  # What all links have dropped, the removed ones too.
         self.tasks: set[asyncio.Task[None]] = set()
         self._flusher = flusher
@@ -79,7 +81,9 @@ class Runner:
         except BaseException:
             client.abort()
             raise
-        return RemoteEnd(client, check_login, lambda: bool(node.alarms.raised), on_unroutable)
+        return RemoteEnd(
+            client, check_login, lambda: bool(node.alarms.raised), self._large_bodies, on_unroutable
+        )
 
     def release(self) -> None:
         for task in self.tasks:

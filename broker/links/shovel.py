@@ -75,7 +75,9 @@ class Shovel(Link):
         is_one_vhost = other is not None and end.stop.cluster_id and other.stop.is_at(end.stop)
         if is_one_vhost and self.settings.returns_to_its_queue():
             raise BrokerError(f"it would move the messages of queue '{name}' to itself")
-        if at.predeclared:
+        # A classic queue in a missing stream's name would be of no use to anyone.
+        is_stream = STREAM_OFFSET in self.settings.consumer_arguments or self._began_at is not None
+        if at.predeclared or (at is self.settings.source and is_stream and not at.queue_arguments):
             return await end.find_queue(name)
         return await end.ensure_queue(name, at.queue_arguments)
 

@@ -14,8 +14,6 @@ from leveret.broker.state.node import Node
 
 Kind = Literal["amqp", "management", "metrics"]
 
-DRAINED = "the node is drained for maintenance"
-
 
 class CertificateFile(NamedTuple):
     path: Path

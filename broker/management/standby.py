@@ -6,12 +6,13 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Send
 
+from leveret.broker.core.settings import DRAINED
 from leveret.broker.management import metrics
 from leveret.broker.management.answers import answer, done, missing
 from leveret.broker.management.asgi import Asgi
 from leveret.broker.management.calls import parse_object
 from leveret.broker.management.endpoints.running import reloaded, setting_in
-from leveret.broker.management.running import DRAINED, STANDBY_REQUESTS, Standby
+from leveret.broker.management.running import STANDBY_REQUESTS, Standby
 from leveret.broker.management.web import Client
 
 log = logging.getLogger("leveret.cluster")

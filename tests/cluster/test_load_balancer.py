@@ -78,6 +78,7 @@ def test_a_drained_standby_serves_nobody_and_leads_only_as_the_last_one(cluster)
         assert client.socket.recv(1) == b""
     assert probe(b).json()["reason"] == "the node is drained for maintenance"
     wait_until(lambda: "drained" in a.api("health/checks/standby").text)
+    assert "revive it first" in ctl(a, "hand_over").err
     refused = ctl(a, "drain")
     assert refused.status and "no standby could take over" in refused.err
     assert probe(a).status_code == 200

@@ -1,6 +1,7 @@
 """`leveret migrate`. In tests/reference the source is a RabbitMQ, and then the target."""
 
 import contextlib
+import json
 import signal
 import threading
 
@@ -150,6 +151,26 @@ def test_what_the_target_refuses_stays_at_the_source_and_is_named(migration, uni
     source.amqp.close()
     migration.run("--drop-user-id")
     assert target.drain("signed") == numbers(3)
+
+
+@pytest.mark.timeout(120)
+def test_runs_that_stop_at_a_message_lose_nothing_to_a_delivery_limit(
+    migration, unique, tmp_path, monkeypatch
+):
+    source, target, user = migration.source, migration.target, unique("till")
+    monkeypatch.chdir(tmp_path)
+    source.add_user(user)
+    source.declare("q", **{"x-queue-type": "quorum", "x-delivery-limit": 1})
+    source.fill("q", numbers(5))
+    publish(source.channel(user), "q", b"5", user_id=user)
+    source.await_ready("q", 6)
+    source.fill("q", numbers(10, 6))
+    assert migration.run(status=3).out.endswith("11 remain on the source.\n")
+    assert migration.run(status=3).out.endswith("It has dropped 1 message.\n")
+    [saved] = tmp_path.glob("leveret-migrate-*.jsonl")
+    assert json.loads(saved.read_text())["payload"] == "5"
+    migration.run()
+    assert target.drain("q") == numbers(5) + numbers(10, 6)
 
 
 def test_a_full_queue_is_waited_for_and_gets_its_messages_in_order(migration, tmp_path):

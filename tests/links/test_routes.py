@@ -98,3 +98,14 @@ def test_a_full_queue_in_a_fanout_floods_no_other(way):
     assert way.target.ready("healthy") == 2
     assert [body for _ in range(4) for body in way.target.bodies("small", 2)] == numbers(8)
     assert way.target.drain("healthy") == numbers(8)
+
+
+def test_more_unroutable_messages_in_a_row_than_the_prefetch_hold_up_nothing(way):
+    way.source.declare("in")
+    way.source.amqp.queue_bind("in", "amq.fanout")
+    way.target.declare("out")
+    way.target.amqp.queue_bind("out", "amq.direct", "bound")
+    way.source.fill("unbound", numbers(35), "amq.fanout")
+    way.source.fill("bound", numbers(5), "amq.fanout")
+    way.shovel(dest_queue=None, dest_exchange="amq.direct", src_prefetch_count=10)
+    assert way.target.bodies("out", 5) == numbers(5)

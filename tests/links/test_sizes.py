@@ -1,5 +1,8 @@
 """No size stops a link, and none lets it take more than its share of memory or disk."""
 
+import re
+from pathlib import Path
+
 import pytest
 
 from tests.links.sites import numbers
@@ -44,6 +47,24 @@ def test_a_pull_pauses_by_bytes(site, daemon, far):
     near.declare("out")
     near.amqp.queue_bind("out", "amq.fanout")
     assert near.bodies("out", 20) == bodies
+
+
+def test_many_pulls_of_large_messages_stay_within_the_memory_limit(site, tmp_path, far):
+    if not far.is_leveret():
+        pytest.skip("RabbitMQ takes no message of this size")
+    names, body = [f"q{number}" for number in range(12)], bytes(20 << 20)
+    far.declare(*names)
+    with Daemon(tmp_path, config="vm_memory_high_watermark.absolute = 200MiB") as daemon:
+        near = site(daemon)
+        for name in names:
+            far.amqp.queue_bind(name, "amq.fanout")
+            near.shovel(far, near, name, src_queue=name, dest_queue=name)
+            near.await_shovel(name=name)
+        far.fill("", [body], "amq.fanout")
+        for name in names:
+            near.await_ready(name, 1)
+        status = Path(f"/proc/{daemon.process.pid}/status").read_text()
+        assert int(re.search(r"VmHWM:\s+(\d+)", status)[1]) < 200 << 10
 
 
 def test_a_pull_takes_nothing_at_a_disk_alarm_and_can_be_deleted(site, tmp_path, far):

@@ -119,3 +119,16 @@ def test_what_a_replaced_shovel_still_moves_is_not_moved_again(near, far):
             wait_until(lambda: near.shovels()["s"]["forwarded"] or far.ready("out") >= 3000)
         near.fill("in", [b"last"])
         assert far.bodies("out", 3001) == [*numbers(3000), b"last"]
+
+
+def test_a_deleted_stream_is_waited_for_and_its_successor_read_from_the_start(near, far):
+    if not far.is_leveret():
+        pytest.skip("a RabbitMQ does not say whether a stream was deleted")
+    for source in (near, far):
+        near.shovel(source, near, src_consumer_args={"x-stream-offset": "first"})
+        for count in (10, 4):
+            near.await_shovel("terminated", "no queue 'in'")
+            source.declare("in", **STREAM)
+            source.fill("in", numbers(count))
+            assert near.bodies("out", count) == numbers(count)
+            source.amqp.queue_delete("in")

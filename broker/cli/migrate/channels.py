@@ -12,6 +12,7 @@ from functools import partial
 from leveret.broker.cli.migrate.brokers import LAST_IN_LINE, Broker, OpenChannel
 from leveret.broker.cli.migrate.gate import Gate
 from leveret.broker.cli.migrate.hashing import Rehash
+from leveret.broker.cli.migrate.last_chances import LastChances
 from leveret.broker.cli.migrate.queues import Queue, own_name
 from leveret.broker.cli.migrate.rewriting import MigrationRewriter, Signers
 from leveret.broker.cli.migrate.room import Room
@@ -42,6 +43,7 @@ class Channels:
         pump: Pump,
         rewriter: MigrationRewriter,
         rehash: Rehash | None,
+        last_chances: LastChances,
     ) -> None:
         self.failure: BrokerError | None = None
         self._queue = queue
@@ -50,6 +52,7 @@ class Channels:
         self._pump = pump
         self._rewriter = rewriter
         self._rehash = rehash
+        self._last_chances = last_chances
         self._in: OpenChannel | None = None
         self._out: OpenChannel | None = None
         self._helpers: set[str] = set()
@@ -83,6 +86,7 @@ class Channels:
             _TAG,
             self._consumer_arguments(),
             lambda: memory.used > _MOST_HELD_BYTES,
+            None,  # The queues share a connection, on which one body comes at a time.
             # The queue would be deleted, with its messages, as soon as a consumer had left.
             uses_get=queue.is_auto_delete,
         )
@@ -115,13 +119,18 @@ class Channels:
         return self._in is not None and self._in.client.dialled.is_held() and self._pump.held() > 0
 
     def close_source(self) -> None:
-        opened, self._in = self._in, None
-        if opened is not None and self._pump.source is not None:
-            with self._source.context.turns:
+        opened, self._in, pump = self._in, None, self._pump
+        if pump.source is None or not (opened or pump.stopped):
+            return
+        with self._source.context.turns:
+            doomed = self._last_chances.held_by(pump.source)
+            if opened is not None:
                 opened.channel.on_closed = None
                 opened.close()
-                self._pump.source.close()
-                self._pump.note_change()
+            pump.source.close()
+            # It keeps a copy of the first if that is being refused, and goes on trying.
+            self._last_chances.save(doomed[1:] if pump.held() > pump.in_flight() else doomed)
+            pump.note_change()
 
     # The target
 
@@ -191,8 +200,8 @@ class Channels:
 
     async def close(self) -> None:
         self._pump.stop()
-        self.close_source()
         self._close_target("")
+        self.close_source()
         with contextlib.suppress(BrokerError):  # The next run removes what is left.
             for name in self._helpers:
                 with contextlib.closing(await self._target.channel(self._queue.vhost)) as opened:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from leveret.broker.cli.migrate.brokers import Broker
 from leveret.broker.cli.migrate.channels import Channels
 from leveret.broker.cli.migrate.hashing import Rehash
+from leveret.broker.cli.migrate.last_chances import LastChances
 from leveret.broker.cli.migrate.queues import Move
 from leveret.broker.cli.migrate.rewriting import (
     MigrationRewriter,
@@ -83,7 +84,8 @@ class Mover:
         self._stream: StreamCopy | None = None
         if isinstance(rewriter, StreamMessages):
             self._stream = StreamCopy(move, source, target, rewriter, pump.bookmark)
-        self._channels = Channels(queue, source, target, pump, rewriter, rehash)
+        self._last_chances = LastChances(move)
+        self._channels = Channels(queue, source, target, pump, rewriter, rehash, self._last_chances)
         self._room = movers.room_in(
             queue.vhost, rehash.queues if rehash else frozenset([queue.name])
         )
@@ -182,6 +184,8 @@ class Mover:
     def _prefetch(self) -> int:
         if self._stream is not None:
             return _PREFETCH  # A new one would take a new consumer, which would read again.
+        if self._last_chances.takes_singly(self._pump.forwarded > 0):
+            return 1
         return _PREFETCH if self._has_slot or self._ready > _PREFETCH else _FOLLOWING_PREFETCH
 
     def _set_prefetch(self, prefetch: int) -> None:

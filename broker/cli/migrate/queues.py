@@ -1,7 +1,7 @@
 """A queue as a broker lists it, and how far its move has come."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from leveret.broker.state.policies import Policy, best_match, effective_definition
@@ -65,3 +65,5 @@ class Move:
     next_offset: int | None = None  # A stream's first message that is not copied, once known.
     shortened_ttls: int = 0
     restarted_ttls: int = 0
+    # How many went back past the source's delivery limit, and what has become of them.
+    over_limit: list[tuple[int, str]] = field(default_factory=list)

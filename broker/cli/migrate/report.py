@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Iterator
 import click
 
 from leveret.broker.cli.migrate.counting import Delayed, Tally
+from leveret.broker.cli.migrate.last_chances import LastChances
 from leveret.broker.cli.migrate.plan import Plan
 from leveret.broker.cli.migrate.queues import Move
 from leveret.broker.cli.terminal import amount, printable
@@ -15,7 +16,6 @@ from leveret.broker.definitions.document import summary
 
 _LINE_SECONDS = 5  # Between two lines of progress, where one cannot be redrawn.
 _REDRAW_SECONDS = 0.2
-_FEW_DELIVERIES = 5
 _CAUGHT_UP = "caught up, so its publishers can switch"
 _BEHIND = "behind again, so its publishers should wait"
 
@@ -75,10 +75,10 @@ def _notes(plan: Plan, moves: list[Move], drops_user_id: bool) -> Iterator[str]:
             yield f"the messages of {queue} begin their TTL again"
         if plan.rehash(queue):
             yield f"the target's consistent-hash exchange spreads the messages of {queue} anew"
-        if (limit := queue.limit("delivery-limit")) is not None and limit < _FEW_DELIVERIES:
+        if LastChances(move).takes_singly(True):
             yield (
-                f"{queue} has a delivery limit of {limit}, and a run that is killed or refused "
-                "counts as a delivery of the messages that it held"
+                f"{queue} has a low delivery limit, so its messages move one at a time, and a run "
+                "that is killed or refused counts as a delivery of one"
             )
 
 
@@ -136,6 +136,11 @@ def say_outcome(plan: Plan, tallies: list[Tally], delayed: list[Delayed]) -> boo
     say_list("Out of reach:", [*map(str, delayed), *kept])
     say_list("Not counted:", [f"{each.move.queue}: {each.doubt}" for each in tallies if each.doubt])
     say_list("Messages with a TTL of their own:", _ttls([each.move for each in tallies]))
+    over = [(t.move.queue, count, fate) for t in tallies for count, fate in t.move.over_limit]
+    say_list(
+        "Given back past the source's delivery limit, and so dropped or dead-lettered there:",
+        [f"{amount(count, 'message')} of {queue}, {fate}" for queue, count, fate in over],
+    )
     _say_links_left(plan)
     counts = [each.left for each in tallies] + [each.messages for each in delayed]
     left = sum(filter(None, counts)) + sum(t.ready or 0 for t in tallies if t.left is None)
@@ -145,11 +150,13 @@ def say_outcome(plan: Plan, tallies: list[Tally], delayed: list[Delayed]) -> boo
         verdict = f"At least {left:,} remain on the source, which has not counted them all"
     else:
         verdict = "Some may remain on the source, which has not counted them all"
+    if over:
+        verdict += f". It has dropped {amount(sum(count for _, count, _ in over), 'message')}"
     if plan.links_left:
         verdict += f". The target still lacks {amount(len(plan.links_left), 'link')}"
     say()
     say(f"Moved {amount(sum(each.move.moved for each in tallies), 'message')}. {verdict}.")
-    return not (left or None in counts or plan.links_left)
+    return not (left or None in counts or plan.links_left or over)
 
 
 def _ttls(moves: list[Move]) -> Iterator[str]:

@@ -4,11 +4,11 @@ from starlette.responses import Response
 
 from leveret.broker.access.principal import STRANGER
 from leveret.broker.core.clock import SECOND
+from leveret.broker.core.settings import DRAINED
 from leveret.broker.management.answers import Row, answer, bad_request
 from leveret.broker.management.calls import Call, Endpoints
 from leveret.broker.management.endpoints.nodes import protocol_of, standbys
 from leveret.broker.management.guard import Role
-from leveret.broker.management.running import DRAINED
 
 ENDPOINTS = Endpoints()
 _CHECKS = "/health/checks"

@@ -10,7 +10,7 @@ from starlette.responses import Response
 from leveret import __version__
 from leveret.broker.config.plugins import ALWAYS_ON, EVENT_EXCHANGE, MANAGEMENT, PROMETHEUS
 from leveret.broker.core.clock import MILLISECOND
-from leveret.broker.core.settings import RABBITMQ_VERSION
+from leveret.broker.core.settings import DRAINED, RABBITMQ_VERSION
 from leveret.broker.management.answers import Row, answer, bad_request, done, missing
 from leveret.broker.management.calls import Call, Endpoints
 from leveret.broker.management.counts import CHURN, RESOURCES, max_descriptors
@@ -211,6 +211,8 @@ def hand_over_to(call: Call, wanted: object) -> Response:
     able = [each for each in standbys(call) if each.running and wanted in (None, each.name)]
     if not able:
         raise bad_request(f"no standby {'' if wanted is None else f'named {wanted!r} '}is running")
+    if not (able := [each for each in able if each.problem != DRAINED]):
+        raise bad_request("a drained node cannot be asked to lead: revive it first")
     heir = min(able, key=lambda each: (bool(each.problem), each.lag_bytes or 0)).name
     call.actor.did(f"told node {call.node.name!r} to hand over to node {heir!r}")
     # After this request has been answered, which it could not be once the log is closed.

@@ -6,11 +6,12 @@ from starlette.responses import Response
 
 from leveret.broker.access.principal import OPERATOR
 from leveret.broker.config.keys import KEYS
+from leveret.broker.core.settings import DRAINED
 from leveret.broker.management.answers import answer, bad_request, done, missing
 from leveret.broker.management.calls import Call, Endpoints
 from leveret.broker.management.endpoints.nodes import hand_over_to, standbys
 from leveret.broker.management.guard import Role
-from leveret.broker.management.running import DRAINED, Process, ReloadError
+from leveret.broker.management.running import Process, ReloadError
 from leveret.broker.sessions.session import forced
 
 ENDPOINTS = Endpoints()
