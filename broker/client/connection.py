@@ -63,7 +63,7 @@ class Connection:
     ) -> None:
         self.uri = uri
         self.writer = FrameWriter(FRAME_MIN)
-        self.framer = Framer(FRAME_MAX)
+        self.framer = Framer(_LARGEST_FRAME)
         self.channels: dict[int, Channel] = {}
         self.properties: Table = {}  # The server's.
         self.channel_max = 0
@@ -198,6 +198,10 @@ class Connection:
             for channel in list(self.channels.values()):
                 channel.end(failure)
             self.on_change()
+
+
+# A broker adds headers, such as x-death, even to a header that already fills its frame.
+_LARGEST_FRAME: Final = 2 * FRAME_MAX
 
 
 def _least(*limits: int) -> int:

@@ -28,6 +28,9 @@ class Dialled(Wire):
     def feed(self, data: bytes) -> None:
         self._connection.feed(data)
 
+    def unread(self) -> int:
+        return self._connection.framer.held()
+
     def take_input(self) -> None:
         turns, connection = self.turns, self._connection
         while not self.pauses and connection.take_frame():

@@ -26,8 +26,12 @@ class LargeBodies:
         self._waiting: dict[object, tuple[int, Callable[[], None]]] = {}
 
     def ask(self, receiver: object, size: int, on_turn: Callable[[], None]) -> None:
+        self._coming_bytes -= self._coming.pop(receiver, 0)
         self._waiting[receiver] = size, on_turn
         self._admit()
+
+    def has_admitted(self, receiver: object) -> bool:
+        return receiver in self._coming
 
     def keeps_waiting(self, receiver: object) -> bool:
         return receiver in self._waiting
@@ -47,8 +51,9 @@ class LargeBodies:
         self._impatience.cancel()
 
     def _admit_next(self) -> None:
-        self._let_in()
-        self._admit()
+        if self._waiting:
+            self._let_in()
+            self._admit()
 
     def _let_in(self) -> None:
         receiver = next(iter(self._waiting))

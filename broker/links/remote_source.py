@@ -94,7 +94,9 @@ class RemoteSource(Source):
             self._pace()
             return
         memory.charge(self._gathering, size)
-        if line is not None:
+        if line is not None and line.has_admitted(self):
+            self._pacing.wake_after(_EVICTION_SECONDS)
+        if line is not None and line.keeps_waiting(self):  # Its channel has closed.
             line.leave(self)
 
     def _has_turn(self) -> None:
@@ -125,13 +127,25 @@ class RemoteSource(Source):
         awaits_eviction = memory.used > memory.budget and self._lane.resident > 0
         if awaits_eviction and not self.closed:
             self._pacing.wake_after(_EVICTION_SECONDS)
-        awaits_turn = self._large_bodies is not None and self._large_bodies.keeps_waiting(self)
+        awaits_turn = self._large_bodies is not None and self._follow_line(self._large_bodies)
         # A body that has its turn is finished first, since it takes its memory either way.
         is_under_way = self._gathering.resident >= LARGE_BYTES
         holding = (is_full or awaits_eviction or awaits_turn) and not (is_under_way or self.closed)
         if holding != self._is_holding:
             self._is_holding = holding
             self._dialled.hold(self, holding)
+
+    def _follow_line(self, line: LargeBodies) -> bool:
+        """Returns whether it must wait. Its turn lasts until the log has taken the body."""
+        if line.has_admitted(self) and self._gathering.resident < LARGE_BYTES:
+            is_busy = self._context.store.is_backlogged() or (
+                self._lane.resident > 0 and self._context.memory.used > self._context.memory.budget
+            )
+            if is_busy and not self.closed:
+                self._pacing.wake_after(_EVICTION_SECONDS)
+            else:
+                line.leave(self)
+        return line.keeps_waiting(self)
 
     def take(self) -> Entry | None:
         entry = self._lane.peek() if self._lane.count else None

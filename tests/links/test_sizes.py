@@ -9,6 +9,7 @@ from tests.links.sites import numbers
 from tests.support.daemon import Daemon
 from tests.support.raw import RawClient
 from tests.support.streams import STREAM
+from tests.support.topology import dead_letters_to
 from tests.support.waiting import wait_until
 
 MIB = 1 << 20
@@ -91,3 +92,12 @@ def test_replies_wait_for_a_direct_reply_consumer_that_does_not_read(site, daemo
         assert near.await_shovel("blocked", "is full")["forwarded"] < 90
         assert [len(asker.expect("basic.deliver").body) for _ in range(90)] == [MIB] * 90
     near.await_shovel(forwarded=90)
+
+
+def test_a_header_that_the_source_has_grown_past_its_frame_is_pulled(near, far):
+    far.declare("in")
+    far.declare("first", **{"x-message-ttl": 0} | dead_letters_to("in"))
+    far.fill("first", [b"full"], headers={"text": "x" * (128 * 1024 - 100)})
+    far.await_ready("in", 1)
+    near.shovel(far, near)
+    near.await_ready("out", 1)
