@@ -63,7 +63,8 @@ class _Doubt:
     def __init__(self, address: bytes, number: int) -> None:
         self.exchange = address[: 1 + address[0]]
         self.number = number
-        self.tags: list[int] = []
+        self.tags: list[int] = []  # Empty while they are being tried again.
+        self.count = 0  # The most that it has had.
 
 
 def _kind_of(address: bytes, header: bytes) -> int:
@@ -111,6 +112,7 @@ class RemoteDestination(Destination):
         self._unsent = self._moved_at_age = 0
         self._doubts: dict[int, _Doubt] = {}  # By the kind of message.
         self._last_tries: dict[int, int] = {}  # How many of each kind are dropped if they return.
+        self._last_tries_end = 0
         if confirms:
             channel.receipts = Receipts(self._answered)
 
@@ -163,13 +165,15 @@ class RemoteDestination(Destination):
             self._output.wrote()
             return DONE
         is_last_try = False
+        if self._last_tries and self._pump.context.turns.clock.steady > self._last_tries_end:
+            self._last_tries = {}  # The exchange may have lost its bindings since.
         if self._doubts or self._last_tries:
             kind = _kind_of(address, header)
             if left := self._last_tries.pop(kind, 0):
                 is_last_try = True
                 if left > 1:
                     self._last_tries[kind] = left - 1
-            elif kind in self._doubts:
+            elif kind in self._doubts and self._doubts[kind].tags:
                 self._set_aside(self._doubts[kind], entry.tag, address)  # It would come back too.
                 return PENDING
         signer = get_text(header, USER_ID)
@@ -195,8 +199,10 @@ class RemoteDestination(Destination):
 
     def begin_again(self) -> None:
         self._is_resting = False
-        self._doubts = {}
-        self._last_tries = {}
+        # The confirm of a later message may still be on its way, so the doubts stand.
+        self._doubts = {kind: doubt for kind, doubt in self._doubts.items() if doubt.tags}
+        for doubt in self._doubts.values():
+            doubt.tags = []
 
     # Its answers
 
@@ -222,12 +228,14 @@ class RemoteDestination(Destination):
         for kind, doubt in list(self._doubts.items()) if self._doubts else []:
             if doubt.number < number and sent.address.startswith(doubt.exchange):
                 del self._doubts[kind]
-                self._last_tries[kind] = self._last_tries.get(kind, 0) + len(doubt.tags)
+                self._last_tries[kind] = self._last_tries.get(kind, 0) + doubt.count
+                self._last_tries_end = self._pump.context.turns.clock.steady + PATIENCE
                 for tag in doubt.tags:
                     self._pump.give_back(tag)
 
     def _set_aside(self, doubt: _Doubt, tag: int, address: bytes) -> None:
         doubt.tags.append(tag)
+        doubt.count = max(doubt.count, len(doubt.tags))
         self._pump.set_aside(tag, no_route(address))
 
     def _nacked(self, sent: _Sent) -> None:

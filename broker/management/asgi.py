@@ -13,7 +13,8 @@ from starlette.types import Message, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 from uvicorn.server import ServerState
 
-from leveret.broker.management.answers import HttpError, answer, http_error_of, missing
+from leveret.broker.cluster.database import Deposed
+from leveret.broker.management.answers import HttpError, answer, http_error_of, missing, unavailable
 from leveret.broker.management.web import Client
 from leveret.protocol.errors import AmqpError
 from leveret.storage.errors import StorageError
@@ -120,6 +121,8 @@ def _failure(request: Request, error: Exception) -> Response:
     elif isinstance(error, TimeoutError):
         refusal = HttpError(408, "request_timeout", "the body did not arrive in time")
         headers["connection"] = "close"
+    elif isinstance(error, Deposed):
+        refusal = unavailable(f"{error}; the change may or may not have been made")
     elif isinstance(error, StorageError):
         refusal = HttpError(500, "internal_error", str(error))
     else:
