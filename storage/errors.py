@@ -46,3 +46,10 @@ def is_out_of_descriptors(error: Exception) -> bool:
 
 def will_pass(error: Exception) -> bool:
     return is_disk_full(error) or is_out_of_descriptors(error) or isinstance(error, TryAgain)
+
+
+class Deposed(StorageError):
+    """A cluster leader's term is over, or its database lacks something that it had committed."""
+
+    def __init__(self, why: str = "this node no longer leads") -> None:
+        super().__init__(why)

@@ -52,13 +52,6 @@ class Unavailable(TryAgain):
         super().__init__(str(self.cause))
 
 
-class Deposed(StorageError):
-    """The term is over, or the database lacks something that it had committed."""
-
-    def __init__(self, why: str = "this node no longer leads") -> None:
-        super().__init__(why)
-
-
 class ClusterError(StorageError):
     """This node cannot be in this cluster, until a person has acted."""
 

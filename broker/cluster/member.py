@@ -16,7 +16,6 @@ from leveret.broker.cluster.database import (
     SILENT_SECONDS,
     ClusterError,
     Database,
-    Deposed,
     Fault,
     Fence,
     Leader,
@@ -36,7 +35,7 @@ from leveret.broker.core.clock import SECOND
 from leveret.broker.core.settings import DRAINED
 from leveret.broker.core.waits import PATIENCE
 from leveret.storage.disk import Disk
-from leveret.storage.errors import will_pass
+from leveret.storage.errors import Deposed, will_pass
 from leveret.storage.recovery import Recovery, recover
 from leveret.storage.retries import Retries
 

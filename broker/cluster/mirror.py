@@ -12,7 +12,6 @@ from collections.abc import Iterator, Sequence
 
 from leveret.broker.cluster.database import (
     Database,
-    Deposed,
     Fault,
     Fence,
     Position,
@@ -25,6 +24,7 @@ from leveret.broker.state.alarms import Cause
 from leveret.storage.checkpoint import CHECKPOINT
 from leveret.storage.copies import log_names, mark_of
 from leveret.storage.disk import Disk, File
+from leveret.storage.errors import Deposed
 from leveret.storage.segments import segment_number
 from leveret.storage.worker import Loop, Worker
 

@@ -15,7 +15,6 @@ from leveret.broker.cluster.database import (
     LEASE_SECONDS,
     SILENT_SECONDS,
     ClusterError,
-    Deposed,
     Fault,
     Fence,
     Leader,
@@ -28,6 +27,7 @@ from leveret.broker.cluster.database import (
     View,
 )
 from leveret.broker.cluster.pool import ANSWER_SECONDS, Borrower, Pool
+from leveret.storage.errors import Deposed
 from leveret.storage.segments import segment_number
 
 _LOOKS = 20

@@ -13,11 +13,10 @@ from starlette.types import Message, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 from uvicorn.server import ServerState
 
-from leveret.broker.cluster.database import Deposed
 from leveret.broker.management.answers import HttpError, answer, http_error_of, missing, unavailable
 from leveret.broker.management.web import Client
 from leveret.protocol.errors import AmqpError
-from leveret.storage.errors import StorageError
+from leveret.storage.errors import Deposed, StorageError
 
 _HEADERS = [
     (

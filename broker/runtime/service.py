@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, cast
 
 from leveret import __version__
 from leveret.broker.amqp import connection
-from leveret.broker.cluster.database import Deposed
 from leveret.broker.cluster.membership import check_stands_alone
 from leveret.broker.core.clock import Clock
 from leveret.broker.core.settings import Address, Origin, Settings
@@ -31,7 +30,7 @@ from leveret.broker.state.node import Node
 from leveret.protocol.errors import AmqpError, Code
 from leveret.storage.copies import claim_backup
 from leveret.storage.disk import Disk, LocalDisk
-from leveret.storage.errors import StorageError
+from leveret.storage.errors import Deposed, StorageError
 from leveret.storage.memory_disk import MemoryDisk
 from leveret.storage.recovery import Recovery
 

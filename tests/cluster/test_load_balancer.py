@@ -87,4 +87,6 @@ def test_a_drained_standby_serves_nobody_and_leads_only_as_the_last_one(cluster)
     wait_until(lambda: probe(b).json()["reason"] == "the node is drained for maintenance")
     assert ctl(b, "revive").status == 0
     assert take(b, "q") == [b"kept"]
-    wait_until(lambda: probe(b, "reached-target-cluster-size").json().get("online") == 1)
+    reason = "target cluster size not reached: 1 of 2 nodes are online"
+    few = {"status": "failed", "reason": reason, "online": 1, "target": 2}
+    wait_until(lambda: probe(b, "reached-target-cluster-size").json() == few)

@@ -11,13 +11,12 @@ from random import Random
 from unittest import mock
 
 from leveret.broker.cluster import mirror
-from leveret.broker.cluster.database import Deposed
 from leveret.broker.cluster.member import Member, Space
 from leveret.broker.cluster.succession import HangUp
 from leveret.broker.core.settings import Settings
 from leveret.broker.runtime.ports import Ports
 from leveret.broker.runtime.term import TermService
-from leveret.storage.errors import StorageError
+from leveret.storage.errors import Deposed, StorageError
 from tests.crash import faults
 from tests.crash.database import Connection, Tables
 from tests.crash.disk import PLENTY, SimulatedDisk

@@ -2,7 +2,6 @@
 
 from leveret.broker.cluster.database import (
     LEASE_SECONDS,
-    Deposed,
     Fault,
     Leader,
     Position,
@@ -10,6 +9,7 @@ from leveret.broker.cluster.database import (
     Unavailable,
     View,
 )
+from leveret.storage.errors import Deposed
 from leveret.storage.segments import segment_number
 
 

@@ -30,14 +30,13 @@ def test_probes_take_no_login_and_other_checks_do(tmp_path):
         assert requests.options(daemon.http_url, timeout=30).status_code == 200
 
 
-def test_probes_fail_at_the_limit_and_below_the_target(tmp_path):
-    config = "connection_max = 1\ncluster_formation.target_cluster_size_hint = 2\n"
+def test_probes_fail_at_the_limit_on_connections(tmp_path):
+    config = "connection_max = 1\n"
     with Daemon(tmp_path, "--in-memory", config=config) as daemon, RawClient(daemon.url).login():
         full = {"status": "failed", "reason": "node connection limit is reached", "connections": 1}
-        reason = "target cluster size not reached: 1 of 2 nodes are online"
-        few = {"status": "failed", "reason": reason, "online": 1, "target": 2}
+        ok = 200, {"status": "ok"}
         answers = [probe(daemon, path) for path in PROBES]
-        assert answers == [(200, {"status": "ok"}), (503, full), (503, full), (503, few)]
+        assert answers == [ok, (503, full), (503, full), ok]
 
 
 def test_a_drained_node_turns_clients_away_and_drops_nothing(tmp_path):

@@ -25,6 +25,8 @@ _LOOPBACK_FOR = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 def passes(call: Call, check: str = READY_PATH) -> bool:
     try:
+        if call.api.folder is None:  # A probe takes no login, so it would not show a wrong one.
+            call.api.get("whoami")
         call.api.request("GET", check)
     except HttpError as refusal:
         if refusal.http_status != 503:
