@@ -89,7 +89,12 @@ class RandomQueue(Route):
 
 @ROUTES.add(0.5)
 class LocalRandomQueue(Route):
-    type, binding_key = "x-local-random", ""
+    binding_key = ""
+
+    @property
+    def type(self):
+        """As in RabbitMQ, only a classic queue may be bound to it."""
+        return "x-random" if self.station.is_stream or self.station.is_quorum else "x-local-random"
 
 
 @ROUTES.add(0.5)
