@@ -29,7 +29,8 @@ class QueueLink(FederationLink):
 
     async def open_source(self, end: End) -> Source:
         queue, name = self._queue, self.upstream_name
-        await end.ensure_queue(name, queue.arguments, queue.declared_durable, queue.auto_delete)
+        shape = queue.arguments, queue.declared_durable, queue.auto_delete
+        await self.ensure_queue(self.source, name, lambda: end.declare_queue(name, *shape))
         self._rewriter.origin = {"uri": text_field(str(end.uri)), "queue": text_field(name)}
         arguments = {"x-priority": long_field(_PRIORITY)}
         return await end.source(self.pump, name, fitted(self.consumer_tag), arguments)

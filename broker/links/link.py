@@ -15,7 +15,7 @@ from leveret.broker.core.counters import UNROUTABLE
 from leveret.broker.core.message import Message
 from leveret.broker.core.waits import Wait
 from leveret.broker.links.backoff import Backoff
-from leveret.broker.links.ends import End
+from leveret.broker.links.ends import End, QueueState
 from leveret.broker.links.link_log import LinkLog
 from leveret.broker.links.pump import Destination, Pump, Source
 from leveret.broker.links.rewriting import Rewriter
@@ -26,8 +26,10 @@ from leveret.broker.routing.hops import Stop
 from leveret.broker.routing.router import LINK
 from leveret.broker.routing.tap import DROPPED
 from leveret.broker.state.vhost import VirtualHost
+from leveret.protocol.errors import Code
 from leveret.protocol.strings import SHORT_STRING_MAX, to_bytes
 from leveret.protocol.uris import Uri
+from leveret.storage.records import NEVER
 
 STARTING = "starting"
 RUNNING = "running"
@@ -58,6 +60,7 @@ class Side:
         self.problem = ""  # Why it is not open.
         self.notice = ""  # Why nothing can come through it, though it is open.
         self.woken = asyncio.Event()
+        self.declares_from = 0  # When it may declare a missing queue. NEVER once it has had one.
 
     def says(self, what: object) -> str:
         return f"{self.role} {self.uri}: {what}"
@@ -193,6 +196,20 @@ class Link:
             yield
         finally:
             self._waits[side].end()
+
+    async def ensure_queue(
+        self, side: Side, name: str, declare: Callable[[], Awaitable[QueueState]]
+    ) -> QueueState:
+        """Whoever deletes a link's queue gets `reconnect-delay` to declare it in their own way."""
+        assert side.end is not None
+        if (queue := await side.end.queue_if_any(name)) is None:
+            now = self.context.clock.now
+            side.declares_from = min(side.declares_from, now + int(self._reconnect_delay * SECOND))
+            if self.reconnects and now < side.declares_from:
+                raise BrokerError(f"queue '{name}' is gone", Code.NOT_FOUND)
+            queue = await declare()
+        side.declares_from = NEVER
+        return queue
 
     async def pause(self, side: Side, seconds: float) -> None:
         """While a side is being opened. That time is not its broker's to answer for."""

@@ -79,7 +79,10 @@ class Shovel(Link):
         is_stream = STREAM_OFFSET in self.settings.consumer_arguments or self._began_at is not None
         if at.predeclared or (at is self.settings.source and is_stream and not at.queue_arguments):
             return await end.find_queue(name)
-        return await end.ensure_queue(name, at.queue_arguments)
+        side = self.source if at is self.settings.source else self.destination
+        return await self.ensure_queue(
+            side, name, lambda: end.declare_queue(name, at.queue_arguments)
+        )
 
     async def open_source(self, end: End) -> Source:
         settings, arguments = self.settings, self.settings.consumer_arguments

@@ -206,3 +206,13 @@ def test_a_stream_passes_through_a_small_queue_into_another_stream(way):
     way.owner.await_shovel("blocked")
     assert way.target.replay("copy", b"1499") == numbers(1500)
     assert sorted(way.target.bodies("out", 1500), key=int) == numbers(1500)
+
+
+def test_whoever_deletes_a_shovels_queue_has_time_to_declare_it_otherwise(way):
+    way.shovel(reconnect_delay=20)
+    way.owner.await_shovel()
+    way.source.amqp.queue_delete("in")
+    way.owner.await_shovel("terminated", "queue 'in' is gone")
+    way.source.declare("in", **{"x-max-length": 9})
+    way.source.fill("in", numbers(3))
+    assert way.target.bodies("out", 3) == numbers(3)

@@ -41,7 +41,7 @@ class Node:
         self.message_memory = random.choice([64 * KIB, 4 * MIB, 64 * MIB])
         self.disk = None  # Where the data lies, if a condition wants a disk of its own for it.
         self.wants_disk = False
-        self.is_frozen = False
+        self.is_frozen = self.is_drained = False
         self.api = Api(self)
         self.root = Site(self)
         self.probe = Probe(self)

@@ -49,7 +49,11 @@ class Traffic:
     def next_burst(self):
         random = Random(f"{self._seed} burst {len(self.messages)}")
         floods = self.is_flood and len(self.messages) < 2000 and self.bytes < self.budget_bytes
-        return [self._next() for _ in range(1 + log_uniform(random, 300 if floods else 2))]
+        count, burst, start = 1 + log_uniform(random, 300 if floods else 2), [], self.bytes
+        # One more of the largest must still fit in a transaction.
+        while len(burst) < count and self.bytes - start < 100 * MIB:
+            burst.append(self._next())
+        return burst
 
     def _next(self):
         number = len(self.messages)

@@ -83,7 +83,8 @@ class ConfirmWatch:
         waited = now - node.probe.confirmed_at
         if node.probe.stopping.is_set() or waited < 1.5:
             return False
-        if node.is_frozen or (waited >= WAIT_SECONDS and not (untold := _unconfessed(node))):
+        is_meant = node.is_frozen or node.is_drained
+        if is_meant or (waited >= WAIT_SECONDS and not (untold := _unconfessed(node))):
             self._excused_at[node] = now
             return False
         if min(waited - WAIT_SECONDS, now - self._excused_at[node]) > GRACE_SECONDS:

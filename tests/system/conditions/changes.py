@@ -182,6 +182,7 @@ class Drained(AtNode):
     def begin(self):
         for flow in self.flows():
             flow.expect_reconnections()
+        self.target.is_drained = True
         self.ctl("drain")
 
     def untold(self):
@@ -190,3 +191,4 @@ class Drained(AtNode):
 
     def end(self):
         self.ctl("revive")
+        self.target.is_drained = False

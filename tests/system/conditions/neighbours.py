@@ -5,7 +5,7 @@ import time
 from tests.links.relay import Relay
 from tests.support.waiting import wait_until
 from tests.system.conditions.condition import CONDITIONS, AtLink, AtStation, Unbinding
-from tests.system.features.carriers import Link, Shovel
+from tests.system.features.carriers import FederatedQueue, Link, Shovel
 from tests.system.station import exactly
 
 
@@ -128,6 +128,8 @@ class QueueGone(ShovelsDestination):
         stations = [link.target for link in world.links if isinstance(link, Shovel)]
         # A new stream starts its offsets again, which its readers would have to be told.
         fitting = [each for each in stations if each.queue and not each.is_stream]
+        # A federated queue would declare it in its own image meanwhile, as in RabbitMQ.
+        fitting = [each for each in fitting if not isinstance(each.drain, FederatedQueue)]
         return [each for each in fitting if each.route.is_plain or not each.route.exchange]
 
     def begin(self):
