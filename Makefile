@@ -29,9 +29,11 @@ test-interpreted: $(VENV)/test
 	$(INTERPRETED) $(PYTEST) $(PARALLEL) --ignore tests/crash/test_mutants.py \
 		--ignore tests/overload/test_shapes.py $(ARGS)
 
-# With no memory to spare, every waiting message takes the road through the disk.
+# With no memory to spare, every waiting message takes the road through the disk. A recent history
+# has no such road.
 test-paged: $(VENV)/test
-	$(PYTEST) $(PARALLEL) tests/wire tests/model --broker-config 'message_memory = 1'
+	$(PYTEST) $(PARALLEL) tests/wire tests/model --broker-config 'message_memory = 1' \
+		--ignore tests/wire/test_recent_history.py
 
 # The wire tests, compiled for another Python in an environment of its own. Optimising would
 # only make the build take longer.

@@ -44,7 +44,8 @@ class FullSiblings(AtStation):
     @staticmethod
     def targets(world):
         fed = [each for each in world.stations if each.feeder and each.queue]
-        return [each for each in fed if each.route.is_plain or each.route.twin]
+        gone = [each.target for each in world.conditions if isinstance(each, ExchangeGone)]
+        return [s for s in fed if (s.route.is_plain or s.route.twin) and s not in gone]
 
     def __init__(self, world, target, random):
         super().__init__(world, target, random)
