@@ -1,4 +1,4 @@
-"""The exchanges x-modulus-hash, x-random, x-local-random and x-recent-history."""
+"""The exchanges x-modulus-hash, x-random and x-local-random."""
 
 import pytest
 
