@@ -39,6 +39,12 @@ _FSYNC_ADVICE = (
     "a power cut there would lose confirmed messages. Turn it on, or set cluster.allow_fsync_off "
     "if the database is only for tests"
 )
+_REMEDIES = {
+    Fault.FULL: statements.DROP_RESERVE,
+    Fault.LOCKED: statements.END_STALLED,
+    # Behind a pooler an append has no lock_timeout, so one that waits for a lock is only late.
+    Fault.SLOW: statements.END_STALLED,
+}
 
 
 class _Patience(threading.local):
@@ -80,10 +86,11 @@ class Postgres:
         try:
             return self._send(text, values, size)
         except Unavailable as error:
-            remedies = {Fault.FULL: statements.DROP_RESERVE, Fault.LOCKED: statements.END_STALLED}
-            if error.fault in remedies and self._id:
+            if error.fault in _REMEDIES and self._id:
+                factor = self._patience.factor
                 with contextlib.suppress(Unavailable):
-                    self._send(self._text(remedies[error.fault]))
+                    self._send(self._text(_REMEDIES[error.fault]))
+                self._patience.factor = factor  # A quick remedy says nothing of the call itself.
             raise
 
     def _sql(self, text: str, **parts: object) -> sql.Composed:

@@ -18,6 +18,7 @@ from tests.cluster.conftest import (
 from tests.support.cluster import Cluster
 from tests.support.disks import small_disk
 from tests.support.network import Network
+from tests.support.pgbouncer import PgBouncer
 from tests.support.postgres import PASSWORD, Postgres
 from tests.support.proxy import Proxy
 from tests.support.waiting import wait_until
@@ -92,6 +93,22 @@ def test_a_proxy_that_stops_forwarding_is_left_for_new_connections(postgres, tmp
         await_health(b)
         put(b, "q", b"after all stalled")
         assert take(b, "q") == [b"stalls one", b"after all stalled"]
+
+
+def test_a_commit_that_stalls_on_its_way_to_a_pooler_is_ended(postgres, tmp_path):
+    with (
+        PgBouncer(postgres.primary) as pooler,
+        Proxy(pooler.port) as proxy,
+        Cluster(tmp_path, through(postgres.new_database(), proxy.port)) as cluster,
+    ):
+        [a] = cluster.start("a")
+        with publisher(a) as client:
+            once = iter([True])
+            proxy.stalls_at = lambda data: b"stalls one" in data and next(once, False)
+            client.publish("q", b"stalls one", delivery_mode=2)
+            await_confirm(client)
+        await_health(a)
+        assert take(a, "q") == [b"stalls one"]
 
 
 def test_a_leader_whose_commits_alone_do_not_get_through_gives_way(postgres, tmp_path):

@@ -20,6 +20,8 @@ class Publisher(Client):
         self.route = station.route
         # A queue that drops a copy does not keep it from the other half of a fanout.
         queue_deduplicates = "x-cache-size" in station.arguments and not self.route.twin
+        # Nor does it remember a message that left it without being consumed.
+        queue_deduplicates &= station.drain is None or station.drain in flow.links
         self.sends_twice = self.route.deduplicates or queue_deduplicates
         self.confirmed = set()
         self.refused = set()
