@@ -88,6 +88,9 @@ def extensions() -> list:
         # Python's would take a detour. Optimising at the link lets the compiler use all cores.
         tuning = ["-fno-semantic-interposition", "-fno-plt"]
         tuning += ["-flto=auto"] * (level != "0" and can_compile("-flto=auto"))
+        # GCC's usual allowance runs out before it has inlined the small calls of the hot paths.
+        inlining = ["--param=inline-unit-growth=100", "--param=max-inline-insns-auto=80"]
+        tuning += inlining * (level != "0" and can_compile(*inlining))
         for extension in compiled:
             extension.extra_compile_args = [*extension.extra_compile_args, *tuning]
             extension.extra_link_args = [*extension.extra_link_args, *tuning]

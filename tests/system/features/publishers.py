@@ -18,11 +18,6 @@ class Publisher(Client):
         station = flow.stations[0]
         super().__init__(flow, station.site)
         self.route = station.route
-        # A queue that drops a copy does not keep it from the other half of a fanout.
-        queue_deduplicates = "x-cache-size" in station.arguments and not self.route.twin
-        # Nor does it remember a message that left it without being consumed.
-        queue_deduplicates &= station.drain is None or station.drain in flow.links
-        self.sends_twice = self.route.deduplicates or queue_deduplicates
         self.confirmed = set()
         self.refused = set()
         self.last_number = None  # Set when the run nears its end.
@@ -31,6 +26,14 @@ class Publisher(Client):
     @staticmethod
     def fits(flow):
         return True
+
+    @property
+    def sends_twice(self):
+        """A queue remembers only what waits or was consumed, and shields no other queue."""
+        flow, station = self.flow, self.flow.stations[0]
+        consumes_all = not flow.promise.losses and station.drain in (None, *flow.links)
+        queue_deduplicates = "x-cache-size" in station.arguments and not self.route.twin
+        return self.route.deduplicates or (queue_deduplicates and consumes_all)
 
     def bursts(self, pause):
         traffic = self.flow.traffic
