@@ -112,7 +112,7 @@ $(VENV)/pyvenv.cfg:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/installed: $(VENV)/pyvenv.cfg constraints.txt $(SOURCES)
-	@echo "Building Leveret. Compiling takes about two minutes."
+	@echo "Building Leveret. Compiling takes about three minutes."
 	rm -rf build/lib* build/bdist* $(WHEELS)
 	$(PIP) wheel --no-deps --wheel-dir $(WHEELS) .
 	$(PIP) install --force-reinstall --no-deps $(WHEELS)/*.whl

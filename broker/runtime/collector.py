@@ -34,6 +34,7 @@ _BURST_OBJECTS = 30_000
 _OBJECTS_PER_THING = 100
 # A link has two ends, each with a task and perhaps a connection, and its pump.
 _THINGS_PER_LINK = 5
+_FEW_THINGS = 1000
 _SPARE_OBJECTS = 200_000
 _BLOCKS_PER_OBJECT = 2  # The object's own, and about one more for its items, numbers and strings.
 
@@ -46,6 +47,7 @@ class Collector:
         self._seconds = 0.0  # Spent in collections, since the last full one.
         self._added = 0  # Objects, since `_collect` last ran.
         self._must_thaw = False
+        self._most_things = 0  # Since the last thaw.
         self._resident = ResidentMemory()
         self._first_bytes, self._checked_at = self._resident.read(), time.process_time()
         self._freeze_all()
@@ -108,14 +110,19 @@ class Collector:
 
     def _check(self) -> None:
         asyncio.get_running_loop().call_later(_CHECK_SECONDS, self._check)
-        if self._must_thaw or self._has_too_many():
-            self._must_thaw = False
+        is_quiet = time.process_time() - self._checked_at < _QUIET_SECONDS
+        may_hold_waste = is_quiet and self._resident.read() > self._first_bytes + _SPARE_BYTES
+        things = self._things()
+        self._most_things = max(self._most_things, things)
+        # A few frozen leftovers can pin all the memory that a crowd has left behind.
+        has_shrunk = may_hold_waste and things < min(self._most_things // 4, _FEW_THINGS)
+        if self._must_thaw or has_shrunk or self._has_too_many():
+            self._must_thaw, self._most_things = False, things
             gc.unfreeze()
             gc.collect()
             self._freeze_all()
         # The alarms trim only while memory grows, and a standby has none.
-        is_quiet = time.process_time() - self._checked_at < _QUIET_SECONDS
-        if is_quiet and self._resident.read() > self._first_bytes + _SPARE_BYTES:
+        if may_hold_waste:
             return_freed_memory()
         self._checked_at = time.process_time()
 
