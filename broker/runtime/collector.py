@@ -116,7 +116,7 @@ class Collector:
         self._most_things = max(self._most_things, things)
         # A few frozen leftovers can pin all the memory that a crowd has left behind.
         has_shrunk = may_hold_waste and things < min(self._most_things // 4, _FEW_THINGS)
-        if self._must_thaw or has_shrunk or self._has_too_many():
+        if self._must_thaw or has_shrunk or self._has_too_many(things):
             self._must_thaw, self._most_things = False, things
             gc.unfreeze()
             gc.collect()
@@ -126,8 +126,8 @@ class Collector:
             return_freed_memory()
         self._checked_at = time.process_time()
 
-    def _has_too_many(self) -> bool:
-        most = self._spare + _OBJECTS_PER_THING * self._things()
+    def _has_too_many(self, things: int) -> bool:
+        most = self._spare + _OBJECTS_PER_THING * things
         # Counting frozen objects holds up clients too, so the allocator's quick count comes first.
         if self._frozen <= most or sys.getallocatedblocks() <= _BLOCKS_PER_OBJECT * most:
             return False

@@ -11,6 +11,7 @@ from leveret.broker.runtime.service import Service
 from leveret.protocol.errors import AmqpError
 from leveret.storage.errors import StorageError
 from tests.crash.loop import VirtualLoop
+from tests.crash.transport import Transport
 from tests.support.raw import FRAME_OVERHEAD, RawClient
 
 EPOCH = 1_800_000_000
@@ -70,15 +71,14 @@ class Machine:
         self.loop.close()
 
 
-class Wire:
+class Wire(Transport):
     """Stands for an asyncio transport."""
 
     def __init__(self, loop, connection, on_bytes):
         self.write = on_bytes
-        self._loop = loop
+        super().__init__(loop)
         self._connection = connection
         self._unread = bytearray()
-        self._paused = self._closed = False
 
     def send(self, data):
         self._unread += data
@@ -89,16 +89,6 @@ class Wire:
             data, self._unread = bytes(self._unread), bytearray()
             self._connection.data_received(data)
 
-    def pause_reading(self):
-        self._paused = True
-
-    def resume_reading(self):
-        self._paused = False
-        self._loop.call_soon(self._read)
-
-    def writelines(self, pieces):
-        self.write(b"".join(pieces))
-
     def close(self):
         if not self._closed:
             self._closed = True
@@ -107,22 +97,7 @@ class Wire:
     def abort(self):
         self._loop.call_soon(self.close)
 
-    def can_write_eof(self):
-        return True
-
     write_eof = abort  # The peer hangs up when we do.
-
-    def is_closing(self):
-        return self._closed
-
-    def get_extra_info(self, name):
-        return ("127.0.0.1", 5672) if name in ("peername", "sockname") else None
-
-    def get_write_buffer_size(self):
-        return 0
-
-    def set_write_buffer_limits(self, high):
-        pass
 
 
 class Client(RawClient):

@@ -3,25 +3,22 @@
 from collections import deque
 
 from tests.crash.loop import VirtualLoop
+from tests.crash.transport import Transport
 
 
-class Socket:
+class Socket(Transport):
     """One end, as an asyncio transport. What is on its way when it is cut never arrives."""
 
     def __init__(self, loop, protocol):
         self.other = None
-        self._loop = loop
+        super().__init__(loop)
         self._protocol = protocol
         self._coming = deque()  # With None for the end of the stream.
         self._arrived = 0
-        self._paused = self._closed = False
 
     def write(self, data):
         if not self._closed:
             self.other._expect(bytes(data))
-
-    def writelines(self, pieces):
-        self.write(b"".join(pieces))
 
     def _expect(self, data):
         self._coming.append(data)
@@ -39,13 +36,6 @@ class Socket:
             elif data:
                 self._protocol.data_received(data)
 
-    def pause_reading(self):
-        self._paused = True
-
-    def resume_reading(self):
-        self._paused = False
-        self._loop.call_soon(self._read)
-
     def close(self):
         if not self._closed:
             self._closed = True
@@ -58,21 +48,6 @@ class Socket:
 
     def write_eof(self):
         self.other._expect(None)
-
-    def can_write_eof(self):
-        return True
-
-    def is_closing(self):
-        return self._closed
-
-    def get_extra_info(self, name):
-        return ("127.0.0.1", 5672) if name in ("peername", "sockname") else None
-
-    def get_write_buffer_size(self):
-        return 0
-
-    def set_write_buffer_limits(self, high):
-        pass
 
 
 class NetworkLoop(VirtualLoop):

@@ -1,11 +1,9 @@
 """No size stops a link, and none lets it take more than its share of memory or disk."""
 
-import re
-from pathlib import Path
-
 import pytest
 
 from tests.links.sites import numbers
+from tests.overload.conftest import memory
 from tests.support.daemon import Daemon
 from tests.support.raw import RawClient
 from tests.support.streams import STREAM
@@ -64,8 +62,7 @@ def test_many_pulls_of_large_messages_stay_within_the_memory_limit(site, tmp_pat
         far.fill("", [body], "amq.fanout")
         for name in names:
             near.await_ready(name, 1)
-        status = Path(f"/proc/{daemon.process.pid}/status").read_text()
-        assert int(re.search(r"VmHWM:\s+(\d+)", status)[1]) < 200 << 10
+        assert memory(daemon, "VmHWM") < 200 << 20
 
 
 def test_a_pull_takes_nothing_at_a_disk_alarm_and_can_be_deleted(site, tmp_path, far):
