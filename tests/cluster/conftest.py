@@ -1,5 +1,7 @@
 """One PostgreSQL for all tests that leave it alone, with a database for each."""
 
+import contextlib
+import itertools
 import os
 from pathlib import Path
 
@@ -14,6 +16,7 @@ from tests.support.raw import RawClient
 from tests.support.waiting import wait_until
 
 MIB = 1 << 20
+_DURABLE_EXCHANGE = {"type": "direct", "durable": True}
 
 
 @pytest.fixture(scope="package")
@@ -115,6 +118,17 @@ def assert_reported(leader, cause, words):
     samples = wait_until(samples_that_name_it, 40)
     assert words in leader.log
     assert_fires(samples, "LeveretPublishersBlocked")
+
+
+def await_commits(node):
+    """After a change of database. The nodes' last reports look fresh for a while without one."""
+    names = (f"probe-{number}" for number in itertools.count())
+
+    def commits():
+        with contextlib.suppress(requests.ConnectionError):  # The other node has taken over.
+            return node.api(f"exchanges/%2F/{next(names)}", "PUT", json=_DURABLE_EXCHANGE).ok
+
+    wait_until(commits, 60, 0.1)
 
 
 def await_health(node):

@@ -10,6 +10,7 @@ from leveret.broker.cluster.own_address import reachable_host
 from tests.cluster.conftest import (
     MIB,
     assert_reported,
+    await_commits,
     await_confirm,
     await_health,
     database_of,
@@ -146,6 +147,7 @@ def test_pgbouncer_carries_many_segments_and_a_promotion(each_programs, tmp_path
                     assert not pooled.execute("select name from pg_prepared_statements").fetchall()
             assert "login attempt" in standby_s.log  # So it knows its server as a standby.
             postgres.promote()
+            await_commits(b)
             cluster.await_standbys(1)
             with publisher(b) as client:
                 client.publish("q", b"after", delivery_mode=2)
