@@ -1,13 +1,13 @@
 // Starts the console: the login form, or the shell around the page that the address names.
 
 import { h, mount, redraw } from "./core/dom.js";
-import { open, startPolling } from "./core/live.js";
+import { live, open, startPolling } from "./core/live.js";
 import { resume, session, whenLoginChanges } from "./core/session.js";
 import { pageFor } from "./routes.js";
 import { shell } from "./shell.js";
 import { login } from "./views/login.js";
 import { closeDialogs, dialogs } from "./widgets/dialog.js";
-import { toasts } from "./widgets/toast.js";
+import { toast, toasts } from "./widgets/toast.js";
 
 function showPage() {
   closeDialogs();
@@ -15,12 +15,21 @@ function showPage() {
   redraw();
 }
 
+let leader = null;
+
+function announceTakeover() {
+  const before = session.user && leader;
+  leader = live.overview?.node ?? before;
+  if (before && leader !== before) toast(`Node ${leader} has taken over from ${before}.`, "warn");
+}
+
+function render() {
+  announceTakeover();
+  return [session.user ? shell() : h("div", { key: "login" }, login()), dialogs(), toasts()];
+}
+
 await resume();
-mount(document.getElementById("app"), () => [
-  session.user ? shell() : h("div", { key: "login" }, login()),
-  dialogs(),
-  toasts(),
-]);
+mount(document.getElementById("app"), render);
 whenLoginChanges(showPage);
 addEventListener("hashchange", () => {
   showPage();

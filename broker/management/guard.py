@@ -9,6 +9,7 @@ import logging
 import re
 import socket
 import struct
+from urllib.parse import unquote_to_bytes
 
 from starlette.requests import Request
 
@@ -23,6 +24,7 @@ from leveret.protocol.strings import to_text
 _FORM_TYPES = ("application/x-www-form-urlencoded", "multipart/form-data", "text/plain")
 _LONGEST_HEADER = 200
 _SESSION_KEY = "x-session-key"
+_USER_NAME = "x-user-name"  # Says where a name ends that has a colon in it.
 
 log = logging.getLogger("leveret.http")
 
@@ -91,12 +93,13 @@ def check_same_site(node: Node, request: Request) -> None:
 def basic_credentials(request: Request) -> tuple[str, bytes]:
     scheme, _, token = request.headers.get("authorization", "").partition(" ")
     try:
-        name, colon, password = base64.b64decode(token).partition(b":")
+        pair = base64.b64decode(token)
     except ValueError:
         raise login_failure() from None
-    if scheme.lower() != "basic" or not colon:
+    name = unquote_to_bytes(request.headers.get(_USER_NAME, "")) or pair.partition(b":")[0]
+    if scheme.lower() != "basic" or not pair.startswith(name + b":"):
         raise login_failure()
-    return to_text(name), password
+    return to_text(name), pair[len(name) + 1 :]
 
 
 def login_failure(hint: str = "") -> HttpError:

@@ -1,7 +1,8 @@
-"""The console's logins, which the broker can end. They live in memory, and end with the node.
+"""The console's logins, which the broker can end. The log keeps them through restarts.
 
 A browser holds a session in two halves, and needs both. The cookie is out of any script's reach,
-but goes to every port of the host. The key stays with the console's own origin.
+but goes to every port of the host. The key stays with the console's own origin. The broker keeps
+only a digest of the two, so its data folder opens no session.
 """
 
 import contextlib
@@ -13,70 +14,106 @@ from dataclasses import dataclass
 from leveret.broker.access.principal import Principal
 from leveret.broker.core.clock import SECOND
 from leveret.broker.state.node import Node
+from leveret.broker.state.records import Definition, Key, SessionRecord, key_of
 
 IDLE_SECONDS = 3600
 MOST_PER_USER = 100
+# The log learns this seldom that a session is in use, so a restart can shorten its hour by as much.
+_NOTE_USE_SECONDS = 300
 
 
 @dataclass
 class WebSession:
-    digest: bytes
+    record: SessionRecord  # As the log has it.
     user: Principal
-    credential: str
-    tags: set[str]
     used_at: int
     own_changes: int = 0  # Requests under way that may set the user's password.
 
 
-def _digest(cookie: str, key: str) -> bytes:
+def _digest(*texts: str) -> str:
     """Looking this up takes the same time however close a guess is."""
-    return hashlib.sha256(f"{cookie} {key}".encode(errors="replace")).digest()
+    return hashlib.sha256(" ".join(texts).encode(errors="replace")).hexdigest()
 
 
 class WebSessions:
     def __init__(self, node: Node) -> None:
         self._node = node
-        self._open: dict[bytes, WebSession] = {}  # The longest idle first.
+        self._open: dict[str, WebSession] = {}  # By digest, the longest idle first.
+        with node.turns:
+            self._take_up(node.registry.recovered_sessions)
         node.registry.on_user_changed.append(self._check_against)
+        node.registry.observers.append(self._notice_deletion)
+
+    def _take_up(self, records: list[SessionRecord]) -> None:
+        """The start may have imported other users, or other passwords."""
+        for record in sorted(records, key=lambda record: record.used_at):
+            if user := self._node.users.get(record.user):
+                self._open[record.digest] = session = WebSession(record, user, record.used_at)
+                self._check(session)
+            else:
+                self._node.registry.catalog.delete(key_of(record))
+        records.clear()
 
     def open(self, user: Principal) -> tuple[str, str]:
         """Returns the cookie and the key."""
-        self._open = {digest: each for digest, each in self._open.items() if self.is_open(each)}
-        for session in self._of(user)[: 1 - MOST_PER_USER]:
+        for session in [each for each in self._open.values() if not self.is_open(each)]:
             self.close(session)
-        cookie, key = secrets.token_urlsafe(), secrets.token_urlsafe()
-        digest, now = _digest(cookie, key), self._node.clock.now
-        self._open[digest] = WebSession(digest, user, user.credential(), set(user.tags), now)
+        for session in self._of(user.name)[: 1 - MOST_PER_USER]:
+            self.close(session)
+        cookie, key, now = secrets.token_urlsafe(), secrets.token_urlsafe(), self._node.clock.now
+        credential = _digest(user.credential())
+        record = SessionRecord(
+            _digest(cookie, key), user.name, list(user.tags), credential, now, ""
+        )
+        self._open[record.digest] = session = WebSession(record, user, now)
+        self._save(session, record)
         return cookie, key
 
     def use(self, cookie: str, key: str) -> WebSession | None:
-        session = self._open.get(_digest(cookie, key))
+        session = self._open.get(digest := _digest(cookie, key))
         if session is None or not self.is_open(session):
             return None
-        session.used_at = self._node.clock.now
-        self._open[session.digest] = self._open.pop(session.digest)
+        session.used_at = now = self._node.clock.now
+        self._open[digest] = self._open.pop(digest)
+        if now - session.record.used_at >= _NOTE_USE_SECONDS * SECOND:
+            self._save(session, session.record._replace(used_at=now))
         return session
 
     def is_open(self, session: WebSession) -> bool:
         return (
-            session.digest in self._open
-            and session.user.is_current(self._node.users)
+            session.record.digest in self._open
             and self._node.clock.now - session.used_at < IDLE_SECONDS * SECOND
         )
 
     def close(self, session: WebSession) -> None:
-        self._open.pop(session.digest, None)
+        if self._open.pop(session.record.digest, None) and not self._node.context.stopping:
+            self._node.registry.catalog.delete(key_of(session.record))
 
-    def _of(self, user: Principal) -> list[WebSession]:
-        return [session for session in self._open.values() if user.is_same_user(session.user)]
+    def _save(self, session: WebSession, record: SessionRecord) -> None:
+        session.record = record
+        if not self._node.context.stopping:
+            self._node.registry.catalog.put(record)
+
+    def _of(self, name: str) -> list[WebSession]:
+        return [session for session in self._open.values() if session.record.user == name]
 
     def _check_against(self, user: Principal) -> None:
         """At once, so that giving the tag or the password back does not revive a session."""
-        for session in self._of(user):
-            knows_password = session.own_changes or session.credential == user.credential()
-            if knows_password and session.tags.issubset(user.tags):
-                session.credential, session.tags = user.credential(), set(user.tags)
-            else:
+        for session in self._of(user.name):
+            self._check(session)
+
+    def _check(self, session: WebSession) -> None:
+        before, user = session.record, session.user
+        after = before._replace(tags=list(user.tags), credential=_digest(user.credential()))
+        knows_password = session.own_changes or before.credential == after.credential
+        if not (knows_password and set(before.tags).issubset(after.tags)):
+            self.close(session)
+        elif after != before:
+            self._save(session, after)
+
+    def _notice_deletion(self, key: Key, definition: Definition | None) -> None:
+        if definition is None and key[0] == "user":
+            for session in self._of(key[1]):
                 self.close(session)
 
 

@@ -53,6 +53,17 @@ class UserRecord(NamedTuple):
     limits: dict[str, int]
 
 
+class SessionRecord(NamedTuple):
+    """A login to the console."""
+
+    digest: str  # Of the two secrets that the browser holds.
+    user: str
+    tags: list[str]
+    credential: str  # A digest of a built-in user's password hash.
+    used_at: int
+    sealed: str  # Any other user's password or tokens, which only those two secrets decrypt.
+
+
 class PermissionRecord(NamedTuple):
     vhost: str
     user: str
@@ -137,6 +148,7 @@ Definition = (
     | VhostRecord
     | VhostDeletion
     | UserRecord
+    | SessionRecord
     | PermissionRecord
     | TopicPermissionRecord
     | PolicyRecord
@@ -154,6 +166,7 @@ KINDS: dict[str, tuple[Any, int]] = {
     "vhost": (VhostRecord, 1),
     "vhost_deletion": (VhostDeletion, 1),
     "user": (UserRecord, 1),
+    "session": (SessionRecord, 1),
     "permission": (PermissionRecord, 2),
     "topic_permission": (TopicPermissionRecord, 3),
     "policy": (PolicyRecord, 2),

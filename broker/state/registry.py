@@ -47,6 +47,7 @@ class Registry:
         self.users: dict[str, User] = {}
         self.global_parameters: dict[str, object] = {}
         self.seeded: records.Seeded | None = None
+        self.recovered_sessions: list[records.SessionRecord] = []  # Until the HTTP API takes them.
         self.link_changes = LinkChanges()
         self.events = Events(context)
         # Called when someone may have lost a right, so that open connections can be checked.
@@ -120,6 +121,8 @@ class Registry:
                 self._revoked()
             case records.GlobalParameterRecord():
                 self.global_parameters[record.name] = record.value
+            case records.SessionRecord():
+                self.recovered_sessions.append(record)
             case records.Seeded():
                 self.seeded = record
         return True

@@ -3,6 +3,7 @@
 import base64
 import http.server
 import json
+import signal
 import threading
 
 import pytest
@@ -10,6 +11,7 @@ from playwright.sync_api import expect
 
 from tests.browser.driving import call, path
 from tests.support.daemon import Daemon
+from tests.support.waiting import wait_until
 
 
 @pytest.fixture
@@ -70,9 +72,42 @@ def test_a_tab_that_was_away_does_not_outlive_a_logout(console, site, other_site
     away.evaluate("history.back()")
     expect(away.get_by_label("User name")).to_be_visible()
     expect(console.page.get_by_label("User name")).to_be_visible()
-    assert console.page.context.cookies() == []
+    wait_until(lambda: console.page.context.cookies() == [])
     assert all(url.startswith(other_site) for url in console.problems)
     console.problems.clear()
+
+
+def test_a_name_with_a_colon_logs_in(open_console, site, unique):
+    name = unique("téam:ann")
+    site.add_user(name, ["management"])
+    console = open_console(site.broker)
+    console.log_in(name, "secret")
+    expect(console.page.locator(".whoami")).to_have_text(name)
+
+
+def test_logging_out_does_not_wait_for_a_broker_that_hangs(open_console, tmp_path):
+    with Daemon(tmp_path, "--in-memory") as daemon:
+        console = open_console(daemon)
+        console.log_in()
+        console.main.get_by_role("heading", name="Overview").wait_for()
+        daemon.process.send_signal(signal.SIGSTOP)
+        console.page.get_by_label("Log out").click()
+        console.log_in()
+        daemon.process.send_signal(signal.SIGCONT)
+        console.main.get_by_role("heading", name="Overview").wait_for()
+        assert daemon.log.count("logged out of the console") == 1
+        console.page.reload()
+        console.main.get_by_role("heading", name="Overview").wait_for()
+
+
+def test_a_warning_about_a_stray_space_leaves_out_the_password(console):
+    console.go("federation")
+    console.button("Add an upstream").click()
+    review = console.review(
+        "Add upstream", {"Name": "far", "URI": "amqp://ann:hunter2@127.0.0.1:1 "}
+    )
+    expect(review).to_contain_text("amqp://127.0.0.1:1␣ has a space")
+    expect(review).not_to_contain_text("hunter2")
 
 
 def test_a_lost_tag_ends_the_login(console, site):

@@ -1,5 +1,7 @@
 """The console's sessions: what opens one, what it may do, and what ends it."""
 
+import json
+
 import pytest
 
 from leveret.broker.management.web_sessions import IDLE_SECONDS, MOST_PER_USER
@@ -109,7 +111,7 @@ def test_a_users_idlest_session_makes_room(api, admin):
     assert (bystander.is_in, used.is_in, idle.is_in) == (True, True, False)
 
 
-def test_it_ends_when_idle_and_with_the_node(tmp_path):
+def test_it_ends_when_idle_and_a_restart_does_not_bring_it_back(tmp_path):
     with Daemon(tmp_path, "--testing") as daemon:
         api = Api(daemon)
         used, idle = Browser(api), Browser(api)
@@ -118,4 +120,34 @@ def test_it_ends_when_idle_and_with_the_node(tmp_path):
             assert used.is_in
         assert not idle.is_in
         api.post("testing/restart")
-        assert not used.is_in
+        assert (used.is_in, idle.is_in) == (True, False)
+
+
+def test_a_crash_keeps_the_open_sessions_and_none_that_has_ended(tmp_path):
+    with Daemon(tmp_path) as daemon:
+        api = Api(daemon)
+        names = ("stays", "leaves", "changed", "deleted", "imported", "own")
+        browsers = {name: Browser(api.user(name, "administrator")) for name in names}
+        browsers["leaves"].delete("session")
+        browsers["own"].call("PATCH", "users/own", {"password": "second"})
+        before = {name: api.get(f"users/{name}") for name in ("changed", "deleted")}
+        api.call("PATCH", "users/changed", {"password": "second"})
+        api.delete("users/deleted")
+        for name, user in before.items():
+            api.call("PUT", f"users/{name}", user)
+        users = [{"name": "imported", "password": "second", "tags": "administrator"}]
+        (tmp_path / "users.json").write_text(json.dumps({"users": users}))
+        daemon.flags = ("--definitions", "users.json")
+        daemon.crash_and_restart()
+        assert {name for name, browser in browsers.items() if browser.is_in} == {"stays", "own"}
+        stored = b"".join(path.read_bytes() for path in daemon.data_dir.glob("*.segment"))
+        assert b'"stays"' in stored
+        for half in browsers["stays"].headers.values():
+            assert half.split("=")[-1].encode() not in stored
+
+
+def test_a_name_with_a_colon_needs_the_header_that_says_where_it_ends(api):
+    ann = api.user("team:ann", "management")
+    assert ann.call("GET", "whoami", headers={"X-User-Name": "team%3Aann"})["name"] == "team:ann"
+    for headers in ({}, {"X-User-Name": "team"}, {"X-User-Name": "guest"}):
+        assert ann.status("GET", "whoami", headers=headers) == 401

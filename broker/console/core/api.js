@@ -52,6 +52,8 @@ async function request(method, target, body, headers = headersFor()) {
       body: body === undefined || body instanceof Blob ? body : stringify(body),
       headers: { ...headers, ...FROM_CONSOLE, "Content-Type": "application/json" },
       cache: "no-store",
+      // The tab may be closed right after logging out.
+      keepalive: target === "session",
       // A change may take as long as it needs: giving up would not undo it.
       signal: method === "GET" ? AbortSignal.timeout(READ_TIMEOUT_MS) : null,
     });
@@ -115,6 +117,8 @@ export const previewOf = (target) => `preview/${target}`;
 
 export function openSession(name, password) {
   const bytes = new TextEncoder().encode(`${name}:${password}`);
-  const login = `Basic ${btoa(String.fromCharCode(...bytes))}`;
-  return request("POST", "session", {}, { Authorization: login });
+  const login = `Basic ${btoa(Array.from(bytes, (byte) => String.fromCharCode(byte)).join(""))}`;
+  // Basic authentication alone cannot tell a colon in the name from the one after it.
+  const headers = { Authorization: login, "X-User-Name": encodeURIComponent(name.toWellFormed()) };
+  return request("POST", "session", {}, headers);
 }

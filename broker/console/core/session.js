@@ -6,14 +6,16 @@ import { get, openSession, path, remove, useSessionKey } from "./api.js";
 // Two brokers can share an origin behind a proxy.
 const KEY = `leveret.session ${location.pathname.replace(/[^/]*$/, "")}`;
 const VHOST = "leveret.vhost";
+const RETRY_MS = 2000;
 const ENDED =
-  "Your session has ended. That happens after an hour without use, when the broker restarts, " +
-  "and when your password changes or you lose a tag.";
+  "Your session has ended. That happens after an hour without use, when your password " +
+  "changes, and when you lose a tag or your user is deleted.";
 
 // `vhost` is "" for all of them. `notice` says why the login form is showing.
 export const session = { user: null, vhosts: [], vhost: "", notice: "" };
 
 let key = null;
+let loggingOut = null;
 let changed = () => {};
 
 export function whenLoginChanges(callback) {
@@ -31,20 +33,25 @@ function leave(notice = "") {
 async function followStoredKey() {
   const stored = localStorage.getItem(KEY);
   if (stored === key) return;
-  leave();
+  leave(stored ? session.notice : "");
   if (!stored) return;
   useSessionKey((key = stored));
   try {
     const [user] = await Promise.all([get("whoami"), loadVhosts()]);
-    if (key === stored) session.user = user;
+    if (key === stored) Object.assign(session, { user, notice: "" });
     changed();
   } catch (error) {
-    if (key === stored && error.status === 401) endLogin();
-    else if (key === stored) leave(error.message);
+    if (key !== stored) return;
+    if (error.status === 401) return endLogin();
+    // The session is still there when the broker is back.
+    leave(error.message);
+    setTimeout(followStoredKey, RETRY_MS);
   }
 }
 
 export async function logIn(name, password) {
+  // Or the late answer to a logout would clear the new cookie.
+  await loggingOut;
   localStorage.setItem(KEY, (await openSession(name, password)).key);
   await followStoredKey();
 }
@@ -55,12 +62,11 @@ export function endLogin(notice = ENDED) {
   leave(notice);
 }
 
-export async function logOut() {
-  const ending = remove("session");
+export function logOut() {
+  loggingOut = remove("session").catch(() => {});
   // Without its key the cookie is of no use, even if the broker cannot be told.
   localStorage.removeItem(KEY);
-  await ending.catch(() => {});
-  await followStoredKey();
+  leave();
 }
 
 export function resume() {

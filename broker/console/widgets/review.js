@@ -5,6 +5,7 @@
 // a count has grown by more than the share `slack`.
 
 import { STRAY, withStraysShown } from "../core/format.js";
+import { withoutSecrets } from "./links.js";
 import { code, notice } from "./parts.js";
 
 const fieldsOf = (form) =>
@@ -15,6 +16,13 @@ export function fingerprintOf(form) {
   return JSON.stringify(fieldsOf(form).map(({ value, checked }) => [value, checked]));
 }
 
+/** A URI may hold a password. The strays at its ends stay. */
+function shownOf(value) {
+  if (!value.includes("//")) return value;
+  const bare = value.replace(STRAY, "");
+  return value.replace(bare, () => withoutSecrets(bare));
+}
+
 function strayWarnings(form) {
   const hasStrays = (field) =>
     field.type === "text" && !field.readOnly && field.value.search(STRAY) >= 0;
@@ -22,7 +30,7 @@ function strayWarnings(form) {
     notice(
       "warn",
       `${field.getAttribute("aria-label") ?? field.labels[0].textContent}: `,
-      code(withStraysShown(field.value)),
+      code(withStraysShown(shownOf(field.value))),
       " has a space or an unseen character at one end, which counts as a part of it.",
     );
   return fieldsOf(form).filter(hasStrays).map(warn);
