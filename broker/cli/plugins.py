@@ -1,7 +1,7 @@
 """`leveret plugins`: rabbitmq-plugins for a broker whose features are all built in.
 
-It keeps `enabled_plugins`, which decides at each start whether the HTTP API and the metrics port
-open, and whether there is an event exchange. No broker needs to run, so it works in a Dockerfile.
+It keeps `enabled_plugins`, which decides at each start which plugins' ports open, and whether there
+is an event exchange. No broker needs to run, so it works in a Dockerfile.
 """
 
 import os
@@ -24,8 +24,11 @@ from leveret.broker.config.plugins import (
     ALWAYS_ON,
     BUILT_IN_PLUGINS,
     EVENT_EXCHANGE,
+    LISTENER_NAMES,
     MANAGEMENT,
+    PLUGIN_OF_KIND,
     PROMETHEUS,
+    WITH_PORTS,
     with_dependencies,
 )
 from leveret.broker.config.sources import listed_plugins
@@ -38,12 +41,8 @@ _OPTIONS = {
 }
 # The plugins that open a port, by its protocol in the HTTP API.
 _BY_PROTOCOL = {
-    "http": MANAGEMENT,
-    "https": MANAGEMENT,
-    "http/prometheus": PROMETHEUS,
-    "https/prometheus": PROMETHEUS,
+    name: plugin for kind, plugin in PLUGIN_OF_KIND.items() for name in LISTENER_NAMES[kind]
 }
-_WITH_PORTS = set(_BY_PROTOCOL.values())
 _MARKS = {"enabled": "E*", "implicit": "e*", "not_enabled": "  "}
 _HELP = """\
 Usage: leveret plugins COMMAND [--config PATH] [--data-dir DIR] [--offline] [-q] [--formatter json]
@@ -133,16 +132,16 @@ class _Plugins:
         going = disabled | (before - after)
         if stuck := sorted(going.intersection(ALWAYS_ON)):
             raise Failure(OTHER, f"Leveret has built in, and cannot turn off: {', '.join(stuck)}")
-        if ports := _WITH_PORTS & (going | with_dependencies(enabled)):
+        if ports := (going | with_dependencies(enabled)) & WITH_PORTS:
             self._check_ports(ports, going, wanted)
         if EVENT_EXCHANGE in going | enabled:
             self._check_events(EVENT_EXCHANGE in after)
         remarks = []
         if wanted != self.listed and (problem := self._write(wanted)):
-            if going or (after - before) & {*_WITH_PORTS, EVENT_EXCHANGE}:
+            if going or (after - before) & {*WITH_PORTS, EVENT_EXCHANGE}:
                 raise Failure(OTHER, f"Nothing was changed, because {problem}.")
             remarks.append(f"They are on already, but the list is unchanged, because {problem}.")
-        elif (before ^ after) & _WITH_PORTS:
+        elif (before ^ after) & WITH_PORTS:
             remarks.append("Ports open or close when the broker next starts with this list.")
         elif EVENT_EXCHANGE in before ^ after:
             remarks.append("The event exchange comes or goes when the broker next starts.")
@@ -180,12 +179,15 @@ class _Plugins:
         try:
             settings = Configuration(Flags(self._config), environ).settings
         except ConfigError:  # In a Dockerfile, it may refer to variables that are set only later.
-            return with_dependencies(names) & _WITH_PORTS
+            return with_dependencies(names) & WITH_PORTS
         listeners = {
             MANAGEMENT: settings.management_listeners or settings.management_tls_listeners,
             PROMETHEUS: settings.metrics_listeners or settings.metrics_tls_listeners,
         }
-        return {plugin for plugin, found in listeners.items() if found}
+        others = {
+            PLUGIN_OF_KIND[kind] for kind in settings.plugin_listeners if kind in PLUGIN_OF_KIND
+        }
+        return others | {plugin for plugin, found in listeners.items() if found}
 
     def _serving(self) -> set[str] | None:
         """The plugins whose ports are open now, or None if no broker runs."""

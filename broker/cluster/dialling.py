@@ -15,9 +15,10 @@ import json
 import secrets
 import socket
 import ssl
-from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
+
+from leveret.broker.cluster.receiving import receive, when_ready
 
 READY = b"+"
 # Ends the address of a leader that speaks TLS. The address comes from the database, so nobody on
@@ -29,35 +30,6 @@ _MOST_HANDSHAKES = 32
 _CHALLENGE_SIZE, _PROOF_SIZE = 16, 32
 
 Request = dict[str, Any]
-T = TypeVar("T")
-
-
-async def _when_ready(sock: socket.socket, step: Callable[[], T]) -> T:
-    """Try a step that does not block, until the socket lets it through."""
-    loop, ready, descriptor = asyncio.get_running_loop(), asyncio.Event(), sock.fileno()
-    while True:
-        try:
-            return step()
-        except ssl.SSLWantWriteError:
-            loop.add_writer(descriptor, ready.set)
-        except (ssl.SSLWantReadError, BlockingIOError):
-            loop.add_reader(descriptor, ready.set)
-        try:
-            await ready.wait()
-        finally:
-            ready.clear()
-            loop.remove_reader(descriptor)
-            loop.remove_writer(descriptor)
-
-
-async def receive(sock: socket.socket, size: int) -> bytes:
-    """Exactly so much, since what follows is for someone else. Raises OSError."""
-    data = b""
-    while len(data) < size:
-        if not (more := await _when_ready(sock, partial(sock.recv, size - len(data)))):
-            raise ConnectionResetError("the other node has hung up")
-        data += more
-    return data
 
 
 def as_line(value: object) -> bytes:
@@ -90,8 +62,8 @@ class Dialler:
             if address.endswith(WITH_TLS):
                 await asyncio.wait_for(receive(sock, len(READY)), HANDSHAKE_SECONDS)
                 sock = self._context.wrap_socket(sock, do_handshake_on_connect=False)
-                await asyncio.wait_for(_when_ready(sock, sock.do_handshake), HANDSHAKE_SECONDS)
-                await _when_ready(sock, partial(sock.send, as_line(request)))
+                await asyncio.wait_for(when_ready(sock, sock.do_handshake), HANDSHAKE_SECONDS)
+                await when_ready(sock, partial(sock.send, as_line(request)))
                 await receive(sock, len(READY))
             else:
                 await self._greet_old_leader(sock, request)

@@ -3,7 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, cast
 
 # TLS encrypts a whole write at once, into a buffer that never shrinks. So it gets one piece at a
 # time, and larger pieces only for a client that has read much.
@@ -87,6 +87,9 @@ class Tunnel(asyncio.Transport, asyncio.Protocol):
     def get_extra_info(self, name: str, default: Any = None) -> Any:
         is_shown = self._is_client_s_tls or name in _ADDRESS_FACTS
         return self._inner.get_extra_info(name, default) if is_shown else default
+
+    def set_protocol(self, protocol: asyncio.BaseProtocol) -> None:
+        self._protocol = cast(asyncio.Protocol, protocol)
 
     def pause_reading(self) -> None:
         self._inner.pause_reading()

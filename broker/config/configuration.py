@@ -28,10 +28,10 @@ from leveret.broker.config.keys import (
 )
 from leveret.broker.config.locations import Locations
 from leveret.broker.config.places import DATA_VARIABLES, default_data_folder
-from leveret.broker.config.plugins import EVENT_EXCHANGE
+from leveret.broker.config.plugins import EVENT_EXCHANGE, PROTOCOLS, WEB_AMQP, usual_websockets
 from leveret.broker.config.sources import HOST, PORT, all_assignments
 from leveret.broker.config.vhost_defaults import add_vhost_defaults
-from leveret.broker.core.settings import Address, Listener, Settings, Tls
+from leveret.broker.core.settings import Address, Listener, Listeners, Settings, Tls
 
 DEFAULT = "default"
 _OVERRIDES = {PORT: Key(values.port), HOST: Key(values.host)}
@@ -40,6 +40,8 @@ _HTTP_PORTS = {
     "management.ssl": 15671,
     "prometheus.tcp": 15692,
     "prometheus.ssl": 15691,
+    **{f"web_{name}.tcp": protocol.web_port for name, protocol in PROTOCOLS.items()},
+    **{f"web_{name}.ssl": protocol.web_tls_port for name, protocol in PROTOCOLS.items()},
 }
 
 
@@ -180,6 +182,11 @@ class Configuration:
             self._default("loopback_users.guest", "false", "RABBITMQ_DEFAULT_USER")
         elif not self.get("loopback_users"):
             self._default("loopback_users.guest", "true")
+        for name, protocol in PROTOCOLS.items():
+            group = f"{name}.listeners.tcp"
+            plugin = self._plugin(name) or self._plugin(f"web_{name}")
+            if plugin and not self._group(group) and not self.get(group):
+                self._default(f"{group}.default", str(protocol.port), plugin)
         for group, port in _HTTP_PORTS.items():
             if source := self._asks_for(group):
                 self._default(f"{group}.port", str(port), source)
@@ -190,12 +197,15 @@ class Configuration:
             return None
         if given := self.values.get(f"{group}.ip") or self.values.get(f"{group}.certfile"):
             return given.source
-        # As in RabbitMQ, asking only for HTTPS turns plain HTTP off.
-        if group.endswith(".ssl") or self._group(group.replace(".tcp", ".ssl")):
+        kind, _, transport = group.partition(".")
+        # As in RabbitMQ, asking only for HTTPS turns plain HTTP off, except for WebSockets.
+        if transport == "ssl" or (self._group(f"{kind}.ssl") and not kind.startswith("web_")):
             return None
-        if group == "management.tcp":
-            return DEFAULT
-        plugin = self.values.get("plugins.rabbitmq_prometheus")
+        return DEFAULT if kind == "management" else self._plugin(kind)
+
+    def _plugin(self, kind: str) -> str | None:
+        """The source that lists it."""
+        plugin = self.values.get(f"plugins.rabbitmq_{kind}")
         return plugin.source if plugin else None
 
     def _settings(self) -> Settings:
@@ -266,8 +276,8 @@ class Configuration:
 
     def _add_listeners(self, settings: Settings) -> None:
         host, port = self.values.pop(HOST, None), self.values.pop(PORT, None)
-        settings.listeners = self._amqp("listeners.tcp", host, port)
-        settings.tls_listeners = self._secured(self._amqp("listeners.ssl"), "ssl_options")
+        settings.listeners = self._addresses("listeners.tcp", host, port)
+        settings.tls_listeners = self._secured(self._addresses("listeners.ssl"), "ssl_options")
         settings.management_listeners = self._http("management.tcp")
         settings.metrics_listeners = self._http("prometheus.tcp")
         settings.management_tls_listeners, settings.metrics_tls_listeners = (
@@ -276,8 +286,35 @@ class Configuration:
         )
         management = self.values.get("management.tcp.port")
         settings.management_is_optional = management is not None and management.source == DEFAULT
+        for name in PROTOCOLS:
+            plain, secured = (self._addresses(f"{name}.listeners.{way}") for way in ("tcp", "ssl"))
+            self._add_plugin(settings, name, plain, self._secured(secured, "ssl_options"))
+            web = f"web_{name}"
+            plain, secured = (self._http(f"{web}.{way}") for way in ("tcp", "ssl"))
+            self._add_plugin(settings, web, plain, self._secured(secured, f"{web}.ssl"))
+        if self.get(f"{WEB_AMQP}.enabled"):
+            if not settings.management_listeners and not settings.management_tls_listeners:
+                source = self.values[f"{WEB_AMQP}.enabled"].source
+                raise ConfigError(f"{source}: {WEB_AMQP} needs the HTTP API's port, which is off")
+            self._add_plugin(settings, WEB_AMQP, [], [])
 
-    def _amqp(
+    def _add_plugin(
+        self, settings: Settings, kind: str, plain: list[Address], secured: list[Listener]
+    ) -> None:
+        if not plain and not secured and kind != WEB_AMQP:
+            return
+        given = self._group(kind)
+        if web := usual_websockets(kind):
+            web.path = given.get("ws_path", web.path)
+            web.allowed_origins = tuple(self._group(f"{kind}.allow_origins").values())
+            web.sends_text = web.sends_text and given.get("ws_frame") != "binary"
+            web.max_frame_bytes = given.get("ws_opts.max_frame_size")
+            web.idle_timeout_ms = given.get("ws_opts.idle_timeout")
+        settings.plugin_listeners[kind] = Listeners(
+            plain, secured, given.get("proxy_protocol", False), given.get("max_connections"), web
+        )
+
+    def _addresses(
         self, group: str, host: Value | None = None, port: Value | None = None
     ) -> list[Address]:
         """`host` and `port` replace those of each listener in the group."""

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from leveret.broker.config.assignments import CLEAR, Assignment, ConfigError, read_text
-from leveret.broker.config.keys import TLS_GROUPS
+from leveret.broker.config.keys import LISTENER_GROUPS, TLS_GROUPS
+from leveret.broker.config.plugins import PLUGIN_KINDS, PROTOCOLS
 
 _TOKEN = re.compile(
     r"""(?P<skip>\s+|%[^\n]*)|"(?P<string>(?:\\.|[^"\\])*)"|'(?P<quoted>[^']*)'"""
@@ -31,6 +32,7 @@ _PREFIXES = {
     "rabbitmq_management_agent": "management_agent.",
     "rabbitmq_prometheus": "prometheus.",
     "rabbitmq_event_exchange": "event_exchange.",
+    **{f"rabbitmq_{kind}": f"{kind}." for kind in PLUGIN_KINDS},
 }
 _RENAMED = {
     "tcp_listeners": "listeners.tcp",
@@ -39,6 +41,8 @@ _RENAMED = {
     "management.ssl_config": "management.ssl",
     "prometheus.tcp_config": "prometheus.tcp",
     "prometheus.ssl_config": "prometheus.ssl",
+    **{f"{p}.{way}_listeners": f"{p}.listeners.{way}" for p in PROTOCOLS for way in ("tcp", "ssl")},
+    **{f"web_{p}.{way}_config": f"web_{p}.{way}" for p in PROTOCOLS for way in ("tcp", "ssl")},
     "num_tcp_acceptors": "num_acceptors.tcp",
     "num_ssl_acceptors": "num_acceptors.ssl",
     "permit_deprecated_features": "deprecated_features.permit",
@@ -230,7 +234,7 @@ def _flattened(key: str, term: Any) -> Iterator[tuple[str, str]]:
             yield f"{key}.configure", configure
             yield f"{key}.write", write
             yield f"{key}.read", read
-        case "listeners.tcp" | "listeners.ssl", list():
+        case _, list() if key in LISTENER_GROUPS:
             yield key, "none"
             for number, item in enumerate(term, 1):
                 yield f"{key}.{number}", item if isinstance(item, str) else ":".join(map(str, item))

@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 
 from leveret.broker.config.assignments import Assignment
 from leveret.broker.config.keys import ALIASES, KEYS, TLS_GROUPS
-from leveret.broker.config.plugins import BUILT_IN_PLUGINS
+from leveret.broker.config.plugins import BUILT_IN_PLUGINS, PROTOCOLS
 
 _TLS_TUNING = """honor_cipher_order honor_ecc_order reuse_sessions secure_renegotiate
     client_renegotiation log_level log_alert bypass_pem_cache"""
@@ -16,6 +16,10 @@ _HTTP_TUNING = """compress backlog idle_timeout inactivity_timeout request_timeo
     max_keepalive"""
 _HTTP_GROUPS = """management.tcp management.ssl management.listener.server prometheus.tcp
     prometheus.ssl"""
+_PLUGIN_TUNING = """{0}.num_acceptors.* {0}.num_*_acceptors {0}.tcp_listen_options
+    {0}.tcp_listen_options.* web_{0}.num_acceptors.* web_{0}.num_*_acceptors web_{0}.tcp.backlog
+    web_{0}.ssl.backlog web_{0}.cowboy_opts.* web_{0}.ws_opts.compress
+    web_{0}.use_file_handle_cache"""
 # These have a name only in advanced.config.
 _ERLANG_TUNING = """ssl_apps.* classic_queue_flow_control mirroring_flow_control fhc_*_buffering
     quorum_commands_soft_limit quorum_cluster_size stream_messages_soft_limit stream_read_ahead
@@ -69,6 +73,7 @@ _WITHOUT_EFFECT = [
     plugins.rabbitmq_top plugins.rabbitmq_peer_discovery_* plugins.rabbitmq_management_visualiser
     """.split(),  # noqa: SIM905
     *_ERLANG_TUNING.split(),
+    *(key for name in PROTOCOLS for key in _PLUGIN_TUNING.format(name).split()),
     *(f"cluster_formation.{name}" for name in _DISCOVERY.split()),
     *(f"plugins.{name}" for name in _LIBRARIES.split()),
     *(f"{group}.{name}" for group in TLS_GROUPS for name in _TLS_TUNING.split()),
@@ -78,9 +83,9 @@ _WITHOUT_EFFECT = [
 # Keys that look like the tuning above, but say who can connect, or which disk keeps the messages.
 _NOT_TUNING = {
     "not implemented by Leveret; give each listener its address and port": """
-        tcp_listen_options.port tcp_listen_options.fd tcp_listen_options.ip
-        tcp_listen_options.ifaddr tcp_listen_options.ipv6_v6only tcp_listen_options.netns
-        tcp_listen_options.bind_to_device erlang.kernel.inet_default_listen_options
+        *tcp_listen_options.port *tcp_listen_options.fd *tcp_listen_options.ip
+        *tcp_listen_options.ifaddr *tcp_listen_options.ipv6_v6only *tcp_listen_options.netns
+        *tcp_listen_options.bind_to_device erlang.kernel.inet_default_listen_options
     """,
     "not implemented by Leveret, which keeps all data in one folder": """
         raft.data_dir stream.data_dir erlang.ra.*data_dir erlang.mnesia.dir
@@ -118,6 +123,7 @@ _ONLY = {
     (
         "ssl_allow_poodle_attack",
         "ssl_options.crl_check",
+        "web_*.ssl.crl_check",
         "prevent_startup_if_node_was_reset",
         "quorum_queue.property_equivalence.relaxed_checks_on_redeclaration",
         "management.listener.ssl",
@@ -144,7 +150,7 @@ _REFUSED = {
         management.oauth_* management.cors.* management.csp.* management.hsts.*
         management.headers.* management.login_session_timeout management.listener.ssl_opts*
         management.require_auth_for_api_reference config_entry_decoder.* ssl.*
-        amqp_client.*
+        amqp_client.* web_*.hsts.*
     """,
     "for a protocol or plugin that Leveret does not have": """
         mqtt.* stomp.* web_mqtt.* web_stomp.* amqp1_0.* shovel.* federation.* aws.* rabbitmq_*.*

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from leveret.broker.access.passwords import ALGORITHM_PREFIX, ALGORITHMS
 from leveret.broker.config import values
+from leveret.broker.config.plugins import PLUGIN_KINDS, PROTOCOLS
 from leveret.broker.config.values import Parser, flag, integer, one_of, or_none, ratio, size
 from leveret.broker.core.intake import MAX_TTL_MS
 from leveret.broker.core.settings import MIB
@@ -22,7 +23,27 @@ _FORMAT = one_of(*values.FORMATS)
 _NONE = one_of("none")
 _PLAIN_DOT = re.compile(r"(?<!\\)\.")
 _OLD_TLS = ("tlsv1.1", "tlsv1")
-TLS_GROUPS = ("ssl_options", "management.ssl", "prometheus.ssl")
+_WEB_KINDS = tuple(f"web_{name}" for name in PROTOCOLS)
+_HTTP_PLUGINS = ("management", "prometheus", *_WEB_KINDS)
+TLS_GROUPS = ("ssl_options", *(f"{plugin}.ssl" for plugin in _HTTP_PLUGINS))
+# The groups of keys in which each names a port, or an address and port.
+LISTENER_GROUPS = tuple(
+    f"{start}listeners.{transport}"
+    for start in ("", *(f"{name}." for name in PROTOCOLS))
+    for transport in ("tcp", "ssl")
+)
+_OF_PLUGIN = {
+    "proxy_protocol": Key(flag),
+    "max_connections": Key(or_none(integer(1), "infinity")),
+}
+_OF_WEBSOCKETS = {
+    "ssl.listener": Key(_NONE),
+    "ws_path": Key(values.url_path),
+    "allow_origins": Key(_NONE),
+    "allow_origins.*": Key(values.origin),
+    "ws_opts.max_frame_size": Key(or_none(size(), "infinity")),
+    "ws_opts.idle_timeout": Key(or_none(integer(1), "infinity")),
+}
 _TLS = {
     "certfile": Key(values.path),
     "keyfile": Key(values.path),
@@ -58,18 +79,19 @@ _INTERCEPTOR = "message_interceptors.incoming.set_header_{}.overwrite"
 
 KEYS: dict[str, Key] = {
     "listeners.bind": Key(values.host, default="localhost"),
-    "listeners.tcp": Key(_NONE),
-    "listeners.tcp.*": Key(values.address),
-    "listeners.ssl": Key(_NONE),
-    "listeners.ssl.*": Key(values.address),
+    **dict.fromkeys(LISTENER_GROUPS, Key(_NONE)),
+    **{f"{group}.*": Key(values.address) for group in LISTENER_GROUPS},
     **{
         f"{plugin}.{transport}.{name}": key
-        for plugin in ("management", "prometheus")
+        for plugin in _HTTP_PLUGINS
         for transport in ("tcp", "ssl")
         for name, key in (("port", Key(values.port)), ("ip", Key(values.host)))
     },
-    "management.tcp.listener": Key(_NONE),
-    "prometheus.tcp.listener": Key(_NONE),
+    **{f"{plugin}.tcp.listener": Key(_NONE) for plugin in _HTTP_PLUGINS},
+    **{f"{kind}.{name}": key for kind in PLUGIN_KINDS for name, key in _OF_PLUGIN.items()},
+    **{f"{kind}.{name}": key for kind in _WEB_KINDS for name, key in _OF_WEBSOCKETS.items()},
+    "web_amqp.enabled": Key(flag),
+    "web_amqp.allow_origins.*": Key(values.origin),
     "management.path_prefix": Key(values.path_prefix, "management_prefix", "/"),
     "management.allowed_hosts.*": Key(values.host),
     "prometheus.return_per_object_metrics": Key(flag, "per_object_metrics"),
@@ -166,11 +188,16 @@ ALIASES = {
 RIVALS = (
     ("vm_memory_high_watermark.absolute", "vm_memory_high_watermark.relative"),
     ("disk_free_limit.absolute", "disk_free_limit.relative"),
-    ("management.tcp.listener", "management.tcp.port"),
-    ("prometheus.tcp.listener", "prometheus.tcp.port"),
+    *((f"{plugin}.tcp.listener", f"{plugin}.tcp.port") for plugin in _HTTP_PLUGINS),
+    *((f"{kind}.ssl.listener", f"{kind}.ssl.port") for kind in _WEB_KINDS),
 )
 # Each can be set to `none`, which wins over all the keys under it.
-_GROUPS = ("listeners.tcp", "listeners.ssl", "loopback_users", "ssl_options")
+_GROUPS = (
+    *LISTENER_GROUPS,
+    *(f"{kind}.allow_origins" for kind in _WEB_KINDS),
+    "loopback_users",
+    "ssl_options",
+)
 
 
 def overruled_by(name: str) -> str | None:

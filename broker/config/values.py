@@ -46,6 +46,19 @@ def path_prefix(value: str) -> str:
     return "".join(f"/{segment}" for segment in segments)
 
 
+def url_path(value: str) -> str:
+    if not re.fullmatch(r"/[!-~]*", value) or "?" in value:
+        raise ValueError("a path such as /ws")
+    return value
+
+
+def origin(value: str) -> str:
+    """As a browser sends it."""
+    if not re.fullmatch(r"\*|null|[a-z][\w+.-]*://[^/\s]*/?", value.lower()):
+        raise ValueError("an origin such as https://example.com, or *")
+    return value.lower() if value.endswith("://") else value.lower().removesuffix("/")
+
+
 def flag(value: str) -> bool:
     if value.lower() not in ("true", "false", "on", "off", "yes", "no", "1", "0"):
         raise ValueError("true or false")

@@ -49,6 +49,35 @@ class Listener(NamedTuple):
 
 
 @dataclass
+class WebSockets:
+    group: str  # Of its keys, such as `web_stomp`.
+    subprotocols: tuple[str, ...]
+    path: str | None = "/ws"  # None is any.
+    allowed_origins: tuple[str, ...] = ()  # In lower case. With none, any page may connect.
+    sends_text: bool = False
+    max_frame_bytes: int | None = None
+    idle_timeout_ms: int | None = None
+
+
+class Upgrade(NamedTuple):
+    """What the HTTP request that opened a WebSocket says of its client."""
+
+    not_local: str  # Why it does not count as local even if it comes from loopback, if it does not.
+    authorization: str | None
+
+
+@dataclass
+class Listeners:
+    """Where a plugin listens."""
+
+    plain: list[Address]
+    secured: list[Listener] = field(default_factory=list)
+    proxy_protocol: bool = False
+    max_connections: int | None = None
+    websockets: WebSockets | None = None
+
+
+@dataclass
 class DefaultUser:
     vhost_pattern: str
     name: str
@@ -80,6 +109,8 @@ class Settings:
     tls_listeners: list[Listener] = field(default_factory=list)
     management_tls_listeners: list[Listener] = field(default_factory=list)
     metrics_tls_listeners: list[Listener] = field(default_factory=list)
+    # Of the plugins that are on, by kind: `stomp`, `web_stomp` and so on.
+    plugin_listeners: dict[str, Listeners] = field(default_factory=dict)
     proxy_protocol: bool = False  # Each AMQP connection begins with a PROXY header.
     management_is_optional: bool = False  # If its port is taken, warn and go on without.
     management_hosts: list[str] = field(default_factory=list)  # More names allowed in `Host`.

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from abc import ABC, abstractmethod
+from typing import Any, cast
 
 import uvicorn
 from starlette.exceptions import HTTPException
@@ -68,6 +69,8 @@ class Asgi(ABC):
         protocol = H11Protocol(self._config, self._state, {"client": client})
         protocol.logger = log
         protocol.access_log = False
+        if client.amqp_factory is not None:
+            protocol.ws_protocol_class = cast(Any, client.upgrade)
         return protocol
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

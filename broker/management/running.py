@@ -5,14 +5,16 @@ import socket
 from collections.abc import Callable
 from datetime import datetime
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from leveret.broker.core.settings import Address, Settings
+from leveret.broker.core.settings import Address, Origin, Settings
 from leveret.broker.links.links import Links
 from leveret.broker.sessions.sessions import Sessions
 from leveret.broker.state.node import Node
 
-Kind = Literal["amqp", "management", "metrics"]
+# What a port is for: one of these, `amqp`, or the kind of a plugin's listener, such as `web_stomp`.
+Kind = str
+HTTP_KINDS = ("management", "metrics", "control")
 
 
 class CertificateFile(NamedTuple):
@@ -118,6 +120,8 @@ class Running(Protocol):
     goodbye_seconds: float
     # Called whenever `node` and `sessions` are new, before anything has happened in them.
     on_recovered: list[Callable[[], None]]
+
+    def protocol_for(self, kind: Kind, origin: Origin | None) -> asyncio.Protocol: ...
 
     async def durable(self) -> None: ...
 

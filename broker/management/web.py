@@ -6,17 +6,15 @@ import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal, Protocol, cast
+from typing import Any, Protocol, cast
 
+from leveret.broker.config.plugins import WEB_AMQP
 from leveret.broker.core.settings import Origin, Settings
 from leveret.broker.management.heads import Heads
 from leveret.broker.management.rates import Rates
-from leveret.broker.management.running import Running, Standby
+from leveret.broker.management.running import HTTP_KINDS, Kind, Running, Standby
 from leveret.broker.management.watchers import Watchers
 from leveret.broker.management.web_sessions import WebSessions
-
-# "metrics" and "control" ask for no login, and "control" has every right.
-Kind = Literal["management", "metrics", "control"]
 
 MAX_CLIENTS = 256  # Of each kind.
 # A client has the handshake's timeout for its first request. It has this many times as long for
@@ -50,7 +48,13 @@ class Listeners(ABC):
         """In another thread, since the imports take long."""
 
     def protocol_factory(self, kind: Kind, origin: Origin | None) -> Callable[[], asyncio.Protocol]:
+        """The kinds `metrics` and `control` ask for no login, and `control` has every right."""
+        assert kind in HTTP_KINDS
         return partial(Client, self, kind, origin)
+
+    def amqp_factory(self, client: "Client") -> Callable[[], asyncio.Protocol] | None:
+        """For a client that asks for a WebSocket, if it may have one."""
+        return None
 
     def load(self) -> None:
         self._loading = self._loading or asyncio.create_task(self._load())
@@ -99,6 +103,13 @@ class Web(Listeners):
     def _make_application(self) -> Application:
         return cast(Application, _imported("app").Application(self))
 
+    def amqp_factory(self, client: "Client") -> Callable[[], asyncio.Protocol] | None:
+        cluster = self.service.cluster
+        is_drained = cluster is not None and cluster.is_drained and client.origin is None
+        if client.kind != "management" or WEB_AMQP not in self.settings.plugin_listeners:
+            return None
+        return None if is_drained else partial(self.service.protocol_for, WEB_AMQP, client.origin)
+
     def _attach(self) -> None:
         self.rates = Rates(self.service.sessions)
         self.heads = Heads(self.service.node.context)
@@ -139,6 +150,7 @@ class Client(asyncio.Protocol):
         self.origin = origin
         self.busy = False  # With a request that has logged in.
         self.patience_seconds = PATIENCE * web.settings.handshake_timeout_ms / 1000
+        self.amqp_factory = web.amqp_factory(self)
         self._web = web
         self._peers = web.clients.setdefault(kind, {})
         self._http: asyncio.Protocol | None = None
@@ -203,9 +215,18 @@ class Client(asyncio.Protocol):
         if self._http:
             self._http.resume_writing()
 
-    def connection_lost(self, error: Exception | None) -> None:
+    def upgrade(self, **_: object) -> asyncio.Protocol:
+        """uvicorn hands the socket and the request to what this returns."""
+        assert self.amqp_factory is not None
+        self._leave()
+        return self.amqp_factory()
+
+    def _leave(self) -> None:
         self._peers.pop(self, None)
         if self._deadline:
             self._deadline.cancel()
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._leave()
         if self._http:
             self._http.connection_lost(error)

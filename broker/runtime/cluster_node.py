@@ -21,7 +21,7 @@ from leveret.broker.cluster.pool import Pool
 from leveret.broker.cluster.postgres import Postgres
 from leveret.broker.cluster.urls import servers_in
 from leveret.broker.core.settings import Address, Settings
-from leveret.broker.management.running import STANDBY_REQUESTS, Port, Process, Standing
+from leveret.broker.management.running import HTTP_KINDS, STANDBY_REQUESTS, Port, Process, Standing
 from leveret.broker.management.web import StandbyWeb
 from leveret.broker.runtime import listeners
 from leveret.broker.runtime.dispatcher import Dispatcher
@@ -167,7 +167,7 @@ class ClusterNode:
     async def _take_client(self, port: Port, client: socket.socket) -> None:
         if (caller := await self._ports.receive(port, client)) is None:
             return
-        if self._member.is_drained and port.kind == "amqp":
+        if self._member.is_drained and port.kind not in HTTP_KINDS:
             client.close()
         elif self._member.is_drained and not self.service:
             await self._answer(caller)
@@ -183,7 +183,7 @@ class ClusterNode:
         assert self._dispatcher is not None
         if (self.service or not is_own) and await self._dispatcher.take_client(caller):
             return
-        if caller.kind == "amqp":
+        if caller.kind not in HTTP_KINDS:
             log.warning("closed connection %s: no leader can be reached", caller)
             caller.socket.close()
         else:
@@ -191,9 +191,8 @@ class ClusterNode:
 
     async def _answer(self, caller: Caller) -> None:
         client, kind, tls, _ = caller
-        assert kind != "amqp"
         factory = self._web.protocol_factory(kind, None)
-        context = self._ports.context(kind) if tls and kind != "control" else None
+        context = self._ports.context(kind) if tls else None
         with contextlib.suppress(OSError):
             await asyncio.get_running_loop().connect_accepted_socket(factory, client, ssl=context)
 

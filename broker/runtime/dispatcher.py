@@ -13,11 +13,13 @@ from leveret.broker.cluster.database import Leader, Term
 from leveret.broker.cluster.dialling import READY, WITH_TLS, Dialler, Request
 from leveret.broker.cluster.identity import Identity
 from leveret.broker.cluster.member import Member
+from leveret.broker.cluster.receiving import receive
 from leveret.broker.cluster.relay import Relays
 from leveret.broker.cluster.succession import HangUp
 from leveret.broker.core.clock import SECOND
 from leveret.broker.core.settings import Address, Origin
 from leveret.broker.core.waits import PATIENCE
+from leveret.broker.management.running import HTTP_KINDS
 from leveret.broker.runtime.listeners import ends_of
 from leveret.broker.runtime.ports import Caller, Ports
 from leveret.broker.runtime.term import TermService
@@ -29,6 +31,7 @@ _HOLD_SECONDS, _HTTP_HOLD_SECONDS = 60, 10
 _RETRY_SECONDS = 0.1
 _HEARTBEAT_SECONDS = 0.5
 _SILENCE_SECONDS = PATIENCE / SECOND
+_KINDS_OF_0_2_0 = ("amqp", *HTTP_KINDS)
 _IN_CONTACT = "this node reaches the leader again"
 
 log = logging.getLogger("leveret.cluster")
@@ -112,7 +115,7 @@ class Dispatcher:
         request = {"kind": kind, "tls": caller.tls, "peer": peer, "local": local}
         way = None
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_HOLD_SECONDS if kind == "amqp" else _HTTP_HOLD_SECONDS):
+            async with asyncio.timeout(_HTTP_HOLD_SECONDS if kind in HTTP_KINDS else _HOLD_SECONDS):
                 way = await self._find_leader(request)
         if isinstance(way, TermService):
             await way.serve(caller)
@@ -135,6 +138,8 @@ class Dispatcher:
             if leader is None or leader.name == self._member.name:
                 await self._changed.wait()
                 continue
+            if not leader.address.endswith(WITH_TLS) and request["kind"] not in _KINDS_OF_0_2_0:
+                return None
             with contextlib.suppress(OSError):
                 dial = self._dialler.dial_in_turn(leader.address, self._signed(request, leader))
                 sock = await self._to_leader.run(dial)
@@ -182,7 +187,7 @@ class Dispatcher:
             try:
                 while True:
                     async with asyncio.timeout(patience):
-                        await dialling.receive(sock, len(READY))
+                        await receive(sock, len(READY))
             except asyncio.CancelledError:
                 # The old leader may be cut off from the database, and still hold its clients.
                 if self._leader is not None:
@@ -233,6 +238,9 @@ class Dispatcher:
         origin = Origin(Address(*request["peer"]), Address(*request["local"]), request["standby"])
         arrival.check_open()
         arrival.transport.write(READY)
+        if not self._ports.serves(kind):
+            log.warning("node '%s' takes %s, and this one does not", origin.standby, kind)
+            return False
         if request["tls"]:
             if (context := self._ports.context(kind)) is None:
                 log.warning(

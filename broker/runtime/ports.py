@@ -6,19 +6,17 @@ import logging
 import socket
 import ssl
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from leveret.broker.config.places import CONTROL_SOCKET
 from leveret.broker.core.settings import Address, Listener, Origin, Settings, Tls
-from leveret.broker.management.running import Kind, Port
+from leveret.broker.management.running import HTTP_KINDS, Kind, Port
 from leveret.broker.runtime import listeners
 from leveret.broker.runtime.listeners import ListenError, ends_of
 from leveret.broker.runtime.proxy_protocol import announced_origin
 
 if TYPE_CHECKING:
     from leveret.broker.runtime.certificates import Renewable
-
-ClientKind = Kind | Literal["control"]
 
 log = logging.getLogger("leveret.startup")
 
@@ -27,7 +25,7 @@ class Caller(NamedTuple):
     """A client that has been accepted, and that nobody serves yet."""
 
     socket: socket.socket
-    kind: ClientKind
+    kind: Kind
     tls: bool = False
     origin: Origin | None = None  # If a proxy has announced it.
 
@@ -41,6 +39,7 @@ class Caller(NamedTuple):
 def _listeners_in(settings: Settings) -> list[tuple[Kind, list[Address], list[Listener]]]:
     return [
         ("amqp", settings.listeners, settings.tls_listeners),
+        *((kind, each.plain, each.secured) for kind, each in settings.plugin_listeners.items()),
         ("management", settings.management_listeners, settings.management_tls_listeners),
         ("metrics", settings.metrics_listeners, settings.metrics_tls_listeners),
     ]
@@ -104,6 +103,9 @@ class Ports:
 
         return use
 
+    def serves(self, kind: Kind) -> bool:
+        return kind in ("amqp", *HTTP_KINDS) or kind in self.settings.plugin_listeners
+
     def context(self, kind: Kind) -> ssl.SSLContext | None:
         """For a connection that begins now."""
         return self._certificates[kind].current.context if kind in self._certificates else None
@@ -111,12 +113,13 @@ class Ports:
     def handshake_seconds(self, kind: Kind) -> float:
         """For TLS."""
         settings = self.settings
-        is_amqp = kind == "amqp"
-        return (
-            settings.tls_handshake_timeout_ms if is_amqp else settings.handshake_timeout_ms
-        ) / 1000
+        if kind in HTTP_KINDS:
+            return settings.handshake_timeout_ms / 1000
+        return settings.tls_handshake_timeout_ms / 1000
 
     def is_proxied(self, port: Port) -> bool:
+        if plugin := self.settings.plugin_listeners.get(port.kind):
+            return plugin.proxy_protocol
         return port.kind == "amqp" and self.settings.proxy_protocol
 
     async def receive(self, port: Port, client: socket.socket) -> Caller | None:

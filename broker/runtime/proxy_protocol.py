@@ -8,6 +8,7 @@ import socket
 import struct
 
 from leveret.broker.access.logins import is_loopback
+from leveret.broker.cluster.receiving import receive
 from leveret.broker.core.settings import Address, Origin
 from leveret.broker.runtime.listeners import ends_of
 
@@ -42,17 +43,17 @@ async def announced_origin(client: socket.socket, seconds: float) -> Origin | No
 
 
 async def _read_header(client: socket.socket, proxy: Origin) -> Origin:
-    start = await _receive(client, _START_BYTES)
+    start = await receive(client, _START_BYTES)
     if start.startswith(b"PROXY "):
         while not start.endswith(b"\n") and len(start) < _LONGEST_LINE:
-            start += await _receive(client, 1)
+            start += await receive(client, 1)
         return _from_line(start, proxy)
     if not _SIGNATURE.startswith(start):
         raise ValueError("proxy_protocol is on, and the client sent no PROXY header")
-    signature, command, family, size = struct.unpack("!12sBBH", start + await _receive(client, 8))
+    signature, command, family, size = struct.unpack("!12sBBH", start + await receive(client, 8))
     if signature != _SIGNATURE or command not in (_LOCAL, _PROXY):
         raise ValueError("the PROXY header has an unknown version or command")
-    block = await _receive(client, size)
+    block = await receive(client, size)
     if command == _LOCAL:
         return proxy
     if (layout := _ADDRESSES.get(family >> 4)) is None:
@@ -79,12 +80,3 @@ def _origin(peer: str | bytes, local: str | bytes, peer_port: int, local_port: i
 
 def _of_unknown_client(proxy: Origin) -> Origin:
     return proxy._replace(peer=Address("unknown", proxy.peer.port))
-
-
-async def _receive(client: socket.socket, size: int) -> bytes:
-    data = bytearray()
-    while len(data) < size:
-        if not (more := await asyncio.get_running_loop().sock_recv(client, size - len(data))):
-            raise ConnectionResetError("the client hung up within the PROXY header")
-        data += more
-    return bytes(data)

@@ -7,7 +7,7 @@ import socket
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 from leveret import __version__
 from leveret.broker.amqp import connection
@@ -16,12 +16,13 @@ from leveret.broker.core.clock import Clock
 from leveret.broker.core.settings import Address, Origin, Settings
 from leveret.broker.core.turns import Halted
 from leveret.broker.links.links import Links
-from leveret.broker.management.running import Cluster, Kind, Port, Process
+from leveret.broker.management.running import HTTP_KINDS, Cluster, Kind, Port, Process
 from leveret.broker.operations.administration import Administration
 from leveret.broker.runtime.host import total_memory
 from leveret.broker.runtime.listeners import BACKLOG, Acceptor
 from leveret.broker.runtime.polling import Poller
-from leveret.broker.runtime.ports import Caller, ClientKind, Ports
+from leveret.broker.runtime.ports import Caller, Ports
+from leveret.broker.runtime.servers import Servers
 from leveret.broker.sessions.output import Flusher
 from leveret.broker.sessions.session import forced
 from leveret.broker.sessions.sessions import Sessions
@@ -156,7 +157,9 @@ class Service:
         self._running.callback(self.sessions.release)
         self.links = Links(node, self.sessions.flusher)
         self._running.callback(self.links.release)
-        if self.settings.tls_listeners:
+        self._servers = Servers(self.sessions)
+        self._running.callback(self._servers.release)
+        if any(port.secured for port in self.ports):
             from leveret.broker.runtime.tls import certificate_name
 
             self.sessions.certificate_name = partial(certificate_name, self.settings)
@@ -168,6 +171,7 @@ class Service:
             await asyncio.sleep(0.01)
             await self.durable()
         self.links.start()
+        self._servers.start()
         await self.durable()
         self.sessions.suspended = ""
 
@@ -193,7 +197,7 @@ class Service:
         for port in list(self.ports):
             if not self._ports.listen(port):
                 continue
-            until = self._listeners if port.kind == "amqp" else resources
+            until = resources if port.kind in HTTP_KINDS else self._listeners
             factory = self._factory(resources, port.kind, None)
             if port.secured or self._ports.is_proxied(port):
                 acceptor = Acceptor(port.socket, partial(self._take, resources, port))
@@ -205,14 +209,17 @@ class Service:
             factory = self._factory(resources, "control", None)
             resources.callback((await loop.create_unix_server(factory, sock=control)).close)
 
+    def protocol_for(self, kind: Kind, origin: Origin | None) -> asyncio.Protocol:
+        return self._factory(self._resources, kind, origin)()
+
     def _factory(
         self,
         resources: contextlib.AsyncExitStack,
-        kind: ClientKind,
+        kind: Kind,
         origin: Origin | None,
     ) -> Callable[[], asyncio.Protocol]:
-        if kind == "amqp":
-            return lambda: cast(asyncio.Protocol, self.connect(origin))
+        if kind not in HTTP_KINDS:
+            return lambda: self._servers.connect(kind, origin)
         if self._web is None:
             from leveret.broker.management.web import Web
 
@@ -228,7 +235,7 @@ class Service:
 
     async def _serve(self, resources: contextlib.AsyncExitStack, caller: Caller) -> None:
         factory = self._factory(resources, caller.kind, caller.origin)
-        if not caller.tls or caller.kind == "control":
+        if not caller.tls:
             with contextlib.suppress(OSError):
                 await asyncio.get_running_loop().connect_accepted_socket(factory, caller.socket)
             return

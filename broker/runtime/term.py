@@ -1,6 +1,5 @@
 """The broker that a cluster's leader runs for one term."""
 
-import asyncio
 import contextlib
 import time
 from collections.abc import Callable
@@ -8,8 +7,8 @@ from collections.abc import Callable
 from leveret.broker.cluster.lease import Lease
 from leveret.broker.cluster.mirror import Mirror
 from leveret.broker.core.clock import Clock
-from leveret.broker.core.settings import Origin, Settings
-from leveret.broker.runtime.ports import Caller, ClientKind, Ports
+from leveret.broker.core.settings import Settings
+from leveret.broker.runtime.ports import Caller, Ports
 from leveret.broker.runtime.service import Service
 from leveret.broker.state.alarms import DISK, STALL, Cause
 from leveret.storage.recovery import Recovery
@@ -63,9 +62,6 @@ class TermService(Service):
         self.node.store.fail(error) if hasattr(self, "node") else self._failed(error)
 
     # For the dispatcher
-
-    def protocol_for(self, kind: ClientKind, origin: Origin) -> asyncio.Protocol:
-        return self._factory(self._resources, kind, origin)()
 
     async def serve(self, caller: Caller) -> None:
         await self._serve(self._resources, caller)

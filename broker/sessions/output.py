@@ -108,8 +108,9 @@ class Output:
         self._gone = 0  # How much of that the socket has taken,
         self._moved_at = 0  # and when that last changed. It is 0 while it has nothing to take.
         self._is_watched = False
-        # TLS makes a copy for each connection.
-        self._shares_bodies = transport.get_extra_info("ssl_object") is None
+        # TLS and WebSockets make a copy for each connection.
+        info = transport.get_extra_info
+        self._shares_bodies = info("ssl_object") is None and info("websocket") is None
         self._transport = transport
         self.on_room = on_room
         self._turns = context.turns

@@ -6,7 +6,7 @@ from abc import abstractmethod
 from asyncio import Transport
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, ClassVar, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from leveret.broker.access.logins import LoginRefused
 from leveret.broker.access.principal import Principal
@@ -71,8 +71,8 @@ class Session:
     """A protocol's handshake fills in what was agreed, and calls `logged_in` and then `open`."""
 
     # As the HTTP API and the events name it.
-    protocol: ClassVar[str]
-    protocol_term: ClassVar[str]
+    protocol: str
+    protocol_term: str
 
     def __init__(self, wire: Wire, host: Host) -> None:
         self.wire = wire
@@ -166,8 +166,17 @@ class Session:
         return self.host.certificate_name(self.wire.transport)
 
     def logged_in(self, principal: Principal) -> None:
+        """Raises LoginRefused."""
+        self._check_page(principal)
         self.principal = principal
         self._announce_login("success", {"name": principal.name})
+
+    def _check_page(self, principal: Principal) -> None:
+        """A browser on this machine opens a WebSocket for a page of any site."""
+        upgrade = self.wire.upgrade()
+        if upgrade and upgrade.not_local and principal.name in self.node.settings.loopback_users:
+            hint = f"user '{principal.name}' can only connect via localhost, {upgrade.not_local}"
+            raise LoginRefused(principal.name, hint, 0, hint)
 
     def refuse_login(self, refusal: LoginRefused, tell: Callable[[], None]) -> None:
         """`tell` is called after the refusal's delay, unless the client has gone by then."""
@@ -197,7 +206,7 @@ class Session:
                 f"connection refused for user '{user.name}': "
                 f"user connection limit ({limit}) is reached"
             )
-        way = self.protocol.partition(" ")[0]
+        way = self.protocol.rpartition(" ")[0]
         who = f"user {user.name!r} at {self.peer}{self._given_name()} over {way}"
         self.vhost = vhost
         self.operations = Operations(

@@ -3,6 +3,7 @@
 import logging
 import resource
 from asyncio import Transport
+from collections import Counter
 from collections.abc import Callable
 
 from leveret.broker.core.clock import SECOND
@@ -33,6 +34,7 @@ class Sessions:
         self.on_empty: Callable[[], object] | None = None
         self.suspended = ""  # Why clients are turned away, if they are.
         self._refused_at = 0
+        self._by_listener: Counter[str] = Counter()
         self._unvisited: list[Session] = []
         self._ticks = 0
         self._ticker = node.turns.call_later(_TICK_SECONDS, self._tick)
@@ -54,22 +56,33 @@ class Sessions:
 
     def add(self, session: Session) -> None:
         self.all[session] = None
+        self._by_listener[session.wire.listener] += 1
         if self.node.context.stopping:
             session.drop("the broker is restarting")
         elif self.suspended:
             session.drop(self.suspended)
-        elif 0 < self.max_connections < len(self.all):
+        elif limit := self._limit_passed(session.wire.listener):
             session.wire.deaf = True
             session.wire.transport.abort()
             if self.node.clock.real - self._refused_at > SECOND:
                 self._refused_at = self.node.clock.real
-                limit = "the limit on open files allows %d; raise 'ulimit -n'"
-                if self.max_connections == self.node.settings.connection_max:
-                    limit = "connection_max allows %d"
-                log.warning("refusing connections: " + limit, self.max_connections)
+                log.warning("refusing connections: %s", limit)
+
+    def _limit_passed(self, kind: str) -> str:
+        settings = self.node.settings
+        if 0 < (most := self.max_connections) < len(self.all):
+            if most == settings.connection_max:
+                return f"connection_max allows {most}"
+            return f"the limit on open files allows {most}; raise 'ulimit -n'"
+        plugin = settings.plugin_listeners.get(kind)
+        if plugin and plugin.max_connections and plugin.max_connections < self._by_listener[kind]:
+            return f"{kind}.max_connections allows {plugin.max_connections}"
+        return ""
 
     def remove(self, session: Session) -> None:
-        self.all.pop(session, None)
+        if session in self.all:
+            del self.all[session]
+            self._by_listener[session.wire.listener] -= 1
         if not self.all and self.on_empty:
             self.on_empty()
 

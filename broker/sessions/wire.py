@@ -7,7 +7,7 @@ from typing import Final
 
 from leveret.broker.core.buffers import FULL_READ_BYTES
 from leveret.broker.core.context import Context
-from leveret.broker.core.settings import Origin
+from leveret.broker.core.settings import Origin, Upgrade
 from leveret.broker.core.turns import BYTES_PER_UNIT_SHIFT, SHARE, Waiters
 from leveret.broker.sessions.output import Flusher, Output
 from leveret.broker.sessions.pauses import BACKLOGGED, NOT_READING, YIELDED
@@ -28,6 +28,7 @@ class Wire:
         self.flusher = flusher
         self.half_sent = 0  # The bytes of all its unfinished messages.
         self.origin: Origin | None = None
+        self.listener = "amqp"  # The kind of port that it came to.
         self.pauses = 0
         self.alarmed = False
         self.received_bytes = 0
@@ -37,6 +38,11 @@ class Wire:
         self._buffers = context.buffers
         self._unread = 0  # As `Buffers` has it.
         self._carried = 0  # What the reads just before this one have spent.
+
+    def upgrade(self) -> Upgrade | None:
+        """None unless it is a WebSocket."""
+        upgrade: Upgrade | None = self.transport.get_extra_info("upgrade")
+        return upgrade
 
     # What a protocol decides. Each is called within a turn.
 

@@ -3,13 +3,15 @@
 import contextlib
 import logging
 import os
+from collections.abc import Iterable
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, Self
 
+from leveret.broker.config.plugins import PLUGIN_KINDS, WEB_AMQP, usual_websockets
 from leveret.broker.controls.controls import Controls
 from leveret.broker.controls.vhosts import amqp_url
-from leveret.broker.core.settings import Address, Settings
+from leveret.broker.core.settings import Address, Listeners, Settings
 from leveret.broker.runtime.service import Service
 from leveret.broker.testing.controlled import Action, Controlled, T
 from leveret.broker.testing.thread import LoopThread
@@ -30,6 +32,7 @@ class Broker(Controlled):
         definitions: A RabbitMQ definitions file or its contents, to load at the start.
         management: Also serves the HTTP API and the console, at `management_url`.
         events: Whether it has RabbitMQ's event exchange, `amq.rabbitmq.event`.
+        protocols: More to serve, such as `stomp` or `web_mqtt`, each at its `port_of`.
         port: The AMQP port, if not any free one.
         username: With `password`, the administrator that is created and that `url` names.
     """
@@ -41,6 +44,7 @@ class Broker(Controlled):
         definitions: str | os.PathLike[str] | dict[str, Any] | None = None,
         management: bool = False,
         events: bool = False,
+        protocols: Iterable[str] = (),
         port: int = 0,
         username: str = "guest",
         password: str = "guest",
@@ -57,11 +61,22 @@ class Broker(Controlled):
             keep_default_user=True,
             event_exchange=events,
         )
+        for kind in [protocols] if isinstance(protocols, str) else protocols:
+            self._serve_too(kind)
         if definitions:
             document = definitions if isinstance(definitions, dict) else Path(definitions)
             self._settings.definitions = [document]
         self._thread: LoopThread | None = None
         self._service: Service | None = None
+
+    def _serve_too(self, kind: str) -> None:
+        if kind not in (known := (*PLUGIN_KINDS, WEB_AMQP)):
+            raise ValueError(f"the protocols are {', '.join(known)}, not {kind!r}")
+        addresses = [Address(_HOST, 0)]
+        if kind == WEB_AMQP:
+            self._settings.management_listeners, addresses = addresses, []
+        listeners = Listeners(addresses, websockets=usual_websockets(kind))
+        self._settings.plugin_listeners[kind] = listeners
 
     # Starting and stopping
 
@@ -129,6 +144,15 @@ class Broker(Controlled):
     @property
     def port(self) -> int:
         return self._started().addresses[0].port
+
+    def port_of(self, protocol: str) -> int:
+        """For one of its `protocols`. A WebSocket is at the path `/ws`."""
+        if protocol not in self._settings.plugin_listeners:
+            raise RuntimeError(
+                f"{protocol} is off; turn it on with Broker(protocols=[{protocol!r}])"
+            )
+        kind = "management" if protocol == WEB_AMQP else protocol
+        return self._started().addresses_of(kind)[0].port
 
     @property
     def url(self) -> str:

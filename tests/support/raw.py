@@ -272,13 +272,16 @@ def _decode_method(channel, payload):
 class RawClient:
     """One socket. Methods go on channel 1, and `connection.*` on 0, unless `channel` is given."""
 
-    def __init__(self, url, timeout=15):
+    def __init__(self, url, timeout=15, through=None):
+        """`through` stands in for the socket."""
         parts = urlsplit(url)
         self.user, self.password = unquote(parts.username), unquote(parts.password)
         self.vhost = unquote(parts.path[1:]) or "/"
         self.frame_max = 131072
-        self.socket = socket.create_connection((parts.hostname, parts.port or 5672), timeout)
-        self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.socket = through
+        if through is None:
+            self.socket = socket.create_connection((parts.hostname, parts.port or 5672), timeout)
+            self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._stream = self.socket.makefile("rb")
 
     def start(self):

@@ -10,6 +10,7 @@ import pytest
 from leveret.broker.config.assignments import ConfigError
 from leveret.broker.config.configuration import Configuration, Flags
 from leveret.broker.config.keys import KEYS, TLS_GROUPS
+from leveret.broker.config.plugins import PROTOCOLS
 from leveret.broker.core.settings import Address, Settings
 
 ARGUMENTS = "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS"
@@ -406,10 +407,11 @@ def test_the_data_folder():
 
 def test_the_manual_has_every_key():
     docs = Path(__file__).parents[2] / "docs"
-    text = (docs / "configuration.md").read_text() + (docs / "access.md").read_text()
+    text = "".join(page.read_text() for page in docs.glob("*.md"))
     named = {re.sub(r"\.(NAME|N|USER|TAG)$", ".*", word) for word in re.findall("`(.+?)[` ]", text)}
     tables = re.findall(r"^\| `(default_\S+)\.NAME\.` \|(.*)", text, re.MULTILINE)
     named |= {f"{group}.*.{name}" for group, row in tables for name in re.findall("`(.+?)`", row)}
+    named |= {word.replace("PROTOCOL", name) for word in named for name in PROTOCOLS}
     for key in KEYS:
         group = next((g for g in TLS_GROUPS if key.startswith(f"{g}.")), "")
         assert key in named or key.removeprefix(f"{group}.") in named, key

@@ -8,18 +8,13 @@ from leveret.broker.cli.ctl.api import HttpError
 from leveret.broker.cli.ctl.call import Call, Topic, whole_number
 from leveret.broker.cli.ctl.control import NOT_READY, READY_PATH
 from leveret.broker.cli.ctl.failure import UNAVAILABLE, USAGE, Failure
+from leveret.broker.config.plugins import LISTENER_ALIASES
 
 topic = Topic("Health and status")
 command = topic.command
 
 _UNITS = {"bytes": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "tb": 10**12}
 _TIME_UNITS = ("days", "weeks", "months", "years")
-_PROTOCOLS = {
-    **dict.fromkeys(("amqp091", "amqp0.9.1", "amqp0-9-1", "amqp0_9_1"), "amqp"),
-    **dict.fromkeys(("amqps", "amqp+ssl", "amqp+tls", "amqp/tls"), "amqp/ssl"),
-    **dict.fromkeys(("management", "management_ui", "ui", "http_api"), "http"),
-    "prometheus": "http/prometheus",
-}
 _LOOPBACK_FOR = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
@@ -175,7 +170,7 @@ def check_port_listener(call: Call, given: str) -> None:
 
 @command("check_protocol_listener PROTOCOL", "Fail unless the broker listens for a protocol")
 def check_protocol_listener(call: Call, given: str) -> None:
-    protocol = _PROTOCOLS.get(given.lower(), given.lower())
+    protocol = LISTENER_ALIASES.get(given.lower(), given.lower())
     call.banner(f"Asking {call.api.name} if there's an active listener for protocol {given} ...")
     overview = _running(call)
     active = sorted({listener["protocol"] for listener in overview["listeners"]})

@@ -3,6 +3,7 @@
 from starlette.responses import Response
 
 from leveret.broker.access.principal import STRANGER
+from leveret.broker.config.plugins import LISTENER_ALIASES
 from leveret.broker.core.clock import SECOND
 from leveret.broker.core.settings import DRAINED
 from leveret.broker.management.answers import Row, answer, bad_request
@@ -13,14 +14,6 @@ from leveret.broker.management.guard import Role
 ENDPOINTS = Endpoints()
 _CHECKS = "/health/checks"
 _MOST_LAG_SECONDS = 10
-_PROTOCOL_ALIASES = {
-    "amqp091": "amqp",
-    "amqp0-9-1": "amqp",
-    "amqps": "amqp/ssl",
-    "management": "http",
-    "http_api": "http",
-    "prometheus": "http/prometheus",
-}
 _DAYS = {"days": 1, "weeks": 7, "months": 365.25 / 12, "years": 365.25}
 
 
@@ -132,7 +125,7 @@ async def port_listener(call: Call) -> Response:
 async def protocol_listener(call: Call) -> Response:
     active = sorted({protocol_of(port) for port in call.service.ports})
     wanted = call.path["protocols"].lower().split(",")
-    if absent := [name for name in wanted if _PROTOCOL_ALIASES.get(name, name) not in active]:
+    if absent := [name for name in wanted if LISTENER_ALIASES.get(name, name) not in active]:
         return _verdict(call, "No active listener", missing=absent, protocols=active)
     return _verdict(call, protocols=active)
 

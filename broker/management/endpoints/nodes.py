@@ -8,7 +8,7 @@ import ssl
 from starlette.responses import Response
 
 from leveret import __version__
-from leveret.broker.config.plugins import ALWAYS_ON, EVENT_EXCHANGE, MANAGEMENT, PROMETHEUS
+from leveret.broker.config.plugins import ALWAYS_ON, EVENT_EXCHANGE, LISTENER_NAMES, PLUGIN_OF_KIND
 from leveret.broker.core.clock import MILLISECOND
 from leveret.broker.core.settings import DRAINED, RABBITMQ_VERSION
 from leveret.broker.management.answers import Row, answer, bad_request, done, missing
@@ -24,17 +24,10 @@ ENDPOINTS = Endpoints()
 _MONITOR = Role.MONITORING
 _ANSWER_SECONDS = 0.1
 
-_PROTOCOLS = {
-    "amqp": ("amqp", "amqp/ssl"),
-    "management": ("http", "https"),
-    "metrics": ("http/prometheus", "https/prometheus"),
-}
-_PLUGINS = {"management": MANAGEMENT, "metrics": PROMETHEUS}
-
 
 def protocol_of(port: Port) -> str:
     """As RabbitMQ names it."""
-    return _PROTOCOLS[port.kind][port.secured is not None]
+    return LISTENER_NAMES[port.kind][port.secured is not None]
 
 
 def listener_row(call: Call, port: Port) -> Row:
@@ -63,7 +56,7 @@ def contexts(call: Call) -> list[Row]:
             "port": str(port.address.port),
         }
         for port in call.service.ports
-        if port.kind != "amqp"
+        if protocol_of(port).startswith("http")
     ]
 
 
@@ -98,7 +91,7 @@ def _memory_row(call: Call) -> Row:
 async def _node_row(call: Call) -> Row:
     node, connections, process = call.node, call.service.sessions, call.service.process
     totals, _ = await call.rates.totals.of_all()
-    plugins = {_PLUGINS[port.kind] for port in call.service.ports if port.kind in _PLUGINS}
+    plugins = {PLUGIN_OF_KIND[port.kind] for port in call.service.ports if port.kind != "amqp"}
     if node.settings.event_exchange:
         plugins.add(EVENT_EXCHANGE)
     return {
