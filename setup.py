@@ -17,7 +17,7 @@ COMPILED = {
     "rewriting runs store",
     "broker/core": "buffers clock context counters flows intake jobs memory message party "
     "stamps timers turns waits",
-    "broker/lanes": "cursor deadlines deduplication delivery_counts entry gathering "
+    "broker/lanes": "cursor deadlines deduplication delivery_counts dropped entry gathering "
     "id_table lane levels numbers packed_map paging recovered staging stretch window",
     "broker/routing": "consistent_hash erlang_hash exchange headers hops matchers picking "
     "promised recent_history resources router tap topic transfer",

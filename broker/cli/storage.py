@@ -10,6 +10,7 @@ import click
 from leveret.broker.cli.terminal import amount, printable
 from leveret.broker.config.data_folder import served_data_folder
 from leveret.broker.lanes import numbers
+from leveret.broker.lanes.dropped import pile_label
 from leveret.broker.lanes.numbers import CATALOG_LANE, HANDOVER_LANE, split_lane_number
 from leveret.broker.queues.kept import read_label
 from leveret.broker.state.records import ExchangeRecord, QueueRecord, Seeded, decode, key_of
@@ -160,6 +161,11 @@ def _consequences(disk: Disk, findings: Findings) -> Iterator[str]:
             for record in repairing.live_records(disk, findings, numbers.lane_number(owner, use)):
                 owners[read_label(record)[0]] = owners[owner]
 
+    for record in repairing.live_records(disk, findings, numbers.PILES_LANE):
+        pile = pile_label(record)
+        if ("vhost", pile.vhost) in definitions:
+            owners[pile.owner] = f"{pile.kind} {pile.name!r} in vhost {pile.vhost!r}"
+
     lost: Counter[tuple[str, str]] = Counter()
     for lane, count in findings.lost.items():
         lost[_contents(lane, owners)] += count
@@ -200,7 +206,10 @@ def _contents(lane: int | None, owners: dict[int, str]) -> tuple[str, str]:
         return "note", "that messages had died, which are back in their queue"
     if lane == numbers.RUN_OFFSETS_LANE:
         return "note", "of where a stream's offsets stood, which the next start works out again"
+    if lane == numbers.PILES_LANE:
+        return "note", "of where some dropped messages came from"
     if not owner:
         return "definition", "(of queues, exchanges, bindings, vhosts, users or policies)"
     whose = f"of {owners.get(owner, 'an undefined queue or exchange')}"
-    return _NOT_MESSAGES.get(use, "message"), whose
+    noun = "dropped message" if use == numbers.DROPPED_MESSAGES else "message"
+    return _NOT_MESSAGES.get(use, noun), whose

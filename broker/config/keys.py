@@ -140,6 +140,7 @@ KEYS: dict[str, Key] = {
     "ssl_handshake_timeout": Key(integer(1), "tls_handshake_timeout_ms"),
     "max_message_size": Key(size(1, 512 * MIB), "max_message_size"),
     "max_transaction_size": Key(size(1, 2048 * MIB), "max_transaction_size"),
+    "dropped_messages_limit": Key(size(0, 1 << 50), "dropped_messages_bytes"),
     "consumer_timeout": Key(
         or_none(integer(1), "undefined", "infinity", "false"), "consumer_timeout_ms"
     ),

@@ -185,6 +185,7 @@ class Settings:
     disk_free_limit_ratio: float | None = None  # Of all memory. Wins over the bytes.
     # For waiting messages in all queues together; the rest wait on disk.
     message_memory_bytes: int = 64 * MIB
+    dropped_messages_bytes: int = 256 * MIB  # On the disk, for all that are set aside.
     segment_bytes: int = 32 * MIB
     # None leaves it to `leveret serve`. An embedded broker shares its interpreter, and never polls.
     busy_poll_microseconds: int | None = None

@@ -338,14 +338,16 @@ class Lane(Holder):
         self._account(-stretch.count, -stretch.size)
         return stretch
 
-    def purge(self) -> list[Stretch]:
-        """Settle everything, and return it."""
-        purged = [self.take_stretch(-1) for _ in range(len(self.stretches))]
-        purged.reverse()
-        for stretch in purged:
-            stretch.settle(self.context.store)
+    def take_all(self) -> list[Stretch]:
+        """The caller must settle them, or pass them on."""
+        taken = [self.take_stretch(-1) for _ in range(len(self.stretches))]
+        taken.reverse()
         self.damage = None
-        return purged
+        return taken
+
+    def purge(self) -> None:
+        for stretch in self.take_all():
+            stretch.settle(self.context.store)
 
     # Between memory and the log
 

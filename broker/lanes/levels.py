@@ -96,7 +96,7 @@ class Levels:
                 deadlines.expect_all()
                 self._context.turns.spent += _SET_UP_UNITS
 
-    def purge(self) -> list[Stretch]:
+    def take_all(self) -> list[Stretch]:
         for deadlines in self._deadlines.values():
             deadlines.cancel()
-        return [stretch for lane in self.lanes for stretch in lane.purge()]
+        return [stretch for lane in self.lanes for stretch in lane.take_all()]

@@ -14,6 +14,7 @@ STAGED_DEFINITIONS: Final = 262
 FIRST_OFFSET: Final = 263
 STAGED_ROUTES: Final = 264
 ID_PAGES: Final = 265
+DROPPED_MESSAGES: Final = 280
 
 # The lanes of owner 0, which is the broker itself.
 CATALOG_LANE: Final = 0
@@ -21,6 +22,7 @@ HANDOVER_LANE: Final = 1
 EVICTED_LANE: Final = 2
 COMMIT_LANE: Final = 3
 RUN_OFFSETS_LANE: Final = 4
+PILES_LANE: Final = 8
 
 
 def lane_number(owner: int, use: int) -> int:

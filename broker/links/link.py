@@ -12,11 +12,15 @@ from leveret.broker.client.channel import TOO_LARGE
 from leveret.broker.client.errors import BrokerError
 from leveret.broker.core.clock import SECOND
 from leveret.broker.core.counters import UNROUTABLE
+from leveret.broker.core.intake import make_message
 from leveret.broker.core.message import Message
 from leveret.broker.core.waits import Wait
+from leveret.broker.lanes import dropped
+from leveret.broker.lanes.dropped import DropSource
 from leveret.broker.links.backoff import Backoff
 from leveret.broker.links.ends import End, QueueState
 from leveret.broker.links.link_log import LinkLog
+from leveret.broker.links.local_end import LocalEnd
 from leveret.broker.links.pump import Destination, Pump, Source
 from leveret.broker.links.rewriting import Rewriter
 from leveret.broker.links.runner import Runner, log
@@ -26,8 +30,9 @@ from leveret.broker.routing.hops import Stop
 from leveret.broker.routing.router import LINK
 from leveret.broker.routing.tap import DROPPED
 from leveret.broker.state.vhost import VirtualHost
-from leveret.protocol.errors import Code
-from leveret.protocol.strings import SHORT_STRING_MAX, to_bytes
+from leveret.protocol.errors import AmqpError, Code
+from leveret.protocol.properties import Summary
+from leveret.protocol.strings import SHORT_STRING_MAX, address_exchange, to_bytes
 from leveret.protocol.uris import Uri
 from leveret.storage.records import NEVER
 
@@ -91,6 +96,7 @@ class Link:
         self.source, self.destination = sides
         self.context = context = vhost.context
         self.pump = Pump(context, rewriter, prefetch, reconnect_delay, self.changed)
+        self.pump.on_stray = self._set_aside
         self.reconnects = True
         self.outlasts_restart = True
         self.reads_exchange = False  # Through a queue of its own, at its source.
@@ -270,6 +276,21 @@ class Link:
         router = self.vhost.router
         router.strand(message, LINK, DROPPED, UNROUTABLE, router.exchange_losses, self.maker or "")
         router.unroutable[-1] = router.unroutable[-1]._replace(size=size)
+
+    def _set_aside(self, came: Message) -> None:
+        """Under the exchange that had no route for it or, if that is elsewhere, under this link."""
+        end, rewriter, summary = self.destination.end, self.pump.rewriter, Summary()
+        address, header = rewriter.address(came), rewriter.header(came, False)
+        vhost, source = self.vhost, DropSource(dropped.LINK, self.label)
+        if isinstance(end, LocalEnd):
+            vhost = end.operations.vhost
+            source = DropSource(dropped.EXCHANGE, address_exchange(address))
+        # A broker checks a message's properties before it finds that there is no route.
+        with contextlib.suppress(AmqpError):
+            summary.read(header)
+            message = make_message(address, header, summary, came.body, came.stored_at)
+            if not vhost.is_being_deleted:
+                vhost.router.dropped.add(source, UNROUTABLE, message, dropped.DEFAULT_KEEP)
 
     def _lost(self, side: Side, failure: BrokerError) -> None:
         side.is_open, side.notice = False, ""

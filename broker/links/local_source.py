@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Final, final
 
+from leveret.broker.core.counters import UNROUTABLE
+from leveret.broker.core.message import Message
 from leveret.broker.lanes.entry import Entry
 from leveret.broker.lanes.lane import FIRST_ORDER
 from leveret.broker.links.pump import Pump, Source
@@ -138,6 +140,12 @@ class LocalSource(Source):
 
     def is_stored(self, entry: Entry) -> bool:
         return entry.durable or self._intake.reads_stream
+
+    def set_aside(self, message: Message) -> bool:
+        queue = self._queue
+        if not (self._intake.reads_stream or queue.deleted):  # A stream still has the message.
+            queue.removals.open_outbox().set_aside(message, UNROUTABLE, queue.rules.keep)
+        return True
 
     def settle(self, entry: Entry) -> None:
         self._intake.unacked -= 1

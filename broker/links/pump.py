@@ -6,10 +6,13 @@ the pump waits and tries it again. Either end can be lost and replaced while the
 """
 
 from abc import abstractmethod
+from collections.abc import Callable
+from functools import partial
 from typing import Final, final
 
 from leveret.broker.core.context import Context
 from leveret.broker.core.jobs import Job
+from leveret.broker.core.message import Message, from_record
 from leveret.broker.core.turns import Chore
 from leveret.broker.core.waits import Wait
 from leveret.broker.lanes.entry import Entry
@@ -18,7 +21,8 @@ from leveret.broker.links.bookmark import Bookmark
 from leveret.broker.links.rewriting import Rewriter
 from leveret.broker.routing.router import Route
 from leveret.broker.sessions.unacked import Unacked
-from leveret.storage.records import NEVER
+from leveret.storage.errors import StorageError
+from leveret.storage.records import NEVER, Record
 
 # A destination's answers to `send`.
 DONE: Final = 0
@@ -67,6 +71,10 @@ class Source:
 
     def is_stored(self, entry: Entry) -> bool:
         """Whether a crash before this turn's batch is durable would bring the message back."""
+        return False
+
+    def set_aside(self, message: Message) -> bool:
+        """Keep one that had no route among its queue's dropped messages, if that queue is here."""
         return False
 
     @abstractmethod
@@ -137,6 +145,8 @@ class Pump:
         self.stalls = 0  # Destinations in a row that were given up for confirming nothing.
         self.last_tag = 0
         self.stopped = False
+        # Sets aside a message of another broker's queue that had no route.
+        self.on_stray: Callable[[Message], None] | None = None
         self._flight = Unacked(context)
         self._flight_bytes = 0
         self._aside: set[int] = set()  # The tags of those in `_flight` that await another try.
@@ -249,10 +259,11 @@ class Pump:
         return True
 
     def _finish(self, source: Source, entry: Entry, has_arrived: bool) -> None:
-        source.settle(entry)
         if has_arrived:
+            source.settle(entry)
             self.forwarded += 1
         else:
+            self._give_up(source, entry)
             self.unroutable += 1
         self.stalls = 0
         self._changed = True
@@ -268,6 +279,35 @@ class Pump:
             self._singly -= 1
         elif self._window < _MOST_IN_FLIGHT:
             self._window += 1
+
+    def _give_up(self, source: Source, entry: Entry) -> None:
+        """The source keeps a message that had no route until it has been set aside."""
+        if entry.message is not None:
+            self._settle_dropped(source, entry, entry.message)
+        else:
+            read = partial(self._read_dropped, source, entry)
+            self.context.store.reader.read([entry.position], entry.size, read)
+
+    def _read_dropped(
+        self, source: Source, entry: Entry, result: list[Record] | StorageError
+    ) -> None:
+        if isinstance(result, StorageError):
+            source.give_back(entry)  # Its lane reports the damage.
+        else:
+            self._settle_dropped(source, entry, from_record(result[0]))
+        self.note_change()
+
+    def _settle_dropped(self, source: Source, entry: Entry, message: Message) -> None:
+        if source.set_aside(message) or self.on_stray is None:
+            source.settle(entry)
+        else:
+            self.on_stray(message)
+            self.context.store.when_durable(partial(self._settle_stray, source, entry))
+
+    def _settle_stray(self, source: Source, entry: Entry) -> None:
+        source.settle(entry)
+        self.wake()
+        self.note_change()
 
     def _overdue(self) -> None:
         if self.destination is not None and self._wait.is_overdue:

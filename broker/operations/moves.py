@@ -204,7 +204,7 @@ async def purge_kept(operations: Operations, name: str, selection: Selection) ->
     note = _noter(operations, "purged", outbox.source, noun="kept dead letter")
     lanes = kept_lanes(operations, name)
     if _is_all(selection, lanes):
-        return _at_once(outbox.drop_kept(PURGED), note)
+        return _at_once(outbox.drop_kept(PURGED, outbox.keeping), note)
     return await _each(
         operations.vhost.context,
         lanes,

@@ -53,6 +53,7 @@ CHANGEABLE_ARGUMENTS = (
     "x-dead-letter-exchange",
     "x-dead-letter-routing-key",
     "x-delivery-limit",
+    "x-keep-dropped",
     "x-max-age",
 )
 
@@ -249,6 +250,7 @@ class Operations:
                 self._who,
             )
             queue = vhost.queues[name]
+            queue.private_to = self.principal.name if exclusive else None
             vhost.queues_created += 1
             self.did("declared", queue, _arguments_text(arguments), routine=True)
             for slip in slips(arguments, QUEUE_ARGUMENTS):
@@ -292,10 +294,11 @@ class Operations:
         self._depends_on(self.vhost.key("queue", name))
         return queue
 
-    def purge_queue(self, name: str) -> int:
+    def purge_queue(self, name: str, keep: int | None = None) -> int:
+        """`keep` is as for `Queue.purge`."""
         queue = self.removable_queue(one_line(name), "queue.purge")
-        count = queue.purge()
-        self.did("purged", queue, f" of {counted(count)}")
+        count = queue.purge(keep=keep)
+        self.did("purged", queue, f" of {counted(count)}{', setting them aside' if keep else ''}")
         if queue.durable:
             self.batch = self.vhost.context.store.latest_batch()
         return count

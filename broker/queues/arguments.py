@@ -97,6 +97,7 @@ _ARGUMENTS: Final[dict[str, tuple[tuple[str, ...], Check]]] = {
         (QUORUM,),
         _one_of(("at-most-once", "at-least-once"), "invalid_dlx_strategy"),
     ),
+    "x-keep-dropped": (_BOTH, _integer(0, MAX_TTL_MS)),
     "x-max-length": (_BOTH, _integer(0)),
     "x-max-length-bytes": (_ALL, _integer(0)),
     "x-max-in-memory-length": ((QUORUM,), _integer(0)),

@@ -7,6 +7,7 @@ from leveret.broker.core.context import Context
 from leveret.broker.core.message import Message
 from leveret.broker.core.turns import Chore, Waiters
 from leveret.broker.lanes.deadlines import Deadlines, Expiry
+from leveret.broker.lanes.dropped import DEFAULT_KEEP
 from leveret.broker.lanes.entry import Entry
 from leveret.broker.lanes.lane import Depth, Lane
 from leveret.broker.lanes.numbers import lane_number
@@ -43,7 +44,7 @@ class Delays(Sink):
     def __init__(self, context: Context, router: Router, exchange: Exchange) -> None:
         super().__init__(exchange.name, exchange.durable, exchange.losses)
         self._context = context
-        self._forwarding = Forwarding(DELAY, exchange.name, None, False)
+        self._forwarding = Forwarding(DELAY, exchange.name, None, False, DEFAULT_KEEP)
         self._outbox = Outbox(context, router, exchange, exchange.owner)
         self._outbox.forwarding = self._forwarding
         self._lane = Lane(context, lane_number(exchange.owner, 0), 0, Depth(), self._look_again)

@@ -6,7 +6,7 @@ from leveret.broker.core.counters import CYCLE, UNROUTABLE
 from leveret.broker.core.intake import restart_expiry
 from leveret.broker.core.message import Message
 from leveret.broker.routing.resources import Sink
-from leveret.broker.routing.router import DEAD_LETTER, DELAY, Route, Router, delay_ms
+from leveret.broker.routing.router import DEAD_LETTER, DELAY, SET_ASIDE, Route, Router, delay_ms
 from leveret.broker.routing.transfer import Overflow
 from leveret.protocol.properties import get_headers, with_headers
 from leveret.protocol.strings import SHORT_STRING_MAX, clip, short_string, to_bytes
@@ -15,14 +15,20 @@ from leveret.protocol.tables import long_field
 
 @final
 class Forwarding(Overflow):
-    """How messages are sent on: as dead letters, or at the end of their delay."""
+    """How messages are sent on: as dead letters, at the end of their delay, or to be set aside.
 
-    def __init__(self, cause: str, exchange: str, key: str | None, at_least_once: bool) -> None:
+    Those that arrive nowhere are set aside for `keep` microseconds.
+    """
+
+    def __init__(
+        self, cause: str, exchange: str, key: str | None, at_least_once: bool, keep: int
+    ) -> None:
         super().__init__(False)
         self.cause = cause
         self.exchange = exchange
         self.key = key  # In place of each message's own.
         self.at_least_once = at_least_once
+        self.keep = keep
         # An argument may be too long to be any exchange's name.
         fits = len(to_bytes(exchange)) <= SHORT_STRING_MAX
         self._exchange = short_string(exchange if fits else clip(exchange))
@@ -35,6 +41,10 @@ class Forwarding(Overflow):
     def waits_for(self, sink: Sink, message: Message) -> bool:
         keeps = self.at_least_once or (self.cause == DELAY and not sink.dead_letters_refused())
         return keeps and sink.is_queue and sink.refuses(message)
+
+
+def setting_aside(keep: int) -> Forwarding | None:
+    return Forwarding(SET_ASIDE, "", None, False, keep) if keep else None
 
 
 @final

@@ -14,16 +14,19 @@ from typing import Final, NamedTuple, final
 from librt.strings import BytesWriter, read_i64_be, read_u16_be, write_i64_be, write_u16_be
 
 from leveret.broker.core.context import Context
+from leveret.broker.lanes.dropped import DEFAULT_KEEP
 from leveret.broker.lanes.entry import Entry
 from leveret.broker.lanes.lane import Depth, Lane
 from leveret.broker.lanes.numbers import HANDOVER_LANE
 from leveret.broker.lanes.recovered import Recovered
 from leveret.broker.lanes.stretch import Stretch
 from leveret.broker.queues.forwarding import Forwarding
+from leveret.broker.routing.router import DEAD_LETTER, SET_ASIDE
 from leveret.storage.records import NEVER, Record
 from leveret.storage.runs import SLOT_MASK, ranges_in
 
 _RANGE_SIZE: Final = 10
+_LABEL_FIELDS: Final = 8
 # A handover's records are settled only when all its messages are gone. After this many it takes no
 # more messages, or under steady traffic they would never be settled.
 _MOST_RECORDS: Final = 64
@@ -34,22 +37,32 @@ class Label(NamedTuple):
     queue: str
     owner: int
     reason: str
-    exchange: str
+    exchange: str | None  # None if the messages are only to be set aside.
     key: str | None
     at_least_once: bool
+    keep: int
 
 
 def encode_label(label: Label) -> bytes:
     """As `json.dumps` would, which is too slow when one message overflows thousands of queues."""
+    exchange = "null" if label.exchange is None else quoted(label.exchange)
     key = "null" if label.key is None else quoted(label.key)
     at_least_once = "true" if label.at_least_once else "false"
     source = f"{quoted(label.vhost)}, {quoted(label.queue)}, {label.owner}"
-    forwarding = f"{quoted(label.exchange)}, {key}, {at_least_once}"
+    forwarding = f"{exchange}, {key}, {at_least_once}, {label.keep}"
     return f"[{source}, {quoted(label.reason)}, {forwarding}]".encode()
 
 
 def label_of(record: Record) -> Label:
-    return Label(*json.loads(record.envelope))
+    fields = json.loads(record.envelope)
+    if len(fields) < _LABEL_FIELDS:  # Format 3 has no time to keep them.
+        fields.append(DEFAULT_KEEP)
+    return Label(*fields)
+
+
+def forwarding_of(label: Label) -> Forwarding:
+    cause = SET_ASIDE if label.exchange is None else DEAD_LETTER
+    return Forwarding(cause, label.exchange or "", label.key, label.at_least_once, label.keep)
 
 
 def ranges_of(record: Record) -> list[tuple[int, int]]:

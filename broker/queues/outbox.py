@@ -1,10 +1,11 @@
-"""The messages that the broker itself sends on: dead letters, and delayed ones that are due.
+"""The messages that the broker itself sends on: dead letters, delayed ones that are due, and
+dropped ones that are to be set aside.
 
 Each leaves its lane at once, read or not, and waits here in order. When its turn comes it is
 transferred, and settled in the same batch as its copies are stored. What may stand in its way:
 
-    no route, or only a cycle    kept if `at-least-once`, or else dropped; listed as unroutable
-    a full queue                 kept for that queue if its `Forwarding` says so, or dropped there
+    no route, or only a cycle    kept if `at-least-once`, or else set aside; listed as unroutable
+    a full queue                 kept for that queue if its `Forwarding` says so, or else set aside
 
 Each source has an outbox of its own, and those take turns, so no backlog holds up another.
 """
@@ -16,6 +17,7 @@ from leveret.broker.core.counters import DELETED, PURGED, REFUSED
 from leveret.broker.core.jobs import Job
 from leveret.broker.core.message import Message
 from leveret.broker.core.turns import Chore, Waiters
+from leveret.broker.lanes.dropped import EXCHANGE, QUEUE, DropSource
 from leveret.broker.lanes.entry import Entry
 from leveret.broker.lanes.lane import Depth, Lane
 from leveret.broker.lanes.numbers import KEPT, KEPT_FOR, lane_number
@@ -23,11 +25,12 @@ from leveret.broker.lanes.recovered import Recovered
 from leveret.broker.lanes.stretch import Stretch
 from leveret.broker.queues.deaths import dead_letter_of
 from leveret.broker.queues.forwarding import Forward, Forwarding, released
-from leveret.broker.queues.handovers import Handover, Label, encode_label
+from leveret.broker.queues.handovers import Handover, Label, encode_label, forwarding_of
 from leveret.broker.queues.kept import Kept, KeptForRoom, KeptForRoute, kept_for_label, read_label
 from leveret.broker.routing import tap
+from leveret.broker.routing.exchange import Exchange
 from leveret.broker.routing.resources import Resource, Sink
-from leveret.broker.routing.router import DEAD_LETTER, DELAY, Router
+from leveret.broker.routing.router import DEAD_LETTER, DELAY, SET_ASIDE, Router
 from leveret.broker.routing.transfer import AS_PUBLISHED, NO_ROUTE, SENT, WAIT, Transfer
 from leveret.storage.records import NEVER, Record
 
@@ -41,6 +44,11 @@ _REASONS: Final = 4
 _SEND_UNITS: Final = 30
 
 
+def drop_source(source: Resource) -> DropSource:
+    kind = EXCHANGE if isinstance(source, Exchange) else QUEUE
+    return DropSource(kind, source.name, source.private_to)
+
+
 @final
 class Outbox:
     """`forwarding` are the source's present ones, under which kept messages are tried again."""
@@ -48,6 +56,7 @@ class Outbox:
     def __init__(self, context: Context, router: Router, source: Resource, owner: int) -> None:
         self.source = source
         self.forwarding: Forwarding | None = None
+        self.keeping: Forwarding | None = None  # For what the source drops, with `keep-dropped`.
         self.on_its_way = Depth()
         self.kept = Depth()
         self._context = context
@@ -117,16 +126,15 @@ class Outbox:
 
     def label_for(self, reason: str, forwarding: Forwarding) -> bytes:
         source = self._router.vhost, self.source.name, self._owner
-        return encode_label(
-            Label(*source, reason, forwarding.exchange, forwarding.key, forwarding.at_least_once)
-        )
+        exchange = None if forwarding.cause == SET_ASIDE else forwarding.exchange
+        key, at_least_once, keep = forwarding.key, forwarding.at_least_once, forwarding.keep
+        return encode_label(Label(*source, reason, exchange, key, at_least_once, keep))
 
     def recover_handover(self, label: Label, record: Record, recovered: Recovered) -> None:
-        forwarding = Forwarding(DEAD_LETTER, label.exchange, label.key, label.at_least_once)
         handover = Handover(
             self._context,
             label.reason,
-            forwarding,
+            forwarding_of(label),
             record.envelope,
             self.on_its_way,
             self._job.wake,
@@ -174,21 +182,15 @@ class Outbox:
                 continue
             if self._job.yields(0):
                 break
+            if handover.forwarding.cause == SET_ASIDE and self._skips_stretch(handover.lane):
+                continue
             entry = handover.lane.peek()
             if entry is None:
                 break
             handover.lane.pop(entry)
             entry.settle(context.store)
-            context.shared.in_outboxes -= 1
-            if handover.forwarding.cause == DELAY:
-                message = released(entry.loaded())
-            else:
-                now = context.clock.now
-                message = dead_letter_of(entry.loaded(), self.source.name, handover.reason, now)
-            forwarding = handover.forwarding
-            self.send(message, self.forward(message, forwarding), forwarding, entry.durable)
-            self.sent += 1
-            self._credit = min(self._credit + 1, _LONG_COUNT)
+            self._send_on(entry, handover.reason, handover.forwarding)
+            self._count_sent(1)
         else:
             self._drop_handovers(len(self._handovers) - 1)
             self._handovers[0].finish()
@@ -196,6 +198,39 @@ class Outbox:
             self.on_progress.wake()
         if not self.is_long(4):
             self._on_short.wake()
+
+    def _count_sent(self, count: int) -> None:
+        self._context.shared.in_outboxes -= count
+        self.sent += count
+        self._credit = min(self._credit + count, _LONG_COUNT)
+
+    def _skips_stretch(self, lane: Lane) -> bool:
+        """Settle the first stretch unread, if those behind it would push it out anyway."""
+        dropped = self._router.dropped
+        if self.on_its_way.size - lane.stretches[0].size < dropped.room.most:
+            return False
+        if any(each.forwarding.cause != SET_ASIDE for each in self._handovers):
+            return False
+        stretch = lane.take_stretch(0)
+        stretch.settle(self._context.store)
+        self._context.turns.spent += _SEND_UNITS + len(stretch.entries or [])
+        dropped.turn_away(stretch.count)
+        self._count_sent(stretch.count)
+        return True
+
+    def _send_on(self, entry: Entry, reason: str, forwarding: Forwarding) -> None:
+        message = entry.loaded()
+        if forwarding.cause == SET_ASIDE:
+            self.set_aside(message, reason, forwarding.keep)
+            return
+        if forwarding.cause == DELAY:
+            message = released(message)
+        else:
+            message = dead_letter_of(message, self.source.name, reason, self._context.clock.now)
+        self.send(message, self.forward(message, forwarding), forwarding, entry.durable)
+
+    def set_aside(self, message: Message, reason: str, keep: int) -> None:
+        self._router.dropped.add(drop_source(self.source), reason, message, keep)
 
     def forward(self, message: Message, forwarding: Forwarding) -> Forward:
         self._context.turns.spend(_SEND_UNITS, len(message.body))
@@ -216,11 +251,14 @@ class Outbox:
             if is_kept:
                 self._keep(message, [self._kept_for_route()])
                 return
+            self.set_aside(message, forward.dead_end, forwarding.keep)
         elif transfer.full is not None:
             if router.tap.on:
                 router.tap.stranded(forward.message, cause, tap.KEPT, REFUSED)
             message.partly_routed = message.partly_routed or len(forward.route.sinks) > 1
             self._keep(message, [self._kept_for(sink, forward.message) for sink in transfer.full])
+        if transfer.refusing() is not None:
+            self.set_aside(message, REFUSED, forwarding.keep)
         if transfer.outcome != WAIT:
             transfer.carry_out(router, was_stored)
 
@@ -301,7 +339,9 @@ class Outbox:
             return False
         if forwarding.cause == DEAD_LETTER:
             # A letter that was kept as at-least-once stays so, even if the strategy has changed.
-            forwarding = Forwarding(DEAD_LETTER, forwarding.exchange, forwarding.key, True)
+            forwarding = Forwarding(
+                DEAD_LETTER, forwarding.exchange, forwarding.key, True, forwarding.keep
+            )
         forward = self.forward(message, forwarding)
         if isinstance(kept, KeptForRoom):
             sink = self._router.by_name.get(kept.queue)
@@ -348,6 +388,8 @@ class Outbox:
 
         Its callers expect the reason why a message stays, which here is always empty.
         """
+        if self.keeping is not None:
+            self.set_aside(entry.loaded(), PURGED, self.keeping.keep)
         lane.remove(entry).settle(self._context.store)
         self.source.losses.drop(PURGED)
         self._close_empty()
@@ -366,10 +408,14 @@ class Outbox:
             else:
                 self._for_route = None
 
-    def drop_kept(self, reason: str) -> int:
+    def drop_kept(self, reason: str, keeping: Forwarding | None) -> int:
         count = self.kept.count
         for lane in self.kept_lanes():
-            lane.purge()
+            if keeping is None:
+                lane.purge()
+            else:
+                for stretch in lane.take_all():
+                    self.add_stretch(stretch, reason, keeping)
         self._close_empty()
         self.source.losses.drop(reason, count)
         return count
@@ -381,4 +427,4 @@ class Outbox:
             self._job.wake()
         self._context.shared.in_outboxes -= count
         self.source.losses.drop(reason, count)
-        return count + self.drop_kept(reason)
+        return count + self.drop_kept(reason, None)

@@ -207,14 +207,17 @@ class Queue(Sink):
     def _unreadable(self, damage: StorageError | None) -> AmqpError:
         return AmqpError(Code.INTERNAL_ERROR, f"{damage} (queue '{self.name}')")
 
-    def purge(self, reason: str = PURGED) -> int:
-        """The kept dead letters go too, since they count towards its limit."""
+    def purge(self, reason: str = PURGED, keep: int | None = None) -> int:
+        """The kept dead letters go too, since they count towards its limit.
+
+        `keep` is for how long to set them all aside, in place of what `keep-dropped` says.
+        """
         count = self.depth.count
         self.losses.drop(reason, count)
-        stretches = self.levels.purge()
+        stretches = self.levels.take_all()
         if self.tap.on and count:
             self.tap.left_together(self, stretches, DROPPED, reason)
-        return count + self.removals.purged(stretches, reason)
+        return count + self.removals.purge(stretches, reason, keep)
 
     # What it reports
 
@@ -309,7 +312,7 @@ class Queue(Sink):
             consumer.dismiss(None)
         if self._timer is not None:
             self._timer.cancel()
-        count = self.purge(DELETED)
+        count = self.purge(DELETED, 0)
         self.removals.end_deduplication()
         return count
 

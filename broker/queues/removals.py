@@ -14,7 +14,7 @@ from leveret.broker.lanes.entry import Entry
 from leveret.broker.lanes.numbers import KEPT, KEPT_FOR
 from leveret.broker.lanes.recovered import Recovered
 from leveret.broker.lanes.stretch import Stretch
-from leveret.broker.queues.forwarding import Forwarding
+from leveret.broker.queues.forwarding import Forwarding, setting_aside
 from leveret.broker.queues.outbox import Outbox
 from leveret.broker.routing.resources import Resource
 from leveret.broker.routing.router import Router
@@ -36,6 +36,7 @@ class Removals(Expiry):
         self._queue = queue
         self._owner = owner
         self._forwarding: Forwarding | None = None
+        self._keeping: Forwarding | None = None
 
     def recover(self, recovered: Recovered) -> None:
         if self.counts is not None:
@@ -57,15 +58,16 @@ class Removals(Expiry):
             self.ids.clear()
             self.ids = None
 
-    def set_forwarding(self, forwarding: Forwarding | None) -> None:
-        self._forwarding = forwarding
+    def set_forwarding(self, forwarding: Forwarding | None, keeping: Forwarding | None) -> None:
+        """The first is for dead letters, and the second for what is dropped and set aside."""
+        self._forwarding, self._keeping = forwarding, keeping
         if self.outbox is not None:
-            self.outbox.forwarding = forwarding
+            self.outbox.forwarding, self.outbox.keeping = forwarding, keeping
 
     def open_outbox(self) -> Outbox:
         if self.outbox is None:
             self.outbox = Outbox(self._context, self._router, self._queue, self._owner)
-            self.outbox.forwarding = self._forwarding
+            self.set_forwarding(self._forwarding, self._keeping)
         return self.outbox
 
     def has_exchange(self) -> bool:
@@ -76,8 +78,8 @@ class Removals(Expiry):
         return 0 if self.outbox is None else self.outbox.on_its_way.count
 
     def label_for(self, reason: str) -> bytes:
-        """For the log's record of a dead letter. Empty if the message would be dropped."""
-        forwarding = None if self._queue.deleted else self._forwarding
+        """For the log's record of a dead letter. Empty if the message would go for good."""
+        forwarding = None if self._queue.deleted else self._forwarding or self._keeping
         return b"" if forwarding is None else self.open_outbox().label_for(reason, forwarding)
 
     # The ways out
@@ -96,26 +98,37 @@ class Removals(Expiry):
     def dead_letter(self, entry: Entry, reason: str) -> None:
         """Dead-letter the message, or drop it if the queue has no dead-letter exchange."""
         self._context.turns.spent += 4
-        if self._forwarding is None:
+        onward = self._forwarding or self._keeping
+        if onward is None:
             self.drop(entry, reason)
             return
-        self._queue.losses.dead_letter(reason)
+        fate = self._count(reason, 1)
         if self._tap.on:
-            self._tap.left(self._queue, entry, DEAD_LETTERED, reason)
+            self._tap.left(self._queue, entry, fate, reason)
         self._forget(entry.position, False)
-        self.open_outbox().add(entry, reason, self._forwarding)
+        self.open_outbox().add(entry, reason, onward)
 
     def dead_letter_stretch(self, stretch: Stretch, reason: str) -> None:
+        fate = self._count(reason, stretch.count)
         if self._tap.on:
-            fate = DROPPED if self._forwarding is None else DEAD_LETTERED
             self._tap.left_together(self._queue, [stretch], fate, reason)
-        self._forget_later([stretch])
+        self._pass_on([stretch], reason, self._forwarding or self._keeping)
+
+    def _count(self, reason: str, count: int) -> str:
+        """Count messages that have died, and return their fate."""
         if self._forwarding is None:
-            self._queue.losses.drop(reason, stretch.count)
-            stretch.settle(self._context.store)
-        else:
-            self._queue.losses.dead_letter(reason, stretch.count)
-            self.open_outbox().add_stretch(stretch, reason, self._forwarding)
+            self._queue.losses.drop(reason, count)
+            return DROPPED
+        self._queue.losses.dead_letter(reason, count)
+        return DEAD_LETTERED
+
+    def _pass_on(self, stretches: list[Stretch], reason: str, onward: Forwarding | None) -> None:
+        self._forget_later(stretches)
+        for stretch in stretches:
+            if onward is None:
+                stretch.settle(self._context.store)
+            else:
+                self.open_outbox().add_stretch(stretch, reason, onward)
 
     def take_due(self, entry: Entry) -> None:
         self.dead_letter(entry, EXPIRED)
@@ -123,12 +136,16 @@ class Removals(Expiry):
     def take_all_due(self, stretch: Stretch) -> None:
         self.dead_letter_stretch(stretch, EXPIRED)
 
-    def purged(self, stretches: list[Stretch], reason: str) -> int:
-        """Drop the kept dead letters too, and return their number."""
-        self._forget_later(stretches)
+    def purge(self, stretches: list[Stretch], reason: str, keep: int | None) -> int:
+        """Drop what has been taken out of the lanes, and the kept dead letters too.
+
+        Returns the number of the latter. `keep` is as for `Queue.purge`.
+        """
+        keeping = self._keeping if keep is None else setting_aside(keep)
+        self._pass_on(stretches, reason, keeping)
         if self.ids is not None:
             self.ids.forget_spares()
-        return 0 if self.outbox is None else self.outbox.drop_kept(reason)
+        return 0 if self.outbox is None else self.outbox.drop_kept(reason, keeping)
 
     def _forget(self, position: int, consumed: bool) -> None:
         if self.counts is not None:

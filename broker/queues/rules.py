@@ -3,7 +3,8 @@
 from typing import final
 
 from leveret.broker.core.clock import MILLISECOND
-from leveret.broker.queues.forwarding import Forwarding
+from leveret.broker.lanes.dropped import DEFAULT_KEEP
+from leveret.broker.queues.forwarding import Forwarding, setting_aside
 from leveret.broker.routing.router import DEAD_LETTER
 from leveret.protocol.tables import Table, as_int, as_text
 from leveret.storage.records import NEVER
@@ -30,9 +31,12 @@ class Rules:
         key = as_text(arguments.get("x-dead-letter-routing-key"))
         strategy = as_text(arguments.get("x-dead-letter-strategy"))
         at_least_once = strategy == "at-least-once"
+        keep = _limit(arguments, "x-keep-dropped", MILLISECOND)
+        self.keeping = None if keep == NEVER else setting_aside(keep)  # For what its rules drop.
+        self.keep = DEFAULT_KEEP if keep == NEVER else keep  # For what the broker gives up on.
         self.dead_letters: Forwarding | None = None
         if exchange is not None:
-            self.dead_letters = Forwarding(DEAD_LETTER, exchange, key, at_least_once)
+            self.dead_letters = Forwarding(DEAD_LETTER, exchange, key, at_least_once, self.keep)
         self.delivery_limit = _limit(arguments, "x-delivery-limit", 1)
         self.has_own_delivery_limit = as_int(arguments.get("x-delivery-limit")) is not None
         self.consumer_timeout = _limit(arguments, "x-consumer-timeout", MILLISECOND)

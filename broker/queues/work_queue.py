@@ -81,7 +81,7 @@ class WorkQueue(Queue):
             self._used_at = self.context.clock.now
         self._trim()  # What is over the old limit goes under the old rules.
         self.rules = rules
-        self.removals.set_forwarding(rules.dead_letters)
+        self.removals.set_forwarding(rules.dead_letters, rules.keeping)
         self.removals.set_deduplication(arguments)
         self.levels.set_ttl(rules.ttl)
         self._watch_idleness()

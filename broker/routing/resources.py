@@ -34,6 +34,7 @@ class Resource:
         self.losses = Losses(totals)
         self.inbound: dict[Binding, None] = {}  # An ordered set.
         self.stamp = 0  # Names the last routing that came here, so that none comes twice.
+        self.private_to: str | None = None  # The user who declared it, if it is exclusive.
         self.active = False  # In use lately, and so sampled for its rates.
 
     def activate(self, context: Context) -> None:

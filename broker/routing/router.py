@@ -11,6 +11,7 @@ from leveret.broker.core.message import Message
 from leveret.broker.core.party import NOBODY
 from leveret.broker.core.turns import Waiters
 from leveret.broker.lanes.deduplication import SeenIds
+from leveret.broker.lanes.dropped import DroppedMessages, DroppedRoom
 from leveret.broker.routing.exchange import Exchange
 from leveret.broker.routing.matchers import FanoutMatcher, Matcher
 from leveret.broker.routing.recent_history import RecentHistory
@@ -45,6 +46,7 @@ LINK: Final = "link"
 HISTORY: Final = "recent-history"
 TRACE: Final = "trace"
 EVENT: Final = "event"
+SET_ASIDE: Final = "set-aside"  # Such a message is not routed, but kept among the dropped ones.
 
 # Later than this, a due time would not fit the log's 62 bits. It is over 30,000 years.
 _LONGEST_DELAY_MS: Final = 10**15
@@ -110,12 +112,13 @@ class Route:
 class Router:
     """One virtual host's router. Finding a route changes nothing."""
 
-    def __init__(self, context: Context, vhost: str) -> None:
+    def __init__(self, context: Context, vhost: str, room: DroppedRoom) -> None:
         self.vhost = vhost
         self.exchanges: dict[str, Exchange] = {}
         # What the default exchange reaches: queues, and consumers of direct replies.
         self.by_name: dict[str, Sink] = {}
         self.unroutable: deque[Unroutable] = deque(maxlen=RECENT_UNROUTABLE)
+        self.dropped = DroppedMessages(context, vhost, room)
         # Of all its queues and of all its exchanges, the deleted ones too.
         self.queue_losses = Losses()
         self.exchange_losses = Losses()

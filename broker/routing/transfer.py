@@ -9,6 +9,7 @@ from typing import Final, final
 
 from mypy_extensions import mypyc_attr
 
+from leveret.broker.core.counters import REFUSED
 from leveret.broker.core.message import Message
 from leveret.broker.core.turns import Waiters
 from leveret.broker.routing.resources import Sink
@@ -85,6 +86,15 @@ class Transfer:
     def room(self) -> Waiters:
         """Waiters that are woken when a transfer that must wait is worth another try."""
         return self.obstacle().on_room()
+
+    def refusing(self) -> Sink | None:
+        """The first queue that would drop its copy for want of room, rather than dead-letter it."""
+        for sink in self.route.sinks:
+            if sink.is_queue and sink.refuses(self.message) and not sink.dead_letters_refused():
+                is_waited_for = self.full is not None and sink in self.full
+                if not is_waited_for and sink.foresee(self.message) == REFUSED:
+                    return sink
+        return None
 
     def foresee(self) -> list[str]:
         """What each of its queues would do with the message, in the words of `Sink.foresee`."""

@@ -11,6 +11,7 @@ from leveret.broker.core.memory import Memory
 from leveret.broker.core.resident import ResidentMemory, return_freed_memory
 from leveret.broker.core.settings import MIB, Settings
 from leveret.broker.core.waits import Wait, Waits
+from leveret.broker.lanes.dropped import DroppedRoom
 from leveret.broker.state.vhost import VirtualHost
 from leveret.storage.store import Store
 
@@ -63,6 +64,7 @@ class Alarms:
         store: Store,
         memory: Memory,
         waits: Waits,
+        dropped: DroppedRoom,
         total_memory: int,
         database: ClusterDatabase | None,
     ) -> None:
@@ -77,6 +79,8 @@ class Alarms:
         self.on_change: list[Callable[[], None]] = []
         self._store = store
         self._memory = memory
+        self._dropped = dropped
+        self._log_is_in_memory = settings.data_dir is None
         self._database = database
         self._commit = Wait(waits, "commit", lambda: None)  # `check` looks at it.
         self._durable = store.durable
@@ -109,6 +113,10 @@ class Alarms:
             return_freed_memory()
             self._trimmed_at = self.memory_used() + _TRIM_STEP // 2
         used, free = self.memory_used(), self._store.free_bytes()
+        spare = free - self.disk_free_limit
+        if self._log_is_in_memory:
+            spare = min(spare, self.memory_limit - used)
+        self._dropped.follow_space(spare)
         causes = self._stalls()
         if used > self.memory_limit or MEMORY in self.forced:
             causes[MEMORY] = _LOW_MEMORY

@@ -53,7 +53,13 @@ class Node:
         self.users = self.registry.users
         self.logins = Logins(settings, clock, self.users)
         self.alarms = Alarms(
-            settings, self.store, context.memory, context.waits, total_memory, database
+            settings,
+            self.store,
+            context.memory,
+            context.waits,
+            self.registry.dropped_room,
+            total_memory,
+            database,
         )
         self._announced_alarms: set[str] = set()
         self.alarms.on_change.append(self._announce_alarms)

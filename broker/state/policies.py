@@ -22,6 +22,7 @@ _TARGETS = {
 _LIMITS = {
     "message-ttl": range(MAX_TTL_MS + 1),
     "expires": range(1, MAX_TTL_MS + 1),
+    "keep-dropped": range(MAX_TTL_MS + 1),
     "max-length": range(1 << 63),
     "max-length-bytes": range(1 << 63),
     "delivery-limit": range(-(1 << 63), 1 << 63),

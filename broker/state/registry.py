@@ -9,6 +9,7 @@ from typing import TypeVar
 from leveret.broker.access.principal import Permission
 from leveret.broker.access.users import TopicPermission, User
 from leveret.broker.core.context import Context
+from leveret.broker.lanes.dropped import DroppedRoom
 from leveret.broker.routing.router import EVENT
 from leveret.broker.state import records
 from leveret.broker.state.catalog import Catalog
@@ -50,6 +51,7 @@ class Registry:
         self.recovered_sessions: list[records.SessionRecord] = []  # Until the HTTP API takes them.
         self.link_changes = LinkChanges()
         self.events = Events(context)
+        self.dropped_room = DroppedRoom(context)
         # Called when someone may have lost a right, so that open connections can be checked.
         self.on_revoked: list[Callable[[], None]] = []
         # Called when a user's password or tags may have changed.
@@ -129,7 +131,9 @@ class Registry:
 
     def _add_vhost(self, name: str) -> VirtualHost:
         context, settings = Context(self._context.shared, name), self._context.settings
-        vhost = VirtualHost(name, context, self._ended, self.link_changes, self.events)
+        vhost = VirtualHost(
+            name, context, self._ended, self.link_changes, self.events, self.dropped_room
+        )
         self.vhosts[name] = vhost
         home = settings.event_exchange_vhost or settings.default_vhost
         if settings.event_exchange and name == home:

@@ -8,10 +8,12 @@ from leveret.broker.core.context import Context
 from leveret.broker.core.counters import UNROUTABLE
 from leveret.broker.core.intake import restart_expiry
 from leveret.broker.core.message import Message
+from leveret.broker.lanes.dropped import pile_label
 from leveret.broker.lanes.numbers import (
     CATALOG_LANE,
     COMMIT_LANE,
     HANDOVER_LANE,
+    PILES_LANE,
     STAGED_ANSWERS,
     STAGED_DEFINITIONS,
     STAGED_ROUTES,
@@ -64,6 +66,12 @@ def restore(context: Context, registry: Registry) -> list[Staging]:
             guarded.append(change)  # Until the queues have their messages.
         else:
             carry_out(registry, change)
+    for record in recovered.records(PILES_LANE):
+        pile = pile_label(record)
+        if home := registry.vhosts.get(pile.vhost):
+            home.router.dropped.recover(pile, record.position, recovered)
+        else:
+            context.store.settle(record.position, 1, 0)
     # Before the queues, which get all that has not been handed over.
     for record in recovered.records(HANDOVER_LANE):
         _hand_over(context, registry, recovered, record)

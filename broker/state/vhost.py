@@ -11,6 +11,7 @@ from itertools import chain, islice
 from leveret.broker.core.context import Context
 from leveret.broker.core.counters import DELETED, Sizes, Traffic
 from leveret.broker.lanes.deduplication import SeenIds
+from leveret.broker.lanes.dropped import DroppedRoom
 from leveret.broker.queues.delays import Delays
 from leveret.broker.queues.outbox import Outbox
 from leveret.broker.queues.queue import Queue
@@ -70,6 +71,7 @@ class VirtualHost:
         ended: Ended,
         link_changes: LinkChanges,
         events: Events,
+        dropped_room: DroppedRoom,
     ) -> None:
         self.name = name
         self.context = context
@@ -82,7 +84,7 @@ class VirtualHost:
         self.parameters: dict[tuple[str, str], ParameterRecord] = {}  # By component and name.
         # Callbacks for each binding that an exchange gains, with True, or loses.
         self.binding_watchers: dict[Exchange, list[Callable[[Binding, bool], None]]] = {}
-        self.router = Router(context, name)
+        self.router = Router(context, name, dropped_room)
         self.exchanges = self.router.exchanges
         self.queues: dict[str, Queue] = {}
         self.policies = VhostPolicies(name, context, self.router, self.queues, link_changes, events)
@@ -301,7 +303,7 @@ class VirtualHost:
             yield None
 
     def clear(self) -> None:
-        """Delete every parameter, queue, binding and exchange that is not built in."""
+        """Delete every message, parameter, queue, binding and exchange that is not built in."""
         self.firehose.switch(False)
         for component, name in list(self.parameters):
             self.delete_parameter(component, name)
@@ -314,6 +316,7 @@ class VirtualHost:
                 self.unbind(list(exchange.bindings.values()))
             elif not exchange.deleted:
                 self.delete_exchange(exchange)
+        self.router.dropped.clear()
 
 
 def messages_of(target: VirtualHost | Queue | Exchange) -> int:

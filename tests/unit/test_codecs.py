@@ -276,5 +276,6 @@ def test_a_handover_label_is_the_json_of_its_fields():
     for _ in range(500):
         key = random.choice([None, "", text()])
         owner, at_least_once = random.getrandbits(48), random.random() < 0.5
-        label = Label(text(), text(), owner, text(), text(), key, at_least_once)
+        exchange, keep = random.choice([None, text()]), random.getrandbits(40)
+        label = Label(text(), text(), owner, text(), exchange, key, at_least_once, keep)
         assert encode_label(label) == json.dumps(label).encode()

@@ -1,0 +1,342 @@
+"""Dropped messages, which are set aside for a while so that a person can find them.
+
+A *pile* has those that left one source for one reason, in a lane of its own and in the log alone.
+A record's `stored_at` is when its message was set aside, and its deadline is when it goes for good.
+So that a start finds the lane, a record of the broker's own names it: see `PileLabel`.
+"""
+
+import heapq
+import json
+import logging
+from typing import Final, NamedTuple, final
+
+from leveret.broker.core.clock import SECOND
+from leveret.broker.core.context import Context
+from leveret.broker.core.counters import DELETED, EXPIRED
+from leveret.broker.core.jobs import Job
+from leveret.broker.core.message import Message
+from leveret.broker.core.turns import Chore
+from leveret.broker.lanes.deadlines import Deadlines, Expiry
+from leveret.broker.lanes.entry import Entry
+from leveret.broker.lanes.gathering import Gathering
+from leveret.broker.lanes.lane import Depth, Lane
+from leveret.broker.lanes.numbers import DROPPED_MESSAGES, PILES_LANE, lane_number
+from leveret.broker.lanes.recovered import Recovered
+from leveret.broker.lanes.stretch import Stretch
+from leveret.storage.records import NEVER, Record, append_size
+from leveret.storage.runs import ROW_SIZE
+
+# For how long the broker keeps what it gave up on, unless `keep-dropped` says otherwise.
+DEFAULT_KEEP: Final = 24 * 3600 * SECOND
+
+# The kinds of source.
+QUEUE: Final = "queue"
+EXCHANGE: Final = "exchange"
+LINK: Final = "link"  # One between two other brokers.
+
+# Why a dropped message is no longer kept, beside `EXPIRED` and `DELETED` with its vhost.
+PUT_BACK: Final = "put_back"
+DISCARDED: Final = "discarded"
+NO_ROOM: Final = "no_room"
+END_REASONS: Final = (PUT_BACK, DISCARDED, EXPIRED, NO_ROOM, DELETED)
+
+# Each pile takes about 2 KB of memory, and short-lived queues could make any number of them.
+MOST_PILES: Final = 10_000
+# Making room frees this fraction more than it must, so that measuring all piles is rare.
+_SLACK: Final = 16
+# The log frees the disk space of what is settled within about this time.
+_FREEING: Final = 3 * SECOND
+_NUMBER_BITS: Final = 24
+_ADD_UNITS: Final = 12
+
+log: Final = logging.getLogger("leveret.queues")
+
+
+class DropSource(NamedTuple):
+    kind: str
+    name: str
+    user: str | None = None  # If it was an exclusive queue, whose it was.
+
+
+class PileLabel(NamedTuple):
+    """The envelope of the record that names a pile, as a JSON array."""
+
+    owner: int
+    vhost: str
+    reason: str
+    kind: str
+    name: str
+    user: str | None
+
+
+def pile_label(record: Record) -> PileLabel:
+    return PileLabel(*json.loads(record.envelope))
+
+
+@final
+class Pile(Expiry):
+    """It ends with its last message. `label` is the position of the record that names it."""
+
+    def __init__(
+        self, home: "DroppedMessages", owner: int, source: DropSource, reason: str, label: int
+    ) -> None:
+        self.source = source
+        self.reason = reason
+        self.depth = Depth()
+        number = lane_number(owner, DROPPED_MESSAGES)
+        self.lane = Lane(home.context, number, 0, self.depth, self.expect_all)
+        self.lane.on_scattered = _gather
+        self._home = home
+        self._label = label
+        self._deadlines = Deadlines(self.lane, self)
+
+    def add(self, envelope: bytes, body: bytes, keep: int) -> None:
+        lane, now = self.lane, self.lane.context.clock.now
+        until = min(now + keep, NEVER - 1)
+        position = lane.context.store.append(lane.number, envelope, body, now, until, True)
+        entry = Entry(position, lane.next_order, len(body), now, until)
+        entry.durable = True
+        lane.next_order += 1
+        lane.push(entry, True)
+        self._deadlines.expect(until)
+
+    def expect_all(self) -> None:
+        self._deadlines.expect_all()
+
+    def disk_bytes(self) -> int:
+        """With the properties and the log's own bytes. It takes a look at each stretch."""
+        return sum([self.lane.run_of(stretch).live_share() for stretch in self.lane.stretches])
+
+    def first_dropped_at(self) -> int:
+        """By the clock of its vhost."""
+        first = self.lane.peek_unread()
+        return self.lane.stretches[0].oldest if first is None else first.stored_at
+
+    # The ways out
+
+    def remove(self, entry: Entry, why: str) -> None:
+        self.lane.remove(entry).settle(self.lane.context.store)
+        self._ended(1, why)
+
+    def remove_oldest(self, most_bytes: int, before: int) -> int:
+        """Give up its first stretch, if that is within both limits, or else its first message.
+
+        Returns the bytes that are freed.
+        """
+        lane = self.lane
+        stretch = lane.stretches[0]
+        run = lane.run_of(stretch)
+        held = run.live_share()
+        entry = None if held <= most_bytes and stretch.newest <= before else lane.peek_unread()
+        if entry is None:
+            self._remove_stretch(lane.take_stretch(0), NO_ROOM)
+            return held
+        self.remove(entry, NO_ROOM)
+        return held - run.live_share()
+
+    def clear(self, why: str) -> int:
+        count = self.lane.count
+        self.lane.purge()
+        self._ended(count, why)
+        return count
+
+    def take_due(self, entry: Entry) -> None:
+        entry.settle(self.lane.context.store)
+        self._ended(1, EXPIRED)
+
+    def take_all_due(self, stretch: Stretch) -> None:
+        self._remove_stretch(stretch, EXPIRED)
+
+    def must_wait(self, callback: Chore) -> bool:
+        return False
+
+    def _remove_stretch(self, stretch: Stretch, why: str) -> None:
+        stretch.settle(self.lane.context.store)
+        self._ended(stretch.count, why)
+
+    def _ended(self, count: int, why: str) -> None:
+        self._home.count_ended(why, count)
+        if self._label and not self.lane.count:
+            self._deadlines.cancel()
+            self.lane.context.store.settle(self._label, 1, 0)
+            self._label = 0
+            self._home.forget(self)
+
+
+def _gather(lane: Lane) -> None:
+    Gathering(lane, lambda: True, lambda stretch: None).start()
+
+
+@final
+class DroppedMessages:
+    """One virtual host's."""
+
+    def __init__(self, context: Context, vhost: str, room: "DroppedRoom") -> None:
+        self.context = context
+        self.room = room
+        self.by_source: dict[DropSource, dict[str, Pile]] = {}  # And then by reason.
+        self.count = 0
+        self.added = 0
+        self.ended: dict[str, int] = {}  # By one of `END_REASONS`.
+        self._vhost = vhost
+
+    def piles(self) -> list[Pile]:
+        return [pile for piles in self.by_source.values() for pile in piles.values()]
+
+    def count_from(self, source: DropSource) -> int:
+        piles = self.by_source.get(source)
+        return 0 if piles is None else sum([pile.lane.count for pile in piles.values()])
+
+    def add(self, source: DropSource, reason: str, message: Message, keep: int) -> None:
+        """Keep a copy for `keep` microseconds. The caller settles the original in this turn."""
+        if not keep:
+            return
+        envelope = message.envelope()
+        size = append_size(1, len(envelope), len(message.body)) + ROW_SIZE
+        if size > self.room.most:
+            self.turn_away(1)
+            return
+        self.context.turns.spend(_ADD_UNITS, size)
+        piles = self.by_source.get(source)
+        pile = None if piles is None else piles.get(reason)
+        if pile is None:
+            owner = self.context.new_owner()
+            label = PileLabel(owner, self._vhost, reason, source.kind, source.name, source.user)
+            text = json.dumps(label).encode()
+            pile = self._open(
+                label, self.context.store.append(PILES_LANE, text, b"", 0, NEVER, True)
+            )
+        pile.add(envelope, message.body, keep)
+        self.count += 1
+        self.added += 1
+        self.room.note(size)
+
+    def turn_away(self, count: int) -> None:
+        """Count messages that would have had to give way at once."""
+        self.added += count
+        self.ended[NO_ROOM] = self.ended.get(NO_ROOM, 0) + count
+
+    def _open(self, label: PileLabel, position: int) -> Pile:
+        source = DropSource(label.kind, label.name, label.user)
+        pile = Pile(self, label.owner, source, label.reason, position)
+        self.by_source.setdefault(source, {})[label.reason] = pile
+        self.room.piles[pile] = None
+        return pile
+
+    def recover(self, label: PileLabel, position: int, recovered: Recovered) -> None:
+        source = DropSource(label.kind, label.name, label.user)
+        older = self.by_source.get(source, {}).get(label.reason)
+        if older is not None:  # It had ended, and a repair has brought it back.
+            older.clear(DISCARDED)
+        pile = self._open(label, position)
+        recovered.fill(pile.lane)
+        self.count += pile.lane.count
+        if pile.lane.count:
+            pile.lane.fix_positions()  # An operator may have listed them before the restart.
+            pile.expect_all()
+            self.room.note(pile.disk_bytes())
+        else:
+            pile.clear(DISCARDED)
+
+    def count_ended(self, why: str, count: int) -> None:
+        self.count -= count
+        self.ended[why] = self.ended.get(why, 0) + count
+
+    def forget(self, pile: Pile) -> None:
+        del self.room.piles[pile]
+        del self.by_source[pile.source][pile.reason]
+        if not self.by_source[pile.source]:
+            del self.by_source[pile.source]
+
+    def clear(self) -> None:
+        for pile in self.piles():
+            pile.clear(DELETED)
+
+
+@final
+class DroppedRoom:
+    """Holds the piles of all virtual hosts within one limit. The oldest messages go first."""
+
+    def __init__(self, context: Context) -> None:
+        self.limit: int = context.settings.dropped_messages_bytes
+        self.most = self.limit  # Less while the disk is short.
+        self.piles: dict[Pile, None] = {}
+        self._context = context
+        self._taken = 0  # No less than they take: only `measure` notices what has left.
+        self._job = Job(context.turns, self._make_room)
+        self._measured_at = -NEVER
+        self._is_short = False
+        # While it makes room: how much more, and the piles by the age of their first messages.
+        self._excess = 0
+        self._order: list[Pile] = []
+        self._heap: list[int] = []
+
+    def note(self, size: int) -> None:
+        self._taken += size
+        if self._taken > self.most or len(self.piles) > MOST_PILES:
+            self._job.wake()
+
+    def measure(self) -> int:
+        """The bytes that all dropped messages take."""
+        self._taken = sum([pile.disk_bytes() for pile in self.piles])
+        return self._taken
+
+    def follow_space(self, spare: int) -> None:
+        """`spare` is how many more bytes the log could take without an alarm, or less than 0.
+
+        They give way early, since their space takes a while to come free. If all of it would not
+        clear the alarm, as when an operator raises one to block publishers, they only stop growing.
+        """
+        short = self._context.settings.segment_bytes - spare
+        now = self._context.clock.steady
+        if short <= 0:
+            self.most, self._is_short = self.limit, False
+        elif not self._is_short or now - self._measured_at > _FREEING:
+            taken = self.measure()
+            if taken + spare > 0:
+                self.most = min(max(taken - short, 0), self.most)
+            elif not self._is_short:
+                self.most = min(taken, self.most)
+            if taken > self.most:
+                log.warning("space is short: dropped messages give up %d bytes", taken - self.most)
+            self._measured_at, self._is_short = now, True
+            self.note(0)
+
+    def _make_room(self) -> None:
+        if not self._heap:
+            self._plan()
+        heap, most_piles = self._heap, MOST_PILES - MOST_PILES // _SLACK
+        while heap and (self._excess > 0 or len(self.piles) > most_piles):
+            if self._job.yields(8):
+                return
+            number = heapq.heappop(heap) & ((1 << _NUMBER_BITS) - 1)
+            pile = self._order[number]
+            if not pile.lane.count:
+                continue
+            if self._excess > 0:
+                before = (heap[0] >> _NUMBER_BITS) + self._lead(pile) if heap else NEVER
+                self._excess -= pile.remove_oldest(self._excess, before)
+                self._line_up(number)
+            else:
+                pile.clear(NO_ROOM)
+        self._order, self._heap = [], []
+        self.measure()
+        self.note(0)
+
+    def _plan(self) -> None:
+        taken = self.measure()
+        self._excess = taken - self.most + self.most // _SLACK
+        if self._excess > 0 or len(self.piles) > MOST_PILES:
+            self._order = list(self.piles)
+            for number in range(len(self._order)):
+                self._line_up(number)
+
+    def _lead(self, pile: Pile) -> int:
+        """How far a test has moved the clock of the pile's vhost."""
+        return pile.lane.context.clock.now - self._context.clock.now
+
+    def _line_up(self, number: int) -> None:
+        pile = self._order[number]
+        if pile.lane.count:
+            at = pile.first_dropped_at() - self._lead(pile)
+            heapq.heappush(self._heap, at << _NUMBER_BITS | number)
