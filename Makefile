@@ -16,7 +16,7 @@ SOURCES := pyproject.toml setup.py $(wildcard src/leveret/*.py) \
 INTERPRETED := PYTHONPATH=$(CURDIR)/src
 
 .PHONY: run test test-interpreted test-paged test-clients test-browser test-install test-image \
-	test-cluster test-system test-reference test-newest test-wire dist lint soak fuzz bench clean
+	test-cluster test-logins test-system test-reference test-newest test-wire dist lint soak fuzz bench clean
 
 run: $(VENV)/installed
 	$(BIN)/leveret serve $(ARGS)
@@ -61,7 +61,10 @@ test-install: $(VENV)/test dist
 test-cluster: $(VENV)/test $(VENV)/cluster $(VENV)/clients
 	$(PYTEST) -n 2 tests/cluster $(ARGS)
 
-test-system: $(VENV)/test $(VENV)/cluster
+test-logins: $(VENV)/test $(VENV)/logins $(VENV)/clients
+	$(PYTEST) -n 2 --dist loadfile tests/logins $(ARGS)
+
+test-system: $(VENV)/test $(VENV)/cluster $(VENV)/logins
 	$(PYTEST) $(PARALLEL) tests/system $(ARGS)
 
 test-image: $(VENV)/test $(VENV)/image
@@ -77,19 +80,19 @@ dist: $(VENV)/dist
 	$(BIN)/python -m build --quiet --sdist --outdir dist .
 	$(BIN)/auditwheel repair --patcher none --wheel-dir dist $(WHEELS)/*.whl
 
-lint: $(VENV)/lint $(VENV)/cluster
+lint: $(VENV)/lint $(VENV)/cluster $(VENV)/logins
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(INTERPRETED) $(BIN)/lint-imports
 
 # A seed of the whole-system test mostly waits, so six fit on two cores.
-soak: $(VENV)/test $(VENV)/cluster
+soak: $(VENV)/test $(VENV)/cluster $(VENV)/logins
 	LEVERET_SEEDS=10000 LEVERET_KILLS=200 $(PYTEST) -n 2 --timeout 0 tests/crash
 	LEVERET_ROUNDS=500 $(PYTEST) -n 2 tests/cluster/test_failures.py
 	LEVERET_SYSTEM_SEEDS=200 $(PYTEST) -n 6 --dist worksteal tests/system
 
-fuzz: $(VENV)/test $(VENV)/fuzz
+fuzz: $(VENV)/test $(VENV)/fuzz $(VENV)/logins
 	$(INTERPRETED) $(BIN)/python -m tests.fuzz $(ARGS)
 
 bench: $(VENV)/test $(VENV)/cluster $(VENV)/bin/interpreted
@@ -121,6 +124,6 @@ $(VENV)/installed: $(VENV)/pyvenv.cfg constraints.txt $(SOURCES)
 
 # Each is one of the extras in pyproject.toml.
 $(VENV)/test $(VENV)/clients $(VENV)/cluster $(VENV)/lint $(VENV)/dist $(VENV)/fuzz \
-		$(VENV)/image: $(VENV)/installed
+		$(VENV)/image $(VENV)/logins: $(VENV)/installed
 	$(PIP) install --constraint constraints.txt "$$(echo $(WHEELS)/*.whl)[$(@F)]"
 	@touch $@

@@ -11,7 +11,7 @@ RUN [ -n "$WHEEL" ] || { apt-get update \
 COPY . /source
 # Without a compiler the install would still succeed, as the slow build.
 RUN python3 -m venv /opt/leveret \
- && /opt/leveret/bin/pip install --no-cache-dir "/source${WHEEL:+/$WHEEL}[cluster]" \
+ && /opt/leveret/bin/pip install --no-cache-dir "/source${WHEEL:+/$WHEEL}[cluster,logins]" \
  && /opt/leveret/bin/pip uninstall --yes pip setuptools \
  && /opt/leveret/bin/python -c "from leveret.broker.runtime.service import COMPILED; assert COMPILED"
 

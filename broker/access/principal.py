@@ -1,12 +1,38 @@
 """On whose behalf something is done, and what they may do."""
 
 from abc import abstractmethod
-from collections.abc import Mapping
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Hashable, Mapping
+from typing import Literal, NamedTuple, TypeVar
 
+from leveret.broker.core.coroutines import called_back
+from leveret.broker.core.settings import INTERNAL
 from leveret.protocol.errors import AmqpError, Code
+from leveret.storage.records import NEVER
 
 Right = Literal["configure", "write", "read"]
+
+
+T = TypeVar("T")
+
+
+class Undecided(AmqpError):
+    """A login back end has been asked for a right, and nothing has been changed.
+
+    Make the request again `when_decided`. Whoever cannot wait takes this for a refusal.
+    """
+
+    def __init__(self, reason: str, when_decided: Callable[[Callable[[], None]], None]) -> None:
+        super().__init__(Code.ACCESS_REFUSED, reason)
+        self.when_decided = when_decided
+
+
+async def decided(request: Callable[[], T]) -> T:
+    """Make the request as often as it takes to know the rights that it needs."""
+    while True:
+        try:
+            return request()
+        except Undecided as undecided:
+            await called_back(undecided.when_decided)
 
 
 class Permission(NamedTuple):
@@ -18,17 +44,20 @@ class Permission(NamedTuple):
 
 
 class Principal:
-    """Every operation has one: a user who has logged in, or the `OPERATOR`."""
+    """Every operation has one: a user who has logged in, or the `OPERATOR`.
+
+    If it `may_wait`, then `may_enter`, `check` and `check_topic` can raise Undecided.
+    """
 
     name: str
     tags: list[str]
-    limits: dict[str, int]
-    connections: int
-    channels: int
+    backend = INTERNAL  # The login back end that has identified it.
+    expires_at = NEVER  # In real time.
+    may_wait = False
 
     @abstractmethod
     def is_current(self, users: Mapping[str, "Principal"]) -> bool:
-        """False once its user is deleted, even if another has taken the name."""
+        """False once it has expired, or its user is deleted, even if another has taken the name."""
 
     @abstractmethod
     def may_enter(self, vhost: str) -> bool: ...
@@ -46,7 +75,19 @@ class Principal:
 
     def is_same_user(self, other: "Principal | None") -> bool:
         """Whether both stand for one user, though they may come from different logins."""
-        return other is self
+        return other is not None and other.account() == self.account()
+
+    def account(self) -> Hashable:
+        """Equal for all the logins of one user. Two back ends may each have a user of one name."""
+        return self
+
+    def afresh(self, is_brief: bool) -> "Principal":
+        """The same, without the answers that it remembers. A brief one keeps those that it gets."""
+        return self
+
+    def follows_catalog(self) -> bool:
+        """Whether a change of the built-in permissions can change its rights."""
+        return True
 
     def listed_permissions(self) -> Mapping[str, Permission]:
         """By vhost, for showing. Only `check` decides."""
@@ -72,7 +113,6 @@ class _Operator(Principal):
     def __init__(self) -> None:
         self.name = ""
         self.tags = ["administrator"]
-        self.limits = {}
 
     def is_current(self, users: Mapping[str, Principal]) -> bool:
         return True
@@ -123,6 +163,7 @@ class Joint(Principal):
     def __init__(self, first: Principal, *others: Principal) -> None:
         self.name = first.name
         self._all = (first, *others)
+        self.may_wait = any(each.may_wait for each in self._all)
 
     def is_current(self, users: Mapping[str, Principal]) -> bool:
         return all(each.is_current(users) for each in self._all)

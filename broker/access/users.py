@@ -5,13 +5,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from leveret.broker.access.passwords import is_password
 from leveret.broker.access.patterns import finds
 from leveret.broker.access.principal import Permission, Principal, Right
 from leveret.protocol.errors import access_refused
 
 
 class TopicPermission(NamedTuple):
-    """Patterns for routing keys, in which `{username}` and `{vhost}` are filled in."""
+    """Patterns for routing keys, in which `{username}`, `{vhost}` and the like are filled in."""
 
     write: str
     read: str
@@ -31,8 +32,6 @@ class User(Principal):
     permissions: dict[str, Permission] = field(default_factory=dict)  # By virtual host.
     # By virtual host and exchange. An exchange that has none takes any key.
     topic_permissions: dict[tuple[str, str], TopicPermission] = field(default_factory=dict)
-    connections: int = 0
-    channels: int = 0
 
     def is_current(self, users: Mapping[str, Principal]) -> bool:
         return users.get(self.name) is self
@@ -45,6 +44,11 @@ class User(Principal):
 
     def rights_in(self, vhost: str) -> object:
         return self.permissions.get(vhost), dict(self.topic_permissions)
+
+    def hash_of(self, password: bytes) -> str | None:
+        """The stored hash that the password fits."""
+        fits = is_password(password, self.password_hash, self.algorithm)
+        return self.password_hash if fits else None
 
     def credential(self) -> str:
         return self.password_hash
@@ -67,14 +71,21 @@ class User(Principal):
                 f"refused for user '{self.name}'"
             )
 
-    def check_topic(self, right: Right, vhost: str, exchange: str, key: str) -> None:
+    def check_topic(
+        self,
+        right: Right,
+        vhost: str,
+        exchange: str,
+        key: str,
+        variables: Mapping[str, str] | None = None,
+    ) -> None:
         permission = self.topic_permissions.get((vhost, exchange))
         if permission is None:
             return
-        values = {"username": self.name, "vhost": vhost}
+        values = {**(variables or {}), "username": self.name, "vhost": vhost}
         pattern = re.sub(
-            r"\{(username|vhost)\}",
-            lambda name: re.escape(values[name[1]]),
+            r"\{(\w+)\}",
+            lambda name: re.escape(values[name[1]]) if name[1] in values else name[0],
             getattr(permission, right),
         )
         if not _matches(pattern, key):

@@ -53,8 +53,10 @@ class AmqpChannel(Channel):
     def take_header(self, header: bytes) -> Waiters | None:
         self.publisher.read_header(header)
         self._header = header
+        if not self.publisher.summary.body_size:
+            return self._finish(b"")
         self.expects = BODY
-        return None if self.publisher.summary.body_size else self._finish(b"")
+        return None
 
     def take_body(self, part: bytes) -> Waiters | None:
         """If `half_sent` is left and is read back, this part must come again after the wait."""
@@ -69,6 +71,10 @@ class AmqpChannel(Channel):
             self._wire.half_sent += len(part)
             self.stored = half.add(part)
             return None
+        if self.operations.principal.may_wait:
+            # The parts are about to be given up, so a wait for a right must come before that.
+            bodiless = self.publisher.message(self._address, self._header, b"")
+            self.publisher.route(bodiless, self._bits & MANDATORY != 0)
         if (read := half.read_back(size)) is not None:
             return read
         body = half.finish(part)
@@ -82,10 +88,11 @@ class AmqpChannel(Channel):
             self.half_sent = None
 
     def _finish(self, body: bytes) -> Waiters | None:
-        self.expects = METHOD
         if self._bits & IMMEDIATE:
             raise not_implemented("immediate=true")
-        return self.publish(self._address, self._header, body, self._bits & MANDATORY != 0)
+        crowded = self.publish(self._address, self._header, body, self._bits & MANDATORY != 0)
+        self.expects = METHOD  # Only now, since the last frame comes again if a right is undecided.
+        return crowded
 
     def get(self, request: bytes) -> Waiters | None:
         """As `Gets.answer`."""

@@ -5,6 +5,7 @@ The frames that come once per message are served here, and the rest go to `AmqpS
 
 from typing import Final, cast, final
 
+from leveret.broker.access.principal import Undecided
 from leveret.broker.amqp.channel import AmqpChannel
 from leveret.broker.amqp.session import AmqpSession
 from leveret.broker.core.settings import Origin
@@ -88,6 +89,9 @@ class Connection(Wire):
                 turns.spent += 1
                 if not self._take_frame(framer):
                     self.end_step()
+        except Undecided as undecided:
+            framer.step_back()
+            self.session.wait_for(undecided)
         except AmqpError as error:
             self.session.refuse(error, framed)
             return False

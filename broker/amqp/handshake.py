@@ -4,6 +4,7 @@ import platform
 from typing import Any
 
 from leveret import __version__
+from leveret.broker.access.backend import Credentials
 from leveret.broker.core.settings import RABBITMQ_VERSION
 from leveret.broker.sessions.session import Session
 from leveret.protocol.errors import AmqpError, Code, access_refused, not_allowed
@@ -85,34 +86,26 @@ class Handshake:
             locales=b"en_US",
         )
 
-    def answer(self, method: Method) -> bytes | None:
-        """Raises LoginRefused as well as AmqpError."""
+    def check_order(self, method: Method) -> None:
         if method.name != self._expected:
             raise AmqpError(Code.COMMAND_INVALID, f"expected '{self._expected}'")
-        if method.name == "connection.start-ok":
-            return self._log_in(method.fields)
-        if method.name == "connection.tune-ok":
-            self._tune(method.fields)
-            return None
-        self._session.open(method.fields.virtual_host)
-        return encode_method("connection.open-ok")
 
-    def _log_in(self, request: Any) -> bytes:
-        session, settings, logins = self._session, self._node.settings, self._node.logins
+    def credentials(self, request: Any) -> Credentials:
+        """Those of a `connection.start-ok`."""
+        session, settings = self._session, self._node.settings
         session.client_properties = request.client_properties
         session.mechanism = mechanism = request.mechanism
         if mechanism not in self._mechanisms():
             raise AmqpError(Code.COMMAND_INVALID, f"unknown authentication mechanism '{mechanism}'")
         if mechanism == "EXTERNAL":
-            user = logins.with_certificate(session.certificate_name() or "", session.peer.host)
-        elif mechanism == "ANONYMOUS":
-            name, password = settings.anonymous_user, to_bytes(settings.anonymous_pass)
-            user = logins.with_password(name, password, session.peer.host)
-        else:
-            user = logins.with_password(
-                *_credentials(mechanism, request.response), session.peer.host
-            )
-        session.logged_in(user)
+            return Credentials(session.certificate_name() or "", None)
+        if mechanism == "ANONYMOUS":
+            return Credentials(settings.anonymous_user, to_bytes(settings.anonymous_pass))
+        return Credentials(*_credentials(mechanism, request.response))
+
+    def offer(self) -> bytes:
+        """Once the client has logged in."""
+        settings = self._node.settings
         self._expected = "connection.tune-ok"
         return encode_method(
             "connection.tune",
@@ -121,7 +114,7 @@ class Handshake:
             heartbeat=settings.heartbeat_seconds,
         )
 
-    def _tune(self, request: Any) -> None:
+    def tune(self, request: Any) -> None:
         settings = self._node.settings
         for name, least in (("frame_max", FRAME_MIN), ("channel_max", 1)):
             value, most = getattr(request, name), getattr(settings, name)

@@ -118,24 +118,30 @@ class AmqpSession(Session):
         elif self.state is State.STARTING:
             self._shake_hands(method)
         elif method.name == "connection.update-secret":
-            # Passwords do not expire, so there is nothing to renew.
-            self._send(0, encode_method("connection.update-secret-ok"))
+            renewed = partial(self._send, 0, encode_method("connection.update-secret-ok"))
+            self.renew(method.fields.new_secret, renewed)
         elif method.name not in ("connection.blocked", "connection.unblocked"):
             raise AmqpError(Code.CHANNEL_ERROR, "unexpected method in connection state running")
 
     def _shake_hands(self, method: Method) -> None:
-        try:
-            reply = self._handshake.answer(method)
-        except LoginRefused as refusal:
-            self.refuse_login(refusal, partial(self._tell_refusal, refusal.hint))
-            return
-        self._framer.frame_max = self._writer.frame_max = self.frame_max
-        if reply:
-            self._send(0, reply)
+        handshake = self._handshake
+        handshake.check_order(method)
+        if method.name == "connection.start-ok":
+            self.log_in(handshake.credentials(method.fields), self._offer, self._tell_refusal)
+        elif method.name == "connection.tune-ok":
+            handshake.tune(method.fields)
+            self._framer.frame_max = self._writer.frame_max = self.frame_max
+        else:
+            self.open(method.fields.virtual_host)
+            self._send(0, encode_method("connection.open-ok"))
 
-    def _tell_refusal(self, hint: str) -> None:
+    def _offer(self) -> None:
+        self._framer.frame_max = self._writer.frame_max = self.frame_max
+        self._send(0, self._handshake.offer())
+
+    def _tell_refusal(self, refusal: LoginRefused) -> None:
         if self._handshake.can("authentication_failure_close"):
-            self._send_close(login_refusal(self.mechanism, hint), 0)
+            self._send_close(login_refusal(self.mechanism, refusal.hint), 0)
         else:
             self.hang_up()
 

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 import click
 import uvloop
 
+from leveret.broker.access.server import SetupError
 from leveret.broker.cli.config import broker_options, configure
 from leveret.broker.cli.logs import Logs
 from leveret.broker.cli.reloading import Reloader
@@ -56,7 +57,7 @@ def serve(**flags: Any) -> None:
         _report(configuration)
         _tune_process()
         uvloop.run(_run(Flags(**flags), configuration, logs))
-    except (ConfigError, StorageError, ListenError) as error:
+    except (ConfigError, StorageError, ListenError, SetupError) as error:
         raise click.ClickException(printable(str(error))) from None
     except AmqpError as error:
         raise click.ClickException(printable(error.reason)) from None

@@ -1,9 +1,9 @@
 """TLS for a URI that is dialled, with RabbitMQ's options."""
 
 import functools
-import os
 import ssl
 
+from leveret.broker.access.dialling import explained as explained
 from leveret.broker.access.subjects import chain_depth
 from leveret.broker.client.errors import BrokerError
 from leveret.protocol.uris import Uri
@@ -56,12 +56,3 @@ def check_depth(uri: Uri, session: ssl.SSLObject | ssl.SSLSocket) -> None:
         depth, most = chain_depth(session), uri.number("depth", 0)
         if depth is None or depth > most:
             raise BrokerError(f"the server's certificate chain is deeper than {most}")
-
-
-def explained(error: Exception) -> str:
-    """Why dialling has failed."""
-    if isinstance(error, ssl.SSLError):
-        return getattr(error, "verify_message", None) or error.reason or str(error)
-    if isinstance(error, OSError) and error.errno and error.errno > 0:
-        return os.strerror(error.errno)
-    return "it did not answer in time" if isinstance(error, TimeoutError) else str(error)

@@ -27,6 +27,7 @@ from leveret.broker.config.keys import (
     overruled_by,
 )
 from leveret.broker.config.locations import Locations
+from leveret.broker.config.logins import add_logins
 from leveret.broker.config.places import DATA_VARIABLES, default_data_folder
 from leveret.broker.config.plugins import EVENT_EXCHANGE, PROTOCOLS, WEB_AMQP, usual_websockets
 from leveret.broker.config.sources import HOST, PORT, all_assignments
@@ -213,6 +214,7 @@ class Configuration:
         settings = Settings(**{field: self.get(name) for name, field in given.items()})
         self._add_listeners(settings)
         self._add_access(settings)
+        add_logins(settings, self.values)
         add_vhost_defaults(settings, self.values)
         settings.expire_at_head_only = self.get("message_expiry") == "head"
         settings.event_exchange = f"plugins.{EVENT_EXCHANGE}" in self.values

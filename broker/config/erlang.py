@@ -33,6 +33,8 @@ _PREFIXES = {
     "rabbitmq_prometheus": "prometheus.",
     "rabbitmq_event_exchange": "event_exchange.",
     **{f"rabbitmq_{kind}": f"{kind}." for kind in PLUGIN_KINDS},
+    "rabbitmq_web_dispatch": "http_dispatch.",
+    "rabbitmq_auth_backend_cache": "auth_cache.",
 }
 _RENAMED = {
     "tcp_listeners": "listeners.tcp",
@@ -205,6 +207,15 @@ def _assignments(
         yield Assignment(flat_key, text, source, folder)
 
 
+def _chain_step(key: str, term: Any) -> Iterator[tuple[str, str]]:
+    """A pair names one back end for logins, and one or more for permissions."""
+    if isinstance(term, tuple) and len(term) == 2:
+        yield from _flattened(f"{key}.authn", term[0])
+        yield from _flattened(f"{key}.authz", term[1])
+    else:
+        yield key, str(term)
+
+
 def _flattened(key: str, term: Any) -> Iterator[tuple[str, str]]:
     match key, term:
         case "loopback_users", list():
@@ -238,10 +249,13 @@ def _flattened(key: str, term: Any) -> Iterator[tuple[str, str]]:
             yield key, "none"
             for number, item in enumerate(term, 1):
                 yield f"{key}.{number}", item if isinstance(item, str) else ":".join(map(str, item))
-        case "auth_backends", list():
-            # A pair names one backend for logins and another for permissions.
+        case "auth_backends" | "http_dispatch.auth_backends", list():
+            yield key + CLEAR, ""
             for number, item in enumerate(term, 1):
-                yield from _flattened(f"{key}.{number}", item)
+                yield from _chain_step(f"{key}.{number}", item)
+        case "auth_cache.cached_backend", _:
+            yield key + CLEAR, ""
+            yield from _chain_step(key, term)
         case "tcp_listen_options", list():
             for item in term:
                 yield f"{key}.{item if isinstance(item, str) else next(iter(item), '')}", ""

@@ -96,13 +96,11 @@ _NOT_TUNING = {
 
 # With one of these values, a key asks for what Leveret does anyway. With another, it is refused.
 _ONLY = {
-    "auth_backends.*": ("internal", "rabbit_auth_backend_internal"),
     "definitions.import_backend": (
         "local_filesystem",
         "local",
         "rabbit_definitions_import_local_filesystem",
     ),
-    "http_dispatch.auth_backends.*": ("internal", "rabbit_auth_backend_internal"),
     "backing_queue_module": ("rabbit_variable_queue", "rabbit_priority_queue"),
     "config_entry_decoder.passphrase": ("undefined",),
     "event_exchange.protocol": ("amqp_0_9_1",),

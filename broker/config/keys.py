@@ -1,22 +1,15 @@
 """The keys that Leveret implements. In a key, `*` stands for a name of the user's choice."""
 
 import re
-from typing import NamedTuple
 
 from leveret.broker.access.passwords import ALGORITHM_PREFIX, ALGORITHMS
 from leveret.broker.config import values
+from leveret.broker.config.logins import LOGIN_KEYS
 from leveret.broker.config.plugins import PLUGIN_KINDS, PROTOCOLS
-from leveret.broker.config.values import Parser, flag, integer, one_of, or_none, ratio, size
+from leveret.broker.config.values import Key as Key
+from leveret.broker.config.values import flag, integer, one_of, or_none, ratio, size
 from leveret.broker.core.intake import MAX_TTL_MS
 from leveret.broker.core.settings import MIB
-
-
-class Key(NamedTuple):
-    parse: Parser
-    field: str = ""  # The one in Settings that takes the value as it is, and has the default.
-    default: str | None = None  # For the other keys.
-    secret: bool = False
-
 
 _LEVEL = one_of(*values.LEVELS)
 _FORMAT = one_of(*values.FORMATS)
@@ -124,6 +117,7 @@ KEYS: dict[str, Key] = {
     "cluster_formation.target_cluster_size_hint": Key(integer(1, 1000), "target_cluster_size"),
     "loopback_users": Key(_NONE),
     "loopback_users.*": Key(flag),
+    **LOGIN_KEYS,
     "auth_mechanisms.*": Key(_MECHANISM),
     "anonymous_login_user": Key(values.text, "anonymous_user"),
     "anonymous_login_pass": Key(values.text, "anonymous_pass", secret=True),

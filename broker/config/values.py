@@ -4,12 +4,21 @@ import ipaddress
 import re
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 from leveret.broker.access.patterns import check_pattern
 from leveret.broker.core.settings import Address
 from leveret.protocol.errors import AmqpError
 
 Parser = Callable[[str], object]
+
+
+class Key(NamedTuple):
+    parse: Parser
+    field: str = ""  # The one in Settings that takes the value as it is, and has the default.
+    default: str | None = None  # For the other keys.
+    secret: bool = False
+
 
 _SIZE = re.compile(r"\+?([0-9]{1,19}(?:\.[0-9]+(?=\s*[a-z]))?)\s*(?:([kmgt])(i?)b?)?")
 _DURATION_PART = re.compile(r"([0-9]{1,19}(?:\.[0-9]+)?)(ms|[smhdwf])")

@@ -41,6 +41,31 @@ class Tls:
     depth: int | None = None  # The most authorities between a client's certificate and the root.
 
 
+@dataclass(frozen=True)
+class ClientTls:
+    """For a server that the broker calls."""
+
+    cacertfile: Path | None = None  # None trusts the system's authorities.
+    certfile: Path | None = None
+    keyfile: Path | None = None
+    password: str = field(default="", repr=False)  # Of the key.
+    verify: bool = True
+    versions: tuple[str, ...] = ("tlsv1.2", "tlsv1.3")
+    server_name: str | None = None  # In place of the host's. Empty if any name will do.
+
+
+class ChainStep(NamedTuple):
+    """The login back end that says who a user is, and those that say what the user may do."""
+
+    authn: str
+    authz: tuple[str, ...]
+
+
+INTERNAL = "internal"
+CACHE = "cache"
+BUILT_IN = ChainStep(INTERNAL, (INTERNAL,))
+
+
 class Listener(NamedTuple):
     """An address that speaks TLS."""
 
@@ -155,6 +180,11 @@ class Settings:
     certificate_san_type: str = "dns"
     certificate_san_index: int = 0
     password_hashing: str = "sha256"
+    auth_backends: list[ChainStep] = field(default_factory=lambda: [BUILT_IN])
+    http_auth_backends: list[ChainStep] = field(default_factory=list)  # If the API has its own.
+    cached_backend: ChainStep = BUILT_IN
+    auth_cache_ms: int = 15_000
+    auth_cache_refusals: bool = False
 
     heartbeat_seconds: int = 60
     channel_max: int = 2047
@@ -189,3 +219,10 @@ class Settings:
     segment_bytes: int = 32 * MIB
     # None leaves it to `leveret serve`. An embedded broker shares its interpreter, and never polls.
     busy_poll_microseconds: int | None = None
+
+    def login_backends(self) -> list[str]:
+        """Those in use that are not built in."""
+        steps = [*self.auth_backends, *self.http_auth_backends]
+        steps += [self.cached_backend for step in steps if CACHE in (step.authn, *step.authz)]
+        names = {name for step in steps for name in (step.authn, *step.authz)}
+        return sorted(names - {INTERNAL, CACHE})

@@ -12,8 +12,8 @@ from starlette.routing import BaseRoute, Route
 from starlette.types import Message, Send
 
 from leveret.broker import console
-from leveret.broker.access.principal import OPERATOR, STRANGER, Principal
-from leveret.broker.core.coroutines import InTurns
+from leveret.broker.access.principal import OPERATOR, STRANGER, Principal, Undecided
+from leveret.broker.core.coroutines import InTurns, called_back
 from leveret.broker.core.settings import MIB
 from leveret.broker.management import guard, metrics
 from leveret.broker.management.allowances import SMALL_BODY_BYTES, Allowance, Uploads
@@ -140,7 +140,27 @@ class Application(Asgi):
         principal: Principal = request.scope["user"]
         endpoint.role.check(principal)
         data = await request.body() if changes else b""
-        # A body can take long enough for its sender to lose the right.
+        self._check_may_go_on(endpoint, request, principal)
+        response = await self._in_turns(self._handle(endpoint, request, principal, data))
+        if changes:
+            await self._web.service.durable()
+        return response
+
+    async def _handle(
+        self, endpoint: Endpoint, request: Request, principal: Principal, data: bytes
+    ) -> Response:
+        """A handler changes nothing until it knows its rights, so it can begin again."""
+        principal = principal.afresh(is_brief=True)
+        while True:
+            try:
+                return await endpoint.handler(Call(self._web, request, principal, data))
+            except Undecided as undecided:
+                await called_back(undecided.when_decided)
+            self._check_may_go_on(endpoint, request, principal)
+
+    def _check_may_go_on(self, endpoint: Endpoint, request: Request, principal: Principal) -> None:
+        """A body or a login back end can take long enough for the user to lose the right."""
+        changes = endpoint.method != "GET"
         if not principal.is_current(self._node.users):
             raise guard.login_failure()
         if request.auth is not None and not self._web.sessions.is_open(request.auth):
@@ -150,10 +170,6 @@ class Application(Asgi):
             raise unavailable("the broker is stopping")
         if changes and not self._web.service.sessions.flusher.may_deliver():
             raise unavailable("the cluster's database cannot be reached")
-        response = await self._in_turns(endpoint.handler(Call(self._web, request, principal, data)))
-        if changes:
-            await self._web.service.durable()
-        return response
 
 
 def _check_size(size: int) -> None:

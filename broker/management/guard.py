@@ -13,6 +13,7 @@ from urllib.parse import unquote_to_bytes
 
 from starlette.requests import Request
 
+from leveret.broker.access.backend import Credentials
 from leveret.broker.access.logins import LoginRefused, is_loopback
 from leveret.broker.access.principal import OPERATOR, Principal
 from leveret.broker.core.settings import Address
@@ -108,7 +109,7 @@ def login_failure(hint: str = "") -> HttpError:
 
 async def check_password(node: Node, name: str, password: bytes, host: str) -> Principal:
     try:
-        return node.logins.with_password(name, password, host)
+        return await node.logins.log_in(Credentials(name, password), host, over_http=True)
     except LoginRefused as refusal:
         log.warning("HTTP login from %s refused: %s", host, refusal)
         await asyncio.sleep(refusal.delay_seconds)

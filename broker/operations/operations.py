@@ -7,7 +7,7 @@ import base64
 import logging
 import os
 
-from leveret.broker.access.principal import Principal, Right
+from leveret.broker.access.principal import Principal, Right, Undecided
 from leveret.broker.core.party import Party
 from leveret.broker.lanes.deduplication import check_cache_arguments
 from leveret.broker.operations.audit import BROKER, Actor, counted
@@ -118,6 +118,7 @@ class Operations:
         self.events = node.registry.events
         self._registry = node.registry
         self.connection = connection
+        self._unused_name = ""
 
     def subject(self, kind: str, name: str) -> str:
         return f"{kind} '{name}' in vhost '{self.vhost.name}'"
@@ -142,6 +143,8 @@ class Operations:
         try:
             for key in keys:
                 self.check_topic(right, exchange, key)
+        except Undecided:
+            raise
         except AmqpError:
             return False
         return True
@@ -214,14 +217,15 @@ class Operations:
         if name.startswith("amq."):
             raise access_refused(f"queue name '{name}' contains reserved prefix 'amq.*'")
         named = bool(name)
-        name = name or generated_name("amq.gen-")
+        if not named:
+            # A request that waits for the right to this name is made again, and must find it.
+            name = self._unused_name = self._unused_name or generated_name("amq.gen-")
         self.check("configure", "queue", name)
         subject = self.subject("queue", name)
         default = vhost.default_queue_type or vhost.context.settings.default_queue_type
         # A default of quorum or stream only applies to the queues that can be one.
         fits_default = named and durable and not exclusive and not auto_delete
         kind = queue_type(arguments, default if fits_default else CLASSIC, subject)
-        vhost.queues_declared += 1
         if name in vhost.queues:
             queue = self.queue(name)
             if exclusive != (queue.exclusive_to is not None):
@@ -252,9 +256,11 @@ class Operations:
             queue = vhost.queues[name]
             queue.private_to = self.principal.name if exclusive else None
             vhost.queues_created += 1
+            self._unused_name = ""
             self.did("declared", queue, _arguments_text(arguments), routine=True)
             for slip in slips(arguments, QUEUE_ARGUMENTS):
                 log.warning("queue %r in vhost %r has %s", name, vhost.name, slip)
+        vhost.queues_declared += 1
         self._depends_on(vhost.key("queue", name))
         return queue
 

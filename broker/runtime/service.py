@@ -56,7 +56,7 @@ def _last_words(failure: Exception | None) -> AmqpError:
 
 
 class Service:
-    """`start` raises StorageError, ListenError or, for invalid definitions, AmqpError.
+    """`start` raises StorageError, ListenError, SetupError or, for invalid definitions, AmqpError.
 
     It leaves nothing open if it does.
     """
@@ -151,6 +151,7 @@ class Service:
                 f"cannot use data folder {disk.path('')}: {error.strerror}"
             ) from error
         self._running.callback(self.node.release)
+        node.logins.chain.start()
         poller = Poller(node.turns, node.store, self.settings.busy_poll_microseconds or 0)
         self.sessions = Sessions(node, Flusher(node.turns, poller, self.may_deliver))
         self.sessions.suspended = "the broker is starting"

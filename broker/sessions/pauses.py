@@ -7,4 +7,5 @@ BACKLOGGED: Final = 2  # The client publishes faster than the disk or a queue ta
 YIELDED: Final = 4  # The client has had its turn.
 WAITING: Final = 8  # A request waits for the disk, for later turns, or for a refusal's delay.
 NOT_READING: Final = 16  # The client sends requests and does not read the replies.
-ANY: Final = 31
+ASKING: Final = 32  # A login or a request waits for a login back end.
+ANY: Final = 63

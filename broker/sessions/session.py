@@ -4,15 +4,19 @@ import enum
 import logging
 from abc import abstractmethod
 from asyncio import Transport
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Protocol
 
+from leveret.broker.access.backend import Credentials
+from leveret.broker.access.login import Login
 from leveret.broker.access.logins import LoginRefused
-from leveret.broker.access.principal import Principal
+from leveret.broker.access.principal import Principal, Undecided
 from leveret.broker.core.buffers import STALL
 from leveret.broker.core.clock import MILLISECOND, SECOND
 from leveret.broker.core.settings import Address
+from leveret.broker.core.turns import Chore
 from leveret.broker.operations.audit import Actor
 from leveret.broker.operations.operations import Operations
 from leveret.broker.sessions import pauses
@@ -27,12 +31,15 @@ from leveret.broker.state.vhost import VirtualHost
 from leveret.protocol.errors import AmqpError, Code, not_allowed, precondition_failed
 from leveret.protocol.strings import clip
 from leveret.protocol.tables import Table, as_text
+from leveret.storage.records import NEVER
+from leveret.storage.worker import Cancellable
 
 if TYPE_CHECKING:
     from ssl import SSLObject
 
 # How long a peer has to answer our close, or to read what we sent last.
 CLOSE_SECONDS = 5
+_LONGEST_TIMER_SECONDS = 30
 
 log = logging.getLogger("leveret.connection")
 
@@ -48,6 +55,17 @@ def forced(reason: str) -> AmqpError:
     return AmqpError(Code.CONNECTION_FORCED, reason)
 
 
+def _count_down(counts: Counter[str], name: str) -> None:
+    counts[name] -= 1
+    if not counts[name]:
+        del counts[name]
+
+
+def _is_renewal(old: Principal, new: Principal) -> bool:
+    subjects = {each.admission.subject for each in (old, new) if isinstance(each, Login)}
+    return new.backend == old.backend and new.is_same_user(old) and len(subjects) < 2
+
+
 def _address(name: object) -> Address:
     return Address(name[0], name[1]) if isinstance(name, tuple) else Address("unknown", 0)
 
@@ -61,6 +79,9 @@ class Host(Protocol):
     connections_closed: int
     channels_opened: int
     channels_closed: int
+    # What is open, by the name of its user.
+    connections_of: Counter[str]
+    channels_of: Counter[str]
 
     def add(self, session: "Session") -> None: ...
     def remove(self, session: "Session") -> None: ...
@@ -68,7 +89,7 @@ class Host(Protocol):
 
 
 class Session:
-    """A protocol's handshake fills in what was agreed, and calls `logged_in` and then `open`."""
+    """A protocol's handshake fills in what was agreed, and calls `log_in` and then `open`."""
 
     # As the HTTP API and the events name it.
     protocol: str
@@ -97,7 +118,10 @@ class Session:
         self.channels: dict[int, Channel] = {}
         now = node.clock.steady
         self._told_blocked = False
-        self._give_up_at: int | None = now + node.settings.handshake_timeout_ms * MILLISECOND
+        self._give_up_at: int | None = self._handshake_deadline()
+        self._variables: tuple[tuple[str, str], ...] = ()
+        self._expiry: Cancellable | None = None
+        self._waits = 0  # For answers of login back ends.
         self._heard = self._spoke = (0, now)  # A byte count, and when it last changed.
         host.add(self)
 
@@ -165,43 +189,156 @@ class Session:
         """Who its TLS certificate says it is."""
         return self.host.certificate_name(self.wire.transport)
 
-    def logged_in(self, principal: Principal) -> None:
-        """Raises LoginRefused."""
-        self._check_page(principal)
-        self.principal = principal
-        self._announce_login("success", {"name": principal.name})
+    def log_in(
+        self, credentials: Credentials, admitted: Chore, refused: Callable[[LoginRefused], None]
+    ) -> None:
+        """`refused` is called after the refusal's delay, unless the client has gone by then."""
 
-    def _check_page(self, principal: Principal) -> None:
+        def refuse(refusal: LoginRefused) -> None:
+            if self.state is State.STARTING:
+                self.log_end(logging.WARNING, f"{self.mechanism} login refused: {refusal}")
+                refused(refusal)
+
+        def take(outcome: Principal | LoginRefused) -> None:
+            if isinstance(outcome, Principal):
+                outcome = self._refusal_of_page(outcome) or outcome
+            if isinstance(outcome, LoginRefused):
+                self._announce_login("failure", {"name": outcome.user, "error": str(outcome)})
+                self.wire.pause(pauses.WAITING)
+                self.node.turns.call_later(outcome.delay_seconds, refuse, outcome)
+            else:
+                self.principal, self._variables = outcome, credentials.variables
+                self._follow_login(outcome)
+                self._announce_login("success", {"name": outcome.name})
+                admitted()
+
+        self._check(credentials, take)
+
+    def _refusal_of_page(self, principal: Principal) -> LoginRefused | None:
         """A browser on this machine opens a WebSocket for a page of any site."""
         upgrade = self.wire.upgrade()
         if upgrade and upgrade.not_local and principal.name in self.node.settings.loopback_users:
             hint = f"user '{principal.name}' can only connect via localhost, {upgrade.not_local}"
-            raise LoginRefused(principal.name, hint, 0, hint)
+            return LoginRefused(principal.name, hint, 0, hint)
+        return None
 
-    def refuse_login(self, refusal: LoginRefused, tell: Callable[[], None]) -> None:
-        """`tell` is called after the refusal's delay, unless the client has gone by then."""
+    def renew(self, secret: bytes, renewed: Chore) -> None:
+        """Go on under another token or password of the same user, or else close."""
+        user = self.principal
+        assert user is not None
 
-        def refuse() -> None:
-            if self.state is State.STARTING:
-                self.log_end(logging.WARNING, f"{self.mechanism} login refused: {refusal}")
-                tell()
+        def take(outcome: Principal | LoginRefused) -> None:
+            is_refused = isinstance(outcome, LoginRefused)
+            if isinstance(outcome, LoginRefused) or not _is_renewal(user, outcome):
+                why = outcome if is_refused else "it is another user's"
+                log.warning("connection %s: the new secret is refused: %s", self.label, why)
+                raise not_allowed("New secret was refused by one of the backends")
+            if isinstance(user, Login) and isinstance(outcome, Login):
+                user.replace(outcome.admission)
+                self.node.logins.chain.make_channels_check()
+            self._follow_login(user)
+            self._check_all_rights()
+            if self.is_open():
+                renewed()
 
-        self._announce_login("failure", {"name": refusal.user, "error": str(refusal)})
-        self.wire.pause(pauses.WAITING)
-        self.node.turns.call_later(refusal.delay_seconds, refuse)
+        self._check(Credentials(user.name, secret, self._variables), take)
+
+    def _check(
+        self, credentials: Credentials, take: Callable[[Principal | LoginRefused], None]
+    ) -> None:
+        logins, host = self.node.logins, self.peer.host
+        outcome: Principal | LoginRefused | None
+        try:
+            outcome = logins.at_once(credentials, host)
+        except LoginRefused as refusal:
+            outcome = refusal
+        if outcome is not None:
+            take(outcome)
+        else:
+            self._begin_wait()
+            logins.when_checked(credentials, host, lambda it: self._end_wait(partial(take, it)))
+
+    def _follow_login(self, user: Principal) -> None:
+        """Close it when its login expires. The wall clock may jump, so no timer is set for long."""
+        if self._expiry is not None:
+            self._expiry.cancel()
+        if user.expires_at == NEVER or not self.is_open():
+            return
+        if (left := user.expires_at - self.node.clock.real) > 0:
+            seconds = min(max(left, MILLISECOND) / SECOND, _LONGEST_TIMER_SECONDS)
+            self._expiry = self.node.turns.call_later(seconds, self._follow_login, user)
+        else:
+            self._expiry = self.node.turns.call_soon(self.expired)
+
+    def expired(self) -> None:
+        self.close(forced("credential expired"))
+
+    # Waiting for a login back end
+
+    def wait_for(self, undecided: Undecided, then: Chore = lambda: None) -> None:
+        """Read nothing until the answer is in. The protocol then takes the same request again."""
+        self._begin_wait()
+        undecided.when_decided(partial(self._end_wait, then))
+
+    def attempt(self, request: Chore, refused: Callable[[AmqpError], None]) -> None:
+        """Make a request now, and again after each answer that it has to wait for."""
+        try:
+            request()
+        except Undecided as undecided:
+            self.wait_for(undecided, partial(self.attempt, request, refused))
+        except AmqpError as error:
+            refused(error)
+
+    def _begin_wait(self) -> None:
+        self._waits += 1
+        self.wire.pause(pauses.ASKING)
+
+    def _end_wait(self, then: Chore) -> None:
+        self._waits -= 1
+        if not self.is_open():
+            return
+        if self._give_up_at is not None:
+            self._give_up_at = self._handshake_deadline()  # The wait was not the client's fault.
+        try:
+            then()
+        except AmqpError as error:
+            self.close(error)
+        except Exception as bug:
+            self.node.turns.caught(bug)
+            self.crashed(bug)
+        if not self._waits:
+            self.node.turns.soon(self._read_on)
+
+    def _read_on(self) -> None:
+        if not self._waits:
+            self.wire.resume(pauses.ASKING)
+
+    def _handshake_deadline(self) -> int:
+        return self.node.clock.steady + self.node.settings.handshake_timeout_ms * MILLISECOND
+
+    # Its vhost
+
+    def _limit(self, user: Principal, name: str) -> int:
+        """As in RabbitMQ, a user of any back end has the limits of the built-in namesake."""
+        namesake = self.node.users.get(user.name)
+        return namesake.limits.get(name, -1) if namesake else -1
 
     def open(self, name: str) -> None:
-        """Enter a vhost. Raises AmqpError."""
+        """Enter a vhost. Raises AmqpError, which may be Undecided."""
         user, vhost = self.principal, self.node.vhosts.get(name)
         assert user is not None
         if vhost is None:
             raise not_allowed(f"vhost {name} not found")
         refused = f"access to vhost '{name}' refused for user '{user.name}'"
-        if not user.may_enter(name):
+        if not user.is_current(self.node.users) or not user.may_enter(name):
             raise not_allowed(refused)
         if 0 <= (limit := vhost.limits.get("max-connections", -1)) <= vhost.connections:
             raise not_allowed(f"{refused}: connection limit ({limit}) is reached")
-        if 0 <= (limit := user.limits.get("max-connections", -1)) <= user.connections:
+        if (
+            0
+            <= (limit := self._limit(user, "max-connections"))
+            <= self.host.connections_of[user.name]
+        ):
             raise not_allowed(
                 f"connection refused for user '{user.name}': "
                 f"user connection limit ({limit}) is reached"
@@ -216,7 +353,7 @@ class Session:
         self._give_up_at = None
         self.wire.alarmed = self.node.alarms.blocks(vhost)
         vhost.connections += 1
-        user.connections += 1
+        self.host.connections_of[user.name] += 1
         self.host.connections_opened += 1
         self._announce("connection.created", self.operations)
         log.info("connection %s: user '%s' opened vhost '%s'", self.label, user.name, name)
@@ -255,20 +392,20 @@ class Session:
     def add_channel(self, channel: Channel) -> None:
         """Raises AmqpError if its user has too many."""
         user = channel.operations.principal
-        if 0 <= (limit := user.limits.get("max-channels", -1)) <= user.channels:
+        if 0 <= (limit := self._limit(user, "max-channels")) <= self.host.channels_of[user.name]:
             raise not_allowed(
                 f"number of channels opened for user '{user.name}' has reached "
                 f"the maximum allowed user limit of ({limit})"
             )
         self.channels[channel.number] = channel
-        user.channels += 1
+        self.host.channels_of[user.name] += 1
         self.host.channels_opened += 1
         channel_event("channel.created", channel.operations, channel.deliveries.party)
 
     def end_channel(self, channel: Channel) -> None:
         del self.channels[channel.number]
         channel.end()
-        channel.operations.principal.channels -= 1
+        _count_down(self.host.channels_of, channel.operations.principal.name)
         self.host.channels_closed += 1
         channel_event("channel.closed", channel.operations, channel.deliveries.party)
 
@@ -299,6 +436,8 @@ class Session:
 
     def _release(self) -> None:
         """Give up channels and exclusive queues."""
+        if self._expiry is not None:
+            self._expiry.cancel()
         operations, self.operations = self.operations, None
         if operations is not None:
             for channel in list(self.channels.values()):
@@ -307,7 +446,7 @@ class Session:
             operations.vhost.connections -= 1
             operations.vhost.received_bytes += self.wire.received_bytes
             operations.vhost.sent_bytes += self.wire.output.sent_bytes
-            operations.principal.connections -= 1
+            _count_down(self.host.connections_of, operations.principal.name)
             self.host.connections_closed += 1
             self._announce("connection.closed", operations)
 
@@ -390,26 +529,50 @@ class Session:
         )
 
     def check_rights(self) -> None:
+        """The catalog has changed, and someone may have lost a right."""
         operations = self.operations
         if operations is None:
             return
         user, vhost = operations.principal, operations.vhost
-        if not user.is_current(self.node.users):
+        if user.expires_at <= self.node.clock.real:
+            self.expired()
+        elif not user.is_current(self.node.users):
             self.close(forced(f"user '{user.name}' is deleted"))
         elif self.node.vhosts.get(vhost.name) is not vhost:
             self.close(forced(f"vhost '{vhost.name}' is deleted"))
-        elif not user.may_enter(vhost.name):
-            self.close(forced(f"access to vhost '{vhost.name}' revoked for user '{user.name}'"))
+        elif user.follows_catalog():
+            self._check_all_rights()
+
+    def _check_all_rights(self) -> None:
+        """Each check that must wait goes on by itself."""
+        if (operations := self.operations) is not None:
+            self._keep_checking(partial(self._check_entry, operations), self.close)
         for channel in list(self.channels.values()):
-            try:
-                for subscription in channel.deliveries.subscriptions.values():
-                    operations.check("read", "queue", subscription.queue.name)
-            except AmqpError as error:
-                self.close_channel(channel, error)
+            for subscription in list(channel.deliveries.subscriptions.values()):
+                check = partial(self._check_consumer, channel, subscription)
+                self._keep_checking(check, partial(self.close_channel, channel))
+
+    def _keep_checking(self, check: Chore, refused: Callable[[AmqpError], None]) -> None:
+        try:
+            if self.operations is not None:
+                check()
+        except Undecided as undecided:
+            undecided.when_decided(partial(self._keep_checking, check, refused))
+        except AmqpError as error:
+            refused(error)
+
+    def _check_entry(self, operations: Operations) -> None:
+        user, vhost = operations.principal, operations.vhost.name
+        if not user.may_enter(vhost):
+            raise forced(f"access to vhost '{vhost}' revoked for user '{user.name}'")
+
+    def _check_consumer(self, channel: Channel, subscription: Subscription) -> None:
+        if channel.deliveries.subscriptions.get(subscription.tag) is subscription:
+            channel.operations.check("read", "queue", subscription.queue.name)
 
     def tick(self, now: int) -> None:
         if self._give_up_at is not None:
-            if now >= self._give_up_at:
+            if now >= self._give_up_at and not (self._waits and self.is_open()):
                 self.drop("the handshake timed out")
             return
         wire, output = self.wire, self.wire.output

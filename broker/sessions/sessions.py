@@ -30,6 +30,8 @@ class Sessions:
         self.on_error: Callable[[Session, int, AmqpError], None] | None = None
         self.connections_opened = self.connections_closed = 0
         self.channels_opened = self.channels_closed = 0
+        self.connections_of = Counter[str]()
+        self.channels_of = Counter[str]()
         self.certificate_name: Callable[[Transport], str | None] = lambda transport: None
         self.on_empty: Callable[[], object] | None = None
         self.suspended = ""  # Why clients are turned away, if they are.

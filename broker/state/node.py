@@ -51,7 +51,7 @@ class Node:
         self.registry = Registry(context)
         self.vhosts = self.registry.vhosts
         self.users = self.registry.users
-        self.logins = Logins(settings, clock, self.users)
+        self.logins = Logins(context, self.users)
         self.alarms = Alarms(
             settings,
             self.store,
@@ -128,6 +128,7 @@ class Node:
     def _stop(self) -> None:
         self.context.shared.stopping = True
         self.context.timers.stop()
+        self.logins.chain.release()
         for vhost in self.vhosts.values():
             vhost.context.timers.stop()
         self.turns.stop()

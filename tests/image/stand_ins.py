@@ -47,7 +47,7 @@ def make(wheel):
     with tempfile.TemporaryDirectory() as folder:
         pip = [sys.executable, "-m", "pip", "download", "--dest", f"{folder}/wheels"]
         pip += ["--constraint", REPOSITORY / "constraints.txt"]
-        run(*pip, f"{wheel}[cluster]", "pika", "pytest", "requests")
+        run(*pip, f"{wheel}[cluster,logins]", "pika", "pytest", "requests")
         _build(PYTHON, folder, _PYTHON_FILE.format(debian=debian))
     with tempfile.TemporaryDirectory() as folder:
         programs = _copy_postgres(Path(folder, "root"))

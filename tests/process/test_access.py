@@ -8,6 +8,7 @@ import stat
 import aio_pika
 import pytest
 
+from leveret.broker.access.backend import Credentials
 from leveret.broker.access.logins import LoginRefused, is_loopback
 from leveret.broker.config.configuration import Configuration, Flags
 from leveret.broker.core.settings import Address, Origin, Settings
@@ -109,7 +110,7 @@ async def test_the_wait_doubles_up_to_a_limit_for_each_name_and_host():
 
     def delay(name, host):
         with pytest.raises(LoginRefused) as caught:
-            service.node.logins.with_password(name, b"wrong", host)
+            service.node.logins.at_once(Credentials(name, b"wrong"), host)
         return caught.value.delay_seconds
 
     assert [delay("guest", "::1") for _ in range(8)] == [0.05, 0.1, 0.2, 0.4, 0.8, 1.6, 3, 3]

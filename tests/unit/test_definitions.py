@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from leveret.broker.access.backend import Credentials
 from leveret.broker.access.logins import LoginRefused
 from leveret.broker.access.principal import OPERATOR
 from leveret.broker.core.clock import Clock
@@ -179,7 +180,7 @@ def test_a_document_without_definitions_is_refused(node, document):
 def test_a_user_with_no_password_loses_the_old_one(node, given):
     import_definitions(node, {"users": [{"name": "guest", "tags": "administrator"} | given]})
     with pytest.raises(LoginRefused):
-        node.logins.with_password("guest", b"guest", "::1")
+        node.logins.at_once(Credentials("guest", b"guest"), "::1")
 
 
 def test_objects_that_are_far_apart_in_a_long_document_find_each_other(node):
@@ -275,7 +276,7 @@ def test_the_shapes_of_rabbitmqctl_and_of_hand_written_files(node):
     }
     with node.turns:
         assert import_definitions(node, document) == []
-    assert node.logins.with_password("u", b"p", "::1").tags == ["monitoring", "management"]
+    assert node.logins.at_once(Credentials("u", b"p"), "::1").tags == ["monitoring", "management"]
     host = node.vhosts["/"]
     assert (host.description, host.tags) == ("d", ["t"])
     assert host.queues["q"].kind == "quorum" and host.queues["q"].rules.max_length == 5
@@ -294,7 +295,7 @@ def test_who_is_there_after_the_start(start):
     node = start(
         definitions=[bakery()], default_user="till", default_pass="mine", keep_default_user=True
     )
-    assert node.logins.with_password("till", b"mine", "::1").limits == {"max-channels": 20}
+    assert node.logins.at_once(Credentials("till", b"mine"), "::1").limits == {"max-channels": 20}
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

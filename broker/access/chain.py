@@ -1,0 +1,254 @@
+"""The back ends of `auth_backends`: which of them accepts a login, and what each allows."""
+
+import hmac
+import importlib
+import os
+from collections.abc import Callable, Hashable, Mapping
+from typing import NamedTuple
+
+from leveret.broker.access.answers import Answer, Answers
+from leveret.broker.access.backend import (
+    Backend,
+    Credentials,
+    Grant,
+    Question,
+    Refused,
+    Rights,
+    Verdict,
+)
+from leveret.broker.access.server import Server, Tasks, Unavailable
+from leveret.broker.access.users import User
+from leveret.broker.core.clock import MILLISECOND
+from leveret.broker.core.context import Context
+from leveret.broker.core.settings import CACHE, INTERNAL, ChainStep
+from leveret.storage.records import NEVER
+from leveret.storage.worker import Cancellable
+
+
+class Registered(NamedTuple):
+    module: str  # Under this package. It is imported only if a chain names the back end.
+    factory: str
+    libraries: tuple[str, ...]  # What it imports from the `logins` extra.
+
+
+BACKENDS: dict[str, Registered] = {}
+
+_BUG = "it hit a bug in Leveret; see the broker's log"
+
+
+class Source(NamedTuple):
+    """One back end's share of a login's rights."""
+
+    backend: str
+    rights: Rights
+    is_cached: bool
+
+
+class Admission(NamedTuple):
+    """What a step of the chain has found out about a user."""
+
+    name: str
+    backend: str  # The one that identified the user.
+    user: User | None = None  # If the built-in users took part. Its tags count too.
+    has_permissions: bool = False  # Whether that user's permissions apply.
+    sources: tuple[Source, ...] = ()  # Each must allow what the user does.
+    tags: tuple[str, ...] = ()
+    expires_at: int = NEVER
+    subject: str = ""
+
+
+class Denial(NamedTuple):
+    backend: str
+    reason: str
+    is_outage: bool = False
+
+
+class _Failure(NamedTuple):
+    reason: str
+    is_outage: bool
+
+
+class _Denied(Exception):
+    def __init__(self, denial: Denial) -> None:
+        self.denial = denial
+
+
+class Chain:
+    """`identify` finds the built-in user that credentials stand for, or raises Refused."""
+
+    def __init__(self, context: Context, identify: Callable[[Credentials], User]) -> None:
+        self.tasks = Tasks()
+        self.servers: dict[str, Server] = {}
+        self.turns = context.turns
+        self.clock = clock = context.turns.clock
+        self._context = context
+        self._settings = settings = context.settings
+        self._identify = identify
+        self._backends: dict[str, Backend] = {}
+        self._salt = os.urandom(16)
+        self.lifetime = settings.auth_cache_ms * MILLISECOND
+        self._of_refusals = self.lifetime * settings.auth_cache_refusals
+        self._grants = Answers[Grant | _Failure](
+            clock, self.tasks, self._grant_lifetime, _Failure(_BUG, True)
+        )
+        self._verdicts = Answers[Verdict | _Failure](
+            clock, self.tasks, self._verdict_lifetime, _Failure(_BUG, True)
+        )
+        self._ages_until = 0
+        self._ageing: Cancellable | None = None
+
+    def start(self) -> None:
+        """Raises SetupError."""
+        for name in self._settings.login_backends():
+            registered = BACKENDS[name]
+            module = importlib.import_module(f"{__package__}.{registered.module}")
+            self.servers[name] = server = Server(name, self._context, self.tasks)
+            self._backends[name] = getattr(module, registered.factory)(server)
+
+    def release(self) -> None:
+        self.tasks.cancel()
+        if self._ageing is not None:
+            self._ageing.cancel()
+
+    def backend(self, name: str) -> Backend | None:
+        return self._backends.get(name)
+
+    def clear_cache(self) -> None:
+        self._grants.clear()
+        self._verdicts.clear()
+
+    # Logins
+
+    async def admit(
+        self, steps: list[ChainStep], credentials: Credentials, denials: list[Denial]
+    ) -> Admission | None:
+        """By the first step that accepts. `denials` gets why each one before it did not."""
+        for step in steps:
+            try:
+                return await self._take(step, credentials)
+            except _Denied as denied:
+                denials.append(denied.denial)
+        return None
+
+    async def _take(self, step: ChainStep, credentials: Credentials) -> Admission:
+        cached = self._settings.cached_backend
+        first = (cached.authn, True) if step.authn == CACHE else (step.authn, False)
+        others = [
+            each
+            for name in step.authz
+            for each in ([(n, True) for n in cached.authz] if name == CACHE else [(name, False)])
+        ]
+        found = await self._ask(*first, credentials, True)
+        admission = Admission(found.name, first[0])
+        if isinstance(found, Grant):
+            admission = admission._replace(subject=found.subject)
+        admission = _with_identity(admission, found)
+        for name, is_cached in others:
+            if name != admission.backend:
+                tags = (*admission.tags, *(admission.user.tags if admission.user else ()))
+                known = credentials._replace(name=admission.name, tags=tags)
+                rights = await self._ask(name, is_cached, known, False)
+                admission = _with_identity(admission, rights)
+            else:
+                rights = found
+            if isinstance(rights, User):
+                admission = admission._replace(has_permissions=True)
+            else:
+                source = Source(name, rights.rights, is_cached)
+                admission = admission._replace(sources=(*admission.sources, source))
+        return admission
+
+    async def _ask(
+        self, name: str, is_cached: bool, credentials: Credentials, identifies: bool
+    ) -> User | Grant:
+        if name == INTERNAL:
+            try:
+                return self._identify(
+                    credentials if identifies else credentials._replace(password=None)
+                )
+            except Refused as refusal:
+                raise _Denied(Denial(name, str(refusal))) from None
+        backend, password = self._backends[name], credentials.password
+
+        async def call() -> Grant | _Failure:
+            try:
+                ask = backend.authenticate if identifies else backend.authorise
+                return await ask(credentials)
+            except (Refused, Unavailable) as error:
+                return _Failure(str(error), isinstance(error, Unavailable))
+
+        digest = None if password is None else hmac.digest(self._salt, password, "sha256")
+        key = (name, is_cached, identifies, credentials._replace(password=digest))
+        grant = (await self._grants.get(key, call, is_cached)).value
+        if isinstance(grant, _Failure):
+            raise _Denied(Denial(name, *grant))
+        if grant.expires_at <= self.clock.real:
+            raise _Denied(Denial(name, "the login has expired"))
+        return grant
+
+    def _grant_lifetime(self, grant: Grant | _Failure) -> int:
+        if isinstance(grant, Grant):
+            return self.lifetime
+        return 0 if grant.is_outage else self._of_refusals
+
+    # Rights
+
+    def known(
+        self, source: Source, question: Question, variables: Mapping[str, str]
+    ) -> tuple[Verdict, int] | None:
+        """An answer that some login has been given, and until when it holds."""
+        answer = self._verdicts.known(_key(source, question, variables))
+        return answer and (_verdict(source, answer), answer.until)
+
+    async def ask(
+        self, source: Source, question: Question, variables: Mapping[str, str]
+    ) -> Verdict:
+        """A back end that fails has refused."""
+
+        async def call() -> Verdict | _Failure:
+            try:
+                return await source.rights.ask(question, variables)
+            except Unavailable as error:
+                return _Failure(str(error), True)
+
+        key = _key(source, question, variables)
+        return _verdict(source, await self._verdicts.get(key, call, source.is_cached))
+
+    def _verdict_lifetime(self, verdict: Verdict | _Failure) -> int:
+        if isinstance(verdict, _Failure):
+            return 0
+        return self.lifetime if verdict.allowed else self._of_refusals
+
+    def make_channels_check(self, until: int = 0) -> None:
+        """Channels remember what they were allowed. Make them ask again: now, or every second
+        `until` an answer that they may rest on has run out.
+        """
+        if not until:
+            self._context.shared.version += 1
+        self._ages_until = max(self._ages_until, until)
+        if self._ageing is None and self.clock.steady < self._ages_until:
+            self._ageing = self.turns.call_later(1, self._age)
+
+    def _age(self) -> None:
+        self._ageing = None
+        self.make_channels_check()
+
+
+def _with_identity(admission: Admission, found: User | Grant) -> Admission:
+    if isinstance(found, User):
+        return admission._replace(user=found)
+    return admission._replace(
+        tags=tuple(dict.fromkeys((*admission.tags, *found.tags))),
+        expires_at=min(admission.expires_at, found.expires_at),
+    )
+
+
+def _key(source: Source, question: Question, variables: Mapping[str, str]) -> Hashable:
+    return source, question, *variables.items()
+
+
+def _verdict(source: Source, answer: Answer[Verdict | _Failure]) -> Verdict:
+    if isinstance(answer.value, _Failure):
+        told = f"the {source.backend} login back end is unavailable"
+        return Verdict(False, f"{told}: {answer.value.reason}", told)
+    return answer.value

@@ -1,0 +1,36 @@
+"""TLS for a login back end's server, and the words for why a server could not be reached."""
+
+import os
+import ssl
+
+from leveret.broker.access.server import SetupError
+from leveret.broker.core.settings import ClientTls
+
+
+def tls_context(tls: ClientTls) -> ssl.SSLContext:
+    """It reads files. Raises SetupError."""
+    try:
+        context = ssl.create_default_context(cafile=tls.cacertfile)
+        # Python 3.13 refuses a private authority without `keyUsage`, which RabbitMQ accepts.
+        context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+        context.check_hostname = tls.verify and tls.server_name != ""
+        context.verify_mode = ssl.CERT_REQUIRED if tls.verify else ssl.CERT_NONE
+        if "tlsv1.2" not in tls.versions:
+            context.minimum_version = ssl.TLSVersion.TLSv1_3
+        if "tlsv1.3" not in tls.versions:
+            context.maximum_version = ssl.TLSVersion.TLSv1_2
+        if tls.certfile is not None:
+            context.load_cert_chain(tls.certfile, tls.keyfile, tls.password)
+    except OSError as error:
+        files = ", ".join(str(path) for path in (tls.cacertfile, tls.certfile, tls.keyfile) if path)
+        raise SetupError(f"cannot use {files}: {error.strerror}") from None
+    return context
+
+
+def explained(error: Exception) -> str:
+    """Why dialling has failed."""
+    if isinstance(error, ssl.SSLError):
+        return getattr(error, "verify_message", None) or error.reason or str(error)
+    if isinstance(error, OSError) and error.errno and error.errno > 0:
+        return os.strerror(error.errno)
+    return "it did not answer in time" if isinstance(error, TimeoutError) else str(error)

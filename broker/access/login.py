@@ -1,0 +1,171 @@
+"""The principal of a login that is more than a built-in user."""
+
+from collections.abc import Callable, Hashable, Mapping
+
+from leveret.broker.access.backend import Question, Verdict
+from leveret.broker.access.chain import Admission, Chain, Source
+from leveret.broker.access.principal import Permission, Principal, Right, Undecided
+from leveret.broker.core.clock import SECOND
+from leveret.protocol.errors import access_refused
+from leveret.storage.records import NEVER
+
+# A request that has waited for an answer is made again, and must find that answer and its earlier
+# ones. So for a moment after each answer, the others outlast their time, but only by so much.
+_MOMENT = SECOND
+_LONGEST_GRACE = 45 * SECOND
+_MOST_ANSWERS = 256
+_MOST_FOR_A_REQUEST = 100_000
+_MOST_QUESTIONS = 64  # Under way at once.
+_ALLOWED = Verdict(True)
+
+
+class Login(Principal):
+    """It remembers what its back ends answer: for the cache's time or, if it `is_brief` as one
+    HTTP request is, to its end.
+    """
+
+    def __init__(
+        self,
+        chain: Chain,
+        admission: Admission,
+        variables: Mapping[str, str],
+        host: str,
+        is_brief: bool = False,
+    ) -> None:
+        self.name = admission.name
+        self.backend = admission.backend
+        self._chain = chain
+        self._variables = variables
+        self._host = host
+        self._is_brief = is_brief
+        self.replace(admission)
+
+    def replace(self, admission: Admission) -> None:
+        """What was allowed so far counts no longer, and neither do answers that are under way."""
+        self.admission = admission
+        self.expires_at = admission.expires_at
+        self.may_wait = bool(admission.sources)
+        self._known: dict[Question, tuple[Verdict, int]] = {}  # With the time until it holds.
+        self._waiting: dict[Question, list[Callable[[], None]]] = {}
+        self._answered_at = -_MOMENT
+
+    def afresh(self, is_brief: bool) -> Principal:
+        return Login(self._chain, self.admission, self._variables, self._host, is_brief)
+
+    @property
+    def tags(self) -> list[str]:  # type: ignore[override]
+        user, tags = self.admission.user, self.admission.tags
+        return list(dict.fromkeys((*tags, *(user.tags if user else ()))))
+
+    def account(self) -> Hashable:
+        return self.admission.user or (self.backend, self.name, self.admission.subject)
+
+    def has_expired(self) -> bool:
+        return self.expires_at <= self._chain.clock.real
+
+    def is_current(self, users: Mapping[str, Principal]) -> bool:
+        user = self.admission.user
+        return not self.has_expired() and (user is None or user.is_current(users))
+
+    def follows_catalog(self) -> bool:
+        return self.admission.has_permissions
+
+    def listed_permissions(self) -> Mapping[str, Permission]:
+        user = self.admission.user
+        return user.permissions if user and self.follows_catalog() else {}
+
+    def rights_in(self, vhost: str) -> object:
+        user = self.admission.user
+        return user and user.rights_in(vhost), list(self._known.items())
+
+    def credential(self) -> str:
+        return self.admission.user.credential() if self.admission.user else ""
+
+    # Checks
+
+    def may_enter(self, vhost: str) -> bool:
+        user = self.admission.user
+        if user and self.follows_catalog() and not user.may_enter(vhost):
+            return False
+        return self.verdict(self.entering(vhost)).allowed
+
+    def entering(self, vhost: str) -> Question:
+        return Question(vhost, "vhost", key=self._host)
+
+    def check(self, right: Right, vhost: str, kind: str, name: str) -> None:
+        if (user := self.admission.user) and self.follows_catalog():
+            user.check(right, vhost, kind, name)
+        name = name or ("amq.default" if kind == "exchange" else "")
+        self._check(Question(vhost, kind, name, right))
+
+    def has_topic_rules(self, vhost: str, exchange: str | None = None) -> bool:
+        user = self.admission.user
+        if user and self.follows_catalog() and user.has_topic_rules(vhost, exchange):
+            return True
+        return any(each.rights.has_topic_rules(vhost, exchange) for each in self.admission.sources)
+
+    def check_topic(self, right: Right, vhost: str, exchange: str, key: str) -> None:
+        if (user := self.admission.user) and self.follows_catalog():
+            user.check_topic(right, vhost, exchange, key, self._variables)
+        self._check(Question(vhost, "topic", exchange, right, key))
+
+    def _check(self, question: Question) -> None:
+        verdict = self.verdict(question)
+        if not verdict.allowed:
+            told = f": {verdict.told}" if verdict.told else ""
+            raise access_refused(f"{question} refused for user '{self.name}'{told}")
+
+    def verdict(self, question: Question) -> Verdict:
+        """Of the back ends other than the built-in users. Raises Undecided."""
+        if self.has_expired():
+            return Verdict(False, "its login has expired", "its login has expired")
+        if known := self._known.get(question):
+            now = self._chain.clock.steady
+            if now < known[1] or now < min(self._answered_at + _MOMENT, known[1] + _LONGEST_GRACE):
+                return known[0]
+        unknown = []
+        for source in self.admission.sources:
+            verdict = self._at_once(source, question)
+            if verdict is None:
+                unknown.append(source)
+            elif not verdict.allowed:
+                return verdict
+        if unknown:
+            raise self._undecided(question, unknown)
+        return _ALLOWED
+
+    def _at_once(self, source: Source, question: Question) -> Verdict | None:
+        if (allowed := source.rights.decide(question, self._variables)) is not None:
+            return _ALLOWED if allowed else Verdict(False, f"{source.backend} does not allow it")
+        known = self._chain.known(source, question, self._variables)
+        return known[0] if known else None
+
+    def _undecided(self, question: Question, sources: list[Source]) -> Undecided:
+        waiting = self._waiting
+        if question not in waiting and len(waiting) < _MOST_QUESTIONS:
+            waiting[question] = []
+            self._chain.tasks.spawn(self._ask(question, sources, waiting, self._known))
+        callbacks = waiting[question if question in waiting else next(iter(waiting))]
+        return Undecided(f"{question} is not decided yet for user '{self.name}'", callbacks.append)
+
+    async def _ask(
+        self,
+        question: Question,
+        sources: list[Source],
+        waiting: dict[Question, list[Callable[[], None]]],
+        known: dict[Question, tuple[Verdict, int]],
+    ) -> None:
+        chain, verdict = self._chain, _ALLOWED
+        for source in sources:
+            if verdict.allowed:
+                verdict = await chain.ask(source, question, self._variables)
+        with chain.turns:
+            self._answered_at = now = chain.clock.steady
+            until = now + max(chain.lifetime if verdict.allowed else 0, _MOMENT)
+            known.pop(question, None)
+            known[question] = verdict, NEVER if self._is_brief else until
+            if len(known) > (_MOST_FOR_A_REQUEST if self._is_brief else _MOST_ANSWERS):
+                del known[next(iter(known))]
+            chain.make_channels_check(until + _LONGEST_GRACE)
+            for callback in waiting.pop(question):
+                chain.turns.soon(callback)
