@@ -4,6 +4,7 @@ Decoding to Python values and back would change integer widths, floats and times
 are only interpreted where the broker acts on them.
 """
 
+import json
 import math
 import struct
 from typing import Final
@@ -180,22 +181,30 @@ def comparable(field: Field) -> object:
     """A hashable value that is equal for equal numbers of any width, but not for 1 and true."""
     if field[0] in b"Sx":
         return to_text(field[5:])
-    if field[0] in b"bBsuIilLfdT":
-        value = to_python(field)
+    if field[0] in b"fd":
         # NaN equals nothing, so its binding could never be found again.
-        return field if isinstance(value, float) and math.isnan(value) else value
-    return field
+        return field if math.isnan(_as_float(field)) else _as_float(field)
+    return to_python(field) if field[0] in b"bBsuIilLT" else field
+
+
+def _as_float(field: Field) -> float:
+    number: float = struct.unpack(">" + chr(field[0]), field[1:])[0]
+    return number
 
 
 def to_python(field: Field) -> object:
-    """The value in JSON's types. Text keeps bytes that are not UTF-8 as lone surrogates."""
+    """The value in JSON's types, so NaN and the infinities are words.
+
+    Text keeps bytes that are not UTF-8 as lone surrogates.
+    """
     tag = chr(field[0])
     if tag in "Sx":
         return to_text(field[5:])
     if tag == "t":
         return as_bool(field)
     if tag in "fd":
-        return struct.unpack(">" + tag, field[1:])[0]
+        number = _as_float(field)
+        return number if math.isfinite(number) else json.dumps(number)
     if tag == "T":
         return int.from_bytes(field[1:], "big")
     if tag == "D":

@@ -1,10 +1,10 @@
 """JSON answers and refusals, in the forms that RabbitMQ's API gives them."""
 
 import json
-import math
 import re
 from collections.abc import AsyncIterator, Mapping
 
+import orjson
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -20,8 +20,11 @@ Row = dict[str, object]
 
 
 class HttpError(Exception):
-    def __init__(self, status: int, error: str, reason: str) -> None:
+    def __init__(
+        self, status: int, error: str, reason: str, headers: Mapping[str, str] = {}
+    ) -> None:
         super().__init__(reason)
+        self.headers = headers
         self.status = status
         self.error = error
         self.reason = reason
@@ -60,35 +63,20 @@ def http_error_of(error: AmqpError) -> HttpError:
     return bad_request(error.reason)
 
 
-def _finite(value: object) -> object:
-    if isinstance(value, float) and not math.isfinite(value):
-        return json.dumps(value)
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    return [_finite(item) for item in value] if isinstance(value, list | tuple) else value
-
-
 def printable(text: str) -> str:
     """With U+FFFD for each byte of a name that is not UTF-8."""
     return text if text.isascii() else _LONE_SURROGATE.sub("\ufffd", text)
 
 
-_readable = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
-_exact = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
-
-
 def to_json(value: object, exact: bool = False) -> bytes:
-    """NaN and the infinities become strings.
-
-    `exact` keeps bytes that are not UTF-8 as the escapes \\udc80 to \\udcff, which strict
+    """`exact` keeps bytes that are not UTF-8 as the escapes \\udc80 to \\udcff, which strict
     parsers refuse.
     """
-    encode = _exact if exact else _readable
     try:
-        text = encode(value)
-    except ValueError:
-        text = encode(_finite(value))
-    return printable(text).encode()
+        return orjson.dumps(value)
+    except orjson.JSONEncodeError:  # It takes no text with such bytes.
+        text = json.dumps(value, ensure_ascii=exact, separators=(",", ":"))
+        return printable(text).encode()
 
 
 def properties_row(header: bytes) -> Row:

@@ -2,14 +2,12 @@
 
 import asyncio
 import re
-from collections.abc import Awaitable, Iterable
-from functools import partial
+from collections.abc import Awaitable
 from typing import TypeVar
 
 from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
-from starlette.routing import BaseRoute, Route
-from starlette.types import Message, Send
+from starlette.types import Send
 
 from leveret.broker import console
 from leveret.broker.access.principal import OPERATOR, STRANGER, Principal, Undecided
@@ -18,11 +16,13 @@ from leveret.broker.core.settings import MIB
 from leveret.broker.management import guard, metrics
 from leveret.broker.management.allowances import SMALL_BODY_BYTES, Allowance, Uploads
 from leveret.broker.management.answers import HttpError, missing, unavailable
-from leveret.broker.management.asgi import Asgi, router
+from leveret.broker.management.asgi import Asgi
 from leveret.broker.management.calls import Call, Endpoint
+from leveret.broker.management.client import Client
 from leveret.broker.management.endpoints import API
 from leveret.broker.management.guard import Role
-from leveret.broker.management.web import Client, Web
+from leveret.broker.management.routes import Routes
+from leveret.broker.management.web import Web
 from leveret.broker.state.node import Node
 from leveret.protocol.errors import AmqpError
 from leveret.storage.errors import StorageError
@@ -30,25 +30,24 @@ from leveret.storage.errors import StorageError
 MAX_BODY_BYTES = 64 * MIB
 
 _PROBES = {f"/api{each.path}" for each in API if each.role is Role.NONE}
+_NAMELESS_EXCHANGE = re.compile("^(/api/exchanges/[^/]+)//")
 _REFUSALS = (HttpError, AmqpError, StorageError)
 
 T = TypeVar("T")
 
 
 def _routed_path(path: str) -> str:
-    return re.sub(r"^(/api/exchanges/[^/]+)//", r"\1/amq.default/", path.removesuffix("/"))
+    return _NAMELESS_EXCHANGE.sub(r"\1/amq.default/", path) if "//" in path else path
 
 
 class Application(Asgi):
     def __init__(self, web: Web) -> None:
-        super().__init__()
         self._web = web
         self._uploads = Uploads()
         self._console = console.read_files()
-        scrapes = self._routes("", metrics.ENDPOINTS)
-        api = self._routes("/api", [*API, *web.more_endpoints()]) + scrapes
-        self._api = router(api)
-        self._metrics = router(scrapes)
+        api = [each._replace(path=f"/api{each.path}") for each in (*API, *web.more_endpoints())]
+        self._api = Routes([*api, *metrics.ENDPOINTS])
+        self._metrics = Routes(metrics.ENDPOINTS)
 
     @property
     def _node(self) -> Node:
@@ -57,19 +56,9 @@ class Application(Asgi):
     def _in_turns(self, work: Awaitable[T]) -> InTurns[T]:
         return InTurns(lambda: self._node.turns, work, _REFUSALS)
 
-    def _routes(self, prefix: str, endpoints: Iterable[Endpoint]) -> list[BaseRoute]:
-        by_path: dict[str, dict[str, Endpoint]] = {}
-        for endpoint in endpoints:
-            by_path.setdefault(prefix + endpoint.path, {})[endpoint.method] = endpoint
-        return [
-            Route(path, partial(self._call, methods), methods=list(methods))
-            for path, methods in by_path.items()
-        ]
-
     async def _serve(self, client: Client, request: Request, send: Send) -> None:
         scope = request.scope
-        # Still percent-encoded, since a name may hold a slash.
-        path = scope["raw_path"].decode("latin-1")
+        path: str = scope["path"]
         prefix = self._node.settings.management_prefix if client.kind == "management" else ""
         if prefix and path in ("/", prefix):
             # The console's links are relative, and need the last slash.
@@ -77,7 +66,7 @@ class Application(Asgi):
             return
         if not path.startswith(f"{prefix}/"):
             raise missing()
-        path = scope["path"] = _routed_path(path.removeprefix(prefix))
+        path = scope["path"] = _routed_path(path.removeprefix(prefix).removesuffix("/"))
         scope["user"], scope["auth"] = OPERATOR, None
         if client.kind == "management":
             if not path.startswith(("/api/", "/metrics")):
@@ -86,32 +75,43 @@ class Application(Asgi):
             guard.check_same_site(self._node, request)
             await self._log_in(request)
         client.set_busy(True)
+        routes = self._metrics if client.kind == "metrics" else self._api
+        endpoint, scope["path_params"] = routes.find(request.method, path)
         allowance = scope["allowance"] = Allowance(self._uploads, self._node.context.buffers)
-        announced, held = int(request.headers.get("content-length", 0)), 0
-        now = asyncio.get_running_loop().time
-        deadline = now() + client.patience_seconds
+        try:
+            response = await self._call(endpoint, request)
+            await response(scope, request.receive, send)
+        finally:
+            allowance.release()
 
-        async def receive() -> Message:
-            nonlocal held, deadline
-            if max(announced, held) > SMALL_BODY_BYTES and not allowance.upload_bytes:
+    async def _body(self, request: Request) -> bytes:
+        allowance: Allowance = request.scope["allowance"]
+        seconds, now = (
+            request.scope["state"]["client"].patience_seconds,
+            asyncio.get_running_loop().time,
+        )
+        announced, body = int(request.headers.get("content-length", 0)), bytearray()
+
+        async def make_room(size: int) -> None:
+            if size > MAX_BODY_BYTES:
+                reason = f"the body is larger than {MAX_BODY_BYTES // MIB} MiB"
+                raise HttpError(413, "payload_too_large", reason)
+            if size > SMALL_BODY_BYTES and not allowance.upload_bytes:
+                deadline.reschedule(None)
                 limit = self._node.alarms.memory_limit
                 try:
-                    async with asyncio.timeout_at(deadline):
+                    async with asyncio.timeout(seconds):
                         await allowance.admit_upload(announced or MAX_BODY_BYTES, limit)
                 except TimeoutError:
                     raise unavailable("too many large requests at once; try again") from None
-                deadline = now() + client.patience_seconds
-            async with asyncio.timeout_at(deadline):
-                message = await request.receive()
-            held += len(message.get("body", b""))
-            _check_size(held)
-            return message
+                deadline.reschedule(now() + seconds)
 
-        _check_size(announced)
-        try:
-            await (self._metrics if client.kind == "metrics" else self._api)(scope, receive, send)
-        finally:
-            allowance.release()
+        async with asyncio.timeout(seconds) as deadline:
+            await make_room(announced)
+            async for piece in request.stream():
+                body += piece
+                await make_room(len(body))
+        return bytes(body)
 
     async def _log_in(self, request: Request) -> None:
         """A probe is answered whoever asks, but only a management user learns the details."""
@@ -134,12 +134,11 @@ class Application(Asgi):
         content, media_type = self._console[path]
         return Response(content, media_type=media_type)
 
-    async def _call(self, methods: dict[str, Endpoint], request: Request) -> Response:
-        endpoint = methods["GET" if request.method == "HEAD" else request.method]
+    async def _call(self, endpoint: Endpoint, request: Request) -> Response:
         changes = endpoint.method != "GET"
         principal: Principal = request.scope["user"]
         endpoint.role.check(principal)
-        data = await request.body() if changes else b""
+        data = await self._body(request) if changes else b""
         self._check_may_go_on(endpoint, request, principal)
         response = await self._in_turns(self._handle(endpoint, request, principal, data))
         if changes:
@@ -170,9 +169,3 @@ class Application(Asgi):
             raise unavailable("the broker is stopping")
         if changes and not self._web.service.sessions.flusher.may_deliver():
             raise unavailable("the cluster's database cannot be reached")
-
-
-def _check_size(size: int) -> None:
-    if size > MAX_BODY_BYTES:
-        reason = f"the body is larger than {MAX_BODY_BYTES // MIB} MiB"
-        raise HttpError(413, "payload_too_large", reason)

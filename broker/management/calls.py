@@ -3,7 +3,6 @@
 import re
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple, TypeVar
-from urllib.parse import unquote
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -93,10 +92,7 @@ class Call:
         self.principal = principal
         self.web_session: WebSession | None = request.auth
         self.data = data
-        self.path = {
-            name: unquote(value, errors="surrogateescape")
-            for name, value in request.path_params.items()
-        }
+        self.path: dict[str, str] = request.path_params
         self._body: dict[str, Any] | None = None
         self._spans: dict[str, Span | None] = {}
 

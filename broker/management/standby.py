@@ -11,16 +11,15 @@ from leveret.broker.management import metrics
 from leveret.broker.management.answers import answer, done, missing
 from leveret.broker.management.asgi import Asgi
 from leveret.broker.management.calls import parse_object
+from leveret.broker.management.client import Client
 from leveret.broker.management.endpoints.running import reloaded, setting_in
 from leveret.broker.management.running import STANDBY_REQUESTS, Standby
-from leveret.broker.management.web import Client
 
 log = logging.getLogger("leveret.cluster")
 
 
 class StandbyApplication(Asgi):
     def __init__(self, standby: Standby) -> None:
-        super().__init__()
         self._standby = standby
 
     async def _serve(self, client: Client, request: Request, send: Send) -> None:
@@ -36,13 +35,13 @@ class StandbyApplication(Asgi):
 
     def _scrape(self, request: Request) -> Response:
         """Only the standby's own, or the leader's would be counted once for each node."""
-        if request.method != "GET" or request.url.path.split("/")[1] != "metrics":
+        if request.method != "GET" or request.scope["path"].split("/")[1] != "metrics":
             raise missing()
         text = metrics.cluster.collect([self._standby.own_standing()]).text()
         return Response(text, media_type=metrics.MEDIA_TYPE)
 
     async def _operate(self, request: Request) -> Response | None:
-        process, path = self._standby.process, request.url.path
+        process, path = self._standby.process, request.scope["path"]
         if process is None or (request.method, path) not in STANDBY_REQUESTS:
             return None
         log.info("the operator at the control socket asked for %s %s", request.method, path)

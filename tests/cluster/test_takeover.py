@@ -117,8 +117,8 @@ def test_each_node_is_listed_with_its_role_and_lag(cluster):
     def metrics(node):
         return requests.get(f"http://127.0.0.1:{node.port_of('metrics')}/metrics", timeout=15).text
 
-    assert 'leveret_cluster_node_up{node="c"} 0.0' in metrics(a)
-    assert 'leveret_cluster_node_leader{node="b"} 0.0' in metrics(b)
+    assert 'leveret_cluster_node_up{node="c"} 0\n' in metrics(a)
+    assert 'leveret_cluster_node_leader{node="b"} 0\n' in metrics(b)
     assert "rabbitmq_queues" in metrics(a) and "rabbitmq_queues" not in metrics(b)
     shown = [status, metrics(a), json.dumps(nodes), a.log, a.api("overview").text]
     assert not any(PASSWORD in text for text in shown)

@@ -7,7 +7,7 @@ from leveret.broker.links.federation import FederationLink
 from leveret.broker.links.link import BLOCKED, DOWN, RUNNING, STARTING, Link
 from leveret.broker.links.shovel import Shovel
 from leveret.broker.management.calls import Call
-from leveret.broker.management.metrics.exposition import Collected, Labels
+from leveret.broker.management.metrics.exposition import Collected, Labels, heading, labelled_lines
 
 _MEASURES: dict[str, tuple[str, Callable[[Link], float]]] = {
     "stuck": ("1 if the link is down or blocked", lambda link: link.is_stuck),
@@ -45,7 +45,7 @@ async def pieces(call: Call, vhosts: set[str], labelled: bool) -> AsyncIterator[
     shown = [link for link in links.all() if labelled and link.vhost.name in vhosts]
     for suffix, (text, read) in _MEASURES.items() if shown else ():
         name = f"leveret_link_{suffix}"
-        yield (heading := Collected().add(name, text, ()).text())
+        yield heading(name, text).encode()
         async for chunk in call.pace.chunks(shown, 64):
             samples = [({"vhost": link.vhost.name} | link.labels(), read(link)) for link in chunk]
-            yield Collected().add(name, text, samples).text()[len(heading) :]
+            yield labelled_lines(name, samples).encode()

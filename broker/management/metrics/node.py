@@ -2,8 +2,6 @@
 
 from itertools import accumulate
 
-from prometheus_client.metrics_core import Metric
-
 from leveret import __version__
 from leveret.broker.core.clock import SECOND
 from leveret.broker.core.counters import (
@@ -17,7 +15,12 @@ from leveret.broker.management.calls import Call
 from leveret.broker.management.counts import Counts, max_descriptors
 from leveret.broker.management.endpoints.connections import open_sessions
 from leveret.broker.management.endpoints.nodes import protocol_of
-from leveret.broker.management.metrics.exposition import QUEUE_TYPES, Collected
+from leveret.broker.management.metrics.exposition import (
+    QUEUE_TYPES,
+    Collected,
+    heading,
+    labelled_lines,
+)
 from leveret.broker.management.metrics.objects import QUEUE_COUNTERS
 from leveret.broker.state.alarms import DATABASE, DISK, MEMORY
 
@@ -149,14 +152,16 @@ def _add_counters(found: Collected, totals: Counts, per_object: bool) -> None:
 
 
 def _add_sizes(found: Collected, totals: Counts) -> None:
-    sizes = Metric("rabbitmq_message_size_bytes", "Sizes of published bodies", "histogram")
+    name = "rabbitmq_message_size_bytes"
     bounds = [*map(str, SIZE_BOUNDS), "+Inf"]
     counts = list(accumulate(totals[f"size_bucket.{n}"] for n in range(len(bounds))))
-    for bound, at_most in zip(bounds, counts, strict=True):
-        sizes.add_sample(f"{sizes.name}_bucket", _AMQP | {"le": bound}, at_most)
-    sizes.add_sample(f"{sizes.name}_count", _AMQP, counts[-1])
-    sizes.add_sample(f"{sizes.name}_sum", _AMQP, totals["body_bytes"])
-    found.append(sizes)
+    buckets = [(_AMQP | {"le": bound}, count) for bound, count in zip(bounds, counts, strict=True)]
+    found += [
+        heading(name, "Sizes of published bodies", "histogram"),
+        labelled_lines(f"{name}_bucket", buckets),
+        labelled_lines(f"{name}_count", [(_AMQP, counts[-1])]),
+        labelled_lines(f"{name}_sum", [(_AMQP, totals["body_bytes"])]),
+    ]
 
 
 def _add_losses(found: Collected, totals: Counts) -> None:

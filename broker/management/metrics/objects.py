@@ -6,14 +6,21 @@ from typing import Any, NamedTuple
 
 from leveret.broker.management.breakdowns import by_exchange
 from leveret.broker.management.calls import Call
-from leveret.broker.management.metrics.exposition import QUEUE_TYPES, Collected, Labels, Samples
+from leveret.broker.management.metrics.exposition import (
+    QUEUE_TYPES,
+    Collected,
+    Samples,
+    heading,
+    label,
+    lines,
+)
 from leveret.broker.management.views import head_age
 from leveret.broker.queues.queue import Queue
 from leveret.broker.queues.statistics import QueueStatistics
 from leveret.broker.state.vhost import VirtualHost
 
-# No sample, one, or several with more labels.
-Value = float | list[tuple[Labels, float]] | None
+# No sample, one, or one for each value of the measure's own label.
+Value = float | Mapping[str, float] | None
 
 # RabbitMQ's name for each counter of a queue, ours, and the help text.
 QUEUE_COUNTERS = {
@@ -39,6 +46,7 @@ class Measure(NamedTuple):
     combine: Callable[[Iterable[float]], float] | None = None
     kind: str = "queue"
     read: Callable[[Call, Any, Any], Value] | None = None
+    own_label: str = ""  # Its name, after any labels that never vary.
 
 
 def _gauge(name: str, text: str, families: str, pick: Callable[[Any], float]) -> Measure:
@@ -54,21 +62,17 @@ def _counter(name: str, ours: str, text: str) -> Measure:
 
 def _losses(kind: str, what: str) -> Measure:
     """Only for the reasons that have come up, or most series would stay at zero for ever."""
-
-    def read(_: Call, __: object, counts: Mapping[str, int]) -> Value:
-        return [({"reason": reason}, count) for reason, count in counts.items()]
-
     name, text = f"leveret_{kind}_messages_{what}_total", f"Messages {what.replace('_', '-')}"
-    return Measure(name, text, f"{kind}_metrics", attrgetter(what), kind=kind, read=read)
+    return Measure(name, text, f"{kind}_metrics", attrgetter(what), kind=kind, own_label="reason")
 
 
 def _info(_: Call, queue: Queue, __: object) -> Value:
-    return [({"queue_type": QUEUE_TYPES[queue.kind], "membership": "leader"}, 1)]
+    return {QUEUE_TYPES[queue.kind]: 1}
 
 
 def _head_age(call: Call, queue: Queue, __: object) -> float:
     # A stream's first message waits for nobody.
-    head = None if queue.is_replayable() else call.web.heads.of(queue)
+    head = None if not queue.depth.count or queue.is_replayable() else call.web.heads.of(queue)
     return head_age(queue, head) if head else 0
 
 
@@ -77,16 +81,24 @@ def _head_timestamp(call: Call, queue: Queue, __: object) -> float | None:
 
 
 def _from_exchanges(_: Call, queue: Queue, __: object) -> Value:
-    return [
-        ({"exchange": name}, sum(tally.count for tally in tallies))
-        for name, tallies in by_exchange(queue).items()
-    ]
+    if queue.inflow is None:
+        return None
+    return {
+        name: sum(each.count for each in tallies) for name, tallies in by_exchange(queue).items()
+    }
 
 
 _COARSE, _FINE = "queue_coarse_metrics", "queue_metrics"
 _COUNTING = f"queue_consumer_count {_FINE}"
 MEASURES = [
-    Measure("rabbitmq_queue_info", "A queue's type", f"{_COARSE} {_COUNTING}", None, read=_info),
+    Measure(
+        "rabbitmq_queue_info",
+        "A queue's type",
+        f"{_COARSE} {_COUNTING}",
+        None,
+        read=_info,
+        own_label='membership="leader",queue_type',
+    ),
     _gauge("messages_ready", "Messages waiting", _COARSE, attrgetter("ready")),
     _gauge("messages_unacked", "Messages delivered and unanswered", _COARSE, attrgetter("unacked")),
     _gauge("messages", "Those, and kept dead letters", _COARSE, attrgetter("total")),
@@ -125,6 +137,7 @@ MEASURES = [
         "queue_exchange_metrics",
         None,
         read=_from_exchanges,
+        own_label="exchange",
     ),
     _losses("queue", "dropped"),
     _losses("queue", "dead_lettered"),
@@ -151,8 +164,13 @@ class _Chunk(NamedTuple):
     """Some queues or exchanges of one vhost, and what each measure has picked for each."""
 
     vhost: str
+    kind: str
     members: list[Any]
     picked: dict[str, list[Any]]  # By the measure's name.
+
+    def labels(self) -> list[str]:
+        vhost = label("vhost", self.vhost)
+        return [f"{vhost},{label(self.kind, each.name)}" for each in self.members]
 
     def values(self, call: Call, measure: Measure) -> list[Any]:
         picked = self.picked[measure.name]
@@ -169,36 +187,37 @@ async def _chunks(
         picks = {measure.name: measure.pick for measure in measures if measure.kind == kind}
         for vhost in vhosts:
             every: list[Any] = [*(vhost.queues if kind == "queue" else vhost.exchanges).values()]
-            async for some in call.pace.chunks(every, 64):
+            async for some in call.pace.chunks(every, 128):
                 stats = [each.statistics() for each in some]
                 picked = {
                     name: [*map(pick, stats)] if pick else some for name, pick in picks.items()
                 }
-                yield _Chunk(vhost.name, some, picked)
+                yield _Chunk(vhost.name, kind, some, picked)
 
 
-def _samples(call: Call, measure: Measure, chunk: _Chunk) -> Samples:
-    for each, value in zip(chunk.members, chunk.values(call, measure), strict=True):
-        if value is not None:
-            labels = {"vhost": chunk.vhost, measure.kind: each.name}
-            if isinstance(value, list):
-                yield from ((labels | more, number) for more, number in value)
-            else:
-                yield labels, value
+def _lines(measure: Measure, labels: list[str], values: list[Any]) -> str:
+    if not measure.own_label:
+        return lines(measure.name, zip(labels, values, strict=True))
+    samples = [
+        (f"{text},{label(measure.own_label, key)}", number)
+        for text, numbers in zip(labels, values, strict=True)
+        if numbers
+        for key, number in numbers.items()
+    ]
+    return lines(measure.name, samples)
 
 
 async def _for_each(
     call: Call, measures: list[Measure], vhosts: list[VirtualHost]
 ) -> AsyncIterator[bytes]:
-    chunks = [chunk async for chunk in _chunks(call, measures, vhosts)]
+    chunks = [(chunk, chunk.labels()) async for chunk in _chunks(call, measures, vhosts)]
     for measure in measures:
-        own = [chunk for chunk in chunks if measure.name in chunk.picked]
+        own = [(chunk, labels) for chunk, labels in chunks if chunk.kind == measure.kind]
         if measure.read is _head_timestamp:
-            await call.web.heads.read(queue for chunk in own for queue in chunk.members)
-        yield (heading := Collected().add(measure.name, measure.text, ()).text())
-        async for chunk in call.pace.over(own):
-            samples = _samples(call, measure, chunk)
-            yield Collected().add(measure.name, measure.text, samples).text()[len(heading) :]
+            await call.web.heads.read(queue for chunk, _ in own for queue in chunk.members)
+        yield heading(measure.name, measure.text).encode()
+        async for chunk, labels in call.pace.over(own):
+            yield _lines(measure, labels, chunk.values(call, measure)).encode()
 
 
 async def _for_all(

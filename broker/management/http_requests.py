@@ -1,0 +1,121 @@
+"""A client's bytes as HTTP requests. httptools does the parsing, and this sets its limits."""
+
+from collections import deque
+
+import httptools
+
+MAX_HEAD_BYTES = 64 * 1024
+# This much is parsed at a time, so that a flood of pipelined requests waits as bytes.
+_SLICE_BYTES = 8 * 1024
+_BODY_AHEAD_BYTES = 64 * 1024
+
+Headers = list[tuple[bytes, bytes]]
+
+
+class Malformed(Exception):
+    def __init__(self, status: int, reason: str) -> None:
+        super().__init__(reason)
+        self.status = status
+
+
+class Incoming:
+    """A request whose head has come."""
+
+    def __init__(
+        self, parser: httptools.HttpRequestParser, target: bytes, headers: Headers
+    ) -> None:
+        self.method = parser.get_method().decode()
+        self.target = target
+        self.headers = headers
+        self.is_http_1_0 = parser.get_http_version() != "1.1"
+        self.keeps_alive = parser.should_keep_alive() and not self.is_http_1_0
+        self.is_complete = False
+        self.is_answered = False  # The rest of its body is then thrown away.
+        self.body = b""  # What has come and has not been taken.
+
+
+class Requests:
+    """The `on_` methods are for the parser to call."""
+
+    def __init__(self, offers_websockets: bool) -> None:
+        self.waiting: deque[Incoming] = deque()  # The first is the one being served.
+        self.unparsed = b""
+        self.for_websocket = b""  # A request for one, and all that came after it.
+        self._offers_websockets = offers_websockets
+        self._parser = httptools.HttpRequestParser(self)
+        self._latest: Incoming | None = None  # Until its body is complete.
+        self._target = b""
+        self._headers: Headers = []
+        self._head_bytes = 0  # Since the last head or piece of a body, so trailers count too.
+
+    def parse(self) -> None:
+        """As much of `unparsed` as is wanted now. Raises Malformed."""
+        taken = 0
+        while taken < len(self.unparsed) and self._wants_more():
+            piece = self.unparsed[taken : taken + _SLICE_BYTES]
+            taken += len(piece)
+            self._head_bytes += len(piece)
+            self._feed(piece)
+            if self.for_websocket:
+                self.for_websocket += self.unparsed[taken:]
+                taken = len(self.unparsed)
+            if self._head_bytes > MAX_HEAD_BYTES:
+                raise Malformed(431, f"the request's head is over {MAX_HEAD_BYTES // 1024} KiB")
+        self.unparsed = self.unparsed[taken:]
+
+    def _wants_more(self) -> bool:
+        waiting = self.waiting
+        return not waiting or (len(waiting) == 1 and len(waiting[0].body) < _BODY_AHEAD_BYTES)
+
+    def _feed(self, piece: bytes) -> None:
+        while piece:
+            try:
+                self._parser.feed_data(piece)
+                return
+            except httptools.HttpParserUpgrade as upgrade:
+                piece = self._after_upgrade(piece[upgrade.args[0] :])
+            except httptools.HttpParserError as error:
+                raise Malformed(400, f"the request is not valid HTTP: {error}") from None
+
+    def _after_upgrade(self, rest: bytes) -> bytes:
+        """Returns what is to be parsed next."""
+        if self._parser.get_method() == b"CONNECT":
+            raise Malformed(400, "this is not a proxy")
+        wanted = dict(self._headers).get(b"upgrade", b"").lower()
+        if wanted == b"websocket" and self._offers_websockets and not self.waiting:
+            self.for_websocket = self._head(self._headers) + rest
+            return b""
+        # Java's client offers HTTP/2 in each request, and the parser then skips the body.
+        head = self._head([header for header in self._headers if header[0] != b"upgrade"])
+        self._parser = httptools.HttpRequestParser(self)
+        return head + rest
+
+    def _head(self, headers: Headers) -> bytes:
+        method, version = self._parser.get_method(), self._parser.get_http_version().encode()
+        lines = [b"%s %s HTTP/%s" % (method, self._target, version), *map(b": ".join, headers)]
+        return b"\r\n".join(lines) + b"\r\n\r\n"
+
+    def on_message_begin(self) -> None:
+        self._target, self._headers = b"", []
+
+    def on_url(self, part: bytes) -> None:
+        self._target += part
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if self._latest is None:  # Or it is a trailer, which must not pass for a header.
+            self._headers.append((name.lower(), value.rstrip(b" \t")))
+
+    def on_headers_complete(self) -> None:
+        if not self._parser.should_upgrade():
+            self._latest = Incoming(self._parser, self._target, self._headers)
+            self.waiting.append(self._latest)
+            self._head_bytes = 0
+
+    def on_body(self, part: bytes) -> None:
+        self._head_bytes = 0
+        if self._latest is not None and not self._latest.is_answered:
+            self._latest.body += part
+
+    def on_message_complete(self) -> None:
+        if self._latest is not None:
+            self._latest.is_complete, self._latest = True, None
