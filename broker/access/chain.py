@@ -31,7 +31,10 @@ class Registered(NamedTuple):
     libraries: tuple[str, ...]  # What it imports from the `logins` extra.
 
 
-BACKENDS: dict[str, Registered] = {}
+BACKENDS: dict[str, Registered] = {
+    "http": Registered("http_backend", "HttpBackend", ("aiohttp",)),
+    "ldap": Registered("ldap.backend", "LdapBackend", ("sansldap",)),
+}
 
 _BUG = "it hit a bug in Leveret; see the broker's log"
 

@@ -4,7 +4,20 @@ import os
 import ssl
 
 from leveret.broker.access.server import SetupError
+from leveret.broker.access.subjects import chain_depth
 from leveret.broker.core.settings import ClientTls
+
+
+def _within_depth(most: int) -> type[ssl.SSLObject]:
+    class Session(ssl.SSLObject):
+        def do_handshake(self) -> None:
+            super().do_handshake()
+            if (depth := chain_depth(self)) is None or depth > most:
+                error = ssl.SSLCertVerificationError()
+                error.verify_message = f"the certificate chain is deeper than {most}"
+                raise error
+
+    return Session
 
 
 def tls_context(tls: ClientTls) -> ssl.SSLContext:
@@ -19,11 +32,17 @@ def tls_context(tls: ClientTls) -> ssl.SSLContext:
             context.minimum_version = ssl.TLSVersion.TLSv1_3
         if "tlsv1.3" not in tls.versions:
             context.maximum_version = ssl.TLSVersion.TLSv1_2
+        if older := [name for name in tls.ciphers if not name.startswith("TLS_")]:
+            context.set_ciphers(":".join(older))
+        if tls.depth is not None and tls.verify:
+            context.sslobject_class = _within_depth(tls.depth)
         if tls.certfile is not None:
             context.load_cert_chain(tls.certfile, tls.keyfile, tls.password)
     except OSError as error:
         files = ", ".join(str(path) for path in (tls.cacertfile, tls.certfile, tls.keyfile) if path)
-        raise SetupError(f"cannot use {files}: {error.strerror}") from None
+        raise SetupError(
+            f"cannot use {files or 'the TLS settings'}: {error.strerror or error}"
+        ) from None
     return context
 
 

@@ -15,6 +15,7 @@ from leveret.broker.config.assignments import (
     Value,
     noted_in,
 )
+from leveret.broker.config.auth_servers import add_auth_servers
 from leveret.broker.config.discovery import refusals_of_peers
 from leveret.broker.config.foreign import judge
 from leveret.broker.config.keys import (
@@ -215,6 +216,7 @@ class Configuration:
         self._add_listeners(settings)
         self._add_access(settings)
         add_logins(settings, self.values)
+        add_auth_servers(settings, self.values, self.notes)
         add_vhost_defaults(settings, self.values)
         settings.expire_at_head_only = self.get("message_expiry") == "head"
         settings.event_exchange = f"plugins.{EVENT_EXCHANGE}" in self.values

@@ -9,22 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from leveret.broker.config.assignments import CLEAR, Assignment, ConfigError, read_text
-from leveret.broker.config.keys import LISTENER_GROUPS, TLS_GROUPS
+from leveret.broker.config.keys import LISTENER_GROUPS, LOGIN_TLS_GROUPS, TLS_GROUPS
 from leveret.broker.config.plugins import PLUGIN_KINDS, PROTOCOLS
-
-_TOKEN = re.compile(
-    r"""(?P<skip>\s+|%[^\n]*)|"(?P<string>(?:\\.|[^"\\])*)"|'(?P<quoted>[^']*)'"""
-    r"""|(?P<word>[-+]?[\w@]+(?:[./-][\w@]+)*)|(?P<mark>.)""",
-    re.DOTALL,
-)
-_ESCAPE = re.compile(
-    r"\\(?:x(?P<hex>[0-9a-fA-F]{2})|x\{(?P<long_hex>[0-9a-fA-F]{1,5})\}"
-    r"|(?P<octal>[0-7]{1,3})|(?P<other>.))",
-    re.DOTALL,
-)
-_ESCAPED = dict(zip("bdefnrstv", "\b\x7f\x1b\f\n\r \t\v", strict=True))
-_CLOSERS = {"[": "]", "{": "}"}
-_DEEPEST = 50
+from leveret.broker.config.terms import Terms, open_brackets, written
 
 _PREFIXES = {
     "rabbit": "",
@@ -34,7 +21,7 @@ _PREFIXES = {
     "rabbitmq_event_exchange": "event_exchange.",
     **{f"rabbitmq_{kind}": f"{kind}." for kind in PLUGIN_KINDS},
     "rabbitmq_web_dispatch": "http_dispatch.",
-    "rabbitmq_auth_backend_cache": "auth_cache.",
+    **{f"rabbitmq_auth_backend_{name}": f"auth_{name}." for name in ("cache", "http", "ldap")},
 }
 _RENAMED = {
     "tcp_listeners": "listeners.tcp",
@@ -54,8 +41,15 @@ _RENAMED = {
     "management.max_http_body_size": "management.http.max_body_size",
     "management.management_db_cache_multiplier": "management.db_cache_multiplier",
     "definitions.local_path": "definitions.local.path",
+    "auth_ldap.pool_size": "auth_ldap.connection_pool_size",
+    "auth_ldap.tag_queries": "auth_ldap.queries.tags",
+    **{
+        f"auth_ldap.{what}_access_query": f"auth_ldap.queries.{what}_access"
+        for what in ("vhost", "resource", "topic")
+    },
+    **{f"{group}.server_name_indication": f"{group}.sni" for group in LOGIN_TLS_GROUPS},
 }
-_WHOLE = (*TLS_GROUPS, "management.tcp", "prometheus.tcp", "definitions")
+_WHOLE = (*TLS_GROUPS, *LOGIN_TLS_GROUPS, "management.tcp", "prometheus.tcp", "definitions")
 _BY_NAME = ("default_users", "default_policies.operator", "default_limits.vhosts")
 # These applications set up the Erlang runtime, which Leveret does not have.
 _RUNTIME = (
@@ -74,74 +68,9 @@ _RUNTIME = (
 _READ_IN_ARGUMENTS = ("ssl", "mnesia", "ra")
 
 
-class _Terms:
-    """Lists and tuples become Python's, and a map a list of pairs. Everything else becomes text."""
-
-    def __init__(self, text: str, source: str) -> None:
-        self._text = text
-        self._source = source
-        self._tokens = [token for token in _TOKEN.finditer(text) if token.lastgroup != "skip"]
-        self._at = 0
-
-    def whole(self) -> Any:
-        term = self._term(0)
-        self._takes(".")
-        if self._at < len(self._tokens):
-            raise self._error()
-        return term
-
-    def _error(self) -> ConfigError:
-        offset = self._tokens[self._at].start() if self._at < len(self._tokens) else len(self._text)
-        line = self._text.count("\n", 0, offset) + 1
-        return ConfigError(f"{self._source}: not a valid Erlang term, on line {line}")
-
-    def _takes(self, mark: str) -> bool:
-        found = self._at < len(self._tokens) and self._tokens[self._at]["mark"] == mark
-        self._at += found
-        return found
-
-    def _term(self, depth: int) -> Any:
-        if self._at == len(self._tokens) or depth > _DEEPEST:
-            raise self._error()
-        if self._takes("<") and self._takes("<"):
-            binary = self._term(depth + 1)
-            if self._takes("/") and self._term(depth + 1) != "utf8":
-                raise self._error()
-            if not (self._takes(">") and self._takes(">")):
-                raise self._error()
-            return binary
-        is_map = self._takes("#")
-        for opener, closer in _CLOSERS.items():
-            if self._takes(opener):
-                items: list[Any] = []
-                while not self._takes(closer):
-                    if items and not self._takes(","):
-                        raise self._error()
-                    items.append(self._pair(depth + 1) if is_map else self._term(depth + 1))
-                return items if is_map or opener == "[" else tuple(items)
-        if is_map or self._at == len(self._tokens) or (token := self._tokens[self._at])["mark"]:
-            raise self._error()
-        self._at += 1
-        return _ESCAPE.sub(_unescaped, token[token.lastgroup or 0])
-
-    def _pair(self, depth: int) -> tuple[Any, Any]:
-        key = self._term(depth)
-        if not (self._takes("=") and self._takes(">")):
-            raise self._error()
-        return key, self._term(depth)
-
-
-def _unescaped(escape: re.Match[str]) -> str:
-    if digits := escape["hex"] or escape["long_hex"]:
-        return chr(int(digits, 16))
-    if escape["octal"]:
-        return chr(int(escape["octal"], 8))
-    return _ESCAPED.get(escape["other"], escape["other"])
-
-
 def read_plugins(path: Path) -> list[str]:
     text = read_text(path)
-    names = _Terms(text, str(path)).whole() if text.strip() else []
+    names = Terms(text, str(path)).whole() if text.strip() else []
     if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
         raise ConfigError(f"{path}: expected a list such as [rabbitmq_management].")
     return names
@@ -149,7 +78,7 @@ def read_plugins(path: Path) -> list[str]:
 
 def read_config(path: Path) -> Iterator[Assignment]:
     text = read_text(path)
-    applications = _Terms(text, str(path)).whole() if text.strip() else []
+    applications = Terms(text, str(path)).whole() if text.strip() else []
     if not _is_proplist(applications) or not all(_is_proplist(v) for _, v in applications):
         raise ConfigError(f"{path}: expected a list such as [{{rabbit, [{{heartbeat, 30}}]}}].")
     for application, settings in applications:
@@ -173,17 +102,12 @@ def read_arguments(text: str, source: str) -> Iterator[Assignment]:
         while rest:
             name, value = rest.pop(0), ""
             # A term with spaces in it lasts until its brackets are closed.
-            while rest and (not value or _open_brackets(value) > 0):
+            while rest and (not value or open_brackets(value) > 0):
                 value += " " + rest.pop(0)
             value = value.strip()
             is_term = not value or value[0] in "[{\"'<"
-            term = _Terms(value, f"{source}, {flag} {name}").whole() if is_term else value
+            term = Terms(value, f"{source}, {flag} {name}").whole() if is_term else value
             yield from _assignments(flag[1:], name, term, source, Path())
-
-
-def _open_brackets(text: str) -> int:
-    marks = [token["mark"] for token in _TOKEN.finditer(text)]
-    return sum(marks.count(opener) - marks.count(closer) for opener, closer in _CLOSERS.items())
 
 
 def _is_proplist(term: Any) -> bool:
@@ -253,6 +177,14 @@ def _flattened(key: str, term: Any) -> Iterator[tuple[str, str]]:
             yield key + CLEAR, ""
             for number, item in enumerate(term, 1):
                 yield from _chain_step(f"{key}.{number}", item)
+        case _, _ if key.startswith("auth_ldap.queries."):
+            yield key, written(term)
+        case "auth_ldap.dn_lookup_bind" | "auth_ldap.other_bind", (str(dn), str(password)):
+            yield key + CLEAR, ""
+            yield from ((f"{key}.user_dn", dn), (f"{key}.password", password))
+        case "auth_ldap.servers", list():
+            yield key + CLEAR, ""
+            yield from ((f"{key}.{number}", str(host)) for number, host in enumerate(term, 1))
         case "auth_cache.cached_backend", _:
             yield key + CLEAR, ""
             yield from _chain_step(key, term)

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
 from leveret.broker.config.assignments import Assignment
-from leveret.broker.config.keys import ALIASES, KEYS, TLS_GROUPS
+from leveret.broker.config.keys import ALIASES, KEYS, LOGIN_TLS_GROUPS, TLS_GROUPS
 from leveret.broker.config.plugins import BUILT_IN_PLUGINS, PROTOCOLS
 
 _TLS_TUNING = """honor_cipher_order honor_ecc_order reuse_sessions secure_renegotiate
@@ -30,6 +30,8 @@ _ERLANG_TUNING = """ssl_apps.* classic_queue_flow_control mirroring_flow_control
     management.process_stats_gc_timeout management.stats_event_max_backlog
     management_agent.rates_mode management_agent.sample_retention_policies.*
     management_agent.force_fine_statistics cluster_nodes.*"""
+_LOGIN_TUNING = """auth_cache.cache_module auth_cache.cache_module_args auth_ldap.log
+    auth_ldap.anon_auth auth_*.ssl_hostname_verification"""
 # `discovery.py` refuses these if they would bring in another node.
 _DISCOVERY = """peer_discovery_* node_type *retr* registration.enabled
     randomized_startup_delay* node_cleanup.* proxy.* classic_config.nodes.* dns.hostname k8s.* aws.*
@@ -73,6 +75,12 @@ _WITHOUT_EFFECT = [
     plugins.rabbitmq_top plugins.rabbitmq_peer_discovery_* plugins.rabbitmq_management_visualiser
     """.split(),  # noqa: SIM905
     *_ERLANG_TUNING.split(),
+    *_LOGIN_TUNING.split(),
+    *(
+        f"{group}.{name}"
+        for group in LOGIN_TLS_GROUPS
+        for name in (*_TLS_TUNING.split(), "fail_if_no_peer_cert", "hostname_verification")
+    ),
     *(key for name in PROTOCOLS for key in _PLUGIN_TUNING.format(name).split()),
     *(f"cluster_formation.{name}" for name in _DISCOVERY.split()),
     *(f"plugins.{name}" for name in _LIBRARIES.split()),
@@ -96,6 +104,8 @@ _NOT_TUNING = {
 
 # With one of these values, a key asks for what Leveret does anyway. With another, it is refused.
 _ONLY = {
+    **dict.fromkeys((*LOGIN_TLS_GROUPS, "auth_ldap.servers"), ("none", "undefined")),
+    **{f"{group}.crl_check": ("false",) for group in LOGIN_TLS_GROUPS},
     "definitions.import_backend": (
         "local_filesystem",
         "local",
@@ -142,7 +152,8 @@ _ONLY = {
 
 _REFUSED = {
     "a security setting that Leveret does not implement": """
-        auth_ldap.* auth_http.* auth_oauth2.* auth_cache.* trust_store.* credential_validator.*
+        auth_ldap.ssl_options.* auth_http.ssl_options.*
+        auth_oauth2.* trust_store.* credential_validator.*
         rabbitmq_auth_backend_* ssl_options.crl_* ssl_options.cert ssl_options.key.*
         ssl_options.dh ssl_options.dhfile ssl_options.psk_identity definitions.tls.*
         management.oauth_* management.cors.* management.csp.* management.hsts.*

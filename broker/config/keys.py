@@ -4,6 +4,7 @@ import re
 
 from leveret.broker.access.passwords import ALGORITHM_PREFIX, ALGORITHMS
 from leveret.broker.config import values
+from leveret.broker.config.auth_servers import SERVER_KEYS
 from leveret.broker.config.logins import LOGIN_KEYS
 from leveret.broker.config.plugins import PLUGIN_KINDS, PROTOCOLS
 from leveret.broker.config.values import Key as Key
@@ -37,6 +38,7 @@ _OF_WEBSOCKETS = {
     "ws_opts.max_frame_size": Key(or_none(size(), "infinity")),
     "ws_opts.idle_timeout": Key(or_none(integer(1), "infinity")),
 }
+LOGIN_TLS_GROUPS = ("auth_ldap.ssl_options", "auth_http.ssl_options")
 _TLS = {
     "certfile": Key(values.path),
     "keyfile": Key(values.path),
@@ -118,6 +120,7 @@ KEYS: dict[str, Key] = {
     "loopback_users": Key(_NONE),
     "loopback_users.*": Key(flag),
     **LOGIN_KEYS,
+    **SERVER_KEYS,
     "auth_mechanisms.*": Key(_MECHANISM),
     "anonymous_login_user": Key(values.text, "anonymous_user"),
     "anonymous_login_pass": Key(values.text, "anonymous_pass", secret=True),

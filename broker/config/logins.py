@@ -21,6 +21,8 @@ CLIENT_TLS = {
     "password": Key(values.text, secret=True),
     "verify": Key(one_of("verify_peer", "verify_none")),
     "versions.*": Key(one_of("tlsv1.3", "tlsv1.2", "tlsv1.1", "tlsv1")),
+    "ciphers.*": Key(values.text),
+    "depth": Key(integer(0, 255)),
     "sni": Key(values.text),
 }
 
@@ -62,6 +64,8 @@ def client_tls(given: Mapping[str, Any]) -> ClientTls:
         given.get("password", ""),
         given.get("verify") != "verify_none",
         tuple(each for each in ClientTls.versions if each in versions or not versions),
+        tuple(value for key, value in given.items() if key.startswith("ciphers.")),
+        given.get("depth"),
         "" if name in ("none", "disable") else name,
     )
 

@@ -26,6 +26,9 @@ PROMETHEUS = "rabbitmq_prometheus"
 EVENT_EXCHANGE = "rabbitmq_event_exchange"
 # Their features are there whatever the list says.
 ALWAYS_ON = (
+    "rabbitmq_auth_backend_cache",
+    "rabbitmq_auth_backend_http",
+    "rabbitmq_auth_backend_ldap",
     "rabbitmq_auth_mechanism_ssl",
     "rabbitmq_consistent_hash_exchange",
     "rabbitmq_delayed_message_exchange",

@@ -4,6 +4,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from leveret.broker.core.login_settings import ClientTls as ClientTls
+from leveret.broker.core.login_settings import HttpLogins, LdapLogins
+
 MIB = 1 << 20
 RABBITMQ_VERSION = "4.2.0"  # The level of RabbitMQ that clients may assume.
 
@@ -39,19 +42,6 @@ class Tls:
     versions: tuple[str, ...] = ("tlsv1.2", "tlsv1.3")
     ciphers: tuple[str, ...] = ()  # OpenSSL's names; none stands for Python's choice.
     depth: int | None = None  # The most authorities between a client's certificate and the root.
-
-
-@dataclass(frozen=True)
-class ClientTls:
-    """For a server that the broker calls."""
-
-    cacertfile: Path | None = None  # None trusts the system's authorities.
-    certfile: Path | None = None
-    keyfile: Path | None = None
-    password: str = field(default="", repr=False)  # Of the key.
-    verify: bool = True
-    versions: tuple[str, ...] = ("tlsv1.2", "tlsv1.3")
-    server_name: str | None = None  # In place of the host's. Empty if any name will do.
 
 
 class ChainStep(NamedTuple):
@@ -185,6 +175,8 @@ class Settings:
     cached_backend: ChainStep = BUILT_IN
     auth_cache_ms: int = 15_000
     auth_cache_refusals: bool = False
+    auth_ldap: LdapLogins = field(default_factory=LdapLogins)
+    auth_http: HttpLogins = field(default_factory=HttpLogins)
 
     heartbeat_seconds: int = 60
     channel_max: int = 2047
