@@ -72,6 +72,7 @@ test-image: $(VENV)/test $(VENV)/image
 
 test-reference: $(VENV)/test
 	$(PYTEST) -n 2 tests/wire tests/model --rabbitmq
+	$(PYTEST) tests/stomp --rabbitmq
 	$(PYTEST) tests/reference
 
 # The wheel needs nothing but the C library, so auditwheel only checks that and gives it its tag.

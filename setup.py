@@ -12,7 +12,7 @@ from setuptools import setup
 
 PACKAGE = Path("src/leveret")
 COMPILED = {
-    "protocol": "buffer frames methods properties strings tables writer",
+    "protocol": "buffer frames methods properties strings tables writer stomp stomp_properties",
     "storage": "cached_reads checkpoint files index ledger reader records recovery replay "
     "rewriting runs store",
     "broker/core": "buffers clock context counters flows intake jobs memory message party "
@@ -28,6 +28,7 @@ COMPILED = {
     "broker/sessions": "blocks channel confirms deliveries direct_reply encoder half_sent output "
     "transaction unacked wire",
     "broker/amqp": "channel connection gets",
+    "broker/stomp": "channel connection receivers",
     "broker/client": "channel connection dialled receipts",
     "broker/links": "bookmark local_destination local_source pump remote_destination "
     "remote_source rewriting",

@@ -22,9 +22,14 @@ class Buffer:
 
     def lend(self, part: memoryview) -> None:
         """Add a body without copying it."""
-        self._pieces.append(self.out.getvalue())
+        self.cut()
         self._pieces.append(part)
-        self._pieces_size += len(self.out) + len(part)
+        self._pieces_size += len(part)
+
+    def cut(self) -> None:
+        """End a piece here. Over a WebSocket, each piece is a message."""
+        self._pieces.append(self.out.getvalue())
+        self._pieces_size += len(self.out)
         self.out.truncate(0)
 
     def take(self, more_follows: bool = False) -> list[Piece]:

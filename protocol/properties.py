@@ -58,14 +58,14 @@ MESSAGE_ID: Final = 8
 TIMESTAMP: Final = 9
 USER_ID: Final = 11
 
-_FLAGS_AT: Final = 12
-_FIRST_AT: Final = 14
-_FIRST_FLAG: Final = 0x8000
+FLAGS_AT: Final = 12
+FIRST_AT: Final = 14
+FIRST_FLAG: Final = 0x8000
 _COUNT: Final = 14
 _LONG_SIZE: Final = 9  # With its type.
 
 
-def _property_end(header: bytes, at: int, which: int) -> int:
+def property_end(header: bytes, at: int, which: int) -> int:
     if at >= len(header):
         raise frame_error(f"the content header ends before its {NAMES[which]}")
     if which == HEADERS:
@@ -89,7 +89,7 @@ class Summary:
         self.has_copies = False
 
     def read(self, header: bytes) -> None:
-        if len(header) < _FIRST_AT:
+        if len(header) < FIRST_AT:
             raise frame_error("the content header is too short")
         class_id = int(read_u16_be(header, 0))
         if class_id != BASIC_CLASS:
@@ -102,14 +102,14 @@ class Summary:
         self.priority = -1
         self.reply_to_at = self.expiration_at = self.user_id_at = 0
         self.has_copies = False
-        flags = int(read_u16_be(header, _FLAGS_AT))
+        flags = int(read_u16_be(header, FLAGS_AT))
         if flags & 3:
             raise frame_error("the content header announces unknown properties")
-        at = _FIRST_AT
+        at = FIRST_AT
         which = 0
         while flags:
-            if flags & _FIRST_FLAG:
-                end = _property_end(header, at, which)
+            if flags & FIRST_FLAG:
+                end = property_end(header, at, which)
                 if which == DELIVERY_MODE:
                     self.delivery_mode = header[at]
                 elif which == HEADERS:
@@ -139,12 +139,12 @@ class Summary:
 
 def _span(header: bytes, wanted: int) -> tuple[int, int]:
     """Where a property lies, or the empty span where it would."""
-    flags = int(read_u16_be(header, _FLAGS_AT))
-    at = _FIRST_AT
+    flags = int(read_u16_be(header, FLAGS_AT))
+    at = FIRST_AT
     for which in range(wanted):
-        if flags & (_FIRST_FLAG >> which):
-            at = _property_end(header, at, which)
-    return at, _property_end(header, at, wanted) if flags & (_FIRST_FLAG >> wanted) else at
+        if flags & (FIRST_FLAG >> which):
+            at = property_end(header, at, which)
+    return at, property_end(header, at, wanted) if flags & (FIRST_FLAG >> wanted) else at
 
 
 def get_property(header: bytes, which: int) -> bytes:
@@ -166,12 +166,12 @@ def get_headers(header: bytes) -> Table:
 def with_property(header: bytes, which: int, value: bytes) -> bytes:
     """The header with one property replaced by `value`, or removed if that is empty."""
     start, end = _span(header, which)
-    flag = _FIRST_FLAG >> which
-    flags = int(read_u16_be(header, _FLAGS_AT)) & ~flag | (flag if value else 0)
+    flag = FIRST_FLAG >> which
+    flags = int(read_u16_be(header, FLAGS_AT)) & ~flag | (flag if value else 0)
     out = BytesWriter()
-    out.write(header[:_FLAGS_AT])
+    out.write(header[:FLAGS_AT])
     write_u16_be(out, flags)
-    out.write(header[_FIRST_AT:start])
+    out.write(header[FIRST_AT:start])
     out.write(value)
     out.write(header[end:])
     return out.getvalue()
@@ -202,9 +202,9 @@ def with_number(header: bytes, name: bytes, number: int) -> bytes:
             header, get_headers(header) | {short_string_at(name, 0): long_field(number)}
         )
     out = BytesWriter()
-    out.write(header[:_FLAGS_AT])
-    write_u16_be(out, int(read_u16_be(header, _FLAGS_AT)) | _FIRST_FLAG >> HEADERS)
-    out.write(header[_FIRST_AT:start])
+    out.write(header[:FLAGS_AT])
+    write_u16_be(out, int(read_u16_be(header, FLAGS_AT)) | FIRST_FLAG >> HEADERS)
+    out.write(header[FIRST_AT:start])
     write_u32_be(out, max(end - start - 4, 0) + len(name) + _LONG_SIZE)
     out.write(header[start + 4 : end])
     out.write(name)
@@ -233,12 +233,12 @@ def header_to_python(header: bytes) -> dict[str, object]:
 def header_to_table(header: bytes) -> Table:
     """The properties that are present, by name. The headers among them keep their wire types."""
     table: Table = {}
-    flags = int(read_u16_be(header, _FLAGS_AT))
-    at = _FIRST_AT
+    flags = int(read_u16_be(header, FLAGS_AT))
+    at = FIRST_AT
     for which in range(_COUNT):
-        if not flags & (_FIRST_FLAG >> which):
+        if not flags & (FIRST_FLAG >> which):
             continue
-        end = _property_end(header, at, which)
+        end = property_end(header, at, which)
         value, at = header[at:end], end
         if which == HEADERS:
             table[NAMES[which]] = b"F" + value

@@ -32,6 +32,8 @@ _RENAMED = {
     "prometheus.ssl_config": "prometheus.ssl",
     **{f"{p}.{way}_listeners": f"{p}.listeners.{way}" for p in PROTOCOLS for way in ("tcp", "ssl")},
     **{f"web_{p}.{way}_config": f"web_{p}.{way}" for p in PROTOCOLS for way in ("tcp", "ssl")},
+    "stomp.default_user.login": "stomp.default_user",
+    "stomp.default_user.passcode": "stomp.default_pass",
     "num_tcp_acceptors": "num_acceptors.tcp",
     "num_ssl_acceptors": "num_acceptors.ssl",
     "permit_deprecated_features": "deprecated_features.permit",

@@ -113,6 +113,7 @@ _ONLY = {
     ),
     "backing_queue_module": ("rabbit_variable_queue", "rabbit_priority_queue"),
     "config_entry_decoder.passphrase": ("undefined",),
+    "stomp.trailing_lf": ("true",),
     "event_exchange.protocol": ("amqp_0_9_1",),
     "shovel.operating_mode": ("standard",),
     "queue_types.*.enabled": ("true",),
@@ -162,7 +163,7 @@ _REFUSED = {
         amqp_client.* web_*.hsts.*
     """,
     "for a protocol or plugin that Leveret does not have": """
-        mqtt.* stomp.* web_mqtt.* web_stomp.* amqp1_0.* shovel.* federation.* aws.* rabbitmq_*.*
+        mqtt.* web_mqtt.* amqp1_0.* shovel.* federation.* aws.* rabbitmq_*.*
         amqp10_client.* tracing.*
     """,
     "not implemented by Leveret": """

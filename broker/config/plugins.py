@@ -15,7 +15,9 @@ class Protocol(NamedTuple):
 
 
 # The protocols beside AMQP. Each is served by `server.py` in the folder of its name.
-PROTOCOLS: dict[str, Protocol] = {}
+PROTOCOLS: dict[str, Protocol] = {
+    "stomp": Protocol(61613, 15674, 15673, ("v10.stomp", "v11.stomp", "v12.stomp"), True),
+}
 # Each has two kinds of listener. A kind names its keys, and `rabbitmq_<kind>` is its plugin.
 PLUGIN_KINDS = tuple(kind for name in PROTOCOLS for kind in (name, f"web_{name}"))
 WEB_AMQP = "web_amqp"  # No plugin, and no port of its own: its WebSockets are at the HTTP API's.

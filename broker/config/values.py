@@ -35,6 +35,12 @@ def text(value: str) -> str:
     return value
 
 
+def short_name(value: str) -> str:
+    if len(text(value).encode(errors="surrogateescape")) > 255:
+        raise ValueError("a name of up to 255 bytes")
+    return value
+
+
 def pattern(value: str) -> str:
     try:
         check_pattern(value)

@@ -199,6 +199,19 @@ class Settings:
     event_exchange: bool = False  # Off by default, since events tell of every vhost.
     event_exchange_vhost: str | None = None  # Where it is, if not in the default one.
 
+    stomp_user: str = "guest"  # For a CONNECT that names none.
+    stomp_pass: str = field(default="guest", repr=False)
+    stomp_vhost: str = "/"
+    stomp_topic_exchange: str = "amq.topic"
+    stomp_nack_requeues: bool = True
+    stomp_implicit_connect: bool = False
+    stomp_certificate_login: bool = False
+    stomp_uses_http_auth: bool = False
+    stomp_hides_server: bool = False
+    stomp_frame_bytes: int = 4 * MIB
+    stomp_initial_frame_bytes: int = 64 * 1024  # Until the client has logged in.
+    stomp_login_timeout_ms: int = 10_000
+
     total_memory_bytes: int | None = None  # In place of the machine's or the container's.
     memory_limit_ratio: float = 0.6
     memory_limit_bytes: int | None = None  # Wins over the ratio.

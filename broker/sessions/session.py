@@ -141,6 +141,13 @@ class Session:
     @abstractmethod
     def send_heartbeat(self) -> None: ...
 
+    def heartbeat_limits(self) -> tuple[int, int]:
+        """How long the client may be silent, and how long we may. 0 is no limit."""
+        return 2 * self.heartbeat * SECOND, self.heartbeat * SECOND // 2
+
+    def handshake_timeout_ms(self) -> int:
+        return self.node.settings.handshake_timeout_ms
+
     # What it reports
 
     def octets(self) -> tuple[int, int]:
@@ -314,7 +321,7 @@ class Session:
             self.wire.resume(pauses.ASKING)
 
     def _handshake_deadline(self) -> int:
-        return self.node.clock.steady + self.node.settings.handshake_timeout_ms * MILLISECOND
+        return self.node.clock.steady + self.handshake_timeout_ms() * MILLISECOND
 
     # Its vhost
 
@@ -579,15 +586,17 @@ class Session:
         if output.stalled_for() > STALL and wire.context.memory.needs_buffers():
             self.drop(f"it has read nothing for {STALL // SECOND} s, and others need the memory")
             return
-        if period := self.heartbeat * SECOND:
+        longest_silence, beat = self.heartbeat_limits()
+        if longest_silence:
             # While we do not read, silence proves nothing.
             unheard = wire.pauses & ~pauses.NOT_READING
             if wire.received_bytes != self._heard[0] or unheard:
                 self._heard = (wire.received_bytes, now)
-            elif now - self._heard[1] > 2 * period:
+            elif now - self._heard[1] > longest_silence:
                 self.drop(f"missed heartbeats from client, timeout: {self.heartbeat}s")
                 return
-            if output.sent_bytes == self._spoke[0] and now - self._spoke[1] >= period // 2:
+        if beat:
+            if output.sent_bytes == self._spoke[0] and now - self._spoke[1] >= beat:
                 self.send_heartbeat()
             if output.sent_bytes != self._spoke[0]:
                 self._spoke = (output.sent_bytes, now)

@@ -50,8 +50,8 @@ def test_the_marks_and_filters_of_the_list(file):
 
 
 def test_disabling_takes_out_what_needs_the_plugin_and_what_leveret_lacks(file):
-    file.write_text(f"[{PROMETHEUS},{MANAGEMENT},{DELAYED},rabbitmq_mqtt].")
-    assert "next starts" in plugins("disable", "rabbitmq_web_dispatch", "rabbitmq_mqtt").out
+    file.write_text(f"[{PROMETHEUS},{MANAGEMENT},{DELAYED},rabbitmq_stream].")
+    assert "next starts" in plugins("disable", "rabbitmq_web_dispatch", "rabbitmq_stream").out
     assert listed() == [DELAYED]
     assert plugins("set", DELAYED, PROMETHEUS).status == 0
     assert listed() == [DELAYED, PROMETHEUS]
@@ -60,14 +60,14 @@ def test_disabling_takes_out_what_needs_the_plugin_and_what_leveret_lacks(file):
 @pytest.mark.parametrize(
     ("line", "status", "complaint"),
     [
-        (f"enable {PROMETHEUS} rabbitmq_stomp", 70, "does not implement rabbitmq_stomp,"),
+        (f"enable {PROMETHEUS} rabbitmq_stream", 70, "does not implement rabbitmq_stream,"),
         ("disable rabbitmq_managment", 70, "does not implement rabbitmq_managment,"),
         (f"disable {DELAYED}", 70, f"cannot turn off: {DELAYED}"),
         (f"set {MANAGEMENT}", 70, f"cannot turn off: {DELAYED}"),
         (f"disable --online {MANAGEMENT}", 69, "No broker is running"),
         (f"disable -n rabbit@other {MANAGEMENT}", 69, "is not this broker"),
         (f"disable --url http://localhost {MANAGEMENT}", 64, "Invalid options"),
-        ("is_enabled rabbitmq_mqtt", 69, "rabbitmq_mqtt"),
+        ("is_enabled rabbitmq_stream", 69, "rabbitmq_stream"),
         ("enable", 64, "not enough arguments"),
         ("directories", 64, "does not implement 'directories'"),
     ],

@@ -116,7 +116,7 @@ def test_rabbitmqs_commands_are_on_the_path(container, connect):
     """
     assert "Ping succeeded" in broker.output("bash", "-ec", script)
     assert connect(broker.url("worker:two%20words")).is_open
-    assert broker.exec("rabbitmq-plugins", "enable", "rabbitmq_mqtt").returncode == 70
+    assert broker.exec("rabbitmq-plugins", "enable", "rabbitmq_stream").returncode == 70
     # The engine may end the command together with the container.
     broker.exec("rabbitmqctl", "stop")
     assert broker.wait() == 0
@@ -136,10 +136,10 @@ def test_mounted_files_configure_it(container, connect):
 
 
 def test_what_is_not_implemented_stops_it_by_name(container):
-    broker = container(files={"enabled_plugins": "[rabbitmq_mqtt]."})
+    broker = container(files={"enabled_plugins": "[rabbitmq_stream]."})
     broker.launch()
     assert broker.wait() == 1
-    assert "rabbitmq_mqtt" in broker.log
+    assert "rabbitmq_stream" in broker.log
 
 
 @pytest.mark.parametrize(

@@ -118,7 +118,7 @@ def test_what_a_line_sets(text, field, value):
         ("management.listener.port = 1\nmanagement.tcp.port = 2", "differs from management.tcp"),
         ("log.syslog = true", "implements only log.syslog = false"),
         ("cluster_formation.classic_config.nodes.1 = a@b", "clustering; see cluster.url"),
-        ("mqtt.listeners.tcp.1 = 1883", "a protocol or plugin that Leveret does not have"),
+        ("amqp1_0.default_user = a", "a protocol or plugin that Leveret does not have"),
         ("ssl_options.verify = verify_peer", "needs ssl_options.cacertfile"),
         ("ssl_options.fail_if_no_peer_cert = true", "needs ssl_options.verify = verify_peer"),
         ("ssl_options.versions.1 = tlsv1.1", "must have tlsv1.2 or tlsv1.3"),
@@ -349,7 +349,7 @@ def test_settings_among_the_erlang_arguments():
         ("RABBITMQ_DEFAULT_PASS_FILE", "/p", "RABBITMQ_DEFAULT_PASS_FILE is not supported"),
         ("RABBITMQ_SSL_CERTFILE", "/c", "set listeners.ssl.default and ssl_options.*"),
         ("RABBITMQ_NODE_PORT", "amqp", "RABBITMQ_NODE_PORT: it must be a whole number"),
-        ("RABBITMQ_ENABLED_PLUGINS", "rabbitmq_mqtt", "does not have the plugin rabbitmq_mqtt"),
+        ("RABBITMQ_ENABLED_PLUGINS", "rabbitmq_stream", "not have the plugin rabbitmq_stream"),
         (ARGUMENTS, "-rabbit auth_backends [rabbit_auth_backend_dummy]", "must be one of"),
         ("RABBITMQ_QUORUM_DIR", "/mnt/quorum", "all data is in one folder"),
         ("LEVERET_CONFIG_DIR", "absent", "there is no folder absent"),
@@ -382,7 +382,7 @@ def test_other_programs_variables_pass_and_a_near_miss_is_reported():
 @pytest.mark.parametrize(
     ("name", "text", "expected"),
     [
-        ("enabled_plugins", "[rabbitmq_stomp].", "does not have the plugin rabbitmq_stomp"),
+        ("enabled_plugins", "[rabbitmq_stream].", "does not have the plugin rabbitmq_stream"),
         ("enabled_plugins", "[a\nb].", "not a valid Erlang term, on line 2"),
         ("advanced.config", "[" * 5000, "not a valid Erlang term"),
         ("advanced.config", "[{rabbitmq_auth_backend_ldap, [{port, 1}]}].", "security setting"),

@@ -50,7 +50,7 @@ def test_every_key_of_the_schemas_is_taken_or_refused_by_name():
         assert keys[int(line.split(":")[1]) - 1] in line
 
 
-@pytest.mark.parametrize("group", ["auth_oauth2", "auth_ldap", "auth_http", "mqtt", "stomp"])
+@pytest.mark.parametrize("group", ["auth_oauth2", "auth_ldap", "auth_http"])
 def test_other_logins_and_protocols_are_refused_key_by_key(group):
     keys = [key for key in SCHEMA_KEYS if key.startswith(f"{group}.")]
     with pytest.raises(Refusals) as caught:
@@ -158,7 +158,7 @@ def test_plugins_that_were_only_dependencies_have_no_effect():
 
 
 def test_every_refusal_is_listed_at_once():
-    text = "hartbeat = 1\nno value\nheartbeat = x\na = $(ABSENT)\nmqtt.vhost = /\n" + f"{SIZE} = 3"
+    text = "hartbeat = 1\nno value\nheartbeat = x\na = $(ABSENT)\namqp1_0.x = /\n" + f"{SIZE} = 3"
     write("advanced.config", "[{rabbit")
     write("enabled_plugins", "[rabbitmq_sharding,rabbitmq_tracing].")
     env = {"RABBITMQ_SSL_KEYFILE": "k"}

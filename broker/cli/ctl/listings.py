@@ -95,6 +95,30 @@ def list_connections(call: Call, *asked: str) -> None:
     _list(call, ("connections",), columns, pid="name")
 
 
+@command("list_stomp_connections [COLUMN...]", "List STOMP connections")
+def list_stomp_connections(call: Call, *asked: str) -> None:
+    columns = chosen_columns(
+        asked,
+        "conn_name",
+        "auth_login auth_mechanism connection_state version protocol vhost peer_host peer_port "
+        "host port channels channel_max frame_max client_properties ssl ssl_protocol ssl_cipher "
+        "ssl_key_exchange ssl_hash",
+    )
+    call.banner("Listing STOMP connections ...")
+    rows = (
+        {
+            **each,
+            "conn_name": each["name"],
+            "auth_login": each["user"],
+            "connection_state": each["state"],
+            "version": each["protocol"].rpartition(" ")[2],
+        }
+        for each in call.api.get("connections")
+        if "STOMP" in each["protocol"]
+    )
+    call.table(columns, ({column: _field(row, column) for column in columns} for row in rows))
+
+
 @command("list_channels [COLUMN...]", "List channels")
 def list_channels(call: Call, *asked: str) -> None:
     columns = chosen_columns(
