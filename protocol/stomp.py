@@ -20,7 +20,7 @@ Headers = dict[bytes, bytes]
 VERSIONS: Final = (b"1.0", b"1.1", b"1.2")
 HEARTBEAT: Final = b"\n"
 # Within these limits, a message's headers fit in the one frame that AMQP has for them.
-MOST_HEAD_BYTES: Final = 64 << 10
+MOST_HEAD_BYTES: Final = 120 << 10
 MOST_HEADERS: Final = 1000
 
 _LF: Final = 10

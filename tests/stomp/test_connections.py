@@ -94,7 +94,7 @@ def test_heart_beats_in_each_direction(dial):
         (b"SEND\ncontent-length:-1\n\n\0", "is not a number"),
         (b"SEND\ncontent-length:4194304\n\n", "larger than stomp.max_frame_size, 4194304"),
         (b"SEND\ndestination:/topic/a\n\n" + b"x" * (4 << 20), "larger than stomp.max_frame_size,"),
-        (b"SEND\na:" + b"x" * 70_000, "headers take more than"),
+        (b"SEND\na:" + b"x" * 130_000, "headers take more than"),
         (encode("SEND", dict.fromkeys(map(str, range(1001)))), "more than 1000 headers"),
     ],
     ids=range(8),
