@@ -70,9 +70,10 @@ test-system: $(VENV)/test $(VENV)/cluster $(VENV)/logins
 test-image: $(VENV)/test $(VENV)/image
 	$(PYTEST) tests/image $(ARGS)
 
-test-reference: $(VENV)/test
+test-reference: $(VENV)/test $(VENV)/clients
 	$(PYTEST) -n 2 tests/wire tests/model --rabbitmq
 	$(PYTEST) tests/stomp --rabbitmq
+	$(PYTEST) tests/clients/test_stomp.py --rabbitmq
 	$(PYTEST) tests/reference
 
 # The wheel needs nothing but the C library, so auditwheel only checks that and gives it its tag.
@@ -100,6 +101,7 @@ bench: $(VENV)/test $(VENV)/cluster $(VENV)/bin/interpreted
 	$(BIN)/python -m tests.benchmarks.compare --interpreted-python $(BIN)/interpreted $(ARGS)
 	$(BIN)/python -m tests.benchmarks.cluster
 	$(BIN)/python -m tests.benchmarks.streams
+	$(BIN)/python -m tests.benchmarks.stomp
 	$(BIN)/python -m tests.benchmarks.links
 	$(BIN)/python -m tests.benchmarks.plans
 

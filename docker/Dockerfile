@@ -39,6 +39,8 @@ ENV XDG_DATA_HOME=/var/lib/rabbitmq \
 # drops to 999.
 VOLUME /var/lib/rabbitmq
 EXPOSE 5671 5672 15671 15672 15691 15692
+# MQTT and STOMP, with TLS, and over WebSockets. Each opens only with its plugin.
+EXPOSE 1883 8883 15675 15676 61613 61614 15673 15674
 HEALTHCHECK --interval=2s --timeout=10s --start-period=2m --start-interval=500ms --retries=10 \
   CMD ["rabbitmq-diagnostics", "-q", "ping"]
 STOPSIGNAL SIGTERM

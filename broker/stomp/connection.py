@@ -63,9 +63,9 @@ class Connection(Wire):
             return self._take_frame(self._parser)
         except Undecided as undecided:
             self.session.wait_for(undecided)
-        except StompError as error:
+        except StompError as mistake:
             self.turns.spent += _REQUEST_UNITS
-            self.session.refuse(error)
+            self.session.refuse(mistake)
             self._finish()
             self.replied()
         except AmqpError as error:

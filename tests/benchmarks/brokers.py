@@ -93,9 +93,12 @@ def scratch():
     return tempfile.TemporaryDirectory(prefix="leveret-bench-")
 
 
-def _listens(port):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
+def await_port(port):
+    def listens():
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", port)) == 0
+
+    wait_until(listens, 60)
 
 
 def _with_tls(authority):
@@ -128,7 +131,7 @@ def rabbitmq(console=False, authority=None):
         began = time.monotonic()
         with node:
             seconds = time.monotonic() - began
-            wait_until(lambda: _listens(parse_uri(url).port))  # TLS comes after the plain port.
+            await_port(parse_uri(url).port)  # TLS comes after the plain port.
             yield Running(url, node.pid, seconds, node.management_port if console else None)
 
 

@@ -17,13 +17,13 @@ FLAGS = [
 ]
 
 
-def launch(playwright, name="chromium"):
+def launch(playwright, name="chromium", more_flags=()):
     program = shutil.which(name) or shutil.which(f"{name}-esr")
     assert program, f"these tests need {name} on PATH"
     if name == "firefox":
         # This channel speaks WebDriver BiDi, so it needs no build of Playwright's own.
         return playwright.firefox.launch(executable_path=program, channel="moz-firefox")
-    return playwright.chromium.launch(executable_path=program, args=FLAGS)
+    return playwright.chromium.launch(executable_path=program, args=[*FLAGS, *more_flags])
 
 
 def path(*names):

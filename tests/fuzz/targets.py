@@ -3,6 +3,7 @@
 import contextlib
 import json
 import logging
+import re
 import tempfile
 from pathlib import Path
 from zlib import crc32
@@ -11,7 +12,7 @@ from leveret.broker.config import erlang
 from leveret.broker.config.assignments import ConfigError
 from leveret.broker.config.conf_file import read_conf
 from leveret.broker.config.env_file import read_env_file
-from leveret.broker.core.settings import Settings
+from leveret.broker.core.settings import Listeners, Settings
 from leveret.broker.definitions.strict_json import parse_json
 from leveret.protocol import frames, properties, tables, typed_json
 from leveret.protocol.errors import AmqpError
@@ -22,6 +23,7 @@ from leveret.storage.memory_disk import MemoryDisk
 from leveret.storage.offline.check import check
 from leveret.storage.segments import SegmentWriter
 from tests.crash.machine import Machine, Wire
+from tests.fuzz.stomp import fuzz_stomp_frames  # noqa: F401
 from tests.support import raw
 from tests.support.log import OpenLog, disk_with, recovered
 
@@ -100,29 +102,50 @@ LOGIN = (
 )
 
 
-def fuzz_connection(data):
-    """A whole broker. The first byte says how much of the login is done for the fuzzer."""
+@contextlib.contextmanager
+def _unharmed_broker(**more_settings):
     bugs = _Bugs()
     logging.getLogger("leveret").addHandler(bugs)
-    settings = Settings(message_memory_bytes=4096, segment_bytes=4096)
+    settings = Settings(message_memory_bytes=4096, segment_bytes=4096, **more_settings)
     try:
         with Machine(settings, MemoryDisk(), bugs.seen.append) as machine:
             bystander = machine.connect(lambda method: None)
             bystander.frame_max = 4096
             own = bystander.call("queue.declare", exclusive=True).queue
-            connection = machine.service.connect()
-            wire = Wire(machine.loop, connection, lambda reply: None)
-            connection.connection_made(wire)
-            wire.send(b"".join([raw.PROTOCOL_HEADER, *LOGIN[: data[0] if data else 0]]))
-            wire.send(b"".join(_framed(data[1:])))
-            machine.loop.run_for(0.06)
-            wire.close()
+            yield machine
             bystander.publish(own, b"unharmed")
             assert bystander.get(own).body == b"unharmed"
             assert not any(queue.unacked for queue in machine.node.vhosts["/"].queues.values())
     finally:
         logging.getLogger("leveret").removeHandler(bugs)
     assert not bugs.seen, bugs.seen
+
+
+def fuzz_connection(data):
+    """A whole broker. The first byte says how much of the login is done for the fuzzer."""
+    with _unharmed_broker() as machine:
+        connection = machine.service.connect()
+        wire = Wire(machine.loop, connection, lambda reply: None)
+        connection.connection_made(wire)
+        wire.send(b"".join([raw.PROTOCOL_HEADER, *LOGIN[: data[0] if data else 0]]))
+        wire.send(b"".join(_framed(data[1:])))
+        machine.loop.run_for(0.06)
+        wire.close()
+
+
+def fuzz_stomp_connection(data):
+    """A whole broker. Unless the first byte is 0, the fuzzer has logged in."""
+    with _unharmed_broker(plugin_listeners={"stomp": Listeners([])}) as machine:
+        connection, replies = machine.service.protocol_for("stomp", None), bytearray()
+        wire = Wire(machine.loop, connection, replies.extend)
+        connection.connection_made(wire)
+        if data[:1] != b"\0":
+            wire.send(b"CONNECT\naccept-version:1.2\n\n\0")
+            machine.loop.run_for(0.001)
+            data = data.replace(b"SESSION", re.search(rb"session:(.*)", replies)[1])
+        wire.send(data)
+        machine.loop.run_for(0.06)
+        wire.close()
 
 
 def _sample_log(closed):

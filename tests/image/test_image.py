@@ -12,6 +12,7 @@ import pytest
 from tests.image.engine import is_podman, podman, run, until
 from tests.support.amqp import connection_error, drain, publish
 from tests.support.api import Api
+from tests.support.stomp import Stomp
 
 LOGIN = {"RABBITMQ_DEFAULT_USER": "app", "RABBITMQ_DEFAULT_PASS": "secret"}
 HOME = "/var/lib/rabbitmq"
@@ -133,6 +134,18 @@ def test_mounted_files_configure_it(container, connect):
     broker = container(env=LOGIN, files=files, ports=[5673]).start()
     connect(broker.url(port=5673)).channel().queue_declare("orders", passive=True)
     broker.await_health()
+
+
+def test_a_plugin_opens_its_port_at_the_next_start(container):
+    broker = container(env=LOGIN, ports=[61613, 15674]).start()
+    broker.output("rabbitmq-plugins", "enable", "--offline", "rabbitmq_web_stomp")
+    broker.stop()
+    broker.start()
+    broker.await_health()
+    for way, port in ((Stomp.over_tcp, 61613), (Stomp.over_websocket, 15674)):
+        way(broker.port(port)).connect(login="app", passcode="secret").disconnect()
+    with Stomp.over_tcp(broker.port(61613)) as stranger:
+        assert "guest" in stranger.refusal()
 
 
 def test_what_is_not_implemented_stops_it_by_name(container):

@@ -1,6 +1,7 @@
 """A blocking STOMP client that works in frames, with a codec of its own."""
 
 import re
+import selectors
 import socket
 from typing import NamedTuple
 
@@ -93,6 +94,14 @@ class Stomp:
         if not (more := self.socket.recv(1 << 18)):
             raise EOFError("the broker has hung up")
         self._data += more
+
+    def has_input(self, seconds):
+        """Over TCP or a WebSocket, without TLS."""
+        if self._data or getattr(self.socket, "unread", None):
+            return True
+        with selectors.PollSelector() as selector:
+            selector.register(self.socket, selectors.EVENT_READ)
+            return bool(selector.select(seconds))
 
     def receive(self):
         data = self._data

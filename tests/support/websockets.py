@@ -15,6 +15,7 @@ def open_websocket(port, path="/ws", context=None, origin=None, preamble=b"", **
         f"ws://127.0.0.1:{port}{path}",
         socket=context.wrap_socket(plain, server_hostname="localhost") if context else plain,
         origin=origin,
+        skip_utf8_validation=True,  # It takes a second for each few megabytes.
         suppress_origin=origin is None,
         **options,
     )
@@ -23,7 +24,7 @@ def open_websocket(port, path="/ws", context=None, origin=None, preamble=b"", **
 class AsSocket(io.RawIOBase):
     def __init__(self, web):
         self.web = web
-        self._unread = memoryview(b"")
+        self.unread = memoryview(b"")
 
     def sendall(self, data):
         try:
@@ -35,16 +36,19 @@ class AsSocket(io.RawIOBase):
         self.web.settimeout(seconds)
 
     def recv(self, size):
-        if not self._unread:
+        if not self.unread:
             try:
                 opcode, data = self.web.recv_data()
             except websocket.WebSocketTimeoutException as error:
                 raise TimeoutError from error
             except (websocket.WebSocketConnectionClosedException, BrokenPipeError):
                 return b""
-            self._unread = memoryview(b"" if opcode == websocket.ABNF.OPCODE_CLOSE else data)
-        data, self._unread = bytes(self._unread[:size]), self._unread[size:]
+            self.unread = memoryview(b"" if opcode == websocket.ABNF.OPCODE_CLOSE else data)
+        data, self.unread = bytes(self.unread[:size]), self.unread[size:]
         return data
+
+    def fileno(self):
+        return self.web.fileno()
 
     def readable(self):
         return True
