@@ -35,6 +35,7 @@ Line = dict[str, Any]
 @click.option("-e", "--exchange", help="Only what is published to this exchange.")
 @click.option("-k", "--key", help="Only these routing keys; * and # work as in a topic binding.")
 @click.option("-q", "--queue", help="Only what goes through this queue.")
+@click.option("--message-id", help="Only the messages with this message_id.")
 @click.option("-p", "--vhost", default="/", show_default=True)
 @click.option("--truncate", type=click.IntRange(0), help="Bytes of each body; 256 by default.")
 @click.option("-n", "--count", type=click.IntRange(1), help="Stop after this many lines.")
@@ -45,6 +46,7 @@ def trace(
     exchange: str | None,
     key: str | None,
     queue: str | None,
+    message_id: str | None,
     vhost: str,
     truncate: int | None,
     count: int | None,
@@ -62,10 +64,10 @@ def trace(
         url = os.environ.get("LEVERET_HTTP_URL") or None
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Not every locale has every name.
-    filters = {"exchange": exchange, "routing_key": key, "queue": queue, "truncate": truncate}
+    filters = {"exchange": exchange, "routing_key": key, "queue": queue, "message_id": message_id}
     try:
         api = Api(url, data_dir or served_data_folder(), _SILENCE_SECONDS)
-        _print(api.lines(path("trace", vhost), **filters), vhost, count, as_json)
+        _print(api.lines(path("trace", vhost), truncate=truncate, **filters), vhost, count, as_json)
     except Failure as failure:
         raise click.ClickException(printable(" ".join(failure.lines))) from None
 

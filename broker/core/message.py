@@ -5,7 +5,7 @@ from typing import Final, final
 from librt.strings import BytesWriter, read_u32_be, write_u32_be
 from mypy_extensions import mypyc_attr
 
-from leveret.protocol.properties import get_headers
+from leveret.protocol.properties import MESSAGE_ID, get_headers, get_property
 from leveret.protocol.strings import SHORT_STRING_MAX, make_address, to_bytes, to_text
 from leveret.protocol.tables import as_array, as_table, as_text
 from leveret.storage.records import NEVER, Record
@@ -96,6 +96,11 @@ class Message:
         out.write(self.address)
         out.write(self.header)
         return out.getvalue()
+
+
+def has_id(message: Message, identity: bytes) -> bool:
+    """`identity` is a short string, as on the wire."""
+    return identity in message.header and get_property(message.header, MESSAGE_ID) == identity
 
 
 def _write_texts(out: BytesWriter, texts: list[str]) -> None:

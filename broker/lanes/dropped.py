@@ -83,6 +83,7 @@ class Pile(Expiry):
         self.source = source
         self.reason = reason
         self.depth = Depth()
+        self.last_dropped_at = 0
         number = lane_number(owner, DROPPED_MESSAGES)
         self.lane = Lane(home.context, number, 0, self.depth, self.expect_all)
         self.lane.on_scattered = _gather
@@ -98,7 +99,19 @@ class Pile(Expiry):
         entry.durable = True
         lane.next_order += 1
         lane.push(entry, True)
+        self.last_dropped_at = now
         self._deadlines.expect(until)
+
+    def recover(self, recovered: Recovered) -> None:
+        lane = self.lane
+        recovered.fill(lane)
+        if not lane.count:
+            self._end()
+            return
+        lane.fix_positions()  # An operator may have listed them before the restart.
+        index = lane.context.store.reader.index_now(lane.run_of(lane.stretches[-1]))
+        self.last_dropped_at = index.stored_at(index.count - 1)
+        self.expect_all()
 
     def expect_all(self) -> None:
         self._deadlines.expect_all()
@@ -155,12 +168,15 @@ class Pile(Expiry):
         self._ended(stretch.count, why)
 
     def _ended(self, count: int, why: str) -> None:
-        self._home.count_ended(why, count)
+        self._home.room.ended[why] += count
         if self._label and not self.lane.count:
-            self._deadlines.cancel()
-            self.lane.context.store.settle(self._label, 1, 0)
-            self._label = 0
-            self._home.forget(self)
+            self._end()
+
+    def _end(self) -> None:
+        self._deadlines.cancel()
+        self.lane.context.store.settle(self._label, 1, 0)
+        self._label = 0
+        self._home.forget(self)
 
 
 def _gather(lane: Lane) -> None:
@@ -175,9 +191,6 @@ class DroppedMessages:
         self.context = context
         self.room = room
         self.by_source: dict[DropSource, dict[str, Pile]] = {}  # And then by reason.
-        self.count = 0
-        self.added = 0
-        self.ended: dict[str, int] = {}  # By one of `END_REASONS`.
         self._vhost = vhost
 
     def piles(self) -> list[Pile]:
@@ -194,7 +207,7 @@ class DroppedMessages:
         envelope = message.envelope()
         size = append_size(1, len(envelope), len(message.body)) + ROW_SIZE
         if size > self.room.most:
-            self.turn_away(1)
+            self.room.turn_away(1)
             return
         self.context.turns.spend(_ADD_UNITS, size)
         piles = self.by_source.get(source)
@@ -207,14 +220,8 @@ class DroppedMessages:
                 label, self.context.store.append(PILES_LANE, text, b"", 0, NEVER, True)
             )
         pile.add(envelope, message.body, keep)
-        self.count += 1
-        self.added += 1
+        self.room.added += 1
         self.room.note(size)
-
-    def turn_away(self, count: int) -> None:
-        """Count messages that would have had to give way at once."""
-        self.added += count
-        self.ended[NO_ROOM] = self.ended.get(NO_ROOM, 0) + count
 
     def _open(self, label: PileLabel, position: int) -> Pile:
         source = DropSource(label.kind, label.name, label.user)
@@ -229,18 +236,8 @@ class DroppedMessages:
         if older is not None:  # It had ended, and a repair has brought it back.
             older.clear(DISCARDED)
         pile = self._open(label, position)
-        recovered.fill(pile.lane)
-        self.count += pile.lane.count
-        if pile.lane.count:
-            pile.lane.fix_positions()  # An operator may have listed them before the restart.
-            pile.expect_all()
-            self.room.note(pile.disk_bytes())
-        else:
-            pile.clear(DISCARDED)
-
-    def count_ended(self, why: str, count: int) -> None:
-        self.count -= count
-        self.ended[why] = self.ended.get(why, 0) + count
+        pile.recover(recovered)
+        self.room.note(pile.disk_bytes())
 
     def forget(self, pile: Pile) -> None:
         del self.room.piles[pile]
@@ -261,6 +258,8 @@ class DroppedRoom:
         self.limit: int = context.settings.dropped_messages_bytes
         self.most = self.limit  # Less while the disk is short.
         self.piles: dict[Pile, None] = {}
+        self.added = 0
+        self.ended = dict.fromkeys(END_REASONS, 0)
         self._context = context
         self._taken = 0  # No less than they take: only `measure` notices what has left.
         self._job = Job(context.turns, self._make_room)
@@ -275,6 +274,18 @@ class DroppedRoom:
         self._taken += size
         if self._taken > self.most or len(self.piles) > MOST_PILES:
             self._job.wake()
+
+    def turn_away(self, count: int) -> None:
+        """Count messages that would have had to give way at once."""
+        self.added += count
+        self.ended[NO_ROOM] += count
+
+    def count(self) -> int:
+        return sum([pile.lane.count for pile in self.piles])
+
+    def sure_to_stay(self) -> int:
+        """So many bytes of the newest messages are left when it has made room."""
+        return self.most - self.most // _SLACK
 
     def measure(self) -> int:
         """The bytes that all dropped messages take."""
@@ -325,7 +336,7 @@ class DroppedRoom:
 
     def _plan(self) -> None:
         taken = self.measure()
-        self._excess = taken - self.most + self.most // _SLACK
+        self._excess = taken - self.sure_to_stay()
         if self._excess > 0 or len(self.piles) > MOST_PILES:
             self._order = list(self.piles)
             for number in range(len(self._order)):

@@ -7,12 +7,14 @@ unless it is large; "all" goes in steps. Success may be reported only once the l
 
 from collections.abc import AsyncIterator, Callable, Collection
 from dataclasses import dataclass, field
+from functools import partial
 
 from leveret.broker.core.context import Context
 from leveret.broker.core.counters import DUPLICATE, PURGED
 from leveret.broker.core.intake import restart_expiry
 from leveret.broker.core.message import Death, Message
 from leveret.broker.core.pacing import Pace
+from leveret.broker.core.turns import Chore
 from leveret.broker.lanes.entry import Entry
 from leveret.broker.lanes.lane import Lane
 from leveret.broker.operations.audit import counted
@@ -29,7 +31,7 @@ from leveret.broker.operations.selecting import Listed, with_ids
 from leveret.broker.queues.delays import Delays
 from leveret.broker.routing.resources import Resource
 from leveret.broker.routing.router import MOVE, Route
-from leveret.broker.routing.transfer import SPARING, WAIT, Transfer
+from leveret.broker.routing.transfer import NO_ROUTE, SPARING, WAIT, Transfer
 from leveret.protocol.errors import AmqpError, Code, precondition_failed
 from leveret.protocol.properties import USER_ID, get_text
 
@@ -64,7 +66,7 @@ def _noter(
     return lambda count: operations.did(f"{verb} {counted(count, noun)} of", source, details)
 
 
-def _is_all(selection: Selection, lanes: list[Lane]) -> bool:
+def is_all(selection: Selection, lanes: list[Lane]) -> bool:
     return selection is None or (isinstance(selection, Listed) and selection.is_all_of(lanes))
 
 
@@ -111,36 +113,50 @@ async def _transfer(
 
     def act(lane: Lane, entry: Entry) -> str:
         try:
-            target_name, address = destination(entry.loaded())
-            target = operations.queue(target_name)
+            target, address = destination(entry.loaded())
+            route = to_queue(operations, target)
         except AmqpError as refusal:
             return refusal.reason
-        subject = operations.subject("queue", target_name)
+        if source in route.sinks:
+            return f"it died in {operations.subject('queue', target)} itself"
         entry.redelivered = lane.is_redelivered(entry)
-        message = _moved(entry, address, vhost.context.clock.now)
-        if target is source:
-            return f"it died in {subject} itself"
-        signer = get_text(message.header, USER_ID)
-        if signer is not None and not operations.principal.may_sign_as(signer):
-            return "it has another user's user_id, which takes the impersonator tag"
-        route = Route(vhost.exchanges[""], MOVE)
-        route.sinks = [target]
-        transfer = Transfer(message, route, SPARING)
-        if transfer.outcome == WAIT:
-            return f"{subject} is full"
-        if DUPLICATE in transfer.foresee():
-            return f"{subject} takes it for a duplicate"
-        source.remove(lane, entry)
-        transfer.carry_out(vhost.router, entry.durable)
-        return ""
+        message = moved(entry, address, vhost.context.clock.now)
+        take = partial(source.remove, lane, entry)
+        return send_by_hand(operations, message, route, take, entry.durable)
 
     check_rights()
     vhost, source = operations.vhost, operations.removable_queue(name, "moving messages out")
     lanes = ready_lanes(operations, name)
-    return await _each(vhost.context, lanes, selection, halt, check_rights, act, note)
+    return await act_on_each(vhost.context, lanes, selection, halt, check_rights, act, note)
 
 
-def _moved(entry: Entry, address: bytes, now: int) -> Message:
+def to_queue(operations: Operations, name: str) -> Route:
+    route = Route(operations.vhost.exchanges[""], MOVE)
+    route.sinks = [operations.queue(name)]
+    return route
+
+
+def send_by_hand(
+    operations: Operations, message: Message, route: Route, take: Chore, was_stored: bool
+) -> str:
+    """Say why the message stays, or else `take` it from its old place and send it."""
+    signer = get_text(message.header, USER_ID)
+    if signer is not None and not operations.principal.may_sign_as(signer):
+        return "it has another user's user_id, which takes the impersonator tag"
+    transfer = Transfer(message, route, SPARING)
+    if transfer.outcome == WAIT:
+        return f"{operations.subject('queue', transfer.obstacle().name)} is full"
+    if transfer.outcome == NO_ROUTE:
+        return "no queue is bound for it"
+    if set(transfer.foresee()) <= {DUPLICATE}:
+        kind, judge = ("queue", route.sinks[0]) if route.sinks else ("exchange", route.duplicate)
+        return f"{operations.subject(kind, judge.name if judge else '')} takes it for a duplicate"
+    take()
+    transfer.carry_out(operations.vhost.router, was_stored)
+    return ""
+
+
+def moved(entry: Entry, address: bytes, now: int) -> Message:
     old = entry.loaded()
     message = old.resent(address, old.header, now)
     restart_expiry(message, now)
@@ -167,7 +183,7 @@ async def cancel_delayed(operations: Operations, name: str, selection: Selection
     note = _noter(operations, "cancelled", operations.exchange(name), noun="delayed message")
     # Messages that are due and on their way are in no lane, so no listing has shown them.
     unlisted = selection is not None and delays.total() > sum(n.count for n in delays.lanes())
-    if _is_all(selection, delays.lanes()) and not limited and not unlisted:
+    if is_all(selection, delays.lanes()) and not limited and not unlisted:
         return _at_once(delays.drop_all(PURGED), note)
     return await _each_delayed(operations, name, selection, lambda: "", delays.cancel, note)
 
@@ -195,7 +211,7 @@ async def _each_delayed(
         return "the user's topic permissions do not cover its key"
 
     context, lanes = operations.vhost.context, delays_of(operations, name).lanes()
-    return await _each(context, lanes, selection, halt, check_rights, act_if_allowed, note)
+    return await act_on_each(context, lanes, selection, halt, check_rights, act_if_allowed, note)
 
 
 async def purge_kept(operations: Operations, name: str, selection: Selection) -> Outcome:
@@ -203,9 +219,9 @@ async def purge_kept(operations: Operations, name: str, selection: Selection) ->
     outbox = operations.readable_queue(name).removals.open_outbox()
     note = _noter(operations, "purged", outbox.source, noun="kept dead letter")
     lanes = kept_lanes(operations, name)
-    if _is_all(selection, lanes):
+    if is_all(selection, lanes):
         return _at_once(outbox.drop_kept(PURGED, outbox.keeping), note)
-    return await _each(
+    return await act_on_each(
         operations.vhost.context,
         lanes,
         selection,
@@ -216,7 +232,7 @@ async def purge_kept(operations: Operations, name: str, selection: Selection) ->
     )
 
 
-async def _each(
+async def act_on_each(
     context: Context,
     lanes: list[Lane],
     selection: Selection,

@@ -5,7 +5,7 @@ It is asked for every message, so it remembers its answers until the user's righ
 
 from typing import Final, final
 
-from leveret.broker.core.message import Message
+from leveret.broker.core.message import Message, has_id
 from leveret.broker.operations.operations import Operations
 from leveret.broker.routing.resources import Binding, Resource
 from leveret.broker.routing.topic import TopicMatcher
@@ -23,15 +23,24 @@ _REMEMBERED_QUEUES: Final = 20_000
 
 @final
 class WatchFilter:
-    """A filter that is None lets all through. `pattern` is for keys, as in a topic binding."""
+    """A filter that is None lets all through. `pattern` is for keys, as in a topic binding.
+
+    `identity` is a `message_id`, as on the wire.
+    """
 
     def __init__(
-        self, operations: Operations, exchange: str | None, pattern: str | None, queue: str | None
+        self,
+        operations: Operations,
+        exchange: str | None,
+        pattern: str | None,
+        queue: str | None,
+        identity: bytes | None,
     ) -> None:
         self.exchange = exchange
         self.pattern = pattern
         self.queue = queue
-        self.takes_any_address = exchange is None and pattern is None
+        self.takes_unread = exchange is None and pattern is None and identity is None
+        self._identity = identity
         self._operations = operations
         self._matcher = TopicMatcher()
         nowhere = Resource("", False, None)
@@ -71,6 +80,8 @@ class WatchFilter:
         flags = self._of_address(message.address, message)
         if message.death is not None:
             flags |= self._of_address(message.death.address, message) & (MATCHES | BARRED)
+        if self._identity is not None and not has_id(message, self._identity):
+            return flags & ~MATCHES
         return flags
 
     def _of_address(self, address: bytes, message: Message) -> int:

@@ -230,7 +230,7 @@ class Watch(Observer):
         if wanted.queue is not None and queue.name != wanted.queue:
             return False
         if message is None:
-            return wanted.takes_any_address and wanted.may_read(queue.name)
+            return wanted.takes_unread and wanted.may_read(queue.name)
         return wanted.judge(message) & (MATCHES | BARRED) == MATCHES and wanted.may_read(queue.name)
 
     def _note(

@@ -206,15 +206,15 @@ class Outbox:
 
     def _skips_stretch(self, lane: Lane) -> bool:
         """Settle the first stretch unread, if those behind it would push it out anyway."""
-        dropped = self._router.dropped
-        if self.on_its_way.size - lane.stretches[0].size < dropped.room.most:
+        room = self._router.dropped.room
+        if self.on_its_way.size - lane.stretches[0].size < room.most:
             return False
         if any(each.forwarding.cause != SET_ASIDE for each in self._handovers):
             return False
         stretch = lane.take_stretch(0)
         stretch.settle(self._context.store)
         self._context.turns.spent += _SEND_UNITS + len(stretch.entries or [])
-        dropped.turn_away(stretch.count)
+        room.turn_away(stretch.count)
         self._count_sent(stretch.count)
         return True
 

@@ -37,6 +37,13 @@ def test_it_prints_each_fate_and_no_user_s_text_steers_the_terminal(shared, vhos
     assert lines[4][2] == "exchange 'amq.direct' key 'nobody' (no route)"
 
 
+def test_it_follows_one_message_by_its_id(shared, vhost, channel):
+    with tracing("--data-dir", shared.data_dir, "-p", vhost, "-n1", "--message-id", "b") as process:
+        for name in "ab":
+            publish(channel, name, b"", exchange="amq.direct", message_id=name)
+        assert "key 'b'" in process.stdout.read()
+
+
 def test_json_over_http_until_the_vhost_goes(shared, vhost, channel, ctl):
     with tracing("--url", shared.http_url, "-p", vhost, "-k", "eu.#", "--json") as process:
         for key in ("us.a", "eu.a"):

@@ -35,6 +35,33 @@ def test_a_message_that_fits_no_binding_is_listed_and_holds_up_no_other(way, str
     )
     assert "drops messages that fit no binding" in way.owner.broker.log
 
+    # They are set aside where they last were in this broker, and go on from there.
+    is_pulled = way.source.broker is not way.owner.broker
+    where = ("exchange", "amq.direct") if is_pulled else ("queue", "in")
+    way.target.amqp.queue_bind("out", "amq.direct", "stray")
+    path = ("dropped", way.owner.vhost, *where, "put-back")
+    assert way.owner.call("POST", *path, body={"all": True})["done"] == len(strays)
+    assert sorted(way.target.bodies("out", len(strays))) == sorted(b"%d" % n for n in strays)
+
+
+def test_a_link_between_other_brokers_sets_aside_more_than_memory_holds(near, far):
+    bodies = [b"%04d" % number * 2000 for number in range(120)]
+    far.declare("in", "out")
+    far.amqp.queue_bind("in", "amq.fanout")
+    far.amqp.queue_bind("out", "amq.direct", "k")
+    far.fill("k", numbers(300), "amq.fanout")
+    far.fill("stray", bodies, "amq.fanout")
+    far.fill("k", [b"last"], "amq.fanout")
+    near.shovel(far, far, **TO_DIRECT)
+    near.await_shovel(forwarded=301, unroutable=120, pending=0)
+    [row] = near.call("GET", "dropped", near.vhost)
+    assert (row["kind"], row["reason"], row["messages"]) == ("link", "unroutable", 120)
+    near.declare("rescued")
+    path = ("dropped", near.vhost, "link", row["name"], "put-back")
+    assert near.request("POST", *path, body={"all": True})[0] == 400
+    near.call("POST", *path, body={"all": True, "destination": "rescued"})
+    assert sorted(near.drain("rescued")) == bodies and far.ready("in") == 0
+
 
 def test_only_those_whose_headers_fit_no_binding_are_dropped(near, far):
     near.declare("in")

@@ -21,6 +21,7 @@ class Row(NamedTuple):
     outsider: str = ADMIN  # The tag that needs no permissions in the path's virtual host.
     names: dict[str, str] = {}  # In the path, in place of the scene's usual ones.  # noqa: RUF012
     query: str = ""
+    filters: dict[str, str] = {}  # Rights without which it finds nothing.  # noqa: RUF012
     status: int = 0  # If the answer to a call with every right is no success.
 
 
@@ -39,6 +40,7 @@ X_BOTH, BIND = {"read": "x", "write": "x"}, {"read": "x", "write": "to"}
 A_POLICY = {"pattern": "^none$", "definition": {"max-length": 9}}
 PATTERNS = {"configure": "", "write": "^w", "read": "^r"}
 LIMITS = {"name": "limits"}
+DROPPED, LOSSY = "/dropped/{vhost}/{kind}/{name}", {"kind": "queue", "name": "lossy"}
 
 # These take no login.
 PROBES = [
@@ -96,6 +98,17 @@ ROWS = [
     Row(
         f"POST {QUEUE}/dead-letters/purge", ANY, ALL, {"read": "keeper"}, names={"queue": "keeper"}
     ),
+    *gets(ANY, "/dropped /dropped/{vhost}"),
+    Row(f"GET {DROPPED}", ANY, None, {"read": "lossy"}, names=LOSSY),
+    Row(
+        f"POST {DROPPED}/put-back",
+        ANY,
+        {**ALL, "destination": "to"},
+        MOVE | {"read": "lossy"},
+        names=LOSSY,
+    ),
+    Row(f"POST {DROPPED}/discard", ANY, ALL, {"read": "lossy"}, names=LOSSY),
+    Row("GET /find/{vhost}", ANY, filters={"read": "q"}, query="?message_id=m"),
     Row("GET /trace/{vhost}", ANY, None, {"read": "q"}, query="?queue=q&seconds=0"),
     # Exchanges and bindings
     *gets(
@@ -269,6 +282,7 @@ _SCENE = {
     "queues": [
         *map(_queue, ("q", "to")),
         _queue("origin", **_dying_into("q")),
+        _queue("lossy", **_dying_into("nowhere")),
         _queue("keeper", **_dying_into("nowhere"), **AT_LEAST_ONCE),
     ],
     "exchanges": [
@@ -294,15 +308,16 @@ _SCENE = {
 def set_scene(api, connect):
     """Takes the client of an administrator in `shop`, and returns the names for a path.
 
-    `q` has a dead letter, `keeper` keeps one, and `x` holds a delayed message for `to`.
+    `q` has a dead letter, `keeper` keeps one, `lossy` has dropped one, and `x` holds a delayed
+    message for `to`.
     """
     api.post("testing/reset")
     api.call("POST", "definitions", _SCENE)
     url = api.amqp_url.replace("guest:guest", "other:secret")
     channel = connect(url).channel()
     channel.confirm_delivery()
-    for queue in ("origin", "keeper"):
-        channel.basic_publish("", queue, b"dead")
+    for queue in ("origin", "keeper", "lossy"):
+        channel.basic_publish("", queue, b"dead", pika.BasicProperties(message_id="m"))
     channel.basic_publish("x", KEY, b"later", pika.BasicProperties(headers={"x-delay": 10**8}))
     api.post("testing/queues/V/q/wait-for-message")
     api.call("PATCH", "queues/V/origin/arguments", {"x-message-ttl": None})

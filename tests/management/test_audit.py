@@ -9,6 +9,7 @@ import pytest
 from tests.cli.conftest import leveret
 from tests.management.endpoints import (
     BETWEEN,
+    DROPPED,
     EXCHANGE,
     FEDERATION_LINK,
     PARAMETER,
@@ -43,6 +44,8 @@ LINES = {
     f"POST {QUEUE}/move": f"moved 1 message of {Q} to queue 'to'",
     f"POST {QUEUE}/replay": f"replayed 1 message of {Q}",
     f"POST {QUEUE}/dead-letters/purge": f"purged 1 kept dead letter of queue 'keeper' {SHOP}",
+    f"POST {DROPPED}/put-back": f"put back 1 dropped message of queue 'lossy' {SHOP} in queue 'to'",
+    f"POST {DROPPED}/discard": f"discarded 1 dropped message of queue 'lossy' {SHOP}",
     f"PUT {EXCHANGE}": f"declared direct exchange 'new' {SHOP}",
     f"DELETE {EXCHANGE}": f"deleted {X}, with 1 message",
     f"POST {EXCHANGE}/delayed/cancel": f"cancelled 1 delayed message of {X}",
@@ -54,7 +57,7 @@ LINES = {
     "PUT /vhosts/{vhost}": "changed vhost 'shop': description 'new'",
     "POST /vhosts/{vhost}/deletion/protection": "changed vhost 'shop': protected_from_deletion T",
     "DELETE /vhosts/{vhost}/deletion/protection": "changed vhost 'shop': protected_from_deletion F",
-    "DELETE /vhosts/{vhost}": "deleted vhost 'shop', with 4 queues",
+    "DELETE /vhosts/{vhost}": "deleted vhost 'shop', with 5 queues",
     "PUT /users/{user}": "changed user 'other': password 'none', tags ['monitoring']",
     "PATCH /users/{user}": "changed user 'other': password 'set'",
     "DELETE /users/{user}": "deleted user 'other'",

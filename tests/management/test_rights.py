@@ -59,11 +59,15 @@ def test_an_endpoint_takes_its_rights_and_no_more(api, connect, row):
     for right in row.rights:
         refusal = ask(ADMIN, **EVERYTHING | {right: "^other$"})
         assert (refusal.status_code, refusal.json()["reason"].split()[0]) == (401, right)
+    for right in row.filters:
+        assert did_nothing(ask(ADMIN, **EVERYTHING | {right: "^other$"})), f"with no {right}"
     for right in row.topics.split():
         narrowed = {"write": ".*", "read": ".*", right: r"^b\."}
         assert did_nothing(ask(ADMIN, narrowed, **EVERYTHING)), f"with no topic {right}"
 
-    least = {"read": "^$"} | {right: f"^{name}$" for right, name in row.rights.items()}
+    least = {"read": "^$"} | {
+        right: f"^{name}$" for right, name in (row.rights | row.filters).items()
+    }
     topics = {"write": "", "read": ""} | dict.fromkeys(row.topics.split(), f"^{re.escape(KEY)}$")
     answer = ask(row.tag, topics, **least)
     assert answer.status_code == row.status if row.status else answer.ok, answer.text

@@ -356,3 +356,17 @@ def test_a_stop_ends_it(daemon):
     trace = Trace(Api(daemon))
     assert daemon.stop() == 0
     assert trace.next()["reason"] == "the broker is stopping"
+
+
+def test_one_message_is_followed_by_its_id(channel, follow):
+    jobs(channel, **TO_DEAD)
+    publish(channel, "jobs", b"earlier", message_id="order-7")
+    trace = follow(message_id="order-7")
+    publish(channel, "jobs", b"other", message_id="order-70", headers={"about": "order-7"})
+    for _ in range(2):
+        channel.basic_reject(take(channel, "jobs", False)[0].delivery_tag, False)
+    wait_for_count(channel, "dead", 2)
+    publish(channel, "dead", b"last", message_id="order-7")
+    assert story(trace.until(payload="last")) == [
+        *("1 delivered jobs", "1 dead_lettered jobs rejected", "1 routed")
+    ]

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterable
 
 from leveret.broker.cli.ctl import (
+    dropped,
     health,
     lifecycle,
     links,
@@ -21,7 +22,18 @@ from leveret.broker.cli.ctl.failure import UNAVAILABLE, USAGE, Failure
 
 _TOPICS: list[Topic] = [
     module.topic
-    for module in (users, vhosts, policies, links, listings, messages, health, settings, lifecycle)
+    for module in (
+        users,
+        vhosts,
+        policies,
+        links,
+        listings,
+        messages,
+        dropped,
+        health,
+        settings,
+        lifecycle,
+    )
 ]
 COMMANDS = {command.name: command for topic in _TOPICS for command in topic.commands}
 

@@ -1,5 +1,6 @@
 """Queues, exchanges, bindings, connections, channels and consumers."""
 
+import math
 from collections.abc import Iterable, Sequence
 
 from leveret.broker.cli.ctl.api import HttpError, path
@@ -159,10 +160,14 @@ def list_publishers(call: Call, queue: str, *asked: str) -> None:
     call.table(columns, rows)
 
 
-@command("purge_queue QUEUE [--vhost VHOST]", "Drop a queue's ready messages and kept dead letters")
+@command(
+    "purge_queue QUEUE [--vhost VHOST] [--keep]",
+    "Drop a queue's ready messages and kept dead letters; --keep sets them aside",
+    timeout=math.inf,
+)
 def purge_queue(call: Call, queue: str) -> None:
     call.banner(f"Purging queue '{queue}' in vhost '{call.vhost}' ...")
-    call.api.delete("queues", call.vhost, queue, "contents")
+    call.api.delete("queues", call.vhost, queue, "contents", keep="keep" in call.options or None)
 
 
 @command(

@@ -17,7 +17,7 @@ _PAGE = 100
 _BROWSING = "[--vhost VHOST] [--search TEXT] [--offset N] [--count N] [--all] [--truncate BYTES]"
 _SELECTING = "[ID...] [--all] [--vhost VHOST]"
 _DETAILS = "properties property_types payload_bytes payload_encoding truncated stored_at"
-_TIMES = ("stored_at", "expires_at", "due_at", "at")
+_TIMES = ("stored_at", "expires_at", "due_at", "at", "dropped_at", "last_dropped_at", "kept_until")
 
 
 def _exchange_segment(name: str) -> str:
@@ -34,12 +34,12 @@ def _with_times(call: Call, row: Row) -> Row:
     return row
 
 
-def _browse(call: Call, *where: str) -> Iterator[Row]:
+def _browse(call: Call, *where: str, reason: str | None = None) -> Iterator[Row]:
     offset = call.number("offset", 0)
     left = math.inf if "all" in call.options else call.number("count", 20, least=1)
     query = {"search": call.options.get("search"), "truncate": call.number("truncate", 50_000)}
     while left > 0 and offset is not None:
-        page = call.api.get(*where, offset=offset, count=min(left, _PAGE), **query)
+        page = call.api.get(*where, offset=offset, count=min(left, _PAGE), reason=reason, **query)
         absent = dict.fromkeys(
             ("died_in", "offset", "property_types"), None if call.arguments.as_json else ""
         )

@@ -4,7 +4,9 @@ from leveret.broker.management.endpoints.access import ENDPOINTS as ACCESS
 from leveret.broker.management.endpoints.bindings import ENDPOINTS as BINDINGS
 from leveret.broker.management.endpoints.connections import ENDPOINTS as CONNECTIONS
 from leveret.broker.management.endpoints.definitions import ENDPOINTS as DEFINITIONS
+from leveret.broker.management.endpoints.dropped import ENDPOINTS as DROPPED
 from leveret.broker.management.endpoints.exchanges import ENDPOINTS as EXCHANGES
+from leveret.broker.management.endpoints.finding import ENDPOINTS as FINDING
 from leveret.broker.management.endpoints.health import ENDPOINTS as HEALTH
 from leveret.broker.management.endpoints.links import ENDPOINTS as LINKS
 from leveret.broker.management.endpoints.messages import ENDPOINTS as MESSAGES
@@ -27,6 +29,8 @@ API = [
     *EXCHANGES,
     *MESSAGES,
     *WAITING,
+    *DROPPED,
+    *FINDING,
     *TRACING,
     *BINDINGS,
     *CONNECTIONS,

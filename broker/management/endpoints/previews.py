@@ -8,6 +8,8 @@ from collections import defaultdict
 from starlette.responses import Response
 
 from leveret.broker.access.users import User
+from leveret.broker.core.clock import MILLISECOND
+from leveret.broker.lanes.dropped import DEFAULT_KEEP
 from leveret.broker.management.answers import Row, answer
 from leveret.broker.management.calls import Call, Endpoints
 from leveret.broker.management.endpoints.access import deletable_vhost
@@ -29,6 +31,7 @@ from leveret.broker.management.impact import (
     purged_by,
 )
 from leveret.broker.management.rerouting import Rerouting
+from leveret.broker.operations.dropped import why_purge_cannot_keep
 from leveret.broker.state import records
 from leveret.broker.state.node import Node
 from leveret.broker.state.policies import Policy
@@ -97,8 +100,12 @@ async def preview_queue_deletion(call: Call) -> Response:
 
 @ENDPOINTS.on("DELETE", f"{_QUEUE}/contents")
 async def preview_purge(call: Call) -> Response:
-    queue = call.operations().readable_queue(call.queue().name)
-    return answer({"messages": purged_by(queue), "messages_ready": queue.depth.count})
+    operations = call.operations()
+    queue = operations.readable_queue(call.queue().name)
+    row: Row = {"messages": purged_by(queue), "messages_ready": queue.depth.count}
+    row["keeps"] = queue.rules.keeping is not None or call.query("keep", bool, False)
+    row["keep_ms"] = (queue.rules.keep or DEFAULT_KEEP) // MILLISECOND
+    return answer(row | {"cannot_keep": why_purge_cannot_keep(operations, queue) or None})
 
 
 @ENDPOINTS.on("DELETE", "/preview/exchanges/{vhost}/{exchange}")

@@ -15,6 +15,8 @@ from leveret.broker.management.hints import hints_for
 from leveret.broker.management.impact import overrides, purged_by
 from leveret.broker.management.listing import asks_for, listing, one
 from leveret.broker.management.views import consumer_row, queue_arguments, queue_row
+from leveret.broker.operations.dropped import purge_and_keep
+from leveret.broker.queues.outbox import drop_source
 from leveret.broker.queues.queue import Queue
 from leveret.broker.state.vhost import VirtualHost, messages_of
 from leveret.protocol.tables import Field, table_from_python
@@ -69,6 +71,7 @@ async def show_queue(call: Call) -> Response:
         "overridden": overrides(vhost, queue, queue.arguments, queue.arguments),
         "browsable": may_browse(call, queue),
         "messages_kept": queue.removals.kept_count(),
+        "messages_set_aside": vhost.router.dropped.count_from(drop_source(queue)),
     }
     return one(call, queue_row(call, vhost, queue) | flows | details)
 
@@ -113,7 +116,10 @@ async def delete_queue(call: Call) -> Response:
 async def purge_queue(call: Call) -> Response:
     operations, queue = call.operations(), call.queue()
     check_at_most(call, operations.subject("queue", queue.name), purged_by(queue))
-    operations.purge_queue(queue.name)
+    if call.query("keep", bool, False):
+        purge_and_keep(operations, queue.name)
+    else:
+        operations.purge_queue(queue.name)
     return await _dead_letters_sent(queue)
 
 

@@ -18,6 +18,7 @@ from leveret.broker.management.answers import (
     unauthorised,
 )
 from leveret.broker.management.calls import Call, Endpoints
+from leveret.broker.management.endpoints.finding import given_id
 from leveret.broker.management.guard import Role
 from leveret.broker.management.payloads import payload_row
 from leveret.broker.management.watchers import Watcher
@@ -30,7 +31,7 @@ ENDPOINTS = Endpoints()
 MEDIA_TYPE = "application/x-ndjson"
 MOST_PAYLOAD_BYTES = 64 * 1024
 _USUAL_PAYLOAD_BYTES = 256
-_FILTERS = ("exchange", "routing_key", "queue")
+_FILTERS = ("exchange", "routing_key", "queue", "message_id")
 
 _WORK_SECONDS = 0.002  # Spent on making lines, before others get the loop.
 # All watchers together get about a twentieth of the loop's time for their lines.
@@ -49,7 +50,7 @@ async def trace(call: Call) -> Response:
         raise unauthorised("User not authorised to access virtual host")
     if unknown := query.keys() - {*_FILTERS, "truncate", "seconds"}:
         raise bad_request(f"'{min(unknown)}' is none of {', '.join(_FILTERS)}, truncate, seconds")
-    exchange, pattern, queue = map(query.get, _FILTERS)
+    exchange, pattern, queue, message_id = map(query.get, _FILTERS)
     seconds = call.query("seconds", int, NEVER)
     if seconds < 0:
         raise bad_request("'seconds' must not be negative")
@@ -58,7 +59,9 @@ async def trace(call: Call) -> Response:
         raise bad_request(f"'truncate' must be from 0 to {MOST_PAYLOAD_BYTES}")
     if len(to_bytes(pattern or "")) > SHORT_STRING_MAX:
         raise bad_request(f"'routing_key' is longer than {SHORT_STRING_MAX} bytes")
-    wanted = WatchFilter(operations, "" if exchange == "amq.default" else exchange, pattern, queue)
+    exchange = "" if exchange == "amq.default" else exchange
+    identity = None if message_id is None else given_id(message_id)
+    wanted = WatchFilter(operations, exchange, pattern, queue, identity)
     wanted.check()
     if wanted.exchange is not None:
         operations.exchange(wanted.exchange)

@@ -7,7 +7,7 @@ from starlette.responses import Response
 from leveret.broker.management.answers import Streamed
 from leveret.broker.management.calls import Call, Endpoints
 from leveret.broker.management.guard import Role
-from leveret.broker.management.metrics import cluster, links, node, objects, tracing
+from leveret.broker.management.metrics import cluster, dropped, links, node, objects, tracing
 
 ENDPOINTS = Endpoints()
 MEDIA_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -17,6 +17,7 @@ async def _everything(call: Call, per_object: bool) -> AsyncIterator[bytes]:
     totals, _ = await call.rates.totals.of_all()
     yield node.collect(call, totals, per_object).text()
     yield tracing.collect(call).text()
+    yield dropped.collect(call).text()
     if call.service.cluster is not None:
         yield cluster.collect(call.service.cluster.standings()).text()
     measures = [each for each in objects.MEASURES if per_object or each.combine]
