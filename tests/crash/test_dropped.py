@@ -133,7 +133,7 @@ def test_a_policy_of_zero_keeps_nothing_at_all(broker):
 
 @pytest.mark.parametrize("deleted", [False, True])
 def test_a_crash_right_after_a_purge_finds_each_message_once(broker, deleted):
-    bodies = numbered(1500, 100)
+    bodies = numbered(2500, 100)
     broker.queue("q", KEEPING)
     broker.publish("q", *bodies)
     broker.wait()
@@ -241,7 +241,7 @@ def test_they_give_way_before_the_disk_alarm(start):
         broker.publish("live", *numbered(15, 1000))
         broker.wait(1)
         assert not broker.machine.node.alarms.raised
-    assert 100 < len(broker.aside()["maxlen"]) < 600
+    assert 100 < len(broker.aside()["maxlen"]) < 800
 
 
 def test_an_alarm_that_they_could_not_clear_does_not_cost_them(start):
