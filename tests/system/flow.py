@@ -12,6 +12,7 @@ from tests.system.features.consumers import Consumer
 from tests.system.features.publishers import PUBLISHERS
 from tests.system.features.queues import QUEUES, TRAITS, trimming
 from tests.system.features.routes import ROUTES
+from tests.system.features.stomp import StompConsumer, WebStompConsumer, can_name
 from tests.system.promise import Promise
 from tests.system.site import Site
 from tests.system.station import Station
@@ -19,6 +20,7 @@ from tests.system.traffic import Traffic
 
 # An ack is on disk within 200 ms on an idle machine. A crash may repeat what is newer than this.
 ACK_SECONDS = 3
+CONSUMERS = (Consumer, StompConsumer, WebStompConsumer)
 
 
 class Flow:
@@ -41,7 +43,8 @@ class Flow:
     def __str__(self):
         lines = [f"flow {self.number}{self.ending[:20]}: {name_of(self.publisher)}, {self.traffic}"]
         for station in self.stations:
-            lines += [str(station), str(station.drain or f"prefetch {self.consumer.prefetch}")]
+            consumer = f"{name_of(self.consumer)}, prefetch {self.consumer.prefetch}"
+            lines += [str(station), str(station.drain or consumer)]
         return "\n    -> ".join(lines)
 
     def _draw_chain(self, random, carriers):
@@ -82,7 +85,8 @@ class Flow:
 
     def _draw_clients(self, random):
         def consumer(station, queue):
-            return Consumer(self, station, queue, random.choice([1, 10, 200]))
+            kind = random.choices(CONSUMERS, [4, 1, 1])[0] if can_name(self) else Consumer
+            return kind(self, station, queue, random.choice([1, 10, 200]))
 
         self.publisher = PUBLISHERS.draw(random, lambda kind: kind.fits(self))(self)
         self.consumer = consumer(self.stations[-1], self.stations[-1].queue)

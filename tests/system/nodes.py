@@ -12,6 +12,7 @@ from pathlib import Path
 import requests
 
 from tests.cluster.conftest import through
+from tests.support import stomp
 from tests.support.api import Api
 from tests.support.cluster import Node as Member
 from tests.support.daemon import Daemon
@@ -67,6 +68,7 @@ class Node:
                 f"message_memory = {self.message_memory}\n"
                 f"max_message_size = {self.message_limit}\n"
                 f"segment_size = {SEGMENT_BYTES}\n"
+                f"{stomp.LISTENERS}stomp.max_frame_size = {self.message_limit + MIB}\n"
             )
             cleanup.callback(lambda it=daemon: it.process and it.kill())
             daemon.start()

@@ -28,6 +28,7 @@ from tests.system.features.carriers import CARRIERS
 from tests.system.features.publishers import PUBLISHERS
 from tests.system.features.queues import QUEUES, TRAITS, trimming
 from tests.system.features.routes import ROUTES
+from tests.system.flow import CONSUMERS
 from tests.system.run import run
 from tests.system.world import World
 
@@ -53,8 +54,9 @@ def test_the_soak_draws_every_feature_and_condition(tmp_path):
     drawn = set()
     for world in (World(seed, tmp_path) for seed in SOAK_SEEDS):
         drawn |= {type(each) for each in world.conditions}
-        drawn |= {type(flow.publisher) for flow in world.flows}
+        drawn |= {type(each) for flow in world.flows for each in (flow.publisher, flow.consumer)}
         for station in world.stations:
             drawn |= {type(station.route), type(station.drain), station.kind, *station.traits}
     possible = {kind for kind in CONDITIONS if kind.is_possible()}
+    assert drawn >= set(CONSUMERS)
     assert {*ROUTES, *QUEUES, *TRAITS, trimming, *CARRIERS, *PUBLISHERS, *possible} - drawn == set()
