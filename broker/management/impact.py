@@ -1,15 +1,17 @@
 """What a change of policies or arguments, or a deletion, would do. Nothing here changes state."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+from leveret.broker.core.message import Message
 from leveret.broker.core.pacing import Pace
 from leveret.broker.management.answers import Row
 from leveret.broker.management.rerouting import Rerouting
-from leveret.broker.operations.dead_ends import dead_end_of
-from leveret.broker.operations.shedding import count_shed
+from leveret.broker.operations.shed_letters import ShedLetters
+from leveret.broker.queues.forwarding import Forwarding
 from leveret.broker.queues.queue import Queue
+from leveret.broker.queues.rules import Rules
 from leveret.broker.routing.exchange import Exchange
 from leveret.broker.state.policies import (
     Policy,
@@ -34,6 +36,10 @@ class Governance(NamedTuple):
     def settings(self, target: Queue | Exchange) -> Table:
         definition = effective_definition(self.policy, self.operator_policy)
         return effective_arguments(self.arguments, definition, type_of(target))
+
+
+# What will govern each queue and exchange of a virtual host, or None if it is to be removed.
+Outlook = Callable[[Queue | Exchange], Governance | None]
 
 
 def _concerns(target: Queue | Exchange, setting: str) -> bool:
@@ -66,9 +72,16 @@ class Impact:
     def __init__(self, pace: Pace, rerouting: Rerouting | None = None) -> None:
         self._pace = pace
         self._rerouting = rerouting
+        self._letters: dict[VirtualHost, ShedLetters] = {}
         self._rows: list[dict[str, Any]] = []
         self._totals = Counter(
-            queues=0, exchanges=0, dropped=0, dead_lettered=0, lose_policy=0, expiring=0
+            queues=0,
+            exchanges=0,
+            dropped=0,
+            set_aside=0,
+            dead_lettered=0,
+            lose_policy=0,
+            expiring=0,
         )
 
     async def of_policies(
@@ -76,16 +89,30 @@ class Impact:
     ) -> None:
         """Add what would happen if these were the vhost's only policies."""
         targets: list[Queue | Exchange] = [*vhost.queues.values(), *vhost.exchanges.values()]
+
+        def outlook(target: Queue | Exchange) -> Governance:
+            name, kind = target.name, type_of(target)
+            matches = (best_match(each, name, kind) for each in (policies, operator_policies))
+            return Governance(target.arguments, *matches)
+
         async for target in self._pace.over(targets):
             if target.name and not target.deleted:
-                name, kind = target.name, type_of(target)
-                matches = (best_match(each, name, kind) for each in (policies, operator_policies))
-                await self.of_one(vhost, target, Governance(target.arguments, *matches))
+                await self.of_one(vhost, target, outlook)
 
-    async def of_one(self, vhost: VirtualHost, target: Queue | Exchange, new: Governance) -> Row:
-        """Returns the target's row, which is empty if nothing changes for it."""
-        old = Governance(target.arguments, *vhost.policies.matching(target))
-        if old == new:
+    async def of_arguments(self, vhost: VirtualHost, queue: Queue, arguments: Table) -> None:
+        def outlook(target: Queue | Exchange) -> Governance:
+            own = arguments if target is queue else target.arguments
+            return Governance(own, *vhost.policies.matching(target))
+
+        await self.of_one(vhost, queue, outlook)
+
+    async def of_one(self, vhost: VirtualHost, target: Queue | Exchange, outlook: Outlook) -> Row:
+        """Returns the target's row, which is empty if nothing changes for it.
+
+        `outlook` must be the same for all targets of a virtual host.
+        """
+        old, new = Governance(target.arguments, *vhost.policies.matching(target)), outlook(target)
+        if new is None or old == new:
             return {}
         settings = new.settings(target)
         before, after = table_to_python(old.settings(target)), table_to_python(settings)
@@ -101,34 +128,44 @@ class Impact:
         row["changes"] = changes
         row["policy"], row["operator_policy"] = map(list, zip(*names, strict=True))
         row["loses_policy"] = any(was not in (None, now) for was, now in zip(*names, strict=True))
-        row |= {"dropped": 0, "dead_lettered": 0}
+        row |= {"dropped": 0, "set_aside": 0, "dead_lettered": 0}
         if isinstance(target, Queue):
-            row |= await self._losses(vhost, target, settings)
+            row |= await self._losses(vhost, target, settings, outlook)
         self._rows.append(row)
         self._totals.update(
             {f"{row['kind']}s": 1, "lose_policy": int(row["loses_policy"])},
             dropped=row["dropped"],
+            set_aside=row["set_aside"],
             dead_lettered=row["dead_lettered"],
         )
         if len(self._rows) >= 10 * MOST_ROWS:
             await self._keep_the_worst()
         return row
 
-    async def _losses(self, vhost: VirtualHost, queue: Queue, settings: Table) -> Row:
+    async def _losses(
+        self, vhost: VirtualHost, queue: Queue, settings: Table, outlook: Outlook
+    ) -> Row:
         rules, row = queue.rules_for(settings), Row()
         if rules.expires < queue.rules.expires and not queue.consumers.all:
             row["expires_with"] = queue.total()
             self._totals["expiring"] += 1
-        if shed := await count_shed(queue, rules):
-            forwarding = rules.dead_letters
-            if forwarding and not forwarding.at_least_once:
-                if self._rerouting is None:
-                    dead_end = dead_end_of(vhost, queue, forwarding)
-                else:
-                    dead_end = await self._rerouting.dead_end(vhost, queue, forwarding)
-                row["dead_end"] = dead_end and dead_end.text
-            row["dead_lettered" if forwarding and not row.get("dead_end") else "dropped"] = shed
-        return row
+        fates = await self._letters_of(vhost, outlook).fates_of(queue)
+        row |= {"dropped": fates.dropped, "set_aside": fates.set_aside}
+        row |= {"dead_lettered": fates.dead_lettered, "dead_end": fates.dead_end}
+        return row | {"estimated": fates.is_estimate}
+
+    def _letters_of(self, vhost: VirtualHost, outlook: Outlook) -> ShedLetters:
+        def rules_of(queue: Queue) -> Rules:
+            new = outlook(queue)
+            return queue.rules if new is None else queue.rules_for(new.settings(queue))
+
+        async def routes(forwarding: Forwarding, letter: Message) -> VirtualHost:
+            rerouting = self._rerouting
+            return await rerouting.routes(vhost, forwarding, letter) if rerouting else vhost
+
+        if vhost not in self._letters:
+            self._letters[vhost] = ShedLetters(self._pace, vhost, rules_of, routes)
+        return self._letters[vhost]
 
     async def _keep_the_worst(self) -> None:
         def mildness(row: dict[str, Any]) -> tuple[object, ...]:

@@ -88,7 +88,7 @@ class Costs:
         governance = prospect.governance(queue)
         if governance is None:
             return
-        row = await self._impact.of_one(prospect.vhost, queue, governance)
+        row = await self._impact.of_one(prospect.vhost, queue, prospect.governance)
         if not row:
             return
         costs: dict[str, int] = {}

@@ -11,7 +11,13 @@ from leveret.broker.queues.queue import Queue
 from leveret.broker.queues.rules import Rules
 from leveret.storage.errors import StorageError
 from leveret.storage.index import Index
-from leveret.storage.records import NEVER
+
+
+class Shed(NamedTuple):
+    many: int
+    size: int
+    over_limit: int = 0  # So many of the first go for the limit,
+    too_old: int = -1  # and of the rest those that arrived by this time.
 
 
 class _Facts(NamedTuple):
@@ -53,24 +59,31 @@ async def _facts_of(lane: Lane, stretch: Stretch) -> _Facts:
     return _Facts(list(map(index.body_size, rows)), list(map(index.stored_at, rows)))
 
 
-async def count_shed(queue: Queue, rules: Rules) -> int:
-    """As the queue would: the front goes until the rest fits, and then what is too old."""
-    count, size = queue.depth.count, queue.depth.size
-    too_old = -1 if rules.ttl >= queue.rules.ttl else queue.context.clock.now - rules.ttl
+def lanes_in_order(queue: Queue) -> list[Lane]:
+    """As a limit empties them."""
+    front = queue.front()
+    return [front, *(lane for lane in queue.levels.lanes if lane is not front)]
 
-    if not count or (too_old < 0 and not rules.sheds(count, size)):
-        return 0
-    if rules.max_bytes == NEVER and too_old < 0:
-        return count - rules.max_length
-    front, shed = queue.front(), 0
-    lanes = [front, *(lane for lane in queue.levels.lanes if lane is not front)]
-    in_order = [(lane, stretch) for lane in lanes for stretch in lane.stretches]
+
+async def count_shed(queue: Queue, rules: Rules, more: int = 0, more_size: int = 0) -> Shed:
+    """As the queue would: the front goes until the rest fits, and then what is too old.
+
+    `more` messages are taken to wait behind its own.
+    """
+    count, size = queue.depth.count + more, queue.depth.size + more_size
+    too_old = -1 if rules.ttl >= queue.rules.ttl else queue.context.clock.now - rules.ttl
+    if too_old < 0 and not rules.sheds(count, size):
+        return Shed(0, 0)
+    over, over_size, old, old_size = 0, 0, 0, 0
+    in_order = [(lane, stretch) for lane in lanes_in_order(queue) for stretch in lane.stretches]
     async for lane, stretch in Pace(queue.context.turns).over(in_order):
-        if rules.sheds(count - stretch.count, size - stretch.size):
-            count, size, shed = count - stretch.count, size - stretch.size, shed + stretch.count
-        elif rules.sheds(count, size) or stretch.oldest <= too_old:
-            facts, over = await _facts_of(lane, stretch), 0
-            while over < len(facts.sizes) and rules.sheds(count, size):
-                count, size, over = count - 1, size - facts.sizes[over], over + 1
-            shed += over + sum([arrival <= too_old for arrival in facts.arrivals[over:]])
-    return shed
+        if rules.sheds(count - over - stretch.count, size - over_size - stretch.size):
+            over, over_size = over + stretch.count, over_size + stretch.size
+        elif rules.sheds(count - over, size - over_size) or stretch.oldest <= too_old:
+            facts, at = await _facts_of(lane, stretch), 0
+            while at < len(facts.sizes) and rules.sheds(count - over, size - over_size):
+                over, over_size, at = over + 1, over_size + facts.sizes[at], at + 1
+            rest = zip(facts.sizes[at:], facts.arrivals[at:], strict=True)
+            sizes = [each for each, arrival in rest if arrival <= too_old]
+            old, old_size = old + len(sizes), old_size + sum(sizes)
+    return Shed(over + old, over_size + old_size, over, too_old)

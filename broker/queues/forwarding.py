@@ -72,9 +72,12 @@ class Forward:
             exchange, sent, forwarding.at_least_once, forwarding.cause
         )
         if forwarding.cause == DEAD_LETTER and route.sinks and sent.death is not None:
-            trail = sent.death.trail
-            route.sinks = [s for s in route.sinks if not (s.is_queue and s.name in trail)]
+            leave_out_cycles(route, sent.death.trail)
             self.dead_end = CYCLE
+
+
+def leave_out_cycles(route: Route, trail: list[str]) -> None:
+    route.sinks = [s for s in route.sinks if not (s.is_queue and s.name in trail)]
 
 
 def released(held: Message) -> Message:

@@ -26,7 +26,7 @@ from leveret.broker.routing.resources import (
     Resource,
     Sink,
 )
-from leveret.broker.routing.tap import DROPPED, RETURNED, Tap
+from leveret.broker.routing.tap import DROPPED, KEPT, RETURNED, Tap
 from leveret.protocol.properties import get_headers
 from leveret.protocol.strings import address_key, clip
 from leveret.protocol.tables import to_python
@@ -65,6 +65,9 @@ class Unroutable(NamedTuple):
     cause: str
     returned: bool
     user: str
+    reason: str
+    is_kept: bool  # In its outbox, until it has a route.
+    trail: list[str]  # For a dead letter, the queues that it may not return to.
 
 
 def delay_ms(message: Message) -> int:
@@ -146,8 +149,12 @@ class Router:
     ) -> None:
         """List a message that reaches no queue. If it is dropped, `loser` counts that."""
         now, size, returned = self._context.clock.now, len(message.body), fate == RETURNED
+        address, header, death = message.address, message.header, message.death
+        trail = death.trail if death is not None and cause == DEAD_LETTER else []
         self.unroutable.append(
-            Unroutable(now, message.address, message.header, size, cause, returned, user)
+            Unroutable(
+                now, address, header, size, cause, returned, user, reason, fate == KEPT, trail
+            )
         )
         if fate == DROPPED:
             loser.drop(reason)

@@ -34,14 +34,15 @@ class Site:
         for _ in range(5):
             self.channel.basic_publish(exchange, key, b"m", pika.BasicProperties(headers=headers))
 
-    def risks(self, count, *objects):
+    def risks(self, count, *objects, dropped=0):
         wanted, path = document(*objects), "apply/definitions/V?prune=true"
         plan = self.api.call("POST", "plan/definitions/V?prune=true", wanted)
-        assert (plan["problems"], plan["dropped"], plan["at_risk"]) == ([], 0, count)
+        assert (plan["problems"], plan["dropped"], plan["at_risk"]) == ([], dropped, count)
         assert sum(step["at_risk"] for step in plan["steps"]) == count
-        if count:
-            assert f"may destroy {count} messages" in self.api.refusal(409, "POST", path, wanted)
-        self.api.call("POST", path + "&destroy-messages=true" * bool(count), wanted)
+        if count or dropped:
+            reason = self.api.refusal(409, "POST", path, wanted)
+            assert dropped or f"may destroy {count} messages" in reason
+        self.api.call("POST", path + "&destroy-messages=true" * bool(count + dropped), wanted)
 
 
 @pytest.fixture
@@ -50,22 +51,24 @@ def site(shared, vhost, channel):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "others", "count"),
+    ("arguments", "others", "dropped", "count"),
     [
-        (TO_DEAD, [queue("dead")], 0),
-        (TO_DLX, [queue("dead"), DLX, binding("dlx", "dead")], 0),
-        ({"dead_letter_exchange": ""}, [], 3),
-        (TO_DEAD, [queue("dead", message_ttl=0)], 3),
-        (TO_DEAD, [queue("dead", max_length=1)], 3),
-        (TO_DEAD, [queue("dead"), policy("p", "^dead$", {"max-length": 1})], 3),
-        (TO_DLX, [queue("dead"), DLX, FAR, HOP], 3),
-        (TO_DLX, [queue("dead"), DLX, FAR, HOP, binding("far", "dead", "other")], 3),
+        (TO_DEAD, [queue("dead")], 0, 0),
+        (TO_DLX, [queue("dead"), DLX, binding("dlx", "dead")], 0, 0),
+        ({"dead_letter_exchange": ""}, [], 3, 0),
+        (TO_DEAD, [queue("dead", message_ttl=0)], 3, 0),
+        (TO_DEAD, [queue("dead", message_ttl=9000)], 0, 3),
+        (TO_DEAD, [queue("dead", max_length=1)], 2, 1),
+        (TO_DEAD, [queue("dead"), policy("p", "^dead$", {"max-length": 1})], 2, 1),
+        (TO_DLX, [queue("dead"), DLX, FAR, HOP], 3, 0),
+        (TO_DLX, [queue("dead"), DLX, FAR, HOP, binding("far", "dead", "other")], 3, 0),
+        (TO_DLX, [queue("dead"), DLX, FAR, HOP, binding("far", "dead", "q")], 0, 3),
     ],
 )
-def test_dead_letters_are_at_risk_off_the_plainest_routes(site, arguments, others, count):
+def test_dead_letters_are_at_risk_off_the_plainest_routes(site, arguments, others, dropped, count):
     site.has(queue("q"), queue("dead"), DLX, FAR, HOP, binding("far", "dead", "q"))
     site.publish("")
-    site.risks(count, queue("q", max_length=2, **arguments), *others)
+    site.risks(count, queue("q", max_length=2, **arguments), *others, dropped=dropped)
 
 
 def test_a_dead_letter_queue_may_be_full_until_its_own_step(site):

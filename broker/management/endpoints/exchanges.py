@@ -87,7 +87,13 @@ def route_row(route: Explanation, outcomes: list[str]) -> Row:
 
 @ENDPOINTS.on("POST", f"{_EXCHANGE}/explain")
 async def explain_route(call: Call) -> Response:
-    vhost, exchange = call.vhost(), call.exchange()
+    vhost, died_in = call.vhost(), call.optional("died_in", list)
+    if died_in is None:
+        exchange = call.operations().exchange(call.exchange_name())
+    else:  # A dead letter goes to its exchange whether that exists or not.
+        exchange = vhost.router.exchange_or_dead_end(call.exchange_name())
+    if not all(isinstance(name, str) for name in died_in or []):
+        raise bad_request("'died_in' must be a list of names of queues")
     properties, summary = call.field("properties", dict, {}), Summary()
     if headers := call.field("headers", dict, {}):
         properties["headers"] = headers
@@ -98,7 +104,7 @@ async def explain_route(call: Call) -> Response:
         raise bad_request(str(error)) from None
     summary.read(header)
     message = make_message(address, header, summary, b"", vhost.context.clock.now)
-    route = explain(vhost, exchange, message)
+    route = explain(vhost, exchange, message, died_in)
     outcomes = [queue.foresee(message) async for queue in call.pace.over(route.queues)]
     steps = [
         {
@@ -135,6 +141,9 @@ def _unroutable_row(item: tuple[VirtualHost, Unroutable]) -> Row:
         "payload_bytes": publish.size,
         "cause": publish.cause,
         "returned": publish.returned,
+        "reason": publish.reason,
+        "kept": publish.is_kept,
+        "died_in": publish.trail,
         "user": publish.user,
         "at": publish.at // MILLISECOND,
     }

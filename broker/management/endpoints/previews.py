@@ -24,7 +24,6 @@ from leveret.broker.management.endpoints.queues import given_changes
 from leveret.broker.management.guard import Role
 from leveret.broker.management.impact import (
     MOST_ROWS,
-    Governance,
     Impact,
     dependants,
     overrides,
@@ -82,7 +81,7 @@ async def preview_arguments(call: Call) -> Response:
         Impact(call.pace),
     )
     arguments = call.operations().changed_arguments(queue.name, changes)
-    await impact.of_one(vhost, queue, Governance(arguments, *vhost.policies.matching(queue)))
+    await impact.of_arguments(vhost, queue, arguments)
     return answer(await impact.row() | {"overridden": overrides(vhost, queue, arguments, changes)})
 
 
