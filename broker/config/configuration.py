@@ -186,7 +186,7 @@ class Configuration:
             self._default("loopback_users.guest", "true")
         for name, protocol in PROTOCOLS.items():
             group = f"{name}.listeners.tcp"
-            plugin = self._plugin(name) or self._plugin(f"web_{name}")
+            plugin = self._plugin(name)
             if plugin and not self._group(group) and not self.get(group):
                 self._default(f"{group}.default", str(protocol.port), plugin)
         for group, port in _HTTP_PORTS.items():

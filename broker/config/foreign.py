@@ -19,7 +19,7 @@ _HTTP_GROUPS = """management.tcp management.ssl management.listener.server prome
 _PLUGIN_TUNING = """{0}.num_acceptors.* {0}.num_*_acceptors {0}.tcp_listen_options
     {0}.tcp_listen_options.* web_{0}.num_acceptors.* web_{0}.num_*_acceptors web_{0}.tcp.backlog
     web_{0}.ssl.backlog web_{0}.cowboy_opts.* web_{0}.ws_opts.compress
-    web_{0}.use_file_handle_cache"""
+    web_{0}.use_file_handle_cache plugins.rabbitmq_web_{0}_examples"""
 # These have a name only in advanced.config.
 _ERLANG_TUNING = """ssl_apps.* classic_queue_flow_control mirroring_flow_control fhc_*_buffering
     quorum_commands_soft_limit quorum_cluster_size stream_messages_soft_limit stream_read_ahead

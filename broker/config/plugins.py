@@ -61,6 +61,10 @@ _NEEDS = {
     PROMETHEUS: _HTTP_PARTS,
     **{addition: (plugin, *_HTTP_PARTS) for addition, plugin in _ADDITIONS.items()},
     **{f"rabbitmq_web_{name}": (f"rabbitmq_{name}",) for name in PROTOCOLS},
+    **{
+        f"rabbitmq_web_{name}_examples": (f"rabbitmq_web_{name}", f"rabbitmq_{name}")
+        for name in PROTOCOLS
+    },
     "rabbitmq_top": (MANAGEMENT, *_HTTP_PARTS),
     "rabbitmq_management_visualiser": (MANAGEMENT, *_HTTP_PARTS),
 }

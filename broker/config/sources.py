@@ -10,7 +10,7 @@ from leveret.broker.config.foreign import suggestion
 from leveret.broker.config.keys import overruled_by
 from leveret.broker.config.locations import Locations
 from leveret.broker.config.places import DATA_VARIABLES
-from leveret.broker.config.plugins import MANAGEMENT, PROTOCOLS, with_dependencies
+from leveret.broker.config.plugins import MANAGEMENT, PROTOCOL_PLUGINS, PROTOCOLS, with_dependencies
 
 # These two keys exist only for variables and flags. They change every plain AMQP listener.
 PORT = "amqp port"
@@ -115,6 +115,8 @@ def listed_plugins(locations: Locations) -> tuple[list[str], str] | None:
 def _plugins(names: list[str], source: str, notes: list[str]) -> Iterator[Assignment]:
     yield from (Assignment(f"plugins.{name}", "true", source) for name in names)
     enabled = with_dependencies(names)
+    needed = sorted(enabled.intersection(PROTOCOL_PLUGINS).difference(names))
+    yield from (Assignment(f"plugins.{name}", "true", source) for name in needed)
     for name in PROTOCOLS:
         if f"rabbitmq_{name}" not in enabled:
             yield Assignment(f"{name}.listeners{CLEAR}", "", source)

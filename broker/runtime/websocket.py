@@ -6,8 +6,10 @@ limits and the handshake's timeout cover the HTTP request too.
 """
 
 import asyncio
+import codecs
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from http import HTTPStatus
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -23,10 +25,22 @@ from leveret.protocol.strings import clip
 
 # One read may hold tens of thousands of frames. After this many, the other sockets go first.
 _FRAMES_AT_ONCE = 200
+_FRAGMENT_BYTES = 1 << 20
+_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 log = logging.getLogger("leveret.connection")
 
 Data = bytes | bytearray | memoryview
+
+
+def _is_utf8(parts: list[memoryview]) -> bool:
+    decoder = _Utf8Decoder()
+    try:
+        for part in parts:
+            decoder.decode(part, part is parts[-1])
+    except UnicodeDecodeError:
+        return False
+    return True
 
 
 def _is_local_page(origin: str) -> bool:
@@ -194,11 +208,10 @@ class WebSocket(asyncio.Transport):
 
     def _reject(self, status: int, why: str) -> None:
         self._log_end(why)
-        body = f"{why}\n".encode()
-        headers = [(b"connection", b"close"), (b"content-length", b"%d" % len(body))]
-        headers += [(b"content-type", b"text/plain"), (b"sec-websocket-version", b"13")]
-        head = self._frames.send(events.RejectConnection(status, headers, has_body=True))
-        self._socket.write(head + self._frames.send(events.RejectData(body)))
+        self._socket.write(
+            f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\nconnection: close\r\n"
+            f"content-type: text/plain\r\nsec-websocket-version: 13\r\n\r\n{why}\n".encode()
+        )
         self._socket.close()
 
     def _answer_goodbye(self, goodbye: events.CloseConnection) -> None:
@@ -231,14 +244,34 @@ class WebSocket(asyncio.Transport):
                 pass  # A browser would hang up on such a text frame.
         return events.BytesMessage(bytes(data))
 
+    def _fragments(self, data: Data) -> Iterator[events.Event]:
+        """Of a large message, which wsproto would otherwise copy whole several times."""
+        view = memoryview(data)
+        parts = [view[at : at + _FRAGMENT_BYTES] for at in range(0, len(view), _FRAGMENT_BYTES)]
+        is_text, decoder = self._options.sends_text and _is_utf8(parts), _Utf8Decoder()
+        for part in parts:
+            is_last = part is parts[-1]
+            if is_text:
+                yield events.TextMessage(decoder.decode(part), message_finished=is_last)
+            else:
+                yield events.BytesMessage(bytes(part), message_finished=is_last)
+
     def write(self, data: Data) -> None:
         self.writelines([data])
 
     def writelines(self, list_of_data: Iterable[Data]) -> None:
         """Each piece is a message of its own."""
-        if self._frames.state is ConnectionState.OPEN:
-            send = self._frames.send
-            self._socket.write(b"".join([send(self._message(d)) for d in list_of_data if d]))
+        if self._frames.state is not ConnectionState.OPEN:
+            return
+        send = self._frames.send
+        frames: list[bytes] = []
+        for data in list_of_data:
+            if len(data) > _FRAGMENT_BYTES:
+                self._socket.writelines([b"".join(frames), *map(send, self._fragments(data))])
+                frames.clear()
+            elif data:
+                frames.append(send(self._message(data)))
+        self._socket.write(b"".join(frames))
 
     def set_write_buffer_limits(self, high: int | None = None, low: int | None = None) -> None:
         self._socket.set_write_buffer_limits(high, low)
@@ -247,9 +280,8 @@ class WebSocket(asyncio.Transport):
         return self._socket.get_write_buffer_size()
 
     def get_extra_info(self, name: str, default: Any = None) -> Any:
-        if name == "websocket":
-            return self
-        return self._upgrade if name == "upgrade" else self._socket.get_extra_info(name, default)
+        own = {"websocket": True, "upgrade": self._upgrade, "unread": self._unread}
+        return own[name] if name in own else self._socket.get_extra_info(name, default)
 
     def pause_reading(self) -> None:
         self._is_paused = True

@@ -12,6 +12,7 @@ from leveret.broker.queues.queue import Queue
 from leveret.broker.sessions.channel import Channel
 from leveret.broker.sessions.deliveries import ACK, REJECT, REQUEUE, subscription_of, unknown_tag
 from leveret.broker.sessions.pauses import WAITING
+from leveret.broker.sessions.statistics import ChannelStatistics
 from leveret.broker.sessions.transaction import Transaction
 from leveret.broker.sessions.wire import Wire
 from leveret.broker.stomp.declarations import Declarations
@@ -97,6 +98,16 @@ class StompChannel(Channel):
         # The last delivery's address, and the `destination` for it.
         self._address = b""
         self._destination = b""
+
+    def statistics(self) -> ChannelStatistics:
+        opened = [each.transaction for each in self._transactions.values()]
+        usual, answered = super().statistics(), sum([each.answered_count() for each in opened])
+        return usual._replace(
+            is_transactional=len(opened) > 0,
+            unacked=max(usual.unacked - answered, 0),
+            uncommitted_publishes=sum([each.published for each in opened]),
+            uncommitted_answers=answered,
+        )
 
     # SEND
 

@@ -24,11 +24,11 @@ class Transport:
     def is_closing(self):
         return self._closed
 
-    def get_extra_info(self, name):
-        return ("127.0.0.1", 5672) if name in ("peername", "sockname") else None
+    def get_extra_info(self, name, default=None):
+        return ("127.0.0.1", 5672) if name in ("peername", "sockname") else default
 
     def get_write_buffer_size(self):
         return 0
 
-    def set_write_buffer_limits(self, high):
+    def set_write_buffer_limits(self, high, low=None):
         pass

@@ -4,7 +4,7 @@ import json
 
 from leveret.protocol.typed_json import properties_to_json
 from leveret.storage.records import NEVER, BatchBuilder
-from tests.fuzz.stomp import CONVERSATIONS
+from tests.fuzz.stomp import CONVERSATIONS, UPGRADE, WEB_FRAMES
 from tests.fuzz.targets import LOGIN, unframed
 from tests.support.raw import (
     BODY,
@@ -109,6 +109,11 @@ SEEDS = {
     ],
     "stomp_frames": [b"\x05" + each for each in CONVERSATIONS],
     "stomp_connection": [*CONVERSATIONS, b"\0STOMP\nheart-beat:1,1\nlogin:guest\nhost:/\n\n\0"],
+    "websocket": [
+        b"\1" + WEB_FRAMES,
+        b"\0" + UPGRADE + WEB_FRAMES,
+        *(b"\0" + UPGRADE.replace(*pair) for pair in ((b"GET", b"HEAD"), (b"1.1", b"1.0"))),
+    ],
     "log": [b"", b"\x00", b"\x01\x00\x50\xff", b"\xff\x00\x60\x00\x00"],
     "records": _records(),
     "uris": [

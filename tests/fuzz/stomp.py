@@ -66,6 +66,25 @@ def _conversation(destination, mode):
     )
 
 
+def masked(first_byte, payload):
+    """A short WebSocket frame. Its mask of zeros leaves the payload as it is."""
+    return bytes([first_byte, 0x80 | len(payload)]) + bytes(4) + payload
+
+
+UPGRADE = (
+    b"GET /ws HTTP/1.1\r\nHost: localhost\r\nOrigin: http://[::1]:80\r\nUpgrade: websocket\r\n"
+    b"Connection: Upgrade\r\nSec-WebSocket-Key: AAAAAAAAAAAAAAAAAAAAAA==\r\n"
+    b"Sec-WebSocket-Version: 13\r\nSec-WebSocket-Protocol: a, v12.stomp\r\n\r\n"
+)
+WEB_FRAMES = b"".join(
+    [
+        masked(0x01, b"CONN"),
+        masked(0x89, b"ping"),
+        masked(0x80, b"ECT\n\n\0"),
+        masked(0x82, encode("SEND", destination="q", receipt=1)),
+        masked(0x88, b"\x03\xe8bye"),
+    ]
+)
 CONVERSATIONS = [
     _conversation(destination, mode)
     for destination in ("/queue/q", "/topic/a.b", "/exchange/amq.fanout")

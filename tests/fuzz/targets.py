@@ -5,6 +5,7 @@ import json
 import logging
 import re
 import tempfile
+from functools import partial
 from pathlib import Path
 from zlib import crc32
 
@@ -12,6 +13,7 @@ from leveret.broker.config import erlang
 from leveret.broker.config.assignments import ConfigError
 from leveret.broker.config.conf_file import read_conf
 from leveret.broker.config.env_file import read_env_file
+from leveret.broker.config.plugins import usual_websockets
 from leveret.broker.core.settings import Listeners, Settings
 from leveret.broker.definitions.strict_json import parse_json
 from leveret.protocol import frames, properties, tables, typed_json
@@ -23,7 +25,7 @@ from leveret.storage.memory_disk import MemoryDisk
 from leveret.storage.offline.check import check
 from leveret.storage.segments import SegmentWriter
 from tests.crash.machine import Machine, Wire
-from tests.fuzz.stomp import fuzz_stomp_frames  # noqa: F401
+from tests.fuzz.stomp import UPGRADE, fuzz_stomp_frames  # noqa: F401
 from tests.support import raw
 from tests.support.log import OpenLog, disk_with, recovered
 
@@ -146,6 +148,25 @@ def fuzz_stomp_connection(data):
         wire.send(data)
         machine.loop.run_for(0.06)
         wire.close()
+
+
+def fuzz_websocket(data):
+    """A whole broker. If the first byte is odd, the HTTP request has been made for the fuzzer."""
+    listeners = Listeners([], websockets=usual_websockets("web_stomp"))
+    with _unharmed_broker(plugin_listeners={"web_stomp": listeners}) as machine:
+
+        async def accept():
+            return machine.service.protocol_for("web_stomp", None)
+
+        connection = machine.loop.run_until_complete(accept())
+        wire = Wire(machine.loop, connection, lambda reply: None)
+        wire.close = partial(machine.loop.call_soon, wire.close)  # As a transport does.
+        connection.connection_made(wire)
+        for part in (UPGRADE if data and data[0] & 1 else b"", data[1:]):
+            wire.send(part)
+            machine.loop.run_for(0.03)
+        wire.close()
+        machine.loop.run_for(0.001)
 
 
 def _sample_log(closed):

@@ -128,7 +128,7 @@ def test_each_frame_is_a_websocket_message_of_its_own(dial, queue):
     client = dial("web").connect()
     assert client.socket.web.subprotocol == "v12.stomp"
     client.subscribe(queue)
-    bodies = [b"a", b"b" * 100_000, "é".encode()]
+    bodies = [b"a", b"b" * 100_000, "鍵".encode() * 800_000]
     client.socket.web.send(b"".join(encode("SEND", body=b, destination=queue) for b in bodies))
     for body in bodies:
         opcode, data = client.socket.web.recv_data()
@@ -136,8 +136,9 @@ def test_each_frame_is_a_websocket_message_of_its_own(dial, queue):
 
 
 @pytest.mark.differs("RabbitMQ sends it as text, and a browser then hangs up")
-def test_a_binary_body_goes_in_a_binary_websocket_message(dial, queue):
-    client, body = dial("web").connect(), b"\xff" + os.urandom(1000)
+@pytest.mark.parametrize("size", [10, 2_500_000])
+def test_a_binary_body_goes_in_a_binary_websocket_message(dial, queue, size):
+    client, body = dial("web").connect(), b"\xff" + os.urandom(size)
     client.subscribe(queue)
     client.publish(queue, body)
     opcode, data = client.socket.web.recv_data()

@@ -41,6 +41,7 @@ def settings_of(folder, text="", plugins=None, terms=None):
             "stomp.listeners.tcp = none\nweb_stomp.port = 7",
             {"web_stomp": [7]},
         ),
+        ("rabbitmq_web_stomp_examples", "", {"stomp": [61613], "web_stomp": [15674]}),
         ("rabbitmq_web_stomp", "web_stomp.tcp.listener = none", {"stomp": [61613]}),
         (None, "stomp.listeners.tcp.1 = 1\nstomp.listeners.tcp.2 = 2", {"stomp": [1, 2]}),
         # As in RabbitMQ, a key opens nothing for a plugin that the list leaves out.
@@ -250,6 +251,10 @@ def test_the_embedded_broker_and_its_controls():
             broker.clock.advance(3600)
             assert client.expect()["x-first-death-queue"] == "wait"
             broker.restart()
-        Stomp.over_websocket(broker.port_of("web_stomp")).connect().disconnect()
+        with Stomp.over_websocket(broker.port_of("web_stomp")).connect() as client:
+            send = websocket.ABNF.create_frame(encode("SEND", destination="many"), 1).format()
+            client.socket.web.sock.sendall(send * 1500)
+            assert broker.queues()["many"].ready == 1500
+            assert broker.history()[-1].routing_key == "many"
     with pytest.raises(ValueError, match="not 'stmop'"):
         leveret.Broker(protocols=["stmop"])
