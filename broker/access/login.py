@@ -76,7 +76,7 @@ class Login(Principal):
 
     def rights_in(self, vhost: str) -> object:
         user = self.admission.user
-        return user and user.rights_in(vhost), list(self._known.items())
+        return user and user.rights_in(vhost)
 
     def credential(self) -> str:
         return self.admission.user.credential() if self.admission.user else ""
@@ -87,10 +87,7 @@ class Login(Principal):
         user = self.admission.user
         if user and self.follows_catalog() and not user.may_enter(vhost):
             return False
-        return self.verdict(self.entering(vhost)).allowed
-
-    def entering(self, vhost: str) -> Question:
-        return Question(vhost, "vhost", key=self._host)
+        return self.verdict(Question(vhost, "vhost", key=self._host)).allowed
 
     def check(self, right: Right, vhost: str, kind: str, name: str) -> None:
         if (user := self.admission.user) and self.follows_catalog():
@@ -129,10 +126,16 @@ class Login(Principal):
             if verdict is None:
                 unknown.append(source)
             elif not verdict.allowed:
-                return verdict
+                return self._kept(question, verdict)
         if unknown:
             raise self._undecided(question, unknown)
-        return _ALLOWED
+        return self._kept(question, _ALLOWED)
+
+    def _kept(self, question: Question, verdict: Verdict) -> Verdict:
+        """The cache may forget an answer while a request that rests on it is half done."""
+        if self._is_brief and len(self._known) < _MOST_FOR_A_REQUEST:
+            self._known[question] = verdict, NEVER
+        return verdict
 
     def _at_once(self, source: Source, question: Question) -> Verdict | None:
         if (allowed := source.rights.decide(question, self._variables)) is not None:
@@ -163,9 +166,10 @@ class Login(Principal):
             self._answered_at = now = chain.clock.steady
             until = now + max(chain.lifetime if verdict.allowed else 0, _MOMENT)
             known.pop(question, None)
+            if len(known) >= (_MOST_FOR_A_REQUEST if self._is_brief else _MOST_ANSWERS):
+                # A request goes on resting on its first answers.
+                del known[next(reversed(known) if self._is_brief else iter(known))]
             known[question] = verdict, NEVER if self._is_brief else until
-            if len(known) > (_MOST_FOR_A_REQUEST if self._is_brief else _MOST_ANSWERS):
-                del known[next(iter(known))]
             chain.make_channels_check(until + _LONGEST_GRACE)
             for callback in waiting.pop(question):
                 chain.turns.soon(callback)

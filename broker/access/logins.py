@@ -57,7 +57,10 @@ class Logins:
         if credentials.password is None:
             if user is self._nobody:
                 raise Refused("no such user")
-        elif user.hash_of(credentials.password) is None or user is self._nobody:
+        elif (
+            user.hash_of(credentials.password, self._turns.clock.now) is None
+            or user is self._nobody
+        ):
             raise Refused("invalid credentials")
         return user
 

@@ -1,7 +1,7 @@
 """On whose behalf something is done, and what they may do."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Literal, NamedTuple, TypeVar
 
 from leveret.broker.core.coroutines import called_back
@@ -33,6 +33,20 @@ async def decided(request: Callable[[], T]) -> T:
             return request()
         except Undecided as undecided:
             await called_back(undecided.when_decided)
+
+
+def those_allowed(items: Iterable[T], is_allowed: Callable[[T], bool]) -> list[T]:
+    """All questions are asked at once, before it raises Undecided for the last."""
+    allowed, undecided = [], None
+    for item in items:
+        try:
+            if is_allowed(item):
+                allowed.append(item)
+        except Undecided as error:
+            undecided = error
+    if undecided is not None:
+        raise undecided
+    return allowed
 
 
 class Permission(NamedTuple):

@@ -3,11 +3,12 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from leveret.broker.access.passwords import is_password
 from leveret.broker.access.patterns import finds
 from leveret.broker.access.principal import Permission, Principal, Right
+from leveret.broker.core.clock import MILLISECOND
 from leveret.protocol.errors import access_refused
 
 
@@ -29,6 +30,9 @@ class User(Principal):
     algorithm: str
     tags: list[str]
     limits: dict[str, int] = field(default_factory=dict)
+    # While a password is rotated: the last one's `hash` and `algorithm`, and `until` which
+    # millisecond it works.
+    old_password: dict[str, Any] = field(default_factory=dict, repr=False)
     permissions: dict[str, Permission] = field(default_factory=dict)  # By virtual host.
     # By virtual host and exchange. An exchange that has none takes any key.
     topic_permissions: dict[tuple[str, str], TopicPermission] = field(default_factory=dict)
@@ -45,13 +49,21 @@ class User(Principal):
     def rights_in(self, vhost: str) -> object:
         return self.permissions.get(vhost), dict(self.topic_permissions)
 
-    def hash_of(self, password: bytes) -> str | None:
+    def hash_of(self, password: bytes, now: int) -> str | None:
         """The stored hash that the password fits."""
-        fits = is_password(password, self.password_hash, self.algorithm)
-        return self.password_hash if fits else None
+        if is_password(password, self.password_hash, self.algorithm):
+            return self.password_hash
+        old = self.old_password
+        if (
+            old
+            and now < old["until"] * MILLISECOND
+            and is_password(password, old["hash"], old["algorithm"])
+        ):
+            return str(old["hash"])
+        return None
 
     def credential(self) -> str:
-        return self.password_hash
+        return self.password_hash + str(self.old_password.get("hash", ""))
 
     def topic_exchanges(self, vhost: str) -> list[str]:
         return [exchange for where, exchange in self.topic_permissions if where == vhost]

@@ -57,6 +57,8 @@ def settings_of(record: Definition | None) -> Fields:
             settings |= {f"{name}.{key}": each for key, each in value.items()}
         elif name == "password_hash":
             settings["password"] = (value, given["algorithm"]) if value else None
+        elif name == "old_password":
+            settings[name] = value or None
         elif name == "exclusive_to":
             settings["exclusive"] = None if value is None else True
         elif name not in _BOOKKEEPING:

@@ -12,7 +12,7 @@ from leveret.protocol.tables import Table, table_from_python
 
 # The fields that each section's objects may have.
 SECTIONS = {
-    "users": "name password password_hash hashing_algorithm tags limits",
+    "users": "name password password_hash hashing_algorithm tags limits old_password",
     "vhosts": (
         "name description tags default_queue_type metadata limits tracing protected_from_deletion"
     ),

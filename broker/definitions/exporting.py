@@ -67,6 +67,7 @@ def _access(node: Node) -> Object:
                 "hashing_algorithm": ALGORITHM_PREFIX + user.algorithm,
                 "tags": list(user.tags),
                 "limits": dict(user.limits),
+                **({"old_password": dict(user.old_password)} if user.old_password else {}),
             }
             for user in users
         ],

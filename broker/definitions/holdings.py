@@ -17,7 +17,7 @@ def outside_vhosts(node: Node) -> Iterator[Definition]:
         yield vhost.record()._replace(tracing=vhost.firehose.is_on)
     for user in list(node.users.values()):
         yield records.UserRecord(
-            user.name, user.password_hash, user.algorithm, user.tags, user.limits
+            user.name, user.password_hash, user.algorithm, user.tags, user.limits, user.old_password
         )
         for name, permission in list(user.permissions.items()):
             yield records.PermissionRecord(name, user.name, *permission)

@@ -8,6 +8,7 @@ import contextlib
 import copy
 from collections.abc import Generator
 
+from leveret.broker.access.makers import maker_of
 from leveret.broker.access.principal import OPERATOR, Principal
 from leveret.broker.core.pacing import Pace
 from leveret.broker.definitions.document import Document, Item
@@ -137,7 +138,7 @@ class Rehearsal:
     def with_maker(self, link: ParameterRecord) -> ParameterRecord:
         """A link that names no user has the rights of the one who brings it."""
         is_own = link.user is None and self._user is not OPERATOR
-        return link._replace(user=self._user.name) if is_own else link
+        return link._replace(user=maker_of(self._user)) if is_own else link
 
     def _lend(self, section: str, item: Item) -> None:
         texts = {key: text for key, text in item.fields.items() if isinstance(text, str)}

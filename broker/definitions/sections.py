@@ -94,6 +94,7 @@ class Sections:
             algorithm=algorithm and algorithm.removeprefix(ALGORITHM_PREFIX).lower(),
             tags=item.tags(),
             limits=item.mapping("limits") or None,
+            old_password=item.mapping("old_password"),
         )
         if password_hash and not is_hash(password_hash, user.algorithm):
             self._note(f"user '{user.name}' cannot log in: the hash is not a {user.algorithm} one")

@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 from typing import ClassVar
 
+from leveret.broker.access.makers import name_of
 from leveret.broker.client.channel import TOO_LARGE
 from leveret.broker.client.errors import BrokerError
 from leveret.broker.core.clock import SECOND
@@ -92,7 +93,7 @@ class Link:
         self.runner = runner
         self.vhost = vhost
         self.label = label
-        self.maker = maker
+        self.maker = name_of(maker)
         self.source, self.destination = sides
         self.context = context = vhost.context
         self.pump = Pump(context, rewriter, prefetch, reconnect_delay, self.changed)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Final, final
 
+from leveret.broker.access.principal import Undecided
 from leveret.broker.core.counters import Traffic
 from leveret.broker.core.turns import Waiters
 from leveret.broker.lanes.entry import Entry
@@ -55,7 +56,7 @@ class LocalDestination(Destination):
         return f"this broker blocks publishers: {reason}" if reason else ""
 
     def awaited(self) -> str:
-        return "this broker's disk, or a queue that is crowded, does not keep up"
+        return "this broker's disk, a crowded queue or a login back end does not keep up"
 
     def has_room(self) -> bool:
         if self._paused or self._alarms.raised or self._vhost.blocked:
@@ -80,6 +81,10 @@ class LocalDestination(Destination):
             if pump.rewriter.names_queue:
                 message.copies = None  # A `CC` header must not add other queues.
             route = publisher.route(message, True)
+        except Undecided as undecided:
+            self._paused = True
+            undecided.when_decided(self._resume)
+            return REFUSED
         except AmqpError as error:
             pump.refuse(error.reason)
             return REFUSED

@@ -1,8 +1,11 @@
 """This broker as one end of a link, with no connection between them."""
 
 import contextlib
+from collections import deque
 from collections.abc import Callable, Iterator
+from typing import TypeVar
 
+from leveret.broker.access.principal import Undecided, decided
 from leveret.broker.client.errors import BrokerError
 from leveret.broker.core.coroutines import in_steps
 from leveret.broker.links.ends import Bind, End, ExchangeShape, QueueState
@@ -17,11 +20,15 @@ from leveret.protocol.errors import AmqpError, access_refused
 from leveret.protocol.tables import Table
 from leveret.protocol.uris import Uri
 
+T = TypeVar("T")
+
 
 @contextlib.contextmanager
 def as_broker_error() -> Iterator[None]:
     try:
         yield
+    except Undecided:
+        raise
     except AmqpError as error:
         raise BrokerError(error.reason, error.code) from None
 
@@ -51,71 +58,74 @@ class LocalEnd(End):
                 raise access_refused("its user or its vhost has been replaced")
             if self._reads is not None:
                 now.check("read", self.uri.vhost, "queue", self._reads)
+        except Undecided as undecided:
+            if self.failure is None:
+                undecided.when_decided(self.check_rights)
         except AmqpError as error:
             self.fail(BrokerError(error.reason, error.code))
 
     def reads(self, vhost: str, queue: str) -> bool:
         return self.failure is None and (self.uri.vhost, self._reads) == (vhost, queue)
 
-    @contextlib.contextmanager
-    def _acting(self) -> Iterator[Operations]:
+    def _act(self, request: Callable[[Operations], T]) -> T:
         if self.failure is not None:
             raise BrokerError(str(self.failure), self.failure.code)
         with as_broker_error():
-            yield self.operations
+            return request(self.operations)
+
+    async def _do(self, request: Callable[[Operations], T]) -> T:
+        return await decided(lambda: self._act(request))
 
     async def find_queue(self, name: str) -> QueueState:
-        with self._acting() as operations:
-            return _state_of(operations.passive_queue(name))
+        return _state_of(await self._do(lambda each: each.passive_queue(name)))
 
     async def declare_queue(
         self, name: str, arguments: Table, durable: bool = True, auto_delete: bool = False
     ) -> QueueState:
-        with self._acting() as operations:
-            return _state_of(operations.declare_queue(name, durable, False, auto_delete, arguments))
+        shape = durable, False, auto_delete, arguments
+        return _state_of(await self._do(lambda each: each.declare_queue(name, *shape)))
 
     async def delete_queue(self, name: str) -> None:
-        with self._acting() as operations:
-            operations.delete_queue(name)
+        await self._do(lambda each: each.delete_queue(name))
 
     async def is_stream(self, queue: str) -> bool:
-        with self._acting() as operations:
-            return operations.queue(queue).is_replayable()
+        return await self._do(lambda each: each.queue(queue).is_replayable())
 
     async def find_exchange(self, name: str) -> None:
-        with self._acting() as operations:
-            operations.passive_exchange(name)
+        await self._do(lambda each: each.passive_exchange(name))
 
     async def declare_exchange(self, name: str, shape: ExchangeShape) -> None:
-        with self._acting() as operations:
-            operations.declare_exchange(name, *shape)
+        await self._do(lambda each: each.declare_exchange(name, *shape))
 
     async def delete_exchange(self, name: str) -> None:
-        with self._acting() as operations:
-            operations.delete_exchange(name)
+        await self._do(lambda each: each.delete_exchange(name))
 
     async def bind(self, kind: str, bindings: list[Bind], adding: bool = True) -> None:
-        refusals: list[BrokerError] = []
+        left = deque(bindings)
+
+        def take_first(operations: Operations) -> None:
+            source, destination, key, arguments = left[0]
+            act = operations.bind if adding else operations.unbind
+            act(source, kind, destination, key, arguments)
+            left.popleft()
 
         def steps() -> Iterator[None]:
-            try:
-                for source, destination, key, arguments in bindings:
-                    with self._acting() as operations:
-                        act = operations.bind if adding else operations.unbind
-                        act(source, kind, destination, key, arguments)
-                    yield None
-            except BrokerError as refusal:
-                refusals.append(refusal)
+            with contextlib.suppress(BrokerError, Undecided):
+                while left:
+                    yield self._act(take_first)
 
-        await in_steps(self._node.turns, steps())
-        if refusals:
-            raise refusals.pop()
+        while left:
+            await in_steps(self._node.turns, steps())
+            if left:
+                await self._do(take_first)  # This waits for the answer, or raises the refusal.
 
     async def source(self, pump: Pump, queue: str, tag: str, arguments: Table) -> Source:
-        with self._acting() as operations:
+        def consume(operations: Operations) -> Source:
             found = operations.consumable_queue(queue, arguments)
             self._reads = queue
             return LocalSource(pump, found, tag, arguments, lambda why: self.fail(BrokerError(why)))
+
+        return await self._do(consume)
 
     async def destination(
         self, pump: Pump, confirms: bool, on_missing: Callable[[], None]

@@ -6,6 +6,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any
 from weakref import WeakSet, WeakValueDictionary
 
+from leveret.broker.access.principal import decided
 from leveret.broker.client.client import Client
 from leveret.broker.core.coroutines import InTurns
 from leveret.broker.core.message import Message
@@ -64,7 +65,7 @@ class Runner:
         """Raises BrokerError."""
         node = self.node
         if not uri.host:
-            return LocalEnd(node, uri, rights)
+            return await decided(lambda: LocalEnd(node, uri, rights))
         client = Client(uri, name, node.context, self._flusher)
 
         def check_login() -> None:

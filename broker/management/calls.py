@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 from starlette.requests import Request
 from starlette.responses import Response
 
-from leveret.broker.access.principal import Principal
+from leveret.broker.access.principal import Principal, those_allowed
 from leveret.broker.core.pacing import Pace
 from leveret.broker.definitions.strict_json import parse_json
 from leveret.broker.management.answers import bad_request, missing, unauthorised
@@ -141,7 +141,7 @@ class Call:
         return role.is_held_by(self.principal)
 
     def may_enter(self, vhost: str, unless: Role) -> bool:
-        return self.principal.may_enter(vhost) or self.has(unless)
+        return self.has(unless) or self.principal.may_enter(vhost)
 
     def vhost(self, unless: Role = Role.ADMINISTRATOR) -> VirtualHost:
         """The path's. It takes permissions there, `unless` the user has that role."""
@@ -154,8 +154,8 @@ class Call:
         """The path's, or else all that the user may see, by name."""
         if "vhost" in self.path:
             return [self.vhost(unless)]
-        everywhere = sorted(self.node.vhosts.items())
-        return [vhost for name, vhost in everywhere if self.may_enter(name, unless)]
+        everywhere = (vhost for _, vhost in sorted(self.node.vhosts.items()))
+        return those_allowed(everywhere, lambda vhost: self.may_enter(vhost.name, unless))
 
     def operations(self) -> Operations:
         return Operations(self.node, self.vhost().name, self.principal, actor=self.actor)

@@ -239,6 +239,8 @@ def connection_row(call: Call, session: Session) -> Row:
         "type": "network",
         "protocol": session.protocol,
         "auth_mechanism": session.mechanism,
+        "auth_backend": session.principal and session.principal.backend,
+        "uses_old_password": session.uses_old_password(),
         **_tls(session.tls()),
         "channels": stats.channels,
         "channel_max": session.channel_max,

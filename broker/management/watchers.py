@@ -1,6 +1,6 @@
 """The live traces that are open, and the rights that each goes on resting on."""
 
-from leveret.broker.access.principal import OPERATOR, Principal
+from leveret.broker.access.principal import OPERATOR, Principal, Undecided
 from leveret.broker.operations.watching import Watch
 from leveret.broker.state.node import Node
 from leveret.broker.state.vhost import VirtualHost
@@ -57,16 +57,26 @@ class Watchers:
                 watcher.rights = rights
                 watcher.watch.forget()
 
+    def look_again(self, watcher: Watcher) -> None:
+        """No event tells when a login expires, or when its back end takes a right away."""
+        if watcher.user.may_wait:
+            watcher.watch.filter.forget()
+            if why := self._lost_right(watcher):
+                self.close(watcher, why)
+
     def _lost_right(self, watcher: Watcher) -> str:
         user, vhost = watcher.user, watcher.vhost
         if self._node.vhosts.get(vhost.name) is not vhost:
             return f"vhost '{vhost.name}' is deleted"
         if not user.is_current(self._node.users):
-            return f"user '{user.name}' is deleted"
-        if not user.may_enter(vhost.name):
-            return f"access to vhost '{vhost.name}' revoked for user '{user.name}'"
+            has_expired = user.expires_at <= self._node.clock.real
+            return "the login has expired" if has_expired else f"user '{user.name}' is deleted"
         try:
+            if not user.may_enter(vhost.name):
+                return f"access to vhost '{vhost.name}' revoked for user '{user.name}'"
             watcher.watch.filter.check()
+        except Undecided:
+            pass  # The next look finds the answer.
         except AmqpError as refusal:
             return refusal.reason
         return ""

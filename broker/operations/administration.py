@@ -5,11 +5,13 @@ Callers check the user's tags first, and report success only once the log has sy
 
 import base64
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
-from leveret.broker.access.passwords import ALGORITHMS, hash_password
+from leveret.broker.access.passwords import ALGORITHMS, hash_password, is_hash, is_password
 from leveret.broker.access.patterns import check_pattern, finds
 from leveret.broker.access.principal import Permission, Principal
 from leveret.broker.access.users import TopicPermission, User
+from leveret.broker.core.clock import MILLISECOND
 from leveret.broker.core.settings import DefaultPolicy, DefaultUser
 from leveret.broker.operations.audit import BROKER, Actor, counted
 from leveret.broker.queues.types import queue_class
@@ -23,6 +25,7 @@ from leveret.protocol.errors import not_found, precondition_failed
 
 VHOST_LIMITS = ("max-connections", "max-queues")
 USER_LIMITS = ("max-connections", "max-channels")
+_LONGEST_OVERLAP_SECONDS = 366 * 86_400
 
 
 def _checked_limits(limits: dict[str, int], known: tuple[str, ...]) -> dict[str, int]:
@@ -32,6 +35,18 @@ def _checked_limits(limits: dict[str, int], known: tuple[str, ...]) -> dict[str,
         if type(value) is not int:
             raise precondition_failed(f"limit '{name}' must be an integer, or negative for none")
     return dict(limits)
+
+
+def _check_old_password(name: str, old: dict[str, Any]) -> None:
+    try:
+        is_whole = old.keys() == {"hash", "algorithm", "until"} and type(old["until"]) is int
+        is_valid = (
+            is_whole and old["algorithm"] in ALGORITHMS and is_hash(old["hash"], old["algorithm"])
+        )
+    except (ValueError, TypeError):
+        is_valid = False
+    if old and not is_valid:
+        raise precondition_failed(f"the old password of '{name}' needs hash, algorithm and until")
 
 
 def _put_text(is_new: bool, subject: str, **given: object) -> str:
@@ -96,7 +111,9 @@ class Administration:
 
     def has_user(self, principal: Principal) -> bool:
         """Whether the principal is one of the catalog's users, and so can be given permissions."""
-        return principal.is_same_user(self.users.get(principal.name))
+        return principal.follows_catalog() and principal.is_same_user(
+            self.users.get(principal.name)
+        )
 
     def put_vhost(
         self,
@@ -194,8 +211,14 @@ class Administration:
         algorithm: str | None = None,
         tags: list[str] | None = None,
         limits: dict[str, int] | None = None,
+        overlap_seconds: int | None = None,
+        old_password: dict[str, Any] | None = None,
     ) -> User:
-        """Add a user, or change what is given. An empty hash bars logging in by password."""
+        """Add a user, or change what is given. An empty hash bars logging in by password.
+
+        The password before the new one goes on working for `overlap_seconds`. An import gives the
+        `old_password` as it was exported.
+        """
         if not name:
             raise precondition_failed("a user's name must not be empty")
         algorithm = algorithm or self._node.settings.password_hashing
@@ -212,6 +235,12 @@ class Administration:
         old = self.users.get(name) or User(name, "", algorithm, [])
         if password_hash is None:
             password_hash, algorithm = old.password_hash, old.algorithm
+        if overlap_seconds and password and is_password(secret, old.password_hash, old.algorithm):
+            # A rotation that is repeated must not push out the password that clients still use.
+            password_hash, algorithm = old.password_hash, old.algorithm
+        if old_password is None:
+            old_password = self._overlap(old, password_hash == old.password_hash, overlap_seconds)
+        _check_old_password(name, old_password)
         fate = "set" if password_hash else "none"
         text = _put_text(
             name not in self.users,
@@ -219,14 +248,30 @@ class Administration:
             password=None if password_hash == old.password_hash else fate,
             tags=tags,
             limits=None if checked == old.limits else checked,
+            overlap_seconds=overlap_seconds,
         )
         tags, limits = (
             old.tags if tags is None else tags,
             old.limits if checked is None else checked,
         )
-        self._define(records.UserRecord(name, password_hash, algorithm, tags, limits))
+        self._define(records.UserRecord(name, password_hash, algorithm, tags, limits, old_password))
         self._did(text)
         return self.users[name]
+
+    def _overlap(self, old: User, is_same: bool, seconds: int | None) -> dict[str, Any]:
+        """What is left of the user's earlier passwords."""
+        if seconds is None:
+            return old.old_password if is_same else {}
+        if not 0 <= seconds <= _LONGEST_OVERLAP_SECONDS:
+            raise precondition_failed(
+                f"the overlap must be 0 to {_LONGEST_OVERLAP_SECONDS} seconds"
+            )
+        last = (
+            old.old_password if is_same else {"hash": old.password_hash, "algorithm": old.algorithm}
+        )
+        if not seconds or not last.get("hash"):
+            return {}
+        return last | {"until": self._node.clock.now // MILLISECOND + 1000 * seconds}
 
     def delete_user(self, name: str) -> None:
         self._did(f"deleted user {self.user(name).name!r}")

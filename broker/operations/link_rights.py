@@ -1,6 +1,7 @@
 """Whose rights a link has. It never has more than those who made it."""
 
 from leveret.broker.access.logins import is_loopback
+from leveret.broker.access.makers import principal_of
 from leveret.broker.access.principal import OPERATOR, Joint, Principal
 from leveret.broker.state.node import Node
 from leveret.protocol.errors import AmqpError, access_refused
@@ -13,20 +14,23 @@ def _shut_out(user: str, uri: Uri) -> AmqpError:
 
 class LinkRights:
     """`maker` wrote the link's URIs, and is None for the operator. `choosers` have said what it
-    reads. Their rights are looked up at each call, and a refusal raises AmqpError.
+    reads. Their rights are looked up at each call, and a refusal raises AmqpError, which may be
+    Undecided.
     """
 
     def __init__(self, node: Node, maker: str | None, choosers: tuple[str, ...] = ()) -> None:
         self._node = node
         self._maker = maker
         self._choosers = choosers
+        self._known: dict[str, Principal] = {}  # These remember what their back ends answer.
 
     def _user(self, name: str | None) -> Principal:
         if name is None:
             return OPERATOR
-        if name not in self._node.users:
-            raise access_refused(f"user '{name}', who made this link, is deleted")
-        return self._node.users[name]
+        node, known = self._node, self._known.get(name)
+        if known is None or not known.is_current(node.users):
+            known = self._known[name] = principal_of(name, node.logins.chain, node.users)
+        return known
 
     def _restrainers(self) -> list[Principal]:
         """An administrator could take any right, and so holds nothing back."""

@@ -9,7 +9,9 @@ from collections.abc import AsyncIterator, Callable, Collection
 from dataclasses import dataclass, field
 from functools import partial
 
+from leveret.broker.access.principal import Undecided
 from leveret.broker.core.context import Context
+from leveret.broker.core.coroutines import called_back
 from leveret.broker.core.counters import DUPLICATE, PURGED
 from leveret.broker.core.intake import restart_expiry
 from leveret.broker.core.message import Death, Message
@@ -248,14 +250,21 @@ async def act_on_each(
             raise AmqpError(Code.RESOURCE_ERROR, f"stopped after {outcome.done} messages: {reason}")
         check_rights()  # Rights can be lost while a long move is under way.
 
-    def try_one(lane: Lane, entry: Entry) -> bool:
+    async def try_one(lane: Lane, entry: Entry) -> bool:
         """Returns whether it was still waiting."""
-        if waiting := lane.has(entry):
-            if reason := act(lane, entry):
+        while lane.has(entry):
+            try:
+                reason = act(lane, entry)
+            except Undecided as undecided:
+                await called_back(undecided.when_decided)
+                go_on()
+                continue
+            if reason:
                 outcome.skip(reason)
             else:
                 outcome.done += 1
-        return waiting
+            return True
+        return False
 
     try:
         if isinstance(selection, Collection):
@@ -263,7 +272,7 @@ async def act_on_each(
             missing = len(wanted)
             async for group in _in_groups(pace, lanes, wanted):
                 go_on()
-                missing -= sum([try_one(lane, entry) for lane, entry in group])
+                missing -= sum([await try_one(lane, entry) for lane, entry in group])
             if missing:
                 outcome.skip("it is no longer waiting", missing)
             return outcome
@@ -278,7 +287,7 @@ async def act_on_each(
                 if pace.is_due():
                     await pace.pause()
                     go_on()
-                try_one(lane, entry)
+                await try_one(lane, entry)
         return outcome
     finally:
         if outcome.done:  # Even if it was stopped halfway.

@@ -1,6 +1,7 @@
 """The operations on the parameters that define links."""
 
-from leveret.broker.access.principal import Principal
+from leveret.broker.access.makers import maker_of
+from leveret.broker.access.principal import Principal, Undecided
 from leveret.broker.operations.administration import Administration
 from leveret.broker.operations.audit import BROKER, Actor
 from leveret.broker.operations.link_rights import LinkRights
@@ -48,14 +49,17 @@ class Parameters:
         self._admin = Administration(node)
         self._did = actor.did
         self._who = actor.user
+        self._rights: dict[str | None, LinkRights] = {}  # Kept for the call after an Undecided.
 
     def set(self, vhost: str, component: str, name: str, value: object, user: Principal) -> None:
         """As `define`, but first refuse a link that the user's rights could never open."""
-        maker = user.name or None
-        rights = LinkRights(self._node, maker)
+        maker = maker_of(user)
+        rights = self._rights.setdefault(maker, LinkRights(self._node, maker))
         for uri in _uris_in(component, value, vhost):
             try:
                 rights.check_login(uri, uri.host, False) if uri.host else rights.within(uri)
+            except Undecided:
+                raise
             except AmqpError as refusal:
                 raise invalid(refusal.reason) from None
             if not uri.host and uri.vhost not in self._node.vhosts:

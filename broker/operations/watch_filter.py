@@ -5,6 +5,7 @@ It is asked for every message, so it remembers its answers until the user's righ
 
 from typing import Final, final
 
+from leveret.broker.access.principal import Undecided
 from leveret.broker.core.message import Message, has_id
 from leveret.broker.operations.operations import Operations
 from leveret.broker.routing.resources import Binding, Resource
@@ -48,6 +49,7 @@ class WatchFilter:
         self._addresses: dict[bytes, int] = {}
         self._exchanges: dict[str, bool] = {}
         self._queues: dict[str, bool] = {}
+        self.undecided = 0  # How often it has had to say no, while a login back end was asked.
 
     def check(self) -> None:
         """Raises AmqpError unless the user may read what the filters name."""
@@ -60,7 +62,11 @@ class WatchFilter:
         self._addresses, self._exchanges, self._queues = {}, {}, {}
 
     def may_read(self, queue: str) -> bool:
-        return self._may("queue", queue, self._queues)
+        try:
+            return self._may("queue", queue, self._queues)
+        except Undecided:
+            self.undecided += 1
+            return False
 
     def _may(self, kind: str, name: str, known: dict[str, bool]) -> bool:
         allowed = known.get(name)
@@ -68,6 +74,8 @@ class WatchFilter:
             try:
                 self._operations.check("read", kind, name)
                 allowed = True
+            except Undecided:
+                raise
             except AmqpError:
                 allowed = False
             if len(known) >= _REMEMBERED_QUEUES:
@@ -77,9 +85,13 @@ class WatchFilter:
 
     def judge(self, message: Message) -> int:
         """A dead letter also matches by the address that it had, which its headers give away."""
-        flags = self._of_address(message.address, message)
-        if message.death is not None:
-            flags |= self._of_address(message.death.address, message) & (MATCHES | BARRED)
+        try:
+            flags = self._of_address(message.address, message)
+            if message.death is not None:
+                flags |= self._of_address(message.death.address, message) & (MATCHES | BARRED)
+        except Undecided:
+            self.undecided += 1
+            return BARRED
         if self._identity is not None and not has_id(message, self._identity):
             return flags & ~MATCHES
         return flags
@@ -90,7 +102,8 @@ class WatchFilter:
             exchange, key = address_exchange(address), address_key(address)
             flags = MATCHES if self._matches(exchange, key, message) else 0
             # Nothing can be bound to the default exchange, so there the key's queue decides.
-            if self._may("exchange", exchange, self._exchanges) if exchange else self.may_read(key):
+            kind, known = ("exchange", self._exchanges) if exchange else ("queue", self._queues)
+            if self._may(kind, exchange or key, known):
                 flags |= READABLE
             if self._is_barred(exchange, key):
                 flags |= BARRED
@@ -111,10 +124,15 @@ class WatchFilter:
     def _is_barred(self, exchange: str, key: str) -> bool:
         if not self._operations.principal.has_topic_rules(self._operations.vhost.name):
             return False
+        named = self._operations.vhost.exchanges.get(exchange)
+        if named is not None and named.routes_as != "topic":
+            return False
         try:
             self._operations.principal.check_topic(
                 "read", self._operations.vhost.name, exchange, key
             )
+        except Undecided:
+            raise
         except AmqpError:
             return True
         return False

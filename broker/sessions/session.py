@@ -15,7 +15,7 @@ from leveret.broker.access.logins import LoginRefused
 from leveret.broker.access.principal import Principal, Undecided
 from leveret.broker.core.buffers import STALL
 from leveret.broker.core.clock import MILLISECOND, SECOND
-from leveret.broker.core.settings import Address
+from leveret.broker.core.settings import INTERNAL, Address
 from leveret.broker.core.turns import Chore
 from leveret.broker.operations.audit import Actor
 from leveret.broker.operations.operations import Operations
@@ -120,6 +120,7 @@ class Session:
         self._told_blocked = False
         self._give_up_at: int | None = self._handshake_deadline()
         self._variables: tuple[tuple[str, str], ...] = ()
+        self._password_hash: str | None = None  # The built-in one that it has logged in by.
         self._expiry: Cancellable | None = None
         self._waits = 0  # For answers of login back ends.
         self._heard = self._spoke = (0, now)  # A byte count, and when it last changed.
@@ -215,6 +216,7 @@ class Session:
                 self.node.turns.call_later(outcome.delay_seconds, refuse, outcome)
             else:
                 self.principal, self._variables = outcome, credentials.variables
+                self._note_password(outcome, credentials.password)
                 self._follow_login(outcome)
                 self._announce_login("success", {"name": outcome.name})
                 admitted()
@@ -243,6 +245,7 @@ class Session:
             if isinstance(user, Login) and isinstance(outcome, Login):
                 user.replace(outcome.admission)
                 self.node.logins.chain.make_channels_check()
+            self._note_password(user, secret)
             self._follow_login(user)
             self._check_all_rights()
             if self.is_open():
@@ -264,6 +267,19 @@ class Session:
         else:
             self._begin_wait()
             logins.when_checked(credentials, host, lambda it: self._end_wait(partial(take, it)))
+
+    def _note_password(self, principal: Principal, password: bytes | None) -> None:
+        user = self.node.users.get(principal.name)
+        if user is None or password is None or principal.backend != INTERNAL:
+            return
+        self._password_hash = user.password_hash
+        if user.old_password:
+            self._password_hash = user.hash_of(password, self.node.clock.now) or ""
+
+    def uses_old_password(self) -> bool:
+        """Whether its user's password has been set anew since the one that it gave."""
+        user = self.principal and self.node.users.get(self.principal.name)
+        return user is not None and self._password_hash not in (None, user.password_hash)
 
     def _follow_login(self, user: Principal) -> None:
         """Close it when its login expires. The wall clock may jump, so no timer is set for long."""

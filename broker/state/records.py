@@ -51,6 +51,7 @@ class UserRecord(NamedTuple):
     algorithm: str
     tags: list[str]
     limits: dict[str, int]
+    old_password: dict[str, Any]  # As `User` has it.
 
 
 class SessionRecord(NamedTuple):
@@ -183,6 +184,7 @@ _KIND_OF = {record_type: kind for kind, (record_type, _) in KINDS.items()}
 _ADDED_FIELDS: dict[str, dict[str, object]] = {
     "seeded": {"definitions_hash": None},
     "vhost": {"protected": False},
+    "user": {"old_password": {}},
     "policy": {"user": None},
     "operator_policy": {"user": None},
     "parameter": {"ends_at": None, "bound": []},

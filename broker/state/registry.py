@@ -110,7 +110,8 @@ class Registry:
                 return not vhost.is_being_deleted
             case records.UserRecord():
                 user = self.users.setdefault(record.name, User(*record))
-                user.password_hash, user.algorithm, user.tags, user.limits = record[1:]
+                user.password_hash, user.algorithm, user.tags, user.limits = record[1:5]
+                user.old_password = record.old_password
                 for callback in self.on_user_changed:
                     callback(user)
             case records.PermissionRecord():

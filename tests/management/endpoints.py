@@ -155,6 +155,8 @@ ROWS = [
         /topic-permissions /vhosts/{vhost}/topic-permissions /users/{user}/topic-permissions
         /topic-permissions/{vhost}/{user} /topic-permissions/{vhost}/{user}/{exchange}""",
     ),
+    Row("POST /logins/try", ADMIN, {"username": "guest", "password": "guest"}),
+    Row("DELETE /logins/cache", ADMIN),
     Row("POST /authenticate", ADMIN, {"username": "guest", "password": "guest"}),
     Row("PUT /vhosts/{vhost}", ADMIN, {"description": "new"}),
     Row("DELETE /vhosts/{vhost}", ADMIN),

@@ -34,6 +34,8 @@ LINES = {
     "PUT /cluster-name": "set global parameter 'cluster_name'",
     "POST /session": "logged in to the console",
     "GET /trace/{vhost}": "began to trace vhost 'shop': {'queue': 'q'}",
+    "POST /logins/try": "tried a login as 'guest'",
+    "DELETE /logins/cache": "cleared the cache of the login back ends",
     "POST /reload": "asked for a reload",
     "PUT /settings/{setting}": "set disk_free_limit.absolute to '1MB'",
     f"PUT {QUEUE}": f"declared queue 'new' {SHOP}",

@@ -32,6 +32,7 @@ class RabbitMQ:
         self.prefix = prefix or os.environ.get("RABBITMQ_PREFIX")
         self.plugins = plugins
         self.settings = {}
+        self.advanced = "[]."  # The text of advanced.config.
         self.first = self  # Of a cluster. It runs the port mapper, and its folder has the cookie.
         self.mapper_port = free_port()
         self.port = free_port()
@@ -72,6 +73,7 @@ class RabbitMQ:
             settings["management.tcp.ip"] = "127.0.0.1"
             settings["management.tcp.port"] = self.management_port
         (self.folder / "node.conf").write_text("".join(f"{k} = {v}\n" for k, v in settings.items()))
+        (self.folder / "advanced.config").write_text(self.advanced)
         (self.folder / "plugins").write_text(f"[{','.join(self.plugins)}].")
         # A port mapper of its own, so that nothing outlives the node.
         mapper_port = self.first.mapper_port
@@ -82,6 +84,7 @@ class RabbitMQ:
             "RABBITMQ_DIST_PORT": str(free_port()),
             "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": "-kernel inet_dist_use_interface {127,0,0,1}",
             "RABBITMQ_CONFIG_FILE": str(self.folder / "node.conf"),
+            "RABBITMQ_ADVANCED_CONFIG_FILE": str(self.folder / "advanced.config"),
             "RABBITMQ_ENABLED_PLUGINS_FILE": str(self.folder / "plugins"),
             "RABBITMQ_MNESIA_BASE": str(self.folder / "data"),
             "RABBITMQ_LOG_BASE": str(self.folder / "logs"),

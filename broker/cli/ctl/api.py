@@ -176,6 +176,9 @@ class Api:
     def put(self, *segments: str, body: object) -> Any:
         return self.request("PUT", path(*segments), body)
 
+    def patch(self, *segments: str, body: object) -> Any:
+        return self.request("PATCH", path(*segments), body)
+
     def post(self, *segments: str, body: object) -> Any:
         return self.request("POST", path(*segments), body)
 

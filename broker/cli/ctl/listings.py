@@ -90,7 +90,7 @@ def list_connections(call: Call, *asked: str) -> None:
         "pid name vhost host port channels protocol auth_mechanism ssl timeout frame_max "
         "channel_max client_properties connected_at recv_oct send_oct ssl_protocol ssl_cipher "
         "ssl_key_exchange ssl_hash peer_cert_subject peer_cert_issuer peer_cert_validity recv_cnt "
-        "send_cnt send_pend",
+        "send_cnt send_pend auth_backend uses_old_password",
     )
     call.banner("Listing connections ...")
     _list(call, ("connections",), columns, pid="name")

@@ -1,6 +1,9 @@
 """Users, their passwords and their permissions."""
 
 import sys
+import time
+from collections.abc import Iterator
+from typing import Any
 
 from leveret.broker.cli.ctl.api import HttpError
 from leveret.broker.cli.ctl.call import Call, Topic, json_object, piped_text
@@ -66,11 +69,29 @@ def delete_user(call: Call, name: str) -> None:
     call.api.delete("users", name)
 
 
-@command("change_password USER [PASSWORD]", "Change a user's password")
+@command(
+    "change_password USER [PASSWORD] [--overlap SECONDS]",
+    "Change a user's password; the last one goes on working during the overlap",
+)
 def change_password(call: Call, name: str, password: str | None = None) -> None:
-    secret = _password(password)
+    secret, seconds = _password(password), call.number("overlap", 0)
     call.banner(f'Changing password for user "{name}" ...')
-    _change(call, name, password=secret)
+    if seconds:
+        _set_overlap(call, name, seconds, password=secret)
+    else:
+        _change(call, name, password=secret)
+
+
+def _set_overlap(call: Call, name: str, seconds: int, **changes: object) -> None:
+    """RabbitMQ has no PATCH here, so it cannot take this for a plain change of the password."""
+    call.existing_user(name)
+    call.api.patch("users", name, body={"overlap_seconds": seconds, **changes})
+
+
+@command("clear_old_password USER", "End the overlap of a changed password now")
+def clear_old_password(call: Call, name: str) -> None:
+    call.banner(f'Clearing the old password of user "{name}" ...')
+    _set_overlap(call, name, 0)
 
 
 @command("clear_password USER", "Bar a user from logging in by password")
@@ -91,6 +112,52 @@ def authenticate_user(call: Call, name: str, password: str | None = None) -> Non
             raise
         raise Failure(BAD_DATA, f'failed to authenticate user "{name}"', refusal.reason) from None
     call.say("Success")
+
+
+@command(
+    "try_login USER [PASSWORD] [--vhost VHOST] [--queue NAME] [--exchange NAME] "
+    "[--routing-key KEY] [--client-id ID] [--address IP] [--http] [--certificate]",
+    "Say which login back end accepts a user, what it grants, and why not",
+)
+def try_login(call: Call, name: str, password: str | None = None) -> None:
+    given = ("queue", "exchange", "routing-key", "client-id", "address")
+    body: dict[str, object] = {key.replace("-", "_"): call.options.get(key) for key in given}
+    body |= {"username": name, "vhost": call.vhost, "http": "http" in call.options}
+    body["password"] = None if "certificate" in call.options else _password(password)
+    call.banner(f'Trying a login as "{name}" ...')
+    found = call.api.post("logins", "try", body=body)
+    lines = [
+        f"{each['backend']}: {'failed' if each['is_outage'] else 'refused'}: {each['reason']}"
+        for each in found["refusals"]
+    ]
+    if found["accepted"]:
+        lines += _granted(found)
+    call.say(*lines, **found)
+    if not found["accepted"]:
+        raise Failure(BAD_DATA, f"the login was refused: {found['reason']}")
+    if not all(each["allowed"] for each in found["checks"][:1]):
+        raise Failure(BAD_DATA, f'the user may not enter vhost "{call.vhost}"')
+
+
+def _granted(found: dict[str, Any]) -> Iterator[str]:
+    yield f'{found["backend"]}: accepted as "{found["name"]}"'
+    yield f"tags: {', '.join(found['tags']) or 'none'}"
+    if found["expires_at"] is not None:
+        yield time.strftime(
+            "expires: %Y-%m-%d %H:%M:%S UTC", time.gmtime(found["expires_at"] / 1000)
+        )
+    for each in found["rights"]:
+        yield from (f"rights from {each['backend']}: {line}" for line in each["grants"] or ["none"])
+    for each in found["checks"]:
+        yield f"{each['check']}: " + (
+            "allowed" if each["allowed"] else f"refused: {each['reason']}"
+        )
+
+
+@command("clear_auth_backend_cache", "Forget the answers in the cache of the login back ends")
+def clear_auth_backend_cache(call: Call) -> None:
+    call.banner("Clearing the cache of the login back ends ...")
+    call.api.delete("logins", "cache")
 
 
 @command("hash_password [PASSWORD]", "Hash a password for a definitions file; needs no broker")

@@ -116,6 +116,7 @@ export function permissionIn(vhost) {
 
 /** Whether to offer an action. The broker has the last word. */
 export function may(right, vhost, name) {
+  if (permissionIn(vhost)?.decided_by) return true;
   const pattern = permissionIn(vhost)?.[right];
   if (!pattern) return false;
   try {
@@ -127,6 +128,7 @@ export function may(right, vhost, name) {
 }
 
 export function vhostsToConfigure() {
-  const allows = (vhost) => !["", "^$"].includes(permissionIn(vhost)?.configure ?? "");
+  const allows = (vhost) =>
+    permissionIn(vhost)?.decided_by || !["", "^$"].includes(permissionIn(vhost)?.configure ?? "");
   return vhostsInView().some(allows) ? session.vhosts.filter(allows) : [];
 }

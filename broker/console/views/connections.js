@@ -20,7 +20,15 @@ import {
 import { actionColumn, countColumn, list, vhostColumn } from "../widgets/table.js";
 import { channelList } from "./channels.js";
 
-const status = (c) => badges(stateBadge(c.state), c.ssl && badge("TLS", "info"));
+const status = (c) =>
+  badges(
+    stateBadge(c.state),
+    c.ssl && badge("TLS", "info"),
+    c.uses_old_password && badge("Old password", "warn"),
+  );
+
+const BACKENDS = { internal: "Built-in users", ldap: "LDAP", http: "HTTP", oauth2: "OAuth 2" };
+const user = (c) => [c.user, c.auth_backend !== "internal" && aside(BACKENDS[c.auth_backend])];
 
 function library({ client_properties: { product, version } = {} }) {
   return product ? [valueText(product), version && aside(valueText(version))] : none();
@@ -42,7 +50,7 @@ export function connections() {
     columns: () => [
       { label: "Name", sort: "label", cell: connectionLink },
       vhostColumn(),
-      { label: "User", sort: "user", cell: (c) => c.user },
+      { label: "User", sort: "user", cell: user },
       { label: "Client", minor: true, cell: library },
       { label: "Status", sort: "state", cell: status },
       countColumn("Channels", "channels", true),
@@ -83,6 +91,7 @@ export function connection(name) {
     const rows = [
       ["Address", name],
       ["User", [connection.user, aside(connection.auth_mechanism)]],
+      ["Login", BACKENDS[connection.auth_backend]],
       ["Opened", dateTime(connection.connected_at)],
       ["TLS", connection.ssl && [connection.ssl_protocol, aside(connection.ssl_cipher)]],
       ["Heartbeat", connection.timeout ? `${connection.timeout} s` : "Off"],

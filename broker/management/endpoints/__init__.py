@@ -9,6 +9,7 @@ from leveret.broker.management.endpoints.exchanges import ENDPOINTS as EXCHANGES
 from leveret.broker.management.endpoints.finding import ENDPOINTS as FINDING
 from leveret.broker.management.endpoints.health import ENDPOINTS as HEALTH
 from leveret.broker.management.endpoints.links import ENDPOINTS as LINKS
+from leveret.broker.management.endpoints.logins import ENDPOINTS as LOGINS
 from leveret.broker.management.endpoints.messages import ENDPOINTS as MESSAGES
 from leveret.broker.management.endpoints.nodes import ENDPOINTS as NODES
 from leveret.broker.management.endpoints.overview import ENDPOINTS as OVERVIEW
@@ -35,6 +36,7 @@ API = [
     *BINDINGS,
     *CONNECTIONS,
     *ACCESS,
+    *LOGINS,
     *POLICIES,
     *LINKS,
     *DEFINITIONS,

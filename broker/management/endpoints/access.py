@@ -5,10 +5,12 @@ from operator import attrgetter
 
 from starlette.responses import Response
 
+from leveret.broker.access.login import Login
 from leveret.broker.access.passwords import ALGORITHM_PREFIX
-from leveret.broker.access.principal import OPERATOR, Permission
+from leveret.broker.access.principal import OPERATOR, Permission, those_allowed
 from leveret.broker.access.users import TopicPermission, User
 from leveret.broker.core.coroutines import in_steps
+from leveret.broker.core.settings import INTERNAL
 from leveret.broker.definitions.document import tags_of
 from leveret.broker.management import guard
 from leveret.broker.management.answers import HttpError, Row, bad_request, done, missing
@@ -28,11 +30,15 @@ _ADMIN = Role.ADMINISTRATOR
 
 @ENDPOINTS.on("GET", "/whoami")
 async def whoami(call: Call) -> Response:
-    name, tags = call.principal.name, call.principal.tags
+    user = call.principal
     # Only an administrator may list permissions, and the console needs to know what to offer.
-    granted = call.principal.listed_permissions()
+    granted = user.listed_permissions()
     own = [{"vhost": vhost, **rights._asdict()} for vhost, rights in sorted(granted.items())]
-    return one(call, {"name": name, "tags": tags, "is_internal_user": True, "permissions": own})
+    if isinstance(user, Login) and not user.follows_catalog():
+        backend, entered = user.admission.sources[0].backend, sorted(call.node.vhosts)
+        own = [{"vhost": v, "decided_by": backend} for v in those_allowed(entered, user.may_enter)]
+    row: Row = {"name": user.name, "tags": user.tags, "is_internal_user": user.backend == INTERNAL}
+    return one(call, row | {"auth_backend": user.backend, "permissions": own})
 
 
 @ENDPOINTS.on("POST", "/authenticate", role=_ADMIN)
@@ -158,6 +164,7 @@ def _user_row(user: User) -> Row:
         "hashing_algorithm": ALGORITHM_PREFIX + user.algorithm,
         "tags": user.tags,
         "limits": user.limits,
+        **({"old_password_until": user.old_password["until"]} if user.old_password else {}),
     }
 
 
@@ -209,6 +216,7 @@ def _put_user(call: Call, default_hash: str | None) -> None:
             algorithm=call.field("hashing_algorithm", str, "").removeprefix(ALGORITHM_PREFIX),
             tags=tags_of(call.body.get("tags")),
             limits=(old.limits if old else {}) | call.field("limits", dict, {}),
+            overlap_seconds=call.optional("overlap_seconds", int),
         )
 
 

@@ -44,7 +44,11 @@ def _sessions_of_user(call: Call, unless: Role) -> list[Session]:
     name = call.path["user"]
     if call.principal.name != name and not call.has(unless):
         raise unauthorised("User not authorised to access object")
-    return [each for each in open_sessions(call) if each.principal and each.principal.name == name]
+    named = [each for each in open_sessions(call) if each.principal and each.principal.name == name]
+    # Another login back end may have another user of this name.
+    return [
+        each for each in named if call.has(unless) or call.principal.is_same_user(each.principal)
+    ]
 
 
 def _close(call: Call, sessions: list[Session]) -> Response:

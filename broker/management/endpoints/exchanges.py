@@ -1,10 +1,12 @@
 """Exchanges: listing, declaring and deleting, and where their messages go."""
 
 from collections import defaultdict
+from functools import partial
 from operator import attrgetter
 
 from starlette.responses import Response
 
+from leveret.broker.access.principal import Undecided, decided
 from leveret.broker.core.clock import MILLISECOND
 from leveret.broker.core.intake import make_message
 from leveret.broker.management import breakdowns
@@ -125,7 +127,10 @@ def _may_read(call: Call, vhost: VirtualHost, publish: Unroutable) -> bool:
     exchange = address_exchange(publish.address)
     try:
         call.principal.check("read", vhost.name, "exchange", exchange)
-        call.principal.check_topic("read", vhost.name, exchange, address_key(publish.address))
+        if (named := vhost.exchanges.get(exchange)) is None or named.routes_as == "topic":
+            call.principal.check_topic("read", vhost.name, exchange, address_key(publish.address))
+    except Undecided:
+        raise
     except AmqpError:
         return False
     return True
@@ -154,7 +159,11 @@ async def list_unroutable(call: Call) -> Response:
     recent = [
         (vhost, each) for vhost in call.vhosts() for each in reversed(vhost.router.unroutable)
     ]
-    readable = [item async for item in call.pace.over(recent) if _may_read(call, *item)]
+    readable = [
+        item
+        async for item in call.pace.over(recent)
+        if await decided(partial(_may_read, call, *item))
+    ]
     newest_first = await call.pace.sorted(readable, lambda item: -item[1].at)
     return await listing(
         call, newest_first, _unroutable_row, lambda item: address_key(item[1].address)

@@ -1,7 +1,11 @@
 """Policies, operator policies and parameters."""
 
+from functools import partial
+
 from starlette.responses import Response
 
+from leveret.broker.access.makers import maker_of
+from leveret.broker.access.principal import decided
 from leveret.broker.management.answers import Row, bad_request, done, missing
 from leveret.broker.management.calls import Call, Endpoints, found
 from leveret.broker.management.conditions import check_expected
@@ -63,7 +67,7 @@ def given_policy(call: Call) -> Policy:
         call.field("apply-to", str, "") or "all",
         call.field("priority", int, 0),
         call.field("definition", dict),
-        None if call.principal.is_administrator() else call.principal.name,
+        None if call.principal.is_administrator() else maker_of(call.principal),
     )
 
 
@@ -122,17 +126,22 @@ async def show_parameter(call: Call) -> Response:
     return one(call, found(next(iter(_parameters(call)), None)))
 
 
+def _set_link(call: Call, parameters: Parameters) -> bool:
+    """Returns whether it is new."""
+    vhost, component = call.vhost(), call.path["component"]
+    name, old = call.path["name"], _link_parameter(call)
+    subject = f"{component} '{name}' in vhost '{vhost.name}'"
+    # A difference in the value would be quoted, with its passwords.
+    check_expected(call, subject, None if old is None else {})
+    parameters.set(vhost.name, component, name, call.body.get("value"), call.principal)
+    return old is None
+
+
 @ENDPOINTS.on("PUT", _PARAMETER, role=_POLICYMAKER)
 async def set_parameter(call: Call) -> Response:
     vhost, component = call.vhost(), call.path["component"]
     if component != "vhost-limits":
-        name, old = call.path["name"], _link_parameter(call)
-        subject = f"{component} '{name}' in vhost '{vhost.name}'"
-        # A difference in the value would be quoted, with its passwords.
-        check_expected(call, subject, None if old is None else {})
-        parameters = Parameters(call.node, call.actor)
-        parameters.set(vhost.name, component, name, call.body.get("value"), call.principal)
-        return done(old is None)
+        return done(await decided(partial(_set_link, call, Parameters(call.node, call.actor))))
     _ADMIN.check(call.principal)
     created = not vhost.limits
     call.admin.put_vhost(vhost.name, limits=call.field("value", dict))

@@ -135,6 +135,7 @@ def _replacement(node: Node, record: records.Definition) -> str:
         case records.UserRecord() if user:
             parts = {
                 "password": user.password_hash != record.password_hash,
+                "old password": user.old_password != record.old_password,
                 "tags": set(user.tags) != set(record.tags),
                 "limits": user.limits != record.limits,
             }

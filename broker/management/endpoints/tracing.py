@@ -8,6 +8,7 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from leveret.broker.access.principal import decided
 from leveret.broker.core.clock import MILLISECOND
 from leveret.broker.core.party import NOBODY
 from leveret.broker.management.answers import (
@@ -22,6 +23,7 @@ from leveret.broker.management.endpoints.finding import given_id
 from leveret.broker.management.guard import Role
 from leveret.broker.management.payloads import payload_row
 from leveret.broker.management.watchers import Watcher
+from leveret.broker.operations.operations import Operations
 from leveret.broker.operations.watch_filter import WatchFilter
 from leveret.broker.operations.watching import DELIVERED, ROUTED, Line, Watch
 from leveret.protocol.strings import SHORT_STRING_MAX, address_exchange, address_key, to_bytes
@@ -44,7 +46,9 @@ _QUIET_SECONDS = 5
 
 @ENDPOINTS.on("GET", "/trace/{vhost}")
 async def trace(call: Call) -> Response:
-    operations, query = call.operations(), call.request.query_params
+    # A trace lasts, so the answers of its user's back end must be able to run out.
+    user, query = call.principal.afresh(is_brief=False), call.request.query_params
+    operations = Operations(call.node, call.vhost().name, user, actor=call.actor)
     vhost = operations.vhost
     if not call.principal.may_enter(vhost.name):
         raise unauthorised("User not authorised to access virtual host")
@@ -62,14 +66,14 @@ async def trace(call: Call) -> Response:
     exchange = "" if exchange == "amq.default" else exchange
     identity = None if message_id is None else given_id(message_id)
     wanted = WatchFilter(operations, exchange, pattern, queue, identity)
-    wanted.check()
+    await decided(wanted.check)
     if wanted.exchange is not None:
         operations.exchange(wanted.exchange)
     if queue is not None:
         operations.any_queue(queue)
     if call.request.method == "HEAD":
         return Response(media_type=MEDIA_TYPE)
-    watcher = call.web.watchers.open(Watch(vhost.context, wanted, truncate), vhost, call.principal)
+    watcher = call.web.watchers.open(Watch(vhost.context, wanted, truncate), vhost, user)
     filters = {name: query[name] for name in _FILTERS if name in query}
     call.actor.did(f"began to trace vhost {vhost.name!r}{f': {filters}' if filters else ''}")
     return _Trace(call, watcher, seconds)
@@ -162,14 +166,15 @@ class _Trace(Response):
             data += to_json(_row(lines[0], self._call)) + b"\n"
             if time.monotonic() > until:
                 break
-        if lost := watch.lost:
-            watch.lost = 0
+        if lost := watch.lost + watch.filter.undecided:
+            watch.lost = watch.filter.undecided = 0
             self._watchers.lines_lost += lost
             data += self._own_line("lost", count=lost)
         return bytes(data), bool(lines)
 
     def _why_ended(self) -> str:
         call = self._call
+        self._watchers.look_again(self._watcher)
         if self._watcher.ended:
             return self._watcher.ended
         if call.node.context.stopping:

@@ -7,7 +7,7 @@ from functools import partial
 
 from starlette.responses import Response
 
-from leveret.broker.access.principal import OPERATOR
+from leveret.broker.access.principal import OPERATOR, decided
 from leveret.broker.core.clock import MILLISECOND
 from leveret.broker.core.message import Message
 from leveret.broker.lanes.entry import Entry
@@ -125,7 +125,9 @@ async def _browse(
             break
         place += 1
         message = entry.loaded()
-        if not visible(message) or (search and not await search.finds(message)):
+        if not await decided(partial(visible, message)) or (
+            search and not await search.finds(message)
+        ):
             continue
         matched += 1
         if not only_counts:

@@ -7,7 +7,7 @@ from starlette.responses import Response
 from leveret.broker.management.answers import Streamed
 from leveret.broker.management.calls import Call, Endpoints
 from leveret.broker.management.guard import Role
-from leveret.broker.management.metrics import cluster, dropped, links, node, objects, tracing
+from leveret.broker.management.metrics import cluster, dropped, links, logins, node, objects, tracing
 
 ENDPOINTS = Endpoints()
 MEDIA_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -18,6 +18,7 @@ async def _everything(call: Call, per_object: bool) -> AsyncIterator[bytes]:
     yield node.collect(call, totals, per_object).text()
     yield tracing.collect(call).text()
     yield dropped.collect(call).text()
+    yield logins.collect(call).text()
     if call.service.cluster is not None:
         yield cluster.collect(call.service.cluster.standings()).text()
     measures = [each for each in objects.MEASURES if per_object or each.combine]
