@@ -278,7 +278,7 @@ class Session:
 
     def uses_old_password(self) -> bool:
         """Whether its user's password has been set anew since the one that it gave."""
-        user = self.principal and self.node.users.get(self.principal.name)
+        user = self.node.users.get(self.principal.name) if self.principal else None
         return user is not None and self._password_hash not in (None, user.password_hash)
 
     def _follow_login(self, user: Principal) -> None:
