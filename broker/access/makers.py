@@ -41,7 +41,7 @@ def maker_of(principal: Principal) -> str | None:
 def name_of(maker: str | None) -> str | None:
     try:
         return str(_kept(maker)["name"]) if maker and maker.startswith(_MARK) else maker
-    except ValueError:
+    except (ValueError, RecursionError):
         return maker
 
 
@@ -81,6 +81,6 @@ def principal_of(maker: str, chain: Chain, users: Mapping[str, User]) -> Princip
         )
         if not admission.sources:  # Nothing would hold such a login back.
             raise ValueError
-    except (ValueError, TypeError, LookupError):
+    except (ValueError, TypeError, LookupError, RecursionError):
         raise access_refused("the record of who made this link is damaged") from None
     return Login(chain, admission, {}, "")

@@ -1,11 +1,10 @@
 """The keys of the LDAP and HTTP login back ends."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from leveret.broker.access.ldap.queries import read_query, read_tag_queries
 from leveret.broker.config import values
 from leveret.broker.config.assignments import ConfigError, Value
 from leveret.broker.config.logins import CLIENT_TLS, client_tls, group
@@ -15,8 +14,11 @@ from leveret.broker.core.login_settings import EVERYONE, Account, HttpLogins, Ld
 from leveret.broker.core.settings import Settings
 
 
-def _term(read: Callable[[Any], object]) -> Parser:
+def _query(is_for_tags: bool = False) -> Parser:
     def parse(value: str) -> object:
+        from leveret.broker.access.ldap import queries
+
+        read = queries.read_tag_queries if is_for_tags else queries.read_query
         try:
             return read(Terms(value, "").whole())
         except ConfigError as error:
@@ -42,10 +44,10 @@ _LDAP: dict[str, tuple[str, Parser]] = {
     "dn_lookup_attribute": ("dn_lookup_attribute", _OPTIONAL),
     "dn_lookup_base": ("dn_lookup_base", _OPTIONAL),
     "group_lookup_base": ("group_lookup_base", _OPTIONAL),
-    "queries.vhost_access": ("vhost_query", _term(read_query)),
-    "queries.resource_access": ("resource_query", _term(read_query)),
-    "queries.topic_access": ("topic_query", _term(read_query)),
-    "queries.tags": ("tag_queries", _term(read_tag_queries)),
+    "queries.vhost_access": ("vhost_query", _query()),
+    "queries.resource_access": ("resource_query", _query()),
+    "queries.topic_access": ("topic_query", _query()),
+    "queries.tags": ("tag_queries", _query(is_for_tags=True)),
 }
 _HTTP: dict[str, tuple[str, Parser]] = {
     "http_method": ("method", one_of("get", "post")),

@@ -1,7 +1,7 @@
 """The keys of the login back ends: the chain, the cache, and what the back ends share."""
 
-import importlib.util
 from collections.abc import Mapping
+from importlib.util import find_spec
 from typing import Any
 
 from leveret.broker.access.chain import BACKENDS
@@ -94,5 +94,5 @@ def add_logins(settings: Settings, given: Mapping[str, Value]) -> None:
         if CACHE in (cached.authn, *cached.authz):
             raise ConfigError(f"{_CACHED} must not be the cache itself")
     for name in settings.login_backends():
-        if not all(map(importlib.util.find_spec, BACKENDS[name].libraries)):
+        if not all(map(find_spec, BACKENDS[name].libraries)):
             raise ConfigError(f"the {name} login back end needs: pip install 'leveret[logins]'")

@@ -136,6 +136,16 @@ SEEDS = {
         b"# A comment\nNODE_PORT=$PORT; export A='x y' B=~/data:~ C\n",
         b'A="${EMPTY:-${PORT-1}} \\" $"\nB=${UNSET:-"a b"}\\\nc\n',
     ],
+    "ldap_queries": [
+        b"{'and', [{'not', {exists, \"ou=${name}\"}}, {in_group_nested, \"cn=a\", m, subtree}]}",
+        b'{for, [{name, <<"q">>, {constant, true}}, {username, "a,(b", {in_group, "cn=" "a"}}]}.',
+        b'{\'or\', [{equals, {attribute, "${user_dn}", "cn"}, {string, "${name}"}},'
+        b' {match, "${name}", "^${username}[a-z]+"}, {match, "a", {attribute, "o=b", "d"}}]}',
+    ],
+    "link_makers": [
+        b'"a","backend":"ldap","subject":"","tags":["t"],"is_built_in":false,'
+        b'"has_permissions":false,"rights":[["ldap","cn=a",false]]}'
+    ],
     "erlang_terms": [
         b'[{rabbit, [{heartbeat, 30}, {default_user, <<"a\\x{41}\\101">>}, % A comment\n'
         b" {tcp_listeners, [{\"::\", 5672}]}, {'quoted', 0.5}]}].",

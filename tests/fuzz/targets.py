@@ -7,13 +7,17 @@ import re
 import tempfile
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from zlib import crc32
 
+from leveret.broker.access import makers
+from leveret.broker.access.ldap import queries
 from leveret.broker.config import erlang
 from leveret.broker.config.assignments import ConfigError
 from leveret.broker.config.conf_file import read_conf
 from leveret.broker.config.env_file import read_env_file
 from leveret.broker.config.plugins import usual_websockets
+from leveret.broker.config.terms import Terms, written
 from leveret.broker.core.settings import Listeners, Settings
 from leveret.broker.definitions.strict_json import parse_json
 from leveret.protocol import frames, properties, tables, typed_json
@@ -289,6 +293,33 @@ def fuzz_erlang_terms(data):
         list(erlang.read_config(path))
     with contextlib.suppress(ConfigError):
         list(erlang.read_arguments(data.decode(errors="surrogateescape"), "a variable"))
+
+
+def fuzz_ldap_queries(data):
+    """A query is refused, or comes to an answer whatever the directory says."""
+    try:
+        term = Terms(data.decode(errors="surrogateescape"), "").whole()
+        assert Terms(written(term), "").whole() == term
+        query = queries.read_query(term)
+    except (ConfigError, ValueError):
+        return
+    for fact in (None, True, ("^a", "(")):
+        evaluation = queries.Evaluation({"username": "a,(b", "user_dn": "cn=a", "name": "\udcff"})
+        while True:
+            try:
+                assert evaluation.truth(query) in (True, False, None)
+                break
+            except queries.Unknown as unknown:
+                evaluation.facts[unknown.lookup] = fact
+
+
+def fuzz_link_makers(data):
+    """Whatever an import says of who has made a link, that user's rights come from a back end."""
+    chain = SimpleNamespace(backend={"ldap": SimpleNamespace(restore=lambda *_: None)}.get)
+    maker = 'login:{"name":' + data.decode(errors="replace")
+    assert makers.name_of(maker) is not None
+    with contextlib.suppress(AmqpError):
+        assert makers.principal_of(maker, chain, {}).admission.sources
 
 
 TARGETS = {name[5:]: target for name, target in globals().items() if name.startswith("fuzz_")}

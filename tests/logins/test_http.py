@@ -134,6 +134,7 @@ def test_a_transaction_that_waits(connect, url, unique):
     assert drain(channel, queue) == [b"1", b"2", b"3"]
 
 
+@pytest.mark.differs("on RabbitMQ 4.2 the next login waits behind that answer")
 def test_a_slow_answer_holds_up_only_its_client(broker, service, connect, raw, unique):
     queue = unique()
     with service.holding(lambda _, form: form.get("name") == queue):
@@ -163,7 +164,7 @@ def test_a_service_that_fails_refuses_and_is_named(broker, service, connect, url
     channel, failures = connect(url).channel(), figure(broker, "failures_total", "http")
     with (
         service.answering(lambda *_: (503, f"down, {PASSWORD}")),
-        pytest.raises(ChannelClosedByBroker, match="403.*the http login back end is unavailable"),
+        pytest.raises(ChannelClosedByBroker, match=r"403.*the http login back end is unavailable"),
     ):
         channel.queue_declare(unique())
     assert f"back end fails: {service.url}/resource: it answered with status 503" in broker.log
@@ -279,7 +280,7 @@ def test_a_grant_runs_out_on_a_busy_channel_and_a_call_has_a_deadline(
         channel.basic_publish("amq.direct", "", b"")
         with (
             service.answering(lambda *_: "deny it is Sunday"),
-            pytest.raises(ChannelClosedByBroker, match="403.*: it is Sunday"),
+            pytest.raises(ChannelClosedByBroker, match=r"403.*: it is Sunday"),
         ):
             wait_until(lambda: channel.basic_publish("amq.direct", "", b""))
         with service.holding(lambda *_: True), RawClient(url_of(broker, "late", PASSWORD)) as raw:

@@ -38,14 +38,21 @@ def did_nothing(response):
 
 @pytest.mark.parametrize("row", ROWS, ids=lambda row: row.endpoint)
 def test_an_endpoint_takes_its_rights_and_no_more(api, connect, row):
-    request = request_for(row, set_scene(api, connect))
-
-    def ask(tag, topics=None, **patterns):
+    def caller_with(tag, topics, patterns):
         api.request("DELETE", "users/caller")
         caller = api.user("caller", tag, **patterns)
         if topics:
             api.put("topic-permissions/V/caller", exchange="x", **topics)
-        return caller.request(*request)
+        return caller
+
+    try_each_right(api, connect, row, caller_with)
+
+
+def try_each_right(api, connect, row, caller_with):
+    request = request_for(row, set_scene(api, connect))
+
+    def ask(tag, topics=None, **patterns):
+        return caller_with(tag, topics, patterns).request(*request)
 
     anonymous = api.request(*request, auth=None)
     assert (anonymous.status_code, anonymous.headers["www-authenticate"][:5]) == (401, "Basic")

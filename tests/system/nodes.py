@@ -47,6 +47,7 @@ class Node:
         self.root = Site(self)
         self.probe = Probe(self)
         self.daemons = []
+        self.setups = []  # Each starts something that the node needs, and returns its settings.
         self._earlier_logs = ""
         self._earlier_peak = 0
 
@@ -62,6 +63,9 @@ class Node:
     log = property(lambda self: self._earlier_logs + "".join(each.log for each in self.daemons))
 
     def _start_daemons(self, cleanup):
+        more = [
+            f"{key} = {value}\n" for each in self.setups for key, value in each(cleanup).items()
+        ]
         for daemon in self.daemons:
             daemon.config = (
                 f"vm_memory_high_watermark.absolute = {self.memory_limit}\n"
@@ -70,6 +74,7 @@ class Node:
                 f"segment_size = {SEGMENT_BYTES}\n"
                 f"{stomp.LISTENERS}stomp.max_frame_size = {self.message_limit + MIB}\n"
             )
+            daemon.config += "".join(more)
             cleanup.callback(lambda it=daemon: it.process and it.kill())
             daemon.start()
         self.first_memory = self.memory()

@@ -9,7 +9,7 @@ import pytest
 
 from leveret.broker.config.assignments import ConfigError
 from leveret.broker.config.configuration import Configuration, Flags
-from leveret.broker.config.keys import KEYS, TLS_GROUPS
+from leveret.broker.config.keys import KEYS, LOGIN_TLS_GROUPS, TLS_GROUPS
 from leveret.broker.config.plugins import PROTOCOLS
 from leveret.broker.core.settings import Address, Settings
 
@@ -108,7 +108,7 @@ def test_what_a_line_sets(text, field, value):
         ("default_pass = $(ABSENT)", "$(ABSENT), which is neither a key nor a variable"),
         ("default_pass = encrypted:abc", "default_pass is encrypted"),
         ("auth_backends.1 = dummy", "must be one of internal, cache"),
-        ("auth_ldap.servers.1 = x", "auth_ldap.servers.1 is a security setting"),
+        ("auth_ldap.ssl_options.dh = x", "auth_ldap.ssl_options.dh is a security setting"),
         ("credential_validator.min_length = 9", "is a security setting"),
         ("management.cors.allow_origins.1 = *", "is a security setting"),
         ("ssl_options.crl_check = true", "implements only ssl_options.crl_check = false"),
@@ -385,7 +385,7 @@ def test_other_programs_variables_pass_and_a_near_miss_is_reported():
         ("enabled_plugins", "[rabbitmq_stream].", "does not have the plugin rabbitmq_stream"),
         ("enabled_plugins", "[a\nb].", "not a valid Erlang term, on line 2"),
         ("advanced.config", "[" * 5000, "not a valid Erlang term"),
-        ("advanced.config", "[{rabbitmq_auth_backend_ldap, [{port, 1}]}].", "security setting"),
+        ("advanced.config", "[{rabbitmq_auth_backend_amqp, [{port, 1}]}].", "security setting"),
         ("rabbitmq-env.conf", "NODE_PORT=$(date)", ":1: Leveret runs no commands"),
         ("conf.d/a.conf", "include a.conf", "includes itself"),
         ("conf.d/a.conf", "heartbeat = 1".encode("utf-16"), "save it as UTF-8"),
@@ -413,5 +413,5 @@ def test_the_manual_has_every_key():
     named |= {f"{group}.*.{name}" for group, row in tables for name in re.findall("`(.+?)`", row)}
     named |= {word.replace("PROTOCOL", name) for word in named for name in PROTOCOLS}
     for key in KEYS:
-        group = next((g for g in TLS_GROUPS if key.startswith(f"{g}.")), "")
+        group = next((g for g in (*TLS_GROUPS, *LOGIN_TLS_GROUPS) if key.startswith(f"{g}.")), "")
         assert key in named or key.removeprefix(f"{group}.") in named, key

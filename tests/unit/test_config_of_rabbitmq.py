@@ -50,7 +50,7 @@ def test_every_key_of_the_schemas_is_taken_or_refused_by_name():
         assert keys[int(line.split(":")[1]) - 1] in line
 
 
-@pytest.mark.parametrize("group", ["auth_oauth2", "auth_ldap", "auth_http"])
+@pytest.mark.parametrize("group", ["auth_oauth2"])
 def test_other_logins_and_protocols_are_refused_key_by_key(group):
     keys = [key for key in SCHEMA_KEYS if key.startswith(f"{group}.")]
     with pytest.raises(Refusals) as caught:

@@ -1,6 +1,15 @@
 """Importing a module registers its conditions."""
 
-from tests.system.conditions import changes, clients, crowds, database, machine, neighbours, rights
+from tests.system.conditions import (
+    changes,
+    clients,
+    crowds,
+    database,
+    logins,
+    machine,
+    neighbours,
+    rights,
+)
 from tests.system.conditions.condition import CONDITIONS
 
 __all__ = [
@@ -9,6 +18,7 @@ __all__ = [
     "clients",
     "crowds",
     "database",
+    "logins",
     "machine",
     "neighbours",
     "rights",

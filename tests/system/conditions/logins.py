@@ -1,0 +1,120 @@
+"""A login back end that is slow or down, under a user and a link that depend on it."""
+
+import contextlib
+import threading
+import time
+
+import pika
+
+from tests.support.login_service import PASSWORD, LoginService
+from tests.system.conditions.condition import CONDITIONS, AtNode
+from tests.system.patience import lasting
+from tests.system.site import Site
+
+USER = "outsider+policymaker"
+MOST_MESSAGES = 2000
+RECENT_SECONDS = 5
+
+
+@CONDITIONS.add(3)
+class FailingLogins(AtNode):
+    """No flow depends on the back end, so all of them must keep moving."""
+
+    depth = -1  # Its link is made before any alarm could block that.
+
+    def __init__(self, world, target, random):
+        super().__init__(world, target, random)
+        self.detail = random.choice(["silent", "answering 503", "hanging up"])
+        self.is_cached = random.random() < 0.5
+        self.site = Site(target, "outside")
+        self.confirmed, self.asked_at = [], 0
+        self.trouble, self.stopping = contextlib.ExitStack(), threading.Event()
+        self.thread = threading.Thread(target=self._publish, daemon=True)
+        target.setups.append(self._start_service)
+
+    def _start_service(self, cleanup):
+        self.service = cleanup.enter_context(LoginService())
+        cleanup.callback(self.stopping.set)
+        cleanup.enter_context(self.trouble)
+        return self.service.settings | {
+            "auth_backends.1": "internal",
+            "auth_backends.2": "cache" if self.is_cached else "http",
+            "auth_cache.cached_backend": "http",
+            "auth_cache.cache_ttl": 1000,
+            "auth_http.request_timeout": 3000,
+        }
+
+    def _publish(self):
+        """Each message has a key of its own to be asked about, and is sent only once."""
+        numbers, login = iter(range(MOST_MESSAGES)), pika.PlainCredentials(USER, PASSWORD)
+        limits = {"blocked_connection_timeout": 1, "heartbeat": 5}
+        while not self.stopping.wait(0.2):
+            where = pika.ConnectionParameters(
+                "127.0.0.1", self.target.port, "outside", login, **limits
+            )
+            with contextlib.suppress(Exception), pika.BlockingConnection(where) as connection:
+                channel = connection.channel()
+                channel.confirm_delivery()
+                for number in numbers:
+                    kept = pika.BasicProperties(delivery_mode=2)
+                    channel.basic_publish("amq.topic", f"in.{number}", b"%d" % number, kept)
+                    self.confirmed.append(number)
+                    if self.stopping.wait(0.05):
+                        break
+
+    def begin(self):
+        with self.site as site:
+            site.declare("in", "out")
+            site.amqp.queue_bind("in", "amq.topic", "in.#")
+        here = {"src_uri": "amqp:///outside", "dest_uri": "amqp:///outside", "reconnect_delay": 1}
+        outsider = Site(self.target, "outside", f"{USER}:{PASSWORD}")
+        outsider.put_parameter("shovel", "s", src_queue="in", dest_queue="out", **here)
+        self.thread.start()
+        lasting(lambda: [] if self.confirmed else ["nothing is confirmed yet"])
+        failure = (503, "") if self.detail == "answering 503" else None
+        self.trouble.enter_context(self.service.answering(lambda *_: self._noted(failure)))
+        if self.detail == "silent":
+            self.trouble.enter_context(self.service.holding(lambda *_: self._noted(True)))
+
+    def _noted(self, answer):
+        self.asked_at = time.monotonic()
+        return answer
+
+    def untold(self):
+        """Other conditions may keep the broker from asking at all."""
+        if time.monotonic() - self.asked_at < RECENT_SECONDS and not self.target.is_frozen:
+            if self.target.metric("leveret_login_backend_up") == 1:
+                yield "Truth: leveret_login_backend_up is 1"
+            if "the http login back end fails" not in self.target.log:
+                yield "Truth: the log does not name the login back end"
+
+    def end(self):
+        self.trouble.close()
+
+    def recover(self):
+        before = len(self.confirmed)
+        self.unrecovered = lasting(
+            lambda: (
+                ["Progress: a user of the back end cannot publish again"]
+                * (len(self.confirmed) == before)
+            )
+        )
+        self.stopping.set()
+        self.thread.join(60)
+
+    def faults(self):
+        yield from self.unrecovered
+        arrived = []
+
+        def missing():
+            arrived.extend(map(int, site.drain("out")))
+            lacking = set(self.confirmed) - set(arrived)
+            return [f"Balance: the outsider's link has not brought {lacking}"] * bool(lacking)
+
+        with self.site as site:
+            yield from lasting(missing)
+        if arrived != sorted(set(arrived)):
+            yield f"Balance: the outsider's messages are repeated or out of order: {arrived}"
+        if PASSWORD in self.target.log:
+            yield "Isolation: the log has the outsider's password"
+        self.site.call("DELETE", "vhosts", self.site.vhost)
