@@ -7,7 +7,15 @@ from starlette.responses import Response
 from leveret.broker.management.answers import Streamed
 from leveret.broker.management.calls import Call, Endpoints
 from leveret.broker.management.guard import Role
-from leveret.broker.management.metrics import cluster, dropped, links, logins, node, objects, tracing
+from leveret.broker.management.metrics import (
+    cluster,
+    dropped,
+    links,
+    logins,
+    node,
+    objects,
+    tracing,
+)
 
 ENDPOINTS = Endpoints()
 MEDIA_TYPE = "text/plain; version=0.0.4; charset=utf-8"
