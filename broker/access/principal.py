@@ -35,6 +35,17 @@ async def decided(request: Callable[[], T]) -> T:
             await called_back(undecided.when_decided)
 
 
+def passes(check: Callable[[], object]) -> bool:
+    """Whether a check of rights does not refuse. Undecided is no refusal, and is raised."""
+    try:
+        check()
+    except Undecided:
+        raise
+    except AmqpError:
+        return False
+    return True
+
+
 def those_allowed(items: Iterable[T], is_allowed: Callable[[T], bool]) -> list[T]:
     """All questions are asked at once, before it raises Undecided for the last."""
     allowed, undecided = [], None

@@ -29,7 +29,7 @@ def delays_of(operations: Operations, exchange: str) -> Delays:
 
 def may_see_delayed(operations: Operations, exchange: Exchange, message: Message) -> bool:
     """Seeing a message takes the same topic permission as binding a queue to catch it."""
-    return operations.may_use_topics("read", exchange, [address_key(message.address)])
+    return operations.may_use_topics("read", exchange.name, [address_key(message.address)])
 
 
 def ready_lanes(operations: Operations, name: str) -> list[Lane]:

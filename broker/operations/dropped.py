@@ -6,7 +6,7 @@ Rights go by the name of what a message left, so they hold after that is gone.
 from collections.abc import Callable
 from functools import partial
 
-from leveret.broker.access.principal import OPERATOR, Right
+from leveret.broker.access.principal import OPERATOR, passes
 from leveret.broker.core.message import Message
 from leveret.broker.lanes.dropped import (
     DEFAULT_KEEP,
@@ -55,9 +55,7 @@ def check_read(operations: Operations, kind: str, name: str) -> None:
 def may_see(operations: Operations, source: DropSource) -> bool:
     """An exclusive queue's messages are for its user alone."""
     principal = operations.principal
-    try:
-        check_read(operations, source.kind, source.name)
-    except AmqpError:
+    if not passes(partial(check_read, operations, source.kind, source.name)):
         return False
     return source.user is None or principal is OPERATOR or source.user == principal.name
 
@@ -160,7 +158,7 @@ class Dropped:
             message = entry.loaded()
             if self._kind == EXCHANGE and not (
                 self.is_visible(message)
-                and _may_use(operations, "write", self._name, routing_keys(message))
+                and operations.may_use_topics("write", self._name, routing_keys(message))
             ):
                 return "the user's topic permissions do not cover its key"
             return act(lane, entry)
@@ -176,17 +174,7 @@ def may_read_key(operations: Operations, exchange: str, message: Message) -> boo
     key = address_key(message.address)
     if not exchange:
         return may_see(operations, DropSource(QUEUE, key))
-    return _may_use(operations, "read", exchange, [key])
-
-
-def _may_use(operations: Operations, right: Right, exchange: str, keys: list[str]) -> bool:
-    """By the exchange's name, since it may be gone."""
-    try:
-        for key in keys:
-            operations.principal.check_topic(right, operations.vhost.name, exchange, key)
-    except AmqpError:
-        return False
-    return True
+    return operations.may_use_topics("read", exchange, [key])
 
 
 def why_purge_cannot_keep(operations: Operations, queue: Queue) -> str:

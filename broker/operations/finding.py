@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
+from leveret.broker.access.principal import decided
 from leveret.broker.core.message import Message
 from leveret.broker.core.pacing import Pace
 from leveret.broker.lanes.dropped import EXCHANGE, DropSource
@@ -34,26 +35,30 @@ class Place(NamedTuple):
         return [STATES.index(self.state), kind, name, user or "", self.reason]
 
 
+async def _may_see(operations: Operations, source: DropSource) -> bool:
+    return await decided(partial(may_see, operations, source))
+
+
 async def places_of(operations: Operations, pace: Pace) -> list[Place]:
     """Those that have messages now, in order."""
     vhost, places = operations.vhost, list[Place]()
 
-    def add(state: str, source: DropSource, lanes: list[Lane], reason: str = "") -> None:
-        if any(lane.count for lane in lanes) and may_see(operations, source):
+    async def add(state: str, source: DropSource, lanes: list[Lane], reason: str = "") -> None:
+        if any(lane.count for lane in lanes) and await _may_see(operations, source):
             by_key = partial(may_read_key, operations, source.name)
             is_visible = by_key if source.kind == EXCHANGE else lambda message: True
             places.append(Place(state, source, reason, list(lanes), is_visible))
 
     async for exchange in pace.over(list(vhost.exchanges.values())):
         if isinstance(exchange.delays, Delays):
-            add(DELAYED, drop_source(exchange), exchange.delays.lanes())
+            await add(DELAYED, drop_source(exchange), exchange.delays.lanes())
     async for queue in pace.over(list(vhost.queues.values())):
         source = drop_source(queue)
-        add(STORED if queue.is_replayable() else WAITING, source, queue.levels.lanes)
+        await add(STORED if queue.is_replayable() else WAITING, source, queue.levels.lanes)
         if queue.removals.outbox is not None:
-            add(KEPT, source, queue.removals.outbox.kept_lanes())
+            await add(KEPT, source, queue.removals.outbox.kept_lanes())
     async for pile in pace.over(vhost.router.dropped.piles()):
-        add(DROPPED, pile.source, [pile.lane], pile.reason)
+        await add(DROPPED, pile.source, [pile.lane], pile.reason)
     return await pace.sorted(places, Place.key)
 
 
@@ -62,5 +67,5 @@ async def count_unacknowledged(operations: Operations, pace: Pace) -> int:
     count = 0
     async for queue in pace.over(list(operations.vhost.queues.values())):
         if queue.unacked and not queue.is_replayable():
-            count += queue.unacked if may_see(operations, drop_source(queue)) else 0
+            count += queue.unacked if await _may_see(operations, drop_source(queue)) else 0
     return count

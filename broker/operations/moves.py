@@ -207,7 +207,7 @@ async def _each_delayed(
 
     def act_if_allowed(lane: Lane, entry: Entry) -> str:
         message = entry.loaded()
-        may_write = operations.may_use_topics("write", exchange, routing_keys(message))
+        may_write = operations.may_use_topics("write", name, routing_keys(message))
         if may_write and may_see_delayed(operations, exchange, message):
             return act(lane, entry)
         return "the user's topic permissions do not cover its key"

@@ -6,8 +6,9 @@ AMQP, HTTP, the command line and definitions all come through here.
 import base64
 import logging
 import os
+from functools import partial
 
-from leveret.broker.access.principal import Principal, Right, Undecided
+from leveret.broker.access.principal import Principal, Right, passes
 from leveret.broker.core.party import Party
 from leveret.broker.lanes.deduplication import check_cache_arguments
 from leveret.broker.operations.audit import BROKER, Actor, counted
@@ -139,15 +140,13 @@ class Operations:
         if exchange.routes_as == "topic":
             self.principal.check_topic(right, self.vhost.name, exchange.name, key)
 
-    def may_use_topics(self, right: Right, exchange: Exchange, keys: list[str]) -> bool:
-        try:
-            for key in keys:
-                self.check_topic(right, exchange, key)
-        except Undecided:
-            raise
-        except AmqpError:
-            return False
-        return True
+    def may_use_topics(self, right: Right, exchange: str, keys: list[str]) -> bool:
+        """An exchange that is gone may have been a topic exchange."""
+        named = self.vhost.exchanges.get(exchange)
+        if named is not None and named.routes_as != "topic":
+            return True
+        check = partial(self.principal.check_topic, right, self.vhost.name, exchange)
+        return all(passes(partial(check, key)) for key in keys)
 
     def _depends_on(self, key: Key) -> None:
         self.batch = max(self.batch, self._registry.catalog.batch_of(key))

@@ -3,14 +3,14 @@
 It is asked for every message, so it remembers its answers until the user's rights change.
 """
 
+from functools import partial
 from typing import Final, final
 
-from leveret.broker.access.principal import Undecided
+from leveret.broker.access.principal import Undecided, passes
 from leveret.broker.core.message import Message, has_id
 from leveret.broker.operations.operations import Operations
 from leveret.broker.routing.resources import Binding, Resource
 from leveret.broker.routing.topic import TopicMatcher
-from leveret.protocol.errors import AmqpError
 from leveret.protocol.strings import address_exchange, address_key
 
 # What holds for an exchange and a key, as flags.
@@ -71,13 +71,7 @@ class WatchFilter:
     def _may(self, kind: str, name: str, known: dict[str, bool]) -> bool:
         allowed = known.get(name)
         if allowed is None:
-            try:
-                self._operations.check("read", kind, name)
-                allowed = True
-            except Undecided:
-                raise
-            except AmqpError:
-                allowed = False
+            allowed = passes(partial(self._operations.check, "read", kind, name))
             if len(known) >= _REMEMBERED_QUEUES:
                 known.clear()
             known[name] = allowed
@@ -124,15 +118,4 @@ class WatchFilter:
     def _is_barred(self, exchange: str, key: str) -> bool:
         if not self._operations.principal.has_topic_rules(self._operations.vhost.name):
             return False
-        named = self._operations.vhost.exchanges.get(exchange)
-        if named is not None and named.routes_as != "topic":
-            return False
-        try:
-            self._operations.principal.check_topic(
-                "read", self._operations.vhost.name, exchange, key
-            )
-        except Undecided:
-            raise
-        except AmqpError:
-            return True
-        return False
+        return not self._operations.may_use_topics("read", exchange, [key])

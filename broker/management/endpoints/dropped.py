@@ -1,7 +1,10 @@
 """Dropped messages that are set aside: listing, browsing, putting back and discarding them."""
 
+from functools import partial
+
 from starlette.responses import Response
 
+from leveret.broker.access.principal import decided
 from leveret.broker.core.clock import MILLISECOND
 from leveret.broker.lanes.dropped import EXCHANGE, LINK, QUEUE, Pile
 from leveret.broker.lanes.entry import Entry
@@ -39,8 +42,9 @@ async def list_dropped(call: Call) -> Response:
     for vhost in call.vhosts():
         if call.node.vhosts.get(vhost.name) is vhost:
             operations = Operations(call.node, vhost.name, call.principal)
-            piles = call.pace.over(vhost.router.dropped.piles())
-            visible += [(vhost, pile) async for pile in piles if may_see(operations, pile.source)]
+            async for pile in call.pace.over(vhost.router.dropped.piles()):
+                if await decided(partial(may_see, operations, pile.source)):
+                    visible.append((vhost, pile))
     newest_first = await call.pace.sorted(visible, lambda item: -item[1].last_dropped_at)
     return await listing(call, newest_first, _pile_row, lambda item: item[1].source.name)
 

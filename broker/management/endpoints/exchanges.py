@@ -6,7 +6,7 @@ from operator import attrgetter
 
 from starlette.responses import Response
 
-from leveret.broker.access.principal import Undecided, decided
+from leveret.broker.access.principal import decided, passes
 from leveret.broker.core.clock import MILLISECOND
 from leveret.broker.core.intake import make_message
 from leveret.broker.management import breakdowns
@@ -17,10 +17,10 @@ from leveret.broker.management.guard import Role
 from leveret.broker.management.listing import asks_for, listing, one
 from leveret.broker.management.views import binding_row, exchange_row
 from leveret.broker.operations.explaining import Explanation, explain
+from leveret.broker.operations.operations import Operations
 from leveret.broker.routing.exchange import Exchange
 from leveret.broker.routing.router import LINK, Unroutable
 from leveret.broker.state.vhost import VirtualHost, messages_of
-from leveret.protocol.errors import AmqpError
 from leveret.protocol.properties import Summary
 from leveret.protocol.strings import address_exchange, address_key, make_address
 from leveret.protocol.typed_json import properties_from_json
@@ -124,16 +124,12 @@ def _may_read(call: Call, vhost: VirtualHost, publish: Unroutable) -> bool:
     """Properties are content, so this takes what binding a queue to catch the message would."""
     if publish.cause == LINK and not call.has(Role.POLICYMAKER):
         return False  # The exchange is another broker's, so no right here covers it.
-    exchange = address_exchange(publish.address)
-    try:
-        call.principal.check("read", vhost.name, "exchange", exchange)
-        if (named := vhost.exchanges.get(exchange)) is None or named.routes_as == "topic":
-            call.principal.check_topic("read", vhost.name, exchange, address_key(publish.address))
-    except Undecided:
-        raise
-    except AmqpError:
+    if call.node.vhosts.get(vhost.name) is not vhost:
         return False
-    return True
+    exchange, key = address_exchange(publish.address), address_key(publish.address)
+    operations = Operations(call.node, vhost.name, call.principal)
+    may_bind = passes(partial(operations.check, "read", "exchange", exchange))
+    return may_bind and operations.may_use_topics("read", exchange, [key])
 
 
 def _unroutable_row(item: tuple[VirtualHost, Unroutable]) -> Row:

@@ -8,10 +8,12 @@ import base64
 import json
 import time
 from collections.abc import AsyncIterator
+from functools import partial
 from typing import Any
 
 from starlette.responses import Response
 
+from leveret.broker.access.principal import decided
 from leveret.broker.core.clock import MILLISECOND
 from leveret.broker.core.message import has_id
 from leveret.broker.lanes.entry import Entry
@@ -102,7 +104,7 @@ async def find_message(call: Call) -> Response:
                     break
                 searched += 1
                 message = entry.loaded()
-                if has_id(message, identity) and place.is_visible(message):
+                if has_id(message, identity) and await decided(partial(place.is_visible, message)):
                     rows.add(entry, message.header, _row(place, lane, entry))
         if following:
             break

@@ -9,13 +9,12 @@ from leveret.broker.access.backend import Credentials, Question
 from leveret.broker.access.chain import Denial
 from leveret.broker.access.login import Login
 from leveret.broker.access.logins import LoginRefused
-from leveret.broker.access.principal import Principal, Right, Undecided, decided
+from leveret.broker.access.principal import Principal, Right, decided, passes
 from leveret.broker.core.clock import MILLISECOND
 from leveret.broker.core.settings import INTERNAL
 from leveret.broker.management.answers import Row, answer, done
 from leveret.broker.management.calls import Call, Endpoints
 from leveret.broker.management.guard import Role
-from leveret.protocol.errors import AmqpError
 from leveret.protocol.strings import to_bytes
 from leveret.storage.records import NEVER
 
@@ -88,16 +87,9 @@ def _is_allowed(user: Principal, question: Question) -> bool:
     if kind == "vhost":
         return user.may_enter(vhost)
     right: Right = next(each for each in get_args(Right) if each == given)
-    try:
-        if kind == "topic":
-            user.check_topic(right, vhost, name, key)
-        else:
-            user.check(right, vhost, kind, name)
-    except Undecided:
-        raise
-    except AmqpError:
-        return False
-    return True
+    if kind == "topic":
+        return passes(partial(user.check_topic, right, vhost, name, key))
+    return passes(partial(user.check, right, vhost, kind, name))
 
 
 @ENDPOINTS.on("DELETE", "/logins/cache", role=Role.ADMINISTRATOR)
