@@ -23,6 +23,8 @@ COMPILED = {
     "promised recent_history resources router tap topic transfer",
     "broker/queues": "classic consumers deaths delays forwarding handovers kept offsets outbox "
     "queue quorum readers removals rules stream work_queue",
+    "broker/queues/scheduling": "attempts cells grouping groups key_notes keys ranks rate "
+    "read_ahead retries rules schedule sorter",
     "broker/state": "firehose notices",
     "broker/operations": "followed publisher watch_filter watching",
     "broker/sessions": "blocks channel confirms deliveries direct_reply encoder half_sent output "

@@ -163,6 +163,19 @@ def get_headers(header: bytes) -> Table:
     return decode_table(header[start + 4 : end])
 
 
+def get_header(header: bytes, name: bytes) -> bytes:
+    """One of the `headers` in wire form, or no bytes if it is absent."""
+    start, end = _span(header, HEADERS)
+    at = start + 4
+    while at < end:
+        value = at + 1 + header[at]
+        after = field_end(header, value, end)
+        if header[at] == len(name) and header[at + 1 : value] == name:
+            return header[value:after]
+        at = after
+    return b""
+
+
 def with_property(header: bytes, which: int, value: bytes) -> bytes:
     """The header with one property replaced by `value`, or removed if that is empty."""
     start, end = _span(header, which)

@@ -9,6 +9,7 @@ from leveret.broker.access.principal import Undecided
 from leveret.broker.amqp.channel import AmqpChannel
 from leveret.broker.amqp.session import AmqpSession
 from leveret.broker.core.settings import Origin
+from leveret.broker.queues.consumers import REFUSED_FOR_NOW
 from leveret.broker.sessions.channel import Channel
 from leveret.broker.sessions.deliveries import ACK, REJECT, REQUEUE
 from leveret.broker.sessions.pauses import WAITING
@@ -129,7 +130,7 @@ class Connection(Wire):
             verdict = REQUEUE if framer.bits() & 2 else REJECT
             self._answer(channel, framer.delivery_tag(), framer.bits() & 1 != 0, verdict)
         elif framer.method == BASIC_REJECT:
-            verdict = REQUEUE if framer.bits() & 1 else REJECT
+            verdict = REFUSED_FOR_NOW if framer.bits() & 1 else REJECT
             self._answer(channel, framer.delivery_tag(), False, verdict)
         elif framer.method == BASIC_GET:
             self._get(channel, framer)

@@ -51,7 +51,7 @@ class Gets:
         entry = queue.take()
         if entry is not None:
             queue.hand_out(receiver, entry, True)
-        elif queue.depth.count:
+        elif queue.has_turn():
             return queue.on_advanced()
         else:
             queue.count_empty_get()

@@ -110,6 +110,8 @@ def _details(line: Line) -> Iterator[str]:
     reason: str = line.get("reason", "")
     marks = [_REASONS.get(reason, reason)] if reason else []
     marks += ["redelivered"] * line.get("redelivered", 0) + ["auto-ack"] * line.get("no_ack", 0)
+    if "due_at" in line:
+        marks.append(f"retry in {(line['due_at'] - line['at']) / 1000:g} s")
     if marks:
         yield f"({', '.join(marks)})"
     if "payload" in line:

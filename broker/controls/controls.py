@@ -207,7 +207,7 @@ class Controls:
             await asyncio.sleep(_POLL_SECONDS)
 
     async def wait_until_empty(self, queue: str, vhost: str, timeout: float) -> None:
-        """Unacknowledged messages count. A queue that is deleted meanwhile is empty."""
+        """Unacknowledged and retrying messages count. A queue deleted meanwhile is empty."""
         _check_seconds("the timeout", timeout)
         give_up_at = time.monotonic() + timeout
         async with self._settled(None):
@@ -215,7 +215,7 @@ class Controls:
         while True:
             async with self._settled(None):
                 found = self._vhost(vhost).queues.get(queue)
-                if found is None or not (found.depth.count or found.unacked):
+                if found is None or not (found.waiting_count() or found.unacked):
                     return
                 if time.monotonic() >= give_up_at:
                     problem = f"queue {queue!r} was not empty after {timeout:g} s"

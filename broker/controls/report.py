@@ -18,13 +18,16 @@ class QueueState:
     ready: int
     unacked: int
     consumers: int
+    retrying: int = 0
 
     def __str__(self) -> str:
-        return f"{self.ready} ready, {self.unacked} unacked, {self.consumers} consumers"
+        retrying = f"{self.retrying} retrying, " if self.retrying else ""
+        return f"{self.ready} ready, {self.unacked} unacked, {retrying}{self.consumers} consumers"
 
 
 def state_of(queue: Queue) -> QueueState:
-    return QueueState(queue.depth.count, queue.unacked, len(queue.consumers.all))
+    ready, consumers = queue.depth.count, len(queue.consumers.all)
+    return QueueState(ready, queue.unacked, consumers, queue.waiting_count() - ready)
 
 
 def _where(vhost: str) -> str:
@@ -67,7 +70,7 @@ def _delayed(vhost: VirtualHost) -> list[str]:
 def report(scope: Scope, history: History, errors: Errors) -> str:
     vhosts, records = scope.vhosts(), history.of(scope.name)
     queues = [(vhost, queue) for vhost in vhosts for queue in vhost.queues.values()]
-    queues.sort(key=lambda pair: not (pair[1].depth.count or pair[1].unacked))
+    queues.sort(key=lambda pair: not (pair[1].waiting_count() or pair[1].unacked))
     lines = _section("queues", [f"{q.name!r}{_where(v.name)}: {state_of(q)}" for v, q in queues])
     if delayed := [line for vhost in vhosts for line in _delayed(vhost)]:
         lines += _section("messages held by delayed exchanges", delayed)

@@ -25,6 +25,7 @@ from leveret.storage.store import Store
 
 _SMALL_BYTES: Final = 1 << 20
 _MOST_SHARES: Final = 1024
+_PIN_STEP_BITS: Final = 12
 _RETRY_SECONDS: Final = 0.025
 # What has just been read stays for this long, or it might be evicted before its reader's turn.
 GRACE: Final = 50 * MILLISECOND
@@ -129,8 +130,8 @@ class Memory:
         if not self._has_warned:
             self._has_warned = True
             log.warning(
-                "deduplication ids take a quarter of vm_memory_high_watermark: "
-                "publishers to deduplicating queues wait while that is so"
+                "deduplication ids take a quarter of vm_memory_high_watermark, together with group "
+                "keys and retries: publishers to queues that have any of these wait meanwhile"
             )
         return self._on_unpinned
 
@@ -254,3 +255,18 @@ class Memory:
                 f"half-sent messages and open transactions take more than {self._alarm_limit >> 1} "
                 "bytes, half of vm_memory_high_watermark",
             )
+
+
+@final
+class Pinned:
+    """The size of something that cannot be evicted and changes often. It counts in whole pages."""
+
+    def __init__(self, memory: Memory) -> None:
+        self._memory = memory
+        self._counted = 0
+
+    def set(self, size: int) -> None:
+        size = size >> _PIN_STEP_BITS << _PIN_STEP_BITS
+        if size != self._counted:
+            self._memory.pin(size - self._counted)
+            self._counted = size

@@ -19,7 +19,7 @@ from leveret.broker.lanes.paging import PageRead
 from leveret.broker.lanes.stretch import Stretch
 from leveret.storage.errors import StorageError
 from leveret.storage.records import NEVER
-from leveret.storage.runs import RUN_SLOTS, SLOT_MASK, Run
+from leveret.storage.runs import RUN_SLOTS, SLOT_MASK, Run, slots_in
 
 # The orders below this are for messages that come back ahead of all that were never delivered.
 FIRST_ORDER: Final = 1 << 40
@@ -190,8 +190,12 @@ class Lane(Holder):
         following = self.stretches[at] if at < len(self.stretches) else None
         if following is not None and following.first() < entry.order:
             if following.entries is None:
-                # Both neighbours have orders in step with their slots, so this entry has too.
-                assert entry.position - following.base == entry.order - following.first_order
+                slot = entry.order - following.first_order
+                if entry.position != following.base + slot:
+                    # Messages that were given new orders can be in step with their slots by chance.
+                    self.place(self.split_off(following, (1 << slot) - 1))
+                    self._insert(at + 1, entry)
+                    return
                 entry.evict(self.context.store)
             elif entry.message is None:
                 self._evict(at)
@@ -255,7 +259,27 @@ class Lane(Holder):
         self._memory.charge(self, stretch.cost)
         self._account(stretch.count, stretch.size)
 
+    def place(self, stretch: Stretch) -> None:
+        """Add a paged stretch under the orders that it has. None of its own may lie among them."""
+        self.stretches.insert(self.find(stretch.first()), stretch)
+        self._account(stretch.count, stretch.size)
+
     # Taking
+
+    def split_off(self, stretch: Stretch, slots: int) -> Stretch:
+        """Take some slots out of a paged stretch. Raises StorageError if its index is damaged."""
+        if not stretch.slots & ~slots:
+            return self.take_stretch(self.find(stretch.first()))
+        index = self.context.store.reader.index_now(self.run_of(stretch))
+        part = Stretch(stretch.base, stretch.first_order)
+        part.slots, part.redelivered = stretch.slots & slots, stretch.redelivered
+        for slot in slots_in(part.slots):
+            entry = stretch.unread(index, index.find(slot))
+            stretch.count_out(entry)
+            part.count_in(entry, self.due(entry))
+        stretch.slots ^= part.slots
+        self._account(-part.count, -part.size)
+        return part
 
     def run_of(self, stretch: Stretch) -> Run:
         run = self.context.store.ledger.run_at(stretch.base)
@@ -277,6 +301,16 @@ class Lane(Holder):
         stretch = self.stretches[0]
         if stretch.entries is not None:
             return stretch.entries[0]
+        return self._unread(stretch, stretch.first())
+
+    def entry_at(self, order: int) -> Entry | None:
+        """As `peek_unread`, for any order. None too if the lane does not have it."""
+        stretch = self.stretch_with(order)
+        if stretch is None or stretch.entries is None:
+            return None if stretch is None else self._unread(stretch, order)
+        return stretch.entries[stretch.place_of(order)]
+
+    def _unread(self, stretch: Stretch, order: int) -> Entry | None:
         if self.damage is not None:
             return None
         try:
@@ -284,7 +318,7 @@ class Lane(Holder):
         except StorageError as damage:
             self.report(damage)
             return None
-        entry = stretch.unread(index, index.find(stretch.first() - stretch.first_order))
+        entry = stretch.unread(index, index.find(order - stretch.first_order))
         entry.level = self.level
         return entry
 
@@ -292,9 +326,13 @@ class Lane(Holder):
         """Remove what `peek` or `peek_unread` gave. The caller must settle it, or pass it on."""
         self._remove(self.stretches[0], 0, entry)
 
+    def stretch_with(self, order: int) -> Stretch | None:
+        at = self.find(order)
+        is_there = at < len(self.stretches) and self.stretches[at].has(order)
+        return self.stretches[at] if is_there else None
+
     def has(self, entry: Entry) -> bool:
-        at = self.find(entry.order)
-        return at < len(self.stretches) and self.stretches[at].has(entry.order)
+        return self.stretch_with(entry.order) is not None
 
     def is_redelivered(self, copy: Entry) -> bool:
         """The flag of a waiting message, which may have been requeued since `copy` was made."""

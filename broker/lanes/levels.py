@@ -33,6 +33,7 @@ class Levels:
         # If set, only the first message can expire, as in RabbitMQ. The queue checks that one
         # itself, so no `Deadlines` are made.
         self.head_only: bool = context.settings.expire_at_head_only
+        self.is_flat = False  # If set, new messages all go to the lowest lane.
         self._context = context
         self._owner = owner
         self._on_loaded = on_loaded
@@ -63,6 +64,9 @@ class Levels:
             self.lanes[at].ttl = self.lowest.ttl
             self.lanes[at].on_scattered = self.lowest.on_scattered
         return self.lanes[at]
+
+    def lane_for(self, priority: int) -> Lane:
+        return self.lowest if self.is_flat else self.lane(priority)
 
     def highest(self) -> Lane:
         """The highest lane that has a message, or else the lowest."""

@@ -14,6 +14,9 @@ STAGED_DEFINITIONS: Final = 262
 FIRST_OFFSET: Final = 263
 STAGED_ROUTES: Final = 264
 ID_PAGES: Final = 265
+ATTEMPTS: Final = 266
+KEY_NOTES: Final = 267
+PAUSE: Final = 268
 DROPPED_MESSAGES: Final = 280
 
 # The lanes of owner 0, which is the broker itself.

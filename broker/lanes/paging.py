@@ -19,6 +19,13 @@ _READ_UNITS: Final = 20
 _STRETCH_UNITS: Final = 20
 
 
+def entry_from(record: Record, level: int, first_order: int) -> Entry:
+    order = first_order + (record.position & SLOT_MASK)
+    entry = entry_for(from_record(record), record.position, order, record.persistent)
+    entry.level = level
+    return entry
+
+
 @final
 class PageRead:
     """From an order on, up to the first stretch that is in memory. The lane stays as it is.
@@ -106,10 +113,7 @@ class PageRead:
 
     def _entry(self, record: Record, first_order: int, redelivered: int) -> Entry:
         slot = record.position & SLOT_MASK
-        entry = entry_for(
-            from_record(record), record.position, first_order + slot, record.persistent
-        )
-        entry.level = self._level
+        entry = entry_from(record, self._level, first_order)
         entry.redelivered = redelivered != 0 and redelivered >> slot & 1 == 1
         self._context.turns.spend(6, entry.size)
         return entry

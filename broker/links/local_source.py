@@ -135,7 +135,7 @@ class LocalSource(Source):
             return False
         offsets = queue.offset_range() if self._consuming else None
         if offsets is None:
-            return not queue.depth.count or not self._pump.prefetch
+            return not queue.waiting_count() or not self._pump.prefetch
         return (queue.offset_of(intake) or 0) >= offsets[1]
 
     def is_stored(self, entry: Entry) -> bool:

@@ -23,7 +23,7 @@ def hints_for(call: Call, vhost: VirtualHost, queue: Queue) -> list[Row]:
     hints = [*_of_arguments(queue)]
     # A stream's messages are meant to stay, and to leave at its limits.
     if not queue.is_replayable():
-        hints += [*_of_links(call, vhost, queue)] or _of_consumers(queue)
+        hints += [*_of_schedule(queue)] or [*_of_links(call, vhost, queue)] or _of_consumers(queue)
         hints += (*_of_hoarding(call, queue), *_of_losses(vhost, queue))
     return [{"kind": kind, "text": text} for kind, text in hints]
 
@@ -34,6 +34,22 @@ def _of_arguments(queue: Queue) -> Hints:
     given = {name: field for each in queue.consumers.all for name, field in each.arguments.items()}
     for slip in slips(given, CONSUMER_ARGUMENTS):
         yield "misspelt_argument", f"A consumer has {slip}"
+
+
+def _of_schedule(queue: Queue) -> Hints:
+    schedule = queue.schedule
+    if schedule is None:
+        return
+    if schedule.paused_at:
+        yield "paused", "The queue is paused, so it delivers nothing."
+    elif queue.depth.count and schedule.grouping and not schedule.grouping.has_turn():
+        text = "Each ready message waits behind one of its key that is unacknowledged or retrying."
+        yield "groups_at_limit", text
+    elif queue.depth.count and schedule.rate and not schedule.is_open():
+        yield (
+            "at_delivery_rate",
+            f"The queue delivers at most {schedule.rate.per_second:g} a second.",
+        )
 
 
 def _of_links(call: Call, vhost: VirtualHost, queue: Queue) -> Hints:
@@ -88,8 +104,8 @@ def _of_losses(vhost: VirtualHost, queue: Queue) -> Hints:
     if kept := queue.removals.kept_count():
         text = f"It keeps {counted(kept, 'dead letter')} that no queue has taken yet."
         yield "kept_dead_letters", text
-    count = queue.depth.count + queue.removals.held_count()
-    size = queue.depth.size + queue.removals.held_size()
+    count = queue.waiting_count() + queue.removals.held_count()
+    size = queue.waiting_size() + queue.removals.held_size()
     fate = "new messages are refused" if rules.refuses else "the oldest make room for new ones"
     if count >= rules.max_length:
         yield "full", f"The queue is at its length limit of {rules.max_length}, so {fate}."

@@ -181,7 +181,7 @@ class Impact:
 
 def purged_by(queue: Queue) -> int:
     """The messages that a purge would drop."""
-    return queue.depth.count + queue.removals.kept_count()
+    return queue.waiting_count() + queue.removals.kept_count()
 
 
 def _some(names: list[str]) -> Row:

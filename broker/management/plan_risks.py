@@ -180,8 +180,8 @@ class Prospect:
 
 def unsettled_by(queue: Queue, new: Rules) -> int:
     """Its messages that are not ready, and so not counted as shed, but that may have to leave."""
-    old, depth = queue.rules, queue.depth
-    if_returned = depth.count + queue.unacked, depth.size + queue.unacked_size
+    old = queue.rules
+    if_returned = queue.waiting_count() + queue.unacked, queue.waiting_size() + queue.unacked_size
     is_shorter = (
         new.max_length < old.max_length or new.max_bytes < old.max_bytes or old.refuses
     ) and new.sheds(*if_returned)

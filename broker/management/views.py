@@ -64,19 +64,22 @@ def _head(queue: Queue, head: Head | None) -> Row:
 
 
 def _amounts(stats: QueueStatistics) -> Row:
-    in_memory = stats.ready - stats.paged_out
+    in_memory = stats.ready + stats.retrying - stats.paged_out
+    waiting_size = stats.ready_size + stats.retrying_size
     return {
         "messages_paged_out": stats.paged_out,
         "message_bytes_paged_out": stats.paged_out_size,
         "messages_ready_ram": in_memory,
         "messages_unacknowledged_ram": stats.unacked,
         "messages_ram": in_memory + stats.unacked,
-        "message_bytes_ram": stats.ready_size - stats.paged_out_size + stats.unacked_size,
+        "message_bytes_ram": waiting_size - stats.paged_out_size + stats.unacked_size,
         "messages_persistent": stats.persistent,
         "message_bytes_persistent": stats.persistent_size,
-        "message_bytes": stats.ready_size + stats.unacked_size + stats.held_size,
+        "message_bytes": waiting_size + stats.unacked_size + stats.held_size,
         "message_bytes_ready": stats.ready_size,
         "message_bytes_unacknowledged": stats.unacked_size,
+        "messages_retrying": stats.retrying,
+        "message_bytes_retrying": stats.retrying_size,
         "messages_dlx": stats.held,
         "message_bytes_dlx": stats.held_size,
         "dead_letters_on_their_way": stats.on_their_way,
@@ -84,6 +87,20 @@ def _amounts(stats: QueueStatistics) -> Row:
         "dead_lettered": dict(stats.dead_lettered),
         "memory": stats.memory,
     }
+
+
+def _schedule(queue: Queue) -> Row:
+    schedule, row = queue.schedule, Row(state="running")
+    if schedule is None:
+        return row
+    if schedule.paused_at:
+        row |= {"state": "paused", "paused_at": schedule.paused_at // MILLISECOND}
+    if schedule.retries is not None:
+        due = schedule.retries.next_due()
+        row["next_retry_at"] = None if due == NEVER else due // MILLISECOND
+    if schedule.grouping is not None:
+        row["groups"] = schedule.grouping.groups.count
+    return row
 
 
 def queue_row(call: Call, vhost: VirtualHost, queue: Queue, with_traffic: bool = True) -> Row:
@@ -98,7 +115,7 @@ def queue_row(call: Call, vhost: VirtualHost, queue: Queue, with_traffic: bool =
         "internal": False,
         "arguments": queue_arguments(queue),
         "node": call.node.name,
-        "state": "running",
+        **_schedule(queue),
         "consumers": stats.consumers,
         **dict.fromkeys(("consumer_capacity", "consumer_utilisation"), float(stats.keeps_up)),
         "publishers": queue.publisher_count(),

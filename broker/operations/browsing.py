@@ -38,6 +38,13 @@ def ready_lanes(operations: Operations, name: str) -> list[Lane]:
     return operations.any_queue(name).levels.lanes
 
 
+def retry_lanes(operations: Operations, name: str) -> list[Lane]:
+    """The lanes of a queue's messages that wait for a retry."""
+    operations.check("read", "queue", name)
+    retrying = operations.any_queue(name).retrying()
+    return [] if retrying is None else retrying.lanes
+
+
 def kept_lanes(operations: Operations, name: str) -> list[Lane]:
     """The lanes of the dead letters that a queue keeps because they cannot go on."""
     operations.check("read", "queue", name)

@@ -55,6 +55,8 @@ async def places_of(operations: Operations, pace: Pace) -> list[Place]:
     async for queue in pace.over(list(vhost.queues.values())):
         source = drop_source(queue)
         await add(STORED if queue.is_replayable() else WAITING, source, queue.levels.lanes)
+        if (retrying := queue.retrying()) is not None:
+            await add(RETRYING, source, retrying.lanes)
         if queue.removals.outbox is not None:
             await add(KEPT, source, queue.removals.outbox.kept_lanes())
     async for pile in pace.over(vhost.router.dropped.piles()):

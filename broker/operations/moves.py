@@ -26,6 +26,7 @@ from leveret.broker.operations.browsing import (
     may_see_delayed,
     pages_from,
     ready_lanes,
+    retry_lanes,
 )
 from leveret.broker.operations.operations import Operations
 from leveret.broker.operations.publisher import routing_keys
@@ -231,6 +232,39 @@ async def purge_kept(operations: Operations, name: str, selection: Selection) ->
         lambda: operations.check("read", "queue", name),
         outbox.purge_one,
         note,
+    )
+
+
+async def release_retries(operations: Operations, name: str, selection: Selection) -> Outcome:
+    """Make messages that wait for a retry ready now."""
+    queue = operations.removable_queue(name, "releasing retries")
+    return await _each_retry(operations, queue, selection, "released", queue.release_retry)
+
+
+async def purge_retries(operations: Operations, name: str, selection: Selection) -> Outcome:
+    queue = operations.removable_queue(name, "purging retries")
+    return await _each_retry(operations, queue, selection, "purged", queue.purge_one)
+
+
+async def _each_retry(
+    operations: Operations,
+    queue: Resource,
+    selection: Selection,
+    verb: str,
+    change: Callable[[Lane, Entry], None],
+) -> Outcome:
+    def act(lane: Lane, entry: Entry) -> str:
+        change(lane, entry)
+        return ""
+
+    return await act_on_each(
+        operations.vhost.context,
+        retry_lanes(operations, queue.name),
+        selection,
+        lambda: "",
+        lambda: operations.check("read", "queue", queue.name),
+        act,
+        _noter(operations, verb, queue, noun="postponed message"),
     )
 
 

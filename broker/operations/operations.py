@@ -25,6 +25,7 @@ from leveret.broker.queues.arguments import (
     queue_type,
 )
 from leveret.broker.queues.queue import Queue
+from leveret.broker.queues.scheduling.rules import SCHEDULE_ARGUMENTS
 from leveret.broker.queues.slips import slips
 from leveret.broker.queues.types import queue_class
 from leveret.broker.queues.work_queue import WorkQueue
@@ -55,6 +56,7 @@ CHANGEABLE_ARGUMENTS = (
     "x-dead-letter-routing-key",
     "x-delivery-limit",
     "x-keep-dropped",
+    *SCHEDULE_ARGUMENTS,
     "x-max-age",
 )
 
@@ -298,6 +300,18 @@ class Operations:
         self.did("changed the arguments of", queue, f" to {table_to_python(arguments)}")
         self._depends_on(self.vhost.key("queue", name))
         return queue
+
+    def pause_queue(self, name: str, paused: bool) -> None:
+        self.check("configure", "queue", name)
+        queue = self.queue(name)
+        if not isinstance(queue, WorkQueue):
+            raise precondition_failed(
+                f"{self.subject('queue', name)} is a stream, and has no pause"
+            )
+        queue.set_paused(paused)
+        self.did("paused" if paused else "resumed", queue)
+        if queue.durable:
+            self.batch = self.vhost.context.store.latest_batch()
 
     def purge_queue(self, name: str, keep: int | None = None) -> int:
         """`keep` is as for `Queue.purge`."""

@@ -60,7 +60,9 @@ async def _facts_of(lane: Lane, stretch: Stretch) -> _Facts:
 
 
 def lanes_in_order(queue: Queue) -> list[Lane]:
-    """As a limit empties them."""
+    """As a limit empties them. What waits for a retry is taken to be older than what is ready."""
+    if queue.waiting_count() > queue.depth.count:
+        return sorted(reversed(queue.waiting_lanes()), key=lambda lane: -lane.level)
     front = queue.front()
     return [front, *(lane for lane in queue.levels.lanes if lane is not front)]
 
@@ -70,7 +72,7 @@ async def count_shed(queue: Queue, rules: Rules, more: int = 0, more_size: int =
 
     `more` messages are taken to wait behind its own.
     """
-    count, size = queue.depth.count + more, queue.depth.size + more_size
+    count, size = queue.waiting_count() + more, queue.waiting_size() + more_size
     too_old = -1 if rules.ttl >= queue.rules.ttl else queue.context.clock.now - rules.ttl
     if too_old < 0 and not rules.sheds(count, size):
         return Shed(0, 0)

@@ -26,6 +26,7 @@ from leveret.broker.routing.tap import ACKNOWLEDGED, DEAD_LETTERED, DROPPED, KEP
 ROUTED: Final = "routed"
 DELIVERED: Final = "delivered"
 REQUEUED: Final = "requeued"
+POSTPONED: Final = "postponed"
 
 # How much may wait for the reader. With half of either used, no new message is followed.
 MOST_LINES: Final = 8000
@@ -56,6 +57,9 @@ class Line:
         self.queues: list[str] = []
         self.other_queues = 0
         self.delayed = False
+        # Where it begins to wait for a retry:
+        self.due = 0
+        self.failures = 0
 
 
 @final
@@ -275,7 +279,16 @@ class Watch(Observer):
     def requeued(self, queue: Resource, entry: Entry, old_order: int, nacked: bool) -> None:
         copy = self._followed.take(queue, place(entry.level, old_order))
         line = self._note(REQUEUED, queue, entry, copy, "nacked" if nacked else "channel_closed")
-        copy = _or_new(copy, line)
+        self._waits_again(queue, entry, _or_new(copy, line))
+
+    def postponed(self, queue: Resource, entry: Entry, due: int, failures: int) -> None:
+        copy = self._followed.take(queue, place(entry.level, entry.order))
+        line = self._note(POSTPONED, queue, entry, copy, "")
+        if line is not None:
+            line.due, line.failures = due, failures
+        self._waits_again(queue, entry, _or_new(copy, line))
+
+    def _waits_again(self, queue: Resource, entry: Entry, copy: Copy | None) -> None:
         if copy is not None:
             copy.is_out = False
             self._followed.put(queue, place(entry.level, entry.order), copy)

@@ -6,6 +6,7 @@ from typing import Final
 
 from leveret.broker.core.intake import MAX_TTL_MS
 from leveret.broker.lanes.deduplication import check_cache_arguments
+from leveret.broker.queues.scheduling.rules import CHECKS, conflict_in
 from leveret.protocol.errors import AmqpError, precondition_failed
 from leveret.protocol.tables import (
     Field,
@@ -117,6 +118,7 @@ _ARGUMENTS: Final[dict[str, tuple[tuple[str, ...], Check]]] = {
     ),
     "x-queue-master-locator": ((CLASSIC,), _anything),
     "x-message-deduplication": (_BOTH, _boolean),
+    **{name: (_BOTH, check) for name, check in CHECKS.items()},
     "x-max-age": ((STREAM,), _age),
     "x-stream-max-segment-size-bytes": ((STREAM,), _integer(0)),
     "x-initial-cluster-size": ((STREAM,), _integer(1)),
@@ -161,6 +163,8 @@ def check_arguments(arguments: Table, kind: str, subject: str) -> None:
             problem = problem or "routing_key_but_no_dlx_defined"
         if problem:
             raise precondition_failed(f"invalid arg '{name}' for {subject}: {problem}")
+    if conflict := conflict_in(arguments):
+        raise precondition_failed(f"invalid args for {subject}: {conflict}")
     if as_bool(arguments.get("x-message-deduplication")):
         check_cache_arguments(arguments, False)
     if (as_int(arguments.get("x-stream-max-segment-size-bytes")) or 0) > _MOST_SEGMENT_BYTES:

@@ -28,7 +28,7 @@ class ClassicQueue(WorkQueue):
     def lane_of(self, message: Message) -> Lane:
         if message.priority <= 0:
             return self.levels.lowest
-        return self.levels.lane(min(message.priority, self._max_priority))
+        return self.levels.lane_for(min(message.priority, self._max_priority))
 
     def put_back(self, lane: Lane, entry: Entry, nacked: bool) -> None:
         lane.put_back(entry)

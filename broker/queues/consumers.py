@@ -1,13 +1,19 @@
 """A queue's consumers, and whose turn it is."""
 
 from abc import abstractmethod
-from typing import final
+from typing import Final, final
 
 from leveret.broker.core.party import NOBODY, Party
 from leveret.broker.core.turns import Turns, Waiters
 from leveret.broker.lanes.entry import Entry
 from leveret.protocol.errors import AmqpError
 from leveret.protocol.tables import Table, as_int
+
+# The ways in which a delivery comes back to its queue. An ack and a final reject are 0 and 1.
+NACKED: Final = 2
+REFUSED_FOR_NOW: Final = 3  # By `basic.reject`.
+RECOVERED: Final = 4  # By `basic.recover`, or by someone who only wanted a look at it.
+CHANNEL_LOST: Final = 5
 
 
 class Consumer:

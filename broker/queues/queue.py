@@ -21,6 +21,7 @@ from leveret.broker.lanes.stretch import Stretch
 from leveret.broker.queues.consumers import Consumer, Consumers
 from leveret.broker.queues.removals import Removals
 from leveret.broker.queues.rules import Rules
+from leveret.broker.queues.scheduling.schedule import Schedule
 from leveret.broker.queues.statistics import QueueStatistics
 from leveret.broker.routing.resources import Sink
 from leveret.broker.routing.router import Router
@@ -61,6 +62,7 @@ class Queue(Sink):
         self.removals = Removals(context, router, self, owner)
         self.levels = Levels(context, owner, self._loaded, self._gather, self.removals)
         self.depth = self.levels.depth
+        self.schedule: Schedule | None = None  # Only a work queue can have one.
         self.unacked = 0
         self.unacked_size = 0
         self.unacked_durable = 0
@@ -107,7 +109,7 @@ class Queue(Sink):
         """Refuse a consumer that it cannot serve. It may also clear the consumer's `exclusive`."""
 
     def check_delete(self, subject: str, if_unused: bool, if_empty: bool) -> None:
-        if if_empty and self.depth.count:
+        if if_empty and self.waiting_count():
             raise precondition_failed(f"{subject} not empty")
         if if_unused and self.consumers.all:
             raise precondition_failed(f"{subject} in use")
@@ -136,8 +138,8 @@ class Queue(Sink):
     def reject(self, entry: Entry) -> None: ...
 
     @abstractmethod
-    def requeue(self, entry: Entry, nacked: bool) -> None:
-        """Unless the message was `nacked`, it comes back because its channel has ended."""
+    def requeue(self, entry: Entry, how: int) -> None:
+        """`how` is one of the ways in `consumers.py`."""
 
     @abstractmethod
     def give_back(self, entry: Entry, consumer: Consumer) -> None:
@@ -180,11 +182,35 @@ class Queue(Sink):
         if self.depth.on_fall is None:
             self.depth.on_fall = Waiters(self.context.turns)
         self.removals.report_room(self.depth.on_fall)
+        if (retrying := self.retrying()) is not None:
+            retrying.depth.on_fall = self.depth.on_fall
         return self.depth.on_fall
 
+    def retrying(self) -> Levels | None:
+        """The messages that wait for a retry."""
+        retries = None if self.schedule is None else self.schedule.retries
+        return None if retries is None else retries.waiting
+
+    def waiting_count(self) -> int:
+        """Ready, or waiting for a retry. A length limit counts both."""
+        retrying = self.retrying()
+        return self.depth.count + (0 if retrying is None else retrying.depth.count)
+
+    def waiting_size(self) -> int:
+        retrying = self.retrying()
+        return self.depth.size + (0 if retrying is None else retrying.depth.size)
+
+    def waiting_lanes(self) -> list[Lane]:
+        retrying = self.retrying()
+        return self.levels.lanes if retrying is None else self.levels.lanes + retrying.lanes
+
+    def has_turn(self) -> bool:
+        """Whether a consumer with room would get a message, once that has been read."""
+        return self.depth.count > 0 and (self.schedule is None or self.schedule.has_turn())
+
     def total(self) -> int:
-        """Ready, unacknowledged, or dead letters that it still answers for."""
-        return self.depth.count + self.unacked + self.removals.held_count()
+        """Waiting, unacknowledged, or dead letters that it still answers for."""
+        return self.waiting_count() + self.unacked + self.removals.held_count()
 
     def next_place(self, message: Message) -> int:
         lane = self.lane_of(message)
@@ -212,9 +238,10 @@ class Queue(Sink):
 
         `keep` is for how long to set them all aside, in place of what `keep-dropped` says.
         """
-        count = self.depth.count
+        count = self.waiting_count()
         self.losses.drop(reason, count)
-        stretches = self.levels.take_all()
+        retrying = self.retrying()
+        stretches = ([] if retrying is None else retrying.take_all()) + self.levels.take_all()
         if self.tap.on and count:
             self.tap.left_together(self, stretches, DROPPED, reason)
         return count + self.removals.purge(stretches, reason, keep)
@@ -231,7 +258,7 @@ class Queue(Sink):
         persistent = self.unacked_durable + (held if self.durable else 0)
         persistent_size = self.unacked_durable_size + (held_size if self.durable else 0)
         paged_out = paged_out_size = memory = 0
-        for lane in self.levels.lanes:
+        for lane in self.waiting_lanes():
             memory += lane.resident
             for stretch in lane.stretches:
                 persistent += stretch.durable_count
@@ -240,12 +267,14 @@ class Queue(Sink):
                     paged_out += stretch.count
                     paged_out_size += stretch.size
         traffic, consumers = self.traffic, len(self.consumers.all)
-        keeps_up = consumers > 0 and not (self.depth.count and self.consumers.room() <= 0)
+        keeps_up = consumers > 0 and not (self.has_turn() and self.consumers.room() <= 0)
         return QueueStatistics(
             self.depth.count,
             self.depth.size,
             self.unacked,
             self.unacked_size,
+            self.waiting_count() - self.depth.count,
+            self.waiting_size() - self.depth.size,
             held,
             held_size,
             self.removals.on_their_way(),

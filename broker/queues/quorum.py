@@ -2,7 +2,6 @@
 
 from typing import Final, final
 
-from leveret.broker.core.counters import DELIVERY_LIMIT
 from leveret.broker.core.message import Message
 from leveret.broker.lanes.delivery_counts import DeliveryCounts
 from leveret.broker.lanes.entry import Entry
@@ -13,8 +12,7 @@ from leveret.broker.queues.consumers import Consumer
 from leveret.broker.queues.queue import check_replicable
 from leveret.broker.queues.work_queue import WorkQueue
 from leveret.protocol.errors import AmqpError, Code, not_implemented
-from leveret.protocol.properties import get_headers, with_headers
-from leveret.protocol.tables import long_field
+from leveret.protocol.properties import with_number
 from leveret.storage.records import NEVER
 
 _DEFAULT_DELIVERY_LIMIT: Final = 20
@@ -60,17 +58,20 @@ class QuorumQueue(WorkQueue):
         """The default limit needs a dead-letter exchange, as nobody asked it to drop messages."""
         if self.rules.has_own_delivery_limit:
             return self.rules.delivery_limit
-        return _DEFAULT_DELIVERY_LIMIT if self.removals.has_exchange() else NEVER
+        if not self.removals.has_exchange():
+            return NEVER
+        schedule = self.rules.schedule
+        return _DEFAULT_DELIVERY_LIMIT + (0 if schedule is None else len(schedule.backoff.delays))
 
     def persists(self, message: Message) -> bool:
         return True
 
     def lane_of(self, message: Message) -> Lane:
-        return self.levels.lane(1 if message.priority > _NORMAL_PRIORITY else 0)
+        return self.levels.lane_for(1 if message.priority > _NORMAL_PRIORITY else 0)
 
     def front(self) -> Lane:
         high, low = self.levels.highest(), self.levels.lowest
-        if high is low or not low.count or _has_returned(high):
+        if high is low or not low.count or _has_returned(high) or self.levels.is_flat:
             return high
         if _has_returned(low):
             return low
@@ -84,17 +85,18 @@ class QuorumQueue(WorkQueue):
     def header_for(self, entry: Entry) -> bytes:
         header = entry.loaded().header
         if count := self._counts.get(entry.position):
-            return with_headers(
-                header, get_headers(header) | {"x-delivery-count": long_field(count)}
-            )
+            return with_number(header, b"\x10x-delivery-count", count)
         return header
 
-    def put_back(self, lane: Lane, entry: Entry, nacked: bool) -> None:
-        count, limit = self._counts.get(entry.position) + 1, self.delivery_limit()
-        if count > limit and not self.context.stopping:
-            self.removals.dead_letter(entry, DELIVERY_LIMIT)
-            return
+    def count_return(self, entry: Entry) -> bool:
+        count = self._counts.get(entry.position) + 1
+        if count > self.delivery_limit() and not self.context.stopping:
+            return False
         self._counts.set(entry.position, count)
+        return True
+
+    def put_back(self, lane: Lane, entry: Entry, nacked: bool) -> None:
+        count, limit = self._counts.get(entry.position), self.delivery_limit()
         had_its_tries = self.rules.has_own_delivery_limit or count > _DEFAULT_DELIVERY_LIMIT
         if nacked and limit == NEVER and had_its_tries:
             lane.append(entry)  # No limit will end a poison message, so it must not block the rest.

@@ -1,10 +1,11 @@
 """How messages leave a queue for good, along with their deduplication ids and delivery counts."""
 
+from abc import abstractmethod
 from collections.abc import Iterator
 from typing import final
 
 from leveret.broker.core.context import Context
-from leveret.broker.core.counters import EXPIRED
+from leveret.broker.core.counters import EXPIRED, PURGED
 from leveret.broker.core.jobs import Steps
 from leveret.broker.core.turns import Chore, Waiters
 from leveret.broker.lanes.deadlines import Expiry
@@ -22,6 +23,16 @@ from leveret.broker.routing.tap import DEAD_LETTERED, DROPPED
 from leveret.protocol.tables import Table, as_bool
 
 
+class Departures:
+    """Is told of each message that leaves, while the message still has its place."""
+
+    @abstractmethod
+    def left(self, entry: Entry) -> None: ...
+
+    @abstractmethod
+    def left_together(self, stretch: Stretch) -> None: ...
+
+
 @final
 class Removals(Expiry):
     """A message is acknowledged, moved, dropped for a reason that is counted, or dead-lettered."""
@@ -29,6 +40,7 @@ class Removals(Expiry):
     def __init__(self, context: Context, router: Router, queue: Resource, owner: int) -> None:
         self.ids: WaitingIds | None = None
         self.counts: DeliveryCounts | None = None
+        self.departures: Departures | None = None
         self.outbox: Outbox | None = None  # Made for the first dead letter.
         self._context = context
         self._router = router
@@ -85,6 +97,8 @@ class Removals(Expiry):
     # The ways out
 
     def settle(self, entry: Entry, consumed: bool) -> None:
+        if self.departures is not None:
+            self.departures.left(entry)
         if entry.position:
             entry.settle(self._context.store)
             self._forget(entry.position, consumed)
@@ -101,10 +115,21 @@ class Removals(Expiry):
         onward = self._forwarding or self._keeping
         if onward is None:
             self.drop(entry, reason)
-            return
-        fate = self._count(reason, 1)
+        else:
+            self._hand_over(entry, self._count(reason, 1), reason, onward)
+
+    def purge_one(self, entry: Entry) -> None:
+        if self._keeping is None:
+            self.drop(entry, PURGED)
+        else:
+            self._queue.losses.drop(PURGED)
+            self._hand_over(entry, DROPPED, PURGED, self._keeping)
+
+    def _hand_over(self, entry: Entry, fate: str, reason: str, onward: Forwarding) -> None:
         if self._tap.on:
             self._tap.left(self._queue, entry, fate, reason)
+        if self.departures is not None:
+            self.departures.left(entry)
         self._forget(entry.position, False)
         self.open_outbox().add(entry, reason, onward)
 
@@ -125,6 +150,8 @@ class Removals(Expiry):
     def _pass_on(self, stretches: list[Stretch], reason: str, onward: Forwarding | None) -> None:
         self._forget_later(stretches)
         for stretch in stretches:
+            if self.departures is not None:
+                self.departures.left_together(stretch)
             if onward is None:
                 stretch.settle(self._context.store)
             else:

@@ -5,6 +5,7 @@ from typing import final
 from leveret.broker.core.clock import MILLISECOND
 from leveret.broker.lanes.dropped import DEFAULT_KEEP
 from leveret.broker.queues.forwarding import Forwarding, setting_aside
+from leveret.broker.queues.scheduling.rules import schedule_rules
 from leveret.broker.routing.router import DEAD_LETTER
 from leveret.protocol.tables import Table, as_int, as_text
 from leveret.storage.records import NEVER
@@ -39,6 +40,7 @@ class Rules:
             self.dead_letters = Forwarding(DEAD_LETTER, exchange, key, at_least_once, self.keep)
         self.delivery_limit = _limit(arguments, "x-delivery-limit", 1)
         self.has_own_delivery_limit = as_int(arguments.get("x-delivery-limit")) is not None
+        self.schedule = schedule_rules(arguments)
         self.consumer_timeout = _limit(arguments, "x-consumer-timeout", MILLISECOND)
         self.has_own_consumer_timeout = self.consumer_timeout != NEVER
         if not self.has_own_consumer_timeout and consumer_timeout_ms is not None:

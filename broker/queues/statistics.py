@@ -13,10 +13,12 @@ class QueueStatistics(NamedTuple):
     ready_size: int
     unacked: int
     unacked_size: int
+    retrying: int  # Messages that wait for a retry.
+    retrying_size: int
     held: int  # Dead letters that the queue still answers for.
     held_size: int
     on_their_way: int  # Dead letters that are being sent on.
-    paged_out: int  # Ready messages that only the disk has.
+    paged_out: int  # Ready or retrying messages that only the disk has.
     paged_out_size: int
     persistent: int  # Messages that a restart would keep.
     persistent_size: int
@@ -30,4 +32,4 @@ class QueueStatistics(NamedTuple):
 
     @property
     def total(self) -> int:
-        return self.ready + self.unacked + self.held
+        return self.ready + self.unacked + self.retrying + self.held

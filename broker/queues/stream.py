@@ -303,7 +303,7 @@ class Stream(Queue):
     def reject(self, entry: Entry) -> None:
         entry.settle(self.context.store)
 
-    def requeue(self, entry: Entry, nacked: bool) -> None:
+    def requeue(self, entry: Entry, how: int) -> None:
         entry.settle(self.context.store)
 
     def give_back(self, entry: Entry, consumer: Consumer) -> None:

@@ -1,7 +1,8 @@
 """A queue whose consumers share the work: each message goes to one, and leaves when it is answered.
 
 Its length limit and its counts hold at every moment, paged or not. What its two types do
-differently is in `classic.py` and `quorum.py`.
+differently is in `classic.py` and `quorum.py`. Retries, groups, a rate and a pause are its
+`Schedule`.
 """
 
 from abc import abstractmethod
@@ -11,6 +12,7 @@ from leveret.broker.core.buffers import SMALL_BYTES
 from leveret.broker.core.clock import SECOND
 from leveret.broker.core.counters import (
     DELETED,
+    DELIVERY_LIMIT,
     DUPLICATE,
     EXPIRED,
     MAXLEN,
@@ -22,9 +24,12 @@ from leveret.broker.core.turns import Waiters
 from leveret.broker.lanes.deduplication import id_of
 from leveret.broker.lanes.entry import Entry
 from leveret.broker.lanes.lane import Depth, Lane
+from leveret.broker.lanes.numbers import PAUSE
 from leveret.broker.lanes.recovered import Recovered
-from leveret.broker.queues.consumers import Consumer
+from leveret.broker.queues.consumers import CHANNEL_LOST, Consumer
 from leveret.broker.queues.queue import Queue
+from leveret.broker.queues.scheduling.rules import ScheduleRules
+from leveret.broker.queues.scheduling.schedule import Schedule
 from leveret.broker.routing.resources import (
     DISPLACES,
     IGNORE,
@@ -62,6 +67,10 @@ class WorkQueue(Queue):
         """The content header for a message that is delivered again."""
         return entry.loaded().header
 
+    def count_return(self, entry: Entry) -> bool:
+        """A delivery has come back. Returns whether its delivery limit allows another."""
+        return True
+
     @abstractmethod
     def put_back(self, lane: Lane, entry: Entry, nacked: bool) -> None: ...
 
@@ -73,6 +82,8 @@ class WorkQueue(Queue):
     def recover(self, recovered: Recovered, delivered_through: dict[int, int] | None) -> None:
         self.levels.recover(recovered, delivered_through)
         self.removals.recover(recovered)
+        if self.schedule is not None or PAUSE in recovered.uses(self.owner):
+            self._open_schedule().recover(recovered)
         self._advance_later()
 
     def apply(self, arguments: Table) -> None:
@@ -84,8 +95,28 @@ class WorkQueue(Queue):
         self.removals.set_forwarding(rules.dead_letters, rules.keeping)
         self.removals.set_deduplication(arguments)
         self.levels.set_ttl(rules.ttl)
+        if rules.schedule is not None or self.schedule is not None:
+            self._open_schedule().apply(rules.schedule or ScheduleRules({}))
+            self._close_unneeded_schedule()
         self._watch_idleness()
         self._advance_later()
+
+    def set_paused(self, paused: bool) -> None:
+        self._open_schedule().set_paused(paused)
+        self._close_unneeded_schedule()
+        self._job.wake()
+
+    def _open_schedule(self) -> Schedule:
+        if self.schedule is None:
+            self.schedule = self.removals.departures = Schedule(
+                self.context, self, self.owner, self.levels, self.removals, self.tap, self._loaded
+            )
+        return self.schedule
+
+    def _close_unneeded_schedule(self) -> None:
+        if self.schedule is not None and (self.deleted or not self.schedule.is_needed()):
+            self.schedule.end()
+            self.schedule = self.removals.departures = None
 
     # Taking messages in
 
@@ -119,8 +150,8 @@ class WorkQueue(Queue):
         return self.rules.refuses and self.is_full_for(1, len(message.body))
 
     def is_full_for(self, count: int, size: int) -> bool:
-        count += self.depth.count + self.removals.held_count() + self._reserved.count
-        size += self.depth.size + self.removals.held_size() + self._reserved.size
+        count += self.waiting_count() + self.removals.held_count() + self._reserved.count
+        size += self.waiting_size() + self.removals.held_size() + self._reserved.size
         return self.rules.exceeded_by(count, size)
 
     def is_overbooked(self) -> bool:
@@ -140,7 +171,7 @@ class WorkQueue(Queue):
             return True
         ids, now = self.removals.ids, self.context.clock.now
         identities: set[bytes] = set()
-        passing = 0 if self.depth.count else self.consumers.room()
+        passing = 0 if self.depth.count or self.schedule is not None else self.consumers.room()
         count = size = 0
         for message in messages:
             identity = None if ids is None else id_of(message)
@@ -162,6 +193,8 @@ class WorkQueue(Queue):
     def crowding(self) -> Waiters | None:
         if (waiters := self.removals.crowding()) is not None:
             return waiters
+        if self.schedule is not None and self.schedule.is_crowded():
+            return self.context.memory.wait_for_unpinning()
         return self.on_advanced() if self._is_reading_for_consumer() else None
 
     def _is_reading_for_consumer(self) -> bool:
@@ -173,10 +206,11 @@ class WorkQueue(Queue):
             return DUPLICATE
         if self.refuses(message):
             return REFUSED
-        rules, depth, size = self.rules, self.depth, len(message.body)
-        is_over = rules.sheds(depth.count + 1, depth.size + size)
+        rules, schedule, size = self.rules, self.schedule, len(message.body)
+        is_over = rules.sheds(self.waiting_count() + 1, self.waiting_size() + size)
+        is_next = not self.depth.count if schedule is None else schedule.would_be_next(message)
         expires = not rules.ttl or message.deadline <= message.stored_at
-        if not (is_over or expires) or (not depth.count and self.consumers.room() > 0):
+        if not (is_over or expires) or (is_next and self.consumers.room() > 0):
             return QUEUED
         if expires:
             return EXPIRED
@@ -196,10 +230,13 @@ class WorkQueue(Queue):
         if self.removals.ids is not None and (identity := id_of(message)) is not None:
             self.removals.ids.note(identity, position, entry.durable)
             is_crowded = context.memory.is_overpinned()
+        if self.schedule is None:
+            is_next = not self.depth.count
+        else:
+            is_next = self.schedule.arrive(entry)
+            is_crowded = is_crowded or self.schedule.is_crowded()
         consumer = (
-            None
-            if self.depth.count or self._returning or context.stopping
-            else self.consumers.next()
+            None if not is_next or self._returning or context.stopping else self.consumers.next()
         )
         if (
             consumer is not None
@@ -216,6 +253,8 @@ class WorkQueue(Queue):
         else:
             lane.push(entry, position != 0 and lane.is_paging(bool(self.consumers.all)))
             self.levels.expect(lane, due)
+            if self.schedule is not None:
+                self.schedule.pushed(entry, message)
             if consumer is not None:
                 self._advance_later()
             if self._trim() and self._is_reading_for_consumer():
@@ -233,17 +272,18 @@ class WorkQueue(Queue):
 
     def _trim(self) -> bool:
         """Drop what is over the limit, unread. Returns whether there was any."""
-        rules, depth, head_only = self.rules, self.depth, self.levels.head_only
+        rules, head_only = self.rules, self.levels.head_only
         trimmed = False
-        while depth.count:
-            over = rules.sheds(depth.count, depth.size)
+        while count := self.waiting_count():
+            size = self.waiting_size()
+            over = rules.sheds(count, size)
             if not over and not head_only:
                 break
             trimmed = trimmed or over
-            lane = self.front()
+            lane, is_alone = self.oldest()
             first, now = lane.stretches[0], self.context.clock.now
-            left, left_size = depth.count - first.count, depth.size - first.size
-            if over and first.due > now and rules.exceeded_by(left, left_size):
+            is_excess = over and rules.exceeded_by(count - first.count, size - first.size)
+            if is_excess and is_alone and first.due > now:
                 self.removals.dead_letter_stretch(lane.take_stretch(0), MAXLEN)
                 continue
             if not over and (first.due > now or self.context.turns.is_spent()):
@@ -259,10 +299,22 @@ class WorkQueue(Queue):
             self.removals.dead_letter(entry, EXPIRED if lane.due(entry) <= now else MAXLEN)
         return trimmed
 
+    def oldest(self) -> tuple[Lane, bool]:
+        """The lane that a limit drops from, and whether all of its first stretch comes first."""
+        lane, retrying = self.front(), self.retrying()
+        if retrying is None or not retrying.depth.count:
+            return lane, True
+        other = retrying.highest()
+        if not lane.count or other.level != lane.level:
+            return lane if lane.count and lane.level > other.level else other, True
+        if other.stretches[0].first() < lane.stretches[0].first():
+            lane, other = other, lane
+        return lane, lane.stretches[0].last() < other.stretches[0].first()
+
     # Handing messages out
 
     def _advance_later(self) -> None:
-        if self.depth.count:
+        if self.depth.count or self.schedule is not None:
             self._job.wake()
 
     def _loaded(self) -> None:
@@ -279,7 +331,7 @@ class WorkQueue(Queue):
     def _advance(self) -> None:
         if self.context.stopping:
             return
-        if self.levels.head_only or self.rules.exceeded_by(self.depth.count, self.depth.size):
+        if self.levels.head_only or self.rules.sheds(self.waiting_count(), self.waiting_size()):
             self._trim()
         while self.depth.count and not self._returning:
             consumer = self.consumers.next()
@@ -292,29 +344,35 @@ class WorkQueue(Queue):
             self._trim()
 
     def _take(self) -> Entry | None:
-        """The next message to deliver. With none, the queue is empty or will resume by itself."""
+        """The next message to deliver. With none, a queue that `has_turn` resumes by itself."""
         turns = self.context.turns
-        while self.depth.count:
+        grouping = None if self.schedule is None else self.schedule.grouping
+        while self.has_turn():
             if self._job.yields(0):
                 return None
             lane = self.front()
-            entry = lane.peek()
+            entry = lane.peek() if grouping is None else grouping.peek()
             if entry is None:
                 return None
+            if grouping is not None:
+                lane = self.levels.lane(entry.level)
             turns.spend(_DELIVERY_UNITS, entry.size)
             if lane.due(entry) > self.context.clock.now:
                 if entry.size > SMALL_BYTES and not self.context.buffers.takes(entry.loaded().body):
                     self.context.buffers.when_room(self._job.wake_soon)
                     return None
+                if grouping is not None:
+                    return lane.remove(entry)
                 self.pop(lane, entry)
                 return entry
-            lane.pop(entry)
-            self.removals.take_due(entry)
+            self.removals.take_due(lane.remove(entry))
         return None
 
     def hand_out(self, consumer: Consumer, entry: Entry, pulled: bool) -> None:
         """Deliver an entry that is no longer in its lane, such as one that `take` gave."""
         header = self.header_for(entry) if entry.redelivered else entry.loaded().header
+        if self.schedule is not None:
+            header = self.schedule.serve(entry, header)
         self._deliver(consumer, entry, header, pulled)
         if consumer.no_ack:
             self.removals.settle(entry, True)
@@ -330,7 +388,7 @@ class WorkQueue(Queue):
             self.unacked_durable_size += size
 
     def take(self) -> Entry | None:
-        """For `basic.get`. If it gives none though the queue has some, ask again `on_advanced`."""
+        """For `basic.get`. With none, though the queue `has_turn`, ask again `on_advanced`."""
         if not self.active:
             self.activate(self.context)
         self.touch()
@@ -368,7 +426,7 @@ class WorkQueue(Queue):
         else:
             self.removals.dead_letter(entry, REJECTED)
 
-    def requeue(self, entry: Entry, nacked: bool) -> None:
+    def requeue(self, entry: Entry, how: int) -> None:
         self._answered(entry)
         if self.deleted:
             self.removals.drop(entry, DELETED)
@@ -377,12 +435,18 @@ class WorkQueue(Queue):
         entry.redelivered = True
         if entry.durable:
             lane.delivered_through = max(lane.delivered_through, entry.position)
-        due = lane.due(entry)
-        order, waiting = entry.order, self.depth.count
-        self.put_back(lane, entry, nacked)
-        if self.tap.on and self.depth.count > waiting:
-            self.tap.requeued(self, entry, order, nacked)
-        self.levels.expect(lane, due)
+        schedule, order, nacked = self.schedule, entry.order, how != CHANNEL_LOST
+        if not self.count_return(entry):
+            self.removals.dead_letter(entry, DELIVERY_LIMIT)
+        elif schedule is None or schedule.requeue(entry, how):
+            if schedule is not None and schedule.keeps_places():
+                lane.put_back(entry)
+                schedule.take_back(entry)
+            else:
+                self.put_back(lane, entry, nacked)
+            if self.tap.on:
+                self.tap.requeued(self, entry, order, nacked)
+            self.levels.expect(lane, lane.due(entry))
         self._advance_later()
 
     def give_back(self, entry: Entry, consumer: Consumer) -> None:
@@ -392,6 +456,8 @@ class WorkQueue(Queue):
             return
         lane = self.levels.lane(entry.level)
         lane.put_back(entry)
+        if self.schedule is not None:
+            self.schedule.take_back(entry)
         if self.tap.on:
             self.tap.requeued(self, entry, entry.order, True)
         self.levels.expect(lane, lane.due(entry))
@@ -412,6 +478,13 @@ class WorkQueue(Queue):
             self.tap.left(self, copy, MOVED, "")
         self.removals.settle(lane.remove(copy), False)
         self._advance_later()
+
+    def purge_one(self, lane: Lane, copy: Entry) -> None:
+        self.removals.purge_one(lane.remove(copy))
+
+    def release_retry(self, lane: Lane, copy: Entry) -> None:
+        assert self.schedule is not None and self.schedule.retries is not None
+        self.schedule.retries.release(lane, copy)
 
     # Consumers, and the queue's own end
 
@@ -436,4 +509,6 @@ class WorkQueue(Queue):
 
     def destroy(self) -> int:
         self._trim()  # What is over the limit is still dead-lettered.
-        return super().destroy()
+        count = super().destroy()
+        self._close_unneeded_schedule()
+        return count

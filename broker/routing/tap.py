@@ -41,6 +41,9 @@ class Observer:
     def requeued(self, queue: Resource, entry: Entry, old_order: int, nacked: bool) -> None:
         """The message waits again, perhaps under another order."""
 
+    def postponed(self, queue: Resource, entry: Entry, due: int, failures: int) -> None:
+        """The message has come back, and waits for a retry."""
+
     def left(self, queue: Resource, entry: Entry, fate: str, reason: str) -> None:
         """The queue has it no longer."""
 
@@ -89,6 +92,10 @@ class Tap(Observer):
     def requeued(self, queue: Resource, entry: Entry, old_order: int, nacked: bool) -> None:
         for observer in self._observers:
             observer.requeued(queue, entry, old_order, nacked)
+
+    def postponed(self, queue: Resource, entry: Entry, due: int, failures: int) -> None:
+        for observer in self._observers:
+            observer.postponed(queue, entry, due, failures)
 
     def left(self, queue: Resource, entry: Entry, fate: str, reason: str) -> None:
         for observer in self._observers:

@@ -14,10 +14,11 @@ from leveret.broker.core.message import Message
 from leveret.broker.core.turns import Chore, Waiters
 from leveret.broker.operations.operations import Operations
 from leveret.broker.operations.publisher import Publisher
+from leveret.broker.queues.consumers import RECOVERED
 from leveret.broker.routing.router import CROWDED, NACKED, UNROUTED, Route, Router
 from leveret.broker.routing.transfer import WAIT, Overflow, Transfer
 from leveret.broker.sessions.confirms import Confirms
-from leveret.broker.sessions.deliveries import REQUEUE, Deliveries, Subscription
+from leveret.broker.sessions.deliveries import Deliveries, Subscription
 from leveret.broker.sessions.direct_reply import REPLY_TO_QUEUE, ReplyConsumer
 from leveret.broker.sessions.encoder import Encoder
 from leveret.broker.sessions.events import consumer_event
@@ -241,9 +242,9 @@ class Channel(Encoder):
         """Requeue all that is unacknowledged, but for what an open transaction has answered."""
         transaction, deliveries = self.transaction, self.deliveries
         if transaction is None or not transaction.answers:
-            return deliveries.answer(0, True, REQUEUE)
+            return deliveries.answer(0, True, RECOVERED)
         entries = transaction.unanswered(transaction.answered_through, deliveries.last_tag)
-        answers = [(entry.tag, False, REQUEUE) for entry in entries]
+        answers = [(entry.tag, False, RECOVERED) for entry in entries]
         return deliveries.answer_all(answers, False)
 
     def overdue(self) -> Subscription | None:

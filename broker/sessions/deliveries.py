@@ -11,7 +11,7 @@ from leveret.broker.core.message import Message
 from leveret.broker.core.party import NOBODY
 from leveret.broker.core.turns import Waiters
 from leveret.broker.lanes.entry import Entry
-from leveret.broker.queues.consumers import Consumer
+from leveret.broker.queues.consumers import CHANNEL_LOST, NACKED, Consumer
 from leveret.broker.queues.queue import Queue
 from leveret.broker.sessions.encoder import Encoder
 from leveret.broker.sessions.output import Output
@@ -24,8 +24,7 @@ from leveret.storage.records import NEVER
 
 ACK: Final = 0
 REJECT: Final = 1
-REQUEUE: Final = 2
-_GIVE_BACK: Final = 3  # As the channel ends.
+REQUEUE: Final = NACKED  # The other ways to come back are higher.
 
 # A tag, whether all before it are meant too, and the verdict.
 Answer = tuple[int, bool, int]
@@ -235,7 +234,7 @@ class Deliveries:
     def give_back(self) -> None:
         """Requeue everything as the channel ends, with its consumers cancelled."""
         if self.unacked.count:
-            self.answer_all([(self.last_tag, True, _GIVE_BACK)], False)
+            self.answer_all([(self.last_tag, True, CHANNEL_LOST)], False)
 
     def answer_all(self, answers: list[Answer], at_once: bool) -> Waiters | None:
         behind = bool(self._answers)
@@ -325,7 +324,7 @@ def resolve(queue: Queue, entry: Entry, verdict: int) -> None:
     elif verdict == REJECT:
         queue.reject(entry)
     else:
-        queue.requeue(entry, verdict == REQUEUE)
+        queue.requeue(entry, verdict)
 
 
 def unknown_tag(tag: int) -> AmqpError:

@@ -28,7 +28,7 @@ class Fetcher:
     async def fetch(self) -> tuple[Entry, bytes] | None:
         """The next message, and its header as a consumer would get it."""
         queue = self._queue
-        while (entry := queue.take()) is None and queue.depth.count:
+        while (entry := queue.take()) is None and queue.has_turn():
             await called_back(queue.on_advanced().add)
         if entry is None:
             if not self._receiver.taken:

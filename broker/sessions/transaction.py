@@ -238,7 +238,7 @@ class Transaction:
         for count, (entry, verdict) in enumerate(self._answered_entries(), 1):
             if self._ended:
                 return
-            if verdict != REQUEUE:
+            if verdict < REQUEUE:
                 removals = subscription_of(entry).queue.removals
                 label = b"" if verdict == ACK else removals.label_for(REJECTED)
                 if label not in gathered:

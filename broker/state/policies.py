@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from leveret.broker.access.patterns import check_pattern, finds
 from leveret.broker.core.intake import MAX_TTL_MS
 from leveret.broker.queues.arguments import OVERFLOW_MODES, QUORUM, age_ms
+from leveret.broker.queues.scheduling.rules import CHECKS, conflict_in, rate_in
 from leveret.broker.state.upstreams import POLICY_KEYS, UPSTREAM_PATTERN
 from leveret.protocol.errors import precondition_failed
 from leveret.protocol.tables import Table, as_int, as_text, from_python
@@ -27,7 +28,12 @@ _LIMITS = {
     "max-length-bytes": range(1 << 63),
     "delivery-limit": range(-(1 << 63), 1 << 63),
     "consumer-timeout": range(1, 1 << 63),
+    "delayed-retry-min": range(1, MAX_TTL_MS + 1),
+    "delayed-retry-max": range(1, MAX_TTL_MS + 1),
 }
+_SCHEDULING = tuple(name.removeprefix("x-") for name in CHECKS)
+_STEPPED_RETRIES = ("delayed-retry-type", "delayed-retry-min", "delayed-retry-max")
+_RATE = "delivery-rate"
 _NAMES = ("dead-letter-exchange", "dead-letter-routing-key", "alternate-exchange")
 _CHOICES = {"overflow": OVERFLOW_MODES, "dead-letter-strategy": ("at-most-once", "at-least-once")}
 _DEDUPLICATION = "x-message-deduplication"
@@ -53,8 +59,8 @@ WITHOUT_EFFECT = (
     "target-group-size",
     *_STREAM_TUNING,
 )
-_FOR_OPERATORS = (*_LIMITS, "overflow")
-_FOR_USERS = (*_LIMITS, *_NAMES, *_CHOICES, _DEDUPLICATION, "max-age", *POLICY_KEYS)
+_FOR_OPERATORS = (*_LIMITS, "overflow", "delayed-retry-type", _RATE)
+_FOR_USERS = (*_LIMITS, *_NAMES, *_CHOICES, _DEDUPLICATION, "max-age", *POLICY_KEYS, *_SCHEDULING)
 # As in RabbitMQ, a policy with one of these keys passes over that type of queue altogether.
 _FOREIGN_TO = {
     "classic": (
@@ -73,7 +79,7 @@ _FOREIGN_TO = {
     ),
     "stream": (
         *("expires", "message-ttl", "max-length", "delivery-limit", *_CHOICES),
-        *("dead-letter-exchange", "dead-letter-routing-key"),
+        *("dead-letter-exchange", "dead-letter-routing-key", *_SCHEDULING),
         *("max-in-memory-length", "max-in-memory-bytes", "target-group-size"),
         *("queue-mode", "queue-master-locator", "ha-mode", "ha-params", "ha-sync-mode"),
         *("ha-promote-on-shutdown", "ha-promote-on-failure"),
@@ -112,8 +118,12 @@ class Policy:
             if key not in (_FOR_OPERATORS if operator else _FOR_USERS):
                 which = "an operator policy" if operator else "a policy"
                 raise precondition_failed(f"'{key}' is not {which} setting that Leveret implements")
-            if not _is_valid(key, value):
-                raise precondition_failed(f"{value!r} is not a valid value for '{key}'")
+            problem = CHECKS[f"x-{key}"](from_python(value)) if key in _SCHEDULING else None
+            if problem or not (key in _SCHEDULING or _is_valid(key, value)):
+                detail = f": {problem}" if problem else ""
+                raise precondition_failed(f"{value!r} is not a valid value for '{key}'{detail}")
+        if conflict := conflict_in(effective_arguments({}, self.definition, "")):
+            raise precondition_failed(conflict)
         if len(self.definition.keys() & POLICY_KEYS) > 1:
             raise precondition_failed(f"cannot specify {', '.join(POLICY_KEYS)} together")
         check_pattern(str(self.definition.get(UPSTREAM_PATTERN, "")))
@@ -175,20 +185,30 @@ def effective_definition(policy: Policy | None, operator: Policy | None) -> dict
         other = definition.get(key)
         if key in _LIMITS and isinstance(value, int) and isinstance(other, int):
             value = _lower(value, other)
+        elif key == _RATE and other is not None:
+            value = min(value, other, key=lambda rate: rate_in(from_python(rate)))
         definition[key] = value
     return definition
 
 
 def effective_arguments(arguments: Table, definition: dict[str, object], kind: str) -> Table:
-    """An argument wins over a policy, except for a lower limit and a quorum queue's overflow."""
+    """An argument wins over a policy, except for a lower limit and a quorum queue's overflow.
+
+    A queue that has one form of retries as its own takes no other from a policy.
+    """
     merged = dict(arguments)
+    has_stepped_retries = any(f"x-{key}" in arguments for key in _STEPPED_RETRIES)
     for key, value in definition.items():
         if key in WITHOUT_EFFECT or key in POLICY_KEYS:
+            continue
+        if key == "retry-delays" and has_stepped_retries:
             continue
         name = key if key in ("alternate-exchange", _DEDUPLICATION) else f"x-{key}"
         given = as_int(merged.get(name))
         if key in _LIMITS and isinstance(value, int):
             merged[name] = from_python(value if given is None else _lower(given, value))
+        elif key == _RATE and name in merged:
+            merged[name] = min(merged[name], from_python(value), key=rate_in)
         elif key == "max-age" and name in merged:
             merged[name] = from_python(min(value, as_text(merged[name]), key=age_ms))
         elif name not in merged or (kind == QUORUM and key == "overflow"):

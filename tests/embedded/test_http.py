@@ -42,7 +42,7 @@ def test_the_clock_moves(api, channel):
     assert payloads(api.call("GET", f"{QUEUE}/messages")) == ["m"]
     api.call("POST", "testing/clock/advance", {"seconds": 100})
     assert api.call("GET", "testing/queues/%2F") == {
-        "q": {"ready": 0, "unacked": 0, "consumers": 0}
+        "q": {"ready": 0, "unacked": 0, "consumers": 0, "retrying": 0}
     }
     assert api.call("GET", "testing/clock")["now"] >= before + 600.5
 

@@ -41,6 +41,7 @@ A_POLICY = {"pattern": "^none$", "definition": {"max-length": 9}}
 PATTERNS = {"configure": "", "write": "^w", "read": "^r"}
 LIMITS = {"name": "limits"}
 DROPPED, LOSSY = "/dropped/{vhost}/{kind}/{name}", {"kind": "queue", "name": "lossy"}
+WORKER = {"queue": "worker"}
 
 # These take no login.
 PROBES = [
@@ -109,6 +110,12 @@ ROWS = [
     ),
     Row(f"POST {DROPPED}/discard", ANY, ALL, {"read": "lossy"}, names=LOSSY),
     Row("GET /find/{vhost}", ANY, filters={"read": "q"}, query="?message_id=m"),
+    Row(f"GET {QUEUE}/retries", ANY, None, {"read": "worker"}, names=WORKER),
+    Row(f"POST {QUEUE}/retries/release", ANY, ALL, {"read": "worker"}, names=WORKER),
+    Row(f"POST {QUEUE}/retries/purge", ANY, ALL, {"read": "worker"}, names=WORKER),
+    Row(f"GET {QUEUE}/groups", ANY, None, {"read": "worker"}, names=WORKER),
+    Row(f"PUT {QUEUE}/pause", ANY, None, {"configure": "q"}),
+    Row(f"PUT {QUEUE}/resume", ANY, None, {"configure": "q"}),
     Row("GET /trace/{vhost}", ANY, None, {"read": "q"}, query="?queue=q&seconds=0"),
     # Exchanges and bindings
     *gets(
@@ -283,6 +290,7 @@ _SCENE = {
     ],
     "queues": [
         *map(_queue, ("q", "to")),
+        _queue("worker", **{"x-retry-delays": 10**8, "x-group-by": "routing_key"}),
         _queue("origin", **_dying_into("q")),
         _queue("lossy", **_dying_into("nowhere")),
         _queue("keeper", **_dying_into("nowhere"), **AT_LEAST_ONCE),
@@ -311,7 +319,7 @@ def set_scene(api, connect):
     """Takes the client of an administrator in `shop`, and returns the names for a path.
 
     `q` has a dead letter, `keeper` keeps one, `lossy` has dropped one, and `x` holds a delayed
-    message for `to`.
+    message for `to`. In `worker` a message waits for a retry.
     """
     api.post("testing/reset")
     api.call("POST", "definitions", _SCENE)
@@ -321,6 +329,9 @@ def set_scene(api, connect):
     for queue in ("origin", "keeper", "lossy"):
         channel.basic_publish("", queue, b"dead", pika.BasicProperties(message_id="m"))
     channel.basic_publish("x", KEY, b"later", pika.BasicProperties(headers={"x-delay": 10**8}))
+    channel.basic_publish("", "worker", b"again")
+    channel.basic_nack(channel.basic_get("worker")[0].delivery_tag)
+    channel.queue_declare("worker", passive=True)
     api.post("testing/queues/V/q/wait-for-message")
     api.call("PATCH", "queues/V/origin/arguments", {"x-message-ttl": None})
     [connection] = api.get("connections/username/other")

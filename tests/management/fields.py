@@ -20,7 +20,7 @@ RECORDED = Path(__file__).with_name("rabbitmq-fields.txt")
 
 _OURS_ALONE = (
     *("/testing", "/metrics", "/unroutable", "/overview/", "/standby"),
-    *("/messages", "/dead-letters", "/delayed", "/trace/"),
+    *("/messages", "/dead-letters", "/delayed", "/retries", "/groups", "/trace/"),
 )
 _GETS = [
     row

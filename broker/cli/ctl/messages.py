@@ -17,11 +17,18 @@ _PAGE = 100
 _BROWSING = "[--vhost VHOST] [--search TEXT] [--offset N] [--count N] [--all] [--truncate BYTES]"
 _SELECTING = "[ID...] [--all] [--vhost VHOST]"
 _DETAILS = "properties property_types payload_bytes payload_encoding truncated stored_at"
-_TIMES = ("stored_at", "expires_at", "due_at", "at", "dropped_at", "last_dropped_at", "kept_until")
+_TIMES = (
+    *("stored_at", "expires_at", "due_at", "ready_since", "at"),
+    *("dropped_at", "last_dropped_at", "kept_until"),
+)
 
 
 def _exchange_segment(name: str) -> str:
     return name or "amq.default"
+
+
+def _date(milliseconds: int) -> str:
+    return f"{datetime.fromtimestamp(milliseconds // 1000, UTC):%Y-%m-%dT%H:%M:%SZ}"
 
 
 def _with_times(call: Call, row: Row) -> Row:
@@ -30,7 +37,7 @@ def _with_times(call: Call, row: Row) -> Row:
         if row.get(key) is None:
             row[key] = None if call.arguments.as_json else ""
         elif not call.arguments.as_json:
-            row[key] = f"{datetime.fromtimestamp(row[key] // 1000, UTC):%Y-%m-%dT%H:%M:%SZ}"
+            row[key] = _date(row[key])
     return row
 
 
@@ -156,8 +163,73 @@ def cancel_delayed(call: Call, exchange: str, *ids: str) -> None:
 
 
 @command(
+    f"list_retries QUEUE [COLUMN...] {_BROWSING}",
+    "Browse or search the messages that wait for a retry",
+)
+def list_retries(call: Call, queue: str, *asked: str) -> None:
+    usual = "id due_at failures routing_key payload"
+    columns = _message_columns(call, asked, usual, f"exchange {_DETAILS} acquired_count expires_at")
+    call.banner(f"Listing retries of queue '{queue}' in vhost '{call.vhost}' ...")
+    rows = _browse(call, "queues", call.vhost, queue, "retries")
+    call.table(columns, (row for row in rows if "failures" in row))  # Others have just come due.
+
+
+@command(f"release_retries QUEUE {_SELECTING}", "Retry messages now", timeout=math.inf)
+def release_retries(call: Call, queue: str, *ids: str) -> None:
+    selection = _selection(call, ids)
+    call.banner(f"Releasing retries of queue '{queue}' in vhost '{call.vhost}' ...")
+    _act(call, "Released", selection, "queues", call.vhost, queue, "retries", "release")
+
+
+@command(
+    f"purge_retries QUEUE {_SELECTING}", "Drop messages that wait for a retry", timeout=math.inf
+)
+def purge_retries(call: Call, queue: str, *ids: str) -> None:
+    selection = _selection(call, ids)
+    call.banner(f"Purging retries of queue '{queue}' in vhost '{call.vhost}' ...")
+    _act(call, "Purged", selection, "queues", call.vhost, queue, "retries", "purge")
+
+
+@command(
+    "list_groups QUEUE [COLUMN...] [--vhost VHOST] [--oldest] [--key KEY] [--count N]",
+    "List a queue's deepest or oldest groups, and what holds each up",
+)
+def list_groups(call: Call, queue: str, *asked: str) -> None:
+    usual = "key messages ready_since held_up_by"
+    columns = chosen_columns(asked, usual, "messages_ready messages_out at_limit out")
+    call.banner(f"Listing groups of queue '{queue}' in vhost '{call.vhost}' ...")
+    query = {"count": call.number("count", 20, least=1), "key": call.options.get("key")}
+    sort = "age" if "oldest" in call.options else "depth"
+    groups = call.api.get("queues", call.vhost, queue, "groups", sort=sort, **query)["items"]
+    for group in groups:
+        holders = [_holder(each) for each in group["out"]] if group["at_limit"] else []
+        group["held_up_by"] = "; ".join(holders)
+        group["key"] = group.get("key") or (None if call.arguments.as_json else "")
+    call.table(columns, (_with_times(call, group) for group in groups))
+
+
+def _holder(out: Row) -> str:
+    if out["state"] == "retrying":
+        return f"message {out['id']}, to be retried at {_date(out['due_at'])}"
+    who = f"consumer '{out['consumer_tag']}'" if out["consumer_tag"] else "basic.get"
+    return f"{who} on {out['channel_details']['name']}" if "channel_details" in out else who
+
+
+@command("pause_queue QUEUE [--vhost VHOST]", "Stop a queue's deliveries; its consumers stay")
+def pause_queue(call: Call, queue: str) -> None:
+    call.banner(f"Pausing queue '{queue}' in vhost '{call.vhost}' ...")
+    call.api.request("PUT", path("queues", call.vhost, queue, "pause"))
+
+
+@command("resume_queue QUEUE [--vhost VHOST]", "Let a paused queue deliver again")
+def resume_queue(call: Call, queue: str) -> None:
+    call.banner(f"Resuming queue '{queue}' in vhost '{call.vhost}' ...")
+    call.api.request("PUT", path("queues", call.vhost, queue, "resume"))
+
+
+@command(
     "set_queue_arguments QUEUE JSON [--vhost VHOST]",
-    "Change a queue's TTL, length or dead-lettering in place; null removes one",
+    "Change a queue's TTL, length, dead-lettering or schedule in place; null removes one",
 )
 def set_queue_arguments(call: Call, queue: str, changes: str) -> None:
     call.banner(f"Changing arguments of queue '{queue}' in vhost '{call.vhost}' ...")

@@ -17,6 +17,7 @@ from leveret.broker.management.endpoints.policies import ENDPOINTS as POLICIES
 from leveret.broker.management.endpoints.previews import ENDPOINTS as PREVIEWS
 from leveret.broker.management.endpoints.queues import ENDPOINTS as QUEUES
 from leveret.broker.management.endpoints.running import ENDPOINTS as RUNNING
+from leveret.broker.management.endpoints.scheduling import ENDPOINTS as SCHEDULING
 from leveret.broker.management.endpoints.session import ENDPOINTS as SESSION
 from leveret.broker.management.endpoints.tracing import ENDPOINTS as TRACING
 from leveret.broker.management.endpoints.waiting import ENDPOINTS as WAITING
@@ -32,6 +33,7 @@ API = [
     *WAITING,
     *DROPPED,
     *FINDING,
+    *SCHEDULING,
     *TRACING,
     *BINDINGS,
     *CONNECTIONS,

@@ -19,9 +19,10 @@ from leveret.broker.management.payloads import MessageList
 from leveret.broker.operations.audit import counted
 from leveret.broker.operations.explaining import explain
 from leveret.broker.operations.publisher import Publisher
+from leveret.broker.queues.consumers import RECOVERED
 from leveret.broker.routing.exchange import Exchange
 from leveret.broker.routing.router import NACKED, UNROUTED
-from leveret.broker.sessions.deliveries import ACK, REJECT, REQUEUE
+from leveret.broker.sessions.deliveries import ACK, REJECT
 from leveret.broker.sessions.one_off import Fetcher, after_publish
 from leveret.broker.state.vhost import VirtualHost
 from leveret.protocol.properties import NAMES
@@ -35,9 +36,9 @@ ENDPOINTS = Endpoints()
 _QUEUE = "/queues/{vhost}/{queue}"
 _EXCHANGE = "/exchanges/{vhost}/{exchange}"
 _ACK_MODES = {
-    "ack_requeue_true": REQUEUE,
+    "ack_requeue_true": RECOVERED,
     "ack_requeue_false": ACK,
-    "reject_requeue_true": REQUEUE,
+    "reject_requeue_true": RECOVERED,
     "reject_requeue_false": REJECT,
 }
 
@@ -111,14 +112,14 @@ async def get(call: Call) -> Response:
         raise bad_request("'encoding' must be 'auto' or 'base64'")
     fetcher = Fetcher(queue, operations.party(0))
     rows = MessageList(call, limit, encoding == "auto")
-    verdict = REQUEUE  # Unless all goes well.
+    verdict = RECOVERED  # Unless all goes well.
     try:
         async for _ in call.pace.over(range(count)):
             if rows.is_full() or (fetched := await fetcher.fetch()) is None:
                 break
             rows.add(*fetched, {"message_count": queue.depth.count})
         verdict = _ACK_MODES[mode]
-        if rows and verdict != REQUEUE:
+        if rows and verdict != RECOVERED:
             operations.did(f"got and removed {counted(len(rows))} from", queue, f" ({mode})")
     finally:
         fetcher.answer(verdict)

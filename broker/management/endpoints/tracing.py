@@ -25,7 +25,7 @@ from leveret.broker.management.payloads import payload_row
 from leveret.broker.management.watchers import Watcher
 from leveret.broker.operations.operations import Operations
 from leveret.broker.operations.watch_filter import WatchFilter
-from leveret.broker.operations.watching import DELIVERED, ROUTED, Line, Watch
+from leveret.broker.operations.watching import DELIVERED, POSTPONED, ROUTED, Line, Watch
 from leveret.protocol.strings import SHORT_STRING_MAX, address_exchange, address_key, to_bytes
 from leveret.storage.records import NEVER
 
@@ -96,6 +96,8 @@ def _row(line: Line, call: Call) -> Row:
         row |= {"queues": line.queues, "other_queues": line.other_queues, "delayed": line.delayed}
     elif line.event == DELIVERED:
         row |= {"redelivered": line.redelivered, "no_ack": line.no_ack}
+    elif line.event == POSTPONED:
+        row |= {"due_at": line.due // MILLISECOND, "failures": line.failures}
     if line.tag:
         row["consumer_tag"] = line.tag
     if (party := line.party) is not NOBODY:

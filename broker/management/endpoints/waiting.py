@@ -38,6 +38,8 @@ from leveret.broker.operations.selecting import (
     with_ids,
 )
 from leveret.broker.queues.queue import Queue
+from leveret.broker.queues.scheduling.attempts import failures_in, returns_in
+from leveret.broker.queues.scheduling.ranks import rank_of
 from leveret.broker.sessions.session import Session
 from leveret.broker.state.alarms import DISK
 from leveret.protocol.strings import address_exchange, address_key
@@ -144,7 +146,7 @@ def may_browse(call: Call, queue: Queue) -> bool:
     return call.principal.is_same_user(owner.principal)
 
 
-def _check_owner(call: Call) -> None:
+def check_owner(call: Call) -> None:
     queue = call.queue()
     if not may_browse(call, queue):
         raise unauthorised(f"queue '{queue.name}' is exclusive to another user's connection")
@@ -158,13 +160,17 @@ def _kept(call: Call) -> list[Lane]:
     return browsing.kept_lanes(call.operations(), call.queue().name)
 
 
+def _retrying(call: Call) -> list[Lane]:
+    return browsing.retry_lanes(call.operations(), call.queue().name)
+
+
 def _delayed(call: Call) -> list[Lane]:
     return browsing.delays_of(call.operations(), call.exchange().name).lanes()
 
 
 @ENDPOINTS.on("GET", f"{_QUEUE}/messages")
 async def browse_queue(call: Call) -> Response:
-    _check_owner(call)
+    check_owner(call)
     is_stream = call.queue().is_replayable()
     return await _browse(
         call, _ready(call), _offset if is_stream else partial(_deadline, "expires_at")
@@ -173,8 +179,28 @@ async def browse_queue(call: Call) -> Response:
 
 @ENDPOINTS.on("GET", f"{_QUEUE}/dead-letters")
 async def browse_kept(call: Call) -> Response:
-    _check_owner(call)
+    check_owner(call)
     return await _browse(call, _kept(call), partial(_deadline, "expires_at"))
+
+
+def retry_of(queue: Queue, lane: Lane, entry: Entry) -> Row:
+    """For a message that waits for a retry, or did when it was read."""
+    retries = queue.schedule and queue.schedule.retries
+    if not retries or not lane.has(entry):
+        return {}
+    counts = retries.attempts.counts(rank_of(entry))
+    return {
+        "due_at": retries.due_at(entry) // MILLISECOND,
+        "failures": failures_in(counts),
+        "acquired_count": returns_in(counts),
+        **_deadline("expires_at", lane, entry),
+    }
+
+
+@ENDPOINTS.on("GET", f"{_QUEUE}/retries")
+async def browse_retries(call: Call) -> Response:
+    check_owner(call)
+    return await _browse(call, _retrying(call), partial(retry_of, call.queue()))
 
 
 @ENDPOINTS.on("GET", f"{_EXCHANGE}/delayed")
@@ -230,6 +256,18 @@ async def replay(call: Call) -> Response:
 async def purge_kept(call: Call) -> Response:
     name, selection = call.queue().name, _selection(call, _kept)
     return _outcome(await moves.purge_kept(call.operations(), name, selection))
+
+
+@ENDPOINTS.on("POST", f"{_QUEUE}/retries/release")
+async def release_retries(call: Call) -> Response:
+    name, selection = call.queue().name, _selection(call, _retrying)
+    return _outcome(await moves.release_retries(call.operations(), name, selection))
+
+
+@ENDPOINTS.on("POST", f"{_QUEUE}/retries/purge")
+async def purge_retries(call: Call) -> Response:
+    name, selection = call.queue().name, _selection(call, _retrying)
+    return _outcome(await moves.purge_retries(call.operations(), name, selection))
 
 
 @ENDPOINTS.on("POST", f"{_EXCHANGE}/delayed/release")

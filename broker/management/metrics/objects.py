@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from operator import attrgetter
 from typing import Any, NamedTuple
 
+from leveret.broker.core.clock import SECOND
 from leveret.broker.management.breakdowns import by_exchange
 from leveret.broker.management.calls import Call
 from leveret.broker.management.metrics.exposition import (
@@ -16,8 +17,10 @@ from leveret.broker.management.metrics.exposition import (
 )
 from leveret.broker.management.views import head_age
 from leveret.broker.queues.queue import Queue
+from leveret.broker.queues.scheduling.schedule import Schedule
 from leveret.broker.queues.statistics import QueueStatistics
 from leveret.broker.state.vhost import VirtualHost
+from leveret.storage.records import NEVER
 
 # No sample, one, or one for each value of the measure's own label.
 Value = float | Mapping[str, float] | None
@@ -88,6 +91,25 @@ def _from_exchanges(_: Call, queue: Queue, __: object) -> Value:
     }
 
 
+def _of_schedule(
+    name: str,
+    text: str,
+    value: Callable[[Queue, Schedule], float | None],
+    combine: Callable[[Iterable[float]], float] | None,
+) -> Measure:
+    """Only for queues that have a schedule."""
+
+    def read(_: Call, queue: Queue, __: object) -> float | None:
+        return None if queue.schedule is None else value(queue, queue.schedule)
+
+    return Measure(f"leveret_queue_{name}", text, "queue_metrics", None, combine, read=read)
+
+
+def _next_retry(queue: Queue, schedule: Schedule) -> float | None:
+    due = NEVER if schedule.retries is None else schedule.retries.next_due()
+    return None if due == NEVER else max(due - queue.context.clock.now, 0) / SECOND
+
+
 _COARSE, _FINE = "queue_coarse_metrics", "queue_metrics"
 _COUNTING = f"queue_consumer_count {_FINE}"
 MEASURES = [
@@ -101,12 +123,17 @@ MEASURES = [
     ),
     _gauge("messages_ready", "Messages waiting", _COARSE, attrgetter("ready")),
     _gauge("messages_unacked", "Messages delivered and unanswered", _COARSE, attrgetter("unacked")),
-    _gauge("messages", "Those, and kept dead letters", _COARSE, attrgetter("total")),
+    _gauge("messages", "Those, retrying ones and kept dead letters", _COARSE, attrgetter("total")),
     _gauge("consumers", "Consumers", _COUNTING, attrgetter("consumers")),
     _gauge("consumer_utilisation", "1 while the consumers keep up", _FINE, attrgetter("keeps_up")),
     _gauge("messages_ready_bytes", "Bytes of waiting bodies", _FINE, attrgetter("ready_size")),
     _gauge("messages_unacked_bytes", "Bytes unanswered", _FINE, attrgetter("unacked_size")),
-    _gauge("messages_bytes", "Bytes of both", _FINE, lambda s: s.ready_size + s.unacked_size),
+    _gauge(
+        "messages_bytes",
+        "Bytes of those and of retrying ones",
+        _FINE,
+        lambda s: s.ready_size + s.retrying_size + s.unacked_size,
+    ),
     _gauge("messages_paged_out", "Messages waiting on disk", _FINE, attrgetter("paged_out")),
     Measure(
         "rabbitmq_queue_head_message_timestamp",
@@ -129,6 +156,22 @@ MEASURES = [
         _FINE,
         attrgetter("held"),
         sum,
+    ),
+    _of_schedule("paused", "1 while it is paused", lambda _, s: int(s.paused_at > 0), sum),
+    _of_schedule("messages_retrying", "Waiting for a retry", lambda _, s: s.waiting_count(), sum),
+    _of_schedule("retries_total", "Waits for a retry begun", lambda _, s: s.postponed, None),
+    _of_schedule("next_retry_seconds", "Until the next retry is due", _next_retry, None),
+    _of_schedule(
+        "groups",
+        "Keys that have messages",
+        lambda _, s: None if s.grouping is None else s.grouping.groups.count,
+        sum,
+    ),
+    _of_schedule(
+        "deepest_group_messages",
+        "The most messages that one key has",
+        lambda _, s: None if s.grouping is None else s.grouping.groups.deepest(),
+        max,
     ),
     *(_counter(name, *described) for name, described in QUEUE_COUNTERS.items()),
     Measure(
