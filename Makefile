@@ -104,6 +104,7 @@ bench: $(VENV)/test $(VENV)/cluster $(VENV)/bin/interpreted
 	$(BIN)/python -m tests.benchmarks.stomp
 	$(BIN)/python -m tests.benchmarks.links
 	$(BIN)/python -m tests.benchmarks.plans
+	$(BIN)/python -m tests.benchmarks.scheduling
 
 $(VENV)/bin/interpreted: $(VENV)/pyvenv.cfg
 	printf '#!/bin/sh\n$(INTERPRETED) exec $(BIN)/python "$$@"\n' > $@

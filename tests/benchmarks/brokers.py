@@ -124,9 +124,9 @@ def leveret(python, console=False, settings=None, authority=None):
 
 
 @contextlib.contextmanager
-def rabbitmq(console=False, authority=None):
+def rabbitmq(console=False, authority=None, plugins=()):
     with scratch() as folder:
-        node = RabbitMQ(folder, plugins=("rabbitmq_management",) if console else ())
+        node = RabbitMQ(folder, plugins=(*plugins, *["rabbitmq_management"] * console))
         node.settings, url = _with_tls(authority) if authority else ({}, node.url)
         began = time.monotonic()
         with node:
