@@ -60,14 +60,14 @@ class _Future:
         self.arrivals: deque[_Alike] = deque()
         self.arrived = self.arrived_size = 0
         # Its consumers would take so many at once.
-        self.passing = 0 if queue.depth.count else queue.consumers.room()
+        self.passing = 0 if queue.depth.count or queue.schedule else queue.consumers.room()
         self.stand_in = ClassicQueue(
             queue.context, nowhere, lambda _: None, queue.name, 0, False, False, None, {}
         )
         self.stand_in.rules = rules
         self.stand_in.reserve(
-            queue.depth.count + queue.removals.held_count() - shed.many,
-            queue.depth.size + queue.removals.held_size() - shed.size,
+            queue.waiting_count() + queue.removals.held_count() - shed.many,
+            queue.waiting_size() + queue.removals.held_size() - shed.size,
         )
 
     def room_for(self, most: int, size: int) -> int:
@@ -128,7 +128,7 @@ class ShedLetters:
         return self._futures[queue.name]
 
     async def fates_of(self, queue: Queue) -> Fates:
-        if not queue.depth.count:
+        if not queue.waiting_count():
             return Fates(0)
         source = await self._future_of(queue)
         self._fates = Fates(source.own.many)
@@ -189,7 +189,7 @@ class ShedLetters:
 
     async def _make_room(self, future: _Future) -> None:
         queue, before = future.queue, future.shed
-        if before.many < queue.depth.count:
+        if before.many < queue.waiting_count():
             future.shed = await count_shed(queue, future.rules, future.arrived, future.arrived_size)
             await self._shed(future, before, future.shed, False)
         self._dying += [(future, each) for each in future.push_out_arrivals()]

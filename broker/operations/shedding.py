@@ -61,8 +61,8 @@ async def _facts_of(lane: Lane, stretch: Stretch) -> _Facts:
 
 def lanes_in_order(queue: Queue) -> list[Lane]:
     """As a limit empties them. What waits for a retry is taken to be older than what is ready."""
-    if queue.waiting_count() > queue.depth.count:
-        return sorted(reversed(queue.waiting_lanes()), key=lambda lane: -lane.level)
+    if (retrying := queue.retrying()) and retrying.depth.count:
+        return sorted([*retrying.lanes, *queue.levels.lanes], key=lambda lane: -lane.level)
     front = queue.front()
     return [front, *(lane for lane in queue.levels.lanes if lane is not front)]
 

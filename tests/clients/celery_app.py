@@ -3,6 +3,7 @@
 import time
 
 from celery import Celery
+from celery.exceptions import Reject
 
 app = Celery("celery_app", backend="rpc://")
 
@@ -27,3 +28,8 @@ def third_time_lucky(task):
     if task.request.retries < 2:
         raise task.retry(countdown=0)
     return task.request.retries
+
+
+@app.task(name="always_too_early", acks_late=True)
+def always_too_early():
+    raise Reject("too early", requeue=True)

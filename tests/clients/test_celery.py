@@ -100,6 +100,21 @@ def test_retry(app):
     assert app.send_task("third_time_lucky").get(PATIENCE) == 2
 
 
+def test_a_rejected_task_waits_for_the_brokers_retry_delay(app, shared_broker, name):
+    api = Api(shared_broker)
+    api.put(f"policies/V/{name}", pattern=f"^{name}$", definition={"retry-delays": [3_600_000]})
+    app.send_task("always_too_early", ignore_result=True)
+    wait_until(lambda: api.get(f"queues/V/{name}")["messages_retrying"], PATIENCE)
+    assert app.send_task("add", (1, 2)).get(PATIENCE) == 3
+    api.post(f"queues/V/{name}/retries/release", all=True)
+    wait_until(
+        lambda: [each["failures"] for each in api.browse(f"queues/V/{name}/retries")] == [2],
+        PATIENCE,
+    )
+    assert api.post(f"queues/V/{name}/retries/purge", all=True)["done"] == 1
+    api.delete(f"policies/V/{name}")
+
+
 def test_countdown(app):
     sent = time.time()
     assert app.send_task("clock", countdown=0.5).get(PATIENCE) >= sent + 0.5

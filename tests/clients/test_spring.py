@@ -135,6 +135,16 @@ def test_a_publish_to_a_missing_exchange_is_nacked(shop):
     wait_until(lambda: cause in shop.output.read_text())
 
 
+@pytest.mark.differs("RabbitMQ ignores x-retry-delays")
+def test_an_exception_is_retried_after_each_delay_and_then_dead_lettered(shop):
+    shop.enqueue("charges", "card")
+    assert shop.until("unpaid", "card") == ["card delivery_limit"]
+    counts, times = zip(*map(str.split, shop.reports("charges")), strict=True)
+    first, second, third = map(int, times)
+    assert counts == ("null", "1", "2")
+    assert second - first >= 50 and third - second >= 200
+
+
 def test_manual_ack_and_nack(shop):
     shop.enqueue("orders", "good")
     shop.until("orders", "good")

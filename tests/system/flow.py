@@ -12,6 +12,7 @@ from tests.system.features.consumers import Consumer
 from tests.system.features.publishers import PUBLISHERS
 from tests.system.features.queues import QUEUES, TRAITS, trimming
 from tests.system.features.routes import ROUTES
+from tests.system.features.scheduling import GroupConsumer
 from tests.system.features.stomp import StompConsumer, WebStompConsumer, can_name
 from tests.system.promise import Promise
 from tests.system.site import Site
@@ -29,7 +30,7 @@ class Flow:
         self.ending = random.choice(ODD_ENDINGS) if random.random() < 0.3 else ""
         self.traffic = Traffic(random, nodes[0].message_limit)
         self.promise = Promise()
-        self.rejects_every = 0
+        self.rejects_every = self.fails_every = 0
         self.is_touched = False  # By a condition that may stop it.
         self.has_stalled = False
         length = random.choices([0, 1, 2], [2, 5, 2])[0]
@@ -86,6 +87,8 @@ class Flow:
     def _draw_clients(self, random):
         def consumer(station, queue):
             kind = random.choices(CONSUMERS, [4, 1, 1])[0] if can_name(self) else Consumer
+            if queue == station.queue and "group-by" in station.settings:
+                kind = GroupConsumer
             return kind(self, station, queue, random.choice([1, 10, 200]))
 
         self.publisher = PUBLISHERS.draw(random, lambda kind: kind.fits(self))(self)

@@ -7,6 +7,7 @@ them and `run.py` plays them. To have something new drawn, add a class or functi
 
     features/routes.py      ROUTES          the exchanges in front of a queue
     features/queues.py      QUEUES, TRAITS  types of queue, and their limits
+    features/scheduling.py  TRAITS          retries, groups and rates
     features/carriers.py    CARRIERS        what joins two queues: links, dead letters, moves
     features/publishers.py  PUBLISHERS
     conditions/             CONDITIONS      and ATTEMPTS, for what a tenant tries

@@ -37,6 +37,7 @@ class Traffic:
         self.longest_delay_ms = 0
         self.expiration_ms = None
         self.has_ids = False
+        self.tenants = 0  # If there are any, order is promised only within each.
         self.messages = []
         self.bytes = 0
 
@@ -71,8 +72,13 @@ class Traffic:
         )
         return self.messages[-1]
 
+    def tenant(self, number):
+        return number * number % self.tenants if self.tenants else 0
+
     def properties(self, message):
         headers = {"kind": "order", "padding": "p" * message.padding}
+        if self.tenants:
+            headers["tenant"] = f"t{self.tenant(message.number)}"
         if self.has_ids:
             headers["x-deduplication-header"] = str(message.number)
         if self.longest_delay_ms:

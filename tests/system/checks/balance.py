@@ -8,7 +8,7 @@ def some(numbers):
 
 
 def faults(flow):
-    for check in (_losses, _inventions, _repeats, _order, _twins, _replies):
+    for check in (_losses, _inventions, _repeats, _order, _concurrency, _twins, _replies):
         for fault in check(flow):
             yield f"Balance: flow {flow.number} {fault}"
 
@@ -79,11 +79,16 @@ def _order(flow):
         return
     latest = {}
     for number in dict.fromkeys(flow.consumer.numbers()):
-        priority = flow.traffic.messages[number].priority
-        if number < latest.get(priority, 0):
-            yield f"delivered {number} after {latest[priority]}"
+        line = flow.traffic.messages[number].priority, flow.traffic.tenant(number)
+        if number < latest.get(line, 0):
+            yield f"delivered {number} after {latest[line]}"
             return
-        latest[priority] = number
+        latest[line] = number
+
+
+def _concurrency(flow):
+    if excess := flow.consumer.over_limit:
+        yield f"had more of a key out than it may, with the messages {excess[:8]}"
 
 
 def _twins(flow):

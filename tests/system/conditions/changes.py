@@ -109,6 +109,52 @@ class LimitSetAndOutranked(AtStation):
             self.target.site.call("DELETE", "policies", self.target.site.vhost, name)
 
 
+@CONDITIONS.add(2)
+class Paused(AtStation):
+    builds_backlog = True
+
+    @staticmethod
+    def targets(world):
+        return [each for each in world.stations if each.queue and not each.is_stream]
+
+    def put(self, verb):
+        site = self.target.site
+        status, answer = site.request("PUT", "queues", site.vhost, self.target.queue, verb)
+        assert status in (204, 404), answer  # Another condition may have deleted it.
+
+    def begin(self):
+        self.put("pause")
+
+    def end(self):
+        self.put("resume")
+
+
+@CONDITIONS.add(2)
+class GroupsSetAndRemoved(AtStation):
+    """A backlog is sorted into groups under load, and delivered in its old order afterwards."""
+
+    def __init__(self, world, target, random):
+        super().__init__(world, target, random)
+        self.flow.traffic.tenants = self.flow.traffic.tenants or 50
+        # What came in with groups has lost its priority, so newer messages may overtake it.
+        self.flow.promise.is_ordered &= len(self.flow.traffic.priorities) == 1
+
+    @staticmethod
+    def targets(world):
+        queues = LimitSetAndOutranked.targets(world)
+        return [each for each in queues if not each.is_stream]
+
+    def stopped_flows(self):
+        return []
+
+    def begin(self):
+        definition = {"group-by": "header:tenant", "group-concurrency": 2, "delivery-rate": 500}
+        self.target.site.set_policy("groups", exactly(self.target.queue), definition, 3, "queues")
+
+    def end(self):
+        self.target.site.call("DELETE", "policies", self.target.site.vhost, "groups")
+
+
 @CONDITIONS.add()
 class Purge(AtStation):
     @staticmethod

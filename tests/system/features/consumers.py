@@ -24,6 +24,7 @@ class Consumer(Client):
         self.keeps_signature = all(carrier.keeps_signature for carrier in before)
         self.deliveries = []
         self.strangers = []  # Messages that nobody sent, or that were changed on their way.
+        self.over_limit = []  # Messages that came while their key was at its concurrency.
         # Conditions set these.
         self.is_away = False
         self.pause_seconds = 0
@@ -40,14 +41,21 @@ class Consumer(Client):
             return
         with self.channel() as channel:
             channel.basic_qos(prefetch_count=self.prefetch)
-            start = None if self.offset is None else {"x-stream-offset": self.offset}
-            for delivery in channel.consume(self.queue, arguments=start, inactivity_timeout=0.2):
+            for delivery in self.deliveries_on(channel):
                 if self.is_away or self.stopping.is_set():
                     return
                 if delivery[0]:
                     self._handle(channel, *delivery)
                     if self._random.random() < self.leaving_share:
                         return
+
+    def deliveries_on(self, channel):
+        start = None if self.offset is None else {"x-stream-offset": self.offset}
+        return channel.consume(self.queue, arguments=start, inactivity_timeout=0.2)
+
+    def _fails_at_first(self, message, method):
+        every = self.is_last and self.flow.fails_every
+        return every and message.number % every == 1 and not method.redelivered
 
     def _handle(self, channel, method, properties, body):
         time.sleep(self.pause_seconds)
@@ -57,7 +65,7 @@ class Consumer(Client):
         every = self.is_last and self.flow.rejects_every
         if message is None:
             self.strangers.append(f"{properties.message_id!r}: {len(body)} B, {body[:20]!r}")
-        elif self._random.random() < self.requeue_share:
+        elif self._random.random() < self.requeue_share or self._fails_at_first(message, method):
             return channel.basic_reject(method.delivery_tag, requeue=True)
         elif every and message.number % every == every - 1:
             return channel.basic_reject(method.delivery_tag, requeue=False)

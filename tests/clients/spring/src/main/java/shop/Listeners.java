@@ -48,6 +48,20 @@ class Listeners {
     report("failed", body + " " + death.get("reason") + " " + (Long) death.get("count"));
   }
 
+  /** Always fails. By default, Spring then requeues the message. */
+  @RabbitListener(queues = "${shop.name}.charges")
+  void charge(Message message) {
+    Object earlier = message.getMessageProperties().getHeader("x-acquired-count");
+    report("charges", earlier + " " + System.currentTimeMillis());
+    throw new IllegalStateException("the bank is down");
+  }
+
+  @RabbitListener(queues = "${shop.name}.unpaid")
+  void unpaid(String body, Message message) {
+    var death = message.getMessageProperties().getXDeathHeader().get(0);
+    report("unpaid", body + " " + death.get("reason"));
+  }
+
   @RabbitListener(queues = "${shop.name}.quotes")
   String quote(String item) {
     return item + " costs " + item.length();

@@ -59,7 +59,18 @@ class Topology {
   @Bean
   Declarables work() {
     var orders = durable("orders").deadLetterExchange("").deadLetterRoutingKey(name + ".failed");
-    return new Declarables(orders.build(), queue("failed"), queue("quotes"), queue("backlog"));
+    var charges =
+        durable("charges")
+            .withArgument("x-retry-delays", "50,200")
+            .deadLetterExchange("")
+            .deadLetterRoutingKey(name + ".unpaid");
+    return new Declarables(
+        orders.build(),
+        charges.build(),
+        queue("failed"),
+        queue("unpaid"),
+        queue("quotes"),
+        queue("backlog"));
   }
 
   @Bean
