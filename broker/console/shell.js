@@ -3,7 +3,7 @@
 import { go, href, listHref } from "./core/address.js";
 import { h } from "./core/dom.js";
 import { clockTime, compact } from "./core/format.js";
-import { live, open } from "./core/live.js";
+import { live, open, setPaused } from "./core/live.js";
 import { chooseVhost, logOut, session } from "./core/session.js";
 import { mayOpen, pageFor } from "./routes.js";
 import { select } from "./widgets/fields.js";
@@ -63,7 +63,9 @@ function switchVhost(event) {
   const address = href(live.page.section ?? "");
   // Nothing of the old one may stay on show, under the new one's name.
   live.overview = null;
-  if (location.hash.split("?")[0] !== address) go(address);
+  // A list keeps its filter, but a query that names objects goes too.
+  const kept = live.page.queryNamesObjects ? location.hash : location.hash.split("?")[0];
+  if (kept !== address) go(address);
   open(pageFor(location.hash));
 }
 
@@ -90,7 +92,7 @@ function pulse() {
     : live.paused
       ? ["warn", "Paused"]
       : ["good", "Live"];
-  const toggle = () => (live.paused = !live.paused);
+  const toggle = () => setPaused(!live.paused);
   return h(
     ".sidebar-row",
     h("span.pulse", { class: tone }, text),

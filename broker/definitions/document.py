@@ -150,6 +150,8 @@ class Document:
     def items(self) -> Iterator[tuple[str, Item]]:
         document = self.content
         implied = algorithm_in_export(self._version)
+        if self.vhost is not None and (settings := self._vhost_settings()):
+            yield "vhosts", Item({"name": self.vhost, "metadata": settings}, "metadata")
         for section in SECTIONS:
             for item in items_of(document, section):
                 if self.vhost is not None and section in OUTSIDE_VHOSTS:
@@ -161,6 +163,13 @@ class Document:
                 if section == "users" and implied:
                     item.fields.setdefault("hashing_algorithm", implied)
                 yield section, item
+
+    def _vhost_settings(self) -> dict[str, Any]:
+        """What one vhost's export says of the vhost itself. An empty setting replaces nothing."""
+        whole = Item(self.content, "the document")
+        with whole.blamed():
+            given = {"description": whole.optional_text("description")} | whole.mapping("metadata")
+        return {name: value for name, value in given.items() if value}
 
     def _check_source(self, item: Item) -> None:
         """One vhost's objects may go into another, but a whole broker's must not be mixed."""

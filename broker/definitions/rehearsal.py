@@ -77,7 +77,8 @@ class Rehearsal:
                 self._lend(section, item)
                 defined: list[Definition] = []
                 scratch.registry.rehearsed = defined
-                if sections.take(section, item):
+                is_listed = section != "vhosts" or self._vhost is None
+                if sections.take(section, item) and is_listed:
                     self.counts[section] = self.counts.get(section, 0) + 1
                 for record in defined:
                     self._keep(record, item)

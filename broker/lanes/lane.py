@@ -58,6 +58,7 @@ class Lane(Holder):
         self.stretches: list[Stretch] = []
         self.ttl = NEVER
         self.next_order = FIRST_ORDER
+        self.returns = 0  # Rises whenever a message comes back.
         self.loading = False
         self.damage: StorageError | None = None
         self.delivered_through = 0  # Durable records up to this position may have been delivered.
@@ -186,6 +187,7 @@ class Lane(Holder):
 
     def put_back(self, entry: Entry) -> None:
         """Add an entry at the place that its order gives it."""
+        self.returns += 1
         at = self.find(entry.order)
         following = self.stretches[at] if at < len(self.stretches) else None
         if following is not None and following.first() < entry.order:

@@ -100,6 +100,10 @@ class End:
     async def source(self, pump: Pump, queue: str, tag: str, arguments: Table) -> Source: ...
 
     @abstractmethod
+    async def backlog(self) -> int | None:
+        """The messages that its `source` has still to take. None if that cannot be told now."""
+
+    @abstractmethod
     async def destination(
         self, pump: Pump, confirms: bool, on_missing: Callable[[], None]
     ) -> Destination:

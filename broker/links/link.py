@@ -18,6 +18,7 @@ from leveret.broker.core.message import Message
 from leveret.broker.core.waits import Wait
 from leveret.broker.lanes import dropped
 from leveret.broker.lanes.dropped import DropSource
+from leveret.broker.links.backlog import Backlog
 from leveret.broker.links.backoff import Backoff
 from leveret.broker.links.ends import End, QueueState
 from leveret.broker.links.link_log import LinkLog
@@ -98,6 +99,7 @@ class Link:
         self.context = context = vhost.context
         self.pump = Pump(context, rewriter, prefetch, reconnect_delay, self.changed)
         self.pump.on_stray = self._set_aside
+        self.backlog = Backlog(runner)
         self.reconnects = True
         self.outlasts_restart = True
         self.reads_exchange = False  # Through a queue of its own, at its source.
@@ -304,8 +306,11 @@ class Link:
             self.pump.source.close()
         self.pump.note_change()
 
+    def sides(self) -> tuple[Side, Side]:
+        return self.source, self.destination
+
     def check_rights(self) -> None:
-        for side in (self.source, self.destination):
+        for side in self.sides():
             if side.end is not None:
                 side.end.check_rights()
 
@@ -326,7 +331,7 @@ class Link:
             self.runner.unroutable += self.pump.unroutable - self._unroutable
             self._unroutable = self.pump.unroutable
             self._log.note_unroutable(self._unroutable)
-        sides = self.source, self.destination
+        sides = self.sides()
         silences = [wait.cause for wait in self._waits.values() if wait.is_overdue]
         causes = [side.problem or side.notice for side in sides] + self.pump.trouble()
         reason = "; ".join(filter(None, dict.fromkeys(causes))) or "; ".join(silences)

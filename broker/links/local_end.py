@@ -46,6 +46,7 @@ class LocalEnd(End):
         self._node = node
         self._rights = rights
         self._reads: str | None = None
+        self._source: LocalSource | None = None
         with as_broker_error():
             self.operations = Operations(node, uri.vhost, rights.within(uri))
 
@@ -123,9 +124,19 @@ class LocalEnd(End):
         def consume(operations: Operations) -> Source:
             found = operations.consumable_queue(queue, arguments)
             self._reads = queue
-            return LocalSource(pump, found, tag, arguments, lambda why: self.fail(BrokerError(why)))
+            self._source = LocalSource(
+                pump, found, tag, arguments, lambda why: self.fail(BrokerError(why))
+            )
+            return self._source
 
         return await self._do(consume)
+
+    async def backlog(self) -> int | None:
+        return self._source and self._source.backlog()
+
+    def fail(self, failure: BrokerError) -> None:
+        self._source = None  # It refers back to this end.
+        super().fail(failure)
 
     async def destination(
         self, pump: Pump, confirms: bool, on_missing: Callable[[], None]

@@ -138,6 +138,13 @@ class LocalSource(Source):
             return not queue.waiting_count() or not self._pump.prefetch
         return (queue.offset_of(intake) or 0) >= offsets[1]
 
+    def backlog(self) -> int | None:
+        offsets = self._queue.offset_range()
+        if offsets is None:
+            return self._queue.depth.count
+        offset = self._queue.offset_of(self._intake) if self._consuming else None
+        return None if offset is None else max(offsets[1] - offset, 0)
+
     def is_stored(self, entry: Entry) -> bool:
         return entry.durable or self._intake.reads_stream
 

@@ -42,6 +42,7 @@ class RemoteEnd(End):
         self._on_unroutable = on_unroutable
         self._commands: Channel | None = None
         self._pump: Pump | None = None
+        self._counted_queue: str | None = None
         client.on_change = self._changed
 
     def _changed(self) -> None:
@@ -144,9 +145,23 @@ class RemoteEnd(End):
                 pump.note_change()
 
         channel.on_closed = closed
+        # A stream counts what has been read too.
+        self._counted_queue = None if STREAM_OFFSET in arguments else queue
         return RemoteSource(
             pump, dialled, channel, queue, tag, arguments, self._is_alarmed, self._large_bodies
         )
+
+    async def backlog(self) -> int | None:
+        """On a channel of its own, since a refusal must not fail the link's commands."""
+        if (queue := self._counted_queue) is None or self.is_held():
+            return None
+        try:
+            channel = await self.client.channel()
+            reply = await self.client.call(channel, "queue.declare", queue=queue, passive=True)
+        except BrokerError:
+            return None
+        self.client.close_channel(channel)
+        return int(reply.message_count)
 
     async def destination(
         self, pump: Pump, confirms: bool, on_missing: Callable[[], None]

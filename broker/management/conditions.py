@@ -8,6 +8,9 @@ from leveret.broker.management.answers import bad_request, changed_meanwhile, to
 from leveret.broker.management.calls import Call
 from leveret.broker.operations.audit import counted
 
+# These may hold passwords, so their differences are not quoted.
+_SECRETS = {"password_hash": "the password is another", "value": "its settings are others"}
+
 
 def _shown(value: object) -> str:
     return "not set" if value is None else to_json(value).decode()
@@ -35,8 +38,8 @@ def check_expected(call: Call, subject: str, current: Mapping[str, object] | Non
         raise changed_meanwhile(f"{subject} no longer exists")
     now = json.loads(to_json({name: current.get(name) for name in expected}))
     differences = [
-        "the password is another"
-        if name == "password_hash"
+        _SECRETS[name]
+        if name in _SECRETS and isinstance(was, str | dict | list)
         else f"{name} is now {_shown(now.get(name))}, and was {_shown(was)}"
         for name, was in expected.items()
         if now.get(name) != was

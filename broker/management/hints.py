@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 
+from leveret.broker.core.clock import SECOND
 from leveret.broker.management.answers import Row
 from leveret.broker.management.calls import Call
 from leveret.broker.management.guard import Role
+from leveret.broker.management.statuses import REDELIVERING, UNACKNOWLEDGED
 from leveret.broker.operations.audit import counted
 from leveret.broker.operations.dead_ends import dead_end_of
 from leveret.broker.queues.arguments import CONSUMER_ARGUMENTS, QUEUE_ARGUMENTS
@@ -20,12 +22,29 @@ Hints = Iterator[tuple[str, str]]
 
 
 def hints_for(call: Call, vhost: VirtualHost, queue: Queue) -> list[Row]:
-    hints = [*_of_arguments(queue)]
+    hints = [*_of_status(call, queue), *_of_arguments(queue)]
     # A stream's messages are meant to stay, and to leave at its limits.
     if not queue.is_replayable():
         hints += [*_of_schedule(queue)] or [*_of_links(call, vhost, queue)] or _of_consumers(queue)
         hints += (*_of_hoarding(call, queue), *_of_losses(vhost, queue))
     return [{"kind": kind, "text": text} for kind, text in hints]
+
+
+def _of_status(call: Call, queue: Queue) -> Hints:
+    """The other statuses that are stuck have hints that need no age."""
+    statuses = call.web.statuses
+    status, hold = statuses.of(queue), statuses.holds.oldest_of(queue)
+    if status is UNACKNOWLEDGED and hold:
+        tag, seconds = hold.subscription.tag, round(statuses.holds.age(hold) / SECOND)
+        who = f"The consumer '{tag}'" if tag else "A client that uses basic.get"
+        text = (
+            f"{who} has left its oldest message unacknowledged for at least {seconds} s. "
+            "Its job is long, or it hangs. Disconnecting it gives back all that it holds."
+        )
+        yield status.name, text
+    elif status is REDELIVERING:
+        text = "Consumers give back every message, and get it again. None is acknowledged."
+        yield status.name, text
 
 
 def _of_arguments(queue: Queue) -> Hints:

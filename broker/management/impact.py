@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from leveret.broker.core.message import Message
 from leveret.broker.core.pacing import Pace
 from leveret.broker.management.answers import Row
+from leveret.broker.management.link_impact import federation_changes, federation_settings
 from leveret.broker.management.rerouting import Rerouting
 from leveret.broker.operations.shed_letters import ShedLetters
 from leveret.broker.queues.forwarding import Forwarding
@@ -82,6 +83,8 @@ class Impact:
             dead_lettered=0,
             lose_policy=0,
             expiring=0,
+            links_started=0,
+            links_stopped=0,
         )
 
     async def of_policies(
@@ -121,6 +124,12 @@ class Impact:
             for name in sorted(before.keys() | after.keys())
             if before.get(name) != after.get(name) and _concerns(target, name)
         }
+        before, after = (federation_settings(target, side.policy) for side in (old, new))
+        changes |= {
+            name: [before.get(name), after.get(name)]
+            for name in sorted(before.keys() | after.keys())
+            if before.get(name) != after.get(name)
+        }
         names = [[each and each.name for each in side[1:]] for side in (old, new)]
         if not changes and names[0] == names[1]:
             return {}
@@ -129,6 +138,10 @@ class Impact:
         row["policy"], row["operator_policy"] = map(list, zip(*names, strict=True))
         row["loses_policy"] = any(was not in (None, now) for was, now in zip(*names, strict=True))
         row |= {"dropped": 0, "set_aside": 0, "dead_lettered": 0}
+        if before != after:
+            links = federation_changes(vhost, target, old.policy, new.policy)
+            row |= links
+            self._totals.update({name: len(upstreams) for name, upstreams in links.items()})
         if isinstance(target, Queue):
             row |= await self._losses(vhost, target, settings, outlook)
         self._rows.append(row)
@@ -169,7 +182,12 @@ class Impact:
 
     async def _keep_the_worst(self) -> None:
         def mildness(row: dict[str, Any]) -> tuple[object, ...]:
-            harm = row["dropped"], row["dead_lettered"], row.get("expires_with", -1)
+            harm = (
+                row["dropped"],
+                row["dead_lettered"],
+                row.get("expires_with", -1),
+                len(row.get("links_stopped", ())),
+            )
             return *(-each for each in harm), not row["loses_policy"], row["vhost"], row["name"]
 
         self._rows = (await self._pace.sorted(self._rows, mildness))[:MOST_ROWS]

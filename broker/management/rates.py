@@ -6,6 +6,7 @@ A queue or exchange is sampled only while it is `active`, which its first messag
 import time
 from collections.abc import Iterable
 from datetime import UTC, datetime
+from operator import itemgetter
 from typing import Any
 
 from leveret.broker.core.clock import SECOND
@@ -14,6 +15,7 @@ from leveret.broker.core.pacing import Pace
 from leveret.broker.core.settings import MIB
 from leveret.broker.management.counts import (
     DEPTHS,
+    QUEUE_STATS,
     RESOURCES,
     Counted,
     Counts,
@@ -32,6 +34,7 @@ from leveret.broker.state.vhost import VirtualHost
 Stats = dict[str, Any]
 
 _LEVELS = {*DEPTHS, *RESOURCES}
+_read_progress = itemgetter(*map(QUEUE_STATS.index, ("publish", "deliver_get", "redeliver", "ack")))
 
 
 def _width_of(owner: Counted) -> int:
@@ -141,6 +144,19 @@ class Rates:
             return ticks, history.values_at(owner, ticks)
         past = self._older.get(owner, now) if isinstance(owner, Resource) else [0] * len(now)
         return ticks, [past] * len(ticks)
+
+    def lately(self, queue: Queue) -> tuple[int, int, int, int]:
+        """Its publishes, deliveries, redeliveries and acks, as far back as a rate looks."""
+        if (before := self._older.get(queue)) is None:
+            return 0, 0, 0, 0
+        traffic = queue.traffic
+        published, delivered, redelivered, acked = _read_progress(before)
+        return (
+            traffic.publish - published,
+            traffic.delivered() - delivered,
+            traffic.redeliver - redelivered,
+            traffic.ack - acked,
+        )
 
     def idle_since(self, owner: Simple) -> str | None:
         """When its counts last moved, if that was some ticks ago. None for one never used."""

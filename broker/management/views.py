@@ -20,6 +20,8 @@ from leveret.broker.management.counts import (
     QUEUE_STATS,
 )
 from leveret.broker.management.heads import Head
+from leveret.broker.management.holds import Hold
+from leveret.broker.management.statuses import LONG_HOLD
 from leveret.broker.queues.arguments import CLASSIC
 from leveret.broker.queues.queue import Queue
 from leveret.broker.queues.statistics import QueueStatistics
@@ -56,8 +58,18 @@ def head_age(queue: Queue, head: Head) -> float:
     return round(max(queue.context.clock.now - head.stored_at, 0) / SECOND, 3)
 
 
-def _head(queue: Queue, head: Head | None) -> Row:
+def hold_age(call: Call, hold: Hold | None) -> float | None:
+    return round(call.web.statuses.holds.age(hold) / SECOND, 3) if hold else None
+
+
+def ages_row(call: Call, queue: Queue) -> Row:
+    statuses = call.web.statuses
+    head, hold = call.web.heads.of(queue), statuses.holds.oldest_of(queue)
+    status = statuses.given(queue, head, hold)
     return {
+        "status": status.name,
+        "stuck_because": status.cause or None,
+        "unacknowledged_age": hold_age(call, hold),
         "head_message_age": head and head_age(queue, head),
         "head_message_timestamp": head and head.timestamp,
     }
@@ -122,7 +134,7 @@ def queue_row(call: Call, vhost: VirtualHost, queue: Queue, with_traffic: bool =
         "exclusive_consumer_tag": queue.consumers.exclusive_tag(),
         "single_active_consumer_tag": queue.consumers.active_tag(),
         "idle_since": call.rates.idle_since(queue),
-        **_head(queue, call.web.heads.of(queue)),
+        **ages_row(call, queue),
         **_amounts(stats),
         **_policies(vhost, queue),
         **call.rates.stats(queue, DEPTHS, call.span("lengths")),
@@ -309,8 +321,9 @@ def channel_row(call: Call, session: Session, channel: Channel) -> Row:
     }
 
 
-def consumer_row(session: Session, channel: Channel, subscription: Subscription) -> Row:
-    stats = subscription.statistics()
+def consumer_row(call: Call, session: Session, channel: Channel, subscription: Subscription) -> Row:
+    stats, holds = subscription.statistics(), call.web.statuses.holds
+    hold = holds.of_consumer(subscription)
     row: Row = {
         "consumer_tag": subscription.tag,
         "queue": {"name": subscription.queue.name, "vhost": subscription.queue.vhost},
@@ -324,6 +337,8 @@ def consumer_row(session: Session, channel: Channel, subscription: Subscription)
         "activity_status": stats.status,
         "arguments": table_to_python(subscription.arguments),
         "messages_unacknowledged": stats.unacked,
+        "unacknowledged_age": hold_age(call, hold),
+        "stuck": bool(hold and holds.age(hold) >= LONG_HOLD),
     }
     if stats.timeout is not None:
         row["consumer_timeout"] = stats.timeout // MILLISECOND

@@ -14,6 +14,7 @@ from leveret.broker.management.client import Application, Client
 from leveret.broker.management.heads import Heads
 from leveret.broker.management.rates import Rates
 from leveret.broker.management.running import HTTP_KINDS, Kind, Running, Standby
+from leveret.broker.management.statuses import Statuses
 from leveret.broker.management.watchers import Watchers
 from leveret.broker.management.web_sessions import WebSessions
 
@@ -103,6 +104,7 @@ class Web(Listeners):
     def _attach(self) -> None:
         self.rates = Rates(self.service.sessions)
         self.heads = Heads(self.service.node.context)
+        self.statuses = Statuses(self.rates, self.heads)
         self.sessions = WebSessions(self.service.node)
         self.watchers = Watchers(self.service.node)
 
@@ -111,6 +113,7 @@ class Web(Listeners):
             await asyncio.sleep(self.rates.seconds_to_next_tick())
             try:
                 await self.rates.sample()
+                await self.statuses.sample()
             except Exception:
                 log.exception("sampling the rates hit a bug")
 

@@ -1,7 +1,7 @@
 """Whose rights a link has. It never has more than those who made it."""
 
 from leveret.broker.access.logins import is_loopback
-from leveret.broker.access.makers import principal_of
+from leveret.broker.access.makers import name_of, principal_of
 from leveret.broker.access.principal import OPERATOR, Joint, Principal
 from leveret.broker.state.node import Node
 from leveret.protocol.errors import AmqpError, access_refused
@@ -35,6 +35,16 @@ class LinkRights:
     def _restrainers(self) -> list[Principal]:
         """An administrator could take any right, and so holds nothing back."""
         return [user for user in map(self._user, self._choosers) if not user.is_administrator()]
+
+    def rest_on(self, user: str, uri: Uri, vhost: str | None) -> bool:
+        """Whether an end at `uri` needs this user to exist or, with `vhost`, to be let in there."""
+        maker, choosers = name_of(self._maker), [*map(name_of, self._choosers)]
+        if vhost is None:
+            return user in (maker, *choosers) or (not uri.host and uri.user == user)
+        if uri.host or uri.vhost != vhost:
+            return False
+        restrains = user in choosers and not self._user(user).is_administrator()
+        return restrains or user == (maker if uri.user is None else uri.user)
 
     def within(self, uri: Uri) -> Principal:
         """For a URI with no host. An administrator, who could set any password, may name anyone."""

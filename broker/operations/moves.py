@@ -28,6 +28,7 @@ from leveret.broker.operations.browsing import (
     ready_lanes,
     retry_lanes,
 )
+from leveret.broker.operations.move_preview import MovePreview
 from leveret.broker.operations.operations import Operations
 from leveret.broker.operations.publisher import routing_keys
 from leveret.broker.operations.selecting import Listed, with_ids
@@ -79,20 +80,33 @@ def _at_once(count: int, note: Note) -> Outcome:
 
 
 async def move(
-    operations: Operations, source: str, target: str, selection: Selection, halt: Halt
+    operations: Operations,
+    source: str,
+    target: str,
+    selection: Selection,
+    halt: Halt,
+    preview: MovePreview | None = None,
 ) -> Outcome:
-    """The messages keep their exchange, key and properties."""
+    """The messages keep their exchange, key and properties. With `preview`, none really goes."""
     operations.queue(target)
     if source == target:
         raise precondition_failed("the source and the destination are the same queue")
     note = _noter(operations, "moved", operations.queue(source), f" to queue {target!r}")
-    return await _transfer(operations, source, selection, halt, lambda m: (target, m.address), note)
+    return await _transfer(
+        operations, source, selection, halt, lambda m: (target, m.address), note, preview
+    )
 
 
-async def replay(operations: Operations, source: str, selection: Selection, halt: Halt) -> Outcome:
+async def replay(
+    operations: Operations,
+    source: str,
+    selection: Selection,
+    halt: Halt,
+    preview: MovePreview | None = None,
+) -> Outcome:
     """Put dead letters back in the queue where they last died, under their old exchange and key."""
     note = _noter(operations, "replayed", operations.queue(source))
-    return await _transfer(operations, source, selection, halt, _origin, note)
+    return await _transfer(operations, source, selection, halt, _origin, note, preview)
 
 
 def _origin(message: Message) -> tuple[str, bytes]:
@@ -108,6 +122,7 @@ async def _transfer(
     halt: Halt,
     destination: Callable[[Message], tuple[str, bytes]],
     note: Note,
+    preview: MovePreview | None,
 ) -> Outcome:
     def check_rights() -> None:
         # This is the right that publishing straight to a queue takes.
@@ -125,11 +140,12 @@ async def _transfer(
         entry.redelivered = lane.is_redelivered(entry)
         message = moved(entry, address, vhost.context.clock.now)
         take = partial(source.remove, lane, entry)
-        return send_by_hand(operations, message, route, take, entry.durable)
+        return send_by_hand(operations, message, route, take, entry.durable, preview)
 
     check_rights()
     vhost, source = operations.vhost, operations.removable_queue(name, "moving messages out")
     lanes = ready_lanes(operations, name)
+    note = (lambda _: None) if preview else note
     return await act_on_each(vhost.context, lanes, selection, halt, check_rights, act, note)
 
 
@@ -140,22 +156,31 @@ def to_queue(operations: Operations, name: str) -> Route:
 
 
 def send_by_hand(
-    operations: Operations, message: Message, route: Route, take: Chore, was_stored: bool
+    operations: Operations,
+    message: Message,
+    route: Route,
+    take: Chore,
+    was_stored: bool,
+    preview: MovePreview | None = None,
 ) -> str:
     """Say why the message stays, or else `take` it from its old place and send it."""
     signer = get_text(message.header, USER_ID)
     if signer is not None and not operations.principal.may_sign_as(signer):
         return "it has another user's user_id, which takes the impersonator tag"
     transfer = Transfer(message, route, SPARING)
-    if transfer.outcome == WAIT:
-        return f"{operations.subject('queue', transfer.obstacle().name)} is full"
+    full = transfer.obstacle() if transfer.outcome == WAIT else preview and preview.filled(transfer)
+    if full:
+        return f"{operations.subject('queue', full.name)} is full"
     if transfer.outcome == NO_ROUTE:
         return "no queue is bound for it"
     if set(transfer.foresee()) <= {DUPLICATE}:
         kind, judge = ("queue", route.sinks[0]) if route.sinks else ("exchange", route.duplicate)
         return f"{operations.subject(kind, judge.name if judge else '')} takes it for a duplicate"
-    take()
-    transfer.carry_out(operations.vhost.router, was_stored)
+    if preview:
+        preview.add(transfer)
+    else:
+        take()
+        transfer.carry_out(operations.vhost.router, was_stored)
     return ""
 
 

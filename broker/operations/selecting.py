@@ -20,13 +20,24 @@ _HEX = "[0-9a-f]{1,16}"
 
 
 class _Reach(NamedTuple):
+    first: int  # The order of the lane's first message. Consumers held any that come before it.
     end: int  # The order that the lane's next message was to get.
     waiting: int
+    # The lane's `returns` if its first message had come back, so that later ones may have been
+    # held too. Otherwise 0.
+    returns: int
+
+
+def _reach_of(lane: Lane) -> _Reach:
+    first = lane.stretches[0].first()
+    has_come_back = lane.is_redelivered(Entry(0, first, 0, 0, 0))
+    return _Reach(first, lane.next_order, lane.count, lane.returns * has_come_back)
 
 
 def mark_of(lanes: list[Lane]) -> str:
     """Stands for the messages that wait now. The broker keeps nothing for it."""
-    return ",".join(f"{n.serial():x}.{n.next_order:x}.{n.count:x}" for n in lanes if n.count) or "-"
+    parts = [(lane.serial(), *_reach_of(lane)) for lane in lanes if lane.count]
+    return ",".join(".".join(f"{number:x}" for number in part) for part in parts) or "-"
 
 
 class Mark:
@@ -35,42 +46,67 @@ class Mark:
     def __init__(self, text: str) -> None:
         self._reaches: dict[int, _Reach] = {}
         for part in [] if text == "-" else text.split(","):
-            if not re.fullmatch(rf"{_HEX}\.{_HEX}\.{_HEX}", part):
+            if not re.fullmatch(rf"{_HEX}(\.{_HEX}){{4}}", part):
                 raise precondition_failed(f"{text[:60]!r} is not the 'as_of' of a listing")
-            serial, end, count = (int(number, 16) for number in part.split("."))
-            self._reaches[serial] = _Reach(end, count)
+            serial, *numbers = (int(number, 16) for number in part.split("."))
+            self._reaches[serial] = _Reach(*numbers)
 
     def _reach(self, lane: Lane) -> _Reach:
-        return self._reaches.get(lane.serial(), _Reach(0, 0))
+        return self._reaches.get(lane.serial(), _Reach(0, 0, 0, 0))
 
     def narrowed(self, cursors: list[Cursor]) -> list[Cursor]:
         for cursor in cursors:
-            cursor.narrow(0, self._reach(cursor.lane).end)
+            cursor.narrow(*self._reach(cursor.lane)[:2])
         return cursors
 
+    def count_before(self, lane: Lane, order: int) -> int:
+        first, end, *_ = self._reach(lane)
+        return max(lane.count_before(min(order, end)) - lane.count_before(first), 0)
+
     def count(self, lanes: list[Lane]) -> int:
-        return sum(lane.count_before(self._reach(lane).end) for lane in lanes)
+        return sum(self.count_before(lane, lane.next_order) for lane in lanes)
 
-    def count_returned(self, lanes: list[Lane]) -> int:
-        """How many more it covers than waited at the mark, because consumers have requeued them."""
-        return sum(max(self.count([lane]) - self._reach(lane).waiting, 0) for lane in lanes)
+    def may_cover_unlisted(self, lanes: list[Lane]) -> bool:
+        """Whether messages that consumers held at the mark may have come back among the listed."""
+        reaches = [(lane, self._reach(lane)) for lane in lanes]
+        return any(
+            reach.returns not in (0, lane.returns) or self.count([lane]) > reach.waiting
+            for lane, reach in reaches
+        )
 
 
-def place_of(lane: Lane, entry: Entry) -> str:
+def place_of(lane: Lane, order: int) -> str:
     """Unlike an offset, it stays right when messages ahead of this one leave."""
-    return f"{lane.serial():x}.{entry.order:x}"
+    return f"{lane.serial():x}.{order:x}"
+
+
+def _find(lanes: list[Lane], place: str) -> tuple[int, int] | None:
+    """The number of the lane and the order that `place_of` gave, unless that lane is gone."""
+    if not place:
+        return None
+    if not re.fullmatch(rf"{_HEX}\.{_HEX}", place):
+        raise precondition_failed(f"{place[:60]!r} is not the 'next' of a listing")
+    serial, order = (int(number, 16) for number in place.split("."))
+    return next(((at, order) for at, lane in enumerate(lanes) if lane.serial() == serial), None)
+
+
+def count_ahead(lanes: list[Lane], place: str, mark: Mark | None) -> int | None:
+    """The offset that a place has now."""
+    if (found := _find(lanes, place)) is None:
+        return None
+    at, order = found
+    if mark:
+        return mark.count(lanes[:at]) + mark.count_before(lanes[at], order)
+    return sum(lane.count for lane in lanes[:at]) + lanes[at].count_before(order)
 
 
 def cursors_at(lanes: list[Lane], offset: int, place: str) -> list[Cursor]:
-    """At what `place_of` gave or, if that lane is gone, at the offset."""
+    """At the place or, if its lane is gone, at the offset."""
     cursors = [Cursor(lane) for lane in lanes]
-    if place and not re.fullmatch(rf"{_HEX}\.{_HEX}", place):
-        raise precondition_failed(f"{place[:60]!r} is not the 'next' of a listing")
-    serial, _, order = place.partition(".")
-    for at, lane in enumerate(lanes):
-        if place and lane.serial() == int(serial, 16):
-            cursors[at].narrow(int(order, 16), lane.next_order)
-            return cursors[at:]
+    if found := _find(lanes, place):
+        at, order = found
+        cursors[at].narrow(order, lanes[at].next_order)
+        return cursors[at:]
     for cursor in cursors:
         offset = cursor.skip(offset)
     return cursors

@@ -145,18 +145,18 @@ class Offsets:
         if text == "last":
             return max(lane.next_order - 1, self.first_order())
         if type_name(wanted) == "timestamp":
-            return self._since(int.from_bytes(wanted[1:], "big") * SECOND)
+            return self.since(int.from_bytes(wanted[1:], "big") * SECOND)
         if number is not None:
             return max(FIRST_ORDER + number, self.first_order())
         if age := age_ms(text):
-            return self._since(lane.context.clock.now - age * MILLISECOND)
+            return self.since(lane.context.clock.now - age * MILLISECOND)
         shown = f'<<"{text}">>' if text is not None else repr(to_python(wanted))
         raise precondition_failed(
             f"invalid arg 'x-stream-offset' for {subject}: "
             f"{{invalid_stream_offset_arg,{{{type_name(wanted)},{shown[:80]}}}}}"
         )
 
-    def _since(self, time: int) -> int:
+    def since(self, time: int) -> int:
         """The first message that arrived then or later. It takes one run's index."""
         lane = self._lane
         later = bisect_left(lane.stretches, time, key=attrgetter("oldest"))

@@ -7,7 +7,7 @@ from leveret.broker.core.counters import Traffic
 
 
 class QueueStatistics(NamedTuple):
-    """Sizes are of bodies, in bytes. The last three fields are live counters, and not copies."""
+    """Sizes are of bodies, in bytes. `traffic` and the losses are live counters, not copies."""
 
     ready: int
     ready_size: int
@@ -29,6 +29,11 @@ class QueueStatistics(NamedTuple):
     traffic: Traffic
     dropped: Mapping[str, int]  # By reason.
     dead_lettered: Mapping[str, int]
+    being_read: int = 0  # What a stream's readers hold. Those messages are among the ready too.
+
+    @property
+    def unanswered(self) -> int:
+        return self.unacked + self.being_read
 
     @property
     def total(self) -> int:

@@ -26,6 +26,7 @@ from leveret.broker.queues.offsets import Offsets
 from leveret.broker.queues.queue import Queue, check_replicable
 from leveret.broker.queues.readers import Reader, filter_values
 from leveret.broker.queues.rules import Rules
+from leveret.broker.queues.statistics import QueueStatistics
 from leveret.broker.routing.resources import DISPLACES, PERSIST, QUEUED
 from leveret.protocol.errors import not_implemented, precondition_failed
 from leveret.protocol.properties import with_number
@@ -83,6 +84,18 @@ class Stream(Queue):
 
     def offset_of(self, consumer: Consumer) -> int:
         return max(self._readers[consumer].order(), self._offsets.first_order()) - FIRST_ORDER
+
+    def order_since(self, time: int) -> int:
+        return self._offsets.since(time)
+
+    def _being_read(self) -> int:
+        return sum([consumer.unacked for consumer in self._readers])
+
+    def depths(self) -> tuple[int, int, int]:
+        return self.total(), self.depth.count, self._being_read()
+
+    def statistics(self) -> QueueStatistics:
+        return super().statistics()._replace(being_read=self._being_read())
 
     # Taking messages in
 

@@ -95,10 +95,18 @@ class Block:
         self.entries = []
 
     def unpack(self) -> None:
-        rows = [row for row in range(self._rows) if not self._taken >> row & 1]
-        self.entries = [self.entry_at(row) for row in rows]
+        self.entries = self._packed_entries()
         self.packed = b""
         self._consumers = []
+
+    def _packed_entries(self) -> list[Entry]:
+        return [self.entry_at(row) for row in range(self._rows) if not self._taken >> row & 1]
+
+    def entries_unless_all_of(self, consumers: dict[object, Entry]) -> list[Entry]:
+        """A packed block gives copies, and none if it has no other consumers than these."""
+        if not self.packed:
+            return self.entries
+        return [] if all(each in consumers for each in self._consumers) else self._packed_entries()
 
     # While it is packed. Answers in random order would otherwise each unpack a whole block.
 

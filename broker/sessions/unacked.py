@@ -5,11 +5,21 @@ from typing import Final, final
 from leveret.broker.core.context import Context
 from leveret.broker.core.memory import Holder
 from leveret.broker.lanes.entry import Entry, can_evict
+from leveret.broker.queues.consumers import Consumer
 from leveret.broker.sessions.blocks import BLOCK_ENTRIES, Block
 from leveret.storage.records import NEVER
 
 # The window is left alone until it has this many more holes than entries.
 _SLACK: Final = 256
+
+
+def _note_oldest(oldest: dict[object, Entry], entry: Entry) -> int:
+    """Returns how many entries its consumer has, if it is the first of them, and otherwise 0."""
+    consumer = entry.consumer
+    if consumer in oldest or not isinstance(consumer, Consumer):
+        return 0
+    oldest[consumer] = entry
+    return consumer.unacked
 
 
 @final
@@ -200,6 +210,21 @@ class Unacked(Holder):
                 if len(entries) == BLOCK_ENTRIES:
                     break
         return entries
+
+    def oldest_of_each(self, most: int) -> list[Entry]:
+        """The oldest entry of each consumer, for `most` consumers. No block is unpacked."""
+        oldest: dict[object, Entry] = {}
+        unseen = self.count  # The entries of the consumers that have not come up yet.
+        for block in self._blocks:
+            if unseen > 0 and len(oldest) < most:
+                for entry in block.entries_unless_all_of(oldest):
+                    unseen -= _note_oldest(oldest, entry)
+        for slot in range(self._start, len(self._window)):
+            if unseen <= 0 or len(oldest) >= most:
+                break
+            if (found := self._window[slot]) is not None:
+                unseen -= _note_oldest(oldest, found)
+        return list(oldest.values())
 
     def _recent(self) -> list[Entry]:
         return [entry for entry in self._window if entry is not None]

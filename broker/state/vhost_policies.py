@@ -28,8 +28,10 @@ def type_of(target: Queue | Exchange) -> str:
     return target.kind if isinstance(target, Queue) else "exchange"
 
 
-def _is_federable(target: Queue | Exchange) -> bool:
-    """Not what a link has made, nor a stream, nor a queue whose name no upstream would take."""
+def federates(policy: Policy, target: Queue | Exchange) -> bool:
+    """Never what a link has made, nor a stream, nor a queue whose name no upstream would take."""
+    if not policy.federates():
+        return False
     if isinstance(target, Exchange):
         return not target.internal
     is_plain = not target.is_replayable() and PURPOSE not in target.arguments
@@ -146,7 +148,7 @@ class VhostPolicies:
         self._announced.pop(deleted, None)
 
     def _federate(self, target: Queue | Exchange, policy: Policy | None) -> None:
-        if policy is not None and policy.federates() and _is_federable(target):
+        if policy is not None and federates(policy, target):
             if self.federated.get(target) != policy:
                 self.federated[target] = policy
                 self._link_changes.note(self._vhost, target)

@@ -18,4 +18,5 @@ def test_the_overview_lists_the_nodes_and_a_takeover_logs_nobody_out(open_consol
         leader.kill()
         expect(console.toasts).to_have_text("Node two has taken over from one.", timeout=45_000)
         expect(console.page.get_by_role("row", name="two leader")).to_be_visible()
+        expect(console.main.get_by_role("alert")).to_contain_text("No standby is running")
         console.page.close()

@@ -29,9 +29,9 @@ def test_a_queue_opens_with_its_past_its_publishers_and_its_losses(open_console,
     heights = [point.split(",")[1] for point in line.get_attribute("points").split()]
     # The axis ends at 4, which the queue had before this page was opened.
     assert "0" in heights and heights[-1] == "25"
-    with console.page.expect_response(lambda answer: "lengths_age=3600&" in answer.url):
-        console.main.get_by_label("Range of queued messages").select_option(label="Last hour")
-    expect(console.card("Message rates")).to_contain_text("1 h earlier")
+    with console.page.expect_response(lambda answer: "lengths_age=86400&" in answer.url):
+        console.main.get_by_label("Range of queued messages").select_option(label="Last day")
+    expect(console.card("Message rates")).to_contain_text("min earlier")
 
     rows = console.card("Publishers").locator("tbody tr")
     expect(rows).to_contain_text(["<b>worker</b> (1)", "Closed channels, the API"])

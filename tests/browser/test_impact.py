@@ -8,6 +8,7 @@ from playwright.sync_api import expect
 
 from tests.browser.driving import call
 from tests.support.amqp import publish
+from tests.support.topology import dead_letters_to
 from tests.support.waiting import wait_until
 
 
@@ -64,7 +65,7 @@ def test_an_import_is_previewed_read_anew_and_reported(console, site, channel, t
     expect(console.toasts).to_contain_text("has changed or gone since you chose it")
     console.main.get_by_label("File").set_input_files(file)
     console.button("Import…").click()
-    expect(console.dialog).to_contain_text(f"the password of user '{site.name}'")
+    expect(console.dialog).to_contain_text(f"user '{site.name}'password:")
     expect(console.dialog).to_contain_text(f"q in {site.name} drops 4")
     file.write_text("edited after the preview")
     console.submit("Import")
@@ -97,7 +98,7 @@ def test_a_move_or_replay_warns_of_a_queue_that_will_not_keep_it(console, site, 
     console.submit("Cancel")
     console.button("Move…").click()
     review = console.review("Move", {"To queue": "leaky"})
-    for risk in ("drops a message after 1 min", "not durable", "has room for 1"):
+    for risk in ("drops a message after 1 min", "not durable", "1 would stay here"):
         expect(review).to_contain_text(risk)
     assert site.depth("dead") == 2
     console.submit("Confirm")
@@ -178,3 +179,52 @@ def test_a_consumer_at_a_global_prefetch_is_shown_as_stuck(console, channel):
     expect(console.card("Consumers")).to_contain_text("2 per channel")
     console.card("Consumers").get_by_role("link").click()
     expect(console.card("Details")).to_contain_text("2 for the whole channel")
+
+
+def test_a_replay_of_all_names_the_origins_that_were_not_seen(console, site, channel):
+    channel.queue_declare("dead")
+    for origin, count in (("seen", 30), ("unseen", 1)):
+        channel.queue_declare(origin, arguments={"x-message-ttl": 0, **dead_letters_to("dead")})
+        publish(channel, origin, *[b"job"] * count)
+    wait_until(lambda: site.depth("dead") == 31)
+    console.show("queues", "dead", "messages")
+    console.main.get_by_label("Select this page").check()
+    console.button("Select all 31").click()
+    console.button("Replay").click()
+    expect(console.dialog).to_contain_text("30 to seen, 1 to unseen.")
+    expect(console.dialog).to_contain_text("'unseen' dead-letters a message that no consumer takes")
+
+
+def test_a_name_that_names_nothing_is_pointed_out(console, site):
+    for section, opening, action, fields, missing in (
+        ("queues", "Add a queue", "Add queue", {"+ Dead-letter exchange": "typo"}, "exchange"),
+        (
+            "exchanges",
+            "Add an exchange",
+            "Add exchange",
+            {"+ Alternate exchange": "typo"},
+            "exchange",
+        ),
+        (
+            "policies",
+            "Add a policy",
+            "Save policy",
+            {"Pattern": ".", "+ Federation upstream": "typo"},
+            "upstream",
+        ),
+        (
+            "shovels",
+            "Add a shovel",
+            "Add shovel",
+            {"Source name": "typo", "Destination name": "b"},
+            "queue",
+        ),
+    ):
+        console.go(section)
+        console.button(opening).click()
+        review = console.review(action, {"Name": "new", **fields})
+        expect(review).to_contain_text(f"There is no {missing} 'typo' in virtual host")
+        console.submit("Cancel")
+    console.go("queues")
+    console.button("Add a queue").click()
+    console.submit("Add queue", {"Name": "new", "+ Dead-letter exchange": "amq.fanout"})

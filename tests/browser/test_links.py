@@ -4,6 +4,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.browser.driving import assert_apart, call, path
+from tests.support.api import Api
 from tests.support.waiting import wait_until
 
 
@@ -112,7 +113,7 @@ def test_an_upstream_and_a_policy_make_a_link(console, site, channel):
 
 
 @pytest.mark.parametrize(
-    ("tag", "buttons"), [("monitoring", ["Restart"]), ("policymaker", ["Delete"])]
+    ("tag", "buttons"), [("monitoring", ["Restart"]), ("policymaker", ["Edit", "Delete"])]
 )
 def test_each_tag_is_offered_what_it_may_do(open_console, site, unique, tag, buttons):
     shovel(site, "s", src_queue="in", dest_queue="out", dest_uri=dialled(site))
@@ -148,3 +149,69 @@ def test_the_map_draws_links_without_overlap(console, site, channel):
     expect(console.main.locator(".scope")).to_contain_text("no exchange 'missing'")
     console.link("Open shovel").click()
     expect(console.main.locator("tbody tr")).to_have_count(1)
+
+
+def test_an_edit_keeps_the_password_and_the_backlog(console, site, channel):
+    def stored(component, name):
+        return call(site.broker, "GET", path("parameters", component, site.name, name))["value"]
+
+    for name in ("in", "out"):
+        channel.queue_declare(name)
+    for _ in range(3):
+        channel.basic_publish("", "in", b"x")
+    ends = {"src_uri": dialled(site), "src_queue": "in", "dest_exchange": "missing"}
+    shovel(site, "s", **ends, reconnect_delay=7, src_consumer_args={"x-priority": 1})
+    before = stored("shovel", "s")
+    console.go("shovels")
+    waiting = console.row("by guest").get_by_role("cell").nth(4)
+    wait_until(lambda: console.poll() or waiting.inner_text() == "3")
+    expect(console.row("by guest")).to_contain_text("reconnect-delay: 7")
+    console.button("Edit").click()
+    uri = console.dialog.get_by_label("Source URI")
+    expect(uri).to_have_value(dialled(site).replace("secret", "••••"))
+    fields = {"Destination kind": "queue", "Destination name": "out"}
+    review = console.review("Save", fields | {"Source URI": uri.input_value() + "?heartbeat=9"})
+    expect(review).to_contain_text("It has the rights of 'guest'")
+    console.submit("Confirm")
+    wait_until(lambda: site.depth("out") == 3)
+    del before["dest-exchange"]
+    edited = {"src-uri": dialled(site) + "?heartbeat=9", "dest-queue": "out"}
+    assert stored("shovel", "s") == before | edited
+
+    uris = [dialled(site), "amqp://"]
+    define(site, "federation-upstream", "up", {"uri": uris})
+    console.go("federation")
+    console.button("Edit").click()
+    console.confirm("Save", {"+ Max hops": "2"})
+    assert stored("federation-upstream", "up") == {"uri": uris, "max-hops": 2}
+
+
+def test_a_shovel_that_has_changed_is_not_deleted(console, site):
+    shovel(site, "s", src_uri=dialled(site), src_queue="in", dest_queue="out")
+    console.go("shovels")
+    console.button("Delete").click()
+    shovel(site, "s", src_uri=dialled(site), src_queue="other", dest_queue="out")
+    console.press("Delete shovel")
+    expect(console.dialog.get_by_role("alert")).to_contain_text("its settings are others")
+    assert len(site.call("GET", "shovels")) == 1 and "secret" not in console.dialog.inner_html()
+
+
+def test_a_deletion_names_the_links_that_it_stops(console, site, channel, unique):
+    site.add_user(maker := unique("maker"), ["policymaker"])
+    as_maker = Api(site.broker, site.name, maker, "secret")
+    as_maker.put("parameters/federation-upstream/V/up", value={"uri": "amqp://", "queue": "b"})
+    channel.queue_declare("a")
+    site.policy("federate", "^a$", {"federation-upstream": "up"})
+    wait_until(lambda: site.call("GET", "federation-links"))
+    for address, action, said in (
+        ("policies", "Delete", "stops fetching from up"),
+        (path("users", maker), "Remove", "This stops 1 link: Federation link (upstream: up"),
+        (path("users", maker), "Delete", "This stops 1 link"),
+        (path("vhosts", site.name), "Delete", "This stops 1 link"),
+    ):
+        console.go(address)
+        title = address.rpartition("/")[2].replace("policies", "Policies")
+        expect(console.main.get_by_role("heading", level=1)).to_have_text(title)
+        console.button(action).click()
+        expect(console.dialog).to_contain_text(said)
+        console.submit("Cancel")

@@ -162,3 +162,47 @@ def test_a_download_goes_by_id(console, channel):
     channel.basic_get("q", auto_ack=True)
     console.button("Download").click()
     expect(console.toasts).to_contain_text("no longer waiting")
+
+
+def test_the_list_keeps_its_place_its_ticks_and_up_with_ones_own_changes(console, site, channel):
+    channel.queue_declare("q")
+    publish(channel, "q", *[f"job {number}." for number in range(60)])
+    console.show("queues", "q", "messages")
+    page_box = console.main.get_by_label("Select this page")
+    page_box.check()
+    site.call("POST", "queues", "q", "get", body={"count": 10, "ackmode": "ack_requeue_false"})
+    console.button("Next").click()
+    expect(console.main).to_contain_text("16–40 of 50")
+    expect(console.messages.first).to_contain_text("job 25.")
+    page_box.check()
+    page_box.uncheck()
+    expect(console.main).to_contain_text("25 selected")
+    console.button("Publish").click()
+    console.press("Publish")
+    expect(console.main).to_contain_text("16–40 of 51")
+    console.submit("Done")
+    console.button("Purge").click()
+    expect(console.dialog).to_contain_text("51 ready messages")
+    console.submit("Purge")
+    expect(console.main).to_contain_text("No ready messages")
+
+
+def test_long_json_and_previews_show_what_is_escaped(console, channel):
+    channel.queue_declare("q")
+    publish(channel, "q", json.dumps({"path": "C:\\u0041", "cities": ["東京 😀"] * 3000}))
+    console.show("queues", "q", "messages")
+    for shown in (console.messages, console.main.locator("pre")):
+        expect(shown).to_contain_text('"東京 😀"')
+        expect(shown).to_contain_text("C:\\\\u0041")
+
+
+def test_discarding_what_has_just_been_delivered_leaves_nothing(console, site, channel):
+    channel.exchange_declare("later", "x-delayed-message", arguments={"x-delayed-type": "fanout"})
+    publish(channel, "", b"x", exchange="later", headers={"x-delay": 10**8})
+    console.show("exchanges", "later", "delayed")
+    console.main.get_by_label("Select this page").check()
+    site.call("POST", "exchanges", "later", "delayed", "cancel", body={"all": True})
+    console.button("Discard…").click()
+    console.submit("Discard")
+    said = "Discarded 0 messages. 1 had been delivered or removed already."
+    expect(console.toasts).to_have_text(said)

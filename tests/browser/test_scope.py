@@ -1,5 +1,7 @@
 """The chosen virtual host counts everywhere, and lists keep their place."""
 
+import re
+
 import pika
 import pytest
 from playwright.sync_api import expect
@@ -134,3 +136,20 @@ def test_a_filter_and_a_search_survive_leaving(console, channel):
     expect(console.main.get_by_role("alert")).to_contain_text("Invalid regular expression")
     box.fill("^o")
     expect(console.main.locator("tbody .name")).to_have_text(["other"])
+
+
+def test_the_map_forgets_a_trace_with_its_virtual_host(console, channel):
+    channel.queue_declare("q")
+    console.go("map?exchange=amq.default&key=q")
+    expect(console.main).to_contain_text("Reaches 1 queue")
+    console.choose_vhost("/")
+    expect(console.page).to_have_url(re.compile("#/map$"))
+
+
+def test_a_virtual_hosts_page_has_its_limits_and_the_menu_fits_a_laptop(console, site):
+    site.call("PUT", "vhost-limits", "max-queues", body={"value": 77})
+    console.page.set_viewport_size({"width": 1280, "height": 800})
+    console.show("vhosts")
+    expect(console.card("Virtual host limits")).to_contain_text("77")
+    last = console.page.get_by_role("link", name="Definitions").bounding_box()
+    assert last["y"] + last["height"] <= console.page.locator(".sidebar footer").bounding_box()["y"]

@@ -217,7 +217,7 @@ def test_refusals_are_in_plain_words(console):
             "'x-dead-letter-routing-key' needs a dead-letter exchange too.",
         ),
         ({"+ Delivery limit": "1"}, "'x-delivery-limit' does not apply to a classic queue."),
-        ({"Type": "quorum", "Durable": False}, "A quorum queue cannot be non-durable."),
+        ({"Type": "quorum", "Durable": False}, "Only a classic queue can be non-durable."),
     ):
         console.button("Add a queue").click()
         console.fill({"Name": "it's: {odd}", **fields})

@@ -58,3 +58,19 @@ def test_the_firehose_is_switched_on_the_vhosts_page(console, site):
     console.submit("Turn on")
     expect(console.main).to_contain_text("firehose on")
     assert site.call("GET", "vhosts")["tracing"] is True
+
+
+def test_a_trace_rests_while_updates_are_paused(console, site, channel):
+    channel.queue_declare("jobs")
+    console.go(f"trace/{site.name}?queue=jobs")
+    expect(console.main).to_contain_text("Waiting for messages")
+    publish(channel, "jobs", b"before")
+    expect(console.row("before")).to_be_visible()
+    console.page.get_by_label("Pause updates").click()
+    wait_until(lambda: watchers(site) == 0)
+    publish(channel, "jobs", b"meanwhile")
+    console.page.get_by_label("Resume updates").click()
+    wait_until(lambda: watchers(site) == 1)
+    publish(channel, "jobs", b"after")
+    expect(console.main.locator("tbody tr")).to_contain_text(["after", "before"])
+    expect(console.row("meanwhile")).to_have_count(0)

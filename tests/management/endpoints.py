@@ -64,6 +64,7 @@ ROWS = [
     ),
     *gets(MONITOR, "/nodes /nodes/{node} /nodes/{node}/memory /nodes/{node}/memory/relative"),
     Row("GET /overview/{vhost}", ANY, outsider=MONITOR),
+    *gets(ANY, "/stuck /stuck/{vhost}"),
     Row("POST /session", ANY),
     Row("DELETE /session", ANY, status=400),
     Row("PUT /feature-flags/{flag}/enable", ADMIN),
@@ -250,6 +251,8 @@ PREVIEWED = (
     *("PUT /policies/{vhost}/{name}", "PUT /operator-policies/{vhost}/{name}"),
     *("DELETE /policies/{vhost}/{name}", "DELETE /operator-policies/{vhost}/{name}"),
     *("POST /definitions", "POST /definitions/{vhost}"),
+    *(f"POST {QUEUE}/move", f"POST {QUEUE}/replay"),
+    *("DELETE /users/{user}", "DELETE /permissions/{vhost}/{user}"),
 )
 PREVIEWS = [
     row._replace(endpoint=row.endpoint.replace(" ", " /preview"))

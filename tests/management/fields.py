@@ -19,7 +19,16 @@ from tests.support.waiting import wait_until
 RECORDED = Path(__file__).with_name("rabbitmq-fields.txt")
 
 _OURS_ALONE = (
-    *("/testing", "/metrics", "/unroutable", "/overview/", "/standby"),
+    *(
+        "/testing",
+        "/metrics",
+        "/unroutable",
+        "/overview/",
+        "/standby",
+        "/stuck",
+        "/dropped",
+        "/find/",
+    ),
     *("/messages", "/dead-letters", "/delayed", "/retries", "/groups", "/trace/"),
 )
 _GETS = [

@@ -1,5 +1,7 @@
 """A preview changes nothing, and says what the change itself then does."""
 
+from urllib.parse import quote
+
 import pika
 import pytest
 
@@ -143,10 +145,12 @@ def test_an_import_says_what_it_replaces_and_drops(api, channel, unique):
     preview = admin.post("preview/definitions", **document)
     assert api.get("definitions") == before
     assert preview["replaced"]["names"] == [
-        f"the password and tags of user '{name}'",
-        f"the permission of user '{name}' in vhost '{api.vhost}'",
+        f"user '{name}'",
+        f"permission of user '{name}' in vhost '{api.vhost}'",
         f"policy 'p' in vhost '{api.vhost}'",
     ]
+    assert [step["action"] for step in preview["steps"]] == ["change"] * 3 + ["add"]
+    assert preview["steps"][0]["changes"].keys() == {"password", "tags"}
     assert (preview["dropped"], preview["own_tags_lost"]) == (3, ["administrator"])
     assert admin.post("definitions", **document)["imported"] == preview["imported"]
     assert api.get("queues/V/q")["dropped"] == {"maxlen": 3}
@@ -170,3 +174,85 @@ def test_a_deletion_names_those_who_send_there(api, channel):
         preview = api.delete(f"preview/{path}")
         assert preview["dead_letters_of"] == {"count": len(queues), "names": queues}
         assert preview["alternate_of"]["names"] == ["front"]
+
+
+def parameter(api, component, name, **value):
+    api.put(
+        f"parameters/{component}/V/{name}", value={k.replace("_", "-"): value[k] for k in value}
+    )
+
+
+def test_a_federation_policy_names_the_links_that_it_starts_and_stops(api, channel):
+    def links():
+        return {link["upstream"] for link in api.get("federation-links/V")}
+
+    def policy(upstream):
+        return {"pattern": "^q$", "definition": {"federation-upstream": upstream}}
+
+    channel.queue_declare("q")
+    for name in ("a", "b"):
+        parameter(api, "federation-upstream", name, uri="amqp://", queue="absent")
+    api.put("policies/V/p", **policy("a"))
+    wait_until(lambda: links() == {"a"})
+    outranking = {"pattern": "q", "priority": 1, "definition": {"max-length": 9}}
+    for preview in (
+        api.delete("preview/policies/V/p"),
+        api.put("preview/policies/V/o", **outranking),
+    ):
+        assert (preview["queues"], preview["links_stopped"], preview["links_started"]) == (1, 1, 0)
+    [row] = api.put("preview/policies/V/p", **policy("b"))["touched"]
+    assert (row["links_stopped"], row["links_started"]) == (["a"], ["b"])
+    assert row["changes"] == {"federation-upstream": ["a", "b"]}
+    api.put("policies/V/p", **policy("b"))
+    wait_until(lambda: links() == {"b"})
+
+
+def test_an_import_into_one_vhost_lists_and_takes_its_links_and_its_settings(api):
+    parameter(api, "federation-upstream", "up", uri="amqp://ann:old-secret@127.0.0.1:1")
+    api.put("vhosts/V", description="Shop", tags=["eu"], default_queue_type="quorum")
+    export = api.get("definitions/V")
+    parameter(api, "federation-upstream", "up", uri="amqp://ann:new-secret@127.0.0.1:1")
+    api.put("vhosts/V", description="Other", tags=[], default_queue_type="classic")
+    preview = api.call("POST", "preview/definitions/V", export)
+    vhost, upstream = preview["steps"]
+    assert vhost["changes"].keys() == {"description", "tags", "default_queue_type"}
+    assert upstream["changes"].keys() == {"value.uri"} and "secret" not in str(preview)
+    api.call("POST", "definitions/V", export)
+    assert api.get("definitions/V") == export
+    assert api.call("POST", "preview/definitions/V", export)["steps"] == []
+
+
+def test_a_loss_of_rights_or_of_a_vhost_names_the_links_that_stop(api, unique):
+    name, other = unique("maker"), unique("other")
+    maker = api.user(name, "policymaker", ".*", ".*", ".*")
+    api.put(f"vhosts/{other}")
+    here = {"src_uri": f"amqp:///{quote(api.vhost, safe='')}", "src_queue": "in"}
+    parameter(maker, "shovel", "theirs", **here, dest_uri=here["src_uri"], dest_queue="out")
+    parameter(api, "shovel", "across", **here, dest_uri=f"amqp:///{other}", dest_queue="out")
+    wait_until(lambda: [each["state"] for each in api.get("shovels/V")] == ["running"] * 2)
+    for path, shovel in (
+        (f"vhosts/{other}", "across"),
+        (f"permissions/V/{name}", "theirs"),
+        (f"users/{name}", "theirs"),
+    ):
+        stopped = api.delete(f"preview/{path}")["links_stopped"]
+        assert stopped["names"] == [f"Shovel {shovel} in vhost '{api.vhost}'"]
+        api.delete(path)
+    wait_until(lambda: api.get("stuck/V")["links"]["count"] == 2)
+
+
+def test_a_replay_is_previewed_for_all_of_its_messages(api, channel):
+    channel.queue_declare("dead", durable=True)
+    for origin, count in (("many", 300), ("few", 5)):
+        channel.queue_declare(origin, arguments={"x-max-length": 0, **dead_letters_to("dead")})
+        fill(channel, origin, count, persistent=origin == "many")
+    fill(channel, "dead", 1)
+    wait_until(lambda: api.get("queues/V/dead")["messages"] == 306)
+    for origin, limit in (("many", None), ("few", 2)):
+        api.call("PATCH", f"queues/V/{origin}/arguments", {"x-max-length": limit})
+    preview = api.post("preview/queues/V/dead/replay", all=True)
+    counts = {
+        row["queue"]: (row["messages"], row["transient"]) for row in preview.pop("destinations")
+    }
+    assert counts == {"many": (300, 0), "few": (2, 2)}
+    assert api.post("queues/V/dead/replay", all=True) == preview

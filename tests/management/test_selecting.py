@@ -2,11 +2,13 @@
 
 import base64
 import json
+import time
 
 import pika
 import pytest
 
 from leveret.broker.operations.searching import _WINDOW_BYTES
+from tests.support.waiting import wait_until
 
 BINARY = bytes(range(200, 240)) + b"AB\x00CD"
 MESSAGES = {
@@ -126,13 +128,46 @@ def test_all_of_a_listing_leaves_out_later_arrivals_and_exceptions(api, channel)
     assert numbers_in(api, "queues/V/q/messages") == [903, 901]
 
 
-def test_what_a_consumer_held_during_the_listing_is_not_taken_for_listed(api, channel):
-    fill(channel, range(3))
-    held, _, _ = channel.basic_get("q")
-    selection = {"all": True, "as_of": api.get("queues/V/q/messages")["as_of"], "destination": "to"}
+@pytest.mark.parametrize("kind", ["classic", "quorum"])
+def test_what_a_consumer_held_during_the_listing_is_not_taken_for_listed(api, channel, kind):
+    channel.queue_declare(kind, durable=True, arguments={"x-queue-type": kind})
+    fill(channel, range(4), kind)
+    held, _, _ = channel.basic_get(kind)
+    mark = api.get(f"queues/V/{kind}/messages")["as_of"]
+    channel.basic_get(kind, auto_ack=True)  # So that the count is the same afterwards.
     channel.basic_nack(held.delivery_tag)
     channel.queue_declare("q", passive=True)
-    assert "given back 1 message" in api.refusal(412, "POST", "queues/V/q/move", selection)
+    api.post(f"queues/V/{kind}/move", all=True, as_of=mark, destination="to")
+    assert numbers_in(api, "queues/V/to/messages") == [2, 3]
+
+
+def test_a_listing_is_refused_if_held_messages_may_have_come_back_into_it(api, channel):
+    fill(channel, range(3))
+    first, second = [channel.basic_get("q")[0].delivery_tag for _ in range(2)]
+    channel.basic_nack(first)
+    channel.queue_declare("q", passive=True)
+    selection = {"all": True, "as_of": api.get("queues/V/q/messages")["as_of"], "destination": "to"}
+    channel.basic_get("q", auto_ack=True)
+    channel.basic_nack(second)
+    channel.queue_declare("q", passive=True)
+    assert "given back" in api.refusal(412, "POST", "queues/V/q/move", selection)
+
+
+def test_a_stream_is_opened_at_an_offset_or_a_time(api, channel):
+    def start(**query):
+        page = api.get("queues/V/s/messages", count=2, **query)
+        return page["offset"], [each["offset"] for each in page["items"]]
+
+    channel.queue_declare("s", durable=True, arguments={"x-queue-type": "stream"})
+    fill(channel, range(1500), "s")
+    [last] = api.get("queues/V/s/messages", stream_offset=-1)["items"]
+    wait_until(lambda: time.time() * 1000 > last["stored_at"] + 2)
+    fill(channel, range(3), "s")
+    assert start(since=last["stored_at"] + 1) == (1500, [1500, 1501])
+    assert start(stream_offset=1234) == (1234, [1234, 1235])
+    assert start(stream_offset=-9999) == (0, [0, 1])
+    assert start(stream_offset=10**19 - 1) == start(since=10**18) == (1503, [])
+    assert "only a stream" in api.refusal(400, "GET", "queues/V/q/messages?since=1")
 
 
 def test_a_listing_covers_nothing_of_a_new_queue_of_that_name(api, channel):

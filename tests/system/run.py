@@ -14,7 +14,11 @@ class Watch:
 
     def __init__(self, world):
         self._world = world
-        self._watches = [truth.LinkWatch(world.links), truth.ConfirmWatch(world.nodes)]
+        self._watches = [
+            truth.LinkWatch(world.links),
+            truth.QueueWatch(world.stations),
+            truth.ConfirmWatch(world.nodes),
+        ]
 
     def look(self):
         """Returns whether something has stalled, and still has time to say so."""

@@ -36,6 +36,9 @@ export function duration(ms) {
   return `${count(Math.floor(ms / size))} ${unit}${rest ? ` ${rest} ${smallUnit}` : ""}`;
 }
 
+/** The API gives ages in seconds. */
+export const seconds = (age) => duration(age * 1000);
+
 export function relativeTime(ms) {
   const ahead = ms - Date.now();
   if (Math.abs(ahead) < 1000) return "now";

@@ -3,6 +3,8 @@
 const RANGE = "leveret.range";
 const POINTS = 120;
 const FINEST_SECONDS = 5;
+// A young broker has too few longer steps to draw. An older one lengthens them itself.
+const LONGEST_ASKED_SECONDS = 30;
 
 export const RANGES = new Map([
   [60, "Last minute"],
@@ -23,7 +25,7 @@ const stepSeconds = () => Math.max(rangeSeconds() / POINTS, FINEST_SECONDS);
 
 /** The query that makes the API add samples. */
 export function withHistory() {
-  const [age, step] = [rangeSeconds(), stepSeconds()];
+  const [age, step] = [rangeSeconds(), Math.min(stepSeconds(), LONGEST_ASKED_SECONDS)];
   return { lengths_age: age, lengths_incr: step, msg_rates_age: age, msg_rates_incr: step };
 }
 

@@ -1,5 +1,5 @@
 // Keeps the open page up to date. A page is `{title, load(), render()}`. One that holds a request
-// open also has `opened()` and `closed()`.
+// open also has `opened()`, `closed()` and `pausedOrResumed()`.
 
 import { ApiError, get } from "./api.js";
 import { redraw } from "./dom.js";
@@ -11,7 +11,8 @@ const REST_PER_WORK = 5;
 const MAX_REST_MS = 15_000;
 const VHOSTS_INTERVAL_MS = 30_000;
 
-export const live = { page: null, overview: null, paused: false, lostSince: null };
+// `changes` counts those that were made from here.
+export const live = { page: null, overview: null, paused: false, lostSince: null, changes: 0 };
 
 let vhostsDue = 0;
 
@@ -24,9 +25,15 @@ export function open(page) {
   if (page) refresh();
 }
 
+export function setPaused(paused) {
+  live.paused = paused;
+  live.page?.pausedOrResumed?.();
+}
+
 /** After a change, which may have been to the virtual hosts. */
 export function refreshAll() {
   vhostsDue = 0;
+  live.changes++;
   return refresh();
 }
 

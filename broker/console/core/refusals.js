@@ -3,6 +3,8 @@
 const ARGUMENT = /^invalid arg '(.*?)' for .*? in vhost '.*'/.source;
 const argument = (problem, words) => [new RegExp(`${ARGUMENT}${problem}$`, "s"), `'$1' ${words}.`];
 
+const AGE = "must be a count and then Y, M, D, h, m or s, as in 7D. The case matters";
+
 const PLAINER = [
   argument(": {value_negative,(.*)}", "cannot be negative, and $2 is"),
   argument(": {value_zero,0}", "must be more than 0"),
@@ -11,11 +13,14 @@ const PLAINER = [
   argument(': "expected integer, got \\w+"', "must be a whole number"),
   argument(": {unacceptable_type,(\\w+)}", "has the wrong type of value"),
   argument(": routing_key_but_no_dlx_defined", "needs a dead-letter exchange too"),
+  argument(": invalid_max_age", AGE),
+  [/^.* is not a valid value for 'max-age'$/s, `'max-age' ${AGE}.`],
   argument(": invalid_\\w+", "is not one of the choices that it has"),
   argument(': "(.*)"', "is refused: $2"),
+  argument(" of queue type rabbit_stream_queue", "does not apply to a stream"),
   argument(" of queue type rabbit_(\\w+)_queue", "does not apply to a $2 queue"),
   [/^invalid type '\w+' for arg '(.*?)' in .*/s, "'$1' must be text."],
-  [/^invalid property '(auto-delete|non-durable)' for queue .*/s, "A quorum queue cannot be $1."],
+  [/^invalid property '(auto-delete|non-durable)' for .*/s, "Only a classic queue can be $1."],
   [/^Invalid x-match field .*/s, "'x-match' must be all, any, all-with-x or any-with-x."],
   [/^cannot obtain exclusive access to locked (.*?)\. It could .*/s, "The $1 is exclusive."],
   [/^no policy provided$/, "A policy needs at least one setting."],

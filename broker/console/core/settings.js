@@ -97,6 +97,7 @@ export const SHOVEL_KEYS = {
   "ack-mode": ACK_MODE,
   "src-prefetch-count": PREFETCH,
   "reconnect-delay": RECONNECT_DELAY,
+  "src-predeclared": flag("Source must exist", "The shovel never declares its source queue."),
   "dest-add-forward-headers": flag("Forwarding headers", "Adds x-shovelled to each message."),
 };
 

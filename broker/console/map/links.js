@@ -1,9 +1,8 @@
 // Shovels and federation links, as the map of one virtual host needs them.
 
-import { href } from "../core/address.js";
 import { get } from "../core/api.js";
 import { hasTag } from "../core/session.js";
-import { reasonOf, stateOf } from "../widgets/links.js";
+import { linkHref, reasonOf, stateOf } from "../widgets/links.js";
 
 const placeOf = (uri, vhost) => vhost ?? uri.replace(/^\w+:\/\//, "");
 
@@ -36,7 +35,7 @@ function ofShovel(shovel, vhost) {
     id: JSON.stringify([shovel.vhost, shovel.name]),
     name: shovel.name,
     noun: "shovel",
-    address: `${href("shovels")}?${new URLSearchParams({ filter: shovel.name })}`,
+    address: linkHref({ type: "shovel", name: shovel.name }),
   };
 }
 
@@ -49,7 +48,7 @@ function ofFederation(link, vhost) {
     id: link.id,
     name: link.upstream,
     noun: "federation",
-    address: `${href("federation")}?${new URLSearchParams({ "link.filter": link[type] })}`,
+    address: linkHref({ type, name: link[type] }),
   };
 }
 

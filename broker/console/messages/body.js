@@ -7,7 +7,21 @@ const MAX_COLOURED = 60_000;
 const MAX_DEPTH = 40;
 export const MAX_HEX_BYTES = 65_536;
 
-const TOKEN = /"[^"\\]*(?:\\.[^"\\]*)*"|[{}[\],:]|[^\s{}[\],:"]+/g;
+const TOKEN = /"[^"\\]*(?:\\.[^"\\]*)*"?|[{}[\],:]|[^\s{}[\],:"]+/g;
+const JSON_TOKEN = /^(?:"|[{}[\],:]$|(?:true|false|null|-?\d[\d.]*(?:[eE][+-]?\d+)?)$)/;
+
+/** Many encoders of JSON escape everything outside ASCII, which hides what a text says. */
+export function unescaped(text) {
+  const readable = (escapes) => JSON.stringify(JSON.parse(`"${escapes}"`)).slice(1, -1);
+  const replace = (found, escapes) => (escapes ? readable(escapes) : found);
+  return text.replace(/((?:\\u[0-9a-fA-F]{4})+)|\\./g, replace);
+}
+
+/** Its last token may be cut anywhere. */
+function beginsAsJson(text) {
+  const isToken = (token) => JSON_TOKEN.test(token);
+  return /^\s*[{[]/.test(text) && text.match(TOKEN).slice(0, -1).every(isToken);
+}
 
 export function bytesOf({ payload, payload_encoding: encoding }) {
   if (encoding !== "base64") return new TextEncoder().encode(payload);
@@ -15,7 +29,8 @@ export function bytesOf({ payload, payload_encoding: encoding }) {
 }
 
 function isJson({ payload, payload_encoding: encoding, truncated }) {
-  if (encoding === "base64" || truncated || payload.length > MAX_COLOURED * 20) return false;
+  if (encoding === "base64" || payload.length > MAX_COLOURED * 20) return false;
+  if (truncated) return beginsAsJson(payload);
   try {
     return typeof JSON.parse(payload) === "object";
   } catch {
@@ -33,7 +48,7 @@ export function viewsOf(message) {
 function formatJson(text) {
   const tokens = text.match(TOKEN);
   let depth = 0;
-  const newline = () => `\n${"  ".repeat(Math.min(depth, MAX_DEPTH))}`;
+  const newline = () => `\n${"  ".repeat(Math.min(Math.max(depth, 0), MAX_DEPTH))}`;
   const paint = (tone, token) =>
     text.length > MAX_COLOURED ? token : h("span", { class: tone }, token);
   const parts = tokens.map((token, index) => {
@@ -44,9 +59,7 @@ function formatJson(text) {
     if (token === ",") return token + newline();
     if (token === ":") return ": ";
     if (token[0] !== '"') return paint("json-literal", token);
-    // Many encoders escape everything outside ASCII, which hides what a text says.
-    const readable = token.includes("\\u") ? JSON.stringify(JSON.parse(token)) : token;
-    return paint(tokens[index + 1] === ":" ? "json-key" : "json-string", readable);
+    return paint(tokens[index + 1] === ":" ? "json-key" : "json-string", unescaped(token));
   });
   return text.length > MAX_COLOURED ? parts.join("") : parts;
 }
@@ -69,6 +82,6 @@ export function formatBody(message, view) {
 }
 
 export function preview({ payload, payload_encoding }) {
-  if (payload_encoding !== "base64") return payload.slice(0, 200);
+  if (payload_encoding !== "base64") return unescaped(payload.slice(0, 1200)).slice(0, 200);
   return hexOf(bytesOf({ payload: payload.slice(0, 40), payload_encoding }));
 }

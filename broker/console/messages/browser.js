@@ -18,11 +18,12 @@ const TYPING_PAUSE_MS = 250;
 const FIRST = [{ offset: 0 }];
 
 /** `source()` is the API's list, and `actions(pick)` gives the buttons for a selection. */
-export function messageBrowser({ vhost, source, actions, whenEmpty }) {
+export function messageBrowser({ vhost, source, actions, whenEmpty, isStream = () => false }) {
   const selected = messageSelection();
-  let { search = "" } = readQuery();
+  let { search = "", stream_offset, since } = readQuery();
   // Where each page so far began, since a search's pages are of no fixed length.
-  let starts = FIRST;
+  let starts = stream_offset || since ? [{ stream_offset, since }] : FIRST;
+  let changesSeen = live.changes;
   let page, reader, typing;
   // How far the counting of all matches has come.
   let tally = null;
@@ -35,6 +36,7 @@ export function messageBrowser({ vhost, source, actions, whenEmpty }) {
   const hold = () => (isReading = true);
 
   async function load() {
+    if (changesSeen !== live.changes) [changesSeen, isDue] = [live.changes, true];
     if (!isDue && isHeld()) return;
     const wasDue = isDue;
     const query = { ...starts.at(-1), search, as_of: selected.asOf() };
@@ -44,6 +46,7 @@ export function messageBrowser({ vhost, source, actions, whenEmpty }) {
       if (!wasDue && isHeld()) return;
       // What is acted on must be what is seen.
       if (page?.query.search !== query.search || selected.asOf() !== query.as_of) clearSelection();
+      if (!found.total) clearSelection();
       page = { ...found, query };
     } catch (error) {
       isDue = true;
@@ -54,14 +57,34 @@ export function messageBrowser({ vhost, source, actions, whenEmpty }) {
 
   function reload(pages = starts) {
     starts = pages;
+    writeQuery({ stream_offset: pages[0].stream_offset, since: pages[0].since });
     isReading = false;
     isDue = true;
     return refresh();
   }
 
   function turnPage() {
-    const start = { offset: page.next_offset, from: page.query.search && page.next };
-    return start.offset > starts.at(-1).offset && reload([...starts, start]);
+    const start = { offset: page.next_offset, from: page.next };
+    return start.from !== starts.at(-1).from && reload([...starts, start]);
+  }
+
+  function turnBack() {
+    const before = [{ offset: Math.max(page.offset - PAGE_SIZE, 0) }];
+    return reload(starts.length > 1 ? starts.slice(0, -1) : before);
+  }
+
+  function streamJumps() {
+    const jump = (start) => reload([start]);
+    const toOffset = ({ target }) => target.validity.valid && jump({ stream_offset: target.value });
+    const toTime = ({ target }) => target.value && jump({ since: Date.parse(target.value) });
+    const field = (label, props) => h("label.jump", label, h("input", props));
+    return h(
+      ".toolbar.jumps",
+      button("Oldest", () => reload(FIRST), { tone: "small" }),
+      button("Newest", () => jump({ stream_offset: -PAGE_SIZE }), { tone: "small" }),
+      field("From offset", { type: "number", min: 0, onchange: toOffset }),
+      field("From time", { type: "datetime-local", step: 1, onchange: toTime }),
+    );
   }
 
   function read(message) {
@@ -150,6 +173,7 @@ export function messageBrowser({ vhost, source, actions, whenEmpty }) {
         { type: "button", onclick, "aria-current": isOpen },
         h(
           "span.summary",
+          message.offset != null && h("span.offset", { title: "Offset" }, String(message.offset)),
           h("bdi.key", message.routing_key || muted("(no key)")),
           deathBadge(message),
           message.payload_encoding === "base64" && badge("binary"),
@@ -166,7 +190,7 @@ export function messageBrowser({ vhost, source, actions, whenEmpty }) {
   function widening() {
     const { total, as_of, query } = page;
     if (tally) return muted(`Counting matches: ${count(tally.size)} in ${count(tally.offset)}…`);
-    if (selected.asOf() || (starts.length === 1 && page.next === null)) return null;
+    if (selected.asOf() || (!page.offset && page.next === null)) return null;
     const takeAll = () => selected.takeWhole({ as_of, size: total });
     return query.search
       ? button("Select all matches", selectAllMatches, { tone: "small" })
@@ -180,8 +204,10 @@ export function messageBrowser({ vhost, source, actions, whenEmpty }) {
       clearSelection();
       reload(FIRST);
     };
-    const onchange = (event) =>
-      event.target.checked ? selected.set(page.items, true) : clearSelection();
+    const onchange = (event) => {
+      tally = null;
+      selected.set(page.items, event.target.checked);
+    };
     return h(
       ".selection",
       { class: size > 0 && "active" },
@@ -197,6 +223,7 @@ export function messageBrowser({ vhost, source, actions, whenEmpty }) {
         size ? `${count(size)} selected` : "Select",
       ),
       isPageSelected && widening(),
+      size > 0 && button("Select none", clearSelection, { tone: "small" }),
       h(
         ".actions",
         size > 0
@@ -210,7 +237,7 @@ export function messageBrowser({ vhost, source, actions, whenEmpty }) {
     const first = button("Go to the first", () => reload(FIRST));
     if (!page.query.search) return empty("No messages on this page", null, first);
     if (page.next !== null) return null;
-    if (starts.length > 1) return empty("No more matches", null, first);
+    if (page.offset > 0) return empty("No more matches", null, first);
     return empty(
       "No message matches",
       "The search looks in routing keys, properties, headers and bodies.",
@@ -229,9 +256,9 @@ export function messageBrowser({ vhost, source, actions, whenEmpty }) {
   }
 
   function render() {
-    const { items, total, next, query, searched } = page;
+    const { items, total, next, query, searched, offset } = page;
     if (!total && !search && !query.search) return h(".card", whenEmpty());
-    const range = `${count(query.offset + 1)}–${count(query.offset + searched)} of ${count(total)}`;
+    const range = `${count(offset + 1)}–${count(offset + searched)} of ${count(total)}`;
     const found = `${count(items.length)} found in ${searched < total ? range : plural(total, "message")}`;
     return h(
       ".card.browser",
@@ -242,14 +269,12 @@ export function messageBrowser({ vhost, source, actions, whenEmpty }) {
         isHeld() &&
           badge("not updating", "", "The list stands still while you read, select or search"),
         button("Refresh", () => reload(), { tone: "small" }),
-        (starts.length > 1 || next !== null) && [
-          button("Previous", () => reload(starts.slice(0, -1)), {
-            tone: "small",
-            disabled: starts.length === 1,
-          }),
+        (offset > 0 || next !== null) && [
+          button("Previous", turnBack, { tone: "small", disabled: !offset }),
           button("Next", turnPage, { tone: "small", disabled: next === null }),
         ],
       ),
+      isStream() && streamJumps(),
       unfinished(),
       items.length
         ? [

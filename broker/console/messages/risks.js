@@ -1,22 +1,18 @@
 // Why a queue would not keep the messages that are moved into it.
 
-import { count, duration } from "../core/format.js";
+import { duration } from "../core/format.js";
 import { effective } from "../core/settings.js";
 
-/** Sentences, among falsy values. `messages` are some of the `size` that would leave `source`. */
-export function risksIn(source, queue, { size, messages }) {
+/** Sentences, among falsy values. `arrivals` is one of a preview's `destinations`. */
+export function risksIn(source, queue, arrivals) {
   const name = `'${queue.name}'`;
   const limit = (key) => Number(effective(queue, key) ?? Infinity);
   const [ttl, expires] = [limit("message-ttl"), limit("expires")];
   const fate = effective(queue, "dead-letter-exchange") == null ? "drops" : "dead-letters";
-  const room = Math.max(limit("max-length") - queue.messages_ready - queue.messages_dlx, 0);
   const isLimited = Math.min(limit("max-length"), limit("max-length-bytes")) < Infinity;
   const refuses = effective(queue, "overflow")?.startsWith("reject-publish");
-  const expiration = Math.min(...messages.map((each) => each.properties.expiration ?? Infinity));
-  const turnsTransient =
-    source.type === "quorum" &&
-    queue.type === "classic" &&
-    messages.some(({ properties }) => properties.delivery_mode !== 2);
+  const expiration = arrivals.shortest_expiration ?? Infinity;
+  const turnsTransient = source.type === "quorum" && queue.type === "classic" && arrivals.transient;
   return [
     ttl === 0 && `${name} ${fate} a message that no consumer takes at once.`,
     ttl > 0 && ttl < Infinity && `${name} ${fate} a message after ${duration(ttl)}.`,
@@ -26,6 +22,5 @@ export function risksIn(source, queue, { size, messages }) {
     source.durable && !queue.durable && `${name} is not durable, so a restart empties it.`,
     turnsTransient && `${name} is a classic queue, so a restart loses what is not persistent.`,
     isLimited && !refuses && `${name} ${fate} its oldest messages when new ones pass its limit.`,
-    size > room && `${name} has room for ${count(room)}. The others stay here.`,
   ];
 }

@@ -1,39 +1,53 @@
 // What can be done with selected messages. Actions are `(object, pick) => buttons`. A pick is
 // `{selection, size, messages, finish()}`, and `messages` are those of it that have been seen.
 
-import { get, path, post } from "../core/api.js";
+import { get, path, post, previewOf } from "../core/api.js";
 import { h } from "../core/dom.js";
 import { count, plural, someOf, withStraysShown } from "../core/format.js";
 import { may } from "../core/session.js";
 import { confirmAction, openForm } from "../widgets/dialog.js";
 import { namePicker } from "../widgets/fields.js";
 import { button } from "../widgets/parts.js";
-import { warnings } from "../widgets/review.js";
+import { together, warnings } from "../widgets/review.js";
 import { toast } from "../widgets/toast.js";
 import { risksIn } from "./risks.js";
 
 const MOST_CHECKED_QUEUES = 20;
+const GONE = "it is no longer waiting";
+
+const staying = (skipped) => skipped.filter(({ reason }) => reason !== GONE);
 
 async function send(target, pick, verb, extra = {}) {
   const { done, skipped } = await post(target, { ...pick.selection, ...extra });
   pick.finish();
-  const gone = skipped.reduce((left, skip) => left - skip.count, pick.size - done);
-  const left = skipped.map((skip) => ` Left ${count(skip.count)}: ${skip.reason}.`).join("");
-  const rest = left + (gone > 0 ? ` ${count(gone)} had left already.` : "");
-  toast(`${verb} ${plural(done, "message")}.${rest}`, rest ? "warn" : "good");
+  const gone = staying(skipped).reduce((left, skip) => left - skip.count, pick.size - done);
+  const said = [
+    `${verb} ${plural(done, "message")}.`,
+    ...staying(skipped).map((skip) => `Left ${count(skip.count)}: ${skip.reason}.`),
+    gone > 0 && `${count(gone)} had been delivered or removed already.`,
+  ].filter(Boolean);
+  toast(said.join(" "), said.length > 1 ? "warn" : "good");
 }
 
-async function destinationOf(vhost, name) {
-  try {
-    return await get(path`queues/${vhost}/${name}`);
-  } catch (error) {
-    if (error.status === 404) return null;
-    throw error;
-  }
+/** Where the broker would take the messages, and the warnings of that. */
+async function rehearse(source, target, body) {
+  const { destinations, skipped } = await post(previewOf(target), body);
+  const largest = destinations.toSorted((a, b) => b.messages - a.messages);
+  const risksOf = async (arrivals) =>
+    risksIn(source, await get(path`queues/${source.vhost}/${arrivals.queue}`), arrivals);
+  const risks = await Promise.all(largest.slice(0, MOST_CHECKED_QUEUES).map(risksOf));
+  const unchecked = largest.length - MOST_CHECKED_QUEUES;
+  const review = warnings(
+    ...risks,
+    staying(skipped).map((skip) => `${count(skip.count)} would stay here: ${skip.reason}.`),
+    unchecked > 0 && `The settings of ${plural(unchecked, "more queue")} were not checked.`,
+  );
+  return { destinations: largest, review };
 }
 
 function openMove(source, pick) {
   const { vhost, name } = source;
+  const target = path`queues/${vhost}/${name}/move`;
   const picker = namePicker();
   openForm({
     title: `Move ${plural(pick.size, "message")} from ${withStraysShown(name)}`,
@@ -43,38 +57,25 @@ function openMove(source, pick) {
       picker("To queue", "destination", path`queues/${vhost}`),
       h("p.muted", "They keep their exchange, routing key and properties."),
     ],
-    async review({ destination }) {
-      const queue = await destinationOf(vhost, destination);
-      // The broker refuses these, and says why.
-      if (!queue || queue.exclusive || destination === name) return null;
-      return warnings(risksIn(source, queue, pick));
-    },
-    submit: (destination) => send(path`queues/${vhost}/${name}/move`, pick, "Moved", destination),
+    review: async (to) => (await rehearse(source, target, { ...pick.selection, ...to })).review,
+    submit: (to) => send(target, pick, "Moved", to),
   });
 }
 
 function openReplay(source, pick) {
-  const { vhost, name } = source;
-  const origins = Map.groupBy(pick.messages, (message) => message.died_in?.queue);
-  origins.delete(undefined);
-  const risksOf = async ([origin, messages]) => {
-    const queue = await destinationOf(vhost, origin);
-    if (!queue) return `'${origin}' no longer exists, so its messages stay here.`;
-    return risksIn(source, queue, origins.size > 1 ? { messages, size: messages.length } : pick);
-  };
-  const unseen = pick.messages.length < pick.size || origins.size > MOST_CHECKED_QUEUES;
+  const target = path`queues/${source.vhost}/${source.name}/replay`;
   confirmAction({
     title: `Replay ${plural(pick.size, "message")}?`,
-    vhost,
+    vhost: source.vhost,
     tone: "primary",
     action: "Replay",
-    text: [
-      "Each leaves this queue and returns to the one where it last died, with its old exchange and routing key. ",
-      `That is ${someOf([...origins.keys()])}${unseen ? ", as far as you have seen them" : ""}.`,
-    ],
-    review: async () =>
-      warnings(...(await Promise.all([...origins].slice(0, MOST_CHECKED_QUEUES).map(risksOf)))),
-    submit: () => send(path`queues/${vhost}/${name}/replay`, pick, "Replayed"),
+    text: "Each leaves this queue and returns to the one where it last died, with its old exchange and routing key.",
+    async review() {
+      const { destinations, review } = await rehearse(source, target, pick.selection);
+      const shares = destinations.map((each) => `${count(each.messages)} to ${each.queue}`);
+      return together(shares.length > 0 && { content: h("p", `${someOf(shares)}.`) }, review);
+    },
+    submit: () => send(target, pick, "Replayed"),
   });
 }
 
@@ -95,7 +96,7 @@ export function queueActions(queue, pick) {
   if (queue.exclusive || !may("write", queue.vhost, "")) return null;
   return [
     button("Move…", () => openMove(queue, pick), { tone: "small" }),
-    pick.messages.some((message) => message.died_in) &&
+    (pick.selection.all || pick.messages.some((message) => message.died_in)) &&
       button("Replay", () => openReplay(queue, pick), { tone: "small primary", symbol: "replay" }),
   ];
 }

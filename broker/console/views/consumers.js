@@ -1,6 +1,6 @@
 import { get } from "../core/api.js";
 import { h } from "../core/dom.js";
-import { channelName, count } from "../core/format.js";
+import { channelName, count, seconds } from "../core/format.js";
 import { inVhost } from "../core/session.js";
 import { closeButton } from "../widgets/close-button.js";
 import {
@@ -35,10 +35,12 @@ function disconnectButton({ channel_details: channel, queue }) {
 function status(consumer) {
   const { held_back_by: limit, arguments: args } = consumer;
   let state = badge("active", "good");
-  if (!consumer.active) state = badge("standing by");
-  else if (limit) state = badge(HELD_BACK[limit], "warn");
+  if (consumer.stuck) state = badge(`no ack for ${seconds(consumer.unacknowledged_age)}`, "bad");
+  else if (!consumer.active) state = badge("standing by");
+  else if (limit) state = null;
   return badges(
     state,
+    consumer.active && limit && badge(HELD_BACK[limit], "warn"),
     consumer.offset != null && badge(`offset ${consumer.offset}, ${count(consumer.offset_lag)} behind`),
     !consumer.ack_required && badge("auto-ack"),
     consumer.exclusive && badge("exclusive"),

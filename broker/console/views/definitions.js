@@ -3,11 +3,15 @@ import { h } from "../core/dom.js";
 import { count, someOf } from "../core/format.js";
 import { stringify } from "../core/json.js";
 import { session } from "../core/session.js";
-import { impactReview } from "../widgets/impact.js";
+import { changesText, impactReview } from "../widgets/impact.js";
 import { confirmAction } from "../widgets/dialog.js";
 import { input, select } from "../widgets/fields.js";
 import { button, card, download, heading, notice } from "../widgets/parts.js";
 import { reportFailure, toast } from "../widgets/toast.js";
+
+const SECRETS =
+  "Keep the file secret. It has the passwords of shovels and upstreams in clear, " +
+  "and an export of the whole broker also has the users' password hashes.";
 
 const target = (vhost) => (vhost ? path`definitions/${vhost}` : "definitions");
 const scope = (label, name) =>
@@ -23,21 +27,23 @@ const contentsOf = ({ imported }) =>
     .map(([section, number]) => `${section}: ${count(number)}`)
     .join(", ") || "nothing";
 
+function stepsNotice(tone, title, { steps }, action, total) {
+  const shown = steps.filter((step) => step.action === action);
+  const line = ({ subject, changes }) => [subject, h("small.changes", changesText(changes))];
+  const more = total > shown.length && `${count(total - shown.length)} more are not listed.`;
+  return total > 0 && notice(tone, title, bullets(shown.map(line)), more);
+}
+
 function importReview(preview, vhost) {
   const { replaced, notes, own_tags_lost: tags, administrators_left: administrators } = preview;
   const impact = impactReview(preview, vhost);
-  const more = replaced.count - replaced.names.length;
   const content = [
     h("p", `It has ${contentsOf(preview)}.`),
     !administrators && notice("warn", "No administrator would be left who can log in."),
     tags.length > 0 && notice("warn", `You would lose the tag ${someOf(tags)}, and be logged out.`),
-    replaced.count > 0 &&
-      notice(
-        "warn",
-        "It replaces:",
-        bullets(replaced.names),
-        more > 0 && `And ${count(more)} more.`,
-      ),
+    stepsNotice("warn", "It replaces:", preview, "change", replaced.count),
+    stepsNotice("info", "It adds:", preview, "add", preview.added),
+    !preview.steps.length && notice("info", "The broker has all of it already."),
     impact.content,
     notes.length > 0 && notice("info", bullets(notes)),
   ];
@@ -106,7 +112,7 @@ export function definitions() {
         h(
           "form.card-form",
           scope("Export from", "from"),
-          h("p.muted", "An export of the whole broker holds the users' password hashes."),
+          notice("warn", SECRETS),
           button("Download", exportFile, { tone: "primary" }),
         ),
       ),

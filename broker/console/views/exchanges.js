@@ -8,6 +8,8 @@ import { featureBadges } from "../widgets/features.js";
 import { checkbox, input, row, select, vhostField } from "../widgets/fields.js";
 import { pairEditor } from "../widgets/pair-editor.js";
 import { badge, badges, button, empty, exchangeLink, heading } from "../widgets/parts.js";
+import { absencesIn } from "../widgets/references.js";
+import { warnings } from "../widgets/review.js";
 import { list, rateColumn, vhostColumn } from "../widgets/table.js";
 import { noPermissionNotice, unlistedNotice } from "../widgets/unlisted.js";
 
@@ -54,6 +56,7 @@ function openAddExchange() {
       ),
       args.render((name) => !ONLY_FOR[name] || [type, routing].includes(ONLY_FOR[name])),
     ],
+    review: async ({ vhost }) => warnings(await absencesIn(vhost, args.value())),
     async submit({ vhost, name, type, routing, durable, auto_delete, internal }) {
       const target = path`exchanges/${vhost}/${name}`;
       const table = { ...(routing && { "x-delayed-type": routing }), ...args.value() };

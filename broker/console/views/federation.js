@@ -4,34 +4,50 @@ import { h } from "../core/dom.js";
 import { withStraysShown } from "../core/format.js";
 import { hasTag, inVhost, mayList, session } from "../core/session.js";
 import { UPSTREAM_KEYS } from "../core/settings.js";
+import { urisFrom, urisText, withoutSecrets } from "../core/uris.js";
 import { confirmAction, openForm } from "../widgets/dialog.js";
 import { input, row, vhostField } from "../widgets/fields.js";
 import {
-  URI_HELP,
+  BACKLOG_COLUMN,
   linkEnd,
+  makerOf,
   mayDefineLinks,
+  newMaker,
   restartButton,
   stateColumn,
-  withoutSecrets,
+  uriHelp,
 } from "../widgets/links.js";
 import { pairEditor } from "../widgets/pair-editor.js";
 import { button, card, empty, heading, linkButton, nameText, pairs } from "../widgets/parts.js";
+import { warnings } from "../widgets/review.js";
 import { actionColumn, countColumn, list, vhostColumn } from "../widgets/table.js";
 
 const target = ({ vhost, name }) => path`parameters/federation-upstream/${vhost}/${name}`;
 
-function openAddUpstream() {
-  const more = pairEditor("Settings", { known: UPSTREAM_KEYS });
+/** `existing` is a parameter, as the API gives it. */
+function openUpstreamForm(existing) {
+  const { uri: stored, ...initial } = existing?.value ?? {};
+  const more = pairEditor("Settings", { known: UPSTREAM_KEYS, initial });
   openForm({
-    title: "Add an upstream",
-    action: "Add upstream",
+    title: existing ? `Edit ${withStraysShown(existing.name)}` : "Add an upstream",
+    vhost: existing?.vhost,
+    action: existing ? "Save" : "Add upstream",
     body: () => [
-      row(input("Name", "name", { required: true }), vhostField(session.vhosts.filter(mayList))),
-      input("URI", "uri", { class: "mono", required: true, help: URI_HELP }),
+      !existing &&
+        row(input("Name", "name", { required: true }), vhostField(session.vhosts.filter(mayList))),
+      input("URI", "uri", {
+        class: "mono",
+        required: true,
+        value: urisText(stored),
+        help: uriHelp(stored),
+      }),
       more.render(),
     ],
+    review: () => warnings(newMaker(existing)),
     async submit(values) {
-      await put(target(values), { value: { uri: values.uri.trim(), ...more.value() } }, null);
+      const value = { uri: urisFrom(values.uri, stored), ...more.value() };
+      await put(target(existing ?? values), { value }, existing ? { value: existing.value } : null);
+      if (existing) return `Upstream '${existing.name}' saved.`;
       return `Upstream '${values.name}' added. A policy chooses what is federated from it.`;
     },
   });
@@ -46,7 +62,7 @@ function destroy(upstream) {
       "and is deleted only if it is empty.",
     action: "Delete upstream",
     async submit() {
-      await remove(target(upstream));
+      await remove(target(upstream), { value: upstream.value });
       return `Upstream '${upstream.name}' deleted.`;
     },
   });
@@ -67,6 +83,7 @@ function links() {
     noun: "link",
     inner: true,
     source: () => inVhost("federation-links"),
+    query: { backlog: true },
     key: ({ id }) => id,
     whenEmpty: () => empty("No links", advice, toPolicies()),
     columns: () => [
@@ -75,6 +92,7 @@ function links() {
       { label: "Upstream", minor: true, sort: "upstream", cell: (link) => nameText(link.upstream) },
       { label: "From", cell: there, folds: (link) => ["From ", there(link)] },
       stateColumn("error"),
+      BACKLOG_COLUMN,
       countColumn("Moved", "forwarded", true),
       countColumn("Pending", "pending", true),
       actionColumn(restart),
@@ -92,15 +110,18 @@ function upstreams() {
     source: () => inVhost("parameters/federation-upstream"),
     whenEmpty: () => empty("No upstreams", "Add the broker or virtual host to fetch from."),
     columns: () => [
-      { label: "Name", sort: "name", cell: ({ name }) => nameText(name) },
+      { label: "Name", sort: "name", cell: (each) => [nameText(each.name), makerOf(each)] },
       vhostColumn(),
       { label: "URI", cell: address, folds: address },
       { label: "Settings", minor: true, cell: settings },
-      actionColumn((each) => button("Delete", () => destroy(each), { tone: "small risky" })),
+      actionColumn((each) => [
+        button("Edit", () => openUpstreamForm(each), { tone: "small" }),
+        button("Delete", () => destroy(each), { tone: "small risky" }),
+      ]),
     ],
   });
   const add = () =>
-    mayDefineLinks() && button("Add an upstream", openAddUpstream, { tone: "small" });
+    mayDefineLinks() && button("Add an upstream", () => openUpstreamForm(), { tone: "small" });
   return { load: rows.load, render: () => card("Upstreams", rows.render(), add()) };
 }
 

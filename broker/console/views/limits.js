@@ -6,8 +6,12 @@ import { choice, input, row, select, vhostField } from "../widgets/fields.js";
 import { button, card, code, empty, heading, objectLink } from "../widgets/parts.js";
 import { actionColumn, table } from "../widgets/table.js";
 
-const VHOST = { label: "Virtual host", owner: "vhost", limits: ["max-connections", "max-queues"] };
-const USER = { label: "User", owner: "user", limits: ["max-connections", "max-channels"] };
+export const VHOST = {
+  label: "Virtual host",
+  owner: "vhost",
+  limits: ["max-connections", "max-queues"],
+};
+export const USER = { label: "User", owner: "user", limits: ["max-connections", "max-channels"] };
 
 const target = (kind, owner, name) => path`${kind.owner}-limits/${owner}/${name}`;
 
@@ -52,11 +56,12 @@ function clear(kind, { owner, name, value }) {
   });
 }
 
-function limitCard(kind, found, owners) {
+/** `only` narrows what is listed to one owner. */
+export function limitCard(kind, found, owners, only) {
   const rows = found.flatMap((entry) =>
     Object.entries(entry.value).map(([name, value]) => ({ owner: entry[kind.owner], name, value })),
   );
-  const shown = rows.filter(({ owner }) => kind === USER || ["", owner].includes(session.vhost));
+  const shown = rows.filter(({ owner }) => !only || owner === only);
   const columns = [
     { label: kind.label, cell: ({ owner }) => objectLink(`${kind.owner}s`, owner) },
     { label: "Limit", cell: ({ name }) => code(name) },
@@ -88,7 +93,7 @@ export function limits() {
       ])),
     render: () => [
       heading("Limits"),
-      limitCard(VHOST, ofVhosts, session.vhosts),
+      limitCard(VHOST, ofVhosts, session.vhosts, session.vhost),
       limitCard(
         USER,
         ofUsers,

@@ -197,6 +197,7 @@ export function map(named) {
   const advice = "Ask an administrator for permissions in a virtual host.";
   return {
     title: "Map",
+    queryNamesObjects: true,
     async load() {
       const vhost = named ?? vhostsInView().find(mayList);
       const next = shown?.vhost === vhost ? shown : vhost && mapOf(vhost);

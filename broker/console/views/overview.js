@@ -23,10 +23,10 @@ import {
   tile,
   vhostLabel,
 } from "../widgets/parts.js";
+import { queueStatus, stuckThings } from "../widgets/status.js";
 import { table } from "../widgets/table.js";
 import { lossCard } from "../widgets/traffic.js";
 import { emptyUnlessUnlisted, unlistedNotice } from "../widgets/unlisted.js";
-import { queueStatus } from "./queues.js";
 
 const DEEPEST = { page: 1, page_size: 6, sort: "messages", sort_reverse: true };
 
@@ -113,15 +113,17 @@ function deepestCard(queues) {
 }
 
 export function overview() {
-  let summary, nodes, deepest;
+  let summary, nodes, deepest, stuck;
 
   async function load() {
-    const [totals, queues, members] = await Promise.all([
+    const isListed = !session.vhost || mayList(session.vhost);
+    const [totals, queues, members, trouble] = await Promise.all([
       get(inVhost("overview"), withHistory()),
-      !session.vhost || mayList(session.vhost) ? get(inVhost("queues"), DEEPEST) : { items: [] },
+      isListed ? get(inVhost("queues"), DEEPEST) : { items: [] },
       hasTag("monitoring") ? get("nodes") : [],
+      isListed ? get(inVhost("stuck")) : get("stuck", { columns: "cluster" }),
     ]);
-    [summary, nodes, deepest] = [totals, members, queues.items];
+    [summary, nodes, deepest, stuck] = [totals, members, queues.items, trouble];
   }
 
   function render() {
@@ -136,6 +138,7 @@ export function overview() {
         about: session.vhost && vhostLabel(session.vhost),
         actions: linkButton(href("map"), "Open the map", "map"),
       }),
+      stuckThings(stuck),
       unlistedNotice("queues"),
       h(
         ".tiles",

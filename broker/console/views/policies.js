@@ -7,6 +7,8 @@ import { confirmAction, openForm } from "../widgets/dialog.js";
 import { input, row, select, vhostField } from "../widgets/fields.js";
 import { pairEditor } from "../widgets/pair-editor.js";
 import { button, card, code, empty, heading, pairs } from "../widgets/parts.js";
+import { absencesIn } from "../widgets/references.js";
+import { together, warnings } from "../widgets/review.js";
 import { actionColumn, list, vhostColumn } from "../widgets/table.js";
 
 const TARGETS = [
@@ -72,8 +74,11 @@ function openPolicyForm(kind, existing) {
       ),
       definition.render(applies(values["apply-to"])),
     ],
-    review: async (values) =>
-      impactReview(await save(values, previewOf), values.vhost ?? existing.vhost),
+    async review(values) {
+      const { vhost } = existing ?? values;
+      const impact = impactReview(await save(values, previewOf), vhost);
+      return together(warnings(await absencesIn(vhost, definition.value())), impact);
+    },
     async submit(values) {
       await save(values, (target) => target);
       const { name, vhost } = existing ?? values;

@@ -8,6 +8,8 @@ import { confirmLoss, impactReview } from "../widgets/impact.js";
 import { openForm } from "../widgets/dialog.js";
 import { pairEditor } from "../widgets/pair-editor.js";
 import { muted, notice } from "../widgets/parts.js";
+import { absencesIn } from "../widgets/references.js";
+import { together, warnings } from "../widgets/review.js";
 import { toast } from "../widgets/toast.js";
 
 export function purge({ vhost, name }) {
@@ -63,7 +65,8 @@ export function changeArguments({ vhost, name, type, arguments: all }) {
       const impact = impactReview(preview, vhost);
       const overridden = preview.overridden.map((each) => notice("warn", overrideText(each)));
       const idle = !overridden.length && notice("info", "The queue's settings stay as they are.");
-      return { ...impact, content: [overridden, preview.queues ? impact.content : idle] };
+      const content = [overridden, preview.queues ? impact.content : idle];
+      return together(warnings(await absencesIn(vhost, changes)), { ...impact, content });
     },
     async submit() {
       const { changes, expected, isEmpty } = edits(initial, args.value());

@@ -24,11 +24,11 @@ import {
   tile,
   vhostLabel,
 } from "../widgets/parts.js";
+import { headAge, queueStatus } from "../widgets/status.js";
 import { lossCard, publisherList, publishersOf } from "../widgets/traffic.js";
 import { noPermissionNotice } from "../widgets/unlisted.js";
 import { consumerList } from "./consumers.js";
 import { changeArguments, destroy, purge } from "./queue-forms.js";
-import { headAge } from "./queues.js";
 
 // The tabs that list messages, by their name in the address and in the API.
 const LISTS = new Map([
@@ -70,6 +70,7 @@ export function queue(vhost, name, tab) {
       source: () => `${target()}/${tab}`,
       actions: (pick) =>
         isStream() ? muted("Messages cannot be taken out of a stream.") : listed.actions(queue, pick),
+      isStream: () => isStream(),
       whenEmpty: () => empty(listed.absent, listed.advice),
     });
   let queue, bindings;
@@ -98,7 +99,7 @@ export function queue(vhost, name, tab) {
       h(
         ".tiles",
         tile(isStream() ? "Stored" : "Ready", count(queue.messages_ready), bytes(queue.message_bytes_ready)),
-        tile("Oldest", headAge(queue), "waiting at the head"),
+        tile("Oldest", headAge(queue), isStream() ? "since it was stored" : "waiting at the head"),
         tile(
           "Unacked",
           count(queue.messages_unacknowledged),
@@ -153,7 +154,7 @@ export function queue(vhost, name, tab) {
     return [
       heading(name, {
         parent: ["queues", "Queues"],
-        about: [vhostLabel(vhost), featureBadges(queue)],
+        about: [vhostLabel(vhost), queueStatus(queue), featureBadges(queue)],
         actions,
       }),
       tabs([

@@ -1,13 +1,15 @@
 import { path, put } from "../core/api.js";
 import { h } from "../core/dom.js";
-import { duration, rateOf } from "../core/format.js";
 import { inVhost, session, vhostsToConfigure } from "../core/session.js";
 import { QUEUE_ARGUMENTS, takes } from "../core/settings.js";
 import { openForm } from "../widgets/dialog.js";
 import { featureBadges } from "../widgets/features.js";
 import { checkbox, input, row, select, vhostField } from "../widgets/fields.js";
 import { pairEditor } from "../widgets/pair-editor.js";
-import { badge, button, empty, heading, none, queueLink } from "../widgets/parts.js";
+import { button, empty, heading, queueLink } from "../widgets/parts.js";
+import { absencesIn } from "../widgets/references.js";
+import { warnings } from "../widgets/review.js";
+import { headAge, queueStatus } from "../widgets/status.js";
 import { countColumn, list, rateColumn, vhostColumn } from "../widgets/table.js";
 import { emptyUnlessUnlisted, noPermissionNotice, unlistedNotice } from "../widgets/unlisted.js";
 
@@ -17,18 +19,6 @@ const TYPES = [
   ["quorum", "Quorum"],
   ["stream", "Stream"],
 ];
-
-export function queueStatus(queue) {
-  const isWaiting = queue.messages_ready > 0 && queue.type !== "stream";
-  if (isWaiting && !queue.consumers) return badge("no consumers", "warn");
-  if (rateOf(queue, "publish") || rateOf(queue, "deliver_get")) return badge("flowing", "good");
-  return isWaiting ? badge("waiting", "warn") : badge("idle");
-}
-
-/** How long the first ready message has waited. */
-export function headAge({ head_message_age: seconds }) {
-  return seconds == null ? none() : duration(seconds * 1000);
-}
 
 function openAddQueue() {
   const args = pairEditor("Arguments", { known: QUEUE_ARGUMENTS });
@@ -44,6 +34,7 @@ function openAddQueue() {
       ),
       args.render((name) => !type || takes(type, name)),
     ],
+    review: async ({ vhost }) => warnings(await absencesIn(vhost, args.value())),
     async submit({ vhost, name, type, durable, auto_delete }) {
       const target = path`queues/${vhost}/${name}`;
       const table = { ...(type && { "x-queue-type": type }), ...args.value() };
@@ -65,7 +56,7 @@ export function queues() {
       { label: "Name", sort: "name", cell: (q) => queueLink(q.vhost, q.name) },
       vhostColumn(),
       { label: "Features", minor: true, cell: featureBadges },
-      { label: "Status", cell: queueStatus },
+      { label: "Status", sort: "status", cell: queueStatus },
       countColumn("Ready", "messages_ready"),
       { label: "Oldest", minor: true, numeric: true, sort: "head_message_age", cell: headAge },
       countColumn("Unacked", "messages_unacknowledged", true),

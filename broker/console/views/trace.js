@@ -4,7 +4,9 @@ import { href, readQuery, writeQuery } from "../core/address.js";
 import { follow, path } from "../core/api.js";
 import { h, redraw } from "../core/dom.js";
 import { bytes, clockTime, count, peerAddress, plural } from "../core/format.js";
+import { live } from "../core/live.js";
 import { permissionIn, session } from "../core/session.js";
+import { unescaped } from "../messages/body.js";
 import { choice, input } from "../widgets/fields.js";
 import {
   badge,
@@ -77,7 +79,7 @@ function summary(vhost, { first }) {
   if (first.message == null) return muted(plural(first.count, "message"), ", not read");
   const { headers, ...properties } = first.properties ?? {};
   const all = { ...properties, ...headers };
-  const text = first.payload_encoding === "string" && first.payload;
+  const text = first.payload_encoding === "string" && unescaped(first.payload);
   return [
     h("div", exchangeLink(vhost, first.exchange), " ", nameCode(first.routing_key)),
     h(
@@ -100,14 +102,16 @@ export function trace(named) {
   const rows = new Map(); // The oldest first.
   let vhost = named;
   let running = null; // Aborts the request.
+  let wanted = null; // The filters to follow, unless updates are paused.
   let isStarted = false;
   let problem = "";
   let lost = 0;
   let bulks = 0;
+  let requests = 0; // Each numbers its messages anew.
   let redrawing = null;
 
   function add(line) {
-    const key = line.message ?? `bulk ${++bulks}`;
+    const key = line.message == null ? `bulk ${++bulks}` : `${requests} ${line.message}`;
     // The rest of a message that has scrolled away would come back as a row with no beginning.
     if (!rows.has(key) && line.message != null && line.payload == null) return;
     if (!rows.has(key)) rows.set(key, { key, first: line, steps: [], skipped: 0 });
@@ -127,18 +131,29 @@ export function trace(named) {
     }, REDRAW_MS);
   }
 
-  function stop() {
+  function hangUp() {
     running?.abort();
     [running, isStarted] = [null, false];
   }
 
-  async function start(filters) {
-    stop();
-    const own = (running = new AbortController());
+  function stop() {
+    wanted = null;
+    hangUp();
+  }
+
+  function start(filters) {
     rows.clear();
-    [problem, lost] = ["", 0];
+    [wanted, problem, lost] = [filters, "", 0];
+    return listen();
+  }
+
+  async function listen() {
+    hangUp();
+    if (!wanted || live.paused) return;
+    requests++;
+    const own = (running = new AbortController());
     try {
-      await follow(path`trace/${vhost}`, filters, own.signal, take);
+      await follow(path`trace/${vhost}`, wanted, own.signal, take);
     } catch (error) {
       if (running === own) problem = error.message;
     }
@@ -172,7 +187,7 @@ export function trace(named) {
         field("Queue", "queue", "Any"),
         h(
           ".actions",
-          running && button("Stop", stop, { symbol: "pause" }),
+          wanted && button("Stop", stop, { symbol: "pause" }),
           button("Follow", null, { type: "submit", tone: "primary", symbol: "play" }),
         ),
       ),
@@ -198,6 +213,7 @@ export function trace(named) {
     return [
       heading("Trace", { about }),
       problem && notice("bad", problem),
+      wanted && live.paused && notice("info", "Updates are paused, so nothing is being traced."),
       lost > 0 &&
         notice("warn", `${plural(lost, "line")} came too fast to show. A narrower filter helps.`),
       h(".card", form(), body()),
@@ -209,5 +225,6 @@ export function trace(named) {
     if (vhost && FILTERS.some((name) => given[name])) start(filters);
   }
 
-  return { title: "Trace", render, opened, closed: stop };
+  const events = { opened, closed: stop, pausedOrResumed: listen };
+  return { title: "Trace", queryNamesObjects: true, render, ...events };
 }

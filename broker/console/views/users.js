@@ -1,10 +1,11 @@
 import { go, href, listHref } from "../core/address.js";
-import { edits, get, patch, path, put, remove } from "../core/api.js";
+import { edits, get, patch, path, previewOf, put, remove } from "../core/api.js";
 import { h } from "../core/dom.js";
 import { someOf, withStraysShown } from "../core/format.js";
 import { session } from "../core/session.js";
 import { confirmAction, openForm } from "../widgets/dialog.js";
 import { checkbox, input, row, select } from "../widgets/fields.js";
+import { stoppedLinks } from "../widgets/links.js";
 import {
   badge,
   badges,
@@ -19,6 +20,7 @@ import { permissionCards } from "../widgets/permissions.js";
 import { warnings } from "../widgets/review.js";
 import { list } from "../widgets/table.js";
 import { toast } from "../widgets/toast.js";
+import { USER, limitCard } from "./limits.js";
 
 const TAGS = {
   management: "Uses this console, within their permissions.",
@@ -78,16 +80,16 @@ function openAddUser() {
 }
 
 /** What follows if a user is left with only these tags. */
-async function tagReview({ name, tags }, kept) {
+async function tagWarnings({ name, tags }, kept) {
   const lost = tags.filter((tag) => !kept.includes(tag));
   const isOther = (each) =>
     each.name !== name && each.tags.includes("administrator") && each.password_hash;
   const isLast = lost.includes("administrator") && !(await get("users")).some(isOther);
-  return warnings(
+  return [
     isLast &&
       `'${name}' is the last administrator. After this, only the command line can manage users.`,
     lost.length > 0 && name === session.user.name && "This is you, so you will be logged out.",
-  );
+  ];
 }
 
 function openEditUser(user) {
@@ -100,9 +102,9 @@ function openEditUser(user) {
     title: `Edit ${withStraysShown(name)}`,
     action: "Save",
     body: () => [passwordFields({ help: "Leave empty to keep it." }), tagFields(tags)],
-    review(values) {
+    async review(values) {
       checkPassword(values);
-      return tagReview(user, tagsIn(values));
+      return warnings(await tagWarnings(user, tagsIn(values)));
     },
     async submit(values) {
       const { password } = values;
@@ -126,7 +128,10 @@ function destroy(user, permissions) {
     title: `Delete ${withStraysShown(name)}?`,
     text: `${access}, and their connections close.`,
     action: "Delete user",
-    review: () => tagReview(user, []),
+    async review() {
+      const preview = await remove(previewOf(path`users/${name}`));
+      return warnings(await tagWarnings(user, []), stoppedLinks(preview));
+    },
     async submit() {
       await remove(path`users/${name}`, { tags });
       go(listHref("users"));
@@ -161,14 +166,15 @@ export function users() {
 }
 
 export function user(name) {
-  let user, permissions, topics;
+  let user, permissions, topics, limits;
 
   async function load() {
     const target = path`users/${name}`;
-    [user, permissions, topics] = await Promise.all([
+    [user, permissions, topics, limits] = await Promise.all([
       get(target),
       get(`${target}/permissions`),
       get(`${target}/topic-permissions`),
+      get(path`user-limits/${name}`),
     ]);
   }
 
@@ -180,6 +186,7 @@ export function user(name) {
     return [
       heading(name, { parent: ["users", "Users"], about: tagBadges(user), actions }),
       permissionCards({ user: name }, session.vhosts, permissions, topics),
+      limitCard(USER, limits, [name]),
     ];
   }
 

@@ -11,6 +11,7 @@ import { input, select } from "../widgets/fields.js";
 import { badge, button, empty, heading, linkButton, none, objectLink } from "../widgets/parts.js";
 import { permissionCards } from "../widgets/permissions.js";
 import { countColumn, list, rateColumn } from "../widgets/table.js";
+import { VHOST, limitCard } from "./limits.js";
 
 function openVhostForm(existing) {
   openForm({
@@ -39,7 +40,7 @@ function destroy({ name }) {
     action: "Delete virtual host",
     target: path`vhosts/${name}`,
     describe: ({ queues, messages, connections }) =>
-      `It has ${plural(queues, "queue")}, ${plural(messages, "message")} and ${plural(connections, "connection")}. They go with it, and so do its exchanges, policies and permissions.`,
+      `It has ${plural(queues, "queue")}, ${plural(messages, "message")} and ${plural(connections, "connection")}. They go with it, and so do its exchanges, policies, links and permissions.`,
     finish() {
       go(listHref("vhosts"));
       return `Virtual host '${name}' deleted.`;
@@ -89,15 +90,16 @@ export function vhosts() {
 }
 
 export function vhost(name) {
-  let vhost, permissions, topics, users;
+  let vhost, permissions, topics, users, limits;
 
   async function load() {
     const target = path`vhosts/${name}`;
-    [vhost, permissions, topics, users] = await Promise.all([
+    [vhost, permissions, topics, users, limits] = await Promise.all([
       get(target, withHistory()),
       get(`${target}/permissions`),
       get(`${target}/topic-permissions`),
       get("users", { columns: "name" }),
+      get(path`vhost-limits/${name}`),
     ]);
   }
 
@@ -124,6 +126,7 @@ export function vhost(name) {
         permissions,
         topics,
       ),
+      limitCard(VHOST, limits, [name]),
     ];
   }
 

@@ -7,6 +7,8 @@ import { refresh } from "../core/live.js";
 import { options } from "./fields.js";
 import { card } from "./parts.js";
 
+const MINUTE_MS = 60_000;
+
 // Which chart the pointer is over, and how far across.
 let pointer = null;
 
@@ -27,8 +29,10 @@ function rangePicker(title) {
 
 /** Each of `series` is `{label, tone, points}`. */
 function chart(title, series, show) {
-  const span = rangeSeconds() * 1000;
   const end = Math.max(...series.map(({ points }) => points.at(-1).at));
+  // The history begins when the broker starts, and a day's width would squeeze it to nothing.
+  const known = Math.max(Math.ceil((end - series[0].points[0].at) / MINUTE_MS), 1) * MINUTE_MS;
+  const span = known < rangeSeconds() * 500 ? known : rangeSeconds() * 1000;
   const top = ceiling(Math.max(...series.flatMap(({ points }) => points.map((p) => p.value))));
   const x = (point) => Math.max(100 - (100 * (end - point.at)) / span, 0);
   const y = (point) => 100 - (100 * point.value) / top;

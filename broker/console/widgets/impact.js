@@ -5,12 +5,20 @@ import { h } from "../core/dom.js";
 import { count, plural, someOf, valueText, withStraysShown } from "../core/format.js";
 import { confirmAction } from "./dialog.js";
 import { checkbox } from "./fields.js";
+import { stoppedLinks } from "./links.js";
 import { aside, badge, badges, muted, notice } from "./parts.js";
+import { warnings } from "./review.js";
 
 // In a queue that flows, the count is never the same twice.
 const SLACK = 0.1;
 
 const orNone = (value) => (value === null ? "none" : valueText(value));
+
+/** Each of `changes` is `[before, after]`. */
+export const changesText = (changes) =>
+  Object.entries(changes)
+    .map(([name, [before, after]]) => `${name}: ${orNone(before)} → ${orNone(after)}`)
+    .join(", ");
 
 function lostPolicy(label, [before, after]) {
   if (before === null || before === after) return null;
@@ -18,9 +26,6 @@ function lostPolicy(label, [before, after]) {
 }
 
 function touchedRow(each, namesVhost) {
-  const changes = Object.entries(each.changes).map(
-    ([name, [before, after]]) => `${name}: ${orNone(before)} → ${orNone(after)}`,
-  );
   return h(
     "li",
     h("strong", h("bdi", withStraysShown(each.name))),
@@ -32,10 +37,12 @@ function touchedRow(each, namesVhost) {
       each.dead_lettered > 0 && badge(`dead-letters ${count(each.dead_lettered)}`, "warn"),
       "expires_with" in each &&
         badge(`expires with ${plural(each.expires_with, "message")}`, "bad"),
+      each.links_stopped?.map((name) => badge(`stops fetching from ${name}`, "warn")),
+      each.links_started?.map((name) => badge(`fetches from ${name}`, "info")),
       lostPolicy("policy", each.policy),
       lostPolicy("operator policy", each.operator_policy),
     ),
-    h("small", changes.join(", ") || "Its settings stay as they are."),
+    h("small", changesText(each.changes) || "Its settings stay as they are."),
     each.dead_end && h("small", `They are not dead-lettered, as ${each.dead_end}.`),
   );
 }
@@ -43,6 +50,7 @@ function touchedRow(each, namesVhost) {
 /** A review (see review.js) of a preview. Without `vhost`, each row names its own. */
 export function impactReview(preview, vhost) {
   const { queues, exchanges, dropped, dead_lettered, lose_policy, expiring, touched } = preview;
+  const { links_started: started, links_stopped: stopped } = preview;
   const objects = [queues && plural(queues, "queue"), exchanges && plural(exchanges, "exchange")];
   const where = vhost ? ` in virtual host '${vhost}'` : "";
   const said = [
@@ -50,10 +58,12 @@ export function impactReview(preview, vhost) {
     dropped > 0 && `It drops ${plural(dropped, "message")} at once.`,
     dead_lettered > 0 && `It dead-letters ${plural(dead_lettered, "message")} at once.`,
     queues > 0 && !dropped && !dead_lettered && "No message is dropped now.",
+    stopped > 0 && `It stops ${plural(stopped, "federation link")}.`,
+    started > 0 && `It starts ${plural(started, "federation link")}.`,
     lose_policy > 0 && `${count(lose_policy)} will lose the present policy.`,
     expiring > 0 && `${plural(expiring, "queue")} without consumers will expire if left unused.`,
   ];
-  const isGrave = dropped + dead_lettered + lose_policy + expiring > 0;
+  const isGrave = dropped + dead_lettered + lose_policy + expiring + stopped > 0;
   const rest = queues + exchanges - touched.length;
   const rows = touched.map((each) => touchedRow(each, !vhost));
   const content = [
@@ -61,7 +71,7 @@ export function impactReview(preview, vhost) {
     rows.length > 0 &&
       h("ul.touched", rows, rest > 0 && h("li", muted(`And ${count(rest)} more, none worse off.`))),
   ];
-  const harm = { dropped, dead_lettered, lose_policy, expiring };
+  const harm = { dropped, dead_lettered, lose_policy, expiring, stopped };
   return { content, harm, slack: SLACK, isGrave };
 }
 
@@ -88,10 +98,13 @@ export function confirmLoss({ target, describe, finish, ...form }) {
       const content = [
         h("p", `${describe(preview)} This cannot be undone.`),
         dependants(preview),
+        warnings(stoppedLinks(preview)).content,
         // Or a queue that keeps filling could never be deleted.
         messages > firstCount && checkbox("Also discard whatever arrives meanwhile", "regardless"),
       ];
-      const feeders = (preview.dead_letters_of?.count ?? 0) + (preview.alternate_of?.count ?? 0);
+      const { dead_letters_of, alternate_of, links_stopped } = preview;
+      const others = [dead_letters_of, alternate_of, links_stopped];
+      const feeders = others.reduce((sum, some) => sum + (some?.count ?? 0), 0);
       return { content, messages, harm: regardless ? { feeders } : { feeders, messages } };
     },
     async submit({ regardless }, shown) {

@@ -1,10 +1,12 @@
 // What the pages of shovels and of federation share.
 
+import { href } from "../core/address.js";
 import { remove } from "../core/api.js";
 import { h } from "../core/dom.js";
+import { plural, someOf } from "../core/format.js";
 import { refresh } from "../core/live.js";
 import { hasTag, mayList, session } from "../core/session.js";
-import { badge, button, exchangeLink, nameCode, queueLink } from "./parts.js";
+import { badge, button, exchangeLink, muted, nameCode, number, queueLink } from "./parts.js";
 import { reportFailure, toast } from "./toast.js";
 
 const STATES = {
@@ -15,15 +17,30 @@ const STATES = {
   error: ["down", "bad"],
 };
 
-export const URI_HELP = "amqp[s]://user:password@host:port/vhost, or amqp:///vhost for this broker.";
+const URI_HELP = "amqp[s]://user:password@host:port/vhost, or amqp:///vhost for this broker.";
+
+export const uriHelp = (isStored) =>
+  isStored ? `${URI_HELP} Leave the dots to keep the password.` : URI_HELP;
 
 export const mayDefineLinks = () => hasTag("policymaker") && session.vhosts.some(mayList);
 
-/** A parameter has a URI or a list of them, with passwords before the host and in the query. */
-export function withoutSecrets(uris) {
-  const cut = (uri) => uri.replace(/\/\/.*@/s, "//").replace(/\?.*/s, "");
-  return [uris].flat().map(cut).join(", ");
+/** A link has the rights of whoever saved it last. */
+export function newMaker(existing) {
+  const maker = existing?.user;
+  const changes = maker && maker !== session.user.name;
+  return changes && `It has the rights of '${maker}', who made it. From now on it will have yours.`;
 }
+
+/** Under a link's name. */
+export const makerOf = ({ user }) => user && h("small.reason", "by ", h("bdi", user));
+
+/** The list must be asked for `backlog`. */
+export const BACKLOG_COLUMN = {
+  label: "At source",
+  minor: true,
+  numeric: true,
+  cell: ({ backlog }) => (backlog == null ? muted("unknown") : number(backlog)),
+};
 
 /** The API has RabbitMQ's words, which differ between shovels and federation. */
 export const stateOf = (link) => STATES[link.state ?? link.status];
@@ -36,6 +53,12 @@ export function stateColumn(sort) {
     sort,
     cell: (link) => [badge(...stateOf(link), `Since ${link.timestamp}`), why(link)],
   };
+}
+
+/** The list in which a link is, narrowed to it. `type` is shovel, queue or exchange. */
+export function linkHref({ type, name }) {
+  const [section, filter] = type === "shovel" ? ["shovels", "filter"] : ["federation", "link.filter"];
+  return `${href(section)}?${new URLSearchParams({ [filter]: name })}`;
 }
 
 /** `vhost` is given for an end in this broker. */
@@ -52,7 +75,7 @@ export function linkEnd({ uri, vhost, queue, exchange, key }, ownVhost) {
   return h("span.link-end", what, key && [", key ", nameCode(key)], where && h("small", where));
 }
 
-/** It asks first only if there is a `warning`, since a restart usually loses nothing. */
+/** It does not ask first, since a restart loses nothing. */
 export function restartButton(target, done) {
   async function restart() {
     try {
@@ -64,4 +87,10 @@ export function restartButton(target, done) {
     refresh();
   }
   return hasTag("monitoring") && button("Restart", restart, { tone: "small" });
+}
+
+/** A sentence for `warnings`, from the preview of a deletion. */
+export function stoppedLinks({ links_stopped: links }) {
+  if (!links?.count) return null;
+  return `This stops ${plural(links.count, "link")}: ${someOf(links.names, links.count)}.`;
 }

@@ -1,10 +1,12 @@
 // The permissions of one user or one virtual host, on names and on topics.
 
-import { path, put, remove } from "../core/api.js";
+import { path, previewOf, put, remove } from "../core/api.js";
 import { h } from "../core/dom.js";
 import { confirmAction, openForm } from "./dialog.js";
 import { choice, input, row, vhostField } from "./fields.js";
+import { stoppedLinks } from "./links.js";
 import { button, card, code, empty, muted, notice, objectLink } from "./parts.js";
+import { warnings } from "./review.js";
 import { actionColumn, table } from "./table.js";
 
 const NAMES = {
@@ -82,6 +84,10 @@ function revoke(kind, permission) {
     vhost,
     text: `'${user}' ${kind.revoked} the virtual host '${vhost}'.`,
     action: "Remove",
+    async review() {
+      const target = previewOf(path`permissions/${vhost}/${user}`);
+      return kind !== TOPICS && warnings(stoppedLinks(await remove(target)));
+    },
     async submit() {
       const end = kind === TOPICS ? path`/${exchange}` : "";
       await remove(path`${kind.resource}/${vhost}/${user}` + end, patternsOf(kind, permission));

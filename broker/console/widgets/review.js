@@ -5,7 +5,7 @@
 // a count has grown by more than the share `slack`.
 
 import { STRAY, withStraysShown } from "../core/format.js";
-import { withoutSecrets } from "./links.js";
+import { withoutSecrets } from "../core/uris.js";
 import { code, notice } from "./parts.js";
 
 const fieldsOf = (form) =>
@@ -52,4 +52,17 @@ export function warnings(...texts) {
   const given = texts.flat().filter(Boolean);
   const content = given.map((text) => notice("warn", text));
   return given.length > 0 && { content, harm: { warnings: given.length }, isGrave: true };
+}
+
+/** One review of all that these say. */
+export function together(...reviews) {
+  const given = reviews.filter(Boolean);
+  return (
+    given.length > 0 && {
+      ...Object.assign({}, ...given),
+      content: given.map(({ content }) => content),
+      harm: Object.assign({}, ...given.map(({ harm }) => harm)),
+      isGrave: given.some(({ isGrave }) => isGrave),
+    }
+  );
 }

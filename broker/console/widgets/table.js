@@ -81,7 +81,7 @@ function compareBy(field, sign) {
 }
 
 /**
- * With `source()`, the broker does the work and `load()` fetches a page. Otherwise the rows are
+ * With `source()` and any `query`, the broker does the work in `load()`. Otherwise the rows are
  * handed to `render`, and `text(row)` is what the filter looks in. An `inner` list is a part of a
  * page, and its `id` sets its state apart in the address.
  */
@@ -114,7 +114,7 @@ export function list(settings) {
     const { page, filter, sort, reverse } = state;
     try {
       const asked = { page, page_size: size, name: filter, sort, sort_reverse: reverse };
-      fetched = await get(source(), { ...asked, use_regex: state.regex, labels: true });
+      fetched = await get(source(), { ...settings.query, ...asked, use_regex: state.regex, labels: true });
     } catch (error) {
       if (error.status !== 400 || (page === 1 && !state.regex)) throw error;
       // Past the first page, the list has shrunk. On it, the filter is at fault.

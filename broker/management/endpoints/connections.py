@@ -130,7 +130,7 @@ async def show_channel(call: Call) -> Response:
     for channel in session.channels.values():
         if channel_name(session, channel.number) == name:
             subscriptions = channel.deliveries.subscriptions.values()
-            consumers = [consumer_row(session, channel, each) for each in subscriptions]
+            consumers = [consumer_row(call, session, channel, each) for each in subscriptions]
             row = channel_row(call, session, channel) | {"consumer_details": consumers}
             return one(call, row | await breakdowns.of_channel(call, channel))
     raise missing()
@@ -151,4 +151,4 @@ async def consumers_of(
 @ENDPOINTS.on("GET", "/consumers", "/consumers/{vhost}")
 async def list_consumers(call: Call) -> Response:
     consumers = await consumers_of(call, visible_sessions(call, Role.MONITORING))
-    return await listing(call, consumers, lambda c: consumer_row(*c), lambda c: c[2].tag)
+    return await listing(call, consumers, lambda c: consumer_row(call, *c), lambda c: c[2].tag)

@@ -44,7 +44,7 @@ def given_id(text: str) -> bytes:
 
 
 def _next(place: Place, lane: Lane, entry: Entry) -> str:
-    text = json.dumps([*place.key(), place_of(lane, entry)])
+    text = json.dumps([*place.key(), place_of(lane, entry.order)])
     return base64.urlsafe_b64encode(text.encode()).decode()
 
 

@@ -61,14 +61,22 @@ async def quorum_critical(call: Call) -> Response:
     return await has_standby(call)
 
 
-@ENDPOINTS.on("GET", f"{_CHECKS}/standby")
-async def has_standby(call: Call) -> Response:
-    lags = {each.name: each.lag_seconds for each in standbys(call) if each.lag_seconds is not None}
+def _lags(call: Call) -> dict[str, float]:
+    return {each.name: each.lag_seconds for each in standbys(call) if each.lag_seconds is not None}
+
+
+def standby_problem(call: Call) -> str:
+    lags = _lags(call)
     problems = {each.name: each.problem for each in standbys(call) if each.problem}
     is_covered = any(lags[name] < _MOST_LAG_SECONDS for name in lags.keys() - problems.keys())
     details = "".join(f"; node '{name}': {text}" for name, text in problems.items())
-    problem = "" if is_covered else f"no standby is running and up to date{details}"
-    return _verdict(call, problem, leader=call.node.name, standby_lag_seconds=lags)
+    return "" if is_covered else f"no standby is running and up to date{details}"
+
+
+@ENDPOINTS.on("GET", f"{_CHECKS}/standby")
+async def has_standby(call: Call) -> Response:
+    problem = standby_problem(call)
+    return _verdict(call, problem, leader=call.node.name, standby_lag_seconds=_lags(call))
 
 
 @ENDPOINTS.on("GET", "/aliveness-test/{vhost}")

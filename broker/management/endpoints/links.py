@@ -1,6 +1,9 @@
 """How shovels and federation links stand. What defines them is among the parameters."""
 
+import asyncio
 import time
+from collections.abc import Sequence
+from functools import partial
 
 from starlette.responses import Response
 
@@ -10,7 +13,7 @@ from leveret.broker.links.link import BLOCKED, Link
 from leveret.broker.links.shovel import Shovel
 from leveret.broker.management.answers import Row, done
 from leveret.broker.management.calls import Call, Endpoints, found
-from leveret.broker.management.endpoints.policies import parameter_row
+from leveret.broker.management.endpoints.policies import check_parameter, parameter_row
 from leveret.broker.management.guard import Role
 from leveret.broker.management.listing import listing, one
 from leveret.broker.operations.parameters import Parameters
@@ -18,8 +21,13 @@ from leveret.broker.state.shovels import SHOVEL
 from leveret.storage.records import NEVER
 
 ENDPOINTS = Endpoints()
+_BACKLOG_SECONDS = 1  # A list waits this long for other brokers.
 _SHOVEL = "/shovels/vhost/{vhost}/{name}"
 _LINKS_DOWN = ("/federation-links/state/down", "/federation-links/{vhost}/state/down")
+
+
+def _wants_backlogs(call: Call) -> bool:
+    return call.query("backlog", bool, False)
 
 
 def _link_row(call: Call, link: Link) -> Row:
@@ -33,7 +41,14 @@ def _link_row(call: Call, link: Link) -> Row:
         "refusals": pump.refusals,
         "unroutable": pump.unroutable,
         "pending": pump.held(),
+        **({"backlog": link.backlog.count} if _wants_backlogs(call) else {}),
     }
+
+
+async def _count_backlogs(call: Call, links: Sequence[Link]) -> None:
+    if _wants_backlogs(call) and links:
+        looks = [link.backlog.look(link.source.end) async for link in call.pace.over(links)]
+        await asyncio.wait(looks, timeout=_BACKLOG_SECONDS)
 
 
 def _shovel_row(call: Call, shovel: Shovel) -> Row:
@@ -66,7 +81,11 @@ async def list_shovels(call: Call) -> Response:
     vhosts, shovels = {vhost.name for vhost in call.vhosts()}, call.service.links.shovels
     listed = [shovels[key] for key in sorted(shovels) if key[0] in vhosts]
     return await listing(
-        call, listed, lambda shovel: _shovel_row(call, shovel), lambda shovel: shovel.record.name
+        call,
+        listed,
+        lambda shovel: _shovel_row(call, shovel),
+        lambda shovel: shovel.record.name,
+        prepare=partial(_count_backlogs, call),
     )
 
 
@@ -86,6 +105,7 @@ async def show_shovel(call: Call) -> Response:
 async def delete_shovel(call: Call) -> Response:
     vhost = call.vhost()
     found(vhost.parameters.get((SHOVEL, call.path["name"])))
+    check_parameter(call, SHOVEL)
     Parameters(call.node, call.actor).clear(vhost.name, SHOVEL, call.path["name"])
     return done()
 
@@ -126,7 +146,11 @@ async def list_federation_links(call: Call) -> Response:
     ]
     listed.sort(key=lambda link: link.key)
     return await listing(
-        call, listed, lambda link: _federation_row(call, link), lambda link: link.target.name
+        call,
+        listed,
+        lambda link: _federation_row(call, link),
+        lambda link: link.target.name,
+        prepare=partial(_count_backlogs, call),
     )
 
 

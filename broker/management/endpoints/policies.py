@@ -4,7 +4,7 @@ from functools import partial
 
 from starlette.responses import Response
 
-from leveret.broker.access.makers import maker_of
+from leveret.broker.access.makers import maker_of, name_of
 from leveret.broker.access.principal import decided
 from leveret.broker.management.answers import Row, bad_request, done, missing
 from leveret.broker.management.calls import Call, Endpoints, found
@@ -90,7 +90,15 @@ async def clear_policy(call: Call) -> Response:
 
 
 def parameter_row(record: ParameterRecord) -> Row:
-    return {field: getattr(record, field) for field in ("vhost", "component", "name", "value")}
+    row = {field: getattr(record, field) for field in ("vhost", "component", "name", "value")}
+    return row if record.user is None else row | {"user": name_of(record.user)}
+
+
+def check_parameter(call: Call, component: str) -> None:
+    vhost, name = call.vhost(), call.path["name"]
+    old = vhost.parameters.get((component, name))
+    subject = f"{component} '{name}' in vhost '{vhost.name}'"
+    check_expected(call, subject, None if old is None else parameter_row(old))
 
 
 def _link_parameter(call: Call) -> ParameterRecord | None:
@@ -130,9 +138,7 @@ def _set_link(call: Call, parameters: Parameters) -> bool:
     """Returns whether it is new."""
     vhost, component = call.vhost(), call.path["component"]
     name, old = call.path["name"], _link_parameter(call)
-    subject = f"{component} '{name}' in vhost '{vhost.name}'"
-    # A difference in the value would be quoted, with its passwords.
-    check_expected(call, subject, None if old is None else {})
+    check_parameter(call, component)
     parameters.set(vhost.name, component, name, call.body.get("value"), call.principal)
     return old is None
 
@@ -153,6 +159,7 @@ async def clear_parameter(call: Call) -> Response:
     if not _parameters(call):
         raise missing()
     if link := _link_parameter(call):
+        check_parameter(call, link.component)
         Parameters(call.node, call.actor).clear(link.vhost, link.component, link.name)
         return done()
     _ADMIN.check(call.principal)

@@ -9,9 +9,12 @@ from starlette.responses import Response
 
 from leveret.broker.access.users import User
 from leveret.broker.core.clock import MILLISECOND
+from leveret.broker.definitions.differences import subject_of
+from leveret.broker.definitions.planning import Step
+from leveret.broker.definitions.replacing import steps_of
 from leveret.broker.lanes.dropped import DEFAULT_KEEP
 from leveret.broker.management.answers import Row, answer
-from leveret.broker.management.calls import Call, Endpoints
+from leveret.broker.management.calls import Call, Endpoints, found
 from leveret.broker.management.endpoints.access import deletable_vhost
 from leveret.broker.management.endpoints.definitions import given_import
 from leveret.broker.management.endpoints.policies import (
@@ -29,10 +32,10 @@ from leveret.broker.management.impact import (
     overrides,
     purged_by,
 )
+from leveret.broker.management.link_impact import stopped_without_user, stopped_without_vhost
 from leveret.broker.management.rerouting import Rerouting
 from leveret.broker.operations.dropped import why_purge_cannot_keep
 from leveret.broker.state import records
-from leveret.broker.state.node import Node
 from leveret.broker.state.policies import Policy
 from leveret.broker.state.vhost import VirtualHost, messages_of
 
@@ -119,44 +122,31 @@ async def preview_exchange_deletion(call: Call) -> Response:
 async def preview_vhost_deletion(call: Call) -> Response:
     vhost = deletable_vhost(call)
     counts = {"queues": len(vhost.queues), "connections": vhost.connections}
-    return answer({"messages": messages_of(vhost), **counts})
+    links = stopped_without_vhost(call.service.links.all(), vhost.name)
+    return answer({"messages": messages_of(vhost), **counts, **links})
+
+
+@ENDPOINTS.on("DELETE", "/preview/users/{user}", "/preview/permissions/{vhost}/{user}", role=_ADMIN)
+async def preview_loss_of_rights(call: Call) -> Response:
+    user = found(call.admin.users.get(call.path["user"]))
+    vhost = call.vhost().name if "vhost" in call.path else None
+    return answer(stopped_without_user(call.service.links.all(), user.name, vhost))
 
 
 # Imports
 
 
-def _replacement(node: Node, record: records.Definition) -> str:
-    """What the record would overwrite, if anything."""
-    user = node.users.get(getattr(record, "user", getattr(record, "name", "")))
-    vhost = node.vhosts.get(getattr(record, "vhost", getattr(record, "name", "")))
-    old: object
-    new: object
-    match record:
-        case records.UserRecord() if user:
-            parts = {
-                "password": user.password_hash != record.password_hash,
-                "old password": user.old_password != record.old_password,
-                "tags": set(user.tags) != set(record.tags),
-                "limits": user.limits != record.limits,
-            }
-            changed = " and ".join(part for part, differs in parts.items() if differs)
-            return changed and f"the {changed} of user '{user.name}'"
-        case records.PermissionRecord() if user:
-            old, new = user.permissions.get(record.vhost), record[2:]
-            subject = f"the permission of user '{user.name}' in vhost '{record.vhost}'"
-        case records.TopicPermissionRecord() if user:
-            old, new = user.topic_permissions.get((record.vhost, record.exchange)), record[3:]
-            subject = f"a topic permission of user '{user.name}' in vhost '{record.vhost}'"
-        case records.PolicyRecord() if vhost:
-            operator = isinstance(record, records.OperatorPolicyRecord)
-            old = vhost.policies.by_name(operator).get(record.name)
-            new = Policy(*record[1:])
-            subject = f"{'operator ' * operator}policy '{record.name}' in vhost '{vhost.name}'"
-        case records.VhostRecord() if vhost:
-            return f"the limits of vhost '{vhost.name}'" if vhost.limits != record.limits else ""
-        case _:
-            return ""
-    return subject if old not in (None, new) else ""
+def _steps_row(steps: list[Step]) -> Row:
+    replaced = [subject_of(step.record) for step in steps if step.verb == "change"]
+    shown = [
+        {"action": verb, "subject": subject_of(record), "changes": changes}
+        for record, verb, changes in steps[:MOST_ROWS]
+    ]
+    return {
+        "replaced": {"count": len(replaced), "names": replaced[:MOST_ROWS]},
+        "added": len(steps) - len(replaced),
+        "steps": shown,
+    }
 
 
 async def _administrators(call: Call, given: dict[str, records.UserRecord]) -> Row:
@@ -178,10 +168,8 @@ async def preview_import(call: Call) -> Response:
     policies: dict[str, PolicyChanges] = defaultdict(dict)
     users: dict[str, records.UserRecord] = {}
     rerouting = Rerouting(call.node, call.pace)
-    replaced: dict[str, None] = {}
-    async for record in call.pace.over(record for group in groups for record in group):
-        if text := _replacement(call.node, record):
-            replaced[text] = None
+    given = [record async for group in call.pace.over(groups) for record in group]
+    async for record in call.pace.over(given):
         if isinstance(record, records.PolicyRecord):
             operator = isinstance(record, records.OperatorPolicyRecord)
             policies[record.vhost][operator, record.name] = Policy(*record[1:])
@@ -196,6 +184,6 @@ async def preview_import(call: Call) -> Response:
     row = {
         "imported": imported.counts,
         "notes": imported.notes,
-        "replaced": {"count": len(replaced), "names": list(replaced)[:MOST_ROWS]},
+        **_steps_row(await steps_of(call.node, call.pace, given)),
     }
     return answer(row | await _administrators(call, users) | await impact.row())

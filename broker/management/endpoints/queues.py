@@ -50,7 +50,7 @@ async def list_queues(call: Call) -> Response:
         {
             "messages": lambda queue: queue.total(),
             "messages_ready": lambda queue: queue.depth.count,
-            "messages_unacknowledged": lambda queue: queue.unacked,
+            "messages_unacknowledged": lambda queue: queue.depths()[2],
             "consumers": lambda queue: len(queue.consumers.all),
         },
         call.web.heads.read if asks_for(call, "head_message_timestamp") else None,
@@ -65,7 +65,7 @@ async def show_queue(call: Call) -> Response:
     flows = await breakdowns.of_queue(call, vhost, queue)
     details = {
         "consumer_details": [
-            consumer_row(*consumer) async for consumer in call.pace.over(consumers)
+            consumer_row(call, *consumer) async for consumer in call.pace.over(consumers)
         ],
         "hints": hints_for(call, vhost, queue),
         "overridden": overrides(vhost, queue, queue.arguments, queue.arguments),

@@ -27,11 +27,12 @@ from leveret.broker.management.endpoints.messages import (
 from leveret.broker.management.listing import with_array
 from leveret.broker.management.payloads import MessageList
 from leveret.broker.operations import browsing, moves
-from leveret.broker.operations.audit import counted
+from leveret.broker.operations.move_preview import Arrivals, MovePreview
 from leveret.broker.operations.searching import Search
 from leveret.broker.operations.selecting import (
     Listed,
     Mark,
+    count_ahead,
     cursors_at,
     mark_of,
     place_of,
@@ -40,6 +41,8 @@ from leveret.broker.operations.selecting import (
 from leveret.broker.queues.queue import Queue
 from leveret.broker.queues.scheduling.attempts import failures_in, returns_in
 from leveret.broker.queues.scheduling.ranks import rank_of
+from leveret.broker.queues.stream import Stream
+from leveret.broker.routing.resources import Sink
 from leveret.broker.sessions.session import Session
 from leveret.broker.state.alarms import DISK
 from leveret.protocol.strings import address_exchange, address_key
@@ -89,11 +92,11 @@ def _waiting(lane: Lane, entry: Entry) -> Row:
 
 
 def _asked_for(
-    call: Call, lanes: list[Lane], offset: int, mark: Mark | None
+    call: Call, lanes: list[Lane], offset: int, start: str, mark: Mark | None
 ) -> AsyncIterator[tuple[Lane, Entry]]:
     if identity := call.query("id", str, ""):
         return with_ids(lanes, _ids([identity]))
-    cursors = cursors_at(lanes, offset, call.query("from", str, ""))
+    cursors = cursors_at(lanes, offset, start)
     pages = browsing.pages_from(mark.narrowed(cursors) if mark else cursors)
     return ((lane, entry) async for lane, page in pages async for entry in call.pace.over(page))
 
@@ -103,16 +106,21 @@ async def _browse(
     lanes: list[Lane],
     particulars: Callable[[Lane, Entry], Row],
     visible: Callable[[Message], bool] = lambda message: True,
+    start: str = "",
 ) -> Response:
     count, limit = call.query("count", int, 20), call.query("truncate", int, 50_000)
-    offset = place = call.query("offset", int, 0)
+    offset, start = call.query("offset", int, 0), call.query("from", str, start)
     check_amounts(count, limit, offset)
     search = _search(call, call.query("search", str, ""))
     only_counts = call.query("tally", bool, False)
     as_text = call.query("encoding", str, "auto") != "base64"
     as_of = call.query("as_of", str, "")
     mark = Mark(as_of) if as_of else None
+    if (ahead := count_ahead(lanes, start, mark)) is not None:
+        offset = ahead
+    place = offset
     fields: Row = {
+        "offset": offset,
         "total": mark.count(lanes) if mark else sum(lane.count for lane in lanes),
         "as_of": as_of or mark_of(lanes),
         "next_offset": None,
@@ -120,10 +128,10 @@ async def _browse(
     }
     rows, matched = MessageList(call, limit, as_text), 0
     stop_at = time.monotonic() + SEARCH_SECONDS
-    async for lane, entry in _asked_for(call, lanes, offset, mark):
+    async for lane, entry in _asked_for(call, lanes, offset, start, mark):
         late = place > offset and time.monotonic() > stop_at
         if (len(rows) >= count and not only_counts) or rows.is_full() or late:
-            fields |= {"next_offset": place, "next": place_of(lane, entry)}
+            fields |= {"next_offset": place, "next": place_of(lane, entry.order)}
             break
         place += 1
         message = entry.loaded()
@@ -168,13 +176,25 @@ def _delayed(call: Call) -> list[Lane]:
     return browsing.delays_of(call.operations(), call.exchange().name).lanes()
 
 
+def _start_in_stream(call: Call, queue: Queue) -> str:
+    offset, since = call.query("stream_offset", int, 0), call.query("since", int, 0)
+    if not (offset or since):
+        return ""
+    if not isinstance(queue, Stream):
+        raise bad_request("only a stream takes 'stream_offset' and 'since'")
+    if offset < 0:
+        offset += queue.offset_range()[1]
+    order = max(FIRST_ORDER + offset, queue.order_since(since * MILLISECOND))
+    return place_of(queue.front(), order)
+
+
 @ENDPOINTS.on("GET", f"{_QUEUE}/messages")
 async def browse_queue(call: Call) -> Response:
     check_owner(call)
-    is_stream = call.queue().is_replayable()
-    return await _browse(
-        call, _ready(call), _offset if is_stream else partial(_deadline, "expires_at")
-    )
+    queue, lanes = call.queue(), _ready(call)
+    start = _start_in_stream(call, queue)
+    particulars = _offset if queue.is_replayable() else partial(_deadline, "expires_at")
+    return await _browse(call, lanes, particulars, start=start)
 
 
 @ENDPOINTS.on("GET", f"{_QUEUE}/dead-letters")
@@ -223,8 +243,8 @@ def _selection(call: Call, lanes_of: Callable[[Call], list[Lane]]) -> moves.Sele
     if ids is not None:
         raise bad_request("'as_of', 'search' and 'except' go with 'all', and not with 'ids'")
     mark = None if text is None else Mark(text)
-    if mark and (returned := mark.count_returned(lanes_of(call))):
-        raise changed_meanwhile(f"consumers have given back {counted(returned)} since that listing")
+    if mark and mark.may_cover_unlisted(lanes_of(call)):
+        raise changed_meanwhile("consumers have given back messages since that listing")
     return Listed(mark, search, excepted)
 
 
@@ -234,22 +254,37 @@ def _halt(call: Call) -> moves.Halt:
     return lambda: f"the broker is {alarms.reason()}" if DISK in alarms.raised else ""
 
 
-def _outcome(outcome: moves.Outcome) -> Response:
+def _arrivals_row(queue: Sink, arrivals: Arrivals) -> Row:
+    life = None if arrivals.shortest_life == NEVER else arrivals.shortest_life // MILLISECOND
+    counts = {"messages": arrivals.count, "transient": arrivals.transient}
+    return {"queue": queue.name, **counts, "shortest_expiration": life}
+
+
+def _outcome(outcome: moves.Outcome, preview: MovePreview | None = None) -> Response:
     skipped = [{"reason": reason, "count": count} for reason, count in outcome.skipped.items()]
-    return answer({"done": outcome.done, "skipped": skipped})
+    row: Row = {"done": outcome.done, "skipped": skipped}
+    if preview:
+        row["destinations"] = [_arrivals_row(*each) for each in preview.arrivals.items()]
+    return answer(row)
 
 
-@ENDPOINTS.on("POST", f"{_QUEUE}/move")
+def _preview(call: Call) -> MovePreview | None:
+    return MovePreview() if call.request.scope["path"].startswith("/api/preview/") else None
+
+
+@ENDPOINTS.on("POST", f"{_QUEUE}/move", f"/preview{_QUEUE}/move")
 async def move(call: Call) -> Response:
     source, target = call.queue().name, call.field("destination", str)
-    selection = _selection(call, _ready)
-    return _outcome(await moves.move(call.operations(), source, target, selection, _halt(call)))
+    selection, preview = _selection(call, _ready), _preview(call)
+    outcome = await moves.move(call.operations(), source, target, selection, _halt(call), preview)
+    return _outcome(outcome, preview)
 
 
-@ENDPOINTS.on("POST", f"{_QUEUE}/replay")
+@ENDPOINTS.on("POST", f"{_QUEUE}/replay", f"/preview{_QUEUE}/replay")
 async def replay(call: Call) -> Response:
-    source, selection = call.queue().name, _selection(call, _ready)
-    return _outcome(await moves.replay(call.operations(), source, selection, _halt(call)))
+    source, selection, preview = call.queue().name, _selection(call, _ready), _preview(call)
+    outcome = await moves.replay(call.operations(), source, selection, _halt(call), preview)
+    return _outcome(outcome, preview)
 
 
 @ENDPOINTS.on("POST", f"{_QUEUE}/dead-letters/purge")

@@ -15,7 +15,7 @@ from leveret.broker.management.metrics.exposition import (
     label,
     lines,
 )
-from leveret.broker.management.views import head_age
+from leveret.broker.management.views import head_age, hold_age
 from leveret.broker.queues.queue import Queue
 from leveret.broker.queues.scheduling.schedule import Schedule
 from leveret.broker.queues.statistics import QueueStatistics
@@ -79,6 +79,18 @@ def _head_age(call: Call, queue: Queue, __: object) -> float:
     return head_age(queue, head) if head else 0
 
 
+def _hold_age(call: Call, queue: Queue, __: object) -> float:
+    return hold_age(call, call.web.statuses.holds.oldest_of(queue)) or 0
+
+
+def _is_stuck(call: Call, queue: Queue, total: int) -> float:
+    return int(total > 0 and call.web.statuses.of(queue).cause != "")
+
+
+def _status(call: Call, queue: Queue, __: object) -> Value:
+    return {call.web.statuses.of(queue).name: 1}
+
+
 def _head_timestamp(call: Call, queue: Queue, __: object) -> float | None:
     return head.timestamp if (head := call.web.heads.of(queue)) else None
 
@@ -122,7 +134,9 @@ MEASURES = [
         own_label='membership="leader",queue_type',
     ),
     _gauge("messages_ready", "Messages waiting", _COARSE, attrgetter("ready")),
-    _gauge("messages_unacked", "Messages delivered and unanswered", _COARSE, attrgetter("unacked")),
+    _gauge(
+        "messages_unacked", "Messages delivered and unanswered", _COARSE, attrgetter("unanswered")
+    ),
     _gauge("messages", "Those, retrying ones and kept dead letters", _COARSE, attrgetter("total")),
     _gauge("consumers", "Consumers", _COUNTING, attrgetter("consumers")),
     _gauge("consumer_utilisation", "1 while the consumers keep up", _FINE, attrgetter("keeps_up")),
@@ -149,6 +163,25 @@ MEASURES = [
         None,
         max,
         read=_head_age,
+    ),
+    Measure(
+        "leveret_queue_unacknowledged_age_seconds",
+        "How long a consumer has left its oldest delivery unanswered",
+        _FINE,
+        None,
+        max,
+        read=_hold_age,
+    ),
+    Measure(
+        "leveret_queue_stuck",
+        "1 if the queue's status is one of those that are stuck",
+        _FINE,
+        attrgetter("total"),
+        sum,
+        read=_is_stuck,
+    ),
+    Measure(
+        "leveret_queue_status", "A queue's status", _FINE, None, read=_status, own_label="status"
     ),
     Measure(
         "leveret_queue_dead_letters_kept",

@@ -1,4 +1,4 @@
-"""A link or a broker that has kept messages waiting ten seconds says so, and why."""
+"""A link, a queue or a broker that has kept messages waiting ten seconds says so, and why."""
 
 import re
 import time
@@ -7,7 +7,9 @@ from tests.system.patience import lasting
 
 WAIT_SECONDS = 10
 GRACE_SECONDS = 15  # For a broker that gets little of a busy machine.
+QUEUE_LOOK_SECONDS = 2
 STUCK = ("blocked", "terminated", "error")
+MEANT_TO_WAIT = ("expiring",)
 
 
 class LinkWatch:
@@ -60,6 +62,67 @@ def _untold(link, status):
     # The rest of an odd name may be escaped.
     if not re.search(rf"\[(warning|error)\].*{re.escape(link.name[:4])}", node.log):
         return "the log has no warning of it"
+    return None
+
+
+class QueueWatch:
+    """A queue whose counts stand still while it has messages is stuck, whatever it says itself."""
+
+    def __init__(self, stations):
+        self._stations = [station for station in stations if station.queue]
+        self._stalls = {}  # A waiting queue's counts, and since when.
+        self._looked_at = 0
+        self._is_waiting = False
+        self._faults = {}
+
+    def faults(self):
+        return list(self._faults.values())
+
+    def look(self):
+        """Returns whether some queue has stalled, and still has time to say so."""
+        if time.monotonic() > self._looked_at + QUEUE_LOOK_SECONDS:
+            self._is_waiting = any([self._is_undecided(each) for each in self._stations])  # noqa: C419
+            self._looked_at = time.monotonic()
+        return self._is_waiting
+
+    def _is_undecided(self, station):
+        is_askable = station not in self._faults and not station.node.is_frozen
+        queue, now = is_askable and station.describe_queue(), time.monotonic()
+        if not (queue and _has_waiting(station, queue)):
+            self._stalls.pop(station, None)
+            return False
+        counts = [queue.get("message_stats", {}).get(name) for name in ("deliver_get", "ack")]
+        if station not in self._stalls or self._stalls[station][0] != counts:
+            self._stalls[station] = (counts, now)
+        waited = now - self._stalls[station][1]
+        if waited < WAIT_SECONDS:
+            return False
+        if not (untold := _unsaid(station.node, queue)):
+            self._stalls[station] = (counts, now - WAIT_SECONDS)
+        elif waited > WAIT_SECONDS + GRACE_SECONDS:
+            name = station.queue
+            self._faults[station] = f"Truth: {name!r} has stood still {waited:.0f} s, but {untold}"
+        return bool(untold)
+
+
+def _has_waiting(station, queue):
+    if station.is_stream:
+        return any(each["messages_unacknowledged"] for each in queue["consumer_details"])
+    # Where a limit keeps pushing out the oldest, no message waits long.
+    return queue["messages_unacknowledged"] or (queue["head_message_age"] or 0) >= WAIT_SECONDS
+
+
+def _unsaid(node, queue):
+    if queue["status"] in MEANT_TO_WAIT:
+        return None
+    if not queue["stuck_because"]:
+        return f"is {queue['status']}"
+    if not node.metric("leveret_queue_stuck"):
+        return "leveret_queue_stuck does not count it"
+    if not re.search(
+        rf"queue .{re.escape(queue['name'][:4])}.* is stuck|queues are stuck", node.log
+    ):
+        return "the log does not tell of it"
     return None
 
 

@@ -1,0 +1,70 @@
+// Shows the broker's verdicts on what moves and what does not.
+
+import { href } from "../core/address.js";
+import { h } from "../core/dom.js";
+import { count, seconds } from "../core/format.js";
+import { mixesVhosts } from "../core/session.js";
+import { linkHref, stateOf } from "./links.js";
+import { aside, badge, card, link, muted, nameText, none, notice, queueLink } from "./parts.js";
+import { table } from "./table.js";
+
+const SHOWN = 5; // Of each kind.
+const TONES = { flowing: "good", behind: "warn", no_consumers: "warn" };
+const MEANINGS = {
+  receiving: "Messages come in, and none has gone out lately",
+  behind: "Messages go out, but the first has waited over ten seconds",
+  expiring: "Nobody reads it, and its messages wait to be dead-lettered",
+};
+
+const sentence = (text) => `${text[0].toUpperCase()}${text.slice(1)}.`;
+
+export function queueStatus({ status, stuck_because: cause, unacknowledged_age: held }) {
+  const label =
+    status === "unacknowledged" ? `no ack for ${seconds(held)}` : status.replaceAll("_", " ");
+  const meaning = cause ? sentence(cause) : MEANINGS[status];
+  return badge(label, TONES[status] ?? (cause && "bad"), meaning);
+}
+
+/** How long the first ready message has waited. */
+export const headAge = ({ head_message_age: age }) => (age == null ? none() : seconds(age));
+
+function linkRow(each) {
+  const { type, name, upstream, reason } = each;
+  const kind = type === "shovel" ? type : `federated from ${upstream}`;
+  const what = [link(linkHref(each), nameText(name)), aside(kind)];
+  return { ...each, what, state: badge(...stateOf(each)), why: reason };
+}
+
+function queueRow(each) {
+  const what = [queueLink(each.vhost, each.name), aside("queue")];
+  return { ...each, what, state: queueStatus(each), why: sentence(each.stuck_because) };
+}
+
+function stuckCard(links, queues) {
+  const rows = [
+    ...links.items.slice(0, SHOWN).map(linkRow),
+    ...queues.items.slice(0, SHOWN).map(queueRow),
+  ];
+  const why = (row) => h("span.link-end", row.why);
+  const columns = [
+    { label: "What", cell: (row) => [row.what, mixesVhosts() && muted(` in ${row.vhost}`)] },
+    { label: "Status", cell: (row) => row.state },
+    { label: "Why", cell: why, folds: why },
+  ];
+  const more = (all, noun, address) =>
+    all.count > SHOWN && link(address, `${count(all.count)} ${noun} in all`);
+  const key = ({ vhost, type, name, id }) => JSON.stringify([vhost, type, name, id]);
+  return (
+    rows.length > 0 &&
+    card("Not moving", table(columns, rows, { key }), [
+      more(links, "links", linkHref({ ...links.items[SHOWN], name: "" })),
+      more(queues, "queues", `${href("queues")}?sort=stuck_because&reverse=true`),
+    ])
+  );
+}
+
+/** For the API's `stuck`. */
+export function stuckThings({ cluster, links, queues }) {
+  const alone = h("strong", "If the leader fails, nothing takes over. ");
+  return [cluster && notice("bad", alone, sentence(cluster)), queues && stuckCard(links, queues)];
+}

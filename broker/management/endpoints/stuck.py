@@ -1,0 +1,53 @@
+"""Whatever does not move, for the top of the console's overview."""
+
+from starlette.responses import Response
+
+from leveret.broker.management.answers import Row
+from leveret.broker.management.calls import Call, Endpoints
+from leveret.broker.management.endpoints.health import standby_problem
+from leveret.broker.management.guard import Role
+from leveret.broker.management.listing import one
+from leveret.broker.management.views import ages_row
+from leveret.broker.queues.queue import Queue
+
+ENDPOINTS = Endpoints()
+_MOST_ITEMS = 20
+
+
+async def _queues(call: Call) -> Row:
+    statuses = call.web.statuses
+    stuck = [
+        queue
+        for vhost in call.vhosts()
+        async for chunk in call.pace.chunks(list(vhost.queues.values()), 64)
+        for queue in chunk
+        if queue.total() and statuses.of(queue).cause
+    ]
+
+    def mildness(queue: Queue) -> tuple[bool, int]:
+        """A queue that nobody reads is often meant to be so, as for dead letters."""
+        return not (queue.consumers.all or queue.unacked), -queue.total()
+
+    items = [
+        {"vhost": queue.vhost, "name": queue.name, "messages": queue.total()}
+        | ages_row(call, queue)
+        for queue in (await call.pace.sorted(stuck, mildness))[:_MOST_ITEMS]
+    ]
+    return {"count": len(stuck), "items": items}
+
+
+def _links(call: Call) -> Row:
+    vhosts = set(call.vhosts()) if call.has(Role.MONITORING) else set()
+    stuck = [link for link in call.service.links.all() if link.is_stuck and link.vhost in vhosts]
+    items = [
+        {"vhost": link.vhost.name, **link.labels(), "state": link.status, "reason": link.reason}
+        for link in sorted(stuck, key=lambda link: link.since)[:_MOST_ITEMS]
+    ]
+    return {"count": len(stuck), "items": items}
+
+
+@ENDPOINTS.on("GET", "/stuck", "/stuck/{vhost}")
+async def list_stuck(call: Call) -> Response:
+    cluster = standby_problem(call) if call.service.cluster else ""
+    row = {"queues": await _queues(call), "links": _links(call), "cluster": cluster or None}
+    return one(call, row)
