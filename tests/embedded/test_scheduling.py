@@ -122,6 +122,8 @@ def test_a_retry_is_no_duplicate_and_writes_no_body(broker, orders):
     for _ in range(5):
         assert orders.fail_all() == [body]
         broker.clock.advance(HOUR)
+    orders.channel.confirm_delivery()
+    orders.publish("b1")  # Once this is confirmed, the segments have all that came before it.
     assert len(body) < sum(segment.size for segment in segments) < 2 * len(body)
     assert orders.row()["dropped"] == {}
 
