@@ -30,7 +30,7 @@ COMPILED = {
     "broker/sessions": "blocks channel confirms deliveries direct_reply encoder half_sent output "
     "transaction unacked wire",
     "broker/amqp": "channel connection gets",
-    "broker/stomp": "channel connection receivers",
+    "broker/stomp": "channel connection receipts receivers",
     "broker/client": "channel connection dialled receipts",
     "broker/links": "bookmark local_destination local_source pump remote_destination "
     "remote_source rewriting",

@@ -1,6 +1,5 @@
 """A STOMP connection's one channel: SEND, ACK, NACK, receipts and transactions, and MESSAGE."""
 
-from collections import deque
 from collections.abc import Callable
 from functools import partial
 from typing import Final, final
@@ -16,6 +15,7 @@ from leveret.broker.sessions.statistics import ChannelStatistics
 from leveret.broker.sessions.transaction import Transaction
 from leveret.broker.sessions.wire import Wire
 from leveret.broker.stomp.declarations import Declarations
+from leveret.broker.stomp.receipts import Receipts
 from leveret.broker.stomp.receivers import Receiver, Run
 from leveret.protocol.errors import AmqpError
 from leveret.protocol.stomp import (
@@ -51,16 +51,6 @@ class _Target:
 
 
 @final
-class _Receipt:
-    """It is due once the publish of this number is confirmed."""
-
-    def __init__(self, name: bytes, number: int, is_of_send: bool) -> None:
-        self.name = name
-        self.number = number
-        self.is_of_send = is_of_send
-
-
-@final
 class _Open:
     """A transaction, the receipts of its SENDs, and the tags of its cumulative answers."""
 
@@ -93,7 +83,7 @@ class StompChannel(Channel):
         self._receivers: dict[bytes, Receiver] = {}  # By the consumer's tag as a short string.
         self._by_id_start: dict[bytes, Receiver] = {}
         self._reply_queues: dict[bytes, Queue] = {}
-        self._receipts: deque[_Receipt] = deque()
+        self.receipts = Receipts(wire, writer)
         self._transactions: dict[bytes, _Open] = {}
         # The last delivery's address, and the `destination` for it.
         self._address = b""
@@ -138,11 +128,11 @@ class StompChannel(Channel):
         confirms = self.confirms
         assert confirms is not None
         # The confirm may come within `publish`.
-        self._receipts.append(_Receipt(receipt, confirms.published + 1, True))
+        self.receipts.promise(receipt, confirms.published + 1)
         try:
             return self.publish(address, header, body, False)
         except AmqpError:
-            self._receipts.pop()
+            self.receipts.withdraw()
             raise
 
     def _target(self, headers: Headers) -> _Target:
@@ -172,7 +162,7 @@ class StompChannel(Channel):
             self.subscribe(queue.name, Receiver(tag, self._session_id, False, False), True, {})
         return queue
 
-    # Receipts, which keep the order of their frames
+    # Receipts
 
     def acknowledge(self, headers: Headers) -> None:
         """Of any frame but a SEND."""
@@ -182,24 +172,12 @@ class StompChannel(Channel):
 
     def _give_receipt(self, name: bytes) -> None:
         self.output.hold_for(self.operations.batch)
-        if self._receipts:
-            self._receipts.append(_Receipt(name, self._receipts[-1].number, False))
-        else:
-            self._writer.receipt(name)
-            self.output.wrote()
-
-    def awaits_receipts(self) -> bool:
-        return len(self._receipts) > 0
+        self.receipts.give(name)
 
     def write_confirm(self, tag: int, accepted: bool, multiple: bool) -> None:
-        receipts = self._receipts
-        while receipts and receipts[0].number <= tag:
-            receipt = receipts.popleft()
-            if accepted or not receipt.is_of_send:
-                self._writer.receipt(receipt.name)
-            else:
-                detail = "A queue has refused the message, as it does when it is full.\n"
-                self._refuse(StompError("Message refused", detail), {b"receipt-id": receipt.name})
+        while (refused := self.receipts.write_through(tag, accepted)) is not None:
+            detail = "A queue has refused the message, as it does when it is full.\n"
+            self._refuse(StompError("Message refused", detail), {b"receipt-id": refused})
 
     # Subscriptions
 

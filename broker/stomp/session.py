@@ -208,7 +208,7 @@ class StompSession(Session):
                 channel.acknowledge(headers)
                 self.hang_up()
 
-        if b"receipt" not in headers and not channel.awaits_receipts():
+        if b"receipt" not in headers and not channel.receipts.are_awaited():
             leave()
             return
         for tag in list(channel.deliveries.subscriptions):

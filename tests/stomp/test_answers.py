@@ -1,5 +1,7 @@
 """Acknowledgements, receipts and transactions."""
 
+import threading
+
 import pytest
 
 from tests.support.stomp import encode
@@ -145,6 +147,15 @@ def test_receipts_keep_the_order_of_their_frames(client, queue):
     client.socket.sendall(b"".join(frames))
     assert [int(client.expect("RECEIPT")["receipt-id"]) for _ in frames] == [0, 1, 2, 3, 4]
     client.expect_end()
+
+
+def test_more_receipts_than_may_wait_at_once(client, queue):
+    names = [f"{number:5000}".replace(" ", "0") for number in range(1000)]
+    sends = [encode("SEND", destination=queue, persistent="true", receipt=each) for each in names]
+    sending = threading.Thread(target=client.socket.sendall, args=[b"".join(sends)])
+    sending.start()
+    assert sorted(client.expect("RECEIPT")["receipt-id"] for _ in names) == names
+    sending.join()
 
 
 @pytest.mark.differs("RabbitMQ's connection crashes")
