@@ -97,7 +97,7 @@ soak: $(VENV)/test $(VENV)/cluster $(VENV)/logins
 fuzz: $(VENV)/test $(VENV)/fuzz $(VENV)/logins
 	$(INTERPRETED) $(BIN)/python -m tests.fuzz $(ARGS)
 
-bench: $(VENV)/test $(VENV)/cluster $(VENV)/bin/interpreted
+bench: $(VENV)/test $(VENV)/cluster $(VENV)/logins $(VENV)/bin/interpreted
 	$(BIN)/python -m tests.benchmarks.compare --interpreted-python $(BIN)/interpreted $(ARGS)
 	$(BIN)/python -m tests.benchmarks.cluster
 	$(BIN)/python -m tests.benchmarks.streams
@@ -105,6 +105,7 @@ bench: $(VENV)/test $(VENV)/cluster $(VENV)/bin/interpreted
 	$(BIN)/python -m tests.benchmarks.links
 	$(BIN)/python -m tests.benchmarks.plans
 	$(BIN)/python -m tests.benchmarks.scheduling
+	$(BIN)/python -m tests.benchmarks.logins
 
 $(VENV)/bin/interpreted: $(VENV)/pyvenv.cfg
 	printf '#!/bin/sh\n$(INTERPRETED) exec $(BIN)/python "$$@"\n' > $@

@@ -20,6 +20,7 @@ from leveret.protocol.properties import Summary
 from leveret.protocol.strings import address_exchange, address_key, short_string_at, to_text
 
 _REMEMBERED_EXCHANGES: Final = 64
+_REMEMBERED_TOPICS: Final = 1024
 
 
 def routing_keys(message: Message) -> list[str]:
@@ -44,6 +45,7 @@ class Publisher:
         self._version = -1
         self._exchanges: dict[bytes, Exchange] = {}
         self._checks_topics = False
+        self._topics: set[bytes] | None = None  # The addresses that have passed those checks.
         self._address = b""
         self._route: Route | None = None
         self._sender = sender
@@ -88,6 +90,7 @@ class Publisher:
         if self._version != self._context.shared.version:
             self._version = self._context.shared.version
             self._exchanges = {}
+            self._topics = None
             self._checks_topics = self._principal.has_topic_rules(self._vhost.name)
         elif route is not None and message.copies is None and address == self._address:
             return route
@@ -133,8 +136,14 @@ class Publisher:
         return exchange
 
     def _check_topics(self, exchange: Exchange, message: Message) -> None:
+        passed = self._topics
+        if passed is not None and message.copies is None and message.address in passed:
+            return
         for key in routing_keys(message):
             self._operations.check_topic("write", exchange, key)
+        if passed is None or len(passed) >= _REMEMBERED_TOPICS:
+            passed = self._topics = set()
+        passed.add(message.address)
 
     def send(self, message: Message, route: Route, mandatory: bool) -> int:
         """Returns the router's flags."""

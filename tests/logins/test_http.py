@@ -13,6 +13,7 @@ from tests.support.api import Api
 from tests.support.certificates import Authority
 from tests.support.login_service import PASSWORD, LoginService
 from tests.support.raw import RawClient
+from tests.support.stomp import Stomp
 from tests.support.waiting import wait_until
 
 only_leveret = pytest.mark.differs("RabbitMQ has no such thing")
@@ -20,8 +21,9 @@ CHAIN = {"auth_backends.1": "internal", "auth_backends.2": "http"}
 
 
 @pytest.fixture(scope="module")
-def broker(broker_with, service):
-    with broker_with(CHAIN | service.settings) as started:
+def broker(broker_with, service, rabbitmq_major):
+    stomp = {} if rabbitmq_major else {"stomp.listeners.tcp.1": "127.0.0.1:0"}
+    with broker_with(CHAIN | service.settings | stomp) as started:
         yield started
 
 
@@ -60,12 +62,18 @@ def test_what_the_service_is_asked(service, connect, url, name, unique):
     assert service.forms("topic", username=name) == [who | topic | variables]
 
 
-def test_what_is_denied(broker, connect, url, name):
+def test_what_is_denied(broker, connect, url, name, rabbitmq_major):
     assert not gets_in(broker, name, "hush-wrong")
     assert not gets_in(broker, name, PASSWORD, "secret")
     connection = connect(url)
     assert not may(connection, publishing("amq.topic", "a.secret"))
     assert may(connection, publishing("amq.direct", "a.secret"))
+
+    def with_a_copy(channel):
+        for headers in ({}, {"CC": ["a.secret"]}):
+            channel.basic_publish("amq.topic", "a.b", b"", pika.BasicProperties(headers=headers))
+
+    assert rabbitmq_major or not may(connection, with_a_copy)
     text = f"configure access to queue 'secret' in vhost 'shop' refused for user '{name}'"
     with channel_error(403, f"{text}..."):
         connection.channel().queue_declare("secret", durable=True)
@@ -120,6 +128,18 @@ def test_requests_that_wait_are_done_once_and_in_order(raw, unique):
     while raw.expect("basic.ack").delivery_tag < len(bodies):
         pass
     assert raw.drain(queue) == bodies
+
+
+@only_leveret
+def test_stomp_frames_that_wait_are_done_once(broker, name, unique):
+    key, log = unique(), len(broker.log)
+    with Stomp.over_tcp(broker.port_of("stomp")) as client:
+        client.connect(login=name, passcode=PASSWORD, host="shop")
+        client.subscribe(f"/topic/{key}.*")
+        for number in range(5):
+            client.publish(f"/topic/{key}.{number}", b"%d" % number)
+        assert [each.body for each in client.messages(5)] == [b"0", b"1", b"2", b"3", b"4"]
+        assert broker.log[log:].count("declared queue") == 1
 
 
 def test_a_transaction_that_waits(connect, url, unique):
