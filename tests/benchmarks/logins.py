@@ -53,7 +53,8 @@ def crowd(backend, name_of):
         for client in clients:
             client.expect("connection.open-ok")
         cpu, seconds = cpu_seconds(daemon.process.pid) - before, time.monotonic() - began
-        return f"{len(service.asked):6} calls, {max(counts):3} at once, {cpu:.1f} s of CPU in {seconds:.0f} s"
+        calls = f"{len(service.asked):6} calls, {max(counts):3} at once"
+        return f"{calls}, {cpu:.1f} s of CPU in {seconds:.0f} s"
 
 
 def publish(daemon, client, keys):

@@ -25,9 +25,10 @@ def running(folder, settings, advanced, flags, is_reference):
         broker.settings, broker.advanced = settings, advanced
     else:
         (folder / "advanced.config").write_text(advanced)
+        has_stomp = any(key.startswith("stomp.") for key in settings)
         env = {
             "RABBITMQ_ADVANCED_CONFIG_FILE": str(folder / "advanced.config"),
-            "RABBITMQ_ENABLED_PLUGINS": ",".join(PLUGINS),
+            "RABBITMQ_ENABLED_PLUGINS": ",".join(PLUGINS + ["rabbitmq_stomp"] * has_stomp),
         }
         lines = "".join(f"{key} = {value}\n" for key, value in settings.items())
         broker = Daemon(folder, *flags, "--log-level", "debug", config=lines, env=env)
