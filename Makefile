@@ -61,7 +61,7 @@ test-install: $(VENV)/test dist
 test-cluster: $(VENV)/test $(VENV)/cluster $(VENV)/clients
 	$(PYTEST) -n 2 tests/cluster $(ARGS)
 
-test-logins: $(VENV)/test $(VENV)/logins $(VENV)/clients
+test-logins: $(VENV)/test $(VENV)/logins $(VENV)/clients $(VENV)/cluster
 	$(PYTEST) -n 2 --dist loadfile tests/logins $(ARGS)
 
 test-system: $(VENV)/test $(VENV)/cluster $(VENV)/logins

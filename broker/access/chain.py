@@ -36,6 +36,7 @@ BACKENDS: dict[str, Registered] = {
     "ldap": Registered("ldap.backend", "LdapBackend", ("sansldap",)),
 }
 
+_LONGEST_REASON = 500
 _BUG = "it hit a bug in Leveret; see the broker's log"
 
 
@@ -171,17 +172,18 @@ class Chain:
                 )
             except Refused as refusal:
                 raise _Denied(Denial(name, str(refusal))) from None
-        backend, password = self._backends[name], credentials.password
+        backend = self._backends[name]
 
         async def call() -> Grant | _Failure:
             try:
                 ask = backend.authenticate if identifies else backend.authorise
                 return await ask(credentials)
             except (Refused, Unavailable) as error:
-                return _Failure(str(error), isinstance(error, Unavailable))
+                return _Failure(str(error)[:_LONGEST_REASON], isinstance(error, Unavailable))
 
-        digest = None if password is None else hmac.digest(self._salt, password, "sha256")
-        key = (name, is_cached, identifies, credentials._replace(password=digest))
+        # Anyone can try logins, so what is kept of one is short, and holds no password.
+        digest = hmac.digest(self._salt, ascii(tuple(credentials)).encode(), "sha256")
+        key = (name, is_cached, identifies, digest)
         grant = (await self._grants.get(key, call, is_cached)).value
         if isinstance(grant, _Failure):
             raise _Denied(Denial(name, *grant))

@@ -20,6 +20,7 @@ from leveret.broker.cluster.own_address import reachable_host
 from leveret.broker.cluster.pool import Pool
 from leveret.broker.cluster.postgres import Postgres
 from leveret.broker.cluster.urls import servers_in
+from leveret.broker.core.clock import Clock
 from leveret.broker.core.settings import Address, Settings
 from leveret.broker.management.running import HTTP_KINDS, STANDBY_REQUESTS, Port, Process, Standing
 from leveret.broker.management.web import StandbyWeb
@@ -30,9 +31,11 @@ from leveret.broker.runtime.listeners import Acceptor, first_request
 from leveret.broker.runtime.ports import Caller, Ports
 from leveret.broker.runtime.term import TermService
 from leveret.broker.state.alarms import disk_free_limit
+from leveret.broker.state.node import Node
 from leveret.storage.copies import claim_backup
 from leveret.storage.disk import MEMBERSHIP, LocalDisk
 from leveret.storage.errors import StorageError
+from leveret.storage.memory_disk import MemoryDisk
 from leveret.storage.recovery import Recovery
 
 # Unlike the monotonic clock, this one goes on while the machine is suspended.
@@ -75,6 +78,7 @@ class ClusterNode:
             self._resources = resources.pop_all()
 
     async def _start(self, resources: contextlib.AsyncExitStack) -> None:
+        self._try_login_backends()
         member = self._member = self._make_member(resources)
         resources.push_async_callback(member.close)
         resources.push_async_callback(self._web.close)
@@ -94,6 +98,16 @@ class ClusterNode:
         if self._life.done():
             await self._life
         self._listen(resources)
+
+    def _try_login_backends(self) -> None:
+        """Or a standby would learn only at a takeover that it cannot read their files."""
+        if self.settings.login_backends():
+            loop = asyncio.get_running_loop()
+            node = Node(self.settings, loop, Clock(), MemoryDisk(), total_memory(), lambda _: None)
+            try:
+                node.logins.chain.start()
+            finally:
+                node.release()
 
     def _make_member(self, resources: contextlib.AsyncExitStack) -> Member:
         settings = self.settings

@@ -10,19 +10,19 @@ from functools import partial
 from typing import TYPE_CHECKING, Protocol
 
 from leveret.broker.access.backend import Credentials
-from leveret.broker.access.login import Login
 from leveret.broker.access.logins import LoginRefused
 from leveret.broker.access.principal import Principal, Undecided
 from leveret.broker.core.buffers import STALL
 from leveret.broker.core.clock import MILLISECOND, SECOND
-from leveret.broker.core.settings import INTERNAL, Address
+from leveret.broker.core.settings import Address
 from leveret.broker.core.turns import Chore
 from leveret.broker.operations.audit import Actor
 from leveret.broker.operations.operations import Operations
-from leveret.broker.sessions import pauses
+from leveret.broker.sessions import pauses, rechecks
 from leveret.broker.sessions.channel import Channel
 from leveret.broker.sessions.deliveries import Subscription
 from leveret.broker.sessions.events import channel_event
+from leveret.broker.sessions.proof import Proof
 from leveret.broker.sessions.statistics import SessionStatistics
 from leveret.broker.sessions.wire import Wire
 from leveret.broker.state.events import Arguments, Facts
@@ -31,15 +31,12 @@ from leveret.broker.state.vhost import VirtualHost
 from leveret.protocol.errors import AmqpError, Code, not_allowed, precondition_failed
 from leveret.protocol.strings import clip
 from leveret.protocol.tables import Table, as_text
-from leveret.storage.records import NEVER
-from leveret.storage.worker import Cancellable
 
 if TYPE_CHECKING:
     from ssl import SSLObject
 
 # How long a peer has to answer our close, or to read what we sent last.
 CLOSE_SECONDS = 5
-_LONGEST_TIMER_SECONDS = 30
 
 log = logging.getLogger("leveret.connection")
 
@@ -59,11 +56,6 @@ def _count_down(counts: Counter[str], name: str) -> None:
     counts[name] -= 1
     if not counts[name]:
         del counts[name]
-
-
-def _is_renewal(old: Principal, new: Principal) -> bool:
-    subjects = {each.admission.subject for each in (old, new) if isinstance(each, Login)}
-    return new.backend == old.backend and new.is_same_user(old) and len(subjects) < 2
 
 
 def _address(name: object) -> Address:
@@ -119,9 +111,7 @@ class Session:
         now = node.clock.steady
         self._told_blocked = False
         self._give_up_at: int | None = self._handshake_deadline()
-        self._variables: tuple[tuple[str, str], ...] = ()
-        self._password_hash: str | None = None  # The built-in one that it has logged in by.
-        self._expiry: Cancellable | None = None
+        self._proof: Proof | None = None
         self._waits = 0  # For answers of login back ends.
         self._heard = self._spoke = (0, now)  # A byte count, and when it last changed.
         host.add(self)
@@ -215,9 +205,8 @@ class Session:
                 self.wire.pause(pauses.WAITING)
                 self.node.turns.call_later(outcome.delay_seconds, refuse, outcome)
             else:
-                self.principal, self._variables = outcome, credentials.variables
-                self._note_password(outcome, credentials.password)
-                self._follow_login(outcome)
+                self.principal = outcome
+                self._proof = Proof(self.node, outcome, credentials, self.expired)
                 self._announce_login("success", {"name": outcome.name})
                 admitted()
 
@@ -233,25 +222,19 @@ class Session:
 
     def renew(self, secret: bytes, renewed: Chore) -> None:
         """Go on under another token or password of the same user, or else close."""
-        user = self.principal
-        assert user is not None
+        proof = self._proof
+        assert proof is not None
 
         def take(outcome: Principal | LoginRefused) -> None:
-            is_refused = isinstance(outcome, LoginRefused)
-            if isinstance(outcome, LoginRefused) or not _is_renewal(user, outcome):
-                why = outcome if is_refused else "it is another user's"
+            if isinstance(outcome, LoginRefused) or not proof.renew(outcome, secret):
+                why = outcome if isinstance(outcome, LoginRefused) else "it is another user's"
                 log.warning("connection %s: the new secret is refused: %s", self.label, why)
                 raise not_allowed("New secret was refused by one of the backends")
-            if isinstance(user, Login) and isinstance(outcome, Login):
-                user.replace(outcome.admission)
-                self.node.logins.chain.make_channels_check()
-            self._note_password(user, secret)
-            self._follow_login(user)
             self._check_all_rights()
             if self.is_open():
                 renewed()
 
-        self._check(Credentials(user.name, secret, self._variables), take)
+        self._check(proof.with_secret(secret), take)
 
     def _check(
         self, credentials: Credentials, take: Callable[[Principal | LoginRefused], None]
@@ -268,30 +251,8 @@ class Session:
             self._begin_wait()
             logins.when_checked(credentials, host, lambda it: self._end_wait(partial(take, it)))
 
-    def _note_password(self, principal: Principal, password: bytes | None) -> None:
-        user = self.node.users.get(principal.name)
-        if user is None or password is None or principal.backend != INTERNAL:
-            return
-        self._password_hash = user.password_hash
-        if user.old_password:
-            self._password_hash = user.hash_of(password, self.node.clock.now) or ""
-
     def uses_old_password(self) -> bool:
-        """Whether its user's password has been set anew since the one that it gave."""
-        user = self.node.users.get(self.principal.name) if self.principal else None
-        return user is not None and self._password_hash not in (None, user.password_hash)
-
-    def _follow_login(self, user: Principal) -> None:
-        """Close it when its login expires. The wall clock may jump, so no timer is set for long."""
-        if self._expiry is not None:
-            self._expiry.cancel()
-        if user.expires_at == NEVER or not self.is_open():
-            return
-        if (left := user.expires_at - self.node.clock.real) > 0:
-            seconds = min(max(left, MILLISECOND) / SECOND, _LONGEST_TIMER_SECONDS)
-            self._expiry = self.node.turns.call_later(seconds, self._follow_login, user)
-        else:
-            self._expiry = self.node.turns.call_soon(self.expired)
+        return self._proof is not None and self._proof.is_old_password()
 
     def expired(self) -> None:
         self.close(forced("credential expired"))
@@ -459,8 +420,8 @@ class Session:
 
     def _release(self) -> None:
         """Give up channels and exclusive queues."""
-        if self._expiry is not None:
-            self._expiry.cancel()
+        if self._proof is not None:
+            self._proof.end()
         operations, self.operations = self.operations, None
         if operations is not None:
             for channel in list(self.channels.values()):
@@ -567,31 +528,14 @@ class Session:
             self._check_all_rights()
 
     def _check_all_rights(self) -> None:
-        """Each check that must wait goes on by itself."""
-        if (operations := self.operations) is not None:
-            self._keep_checking(partial(self._check_entry, operations), self.close)
+        def refused(error: AmqpError) -> None:
+            if self.is_open():  # The answer may come after the end.
+                self.close(error)
+
+        if self.operations is not None:
+            rechecks.check_entry(self.operations, refused)
         for channel in list(self.channels.values()):
-            for subscription in list(channel.deliveries.subscriptions.values()):
-                check = partial(self._check_consumer, channel, subscription)
-                self._keep_checking(check, partial(self.close_channel, channel))
-
-    def _keep_checking(self, check: Chore, refused: Callable[[AmqpError], None]) -> None:
-        try:
-            if self.operations is not None:
-                check()
-        except Undecided as undecided:
-            undecided.when_decided(partial(self._keep_checking, check, refused))
-        except AmqpError as error:
-            refused(error)
-
-    def _check_entry(self, operations: Operations) -> None:
-        user, vhost = operations.principal, operations.vhost.name
-        if not user.may_enter(vhost):
-            raise forced(f"access to vhost '{vhost}' revoked for user '{user.name}'")
-
-    def _check_consumer(self, channel: Channel, subscription: Subscription) -> None:
-        if channel.deliveries.subscriptions.get(subscription.tag) is subscription:
-            channel.operations.check("read", "queue", subscription.queue.name)
+            rechecks.check_consumers(channel, partial(self.close_channel, channel))
 
     def tick(self, now: int) -> None:
         if self._give_up_at is not None:

@@ -1,6 +1,7 @@
 """The HTTP back end, and with it what every back end that must be waited for shares."""
 
 import json
+import re
 import ssl
 
 import pika
@@ -11,6 +12,7 @@ from tests.logins.brokers import declaring, figure, gets_in, may, publishing, ur
 from tests.support.amqp import channel_error, drain, message_count
 from tests.support.api import Api
 from tests.support.certificates import Authority
+from tests.support.daemon import Daemon
 from tests.support.login_service import PASSWORD, LoginService
 from tests.support.raw import RawClient
 from tests.support.stomp import Stomp
@@ -99,6 +101,32 @@ def test_answers_to_a_login(broker, service, name, answer, expected):
     with service.answering(lambda path, form: answer if path == "user" else "allow"):
         assert gets_in(broker, name, PASSWORD) == expected
     assert not service.forms("elsewhere")
+
+
+@only_leveret
+def test_a_certificate_sends_no_password_and_a_client_id_goes_with_each_question(
+    broker, service, name
+):
+    asked = {"vhost": "shop", "routing_key": "a", "client_id": "c1"}
+    assert Api(broker).post("logins/try", username=name, **asked)["accepted"]
+    assert service.forms("user", username=name) == [
+        {"username": name, "vhost": "shop", "client_id": "c1"}
+    ]
+    assert service.forms("vhost", username=name, client_id="c1")
+    assert service.forms("topic", username=name)[0]["variable_map.client_id"] == "c1"
+
+
+@only_leveret
+def test_a_client_id_in_a_built_in_topic_permission_stays_text(broker, unique):
+    api, name = Api(broker, "shop"), unique()
+    api.user(name, "", ".*", ".*", ".*")
+    api.put(f"topic-permissions/V/{name}", exchange="amq.topic", write="^{client_id}$", read="")
+
+    def may_write(client_id, key):
+        login = {"username": name, "password": "secret", "vhost": "shop", "client_id": client_id}
+        return api.post("logins/try", routing_key=key, **login)["checks"][1]["allowed"]
+
+    assert may_write("c1", "c1") and may_write(".*", ".*") and not may_write(".*", "c1")
 
 
 def test_user_id_is_the_logins_name(connect, url, name):
@@ -292,8 +320,8 @@ def test_a_link_waits_for_each_key_and_keeps_the_order(broker, connect, url, nam
 def test_a_grant_runs_out_on_a_busy_channel_and_a_call_has_a_deadline(
     broker_with, service, connect
 ):
-    settings = {"auth_cache.cache_ttl": 1, "auth_http.request_timeout": 2000}
-    settings |= {"auth_http.authorization_failure_disclosure": "true", "handshake_timeout": 1500}
+    settings = {"auth_cache.cache_ttl": 1, "auth_http.request_timeout": 4000}
+    settings |= {"auth_http.authorization_failure_disclosure": "true", "handshake_timeout": 3000}
     with broker_with(CHAIN | service.settings | settings) as broker:
         channel = connect(url_of(broker, "busy", PASSWORD)).channel()
         channel.confirm_delivery()
@@ -306,7 +334,13 @@ def test_a_grant_runs_out_on_a_busy_channel_and_a_call_has_a_deadline(
         with service.holding(lambda *_: True), RawClient(url_of(broker, "late", PASSWORD)) as raw:
             raw.authenticate()
             raw.expect_close("connection", 403)
-        assert "the http login back end fails: it did not answer within 2 s" in broker.log
+        assert "the http login back end fails: it did not answer within 4 s" in broker.log
+
+        with service.holding(lambda *_: True), RawClient(url_of(broker, "last", PASSWORD)) as raw:
+            raw.authenticate()
+            wait_until(lambda: service.forms("user", username="last"))
+            assert broker.stop() == 0
+        assert not re.search("Unclosed|destroyed|never awaited", broker.log)
 
 
 def test_the_cache_and_a_chain_of_its_own_for_the_api(broker_with, service, name, rabbitmq_major):
@@ -349,3 +383,19 @@ def test_the_services_certificate_is_verified(broker_with, tmp_path):
             with broker_with(CHAIN | service.settings | options) as broker:
                 assert gets_in(broker, "ann", PASSWORD) == bool(service.asked) == (not problem)
                 assert problem in broker.log
+
+
+@only_leveret
+@pytest.mark.parametrize("in_cluster", [False, True])
+def test_a_file_that_cannot_be_read_stops_the_start(service, tmp_path, in_cluster):
+    """A cluster's node finds out before it looks for its database."""
+    settings = CHAIN | service.settings | {"auth_http.ssl_options.cacertfile": "absent.pem"}
+    config = "".join(f"{key} = {value}\n" for key, value in settings.items())
+    flags = ["--cluster", f"postgresql:///none?host={tmp_path}"] * in_cluster
+    daemon = Daemon(tmp_path, *flags, config=config)
+    daemon.launch()
+    try:
+        assert daemon.process.wait(60) == 1
+    finally:
+        daemon.kill()
+    assert f"Error: cannot use {tmp_path}/absent.pem: No such file" in daemon.log

@@ -1,5 +1,6 @@
 """Logins and queries against a real directory."""
 
+import re
 import signal
 import socket
 
@@ -182,6 +183,7 @@ def test_ctl_says_which_back_end_answered_and_why_not(broker):
     wrong = attempt("carol", "hush-wrong")
     wrong.assert_fails(65, "the login was refused")
     assert "ldap: refused: the directory does not accept the password for 'cn=carol," in wrong.out
+    assert "only with auth_ldap.other_bind" in attempt("carol", "--certificate").out
     banned = attempt(*login("dave"))
     banned.assert_fails(65, 'may not enter vhost "shop"')
     assert f"in_group 'cn=banned,{GROUPS}': yes" in banned.out
@@ -271,7 +273,7 @@ def test_a_directory_that_is_silent_or_gone_or_back(broker_with, tmp_path):
                 waiting.authenticate()
                 assert gets_in(broker, "guest", "guest")
                 waiting.expect_close("connection", 403)
-            assert f"127.0.0.1:{slapd.port}: it did not answer in time" in broker.log
+            assert re.search("the ldap login back end fails: .*did not answer", broker.log)
             assert figure(broker, "up", "ldap") == 0
 
             slapd.process.send_signal(signal.SIGCONT)

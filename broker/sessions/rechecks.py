@@ -1,0 +1,42 @@
+"""Checking again the rights that a session goes on using: its vhost's, and its consumers'."""
+
+from collections.abc import Callable
+from functools import partial
+
+from leveret.broker.access.principal import Undecided
+from leveret.broker.core.turns import Chore
+from leveret.broker.operations.operations import Operations
+from leveret.broker.sessions.channel import Channel
+from leveret.broker.sessions.deliveries import Subscription
+from leveret.protocol.errors import AmqpError, Code
+
+Refused = Callable[[AmqpError], None]
+
+
+def check_entry(operations: Operations, refused: Refused) -> None:
+    def check() -> None:
+        user, vhost = operations.principal, operations.vhost.name
+        if not user.may_enter(vhost):
+            reason = f"access to vhost '{vhost}' revoked for user '{user.name}'"
+            raise AmqpError(Code.CONNECTION_FORCED, reason)
+
+    _until_decided(check, refused)
+
+
+def check_consumers(channel: Channel, refused: Refused) -> None:
+    def check(subscription: Subscription) -> None:
+        if channel.deliveries.subscriptions.get(subscription.tag) is subscription:
+            channel.operations.check("read", "queue", subscription.queue.name)
+
+    for subscription in list(channel.deliveries.subscriptions.values()):
+        _until_decided(partial(check, subscription), refused)
+
+
+def _until_decided(check: Chore, refused: Refused) -> None:
+    """The session goes on meanwhile."""
+    try:
+        check()
+    except Undecided as undecided:
+        undecided.when_decided(partial(_until_decided, check, refused))
+    except AmqpError as error:
+        refused(error)
