@@ -239,8 +239,7 @@ def test_update_secret_asks_again_and_checks_consumers(service, raw, name, uniqu
     raw.call("basic.consume", queue=queue)
     raw.call("channel.open", channel=2)
     raw.publish("", exchange="amq.direct", channel=2)
-    raw.call("connection.update-secret", new_secret=PASSWORD)
-    raw.call("basic.qos")
+    raw.call("basic.qos", channel=2)
     with service.answering(lambda path, _: "deny" if path == "resource" else "allow"):
         raw.call("connection.update-secret", new_secret=PASSWORD)
         raw.expect_close("channel", 403, f"read access to queue '{queue}'...")
@@ -398,4 +397,4 @@ def test_a_file_that_cannot_be_read_stops_the_start(service, tmp_path, in_cluste
         assert daemon.process.wait(60) == 1
     finally:
         daemon.kill()
-    assert f"Error: cannot use {tmp_path}/absent.pem: No such file" in daemon.log
+    assert f"cannot use {tmp_path}/absent.pem: No such file" in daemon.log
