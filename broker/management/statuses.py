@@ -37,6 +37,9 @@ RECEIVING = Status("receiving")
 WAITING = Status("waiting")
 BEHIND = Status("behind")
 EXPIRING = Status("expiring")
+RETRYING = Status("retrying")
+PAUSED = Status("paused")
+LONG_PAUSED = Status("paused", "messages wait, and it is paused")
 NO_CONSUMERS = Status("no_consumers", "messages wait, and it has no consumer")
 BLOCKED = Status("blocked", "messages wait, and its consumers take none")
 UNACKNOWLEDGED = Status("unacknowledged", "a consumer holds a message and does not answer")
@@ -65,13 +68,18 @@ class Statuses:
             return UNACKNOWLEDGED
         if self._keeping_since and self._has_long_kept(queue):
             return DEAD_LETTERS_KEPT
+        # A stream's messages wait for nobody.
+        is_waiting = queue.depth.count > 0 and not queue.is_replayable()
+        is_late = is_waiting and head and queue.context.clock.now - head.stored_at >= LONG_WAIT
+        if (schedule := queue.schedule) is not None and schedule.paused_at:
+            return LONG_PAUSED if is_late else PAUSED
         published, delivered, redelivered, acked = self._rates.lately(queue)
         if redelivered == delivered >= _MANY_REDELIVERIES and not acked and queue.total():
             return REDELIVERING
-        # A stream's messages wait for nobody.
-        is_waiting = queue.depth.count > 0 and not queue.is_replayable()
-        if is_waiting and head and queue.context.clock.now - head.stored_at >= LONG_WAIT:
+        if is_late:
             return BEHIND if delivered else _standing_still(queue)
+        if schedule is not None and schedule.waiting_count() and not acked:
+            return RETRYING
         if delivered or acked:
             return FLOWING
         if published:
@@ -115,7 +123,15 @@ class Statuses:
 
 
 def _standing_still(queue: Queue) -> Status:
-    if queue.front().damage or queue.consumers.all:
+    if queue.front().damage:
+        return BLOCKED
+    schedule = queue.schedule
+    if schedule is not None and queue.consumers.room() > 0:
+        if not schedule.is_open():
+            return BEHIND  # Its rate is too slow to show between two samples.
+        if schedule.waiting_count() and not schedule.has_turn():
+            return RETRYING
+    if queue.consumers.all:
         return BLOCKED
     # Many applications delay messages in a queue that nobody reads.
     is_a_delay = queue.rules.dead_letters and queue.front().stretches[0].due != NEVER

@@ -23,20 +23,22 @@ class _Reach(NamedTuple):
     first: int  # The order of the lane's first message. Consumers held any that come before it.
     end: int  # The order that the lane's next message was to get.
     waiting: int
-    # The lane's `returns` if its first message had come back, so that later ones may have been
-    # held too. Otherwise 0.
+    # If messages after the first may have been held too, the lane's `returns` and 1. Otherwise 0.
     returns: int
 
 
-def _reach_of(lane: Lane) -> _Reach:
+def _reach_of(lane: Lane, has_gaps: bool) -> _Reach:
     first = lane.stretches[0].first()
-    has_come_back = lane.is_redelivered(Entry(0, first, 0, 0, 0))
-    return _Reach(first, lane.next_order, lane.count, lane.returns * has_come_back)
+    has_gaps = has_gaps or lane.is_redelivered(Entry(0, first, 0, 0, 0))
+    return _Reach(first, lane.next_order, lane.count, lane.returns + 1 if has_gaps else 0)
 
 
-def mark_of(lanes: list[Lane]) -> str:
-    """Stands for the messages that wait now. The broker keeps nothing for it."""
-    parts = [(lane.serial(), *_reach_of(lane)) for lane in lanes if lane.count]
+def mark_of(lanes: list[Lane], has_gaps: bool = False) -> str:
+    """Stands for the messages that wait now. The broker keeps nothing for it.
+
+    `has_gaps` says that some which are out have overtaken others, as groups allow.
+    """
+    parts = [(lane.serial(), *_reach_of(lane, has_gaps)) for lane in lanes if lane.count]
     return ",".join(".".join(f"{number:x}" for number in part) for part in parts) or "-"
 
 
@@ -70,7 +72,7 @@ class Mark:
         """Whether messages that consumers held at the mark may have come back among the listed."""
         reaches = [(lane, self._reach(lane)) for lane in lanes]
         return any(
-            reach.returns not in (0, lane.returns) or self.count([lane]) > reach.waiting
+            reach.returns not in (0, lane.returns + 1) or self.count([lane]) > reach.waiting
             for lane, reach in reaches
         )
 

@@ -19,7 +19,7 @@ from playwright.sync_api import sync_playwright
 from tests.browser.driving import call, launch, log_in
 from tests.support.daemon import Daemon
 
-LOOKS = {"light": (1360, 860, "light"), "dark": (1360, 860, "dark"), "narrow": (400, 800, "light")}
+LOOKS = {"light": (1280, 800, "light"), "dark": (1280, 800, "dark"), "narrow": (400, 800, "light")}
 DEAD = {"x-dead-letter-exchange": "dead-letters"}
 EXCHANGES = {
     "orders": ("topic", {"alternate-exchange": "unmatched"}),
@@ -35,6 +35,12 @@ QUEUES = {
     "shipping.us": ("orders", "order.us.*", {"x-message-ttl": 3_600_000}),
     "strays": ("unmatched", "", {}),
     "emails": ("reminders", "cart", {}),
+    "invoices": (
+        "orders",
+        "order.us.paid",
+        {"x-retry-delays": 900_000, "x-group-by": "message_id"},
+    ),
+    "events": ("orders", "order.#", {"x-queue-type": "stream"}),
     "failed-orders": ("dead-letters", "", {}),
 }
 CONSUMERS = {"billing": "billing-worker", "shipping.eu": "warehouse", "emails": "mailer"}
@@ -48,6 +54,10 @@ PAGES = {
     "queue": "queues/%2F/billing",
     "stuck": "queues/%2F/analytics",
     "messages": "queues/%2F/failed-orders/messages",
+    "groups": "queues/%2F/invoices/groups",
+    "retries": "queues/%2F/invoices/retries",
+    "hung": "queues/%2F/invoices",
+    "stream": "queues/%2F/events/messages",
     "binary": "queues/%2F/strays/messages",
     "exchanges": "exchanges",
     "exchange": "exchanges/%2F/orders",
@@ -69,6 +79,7 @@ CLICKS = {
     "add-queue": ("queues", ["text=Add a queue", "text=+ Message TTL", "text=+ Other"]),
     "add-exchange": ("exchanges", ["text=Add an exchange"]),
     "add-shovel": ("shovels", ["text=Add a shovel"]),
+    "edit-shovel": ("shovels", ["text=Edit"]),
     "add-user": ("users", ["text=Add a user"]),
     "publish": ("exchanges/%2F/orders", ["button:text('Publish')", "dialog .primary"]),
     "delete": ("queues/%2F/failed-orders", ["button:text('Delete')"]),
@@ -112,6 +123,9 @@ def open_shop(daemon):
         publish_order(channel, number)
     for queue in ("billing", "shipping.eu") * 6:
         channel.basic_reject(channel.basic_get(queue)[0].delivery_tag, requeue=False)
+    channel.basic_nack(channel.basic_get("invoices")[0].delivery_tag)
+    channel.basic_qos(prefetch_count=2)
+    channel.basic_consume("invoices", print, consumer_tag="hung-worker")
     for number in range(1, 8):
         publish_order(channel, number, "reminders", "cart", **{"x-delay": number * 1_700_000})
         publish_order(channel, number, "amq.topic", f"invoice.{number}.sent")

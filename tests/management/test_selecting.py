@@ -195,3 +195,15 @@ def test_cancelling_all_of_a_listing_spares_later_ones(api, channel):
         fill(channel, arrivals, **later)
         assert api.post("exchanges/V/x/delayed/cancel", all=True, as_of=mark)["done"] == count
         assert numbers_in(api, "exchanges/V/x/delayed") == arrivals
+
+
+def test_a_listing_of_groups_is_refused_once_a_held_message_has_come_back(api, channel):
+    channel.queue_declare("g", arguments={"x-group-by": "type"})
+    for number, key in enumerate("aabc"):
+        fill(channel, [number], "g", type=key)
+    _, overtaker = [channel.basic_get("g")[0].delivery_tag for _ in range(2)]
+    selection = {"all": True, "as_of": api.get("queues/V/g/messages")["as_of"], "destination": "to"}
+    channel.basic_get("g", auto_ack=True)
+    channel.basic_nack(overtaker)
+    channel.queue_declare("q", passive=True)
+    assert "given back" in api.refusal(412, "POST", "queues/V/g/move", selection)

@@ -50,6 +50,18 @@ def test_a_status_follows_the_age_of_what_waits(api, channel):
     assert api.get("stuck/V")["queues"] == {"count": 0, "items": []}
 
 
+def test_a_retry_is_meant_to_wait_and_a_long_pause_is_stuck(api, channel):
+    channel.queue_declare("q", arguments={"x-retry-delays": 10**8})
+    publish(channel, "q", b"1")
+    channel.basic_nack(channel.basic_get("q")[0].delivery_tag)
+    wait_until(lambda: statuses(api) == {"q": "retrying"})
+    api.put("queues/V/q/pause")
+    assert statuses(api) == {"q": "paused"} and api.get("stuck")["queues"]["count"] == 0
+    publish(channel, "q", b"2")
+    api.post("testing/clock/advance", seconds=11)
+    assert [row["status"] for row in api.get("stuck")["queues"]["items"]] == ["paused"]
+
+
 def test_what_consumers_hold_is_told_everywhere_until_they_answer(api, channel):
     """The cases share one test, since each takes the same ten seconds."""
     hung = {"unlimited": (0, 496), "at-prefetch": (1, 1), "events": (300, 300), "beside": (1, 1)}

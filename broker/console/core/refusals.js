@@ -19,6 +19,7 @@ const PLAINER = [
   argument(': "(.*)"', "is refused: $2"),
   argument(" of queue type rabbit_stream_queue", "does not apply to a stream"),
   argument(" of queue type rabbit_(\\w+)_queue", "does not apply to a $2 queue"),
+  argument(": (expected .*)", "is refused: $2"),
   [/^invalid type '\w+' for arg '(.*?)' in .*/s, "'$1' must be text."],
   [/^invalid property '(auto-delete|non-durable)' for .*/s, "Only a classic queue can be $1."],
   [/^Invalid x-match field .*/s, "'x-match' must be all, any, all-with-x or any-with-x."],

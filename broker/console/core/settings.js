@@ -1,11 +1,14 @@
 // The arguments, properties and policy keys that forms offer by name, and which of them apply.
 
-import { bytes, duration } from "./format.js";
+import { bytes, duration, valueText } from "./format.js";
 
 const number = (label, help, show) => ({ label, help, type: "number", show });
 const ms = (label, help) => number(label, `${help}, in milliseconds.`, duration);
 const text = (label, help, choices) => ({ label, help, type: "text", choices });
 const flag = (label, help) => ({ label, help, type: "boolean" });
+const unoffered = (setting) => ({ ...setting, isUnoffered: true });
+
+const GROUP_KEYS = "routing_key, header:NAME, correlation_id, message_id, type, app_id or user_id";
 
 export const CHANGEABLE_ARGUMENTS = {
   "x-message-ttl": ms("Message TTL", "How long a message may wait"),
@@ -20,6 +23,19 @@ export const CHANGEABLE_ARGUMENTS = {
   "x-dead-letter-exchange": text("Dead-letter exchange", "Takes rejected and expired messages."),
   "x-dead-letter-routing-key": text("Dead-letter key", "Replaces a dead letter's routing key."),
   "x-delivery-limit": number("Delivery limit", "Redeliveries allowed, in a quorum queue."),
+  "x-retry-delays": {
+    ...text("Retry delays", "The wait before each retry, in milliseconds, with commas between."),
+    show: duration,
+  },
+  "x-group-by": text("Group by", `Keeps each key's order, and lets keys take turns: ${GROUP_KEYS}.`),
+  "x-group-concurrency": number("Group concurrency", "How many of a key may be out. 0 is any."),
+  "x-delivery-rate": number("Delivery rate", "The most deliveries in a second."),
+  // RabbitMQ's form of retries is shown where it is set, but forms offer only ours.
+  "x-delayed-retry-type": unoffered(
+    text("Retry type", "Which messages wait.", ["all", "failed", "returned", "disabled"]),
+  ),
+  "x-delayed-retry-min": unoffered(ms("Shortest retry", "The wait for each failure")),
+  "x-delayed-retry-max": unoffered(ms("Longest retry", "The longest wait")),
   "x-max-age": text("Max age", "How long a stream keeps a message: a count, then Y, M, D, h, m or s."),
 };
 
@@ -112,8 +128,17 @@ export const UPSTREAM_KEYS = {
 };
 
 export const OPERATOR_POLICY_KEYS = Object.fromEntries(
-  Object.entries(POLICY_KEYS).filter(([, { type }]) => type === "number"),
+  Object.entries(POLICY_KEYS).filter(
+    ([key, { type }]) => type === "number" && key !== "group-concurrency",
+  ),
 );
+
+/** A number, or a list of them, in the setting's own units. Nothing for other values. */
+export function amountOf(setting, value) {
+  const text = valueText(value).replace(/[[\]\s]/g, "");
+  const isAmount = (setting?.type === "number" ? /^\d+$/ : /^\d+(,\d+)*$/).test(text);
+  return isAmount && setting?.show && text.split(",").map(Number).map(setting.show).join(", ");
+}
 
 export const settingOf = (known, name) => (Object.hasOwn(known, name) ? known[name] : undefined);
 

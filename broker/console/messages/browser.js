@@ -176,6 +176,7 @@ export function messageBrowser({ vhost, source, actions, whenEmpty, isStream = (
           message.offset != null && h("span.offset", { title: "Offset" }, String(message.offset)),
           h("bdi.key", message.routing_key || muted("(no key)")),
           deathBadge(message),
+          message.failures > 0 && badge(plural(message.failures, "failure"), "warn"),
           message.payload_encoding === "base64" && badge("binary"),
           h(
             "span.when",

@@ -106,6 +106,25 @@ export function keptActions({ vhost, name, exclusive }, pick) {
   return !exclusive && discardButton(vhost, target, pick, "dead letter");
 }
 
+export function retryActions({ vhost, name, exclusive }, pick) {
+  const target = path`queues/${vhost}/${name}/retries`;
+  const release = () =>
+    confirmAction({
+      title: `Retry ${plural(pick.size, "message")} now?`,
+      vhost,
+      tone: "primary",
+      action: "Retry",
+      text: "Each is ready for a consumer at once, and keeps its count of failures.",
+      submit: () => send(`${target}/release`, pick, "Released"),
+    });
+  return (
+    !exclusive && [
+      discardButton(vhost, `${target}/purge`, pick, "message"),
+      button("Retry now", release, { tone: "small primary" }),
+    ]
+  );
+}
+
 export function delayedActions({ vhost, name }, pick) {
   const target = path`exchanges/${vhost}/${name}/delayed`;
   const release = () =>

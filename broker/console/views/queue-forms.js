@@ -1,16 +1,17 @@
 // Purging, deleting and changing a queue.
 
 import { go, listHref } from "../core/address.js";
-import { edits, patch, path, previewOf } from "../core/api.js";
+import { edits, patch, path, previewOf, put } from "../core/api.js";
 import { plural, valueText, withStraysShown } from "../core/format.js";
+import { refresh } from "../core/live.js";
 import { CHANGEABLE_ARGUMENTS, settingOf, takes } from "../core/settings.js";
 import { confirmLoss, impactReview } from "../widgets/impact.js";
-import { openForm } from "../widgets/dialog.js";
+import { confirmAction, openForm } from "../widgets/dialog.js";
 import { pairEditor } from "../widgets/pair-editor.js";
 import { muted, notice } from "../widgets/parts.js";
 import { absencesIn } from "../widgets/references.js";
 import { together, warnings } from "../widgets/review.js";
-import { toast } from "../widgets/toast.js";
+import { reportFailure, toast } from "../widgets/toast.js";
 
 export function purge({ vhost, name }) {
   confirmLoss({
@@ -76,4 +77,24 @@ export function changeArguments({ vhost, name, type, arguments: all }) {
       toast(`Arguments saved. ${overridden.map(overrideText).join(" ")}`, "warn");
     },
   });
+}
+
+export function pause({ vhost, name }) {
+  confirmAction({
+    title: `Pause ${withStraysShown(name)}?`,
+    vhost,
+    tone: "primary",
+    action: "Pause",
+    text: "It delivers nothing until it is resumed. Publishing, limits and expiry go on.",
+    async submit() {
+      await put(path`queues/${vhost}/${name}/pause`);
+      return `Queue '${name}' paused.`;
+    },
+  });
+}
+
+export async function resume({ vhost, name }) {
+  const done = () => toast(`Queue '${name}' resumed.`);
+  await put(path`queues/${vhost}/${name}/resume`).then(done, reportFailure);
+  await refresh();
 }

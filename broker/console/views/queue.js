@@ -6,10 +6,10 @@ import { withHistory } from "../core/history.js";
 import { may } from "../core/session.js";
 import { messageBrowser } from "../messages/browser.js";
 import { openPublish } from "../messages/publish.js";
-import { keptActions, queueActions } from "../messages/transfers.js";
+import { keptActions, queueActions, retryActions } from "../messages/transfers.js";
 import { bindingList, openBind } from "../widgets/bindings.js";
 import { FLOW, depthChart, rateChart } from "../widgets/chart.js";
-import { featureBadges, settingRows } from "../widgets/features.js";
+import { featureBadges, hasRetries, settingRows } from "../widgets/features.js";
 import {
   button,
   card,
@@ -18,6 +18,7 @@ import {
   facts,
   heading,
   linkButton,
+  moment,
   muted,
   notice,
   tabs,
@@ -28,7 +29,8 @@ import { headAge, queueStatus } from "../widgets/status.js";
 import { lossCard, publisherList, publishersOf } from "../widgets/traffic.js";
 import { noPermissionNotice } from "../widgets/unlisted.js";
 import { consumerList } from "./consumers.js";
-import { changeArguments, destroy, purge } from "./queue-forms.js";
+import { groupList } from "./groups.js";
+import { changeArguments, destroy, pause, purge, resume } from "./queue-forms.js";
 
 // The tabs that list messages, by their name in the address and in the API.
 const LISTS = new Map([
@@ -39,6 +41,14 @@ const LISTS = new Map([
       absent: "No ready messages",
       advice:
         "Publish one to see it here. Messages that consumers hold unacknowledged are not listed.",
+    },
+  ],
+  [
+    "retries",
+    {
+      actions: retryActions,
+      absent: "No message waits for a retry",
+      advice: "With retry delays, a message that a consumer requeues waits here until it is due.",
     },
   ],
   [
@@ -73,6 +83,7 @@ export function queue(vhost, name, tab) {
       isStream: () => isStream(),
       whenEmpty: () => empty(listed.absent, listed.advice),
     });
+  const section = tab === "groups" ? groupList(vhost, name) : browser;
   let queue, bindings;
 
   const isStream = () => queue.type === "stream";
@@ -80,8 +91,8 @@ export function queue(vhost, name, tab) {
 
   async function load() {
     [queue, bindings] = await Promise.all([
-      get(target(), browser ? {} : withHistory()),
-      browser ? browser.load() : get(`${target()}/bindings`),
+      get(target(), section ? {} : withHistory()),
+      section ? section.load() : get(`${target()}/bindings`),
     ]);
   }
 
@@ -90,6 +101,7 @@ export function queue(vhost, name, tab) {
     const rows = [
       ["Type", queue.type],
       ["Offsets", isStream() && `from ${queue.first_offset}, next ${queue.next_offset}`],
+      ["Paused", queue.paused_at && moment(queue.paused_at)],
       ["Exclusive to", owner && connectionLink(owner)],
       ...settingRows(queue),
     ];
@@ -105,6 +117,12 @@ export function queue(vhost, name, tab) {
           count(queue.messages_unacknowledged),
           `with ${plural(queue.consumers, "consumer")}`,
         ),
+        hasRetries(queue) &&
+          tile(
+            "Retrying",
+            count(queue.messages_retrying),
+            queue.next_retry_at ? ["next ", moment(queue.next_retry_at)] : "none is waiting",
+          ),
         tile(
           "In",
           flow("publish"),
@@ -135,6 +153,11 @@ export function queue(vhost, name, tab) {
     const actions = [
       linkButton(mapHref(vhost, { focus: `queue:${name}` }), "Show on the map", "map"),
       may("read", vhost, name) && linkButton(traceHref(vhost, { queue: name }), "Trace", "trace"),
+      mayUse("configure") &&
+        !isStream() &&
+        (queue.paused_at
+          ? button("Resume", () => resume(queue), { symbol: "play" })
+          : button("Pause", () => pause(queue), { symbol: "pause" })),
       mayUse("read") && !isStream() && button("Purge", () => purge(queue), { tone: "risky" }),
       mayUse("configure") && button("Delete", () => destroy(queue), { tone: "risky" }),
       may("write", vhost, "") &&
@@ -158,13 +181,15 @@ export function queue(vhost, name, tab) {
         actions,
       }),
       tabs([
-        [address, "Details", !browser],
+        [address, "Details", !section],
         listTab("messages", "Messages", queue.messages_ready),
+        hasRetries(queue) && listTab("retries", "Retries", queue.messages_retrying),
+        "groups" in queue && listTab("groups", "Groups", queue.groups),
         keeps && listTab("dead-letters", "Kept dead letters", queue.messages_kept),
       ]),
       noPermissionNotice(vhost),
       queue.exclusive && notice("info", EXCLUSIVE),
-      browser ? browser.render() : [queue.hints.map(({ text }) => notice("warn", text)), details()],
+      section ? section.render() : [queue.hints.map(({ text }) => notice("warn", text)), details()],
     ];
   }
 

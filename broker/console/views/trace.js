@@ -31,6 +31,7 @@ const TONES = {
   acknowledged: "good",
   delivered: "info",
   requeued: "warn",
+  postponed: "warn",
   kept: "warn",
   returned: "warn",
   dead_lettered: "warn",
@@ -64,7 +65,12 @@ function party({ event, user, consumer_tag: tag, connection, channel }) {
 function step(vhost, line) {
   const { event, cause, reason } = line;
   const label = event === "routed" ? (BY_CAUSE[cause] ?? event) : event.replace("_", "-");
-  const marks = [REASONS[reason] ?? reason, line.redelivered && "again", line.no_ack && "auto-ack"];
+  const marks = [
+    REASONS[reason] ?? reason,
+    line.redelivered && "again",
+    line.no_ack && "auto-ack",
+    event === "postponed" && `until ${clockTime(line.due_at)}`,
+  ];
   return h(
     "li",
     badge(label, TONES[event]),

@@ -8,6 +8,7 @@ import {
   EXCHANGE_ARGUMENTS,
   POLICY_KEYS,
   QUEUE_ARGUMENTS,
+  amountOf,
   argumentFor,
   effective,
   settingOf,
@@ -16,12 +17,16 @@ import { aside, badge, badges, code, exchangeLink, link } from "./parts.js";
 
 const KNOWN = { ...QUEUE_ARGUMENTS, ...EXCHANGE_ARGUMENTS, ...POLICY_KEYS };
 
+export const hasRetries = (queue) => "next_retry_at" in queue;
+
 export function featureBadges(object) {
-  const [ttl, length, dead, alternate] = [
+  const [ttl, length, dead, alternate, groups, rate] = [
     "message-ttl",
     "max-length",
     "dead-letter-exchange",
     "alternate-exchange",
+    "group-by",
+    "delivery-rate",
   ].map((key) => effective(object, key));
   return badges(
     ["quorum", "stream"].includes(object.type) && badge(object.type, "queue"),
@@ -31,6 +36,9 @@ export function featureBadges(object) {
     object.internal && badge("internal", "", "Clients cannot publish to it"),
     typeof ttl === "number" && badge(`TTL ${duration(ttl)}`),
     typeof length === "number" && badge(`max ${count(length)}`),
+    hasRetries(object) && badge("retries"),
+    typeof groups === "string" && badge("groups", "", `By ${groups}`),
+    rate != null && badge(`at most ${valueText(rate)}/s`),
     object.arguments["x-max-priority"] > 0 && badge("priorities"),
     object.arguments["x-single-active-consumer"] === true && badge("single active"),
     typeof dead === "string" && badge("dead-letters", "", `To ${exchangeName(dead)}`),
@@ -44,7 +52,7 @@ function settingRow(vhost, [name, value], origin, overridden) {
   let shown = code(valueText(value));
   if (setting && name.endsWith("-exchange") && typeof value === "string")
     shown = exchangeLink(vhost, value);
-  else if (setting?.show && typeof value === "number") shown = setting.show(value);
+  else shown = amountOf(setting, value) || shown;
   const loses = overridden && [" ", badge(`overridden by policy ${overridden.policy}`, "warn")];
   return [setting?.label ?? name, [shown, setting && aside(origin ?? name), loses]];
 }

@@ -3,7 +3,7 @@
 import { h } from "../core/dom.js";
 import { valueText } from "../core/format.js";
 import { parse } from "../core/json.js";
-import { settingOf } from "../core/settings.js";
+import { amountOf, settingOf } from "../core/settings.js";
 import { options } from "./fields.js";
 import { iconButton } from "./parts.js";
 
@@ -73,7 +73,7 @@ export function pairEditor(legend, settings = {}) {
     };
     const choices = setting?.choices ?? (setting?.type === "boolean" ? ["true", "false"] : null);
     const value = bound("text", setting?.label ?? "Value");
-    const amount = setting?.show && /^\d+$/.test(pair.text) && setting.show(Number(pair.text));
+    const amount = amountOf(setting, pair.text);
     return h(
       ".pair",
       { key: pair.key, mounted: (row) => pair.isNew && row.querySelector("input, select").focus() },
@@ -99,7 +99,8 @@ export function pairEditor(legend, settings = {}) {
     /** `applies(name)` narrows what is offered. */
     render(applies = () => true) {
       const offered = Object.entries(known).filter(
-        ([name]) => applies(name) && !rows.some((pair) => pair.name === name),
+        ([name, { isUnoffered }]) =>
+          !isUnoffered && applies(name) && !rows.some((pair) => pair.name === name),
       );
       return h(
         "fieldset.pairs",

@@ -9,10 +9,17 @@ import { aside, badge, card, link, muted, nameText, none, notice, queueLink } fr
 import { table } from "./table.js";
 
 const SHOWN = 5; // Of each kind.
-const TONES = { flowing: "good", behind: "warn", no_consumers: "warn" };
+const TONES = {
+  flowing: "good",
+  behind: "warn",
+  no_consumers: "warn",
+  retrying: "warn",
+  paused: "warn",
+};
 const MEANINGS = {
   receiving: "Messages come in, and none has gone out lately",
   behind: "Messages go out, but the first has waited over ten seconds",
+  retrying: "Messages wait for a retry, and none has been acknowledged lately",
   expiring: "Nobody reads it, and its messages wait to be dead-lettered",
 };
 

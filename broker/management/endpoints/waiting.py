@@ -107,6 +107,7 @@ async def _browse(
     particulars: Callable[[Lane, Entry], Row],
     visible: Callable[[Message], bool] = lambda message: True,
     start: str = "",
+    has_gaps: bool = False,
 ) -> Response:
     count, limit = call.query("count", int, 20), call.query("truncate", int, 50_000)
     offset, start = call.query("offset", int, 0), call.query("from", str, start)
@@ -122,7 +123,7 @@ async def _browse(
     fields: Row = {
         "offset": offset,
         "total": mark.count(lanes) if mark else sum(lane.count for lane in lanes),
-        "as_of": as_of or mark_of(lanes),
+        "as_of": as_of or mark_of(lanes, has_gaps),
         "next_offset": None,
         "next": None,
     }
@@ -194,7 +195,8 @@ async def browse_queue(call: Call) -> Response:
     queue, lanes = call.queue(), _ready(call)
     start = _start_in_stream(call, queue)
     particulars = _offset if queue.is_replayable() else partial(_deadline, "expires_at")
-    return await _browse(call, lanes, particulars, start=start)
+    has_gaps = queue.levels.is_flat and queue.total() > queue.depth.count
+    return await _browse(call, lanes, particulars, start=start, has_gaps=has_gaps)
 
 
 @ENDPOINTS.on("GET", f"{_QUEUE}/dead-letters")

@@ -9,7 +9,7 @@ WAIT_SECONDS = 10
 GRACE_SECONDS = 15  # For a broker that gets little of a busy machine.
 QUEUE_LOOK_SECONDS = 2
 STUCK = ("blocked", "terminated", "error")
-MEANT_TO_WAIT = ("expiring",)
+MEANT_TO_WAIT = ("expiring", "retrying")
 
 
 class LinkWatch:
