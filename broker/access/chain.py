@@ -34,6 +34,7 @@ class Registered(NamedTuple):
 BACKENDS: dict[str, Registered] = {
     "http": Registered("http_backend", "HttpBackend", ("aiohttp",)),
     "ldap": Registered("ldap.backend", "LdapBackend", ("sansldap",)),
+    "oauth2": Registered("oauth.backend", "OAuthBackend", ("aiohttp", "cryptography", "jwt")),
 }
 
 _LONGEST_REASON = 500

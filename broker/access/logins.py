@@ -39,6 +39,11 @@ def is_loopback(host: str) -> bool:
     return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
+def name_for_log(name: str) -> str:
+    """Some clients give a JSON Web Token for their name as well as for their password."""
+    return "(a token)" if name.startswith("eyJ") and "." in name else name[:255]
+
+
 class Logins:
     def __init__(self, context: Context, users: dict[str, User]) -> None:
         self.chain = Chain(context, self._identify)
@@ -134,7 +139,7 @@ class Logins:
 
     def _refusal(self, name: str, host: str, denials: list[Denial]) -> LoginRefused:
         """Each failure in a row waits twice as long, and holds up nobody else."""
-        key = (host, name[:255])
+        key = (host, name_for_log(name))
         now = self._turns.clock.real
         delay, at = self._failures.pop(key, (0.0, 0))
         in_a_row = now - at < _REMEMBERED_SECONDS * SECOND

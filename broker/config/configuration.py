@@ -29,6 +29,7 @@ from leveret.broker.config.keys import (
 )
 from leveret.broker.config.locations import Locations
 from leveret.broker.config.logins import add_logins
+from leveret.broker.config.oauth import add_oauth
 from leveret.broker.config.places import DATA_VARIABLES, default_data_folder
 from leveret.broker.config.plugins import EVENT_EXCHANGE, PROTOCOLS, WEB_AMQP, usual_websockets
 from leveret.broker.config.sources import HOST, PORT, all_assignments
@@ -217,6 +218,7 @@ class Configuration:
         self._add_access(settings)
         add_logins(settings, self.values)
         add_auth_servers(settings, self.values, self.notes)
+        add_oauth(settings, self.values, self.notes)
         add_vhost_defaults(settings, self.values)
         settings.expire_at_head_only = self.get("message_expiry") == "head"
         settings.event_exchange = f"plugins.{EVENT_EXCHANGE}" in self.values

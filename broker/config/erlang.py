@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from leveret.broker.config import oauth_terms
 from leveret.broker.config.assignments import CLEAR, Assignment, ConfigError, read_text
 from leveret.broker.config.keys import LISTENER_GROUPS, LOGIN_TLS_GROUPS, TLS_GROUPS
 from leveret.broker.config.plugins import PLUGIN_KINDS, PROTOCOLS
@@ -52,7 +53,12 @@ _RENAMED = {
     **{f"{group}.server_name_indication": f"{group}.sni" for group in LOGIN_TLS_GROUPS},
 }
 _WHOLE = (*TLS_GROUPS, *LOGIN_TLS_GROUPS, "management.tcp", "prometheus.tcp", "definitions")
-_BY_NAME = ("default_users", "default_policies.operator", "default_limits.vhosts")
+_BY_NAME = (
+    "default_users",
+    "default_policies.operator",
+    "default_limits.vhosts",
+    "management.oauth_resource_servers",
+)
 # These applications set up the Erlang runtime, which Leveret does not have.
 _RUNTIME = (
     "kernel",
@@ -124,6 +130,9 @@ def _assignments(
     if application in _RUNTIME:
         yield Assignment(f"erlang.{application}.{name}", "", source)
         return
+    if application == oauth_terms.APPLICATION:
+        yield from _of_oauth(name, term, source, folder)
+        return
     key = _PREFIXES.get(application, f"{application}.") + name
     key = _RENAMED.get(key, key)
     # A term takes the place of all that rabbitmq.conf says on its subject, and is not merged in.
@@ -131,6 +140,18 @@ def _assignments(
         yield Assignment(key + CLEAR, "", source)
     for flat_key, text in _flattened(key, term):
         yield Assignment(flat_key, text, source, folder)
+
+
+def _of_oauth(name: str, term: Any, source: str, folder: Path) -> Iterator[Assignment]:
+    try:
+        pairs = list(oauth_terms.reshaped(name, term))
+    except ValueError as expected:
+        raise ConfigError(f"{source}: the OAuth 2 setting {name} needs {expected}") from None
+    for group in oauth_terms.REPLACES.get(name, (name,)):
+        yield Assignment(f"auth_oauth2.{group}{CLEAR}", "", source)
+    for key, inner in pairs:
+        for flat_key, text in _flattened(f"auth_oauth2.{key}", inner):
+            yield Assignment(flat_key, text, source, folder)
 
 
 def _chain_step(key: str, term: Any) -> Iterator[tuple[str, str]]:

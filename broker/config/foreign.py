@@ -136,8 +136,6 @@ _ONLY = {
         "prevent_startup_if_node_was_reset",
         "quorum_queue.property_equivalence.relaxed_checks_on_redeclaration",
         "management.listener.ssl",
-        "management.oauth_enabled",
-        "management.disable_basic_auth",
         "management.restrictions.*",
         "prometheus.authentication.enabled",
         "management.http.hide_allow_header",
@@ -154,10 +152,10 @@ _ONLY = {
 _REFUSED = {
     "a security setting that Leveret does not implement": """
         auth_ldap.ssl_options.* auth_http.ssl_options.*
-        auth_oauth2.* trust_store.* credential_validator.*
+        auth_oauth2.*https.* trust_store.* credential_validator.*
         rabbitmq_auth_backend_* ssl_options.crl_* ssl_options.cert ssl_options.key.*
         ssl_options.dh ssl_options.dhfile ssl_options.psk_identity definitions.tls.*
-        management.oauth_* management.cors.* management.csp.* management.hsts.*
+        management.cors.* management.csp.* management.hsts.*
         management.headers.* management.login_session_timeout management.listener.ssl_opts*
         management.require_auth_for_api_reference config_entry_decoder.* ssl.*
         amqp_client.* web_*.hsts.*

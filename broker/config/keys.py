@@ -6,6 +6,7 @@ from leveret.broker.access.passwords import ALGORITHM_PREFIX, ALGORITHMS
 from leveret.broker.config import values
 from leveret.broker.config.auth_servers import SERVER_KEYS
 from leveret.broker.config.logins import LOGIN_KEYS
+from leveret.broker.config.oauth import OAUTH_KEYS
 from leveret.broker.config.plugins import PLUGIN_KINDS, PROTOCOLS
 from leveret.broker.config.values import Key as Key
 from leveret.broker.config.values import flag, integer, one_of, or_none, ratio, size
@@ -15,7 +16,6 @@ from leveret.broker.core.settings import MIB
 _LEVEL = one_of(*values.LEVELS)
 _FORMAT = one_of(*values.FORMATS)
 _NONE = one_of("none")
-_PLAIN_DOT = re.compile(r"(?<!\\)\.")
 _OLD_TLS = ("tlsv1.1", "tlsv1")
 _WEB_KINDS = tuple(f"web_{name}" for name in PROTOCOLS)
 _HTTP_PLUGINS = ("management", "prometheus", *_WEB_KINDS)
@@ -38,7 +38,12 @@ _OF_WEBSOCKETS = {
     "ws_opts.max_frame_size": Key(or_none(size(), "infinity")),
     "ws_opts.idle_timeout": Key(or_none(integer(1), "infinity")),
 }
-LOGIN_TLS_GROUPS = ("auth_ldap.ssl_options", "auth_http.ssl_options")
+LOGIN_TLS_GROUPS = (
+    "auth_ldap.ssl_options",
+    "auth_http.ssl_options",
+    "auth_oauth2.https",
+    "auth_oauth2.oauth_providers.*.https",
+)
 _TLS = {
     "certfile": Key(values.path),
     "keyfile": Key(values.path),
@@ -134,6 +139,7 @@ KEYS: dict[str, Key] = {
     "loopback_users.*": Key(flag),
     **LOGIN_KEYS,
     **SERVER_KEYS,
+    **OAUTH_KEYS,
     "auth_mechanisms.*": Key(_MECHANISM),
     "anonymous_login_user": Key(values.text, "anonymous_user"),
     "anonymous_login_pass": Key(values.text, "anonymous_pass", secret=True),
@@ -224,8 +230,8 @@ def find_key(name: str) -> Key | None:
     if name in KEYS and "*" not in name:
         return KEYS[name]
     for pattern, key in KEYS.items():
-        start, star, end = pattern.partition("*")
-        own = name.removeprefix(start).removesuffix(end)
-        if star and name == start + own + end and own and not (end and _PLAIN_DOT.search(own)):
-            return key
+        if "*" in pattern and name.startswith(pattern.partition("*")[0]):
+            inner = re.escape(pattern).replace(r"\*\.", r"(?:\\\.|[^.])+(?<!\\)\.")
+            if re.fullmatch(inner.replace(r"\*", ".+"), name):
+                return key
     return None

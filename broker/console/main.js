@@ -5,7 +5,7 @@ import { live, open, startPolling } from "./core/live.js";
 import { resume, session, whenLoginChanges } from "./core/session.js";
 import { pageFor } from "./routes.js";
 import { shell } from "./shell.js";
-import { login } from "./views/login.js";
+import { loadWaysIn, login } from "./views/login.js";
 import { closeDialogs, dialogs } from "./widgets/dialog.js";
 import { toast, toasts } from "./widgets/toast.js";
 
@@ -28,6 +28,7 @@ function render() {
   return [session.user ? shell() : h("div", { key: "login" }, login()), dialogs(), toasts()];
 }
 
+loadWaysIn();
 await resume();
 mount(document.getElementById("app"), render);
 whenLoginChanges(showPage);

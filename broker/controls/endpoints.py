@@ -24,7 +24,7 @@ from leveret.broker.management.answers import (
     unavailable,
 )
 from leveret.broker.management.calls import Call, Endpoint
-from leveret.broker.management.guard import Role, basic_credentials
+from leveret.broker.management.guard import Role, presented
 from leveret.protocol.strings import to_bytes
 
 MAX_MESSAGES = 10_000
@@ -236,7 +236,9 @@ def _login(call: Call) -> tuple[bytes, ...]:
     if call.principal is OPERATOR:
         return ()
     name = to_bytes(call.principal.name)
-    return (name,) if call.web_session else (name, basic_credentials(call.request)[1])
+    if call.web_session or call.principal.backend == "oauth2":
+        return (name,)
+    return name, to_bytes(presented(call.node, call.request).password)
 
 
 @_on("POST", "/vhosts", "like", "host", "port")

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from leveret.broker.core.login_settings import ClientTls as ClientTls
 from leveret.broker.core.login_settings import HttpLogins, LdapLogins
+from leveret.broker.core.oauth_settings import OAuth
 
 MIB = 1 << 20
 RABBITMQ_VERSION = "4.2.0"  # The level of RabbitMQ that clients may assume.
@@ -177,6 +178,8 @@ class Settings:
     auth_cache_refusals: bool = False
     auth_ldap: LdapLogins = field(default_factory=LdapLogins)
     auth_http: HttpLogins = field(default_factory=HttpLogins)
+    oauth: OAuth | None = None
+    api_takes_only_tokens: bool = False
 
     heartbeat_seconds: int = 60
     channel_max: int = 2047

@@ -69,12 +69,16 @@ class Application(Asgi):
         path = scope["path"] = _routed_path(path.removeprefix(prefix).removesuffix("/"))
         scope["user"], scope["auth"] = OPERATOR, None
         if client.kind == "management":
+            if path == "/login" and self._node.settings.oauth:  # Where RabbitMQ has it.
+                await RedirectResponse("api/login", 307)(scope, request.receive, send)
+                return
             if not path.startswith(("/api/", "/metrics")):
                 await self._console_file(request)(scope, request.receive, send)
                 return
             guard.check_same_site(self._node, request)
             await self._log_in(request)
-        client.set_busy(True)
+        # Whoever has not logged in must not hold a place by sending a body slowly.
+        client.set_busy(scope["user"] is not STRANGER or request.method == "GET")
         routes = self._metrics if client.kind == "metrics" else self._api
         endpoint, scope["path_params"] = routes.find(request.method, path)
         allowance = scope["allowance"] = Allowance(self._uploads, self._node.context.buffers)
@@ -93,6 +97,8 @@ class Application(Asgi):
         announced, body = int(request.headers.get("content-length", 0)), bytearray()
 
         async def make_room(size: int) -> None:
+            if size > SMALL_BODY_BYTES and request.scope["user"] is STRANGER:
+                raise HttpError(413, "payload_too_large", "the body is too large for a login")
             if size > MAX_BODY_BYTES:
                 reason = f"the body is larger than {MAX_BODY_BYTES // MIB} MiB"
                 raise HttpError(413, "payload_too_large", reason)

@@ -18,10 +18,13 @@ from leveret.broker.access.logins import LoginRefused, is_loopback
 from leveret.broker.access.principal import OPERATOR, Principal
 from leveret.broker.core.settings import Address
 from leveret.broker.management.answers import HttpError, unauthorised
+from leveret.broker.management.repeated_logins import repeat_login
+from leveret.broker.management.session_secrets import Secrets
 from leveret.broker.management.web_sessions import WebSession, WebSessions
 from leveret.broker.state.node import Node
-from leveret.protocol.strings import to_text
+from leveret.protocol.strings import to_bytes, to_text
 
+FROM_PROVIDER = "/api/login"  # An identity provider's page posts a token here, from its own site.
 _FORM_TYPES = ("application/x-www-form-urlencoded", "multipart/form-data", "text/plain")
 _LONGEST_HEADER = 200
 _SESSION_KEY = "x-session-key"
@@ -71,7 +74,7 @@ def _is_own_host(node: Node, name: str) -> bool:
 
 def check_same_site(node: Node, request: Request) -> None:
     """A browser sends the login it has kept along with any page's request."""
-    if request.method in ("GET", "HEAD"):
+    if request.method in ("GET", "HEAD") or request.scope["path"] == FROM_PROVIDER:
         return
     headers = request.headers
     if site := headers.get("sec-fetch-site"):
@@ -91,8 +94,13 @@ def check_same_site(node: Node, request: Request) -> None:
         raise HttpError(403, "forbidden", "a page of another site may not make changes here")
 
 
-def basic_credentials(request: Request) -> tuple[str, bytes]:
+def presented(node: Node, request: Request) -> Secrets:
+    """What `Authorization` has. A token comes with no name."""
     scheme, _, token = request.headers.get("authorization", "").partition(" ")
+    if scheme.lower() == "bearer" and node.settings.oauth is not None:
+        return Secrets("", token.strip())
+    if node.settings.api_takes_only_tokens:
+        raise login_failure("this broker's HTTP API takes only Bearer tokens")
     try:
         pair = base64.b64decode(token)
     except ValueError:
@@ -100,7 +108,7 @@ def basic_credentials(request: Request) -> tuple[str, bytes]:
     name = unquote_to_bytes(request.headers.get(_USER_NAME, "")) or pair.partition(b":")[0]
     if scheme.lower() != "basic" or not pair.startswith(name + b":"):
         raise login_failure()
-    return to_text(name), pair[len(name) + 1 :]
+    return Secrets(to_text(name), to_text(pair[len(name) + 1 :]))
 
 
 def login_failure(hint: str = "") -> HttpError:
@@ -122,41 +130,55 @@ def cookie_name(request: Request) -> str:
     return f"leveret_{port[1]}" if port else "leveret"
 
 
-def _resume(node: Node, sessions: WebSessions, request: Request, peer: str) -> WebSession:
-    cookie = request.cookies.get(cookie_name(request), "")
-    session = sessions.use(cookie, request.headers[_SESSION_KEY])
-    if session is None:
+def peer_of(request: Request) -> str:
+    peer = request.client.host if request.client else "unknown"
+    # A proxy on this machine must not make its clients local. The header never grants that.
+    forwarded = ",".join(request.headers.getlist("x-forwarded-for")).replace(",", " ").split()
+    is_relayed = is_loopback(peer) and not all(map(is_loopback, forwarded))
+    return f"a proxy at {peer}" if is_relayed else peer
+
+
+def _check_name_of_host(node: Node, request: Request, user: Principal) -> None:
+    if user.name not in node.settings.loopback_users:
+        return
+    if not _is_own_host(node, host := _host_name(request.headers.get("host", ""))):
+        reason = (
+            f"user '{user.name}' can only connect via localhost, not under the name '{host}'; "
+            "use another user, or add the name to management.allowed_hosts"
+        )
+        log.warning("HTTP login from %s refused: %s", peer_of(request), reason)
+        raise login_failure(reason)
+
+
+async def log_in_as(node: Node, request: Request, given: Secrets) -> Principal:
+    user = await check_password(node, given.name, to_bytes(given.password), peer_of(request))
+    _check_name_of_host(node, request, user)
+    return user
+
+
+async def _resume(node: Node, sessions: WebSessions, request: Request) -> WebSession:
+    halves = request.cookies.get(cookie_name(request), ""), request.headers[_SESSION_KEY]
+    session, peer = sessions.use(*halves), peer_of(request)
+    if session is not None and sessions.is_due(session):
+        await repeat_login(node, sessions, session, halves, peer)
+    if session is None or not sessions.is_open(session):
         raise login_failure("the session has ended")
     try:
         node.logins.check_host(session.user, peer)
     except LoginRefused as refusal:
         raise login_failure(refusal.hint) from None
+    _check_name_of_host(node, request, session.user)
     return session
 
 
 async def log_in(
     node: Node, sessions: WebSessions, request: Request
 ) -> tuple[Principal, WebSession | None]:
-    peer = request.client.host if request.client else "unknown"
-    if is_loopback(peer):
-        # A proxy on this machine must not make its clients local. The header never grants that.
-        forwarded = ",".join(request.headers.getlist("x-forwarded-for")).replace(",", " ").split()
-        if not all(map(is_loopback, forwarded)):
-            peer = f"a proxy at {peer}"
     # A session never falls back on a Basic login, which a browser may add unasked.
-    session = _resume(node, sessions, request, peer) if _SESSION_KEY in request.headers else None
-    user = (
-        session.user if session else await check_password(node, *basic_credentials(request), peer)
-    )
-    host = _host_name(request.headers.get("host", ""))
-    if user.name in node.settings.loopback_users and not _is_own_host(node, host):
-        reason = (
-            f"user '{user.name}' can only connect via localhost, not under the name '{host}'; "
-            "use another user, or add the name to management.allowed_hosts"
-        )
-        log.warning("HTTP login from %s refused: %s", peer, reason)
-        raise login_failure(reason)
-    return user, session
+    if _SESSION_KEY in request.headers:
+        session = await _resume(node, sessions, request)
+        return session.user, session
+    return await log_in_as(node, request, presented(node, request)), None
 
 
 def who(request: Request, user: Principal) -> str:

@@ -146,7 +146,20 @@ SEEDS = {
         b'"a","backend":"ldap","subject":"","tags":["t"],"is_built_in":false,'
         b'"has_permissions":false,"rights":[["ldap","cn=a",false]]}'
     ],
+    "scopes": [
+        b"read:%2F/q-*-{sub}*/a.*\n/\nq-1-ann\nann",
+        b"write:{vhost}/*a*a/*\nshop\naa\n*",
+        b"configure:s.*/(a|b)+%2a\nshop\nab",
+        b"tag:management",
+    ],
+    "claims": [
+        b'{"sub": "a", "scope": "x mq.read:*/{sub}", "a": [{"b": ["x"]}], "c": {"mq": "tag:a"}}',
+        b'{"authorization_details": [{"type": "t", "actions": ["read", "monitoring"],'
+        b' "locations": ["cluster:m*/vhost:v/queue:q/routing-key:k"]}]}',
+    ],
     "erlang_terms": [
+        b'[{rabbitmq_auth_backend_oauth2, [{scope_aliases, #{<<"a">> => [<<"b">>]}},'
+        b' {key_config, [{signing_keys, #{k => {map, #{<<"kty">> => <<"MAC">>}}}}]}]}].',
         b'[{rabbit, [{heartbeat, 30}, {default_user, <<"a\\x{41}\\101">>}, % A comment\n'
         b" {tcp_listeners, [{\"::\", 5672}]}, {'quoted', 0.5}]}].",
         b'-rabbit heartbeat 30 loopback_users [<<"guest">>, b] +S 2:2',

@@ -5,6 +5,7 @@ import json
 import logging
 import re
 import tempfile
+from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -12,12 +13,15 @@ from zlib import crc32
 
 from leveret.broker.access import makers
 from leveret.broker.access.ldap import queries
+from leveret.broker.access.oauth import claims
+from leveret.broker.access.oauth.scopes import RIGHTS, Scopes
 from leveret.broker.config import erlang
 from leveret.broker.config.assignments import ConfigError
 from leveret.broker.config.conf_file import read_conf
 from leveret.broker.config.env_file import read_env_file
 from leveret.broker.config.plugins import usual_websockets
 from leveret.broker.config.terms import Terms, written
+from leveret.broker.core.oauth_settings import ResourceServer
 from leveret.broker.core.settings import Listeners, Settings
 from leveret.broker.definitions.strict_json import parse_json
 from leveret.protocol import frames, properties, tables, typed_json
@@ -320,6 +324,40 @@ def fuzz_link_makers(data):
     assert makers.name_of(maker) is not None
     with contextlib.suppress(AmqpError):
         assert makers.principal_of(maker, chain, {}).admission.sources
+
+
+def fuzz_scopes(data):
+    """Lines: a scope, a vhost, a name, and the claim `sub`. A wildcard agrees with `fnmatch`."""
+    scope, vhost, name, sub, *_ = [*data.decode(errors="surrogateescape").split("\n"), "", "", ""]
+    for as_regex in (False, True):
+        scopes = Scopes([scope], {"sub": sub}, as_regex)
+        for right in RIGHTS:
+            allowed = scopes.allows(right, vhost, name)
+            assert not allowed or (scope.startswith(f"{right}:") and scopes.in_vhost(vhost))
+            with_key = scopes.allows_key(right, vhost, name, name)
+            assert allowed or not with_key
+            if allowed and not with_key and right != "configure":
+                assert scopes.limits_keys(vhost, name) and scopes.limits_keys(vhost, None)
+    if re.fullmatch(r"[\w.*-]*", pattern := scope.rpartition("/")[2]):
+        expected = fnmatchcase(name, pattern)
+        assert Scopes([f"read:*/{pattern}"], {}).allows("read", vhost, name) == expected
+    own = Scopes(["read:*/u-{sub}"], {"sub": sub})
+    assert own.allows("read", vhost, f"u-{name}") == (name == sub)
+
+
+def fuzz_claims(data):
+    server = ResourceServer(
+        "mq", "", "mq.", "t", scope_claims=("a.b", "c"), aliases={"x": ["mq.y"]}
+    )
+    try:
+        given = parse_json(data)
+    except ValueError:
+        return
+    if isinstance(given, dict):
+        scopes = claims.scopes_of(server, given)
+        assert all(isinstance(scope, str) for scope in scopes)
+        Scopes([scope.removeprefix("mq.") for scope in scopes], claims.variables(scopes, given))
+        assert isinstance(claims.user_name(server, given), str | None)
 
 
 TARGETS = {name[5:]: target for name, target in globals().items() if name.startswith("fuzz_")}

@@ -4,6 +4,7 @@ import pytest
 
 from tests.logins.brokers import running
 from tests.support.login_service import LoginService
+from tests.support.provider import Provider
 from tests.support.slapd import Slapd
 
 
@@ -38,3 +39,9 @@ def service():
 def slapd(tmp_path_factory):
     with Slapd(tmp_path_factory.mktemp("slapd")) as started:
         yield started
+
+
+@pytest.fixture(scope="module")
+def provider(tmp_path_factory):
+    with Provider(tmp_path_factory.mktemp("provider")) as running:
+        yield running

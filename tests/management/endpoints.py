@@ -51,6 +51,9 @@ PROBES = [
     "health/checks/reached-target-cluster-size",
 ]
 
+# Nor do these, which `tests/logins` tries.
+SIGN_ON = ["GET /sign-on", "POST /sign-on", "POST /sign-on/attempts", "POST /login"]
+
 ROWS = [
     *gets(
         ANY,

@@ -7,7 +7,17 @@ import pytest
 from leveret.broker.controls import endpoints as controls
 from leveret.broker.management import metrics
 from leveret.broker.management.endpoints import API
-from tests.management.endpoints import ADMIN, ANY, KEY, PROBES, ROWS, TAGS, request_for, set_scene
+from tests.management.endpoints import (
+    ADMIN,
+    ANY,
+    KEY,
+    PROBES,
+    ROWS,
+    SIGN_ON,
+    TAGS,
+    request_for,
+    set_scene,
+)
 from tests.support.api import Api
 from tests.support.daemon import Daemon
 
@@ -23,7 +33,8 @@ def api(tmp_path_factory):
 def test_every_endpoint_has_a_row():
     served = [f"{each.method} {each.path}" for each in (*API, *metrics.ENDPOINTS)]
     served += [f"{each.method} /testing{each.path}" for each in controls.ENDPOINTS]
-    assert sorted([row.endpoint for row in ROWS] + [f"GET /{p}" for p in PROBES]) == sorted(served)
+    open_to_all = [*(f"GET /{path}" for path in PROBES), *SIGN_ON]
+    assert sorted([row.endpoint for row in ROWS] + open_to_all) == sorted(served)
 
 
 def covers(tag, needed):

@@ -18,9 +18,9 @@ class Browser(Api):
         self.cookie = opened.headers["set-cookie"]
         self.headers = {"Cookie": self.cookie.split(";")[0], "X-Session-Key": opened.json()["key"]}
 
-    def request(self, method, path, body=None, headers=(), auth=None):
+    def request(self, method, path, body=None, headers=(), auth=None, **options):
         headers = {**self.headers, **dict(headers)}
-        return super().request(method, path, body, auth=auth, headers=headers)
+        return super().request(method, path, body, auth=auth, headers=headers, **options)
 
     @property
     def is_in(self):

@@ -412,6 +412,11 @@ def test_the_manual_has_every_key():
     tables = re.findall(r"^\| `(default_\S+)\.NAME\.` \|(.*)", text, re.MULTILINE)
     named |= {f"{group}.*.{name}" for group, row in tables for name in re.findall("`(.+?)`", row)}
     named |= {word.replace("PROTOCOL", name) for word in named for name in PROTOCOLS}
+    # Providers, resource servers and sign-ons have the plain keys again, under a name.
+    again = r"^(auth_oauth2|management)\.(oauth_providers|(oauth_)?resource_servers)\.\*\."
     for key in KEYS:
+        if re.match(again, key) and re.sub(again, r"\1.", key) in KEYS:
+            continue
+        key = re.sub(again, "", key)
         group = next((g for g in (*TLS_GROUPS, *LOGIN_TLS_GROUPS) if key.startswith(f"{g}.")), "")
         assert key in named or key.removeprefix(f"{group}.") in named, key

@@ -50,14 +50,6 @@ def test_every_key_of_the_schemas_is_taken_or_refused_by_name():
         assert keys[int(line.split(":")[1]) - 1] in line
 
 
-@pytest.mark.parametrize("group", ["auth_oauth2"])
-def test_other_logins_and_protocols_are_refused_key_by_key(group):
-    keys = [key for key in SCHEMA_KEYS if key.startswith(f"{group}.")]
-    with pytest.raises(Refusals) as caught:
-        load("".join(f"{key} = 1\n" for key in keys))
-    assert len(caught.value.lines) == len(keys)
-
-
 def test_rabbitmqs_defaults_as_terms_change_nothing():
     plain = load().settings
     write("advanced.config", ADVANCED)

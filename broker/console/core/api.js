@@ -115,6 +115,9 @@ export function edits(before, after) {
 /** The same request to this address says what it would do, and changes nothing. */
 export const previewOf = (target) => `preview/${target}`;
 
+/** For what comes before a login. */
+export const anonymously = (method, target, body) => request(method, target, body, {});
+
 export function openSession(name, password) {
   const bytes = new TextEncoder().encode(`${name}:${password}`);
   const login = `Basic ${btoa(Array.from(bytes, (byte) => String.fromCharCode(byte)).join(""))}`;

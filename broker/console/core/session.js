@@ -2,14 +2,16 @@
 
 import { exchangeId } from "./address.js";
 import { get, openSession, path, remove, useSessionKey } from "./api.js";
+import { comeBack } from "./sign-on.js";
 
 // Two brokers can share an origin behind a proxy.
 const KEY = `leveret.session ${location.pathname.replace(/[^/]*$/, "")}`;
+const LOGOUT_URL = `${KEY} logout`;
 const VHOST = "leveret.vhost";
 const RETRY_MS = 2000;
 const ENDED =
   "Your session has ended. That happens after an hour without use, when your password " +
-  "changes, and when you lose a tag or your user is deleted.";
+  "changes or your token runs out, and when you lose a tag or your user is deleted.";
 
 // `vhost` is "" for all of them. `notice` says why the login form is showing.
 export const session = { user: null, vhosts: [], vhost: "", notice: "" };
@@ -49,10 +51,15 @@ async function followStoredKey() {
   }
 }
 
+function store({ key, logoutUrl = "" }) {
+  localStorage.setItem(LOGOUT_URL, logoutUrl);
+  localStorage.setItem(KEY, key);
+}
+
 export async function logIn(name, password) {
   // Or the late answer to a logout would clear the new cookie.
   await loggingOut;
-  localStorage.setItem(KEY, (await openSession(name, password)).key);
+  store(await openSession(name, password));
   await followStoredKey();
 }
 
@@ -67,12 +74,21 @@ export function logOut() {
   // Without its key the cookie is of no use, even if the broker cannot be told.
   localStorage.removeItem(KEY);
   leave();
+  // Or the provider would let the next person at this browser in without asking.
+  const atProvider = localStorage.getItem(LOGOUT_URL);
+  if (atProvider) location.assign(atProvider);
 }
 
-export function resume() {
+export async function resume() {
   // Version 0.1.0 kept the password there, and a tab can outlive an upgrade.
   sessionStorage.removeItem("leveret.login");
   session.vhost = sessionStorage.getItem(VHOST) ?? "";
+  try {
+    const opened = await comeBack();
+    if (opened) store(opened);
+  } catch (error) {
+    session.notice = error.message;
+  }
   addEventListener("storage", followStoredKey);
   // A page that comes back from the browser's cache has heard nothing meanwhile.
   addEventListener("pageshow", followStoredKey);

@@ -19,6 +19,7 @@ from leveret.broker.management.endpoints.queues import ENDPOINTS as QUEUES
 from leveret.broker.management.endpoints.running import ENDPOINTS as RUNNING
 from leveret.broker.management.endpoints.scheduling import ENDPOINTS as SCHEDULING
 from leveret.broker.management.endpoints.session import ENDPOINTS as SESSION
+from leveret.broker.management.endpoints.sign_on import ENDPOINTS as SIGN_ON
 from leveret.broker.management.endpoints.stuck import ENDPOINTS as STUCK
 from leveret.broker.management.endpoints.tracing import ENDPOINTS as TRACING
 from leveret.broker.management.endpoints.waiting import ENDPOINTS as WAITING
@@ -46,4 +47,5 @@ API = [
     *DEFINITIONS,
     *PREVIEWS,
     *SESSION,
+    *SIGN_ON,
 ]

@@ -8,7 +8,7 @@ from starlette.responses import Response
 from leveret.broker.access.backend import Credentials, Question
 from leveret.broker.access.chain import Denial
 from leveret.broker.access.login import Login
-from leveret.broker.access.logins import LoginRefused
+from leveret.broker.access.logins import LoginRefused, name_for_log
 from leveret.broker.access.principal import Principal, Right, decided, passes
 from leveret.broker.core.clock import MILLISECOND
 from leveret.broker.core.settings import INTERNAL
@@ -30,7 +30,7 @@ async def try_login(call: Call) -> Response:
     credentials = Credentials(name, None if password is None else to_bytes(password), variables)
     host, over_http = call.field("address", str, "127.0.0.1"), call.field("http", bool, False)
     denials: list[Denial] = []
-    call.actor.did(f"tried a login as {name[:255]!r}")
+    call.actor.did(f"tried a login as {name_for_log(name)!r}")
     row: Row
     try:
         user = (await call.node.logins.log_in(credentials, host, over_http, denials)).afresh(True)

@@ -1,11 +1,14 @@
 """Logging in to the console, and out of it."""
 
+from collections.abc import Callable
+
 from starlette.responses import Response
 
 from leveret.broker.access.principal import OPERATOR
+from leveret.broker.management import guard
 from leveret.broker.management.answers import answer, bad_request, done
 from leveret.broker.management.calls import Call, Endpoints
-from leveret.broker.management.guard import cookie_name
+from leveret.broker.management.session_secrets import Secrets
 from leveret.broker.management.web_sessions import IDLE_SECONDS
 
 ENDPOINTS = Endpoints()
@@ -14,17 +17,26 @@ ENDPOINTS = Endpoints()
 def _with_cookie(call: Call, response: Response, value: str) -> Response:
     """With no path, it goes to wherever the browser sees the API, behind any proxy."""
     request = call.request
-    secure = request.scope["scheme"] == "https" or "https:" in request.headers.get("origin", "")
+    # The origin of a form that a provider's page has posted says nothing about ours.
+    is_own = request.scope["path"] != guard.FROM_PROVIDER
+    scheme = request.headers.get("origin" if is_own else "x-forwarded-proto", "")
     response.set_cookie(
-        cookie_name(request),
+        guard.cookie_name(request),
         value,
         max_age=None if value else 0,
         path=None,
-        secure=secure,
+        secure=request.scope["scheme"] == "https" or scheme.startswith("https"),
         httponly=True,
         samesite="strict",
     )
     return response
+
+
+def begin_session(call: Call, secrets: Secrets, reply: Callable[[str], Response]) -> Response:
+    """`reply` makes the answer that hands over the key."""
+    cookie, key = call.web.sessions.open(call.principal, secrets)
+    call.actor.did("logged in to the console")
+    return _with_cookie(call, reply(key), cookie)
 
 
 @ENDPOINTS.on("POST", "/session")
@@ -32,9 +44,10 @@ async def open_session(call: Call) -> Response:
     # One session must not open another, which would outlive a logout.
     if call.principal is OPERATOR or call.web_session is not None:
         raise bad_request("a session begins with a user's name and password")
-    cookie, key = call.web.sessions.open(call.principal)
-    call.actor.did("logged in to the console")
-    return _with_cookie(call, answer({"key": key, "idle_seconds": IDLE_SECONDS}), cookie)
+    secrets = guard.presented(call.node, call.request)
+    return begin_session(
+        call, secrets, lambda key: answer({"key": key, "idle_seconds": IDLE_SECONDS})
+    )
 
 
 @ENDPOINTS.on("DELETE", "/session")

@@ -183,6 +183,8 @@ class _Trace(Response):
             return "the broker is stopping"
         if not call.has(Role.MANAGEMENT):
             return "the user has lost the management tag"
+        if not call.principal.is_current(call.node.users):
+            return "the login has expired"
         if call.web_session is not None:
             return "" if call.web.sessions.is_open(call.web_session) else "the login has ended"
         if call.principal.credential() != self._credential:

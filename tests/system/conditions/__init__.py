@@ -9,6 +9,7 @@ from tests.system.conditions import (
     machine,
     neighbours,
     rights,
+    tokens,
 )
 from tests.system.conditions.condition import CONDITIONS
 
@@ -22,4 +23,5 @@ __all__ = [
     "machine",
     "neighbours",
     "rights",
+    "tokens",
 ]

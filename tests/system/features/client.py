@@ -14,15 +14,20 @@ class Client:
         self.site = site
         self.errors = []  # What the broker did to it.
         self.crash = None  # A mistake of the test's.
+        self.tokens = None  # A condition may have it log in with those.
         self.stopping = threading.Event()
         self.thread = threading.Thread(target=self._run, daemon=True)
 
     def connect(self):
         # With heartbeats, a busy machine would lose connections that nobody meant to cut.
         query = "?heartbeat=0&socket_timeout=120&stack_timeout=120"
-        parameters = pika.URLParameters(self.site.uri() + query)
+        login = f"anybody:{self.tokens.issue()}" if self.tokens else "guest:guest"
+        parameters = pika.URLParameters(self.site.uri(login) + query)
         parameters.max_inbound_message_body_size = self.site.broker.message_limit + 1
-        return pika.BlockingConnection(parameters)
+        connection = pika.BlockingConnection(parameters)
+        if self.tokens:
+            self.tokens.keep_renewing(connection)
+        return connection
 
     @contextlib.contextmanager
     def channel(self):

@@ -1,0 +1,3 @@
+// Hands the provider's answer to the console, and leaves it out of the browser's history.
+
+location.replace(`../../#/sign-on${location.search}`);
