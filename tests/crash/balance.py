@@ -1,7 +1,8 @@
 """Several connections and an operator in a virtual host of their own, and the balance.
 
 The balance: every confirmed message is waiting, held, acknowledged, or counted as dropped for a
-reason that its queue allows. No message here is ever in two queues, so counts can be added up.
+reason that its queue allows, and what must be set aside is there after any crash. No message
+here is ever in two queues, so counts can be added up.
 """
 
 import contextlib
@@ -10,6 +11,7 @@ from collections import Counter, deque
 
 from leveret.broker.access.principal import Permission
 from leveret.broker.operations import browsing, moves
+from leveret.broker.operations.dropped import Dropped, purge_and_keep
 from leveret.broker.state.policies import Policy
 from leveret.protocol.errors import AmqpError
 from leveret.protocol.properties import header_to_python
@@ -41,6 +43,7 @@ _AUTO = {
     "auto_delete": True,
     "arguments": dead_letters_to("dead") | {"x-max-length": 1},
 }
+_KEEPING = {"x-keep-dropped": 10**9}
 _WAYS_OUT = ["small", "careful", "dead"]
 _BINDINGS = [("later", "small", "small"), ("later", "ruled", "ruled"), ("jobs", "dead", "jobs")]
 _BINDINGS += [("amq.topic", "dead", "#")]
@@ -89,12 +92,16 @@ class Peer:
 
 
 class Yard:
-    """In a `lossy` one, the operator and the consumers also ask for messages to be dropped."""
+    """In a `lossy` one, the operator and the consumers also ask for messages to be dropped.
+
+    If it `keeps` them all, a dropped message may be missing only if it has had to give way.
+    """
 
     def __init__(self, random, seen):
         self.random = random
         self.seen = seen
         self.lossy = random.random() < 0.4
+        self.keeps = random.random() < 0.6
         self.owed = set()  # Confirmed and persistent, and not acknowledged.
         self.delivered = set()  # Bodies, each with how often it had died by then.
         self.serial = 0
@@ -103,7 +110,7 @@ class Yard:
 
     def begin(self, machine):
         self.machine = machine
-        self.dropped_in_life = 0
+        self.dropped_in_life = self.gone_for_good = self.given_way = 0
         self.clients = []
         self.acked = set()
         self.entered = self.inherited
@@ -129,6 +136,7 @@ class Yard:
     def declare(self):
         client = self.operator.client
         for name, arguments in _QUEUES.items():
+            arguments = arguments | _KEEPING if self.keeps else arguments
             client.send("queue.declare", queue=name, durable=True, arguments=arguments, nowait=True)
         for exchange, queue, key in _BINDINGS:
             client.send("queue.bind", queue=queue, exchange=exchange, routing_key=key, nowait=True)
@@ -148,9 +156,11 @@ class Yard:
             self.move: 1,
             self.replay: 1,
             self.release: 0.7,
+            self.put_back: 0.7,
             self.audit: 1,
         }
-        return safe | ({self.purge: 0.4, self.delete: 0.3, self.cancel: 0.2} if self.lossy else {})
+        final = {} if self.keeps else {self.delete: 0.3, self.cancel: 0.2}
+        return safe | ({self.purge: 0.4, self.purge_and_keep: 0.2} | final if self.lossy else {})
 
     # Clients
 
@@ -263,6 +273,17 @@ class Yard:
     def release(self):
         self.request("release", moves.release_delayed, "later", None, lambda: "")
 
+    def put_back(self):
+        async def put_back(operations, source):
+            return await Dropped(operations, *source[:2]).put_back(None, None, lambda: "")
+
+        if sources := list(self.machine.node.vhosts[VHOST].router.dropped.by_source):
+            self.request("put back", put_back, self.random.choice(sources))
+
+    def purge_and_keep(self):
+        with self.machine.node.turns, contextlib.suppress(AmqpError):
+            purge_and_keep(self.machine.operations(VHOST), self.some_queue())
+
     def cancel(self):
         self.request("cancel", moves.cancel_delayed, "later", None)
 
@@ -323,14 +344,15 @@ class Yard:
         ]
         present = sum(queue.depth.count for queue in vhost.queues.values())
         present += sum(
-            each.on_its_way.count + each.kept.count
+            each.on_its_way.count + each.kept.count - _to_be_set_aside(each)
             for each in {*outboxes, *vhost._orphans.values()}
         )
         present += sum(vhost.exchanges[name].delays.total() for name in ("later", "jobs"))
         present += self.unacked(vhost)
         dropped = self.drops(self.machine)
-        assert self.entered == present + self.acks + self.nacks + dropped, (
-            f"balance: {self.entered} came, and {present} are there, {self.acks} acknowledged, "
+        entered = self.entered + self.machine.node.registry.dropped_room.ended["put_back"]
+        assert entered == present + self.acks + self.nacks + dropped, (
+            f"balance: {entered} came, and {present} are there, {self.acks} acknowledged, "
             f"{self.nacks} nacked and {dropped} dropped"
         )
         self.seen.update(["kept"] * any(each.kept.count for each in outboxes))
@@ -349,21 +371,29 @@ class Yard:
             # A deleted queue's deliveries are counted when they come back, or end with the process.
             of_deleted = self.unacked(vhost) - sum(queue.unacked for queue in vhost.queues.values())
             self.dropped_in_life = self.drops(self.machine) + of_deleted
+            # The auto-delete queue takes its messages with it, and a publish may find it gone.
+            self.gone_for_good = of_deleted + vhost.router.queue_losses.dropped.get("deleted", 0)
+            self.gone_for_good += vhost.traffic.drop_unroutable
+        self.given_way = _given_way(self.machine)
 
     def check_restart(self, inspector):
         """`inspector` has started from what this life left, and has come to rest."""
-        found = Counter(inspector.ask(self._list(inspector)))
+        waiting, aside = inspector.ask(self._list(inspector))
+        found = Counter(waiting + aside)
+        self.seen.update(["set aside"] * bool(aside))
         assert max(found.values(), default=1) == 1, f"there twice: {found.most_common(1)}"
         dropped = at_the_start = self.drops(inspector)
         dropped += self.dropped_in_life
         missing = self.owed - found.keys()
+        dropped = self.gone_for_good if self.keeps else dropped
+        dropped += self.given_way + _given_way(inspector)
         assert len(missing) <= dropped, f"balance: {dropped} dropped, but these are gone: {missing}"
         self.owed -= missing
-        self.inherited = len(found) + at_the_start
+        self.inherited = len(waiting) + at_the_start
 
     async def _list(self, machine):
         if VHOST not in machine.node.vhosts:
-            return []
+            return [], []
         operations = machine.operations(VHOST)
         lanes = [
             lanes_of(operations, name)
@@ -381,4 +411,16 @@ class Yard:
                     flagged = entry.redelivered or message.redelivered
                     self.check_flag(message.body, sum(each["count"] for each in deaths), flagged)
                     bodies.append(message.body)
-        return bodies
+        piles = browsing.pages_of([pile.lane for pile in operations.vhost.router.dropped.piles()])
+        return bodies, [entry.loaded().body async for _, entries in piles for entry in entries]
+
+
+def _given_way(machine):
+    return machine.node.registry.dropped_room.ended["no_room"]
+
+
+def _to_be_set_aside(outbox):
+    """These have been counted as dropped already."""
+    return sum(
+        each.lane.count for each in outbox._handovers if each.forwarding.cause == "set-aside"
+    )

@@ -71,6 +71,7 @@ class BrokerSimulation:
             disk_free_limit_bytes=random.choice([0, 3000]),
             memory_limit_bytes=PLENTY,
             commit_units=random.choice([0, Settings.commit_units]),
+            dropped_messages_bytes=random.choice([1000, PLENTY, PLENTY, PLENTY]),
         )
         self.promises = Promises()
         self.now = 0.0

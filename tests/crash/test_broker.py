@@ -33,7 +33,12 @@ def test_the_traffic_reaches_every_feature():
         "auto-delete",
         "cancel",
         "kept",
-        *(f"{name}{end}" for name in ("move", "replay", "release") for end in ("", " skipped")),
+        "set aside",
+        *(
+            f"{name}{end}"
+            for name in ("move", "replay", "release", "put back")
+            for end in ("", " skipped")
+        ),
         *(
             f"dropped as {reason}"
             for reason in ("purged", "deleted", "maxlen", "expired", "rejected", "unroutable")

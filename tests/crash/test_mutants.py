@@ -29,6 +29,12 @@ FIXES = {
         "if self.removals.has_exchange() else NEVER",
         "",
     ),
+    "a dead letter with no route is set aside": (
+        "queues/outbox.py",
+        "self.set_aside(message, forward.dead_end, forwarding.keep)",
+        "pass",
+    ),
+    "a start finds what is set aside": ("lanes/dropped.py", "recovered.fill(lane)", "pass"),
     "a purge is counted": ("queues/queue.py", "self.losses.drop(reason, count)", "pass"),
 }
 

@@ -9,6 +9,7 @@ from tests.system.drawing import ODD_ENDINGS, name_of
 from tests.system.features.carriers import CARRIERS, Link
 from tests.system.features.client import Client
 from tests.system.features.consumers import Consumer
+from tests.system.features.dropped import SetAside
 from tests.system.features.publishers import PUBLISHERS
 from tests.system.features.queues import QUEUES, TRAITS, trimming
 from tests.system.features.routes import ROUTES
@@ -30,6 +31,7 @@ class Flow:
         self.ending = random.choice(ODD_ENDINGS) if random.random() < 0.3 else ""
         self.traffic = Traffic(random, nodes[0].message_limit)
         self.promise = Promise()
+        self.set_aside = SetAside(self)
         self.rejects_every = self.fails_every = 0
         self.is_touched = False  # By a condition that may stop it.
         self.has_stalled = False

@@ -40,6 +40,7 @@ class Node:
         self.message_limit = message_limit
         self.memory_limit = max(1024 * MIB, 16 * message_limit)
         self.message_memory = random.choice([64 * KIB, 4 * MIB, 64 * MIB])
+        self.dropped_limit = random.choice([64 * KIB, 1024 * MIB, 1024 * MIB, 1024 * MIB])
         self.disk = None  # Where the data lies, if a condition wants a disk of its own for it.
         self.wants_disk = False
         self.is_frozen = self.is_drained = False
@@ -55,6 +56,7 @@ class Node:
         return (
             f"{self.name}: memory {self.memory_limit // MIB} MiB, of which "
             f"{self.message_memory // KIB} KiB for bodies of up to {self.message_limit // MIB} MiB"
+            f", {self.dropped_limit // KIB} KiB for dropped ones"
         )
 
     port = property(lambda self: self.door.port)
@@ -71,6 +73,7 @@ class Node:
                 f"vm_memory_high_watermark.absolute = {self.memory_limit}\n"
                 f"message_memory = {self.message_memory}\n"
                 f"max_message_size = {self.message_limit}\n"
+                f"dropped_messages_limit = {self.dropped_limit}\n"
                 f"segment_size = {SEGMENT_BYTES}\n"
                 f"{stomp.LISTENERS}stomp.max_frame_size = {self.message_limit + MIB}\n"
             )

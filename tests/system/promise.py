@@ -7,6 +7,7 @@ class Promise:
     def __init__(self):
         self.is_ordered = True
         self.losses = set()  # The reasons for which any message may be dropped.
+        self.kept = set()  # Those for which it may be dropped only if it is set aside.
         self.spare = set()  # Those for which only a copy, or a refused message, may be dropped.
         self.unbound = set()  # The numbers that may have met an exchange with nothing bound.
         self.diverted = set()  # Those that may have met only the other half of a fanout.

@@ -2,7 +2,7 @@
 
 import time
 
-from tests.system.checks import balance, bounds, isolation, progress, truth
+from tests.system.checks import balance, bounds, dropped, isolation, progress, truth
 from tests.system.patience import POLL_SECONDS
 
 BRIEF_SECONDS = 2
@@ -95,6 +95,9 @@ def _hold(world, conditions, watch, is_long):
 
 
 def _settle(world, watch):
+    for flow in world.flows:
+        if not flow.set_aside.has_had_room(world):
+            flow.promise.losses |= flow.promise.kept
     stuck = progress.drain(world.flows, watch.look)
     for flow, waiting in stuck.items():
         yield f"Progress: flow {flow.number} does not drain: {'; '.join(waiting)}"
@@ -106,12 +109,14 @@ def _settle(world, watch):
     if not stuck:
         yield from progress.come_to_rest(world.nodes)
         yield from truth.all_clear(world.nodes)
+        yield from dropped.within_limits(world.nodes)
         yield from bounds.disk_near_live_data(world)
     world.expect_takeovers()
     # The consumers have listened all this while, so a late extra copy is counted too.
     for flow in world.flows:
         if flow not in stuck:
             yield from balance.faults(flow)
+            yield from dropped.put_back(flow)
     yield from bounds.peaks(world.nodes)
     if not stuck:
         _remove_flows(world)

@@ -30,7 +30,7 @@ def _losses(flow):
     arrived, dropped = set(_copies(flow)), flow.dropped()
     lost = flow.publisher.confirmed - arrived - promise.diverted
     routeless = promise.unbound | {each.number for each in list(messages) if each.is_stray}
-    reasons = promise.losses | ({"unroutable"} if routeless else set())
+    reasons = promise.losses | promise.kept | ({"unroutable"} if routeless else set())
     # These are copies: the message itself has passed, or is still with its sender.
     harmless = promise.spare | ({"duplicate"} if flow.traffic.has_ids else set())
     harmless |= {"refused"} if promise.may_refuse else set()
@@ -39,10 +39,14 @@ def _losses(flow):
     if promise.may_vanish:
         return
     counted = sum(dropped[reason] for reason in reasons)
-    if not promise.losses and (wanted := lost - routeless):
+    aside = Counter(flow.set_aside.numbers() if promise.kept else [])
+    if not promise.losses and (wanted := lost - routeless - set(aside)):
         yield f"lost confirmed messages: {some(wanted)}; drops {dict(dropped)}"
     elif promise.counts_survived and counted < len(lost):
         yield f"lost {some(lost)}, but counted {dict(dropped)}"
+    extra = sum(aside[n] - (n not in arrived) for n in aside.keys() - routeless - promise.diverted)
+    if extra > promise.repeats and not promise.counts_delivered_too:
+        yield f"set aside {extra} copies too many, where {promise.repeats} were in flight"
     most = len(messages) - len(arrived) + promise.repeats
     if counted > most and not promise.counts_delivered_too:
         yield f"lacks at most {most} messages, but counted {dict(dropped)}"

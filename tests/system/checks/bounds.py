@@ -16,12 +16,15 @@ def peaks(nodes):
 
 
 def disk_near_live_data(world):
-    """Once all has drained, only streams hold messages."""
+    """Once all has drained, only streams hold messages, beside those that are set aside."""
 
     def excess():
         for node in world.nodes:
             streams = [each for each in world.stations if each.is_stream and each.node is node]
-            yield from _disk_excess(node, sum(each.flow.traffic.bytes for each in streams))
+            aside = min(
+                sum(flow.set_aside.bytes_on(node) for flow in world.flows), node.dropped_limit
+            )
+            yield from _disk_excess(node, aside + sum(each.flow.traffic.bytes for each in streams))
 
     return lasting(excess)
 

@@ -1,7 +1,11 @@
 """What an operator does while messages flow."""
 
+import contextlib
 import subprocess
 import sys
+from urllib.parse import quote
+
+import requests
 
 from tests.system.conditions.condition import CONDITIONS, AtLink, AtNode, AtStation, Unbinding
 from tests.system.features.carriers import Federation
@@ -169,6 +173,19 @@ class Purge(AtStation):
         site = self.target.site
         status, answer = site.request("DELETE", "queues", site.vhost, self.target.queue, "contents")
         assert status in (204, 200, 404), answer  # Another condition may have deleted it.
+
+    end = begin
+
+
+@CONDITIONS.add(2)
+class PurgeThatKeeps(Purge):
+    def begin(self):
+        self.flow.promise.kept.add("purged")
+        site = self.target.site
+        path = "/".join(quote(part, safe="") for part in ("queues", site.vhost, self.target.queue))
+        # It may find no room, no queue or no leader, and then it must purge nothing.
+        with contextlib.suppress(requests.ConnectionError):
+            site.broker.api.request("DELETE", f"{path}/contents?keep=true", timeout=120)
 
     end = begin
 

@@ -59,6 +59,16 @@ def over_http(tenant, owner, uri):
 
 
 @ATTEMPTS.add()
+def dropped_messages(tenant, owner, uri):
+    """The vault has set a secret aside, from a queue that is gone."""
+    source = ("dropped", "vault", "queue", "gone")
+    status, answer = tenant.request("GET", *source)
+    assert status == 401, f"Isolation: the tenant read {answer}"
+    tenant.request("POST", *source, "put-back", body={"all": True, "destination": "mine"})
+    tenant.request("POST", *source, "discard", body={"all": True})
+
+
+@ATTEMPTS.add()
 def shovel_out(tenant, owner, uri):
     home = {"dest_uri": "amqp:///den", "dest_queue": "loot"}
     shovel(tenant, "queue", src_uri=uri, src_queue="secrets", **home)
@@ -127,6 +137,9 @@ class Intruder(AtNode):
                 site.amqp.exchange_declare("news", "topic", durable=True)
             den.amqp.queue_bind("loot", "news", "#")
             vault.fill("secrets", [b"secret"] * SECRETS)
+            vault.declare("gone", **{"x-max-length": 0, "x-keep-dropped": 10**8})
+            vault.fill("gone", [b"secret"])
+            vault.amqp.queue_delete("gone")
             den.fill("forged", [b"forged"])
             tenant = Site(self.target, "den", "tenant:secret")
             for attempt, uri in zip(self.attempts, self.uris, strict=True):
@@ -146,6 +159,9 @@ class Intruder(AtNode):
             taken = next(den.amqp.consume("secrets", inactivity_timeout=1))[2]
             loot = [taken] * bool(taken) + den.drain("loot") + vault.drain("mine")
             secrets = vault.drain("secrets")
+        has_room = self.target.dropped_limit > 1 << 20 and not self.target.wants_disk
+        if has_room and not self.vault.call("GET", "dropped", "vault"):
+            yield f"Isolation: the vault's dropped message is gone after {self.detail}"
         if loot:
             yield f"Isolation: the tenant got {loot} by {self.detail}"
         if secrets != [b"secret"] * SECRETS:

@@ -65,7 +65,7 @@ class DeadLetters(Carrier):
 
     def expect_refusals(self):
         if self.strategy == "at-most-once":
-            self.flow.promise.losses.add("refused")
+            self.flow.promise.kept.add("refused")
             self.flow.promise.counts_delivered_too = True
 
 

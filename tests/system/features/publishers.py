@@ -31,7 +31,10 @@ class Publisher(Client):
     def sends_twice(self):
         """A queue remembers only what waits or was consumed, and shields no other queue."""
         flow, station = self.flow, self.flow.stations[0]
-        consumes_all = not flow.promise.losses and station.drain in (None, *flow.links)
+        consumes_all = not flow.promise.losses | flow.promise.kept and station.drain in (
+            None,
+            *flow.links,
+        )
         queue_deduplicates = "x-cache-size" in station.arguments and not self.route.twin
         return self.route.deduplicates or (queue_deduplicates and consumes_all)
 

@@ -4,6 +4,7 @@ Each is a function that shapes a station and its flow. A trait returns whether i
 Streams get only `trimming`, and other queues those of `TRAITS`.
 """
 
+from tests.support.topology import HOUR
 from tests.system.drawing import MIB, Registry
 
 QUEUES = Registry()
@@ -33,10 +34,13 @@ def stream(station):
 
 def drop_or_dead_letter(station, random, reason):
     """What the queue gives up goes to a queue whose consumer counts it, or else is dropped."""
-    if not station.dead_letter_queue and random.random() < 0.4:
+    if station.dead_letter_queue or random.random() < 0.5:
+        dead_letter(station, random)
+    elif random.random() < 0.4:
         station.flow.promise.losses.add(reason)
     else:
-        dead_letter(station, random)
+        station.set(random, {"keep-dropped": HOUR})
+        station.flow.promise.kept.add(reason)
 
 
 def dead_letter(station, random):
