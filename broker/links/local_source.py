@@ -146,7 +146,8 @@ class LocalSource(Source):
         return None if offset is None else max(offsets[1] - offset, 0)
 
     def is_stored(self, entry: Entry) -> bool:
-        return entry.durable or self._intake.reads_stream
+        is_stored = entry.durable or self._intake.reads_stream
+        return self._queue.may_come_back(is_stored, self._queue.context)
 
     def set_aside(self, message: Message) -> bool:
         queue = self._queue

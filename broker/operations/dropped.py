@@ -181,7 +181,7 @@ def why_purge_cannot_keep(operations: Operations, queue: Queue) -> str:
     """Empty if all that a purge takes would fit among the dropped messages."""
     outbox = queue.removals.outbox
     size = 0
-    for lane in [*queue.levels.lanes, *(outbox.kept_lanes() if outbox else [])]:
+    for lane in [*queue.waiting_lanes(), *(outbox.kept_lanes() if outbox else [])]:
         for stretch in lane.stretches:
             filed = stretch.cost
             if stretch.entries is None:

@@ -140,7 +140,8 @@ async def _transfer(
         entry.redelivered = lane.is_redelivered(entry)
         message = moved(entry, address, vhost.context.clock.now)
         take = partial(source.remove, lane, entry)
-        return send_by_hand(operations, message, route, take, entry.durable, preview)
+        was_stored = source.may_come_back(entry.durable, vhost.context)
+        return send_by_hand(operations, message, route, take, was_stored, preview)
 
     check_rights()
     vhost, source = operations.vhost, operations.removable_queue(name, "moving messages out")

@@ -227,7 +227,8 @@ class Outbox:
             message = released(message)
         else:
             message = dead_letter_of(message, self.source.name, reason, self._context.clock.now)
-        self.send(message, self.forward(message, forwarding), forwarding, entry.durable)
+        was_stored = self.source.may_come_back(entry.durable, self._context)
+        self.send(message, self.forward(message, forwarding), forwarding, was_stored)
 
     def set_aside(self, message: Message, reason: str, keep: int) -> None:
         self._router.dropped.add(drop_source(self.source), reason, message, keep)

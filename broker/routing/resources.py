@@ -35,7 +35,15 @@ class Resource:
         self.inbound: dict[Binding, None] = {}  # An ordered set.
         self.stamp = 0  # Names the last routing that came here, so that none comes twice.
         self.private_to: str | None = None  # The user who declared it, if it is exclusive.
+        self.moved_in = 0  # The batch that last moved a message here.
         self.active = False  # In use lately, and so sampled for its rates.
+
+    def may_come_back(self, is_durable: bool, context: Context) -> bool:
+        """Whether a crash could bring back a message that leaves it in this turn.
+
+        A transient one can come back too, as long as its own move here is not durable.
+        """
+        return is_durable or self.moved_in > context.store.durable
 
     def activate(self, context: Context) -> None:
         self.active = True
@@ -50,7 +58,6 @@ class Sink(Resource):
         super().__init__(name, durable, totals)
         self.is_queue = False
         self.inflow: Inflow | None = None  # A queue has one from its first message on.
-        self.moved_in = 0  # The batch that last moved a message here.
 
     def total(self) -> int:
         """The messages that it holds."""

@@ -165,6 +165,22 @@ def test_a_purge_that_is_asked_to_keep_takes_the_kept_dead_letters_too(broker):
     assert sorted(broker.aside()["purged"]) == [b"kept", b"ready"]
 
 
+def test_a_purge_keeps_what_waits_for_a_retry(broker):
+    broker.queue("q", KEEPING | {"x-retry-delays": "60000"})
+    broker.publish("q", b"retrying", b"ready")
+    tag = broker.client.get("q", no_ack=False).delivery_tag
+    broker.client.send("basic.reject", delivery_tag=tag, requeue=True)
+    broker.wait()
+    with broker.machine.node.turns:
+        broker.machine.operations().purge_queue("q")
+        broker.machine.node.turns.stop()
+    broker.cut_power()
+    assert (broker.vhost.queues["q"].total(), broker.aside()) == (
+        0,
+        {"purged": [b"retrying", b"ready"]},
+    )
+
+
 def test_the_rejects_of_a_large_transaction_are_set_aside(start):
     broker = start(commit_units=0)
     broker.queue("q", KEEPING)

@@ -482,3 +482,19 @@ def test_a_move_into_a_stream_at_its_size_limit_goes_through(broker):
     broker.publish("log", b"0123456789")
     broker.publish("q", b"moved")
     assert broker.ask(moves.move, "q", "log") == moves.Outcome(1)
+
+
+def test_a_transient_message_that_passes_on_at_once_waits_until_its_first_move_is_durable(broker):
+    broker.delayed("later")
+    broker.queue("dead")
+    broker.queue("q", {"x-message-ttl": 0, **dead_letters_to("dead")}, ("later", ""))
+    store, unsynced = broker.machine.node.store, []
+
+    def on_event(method):
+        if method.name == "basic.deliver":
+            unsynced.append(broker.vhost.queues["q"].moved_in > store.durable)
+
+    broker.machine.connect(on_event).call("basic.consume", queue="dead", no_ack=True)
+    broker.publish("", b"a", exchange="later", headers={"x-delay": 100}, delivery_mode=1)
+    broker.wait()
+    assert unsynced == [False]

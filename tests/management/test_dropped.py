@@ -128,6 +128,7 @@ def test_a_message_is_found_wherever_it_is(api, channel, count):
         "dies": {"x-message-ttl": 0, **dead_letters_to("dead")},
         "keeps": LOSSY | AT_LEAST_ONCE,
         "loses": LOSSY,
+        "retries": {"x-retry-delays": str(HOUR)},
         "log": {"x-queue-type": "stream"},
     }
     for name, arguments in queues.items():
@@ -139,6 +140,7 @@ def test_a_message_is_found_wherever_it_is(api, channel, count):
     publish(
         channel, "", b"later", exchange="later", message_id="order-7", headers={"x-delay": HOUR}
     )
+    channel.basic_nack(take(channel, "retries", False)[0].delivery_tag)
     take(channel, "waits", False)
     wait_until(lambda: counts(api) and api.get("queues/V/keeps")["messages_kept"])
     wait_until(lambda: api.get("queues/V/dead")["messages"])
@@ -152,11 +154,12 @@ def test_a_message_is_found_wherever_it_is(api, channel, count):
         ("delayed", "later", "later"),
         ("dead_lettered", "dead", "dies"),
         ("waiting", "waits", "waits"),
+        ("retrying", "retries", "retries"),
         ("kept", "keeps", "keeps"),
         ("dropped", "loses", "loses"),
         ("stored", "log", "log"),
     ]
-    assert (page["unacknowledged"], page["total"]) == (1, 606)
+    assert (page["unacknowledged"], page["total"]) == (1, 607)
 
 
 @pytest.mark.parametrize("query", ["", "message_id=" + "é" * 128, "message_id=m&from=W10="])
