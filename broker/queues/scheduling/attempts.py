@@ -44,6 +44,12 @@ def failures_in(counts: int) -> int:
     return counts & _MOST_FAILURES
 
 
+def _longer(column: vec[i64]) -> vec[i64]:
+    """Left to itself, a column of 1,024 would have room for 2,047."""
+    size = len(column)
+    return append(column if size & (size - 1) else vec[i64](column, capacity=2 * size), 0)
+
+
 @final
 class Sheet:
     """The rows of 1,024 neighbouring ranks, in order. A row with no counts is struck out."""
@@ -99,9 +105,9 @@ class Sheet:
     def put(self, slot: int, counts: int, since: int, position: int) -> None:
         row, size = self._place(slot), self.size()
         if row == size or self.slot(row) != slot:
-            self._marks = append(self._marks, 0)
-            self._times = append(self._times, 0)
-            self._positions = append(self._positions, 0)
+            self._marks = _longer(self._marks)
+            self._times = _longer(self._times)
+            self._positions = _longer(self._positions)
             for at in range(size, row, -1):
                 self._marks[at] = self._marks[at - 1]
                 self._times[at] = self._times[at - 1]

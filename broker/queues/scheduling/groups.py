@@ -36,7 +36,7 @@ _STATE_BITS: Final = 2
 _STATE_MASK: Final = 3
 
 _LOW_MASK: Final = (1 << 31) - 1
-_CHUNK_BITS: Final = 15
+_CHUNK_BITS: Final = 13  # Small enough to reuse the memory that evicted messages leave.
 _CHUNK_MASK: Final = (1 << _CHUNK_BITS) - 1
 _ROW_BYTES: Final = 36
 _RETURNED_BYTES: Final = 48
