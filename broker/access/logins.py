@@ -125,7 +125,9 @@ class Logins:
         if user is not None and is_plain:
             principal = user
         else:
-            principal = Login(self.chain, admission, dict(credentials.variables), host)
+            # For a client behind an HTTP proxy, `host` is a description and no address.
+            address = "unknown" if " " in host else host
+            principal = Login(self.chain, admission, dict(credentials.variables), address)
         self.check_host(principal, host)
         return principal
 

@@ -115,9 +115,11 @@ def login_failure(hint: str = "") -> HttpError:
     return HttpError(401, "not_authorized", hint or "Not_Authorized")
 
 
-async def check_password(node: Node, name: str, password: bytes, host: str) -> Principal:
+async def check_password(
+    node: Node, name: str, password: bytes, host: str, over_http: bool = True
+) -> Principal:
     try:
-        return await node.logins.log_in(Credentials(name, password), host, over_http=True)
+        return await node.logins.log_in(Credentials(name, password), host, over_http)
     except LoginRefused as refusal:
         log.warning("HTTP login from %s refused: %s", host, refusal)
         await asyncio.sleep(refusal.delay_seconds)

@@ -355,6 +355,11 @@ def test_the_cache_and_a_chain_of_its_own_for_the_api(broker_with, service, name
         api = Api(broker, "shop", name, PASSWORD)
         assert not gets_in(broker, name, PASSWORD)
         assert api.status("GET", "queues/V") == 200
+        if not rabbitmq_major:
+            login = {"username": name, "password": PASSWORD}
+            assert Api(broker).status("POST", "authenticate", login) == 401
+            assert api.status("GET", "queues/V", headers={"x-forwarded-for": "192.0.2.9"}) == 200
+            assert service.forms("vhost", username=name)[-1]["ip"] == "unknown"
         with service.answering(lambda *_: "deny"):
             assert api.status("GET", "queues/V") == 200
             assert Api(broker, "shop", name, "hush-wrong").status("GET", "whoami") == 401

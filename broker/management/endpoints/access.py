@@ -44,7 +44,8 @@ async def whoami(call: Call) -> Response:
 @ENDPOINTS.on("POST", "/authenticate", role=_ADMIN)
 async def authenticate(call: Call) -> Response:
     password = call.field("password", str).encode(errors="surrogatepass")
-    await guard.check_password(call.node, call.field("username", str), password, "127.0.0.1")
+    name = call.field("username", str)
+    await guard.check_password(call.node, name, password, "127.0.0.1", over_http=False)
     return done()
 
 
