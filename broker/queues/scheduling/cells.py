@@ -159,7 +159,7 @@ class Cells(Holder):
 
     def _drop_record(self, page: _Page) -> None:
         self._context.store.settle(page.position, 1, _PAGE_BYTES)
-        page.position = 0
+        page.position, page.kept = 0, b""
 
     def _load(self, page: _Page) -> None:
         """Unless the system has the record cached, the loop waits for the disk."""

@@ -113,7 +113,8 @@ class Groups:
         self._set(group, column, self._get(group, column) + by)
 
     def _pin(self) -> None:
-        self._pinned.set(_ROW_BYTES * self.end() + _RETURNED_BYTES * self._returned_count)
+        """Spare rows do not count, or one slow key could keep publishers waiting after a burst."""
+        self._pinned.set(_ROW_BYTES * self.count + _RETURNED_BYTES * self._returned_count)
 
     # What there is to know of a group
 
@@ -214,11 +215,11 @@ class Groups:
             group = self.end()
             self._rows.grow(1 << _ROW_BITS)
             self._split_bucket()
-            self._pin()
         self._set(group, _HIGH, digest >> HALF_BITS)
         self._set(group, _LOW, digest & _LOW_MASK)
         self._enter(group)
         self.count += 1
+        self._pin()
         return group
 
     def _close(self, group: int) -> None:
@@ -376,6 +377,7 @@ class Groups:
         if not self._is_empty(group):
             return self._line_up(group)
         self.count -= 1
+        self._pin()
         if not self.count and self.end() > _FEW_ROWS:
             self._start_afresh()
         elif not self._get(group, _BEHIND):

@@ -20,7 +20,7 @@ from leveret.broker.queues.scheduling.key_notes import Draft, KeyNotes, Note
 from leveret.broker.queues.scheduling.keys import UNKNOWN, Keys
 from leveret.broker.queues.scheduling.ranks import level_in, order_in, rank_at, rank_of
 from leveret.storage.errors import StorageError
-from leveret.storage.records import Record
+from leveret.storage.records import NEVER, Record
 from leveret.storage.runs import RUN_SLOTS, slots_in
 
 _NOTE_BYTES: Final = 1 << 16
@@ -107,6 +107,7 @@ class Sorter:
         self.is_behind = False
         self._read, self._read_notes = {}, []
         self._notes.finish(self._draft)
+        self._notes.sweep(NEVER)
 
     def _sort(self, level: int, first: int, end: int) -> int:
         """Sort the first messages from one order up to another. Returns how far it has come."""
