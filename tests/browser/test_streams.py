@@ -50,6 +50,11 @@ def test_a_stream_opens_at_its_end_an_offset_or_a_time(console, channel):
     assert max(console.main.locator(".button, input").evaluate_all(edges)) <= 360
     console.main.get_by_label("From time").fill("2020-01-01T00:00")
     expect(first).to_have_text("0")
+    channel.basic_qos(prefetch_count=150)
+    channel.basic_consume("events", print, arguments={"x-stream-offset": "first"})
+    console.show("queues", "events")
+    expect(console.main.locator(".tile", has_text="Unacked")).to_contain_text("150")
+    assert max(console.main.locator(".button").evaluate_all(edges)) <= 360
 
 
 def test_a_streams_form_errors_speak_of_streams(console):

@@ -14,6 +14,8 @@ export function withoutSecrets(uris) {
 /** For a form's field, from which `urisFrom` reads them again. */
 export const urisText = (uris = []) => [uris].flat().map(masked).join(" ");
 
+export const hasPassword = (uris) => urisText(uris).includes(MASK);
+
 /** Each mask gives way to the password that was stored in its place. */
 export function urisFrom(text, stored = []) {
   if (text === urisText(stored)) return stored;

@@ -94,7 +94,6 @@ function links() {
       stateColumn("error"),
       BACKLOG_COLUMN,
       countColumn("Moved", "forwarded", true),
-      countColumn("Pending", "pending", true),
       actionColumn(restart),
     ],
   });

@@ -44,7 +44,7 @@ function endFields(side, values, stored) {
       class: "mono",
       placeholder: "This virtual host",
       value: urisText(stored?.[`${side}-uri`]),
-      help: side === "src" && uriHelp(stored),
+      help: side === "src" && uriHelp([stored?.["src-uri"] ?? [], stored?.["dest-uri"] ?? []].flat()),
     }),
     row(
       select(`${title} kind`, `${side}-kind`, kinds, { value: firstKind }),

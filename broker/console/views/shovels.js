@@ -92,7 +92,6 @@ export function shovels() {
       monitors && stateColumn("reason"),
       monitors && BACKLOG_COLUMN,
       monitors && countColumn("Moved", "forwarded", true),
-      monitors && countColumn("Pending", "pending", true),
       actionColumn(actions),
     ],
   });

@@ -3,9 +3,10 @@
 import { href } from "../core/address.js";
 import { remove } from "../core/api.js";
 import { h } from "../core/dom.js";
-import { plural, someOf } from "../core/format.js";
+import { count, plural, someOf } from "../core/format.js";
 import { refresh } from "../core/live.js";
 import { hasTag, mayList, session } from "../core/session.js";
+import { hasPassword } from "../core/uris.js";
 import { badge, button, exchangeLink, muted, nameCode, number, queueLink } from "./parts.js";
 import { reportFailure, toast } from "./toast.js";
 
@@ -19,8 +20,8 @@ const STATES = {
 
 const URI_HELP = "amqp[s]://user:password@host:port/vhost, or amqp:///vhost for this broker.";
 
-export const uriHelp = (isStored) =>
-  isStored ? `${URI_HELP} Leave the dots to keep the password.` : URI_HELP;
+export const uriHelp = (stored) =>
+  hasPassword(stored) ? `${URI_HELP} Leave the dots to keep the password.` : URI_HELP;
 
 export const mayDefineLinks = () => hasTag("policymaker") && session.vhosts.some(mayList);
 
@@ -39,7 +40,10 @@ export const BACKLOG_COLUMN = {
   label: "At source",
   minor: true,
   numeric: true,
-  cell: ({ backlog }) => (backlog == null ? muted("unknown") : number(backlog)),
+  cell: ({ backlog, pending }) => [
+    backlog == null ? muted("unknown") : number(backlog),
+    pending > 0 && h("small.reason", `+ ${count(pending)} taken`),
+  ],
 };
 
 /** The API has RabbitMQ's words, which differ between shovels and federation. */

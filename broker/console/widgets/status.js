@@ -2,10 +2,10 @@
 
 import { href } from "../core/address.js";
 import { h } from "../core/dom.js";
-import { count, seconds } from "../core/format.js";
+import { count, plural, seconds, someOf } from "../core/format.js";
 import { mixesVhosts } from "../core/session.js";
 import { linkHref, stateOf } from "./links.js";
-import { aside, badge, card, link, muted, nameText, none, notice, queueLink } from "./parts.js";
+import { aside, badge, card, link, nameText, none, notice, queueLink } from "./parts.js";
 import { table } from "./table.js";
 
 const SHOWN = 5; // Of each kind.
@@ -35,39 +35,49 @@ export function queueStatus({ status, stuck_because: cause, unacknowledged_age: 
 /** How long the first ready message has waited. */
 export const headAge = ({ head_message_age: age }) => (age == null ? none() : seconds(age));
 
+const kindAside = (kind, { vhost }) => aside(mixesVhosts() ? `${kind} in ${vhost}` : kind);
+const stuckQueuesHref = () => `${href("queues")}?sort=stuck_because&reverse=true`;
+
 function linkRow(each) {
   const { type, name, upstream, reason } = each;
   const kind = type === "shovel" ? type : `federated from ${upstream}`;
-  const what = [link(linkHref(each), nameText(name)), aside(kind)];
+  const what = [link(linkHref(each), nameText(name)), kindAside(kind, each)];
   return { ...each, what, state: badge(...stateOf(each)), why: reason };
 }
 
 function queueRow(each) {
-  const what = [queueLink(each.vhost, each.name), aside("queue")];
+  const what = [queueLink(each.vhost, each.name), kindAside("queue", each)];
   return { ...each, what, state: queueStatus(each), why: sentence(each.stuck_because) };
 }
 
+/** Many queues are meant to have no consumer, so they share one row. */
+function unreadRow(some, total) {
+  const why = `Messages wait in ${someOf(some.map(({ name }) => name), total)}.`;
+  return { what: link(stuckQueuesHref(), plural(total, "queue")), state: queueStatus(some[0]), why };
+}
+
 function stuckCard(links, queues) {
+  // The API lists those with no consumer last.
+  const unread = queues.items.filter(({ status }) => status === "no_consumers");
+  const others = queues.items.filter((each) => !unread.includes(each));
   const rows = [
     ...links.items.slice(0, SHOWN).map(linkRow),
-    ...queues.items.slice(0, SHOWN).map(queueRow),
+    ...others.slice(0, SHOWN).map(queueRow),
+    ...(unread.length > 1 ? [unreadRow(unread, queues.count - others.length)] : unread.map(queueRow)),
   ];
-  const why = (row) => h("span.link-end", row.why);
+  const why = (row) => h("span.wrapping", row.why);
   const columns = [
-    { label: "What", cell: (row) => [row.what, mixesVhosts() && muted(` in ${row.vhost}`)] },
+    { label: "What", cell: (row) => row.what },
     { label: "Status", cell: (row) => row.state },
     { label: "Why", cell: why, folds: why },
   ];
-  const more = (all, noun, address) =>
-    all.count > SHOWN && link(address, `${count(all.count)} ${noun} in all`);
   const key = ({ vhost, type, name, id }) => JSON.stringify([vhost, type, name, id]);
-  return (
-    rows.length > 0 &&
-    card("Not moving", table(columns, rows, { key }), [
-      more(links, "links", linkHref({ ...links.items[SHOWN], name: "" })),
-      more(queues, "queues", `${href("queues")}?sort=stuck_because&reverse=true`),
-    ])
-  );
+  const more = [
+    links.count > SHOWN &&
+      link(linkHref({ ...links.items[SHOWN], name: "" }), `${count(links.count)} links in all`),
+    others.length > SHOWN && link(stuckQueuesHref(), `${count(queues.count)} queues in all`),
+  ];
+  return rows.length > 0 && card("Not moving", table(columns, rows, { key }), more);
 }
 
 /** For the API's `stuck`. */

@@ -7,6 +7,7 @@ from leveret.broker.management.calls import Call, Endpoints
 from leveret.broker.management.endpoints.health import standby_problem
 from leveret.broker.management.guard import Role
 from leveret.broker.management.listing import one
+from leveret.broker.management.statuses import NO_CONSUMERS
 from leveret.broker.management.views import ages_row
 from leveret.broker.queues.queue import Queue
 
@@ -26,7 +27,7 @@ async def _queues(call: Call) -> Row:
 
     def mildness(queue: Queue) -> tuple[bool, int]:
         """A queue that nobody reads is often meant to be so, as for dead letters."""
-        return not (queue.consumers.all or queue.unacked), -queue.total()
+        return statuses.of(queue) is NO_CONSUMERS, -queue.total()
 
     items = [
         {"vhost": queue.vhost, "name": queue.name, "messages": queue.total()}
