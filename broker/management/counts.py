@@ -1,6 +1,7 @@
 """Reads the counters of each kind of object, under the names that RabbitMQ's API has for them."""
 
 import contextlib
+import functools
 import os
 import resource
 from collections import Counter
@@ -52,7 +53,13 @@ _NAMES: dict[type, tuple[str, ...]] = {
 
 def names_of(owner: Counted) -> tuple[str, ...]:
     """The names of the counts that have a rate and a history."""
-    return next(_NAMES[kind] for kind in type(owner).__mro__ if kind in _NAMES)
+    kind: type = type(owner)
+    return names_of_kind(kind)
+
+
+@functools.cache
+def names_of_kind(kind: type) -> tuple[str, ...]:
+    return next(_NAMES[base] for base in kind.__mro__ if base in _NAMES)
 
 
 def values_of(owner: Simple) -> tuple[int, ...]:

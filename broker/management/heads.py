@@ -51,7 +51,9 @@ class Heads:
         """Each priority has a front. A timestamp that is on disk takes `read` first."""
         if not queue.depth.count:
             return None
-        heads = [self._of_lane(lane) for lane in queue.levels.lanes if lane.count]
+        if len(lanes := queue.levels.lanes) == 1:
+            return self._of_lane(lanes[0])
+        heads = [self._of_lane(lane) for lane in lanes if lane.count]
         return min(filter(None, heads), key=lambda head: head.stored_at, default=None)
 
     def _of_lane(self, lane: Lane) -> Head | None:

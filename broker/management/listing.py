@@ -45,6 +45,12 @@ def asks_for(call: Call, *names: str) -> bool:
     return columns is None or not columns.keys().isdisjoint(names)
 
 
+def asks_only_for(call: Call, names: Iterable[str]) -> bool:
+    """Whether `columns` and `sort` need no other fields."""
+    columns, order = _columns(call), filter(None, call.query("sort", str, "").split(","))
+    return columns is not None and {*columns, *order}.issubset(names)
+
+
 def _cut(value: object, columns: Columns | None) -> object:
     if columns is not None and isinstance(value, dict):
         return {name: _cut(value[name], below) for name, below in columns.items() if name in value}

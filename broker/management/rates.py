@@ -3,6 +3,7 @@
 A queue or exchange is sampled only while it is `active`, which its first message makes it.
 """
 
+import functools
 import time
 from collections.abc import Iterable
 from datetime import UTC, datetime
@@ -22,6 +23,7 @@ from leveret.broker.management.counts import (
     Simple,
     Totals,
     names_of,
+    names_of_kind,
     values_of,
 )
 from leveret.broker.management.history import TICK_SECONDS, History, Span, Values
@@ -39,6 +41,12 @@ _read_progress = itemgetter(*map(QUEUE_STATS.index, ("publish", "deliver_get", "
 
 def _width_of(owner: Counted) -> int:
     return len(names_of(owner))
+
+
+@functools.cache
+def _layout(kind: type, names: tuple[str, ...]) -> list[tuple[int, str, str]]:
+    """Where each count is among an owner's values, its name, and the name of its details."""
+    return [(names_of_kind(kind).index(name), name, f"{name}_details") for name in names]
 
 
 def _history_row(ticks: range, series: list[int]) -> Stats:
@@ -116,22 +124,22 @@ class Rates:
     def _stats(
         self, owner: Counted, now: Values, names: tuple[str, ...], span: Span | None
     ) -> Stats:
-        seconds, known = self._seconds(), names_of(owner)
         before = self._older.get(owner)
         if before is None and isinstance(owner, Resource):
             before = now  # The queue or exchange is idle.
         elif before is None:
             # The owner is new. Its counters began at zero, but its levels need not have.
-            before = [value * (name in _LEVELS) for name, value in zip(known, now, strict=True)]
+            named = zip(names_of(owner), now, strict=True)
+            before = [value * (name in _LEVELS) for name, value in named]
         ticks, past = self._past(owner, now, span) if span else (range(0), [])
         stats: Stats = {}
-        for name in names:
-            at = known.index(name)
+        kind: type = type(owner)
+        for at, name, details_name in _layout(kind, names):
             change = now[at] - before[at]
-            details = {"rate": round(change / seconds, 1) if change else 0.0}
+            details = {"rate": round(change / self._seconds(), 1) if change else 0.0}
             if ticks:
                 details |= _history_row(ticks, [values[at] for values in past])
-            stats[name], stats[f"{name}_details"] = now[at], details
+            stats[name], stats[details_name] = now[at], details
         return stats
 
     def _past(self, owner: Counted, now: Values, span: Span) -> tuple[range, list[Values]]:

@@ -115,9 +115,10 @@ def _schedule(queue: Queue) -> Row:
     return row
 
 
-def queue_row(call: Call, vhost: VirtualHost, queue: Queue, with_traffic: bool = True) -> Row:
-    stats = queue.statistics()
-    row: Row = {
+def brief_queue_row(call: Call, vhost: VirtualHost, queue: Queue) -> Row:
+    """The fields that cost next to nothing, which are those that autoscalers poll."""
+    total, ready, unacked = queue.depths()
+    return {
         "name": queue.name,
         "vhost": vhost.name,
         "type": queue.kind,
@@ -125,11 +126,22 @@ def queue_row(call: Call, vhost: VirtualHost, queue: Queue, with_traffic: bool =
         "auto_delete": queue.auto_delete,
         "exclusive": queue.exclusive_to is not None,
         "internal": False,
-        "arguments": queue_arguments(queue),
         "node": call.node.name,
+        "consumers": len(queue.consumers.all),
+        "messages": total,
+        "messages_ready": ready,
+        "messages_unacknowledged": unacked,
+    }
+
+
+def queue_row(call: Call, vhost: VirtualHost, queue: Queue, with_traffic: bool = True) -> Row:
+    stats = queue.statistics()
+    row: Row = {
+        **brief_queue_row(call, vhost, queue),
+        "arguments": queue_arguments(queue),
         **_schedule(queue),
-        "consumers": stats.consumers,
-        **dict.fromkeys(("consumer_capacity", "consumer_utilisation"), float(stats.keeps_up)),
+        "consumer_capacity": float(stats.keeps_up),
+        "consumer_utilisation": float(stats.keeps_up),
         "publishers": queue.publisher_count(),
         "exclusive_consumer_tag": queue.consumers.exclusive_tag(),
         "single_active_consumer_tag": queue.consumers.active_tag(),

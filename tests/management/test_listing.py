@@ -82,3 +82,17 @@ def test_a_list_too_long_for_one_piece_is_whole_and_in_order(api):
     api.post("definitions/V", queues=[{"name": name, "durable": False} for name in wanted])
     assert names(api, columns="name,vhost") == sorted(wanted)
     assert len(api.get("definitions/V")["queues"]) == len(wanted)
+
+
+def test_the_columns_that_are_quick_to_give_are_those_of_the_whole_row(api, channel):
+    channel.confirm_delivery()
+    for name, count in (("a", 3), ("b", 1)):
+        channel.queue_declare(name)
+        for _ in range(count):
+            channel.basic_publish("", name, b"x")
+    channel.basic_get("a")
+    columns = ["name", "vhost", "consumers", "messages", "messages_unacknowledged"]
+    whole = [{name: row[name] for name in columns} for row in api.get("queues/V")]
+    assert api.get("queues/V", columns=",".join(columns)) == whole
+    by_size = api.get("queues/V", columns="name", sort="message_bytes")
+    assert by_size == [{"name": "b"}, {"name": "a"}]

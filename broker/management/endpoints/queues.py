@@ -1,5 +1,6 @@
 """Queues: listing, declaring, changing, purging and deleting."""
 
+from functools import partial
 from operator import attrgetter
 
 from starlette.responses import Response
@@ -13,8 +14,13 @@ from leveret.broker.management.endpoints.connections import consumers_of, open_s
 from leveret.broker.management.endpoints.waiting import may_browse
 from leveret.broker.management.hints import hints_for
 from leveret.broker.management.impact import overrides, purged_by
-from leveret.broker.management.listing import asks_for, listing, one
-from leveret.broker.management.views import consumer_row, queue_arguments, queue_row
+from leveret.broker.management.listing import asks_for, asks_only_for, listing, one
+from leveret.broker.management.views import (
+    brief_queue_row,
+    consumer_row,
+    queue_arguments,
+    queue_row,
+)
 from leveret.broker.operations.dropped import purge_and_keep
 from leveret.broker.queues.outbox import drop_source
 from leveret.broker.queues.queue import Queue
@@ -37,21 +43,27 @@ async def list_queues_in_detail(call: Call) -> Response:
 async def list_queues(call: Call) -> Response:
     homes: dict[Queue, VirtualHost] = {}
     for vhost in call.vhosts():
-        async for queue in call.pace.over(
-            await call.pace.sorted(list(vhost.queues.values()), attrgetter("name"))
-        ):
-            homes[queue] = vhost
+        by_name = await call.pace.sorted(list(vhost.queues.values()), attrgetter("name"))
+        async for queues in call.pace.chunks(by_name):
+            homes |= dict.fromkeys(queues, vhost)
     stats = not call.query("disable_stats", bool, False)
+    brief = next((brief_queue_row(call, home, queue) for queue, home in homes.items()), {})
+    row_of = (
+        brief_queue_row if asks_only_for(call, brief) else partial(queue_row, with_traffic=stats)
+    )
+    statuses = call.web.statuses
     return await listing(
         call,
         list(homes),
-        lambda queue: queue_row(call, homes[queue], queue, stats),
+        lambda queue: row_of(call, homes[queue], queue),
         attrgetter("name"),
         {
             "messages": lambda queue: queue.total(),
             "messages_ready": lambda queue: queue.depth.count,
             "messages_unacknowledged": lambda queue: queue.depths()[2],
             "consumers": lambda queue: len(queue.consumers.all),
+            "status": lambda queue: statuses.of(queue).name,
+            "stuck_because": lambda queue: statuses.of(queue).cause,
         },
         call.web.heads.read if asks_for(call, "head_message_timestamp") else None,
     )

@@ -17,24 +17,23 @@ _MOST_ITEMS = 20
 
 async def _queues(call: Call) -> Row:
     statuses = call.web.statuses
-    stuck = [
-        queue
-        for vhost in call.vhosts()
-        async for chunk in call.pace.chunks(list(vhost.queues.values()), 64)
-        for queue in chunk
-        if queue.total() and statuses.of(queue).cause
-    ]
-
-    def mildness(queue: Queue) -> tuple[bool, int]:
-        """A queue that nobody reads is often meant to be so, as for dead letters."""
-        return statuses.of(queue) is NO_CONSUMERS, -queue.total()
-
+    stuck, worst = 0, list[tuple[bool, int, int, Queue]]()
+    for vhost in call.vhosts():
+        async for chunk in call.pace.chunks(list(vhost.queues.values())):
+            # Those that nobody reads come last. They are often meant to be so, as for dead letters.
+            found = [
+                (status is NO_CONSUMERS, -queue.total(), queue.owner, queue)
+                for queue in chunk
+                if queue.total() and (status := statuses.of(queue)).cause
+            ]
+            stuck, worst = stuck + len(found), sorted(worst + found)[:_MOST_ITEMS]
     items = [
         {"vhost": queue.vhost, "name": queue.name, "messages": queue.total()}
         | ages_row(call, queue)
-        for queue in (await call.pace.sorted(stuck, mildness))[:_MOST_ITEMS]
+        for *_, queue in worst
     ]
-    return {"count": len(stuck), "items": items}
+    # Other turns have passed, in which some may have come free.
+    return {"count": stuck, "items": [item for item in items if item["stuck_because"]]}
 
 
 def _links(call: Call) -> Row:
