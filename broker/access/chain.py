@@ -28,12 +28,12 @@ from leveret.storage.worker import Cancellable
 class Registered(NamedTuple):
     module: str  # Under this package. It is imported only if a chain names the back end.
     factory: str
-    libraries: tuple[str, ...]  # What it imports from the `logins` extra.
+    libraries: tuple[str, ...]  # What it and its users' sessions need of the `logins` extra.
 
 
 BACKENDS: dict[str, Registered] = {
-    "http": Registered("http_backend", "HttpBackend", ("aiohttp",)),
-    "ldap": Registered("ldap.backend", "LdapBackend", ("sansldap",)),
+    "http": Registered("http_backend", "HttpBackend", ("aiohttp", "cryptography")),
+    "ldap": Registered("ldap.backend", "LdapBackend", ("sansldap", "cryptography")),
     "oauth2": Registered("oauth.backend", "OAuthBackend", ("aiohttp", "cryptography", "jwt")),
 }
 

@@ -196,7 +196,8 @@ def _add_sign_ons(oauth: OAuth, given: Mapping[str, Value]) -> None:
         own, provider = groups.get(name, {}), oauth.providers[server.provider]
         if not own.get("disabled") and (sign_on := _sign_on(name, console | own, provider)):
             oauth.sign_ons[name] = sign_on
-            if provider.discovery_url and sign_on.provider_url not in provider.issuers:
+            # A provider with two names signs a browser's token with the one that the browser uses.
+            if provider.discovery_url and not sign_on.starts_at_provider:
                 provider.issuers += (sign_on.provider_url,)
     if not oauth.sign_ons:
         raise ConfigError(

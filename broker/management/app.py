@@ -70,7 +70,8 @@ class Application(Asgi):
         scope["user"], scope["auth"] = OPERATOR, None
         if client.kind == "management":
             if path == "/login" and self._node.settings.oauth:  # Where RabbitMQ has it.
-                await RedirectResponse("api/login", 307)(scope, request.receive, send)
+                target = "api/login" if request.method == "POST" else "./"
+                await RedirectResponse(target, 307)(scope, request.receive, send)
                 return
             if not path.startswith(("/api/", "/metrics")):
                 await self._console_file(request)(scope, request.receive, send)

@@ -57,9 +57,9 @@ class WebSessions:
     def _take_up(self, records: list[SessionRecord]) -> None:
         """The start may have imported other users, or other passwords."""
         for record in sorted(records, key=lambda record: record.used_at):
-            if record.sealed:
+            if record.sealed and self._node.settings.login_backends():
                 self._open[record.digest] = WebSession(record, STRANGER, record.used_at)
-            elif user := self._node.users.get(record.user):
+            elif not record.sealed and (user := self._node.users.get(record.user)):
                 self._open[record.digest] = session = WebSession(record, user, record.used_at)
                 self._check(session)
             else:

@@ -144,18 +144,18 @@ def test_a_lost_tag_another_user_or_a_logout_at_the_provider_ends_it(broker, pro
 
 
 def test_while_the_provider_is_down_a_session_serves_until_its_token_expires(broker, provider):
-    provider.user["seconds"] = 5
+    provider.user["seconds"] = 8
     browser = SignedOn(broker, provider)
     provider.failure = (503, {})
     let_a_minute_pass(broker)
     assert browser.is_in
-    wait_until(lambda: browser.status("GET", "whoami") == 503, pause=0.3)
+    wait_until(lambda: browser.status("GET", "whoami") == 503, 30, pause=0.3)
     provider.failure = None
     assert browser.is_in
 
 
 def test_a_session_from_a_bearer_token_ends_with_that_token(broker, provider):
-    opened = Bearer(broker, provider.token(ADMINISTRATOR, 4)).request("POST", "session")
+    opened = Bearer(broker, provider.token(ADMINISTRATOR, 5)).request("POST", "session")
     cookie = opened.headers["set-cookie"].split(";")[0]
     headers = {"Cookie": cookie, "X-Session-Key": opened.json()["key"]}
     assert Api(broker).call("GET", "whoami", headers=headers)["name"] == "ann"
@@ -176,3 +176,22 @@ def test_a_token_is_taken_from_a_form_only_if_a_provider_is_meant_to_post_one(pr
         assert api.status("POST", "/login", data={"access_token": token}, auth=None) == 404
         assert "only Bearer" in api.refusal(401, "GET", "whoami")
         assert Bearer(broker, token).status("GET", "whoami") == 200
+
+
+def test_a_browser_may_know_the_provider_by_another_name(provider, tmp_path):
+    public = "https://login.example.com/realm"
+    console = "management.oauth_enabled = true\nmanagement.oauth_client_id = console\n"
+    config = f"{provider.config}{console}management.oauth_provider_url = {public}"
+    with Daemon(tmp_path, "--in-memory", config=config) as broker:
+        attempt = ask(broker, "sign-on/attempts").json()
+        assert attempt["url"].startswith(f"{public}/authorization?")
+        assert attempt["logout_url"].startswith(f"{public}/end_session?")
+        assert Bearer(broker, provider.token(ADMINISTRATOR, iss=public)).get("whoami")
+
+
+def test_with_static_keys_the_console_finds_the_provider_by_its_own_url(provider, tmp_path):
+    (tmp_path / "key.pem").write_text(provider.keys[0].pem)
+    config = provider.config.replace("auth_oauth2.issuer", "management.oauth_provider_url")
+    config += "auth_oauth2.signing_keys.first = key.pem\n" + CONSOLE.partition("auth_oauth2")[0]
+    with Daemon(tmp_path, "--in-memory", config=config) as broker:
+        assert SignedOn(broker, provider).is_in

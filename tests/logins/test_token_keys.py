@@ -17,6 +17,7 @@ from tests.logins.tokens import Bearer, connected, gets_in
 from tests.support.api import Api
 from tests.support.daemon import Daemon
 from tests.support.provider import ADMINISTRATOR, Key, Provider
+from tests.support.stomp import Stomp
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.differs("these read Leveret's log and metrics")
@@ -96,6 +97,13 @@ def test_a_silent_provider_has_a_deadline_and_holds_up_only_who_needs_it(broker,
     assert "the oauth2 login back end fails: it did not answer within 5 s" in broker.log
 
 
+def test_old_keys_serve_while_the_provider_is_silent(broker, provider):
+    assert gets_in(broker, provider.token())
+    provider.answers.clear()
+    age_the_keys(broker)
+    assert gets_in(broker, provider.token())
+
+
 @pytest.mark.parametrize(
     ("old", "new", "complaint"),
     [
@@ -169,8 +177,9 @@ def test_a_key_that_cannot_be_read_stops_the_start(provider, tmp_path):
 
 
 def test_a_connection_ends_with_its_token_unless_that_is_renewed(broker, provider):
-    assert gets_in(broker, provider.token())
-    token = provider.token(ADMINISTRATOR, exp=(expiry := time.time() + 4.5))
+    # The first request loads the API and the keys, which must not use up the short token.
+    assert Bearer(broker, provider.token(ADMINISTRATOR)).get("whoami")
+    token = provider.token(ADMINISTRATOR, exp=(expiry := time.time() + 5.5))
     with connected(broker, token) as renewed, connected(broker, token) as lapsing:
         renewed.update_secret(provider.token(), "renewal")
         trace = Bearer(broker, token).request("GET", "trace/V", stream=True, timeout=30)
@@ -179,6 +188,20 @@ def test_a_connection_ends_with_its_token_unless_that_is_renewed(broker, provide
         assert time.time() >= expiry
         assert "expired" in trace.text.splitlines()[-1]
         assert may(renewed, lambda channel: channel.queue_declare(""))
+
+
+def test_a_stomp_client_logs_in_with_a_token_and_ends_with_it(provider, tmp_path):
+    config = provider.config + "stomp.listeners.tcp.1 = 0"
+    env = {"RABBITMQ_ENABLED_PLUGINS": "rabbitmq_stomp"}
+    with Daemon(tmp_path, "--in-memory", config=config, env=env) as broker:
+        assert gets_in(broker, provider.token())
+        with Stomp.over_tcp(broker.port_of("stomp")) as client:
+            token = provider.token(["write:*/amq.topic/a.*"], 5)
+            client.send("CONNECT", accept_version="1.2", host="/", login="any", passcode=token)
+            client.send("SEND", destination="/topic/a.1", receipt="1")
+            frames = [client.receive() for _ in range(3)]
+        assert [frame.command for frame in frames] == ["CONNECTED", "RECEIPT", "ERROR"]
+        assert b"expired" in frames[2].body
 
 
 def test_ctl_explains_a_token(provider, tmp_path):

@@ -99,7 +99,11 @@ class OAuthBackend(Backend):
         rights = TokenRights(
             own, claims.variables(own, token.claims), server.scopes_are_regex, notes
         )
-        subject = [server.id, *map(token.claims.get, ("iss", "sub"))]
+        subject = [
+            server.id,
+            token.claims.get("iss"),
+            token.claims.get("sub") or token.claims.get("client_id"),
+        ]
         return Grant(name, tuple(rights.scopes.tags), rights, expires_at, ascii(subject))
 
     def restore(self, name: str, kept: Any) -> Rights:

@@ -1,6 +1,7 @@
 """What a provider says of itself, and the keys that it signs with. Both are fetched when needed."""
 
 import asyncio
+import contextlib
 import json
 import logging
 import math
@@ -18,6 +19,7 @@ from leveret.broker.core.settings import ClientTls
 
 # A key that its provider has withdrawn is taken for this long at most, if the provider answers.
 FRESH_SECONDS = 300
+_WAIT_FOR_FRESH_SECONDS = 2  # Then a login goes on with the old keys.
 # Anybody can send a token that names an unknown key, so the pause between downloads doubles.
 _FIRST_PAUSE_SECONDS = 0.125
 _LONGEST_PAUSE_SECONDS = 4.0
@@ -81,7 +83,8 @@ class Download:
         if self._server.clock.now - self._fetched_at >= FRESH_SECONDS * SECOND:
             ended = self._begin(url)
             if not self._problem:
-                await ended.wait()
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(ended.wait(), _WAIT_FOR_FRESH_SECONDS)
         return self.document
 
     async def anew(self, url: str) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from leveret.protocol.errors import AmqpError
 
 RIGHTS = ("configure", "write", "read")
 
+_REMEMBERED_NAMES = 64
 VARIABLE = re.compile(r"\{([^{}]*)\}")
 _BAD_ESCAPE = re.compile(r"%(?![0-9a-fA-F]{2})")
 # Verbs, comments and options could undo the anchors that are put around an expression.
@@ -135,6 +136,7 @@ class Scopes:
         self.tags: list[str] = []
         self.grants: dict[str, Grant] = {}  # By scope.
         self.invalid: dict[str, str] = {}  # Why, by scope.
+        self._found: dict[tuple[str, str, str], list[Grant]] = {}
         for scope in sorted(set(scopes)):
             if scope.startswith("tag:"):
                 self.tags.append(scope.removeprefix("tag:"))
@@ -152,7 +154,13 @@ class Scopes:
         ]
 
     def _on(self, right: str, vhost: str, name: str) -> list[Grant]:
-        return [grant for grant in self.in_vhost(vhost, right) if grant.name.matches(name, vhost)]
+        """A publisher with many routing keys asks about the same exchange for each of them."""
+        if (right, vhost, name) not in self._found:
+            if len(self._found) >= _REMEMBERED_NAMES:
+                self._found.clear()
+            grants = self.in_vhost(vhost, right)
+            self._found[right, vhost, name] = [g for g in grants if g.name.matches(name, vhost)]
+        return self._found[right, vhost, name]
 
     def allows(self, right: str, vhost: str, name: str) -> bool:
         return bool(self._on(right, vhost, name))
