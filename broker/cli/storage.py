@@ -24,6 +24,9 @@ from leveret.storage.offline.check import Findings, Progress
 from leveret.storage.segments import segment_name
 
 _NOT_MESSAGES = {
+    numbers.ATTEMPTS: "retry record",
+    numbers.KEY_NOTES: "group key record",
+    numbers.PAUSE: "pause record",
     numbers.DELIVERY_COUNTS: "delivery count",
     numbers.WAITING_IDS: "deduplication id",
     numbers.SEEN_IDS: "deduplication id",

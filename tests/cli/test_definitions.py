@@ -238,3 +238,12 @@ def test_messages_at_risk_are_shown(run, channel):
     shown = run("plan", document).out
     assert "! may destroy 5 messages" in shown and "0 messages to destroy, 5 at risk." in shown
     run("apply", document).assert_fails(65, "may destroy 5 messages")
+
+
+def test_a_plan_changes_the_schedule_of_a_queue_in_place(run, channel):
+    channel.queue_declare("q", durable=True)
+    for body in ("1", "2"):
+        channel.basic_publish("", "q", body)
+    wanted = queue("q") | {"arguments": {"x-group-by": "routing_key"}}
+    assert run("apply", {"queues": [wanted]}).status == 0
+    assert [channel.basic_get("q")[2] for _ in range(2)] == [b"1", None]

@@ -155,6 +155,17 @@ def test_thousands_of_waits_and_counts_outlast_restarts(broker, orders):
     assert (body, method.redelivered, properties.headers["x-acquired-count"]) == (b"a0", True, 10)
 
 
+@once
+def test_longer_delays_revive_no_wait_that_has_ended(broker, orders):
+    orders.declare({"x-retry-delays": HOUR * 1000})
+    orders.publish("a1")
+    orders.fail_all()
+    broker.clock.advance(HOUR)
+    orders.api.call("PATCH", "queues/V/orders/arguments", {"x-retry-delays": 9 * HOUR * 1000})
+    orders.restart()
+    assert list(orders.take()) == ["a1"]
+
+
 def test_a_retry_keeps_its_priority_and_counts_towards_a_limit(broker, orders):
     limit = {"x-max-length": 3, "x-overflow": "reject-publish"}
     orders.declare({"x-retry-delays": HOUR * 1000, "x-max-priority": 5} | limit)

@@ -370,3 +370,21 @@ def test_one_message_is_followed_by_its_id(channel, follow):
     assert story(trace.until(payload="last")) == [
         *("1 delivered jobs", "1 dead_lettered jobs rejected", "1 routed")
     ]
+
+
+def test_a_message_is_followed_through_its_retries(api, channel, follow):
+    jobs(channel, **{"x-retry-delays": [3_600_000]}, **TO_DEAD)
+    trace = follow(queue="jobs")
+    publish(channel, "jobs", b"x")
+    answer(channel, "jobs", channel.basic_nack)
+    *before, postponed = trace.take(3)
+    assert (postponed["due_at"] - postponed["at"], postponed["failures"]) == (3_600_000, 1)
+    advance(api, 3600)
+    answer(channel, "jobs", channel.basic_nack)
+    assert story([*before, postponed, *trace.take(2)]) == [
+        "1 routed",
+        "1 delivered jobs",
+        "1 postponed jobs",
+        "1 delivered jobs",
+        "1 dead_lettered jobs delivery_limit",
+    ]

@@ -145,6 +145,7 @@ class Attempts:
         self._records: list[int] = []
         self._journal_rows = 0
         self._is_rewriting = False
+        self._wants_rewrite = False
 
     def counts(self, rank: int) -> int:
         sheet = self.sheets.get(rank >> SLOT_BITS)
@@ -207,14 +208,21 @@ class Attempts:
         write_i64_be(self._unwritten, since)
         write_i64_be(self._unwritten, counts)
 
+    def write_anew(self) -> None:
+        """The journal is not told when a wait ends in its own time, until this is called."""
+        if self.sheets:
+            self._wants_rewrite = True
+            self._writing.wake_at_end()
+
     def _is_outdated(self) -> bool:
         needed = self._rows + _RECORD_ROWS * len(self.sheets)
-        return self._journal_rows > 2 * needed + _SLACK_ROWS and not self._is_rewriting
+        is_long = self._journal_rows > 2 * needed + _SLACK_ROWS
+        return (is_long or self._wants_rewrite) and not self._is_rewriting
 
     def _write(self) -> None:
         self._append()
         if self._is_outdated():
-            self._is_rewriting = True
+            self._is_rewriting, self._wants_rewrite = True, False
             turns = self._context.turns
             turns.soon(Steps(turns, self._rewrite(self._take_records())).run)
 
@@ -247,6 +255,7 @@ class Attempts:
             self._settle(old[at : at + 256])
             yield None
         self._is_rewriting = False
+        self._writing.wake_at_end()
 
     def _write_sheet(self, sheet: Sheet) -> None:
         self._context.turns.spent += sheet.size()

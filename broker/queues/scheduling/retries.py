@@ -71,6 +71,7 @@ class Retries:
         if not is_same:
             for sheet in self.attempts.sheets.values():
                 self._expect(sheet, 0)
+            self.attempts.write_anew()  # Or after a restart, longer delays would revive old waits.
             self._job.wake()
 
     def due_at(self, entry: Entry) -> int:
