@@ -73,6 +73,7 @@ test-image: $(VENV)/test $(VENV)/image
 test-reference: $(VENV)/test $(VENV)/clients
 	$(PYTEST) -n 2 tests/wire tests/model --rabbitmq
 	$(PYTEST) tests/stomp --rabbitmq
+	$(PYTEST) tests/mqtt --rabbitmq
 	$(PYTEST) tests/clients/test_stomp.py --rabbitmq
 	$(PYTEST) tests/reference
 

@@ -13,6 +13,7 @@ from setuptools import setup
 PACKAGE = Path("src/leveret")
 COMPILED = {
     "protocol": "buffer frames methods properties strings tables writer stomp stomp_properties",
+    "protocol/mqtt": "codes crossing fields properties reader topics writer",
     "storage": "cached_reads checkpoint files index ledger reader records recovery replay "
     "rewriting runs store",
     "broker/core": "buffers clock context counters flows intake jobs memory message party "
@@ -25,12 +26,13 @@ COMPILED = {
     "queue quorum readers removals rules stream work_queue",
     "broker/queues/scheduling": "attempts cells grouping groups key_notes keys ranks rate "
     "read_ahead retries rules schedule sorter",
-    "broker/state": "firehose notices",
+    "broker/state": "firehose notes notices retained",
     "broker/operations": "followed publisher watch_filter watching",
     "broker/sessions": "blocks channel confirms deliveries direct_reply encoder half_sent output "
     "transaction unacked wire",
     "broker/amqp": "channel connection gets",
     "broker/stomp": "channel connection receipts receivers",
+    "broker/mqtt": "channel connection feed filters flights messages",
     "broker/client": "channel connection dialled receipts",
     "broker/links": "bookmark local_destination local_source pump remote_destination "
     "remote_source rewriting",

@@ -190,6 +190,10 @@ def with_property(header: bytes, which: int, value: bytes) -> bytes:
     return out.getvalue()
 
 
+def with_body_size(header: bytes, size: int) -> bytes:
+    return header[:4] + size.to_bytes(8, "big") + header[FLAGS_AT:]
+
+
 def with_headers(header: bytes, headers: Table) -> bytes:
     return with_property(header, HEADERS, sized(encode_table(headers)))
 

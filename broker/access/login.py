@@ -102,6 +102,9 @@ class Login(Principal):
         return any(each.rights.has_topic_rules(vhost, exchange) for each in self.admission.sources)
 
     def check_topic(self, right: Right, vhost: str, exchange: str, key: str) -> None:
+        if "client_id" in self._variables:
+            # Rules are written for RabbitMQ's keys, in which the dots of an MQTT topic stay dots.
+            key = key.replace("/", ".")
         if (user := self.admission.user) and self.follows_catalog():
             user.check_topic(right, vhost, exchange, key, self._variables)
         self._check(Question(vhost, "topic", exchange, right, key))

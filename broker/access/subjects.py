@@ -18,6 +18,7 @@ _ATTRIBUTES = {
     "surname": "SN",
     "userId": "UID",
 }
+_SAN_TYPES = {"dns": "DNS", "email": "email", "ip": "IP Address", "uri": "URI"}
 
 
 def distinguished_name(subject: Any) -> str:
@@ -29,6 +30,18 @@ def distinguished_name(subject: Any) -> str:
         return f"{_ATTRIBUTES.get(key, key.upper())}={escaped}"
 
     return ",".join("+".join(attribute(*pair) for pair in part) for part in reversed(subject))
+
+
+def name_in(certificate: Any, source: str, san_type: str, san_index: int) -> str | None:
+    """`source` is a value of `ssl_cert_login_from`."""
+    subject = certificate["subject"]
+    if source == "common_name":
+        return ",".join(text for part in subject for key, text in part if key == "commonName")
+    if source == "distinguished_name":
+        return distinguished_name(subject)
+    wanted = _SAN_TYPES[san_type]
+    names: list[str] = [n for kind, n in certificate.get("subjectAltName", ()) if kind == wanted]
+    return names[san_index] if san_index < len(names) else None
 
 
 def chain_depth(session: Any) -> int | None:

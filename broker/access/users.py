@@ -11,6 +11,9 @@ from leveret.broker.access.principal import Permission, Principal, Right
 from leveret.broker.core.clock import MILLISECOND
 from leveret.protocol.errors import access_refused
 
+# In a key, a plus stands for a star that is a level of an MQTT topic. No key has a null.
+_NO_WILDCARDS = {"*": "+", "#": "\0"}
+
 
 class TopicPermission(NamedTuple):
     """Patterns for routing keys, in which `{username}`, `{vhost}` and the like are filled in."""
@@ -95,6 +98,10 @@ class User(Principal):
         if permission is None:
             return
         values = {**(variables or {}), "username": self.name, "vhost": vhost}
+        if "client_id" in values:
+            # A client chooses its id, and must not get a filter's wildcard past the pattern by it.
+            words = values["client_id"].split(".")
+            values["client_id"] = ".".join([_NO_WILDCARDS.get(word, word) for word in words])
         pattern = re.sub(
             r"\{(\w+)\}",
             lambda name: re.escape(values[name[1]]) if name[1] in values else name[0],

@@ -211,6 +211,10 @@ def _contents(lane: int | None, owners: dict[int, str]) -> tuple[str, str]:
         return "note", "of where a stream's offsets stood, which the next start works out again"
     if lane == numbers.PILES_LANE:
         return "note", "of where some dropped messages came from"
+    if lane == numbers.RETAINED_LANE:
+        return "retained message", "of MQTT"
+    if lane == numbers.NOTES_LANE:
+        return "note", "of MQTT sessions, their wills or their messages of QoS 2 in flight"
     if not owner:
         return "definition", "(of queues, exchanges, bindings, vhosts, users or policies)"
     whose = f"of {owners.get(owner, 'an undefined queue or exchange')}"

@@ -161,7 +161,7 @@ _REFUSED = {
         amqp_client.* web_*.hsts.*
     """,
     "for a protocol or plugin that Leveret does not have": """
-        mqtt.* web_mqtt.* amqp1_0.* shovel.* federation.* aws.* rabbitmq_*.*
+        amqp1_0.* shovel.* federation.* aws.* rabbitmq_*.*
         amqp10_client.* tracing.*
     """,
     "not implemented by Leveret": """

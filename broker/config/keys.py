@@ -167,6 +167,36 @@ KEYS: dict[str, Key] = {
     "default_queue_type": Key(one_of("classic", "quorum", "stream"), "default_queue_type"),
     "event_exchange.vhost": Key(values.text, "event_exchange_vhost"),
     "message_expiry": Key(one_of("each", "head"), default="each"),
+    "mqtt.allow_anonymous": Key(flag, "mqtt_allows_anonymous"),
+    "mqtt.vhost": Key(values.text, "mqtt_vhost"),
+    "mqtt.exchange": Key(values.short_name, "mqtt_exchange"),
+    "mqtt.prefetch": Key(integer(0, 65535), "mqtt_prefetch"),
+    "mqtt.max_session_expiry_interval_seconds": Key(
+        or_none(integer(0, MAX_TTL_MS // 1000), "infinity"), "mqtt_max_session_seconds"
+    ),
+    "mqtt.durable_queue_type": Key(one_of("classic", "quorum"), "mqtt_queue_type"),
+    "mqtt.mailbox_soft_limit": Key(integer(0), "mqtt_most_waiting"),
+    "mqtt.max_packet_size_unauthenticated": Key(size(1, 256 * MIB), "mqtt_max_connect_bytes"),
+    "mqtt.max_packet_size_authenticated": Key(size(1, 256 * MIB), "mqtt_max_packet_bytes"),
+    "mqtt.topic_alias_maximum": Key(integer(0, 65535), "mqtt_max_aliases"),
+    "mqtt.disconnect_on_unauthorized": Key(flag, "mqtt_disconnects_unauthorized"),
+    "mqtt.login_timeout": Key(integer(1), "mqtt_login_timeout_ms"),
+    "mqtt.sparkplug": Key(flag, "mqtt_sparkplug"),
+    "mqtt.ignore_colons_in_username": Key(flag, "mqtt_ignores_colons"),
+    "mqtt.ssl_cert_login": Key(flag, "mqtt_certificate_login"),
+    "mqtt.ssl_cert_client_id_from": Key(or_none(_LOGIN_FROM, "none"), "mqtt_client_id_from", "none"),
+    "mqtt.ssl_cert_login_san_type": Key(one_of("dns", "email", "ip", "uri"), "mqtt_san_type"),
+    "mqtt.ssl_cert_login_san_index": Key(integer(0, 1000), "mqtt_san_index"),
+    "mqtt.retained_message_store": Key(
+        one_of("dets", "ets", "noop", prefix="rabbit_mqtt_retained_msg_store_"),
+        "mqtt_retained_store",
+    ),
+    "mqtt.retained_message_store.max_messages": Key(
+        or_none(integer(0), "infinity"), "mqtt_max_retained", "infinity"
+    ),
+    "mqtt.retained_message_store.max_size_bytes": Key(
+        or_none(size(0), "infinity"), "mqtt_max_retained_bytes"
+    ),
     "vm_memory_high_watermark.relative": Key(ratio(1), "memory_limit_ratio"),
     "vm_memory_high_watermark.absolute": Key(size(), "memory_limit_bytes"),
     "total_memory_available_override_value": Key(size(), "total_memory_bytes"),

@@ -16,6 +16,7 @@ class Protocol(NamedTuple):
 
 # The protocols beside AMQP. Each is served by `server.py` in the folder of its name.
 PROTOCOLS: dict[str, Protocol] = {
+    "mqtt": Protocol(1883, 15675, 15676, ("mqtt", "mqttv3.1")),
     "stomp": Protocol(61613, 15674, 15673, ("v10.stomp", "v11.stomp", "v12.stomp"), True),
 }
 # Each has two kinds of listener. A kind names its keys, and `rabbitmq_<kind>` is its plugin.

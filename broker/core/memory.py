@@ -126,6 +126,10 @@ class Memory:
     def is_overpinned(self) -> bool:
         return self.pinned > self._alarm_limit >> 2
 
+    def has_room_to_pin(self, size: int) -> bool:
+        """For what stays until a client deletes it, and so is refused rather than waited for."""
+        return self.pinned - self.remembered + size <= self._alarm_limit >> 3
+
     def wait_for_unpinning(self) -> Waiters:
         if not self._has_warned:
             self._has_warned = True

@@ -21,6 +21,7 @@ _REDELIVERED: Final = 8
 _HAS_DEATH: Final = 16
 _PARTLY_ROUTED: Final = 32
 _SINCE_FORMAT_3: Final = 64
+_FROM_MQTT: Final = 128
 
 
 @final
@@ -53,12 +54,14 @@ class Message:
         self.redelivered = False
         # Whether the message is kept for a full queue, after its other queues have had it.
         self.partly_routed = False
+        # If it came over MQTT: its flags and properties, of which a header holds only a part.
+        self.mqtt: bytes | None = None
 
     def cost(self) -> int:
         cost = len(self.body) + len(self.header) + len(self.address) + _OVERHEAD_BYTES
         if self.copies is not None:
             cost += sum([len(key) + _KEY_OVERHEAD_BYTES for key in self.copies])
-        return cost
+        return cost if self.mqtt is None else cost + len(self.mqtt)
 
     def resent(self, address: bytes, header: bytes, now: int) -> "Message":
         """A copy to send on under this address and header, without the deadline."""
@@ -67,12 +70,14 @@ class Message:
         message.priority = self.priority
         message.copies = self.copies
         message.death = self.death
+        message.mqtt = self.mqtt
         return message
 
     def envelope(self) -> bytes:
         """What the log keeps beside the body:
 
-        flags u8 | priority u8 | [copies] | [queue and trail | old address] | address | header
+        flags u8 | priority u8 | [copies] | [queue and trail | old address] | [size u32 | mqtt]
+        | address | header
 
         A list of texts is a count u32, and then each one's size u32 and bytes.
         """
@@ -86,6 +91,7 @@ class Message:
             | (_REDELIVERED if self.redelivered else 0)
             | (_HAS_DEATH if death is not None else 0)
             | (_PARTLY_ROUTED if self.partly_routed else 0)
+            | (_FROM_MQTT if self.mqtt is not None else 0)
         )
         out.append(max(self.priority, 0))
         if copies is not None:
@@ -93,6 +99,9 @@ class Message:
         if death is not None:
             _write_texts(out, [death.queue, *death.trail])
             out.write(death.address)
+        if self.mqtt is not None:
+            write_u32_be(out, len(self.mqtt))
+            out.write(self.mqtt)
         out.write(self.address)
         out.write(self.header)
         return out.getvalue()
@@ -129,7 +138,10 @@ def _address_end(data: bytes, at: int) -> int:
 
 
 def from_record(record: Record) -> Message:
-    data = record.envelope
+    return from_envelope(record.envelope, record.body, record.stored_at, record.deadline)
+
+
+def from_envelope(data: bytes, body: bytes, stored_at: int, deadline: int) -> Message:
     flags = data[0]
     at = 2
     copies: list[str] | None = None
@@ -140,12 +152,18 @@ def from_record(record: Record) -> Message:
         queues, start = _read_texts(data, at)
         at = _address_end(data, start)
         death = Death(queues[0], data[start:at], queues[1:])
+    mqtt: bytes | None = None
+    if flags & _FROM_MQTT:
+        start = at + 4
+        at = start + int(read_u32_be(data, at))
+        mqtt = data[start:at]
     header = _address_end(data, at)
-    message = Message(data[at:header], data[header:], record.body, record.stored_at)
-    message.deadline = record.deadline
+    message = Message(data[at:header], data[header:], body, stored_at)
+    message.deadline = deadline
     message.persistent = flags & _PERSISTENT != 0
     message.priority = data[1] if flags & _HAS_PRIORITY else -1
     message.copies = copies
+    message.mqtt = mqtt
     message.death = death if flags & _SINCE_FORMAT_3 else _death_in_header(message.header)
     message.redelivered = flags & _REDELIVERED != 0
     message.partly_routed = flags & _PARTLY_ROUTED != 0

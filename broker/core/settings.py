@@ -215,6 +215,30 @@ class Settings:
     stomp_initial_frame_bytes: int = 64 * 1024  # Until the client has logged in.
     stomp_login_timeout_ms: int = 10_000
 
+    mqtt_allows_anonymous: bool = True
+    mqtt_vhost: str = "/"
+    mqtt_exchange: str = "amq.topic"
+    mqtt_prefetch: int = 10  # 0 leaves it to the client.
+    mqtt_max_session_seconds: int | None = 86400
+    mqtt_queue_type: str = "classic"
+    mqtt_most_waiting: int = 200  # For a QoS 0 subscriber with no lasting session. 0 is no limit.
+    mqtt_max_connect_bytes: int = 64 * 1024
+    mqtt_max_packet_bytes: int = 16 * MIB
+    mqtt_max_aliases: int = 16
+    mqtt_disconnects_unauthorized: bool = True
+    mqtt_login_timeout_ms: int = 10_000
+    mqtt_sparkplug: bool = False
+    mqtt_ignores_colons: bool = False
+    mqtt_certificate_login: bool = False
+    # Which part of a client's certificate its client id must be, if any.
+    mqtt_client_id_from: str | None = None
+    mqtt_san_type: str = "dns"
+    mqtt_san_index: int = 0
+    mqtt_retained_store: str = "dets"  # As RabbitMQ names it. All but `noop` stand for the log.
+    # For each vhost.
+    mqtt_max_retained: int | None = None
+    mqtt_max_retained_bytes: int | None = 2048 * MIB
+
     total_memory_bytes: int | None = None  # In place of the machine's or the container's.
     memory_limit_ratio: float = 0.6
     memory_limit_bytes: int | None = None  # Wins over the ratio.

@@ -25,6 +25,8 @@ HANDOVER_LANE: Final = 1
 EVICTED_LANE: Final = 2
 COMMIT_LANE: Final = 3
 RUN_OFFSETS_LANE: Final = 4
+RETAINED_LANE: Final = 5
+NOTES_LANE: Final = 6
 PILES_LANE: Final = 8
 
 

@@ -44,6 +44,7 @@ DELAY: Final = "delay"
 MOVE: Final = "move"
 LINK: Final = "link"
 HISTORY: Final = "recent-history"
+RETAINED: Final = "retained"
 TRACE: Final = "trace"
 EVENT: Final = "event"
 SET_ASIDE: Final = "set-aside"  # Such a message is not routed, but kept among the dropped ones.
@@ -129,6 +130,7 @@ class Router:
         self.tap = Tap(context.settings.keeps_history)
         self._context = context
         self._stamp = 0
+        self._has_ranks = False
 
     def set_name(self, name: str, sink: Sink | None) -> None:
         """Let the default exchange reach a sink by this name, or no longer."""
@@ -137,6 +139,15 @@ class Router:
         else:
             self.by_name[name] = sink
         self._context.changed()
+
+    def rank(self, higher: Sink, lower: Sink) -> None:
+        """From now on a message that is routed to both goes only to the higher."""
+        if lower.outranked_by is not higher:
+            lower.outranked_by, self._has_ranks = higher, True
+            self._context.changed()
+
+    def _is_outranked(self, sink: Sink) -> bool:
+        return sink.outranked_by is not None and sink.outranked_by.stamp == self._stamp
 
     def exchange_or_dead_end(self, name: str) -> Exchange:
         """One that does not exist routes like one with no bindings."""
@@ -209,6 +220,8 @@ class Router:
                 if steps is not None:
                     steps.append((exchange, found))
             if not pending:
+                if self._has_ranks and len(route.sinks) > 1:
+                    route.sinks = [sink for sink in route.sinks if not self._is_outranked(sink)]
                 return route
             exchange = pending.pop()
 

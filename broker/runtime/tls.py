@@ -7,12 +7,11 @@ import socket
 import ssl
 from collections.abc import Callable, Iterator
 
-from leveret.broker.access.subjects import chain_depth, distinguished_name
+from leveret.broker.access.subjects import chain_depth, name_in
 from leveret.broker.core.settings import Settings, Tls
 from leveret.broker.runtime.listeners import ListenError
 
 _VERSIONS = {"tlsv1.2": ssl.TLSVersion.TLSv1_2, "tlsv1.3": ssl.TLSVersion.TLSv1_3}
-_SAN_TYPES = {"dns": "DNS", "email": "email", "ip": "IP Address", "uri": "URI"}
 
 log = logging.getLogger("leveret.connection")
 
@@ -91,15 +90,8 @@ def certificate_name(settings: Settings, transport: asyncio.Transport) -> str | 
     certificate = transport.get_extra_info("peercert")
     if not certificate:
         return None
-    subject = certificate["subject"]
-    if settings.certificate_login_from == "common_name":
-        return ",".join(text for part in subject for key, text in part if key == "commonName")
-    if settings.certificate_login_from == "distinguished_name":
-        return distinguished_name(subject)
-    wanted = _SAN_TYPES[settings.certificate_san_type]
-    names: list[str] = [n for kind, n in certificate.get("subjectAltName", ()) if kind == wanted]
-    index = settings.certificate_san_index
-    return names[index] if index < len(names) else None
+    source, san_type = settings.certificate_login_from, settings.certificate_san_type
+    return name_in(certificate, source, san_type, settings.certificate_san_index)
 
 
 async def shake_hands(

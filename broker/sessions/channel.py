@@ -88,7 +88,7 @@ class Channel(Encoder):
         self, address: bytes, header: bytes, body: bytes, mandatory: bool
     ) -> Waiters | None:
         """`publisher` has read the header. The client must wait for what this returns."""
-        publisher, context, confirms = self.publisher, self.context, self.confirms
+        publisher, confirms = self.publisher, self.confirms
         message = publisher.message(address, header, body)
         route = publisher.route(message, mandatory)
         if publisher.summary.reply_to_at:
@@ -98,19 +98,24 @@ class Channel(Encoder):
             # Commits may be filling the log, so the client waits as if this had been stored.
             self.stored = True
             return None
-        if confirms is not None and self._refuses(message, route):
-            self.stored = False
-            context.turns.spent += _REFUSAL_UNITS
-            confirms.add(NACKED)
-            if context.shared.on_sent is not None:
-                context.shared.on_sent(self._router.vhost, message, route, NACKED, route.sinks)
-            return None
-        appended = context.store.appended
-        outcome = self._send(message, route, mandatory)
-        self.stored = context.store.appended != appended
+        outcome = self.offer(message, route, mandatory, confirms is not None)
         if confirms is not None:
             confirms.add(outcome)
         return route.crowding() if outcome & CROWDED else None
+
+    def offer(self, message: Message, route: Route, mandatory: bool, is_answered: bool) -> int:
+        """Returns the router's flags. Only a publish that `is_answered` can be refused whole."""
+        context = self.context
+        if is_answered and self._refuses(message, route):
+            self.stored = False
+            context.turns.spent += _REFUSAL_UNITS
+            if context.shared.on_sent is not None:
+                context.shared.on_sent(self._router.vhost, message, route, NACKED, route.sinks)
+            return NACKED
+        appended = context.store.appended
+        outcome = self._send(message, route, mandatory)
+        self.stored = context.store.appended != appended
+        return outcome
 
     def _refuses(self, message: Message, route: Route) -> bool:
         overflow = self.overflow

@@ -66,6 +66,8 @@ class Subscription(Consumer):
             return 0
         if self.no_ack:
             return NEVER
+        if deliveries.is_window_full:
+            return 0
         if self.prefetch:
             if self.unacked >= _ASSURED_PREFETCH and deliveries.context.memory.has_many_packed:
                 deliveries.context.memory.on_fewer_packed.add(deliveries.output.on_room)
@@ -85,7 +87,7 @@ class Subscription(Consumer):
             return None
         if deliveries.output.congested:
             return "socket"
-        if 0 < self.prefetch <= self.unacked:
+        if 0 < self.prefetch <= self.unacked or deliveries.is_window_full:
             return "prefetch"
         shared = deliveries.shared_prefetch
         return "global_prefetch" if 0 < shared <= deliveries.pushed else "memory"
@@ -145,6 +147,9 @@ class Deliveries:
         self._traffic = traffic
         self._totals = totals
         self.last_tag = 0
+        self.last_position = 0  # Where the log has the message that is being delivered.
+        # A protocol with a limit of its own on what awaits an answer sets this, and wakes them.
+        self.is_window_full = False
         self._next_timeout = NEVER
         self._answers: list[Answer] = []  # Those left for later turns, in reverse order.
         self._held: dict[Queue, None] = {}  # Queues that deliver nothing until `_answers` is empty.
@@ -158,6 +163,7 @@ class Deliveries:
             self.output.hold_for(subscription.queue.moved_in)
         self.last_tag += 1
         tag = self.last_tag
+        self.last_position = entry.position
         message = entry.loaded()
         self.output.delivers = True
         again = entry.redelivered

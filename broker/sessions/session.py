@@ -136,6 +136,9 @@ class Session:
         """How long the client may be silent, and how long we may. 0 is no limit."""
         return 2 * self.heartbeat * SECOND, self.heartbeat * SECOND // 2
 
+    def missed_heartbeats(self) -> None:
+        self.drop(f"missed heartbeats from client, timeout: {self.heartbeat}s")
+
     def handshake_timeout_ms(self) -> int:
         return self.node.settings.handshake_timeout_ms
 
@@ -553,7 +556,7 @@ class Session:
             if wire.received_bytes != self._heard[0] or unheard:
                 self._heard = (wire.received_bytes, now)
             elif now - self._heard[1] > longest_silence:
-                self.drop(f"missed heartbeats from client, timeout: {self.heartbeat}s")
+                self.missed_heartbeats()
                 return
         if beat:
             if output.sent_bytes == self._spoke[0] and now - self._spoke[1] >= beat:

@@ -33,6 +33,7 @@ class Sessions:
         self.connections_of = Counter[str]()
         self.channels_of = Counter[str]()
         self.certificate_name: Callable[[Transport], str | None] = lambda transport: None
+        self.servers: dict[str, object] = {}  # Of the plugins that the HTTP API asks, by protocol.
         self.on_empty: Callable[[], object] | None = None
         self.suspended = ""  # Why clients are turned away, if they are.
         self._refused_at = 0

@@ -13,7 +13,9 @@ from leveret.broker.lanes.numbers import (
     CATALOG_LANE,
     COMMIT_LANE,
     HANDOVER_LANE,
+    NOTES_LANE,
     PILES_LANE,
+    RETAINED_LANE,
     STAGED_ANSWERS,
     STAGED_DEFINITIONS,
     STAGED_ROUTES,
@@ -30,6 +32,7 @@ from leveret.broker.routing.transfer import AS_PUBLISHED, NO_ROUTE, Transfer
 from leveret.broker.state.catalog import Catalog
 from leveret.broker.state.changes import Action, Change, carry_out
 from leveret.broker.state.events import EVENT_EXCHANGE
+from leveret.broker.state.notes import take_label
 from leveret.broker.state.records import (
     KINDS,
     CleanStop,
@@ -75,6 +78,7 @@ def restore(context: Context, registry: Registry) -> list[Staging]:
     # Before the queues, which get all that has not been handed over.
     for record in recovered.records(HANDOVER_LANE):
         _hand_over(context, registry, recovered, record)
+    _recover_for_mqtt(context, registry, recovered)
     for staging in commits:
         _finish_transaction(context, registry, recovered, staging)
     for vhost in registry.vhosts.values():
@@ -91,6 +95,16 @@ def restore(context: Context, registry: Registry) -> list[Staging]:
             log.warning("kept %s, which got messages while it was pruned", key_of(change.record))
     recovered.settle_rest()
     return commits
+
+
+def _recover_for_mqtt(context: Context, registry: Registry, recovered: Recovered) -> None:
+    """Even with MQTT turned off, or turning it off would delete data."""
+    for lane in (RETAINED_LANE, NOTES_LANE):
+        for record in recovered.records(lane):
+            if vhost := registry.vhosts.get(take_label(record)):
+                (vhost.notes if lane == NOTES_LANE else vhost.retained).recover(record)
+            else:
+                context.store.settle(record.position, 1, len(record.body))
 
 
 def _staged_changes(

@@ -23,6 +23,7 @@ from leveret.broker.routing.router import Router
 from leveret.broker.state.events import EVENT_EXCHANGE, INTERNAL_USER, Events
 from leveret.broker.state.firehose import TRACE_EXCHANGE, Firehose
 from leveret.broker.state.link_changes import LinkChanges
+from leveret.broker.state.notes import Notes
 from leveret.broker.state.records import (
     BindingRecord,
     Definition,
@@ -32,6 +33,7 @@ from leveret.broker.state.records import (
     QueueRecord,
     VhostRecord,
 )
+from leveret.broker.state.retained import Retained
 from leveret.broker.state.shovels import SHOVEL
 from leveret.broker.state.vhost_policies import VhostPolicies
 from leveret.protocol.tables import Table, as_bool
@@ -90,6 +92,8 @@ class VirtualHost:
         self.policies = VhostPolicies(name, context, self.router, self.queues, link_changes, events)
         self.federated = self.policies.federated
         self.exclusive_queues: dict[object, dict[Queue, None]] = {}  # By their connection.
+        self.retained = Retained(context, name)
+        self.notes = Notes(context, name)
         self.connections = 0
         self.blocked = False  # A test has blocked its publishers, as a memory alarm would.
         self.traffic = Traffic()
@@ -287,6 +291,7 @@ class VirtualHost:
 
         The first of each kind are left, and the built-in exchanges are among those.
         """
+        yield from chain(self.notes.clearing(), self.retained.clearing())
         bindings = chain.from_iterable(
             [list(exchange.bindings.values()) for exchange in self.exchanges.values()]
         )
@@ -305,6 +310,8 @@ class VirtualHost:
     def clear(self) -> None:
         """Delete every message, parameter, queue, binding and exchange that is not built in."""
         self.firehose.switch(False)
+        for _ in chain(self.notes.clearing(), self.retained.clearing()):
+            pass
         for component, name in list(self.parameters):
             self.delete_parameter(component, name)
         for queue in list(self.queues.values()):

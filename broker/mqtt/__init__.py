@@ -1,0 +1,1 @@
+"""MQTT clients, on the same queues and exchanges as all others."""

@@ -1,0 +1,332 @@
+"""The MQTT sessions of one vhost, by client id. A *lasting* one outlives its connection.
+
+A session's subscriptions and messages are in its queues. The rest of it is here, and in the vhost's
+notes if it lasts.
+"""
+
+import json
+import logging
+from collections import Counter
+from functools import partial
+from typing import TYPE_CHECKING, Final
+
+from leveret.broker.access.principal import OPERATOR, Undecided
+from leveret.broker.core.clock import SECOND
+from leveret.broker.core.counters import Traffic
+from leveret.broker.core.intake import restart_expiry
+from leveret.broker.core.message import Message, from_envelope
+from leveret.broker.core.timers import Timer
+from leveret.broker.mqtt.flights import RECEIVED, SENT, Flights
+from leveret.broker.mqtt.messages import flags_of
+from leveret.broker.operations.operations import Operations
+from leveret.broker.operations.publisher import Publisher
+from leveret.broker.queues.queue import Queue
+from leveret.broker.state.node import Node
+from leveret.broker.state.vhost import VirtualHost
+from leveret.protocol.errors import AmqpError
+from leveret.protocol.mqtt.codes import FOREVER, RETAIN
+from leveret.protocol.mqtt.requests import Options
+from leveret.protocol.strings import SHORT_STRING_MAX
+from leveret.protocol.tables import Table, sized, sized_end
+from leveret.storage.records import NEVER
+
+if TYPE_CHECKING:
+    from leveret.broker.mqtt.feed import Feed
+    from leveret.broker.sessions.session import Session
+
+_QUEUE_PREFIX: Final = "mqtt-subscription-"
+LONGEST_CLIENT_ID: Final = SHORT_STRING_MAX - len(_QUEUE_PREFIX + "qos0")
+# An argument of the queue of a shared subscription, which ends with its last member.
+SHARED: Final = "x-mqtt-shared"
+
+# A note's key is one of these and the client id.
+_SESSION: Final = b"c"
+_WILL: Final = b"w"
+
+log = logging.getLogger("leveret.connection")
+
+
+def queue_names(client_id: str) -> tuple[str, str]:
+    """For its subscriptions with QoS 0, and for the others."""
+    return f"{_QUEUE_PREFIX}{client_id}qos0", f"{_QUEUE_PREFIX}{client_id}qos1"
+
+
+def share_queue_name(text: str) -> str:
+    return "mqtt-share-" + text.removeprefix("$share/")
+
+
+def expiry_arguments(seconds: int) -> Table:
+    return {} if seconds == FOREVER else {"x-expires": b"l" + (1000 * seconds).to_bytes(8, "big")}
+
+
+class Client:
+    __slots__ = (
+        "connection",
+        "ends_at",
+        "expiry",
+        "feed",
+        "flights",
+        "id",
+        "is_lasting",
+        "queues",
+        "shares",
+        "timer",
+        "user",
+        "will",
+        "will_at",
+    )
+
+    def __init__(self, client_id: str, user: str, expiry: int) -> None:
+        self.id = client_id
+        self.user = user
+        self.expiry = expiry  # In seconds, from the end of its connection.
+        self.is_lasting = expiry > 0
+        self.connection: Session | None = None
+        self.ends_at = NEVER
+        self.queues = 0  # A bit for each of `queue_names` that it has.
+        self.shares: dict[str, Options] | None = None  # By the whole filter.
+        self.flights: Flights | None = None
+        self.feed: Feed | None = None
+        self.will: Message | None = None  # One that is delayed.
+        self.will_at = NEVER
+        self.timer: Timer | None = None
+
+
+class Clients:
+    def __init__(self, node: Node, vhost: VirtualHost) -> None:
+        self.vhost = vhost
+        self.by_id: dict[str, Client] = {}
+        self._node = node
+        self._members = Counter[str]()  # Of shared subscriptions, by their queue's name.
+        self._broker = Operations(node, vhost.name, OPERATOR)
+        vhost.notes.on_cleared = self._forget_all
+        self._recover()
+
+    def _recover(self) -> None:
+        vhost, notes = self.vhost, self.vhost.notes.items()
+        for key, value in notes:
+            if key.startswith(_SESSION):
+                self._recover_session(key[1:].decode(), value)
+        for key, value in notes:
+            kind = key[:1]
+            client = self.by_id.get(key[3 if kind in (RECEIVED, SENT) else 1 :].decode())
+            if client is None:  # A repair has lost its session.
+                vhost.notes.delete(key)
+            elif kind == _WILL:
+                client.will_at, end = int.from_bytes(value[:8]), sized_end(value, 8, len(value))
+                client.will = from_envelope(value[12:end], value[end:], 0, NEVER)
+            elif kind != _SESSION:
+                self.flights_of(client).recover(kind, int.from_bytes(key[1:3]), value)
+        for client in self.by_id.values():
+            if client.ends_at == NEVER and client.expiry != FOREVER:  # It was connected.
+                self._count_down(client)
+            self._watch(client)
+        for queue in list(vhost.queues.values()):
+            if SHARED in queue.arguments and queue.name not in self._members:
+                vhost.delete_queue(queue)
+            elif queue.name.startswith(_QUEUE_PREFIX):
+                self.rank_queues(queue.name.removeprefix(_QUEUE_PREFIX)[:-4])
+
+    def _recover_session(self, client_id: str, note: bytes) -> None:
+        user, expiry, ends_at, queues, shares = json.loads(note)
+        client = self.by_id[client_id] = Client(client_id, user, expiry)
+        client.is_lasting, client.ends_at, client.queues = True, ends_at, queues
+        client.shares = {text: Options(*each) for text, each in shares.items()} or None
+        self._members.update(map(share_queue_name, shares))
+
+    def save(self, client: Client) -> None:
+        if client.is_lasting and self._has(client):
+            note = client.user, client.expiry, client.ends_at, client.queues, client.shares or {}
+            self.vhost.notes.put(_SESSION + client.id.encode(), json.dumps(note).encode())
+
+    def _has(self, client: Client) -> bool:
+        return self.by_id.get(client.id) is client
+
+    def _forget_all(self) -> None:
+        """The vhost is being emptied, and takes the queues and the notes away itself."""
+        for client in list(self.by_id.values()):
+            if client.timer is not None:
+                client.timer.cancel()
+            if client.connection is None:
+                del self.by_id[client.id]
+            client.shares = client.will = None
+        self._members.clear()
+
+    # What a session has
+
+    def flights_of(self, client: Client) -> Flights:
+        if client.flights is None:
+            client.flights = Flights(self.vhost.notes, client.id.encode(), client.is_lasting)
+        return client.flights
+
+    def queues_of(self, client_id: str) -> list[Queue]:
+        queues = self.vhost.queues
+        return [queues[name] for name in queue_names(client_id) if name in queues]
+
+    def rank_queues(self, client_id: str) -> None:
+        """So that a message which filters in both queues match is delivered once."""
+        queues = self.queues_of(client_id)
+        if len(queues) == 2:
+            self.vhost.router.rank(queues[1], queues[0])
+
+    def is_whole(self, client: Client) -> bool:
+        """False if an operator or a policy has deleted one of its queues."""
+        names = enumerate(queue_names(client.id))
+        return all(name in self.vhost.queues for qos, name in names if client.queues >> qos & 1)
+
+    def join_share(self, client: Client, text: str, options: Options) -> None:
+        client.shares = client.shares or {}
+        if text not in client.shares:
+            self._members[share_queue_name(text)] += 1
+        client.shares[text] = options
+
+    def leave_share(self, client: Client, text: str) -> None:
+        if client.shares and client.shares.pop(text, None) is not None:
+            name = share_queue_name(text)
+            self._members[name] -= 1
+            if not self._members[name]:
+                del self._members[name]
+                if name in self.vhost.queues:
+                    self.vhost.delete_queue(self.vhost.queues[name], client.user)
+
+    def set_expiry(self, client: Client, seconds: int) -> None:
+        client.expiry = seconds
+        wanted = expiry_arguments(seconds).get("x-expires")
+        for queue in self.queues_of(client.id) if seconds else []:
+            can_expire = queue.durable and not queue.is_replayable()
+            if can_expire and queue.arguments.get("x-expires") != wanted:
+                self._broker.change_queue_arguments(queue.name, {"x-expires": wanted})
+
+    # Connections coming and going
+
+    def attach(
+        self, client_id: str, connection: "Session", user: str, expiry: int, is_clean: bool
+    ) -> tuple[Client, bool]:
+        """Also says whether the session was there. It must have no other connection."""
+        client = self.by_id.get(client_id)
+        if client is not None and (is_clean or client.ends_at <= self.vhost.context.clock.now):
+            self.end(client)
+            client = None
+        elif is_clean:
+            self._delete_queues(client_id, user)
+        if client is None:
+            # An import brings the queues of a session without its note.
+            is_present = bool(self.queues_of(client_id))
+            client = self.by_id[client_id] = Client(client_id, user, expiry)
+            client.is_lasting = client.is_lasting or is_present
+        else:
+            is_present = self.is_whole(client)
+            self._take_will(client)
+        if not is_present and client.flights is not None:
+            client.flights.end()  # The client is about to forget its side of them.
+            client.flights = None
+        client.connection, client.user, client.ends_at = connection, user, NEVER
+        self.set_expiry(client, expiry)
+        self.note_queues(client)
+        self._watch(client)
+        return client, is_present
+
+    def note_queues(self, client: Client) -> None:
+        names = enumerate(queue_names(client.id))
+        client.queues = sum(1 << qos for qos, name in names if name in self.vhost.queues)
+        self.rank_queues(client.id)
+        self.save(client)
+
+    def detach(self, client: Client, by: Operations, will: Message | None, delay: int) -> None:
+        """`by` has the rights with which its will is published, after `delay` seconds."""
+        client.connection = None
+        if will is not None and self._may_publish(by, will, client.id):
+            if delay and client.expiry:
+                client.will, client.will_at = will, self.vhost.context.clock.now + delay * SECOND
+                note = client.will_at.to_bytes(8) + sized(will.envelope()) + will.body
+                self.vhost.notes.put(_WILL + client.id.encode(), note)
+            else:
+                self._publish_later(will, client.id)
+        if not client.expiry or self.vhost.is_being_deleted:
+            self.end(client)
+            return
+        if client.expiry != FOREVER:
+            self._count_down(client)
+        self._watch(client)
+
+    def _count_down(self, client: Client) -> None:
+        client.ends_at = self.vhost.context.clock.now + client.expiry * SECOND
+        self.save(client)
+
+    def _watch(self, client: Client) -> None:
+        if client.timer is not None:
+            client.timer.cancel()
+            client.timer = None
+        if (due := min(client.ends_at, client.will_at)) != NEVER:
+            client.timer = Timer(self.vhost.context.timers, partial(self._on_timer, client))
+            client.timer.fire_by(due)
+
+    def _on_timer(self, client: Client) -> None:
+        now = self.vhost.context.clock.now
+        if not self._has(client):
+            return
+        if client.ends_at <= now:
+            self.end(client)
+            return
+        if client.will_at <= now:
+            self._publish_later(self._take_will(client), client.id)
+        self._watch(client)
+
+    def end(self, client: Client) -> None:
+        """The session must have no connection."""
+        del self.by_id[client.id]
+        client.ends_at = NEVER
+        self._publish_later(self._take_will(client), client.id)
+        self._watch(client)
+        for text in list(client.shares or ()):
+            self.leave_share(client, text)
+        if client.flights is not None:
+            client.flights.end()
+        self._delete_queues(client.id, client.user)
+        self.vhost.notes.delete(_SESSION + client.id.encode())
+
+    def _delete_queues(self, client_id: str, user: str) -> None:
+        for queue in self.queues_of(client_id):
+            if queue.exclusive_to is None:
+                self.vhost.delete_queue(queue, user)
+
+    # Wills
+
+    def _take_will(self, client: Client) -> Message | None:
+        will, client.will, client.will_at = client.will, None, NEVER
+        self.vhost.notes.delete(_WILL + client.id.encode())
+        return will
+
+    def _may_publish(self, by: Operations, will: Message, client_id: str) -> bool:
+        try:
+            check_will(by, will)
+        except Undecided:
+            pass  # It was allowed at CONNECT, and no back end has said otherwise.
+        except AmqpError as error:
+            log.warning("dropped the will of MQTT client %r: %s", client_id, error.reason)
+            return False
+        return True
+
+    def _publish_later(self, will: Message | None, client_id: str) -> None:
+        """In the same batch, but not within the work of a queue that has closed a connection."""
+        if will is not None:
+            self._node.turns.defer(partial(self._publish, will, client_id))
+
+    def _publish(self, will: Message, client_id: str) -> None:
+        vhost = self.vhost
+        if vhost.is_being_deleted:
+            return
+        restart_expiry(will, vhost.context.clock.now)
+        publisher = Publisher(self._broker, Traffic(), None)
+        try:
+            publisher.send(will, publisher.route(will, False), False)
+        except AmqpError as error:
+            log.warning("dropped the will of MQTT client %r: %s", client_id, error.reason)
+            return
+        if flags_of(will) & RETAIN:
+            vhost.retained.offer(will)
+
+
+def check_will(by: Operations, will: Message) -> None:
+    """Raises AmqpError unless its client may publish it."""
+    Publisher(by, Traffic(), None).route(will, False)

@@ -1,0 +1,377 @@
+"""The packets of an MQTT connection that are no part of a message, and its errors."""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+from typing import Protocol
+
+from leveret.broker.access.logins import LoginRefused
+from leveret.broker.access.principal import Undecided
+from leveret.broker.core.clock import SECOND
+from leveret.broker.core.intake import MAX_TTL_MS
+from leveret.broker.core.message import Message
+from leveret.broker.mqtt.channel import MOST_RECEIVED, MqttChannel
+from leveret.broker.mqtt.clients import Client, Clients, check_will
+from leveret.broker.mqtt.login import client_id_of, credentials_of
+from leveret.broker.mqtt.messages import Mapping
+from leveret.broker.mqtt.subscribing import Subscribing, check_session
+from leveret.broker.routing.resources import Binding
+from leveret.broker.sessions import pauses
+from leveret.broker.sessions.channel import Channel
+from leveret.broker.sessions.session import Session, log
+from leveret.broker.sessions.sessions import Sessions
+from leveret.broker.sessions.wire import Wire
+from leveret.broker.state.vhost import VirtualHost
+from leveret.protocol.errors import AmqpError, Code
+from leveret.protocol.mqtt import codes, properties
+from leveret.protocol.mqtt.errors import MqttError, malformed, protocol_error, reason_of
+from leveret.protocol.mqtt.fields import Fields
+from leveret.protocol.mqtt.reader import PacketReader
+from leveret.protocol.mqtt.requests import (
+    Connect,
+    Options,
+    decode_connect,
+    decode_disconnect,
+    decode_subscribe,
+    decode_unsubscribe,
+    decode_version,
+)
+from leveret.protocol.mqtt.topics import is_shared
+from leveret.protocol.mqtt.writer import PINGRESP_PACKET, PacketWriter
+from leveret.protocol.tables import as_text, text_field
+
+# As the HTTP API and the events name each version, on TCP and on a WebSocket.
+_NAMES = {
+    (version, web): (f"{web}MQTT {name}", f"{{'{web}MQTT',{{{name.replace('-', ',')}}}}}")
+    for version, name in ((codes.V3_1, "3-1"), (codes.V3_1_1, "3-1-1"), (codes.V5, "5-0"))
+    for web in ("", "Web ")
+}
+_WIDEST_WINDOW = 0x7FFF  # Half of all packet ids, so that a free one is soon found.
+# The other packets are decoded in one go, while all other clients wait.
+_LARGEST_REQUEST = 256 << 10
+_FILTER_UNITS = 200
+
+
+class Plugin(Protocol):
+    """What a session needs of the server."""
+
+    sessions: Sessions
+    mapping: Mapping
+
+    def clients_of(self, vhost: VirtualHost) -> Clients: ...
+
+
+class MqttSession(Session):
+    __slots__ = ("_has_warned", "_is_bridge", "_plugin", "_reader", "_will", "_writer", "client")
+
+    def __init__(
+        self, wire: Wire, plugin: Plugin, reader: PacketReader, writer: PacketWriter
+    ) -> None:
+        self._plugin = plugin
+        self._reader = reader
+        self._writer = writer
+        self.client: Client | None = None
+        self._will: tuple[Message, int] | None = None  # With its delay in seconds.
+        self._is_bridge = self._has_warned = False
+        super().__init__(wire, plugin.sessions)
+        self._name_protocol()
+
+    def _name_protocol(self) -> None:
+        web = "Web " if self.wire.listener.startswith("web_") else ""
+        self.protocol, self.protocol_term = _NAMES[self._writer.version, web]
+
+    @property
+    def connection_name(self) -> str | None:
+        return as_text(self.client_properties.get("client_id"))
+
+    def channel(self) -> MqttChannel | None:
+        """It has one from its CONNACK on."""
+        channel = self.channels.get(1)
+        return channel if isinstance(channel, MqttChannel) and self.client else None
+
+    def take_packet(self, head: int, fields: Fields) -> None:
+        kind, version, channel = head >> 4, self._writer.version, self.channel()
+        # Version 3.1 sets DUP on a request that it repeats.
+        flags = head & (7 if version == codes.V3_1 else 0xF)
+        if head == codes.CONNECT << 4 and not self.greeted:
+            self._take_connect(fields)
+        elif channel is None:
+            raise protocol_error(f"it does not speak MQTT: it began with {head:#04x}")
+        elif flags != (2 if kind in (codes.SUBSCRIBE, codes.UNSUBSCRIBE) else 0):
+            raise malformed(f"no packet begins with {head:#04x}")
+        elif fields.end - fields.at > _LARGEST_REQUEST:
+            raise MqttError(codes.TOO_LARGE, f"only PUBLISH may have over {_LARGEST_REQUEST} bytes")
+        elif kind == codes.PINGREQ:
+            fields.finish()
+            self._answer_ping()
+        elif kind == codes.SUBSCRIBE:
+            self._take_subscribe(channel, *decode_subscribe(fields, version))
+        elif kind == codes.UNSUBSCRIBE:
+            self._take_unsubscribe(channel, *decode_unsubscribe(fields, version))
+        elif kind == codes.DISCONNECT:
+            self._take_disconnect(*decode_disconnect(fields, version))
+        else:
+            raise protocol_error(f"a connected client sends no packet of type {kind}")
+
+    def _answer_ping(self) -> None:
+        """Ahead of output that waits for the disk, unless its CONNACK is among that."""
+        output = self.wire.output
+        if output.sent_bytes and not output.congested:
+            output.flush()
+            output.send_now(PINGRESP_PACKET)
+        else:
+            self._writer.out.write(PINGRESP_PACKET)
+            output.wrote()
+
+    # CONNECT
+
+    def _take_connect(self, fields: Fields) -> None:
+        writer = self._writer
+        writer.version, self._is_bridge = decode_version(fields)
+        self.greeted = True
+        self._name_protocol()
+        connect = decode_connect(fields, writer.version)
+        given = connect.properties
+        writer.limit = given.numbers.get(properties.MAXIMUM_PACKET_SIZE, writer.limit)
+        if properties.AUTHENTICATION_METHOD in given.strings:
+            text = "Leveret has no enhanced authentication; give a user name and a password"
+            raise MqttError(codes.BAD_AUTHENTICATION_METHOD, text)
+        client_id = client_id_of(self, connect, writer.version)
+        self.client_properties = {"client_id": text_field(client_id)}
+        self.heartbeat = connect.keep_alive
+        credentials, vhost = credentials_of(self, connect, client_id)
+        enter = partial(self._enter_vhost, vhost, connect, client_id)
+        self.log_in(credentials, partial(self.attempt, enter, self.close), self._tell_refusal)
+
+    def _tell_refusal(self, refusal: LoginRefused) -> None:
+        reason = codes.NOT_AUTHORIZED if refusal.hint else codes.BAD_LOGIN
+        self._writer.refuse_connect(
+            codes.UNAVAILABLE if refusal.is_outage else reason, refusal.hint
+        )
+        self.hang_up()
+
+    def _enter_vhost(self, name: str, connect: Connect, client_id: str) -> None:
+        if name not in self.node.vhosts:
+            raise MqttError(codes.BAD_LOGIN, f"vhost {name!r} not found")
+        self.open(name)
+        self.attempt(partial(self._join, connect, client_id), self.close)
+
+    def _allowed_expiry(self, seconds: int) -> int:
+        most = self.node.settings.mqtt_max_session_seconds
+        if most is None:
+            return seconds if seconds <= MAX_TTL_MS // 1000 else codes.FOREVER
+        return min(seconds, most)
+
+    def _checked_will(self, connect: Connect) -> tuple[Message, int] | None:
+        if connect.will is None or self.operations is None:
+            return None
+        will = self._plugin.mapping.will_message(connect.will, self.node.clock.now)
+        try:
+            check_will(self.operations, will)
+        except Undecided:
+            raise
+        except AmqpError as error:
+            log.warning("connection %s: its will is dropped: %s", self.label, error.reason)
+            return None
+        return will, connect.will.properties.numbers.get(properties.WILL_DELAY, 0)
+
+    def _join(self, connect: Connect, client_id: str) -> None:
+        operations, plugin, numbers = self.operations, self._plugin, connect.properties.numbers
+        assert operations is not None
+        clients, settings = plugin.clients_of(operations.vhost), self.node.settings
+        old_wish = 0 if connect.clean_start or self._writer.version == codes.V5 else codes.FOREVER
+        wish = numbers.get(properties.SESSION_EXPIRY, old_wish)
+        expiry, old = self._allowed_expiry(wish), clients.by_id.get(client_id)
+        check_session(operations, clients, plugin.mapping.topics, client_id, connect.clean_start)
+        will = self._checked_will(connect)
+        if expiry and old is None and not operations.vhost.notes.has_room():
+            text = "sessions and retained topics take an eighth of vm_memory_high_watermark"
+            raise MqttError(codes.QUOTA_EXCEEDED, text)
+        window = numbers.get(properties.RECEIVE_MAXIMUM, _WIDEST_WINDOW)
+        channel = MqttChannel(
+            operations,
+            self.wire.output,
+            self.close_channel,
+            self._writer,
+            plugin.mapping,
+            min(window, settings.mqtt_prefetch or window, _WIDEST_WINDOW),
+            min(numbers.get(properties.ALIAS_MAXIMUM, 0), settings.mqtt_max_aliases),
+        )
+        self.add_channel(channel)
+        changes = self.node.store.changes
+        if old is not None and old.connection is not None:
+            text = f"{self.peer} has taken over its client id"
+            old.connection.close(MqttError(codes.TAKEN_OVER, text, Code.CONNECTION_FORCED))
+        user = operations.principal.name
+        client, is_present = clients.attach(client_id, self, user, expiry, connect.clean_start)
+        self.client, self._will = client, will
+        channel.attach(clients, client)
+        if self.node.store.changes != changes:
+            self.wire.output.hold_for(self.node.store.latest_batch())
+        self._accept(is_present, None if connect.client_id else client_id, expiry, wish)
+        channel.resume()
+        self._subscribing(channel).resume()
+
+    def _accept(self, is_present: bool, assigned_id: str | None, expiry: int, wish: int) -> None:
+        settings, told = self.node.settings, properties.Properties()
+        self._reader.limit = settings.mqtt_max_packet_bytes
+        told.numbers = {
+            properties.RECEIVE_MAXIMUM: MOST_RECEIVED,
+            properties.ALIAS_MAXIMUM: settings.mqtt_max_aliases,
+            properties.MAXIMUM_PACKET_SIZE: settings.mqtt_max_packet_bytes,
+        }
+        if expiry != wish:
+            told.numbers[properties.SESSION_EXPIRY] = expiry
+        if assigned_id is not None:
+            told.strings[properties.ASSIGNED_CLIENT_ID] = assigned_id.encode()
+        self._writer.connack(is_present, codes.SUCCESS, told.encode())
+        self.wire.output.wrote()
+
+    # SUBSCRIBE and UNSUBSCRIBE
+
+    def _subscribing(self, channel: MqttChannel) -> Subscribing:
+        assert self.client is not None
+        clients = self._plugin.clients_of(channel.operations.vhost)
+        return Subscribing(channel, clients, self.client, self._plugin.mapping.topics)
+
+    def _take_subscribe(
+        self, channel: MqttChannel, packet_id: int, filters: list[tuple[bytes, Options]]
+    ) -> None:
+        if any(options.no_local and is_shared(text) for text, options in filters):
+            raise protocol_error("a shared subscription cannot be No Local")
+        subscribing, fed = self._subscribing(channel), list[Binding]()
+
+        def subscribe(number: int) -> int:
+            text, options = filters[number]
+            if self._is_bridge:
+                options = options._replace(no_local=True, retain_as_published=True)
+            qos, binding = subscribing.subscribe(text, options)
+            fed.extend([binding] if binding else [])
+            return qos
+
+        def done(reasons: list[int]) -> None:
+            self._answer(channel, codes.SUBACK, packet_id, reasons)
+            for binding in fed:
+                subscribing.send_retained(binding)
+            if codes.NOT_AUTHORIZED in reasons and self.node.settings.mqtt_disconnects_unauthorized:
+                self.close(MqttError(codes.NOT_AUTHORIZED, "it has no right to a subscription"))
+
+        self._go_through(len(filters), subscribe, [], done)
+
+    def _take_unsubscribe(self, channel: MqttChannel, packet_id: int, filters: list[bytes]) -> None:
+        unsubscribe = self._subscribing(channel).unsubscribe
+        done = partial(self._answer, channel, codes.UNSUBACK, packet_id)
+        self._go_through(len(filters), lambda number: unsubscribe(filters[number]), [], done)
+
+    def _go_through(
+        self,
+        count: int,
+        take: Callable[[int], int],
+        reasons: list[int],
+        done: Callable[[list[int]], None],
+    ) -> None:
+        """Take one filter after the other, over as many turns and waits as that needs."""
+        turns, go_on = self.node.turns, partial(self._go_through, count, take, reasons, done)
+        while self.is_open() and len(reasons) < count:
+            if reasons and turns.is_spent():
+                self.wire.pause(pauses.WAITING)
+                turns.soon(go_on)
+                return
+            turns.spent += _FILTER_UNITS
+            try:
+                reasons.append(take(len(reasons)))
+            except Undecided as undecided:
+                self.wait_for(undecided, go_on)
+                return
+            except AmqpError as error:
+                self.warn_once(error)
+                reasons.append(reason_of(error))
+        if self.is_open():
+            done(reasons)
+            if self.wire.pauses & pauses.WAITING:
+                turns.soon(partial(self.wire.resume, pauses.WAITING))
+
+    def _answer(self, channel: MqttChannel, kind: int, packet_id: int, reasons: list[int]) -> None:
+        if self.client is not None and self.client.is_lasting:
+            self.wire.output.hold_for(self.node.store.latest_batch())
+        self._writer.verdicts(kind, packet_id, reasons)
+        self.wire.output.wrote()
+
+    def warn_once(self, error: AmqpError) -> None:
+        """Of a refusal that leaves the connection open, and so may come with every packet."""
+        level = logging.DEBUG if self._has_warned else logging.WARNING
+        self._has_warned = True
+        log.log(level, "connection %s is refused: %s", self.label, error.reason)
+
+    # The end
+
+    def _take_disconnect(self, reason: int, expiry: int | None) -> None:
+        assert self.client is not None and self.vhost is not None
+        if expiry is not None:
+            if expiry and not self.client.expiry:
+                raise protocol_error("a session that was to end with its connection cannot last")
+            self._plugin.clients_of(self.vhost).set_expiry(
+                self.client, self._allowed_expiry(expiry)
+            )
+        if reason == codes.SUCCESS:
+            self._will = None
+        self.log_end(logging.INFO, f"the client closed it{f' (reason {reason})' if reason else ''}")
+        self.hang_up()
+
+    def _release(self) -> None:
+        operations, client, self.client = self.operations, self.client, None
+        will, delay = self._will or (None, 0)
+        self._will = None
+        super()._release()
+        if operations is not None and client is not None:
+            self._plugin.clients_of(operations.vhost).detach(client, operations, will, delay)
+
+    def close(self, error: AmqpError) -> None:
+        if self.is_open():
+            self.report(error)
+            reason, was_accepted = reason_of(error), self.client is not None
+            if error.code == Code.CONNECTION_FORCED and self.node.context.stopping:
+                reason = codes.SHUTTING_DOWN
+            self.stop_listening()
+            self.wire.output.catch_up()
+            if was_accepted:
+                self._writer.disconnect(reason, error.reason)
+            elif reason == codes.UNSUPPORTED_VERSION or self._may_refuse(reason):
+                self._writer.refuse_connect(_connack_reason(reason), error.reason)
+        self.hang_up()
+
+    def _may_refuse(self, reason: int) -> bool:
+        """Before version 5, a CONNECT that breaks the protocol gets no CONNACK."""
+        is_broken = reason in (codes.MALFORMED, codes.PROTOCOL_ERROR, codes.BAD_TOPIC)
+        return self.greeted and (self._writer.version == codes.V5 or not is_broken)
+
+    def close_channel(self, channel: Channel, error: AmqpError) -> None:
+        self.close(error)
+
+    def expired(self) -> None:
+        error = MqttError(codes.MAXIMUM_CONNECT_TIME, "credential expired", Code.CONNECTION_FORCED)
+        self.close(error)
+
+    def handshake_timeout_ms(self) -> int:
+        return self.node.settings.mqtt_login_timeout_ms
+
+    def heartbeat_limits(self) -> tuple[int, int]:
+        return 3 * self.heartbeat * SECOND // 2, 0
+
+    def missed_heartbeats(self) -> None:
+        text = f"it has been silent for one and a half times its keep-alive of {self.heartbeat} s"
+        self.close(MqttError(codes.KEEP_ALIVE_TIMEOUT, text))
+
+    # MQTT has no packet for these.
+
+    def tell_blocked(self, reason: str) -> None:
+        pass
+
+    def send_heartbeat(self) -> None:
+        pass
+
+
+def _connack_reason(reason: int) -> int:
+    """Some reasons are for DISCONNECT only."""
+    is_fit = reason not in (codes.SHUTTING_DOWN, codes.ADMINISTRATIVE_ACTION)
+    return reason if is_fit and reason != codes.MAXIMUM_CONNECT_TIME else codes.UNAVAILABLE

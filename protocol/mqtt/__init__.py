@@ -1,0 +1,1 @@
+"""MQTT 3.1, 3.1.1 and 5 as bytes, and how its topics and properties map to AMQP's."""
