@@ -76,6 +76,7 @@ _WITHOUT_EFFECT = [
     """.split(),  # noqa: SIM905
     *_ERLANG_TUNING.split(),
     *_LOGIN_TUNING.split(),
+    "mqtt.retained_message_store_dets_sync_interval",
     *(
         f"{group}.{name}"
         for group in LOGIN_TLS_GROUPS
@@ -169,6 +170,7 @@ _REFUSED = {
         product.version http_dispatch.access_log_dir server_properties.* trace_vhosts.*
         management.http.max_body_size *.filter_aggregated_queue_metrics_pattern log.syslog.*
         log.exchange.* log.journald.* log.*.file log.*.rotation.*
+        mqtt.message_interceptors.* mqtt.subscription_ttl
     """,
 }
 

@@ -184,7 +184,9 @@ KEYS: dict[str, Key] = {
     "mqtt.sparkplug": Key(flag, "mqtt_sparkplug"),
     "mqtt.ignore_colons_in_username": Key(flag, "mqtt_ignores_colons"),
     "mqtt.ssl_cert_login": Key(flag, "mqtt_certificate_login"),
-    "mqtt.ssl_cert_client_id_from": Key(or_none(_LOGIN_FROM, "none"), "mqtt_client_id_from", "none"),
+    "mqtt.ssl_cert_client_id_from": Key(
+        or_none(_LOGIN_FROM, "none"), "mqtt_client_id_from", "none"
+    ),
     "mqtt.ssl_cert_login_san_type": Key(one_of("dns", "email", "ip", "uri"), "mqtt_san_type"),
     "mqtt.ssl_cert_login_san_index": Key(integer(0, 1000), "mqtt_san_index"),
     "mqtt.retained_message_store": Key(

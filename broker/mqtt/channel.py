@@ -9,13 +9,14 @@ from leveret.broker.core.turns import Waiters
 from leveret.broker.mqtt.clients import Client, Clients
 from leveret.broker.mqtt.filters import Filters, hides_dollars
 from leveret.broker.mqtt.flights import Flights
-from leveret.broker.mqtt.messages import COPY, Mapping, flags_of, key_of, seconds_left
+from leveret.broker.mqtt.messages import COPY, Mapping, flags_of, seconds_left
 from leveret.broker.operations.operations import Operations
 from leveret.broker.routing.router import AWAITS_SYNC, CROWDED, NACKED, UNROUTED, Route
 from leveret.broker.routing.transfer import WAIT, WHOLE, Transfer
 from leveret.broker.sessions.channel import Channel
 from leveret.broker.sessions.deliveries import ACK, REJECT
 from leveret.broker.sessions.output import Output
+from leveret.broker.state.retained import key_in
 from leveret.broker.state.vhost import VirtualHost
 from leveret.protocol.errors import AmqpError, Code
 from leveret.protocol.mqtt.codes import (
@@ -261,7 +262,7 @@ class MqttChannel(Channel):
     ) -> None:
         if message.address is not self._sent_address:
             if message.address != self._sent_address:
-                self._sent_topic = self._mapping.topics.topic_of(key_of(message.address))
+                self._sent_topic = self._mapping.topics.topic_of(key_in(message))
             self._sent_address = message.address
         flags = flags_of(message)
         qos = flags >> 1 & 3

@@ -16,6 +16,7 @@ from leveret.broker.core.counters import Traffic
 from leveret.broker.core.intake import restart_expiry
 from leveret.broker.core.message import Message, from_envelope
 from leveret.broker.core.timers import Timer
+from leveret.broker.mqtt.filters import options_of
 from leveret.broker.mqtt.flights import RECEIVED, SENT, Flights
 from leveret.broker.mqtt.messages import flags_of
 from leveret.broker.operations.operations import Operations
@@ -26,7 +27,8 @@ from leveret.broker.state.vhost import VirtualHost
 from leveret.protocol.errors import AmqpError
 from leveret.protocol.mqtt.codes import FOREVER, RETAIN
 from leveret.protocol.mqtt.requests import Options
-from leveret.protocol.strings import SHORT_STRING_MAX
+from leveret.protocol.mqtt.topics import Topics
+from leveret.protocol.strings import SHORT_STRING_MAX, to_bytes, to_text
 from leveret.protocol.tables import Table, sized, sized_end
 from leveret.storage.records import NEVER
 
@@ -96,6 +98,7 @@ class Clients:
     def __init__(self, node: Node, vhost: VirtualHost) -> None:
         self.vhost = vhost
         self.by_id: dict[str, Client] = {}
+        self.connected = 0
         self._node = node
         self._members = Counter[str]()  # Of shared subscriptions, by their queue's name.
         self._broker = Operations(node, vhost.name, OPERATOR)
@@ -163,6 +166,16 @@ class Clients:
         queues = self.vhost.queues
         return [queues[name] for name in queue_names(client_id) if name in queues]
 
+    def subscriptions_of(self, client: Client, topics: Topics) -> list[tuple[str, Options, str]]:
+        """Each one's filter, its options and the name of its queue."""
+        own = [
+            (to_text(topics.filter_of(to_bytes(binding.key))), options_of(binding), queue.name)
+            for queue in self.queues_of(client.id)
+            for binding in queue.inbound
+        ]
+        shares = (client.shares or {}).items()
+        return own + [(text, options, share_queue_name(text)) for text, options in shares]
+
     def rank_queues(self, client_id: str) -> None:
         """So that a message which filters in both queues match is delivered once."""
         queues = self.queues_of(client_id)
@@ -220,6 +233,7 @@ class Clients:
         if not is_present and client.flights is not None:
             client.flights.end()  # The client is about to forget its side of them.
             client.flights = None
+        self.connected += 1
         client.connection, client.user, client.ends_at = connection, user, NEVER
         self.set_expiry(client, expiry)
         self.note_queues(client)
@@ -235,6 +249,7 @@ class Clients:
     def detach(self, client: Client, by: Operations, will: Message | None, delay: int) -> None:
         """`by` has the rights with which its will is published, after `delay` seconds."""
         client.connection = None
+        self.connected -= 1
         if will is not None and self._may_publish(by, will, client.id):
             if delay and client.expiry:
                 client.will, client.will_at = will, self.vhost.context.clock.now + delay * SECOND

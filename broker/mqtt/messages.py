@@ -41,10 +41,6 @@ def flags_of(message: Message) -> int:
     return message.mqtt[0] if message.death is None else message.mqtt[0] & ~COPY
 
 
-def key_of(address: bytes) -> bytes:
-    return address[address[0] + 2 :]
-
-
 def seconds_left(message: Message, now: int) -> int:
     return max((message.deadline - now + SECOND - 1) // SECOND, 0)
 

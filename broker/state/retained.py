@@ -62,13 +62,13 @@ def _size(row: bytes) -> int:
     return _body_size(row) + int(read_u32_be(row, len(row) - 4))
 
 
-def _key_in(message: Message) -> bytes:
+def key_in(message: Message) -> bytes:
     return message.address[message.address[0] + 2 :]
 
 
 def _row(message: Message, position: int, envelope_size: int) -> bytes:
     out = BytesWriter()
-    out.write(_key_in(message))
+    out.write(key_in(message))
     out.append(0)
     write_i64_be(out, position)
     write_i64_be(out, message.deadline)
@@ -143,7 +143,7 @@ class Retained:
     def _page_of(self, start: bytes) -> int:
         return bisect_right(self._bounds, start) - 1
 
-    def _row_of(self, key: bytes) -> bytes | None:
+    def row_of(self, key: bytes) -> bytes | None:
         start = key + b"\0"
         page = self._pages[self._page_of(start)]
         at = bisect_left(page, start)
@@ -167,8 +167,8 @@ class Retained:
         return not limit
 
     def _limit_passed(self, message: Message) -> str:
-        settings, key = self._context.settings, _key_in(message)
-        old = self._row_of(key)
+        settings, key = self._context.settings, key_in(message)
+        old = self.row_of(key)
         growth = len(message.body) + len(message.envelope()) - (0 if old is None else _size(old))
         most_bytes, most = settings.mqtt_max_retained_bytes, settings.mqtt_max_retained
         if most_bytes is not None and growth > 0 and self.size + growth > most_bytes:
@@ -186,7 +186,7 @@ class Retained:
         """One with no body, or with no room, only deletes the message before it."""
         is_off = self._context.settings.mqtt_retained_store == "noop"
         if is_off or not message.body or not self.has_room_for(message):
-            self.delete(_key_in(message))
+            self.delete(key_in(message))
             return
         envelope = message.envelope()
         position = self._context.store.append(
@@ -213,7 +213,7 @@ class Retained:
         self._expect(_deadline(row))
 
     def delete(self, key: bytes) -> bool:
-        row = self._row_of(key)
+        row = self.row_of(key)
         if row is None:
             return False
         number = self._page_of(row)

@@ -84,6 +84,13 @@ ROWS = [
     Row("DELETE /maintenance", ADMIN, status=404),
     Row("PUT /suspension", ADMIN, status=404),
     Row("DELETE /suspension", ADMIN, status=404),
+    # MQTT. It is off in the scene, so that there is no client; tests/mqtt has one.
+    *gets(ANY, "/mqtt/clients /mqtt/subscriptions"),
+    *gets(ANY, "/mqtt/clients/{vhost} /mqtt/subscriptions/{vhost}", outsider=MONITOR),
+    Row("GET /mqtt/clients/{vhost}/{client}", ANY, outsider=MONITOR, status=404),
+    Row("DELETE /mqtt/clients/{vhost}/{client}", ANY, status=404),
+    Row("GET /mqtt/retained/{vhost}", ANY, None, {"read": "amq.topic"}),
+    Row("DELETE /mqtt/retained/{vhost}", ANY, None, {"write": "amq.topic"}, query="?filter=%23"),
     # Queues
     *gets(ANY, f"/queues /queues/detailed /queues/{{vhost}} {QUEUE} {QUEUE}/bindings"),
     Row(f"PUT {QUEUE}", ANY, {}, {"configure": "new"}, names={"queue": "new"}),
@@ -343,6 +350,7 @@ def set_scene(api, connect):
     [connection] = api.get("connections/username/other")
     return {
         "vhost": "shop",
+        "client": "c",
         "queue": "q",
         "exchange": "x",
         "user": "other",

@@ -36,6 +36,7 @@ LINES = {
     "GET /trace/{vhost}": "began to trace vhost 'shop': {'queue': 'q'}",
     "POST /logins/try": "tried a login as 'guest'",
     "DELETE /logins/cache": "cleared the cache of the login back ends",
+    "DELETE /mqtt/retained/{vhost}": f"deleted 0 retained messages that match '#' {SHOP}",
     "POST /reload": "asked for a reload",
     "PUT /settings/{setting}": "set disk_free_limit.absolute to '1MB'",
     f"PUT {QUEUE}": f"declared queue 'new' {SHOP}",
@@ -109,6 +110,7 @@ SILENT = {
     "PUT /feature-flags/{flag}/enable",
     *(row.endpoint for row in PREVIEWS),
     *("POST /plan/definitions", "POST /plan/definitions/{vhost}"),
+    "DELETE /mqtt/clients/{vhost}/{client}",  # The scene has none. See tests/mqtt/test_api.py.
     "DELETE /session",  # With a Basic login there is none to end.
     "POST /testing/vhosts/{vhost}/restart",  # It is refused.
     # A single node refuses these.

@@ -92,7 +92,12 @@ def test_properties_cross_to_amqp(dial, channel, topic):
     queue, client = bound_queue(channel, topic), dial(5).connect()
     pairs = [("b", "1"), ("a", "2"), ("b", "3"), ("long" * 100, "4")]
     client.publish(
-        topic, content_type="text/plain", correlation=b"id", response_topic="a/b", expiry=60, pairs=pairs
+        topic,
+        content_type="text/plain",
+        correlation=b"id",
+        response_topic="a/b",
+        expiry=60,
+        pairs=pairs,
     )
     client.publish(topic, correlation=b"\xff\0", content_type="tëxt", payload_format=1)
     first, second = (take(channel, queue)[1] for _ in range(2))
@@ -195,7 +200,10 @@ def test_a_delivery_names_the_subscriptions_that_match(dial, topic):
     client.subscribe((f"{topic}/a", 1), ids=[268_435_455])
     client.publish(f"{topic}/a")
     client.publish(f"{topic}/b")
-    assert [sorted(each.properties["ids"]) for each in client.messages(2)] == [[2, 268_435_455], [2]]
+    assert [sorted(each.properties["ids"]) for each in client.messages(2)] == [
+        [2, 268_435_455],
+        [2],
+    ]
 
 
 @version_5

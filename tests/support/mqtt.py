@@ -7,8 +7,8 @@ from collections import deque
 from typing import NamedTuple
 
 LISTENERS = "mqtt.listeners.tcp.1 = 0\n"
-KINDS = """- CONNECT CONNACK PUBLISH PUBACK PUBREC PUBREL PUBCOMP SUBSCRIBE SUBACK UNSUBSCRIBE UNSUBACK
-    PINGREQ PINGRESP DISCONNECT AUTH""".split()  # noqa: SIM905
+KINDS = """- CONNECT CONNACK PUBLISH PUBACK PUBREC PUBREL PUBCOMP SUBSCRIBE SUBACK UNSUBSCRIBE
+    UNSUBACK PINGREQ PINGRESP DISCONNECT AUTH""".split()  # noqa: SIM905
 # Each property's id and type: a format of struct's, or a varint, text, bytes or pairs of text.
 PROPERTIES = {
     "payload_format": (1, "B"),

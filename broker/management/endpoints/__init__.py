@@ -11,6 +11,7 @@ from leveret.broker.management.endpoints.health import ENDPOINTS as HEALTH
 from leveret.broker.management.endpoints.links import ENDPOINTS as LINKS
 from leveret.broker.management.endpoints.logins import ENDPOINTS as LOGINS
 from leveret.broker.management.endpoints.messages import ENDPOINTS as MESSAGES
+from leveret.broker.management.endpoints.mqtt import ENDPOINTS as MQTT
 from leveret.broker.management.endpoints.nodes import ENDPOINTS as NODES
 from leveret.broker.management.endpoints.overview import ENDPOINTS as OVERVIEW
 from leveret.broker.management.endpoints.policies import ENDPOINTS as POLICIES
@@ -40,6 +41,7 @@ API = [
     *TRACING,
     *BINDINGS,
     *CONNECTIONS,
+    *MQTT,
     *ACCESS,
     *LOGINS,
     *POLICIES,

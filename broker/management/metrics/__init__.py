@@ -12,6 +12,7 @@ from leveret.broker.management.metrics import (
     dropped,
     links,
     logins,
+    mqtt,
     node,
     objects,
     tracing,
@@ -26,6 +27,7 @@ async def _everything(call: Call, per_object: bool) -> AsyncIterator[bytes]:
     yield node.collect(call, totals, per_object).text()
     yield tracing.collect(call).text()
     yield dropped.collect(call).text()
+    yield mqtt.collect(call).text()
     yield logins.collect(call).text()
     if call.service.cluster is not None:
         yield cluster.collect(call.service.cluster.standings()).text()
