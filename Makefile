@@ -75,6 +75,7 @@ test-reference: $(VENV)/test $(VENV)/clients
 	$(PYTEST) tests/stomp --rabbitmq
 	$(PYTEST) tests/mqtt --rabbitmq
 	$(PYTEST) tests/clients/test_stomp.py --rabbitmq
+	$(PYTEST) tests/clients/test_mqtt.py --rabbitmq
 	$(PYTEST) tests/reference
 
 # The wheel needs nothing but the C library, so auditwheel only checks that and gives it its tag.

@@ -35,6 +35,9 @@ class Resource:
         self.inbound: dict[Binding, None] = {}  # An ordered set.
         self.stamp = 0  # Names the last routing that came here, so that none comes twice.
         self.private_to: str | None = None  # The user who declared it, if it is exclusive.
+        self.moved_in = 0  # The batch that last moved a message here.
+        # It gets no message that this one gets too. The two queues of an MQTT client are such.
+        self.outranked_by: Sink | None = None
         self.active = False  # In use lately, and so sampled for its rates.
 
     def may_come_back(self, is_durable: bool, context: Context) -> bool:
@@ -57,8 +60,6 @@ class Sink(Resource):
         super().__init__(name, durable, totals)
         self.is_queue = False
         self.inflow: Inflow | None = None  # A queue has one from its first message on.
-        # It gets no message that this one gets too. The two queues of an MQTT client are such.
-        self.outranked_by: Sink | None = None
 
     def total(self) -> int:
         """The messages that it holds."""

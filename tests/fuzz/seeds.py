@@ -4,6 +4,7 @@ import json
 
 from leveret.protocol.typed_json import properties_to_json
 from leveret.storage.records import NEVER, BatchBuilder
+from tests.fuzz import mqtt
 from tests.fuzz.stomp import CONVERSATIONS, UPGRADE, WEB_FRAMES
 from tests.fuzz.targets import LOGIN, unframed
 from tests.support.raw import (
@@ -107,6 +108,8 @@ SEEDS = {
         *map(_conversation, range(25)),
         *(b"\x04" + unframed(each) for each in _EVERY_METHOD),
     ],
+    "mqtt_packets": [b"\x05" + each for each in mqtt.CONVERSATIONS],
+    "mqtt_connection": mqtt.CONVERSATIONS,
     "stomp_frames": [b"\x05" + each for each in CONVERSATIONS],
     "stomp_connection": [*CONVERSATIONS, b"\0STOMP\nheart-beat:1,1\nlogin:guest\nhost:/\n\n\0"],
     "websocket": [

@@ -33,6 +33,7 @@ from leveret.storage.memory_disk import MemoryDisk
 from leveret.storage.offline.check import check
 from leveret.storage.segments import SegmentWriter
 from tests.crash.machine import Machine, Wire
+from tests.fuzz.mqtt import fuzz_mqtt_packets  # noqa: F401
 from tests.fuzz.stomp import UPGRADE, fuzz_stomp_frames  # noqa: F401
 from tests.support import raw
 from tests.support.log import OpenLog, disk_with, recovered
@@ -141,6 +142,19 @@ def fuzz_connection(data):
         wire.send(b"".join(_framed(data[1:])))
         machine.loop.run_for(0.06)
         wire.close()
+
+
+def fuzz_mqtt_connection(data):
+    """A whole broker. The same client comes twice, so that it meets what it has left behind."""
+    with _unharmed_broker(plugin_listeners={"mqtt": Listeners([])}) as machine:
+        for _ in range(2):
+            connection = machine.service.protocol_for("mqtt", None)
+            wire = Wire(machine.loop, connection, lambda reply: None)
+            connection.connection_made(wire)
+            wire.send(data)
+            machine.loop.run_for(0.03)
+            wire.close()
+            machine.loop.run_for(0.03)
 
 
 def fuzz_stomp_connection(data):

@@ -23,6 +23,7 @@ class Row(NamedTuple):
     query: str = ""
     filters: dict[str, str] = {}  # Rights without which it finds nothing.  # noqa: RUF012
     status: int = 0  # If the answer to a call with every right is no success.
+    is_empty: bool = False  # The scene has nothing for it to find.
 
 
 def gets(tag, paths, **options):
@@ -89,7 +90,7 @@ ROWS = [
     *gets(ANY, "/mqtt/clients/{vhost} /mqtt/subscriptions/{vhost}", outsider=MONITOR),
     Row("GET /mqtt/clients/{vhost}/{client}", ANY, outsider=MONITOR, status=404),
     Row("DELETE /mqtt/clients/{vhost}/{client}", ANY, status=404),
-    Row("GET /mqtt/retained/{vhost}", ANY, None, {"read": "amq.topic"}),
+    Row("GET /mqtt/retained/{vhost}", ANY, None, {"read": "amq.topic"}, is_empty=True),
     Row("DELETE /mqtt/retained/{vhost}", ANY, None, {"write": "amq.topic"}, query="?filter=%23"),
     # Queues
     *gets(ANY, f"/queues /queues/detailed /queues/{{vhost}} {QUEUE} {QUEUE}/bindings"),

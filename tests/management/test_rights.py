@@ -89,4 +89,4 @@ def try_each_right(api, connect, row, caller_with):
     topics = {"write": "", "read": ""} | dict.fromkeys(row.topics.split(), f"^{re.escape(KEY)}$")
     answer = ask(row.tag, topics, **least)
     assert answer.status_code == row.status if row.status else answer.ok, answer.text
-    assert not did_nothing(answer)
+    assert did_nothing(answer) == row.is_empty

@@ -14,13 +14,18 @@ from tests.support.rabbitmq import RabbitMQ, free_port
 def broker(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("mqtt")
     if not request.config.getoption("--rabbitmq"):
-        with Daemon(folder, config=LISTENERS + request.config.getoption("--broker-config")) as own:
-            own.mqtt_port = own.port_of("mqtt")
+        config = f"{LISTENERS}web_mqtt.tcp.port = 0\n{request.config.getoption('--broker-config')}"
+        with Daemon(folder, config=config) as own:
+            own.mqtt_port, own.web_port = own.port_of("mqtt"), own.port_of("web_mqtt")
             yield own
         return
-    reference = RabbitMQ(folder, plugins=("rabbitmq_mqtt", "rabbitmq_management"))
-    reference.mqtt_port = free_port()
-    reference.settings = {"mqtt.listeners.tcp.1": f"127.0.0.1:{reference.mqtt_port}"}
+    reference = RabbitMQ(folder, plugins=("rabbitmq_web_mqtt", "rabbitmq_management"))
+    reference.mqtt_port, reference.web_port = free_port(), free_port()
+    reference.settings = {
+        "mqtt.listeners.tcp.1": f"127.0.0.1:{reference.mqtt_port}",
+        "web_mqtt.tcp.ip": "127.0.0.1",
+        "web_mqtt.tcp.port": reference.web_port,
+    }
     with reference:
         reference.version = reference.wait_for_api()["rabbitmq_version"]
         yield reference

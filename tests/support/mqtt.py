@@ -130,17 +130,11 @@ def read_packet(source, version):
     return Packet(kind, flags, number, codes + rest, properties)
 
 
-class Mqtt:
-    """Messages that come while it waits for another packet are kept for `message`."""
+class Packets:
+    """What a client sends, as bytes."""
 
-    def __init__(self, port, version=4, context=None):
+    def __init__(self, version):
         self.version = version
-        self.socket = socket.create_connection(("127.0.0.1", port), timeout=30)
-        self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        if context:
-            self.socket = context.wrap_socket(self.socket, server_hostname="localhost")
-        self._source = self.socket.makefile("rb")
-        self._early = deque()
         self._last_id = 0
 
     def _block(self, properties):
@@ -149,18 +143,6 @@ class Mqtt:
     def new_id(self):
         self._last_id = self._last_id % 65535 + 1
         return self._last_id
-
-    def send(self, kind, fields=b"", flags=None):
-        self.socket.sendall(packet(kind, fields, flags))
-
-    def receive(self):
-        return read_packet(self._source, self.version)
-
-    def expect(self, kind):
-        while (found := self.receive()).kind == "PUBLISH" != kind:
-            self._early.append(found)
-        assert found.kind == kind, found
-        return found
 
     def connect_packet(
         self, id="", clean=True, login=("guest", "guest"), keep_alive=0, will=None, **properties
@@ -178,6 +160,48 @@ class Mqtt:
         start += struct.pack(">BBH", self.version, flags, keep_alive)
         return packet("CONNECT", start + self._block(properties) + rest)
 
+    def publish_packet(self, topic, body=b"", qos=0, retain=False, id=0, dup=False, **properties):
+        number = struct.pack(">H", id or self.new_id()) if qos else b""
+        fields = sized(topic) + number + self._block(properties) + body
+        return packet("PUBLISH", fields, dup << 3 | qos << 1 | retain)
+
+    def subscribe_packet(self, *filters, **properties):
+        """Each filter is its text, for QoS 0, or its text and its options."""
+        pairs = [(each, 0) if isinstance(each, str) else each for each in filters]
+        fields = b"".join(sized(text) + bytes([options]) for text, options in pairs)
+        return packet(
+            "SUBSCRIBE", struct.pack(">H", self.new_id()) + self._block(properties) + fields
+        )
+
+    def unsubscribe_packet(self, *filters):
+        fields = struct.pack(">H", self.new_id()) + self._block({}) + b"".join(map(sized, filters))
+        return packet("UNSUBSCRIBE", fields)
+
+
+class Mqtt(Packets):
+    """Messages that come while it waits for another packet are kept for `message`."""
+
+    def __init__(self, port, version=4, context=None):
+        super().__init__(version)
+        self.socket = socket.create_connection(("127.0.0.1", port), timeout=30)
+        self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if context:
+            self.socket = context.wrap_socket(self.socket, server_hostname="localhost")
+        self._source = self.socket.makefile("rb")
+        self._early = deque()
+
+    def send(self, kind, fields=b"", flags=None):
+        self.socket.sendall(packet(kind, fields, flags))
+
+    def receive(self):
+        return read_packet(self._source, self.version)
+
+    def expect(self, kind):
+        while (found := self.receive()).kind == "PUBLISH" != kind:
+            self._early.append(found)
+        assert found.kind == kind, found
+        return found
+
     def try_connect(self, *arguments, **options):
         self.socket.sendall(self.connect_packet(*arguments, **options))
         self.connack = self.expect("CONNACK")
@@ -193,24 +217,15 @@ class Mqtt:
         return self.connect(id, clean=False, **{"session_expiry": 3600, **options})
 
     def subscribe(self, *filters, **properties):
-        """Each filter is its text, for QoS 0, or its text and its options. Returns the verdicts."""
-        pairs = [(each, 0) if isinstance(each, str) else each for each in filters]
-        number = self.new_id()
-        fields = b"".join(sized(text) + bytes([options]) for text, options in pairs)
-        self.send("SUBSCRIBE", struct.pack(">H", number) + self._block(properties) + fields)
+        """Returns the verdicts."""
+        self.socket.sendall(self.subscribe_packet(*filters, **properties))
         answer = self.expect("SUBACK")
-        assert answer.id == number
+        assert answer.id == self._last_id
         return list(answer.codes)
 
     def unsubscribe(self, *filters):
-        fields = struct.pack(">H", self.new_id()) + self._block({}) + b"".join(map(sized, filters))
-        self.send("UNSUBSCRIBE", fields)
+        self.socket.sendall(self.unsubscribe_packet(*filters))
         return list(self.expect("UNSUBACK").codes)
-
-    def publish_packet(self, topic, body=b"", qos=0, retain=False, id=0, dup=False, **properties):
-        number = struct.pack(">H", id or self.new_id()) if qos else b""
-        fields = sized(topic) + number + self._block(properties) + body
-        return packet("PUBLISH", fields, dup << 3 | qos << 1 | retain)
 
     def post(self, *arguments, **options):
         """Publish, and wait for nothing."""

@@ -12,7 +12,7 @@ from pathlib import Path
 import requests
 
 from tests.cluster.conftest import through
-from tests.support import stomp
+from tests.support import mqtt, stomp
 from tests.support.api import Api
 from tests.support.cluster import Node as Member
 from tests.support.daemon import Daemon
@@ -75,7 +75,8 @@ class Node:
                 f"max_message_size = {self.message_limit}\n"
                 f"dropped_messages_limit = {self.dropped_limit}\n"
                 f"segment_size = {SEGMENT_BYTES}\n"
-                f"{stomp.LISTENERS}stomp.max_frame_size = {self.message_limit + MIB}\n"
+                f"{mqtt.LISTENERS}{stomp.LISTENERS}"
+                f"stomp.max_frame_size = {self.message_limit + MIB}\n"
             )
             daemon.config += "".join(more)
             cleanup.callback(lambda it=daemon: it.process and it.kill())

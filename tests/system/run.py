@@ -58,6 +58,8 @@ def _start(world):
     for client in world.clients:
         world.cleanup.callback(client.stopping.set)
         client.thread.start()
+    for devices in world.devices:
+        world.cleanup.enter_context(devices.start())
 
 
 def _play_rounds(world, watch):
@@ -104,6 +106,8 @@ def _settle(world, watch):
     yield from progress.confirm_again(world.nodes)
     for node in world.nodes:
         node.probe.stopping.set()
+    for devices in world.devices:
+        yield from devices.faults()
     for condition in world.conditions:
         yield from condition.faults()
     if not stuck:

@@ -10,6 +10,7 @@ them and `run.py` plays them. To have something new drawn, add a class or functi
     features/scheduling.py  TRAITS          retries, groups and rates
     features/carriers.py    CARRIERS        what joins two queues: links, dead letters, moves
     features/publishers.py  PUBLISHERS
+    features/mqtt.py        Devices         MQTT's sessions, beside the flows on every node
     conditions/             CONDITIONS      and ATTEMPTS, for what a tenant tries
 
 The seeds 2, 5, 8 and so on have a cluster. Adding to a registry changes what each seed draws.

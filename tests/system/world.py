@@ -8,6 +8,7 @@ from tests.system.conditions.crowds import Crowd
 from tests.system.conditions.database import Outage, Setting
 from tests.system.conditions.machine import Freeze, Kill
 from tests.system.drawing import MIB
+from tests.system.features.mqtt import Devices
 from tests.system.flow import Flow
 from tests.system.nodes import ClusterNode, SingleNode
 
@@ -34,6 +35,7 @@ class World:
         self.conditions = []
         self.rounds = []
         self._draw_rounds(random, has_cluster)
+        self.devices = [Devices(node, random) for node in self.nodes]
 
     def _draw_rounds(self, random, has_cluster):
         # Most faults need two conditions to meet, which they would seldom do by chance.
@@ -98,4 +100,4 @@ class World:
     def __str__(self):
         head = f"seed {self.seed}, whose conditions hold {'long' if self.is_long else 'briefly'}"
         rounds = [f"round {n}: {it}" for n, each in enumerate(self.rounds, 1) for it in each]
-        return "\n  ".join(map(str, [head, *self.nodes, *self.flows, *rounds]))
+        return "\n  ".join(map(str, [head, *self.nodes, *self.flows, *self.devices, *rounds]))
