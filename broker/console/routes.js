@@ -6,9 +6,11 @@ import { channel, channels } from "./views/channels.js";
 import { connection, connections } from "./views/connections.js";
 import { consumers } from "./views/consumers.js";
 import { definitions } from "./views/definitions.js";
+import { dropped, droppedFrom } from "./views/dropped.js";
 import { exchange } from "./views/exchange.js";
 import { exchanges } from "./views/exchanges.js";
 import { federation } from "./views/federation.js";
+import { find } from "./views/find.js";
 import { limits } from "./views/limits.js";
 import { map } from "./views/map.js";
 import { overview } from "./views/overview.js";
@@ -38,6 +40,8 @@ const SECTIONS = new Map([
   ["queues", { all: queues, one: queue, names: 2 }],
   ["exchanges", { all: exchanges, one: exchange, names: 2 }],
   ["unroutable", { all: unroutable }],
+  ["dropped", { all: dropped, one: droppedFrom, names: 3 }],
+  ["find", { all: find }],
   ["trace", { all: trace }],
   ["connections", { all: connections, one: connection, names: 1 }],
   ["channels", { all: channels, one: channel, names: 1 }],

@@ -20,6 +20,8 @@ const MENU = {
     ["queues", "Queues", "queue"],
     ["exchanges", "Exchanges", "exchange"],
     ["unroutable", "Unroutable", "unroutable"],
+    ["dropped", "Dropped", "dropped"],
+    ["find", "Find", "search"],
     ["trace", "Trace", "trace"],
   ],
   Clients: [

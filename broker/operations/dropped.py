@@ -21,6 +21,7 @@ from leveret.broker.lanes.dropped import (
 from leveret.broker.lanes.entry import Entry
 from leveret.broker.lanes.lane import Lane
 from leveret.broker.operations.audit import counted
+from leveret.broker.operations.move_preview import MovePreview
 from leveret.broker.operations.moves import (
     Act,
     Halt,
@@ -80,7 +81,13 @@ class Dropped:
     def is_visible(self, message: Message) -> bool:
         return self._kind != EXCHANGE or may_read_key(self._operations, self._name, message)
 
-    async def put_back(self, destination: str | None, selection: Selection, halt: Halt) -> Outcome:
+    async def put_back(
+        self,
+        destination: str | None,
+        selection: Selection,
+        halt: Halt,
+        preview: MovePreview | None = None,
+    ) -> Outcome:
         """In the queue that they left or through their exchange, unless given a `destination`."""
         operations, name = self._operations, self._name
         target = name if destination is None and self._kind == QUEUE else destination
@@ -106,7 +113,7 @@ class Dropped:
             except AmqpError as refusal:
                 return refusal.reason
             take = partial(self.piles[lane].remove, entry, PUT_BACK)
-            return send_by_hand(operations, message, route, take, True)
+            return send_by_hand(operations, message, route, take, True, preview)
 
         check_rights()
         if target is None:
@@ -114,9 +121,8 @@ class Dropped:
         else:
             operations.queue(target)
         details = "" if destination is None else f" in queue {destination!r}"
-        return await self._each(
-            selection, halt, check_rights, act, self._noter("put back", details)
-        )
+        note = (lambda _: None) if preview else self._noter("put back", details)
+        return await self._each(selection, halt, check_rights, act, note)
 
     async def discard(self, selection: Selection) -> Outcome:
         def act(lane: Lane, entry: Entry) -> str:

@@ -257,6 +257,7 @@ ROWS = [
 ]
 # A preview takes the same as the change itself.
 PREVIEWED = (
+    f"POST {DROPPED}/put-back",
     *(f"DELETE {QUEUE}", f"DELETE {QUEUE}/contents", f"PATCH {QUEUE}/arguments"),
     *(f"DELETE {EXCHANGE}", "DELETE /vhosts/{vhost}"),
     *("PUT /policies/{vhost}/{name}", "PUT /operator-policies/{vhost}/{name}"),

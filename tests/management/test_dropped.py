@@ -40,7 +40,9 @@ def test_they_are_listed_searched_and_put_back_after_their_queue_has_gone(api, c
     assert "no queue 'q'" in api.refusal(404, "POST", "dropped/V/queue/q/put-back", {"all": True})
     channel.queue_declare("q", arguments={"x-max-length": 3})
     assert api.post("dropped/V/queue/q/put-back", ids=[found["id"]])["done"] == 1
+    preview = api.post("preview/dropped/V/queue/q/put-back", all=True)
     outcome = api.post("dropped/V/queue/q/put-back", all=True)
+    assert outcome.items() < preview.items()
     assert (outcome["done"], outcome["skipped"][0]["count"]) == (2, 397)
     method, properties, body = take(channel, "q")
     assert (body.decode(), method.routing_key, properties.message_id) == (bodies[377], "q", "m")
@@ -159,6 +161,7 @@ def test_a_message_is_found_wherever_it_is(api, channel, count):
         ("dropped", "loses", "loses"),
         ("stored", "log", "log"),
     ]
+    assert found[0]["due_at"] > found[0]["stored_at"] and found[3]["failures"] == 1
     assert (page["unacknowledged"], page["total"]) == (1, 607)
 
 

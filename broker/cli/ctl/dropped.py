@@ -6,15 +6,15 @@ from collections.abc import Iterator
 from leveret.broker.cli.ctl.call import Call, Topic, chosen_columns
 from leveret.broker.cli.ctl.failure import USAGE, Failure
 from leveret.broker.cli.ctl.messages import (
-    _BROWSING,
-    _DETAILS,
-    _SELECTING,
-    _act,
-    _browse,
-    _exchange_segment,
-    _message_columns,
-    _selection,
-    _with_times,
+    BROWSING,
+    DETAILS,
+    SELECTING,
+    act_on,
+    browsed,
+    exchange_segment,
+    given_selection,
+    message_columns,
+    with_times,
 )
 from leveret.broker.cli.ctl.tables import Row
 
@@ -29,7 +29,7 @@ def _source(call: Call, name: str) -> tuple[str, tuple[str, ...]]:
     kinds = sorted(call.options.keys() & {"exchange", "link"}) or ["queue"]
     if len(kinds) > 1:
         raise Failure(USAGE, "--exchange and --link exclude each other")
-    segment = _exchange_segment(name) if kinds == ["exchange"] else name
+    segment = exchange_segment(name) if kinds == ["exchange"] else name
     return f"{kinds[0]} '{name}' in vhost '{call.vhost}'", ("dropped", call.vhost, *kinds, segment)
 
 
@@ -41,43 +41,43 @@ def list_dropped(call: Call, *asked: str) -> None:
     usual = "kind name reason messages last_dropped_at"
     columns = chosen_columns(asked, usual, "message_bytes exists")
     call.banner(f"Listing dropped messages in vhost '{call.vhost}' ...")
-    call.table(columns, (_with_times(call, row) for row in call.api.get("dropped", call.vhost)))
+    call.table(columns, (with_times(call, row) for row in call.api.get("dropped", call.vhost)))
 
 
 @command(
-    f"list_dropped_messages NAME [COLUMN...] {_WHICH} {_BROWSING}",
+    f"list_dropped_messages NAME [COLUMN...] {_WHICH} {BROWSING}",
     "Browse or search what a queue, or else an exchange or a link, has dropped",
 )
 def list_dropped_messages(call: Call, name: str, *asked: str) -> None:
     usual = "id dropped_at reason routing_key payload"
-    columns = _message_columns(call, asked, usual, f"exchange {_DETAILS} kept_until died_in")
+    columns = message_columns(call, asked, usual, f"exchange {DETAILS} kept_until died_in")
     subject, where = _source(call, name)
     call.banner(f"Listing dropped messages of {subject} ...")
-    call.table(columns, _browse(call, *where, reason=call.options.get("reason")))
+    call.table(columns, browsed(call, *where, reason=call.options.get("reason")))
 
 
 @command(
-    f"put_back_dropped NAME {_SELECTING} {_WHICH} [--to QUEUE]",
+    f"put_back_dropped NAME {SELECTING} {_WHICH} [--to QUEUE]",
     "Put dropped messages back where they were, or in another queue",
     timeout=math.inf,
 )
 def put_back_dropped(call: Call, name: str, *ids: str) -> None:
     fields = {"destination": call.options.get("to"), "reason": call.options.get("reason")}
-    selection, (subject, where) = _selection(call, ids) | fields, _source(call, name)
+    selection, (subject, where) = given_selection(call, ids) | fields, _source(call, name)
     call.banner(f"Putting back dropped messages of {subject} ...")
-    _act(call, "Put back", selection, *where, "put-back")
+    act_on(call, "Put back", selection, *where, "put-back")
 
 
 @command(
-    f"discard_dropped NAME {_SELECTING} {_WHICH}",
+    f"discard_dropped NAME {SELECTING} {_WHICH}",
     "Delete dropped messages for good",
     timeout=math.inf,
 )
 def discard_dropped(call: Call, name: str, *ids: str) -> None:
-    selection = _selection(call, ids) | {"reason": call.options.get("reason")}
+    selection = given_selection(call, ids) | {"reason": call.options.get("reason")}
     subject, where = _source(call, name)
     call.banner(f"Discarding dropped messages of {subject} ...")
-    _act(call, "Discarded", selection, *where, "discard")
+    act_on(call, "Discarded", selection, *where, "discard")
 
 
 def _found(call: Call, identity: str) -> Iterator[Row]:
@@ -88,7 +88,7 @@ def _found(call: Call, identity: str) -> Iterator[Row]:
     page: Row = {"next": ""}
     while page["next"] is not None:
         page = call.api.get("find", call.vhost, **query, **{"from": page["next"]})
-        yield from (_with_times(call, absent | message) for message in page["items"])
+        yield from (with_times(call, absent | message) for message in page["items"])
     if page["unacknowledged"]:
         call.banner(f"Consumers hold {page['unacknowledged']} messages, which were not searched")
 
@@ -100,8 +100,8 @@ def _found(call: Call, identity: str) -> Iterator[Row]:
 )
 def find_message(call: Call, identity: str, *asked: str) -> None:
     others = (
-        f"exchange routing_key {_DETAILS} due_at expires_at dropped_at kept_until died_in offset"
+        f"exchange routing_key {DETAILS} due_at expires_at dropped_at kept_until died_in offset"
     )
-    columns = _message_columns(call, asked, "state kind name reason id payload", others)
+    columns = message_columns(call, asked, "state kind name reason id payload", others)
     call.banner(f"Looking for message '{identity}' in vhost '{call.vhost}' ...")
     call.table(columns, _found(call, identity))

@@ -14,16 +14,16 @@ topic = Topic("Messages and routes")
 command = topic.command
 
 _PAGE = 100
-_BROWSING = "[--vhost VHOST] [--search TEXT] [--offset N] [--count N] [--all] [--truncate BYTES]"
-_SELECTING = "[ID...] [--all] [--vhost VHOST]"
-_DETAILS = "properties property_types payload_bytes payload_encoding truncated stored_at"
+BROWSING = "[--vhost VHOST] [--search TEXT] [--offset N] [--count N] [--all] [--truncate BYTES]"
+SELECTING = "[ID...] [--all] [--vhost VHOST]"
+DETAILS = "properties property_types payload_bytes payload_encoding truncated stored_at"
 _TIMES = (
     *("stored_at", "expires_at", "due_at", "ready_since", "at"),
     *("dropped_at", "last_dropped_at", "kept_until"),
 )
 
 
-def _exchange_segment(name: str) -> str:
+def exchange_segment(name: str) -> str:
     return name or "amq.default"
 
 
@@ -31,7 +31,7 @@ def _date(milliseconds: int) -> str:
     return f"{datetime.fromtimestamp(milliseconds // 1000, UTC):%Y-%m-%dT%H:%M:%SZ}"
 
 
-def _with_times(call: Call, row: Row) -> Row:
+def with_times(call: Call, row: Row) -> Row:
     """Programs get the API's milliseconds, and people get dates."""
     for key in _TIMES:
         if row.get(key) is None:
@@ -41,7 +41,7 @@ def _with_times(call: Call, row: Row) -> Row:
     return row
 
 
-def _browse(call: Call, *where: str, reason: str | None = None) -> Iterator[Row]:
+def browsed(call: Call, *where: str, reason: str | None = None) -> Iterator[Row]:
     offset = call.number("offset", 0)
     left = math.inf if "all" in call.options else call.number("count", 20, least=1)
     query = {"search": call.options.get("search"), "truncate": call.number("truncate", 50_000)}
@@ -50,55 +50,55 @@ def _browse(call: Call, *where: str, reason: str | None = None) -> Iterator[Row]
         absent = dict.fromkeys(
             ("died_in", "offset", "property_types"), None if call.arguments.as_json else ""
         )
-        yield from (_with_times(call, absent | message) for message in page["items"])
+        yield from (with_times(call, absent | message) for message in page["items"])
         left -= len(page["items"])
         offset = page["next_offset"]
     if offset is not None:
         call.banner(f"More may follow: go on with --offset {offset}")
 
 
-def _message_columns(call: Call, asked: Sequence[str], usual: str, others: str) -> list[str]:
+def message_columns(call: Call, asked: Sequence[str], usual: str, others: str) -> list[str]:
     # Without its encoding and whether it was cut, a program could not trust a payload.
     everything = call.arguments.as_json and not asked
     return chosen_columns(f"{usual} {others}".split() if everything else asked, usual, others)
 
 
 @command(
-    f"list_messages QUEUE [COLUMN...] {_BROWSING}",
+    f"list_messages QUEUE [COLUMN...] {BROWSING}",
     "Browse or search a queue, leaving it as it is",
 )
 def list_messages(call: Call, queue: str, *asked: str) -> None:
     usual = "id exchange routing_key payload"
-    columns = _message_columns(
-        call, asked, usual, f"redelivered {_DETAILS} expires_at died_in offset"
+    columns = message_columns(
+        call, asked, usual, f"redelivered {DETAILS} expires_at died_in offset"
     )
     call.banner(f"Listing messages of queue '{queue}' in vhost '{call.vhost}' ...")
-    call.table(columns, _browse(call, "queues", call.vhost, queue, "messages"))
+    call.table(columns, browsed(call, "queues", call.vhost, queue, "messages"))
 
 
 @command(
-    f"list_dead_letters QUEUE [COLUMN...] {_BROWSING}",
+    f"list_dead_letters QUEUE [COLUMN...] {BROWSING}",
     "Browse or search the dead letters that a queue keeps",
 )
 def list_dead_letters(call: Call, queue: str, *asked: str) -> None:
     usual = "id exchange routing_key payload"
-    columns = _message_columns(call, asked, usual, f"{_DETAILS} died_in")
+    columns = message_columns(call, asked, usual, f"{DETAILS} died_in")
     call.banner(f"Listing kept dead letters of queue '{queue}' in vhost '{call.vhost}' ...")
-    call.table(columns, _browse(call, "queues", call.vhost, queue, "dead-letters"))
+    call.table(columns, browsed(call, "queues", call.vhost, queue, "dead-letters"))
 
 
 @command(
-    f"list_delayed EXCHANGE [COLUMN...] {_BROWSING}",
+    f"list_delayed EXCHANGE [COLUMN...] {BROWSING}",
     "Browse or search what a delayed exchange holds",
 )
 def list_delayed(call: Call, exchange: str, *asked: str) -> None:
-    columns = _message_columns(call, asked, "id due_at routing_key payload", _DETAILS)
+    columns = message_columns(call, asked, "id due_at routing_key payload", DETAILS)
     call.banner(f"Listing delayed messages of exchange '{exchange}' in vhost '{call.vhost}' ...")
-    where = ("exchanges", call.vhost, _exchange_segment(exchange), "delayed")
-    call.table(columns, _browse(call, *where))
+    where = ("exchanges", call.vhost, exchange_segment(exchange), "delayed")
+    call.table(columns, browsed(call, *where))
 
 
-def _selection(call: Call, ids: Sequence[str]) -> dict[str, Any]:
+def given_selection(call: Call, ids: Sequence[str]) -> dict[str, Any]:
     if bool(ids) == ("all" in call.options):
         raise Failure(USAGE, "give either --all, or message ids, or - to read ids from a pipe")
     if list(ids) == ["-"]:
@@ -106,7 +106,7 @@ def _selection(call: Call, ids: Sequence[str]) -> dict[str, Any]:
     return {"ids": list(ids)} if ids else {"all": True}
 
 
-def _act(call: Call, done: str, selection: dict[str, Any], *where: str) -> None:
+def act_on(call: Call, done: str, selection: dict[str, Any], *where: str) -> None:
     outcome = call.api.post(*where, body=selection)
     call.say(f"{done} {outcome['done']} messages", **outcome)
     if skipped := outcome["skipped"]:
@@ -114,80 +114,80 @@ def _act(call: Call, done: str, selection: dict[str, Any], *where: str) -> None:
 
 
 @command(
-    f"replay_messages QUEUE {_SELECTING}",
+    f"replay_messages QUEUE {SELECTING}",
     "Put dead letters back in the queue where they died",
     timeout=math.inf,
 )
 def replay_messages(call: Call, queue: str, *ids: str) -> None:
-    selection = _selection(call, ids)
+    selection = given_selection(call, ids)
     call.banner(f"Replaying dead letters of queue '{queue}' in vhost '{call.vhost}' ...")
-    _act(call, "Replayed", selection, "queues", call.vhost, queue, "replay")
+    act_on(call, "Replayed", selection, "queues", call.vhost, queue, "replay")
 
 
 @command(
-    f"move_messages SOURCE DESTINATION {_SELECTING}",
+    f"move_messages SOURCE DESTINATION {SELECTING}",
     "Move messages to another queue",
     timeout=math.inf,
 )
 def move_messages(call: Call, source: str, destination: str, *ids: str) -> None:
-    selection = _selection(call, ids) | {"destination": destination}
+    selection = given_selection(call, ids) | {"destination": destination}
     call.banner(f"Moving messages from '{source}' to '{destination}' in vhost '{call.vhost}' ...")
-    _act(call, "Moved", selection, "queues", call.vhost, source, "move")
+    act_on(call, "Moved", selection, "queues", call.vhost, source, "move")
 
 
 @command(
-    f"purge_dead_letters QUEUE {_SELECTING}",
+    f"purge_dead_letters QUEUE {SELECTING}",
     "Drop dead letters that a queue keeps",
     timeout=math.inf,
 )
 def purge_dead_letters(call: Call, queue: str, *ids: str) -> None:
-    selection = _selection(call, ids)
+    selection = given_selection(call, ids)
     call.banner(f"Purging kept dead letters of queue '{queue}' in vhost '{call.vhost}' ...")
-    _act(call, "Purged", selection, "queues", call.vhost, queue, "dead-letters", "purge")
+    act_on(call, "Purged", selection, "queues", call.vhost, queue, "dead-letters", "purge")
 
 
-@command(f"release_delayed EXCHANGE {_SELECTING}", "Route delayed messages now", timeout=math.inf)
+@command(f"release_delayed EXCHANGE {SELECTING}", "Route delayed messages now", timeout=math.inf)
 def release_delayed(call: Call, exchange: str, *ids: str) -> None:
-    selection = _selection(call, ids)
+    selection = given_selection(call, ids)
     call.banner(f"Releasing delayed messages of exchange '{exchange}' in vhost '{call.vhost}' ...")
-    where = ("exchanges", call.vhost, _exchange_segment(exchange), "delayed", "release")
-    _act(call, "Released", selection, *where)
+    where = ("exchanges", call.vhost, exchange_segment(exchange), "delayed", "release")
+    act_on(call, "Released", selection, *where)
 
 
-@command(f"cancel_delayed EXCHANGE {_SELECTING}", "Drop delayed messages", timeout=math.inf)
+@command(f"cancel_delayed EXCHANGE {SELECTING}", "Drop delayed messages", timeout=math.inf)
 def cancel_delayed(call: Call, exchange: str, *ids: str) -> None:
-    selection = _selection(call, ids)
+    selection = given_selection(call, ids)
     call.banner(f"Cancelling delayed messages of exchange '{exchange}' in vhost '{call.vhost}' ...")
-    where = ("exchanges", call.vhost, _exchange_segment(exchange), "delayed", "cancel")
-    _act(call, "Cancelled", selection, *where)
+    where = ("exchanges", call.vhost, exchange_segment(exchange), "delayed", "cancel")
+    act_on(call, "Cancelled", selection, *where)
 
 
 @command(
-    f"list_retries QUEUE [COLUMN...] {_BROWSING}",
+    f"list_retries QUEUE [COLUMN...] {BROWSING}",
     "Browse or search the messages that wait for a retry",
 )
 def list_retries(call: Call, queue: str, *asked: str) -> None:
     usual = "id due_at failures routing_key payload"
-    columns = _message_columns(call, asked, usual, f"exchange {_DETAILS} acquired_count expires_at")
+    columns = message_columns(call, asked, usual, f"exchange {DETAILS} acquired_count expires_at")
     call.banner(f"Listing retries of queue '{queue}' in vhost '{call.vhost}' ...")
-    rows = _browse(call, "queues", call.vhost, queue, "retries")
+    rows = browsed(call, "queues", call.vhost, queue, "retries")
     call.table(columns, (row for row in rows if "failures" in row))  # Others have just come due.
 
 
-@command(f"release_retries QUEUE {_SELECTING}", "Retry messages now", timeout=math.inf)
+@command(f"release_retries QUEUE {SELECTING}", "Retry messages now", timeout=math.inf)
 def release_retries(call: Call, queue: str, *ids: str) -> None:
-    selection = _selection(call, ids)
+    selection = given_selection(call, ids)
     call.banner(f"Releasing retries of queue '{queue}' in vhost '{call.vhost}' ...")
-    _act(call, "Released", selection, "queues", call.vhost, queue, "retries", "release")
+    act_on(call, "Released", selection, "queues", call.vhost, queue, "retries", "release")
 
 
 @command(
-    f"purge_retries QUEUE {_SELECTING}", "Drop messages that wait for a retry", timeout=math.inf
+    f"purge_retries QUEUE {SELECTING}", "Drop messages that wait for a retry", timeout=math.inf
 )
 def purge_retries(call: Call, queue: str, *ids: str) -> None:
-    selection = _selection(call, ids)
+    selection = given_selection(call, ids)
     call.banner(f"Purging retries of queue '{queue}' in vhost '{call.vhost}' ...")
-    _act(call, "Purged", selection, "queues", call.vhost, queue, "retries", "purge")
+    act_on(call, "Purged", selection, "queues", call.vhost, queue, "retries", "purge")
 
 
 @command(
@@ -205,7 +205,7 @@ def list_groups(call: Call, queue: str, *asked: str) -> None:
         holders = [_holder(each) for each in group["out"]] if group["at_limit"] else []
         group["held_up_by"] = "; ".join(holders)
         group["key"] = group.get("key") or (None if call.arguments.as_json else "")
-    call.table(columns, (_with_times(call, group) for group in groups))
+    call.table(columns, (with_times(call, group) for group in groups))
 
 
 def _holder(out: Row) -> str:
@@ -245,7 +245,7 @@ def set_queue_arguments(call: Call, queue: str, changes: str) -> None:
 def explain_route(call: Call, exchange: str, key: str) -> None:
     call.banner(f"Explaining key '{key}' on exchange '{exchange}' in vhost '{call.vhost}' ...")
     headers = json_object(call.options.get("headers", "{}"), "the headers")
-    where = ("exchanges", call.vhost, _exchange_segment(exchange), "explain")
+    where = ("exchanges", call.vhost, exchange_segment(exchange), "explain")
     route = call.api.post(*where, body={"routing_key": key, "headers": headers})
     lines = []
     for step in route["steps"]:
@@ -274,4 +274,4 @@ def list_unroutable(call: Call, *asked: str) -> None:
     usual = "at exchange routing_key user returned"
     columns = chosen_columns(asked, usual, "cause properties payload_bytes")
     call.banner(f"Listing unroutable publishes in vhost '{call.vhost}' ...")
-    call.table(columns, (_with_times(call, row) for row in call.api.get("unroutable", call.vhost)))
+    call.table(columns, (with_times(call, row) for row in call.api.get("unroutable", call.vhost)))

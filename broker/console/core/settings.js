@@ -23,6 +23,7 @@ export const CHANGEABLE_ARGUMENTS = {
   "x-dead-letter-exchange": text("Dead-letter exchange", "Takes rejected and expired messages."),
   "x-dead-letter-routing-key": text("Dead-letter key", "Replaces a dead letter's routing key."),
   "x-delivery-limit": number("Delivery limit", "Redeliveries allowed, in a quorum queue."),
+  "x-keep-dropped": ms("Keep dropped", "How long a dropped message can be put back"),
   "x-retry-delays": {
     ...text("Retry delays", "The wait before each retry, in milliseconds, with commas between."),
     show: duration,

@@ -18,12 +18,14 @@ import { bindingId, bindingLabel, edgeId, nodeId } from "./graph.js";
 const inQuery = (table) => Object.keys(table ?? {}).length > 0 && stringify(table);
 
 /** The query that traces a message as the API lists it, with its time and its headers' types. */
-export function traceQuery({ exchange, routing_key: key, properties, property_types: types, at }) {
+export function traceQuery(message) {
+  const { exchange, routing_key: key, properties, property_types: types, at } = message;
   // Of the other properties, routing can depend only on these.
   const { headers, message_id, correlation_id, timestamp } = properties;
   const hashed = parse(stringify({ message_id, correlation_id, timestamp }));
   const tables = Object.entries({ headers, types: types?.headers, properties: hashed });
   const given = tables.map(([name, table]) => [name, inQuery(table)]).filter(([, text]) => text);
+  if (message.cause === "dead-letter") given.push(["died_in", stringify(message.died_in)]);
   return { exchange: exchangeId(exchange), key, at, ...Object.fromEntries(given) };
 }
 
@@ -77,6 +79,8 @@ export function routeTracer(vhost) {
   let { exchange = "", key = "" } = query;
   // When the message that is traced went astray, and its properties.
   let [at, hashed] = [Number(query.at), tableIn(query.properties)];
+  // For a dead letter, the queues to which it may not return.
+  let diedIn = query.died_in && Object.values(tableIn(query.died_in));
   let answer = null;
   let failure = "";
   let latest = 0;
@@ -92,8 +96,9 @@ export function routeTracer(vhost) {
         properties: { ...hashed, headers: headers.value() },
         property_types: { headers: headers.types() },
       };
+      const letter = { ...asked, died_in: diedIn || null };
       const start = name();
-      const route = exchange && (await post(path`exchanges/${vhost}/${exchange}/explain`, asked));
+      const route = exchange && (await post(path`exchanges/${vhost}/${exchange}/explain`, letter));
       if (route) outcome = [{ ...route, ...pathOf(start, route), asked }, ""];
     } catch (error) {
       outcome = [null, error.message];
@@ -107,6 +112,7 @@ export function routeTracer(vhost) {
     if (live.page !== page) return;
     const [table, types] = [answer?.asked.properties.headers, headers.types()].map(inQuery);
     writeQuery({ exchange, key, headers: table, types, at, properties: inQuery(hashed) });
+    writeQuery({ died_in: diedIn && stringify(diedIn) });
     redraw();
   }
 
@@ -137,7 +143,7 @@ export function routeTracer(vhost) {
       return startAt(exchange || exchangeId(suggested));
     };
     const clear = () => {
-      [key, at, hashed] = ["", 0, {}];
+      [key, at, hashed, diedIn] = ["", 0, {}, null];
       return startAt("");
     };
     const publish = () => openPublish({ vhost, exchange: name(), like: answer.asked, isDelayed });

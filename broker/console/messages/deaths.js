@@ -1,4 +1,5 @@
-// The `x-death` header as a story. A publisher can send one too, so nothing in it is trusted.
+// Why a message was dropped, and its `x-death` header as a story. A publisher can send that header
+// too, so nothing in it is trusted.
 
 import { h } from "../core/dom.js";
 import { dateTime, exchangeName, valueText } from "../core/format.js";
@@ -10,7 +11,21 @@ const REASONS = new Map([
   ["maxlen", ["overflowed", "Pushed out by the length limit of"]],
   ["delivery_limit", ["over limit", "Reached the delivery limit of"]],
 ]);
+const DROP_REASONS = new Map([
+  ["rejected", "Rejected by a consumer"],
+  ["expired", "Expired"],
+  ["maxlen", "Over the length limit"],
+  ["delivery_limit", "Over the delivery limit"],
+  ["refused", "Refused by a full queue"],
+  ["duplicate", "Duplicate"],
+  ["unroutable", "Reached no queue"],
+  ["cycle", "Dead-lettered in a circle"],
+  ["purged", "Purged or discarded by hand"],
+  ["deleted", "Deleted with a queue or an exchange"],
+]);
 const LATEST_SECONDS = 8.64e12;
+
+export const dropReason = (reason) => DROP_REASONS.get(reason) ?? reason;
 
 /** The latest first. One that cannot be told as a story stays an ordinary header. */
 export function deathsOf(message) {
@@ -24,6 +39,8 @@ const isRepeated = ({ count }) => typeof count !== "object" && count > 1;
 const times = (death) => isRepeated(death) && ` ×${valueText(death.count)}`;
 
 export function deathBadge(message) {
+  const { reason } = message;
+  if (reason) return badge(REASONS.get(reason)?.[0] ?? reason, "bad", dropReason(reason));
   const [latest] = deathsOf(message);
   return (
     latest && badge([REASONS.get(latest.reason)[0], times(latest)], "bad", `In ${latest.queue}`)

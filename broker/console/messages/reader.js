@@ -15,7 +15,7 @@ import {
 } from "../widgets/parts.js";
 import { reportFailure } from "../widgets/toast.js";
 import { MAX_HEX_BYTES, bytesOf, formatBody, viewsOf } from "./body.js";
-import { deathHistory, deathsOf } from "./deaths.js";
+import { deathHistory, deathsOf, dropReason } from "./deaths.js";
 
 // A larger body is downloaded, since a browser cannot lay it out in good time.
 const MAX_SHOWN_BYTES = 1 << 20;
@@ -104,7 +104,9 @@ export function messageReader(vhost, first, fetchWhole) {
         badges(code(message.routing_key), message.redelivered && badge("redelivered", "warn")),
       ],
       ["Offset", message.offset?.toString()],
-      ["Arrived", when(message.stored_at)],
+      [message.reason ? "Dropped" : "Arrived", when(message.stored_at)],
+      ["Why", message.reason && dropReason(message.reason)],
+      ["Goes for good", when(message.kept_until)],
       ["Expires", when(message.expires_at)],
       ["Due", when(message.due_at)],
     ];

@@ -17,7 +17,7 @@ const GONE = "it is no longer waiting";
 
 const staying = (skipped) => skipped.filter(({ reason }) => reason !== GONE);
 
-async function send(target, pick, verb, extra = {}) {
+export async function send(target, pick, verb, extra = {}) {
   const { done, skipped } = await post(target, { ...pick.selection, ...extra });
   pick.finish();
   const gone = staying(skipped).reduce((left, skip) => left - skip.count, pick.size - done);
@@ -30,7 +30,7 @@ async function send(target, pick, verb, extra = {}) {
 }
 
 /** Where the broker would take the messages, and the warnings of that. */
-async function rehearse(source, target, body) {
+export async function rehearse(source, target, body) {
   const { destinations, skipped } = await post(previewOf(target), body);
   const largest = destinations.toSorted((a, b) => b.messages - a.messages);
   const risksOf = async (arrivals) =>
@@ -79,7 +79,7 @@ function openReplay(source, pick) {
   });
 }
 
-function discardButton(vhost, target, pick, noun) {
+export function discardButton(vhost, target, pick, noun) {
   const ask = () =>
     confirmAction({
       title: `Discard ${plural(pick.size, noun)}?`,

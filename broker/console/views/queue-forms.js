@@ -2,11 +2,12 @@
 
 import { go, listHref } from "../core/address.js";
 import { edits, patch, path, previewOf, put } from "../core/api.js";
-import { plural, valueText, withStraysShown } from "../core/format.js";
+import { duration, plural, valueText, withStraysShown } from "../core/format.js";
 import { refresh } from "../core/live.js";
 import { CHANGEABLE_ARGUMENTS, settingOf, takes } from "../core/settings.js";
-import { confirmLoss, impactReview } from "../widgets/impact.js";
+import { confirmLoss, finality, impactReview } from "../widgets/impact.js";
 import { confirmAction, openForm } from "../widgets/dialog.js";
+import { checkbox } from "../widgets/fields.js";
 import { pairEditor } from "../widgets/pair-editor.js";
 import { muted, notice } from "../widgets/parts.js";
 import { absencesIn } from "../widgets/references.js";
@@ -19,11 +20,23 @@ export function purge({ vhost, name }) {
     vhost,
     action: "Purge",
     target: path`queues/${vhost}/${name}/contents`,
-    describe({ messages, messages_ready: ready }) {
-      const kept = messages > ready ? ` and ${plural(messages - ready, "kept dead letter")}` : "";
-      return `This discards ${plural(ready, "ready message")}${kept}.`;
+    describe({ messages, messages_ready: ready, messages_retrying: retrying }) {
+      const kept = messages - ready - retrying;
+      const parts = [
+        plural(ready, "ready message"),
+        retrying > 0 && plural(retrying, "retrying message"),
+        kept > 0 && plural(kept, "kept dead letter"),
+      ];
+      return `This discards ${parts.filter(Boolean).join(" and ")}.`;
     },
-    finish: () => `Queue '${name}' purged.`,
+    undoing({ keeps, keep_ms: time, cannot_keep: why }) {
+      if (why && keeps) return notice("warn", `Only the newest can be put back: ${why}.`);
+      if (why) return finality(why);
+      const where = `under Dropped for ${duration(time)}`;
+      if (keeps) return notice("info", `They stay ${where}, and can be put back.`);
+      return checkbox(`Keep them ${where}`, "keep", { help: "Otherwise this cannot be undone." });
+    },
+    finish: (keep) => `Queue '${name}' purged.${keep ? " Its messages are under Dropped." : ""}`,
   });
 }
 

@@ -30,6 +30,7 @@ import { lossCard, publisherList, publishersOf } from "../widgets/traffic.js";
 import { noPermissionNotice } from "../widgets/unlisted.js";
 import { consumerList } from "./consumers.js";
 import { groupList } from "./groups.js";
+import { droppedBrowser } from "./dropped.js";
 import { changeArguments, destroy, pause, purge, resume } from "./queue-forms.js";
 
 // The tabs that list messages, by their name in the address and in the API.
@@ -83,7 +84,11 @@ export function queue(vhost, name, tab) {
       isStream: () => isStream(),
       whenEmpty: () => empty(listed.absent, listed.advice),
     });
-  const section = tab === "groups" ? groupList(vhost, name) : browser;
+  const others = new Map([
+    ["groups", () => groupList(vhost, name)],
+    ["dropped", () => droppedBrowser({ vhost, kind: "queue", name })],
+  ]);
+  const section = others.get(tab)?.() ?? browser;
   let queue, bindings;
 
   const isStream = () => queue.type === "stream";
@@ -186,6 +191,8 @@ export function queue(vhost, name, tab) {
         hasRetries(queue) && listTab("retries", "Retries", queue.messages_retrying),
         "groups" in queue && listTab("groups", "Groups", queue.groups),
         keeps && listTab("dead-letters", "Kept dead letters", queue.messages_kept),
+        (queue.messages_set_aside > 0 || tab === "dropped") &&
+          listTab("dropped", "Dropped", queue.messages_set_aside),
       ]),
       noPermissionNotice(vhost),
       queue.exclusive && notice("info", EXCLUSIVE),

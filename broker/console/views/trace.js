@@ -26,7 +26,7 @@ const MOST_ROWS = 200;
 const MOST_STEPS = 30;
 const NAMED_QUEUES = 5;
 const REDRAW_MS = 200;
-const FILTERS = ["exchange", "routing_key", "queue"];
+const FILTERS = ["exchange", "routing_key", "queue", "message_id"];
 const TONES = {
   acknowledged: "good",
   delivered: "info",
@@ -191,6 +191,7 @@ export function trace(named) {
         field("Exchange", "exchange", "Any"),
         field("Routing key", "routing_key", "Any; * and # work"),
         field("Queue", "queue", "Any"),
+        field("Message id", "message_id", "Any"),
         h(
           ".actions",
           wanted && button("Stop", stop, { symbol: "pause" }),

@@ -1,4 +1,4 @@
-import { mapHref } from "../core/address.js";
+import { href, mapHref } from "../core/address.js";
 import { get } from "../core/api.js";
 import { h } from "../core/dom.js";
 import { bytes } from "../core/format.js";
@@ -16,8 +16,10 @@ import {
 } from "../widgets/parts.js";
 import { actionColumn, list, vhostColumn } from "../widgets/table.js";
 
-function fate({ cause, returned }) {
-  if (cause === "dead-letter") return badge("dead letter", "warn", "Its queue dropped or keeps it");
+function fate({ cause, returned, kept, reason }) {
+  if (kept) return badge("dead letter, kept", "warn", "Its queue keeps it until it has a route");
+  if (reason === "cycle") return badge("dead letter in a cycle", "warn");
+  if (cause === "dead-letter") return badge("dead letter", "warn");
   if (returned) return badge("returned", "info");
   return badge(cause === "delay" ? "dropped when due" : "dropped", "warn");
 }
@@ -51,10 +53,16 @@ export function unroutable() {
       actionColumn((m) => link(mapHref(m.vhost, traceQuery(m)), "Why?")),
     ],
   });
-  const about = "The latest messages that reached no queue. Their bodies are not kept.";
+  const about = () =>
+    h(
+      "span",
+      "The latest messages that reached no queue. Dead letters, delayed and linked ones can be put back from ",
+      link(href("dropped"), "Dropped"),
+      ".",
+    );
   return {
     title: "Unroutable",
     load: async () => (messages = await get(inVhost("unroutable"))),
-    render: () => [heading("Unroutable", { about }), h(".card", rows.render(messages))],
+    render: () => [heading("Unroutable", { about: about() }), h(".card", rows.render(messages))],
   };
 }

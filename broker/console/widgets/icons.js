@@ -10,6 +10,7 @@ const PATHS = {
   queue: "M2.5 6h15v8h-15zM10 6v8M13.75 6v8",
   exchange: "M2 10h5c4 0 3-5 7-5h3M7 10c4 0 3 5 7 5h3M15 2.5L17.5 5 15 7.5M15 12.5l2.5 2.5-2.5 2.5",
   unroutable: `${ring(10, 10, 7)}M5 5l10 10`,
+  dropped: "M3 5.5h14M8 5.5V3h4v2.5M5 5.5L6 17h8l1-11.5M10 14V9M8 11l2-2 2 2",
   trace: `M2 10s3-5.5 8-5.5 8 5.5 8 5.5-3 5.5-8 5.5S2 10 2 10z${ring(10, 10, 2.3)}`,
   connection: "M7 2.5V6M13 2.5V6M4.5 6h11v3a5.5 5 0 0 1-11 0zM10 14v4",
   channel: "M3 7h14l-3-3M17 13H3l3 3",

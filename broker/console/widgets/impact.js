@@ -43,7 +43,8 @@ function touchedRow(each, namesVhost) {
       lostPolicy("operator policy", each.operator_policy),
     ),
     h("small", changesText(each.changes) || "Its settings stay as they are."),
-    each.dead_end && h("small", `They are not dead-lettered, as ${each.dead_end}.`),
+    each.dead_end && h("small", `Dead letters are dropped, as ${each.dead_end}.`),
+    each.estimated && h("small", "Only the first were read, and the rest are taken to be like them."),
   );
 }
 
@@ -56,6 +57,7 @@ export function impactReview(preview, vhost) {
   const said = [
     `This touches ${objects.filter(Boolean).join(" and ") || "no existing queue"}${where}.`,
     dropped > 0 && `It drops ${plural(dropped, "message")} at once.`,
+    preview.set_aside > 0 && `${count(preview.set_aside)} of them can be put back for a while.`,
     dead_lettered > 0 && `It dead-letters ${plural(dead_lettered, "message")} at once.`,
     queues > 0 && !dropped && !dead_lettered && "No message is dropped now.",
     stopped > 0 && `It stops ${plural(stopped, "federation link")}.`,
@@ -83,11 +85,14 @@ function dependants({ dead_letters_of: queues, alternate_of: exchanges }) {
   ];
 }
 
+export const finality = (why) => h("p", "This cannot be undone", why ? `: ${why}.` : ".");
+
 /**
  * Confirms a DELETE that destroys messages, and destroys no more of them than it has said.
- * `describe(preview)` gives the text, and `finish()` the toast.
+ * `describe(preview)` gives the text. `undoing(preview)` says whether it can be undone, or has a
+ * checkbox named `keep`. `finish(keep)` gives the toast.
  */
-export function confirmLoss({ target, describe, finish, ...form }) {
+export function confirmLoss({ target, describe, undoing = () => finality(), finish, ...form }) {
   let firstCount = null;
   confirmAction({
     ...form,
@@ -96,7 +101,8 @@ export function confirmLoss({ target, describe, finish, ...form }) {
       const { messages } = preview;
       firstCount ??= messages;
       const content = [
-        h("p", `${describe(preview)} This cannot be undone.`),
+        h("p", describe(preview)),
+        undoing(preview),
         dependants(preview),
         warnings(stoppedLinks(preview)).content,
         // Or a queue that keeps filling could never be deleted.
@@ -107,9 +113,10 @@ export function confirmLoss({ target, describe, finish, ...form }) {
       const feeders = others.reduce((sum, some) => sum + (some?.count ?? 0), 0);
       return { content, messages, harm: regardless ? { feeders } : { feeders, messages } };
     },
-    async submit({ regardless }, shown) {
-      await remove(regardless ? target : `${target}?if-at-most=${shown.messages}`);
-      return finish();
+    async submit({ regardless, keep }, shown) {
+      const query = [!regardless && `if-at-most=${shown.messages}`, keep && "keep=true"];
+      await remove(`${target}?${query.filter(Boolean).join("&")}`);
+      return finish(keep);
     },
   });
 }

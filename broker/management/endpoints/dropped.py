@@ -11,7 +11,13 @@ from leveret.broker.lanes.entry import Entry
 from leveret.broker.lanes.lane import Lane
 from leveret.broker.management.answers import Row, missing
 from leveret.broker.management.calls import Call, Endpoints
-from leveret.broker.management.endpoints.waiting import _browse, _halt, _outcome, _selection
+from leveret.broker.management.endpoints.waiting import (
+    browse_lanes,
+    given_preview,
+    given_selection,
+    halt_at_alarm,
+    outcome_answer,
+)
 from leveret.broker.management.listing import listing
 from leveret.broker.operations.dropped import Dropped, may_see
 from leveret.broker.operations.operations import Operations
@@ -69,17 +75,18 @@ async def browse_dropped(call: Call) -> Response:
     def particulars(lane: Lane, entry: Entry) -> Row:
         return dropped_row(dropped.piles[lane].reason, entry)
 
-    return await _browse(call, dropped.lanes, particulars, dropped.is_visible)
+    return await browse_lanes(call, dropped.lanes, particulars, dropped.is_visible)
 
 
-@ENDPOINTS.on("POST", f"{_SOURCE}/put-back")
+@ENDPOINTS.on("POST", f"{_SOURCE}/put-back", f"/preview{_SOURCE}/put-back")
 async def put_back(call: Call) -> Response:
     dropped, destination = _dropped(call), call.optional("destination", str)
-    selection = _selection(call, lambda _: dropped.lanes)
-    return _outcome(await dropped.put_back(destination, selection, _halt(call)))
+    selection, preview = given_selection(call, lambda _: dropped.lanes), given_preview(call)
+    outcome = await dropped.put_back(destination, selection, halt_at_alarm(call), preview)
+    return outcome_answer(outcome, preview)
 
 
 @ENDPOINTS.on("POST", f"{_SOURCE}/discard")
 async def discard(call: Call) -> Response:
     dropped = _dropped(call)
-    return _outcome(await dropped.discard(_selection(call, lambda _: dropped.lanes)))
+    return outcome_answer(await dropped.discard(given_selection(call, lambda _: dropped.lanes)))

@@ -22,13 +22,14 @@ from leveret.broker.management.answers import Row, Streamed, bad_request
 from leveret.broker.management.calls import Call, Endpoints
 from leveret.broker.management.endpoints.dropped import dropped_row
 from leveret.broker.management.endpoints.messages import check_amounts
-from leveret.broker.management.endpoints.waiting import SEARCH_SECONDS, _waiting
+from leveret.broker.management.endpoints.waiting import SEARCH_SECONDS, retry_of, waiting_row
 from leveret.broker.management.listing import with_array
 from leveret.broker.management.payloads import MessageList
 from leveret.broker.operations import finding
 from leveret.broker.operations.browsing import pages_from
 from leveret.broker.operations.finding import Place
 from leveret.broker.operations.selecting import cursors_at, place_of
+from leveret.broker.state.vhost import VirtualHost
 from leveret.protocol.strings import SHORT_STRING_MAX, short_string, to_bytes
 from leveret.storage.records import NEVER
 
@@ -71,13 +72,15 @@ async def _pages(call: Call, places: list[Place]) -> AsyncIterator[tuple[Place, 
                     yield place, lane, entries
 
 
-def _row(place: Place, lane: Lane, entry: Entry) -> Row:
-    row = _waiting(lane, entry) | {"state": place.state}
+def _row(vhost: VirtualHost, place: Place, lane: Lane, entry: Entry) -> Row:
+    row = waiting_row(lane, entry) | {"state": place.state}
     row |= {"kind": place.source.kind, "name": place.source.name}
     if place.state == finding.DROPPED:
         return row | dropped_row(place.reason, entry)
     if place.state == finding.STORED:
         return row | {"offset": entry.order - FIRST_ORDER}
+    if place.state == finding.RETRYING and (queue := vhost.queues.get(place.source.name)):
+        return row | retry_of(queue, lane, entry)
     death = entry.loaded().death
     if place.state == finding.WAITING and death and death.queue != place.source.name:
         row["state"] = "dead_lettered"
@@ -105,7 +108,7 @@ async def find_message(call: Call) -> Response:
                 searched += 1
                 message = entry.loaded()
                 if has_id(message, identity) and await decided(partial(place.is_visible, message)):
-                    rows.add(entry, message.header, _row(place, lane, entry))
+                    rows.add(entry, message.header, _row(operations.vhost, place, lane, entry))
         if following:
             break
     fields: Row = {

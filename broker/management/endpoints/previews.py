@@ -105,6 +105,7 @@ async def preview_purge(call: Call) -> Response:
     operations = call.operations()
     queue = operations.readable_queue(call.queue().name)
     row: Row = {"messages": purged_by(queue), "messages_ready": queue.depth.count}
+    row["messages_retrying"] = queue.waiting_count() - queue.depth.count
     row["keeps"] = queue.rules.keeping is not None or call.query("keep", bool, False)
     row["keep_ms"] = (queue.rules.keep or DEFAULT_KEEP) // MILLISECOND
     return answer(row | {"cannot_keep": why_purge_cannot_keep(operations, queue) or None})

@@ -83,7 +83,7 @@ def _offset(lane: Lane, entry: Entry) -> Row:
     return {"offset": entry.order - FIRST_ORDER}
 
 
-def _waiting(lane: Lane, entry: Entry) -> Row:
+def waiting_row(lane: Lane, entry: Entry) -> Row:
     row: Row = {"id": str(lane.identity(entry)), "stored_at": entry.stored_at // MILLISECOND}
     if (death := entry.loaded().death) is not None:
         exchange, key = address_exchange(death.address), address_key(death.address)
@@ -101,7 +101,7 @@ def _asked_for(
     return ((lane, entry) async for lane, page in pages async for entry in call.pace.over(page))
 
 
-async def _browse(
+async def browse_lanes(
     call: Call,
     lanes: list[Lane],
     particulars: Callable[[Lane, Entry], Row],
@@ -142,7 +142,7 @@ async def _browse(
             continue
         matched += 1
         if not only_counts:
-            rows.add(entry, message.header, _waiting(lane, entry) | particulars(lane, entry))
+            rows.add(entry, message.header, waiting_row(lane, entry) | particulars(lane, entry))
     fields |= {"searched": place - offset, "matched": matched}
     return Streamed(with_array(fields, "items", rows.as_json()))
 
@@ -196,13 +196,13 @@ async def browse_queue(call: Call) -> Response:
     start = _start_in_stream(call, queue)
     particulars = _offset if queue.is_replayable() else partial(_deadline, "expires_at")
     has_gaps = queue.levels.is_flat and queue.total() > queue.depth.count
-    return await _browse(call, lanes, particulars, start=start, has_gaps=has_gaps)
+    return await browse_lanes(call, lanes, particulars, start=start, has_gaps=has_gaps)
 
 
 @ENDPOINTS.on("GET", f"{_QUEUE}/dead-letters")
 async def browse_kept(call: Call) -> Response:
     check_owner(call)
-    return await _browse(call, _kept(call), partial(_deadline, "expires_at"))
+    return await browse_lanes(call, _kept(call), partial(_deadline, "expires_at"))
 
 
 def retry_of(queue: Queue, lane: Lane, entry: Entry) -> Row:
@@ -222,19 +222,19 @@ def retry_of(queue: Queue, lane: Lane, entry: Entry) -> Row:
 @ENDPOINTS.on("GET", f"{_QUEUE}/retries")
 async def browse_retries(call: Call) -> Response:
     check_owner(call)
-    return await _browse(call, _retrying(call), partial(retry_of, call.queue()))
+    return await browse_lanes(call, _retrying(call), partial(retry_of, call.queue()))
 
 
 @ENDPOINTS.on("GET", f"{_EXCHANGE}/delayed")
 async def browse_delayed(call: Call) -> Response:
     visible = partial(browsing.may_see_delayed, call.operations(), call.exchange())
-    return await _browse(call, _delayed(call), partial(_deadline, "due_at"), visible)
+    return await browse_lanes(call, _delayed(call), partial(_deadline, "due_at"), visible)
 
 
 # Acting on a selection
 
 
-def _selection(call: Call, lanes_of: Callable[[Call], list[Lane]]) -> moves.Selection:
+def given_selection(call: Call, lanes_of: Callable[[Call], list[Lane]]) -> moves.Selection:
     ids, everything = call.optional("ids", list), call.field("all", bool, False)
     if everything == (ids is not None):
         raise bad_request('give either "ids": [...] or "all": true')
@@ -250,7 +250,7 @@ def _selection(call: Call, lanes_of: Callable[[Call], list[Lane]]) -> moves.Sele
     return Listed(mark, search, excepted)
 
 
-def _halt(call: Call) -> moves.Halt:
+def halt_at_alarm(call: Call) -> moves.Halt:
     """A move writes each message anew, so it must not go on filling a disk that is short."""
     alarms = call.node.alarms
     return lambda: f"the broker is {alarms.reason()}" if DISK in alarms.raised else ""
@@ -262,7 +262,7 @@ def _arrivals_row(queue: Sink, arrivals: Arrivals) -> Row:
     return {"queue": queue.name, **counts, "shortest_expiration": life}
 
 
-def _outcome(outcome: moves.Outcome, preview: MovePreview | None = None) -> Response:
+def outcome_answer(outcome: moves.Outcome, preview: MovePreview | None = None) -> Response:
     skipped = [{"reason": reason, "count": count} for reason, count in outcome.skipped.items()]
     row: Row = {"done": outcome.done, "skipped": skipped}
     if preview:
@@ -270,50 +270,58 @@ def _outcome(outcome: moves.Outcome, preview: MovePreview | None = None) -> Resp
     return answer(row)
 
 
-def _preview(call: Call) -> MovePreview | None:
+def given_preview(call: Call) -> MovePreview | None:
     return MovePreview() if call.request.scope["path"].startswith("/api/preview/") else None
 
 
 @ENDPOINTS.on("POST", f"{_QUEUE}/move", f"/preview{_QUEUE}/move")
 async def move(call: Call) -> Response:
     source, target = call.queue().name, call.field("destination", str)
-    selection, preview = _selection(call, _ready), _preview(call)
-    outcome = await moves.move(call.operations(), source, target, selection, _halt(call), preview)
-    return _outcome(outcome, preview)
+    selection, preview = given_selection(call, _ready), given_preview(call)
+    outcome = await moves.move(
+        call.operations(), source, target, selection, halt_at_alarm(call), preview
+    )
+    return outcome_answer(outcome, preview)
 
 
 @ENDPOINTS.on("POST", f"{_QUEUE}/replay", f"/preview{_QUEUE}/replay")
 async def replay(call: Call) -> Response:
-    source, selection, preview = call.queue().name, _selection(call, _ready), _preview(call)
-    outcome = await moves.replay(call.operations(), source, selection, _halt(call), preview)
-    return _outcome(outcome, preview)
+    source, selection, preview = (
+        call.queue().name,
+        given_selection(call, _ready),
+        given_preview(call),
+    )
+    outcome = await moves.replay(call.operations(), source, selection, halt_at_alarm(call), preview)
+    return outcome_answer(outcome, preview)
 
 
 @ENDPOINTS.on("POST", f"{_QUEUE}/dead-letters/purge")
 async def purge_kept(call: Call) -> Response:
-    name, selection = call.queue().name, _selection(call, _kept)
-    return _outcome(await moves.purge_kept(call.operations(), name, selection))
+    name, selection = call.queue().name, given_selection(call, _kept)
+    return outcome_answer(await moves.purge_kept(call.operations(), name, selection))
 
 
 @ENDPOINTS.on("POST", f"{_QUEUE}/retries/release")
 async def release_retries(call: Call) -> Response:
-    name, selection = call.queue().name, _selection(call, _retrying)
-    return _outcome(await moves.release_retries(call.operations(), name, selection))
+    name, selection = call.queue().name, given_selection(call, _retrying)
+    return outcome_answer(await moves.release_retries(call.operations(), name, selection))
 
 
 @ENDPOINTS.on("POST", f"{_QUEUE}/retries/purge")
 async def purge_retries(call: Call) -> Response:
-    name, selection = call.queue().name, _selection(call, _retrying)
-    return _outcome(await moves.purge_retries(call.operations(), name, selection))
+    name, selection = call.queue().name, given_selection(call, _retrying)
+    return outcome_answer(await moves.purge_retries(call.operations(), name, selection))
 
 
 @ENDPOINTS.on("POST", f"{_EXCHANGE}/delayed/release")
 async def release_delayed(call: Call) -> Response:
-    name, selection = call.exchange().name, _selection(call, _delayed)
-    return _outcome(await moves.release_delayed(call.operations(), name, selection, _halt(call)))
+    name, selection = call.exchange().name, given_selection(call, _delayed)
+    return outcome_answer(
+        await moves.release_delayed(call.operations(), name, selection, halt_at_alarm(call))
+    )
 
 
 @ENDPOINTS.on("POST", f"{_EXCHANGE}/delayed/cancel")
 async def cancel_delayed(call: Call) -> Response:
-    name, selection = call.exchange().name, _selection(call, _delayed)
-    return _outcome(await moves.cancel_delayed(call.operations(), name, selection))
+    name, selection = call.exchange().name, given_selection(call, _delayed)
+    return outcome_answer(await moves.cancel_delayed(call.operations(), name, selection))
