@@ -19,8 +19,8 @@ def test_a_purge_is_kept_found_and_put_back(ctl, channel):
     assert ctl("put_back_dropped", "q", row["id"], "--to", "other").status == 0
     assert (drain(channel, "q"), drain(channel, "other")) == ([b"b"], [b"c"])
     assert ctl("-s", "list_dropped_messages", "q", "--reason", "expired").rows == []
-    assert ctl("-s", "list_dropped_messages", "q", "--exchange").rows == []
+    assert ctl("-s", "list_dropped_messages", "q", "--kind", "exchange").rows == []
     discard = ("-q", "discard_dropped", "q", "--all", "--reason")
     assert ctl(*discard, "expired").lines == ["Discarded 0 messages"]
     assert ctl(*discard, "purged").lines == ["Discarded 1 messages"]
-    ctl("list_dropped_messages", "q", "--exchange", "--link").assert_fails(64, "exclude each other")
+    ctl("list_dropped_messages", "q", "--kind", "stream").assert_fails(64, "must be one of")

@@ -12,7 +12,7 @@ _VALUED = {
     *("data-dir", "url", "node", "timeout", "formatter", "erlang-cookie", "vhost", "pid", "user"),
     *("priority", "apply-to", "description", "tags", "default-queue-type", "format", "limit"),
     *("offset", "count", "search", "truncate", "headers", "address", "unit", "config"),
-    *("within", "expect", "protected-from-deletion", "reason", "to"),
+    *("within", "expect", "protected-from-deletion", "reason", "to", "kind"),
     *("overlap", "queue", "exchange", "routing-key", "client-id"),
 }
 # A data folder or a URL picks the broker, so a node's name is only checked against it.

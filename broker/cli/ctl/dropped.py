@@ -21,16 +21,16 @@ from leveret.broker.cli.ctl.tables import Row
 topic = Topic("Dropped messages")
 command = topic.command
 
-_WHICH = "[--exchange] [--link] [--reason REASON]"
+_WHICH = "[--kind KIND] [--reason REASON]"
 
 
 def _source(call: Call, name: str) -> tuple[str, tuple[str, ...]]:
     """Its words for a banner, and its path."""
-    kinds = sorted(call.options.keys() & {"exchange", "link"}) or ["queue"]
-    if len(kinds) > 1:
-        raise Failure(USAGE, "--exchange and --link exclude each other")
-    segment = exchange_segment(name) if kinds == ["exchange"] else name
-    return f"{kinds[0]} '{name}' in vhost '{call.vhost}'", ("dropped", call.vhost, *kinds, segment)
+    kind = call.options.get("kind", "queue")
+    if kind not in ("queue", "exchange", "link"):
+        raise Failure(USAGE, "--kind must be one of queue, exchange, link")
+    segment = exchange_segment(name) if kind == "exchange" else name
+    return f"{kind} '{name}' in vhost '{call.vhost}'", ("dropped", call.vhost, kind, segment)
 
 
 @command(

@@ -1,9 +1,9 @@
-// Why a message was dropped, and its `x-death` header as a story. A publisher can send that header
-// too, so nothing in it is trusted.
+// The `x-death` header as a story. A publisher can send one too, so nothing in it is trusted.
 
 import { h } from "../core/dom.js";
 import { dateTime, exchangeName, valueText } from "../core/format.js";
 import { badge, code, queueLink } from "../widgets/parts.js";
+import { dropReason } from "../widgets/traffic.js";
 
 const REASONS = new Map([
   ["rejected", ["rejected", "Rejected by a consumer of"]],
@@ -11,21 +11,7 @@ const REASONS = new Map([
   ["maxlen", ["overflowed", "Pushed out by the length limit of"]],
   ["delivery_limit", ["over limit", "Reached the delivery limit of"]],
 ]);
-const DROP_REASONS = new Map([
-  ["rejected", "Rejected by a consumer"],
-  ["expired", "Expired"],
-  ["maxlen", "Over the length limit"],
-  ["delivery_limit", "Over the delivery limit"],
-  ["refused", "Refused by a full queue"],
-  ["duplicate", "Duplicate"],
-  ["unroutable", "Reached no queue"],
-  ["cycle", "Dead-lettered in a circle"],
-  ["purged", "Purged or discarded by hand"],
-  ["deleted", "Deleted with a queue or an exchange"],
-]);
 const LATEST_SECONDS = 8.64e12;
-
-export const dropReason = (reason) => DROP_REASONS.get(reason) ?? reason;
 
 /** The latest first. One that cannot be told as a story stays an ordinary header. */
 export function deathsOf(message) {

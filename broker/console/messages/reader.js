@@ -14,8 +14,9 @@ import {
   muted,
 } from "../widgets/parts.js";
 import { reportFailure } from "../widgets/toast.js";
+import { dropReason } from "../widgets/traffic.js";
 import { MAX_HEX_BYTES, bytesOf, formatBody, viewsOf } from "./body.js";
-import { deathHistory, deathsOf, dropReason } from "./deaths.js";
+import { deathHistory, deathsOf } from "./deaths.js";
 
 // A larger body is downloaded, since a browser cannot lay it out in good time.
 const MAX_SHOWN_BYTES = 1 << 20;

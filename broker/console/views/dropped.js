@@ -5,7 +5,6 @@ import { h } from "../core/dom.js";
 import { bytes } from "../core/format.js";
 import { inVhost } from "../core/session.js";
 import { messageBrowser } from "../messages/browser.js";
-import { dropReason } from "../messages/deaths.js";
 import { droppedActions, droppedHref, droppedPath, sourceName } from "../messages/dropped.js";
 import {
   aside,
@@ -20,6 +19,7 @@ import {
   vhostLabel,
 } from "../widgets/parts.js";
 import { countColumn, list, vhostColumn } from "../widgets/table.js";
+import { dropReason } from "../widgets/traffic.js";
 
 const WHAT_COMES =
   "A dead letter, a delayed message or a link's message that arrives nowhere is kept here for a day. With keep-dropped, so is what a queue expires, rejects or purges.";

@@ -5,11 +5,11 @@ import { get, path } from "../core/api.js";
 import { h, redraw } from "../core/dom.js";
 import { count, plural } from "../core/format.js";
 import { permissionIn, session } from "../core/session.js";
-import { dropReason } from "../messages/deaths.js";
 import { droppedHref, sourceName } from "../messages/dropped.js";
 import { messageReader } from "../messages/reader.js";
 import { choice, input } from "../widgets/fields.js";
 import { aside, badge, button, empty, heading, link, nameText, notice } from "../widgets/parts.js";
+import { dropReason } from "../widgets/traffic.js";
 
 // The search pauses after so many, since an id that all messages share would fill the page.
 const MOST_AT_ONCE = 20;

@@ -1,9 +1,23 @@
 // Where the messages of a queue or an exchange came from, and which of them were lost.
 
 import { channelName, count } from "../core/format.js";
-import { dropReason } from "../messages/deaths.js";
 import { card, channelLink, empty, exchangeLink, number, rate } from "./parts.js";
 import { list, table } from "./table.js";
+
+const REASONS = new Map([
+  ["rejected", "Rejected by a consumer"],
+  ["expired", "Expired"],
+  ["maxlen", "Over the length limit"],
+  ["delivery_limit", "Over the delivery limit"],
+  ["refused", "Refused by a full queue"],
+  ["duplicate", "Duplicate"],
+  ["unroutable", "Reached no queue"],
+  ["cycle", "Dead-lettered in a circle"],
+  ["purged", "Purged or discarded by hand"],
+  ["deleted", "Deleted with a queue or an exchange"],
+]);
+
+export const dropReason = (reason) => REASONS.get(reason) ?? reason;
 
 /** For anything that has `dropped`, and perhaps `dead_lettered`. */
 export function lossCard({ dropped, dead_lettered: dead }) {
