@@ -138,6 +138,21 @@ def test_dead_letters_that_wait_behind_damage_are_counted_and_go_on_after_a_repa
     wait_until(lambda: arrived_and_on_their_way() == (2, 0))
 
 
+def test_repair_names_a_lost_dropped_message_and_keeps_the_others(filled, segment):
+    api = Api(filled)
+    api.delete("queues/V/orders/contents?keep=true")
+    api.delete("queues/V/orders")
+    filled.stop()
+    before, body, after = segment.read_bytes().rpartition(BODIES[1])
+    segment.write_bytes(before + body.upper() + after)
+    report = storage("repair", filled.data_dir).stdout
+    assert "Lost: 1 dropped message of queue 'orders' in vhost '/'." in report
+    assert "no definition left" not in report
+    filled.start()
+    left = [each["payload"].encode() for each in api.browse("dropped/V/queue/orders")]
+    assert left == [BODIES[0], BODIES[2]]
+
+
 def test_repair_warns_of_what_goes_with_a_lost_definition(filled, segment):
     filled.stop()
     spoil(segment, b'["queue","/","orders"]')
