@@ -9,14 +9,19 @@ PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 PYTEST := $(BIN)/python -m pytest -q
 PARALLEL := -n 3 --dist worksteal
 WHEELS := build/wheel
-SOURCES := pyproject.toml setup.py $(wildcard src/leveret/*.py) \
+SOURCES := pyproject.toml setup.py $(wildcard src/leveret/*.py compilation/*.*) \
 	$(shell find broker protocol storage -name __pycache__ -prune -o -type f -print)
+
+# $(call build,FOLDER) makes a wheel there. What has not changed is not compiled again.
+build = rm -rf build/lib* build/bdist* $(1) && \
+	$(PIP) wheel --no-deps --no-build-isolation --wheel-dir $(1) .
 
 # The environment holds the compiled build. This puts the source in front of it.
 INTERPRETED := PYTHONPATH=$(CURDIR)/src
 
 .PHONY: run test test-interpreted test-paged test-clients test-browser test-install test-image \
-	test-cluster test-logins test-system test-reference test-newest test-wire dist lint soak fuzz bench clean
+	test-cluster test-logins test-system test-reference test-newest test-wire dist lint soak \
+	fuzz bench hot-functions clean
 
 run: $(VENV)/installed
 	$(BIN)/leveret serve $(ARGS)
@@ -78,11 +83,20 @@ test-reference: $(VENV)/test $(VENV)/clients
 	$(PYTEST) tests/clients/test_mqtt.py --rabbitmq
 	$(PYTEST) tests/reference
 
-# The wheel needs nothing but the C library, so auditwheel only checks that and gives it its tag.
-dist: $(VENV)/dist
+# The wheel is built twice, the second time from a profile of the first. That needs GCC.
+# It needs nothing but the C library, so auditwheel only checks that and gives it its tag.
+dist: $(VENV)/dist $(VENV)/test
 	rm -rf dist
 	$(BIN)/python -m build --quiet --sdist --outdir dist .
-	$(BIN)/auditwheel repair --patcher none --wheel-dir dist $(WHEELS)/*.whl
+	rm -rf build/training build/temp*/units/*.gcda
+	export LEVERET_PROFILE_FLAGS=-fprofile-generate; $(call build,build/wheel-dist)
+	$(PIP) install --no-deps --target build/training build/wheel-dist/*.whl
+	PYTHONPATH=$(CURDIR)/build/training $(BIN)/python -m tests.benchmarks.training
+	export LEVERET_PROFILE_FLAGS='-O3 -fprofile-use'; $(call build,build/wheel-dist)
+	$(BIN)/auditwheel repair --patcher none --wheel-dir dist build/wheel-dist/*.whl
+
+hot-functions: $(VENV)/test
+	$(INTERPRETED) $(BIN)/python -m tests.benchmarks.training
 
 lint: $(VENV)/lint $(VENV)/cluster $(VENV)/logins
 	$(BIN)/ruff check .
@@ -106,6 +120,7 @@ bench: $(VENV)/test $(VENV)/cluster $(VENV)/logins $(VENV)/bin/interpreted
 	$(BIN)/python -m tests.benchmarks.stomp
 	$(BIN)/python -m tests.benchmarks.links
 	$(BIN)/python -m tests.benchmarks.plans
+	$(BIN)/python -m tests.benchmarks.api
 	$(BIN)/python -m tests.benchmarks.scheduling
 	$(BIN)/python -m tests.benchmarks.logins
 
@@ -119,14 +134,20 @@ clean:
 $(VENV)/pyvenv.cfg:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
 		"Leveret needs Python 3.11 or later. Name one with: make PYTHON=python3.12")'
-	$(PYTHON) -m venv $(VENV)
+	@echo "Making a virtual environment in $(VENV)."
+	@$(PYTHON) -m venv $(VENV)
 
-$(VENV)/installed: $(VENV)/pyvenv.cfg constraints.txt $(SOURCES)
-	@echo "Building Leveret. Compiling takes about three minutes."
-	rm -rf build/lib* build/bdist* $(WHEELS)
-	$(PIP) wheel --no-deps --wheel-dir $(WHEELS) .
-	$(PIP) install --force-reinstall --no-deps $(WHEELS)/*.whl
-	$(PIP) install --constraint constraints.txt $(WHEELS)/*.whl
+$(VENV)/libraries: $(VENV)/pyvenv.cfg constraints.txt pyproject.toml
+	@echo "Installing the libraries that Leveret is built with and runs on."
+	@$(BIN)/python -c 'import tomllib; p = tomllib.load(open("pyproject.toml", "rb")); \
+		print(*p["build-system"]["requires"], *p["project"]["dependencies"], sep="\n")' > $@.txt
+	@$(PIP) install --no-compile --constraint constraints.txt --requirement $@.txt
+	@touch $@
+
+$(VENV)/installed: $(VENV)/libraries $(SOURCES)
+	@echo "Compiling Leveret. That takes most of a minute the first time."
+	@$(call build,$(WHEELS))
+	@$(PIP) install --force-reinstall --no-deps $(WHEELS)/*.whl
 	@touch $@
 
 # Each is one of the extras in pyproject.toml.

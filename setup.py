@@ -10,6 +10,9 @@ from pathlib import Path
 
 from setuptools import setup
 
+sys.path.insert(0, str(Path(__file__).parent))
+from compilation.command import BuildExtensions
+
 PACKAGE = Path("src/leveret")
 COMPILED = {
     "protocol": "buffer frames methods properties strings tables writer stomp stomp_properties",
@@ -40,15 +43,15 @@ COMPILED = {
     "broker/bench": "traffic",
     "broker/cli/migrate": "gate rewriting",
 }
+MODULES = [f"{folder}/{name}" for folder, names in COMPILED.items() for name in names.split()]
 
 
-def can_compile(*flags: str) -> bool:
+def can_compile() -> bool:
     compiler = os.environ.get("CC") or sysconfig.get_config_var("CC") or "cc"
     with tempfile.TemporaryDirectory() as folder:
         probe = Path(folder, "probe.c")
         probe.write_text("#include <Python.h>\n")
-        command = [*shlex.split(compiler), "-I", sysconfig.get_path("include"), probe]
-        command += [*flags, "-shared", "-fPIC"] if flags else ["-c"]
+        command = [*shlex.split(compiler), "-I", sysconfig.get_path("include"), "-c", probe]
         try:
             return subprocess.run(command, cwd=folder, capture_output=True).returncode == 0
         except OSError:
@@ -74,32 +77,18 @@ def extensions() -> list:
 
     from mypyc.build import mypycify
 
-    paths = [
-        f"{PACKAGE}/{folder}/{name}.py"
-        for folder, names in COMPILED.items()
-        for name in names.split()
-    ]
+    paths = [f"{PACKAGE}/{module}.py" for module in MODULES]
     # The rest is only read for its types, and may import what the build does not install.
     flags = ["--config-file=", "--follow-imports=silent"]
-    level = os.environ.get("MYPYC_OPT_LEVEL", "3")
-    compiled = mypycify(
+    level = os.environ.get("MYPYC_OPT_LEVEL", "2")
+    return mypycify(
         [*flags, *paths],
         opt_level=level,
         debug_level="0",
         group_name="leveret.compiled",
+        multi_file=True,
     )
-    if sys.platform == "linux":
-        # Or a call from one of our functions to another could not be inlined, and each call of
-        # Python's would take a detour. Optimising at the link lets the compiler use all cores.
-        tuning = ["-fno-semantic-interposition", "-fno-plt"]
-        tuning += ["-flto=auto"] * (level != "0" and can_compile("-flto=auto"))
-        # GCC's usual allowance runs out before it has inlined the small calls of the hot paths.
-        inlining = ["--param=inline-unit-growth=100", "--param=max-inline-insns-auto=80"]
-        tuning += inlining * (level != "0" and can_compile(*inlining))
-        for extension in compiled:
-            extension.extra_compile_args = [*extension.extra_compile_args, *tuning]
-            extension.extra_link_args = [*extension.extra_link_args, *tuning]
-    return compiled
 
 
-setup(ext_modules=extensions())
+if __name__ == "__main__":
+    setup(ext_modules=extensions(), cmdclass={"build_ext": BuildExtensions})

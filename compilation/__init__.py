@@ -1,0 +1,1 @@
+"""What setup.py builds the compiled modules with. None of it is installed."""

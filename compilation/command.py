@@ -1,0 +1,75 @@
+"""Compiles the units on all cores, and only those whose text has changed."""
+
+import hashlib
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+from setuptools import Extension
+from setuptools.command.build_ext import build_ext
+
+from compilation.units import HOT, START, divide
+
+
+class _Job(NamedTuple):
+    name: str
+    text: str
+    flags: list[str]
+
+
+class BuildExtensions(build_ext):
+    """mypyc gives one library, and a stub for each module that imports it from there."""
+
+    def build_extensions(self) -> None:
+        library, *stubs = self.extensions
+        self._includes = [f"-I{each}" for each in (*library.include_dirs, *self.include_dirs)]
+        self._command = [*self.compiler.compiler_so, *library.extra_compile_args, "-c"]
+        self._folder = Path(self.build_temp, "units")
+        self._folder.mkdir(parents=True, exist_ok=True)
+        self._toolchain = self._describe_toolchain()
+        # `make dist` names flags here that make or use a profile.
+        library.extra_link_args = profile = os.environ.get("LEVERET_PROFILE_FLAGS", "").split()
+        units = self._unit_jobs(library, profile)
+        jobs = units + [_Job(each.name, Path(*each.sources).read_text(), ["-O0"]) for each in stubs]
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            objects = list(pool.map(self._compile, jobs))
+            linked = [objects[: len(units)], *([each] for each in objects[len(units) :])]
+            list(pool.map(self._link, self.extensions, linked))
+
+    def _describe_toolchain(self) -> str:
+        from mypy.version import __version__
+
+        compiler = subprocess.run([self._command[0], "--version"], capture_output=True).stdout
+        return f"{__version__} {sys.version} {compiler!r} {self._command}"
+
+    def _if_known(self, *flags: str) -> list[str]:
+        probe = [self._command[0], "-Werror", *flags, "-fsyntax-only", "-xc", "-"]
+        return [] if subprocess.run(probe, input=b"", capture_output=True).returncode else [*flags]
+
+    def _unit_jobs(self, library: Extension, profile: list[str]) -> list[_Job]:
+        """The slowest come first, so that no core is left idle at the end."""
+        texts = divide([Path(each) for each in library.sources])
+        # Without this, each call of Python's would take a detour.
+        direct = self._if_known("-fno-plt")
+        flags = {HOT: [*direct, *profile], START: ["-O0"]}
+        others = [] if "-O0" in self._command else [*direct, "-O1"]
+        jobs = [_Job(name, text, flags.get(name, others)) for name, text in texts.items()]
+        return sorted(jobs, key=lambda job: (job.name != HOT, -len(job.text)))
+
+    def _compile(self, job: _Job) -> str:
+        source, done, stamp = (self._folder / f"{job.name}.{end}" for end in ("c", "o", "digest"))
+        digest = hashlib.sha256(f"{self._toolchain} {job.flags} {job.text}".encode()).hexdigest()
+        if not (done.exists() and stamp.exists() and stamp.read_text() == digest):
+            stamp.unlink(missing_ok=True)
+            source.write_text(job.text)
+            command = [*self._command, *self._includes, *job.flags, str(source), "-o", str(done)]
+            subprocess.run(command, check=True)
+            stamp.write_text(digest)
+        return str(done)
+
+    def _link(self, extension: Extension, objects: list[str]) -> None:
+        target = self.get_ext_fullpath(extension.name)
+        self.compiler.link_shared_object(objects, target, extra_postargs=extension.extra_link_args)

@@ -1,0 +1,116 @@
+"""Divides the C that mypyc writes into *units*, which can be compiled apart.
+
+mypyc's files all depend on two headers and on one numbered list of literals, so any change would
+compile everything again. A unit has only the declarations and the literals that it uses.
+
+The hot functions of all modules make one unit, with mypyc's own helpers, so that the compiler can
+inline them into each other. Each folder's other functions make another.
+"""
+
+import re
+from collections import defaultdict
+from pathlib import Path
+
+from mypyc.namegen import exported_name
+
+HOT = "hot"
+START = "start"
+
+_HOT_FUNCTIONS = Path(__file__).with_name("hot_functions.txt")
+_HEADERS = ("__native_compiled.h", "__native_internal_compiled.h")
+
+_NAME = re.compile(r"[A-Za-z_]\w*")
+_INCLUDE = re.compile(r'^#include (?!"__native).*\n', re.M)
+_OWN_INCLUDE = re.compile(r'^#include "__native.*\n', re.M)
+_STRUCT = re.compile(
+    r"^(?:#ifndef MYPYC_DECL.*\n.*\n)?typedef struct(?:.*\n)+?\} (\w+);\n(?:#endif\n)?", re.M
+)
+_DECLARATION = re.compile(r"^(?:extern |int )[^(\[;]*?(\w+)[(\[;].*\n", re.M)
+_FUNCTION = re.compile(
+    r"^(?:static )?(?P<head>\w[\w *]*[ *\n](?P<name>\w+)\(.*\))\s\{\n(?:.*\n)*?\}\n", re.M
+)
+_VTABLE = re.compile(r"^static (CPyVTableItem \w+\[\d+\];\n)", re.M)
+_LITERAL = re.compile(r"\bCPyStatics\[(\d+)\]")
+_RUNS_ONCE = re.compile(r"___top_level__$|^CPyExec_|^CPyInit")
+
+
+def _hot_names() -> dict[str, list[str]]:
+    """By module, a pattern for the end of each hot function's name in C."""
+    names = defaultdict(list)
+    for line in _HOT_FUNCTIONS.read_text().splitlines()[1:]:
+        module, function = line.split()
+        owner, _, method = function.rpartition(".")
+        names[module].append(f"___{exported_name(function)}(__\\w+_glue)?")
+        if method == "__init__":  # What makes such objects, and what frees them.
+            names[module] += [
+                f"___{owner}(_clear|_dealloc)?",
+                exported_name(f"__mypyc__{owner}_setup"),
+            ]
+    return names
+
+
+class _Module:
+    """One module's C, without its hot functions."""
+
+    def __init__(self, code: str, hot_names: list[str]) -> None:
+        self.hot: list[str] = []
+        self.declarations = [f"extern {each}" for each in _VTABLE.findall(code)]
+        self._is_hot = re.compile(f"(?!CPyPy_)\\w+({'|'.join(hot_names) or '(?!)'})").fullmatch
+        self.rest = _FUNCTION.sub(self._sort, _VTABLE.sub(r"\1", code))
+
+    def _sort(self, function: re.Match[str]) -> str:
+        if self._is_hot(function["name"]):
+            head = function["head"].replace("\n", " ")
+            self.hot.append(function[0].removeprefix("static "))
+            self.declarations.append(f"extern {head};\n")
+            return f"{head};\n"
+        if _RUNS_ONCE.search(function["name"]):  # That is a fifth of all the code.
+            return f'__attribute__((optimize("O0"))) {function[0]}'
+        return function[0]
+
+
+def _with_declarations(code: str, declarations: list[re.Match[str]], includes: str) -> str:
+    """Only those that it needs. Each can name one that comes before it."""
+    names, needed = set(_NAME.findall(code)), []
+    for each in reversed(declarations):
+        if each[1] in names:
+            needed.append(each[0])
+            names.update(_NAME.findall(each[0]))
+    # Being hidden lets a unit reach the others' variables with no table in between.
+    hidden = f"#pragma GCC visibility push(hidden)\n{''.join(reversed(needed))}"
+    return f"{includes}{hidden}#pragma GCC visibility pop\n{code}"
+
+
+def _with_own_literals(unit: str, code: str) -> tuple[str, str]:
+    """Returns the code, and the statements that fill its list from mypyc's."""
+    name, places = f"literals_of_{unit}", {}
+    code = _LITERAL.sub(lambda use: f"{name}[{places.setdefault(use[1], len(places))}]", code)
+    filling = "".join(f"{name}[{own}] = CPyStatics[{at}];\n" for at, own in places.items())
+    return f"PyObject *{name}[{len(places) + 1}];\n{code}", f"extern PyObject *{name}[];\n{filling}"
+
+
+def divide(sources: list[Path]) -> dict[str, str]:
+    """The text of each unit, by its name."""
+    [start] = [each for each in sources if each.name == "__native_compiled.c"]
+    headers = "".join(start.with_name(name).read_text() for name in _HEADERS)
+    hot_names, parts = _hot_names(), defaultdict(list)
+    for source in sources:
+        if source.name.startswith("__native_leveret___"):
+            path = source.stem.split("___")[1:]
+            module = _Module(_OWN_INCLUDE.sub("", source.read_text()), hot_names["/".join(path)])
+            headers += "".join(module.declarations)
+            parts[HOT] += module.hot
+            parts[path[-2]].append(module.rest)
+        elif source != start:
+            parts[HOT].append(f"#include <{source.name}>\n")
+    units, fillings = {}, ""
+    for name, texts in parts.items():
+        units[name], filling = _with_own_literals(name, "".join(texts))
+        fillings += filling
+    # mypyc sets this once it has made its list.
+    before, done, after = _OWN_INCLUDE.sub("", start.read_text()).partition("is_initialized = 1;")
+    assert done, "mypyc has changed how it starts"
+    units[START] = before + fillings + done + after
+    declarations = [*_STRUCT.finditer(headers), *_DECLARATION.finditer(headers)]
+    includes = "".join(_INCLUDE.findall(headers))
+    return {name: _with_declarations(code, declarations, includes) for name, code in units.items()}

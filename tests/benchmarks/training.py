@@ -1,0 +1,146 @@
+"""Runs every kind of traffic in this process, so that a build can learn where the time goes.
+
+    python -m tests.benchmarks.training
+
+A compiled build leaves the compiler's profile, if it was built for that. The interpreted source
+counts the lines that it runs, and writes `hot_functions.txt` again.
+"""
+
+import collections
+import contextlib
+import os
+import sys
+import threading
+from functools import partial
+from pathlib import Path
+
+import leveret
+from leveret.broker.bench.runs import Bench
+from leveret.broker.bench.workloads import SHAPES
+from leveret.broker.client.blocking import Dialer
+from leveret.broker.core.settings import Address, Settings
+from leveret.broker.runtime.service import COMPILED, Service
+from leveret.broker.testing.thread import LoopThread
+from leveret.protocol.uris import parse_uri
+from setup import MODULES
+from tests.benchmarks import brokers
+from tests.benchmarks.links import WAYS, shovel
+from tests.benchmarks.loads import declare, drain, fill
+
+LIST = Path(__file__).parents[2] / "compilation/hot_functions.txt"
+HEADING = (
+    "# The functions that get most of the compiler's time. `make hot-functions` writes this.\n"
+)
+# A function is hot if it runs this share of the lines, in any kind of traffic.
+SHARE = 0.0005
+SECONDS = 1 if COMPILED else 0.2
+MESSAGES = 100_000 if COMPILED else 2000
+
+
+class Broker:
+    def __init__(self, folder, **settings):
+        anywhere = [Address("127.0.0.1", 0)]
+        self._settings = Settings(
+            listeners=anywhere,
+            management_listeners=anywhere,
+            data_dir=Path(folder),
+            **settings,
+        )
+
+    def __enter__(self):
+        self._thread = LoopThread()
+        self._thread.submit(self._start()).result()
+        return self
+
+    async def _start(self):
+        self._service = service = Service(self._settings)
+        await service.start()
+        self.url = f"amqp://guest:guest@{service.addresses[0]}/%2F"
+        self.management_port = service.management_addresses[0].port
+        self.pid = os.getpid()
+
+    def __exit__(self, *_):
+        self._thread.submit(self._service.stop()).result()
+        self._thread.close()
+
+    def dialer(self):
+        return Dialer(parse_uri(self.url), patience=120)
+
+
+@contextlib.contextmanager
+def fresh():
+    with brokers.scratch() as folder, Broker(folder) as broker:
+        yield broker
+
+
+def bench(workload):
+    with fresh() as broker:
+        Bench(broker.dialer(), SECONDS).run(workload)
+
+
+def backlog():
+    with brokers.scratch() as folder:
+        with Broker(folder, message_memory_bytes=MESSAGES * 1024) as broker:
+            declare(broker, "q")
+            fill(broker, ["q"], 2 * MESSAGES, 1024)
+        with Broker(folder) as broker:
+            drain(broker, "q", 2 * MESSAGES, 1024)
+
+
+def link(way):
+    with fresh() as near, fresh() as far:
+        shovel((near, far), way, MESSAGES)
+
+
+TRAFFIC = {
+    **{name: partial(bench, name) for name in SHAPES},
+    "backlog": backlog,
+    **{name: partial(link, way) for name, way in WAYS.items()},
+}
+
+
+def lines_run(traffic):
+    """By function, as `FILE NAME`."""
+    root, counts = str(Path(leveret.__file__).parent), collections.Counter()
+
+    def count(frame, event, _):
+        counts[frame.f_code] += 1
+        return count
+
+    def enter(frame, event, _):
+        return count if frame.f_code.co_filename.startswith(root) else None
+
+    threading.settrace(enter)
+    sys.settrace(enter)
+    try:
+        traffic()
+    finally:
+        sys.settrace(None)
+    named = collections.Counter()
+    for code, lines in counts.items():
+        module = code.co_filename.removeprefix(f"{root}/").removesuffix(".py")
+        # A comprehension is compiled into the function that has it.
+        named[f"{module} {code.co_qualname.partition('.<')[0]}"] += lines
+    return named
+
+
+def hottest(lines):
+    compiled = {name: count for name, count in lines.items() if name.split()[0] in MODULES}
+    least = SHARE * sum(compiled.values())
+    return [name for name, count in compiled.items() if count >= least]
+
+
+def main():
+    if COMPILED:
+        for traffic in TRAFFIC.values():
+            traffic()
+        return
+    hot = set()
+    for name, traffic in TRAFFIC.items():
+        hot.update(hottest(lines_run(traffic)))
+        print(f"{len(hot)} functions after {name}", flush=True)
+    LIST.write_text(HEADING + "".join(f"{name}\n" for name in sorted(hot)))
+
+
+if __name__ == "__main__":
+    main()
