@@ -17,6 +17,7 @@ _MOST_ANSWERS = 256
 _MOST_FOR_A_REQUEST = 100_000
 _MOST_QUESTIONS = 64  # Under way at once.
 _ALLOWED = Verdict(True)
+_NOTHING_KNOWN: dict[Question, tuple[Verdict, int]] = {}
 
 
 class Login(Principal):
@@ -24,18 +25,22 @@ class Login(Principal):
     HTTP request is, to its end.
     """
 
+    _known: dict[Question, tuple[Verdict, int]]  # With the time until it holds.
+    _waiting: dict[Question, list[Callable[[], None]]]
+    _answered_at: int
+
     def __init__(
         self,
         chain: Chain,
         admission: Admission,
-        variables: Mapping[str, str],
+        variables: tuple[tuple[str, str], ...],
         host: str,
         is_brief: bool = False,
     ) -> None:
         self.name = admission.name
         self.backend = admission.backend
         self._chain = chain
-        self._variables = variables
+        self._pairs = variables
         self._host = host
         self._is_brief = is_brief
         self.replace(admission)
@@ -45,12 +50,18 @@ class Login(Principal):
         self.admission = admission
         self.expires_at = admission.expires_at
         self.may_wait = bool(admission.sources)
-        self._known: dict[Question, tuple[Verdict, int]] = {}  # With the time until it holds.
-        self._waiting: dict[Question, list[Callable[[], None]]] = {}
-        self._answered_at = -_MOMENT
+        if self.may_wait or self._is_brief:
+            self._known, self._waiting, self._answered_at = {}, {}, -_MOMENT
+        else:
+            self._known = _NOTHING_KNOWN  # Only a back end's answers are remembered.
+
+    @property
+    def _variables(self) -> Mapping[str, str]:
+        """Made when needed, since a broker may have very many idle clients."""
+        return dict(self._pairs)
 
     def afresh(self, is_brief: bool) -> Principal:
-        return Login(self._chain, self.admission, self._variables, self._host, is_brief)
+        return Login(self._chain, self.admission, self._pairs, self._host, is_brief)
 
     @property
     def tags(self) -> list[str]:  # type: ignore[override]

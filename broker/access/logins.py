@@ -127,7 +127,7 @@ class Logins:
         else:
             # For a client behind an HTTP proxy, `host` is a description and no address.
             address = "unknown" if " " in host else host
-            principal = Login(self.chain, admission, dict(credentials.variables), address)
+            principal = Login(self.chain, admission, credentials.variables, address)
         self.check_host(principal, host)
         return principal
 

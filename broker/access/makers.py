@@ -83,4 +83,4 @@ def principal_of(maker: str, chain: Chain, users: Mapping[str, User]) -> Princip
             raise ValueError
     except (ValueError, TypeError, LookupError, RecursionError):
         raise access_refused("the record of who made this link is damaged") from None
-    return Login(chain, admission, {}, "")
+    return Login(chain, admission, (), "")

@@ -288,7 +288,7 @@ def connection_row(call: Call, session: Session) -> Row:
         "frame_max": session.frame_max,
         "timeout": session.heartbeat,
         "connected_at": session.connected_at // MILLISECOND,
-        "client_properties": table_to_python(session.client_properties),
+        "client_properties": table_to_python(session.properties()),
         "recv_cnt": stats.reads,
         "send_cnt": stats.writes,
         "send_pend": stats.unsent_bytes,

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Final, final
 
+from leveret.broker.core.clock import SECOND
 from leveret.broker.core.counters import REFUSED
 from leveret.broker.core.message import Message
 from leveret.broker.core.turns import Waiters
@@ -60,6 +61,7 @@ MOST_RECEIVED: Final = 8192
 _QOS_0_TAG: Final = b"\x09mqtt-qos0"
 _QOS_1_TAG: Final = b"\x09mqtt-qos1"
 _DOLLAR: Final = 0x24
+_NOTHING_OWED: Final[list[int]] = []  # Shared by all that have not published yet.
 
 
 @final
@@ -76,9 +78,9 @@ class MqttChannel(Channel):
         window: int,
         most_aliases: int,
     ) -> None:
-        super().__init__(1, operations, output, on_error)
+        super().__init__(1, operations, output, on_error, False)
         self.deliveries.prefetch, self.deliveries.shared_prefetch = window, 0
-        self.filters = Filters()
+        self._filters: Filters | None = None
         self.shares: dict[bytes, tuple[str, Options]] | None = None  # Their keys, by consumer.
         self._vhost: VirtualHost = operations.vhost
         self._writer = writer
@@ -88,11 +90,12 @@ class MqttChannel(Channel):
         # The last publish, which the next is mostly like.
         self._flags = -1
         self._size = 0
+        self._holds_until = NEVER  # The header of a message that expires has the time in it.
         self._block = self._header = self._mqtt = self._topic = self._address = b""
         self._alias = 0
         self._aliases: dict[int, bytes] | None = None
         # Of each publish that awaits its answer: the reason, the kind of answer and the packet id.
-        self._owed: list[int] = []
+        self._owed: list[int] = _NOTHING_OWED
         self._answered = 0
         # The last delivery.
         self._sent_address = self._sent_topic = b""
@@ -115,6 +118,23 @@ class MqttChannel(Channel):
                 self._answer_durably(PUBREL, packet_id, SUCCESS)
             self._measure_window(flights)
 
+    def filters(self) -> Filters:
+        if self._filters is None:
+            self._filters = Filters()
+            for queue in self._clients.queues_of(self._client.id):
+                for binding in queue.inbound:
+                    if binding.source.name == self.context.settings.mqtt_exchange:
+                        self._filters.put(binding)
+        return self._filters
+
+    def spare_filters(self) -> None:
+        """A few plain ones are quickly found again, and most clients have no others."""
+        if self._filters is not None and self._filters.is_little():
+            self._filters = None
+
+    def _has_marks(self) -> bool:
+        return self._filters is not None and self._filters.marking > 0
+
     def _open_flights(self) -> Flights:
         if self._flights is None:
             self._flights = self._clients.flights_of(self._client)
@@ -135,7 +155,11 @@ class MqttChannel(Channel):
         packet_id = fields.packet_id() if qos else 0
         block = fields.block() if self._writer.version == V5 else b""
         body = fields.rest()
-        if head & 7 != self._flags or block != self._block:
+        if (
+            head & 7 != self._flags
+            or block != self._block
+            or (block and self.context.clock.now >= self._holds_until)
+        ):
             self._describe(head & 7, block, len(body))
         elif len(body) != self._size:
             self._set_header(with_body_size(self._header, len(body)), len(body))
@@ -151,7 +175,7 @@ class MqttChannel(Channel):
         message = self.publisher.message(self._address, self._header, body)
         message.mqtt = self._mqtt
         route = self.publisher.route(message, False)
-        if self.filters.not_local:
+        if self._filters is not None and self._filters.not_local:
             self._leave_out_own(message, route)
         if qos == 2 or head & RETAIN:
             outcome = self._offer_with_care(message, route, qos, packet_id)
@@ -170,7 +194,11 @@ class MqttChannel(Channel):
         alias, most = properties.numbers.get(ALIAS, -1), self.context.settings.mqtt_max_aliases
         if alias == 0 or alias > most:
             raise MqttError(BAD_ALIAS, f"topic alias {alias} is not between 1 and {most}")
-        header, self._mqtt = self._mapping.describe(flags, size, properties)
+        second = self.context.clock.now // SECOND
+        header, self._mqtt = self._mapping.describe(flags, size, properties, second)
+        self._holds_until = (second + 1) * SECOND if MESSAGE_EXPIRY in properties.numbers else NEVER
+        if self._flags < 0:
+            self.open_publisher()
         self._set_header(header, size)
         self._flags, self._block, self._alias = flags, block, max(alias, 0)
         self.context.turns.spent += 10 + (len(block) >> 2)
@@ -199,7 +227,7 @@ class MqttChannel(Channel):
 
     def _leave_out_own(self, message: Message, route: Route) -> None:
         """The route is remembered, which is right until the bindings change."""
-        matched = self.filters.matching(message)
+        matched = self.filters().matching(message)
         if matched and all(options.no_local for options in matched):
             own = self._clients.queues_of(self._client.id)
             route.sinks = [sink for sink in route.sinks if sink not in own]
@@ -238,6 +266,7 @@ class MqttChannel(Channel):
     def _owe(self, qos: int, packet_id: int, reason: int, outcome: int) -> None:
         if self.confirms is None:
             self.use_confirms()
+            self._owed = []
         assert self.confirms is not None
         self._owed.append(reason << 20 | (PUBACK if qos == 1 else PUBREC) << 16 | packet_id)
         self.confirms.add(outcome)
@@ -276,8 +305,8 @@ class MqttChannel(Channel):
         elif flags & COPY:
             self._send_out(tag, is_awaited, False, flags & 7, redelivered, message, header, b"")
             return
-        elif self.filters.marking or is_dollar or (qos == 2 and is_awaited):
-            matched = self.filters.matching(message)
+        elif self._has_marks() or is_dollar or (qos == 2 and is_awaited):
+            matched = self.filters().matching(message)
         else:
             self._send_out(tag, is_awaited, False, flags & 6, redelivered, message, header, b"")
             return

@@ -12,6 +12,7 @@ from leveret.protocol.tables import Table, as_bool, as_int, as_table, table_fiel
 
 _OPTIONS: Final = "x-mqtt-subscription-opts"
 _PLAIN: Final = (Options(0), Options(1))
+_FEW: Final = 16
 _LAST_IDENTIFIER: Final = (1 << 28) - 1
 
 
@@ -79,6 +80,9 @@ class Filters:
             if self._matcher is not None and self._options is not None:
                 self._matcher.remove(binding)
                 del self._options[binding]
+
+    def is_little(self) -> bool:
+        return len(self.by_key) <= _FEW and not self.marking and not self.not_local
 
     def _count(self, options: Options, change: int) -> None:
         self.marking += change if options.identifier or options.retain_as_published else 0

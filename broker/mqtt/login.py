@@ -1,5 +1,7 @@
 """Who a CONNECT says that its client is, and which vhost it enters."""
 
+from functools import lru_cache
+
 from leveret.broker.access.backend import Credentials
 from leveret.broker.access.subjects import name_in
 from leveret.broker.mqtt.clients import LONGEST_CLIENT_ID
@@ -33,6 +35,12 @@ def _mapped(session: Session, parameter: str, key: str | None) -> str | None:
     return vhost if isinstance(vhost, str) else None
 
 
+@lru_cache(maxsize=64)
+def _vhost_pair(vhost: str) -> tuple[str, str]:
+    """One copy for all the clients of a vhost."""
+    return "vhost", vhost
+
+
 def credentials_of(session: Session, connect: Connect, client_id: str) -> tuple[Credentials, str]:
     """With the vhost. It also sets the session's `mechanism`."""
     settings, certified = session.node.settings, session.certificate_name()
@@ -53,4 +61,4 @@ def credentials_of(session: Session, connect: Connect, client_id: str) -> tuple[
     if vhost is None and ":" in name and not settings.mqtt_ignores_colons:
         vhost, _, name = name.rpartition(":")
     vhost = vhost or by_port or settings.mqtt_vhost
-    return Credentials(name, password, (("client_id", client_id), ("vhost", vhost))), vhost
+    return Credentials(name, password, (("client_id", client_id), _vhost_pair(vhost))), vhost

@@ -14,7 +14,12 @@ from leveret.broker.core.message import Message
 from leveret.broker.core.settings import Settings
 from leveret.protocol.frames import FRAME_OVERHEAD
 from leveret.protocol.mqtt.codes import RETAIN, TOO_LARGE
-from leveret.protocol.mqtt.crossing import mqtt_properties, plain_header, with_mqtt_properties
+from leveret.protocol.mqtt.crossing import (
+    mqtt_properties,
+    plain_header,
+    with_expiry,
+    with_mqtt_properties,
+)
 from leveret.protocol.mqtt.errors import MqttError, protocol_error
 from leveret.protocol.mqtt.properties import (
     MESSAGE_EXPIRY,
@@ -74,15 +79,17 @@ class Mapping:
             text = f"the properties take {len(properties)} bytes, more than frame_max allows"
             raise MqttError(TOO_LARGE, text)
 
-    def describe(self, flags: int, size: int, given: Properties) -> tuple[bytes, bytes]:
+    def describe(
+        self, flags: int, size: int, given: Properties, second: int
+    ) -> tuple[bytes, bytes]:
         """A message's header and its `mqtt` field. Raises MqttError."""
         response_topic = given.strings.get(RESPONSE_TOPIC, b"")
         if b"+" in response_topic or b"#" in response_topic:
             raise protocol_error("the response topic has a wildcard")
-        expiry = given.numbers.get(MESSAGE_EXPIRY)
-        expiry_ms = None if expiry is None else min(1000 * expiry, MAX_TTL_MS)
         header = plain_header(size, flags >= _QOS_1)
-        header = with_mqtt_properties(header, given, expiry_ms, self.topics)
+        if (expiry := given.numbers.get(MESSAGE_EXPIRY)) is not None:
+            header = with_expiry(header, min(1000 * expiry, MAX_TTL_MS), second)
+        header = with_mqtt_properties(header, given, self.topics)
         self.check_size(header)
         kept = Properties()
         kept.strings, kept.pairs = given.strings, given.pairs
@@ -93,7 +100,7 @@ class Mapping:
     def will_message(self, will: Will, now: int) -> Message:
         """Raises MqttError."""
         flags, summary = will.qos << 1 | (RETAIN if will.retain else 0), Summary()
-        header, mqtt = self.describe(flags, len(will.payload), will.properties)
+        header, mqtt = self.describe(flags, len(will.payload), will.properties, 0)
         summary.read(header)
         message = make_message(self.address_of(will.topic), header, summary, will.payload, now)
         message.mqtt = mqtt

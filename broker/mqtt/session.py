@@ -38,7 +38,7 @@ from leveret.protocol.mqtt.requests import (
 )
 from leveret.protocol.mqtt.topics import is_shared
 from leveret.protocol.mqtt.writer import PINGRESP_PACKET, PacketWriter
-from leveret.protocol.tables import as_text, text_field
+from leveret.protocol.tables import Table, text_field
 
 # As the HTTP API and the events name each version, on TCP and on a WebSocket.
 _NAMES = {
@@ -62,7 +62,16 @@ class Plugin(Protocol):
 
 
 class MqttSession(Session):
-    __slots__ = ("_has_warned", "_is_bridge", "_plugin", "_reader", "_will", "_writer", "client")
+    __slots__ = (
+        "_client_id",
+        "_has_warned",
+        "_is_bridge",
+        "_plugin",
+        "_reader",
+        "_will",
+        "_writer",
+        "client",
+    )
 
     def __init__(
         self, wire: Wire, plugin: Plugin, reader: PacketReader, writer: PacketWriter
@@ -71,6 +80,7 @@ class MqttSession(Session):
         self._reader = reader
         self._writer = writer
         self.client: Client | None = None
+        self._client_id = ""
         self._will: tuple[Message, int] | None = None  # With its delay in seconds.
         self._is_bridge = self._has_warned = False
         super().__init__(wire, plugin.sessions)
@@ -82,7 +92,10 @@ class MqttSession(Session):
 
     @property
     def connection_name(self) -> str | None:
-        return as_text(self.client_properties.get("client_id"))
+        return self._client_id or None
+
+    def properties(self) -> Table:
+        return {"client_id": text_field(self._client_id)}
 
     def channel(self) -> MqttChannel | None:
         """It has one from its CONNACK on."""
@@ -120,7 +133,7 @@ class MqttSession(Session):
             output.flush()
             output.send_now(PINGRESP_PACKET)
         else:
-            self._writer.out.write(PINGRESP_PACKET)
+            self._writer.pingresp()
             output.wrote()
 
     # CONNECT
@@ -137,7 +150,7 @@ class MqttSession(Session):
             text = "Leveret has no enhanced authentication; give a user name and a password"
             raise MqttError(codes.BAD_AUTHENTICATION_METHOD, text)
         client_id = client_id_of(self, connect, writer.version)
-        self.client_properties = {"client_id": text_field(client_id)}
+        self._client_id = client_id
         self.heartbeat = connect.keep_alive
         credentials, vhost = credentials_of(self, connect, client_id)
         enter = partial(self._enter_vhost, vhost, connect, client_id)
@@ -294,6 +307,7 @@ class MqttSession(Session):
     def _answer(self, channel: MqttChannel, kind: int, packet_id: int, reasons: list[int]) -> None:
         if self.client is not None and self.client.is_lasting:
             self.wire.output.hold_for(self.node.store.latest_batch())
+        channel.spare_filters()
         self._writer.verdicts(kind, packet_id, reasons)
         self.wire.output.wrote()
 

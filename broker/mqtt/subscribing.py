@@ -77,11 +77,10 @@ class Subscribing:
     def resume(self) -> None:
         """Take up what the session has. `check_session` has allowed that."""
         for tag, name in zip(TAGS, queue_names(self._client.id), strict=True):
-            if queue := self._clients.vhost.queues.get(name):
+            if name in self._clients.vhost.queues:
                 self._consume(name, tag, tag == TAGS[0])
-                for binding in queue.inbound:
-                    if binding.source.name == self._exchange:
-                        self._channel.filters.put(binding)
+        self._channel.filters()
+        self._channel.spare_filters()
         for text, options in (self._client.shares or {}).items():
             self._consume_share(text, options)
 
@@ -121,7 +120,7 @@ class Subscribing:
         key = to_text(self._topics.filter_key(proper))
         if group:
             return self._share(text.decode(), key, options), None
-        client, filters, settings = self._client, self._channel.filters, self._settings
+        client, filters, settings = self._client, self._channel.filters(), self._settings
         level = min(options.qos, 1)
         name, old = queue_names(client.id)[level], filters.by_key.get(key)
         kind = (settings.mqtt_queue_type if level else CLASSIC) if client.expiry else None
@@ -150,7 +149,7 @@ class Subscribing:
         group, proper = split_share(text)
         if group:
             return self._unshare(text.decode())
-        key, filters = to_text(self._topics.filter_key(proper)), self._channel.filters
+        key, filters = to_text(self._topics.filter_key(proper)), self._channel.filters()
         if key not in filters.by_key:
             return NO_SUBSCRIPTION
         self._unbind(filters.by_key[key])

@@ -22,6 +22,8 @@ class Actor:
     An `application` declares and binds in the course of its work, as often as it connects.
     """
 
+    __slots__ = ("_application", "_who", "connection", "user")
+
     def __init__(
         self, who: str = "", application: bool = False, user: str = "", connection: str = ""
     ) -> None:

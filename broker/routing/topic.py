@@ -4,11 +4,13 @@ A node is visited at most once at each word of a key, so no pattern can cost mor
 nodes.
 """
 
-from typing import final
+from typing import Final, final
 
 from leveret.broker.core.message import Message
 from leveret.broker.routing.matchers import Matcher
 from leveret.broker.routing.resources import Binding
+
+_NO_WORDS: Final[dict[str, "_Node"]] = {}  # Shared by all leaves.
 
 
 def _words(key: str) -> list[str]:
@@ -23,10 +25,12 @@ def _word_end(key: str, at: int) -> int:
 @final
 class _Node:
     def __init__(self) -> None:
-        self.words: dict[str, _Node] = {}
+        self.words: dict[str, _Node] = _NO_WORDS
         self.star: _Node | None = None
         self.hash: _Node | None = None
-        self.bindings: dict[Binding, None] = {}
+        # Most patterns have one binding, which takes far less memory without a dict.
+        self.first: Binding | None = None
+        self.others: dict[Binding, None] | None = None
         # For a `#`: the number of the last match that reached it, and the earliest place in the key
         # at which that match has visited it. Every later word has been tried too.
         self.reached_in = 0
@@ -42,11 +46,28 @@ class _Node:
             self.hash = child
         elif child is None:
             del self.words[word]
+        elif self.words is _NO_WORDS:
+            self.words = {word: child}
         else:
             self.words[word] = child
 
+    def add(self, binding: Binding) -> None:
+        if self.others:
+            self.others[binding] = None
+        elif self.first is None:
+            self.first = binding
+        else:
+            self.others = {binding: None}
+
+    def remove(self, binding: Binding) -> None:
+        if binding is self.first:
+            self.first = None
+        elif self.others is not None:
+            del self.others[binding]
+
     def is_empty(self) -> bool:
-        return not self.bindings and not self.words and self.star is None and self.hash is None
+        has_child = bool(self.words) or self.star is not None or self.hash is not None
+        return self.first is None and not self.others and not has_child
 
 
 @final
@@ -67,12 +88,12 @@ class TopicMatcher(Matcher):
         return path
 
     def add(self, binding: Binding) -> None:
-        self._path(_words(binding.key))[-1].bindings[binding] = None
+        self._path(_words(binding.key))[-1].add(binding)
 
     def remove(self, binding: Binding) -> None:
         words = _words(binding.key)
         path = self._path(words)
-        del path[-1].bindings[binding]
+        path[-1].remove(binding)
         while words and path.pop().is_empty():
             path[-1].set_child(words.pop(), None)
 
@@ -83,8 +104,11 @@ class TopicMatcher(Matcher):
     def _visit(self, node: _Node, key: str, at: int, found: list[Binding]) -> None:
         """The key's next word begins at `at`. With no word left, `at` is `len(key) + 1`."""
         if at > len(key):
-            for binding in node.bindings:
-                found.append(binding)
+            if node.first is not None:
+                found.append(node.first)
+            if node.others is not None:
+                for binding in node.others:
+                    found.append(binding)
         elif node.words or node.star is not None:
             end = _word_end(key, at)
             if node.words and (child := node.words.get(key[at:end])) is not None:

@@ -42,6 +42,7 @@ class Channel(Encoder):
         operations: Operations,
         output: Output,
         on_error: Callable[["Channel", AmqpError], None],
+        publishes: bool = True,
     ) -> None:
         self.number = number
         self.operations = operations
@@ -50,11 +51,12 @@ class Channel(Encoder):
         self.traffic = Traffic()
         self.totals: Traffic = operations.vhost.traffic
         self.sender = Sender(operations.connection, number)
-        self.publisher = Publisher(operations, self.traffic, self.sender)
         self.deliveries = Deliveries(
             self, self.context, output, self.traffic, self.totals, self._dismissed
         )
-        self.deliveries.party = self.publisher.party
+        if publishes:
+            self.open_publisher()
+        self.deliveries.party = self.publisher.party if publishes else operations.party(number)
         self.confirms: Confirms | None = None
         self.transaction: Transaction | None = None
         self.reply_consumer: ReplyConsumer | None = None
@@ -66,6 +68,10 @@ class Channel(Encoder):
         self._is_refusing = False
         self._on_error = on_error
         self._router: Router = operations.vhost.router
+
+    def open_publisher(self) -> None:
+        """One that was made without `publishes`, to save memory, calls this before it does."""
+        self.publisher = Publisher(self.operations, self.traffic, self.sender)
 
     def statistics(self) -> ChannelStatistics:
         deliveries, confirms, transaction = self.deliveries, self.confirms, self.transaction

@@ -16,6 +16,8 @@ _LONGEST_TIMER_SECONDS = 30  # The wall clock may jump.
 class Proof:
     """It keeps no secret. Its owner must call `end`."""
 
+    __slots__ = ("_node", "_on_expiry", "_password_hash", "_principal", "_timer", "_variables")
+
     def __init__(
         self, node: Node, principal: Principal, credentials: Credentials, on_expiry: Chore
     ) -> None:

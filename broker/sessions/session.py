@@ -6,7 +6,7 @@ from abc import abstractmethod
 from asyncio import Transport
 from collections import Counter
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Protocol
 
 from leveret.broker.access.backend import Credentials
@@ -37,6 +37,7 @@ if TYPE_CHECKING:
 
 # How long a peer has to answer our close, or to read what we sent last.
 CLOSE_SECONDS = 5
+_NO_PROPERTIES: Table = {}
 
 log = logging.getLogger("leveret.connection")
 
@@ -60,6 +61,12 @@ def _count_down(counts: Counter[str], name: str) -> None:
 
 def _address(name: object) -> Address:
     return Address(name[0], name[1]) if isinstance(name, tuple) else Address("unknown", 0)
+
+
+@lru_cache(maxsize=64)
+def _shared(address: Address) -> Address:
+    """One copy for all the clients of a listener."""
+    return address
 
 
 class Host(Protocol):
@@ -92,14 +99,14 @@ class Session:
         self.host = host
         self.node = node = host.node
         self.peer = _address(wire.transport.get_extra_info("peername"))
-        self.local = _address(wire.transport.get_extra_info("sockname"))
+        self.local = _shared(_address(wire.transport.get_extra_info("sockname")))
         if wire.origin is not None:
             self.peer, self.local, _ = wire.origin
         self.name = f"{self.peer} -> {self.local}"
         self.state = State.STARTING
         self.connected_at = node.clock.real
         self.greeted = False  # The client has shown that it speaks the protocol.
-        self.client_properties: Table = {}
+        self.client_properties = _NO_PROPERTIES
         self.mechanism = ""
         self.channel_max = 0
         self.frame_max: int = node.settings.frame_max
@@ -177,6 +184,10 @@ class Session:
     def connection_name(self) -> str | None:
         """What the client calls it."""
         return as_text(self.client_properties.get("connection_name"))
+
+    def properties(self) -> Table:
+        """What the client has said of itself."""
+        return self.client_properties
 
     def _given_name(self) -> str:
         return f" ({clip(given)!r})" if (given := self.connection_name) else ""
@@ -368,7 +379,7 @@ class Session:
             facts |= {"type": "network", "user": user, "vhost": operations.vhost.name}
             facts |= {"channel_max": self.channel_max, "frame_max": self.frame_max}
             facts["timeout"] = self.heartbeat
-            facts["client_properties"] = Arguments(self.client_properties)
+            facts["client_properties"] = Arguments(self.properties())
             facts["connected_at"] = self.connected_at // MILLISECOND
             if self.connection_name is not None:
                 facts["user_provided_name"] = self.connection_name

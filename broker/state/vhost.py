@@ -91,7 +91,7 @@ class VirtualHost:
         self.queues: dict[str, Queue] = {}
         self.policies = VhostPolicies(name, context, self.router, self.queues, link_changes, events)
         self.federated = self.policies.federated
-        self.exclusive_queues: dict[object, dict[Queue, None]] = {}  # By their connection.
+        self.exclusive_queues: dict[object, Queue | dict[Queue, None]] = {}  # By connection.
         self.retained = Retained(context, name)
         self.notes = Notes(context, name)
         self.connections = 0
@@ -101,6 +101,7 @@ class VirtualHost:
         self.received_bytes = self.sent_bytes = 0  # By connections that have closed.
         self.queues_declared = self.queues_created = self.queues_deleted = 0
         self._ended = ended
+        self._delete_unused = self.delete_queue  # One object for all its queues.
         self._link_changes = link_changes
         # By owner, those of deleted queues that may still have dead letters on their way.
         self._orphans: dict[int, Outbox] = {}
@@ -142,7 +143,7 @@ class VirtualHost:
             queue = self.queues[record.name] = queue_class(record.type)(
                 self.context,
                 self.router,
-                self.delete_queue,
+                self._delete_unused,
                 record.name,
                 record.owner,
                 record.durable,
@@ -152,7 +153,7 @@ class VirtualHost:
             )
             self.router.set_name(record.name, queue)
             if record.exclusive_to is not None:
-                self.exclusive_queues.setdefault(record.exclusive_to, {})[queue] = None
+                self._add_exclusive(queue)
         queue.arguments = record.arguments
         self.policies.apply(queue)
         return queue
@@ -161,7 +162,10 @@ class VirtualHost:
         """Returns how many messages were waiting. `who` is the user whom the events name."""
         del self.queues[queue.name]
         self.router.set_name(queue.name, None)
-        self.exclusive_queues.get(queue.exclusive_to, {}).pop(queue, None)
+        if isinstance(owned := self.exclusive_queues.get(queue.exclusive_to), dict):
+            del owned[queue]
+        elif owned is queue:
+            del self.exclusive_queues[queue.exclusive_to]
         self.context.changed()
         self.policies.forget(queue)
         self.queues_deleted += 1
@@ -192,8 +196,17 @@ class VirtualHost:
             self._orphans[owner] = Outbox(self.context, self.router, gone, owner)
         return self._orphans[owner]
 
+    def _add_exclusive(self, queue: Queue) -> None:
+        """Most connections have one, which takes far less memory without a dict."""
+        owned = self.exclusive_queues.setdefault(queue.exclusive_to, queue)
+        if isinstance(owned, dict):
+            owned[queue] = None
+        elif owned is not queue:
+            self.exclusive_queues[queue.exclusive_to] = {owned: None, queue: None}
+
     def drop_exclusive_queues(self, connection: object) -> None:
-        for queue in self.exclusive_queues.pop(connection, {}):
+        owned = self.exclusive_queues.pop(connection, {})
+        for queue in owned if isinstance(owned, dict) else [owned]:
             self.delete_queue(queue)
 
     def put_exchange(self, record: ExchangeRecord) -> Exchange:

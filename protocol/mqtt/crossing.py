@@ -16,6 +16,7 @@ from leveret.protocol.properties import (
     EXPIRATION,
     HEADERS,
     NAMES,
+    TIMESTAMP,
     get_headers,
     get_property,
     with_property,
@@ -42,13 +43,17 @@ def plain_header(size: int, persistent: bool) -> bytes:
     return out.getvalue()
 
 
+def with_expiry(header: bytes, expiry_ms: int, second: int) -> bytes:
+    """The time of arrival comes with it, unless that is 0."""
+    header = with_property(header, EXPIRATION, short_string(str(expiry_ms)))
+    return with_property(header, TIMESTAMP, second.to_bytes(8, "big")) if second else header
+
+
 def _short(data: bytes) -> bytes:
     return bytes([len(data)]) + data
 
 
-def with_mqtt_properties(
-    header: bytes, properties: Properties, expiry_ms: int | None, topics: Topics
-) -> bytes:
+def with_mqtt_properties(header: bytes, properties: Properties, topics: Topics) -> bytes:
     """What AMQP cannot hold is left out: a long name, and all but the first of equal names."""
     headers: dict[bytes, bytes] = {}
     strings = properties.strings
@@ -62,8 +67,6 @@ def with_mqtt_properties(
     kind = strings.get(CONTENT_TYPE)
     if kind is not None and len(kind) <= SHORT_STRING_MAX and kind.isascii():
         header = with_property(header, _AMQP_CONTENT_TYPE, _short(kind))
-    if expiry_ms is not None:
-        header = with_property(header, EXPIRATION, short_string(str(expiry_ms)))
     for name, value in properties.pairs:
         if len(name) <= SHORT_STRING_MAX and name not in _COPIES:
             headers.setdefault(name, value)

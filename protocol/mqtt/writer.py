@@ -4,7 +4,7 @@ from typing import Final, final
 
 from librt.strings import BytesWriter, write_u16_be
 
-from leveret.protocol.buffer import Buffer
+from leveret.protocol.buffer import Buffer, Piece
 from leveret.protocol.mqtt.codes import (
     CONNACK,
     DISCONNECT,
@@ -25,6 +25,8 @@ from leveret.protocol.strings import clip
 
 PINGRESP_PACKET: Final = bytes([PINGRESP << 4, 0])
 
+# Stands in for the buffer of every connection that has nothing to send, and stays empty.
+_IDLE: Final = BytesWriter()
 # From this size, handing a body to the socket as a piece of its own beats copying it twice.
 _COPY_LIMIT: Final = 16 * 1024
 # The most that a CONNACK or a DISCONNECT takes beside the text of its reason.
@@ -35,10 +37,19 @@ _REFUSAL_BYTES: Final = 10
 class PacketWriter(Buffer):
     def __init__(self) -> None:
         super().__init__()
+        self.out = _IDLE
         self.version = V3_1_1
         self.limit = LONGEST_LENGTH  # The largest packet that the client takes.
 
+    def take(self, more_follows: bool = False) -> list[Piece]:
+        pieces = super().take(True)
+        if not more_follows:
+            self.out = _IDLE
+        return pieces
+
     def _begin(self, head: int, length: int) -> BytesWriter:
+        if self.out is _IDLE:
+            self.out = BytesWriter()
         out = self.out
         out.append(head)
         write_varint(out, length)
@@ -77,6 +88,9 @@ class PacketWriter(Buffer):
         write_u16_be(out, packet_id)
         if has_reason:
             out.append(reason)
+
+    def pingresp(self) -> None:
+        self._begin(PINGRESP << 4, 0)
 
     def verdicts(self, kind: int, packet_id: int, reasons: list[int]) -> None:
         """A SUBACK or an UNSUBACK."""

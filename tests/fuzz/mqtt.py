@@ -20,7 +20,7 @@ def _publish(fields):
     assert TOPICS.topic_of(key) == topic or b"___" in topic
     fields.packet_id()
     given = properties.decode_properties(fields.block(), properties.IN_PUBLISH)
-    header = with_mqtt_properties(plain_header(0, True), given, 1, TOPICS)
+    header = with_mqtt_properties(plain_header(0, True), given, TOPICS)
     Summary().read(header)
     properties.decode_properties(mqtt_properties(header, TOPICS).encode(), properties.IN_PUBLISH)
 

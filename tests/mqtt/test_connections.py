@@ -68,13 +68,13 @@ class TestTopicPermissions:
         operator.permit_topics(operator.user, own, own)
 
     @pytest.mark.parametrize("name", ["one", "v1.2"])
-    def test_a_client_has_its_own_topics(self, dial, user, name):
+    def test_a_client_has_its_own_topics(self, dial, user, name, rabbitmq_major):
         client = dial(5).connect(name, login=user)
         assert client.subscribe((f"devices/{name}/#", 1)) == [1]
         client.publish(f"devices/{name}/x", b"own")
         assert client.bodies(1) == [b"own"]
         client.post("devices/two/x")
-        assert client.last_words() == 135
+        assert client.last_words() == (None if rabbitmq_major else 135)
 
     def test_a_refused_subscription_closes_the_connection(self, dial, user):
         client = dial().connect("one", login=user)

@@ -1,5 +1,7 @@
 """Publishing and subscribing, and how messages cross to and from AMQP."""
 
+import time
+
 import pika
 import pytest
 
@@ -105,6 +107,7 @@ def test_properties_cross_to_amqp(dial, channel, topic):
         "content_type": "text/plain",
         "correlation_id": "id",
         "expiration": "60000",
+        "timestamp": pytest.approx(time.time(), abs=600),
         "delivery_mode": 2,
         "headers": {"a": "2", "b": "1", "x-reply-to-topic": "a.b"},
     }
