@@ -118,6 +118,7 @@ bench: $(VENV)/test $(VENV)/cluster $(VENV)/logins $(VENV)/bin/interpreted
 	$(BIN)/python -m tests.benchmarks.cluster
 	$(BIN)/python -m tests.benchmarks.streams
 	$(BIN)/python -m tests.benchmarks.stomp
+	$(BIN)/python -m tests.benchmarks.mqtt
 	$(BIN)/python -m tests.benchmarks.links
 	$(BIN)/python -m tests.benchmarks.plans
 	$(BIN)/python -m tests.benchmarks.api
