@@ -218,7 +218,7 @@ def retained(count):
         seconds = time.monotonic() - began
         pinger.join()
     print(
-        f"\n{count:,} retained topics take {each_bytes:.0f} B of memory each. A wildcard gets them in "
+        f"\n{count:,} retained topics take {each_bytes:.0f} B each. A wildcard gets them in "
         f"{seconds:.1f} s, while another client's ping takes {1000 * statistics.median(waits):.1f} "
         f"ms, and {1000 * max(waits):.0f} ms at most."
     )

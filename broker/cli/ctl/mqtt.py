@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from leveret.broker.cli.ctl.api import path
 from leveret.broker.cli.ctl.call import Call, Topic, chosen_columns
 from leveret.broker.cli.ctl.listings import _field, _list
-from leveret.broker.cli.ctl.messages import _message_columns, _with_times
+from leveret.broker.cli.ctl.messages import message_columns, with_times
 from leveret.broker.cli.ctl.tables import Row
 
 topic = Topic("MQTT")
@@ -68,7 +68,7 @@ def _retained(call: Call, text: str) -> Iterator[Row]:
         page = call.api.get(
             "mqtt", "retained", call.vhost, count=min(left, _PAGE), after=after, **query
         )
-        yield from (_with_times(call, message) for message in page["items"])
+        yield from (with_times(call, message) for message in page["items"])
         left, after = left - len(page["items"]), page["next_after"]
         if after is None:
             return
@@ -81,7 +81,7 @@ def _retained(call: Call, text: str) -> Iterator[Row]:
 )
 def list_retained(call: Call, text: str, *asked: str) -> None:
     others = "published_at expires_at properties payload_bytes payload_encoding truncated"
-    columns = _message_columns(call, asked, "topic qos payload", others)
+    columns = message_columns(call, asked, "topic qos payload", others)
     call.banner(f"Listing retained messages in vhost '{call.vhost}' ...")
     call.table(columns, _retained(call, text))
 
