@@ -49,6 +49,7 @@ class Turns:
         self.clock = clock
         self.spent = 0
         self.store: Store | None = None
+        self.sleepers: list[Chore] = []  # Each is called once, as the next turn begins.
         self._look_at = 0  # Once `spent` passes this, `is_spent` reads the clock.
         self._depth = 0
         self._deferred: list[Chore] = []
@@ -64,6 +65,8 @@ class Turns:
             self.spent = 0
             self._look_at = _UNITS_BETWEEN_LOOKS
             self._begin_step()
+            while self.sleepers:
+                self.sleepers.pop()()
         self._depth += 1
 
     def __exit__(

@@ -87,8 +87,15 @@ class Collector:
             self._added -= details["collected"]
             self._seconds += time.thread_time() - self._began
 
-    def _collect(self) -> None:
+    def _collect_soon(self) -> None:
         asyncio.get_running_loop().call_later(_COLLECT_SECONDS, self._collect)
+
+    def _collect(self) -> None:
+        service = self._service()
+        if service is not None and service.sessions.pulse.is_resting:
+            service.node.turns.sleepers.append(self._collect_soon)
+        else:
+            self._collect_soon()
         gc.collect(1)
         if self._added > _BURST_OBJECTS:
             # So many come from one long turn, such as a message that wakes thousands of queues.

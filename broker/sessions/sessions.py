@@ -7,14 +7,17 @@ from collections import Counter
 from collections.abc import Callable
 
 from leveret.broker.core.clock import SECOND
+from leveret.broker.core.pulse import Pulse
 from leveret.broker.sessions.output import Flusher
 from leveret.broker.sessions.session import Session
 from leveret.broker.state.node import Node
 from leveret.protocol.errors import AmqpError
 
 # Alarms are checked on every tick, and each connection on one tick in five.
-_TICK_SECONDS = 0.05
 _ROUNDS = 5
+# With no more connections than this, and none that needs a heartbeat so soon, idle ticks are rare.
+_FEW_SESSIONS = 1000
+_SOON = 5 * SECOND
 # Left for the log's files, the listeners and HTTP clients.
 _SPARE_DESCRIPTORS = 64
 
@@ -40,7 +43,7 @@ class Sessions:
         self._by_listener: Counter[str] = Counter()
         self._unvisited: list[Session] = []
         self._ticks = 0
-        self._ticker = node.turns.call_later(_TICK_SECONDS, self._tick)
+        self.pulse = Pulse(node.turns, self._tick)
         node.alarms.on_change.append(self._alarms_changed)
         node.registry.on_revoked.append(self._check_rights)
         node.alarms.check()
@@ -101,17 +104,24 @@ class Sessions:
         for session in list(self.all):
             session.check_rights()
 
-    def _tick(self) -> None:
-        clock = self.node.clock
-        self._ticker = self.node.turns.call_later(_TICK_SECONDS, self._tick)
-        self.node.alarms.check()
+    def _tick(self, is_idle: bool) -> bool:
+        """Returns whether the next tick can wait."""
+        node = self.node
+        node.alarms.check()
         share = self._ticks % _ROUNDS
         self._ticks += 1
         if not share:
             self._unvisited = list(self.all)
-        for session in self._unvisited[share::_ROUNDS]:
+        may_rest = is_idle and self._may_rest()
+        for session in list(self.all) if may_rest else self._unvisited[share::_ROUNDS]:
             if session in self.all:
-                session.tick(clock.steady)
+                session.tick(node.clock.steady)
+        return may_rest
+
+    def _may_rest(self) -> bool:
+        if self.node.alarms.raised or self.node.store.is_writing() or len(self.all) > _FEW_SESSIONS:
+            return False
+        return not any(0 < limit < _SOON for each in self.all for limit in each.heartbeat_limits())
 
     def close_all(self, error: AmqpError) -> None:
         with self.node.turns:
@@ -124,4 +134,4 @@ class Sessions:
                 session.drop(why)
 
     def release(self) -> None:
-        self._ticker.cancel()
+        self.pulse.stop()
