@@ -167,14 +167,17 @@ def keys(sheet):
 
 
 def restart(daemon, is_whole):
-    """The seconds from the start of the process, after a kill, until `is_whole` holds."""
+    """The seconds from the start of the process, after a kill, until `is_whole` holds.
+
+    With them comes a text that gives the broker's CPU time.
+    """
     daemon.kill()
     began = time.monotonic()
     daemon.start()
     while not is_whole():
         require(time.monotonic() < began + PATIENCE, "the queue did not come back whole")
-        time.sleep(0.01)
-    return time.monotonic() - began
+        time.sleep(0.03)
+    return time.monotonic() - began, f"{figure(cpu_seconds(daemon.pid))} s of CPU"
 
 
 def has_groups(daemon, total):
@@ -192,7 +195,7 @@ def noisy(sheet):
         client.call("tx.select")
         client.write(next(publishes([0], lambda _: 1)))
         client.call("tx.commit")
-        seconds = restart(daemon, lambda: has_groups(daemon, 2))
+        seconds, used = restart(daemon, lambda: has_groups(daemon, 2))
         client, worker = login(stack, daemon.url), login(stack, daemon.url)
         require(client.get("q", no_ack=False), "the noisy key has no message")
         began = time.monotonic()
@@ -208,7 +211,7 @@ def noisy(sheet):
         detail = f"the longest of 99; the median is {figure(1000 * statistics.median(waits))} ms, "
         detail += f"and the one that lay on disk took {figure(1000 * waits[0])} ms"
         sheet.at_most(f"A quiet key behind {total:,}", 1000 * max(waits), 10, " ms", detail)
-        sheet.at_most("A restart with those, until all are sorted", seconds, 2, " s")
+        sheet.at_most("A restart with those, until all are sorted", seconds, 2, " s", used)
 
 
 def _many(total, are_keys):
@@ -233,22 +236,22 @@ def _many(total, are_keys):
         cpu = cpu_seconds(daemon.pid) - before
         mib = resident_mib(daemon.pid) - idle, memory(daemon, "VmHWM") / MIB - idle
         time.sleep(1)  # For the last answers to reach the disk.
-        seconds = restart(daemon, is_whole)
+        start = restart(daemon, is_whole)
         before = cpu_seconds(daemon.pid)
         if not are_keys:
             api.call("PATCH", "queues/V/q/arguments", {"x-retry-delays": [1]})
         work_until([Worker(login(stack, daemon.url), "q", 500, method_frame("basic.ack"))], total)
-        return 1e6 * (cpu + cpu_seconds(daemon.pid) - before) / total, mib, seconds
+        return 1e6 * (cpu + cpu_seconds(daemon.pid) - before) / total, mib, start
 
 
 def _million(sheet, what, are_keys):
     total = sheet.scaled(1_000_000)
-    (few, _, _), (cpu, (now, peak), seconds) = (_many(n, are_keys) for n in (total // 10, total))
+    (few, _, _), (cpu, (now, peak), start) = (_many(n, are_keys) for n in (total // 10, total))
     detail = f"above idle, at its peak; {figure(now)} MiB in the end"
     sheet.at_most(f"Memory for {total:,} {what}", peak, MESSAGE_MEMORY_MIB, " MiB", detail)
     detail = f"{figure(cpu)} µs against {figure(few)} µs, from publish to ack"
     sheet.at_most("CPU for each, against a tenth as many", cpu / few, 2, "×", detail)
-    sheet.at_most("A restart with those", seconds, 2, " s")
+    sheet.at_most("A restart with those", start[0], 2, " s", start[1])
 
 
 PARTS = {
