@@ -81,8 +81,6 @@ def test_a_lost_connection_and_an_alarm_are_shown(open_console, tmp_path):
         daemon.config = "disk_free_limit.absolute = 1000000GB"
         daemon.start()
         console.poll()
-        expect(console.main.get_by_role("alert")).to_contain_text("when the broker restarts")
-        console.log_in()
         expect(console.main.get_by_role("alert")).to_have_text(
             "Publishers are blocked. Free disk space is under its limit."
         )

@@ -16,6 +16,7 @@ from tests.logins.brokers import figure, may
 from tests.logins.tokens import Bearer, connected, gets_in
 from tests.support.api import Api
 from tests.support.daemon import Daemon
+from tests.support.mqtt import Mqtt
 from tests.support.provider import ADMINISTRATOR, Key, Provider
 from tests.support.stomp import Stomp
 from tests.support.waiting import wait_until
@@ -190,16 +191,22 @@ def test_a_connection_ends_with_its_token_unless_that_is_renewed(broker, provide
         assert may(renewed, lambda channel: channel.queue_declare(""))
 
 
-def test_a_stomp_client_logs_in_with_a_token_and_ends_with_it(provider, tmp_path):
-    config = provider.config + "stomp.listeners.tcp.1 = 0"
-    env = {"RABBITMQ_ENABLED_PLUGINS": "rabbitmq_stomp"}
+def test_stomp_and_mqtt_clients_log_in_with_a_token_and_end_with_it(provider, tmp_path):
+    config = provider.config + "stomp.listeners.tcp.1 = 0\nmqtt.listeners.tcp.1 = 0"
+    env = {"RABBITMQ_ENABLED_PLUGINS": "rabbitmq_stomp,rabbitmq_mqtt"}
     with Daemon(tmp_path, "--in-memory", config=config, env=env) as broker:
         assert gets_in(broker, provider.token())
-        with Stomp.over_tcp(broker.port_of("stomp")) as client:
-            token = provider.token(["write:*/amq.topic/a.*"], 5)
+        with (
+            Stomp.over_tcp(broker.port_of("stomp")) as client,
+            Mqtt(broker.port_of("mqtt"), 5) as device,
+        ):
+            token = provider.token(["write:*/amq.topic/a.*"], 6)
+            device.connect("device", login=("any", token))
+            assert device.publish("a/1") < 128
             client.send("CONNECT", accept_version="1.2", host="/", login="any", passcode=token)
             client.send("SEND", destination="/topic/a.1", receipt="1")
             frames = [client.receive() for _ in range(3)]
+            assert device.last_words() == 160
         assert [frame.command for frame in frames] == ["CONNECTED", "RECEIPT", "ERROR"]
         assert b"expired" in frames[2].body
 
