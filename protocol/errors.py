@@ -32,6 +32,10 @@ class AmqpError(Exception):
         return not 400 <= self.code < 500
 
 
+class LimitReached(AmqpError):
+    """Of a vhost or a user. Some protocols tell that apart from a lack of rights."""
+
+
 class StrayFrameError(AmqpError):
     """An error whose `connection.close` names no method as its cause."""
 

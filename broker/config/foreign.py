@@ -170,7 +170,7 @@ _REFUSED = {
         product.version http_dispatch.access_log_dir server_properties.* trace_vhosts.*
         management.http.max_body_size *.filter_aggregated_queue_metrics_pattern log.syslog.*
         log.exchange.* log.journald.* log.*.file log.*.rotation.*
-        mqtt.message_interceptors.* mqtt.subscription_ttl
+        mqtt.message_interceptors.*
     """,
 }
 

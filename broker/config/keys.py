@@ -168,6 +168,11 @@ KEYS: dict[str, Key] = {
     "event_exchange.vhost": Key(values.text, "event_exchange_vhost"),
     "message_expiry": Key(one_of("each", "head"), default="each"),
     "mqtt.allow_anonymous": Key(flag, "mqtt_allows_anonymous"),
+    "mqtt.default_user": Key(values.text, "mqtt_default_user"),
+    "mqtt.default_pass": Key(values.text, "mqtt_default_pass", secret=True),
+    "mqtt.subscription_ttl": Key(
+        or_none(integer(0, MAX_TTL_MS), "infinity", "undefined"), "mqtt_ttl_ms"
+    ),
     "mqtt.vhost": Key(values.text, "mqtt_vhost"),
     "mqtt.exchange": Key(values.short_name, "mqtt_exchange"),
     "mqtt.prefetch": Key(integer(0, 65535), "mqtt_prefetch"),

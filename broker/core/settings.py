@@ -220,6 +220,10 @@ class Settings:
     mqtt_exchange: str = "amq.topic"
     mqtt_prefetch: int = 10  # 0 leaves it to the client.
     mqtt_max_session_seconds: int | None = 86400
+    # RabbitMQ 3's settings. They win over that expiry, unless 0, and over the anonymous login.
+    mqtt_ttl_ms: int | None = 0
+    mqtt_default_user: str | None = None
+    mqtt_default_pass: str | None = field(default=None, repr=False)
     mqtt_queue_type: str = "classic"
     mqtt_most_waiting: int = 200  # For a QoS 0 subscriber with no lasting session. 0 is no limit.
     mqtt_max_connect_bytes: int = 64 * 1024

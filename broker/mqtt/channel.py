@@ -449,6 +449,9 @@ class MqttChannel(Channel):
 
     def end(self) -> None:
         self.closing = True
+        # First, or the room that finishing makes would bring more deliveries.
+        for tag in list(self.deliveries.subscriptions):
+            self.cancel(tag)
         self._finish()
         super().end()
 

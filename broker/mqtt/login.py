@@ -45,15 +45,16 @@ def credentials_of(session: Session, connect: Connect, client_id: str) -> tuple[
     """With the vhost. It also sets the session's `mechanism`."""
     settings, certified = session.node.settings, session.certificate_name()
     name, password = connect.user, connect.password
+    anonymous = settings.mqtt_default_user or settings.anonymous_user
     if name is not None and password:
         session.mechanism = "PLAIN"
     elif name is not None or password is not None:
         raise MqttError(BAD_LOGIN, "a login needs both a user name and a password")
     elif settings.mqtt_certificate_login and certified:
         session.mechanism, name = "EXTERNAL", certified
-    elif settings.mqtt_allows_anonymous and settings.anonymous_user != "none":
-        session.mechanism = "ANONYMOUS"
-        name, password = settings.anonymous_user, to_bytes(settings.anonymous_pass)
+    elif settings.mqtt_allows_anonymous and anonymous != "none":
+        session.mechanism, name = "ANONYMOUS", anonymous
+        password = to_bytes(settings.mqtt_default_pass or settings.anonymous_pass)
     else:
         raise MqttError(BAD_LOGIN, "it has given no login, and anonymous ones are turned off")
     by_port = _mapped(session, "mqtt_port_to_vhost_mapping", str(session.local.port))

@@ -72,6 +72,7 @@ class MqttSession(Session):
         "_writer",
         "client",
     )
+    channel_weight = 0
 
     def __init__(
         self, wire: Wire, plugin: Plugin, reader: PacketReader, writer: PacketWriter
@@ -170,7 +171,9 @@ class MqttSession(Session):
         self.attempt(partial(self._join, connect, client_id), self.close)
 
     def _allowed_expiry(self, seconds: int) -> int:
-        most = self.node.settings.mqtt_max_session_seconds
+        most, old_ms = self.node.settings.mqtt_max_session_seconds, self.node.settings.mqtt_ttl_ms
+        if old_ms != 0:
+            most = None if old_ms is None else -(-old_ms // 1000)
         if most is None:
             return seconds if seconds <= MAX_TTL_MS // 1000 else codes.FOREVER
         return min(seconds, most)

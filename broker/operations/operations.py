@@ -37,6 +37,7 @@ from leveret.broker.state.vhost import VirtualHost, deduplicates, kind_of
 from leveret.protocol.errors import (
     AmqpError,
     Code,
+    LimitReached,
     access_refused,
     not_found,
     not_implemented,
@@ -244,9 +245,10 @@ class Operations:
             queue_class(kind).check_flags(subject, named, durable, exclusive, auto_delete)
             limit = vhost.limits.get("max-queues", -1)
             if 0 <= limit <= len(vhost.queues):
-                raise precondition_failed(
+                raise LimitReached(
+                    Code.PRECONDITION_FAILED,
                     f"cannot declare queue '{name}': "
-                    f"queue limit in vhost '{vhost.name}' ({limit}) is reached"
+                    f"queue limit in vhost '{vhost.name}' ({limit}) is reached",
                 )
             holder = self.connection if exclusive else None
             owner = vhost.context.new_owner()

@@ -28,7 +28,7 @@ from leveret.broker.sessions.wire import Wire
 from leveret.broker.state.events import Arguments, Facts
 from leveret.broker.state.node import Node
 from leveret.broker.state.vhost import VirtualHost
-from leveret.protocol.errors import AmqpError, Code, not_allowed, precondition_failed
+from leveret.protocol.errors import AmqpError, Code, LimitReached, not_allowed, precondition_failed
 from leveret.protocol.strings import clip
 from leveret.protocol.tables import Table, as_text
 
@@ -53,8 +53,8 @@ def forced(reason: str) -> AmqpError:
     return AmqpError(Code.CONNECTION_FORCED, reason)
 
 
-def _count_down(counts: Counter[str], name: str) -> None:
-    counts[name] -= 1
+def _count_down(counts: Counter[str], name: str, by: int = 1) -> None:
+    counts[name] -= by
     if not counts[name]:
         del counts[name]
 
@@ -93,6 +93,8 @@ class Session:
     # As the HTTP API and the events name it.
     protocol: str
     protocol_term: str
+    # What each of its channels counts for against its user's limit. MQTT's clients know of none.
+    channel_weight = 1
 
     def __init__(self, wire: Wire, host: Host) -> None:
         self.wire = wire
@@ -331,15 +333,18 @@ class Session:
         if not user.is_current(self.node.users) or not user.may_enter(name):
             raise not_allowed(refused)
         if 0 <= (limit := vhost.limits.get("max-connections", -1)) <= vhost.connections:
-            raise not_allowed(f"{refused}: connection limit ({limit}) is reached")
+            raise LimitReached(
+                Code.NOT_ALLOWED, f"{refused}: connection limit ({limit}) is reached"
+            )
         if (
             0
             <= (limit := self._limit(user, "max-connections"))
             <= self.host.connections_of[user.name]
         ):
-            raise not_allowed(
+            raise LimitReached(
+                Code.NOT_ALLOWED,
                 f"connection refused for user '{user.name}': "
-                f"user connection limit ({limit}) is reached"
+                f"user connection limit ({limit}) is reached",
             )
         way = self.protocol.rpartition(" ")[0]
         who = f"user {user.name!r} at {self.peer}{self._given_name()} over {way}"
@@ -390,20 +395,21 @@ class Session:
     def add_channel(self, channel: Channel) -> None:
         """Raises AmqpError if its user has too many."""
         user = channel.operations.principal
-        if 0 <= (limit := self._limit(user, "max-channels")) <= self.host.channels_of[user.name]:
+        limit = self._limit(user, "max-channels") if self.channel_weight else -1
+        if 0 <= limit <= self.host.channels_of[user.name]:
             raise not_allowed(
                 f"number of channels opened for user '{user.name}' has reached "
                 f"the maximum allowed user limit of ({limit})"
             )
         self.channels[channel.number] = channel
-        self.host.channels_of[user.name] += 1
+        self.host.channels_of[user.name] += self.channel_weight
         self.host.channels_opened += 1
         channel_event("channel.created", channel.operations, channel.deliveries.party)
 
     def end_channel(self, channel: Channel) -> None:
         del self.channels[channel.number]
         channel.end()
-        _count_down(self.host.channels_of, channel.operations.principal.name)
+        _count_down(self.host.channels_of, channel.operations.principal.name, self.channel_weight)
         self.host.channels_closed += 1
         channel_event("channel.closed", channel.operations, channel.deliveries.party)
 

@@ -1,6 +1,6 @@
 """Refusals that have a reason code of MQTT's."""
 
-from leveret.protocol.errors import AmqpError, Code
+from leveret.protocol.errors import AmqpError, Code, LimitReached
 from leveret.protocol.mqtt import codes
 
 _REASONS = {
@@ -34,4 +34,6 @@ def protocol_error(text: str) -> MqttError:
 def reason_of(error: AmqpError) -> int:
     if isinstance(error, MqttError):
         return error.mqtt_reason
+    if isinstance(error, LimitReached):
+        return codes.QUOTA_EXCEEDED
     return _REASONS.get(error.code, codes.IMPLEMENTATION_SPECIFIC)

@@ -60,6 +60,15 @@ def test_a_vhost_can_be_full(dial, operator, user):
     assert dial().try_connect(login=user) == 5
 
 
+@pytest.mark.rabbitmq4("version 5 is newer")
+def test_limits_are_quotas_and_that_of_channels_does_not_apply(dial, operator, user):
+    operator.call("PUT", "user-limits", operator.user, "max-channels", body={"value": 0})
+    operator.call("PUT", "user-limits", operator.user, "max-connections", body={"value": 1})
+    operator.call("PUT", "vhost-limits", operator.vhost, "max-queues", body={"value": 0})
+    client = dial(5).connect(login=user)
+    assert client.subscribe("t") == [151]
+
+
 @pytest.mark.rabbitmq4("older ones send no SUBACK")
 class TestTopicPermissions:
     @pytest.fixture(autouse=True)
@@ -190,6 +199,19 @@ def test_thousands_of_filters_in_one_packet(client, topic):
     assert client.subscribe(*[(f"{topic}/{n}", 2) for n in range(1500)]) == [2] * 1500
     client.publish(f"{topic}/1499", qos=2)
     assert client.message().qos == 2
+
+
+@only_ours
+def test_guest_stays_on_loopback_and_the_keys_of_rabbitmq_3_hold(start):
+    broker = start(
+        "mqtt.proxy_protocol = true", "mqtt.default_user = guest", "mqtt.subscription_ttl = 60000"
+    )
+    near, far = broker.dial(), broker.dial()
+    near.socket.sendall(b"PROXY TCP4 127.0.0.1 127.0.0.1 50000 1883\r\n")
+    far.socket.sendall(b"PROXY TCP4 192.0.2.1 127.0.0.1 50000 1883\r\n")
+    assert near.resume("c", login=None).connack.properties["session_expiry"] == 60
+    assert far.try_connect(login=None) == 135
+    assert "only connect via localhost" in far.connack.properties["reason"]
 
 
 @only_ours

@@ -5,6 +5,7 @@ import time
 import pika
 import pytest
 
+from tests.support import stomp
 from tests.support.amqp import message_count, take, temporary_queue
 from tests.support.mqtt import AS_PUBLISHED, NO_LOCAL
 from tests.support.operator import Operator
@@ -275,6 +276,26 @@ def test_a_subscriber_that_does_not_read_is_bounded_and_counted(broker, dial, cl
     assert row["messages"] == 200
     assert row["dropped"]["maxlen"] > 0
     assert slow.bodies(1501 - row["dropped"]["maxlen"])[-1] == b"last"
+
+
+@pytest.mark.differs("it needs a Leveret of its own")
+def test_properties_cross_to_stomp_and_back(start):
+    broker = start(stomp.LISTENERS)
+    client = broker.dial().connect()
+    client.subscribe(("reply/1", 1))
+    with stomp.Stomp.over_tcp(broker.port_of("stomp")).connect() as other:
+        other.subscribe("/topic/ask.*")
+        client.publish("ask/1", b"\0\xff", content_type="a/b", correlation=b"7", pairs=[("k", "v")])
+        frame = other.expect()
+        given = {
+            name: frame[name] for name in ("content-type", "correlation-id", "k", "persistent")
+        }
+        assert (frame["destination"], frame.body) == ("/topic/ask.1", b"\0\xff")
+        other.send("SEND", given, frame.body, destination="/topic/reply.1")
+        answer = client.message()
+    assert (answer.qos, answer.body) == (1, b"\0\xff")
+    assert ("k", "v") in answer.properties.pop("pairs")
+    assert answer.properties == {"content_type": "a/b", "correlation": b"7"}
 
 
 @pytest.mark.differs("RabbitMQ has no shared subscriptions")

@@ -61,6 +61,13 @@ def test_a_hundred_messages(broker, device, topic, version, transport, qos):
     assert sent[-1].is_published()
 
 
+@pytest.mark.differs("RabbitMQ lets any page be guest")
+def test_a_page_of_another_site_is_not_guest(broker, device, topic):
+    page = device(topic, 5, transport="websockets", reconnect_on_failure=False)
+    page.ws_set_options("/ws", {"Origin": "https://example.com"})
+    assert page.start(broker.web_port) == 135
+
+
 @pytest.mark.rabbitmq4("version 5 is newer")
 def test_a_request_that_an_amqp_service_answers(broker, channel, device, topic):
     requests = channel.queue_declare("", exclusive=True).method.queue

@@ -1,0 +1,35 @@
+"""An MQTT packet that must wait for a back end's answer is served once, and in its place."""
+
+import pytest
+
+from tests.support.daemon import Daemon
+from tests.support.login_service import PASSWORD
+from tests.support.mqtt import LISTENERS, Mqtt
+
+pytestmark = pytest.mark.differs("it starts a Leveret of its own")
+
+
+def test_packets_that_are_sent_ahead_of_the_login(service, tmp_path, unique):
+    settings = {"auth_backends.1": "internal", "auth_backends.2": "http"} | service.settings
+    settings["mqtt.disconnect_on_unauthorized"] = "false"
+    config = LISTENERS + "".join(f"{key} = {value}\n" for key, value in settings.items())
+    with Daemon(tmp_path, "--in-memory", config=config) as broker:
+        port, name = broker.port_of("mqtt"), unique()
+        with Mqtt(port, 5) as watcher, Mqtt(port, 5) as client:
+            watcher.connect().subscribe("will")
+            packets = [
+                client.connect_packet("c", login=(name, PASSWORD), will={"topic": "will"}),
+                client.subscribe_packet(("a/+", 2), "a/secret", ("$share/g/b", 1)),
+                client.publish_packet("a/b", b"1" * 600_000, 1),
+                client.publish_packet("a/secret", b"no", 1),
+                client.publish_packet("a/c", b"2", 1),
+            ]
+            client.socket.sendall(b"".join(packets))
+            assert client.expect("CONNACK").reason == 0
+            assert list(client.expect("SUBACK").codes) == [2, 135, 1]
+            assert [client.expect("PUBACK").reason for _ in range(3)] == [0, 135, 0]
+            assert (client.bodies(2), client.has_nothing()) == ([b"1" * 600_000, b"2"], True)
+            client.close()
+            assert watcher.bodies(1) == [b"gone"]
+        with Mqtt(port, 5) as client:
+            assert client.try_connect(login=(name, "wrong")) == 134
