@@ -17,6 +17,7 @@ _OPTIONS = {"plan": {"prune"}, "apply": {"prune", "expect", "destroy-messages"}}
 _SIGNS = {"add": "+", "change": "~", "remove": "-"}
 _COSTS = {
     "dropped": "destroys {}",
+    "set_aside": "keeps {} among the dropped",
     "dead_lettered": "dead-letters {}",
     "expires_with": "lets unused queues expire sooner, with {}",
     "at_risk": "may destroy {}",

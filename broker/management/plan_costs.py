@@ -30,7 +30,7 @@ class Costs:
 
     def __init__(self, node: Node, pace: Pace) -> None:
         self.by_key: dict[Key, Counter[str]] = defaultdict(Counter)
-        self.totals = Counter(dropped=0, dead_lettered=0, at_risk=0)
+        self.totals = Counter(dropped=0, set_aside=0, dead_lettered=0, at_risk=0)
         self._node = node
         self._pace = pace
         self._rerouting = Rerouting(node, pace)
@@ -92,7 +92,7 @@ class Costs:
         if not row:
             return
         costs: dict[str, int] = {}
-        for cost in ("dropped", "dead_lettered", "expires_with"):
+        for cost in ("dropped", "set_aside", "dead_lettered", "expires_with"):
             messages = row.get(cost, 0)
             assert isinstance(messages, int)
             costs[cost] = messages

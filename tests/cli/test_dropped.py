@@ -1,6 +1,10 @@
 """The commands for dropped messages, and for finding a message."""
 
+import json
+
+from tests.cli.conftest import leveret
 from tests.support.amqp import drain, publish
+from tests.support.api import Api
 
 
 def test_a_purge_is_kept_found_and_put_back(ctl, channel):
@@ -24,3 +28,19 @@ def test_a_purge_is_kept_found_and_put_back(ctl, channel):
     assert ctl(*discard, "expired").lines == ["Discarded 0 messages"]
     assert ctl(*discard, "purged").lines == ["Discarded 1 messages"]
     ctl("list_dropped_messages", "q", "--kind", "stream").assert_fails(64, "must be one of")
+
+
+def test_a_plan_sets_keep_dropped_in_place_and_says_what_stays(shared, vhost, channel, ctl):
+    channel.queue_declare("q", durable=True)
+    publish(channel, "q", *"abc")
+    arguments = {"x-max-length": 1, "x-keep-dropped": 60_000}
+    wanted = json.dumps({"queues": [{"name": "q", "durable": True, "arguments": arguments}]})
+
+    def definitions(*line):
+        where = ("--data-dir", shared.data_dir, "-p", vhost)
+        return leveret("definitions", *line, "-", *where, stdin=wanted.encode())
+
+    assert "keeps 2 messages among the dropped" in definitions("plan").out
+    assert definitions("apply", "--destroy-messages").status == 0
+    assert ctl("-s", "list_dropped", "reason", "messages").rows == [["maxlen", "2"]]
+    assert Api(shared, vhost).delete("preview/vhosts/V")["messages_set_aside"] == 2

@@ -39,8 +39,8 @@ function destroy({ name }) {
     vhost: name,
     action: "Delete virtual host",
     target: path`vhosts/${name}`,
-    describe: ({ queues, messages, connections }) =>
-      `It has ${plural(queues, "queue")}, ${plural(messages, "message")} and ${plural(connections, "connection")}. They go with it, and so do its exchanges, policies, links and permissions.`,
+    describe: ({ queues, messages, connections, messages_set_aside: aside }) =>
+      `It has ${plural(queues, "queue")}, ${plural(messages, "message")} and ${plural(connections, "connection")}. They go with it, and so do its ${aside ? `${plural(aside, "dropped message")}, ` : ""}exchanges, policies, links and permissions.`,
     finish() {
       go(listHref("vhosts"));
       return `Virtual host '${name}' deleted.`;

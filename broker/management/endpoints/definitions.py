@@ -127,6 +127,7 @@ def _report(call: Call, plan: Plan, costs: Costs) -> Response:
             "subject": subject_of(record),
             "changes": changes,
             "dropped": 0,
+            "set_aside": 0,
             "dead_lettered": 0,
             "at_risk": 0,
             **costs.by_key.get(key_of(record), {}),

@@ -123,6 +123,7 @@ async def preview_exchange_deletion(call: Call) -> Response:
 async def preview_vhost_deletion(call: Call) -> Response:
     vhost = deletable_vhost(call)
     counts = {"queues": len(vhost.queues), "connections": vhost.connections}
+    counts["messages_set_aside"] = sum(pile.lane.count for pile in vhost.router.dropped.piles())
     links = stopped_without_vhost(call.service.links.all(), vhost.name)
     return answer({"messages": messages_of(vhost), **counts, **links})
 
