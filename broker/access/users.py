@@ -22,6 +22,14 @@ class TopicPermission(NamedTuple):
     read: str
 
 
+def for_topic_rules(variables: Mapping[str, str]) -> Mapping[str, str]:
+    """A client chooses its id, and must not get a filter's wildcard past a pattern by it."""
+    if "client_id" not in variables:
+        return variables
+    words = variables["client_id"].split(".")
+    return {**variables, "client_id": ".".join([_NO_WILDCARDS.get(word, word) for word in words])}
+
+
 def _matches(pattern: str, name: str) -> bool:
     return finds(pattern or "^$", name)
 
@@ -97,11 +105,7 @@ class User(Principal):
         permission = self.topic_permissions.get((vhost, exchange))
         if permission is None:
             return
-        values = {**(variables or {}), "username": self.name, "vhost": vhost}
-        if "client_id" in values:
-            # A client chooses its id, and must not get a filter's wildcard past the pattern by it.
-            words = values["client_id"].split(".")
-            values["client_id"] = ".".join([_NO_WILDCARDS.get(word, word) for word in words])
+        values = {**for_topic_rules(variables or {}), "username": self.name, "vhost": vhost}
         pattern = re.sub(
             r"\{(\w+)\}",
             lambda name: re.escape(values[name[1]]) if name[1] in values else name[0],

@@ -126,7 +126,7 @@ def test_a_client_id_in_a_built_in_topic_permission_stays_text(broker, unique):
         login = {"username": name, "password": "secret", "vhost": "shop", "client_id": client_id}
         return api.post("logins/try", routing_key=key, **login)["checks"][1]["allowed"]
 
-    assert may_write("c1", "c1") and may_write(".*", ".*") and not may_write(".*", "c1")
+    assert may_write("c1", "c1") and may_write("c.+", "c.+") and not may_write("c.+", "c1")
 
 
 def test_user_id_is_the_logins_name(connect, url, name):

@@ -217,7 +217,9 @@ def test_a_lookup_over_starttls_with_rights_from_the_built_in_users(broker_with,
         assert not gets_in(broker, "ali*", password_of("alice"))
 
 
-def test_queries_in_rabbitmq_conf_with_a_service_account_over_tls(broker_with, slapd, connect):
+def test_queries_in_rabbitmq_conf_with_a_service_account_over_tls(
+    broker_with, slapd, rabbitmq_major
+):
     tags = f"'''\n[{{management, {in_group('writers')}}}]\n'''"
     settings = basics(
         slapd,
@@ -227,11 +229,18 @@ def test_queries_in_rabbitmq_conf_with_a_service_account_over_tls(broker_with, s
         ssl_options__depth=0,
         queries__vhost_access=in_group("writers"),
         queries__tags=tags,
+        queries__topic_access='{match, "${routing_key}", "^devices[.]${client_id}$"}',
         **as_reader("other_bind"),
     )
     with broker_with(settings) as broker:
         assert gets_in(broker, *login("bob")) and not gets_in(broker, *login("carol"))
         assert Api(broker, "shop", *login("bob")).get("whoami")["tags"] == ["management"]
+        for client_id in () if rabbitmq_major else ("one", "#"):
+            asked = {"vhost": "shop", "client_id": client_id, "routing_key": f"devices.{client_id}"}
+            trial = Api(broker).post(
+                "logins/try", username="bob", password=password_of("bob"), **asked
+            )
+            assert trial["checks"][-1]["allowed"] == (client_id == "one")
 
 
 @only_leveret

@@ -24,6 +24,7 @@ from leveret.broker.access.ldap.queries import (
     filled,
 )
 from leveret.broker.access.server import Server, Unavailable
+from leveret.broker.access.users import for_topic_rules
 from leveret.broker.core.login_settings import EVERYONE, Account, Query
 from leveret.protocol.strings import to_bytes, to_text
 
@@ -131,6 +132,7 @@ class LdapRights(Rights):
         known |= {"resource": question.kind, "name": question.name, "permission": question.right}
         if question.kind != "topic":
             return Evaluation(known), settings.resource_query
+        known = dict(for_topic_rules(known))
         known |= {f"variable_map.{key}": known[key] for key in ("username", "vhost", *variables)}
         return Evaluation(known | {"routing_key": question.key}), settings.topic_query
 
