@@ -31,6 +31,7 @@ class Connection(Wire):
         sessions = plugin.sessions
         self._writer = PacketWriter()
         super().__init__(sessions.node.context, sessions.flusher, self._writer)
+        self.shares_writes = True
         self._plugin = plugin
         self._reader = PacketReader(self.context.settings.mqtt_max_connect_bytes)
         self._channel: MqttChannel | None = None

@@ -33,6 +33,9 @@ class Wire:
         self.alarmed = False
         self.received_bytes = 0
         self.reads = 0
+        # Whether what a read brings about is written only after all sockets that are ready have
+        # been read. Many clients that each send a little then cost their receiver one write.
+        self.shares_writes = False
         self.deaf = False  # What still comes in is dropped.
         self._buffer = buffer
         self._buffers = context.buffers
@@ -90,7 +93,8 @@ class Wire:
             return
         turns = self.turns
         # The loop reads on for as long as a read fills its buffer, so those reads share one turn.
-        self.flusher.more_follows = full = len(data) >= FULL_READ_BYTES
+        full = len(data) >= FULL_READ_BYTES
+        self.flusher.more_follows = full or self.shares_writes
         with turns:
             self.feed(data)
             turns.spent += self._carried + (len(data) >> BYTES_PER_UNIT_SHIFT)
