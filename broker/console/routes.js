@@ -13,6 +13,7 @@ import { federation } from "./views/federation.js";
 import { find } from "./views/find.js";
 import { limits } from "./views/limits.js";
 import { map } from "./views/map.js";
+import { mqtt, mqttClient } from "./views/mqtt.js";
 import { overview } from "./views/overview.js";
 import { policies } from "./views/policies.js";
 import { queue } from "./views/queue.js";
@@ -46,6 +47,7 @@ const SECTIONS = new Map([
   ["connections", { all: connections, one: connection, names: 1 }],
   ["channels", { all: channels, one: channel, names: 1 }],
   ["consumers", { all: consumers }],
+  ["mqtt", { all: mqtt, one: mqttClient, names: 2 }],
   ["shovels", { all: shovels, tag: LINK_TAGS }],
   ["federation", { all: federation, tag: LINK_TAGS }],
   ["users", { all: users, one: user, names: 1, tag: "administrator" }],

@@ -28,6 +28,7 @@ const MENU = {
     ["connections", "Connections", "connection"],
     ["channels", "Channels", "channel"],
     ["consumers", "Consumers", "consumer"],
+    ["mqtt", "MQTT", "signal"],
   ],
   Links: [
     ["shovels", "Shovels", "link"],

@@ -354,6 +354,8 @@ def consumer_row(call: Call, session: Session, channel: Channel, subscription: S
     }
     if stats.timeout is not None:
         row["consumer_timeout"] = stats.timeout // MILLISECOND
+    if (destination := channel.destination_of(subscription.tag)) is not None:
+        row["destination"] = destination
     if stats.offset is not None:
         row |= {"offset": stats.offset, "offset_lag": stats.offset_lag}
     return row

@@ -73,6 +73,10 @@ class Channel(Encoder):
         """One that was made without `publishes`, to save memory, calls this before it does."""
         self.publisher = Publisher(self.operations, self.traffic, self.sender)
 
+    def destination_of(self, tag: str) -> str | None:
+        """What a consumer has subscribed to, in a protocol where that need not be a queue."""
+        return None
+
     def statistics(self) -> ChannelStatistics:
         deliveries, confirms, transaction = self.deliveries, self.confirms, self.transaction
         answered = 0 if transaction is None else transaction.answered_count()

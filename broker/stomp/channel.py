@@ -195,6 +195,10 @@ class StompChannel(Channel):
     def receiver(self, tag: str) -> Receiver | None:
         return self._receivers.get(short_string(tag))
 
+    def destination_of(self, tag: str) -> str | None:
+        receiver = self.receiver(tag)
+        return None if receiver is None else receiver.destination
+
     def cancel(self, tag: str) -> None:
         super().cancel(tag)
         receiver = self._receivers.pop(short_string(tag), None)

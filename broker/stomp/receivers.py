@@ -30,6 +30,7 @@ class Receiver:
         named = b"subscription:" + escaped(to_bytes(tag[2:])) + b"\n" if tag[0] == "T" else b""
         self.frame_start = b"MESSAGE\n" + named + b"destination:"
         self.names_ack = names_ack
+        self.destination: str | None = None  # As SUBSCRIBE named it.
         self.topic: str | None = None  # The key, if it is for a `/topic/` destination.
         # The channel's tags count all its consumers' deliveries, and a cumulative answer must
         # cover only this one's.

@@ -53,6 +53,7 @@ class Subscribing:
         queue, is_new = channel.declarations.source(destination, headers, unique)
         names_ack = mode != b"auto" and self._version == b"1.2"
         receiver = Receiver(tag, self._session_id, names_ack, mode == b"client")
+        receiver.destination = shown(headers[b"destination"])
         receiver.topic = destination.key if destination.kind == TOPIC else None
         try:
             if destination.exchange:

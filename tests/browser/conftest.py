@@ -9,6 +9,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.browser.driving import Console, call, launch, path
+from tests.support import mqtt, stomp
 from tests.support.daemon import Daemon
 
 TIMEOUT_MS = 20_000
@@ -35,7 +36,9 @@ def browser(browser_named, request):
 
 @pytest.fixture(scope="package")
 def broker(tmp_path_factory):
-    with Daemon(tmp_path_factory.mktemp("console")) as daemon:
+    with Daemon(
+        tmp_path_factory.mktemp("console"), config=mqtt.LISTENERS + stomp.LISTENERS
+    ) as daemon:
         yield daemon
 
 

@@ -68,7 +68,7 @@ PAGES = {
 } | {
     name: name
     for name in (
-        *("unroutable", "connections", "channels", "consumers", "shovels", "federation"),
+        *("unroutable", "connections", "channels", "consumers", "mqtt", "shovels", "federation"),
         *("users", "vhosts", "policies", "limits", "definitions"),
     )
 }

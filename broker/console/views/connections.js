@@ -19,10 +19,17 @@ import {
 } from "../widgets/parts.js";
 import { actionColumn, countColumn, list, vhostColumn } from "../widgets/table.js";
 import { channelList } from "./channels.js";
+import { consumerList } from "./consumers.js";
+import { clientLink } from "./mqtt.js";
+
+const isAmqp = ({ protocol }) => protocol.startsWith("AMQP");
+// The API writes MQTT's versions as RabbitMQ does, with dashes.
+const protocolOf = (c) => (isAmqp(c) ? c.protocol : c.protocol.replaceAll("-", "."));
 
 const status = (c) =>
   badges(
     stateBadge(c.state),
+    !isAmqp(c) && badge(protocolOf(c), "queue"),
     c.ssl && badge("TLS", "info"),
     c.uses_old_password && badge("Old password", "warn"),
   );
@@ -44,9 +51,9 @@ export function connections() {
   const rows = list({
     noun: "connection",
     // Filtered here, because the broker's filter does not look at the names that clients give.
-    text: (c) => `${c.name} ${clientName(c)} ${c.user}`,
+    text: (c) => `${c.name} ${clientName(c)} ${c.user} ${protocolOf(c)}`,
     whenEmpty: () =>
-      empty("No connections", "Point an AMQP 0-9-1 client at this broker, and it shows up here."),
+      empty("No connections", "Point a client at this broker, and it shows up here."),
     columns: () => [
       { label: "Name", sort: "label", cell: connectionLink },
       vhostColumn(),
@@ -76,11 +83,15 @@ export function connections() {
 
 export function connection(name) {
   const channelRows = channelList({ inner: true });
-  let connection, channels;
+  const subscriptionRows = consumerList({ inner: true, omit: "Channel" });
+  let connection, channels, subscriptions;
 
   async function load() {
     const target = path`connections/${name}`;
     [connection, channels] = await Promise.all([get(target), get(`${target}/channels`)]);
+    // STOMP has no channels. The broker gives each connection one, which holds its subscriptions.
+    const own = connection.protocol.includes("STOMP") && channels[0];
+    subscriptions = own && (await get(path`channels/${own.name}`)).consumer_details;
   }
 
   function render() {
@@ -88,15 +99,18 @@ export function connection(name) {
       bytes(connection[field]),
       aside(`${bytes(connection[`${field}_details`]?.rate)}/s`),
     ];
+    const { vhost, protocol, client_properties: { client_id } = {} } = connection;
     const rows = [
       ["Address", name],
+      ["Protocol", protocolOf(connection)],
+      ["MQTT client", protocol.includes("MQTT") && clientLink({ vhost, client_id })],
       ["User", [connection.user, aside(connection.auth_mechanism)]],
       ["Login", BACKENDS[connection.auth_backend]],
       ["Opened", dateTime(connection.connected_at)],
       ["TLS", connection.ssl && [connection.ssl_protocol, aside(connection.ssl_cipher)]],
       ["Heartbeat", connection.timeout ? `${connection.timeout} s` : "Off"],
-      ["Largest frame", bytes(connection.frame_max)],
-      ["Channel limit", count(connection.channel_max)],
+      ["Largest frame", isAmqp(connection) && bytes(connection.frame_max)],
+      ["Channel limit", isAmqp(connection) && count(connection.channel_max)],
       ["From client", traffic("recv_oct")],
       ["To client", traffic("send_oct")],
     ];
@@ -117,7 +131,8 @@ export function connection(name) {
         about,
         actions: closeButton(connection, "Close", { leaves: true }),
       }),
-      card("Channels", channelRows.render(channels)),
+      isAmqp(connection) && card("Channels", channelRows.render(channels)),
+      subscriptions && card("Subscriptions", subscriptionRows.render(subscriptions)),
       h(".columns", card("Details", facts(rows)), card("Client properties", facts(client))),
     ];
   }

@@ -48,10 +48,15 @@ function status(consumer) {
   );
 }
 
+const source = ({ queue, destination }) => [
+  queueLink(queue.vhost, queue.name),
+  destination && h("small.reason", h("bdi", destination)),
+];
+
 /** `omit` is the column that the page around it makes needless. */
 export function consumerList({ inner, omit } = {}) {
   const columns = () => [
-    { label: "Queue", sort: "queue.name", cell: (c) => queueLink(c.queue.vhost, c.queue.name) },
+    { label: "Queue", sort: "queue.name", cell: source },
     !inner && { ...vhostColumn((c) => c.queue.vhost), sort: "queue.vhost" },
     {
       label: "Channel",
@@ -73,8 +78,8 @@ export function consumerList({ inner, omit } = {}) {
     noun: "consumer",
     inner,
     key: (c) => `${c.channel_details.name} ${c.consumer_tag}`,
-    text: ({ queue, consumer_tag: tag, channel_details: channel }) =>
-      `${queue.name} ${tag} ${channelName(channel)} ${channel.name}`,
+    text: ({ queue, consumer_tag: tag, channel_details: channel, destination = "" }) =>
+      `${queue.name} ${destination} ${tag} ${channelName(channel)} ${channel.name}`,
     whenEmpty: () =>
       empty("No consumers", "A client that subscribes with basic.consume shows up here."),
     columns: () => columns().filter(({ label }) => label && label !== omit),
