@@ -44,7 +44,7 @@ def list_queues(call: Call, *asked: str) -> None:
         "message_bytes_unacknowledged memory state durable auto_delete exclusive arguments policy "
         "operator_policy effective_policy_definition messages_dlx message_bytes_dlx dropped "
         "first_offset next_offset dead_letters_on_their_way "
-        "messages_retrying message_bytes_retrying next_retry_at groups "
+        "messages_retrying message_bytes_retrying next_retry_at groups status unacknowledged_age "
         "dead_lettered head_message_timestamp head_message_age consumer_utilisation "
         "consumer_capacity publishers messages_ram messages_ready_ram messages_unacknowledged_ram "
         "message_bytes_ram messages_paged_out message_bytes_paged_out messages_persistent "

@@ -96,7 +96,7 @@ class QueueWatch:
             self._stalls[station] = (counts, now)
         waited = now - self._stalls[station][1]
         if waited < WAIT_SECONDS:
-            return False
+            return waited > WAIT_SECONDS / 2
         if not (untold := _unsaid(station.node, queue)):
             self._stalls[station] = (counts, now - WAIT_SECONDS)
         elif waited > WAIT_SECONDS + GRACE_SECONDS:
