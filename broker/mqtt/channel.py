@@ -238,8 +238,8 @@ class MqttChannel(Channel):
         if qos and retained is not None and not retained.has_room_for(message):
             return NACKED
         # The client may send a refused message again, so no queue may have had it.
-        if qos == 2 and Transfer(message, route, WHOLE).outcome == WAIT:
-            Transfer(message, route, WHOLE).obstacle().losses.drop(REFUSED)
+        if qos == 2 and (transfer := Transfer(message, route, WHOLE)).outcome == WAIT:
+            transfer.obstacle().losses.drop(REFUSED)
             return NACKED
         is_noted = qos == 2 and self._open_flights().is_lasting
         if is_noted:

@@ -182,10 +182,13 @@ class Clients:
         if len(queues) == 2:
             self.vhost.router.rank(queues[1], queues[0])
 
-    def is_whole(self, client: Client) -> bool:
-        """False if an operator or a policy has deleted one of its queues."""
-        names = enumerate(queue_names(client.id))
-        return all(name in self.vhost.queues for qos, name in names if client.queues >> qos & 1)
+    def _take_stock(self, client: Client) -> bool:
+        """False if an operator or a policy has deleted one of its queues, whose group it leaves."""
+        queues, names = self.vhost.queues, enumerate(queue_names(client.id))
+        lost = [text for text in client.shares or () if share_queue_name(text) not in queues]
+        for text in lost:
+            self.leave_share(client, text)
+        return not lost and all(name in queues for qos, name in names if client.queues >> qos & 1)
 
     def join_share(self, client: Client, text: str, options: Options) -> None:
         client.shares = client.shares or {}
@@ -228,7 +231,7 @@ class Clients:
             client = self.by_id[client_id] = Client(client_id, user, expiry)
             client.is_lasting = client.is_lasting or is_present
         else:
-            is_present = self.is_whole(client)
+            is_present = self._take_stock(client)
             self._take_will(client)
         if not is_present and client.flights is not None:
             client.flights.end()  # The client is about to forget its side of them.

@@ -346,4 +346,6 @@ def messages_of(target: VirtualHost | Queue | Exchange) -> int:
     if isinstance(target, Exchange):
         return target.statistics().delayed or 0
     delayed = sum(messages_of(each) for each in target.exchanges.values() if each.delays)
-    return delayed + sum([queue.total() for queue in target.queues.values()])
+    return (
+        delayed + target.retained.count + sum([queue.total() for queue in target.queues.values()])
+    )

@@ -330,6 +330,14 @@ class TestShared:
         member.answer("PUBACK", first.id)
         assert member.message().qos == 1
 
+    def test_a_member_is_told_that_its_group_was_deleted(self, broker, dial, topic):
+        member = dial().resume(topic)
+        member.subscribe((f"$share/g/{topic}", 1))
+        Operator(broker).call("DELETE", "queues", "/", f"mqtt-share-g/{topic}")
+        member.last_words()
+        back = dial().resume(topic)
+        assert (back.is_present, back.has_nothing()) == (False, True)
+
     def test_a_group_waits_for_a_member_whose_session_lasts(self, dial, client, topic):
         member = dial().resume(topic)
         member.subscribe((f"$share/g/{topic}", 1))
