@@ -13,7 +13,7 @@ def mqtt_client(site):
 def test_an_mqtt_client_that_is_away_is_found_and_its_session_ended(console, site):
     login = f"{site.name}:guest", "guest"
     with mqtt_client(site) as away, mqtt_client(site) as here:
-        away.resume("<b>door</b>/1", login=login, session_expiry=7230)
+        away.resume("<b>door</b>/1", login=login, session_expiry=9000)
         away.subscribe(("house/+", 1))
         away.disconnect()
         here.connect("switch", login=login).publish("house/light")

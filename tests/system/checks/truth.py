@@ -108,12 +108,13 @@ class QueueWatch:
 def _has_waiting(station, queue):
     if station.is_stream:
         return any(each["messages_unacknowledged"] for each in queue["consumer_details"])
-    # Where a limit keeps pushing out the oldest, no message waits long.
-    return queue["messages_unacknowledged"] or (queue["head_message_age"] or 0) >= WAIT_SECONDS
+    return queue["messages_unacknowledged"] or queue["messages_ready"]
 
 
 def _unsaid(node, queue):
-    if queue["status"] in MEANT_TO_WAIT:
+    # Where a limit keeps pushing out the oldest, no message waits long.
+    is_old = queue["messages_unacknowledged"] or (queue["head_message_age"] or 0) >= WAIT_SECONDS
+    if queue["status"] in MEANT_TO_WAIT or not is_old:
         return None
     if not queue["stuck_because"]:
         return f"is {queue['status']}"
