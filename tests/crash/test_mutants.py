@@ -1,5 +1,7 @@
 """The balance fails when a fix is taken out."""
 
+import re
+
 import pytest
 
 from tests.support.mutants import run_mutant
@@ -8,11 +10,6 @@ pytestmark = pytest.mark.timeout(300)
 
 SIMULATION = "tests/crash/test_broker.py::test_every_promise_and_the_balance_hold_across_crashes"
 FIXES = {
-    "a handover is recorded": (
-        "queues/handovers.py",
-        "if self._label and self._unrecorded.ranges:",
-        "if False:",
-    ),
     "a delayed message waits for room": (
         "queues/forwarding.py",
         "(self.cause == DELAY and not sink.dead_letters_refused())",
@@ -26,8 +23,8 @@ FIXES = {
     ),
     "the default limit needs an exchange": (
         "queues/quorum.py",
-        "if self.removals.has_exchange() else NEVER",
-        "",
+        "if not self.removals.has_exchange():",
+        "if False:",
     ),
     "a dead letter with no route is set aside": (
         "queues/outbox.py",
@@ -43,6 +40,13 @@ FIXES = {
 def test_the_simulation_s_balance_fails_without(tmp_path, fix):
     result = run_mutant(tmp_path, *FIXES[fix], SIMULATION, LEVERET_SEEDS="500")
     assert "AssertionError: balance" in result.stdout, result.stdout
+
+
+def test_the_simulation_notices_a_handover_that_is_not_recorded(tmp_path):
+    """Its messages are lost with their queue, or are back in it as if nobody had had them."""
+    fix = "queues/handovers.py", "if self._label and self._unrecorded.ranges:", "if False:"
+    result = run_mutant(tmp_path, *fix, SIMULATION, LEVERET_SEEDS="500")
+    assert re.search("AssertionError: (balance|not flagged)", result.stdout), result.stdout
 
 
 def test_the_simulation_notices_a_move_that_clears_the_redelivered_flag(tmp_path):
