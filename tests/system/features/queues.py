@@ -39,8 +39,12 @@ def drop_or_dead_letter(station, random, reason):
     elif random.random() < 0.4:
         station.flow.promise.losses.add(reason)
     else:
-        station.set(random, {"keep-dropped": HOUR})
-        station.flow.promise.kept.add(reason)
+        keep_dropped(station, random, reason)
+
+
+def keep_dropped(station, random, reason):
+    station.set(random, {"keep-dropped": HOUR})
+    station.flow.promise.kept.add(reason)
 
 
 def dead_letter(station, random):
@@ -111,6 +115,16 @@ def rejected_by_consumer(station, random):
         return False
     station.flow.rejects_every = 7
     drop_or_dead_letter(station, random, "rejected")
+    return True
+
+
+@TRAITS.add(3)
+def rejected_and_kept(station, random):
+    """Unlike a limit or a TTL, this drops messages even while the consumer keeps up."""
+    if station.drain or station.dead_letter_queue:
+        return False
+    station.flow.rejects_every = 3
+    keep_dropped(station, random, "rejected")
     return True
 
 
