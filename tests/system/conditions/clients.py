@@ -131,7 +131,7 @@ class StopsInMidMessage(AtStation):
             client.close()
 
 
-@CONDITIONS.add()
+@CONDITIONS.add(2)
 class ClientsCutOff(AtNode):
     """An operator closes every connection, those of other brokers' links too."""
 
