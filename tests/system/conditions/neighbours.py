@@ -106,7 +106,7 @@ class ShovelsDestination(AtStation):
         self.target.declare()
 
 
-@CONDITIONS.add(2)
+@CONDITIONS.add(4)
 class ExchangeGone(ShovelsDestination):
     @staticmethod
     def targets(world):
