@@ -15,7 +15,8 @@ from compilation.command import BuildExtensions
 
 PACKAGE = Path("src/leveret")
 COMPILED = {
-    "protocol": "buffer frames methods properties strings tables writer stomp stomp_properties",
+    "protocol": "buffer frames methods properties strings tables writer",
+    "protocol/stomp": "destinations frames properties",
     "protocol/mqtt": "codes crossing fields properties reader topics writer",
     "storage": "cached_reads checkpoint files index ledger reader records recovery replay "
     "rewriting runs store",
@@ -34,7 +35,7 @@ COMPILED = {
     "broker/sessions": "blocks channel confirms deliveries direct_reply encoder half_sent output "
     "transaction unacked wire",
     "broker/amqp": "channel connection gets",
-    "broker/stomp": "channel connection receipts receivers",
+    "broker/stomp": "channel connection declarations receipts receivers",
     "broker/mqtt": "channel connection feed filters flights messages",
     "broker/client": "channel connection dialled receipts",
     "broker/links": "bookmark local_destination local_source pump remote_destination "

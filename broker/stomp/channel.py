@@ -18,7 +18,7 @@ from leveret.broker.stomp.declarations import Declarations
 from leveret.broker.stomp.receipts import Receipts
 from leveret.broker.stomp.receivers import Receiver, Run
 from leveret.protocol.errors import AmqpError
-from leveret.protocol.stomp import (
+from leveret.protocol.stomp.frames import (
     Headers,
     StompError,
     Writer,
@@ -28,8 +28,8 @@ from leveret.protocol.stomp import (
     shown,
     write_natural,
 )
-from leveret.protocol.stomp_destinations import QUEUE, TEMP_PREFIX, destination_of
-from leveret.protocol.stomp_properties import content_header, write_properties
+from leveret.protocol.stomp.destinations import QUEUE, TEMP_PREFIX, destination_of
+from leveret.protocol.stomp.properties import content_header, write_properties
 from leveret.protocol.strings import SHORT_STRING_MAX, make_address, short_string, to_bytes, to_text
 from leveret.protocol.tables import Table
 from leveret.storage.records import NEVER

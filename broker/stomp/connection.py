@@ -14,7 +14,7 @@ from leveret.broker.sessions.wire import Wire
 from leveret.broker.stomp.channel import StompChannel
 from leveret.broker.stomp.session import StompSession
 from leveret.protocol.errors import AmqpError
-from leveret.protocol.stomp import Parser, StompError, Writer
+from leveret.protocol.stomp.frames import Parser, StompError, Writer
 
 _REQUEST_UNITS: Final = 60
 

@@ -1,9 +1,11 @@
 """The queues and bindings that a client's destinations stand for."""
 
+from typing import final
+
 from leveret.broker.operations.operations import Operations, one_line
 from leveret.broker.queues.queue import Queue
-from leveret.protocol.stomp import Headers, StompError, flag_in, number_in, shown
-from leveret.protocol.stomp_destinations import (
+from leveret.protocol.stomp.frames import Headers, StompError, flag_in, number_in, shown
+from leveret.protocol.stomp.destinations import (
     EXCHANGE,
     QUEUE,
     TEMP_QUEUE,
@@ -88,12 +90,13 @@ def consumer_arguments(headers: Headers) -> Table:
     return arguments
 
 
+@final
 class Declarations:
     """Of one connection."""
 
     def __init__(self, operations: Operations) -> None:
         self._operations = operations
-        self._topic_exchange = operations.vhost.context.settings.stomp_topic_exchange
+        self._topic_exchange: str = operations.vhost.context.settings.stomp_topic_exchange
         # Only the first frame that names a queue declares it, so later ones need not repeat its
         # arguments.
         self._declared: dict[str, Queue] = {}
@@ -108,7 +111,7 @@ class Declarations:
             detail = f"'{shown(text)}' is not a valid destination for '{command}'\n"
             raise StompError("Invalid destination", detail)
         if destination.exchange == TOPIC_EXCHANGE:
-            return destination._replace(exchange=self._topic_exchange)
+            destination.exchange = self._topic_exchange
         return destination
 
     def named_queue(self, name: str, headers: Headers, is_send: bool) -> Queue:

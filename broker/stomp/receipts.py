@@ -6,7 +6,7 @@ from typing import Final, final
 from leveret.broker.core.turns import Waiters
 from leveret.broker.sessions.pauses import BACKLOGGED
 from leveret.broker.sessions.wire import Wire
-from leveret.protocol.stomp import Writer
+from leveret.protocol.stomp.frames import Writer
 
 _RECEIPT_BYTES: Final = 128  # Beside its name.
 _MOST_BYTES: Final = 1 << 20

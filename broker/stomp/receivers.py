@@ -3,7 +3,7 @@
 from collections import deque
 from typing import final
 
-from leveret.protocol.stomp import escaped
+from leveret.protocol.stomp.frames import escaped
 from leveret.protocol.strings import to_bytes
 
 

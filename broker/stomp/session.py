@@ -16,7 +16,7 @@ from leveret.broker.sessions.wire import Wire
 from leveret.broker.stomp.channel import StompChannel
 from leveret.broker.stomp.subscribing import DuplicateId, Subscribing
 from leveret.protocol.errors import AmqpError, precondition_failed
-from leveret.protocol.stomp import (
+from leveret.protocol.stomp.frames import (
     HEARTBEAT,
     VERSIONS,
     Headers,

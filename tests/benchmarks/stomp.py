@@ -7,6 +7,7 @@ import select
 import statistics
 import sys
 import time
+from itertools import cycle
 from typing import NamedTuple
 
 from leveret.broker.bench.meter import cpu_seconds
@@ -25,11 +26,13 @@ class Workload(NamedTuple):
     is_durable: bool = False  # Persistent, with a receipt and an ACK for each.
     subscribers: int = 1
     ahead: int = 2000  # How many may be on their way.
+    keys: int = 0  # So many take turns in place of a `*` in the destination.
 
 
 WORKLOADS = {
     "A queue, 16 B": Workload("/queue/plain", 16),
     "A queue, 1 KiB, persistent, with receipts and acks": Workload("/queue/kept", 1024, True),
+    "A topic with 10,000 keys, 256 B": Workload("/topic/price.*", 256, keys=10_000),
     "A topic with 20 subscribers, 256 B": Workload("/topic/news", 256, subscribers=20, ahead=500),
 }
 
@@ -66,11 +69,13 @@ class Counter:
 
 def measure(port, pid, workload):
     """Deliveries a second, and the broker's microseconds of CPU for each."""
-    destination, size, is_durable, subscribers, ahead = workload
+    destination, size, is_durable, subscribers, ahead, keys = workload
     body = b"x" * size
     answers = {"ack": "client-individual", "prefetch_count": 500} if is_durable else {}
     more = {"persistent": "true", "receipt": "r"} if is_durable else {}
-    burst = encode("SEND", body=body, destination=destination, content_length=size, **more) * BURST
+    names = [destination.replace("*", str(number)) for number in range(keys or BURST)]
+    sends = [encode("SEND", body=body, destination=n, content_length=size, **more) for n in names]
+    bursts = cycle(b"".join(sends[at : at + BURST]) for at in range(0, len(sends), BURST))
     with contextlib.ExitStack() as stack:
         first, *others = (
             stack.enter_context(Stomp.over_tcp(port).connect()) for _ in range(1 + subscribers)
@@ -87,7 +92,7 @@ def measure(port, pid, workload):
                 del times[0]
                 continue
             while times and sent - done <= ahead - BURST:
-                sender.unsent += burst
+                sender.unsent += next(bursts)
                 sent += BURST
             writers = [each for each in everyone if each.unsent]
             readable, writable, _ = select.select(everyone, writers, [], 60)

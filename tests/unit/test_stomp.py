@@ -4,9 +4,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from leveret.protocol.properties import Summary
-from leveret.protocol.stomp import Parser, Writer
-from leveret.protocol.stomp_destinations import destination_of, parse_destination
-from leveret.protocol.stomp_properties import content_header, write_properties
+from leveret.protocol.stomp.frames import Parser, Writer
+from leveret.protocol.stomp.destinations import destination_of, parse_destination
+from leveret.protocol.stomp.properties import content_header, write_properties
 from leveret.protocol.strings import make_address
 from tests.support.stomp import encode
 
@@ -83,4 +83,5 @@ NAMES = st.text("ab./ #", min_size=1, max_size=6)
 @SEEDED
 @given(st.sampled_from(["", "amq.topic"]) | NAMES, NAMES)
 def test_a_message_s_destination_leads_to_its_exchange_and_key(exchange, key):
-    assert parse_destination(destination_of(make_address(exchange, key)))[1:] == (exchange, key)
+    parsed = parse_destination(destination_of(make_address(exchange, key)))
+    assert (parsed.exchange, parsed.key) == (exchange, key)

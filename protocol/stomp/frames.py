@@ -236,9 +236,9 @@ def write_escaped(out: BytesWriter, data: bytes, start: int, end: int) -> bool:
 def escaped(data: bytes) -> bytes:
     """Without any NUL."""
     out = BytesWriter()
-    clean = data.replace(b"\0", b"")
-    write_escaped(out, clean, 0, len(clean))
-    return out.getvalue()
+    if write_escaped(out, data, 0, len(data)):
+        return out.getvalue()
+    return escaped(data.replace(b"\0", b""))
 
 
 def write_natural(out: BytesWriter, number: int) -> None:
