@@ -40,7 +40,7 @@ class Sessions:
         self.on_empty: Callable[[], object] | None = None
         self.suspended = ""  # Why clients are turned away, if they are.
         self._refused_at = 0
-        self._by_listener: Counter[str] = Counter()
+        self.by_listener: Counter[str] = Counter()
         self._unvisited: list[Session] = []
         self._ticks = 0
         self.pulse = Pulse(node.turns, self._tick)
@@ -62,7 +62,7 @@ class Sessions:
 
     def add(self, session: Session) -> None:
         self.all[session] = None
-        self._by_listener[session.wire.listener] += 1
+        self.by_listener[session.wire.listener] += 1
         if self.node.context.stopping:
             session.drop("the broker is restarting")
         elif self.suspended:
@@ -81,14 +81,14 @@ class Sessions:
                 return f"connection_max allows {most}"
             return f"the limit on open files allows {most}; raise 'ulimit -n'"
         plugin = settings.plugin_listeners.get(kind)
-        if plugin and plugin.max_connections and plugin.max_connections < self._by_listener[kind]:
+        if plugin and plugin.max_connections and plugin.max_connections < self.by_listener[kind]:
             return f"{kind}.max_connections allows {plugin.max_connections}"
         return ""
 
     def remove(self, session: Session) -> None:
         if session in self.all:
             del self.all[session]
-            self._by_listener[session.wire.listener] -= 1
+            self.by_listener[session.wire.listener] -= 1
         if not self.all and self.on_empty:
             self.on_empty()
 

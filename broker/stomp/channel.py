@@ -18,6 +18,7 @@ from leveret.broker.stomp.declarations import Declarations
 from leveret.broker.stomp.receipts import Receipts
 from leveret.broker.stomp.receivers import Receiver, Run
 from leveret.protocol.errors import AmqpError
+from leveret.protocol.stomp.destinations import QUEUE, TEMP_PREFIX, destination_of
 from leveret.protocol.stomp.frames import (
     Headers,
     StompError,
@@ -28,7 +29,6 @@ from leveret.protocol.stomp.frames import (
     shown,
     write_natural,
 )
-from leveret.protocol.stomp.destinations import QUEUE, TEMP_PREFIX, destination_of
 from leveret.protocol.stomp.properties import content_header, write_properties
 from leveret.protocol.strings import SHORT_STRING_MAX, make_address, short_string, to_bytes, to_text
 from leveret.protocol.tables import Table

@@ -4,7 +4,6 @@ from typing import final
 
 from leveret.broker.operations.operations import Operations, one_line
 from leveret.broker.queues.queue import Queue
-from leveret.protocol.stomp.frames import Headers, StompError, flag_in, number_in, shown
 from leveret.protocol.stomp.destinations import (
     EXCHANGE,
     QUEUE,
@@ -14,6 +13,7 @@ from leveret.protocol.stomp.destinations import (
     parse_destination,
     subscription_queue,
 )
+from leveret.protocol.stomp.frames import Headers, StompError, flag_in, number_in, shown
 from leveret.protocol.strings import to_text
 from leveret.protocol.tables import (
     Field,

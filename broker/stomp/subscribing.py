@@ -4,8 +4,8 @@ from leveret.broker.stomp.channel import StompChannel
 from leveret.broker.stomp.declarations import consumer_arguments, is_durable
 from leveret.broker.stomp.receivers import Receiver
 from leveret.protocol.errors import AmqpError
-from leveret.protocol.stomp.frames import Headers, StompError, number_in, shown
 from leveret.protocol.stomp.destinations import TEMP_PREFIX, TOPIC
+from leveret.protocol.stomp.frames import Headers, StompError, number_in, shown
 
 _ACK_MODES = (b"auto", b"client", b"client-individual")
 _MOST_PREFETCH = 65535

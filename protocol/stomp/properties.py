@@ -22,8 +22,8 @@ from leveret.protocol.properties import (
     TIMESTAMP,
     property_end,
 )
-from leveret.protocol.stomp.frames import Headers, StompError, number_in, shown, write_escaped
 from leveret.protocol.stomp.destinations import reply_destination
+from leveret.protocol.stomp.frames import Headers, StompError, number_in, shown, write_escaped
 from leveret.protocol.strings import SHORT_STRING_MAX
 from leveret.protocol.tables import as_int, field_end
 

@@ -4,8 +4,8 @@ import contextlib
 
 from leveret.protocol.errors import AmqpError
 from leveret.protocol.properties import Summary
-from leveret.protocol.stomp.frames import Parser, StompError, Writer
 from leveret.protocol.stomp.destinations import parse_destination
+from leveret.protocol.stomp.frames import Parser, StompError, Writer
 from leveret.protocol.stomp.properties import content_header, write_properties
 from tests.support.stomp import encode
 

@@ -12,6 +12,7 @@ import pytest
 from tests.image.engine import is_podman, podman, run, until
 from tests.support.amqp import connection_error, drain, publish
 from tests.support.api import Api
+from tests.support.mqtt import Mqtt
 from tests.support.stomp import Stomp
 
 LOGIN = {"RABBITMQ_DEFAULT_USER": "app", "RABBITMQ_DEFAULT_PASS": "secret"}
@@ -137,13 +138,14 @@ def test_mounted_files_configure_it(container, connect):
 
 
 def test_a_plugin_opens_its_port_at_the_next_start(container):
-    broker = container(env=LOGIN, ports=[61613, 15674]).start()
-    broker.output("rabbitmq-plugins", "enable", "--offline", "rabbitmq_web_stomp")
+    broker = container(env=LOGIN, ports=[61613, 15674, 1883]).start()
+    broker.output("rabbitmq-plugins", "enable", "--offline", "rabbitmq_web_stomp", "rabbitmq_mqtt")
     broker.stop()
     broker.start()
     broker.await_health()
     for way, port in ((Stomp.over_tcp, 61613), (Stomp.over_websocket, 15674)):
         way(broker.port(port)).connect(login="app", passcode="secret").disconnect()
+    Mqtt(broker.port(1883)).connect(login=("app", "secret")).close()
     with Stomp.over_tcp(broker.port(61613)) as stranger:
         assert "guest" in stranger.refusal()
 

@@ -1,4 +1,4 @@
-"""One broker with STOMP for these tests. With --rabbitmq it is a RabbitMQ."""
+"""One broker with every protocol for these tests. With --rabbitmq it is a RabbitMQ."""
 
 import contextlib
 
@@ -8,21 +8,31 @@ from tests.support.daemon import Daemon
 from tests.support.rabbitmq import RabbitMQ, free_port
 from tests.support.stomp import LISTENERS, Stomp
 
+_FOR_CROSSING = "mqtt.listeners.tcp.1 = 0\nweb_mqtt.tcp.port = 0\nweb_amqp.enabled = true\n"
+
 
 @pytest.fixture(scope="session")
 def broker(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("stomp")
     if not request.config.getoption("--rabbitmq"):
-        with Daemon(folder, config=LISTENERS + request.config.getoption("--broker-config")) as own:
+        config = LISTENERS + _FOR_CROSSING + request.config.getoption("--broker-config")
+        with Daemon(folder, config=config) as own:
+            own.mqtt_port, own.web_mqtt_port = own.port_of("mqtt"), own.port_of("web_mqtt")
             own.stomp_port, own.web_port = own.port_of("stomp"), own.port_of("web_stomp")
             yield own
         return
-    reference = RabbitMQ(folder, plugins=("rabbitmq_web_stomp", "rabbitmq_management"))
+    reference = RabbitMQ(
+        folder, plugins=("rabbitmq_web_stomp", "rabbitmq_web_mqtt", "rabbitmq_management")
+    )
+    reference.mqtt_port, reference.web_mqtt_port = free_port(), free_port()
     reference.stomp_port, reference.web_port = free_port(), free_port()
     reference.settings = {
         "stomp.listeners.tcp.1": f"127.0.0.1:{reference.stomp_port}",
         "web_stomp.tcp.ip": "127.0.0.1",
         "web_stomp.tcp.port": reference.web_port,
+        "mqtt.listeners.tcp.1": f"127.0.0.1:{reference.mqtt_port}",
+        "web_mqtt.tcp.ip": "127.0.0.1",
+        "web_mqtt.tcp.port": reference.web_mqtt_port,
     }
     with reference:
         reference.version = reference.wait_for_api()["rabbitmq_version"]

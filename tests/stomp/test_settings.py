@@ -126,6 +126,7 @@ def test_the_api_and_the_commands_know_the_listeners(tuned):
     ctl = ("ctl", "--data-dir", tuned.data_dir, "-q")
     assert run_leveret(*ctl, "check_port_connectivity").status == 0
     with Stomp.over_tcp(tuned.port_of("stomp")).connect("1.1"):
+        assert 'connections{protocol="stomp"} 1' in api.request("GET", "/metrics").text
         assert (
             "app\t1.1" in run_leveret(*ctl, "list_stomp_connections", "auth_login", "version").out
         )

@@ -181,10 +181,12 @@ class Packets:
 class Mqtt(Packets):
     """Messages that come while it waits for another packet are kept for `message`."""
 
-    def __init__(self, port, version=4, context=None):
+    def __init__(self, port, version=4, context=None, through=None):
+        """`through` stands in for the socket."""
         super().__init__(version)
-        self.socket = socket.create_connection(("127.0.0.1", port), timeout=30)
-        self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.socket = through or socket.create_connection(("127.0.0.1", port), timeout=30)
+        if not through:
+            self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         if context:
             self.socket = context.wrap_socket(self.socket, server_hostname="localhost")
         self._source = self.socket.makefile("rb")

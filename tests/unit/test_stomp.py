@@ -4,8 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from leveret.protocol.properties import Summary
-from leveret.protocol.stomp.frames import Parser, Writer
 from leveret.protocol.stomp.destinations import destination_of, parse_destination
+from leveret.protocol.stomp.frames import Parser, Writer
 from leveret.protocol.stomp.properties import content_header, write_properties
 from leveret.protocol.strings import make_address
 from tests.support.stomp import encode

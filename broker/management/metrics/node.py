@@ -126,6 +126,10 @@ def collect(call: Call, totals: Counts, per_object: bool) -> Collected:
     gauges["global_consumers"] = gauges["consumers"]
     for name, (text, value) in gauges.items():
         found.add(f"rabbitmq_{name}", text, [(_AMQP if name.startswith("global_") else {}, value)])
+    counts = call.service.sessions.by_listener
+    kinds = ("amqp", *call.node.settings.plugin_listeners)
+    by_protocol = [({"protocol": kind}, counts[kind]) for kind in kinds]
+    found.add("leveret_protocol_connections", "Connections, by protocol", by_protocol)
     _add_counters(found, totals, per_object)
     _add_sizes(found, totals)
     _add_losses(found, totals)
