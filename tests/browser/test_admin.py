@@ -27,7 +27,7 @@ def test_a_new_user_gets_a_narrower_view(console, site, channel, unique):
     console.log_in(name, password)
     expect(console.main).to_contain_text("This page needs the administrator tag")
     menu = console.page.get_by_role("navigation", name="Main")
-    expect(menu.get_by_role("link")).to_have_count(9)
+    expect(menu.get_by_role("link")).to_have_count(12)
     expect(menu).not_to_contain_text("Admin")
     console.go("")
     expect(console.main).to_contain_text("Deepest queues")

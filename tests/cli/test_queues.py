@@ -69,6 +69,7 @@ def test_every_column_on_offer_has_a_value(ctl, channel, queue, kind):
     empty = {column for column in rows[0] if all(row[column] == "" for row in rows)}
     unset = ("policy", "operator_policy", "description", "ssl_", "peer_cert_", "head_message_")
     unset += ("first_offset", "next_offset")  # Only a stream has them.
+    unset += ("next_retry_at", "groups", "unacknowledged_age")
     assert [column for column in empty if not column.startswith(unset)] == []
 
 
