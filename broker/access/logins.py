@@ -32,6 +32,8 @@ class LoginRefused(Exception):
 
 
 def is_loopback(host: str) -> bool:
+    if host in ("127.0.0.1", "::1"):  # Parsing costs as much as the rest of a login.
+        return True
     try:
         address = ipaddress.ip_address(host)
     except ValueError:

@@ -22,7 +22,7 @@ async def _busiest(call: Call, rows: list[Stats]) -> list[Stats]:
     def idleness(row: Stats) -> tuple[float, int]:
         return -row["stats"]["publish_details"]["rate"], -row["stats"]["publish"]
 
-    return (await call.pace.sorted(rows, idleness))[:MOST_ROWS]
+    return (await call.pace.sorted(rows, idleness))[:MOST_ROWS] if len(rows) > 1 else rows
 
 
 def _sender_row(call: Call, vhost: VirtualHost, inlet: Inlet, tally: Tally) -> Row | None:
@@ -62,7 +62,9 @@ def by_exchange(queue: Queue) -> dict[str, list[Tally]]:
 
 
 async def of_queue(call: Call, vhost: VirtualHost, queue: Queue) -> Row:
-    tallies = dict(queue.inflow.tallies) if queue.inflow else {}
+    if queue.inflow is None:
+        return {"incoming": [], "publisher_details": [], "deliveries": []}
+    tallies = dict(queue.inflow.tallies)
     return {
         "incoming": await _by_name(call, vhost, "exchange", by_exchange(queue)),
         "publisher_details": await _senders(call, vhost, tallies),

@@ -84,8 +84,7 @@ class Call:
         self.web = web
         self.service = web.service
         self.node = web.service.node
-        self.actor = Actor(who(request, principal), False, principal.name or "rmq-cli", "HTTP")
-        self.admin = Administration(self.node, self.actor)
+        self._actor: Actor | None = None
         self.rates = web.rates
         self.pace = Pace(self.node.turns)
         self.request = request
@@ -94,7 +93,19 @@ class Call:
         self.data = data
         self.path: dict[str, str] = request.path_params
         self._body: dict[str, Any] | None = None
+        self._query = dict(request.query_params) if request.scope["query_string"] else {}
         self._spans: dict[str, Span | None] = {}
+
+    @property
+    def actor(self) -> Actor:
+        if self._actor is None:
+            user = self.principal
+            self._actor = Actor(who(self.request, user), False, user.name or "rmq-cli", "HTTP")
+        return self._actor
+
+    @property
+    def admin(self) -> Administration:
+        return Administration(self.node, self.actor)
 
     # The body and the query
 
@@ -121,13 +132,15 @@ class Call:
             raise bad_request(f"'{name}' is invalid: {error}") from None
 
     def query(self, name: str, kind: type[T], default: T) -> T:
-        value = self.request.query_params.get(name)
+        value = self._query.get(name)
         return _converted(name, value, kind) if value else default
 
     def span(self, group: str) -> Span | None:
         """How much history is asked for, as in `lengths_age=600&lengths_incr=5`."""
+        if not self._query:
+            return None
         if group not in self._spans:
-            texts = [self.request.query_params.get(f"{group}_{n}", "") for n in ("age", "incr")]
+            texts = [self._query.get(f"{group}_{n}", "") for n in ("age", "incr")]
             given = all(re.fullmatch("-?[0-9]{1,12}", text) for text in texts)
             span = Span(*map(int, texts)) if given else None
             if span and span.step <= 0:

@@ -26,6 +26,7 @@ from leveret.protocol.strings import to_bytes, to_text
 
 FROM_PROVIDER = "/api/login"  # An identity provider's page posts a token here, from its own site.
 _FORM_TYPES = ("application/x-www-form-urlencoded", "multipart/form-data", "text/plain")
+_PORT = re.compile(r":\d*$")
 _LONGEST_HEADER = 200
 _SESSION_KEY = "x-session-key"
 _USER_NAME = "x-user-name"  # Says where a name ends that has a colon in it.
@@ -45,17 +46,21 @@ class Role(enum.Enum):
     MONITORING = ("monitoring", "administrator"), "Not monitor user"
     ADMINISTRATOR = ("administrator",), "Not administrator user"
 
+    def __init__(self, tags: tuple[str, ...], refusal: str) -> None:
+        self._tags = frozenset(tags)
+        self._refusal = refusal
+
     def is_held_by(self, principal: Principal) -> bool:
-        return any(tag in principal.tags for tag in self.value[0])
+        return not self._tags.isdisjoint(principal.tags)
 
     def check(self, principal: Principal) -> None:
-        for role in () if self is Role.NONE else (Role.MANAGEMENT, self):
-            if not role.is_held_by(principal):
-                raise unauthorised(role.value[1])
+        if self._tags and not self.is_held_by(principal):
+            lacking = self if Role.MANAGEMENT.is_held_by(principal) else Role.MANAGEMENT
+            raise unauthorised(lacking._refusal)
 
 
 def _host_name(authority: str) -> str:
-    return re.sub(r":\d*$", "", authority).strip("[]").removesuffix(".").lower()
+    return _PORT.sub("", authority).strip("[]").removesuffix(".").lower()
 
 
 def _is_named(node: Node, name: str) -> bool:
@@ -64,10 +69,12 @@ def _is_named(node: Node, name: str) -> bool:
 
 def _is_own_host(node: Node, name: str) -> bool:
     """Whether the name is ours, so that DNS rebinding cannot have led a browser here."""
+    if name == "localhost" or is_loopback(name):
+        return True
     try:
         ipaddress.ip_address(name)
     except ValueError:
-        own = name in ("", "localhost", socket.gethostname().lower())
+        own = name in ("", socket.gethostname().lower())
         return own or name.endswith(".localhost") or _is_named(node, name)
     return True
 
@@ -118,8 +125,9 @@ def login_failure(hint: str = "") -> HttpError:
 async def check_password(
     node: Node, name: str, password: bytes, host: str, over_http: bool = True
 ) -> Principal:
+    logins, given = node.logins, Credentials(name, password)
     try:
-        return await node.logins.log_in(Credentials(name, password), host, over_http)
+        return logins.at_once(given, host, over_http) or await logins.log_in(given, host, over_http)
     except LoginRefused as refusal:
         log.warning("HTTP login from %s refused: %s", host, refusal)
         await asyncio.sleep(refusal.delay_seconds)
@@ -133,7 +141,7 @@ def cookie_name(request: Request) -> str:
 
 
 def peer_of(request: Request) -> str:
-    peer = request.client.host if request.client else "unknown"
+    [peer, _] = request.scope["client"] or ("unknown", 0)
     # A proxy on this machine must not make its clients local. The header never grants that.
     forwarded = ",".join(request.headers.getlist("x-forwarded-for")).replace(",", " ").split()
     is_relayed = is_loopback(peer) and not all(map(is_loopback, forwarded))

@@ -73,8 +73,9 @@ class Heads:
 
     async def read(self, queues: Iterable[Queue]) -> None:
         """While the disk or the database stalls, the operator gets all else without these."""
-        pace = Pace(self._turns)
-        async for chunk in pace.chunks([queue for queue in queues if queue.depth.count], 32):
+        if not (waiting := [queue for queue in queues if queue.depth.count]):
+            return
+        async for chunk in Pace(self._turns).chunks(waiting, 32):
             lanes = [lane for queue in chunk for lane in queue.levels.lanes if lane.count]
             heads = [(at, self._of_lane(lane)) for lane in lanes if (at := _paged_position(lane))]
             unread = [position for position, head in heads if head and head.unread]

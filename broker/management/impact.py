@@ -52,6 +52,8 @@ def overrides(
 ) -> list[Row]:
     """Those of the named arguments in whose place a policy's value applies."""
     policy, operator = vhost.policies.matching(queue)
+    if not (policy or operator):
+        return []
     own = table_to_python(arguments)
     applied = table_to_python(Governance(arguments, policy, operator).settings(queue))
     rows: list[Row] = []

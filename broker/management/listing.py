@@ -29,8 +29,10 @@ Columns = dict[str, "Columns | None"]  # None takes all that lies below.
 
 
 def _columns(call: Call) -> Columns | None:
+    if not (given := call.query("columns", str, "")):
+        return None
     columns: Columns = {}
-    names = [name.strip() for name in call.query("columns", str, "").split(",")]
+    names = [name.strip() for name in given.split(",")]
     for name in sorted(filter(None, names), key=len, reverse=True):
         *parents, last = name.split(".")
         level: Any = columns

@@ -1,6 +1,7 @@
 """Finds the endpoint for a method and a path."""
 
 from collections.abc import Iterable
+from operator import itemgetter
 from urllib.parse import unquote
 
 from leveret.broker.management.answers import HttpError, missing
@@ -9,12 +10,13 @@ from leveret.broker.management.calls import Endpoint
 
 class _Route:
     def __init__(self, segments: list[str]) -> None:
-        self.words = [(at, each) for at, each in enumerate(segments) if each[:1] != "{"]
+        self._words_in = itemgetter(*(at for at, each in enumerate(segments) if each[:1] != "{"))
+        self._words = self._words_in(segments)
         self.names = [(at, each[1:-1]) for at, each in enumerate(segments) if each[:1] == "{"]
         self.endpoints: dict[str, Endpoint] = {}
 
     def fits(self, segments: list[str]) -> bool:
-        return all(segments[at] == word for at, word in self.words)
+        return bool(self._words_in(segments) == self._words)
 
     def named_in(self, segments: list[str]) -> dict[str, str]:
         return {name: unquote(segments[at], errors="surrogateescape") for at, name in self.names}

@@ -142,7 +142,7 @@ class Deliveries:
         self.shared_prefetch = self.prefetch if context.settings.default_prefetch_is_global else 0
         self.pushed = 0  # Unacknowledged deliveries that did not come from `basic.get`.
         self.stored_answers = 0  # How many answers have been for messages that outlive a restart.
-        self._encoder = encoder
+        self.encoder = encoder
         self.context = context
         self._traffic = traffic
         self._totals = totals
@@ -168,9 +168,9 @@ class Deliveries:
         self.output.delivers = True
         again = entry.redelivered
         if subscription.pulled:
-            self._encoder.write_fetched(tag, again, message, header, subscription.queue.depth.count)
+            self.encoder.write_fetched(tag, again, message, header, subscription.queue.depth.count)
         else:
-            self._encoder.write_delivery(subscription.wire_tag, tag, again, message, header)
+            self.encoder.write_delivery(subscription.wire_tag, tag, again, message, header)
         if entry.size >= LARGE_BYTES:
             self.output.count_body(message.body)
         self._traffic.count_delivery(subscription.pulled, subscription.no_ack, again)
@@ -181,7 +181,7 @@ class Deliveries:
     def send_reply(self, wire_tag: bytes, message: Message) -> None:
         """A direct reply, which comes from no queue."""
         self.last_tag += 1
-        self._encoder.write_delivery(wire_tag, self.last_tag, False, message, message.header)
+        self.encoder.write_delivery(wire_tag, self.last_tag, False, message, message.header)
         self._traffic.count_delivery(False, True, False)
         self._totals.count_delivery(False, True, False)
         self.output.wrote()

@@ -19,16 +19,8 @@ from tests.support.waiting import wait_until
 RECORDED = Path(__file__).with_name("rabbitmq-fields.txt")
 
 _OURS_ALONE = (
-    *(
-        "/testing",
-        "/metrics",
-        "/unroutable",
-        "/overview/",
-        "/standby",
-        "/stuck",
-        "/dropped",
-        "/find/",
-    ),
+    *("/testing", "/metrics", "/unroutable", "/overview/", "/standby", "/stuck", "/dropped"),
+    *("/find/", "/mqtt/"),
     *("/messages", "/dead-letters", "/delayed", "/retries", "/groups", "/trace/"),
 )
 _GETS = [

@@ -136,19 +136,23 @@ async def show_channel(call: Call) -> Response:
     raise missing()
 
 
-async def consumers_of(
-    call: Call, sessions: list[Session], queue: Queue | None = None
-) -> list[tuple[Session, Channel, Subscription]]:
+def consumers_of(queue: Queue) -> list[tuple[Session, Channel, Subscription]]:
+    """Those of clients, and not of links."""
     return [
-        (session, channel, subscription)
-        async for session in call.pace.over(sessions)
-        for channel in session.channels.values()
-        for subscription in channel.deliveries.subscriptions.values()
-        if queue is None or subscription.queue is queue
+        (session, channel, each)
+        for each in queue.consumers.all
+        if isinstance(each, Subscription)
+        and isinstance(channel := each.deliveries.encoder, Channel)
+        and isinstance(session := channel.sender.connection, Session)
     ]
 
 
 @ENDPOINTS.on("GET", "/consumers", "/consumers/{vhost}")
 async def list_consumers(call: Call) -> Response:
-    consumers = await consumers_of(call, visible_sessions(call, Role.MONITORING))
+    consumers = [
+        (session, channel, subscription)
+        async for session in call.pace.over(visible_sessions(call, Role.MONITORING))
+        for channel in session.channels.values()
+        for subscription in channel.deliveries.subscriptions.values()
+    ]
     return await listing(call, consumers, lambda c: consumer_row(call, *c), lambda c: c[2].tag)

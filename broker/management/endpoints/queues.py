@@ -10,7 +10,7 @@ from leveret.broker.management import breakdowns
 from leveret.broker.management.answers import Row, answer, bad_request, done
 from leveret.broker.management.calls import Call, Endpoints
 from leveret.broker.management.conditions import check_at_most, check_expected
-from leveret.broker.management.endpoints.connections import consumers_of, open_sessions
+from leveret.broker.management.endpoints.connections import consumers_of
 from leveret.broker.management.endpoints.waiting import may_browse
 from leveret.broker.management.hints import hints_for
 from leveret.broker.management.impact import overrides, purged_by
@@ -72,12 +72,11 @@ async def list_queues(call: Call) -> Response:
 @ENDPOINTS.on("GET", _QUEUE)
 async def show_queue(call: Call) -> Response:
     vhost, queue = call.vhost(), call.queue()
-    consumers = await consumers_of(call, open_sessions(call), queue) if queue.consumers.all else []
     await call.web.heads.read([queue])
     flows = await breakdowns.of_queue(call, vhost, queue)
     details = {
         "consumer_details": [
-            consumer_row(call, *consumer) async for consumer in call.pace.over(consumers)
+            consumer_row(call, *consumer) async for consumer in call.pace.over(consumers_of(queue))
         ],
         "hints": hints_for(call, vhost, queue),
         "overridden": overrides(vhost, queue, queue.arguments, queue.arguments),
