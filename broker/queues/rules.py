@@ -28,6 +28,7 @@ class Rules:
         overflow = as_text(arguments.get("x-overflow"))
         self.dead_letters_refused = overflow == "reject-publish-dlx"
         self.refuses = overflow == "reject-publish" or self.dead_letters_refused
+        self.may_shed = not self.refuses and min(self.max_length, self.max_bytes) != NEVER
         exchange = as_text(arguments.get("x-dead-letter-exchange"))
         key = as_text(arguments.get("x-dead-letter-routing-key"))
         strategy = as_text(arguments.get("x-dead-letter-strategy"))

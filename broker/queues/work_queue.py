@@ -274,7 +274,7 @@ class WorkQueue(Queue):
         """Drop what is over the limit, unread. Returns whether there was any."""
         rules, head_only = self.rules, self.levels.head_only
         trimmed = False
-        while count := self.waiting_count():
+        while (rules.may_shed or head_only) and (count := self.waiting_count()):
             size = self.waiting_size()
             over = rules.sheds(count, size)
             if not over and not head_only:
@@ -331,8 +331,7 @@ class WorkQueue(Queue):
     def _advance(self) -> None:
         if self.context.stopping:
             return
-        if self.levels.head_only or self.rules.sheds(self.waiting_count(), self.waiting_size()):
-            self._trim()
+        self._trim()
         while self.depth.count and not self._returning:
             consumer = self.consumers.next()
             entry = None if consumer is None else self._take()
