@@ -33,6 +33,7 @@ BASIC_ACK: Final = 0x3C0050
 BASIC_REJECT: Final = 0x3C005A
 BASIC_NACK: Final = 0x3C0078
 TX_COMMIT_OK: Final = 0x5A0015
+UPDATE_SECRET: Final = 0x0A0046
 
 _ACK_FRAME_SIZE: Final = 21
 
@@ -110,6 +111,22 @@ class Framer:
             self.data = data[at:]
             self._next = 0
         return False
+
+    def pull(self, method: int) -> bytes | None:
+        """Take this method of channel 0 from among the frames to come, and return its payload."""
+        data = self.data[self._next :] + self._following[self._following_at :]
+        self.data, self._next, self._following = data, 0, b""
+        at = 0
+        while len(data) - at >= FRAME_OVERHEAD + 4:
+            end = at + 7 + int(read_u32_be(data, at + 3))
+            if end >= len(data) or data[end] != FRAME_END:
+                break
+            is_of_connection = data[at] == METHOD and not read_u16_be(data, at + 1)
+            if is_of_connection and int(read_u32_be(data, at + 7)) == method:
+                self.data = data[:at] + data[end + 1 :]
+                return data[at + 7 : end]
+            at = end + 1
+        return None
 
     def held(self) -> int:
         return len(self.data) + len(self._following)

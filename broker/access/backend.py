@@ -48,6 +48,7 @@ class Verdict(NamedTuple):
     allowed: bool
     reason: str = ""  # For the operator.
     told: str = ""  # What the client may know of the reason.
+    is_outage: bool = False  # The back end has failed, and so has said neither yes nor no.
 
 
 class Rights(ABC):
@@ -95,6 +96,10 @@ class Backend(ABC):
     async def authorise(self, credentials: Credentials) -> Grant:
         """As `authenticate`, for a user whom another back end has identified."""
         return await self.authenticate(credentials)
+
+    def usual_spelling(self, name: str) -> str:
+        """The same for all the names under which one user can log in."""
+        return name
 
     @abstractmethod
     def restore(self, name: str, kept: object) -> Rights:

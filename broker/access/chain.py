@@ -1,5 +1,6 @@
 """The back ends of `auth_backends`: which of them accepts a login, and what each allows."""
 
+import asyncio
 import hmac
 import importlib
 import os
@@ -18,9 +19,10 @@ from leveret.broker.access.backend import (
 )
 from leveret.broker.access.server import Server, Tasks, Unavailable
 from leveret.broker.access.users import User
-from leveret.broker.core.clock import MILLISECOND
+from leveret.broker.core.clock import MILLISECOND, SECOND
 from leveret.broker.core.context import Context
 from leveret.broker.core.settings import CACHE, INTERNAL, ChainStep
+from leveret.broker.core.waits import PATIENCE
 from leveret.storage.records import NEVER
 from leveret.storage.worker import Cancellable
 
@@ -37,6 +39,8 @@ BACKENDS: dict[str, Registered] = {
     "oauth2": Registered("oauth.backend", "OAuthBackend", ("aiohttp", "cryptography", "jwt")),
 }
 
+# A back end that is known to fail has this long to show that it is back, before the next is tried.
+_HEAD_START_SECONDS = 0.5
 _LONGEST_REASON = 500
 _BUG = "it hit a bug in Leveret; see the broker's log"
 
@@ -92,6 +96,8 @@ class Chain:
         self._backends: dict[str, Backend] = {}
         self._salt = os.urandom(16)
         self.lifetime = settings.auth_cache_ms * MILLISECOND
+        # How often a right that is in lasting use, such as a consumer's, is asked for again.
+        self.review_period = max(4 * self.lifetime, SECOND)
         self._of_refusals = self.lifetime * settings.auth_cache_refusals
         self._grants = Answers[Grant | _Failure](
             clock, self.tasks, self._grant_lifetime, _Failure(_BUG, True)
@@ -127,22 +133,53 @@ class Chain:
     async def admit(
         self, steps: list[ChainStep], credentials: Credentials, denials: list[Denial]
     ) -> Admission | None:
-        """By the first step that accepts. `denials` gets why each one before it did not."""
-        for step in steps:
-            try:
-                return await self._take(step, credentials)
-            except _Denied as denied:
-                denials.append(denied.denial)
+        """By the first step that accepts. `denials` gets why each one before it did not.
+
+        A step whose server is down is waited for only if no later one accepts. Clients give up
+        sooner than its deadline, so waiting would shut out the users of all the later steps.
+        """
+        if not steps:
+            return None
+        step, *rest = steps
+        taking = self.tasks.spawn(self._outcome(step, credentials))
+        outage = self._outage(step)
+        while not taking.done():
+            seconds = _HEAD_START_SECONDS + (0 if outage else PATIENCE / SECOND)
+            await asyncio.wait([taking], timeout=seconds)
+            if outage := self._outage(step):
+                break
+        if taking.done() and isinstance(accepted := taking.result(), Admission):
+            return accepted
+        later: list[Denial] = []
+        admission = await self.admit(rest, credentials, later)
+        outcome = outage if outage and admission and not taking.done() else await taking
+        if isinstance(outcome, Admission):
+            return outcome
+        denials += (outcome, *later)
+        return admission
+
+    def _outage(self, step: ChainStep) -> Denial | None:
+        for name, _ in self._asked_by(step):
+            if (server := self.servers.get(name)) and server.problem:
+                return Denial(name, server.problem, True)
         return None
 
-    async def _take(self, step: ChainStep, credentials: Credentials) -> Admission:
+    def _asked_by(self, step: ChainStep) -> list[tuple[str, bool]]:
+        """Its back ends, the one that identifies first, and whether each is behind the cache."""
         cached = self._settings.cached_backend
-        first = (cached.authn, True) if step.authn == CACHE else (step.authn, False)
-        others = [
-            each
-            for name in step.authz
-            for each in ([(n, True) for n in cached.authz] if name == CACHE else [(name, False)])
-        ]
+        asked = [(cached.authn, True) if step.authn == CACHE else (step.authn, False)]
+        for name in step.authz:
+            asked += [(each, True) for each in cached.authz] if name == CACHE else [(name, False)]
+        return asked
+
+    async def _outcome(self, step: ChainStep, credentials: Credentials) -> Admission | Denial:
+        try:
+            return await self._take(step, credentials)
+        except _Denied as denied:
+            return denied.denial
+
+    async def _take(self, step: ChainStep, credentials: Credentials) -> Admission:
+        first, *others = self._asked_by(step)
         found = await self._ask(*first, credentials, True)
         admission = Admission(found.name, first[0])
         if isinstance(found, Grant):
@@ -256,5 +293,5 @@ def _key(source: Source, question: Question, variables: Mapping[str, str]) -> Ha
 def _verdict(source: Source, answer: Answer[Verdict | _Failure]) -> Verdict:
     if isinstance(answer.value, _Failure):
         told = f"the {source.backend} login back end is unavailable"
-        return Verdict(False, f"{told}: {answer.value.reason}", told)
+        return Verdict(False, f"{told}: {answer.value.reason}", told, True)
     return answer.value

@@ -1,12 +1,13 @@
 """The principal of a login that is more than a built-in user."""
 
+import hashlib
 from collections.abc import Callable, Hashable, Mapping
 
 from leveret.broker.access.backend import Question, Verdict
 from leveret.broker.access.chain import Admission, Chain, Source
-from leveret.broker.access.principal import Permission, Principal, Right, Undecided
+from leveret.broker.access.principal import Permission, Principal, Right, Unanswered, Undecided
 from leveret.broker.core.clock import SECOND
-from leveret.protocol.errors import access_refused
+from leveret.protocol.errors import AmqpError, Code
 from leveret.storage.records import NEVER
 
 # A request that has waited for an answer is made again, and must find that answer and its earlier
@@ -71,6 +72,15 @@ class Login(Principal):
     def account(self) -> Hashable:
         return self.admission.user or (self.backend, self.name, self.admission.subject)
 
+    def owner_key(self) -> str:
+        if self.admission.user:
+            return self.name
+        return f"{self.backend}:{hashlib.sha256(ascii(self.account()).encode()).hexdigest()[:32]}"
+
+    def limited_as(self, users: Mapping[str, Principal]) -> str:
+        backend = self._chain.backend(self.backend)
+        return self.name if self.name in users or not backend else backend.usual_spelling(self.name)
+
     def has_expired(self) -> bool:
         return self.expires_at <= self._chain.clock.real
 
@@ -95,10 +105,17 @@ class Login(Principal):
     # Checks
 
     def may_enter(self, vhost: str) -> bool:
+        return self._entry(vhost).allowed
+
+    def may_stay(self, vhost: str) -> bool:
+        verdict = self._entry(vhost)
+        return verdict.allowed or verdict.is_outage
+
+    def _entry(self, vhost: str) -> Verdict:
         user = self.admission.user
         if user and self.follows_catalog() and not user.may_enter(vhost):
-            return False
-        return self.verdict(Question(vhost, "vhost", key=self._host)).allowed
+            return Verdict(False)
+        return self.verdict(Question(vhost, "vhost", key=self._host))
 
     def check(self, right: Right, vhost: str, kind: str, name: str) -> None:
         if (user := self.admission.user) and self.follows_catalog():
@@ -124,7 +141,8 @@ class Login(Principal):
         verdict = self.verdict(question)
         if not verdict.allowed:
             told = f": {verdict.told}" if verdict.told else ""
-            raise access_refused(f"{question} refused for user '{self.name}'{told}")
+            kind = Unanswered if verdict.is_outage else AmqpError
+            raise kind(Code.ACCESS_REFUSED, f"{question} refused for user '{self.name}'{told}")
 
     def verdict(self, question: Question) -> Verdict:
         """Of the back ends other than the built-in users. Raises Undecided."""
@@ -184,6 +202,7 @@ class Login(Principal):
                 # A request goes on resting on its first answers.
                 del known[next(reversed(known) if self._is_brief else iter(known))]
             known[question] = verdict, NEVER if self._is_brief else until
-            chain.make_channels_check(until + _LONGEST_GRACE)
+            if not self._is_brief:
+                chain.make_channels_check(until + _LONGEST_GRACE)
             for callback in waiting.pop(question):
                 chain.turns.soon(callback)

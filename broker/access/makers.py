@@ -13,6 +13,7 @@ from leveret.broker.access.login import Login
 from leveret.broker.access.principal import Principal
 from leveret.broker.access.users import User
 from leveret.protocol.errors import access_refused
+from leveret.storage.records import NEVER
 
 _MARK = 'login:{"name":'
 
@@ -32,6 +33,9 @@ def maker_of(principal: Principal) -> str | None:
                 (each.backend, each.rights.kept(), each.is_cached) for each in found.sources
             ],
         }
+        # An administrator could make a built-in user with any right, so its links may last.
+        if found.expires_at != NEVER and not principal.is_administrator():
+            kept["expires_at"] = found.expires_at
         return "login:" + json.dumps(kept, separators=(",", ":"))
     if principal.name.startswith(_MARK):
         raise access_refused(f"a user whose name begins with '{_MARK}' cannot make a link")
@@ -50,7 +54,7 @@ def _kept(maker: str) -> Any:
 
 
 def principal_of(maker: str, chain: Chain, users: Mapping[str, User]) -> Principal:
-    """It does not expire. Raises AmqpError."""
+    """Raises AmqpError."""
 
     def built_in(name: str) -> User:
         if name not in users:
@@ -77,10 +81,16 @@ def principal_of(maker: str, chain: Chain, users: Mapping[str, User]) -> Princip
             bool(kept["has_permissions"]),
             tuple(source(name, *each) for each in kept["rights"]),
             tuple(map(str, kept["tags"])),
-            subject=str(kept["subject"]),
+            int(kept.get("expires_at", NEVER)),
+            str(kept["subject"]),
         )
         if not admission.sources:  # Nothing would hold such a login back.
             raise ValueError
-    except (ValueError, TypeError, LookupError, RecursionError):
+    except (ValueError, TypeError, LookupError, OverflowError, RecursionError):
         raise access_refused("the record of who made this link is damaged") from None
+    if admission.expires_at <= chain.clock.real:
+        raise access_refused(
+            f"the token of user '{name}', who made this link, has expired; set the link again, "
+            "or give its URI a host and a login, or have an administrator set it"
+        )
     return Login(chain, admission, (), "")

@@ -26,6 +26,10 @@ class Undecided(AmqpError):
         self.when_decided = when_decided
 
 
+class Unanswered(AmqpError):
+    """A login back end has failed. That refuses a request, but ends nothing that is running."""
+
+
 async def decided(request: Callable[[], T]) -> T:
     """Make the request as often as it takes to know the rights that it needs."""
     while True:
@@ -87,6 +91,10 @@ class Principal:
     @abstractmethod
     def may_enter(self, vhost: str) -> bool: ...
 
+    def may_stay(self, vhost: str) -> bool:
+        """As `may_enter`, but a back end that fails takes nothing away."""
+        return self.may_enter(vhost)
+
     @abstractmethod
     def check(self, right: Right, vhost: str, kind: str, name: str) -> None:
         """Raises AmqpError unless it has this right to the queue or exchange."""
@@ -105,6 +113,14 @@ class Principal:
     def account(self) -> Hashable:
         """Equal for all the logins of one user. Two back ends may each have a user of one name."""
         return self
+
+    def owner_key(self) -> str:
+        """Marks what is this user's own, also on disk. A namesake has another."""
+        return self.name
+
+    def limited_as(self, users: Mapping[str, "Principal"]) -> str:
+        """The name under which its connections count, and whose limits it has."""
+        return self.name
 
     def afresh(self, is_brief: bool) -> "Principal":
         """The same, without the answers that it remembers. A brief one keeps those that it gets."""

@@ -7,12 +7,12 @@ from typing import Final, cast, final
 
 from leveret.broker.access.principal import Undecided
 from leveret.broker.amqp.channel import AmqpChannel
-from leveret.broker.amqp.session import AmqpSession
+from leveret.broker.amqp.session import READ_AHEAD_BYTES, AmqpSession
 from leveret.broker.core.settings import Origin
 from leveret.broker.queues.consumers import REFUSED_FOR_NOW
 from leveret.broker.sessions.channel import Channel
 from leveret.broker.sessions.deliveries import ACK, REJECT, REQUEUE
-from leveret.broker.sessions.pauses import WAITING
+from leveret.broker.sessions.pauses import BLOCKED, WAITING
 from leveret.broker.sessions.sessions import Sessions
 from leveret.broker.sessions.wire import Wire
 from leveret.protocol.errors import AmqpError, Code, stray_content, unexpected_frame
@@ -58,6 +58,8 @@ class Connection(Wire):
 
     def feed(self, data: bytes) -> None:
         self._framer.feed(data)
+        if self.pauses and (self.pauses != BLOCKED or self.unread() >= READ_AHEAD_BYTES):
+            self.transport.pause_reading()  # The session has been reading ahead.
 
     def unread(self) -> int:
         return self._framer.held()

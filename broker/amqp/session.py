@@ -9,6 +9,7 @@ from leveret.broker.access.logins import LoginRefused
 from leveret.broker.amqp import requests
 from leveret.broker.amqp.channel import AmqpChannel
 from leveret.broker.amqp.handshake import ACCEPTED_HEADERS, Handshake, login_refusal
+from leveret.broker.core.clock import SECOND
 from leveret.broker.operations.operations import Operations
 from leveret.broker.routing.transfer import WHOLE
 from leveret.broker.sessions import pauses
@@ -28,6 +29,10 @@ from leveret.protocol.extensions import WHOLE_PUBLISHES
 from leveret.protocol.methods import Method, decode_method, encode_method, method_name
 from leveret.protocol.strings import clip
 from leveret.protocol.writer import HEARTBEAT_FRAME, FrameWriter
+
+# How far past a blocked publish a new token is looked for, and how long before the old one expires.
+READ_AHEAD_BYTES = 1024 * 1024
+_READ_AHEAD_FROM = 10 * SECOND
 
 
 def _close_method(name: str, error: AmqpError, method_id: int) -> bytes:
@@ -122,6 +127,27 @@ class AmqpSession(Session):
             self.renew(method.fields.new_secret, renewed)
         elif method.name not in ("connection.blocked", "connection.unblocked"):
             raise AmqpError(Code.CHANNEL_ERROR, "unexpected method in connection state running")
+
+    def tick(self, now: int) -> None:
+        super().tick(now)
+        user = self.principal
+        is_blocked = self.wire.pauses == pauses.BLOCKED and self.state is State.RUNNING
+        if is_blocked and user and user.expires_at - self.node.clock.real < _READ_AHEAD_FROM:
+            self._seek_new_token()
+
+    def _seek_new_token(self) -> None:
+        """A blocked publisher is not read, so its `update-secret` waits behind its messages."""
+        transport, payload = self.wire.transport, self._framer.pull(frames.UPDATE_SECRET)
+        if transport.is_closing():
+            return
+        if payload is not None:
+            transport.pause_reading()
+            try:
+                self._take_connection_method(decode_method(payload))
+            except AmqpError as error:
+                self.close(error)
+        elif self._framer.held() < READ_AHEAD_BYTES:
+            transport.resume_reading()
 
     def _shake_hands(self, method: Method) -> None:
         handshake = self._handshake

@@ -30,7 +30,7 @@ _ERLANG_TUNING = """ssl_apps.* classic_queue_flow_control mirroring_flow_control
     management.process_stats_gc_timeout management.stats_event_max_backlog
     management_agent.rates_mode management_agent.sample_retention_policies.*
     management_agent.force_fine_statistics cluster_nodes.*"""
-_LOGIN_TUNING = """auth_cache.cache_module auth_cache.cache_module_args auth_ldap.log
+_LOGIN_TUNING = """auth_cache.cache_module auth_cache.cache_module_args* auth_ldap.log
     auth_ldap.anon_auth auth_*.ssl_hostname_verification"""
 # `discovery.py` refuses these if they would bring in another node.
 _DISCOVERY = """peer_discovery_* node_type *retr* registration.enabled

@@ -7,10 +7,11 @@ from typing import Final, final
 class Party:
     """A request over HTTP has no channel, and a link within this broker no connection either."""
 
-    def __init__(self, user: str, connection: str, channel: int) -> None:
+    def __init__(self, user: str, connection: str, channel: int, owner_key: str) -> None:
         self.user = user
+        self.owner_key = owner_key
         self.connection = connection
         self.channel = channel
 
 
-NOBODY: Final = Party("", "", 0)
+NOBODY: Final = Party("", "", 0, "")

@@ -3,9 +3,10 @@
 import contextlib
 from collections import deque
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import TypeVar
 
-from leveret.broker.access.principal import Undecided, decided
+from leveret.broker.access.principal import Unanswered, Undecided, decided
 from leveret.broker.client.errors import BrokerError
 from leveret.broker.core.coroutines import in_steps
 from leveret.broker.links.ends import Bind, End, ExchangeShape, QueueState
@@ -19,6 +20,7 @@ from leveret.broker.state.node import Node
 from leveret.protocol.errors import AmqpError, access_refused
 from leveret.protocol.tables import Table
 from leveret.protocol.uris import Uri
+from leveret.storage.worker import Cancellable
 
 T = TypeVar("T")
 
@@ -49,11 +51,24 @@ class LocalEnd(End):
         self._source: LocalSource | None = None
         with as_broker_error():
             self.operations = Operations(node, uri.vhost, rights.within(uri))
+        self._review: Cancellable | None = None
+        self._review_later()
+
+    def _review_later(self) -> None:
+        if self._review is not None:
+            self._review.cancel()
+            self._review = None
+        if self.failure is None and (seconds := self._rights.review_seconds()):
+            self._review = self._node.turns.call_later(seconds, self.check_rights)
 
     def check_rights(self) -> None:
+        self._check(self._rights.for_review())
+        self._review_later()
+
+    def _check(self, rights: LinkRights) -> None:
         node, operations = self._node, self.operations
         try:
-            now = self._rights.within(self.uri)
+            now = rights.within(self.uri)
             is_same = operations.principal.is_current(node.users)
             if not is_same or node.vhosts.get(self.uri.vhost) is not operations.vhost:
                 raise access_refused("its user or its vhost has been replaced")
@@ -61,7 +76,9 @@ class LocalEnd(End):
                 now.check("read", self.uri.vhost, "queue", self._reads)
         except Undecided as undecided:
             if self.failure is None:
-                undecided.when_decided(self.check_rights)
+                undecided.when_decided(partial(self._check, rights))
+        except Unanswered:
+            pass  # The next review asks again.
         except AmqpError as error:
             self.fail(BrokerError(error.reason, error.code))
 
@@ -136,7 +153,10 @@ class LocalEnd(End):
 
     def fail(self, failure: BrokerError) -> None:
         self._source = None  # It refers back to this end.
+        if self.failure is None:
+            self._rights.forget_answers()  # The next try must not rest on older ones.
         super().fail(failure)
+        self._review_later()
 
     async def destination(
         self, pump: Pump, confirms: bool, on_missing: Callable[[], None]

@@ -10,7 +10,7 @@ from collections import Counter
 from functools import partial
 from typing import TYPE_CHECKING, Final
 
-from leveret.broker.access.principal import OPERATOR, Undecided
+from leveret.broker.access.principal import OPERATOR, Principal, Undecided
 from leveret.broker.core.clock import SECOND
 from leveret.broker.core.counters import Traffic
 from leveret.broker.core.intake import restart_expiry
@@ -70,6 +70,7 @@ class Client:
         "flights",
         "id",
         "is_lasting",
+        "owner_key",
         "queues",
         "shares",
         "timer",
@@ -80,7 +81,7 @@ class Client:
 
     def __init__(self, client_id: str, user: str, expiry: int) -> None:
         self.id = client_id
-        self.user = user
+        self.user = self.owner_key = user
         self.expiry = expiry  # In seconds, from the end of its connection.
         self.is_lasting = expiry > 0
         self.connection: Session | None = None
@@ -131,8 +132,9 @@ class Clients:
                 self.rank_queues(queue.name.removeprefix(_QUEUE_PREFIX)[:-4])
 
     def _recover_session(self, client_id: str, note: bytes) -> None:
-        user, expiry, ends_at, queues, shares = json.loads(note)
+        user, expiry, ends_at, queues, shares, owner_key = json.loads(note)
         client = self.by_id[client_id] = Client(client_id, user, expiry)
+        client.owner_key = owner_key
         client.is_lasting, client.ends_at, client.queues = True, ends_at, queues
         client.shares = {text: Options(*each) for text, each in shares.items()} or None
         self._members.update(map(share_queue_name, shares))
@@ -140,7 +142,8 @@ class Clients:
     def save(self, client: Client) -> None:
         if client.is_lasting and self._has(client):
             note = client.user, client.expiry, client.ends_at, client.queues, client.shares or {}
-            self.vhost.notes.put(_SESSION + client.id.encode(), json.dumps(note).encode())
+            text = json.dumps((*note, client.owner_key))
+            self.vhost.notes.put(_SESSION + client.id.encode(), text.encode())
 
     def _has(self, client: Client) -> bool:
         return self.by_id.get(client.id) is client
@@ -216,10 +219,15 @@ class Clients:
     # Connections coming and going
 
     def attach(
-        self, client_id: str, connection: "Session", user: str, expiry: int, is_clean: bool
+        self,
+        client_id: str,
+        connection: "Session",
+        principal: Principal,
+        expiry: int,
+        is_clean: bool,
     ) -> tuple[Client, bool]:
         """Also says whether the session was there. It must have no other connection."""
-        client = self.by_id.get(client_id)
+        client, user = self.by_id.get(client_id), principal.name
         if client is not None and (is_clean or client.ends_at <= self.vhost.context.clock.now):
             self.end(client)
             client = None
@@ -238,6 +246,7 @@ class Clients:
             client.flights = None
         self.connected += 1
         client.connection, client.user, client.ends_at = connection, user, NEVER
+        client.owner_key = principal.owner_key()
         self.set_expiry(client, expiry)
         self.note_queues(client)
         self._watch(client)

@@ -218,7 +218,7 @@ class MqttSession(Session):
         if old is not None and old.connection is not None:
             text = f"{self.peer} has taken over its client id"
             old.connection.close(MqttError(codes.TAKEN_OVER, text, Code.CONNECTION_FORCED))
-        user = operations.principal.name
+        user = operations.principal
         client, is_present = clients.attach(client_id, self, user, expiry, connect.clean_start)
         self.client, self._will = client, will
         channel.attach(clients, client)

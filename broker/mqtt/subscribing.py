@@ -54,7 +54,7 @@ def check_session(
     shares = list(client.shares or ()) if client else []
     for text in shares:
         operations.check("read", "queue", share_queue_name(text))
-    if client is not None and client.user != operations.principal.name:
+    if client is not None and client.owner_key != operations.principal.owner_key():
         # A client id is no secret, and must not open the topics of whoever used it before.
         exchange = operations.exchange(operations.vhost.context.settings.mqtt_exchange)
         keys = [binding.key for queue in queues for binding in queue.inbound]

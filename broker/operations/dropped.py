@@ -58,7 +58,7 @@ def may_see(operations: Operations, source: DropSource) -> bool:
     principal = operations.principal
     if not passes(partial(check_read, operations, source.kind, source.name)):
         return False
-    return source.user is None or principal is OPERATOR or source.user == principal.name
+    return source.user is None or principal is OPERATOR or source.user == principal.owner_key()
 
 
 class Dropped:

@@ -3,6 +3,7 @@
 from leveret.broker.access.logins import is_loopback
 from leveret.broker.access.makers import name_of, principal_of
 from leveret.broker.access.principal import OPERATOR, Joint, Principal
+from leveret.broker.core.clock import MILLISECOND, SECOND
 from leveret.broker.state.node import Node
 from leveret.protocol.errors import AmqpError, access_refused
 from leveret.protocol.uris import Uri
@@ -18,7 +19,10 @@ class LinkRights:
     Undecided.
     """
 
-    def __init__(self, node: Node, maker: str | None, choosers: tuple[str, ...] = ()) -> None:
+    def __init__(
+        self, node: Node, maker: str | None, choosers: tuple[str, ...] = (), is_review: bool = False
+    ) -> None:
+        self._is_review = is_review
         self._node = node
         self._maker = maker
         self._choosers = choosers
@@ -29,8 +33,26 @@ class LinkRights:
             return OPERATOR
         node, known = self._node, self._known.get(name)
         if known is None or not known.is_current(node.users):
-            known = self._known[name] = principal_of(name, node.logins.chain, node.users)
+            known = principal_of(name, node.logins.chain, node.users)
+            known = self._known[name] = known.afresh(self._is_review)
         return known
+
+    def for_review(self) -> "LinkRights":
+        """For one check of an open end. It asks the back ends anew, and minds no outage."""
+        return LinkRights(self._node, self._maker, self._choosers, True)
+
+    def forget_answers(self) -> None:
+        self._known = {name: user.afresh(False) for name, user in self._known.items()}
+
+    def review_seconds(self) -> float | None:
+        """When to check again, since no event tells of an expiry or of a back end's change."""
+        node = self._node
+        waits = [
+            min(node.logins.chain.review_period, user.expires_at - node.clock.real)
+            for user in self._known.values()
+            if user.may_wait
+        ]
+        return max(min(waits), MILLISECOND) / SECOND if waits else None
 
     def _restrainers(self) -> list[Principal]:
         """An administrator could take any right, and so holds nothing back."""
@@ -59,7 +81,7 @@ class LinkRights:
             acting = self._node.users[uri.login]
         others = self._restrainers()
         for user in (acting, *others):
-            if not user.may_enter(uri.vhost):
+            if not (user.may_stay if self._is_review else user.may_enter)(uri.vhost):
                 raise _shut_out(user.name, uri)
         return Joint(acting, *others) if others else acting
 

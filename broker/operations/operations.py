@@ -128,7 +128,8 @@ class Operations:
         return f"{kind} '{name}' in vhost '{self.vhost.name}'"
 
     def party(self, channel: int) -> Party:
-        return Party(self.principal.name, self.actor.connection, channel)
+        user = self.principal
+        return Party(user.name, self.actor.connection, channel, user.owner_key())
 
     def did(self, verb: str, target: Resource, details: str = "", routine: bool = False) -> None:
         """Log an action. Whatever a connection does to its own exclusive queue is routine."""
@@ -257,7 +258,7 @@ class Operations:
                 self._who,
             )
             queue = vhost.queues[name]
-            queue.private_to = self.principal.name if exclusive else None
+            queue.private_to = self.principal.owner_key() if exclusive else None
             vhost.queues_created += 1
             self._unused_name = ""
             self.did("declared", queue, _arguments_text(arguments), routine=True)

@@ -34,7 +34,7 @@ class Resource:
         self.losses = Losses(totals)
         self.inbound: dict[Binding, None] = {}  # An ordered set.
         self.stamp = 0  # Names the last routing that came here, so that none comes twice.
-        self.private_to: str | None = None  # The user who declared it, if it is exclusive.
+        self.private_to: str | None = None  # If it is exclusive, its user's `owner_key`.
         self.moved_in = 0  # The batch that last moved a message here.
         # It gets no message that this one gets too. The two queues of an MQTT client are such.
         self.outranked_by: Sink | None = None

@@ -3,9 +3,8 @@
 from collections.abc import Callable
 from functools import partial
 
-from leveret.broker.access.principal import Undecided
+from leveret.broker.access.principal import Principal, Unanswered, Undecided
 from leveret.broker.core.turns import Chore
-from leveret.broker.operations.operations import Operations
 from leveret.broker.sessions.channel import Channel
 from leveret.broker.sessions.deliveries import Subscription
 from leveret.protocol.errors import AmqpError, Code
@@ -13,20 +12,19 @@ from leveret.protocol.errors import AmqpError, Code
 Refused = Callable[[AmqpError], None]
 
 
-def check_entry(operations: Operations, refused: Refused) -> None:
+def check_entry(user: Principal, vhost: str, refused: Refused) -> None:
     def check() -> None:
-        user, vhost = operations.principal, operations.vhost.name
-        if not user.may_enter(vhost):
+        if not user.may_stay(vhost):
             reason = f"access to vhost '{vhost}' revoked for user '{user.name}'"
             raise AmqpError(Code.CONNECTION_FORCED, reason)
 
     _until_decided(check, refused)
 
 
-def check_consumers(channel: Channel, refused: Refused) -> None:
+def check_consumers(user: Principal, channel: Channel, refused: Refused) -> None:
     def check(subscription: Subscription) -> None:
         if channel.deliveries.subscriptions.get(subscription.tag) is subscription:
-            channel.operations.check("read", "queue", subscription.queue.name)
+            user.check("read", channel.operations.vhost.name, "queue", subscription.queue.name)
 
     for subscription in list(channel.deliveries.subscriptions.values()):
         _until_decided(partial(check, subscription), refused)
@@ -38,5 +36,7 @@ def _until_decided(check: Chore, refused: Refused) -> None:
         check()
     except Undecided as undecided:
         undecided.when_decided(partial(_until_decided, check, refused))
+    except Unanswered:
+        pass  # The next review asks again.
     except AmqpError as error:
         refused(error)

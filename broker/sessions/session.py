@@ -31,6 +31,7 @@ from leveret.broker.state.vhost import VirtualHost
 from leveret.protocol.errors import AmqpError, Code, LimitReached, not_allowed, precondition_failed
 from leveret.protocol.strings import clip
 from leveret.protocol.tables import Table, as_text
+from leveret.storage.records import NEVER
 
 if TYPE_CHECKING:
     from ssl import SSLObject
@@ -95,6 +96,7 @@ class Session:
     protocol_term: str
     # What each of its channels counts for against its user's limit. MQTT's clients know of none.
     channel_weight = 1
+    _review_at = NEVER  # When its login back end is next asked whether its rights still hold.
 
     def __init__(self, wire: Wire, host: Host) -> None:
         self.wire = wire
@@ -121,6 +123,7 @@ class Session:
         self._told_blocked = False
         self._give_up_at: int | None = self._handshake_deadline()
         self._proof: Proof | None = None
+        self._limited_as = ""
         self._waits = 0  # For answers of login back ends.
         self._heard = self._spoke = (0, now)  # A byte count, and when it last changed.
         host.add(self)
@@ -318,9 +321,9 @@ class Session:
 
     # Its vhost
 
-    def _limit(self, user: Principal, name: str) -> int:
+    def _limit(self, name: str) -> int:
         """As in RabbitMQ, a user of any back end has the limits of the built-in namesake."""
-        namesake = self.node.users.get(user.name)
+        namesake = self.node.users.get(self._limited_as)
         return namesake.limits.get(name, -1) if namesake else -1
 
     def open(self, name: str) -> None:
@@ -336,11 +339,9 @@ class Session:
             raise LimitReached(
                 Code.NOT_ALLOWED, f"{refused}: connection limit ({limit}) is reached"
             )
-        if (
-            0
-            <= (limit := self._limit(user, "max-connections"))
-            <= self.host.connections_of[user.name]
-        ):
+        self._limited_as = user.limited_as(self.node.users)
+        limit = self._limit("max-connections")
+        if 0 <= limit <= self.host.connections_of[self._limited_as]:
             raise LimitReached(
                 Code.NOT_ALLOWED,
                 f"connection refused for user '{user.name}': "
@@ -356,7 +357,9 @@ class Session:
         self._give_up_at = None
         self.wire.alarmed = self.node.alarms.blocks(vhost)
         vhost.connections += 1
-        self.host.connections_of[user.name] += 1
+        self.host.connections_of[self._limited_as] += 1
+        if user.may_wait:
+            self._review_at = self.node.clock.steady + self.node.logins.chain.review_period
         self.host.connections_opened += 1
         self._announce("connection.created", self.operations)
         log.info("connection %s: user '%s' opened vhost '%s'", self.label, user.name, name)
@@ -395,21 +398,21 @@ class Session:
     def add_channel(self, channel: Channel) -> None:
         """Raises AmqpError if its user has too many."""
         user = channel.operations.principal
-        limit = self._limit(user, "max-channels") if self.channel_weight else -1
-        if 0 <= limit <= self.host.channels_of[user.name]:
+        limit = self._limit("max-channels") if self.channel_weight else -1
+        if 0 <= limit <= self.host.channels_of[self._limited_as]:
             raise not_allowed(
                 f"number of channels opened for user '{user.name}' has reached "
                 f"the maximum allowed user limit of ({limit})"
             )
         self.channels[channel.number] = channel
-        self.host.channels_of[user.name] += self.channel_weight
+        self.host.channels_of[self._limited_as] += self.channel_weight
         self.host.channels_opened += 1
         channel_event("channel.created", channel.operations, channel.deliveries.party)
 
     def end_channel(self, channel: Channel) -> None:
         del self.channels[channel.number]
         channel.end()
-        _count_down(self.host.channels_of, channel.operations.principal.name, self.channel_weight)
+        _count_down(self.host.channels_of, self._limited_as, self.channel_weight)
         self.host.channels_closed += 1
         channel_event("channel.closed", channel.operations, channel.deliveries.party)
 
@@ -450,7 +453,7 @@ class Session:
             operations.vhost.connections -= 1
             operations.vhost.received_bytes += self.wire.received_bytes
             operations.vhost.sent_bytes += self.wire.output.sent_bytes
-            _count_down(self.host.connections_of, operations.principal.name)
+            _count_down(self.host.connections_of, self._limited_as)
             self.host.connections_closed += 1
             self._announce("connection.closed", operations)
 
@@ -547,15 +550,17 @@ class Session:
         elif user.follows_catalog():
             self._check_all_rights()
 
-    def _check_all_rights(self) -> None:
+    def _check_all_rights(self, afresh: bool = False) -> None:
         def refused(error: AmqpError) -> None:
             if self.is_open():  # The answer may come after the end.
                 self.close(error)
 
-        if self.operations is not None:
-            rechecks.check_entry(self.operations, refused)
+        if (operations := self.operations) is None:
+            return
+        user = operations.principal.afresh(True) if afresh else operations.principal
+        rechecks.check_entry(user, operations.vhost.name, refused)
         for channel in list(self.channels.values()):
-            rechecks.check_consumers(channel, partial(self.close_channel, channel))
+            rechecks.check_consumers(user, channel, partial(self.close_channel, channel))
 
     def tick(self, now: int) -> None:
         if self._give_up_at is not None:
@@ -583,6 +588,9 @@ class Session:
         for channel in list(self.channels.values()):
             if late := channel.overdue():
                 self.close_channel(channel, _timeout_error(channel, late))
+        if now >= self._review_at:  # No event tells when a back end takes a right away.
+            self._review_at = now + self.node.logins.chain.review_period
+            self._check_all_rights(afresh=True)
 
 
 def _timeout_error(channel: Channel, late: Subscription) -> AmqpError:

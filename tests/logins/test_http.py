@@ -268,6 +268,32 @@ def test_a_namesake_in_another_back_end_is_another_user(broker, connect, name):
 
 
 @only_leveret
+def test_a_namesake_sees_no_dropped_message_and_no_connection_in_a_trace(broker, name, unique):
+    built_in = Api(broker, "shop").user(name, "management", ".*", ".*", ".*")
+    outsider, queue = Api(broker, "shop", name, PASSWORD), unique()
+    with (
+        RawClient(url_of(broker, name, "secret")) as raw,
+        outsider.request("GET", "trace/V?exchange=amq.direct", stream=True) as response,
+    ):
+        lines = map(json.loads, filter(None, response.iter_lines(1)))
+        assert next(lines)["event"] == "started"
+        raw.login().call(
+            "queue.declare",
+            queue=queue,
+            exclusive=True,
+            arguments={"x-max-length": 0, "x-keep-dropped": 600_000},
+        )
+        raw.publish(queue, b"private")
+        wait_until(lambda: queue in str(built_in.get("dropped/V")))
+        assert queue not in str(outsider.get("dropped/V"))
+        line = {}
+        while "user" not in line:
+            raw.publish("", exchange="amq.direct")
+            line = next(lines)
+    assert line["user"] == name and "connection" not in line
+
+
+@only_leveret
 def test_an_action_over_http_is_audited_once(broker, name, unique):
     queue, arguments = unique(), {"x-dead-letter-exchange": "amq.direct"}  # Four questions.
     Api(broker, "shop", name, PASSWORD).put(f"queues/V/{queue}", durable=True, arguments=arguments)
@@ -326,7 +352,7 @@ def test_a_grant_runs_out_on_a_busy_channel_and_a_call_has_a_deadline(
         channel.confirm_delivery()
         channel.basic_publish("amq.direct", "", b"")
         with (
-            service.answering(lambda *_: "deny it is Sunday"),
+            service.answering(lambda path, _: "allow" if path == "vhost" else "deny it is Sunday"),
             pytest.raises(ChannelClosedByBroker, match=r"403.*: it is Sunday"),
         ):
             wait_until(lambda: channel.basic_publish("amq.direct", "", b""))

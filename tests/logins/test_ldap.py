@@ -4,12 +4,14 @@ import re
 import signal
 import socket
 
+import pika
 import pytest
 
 from tests.cli.conftest import leveret
 from tests.logins.brokers import declaring, figure, gets_in, may, publishing, url_of
 from tests.support.api import Api
 from tests.support.certificates import Authority
+from tests.support.rabbitmq import free_port
 from tests.support.raw import RawClient
 from tests.support.slapd import BASE, GROUPS, PEOPLE, READER, Slapd, group, password_of, person
 from tests.support.waiting import wait_until
@@ -320,3 +322,61 @@ def test_a_link_has_its_makers_rights_after_a_restart_and_loses_them(broker_with
     assert not any(
         b"hush-" in path.read_bytes() for path in broker.data_dir.rglob("*") if path.is_file()
     )
+
+
+@only_leveret
+def test_a_silent_directory_shuts_out_no_user_of_a_later_back_end(broker_with, slapd):
+    chain = {"auth_backends.1": "ldap", "auth_backends.2": "internal"}
+    with broker_with(basics(slapd, timeout=600_000) | chain) as broker:
+        slapd.process.send_signal(signal.SIGSTOP)
+        with RawClient(url_of(broker, *login("alice"))) as patient:
+            try:
+                patient.authenticate()
+                assert gets_in(broker, "guest", "guest")
+                assert figure(broker, "up", "ldap") == 0
+            finally:
+                slapd.process.send_signal(signal.SIGCONT)
+            patient.expect("connection.tune")
+
+
+@only_leveret
+def test_another_spelling_of_a_name_gets_past_no_limit(broker_with, slapd, connect):
+    with broker_with(basics(slapd)) as broker:
+        Api(broker).put("users/bob", password_hash="", tags="")
+        Api(broker).put("user-limits/bob/max-connections", value=1)
+        with RawClient(url_of(broker, "Bob", password_of("bob"))) as raw:
+            raw.login()
+            for name in ("bob", "BOB", "bob ", "\uff42ob"):
+                assert not gets_in(broker, name, password_of("bob"))
+        wait_until(lambda: gets_in(broker, "BOB", password_of("bob")))
+
+
+@only_leveret
+def test_a_certificate_logs_in_through_the_directory(broker_with, slapd):
+    folder, authority = slapd.folder, slapd.authority
+    port = free_port()
+    settings = basics(slapd, queries__vhost_access=in_group("writers"), **as_reader("other_bind"))
+    settings |= {
+        "listeners.ssl.1": f"127.0.0.1:{port}",
+        "ssl_options.certfile": folder / "server.pem",
+        "ssl_options.keyfile": folder / "server.key",
+        "ssl_options.cacertfile": folder / "ca.pem",
+        "ssl_options.verify": "verify_peer",
+        "ssl_cert_login_from": "common_name",
+        "auth_mechanisms.1": "EXTERNAL",
+        "auth_mechanisms.2": "PLAIN",
+    }
+
+    def open_as(name):
+        authority.issue(name, f"/CN={name}", "DNS:client")
+        tls = pika.SSLOptions(authority.client_context(name), "127.0.0.1")
+        external = pika.credentials.ExternalCredentials()
+        where = pika.ConnectionParameters("127.0.0.1", port, "shop", external, ssl_options=tls)
+        return pika.BlockingConnection(where)
+
+    with broker_with(settings) as broker:
+        with open_as("bob"):
+            [row] = wait_until(lambda: Api(broker).get("connections"))
+            assert (row["user"], row["auth_backend"]) == ("bob", "ldap")
+        with pytest.raises(pika.exceptions.ProbableAccessDeniedError):
+            open_as("carol")

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.support.api import Api
 from tests.support.daemon import Daemon
 from tests.support.login_service import PASSWORD
 from tests.support.mqtt import LISTENERS, Mqtt
@@ -33,3 +34,18 @@ def test_packets_that_are_sent_ahead_of_the_login(service, tmp_path, unique):
             assert watcher.bodies(1) == [b"gone"]
         with Mqtt(port, 5) as client:
             assert client.try_connect(login=(name, "wrong")) == 134
+
+
+def test_a_namesake_gets_no_session_with_topics_that_it_may_not_read(service, tmp_path):
+    settings = {"auth_backends.1": "internal", "auth_backends.2": "http"} | service.settings
+    config = LISTENERS + "".join(f"{key} = {value}\n" for key, value in settings.items())
+    name = "twin+management"
+    with Daemon(tmp_path, config=config) as broker:
+        Api(broker).user(name, "", ".*", ".*", ".*")
+        with Mqtt(broker.port_of("mqtt"), 4) as client:
+            client.connect("c", login=(name, "secret"), clean=False).subscribe(("a/secret", 1))
+        broker.crash_and_restart()
+        assert Api(broker, "/", name, PASSWORD).status("DELETE", "mqtt/clients/V/c") in (401, 404)
+        for password, code in ((PASSWORD, 5), ("secret", 0)):
+            with Mqtt(broker.port_of("mqtt"), 4) as client:
+                assert client.try_connect("c", login=(name, password), clean=False) == code

@@ -31,6 +31,7 @@ def test_both_kinds_of_file_come_to_the_same():
         auth_backends.2.authz = cache
         auth_cache.cached_backend = http
         auth_cache.cache_module = rabbit_auth_cache_ets
+        auth_cache.cache_module_args.1 = 10000
         auth_http.http_method = post
         auth_ldap.servers.1 = one
         auth_ldap.servers.2 = two

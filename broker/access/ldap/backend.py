@@ -1,5 +1,6 @@
 """A login is a bind, and the queries decide tags and rights."""
 
+import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -103,6 +104,10 @@ class LdapBackend(Backend):
         where = settings.dn_lookup_attribute, filled(settings.user_dn_pattern, _names(name))
         entries = await connection.search(settings.dn_lookup_base, "subtree", where)
         return [entry.object_name for entry in entries or ()]
+
+    def usual_spelling(self, name: str) -> str:
+        """A directory minds neither case, nor stray spaces, nor the form of a letter (RFC 4518)."""
+        return " ".join(unicodedata.normalize("NFKC", name).lower().split())
 
     def restore(self, name: str, kept: object) -> Rights:
         account = self.settings.other_bind or self.settings.dn_lookup_bind

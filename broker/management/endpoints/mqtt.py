@@ -59,7 +59,7 @@ async def _clients(call: Call) -> list[tuple["Clients", "Client"]]:
 def _client_row(call: Call, clients: "Clients", client: "Client") -> Row:
     queues, session = clients.queues_of(client.id), client.connection
     # As with connections, only a monitor learns who others are.
-    is_known = call.has(Role.MONITORING) or client.user == call.principal.name
+    is_known = call.has(Role.MONITORING) or client.owner_key == call.principal.owner_key()
     return {
         "vhost": clients.vhost.name,
         "client_id": client.id,
@@ -114,7 +114,7 @@ async def show_client(call: Call) -> Response:
 @ENDPOINTS.on("DELETE", "/mqtt/clients/{vhost}/{client}")
 async def end_session(call: Call) -> Response:
     operations, (clients, client) = call.operations(), _client(call, Role.ADMINISTRATOR)
-    if client.user != call.principal.name and not call.has(Role.ADMINISTRATOR):
+    if client.owner_key != call.principal.owner_key() and not call.has(Role.ADMINISTRATOR):
         raise unauthorised("User not authorised to access object")
     queues = clients.queues_of(client.id)
     for queue in queues:

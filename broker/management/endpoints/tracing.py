@@ -103,7 +103,7 @@ def _row(line: Line, call: Call) -> Row:
     if (party := line.party) is not NOBODY:
         row["user"] = party.user
         # As in the lists of connections and channels.
-        if call.principal.name == party.user or call.has(Role.MONITORING):
+        if call.principal.owner_key() == party.owner_key or call.has(Role.MONITORING):
             row |= {"connection": party.connection, "channel": party.channel}
     if seen is not None and line.header:
         row |= properties_row(line.header) | payload_row(line.payload, seen.size)
