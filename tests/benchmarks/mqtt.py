@@ -85,7 +85,7 @@ class Source:
         self.count += count
 
 
-def measure(port, pid, workload):
+def measure(port, pid, workload, warm_seconds=WARM_SECONDS, seconds=SECONDS):
     """Deliveries a second, and the broker's microseconds of CPU for each."""
     size, qos, publishers, subscribers = workload
     with contextlib.ExitStack() as stack:
@@ -106,7 +106,7 @@ def measure(port, pid, workload):
         }
         for number in counters:
             poll.register(number, select.POLLIN)
-        times = [time.monotonic() + WARM_SECONDS, time.monotonic() + WARM_SECONDS + SECONDS]
+        times = [time.monotonic() + warm_seconds, time.monotonic() + warm_seconds + seconds]
         sent, turn, marks = 0, 0, []
         while (done := min(each.count for each in readers)) < sent or times:
             if times and (now := time.monotonic()) >= times[0]:

@@ -67,7 +67,7 @@ class Counter:
             del self.unsent[: self.socket.send(self.unsent)]
 
 
-def measure(port, pid, workload):
+def measure(port, pid, workload, warm_seconds=WARM_SECONDS, seconds=SECONDS):
     """Deliveries a second, and the broker's microseconds of CPU for each."""
     destination, size, is_durable, subscribers, ahead, keys = workload
     body = b"x" * size
@@ -85,7 +85,7 @@ def measure(port, pid, workload):
         sender = Counter(first, b"RECEIPT\n", b"\n\n")
         readers = [Counter(client, b"MESSAGE\n", b"\n\n" + body) for client in others]
         everyone, sent, marks = [sender, *readers], 0, []
-        times = [time.monotonic() + WARM_SECONDS, time.monotonic() + WARM_SECONDS + SECONDS]
+        times = [time.monotonic() + warm_seconds, time.monotonic() + warm_seconds + seconds]
         while (done := min(each.count for each in everyone[not is_durable :])) < sent or times:
             if times and (now := time.monotonic()) >= times[0]:
                 marks.append((now, sum(each.count for each in readers), cpu_seconds(pid)))

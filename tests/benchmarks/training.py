@@ -8,6 +8,7 @@ counts the lines that it runs, and writes `hot_functions.txt` again.
 
 import collections
 import contextlib
+import logging
 import os
 import sys
 import threading
@@ -18,14 +19,15 @@ import leveret
 from leveret.broker.bench.runs import Bench
 from leveret.broker.bench.workloads import SHAPES
 from leveret.broker.client.blocking import Dialer
-from leveret.broker.core.settings import Address, Settings
+from leveret.broker.core.settings import Address, Listeners, Settings
 from leveret.broker.runtime.service import COMPILED, Service
 from leveret.broker.testing.thread import LoopThread
 from leveret.protocol.uris import parse_uri
 from setup import MODULES
-from tests.benchmarks import brokers
+from tests.benchmarks import brokers, mqtt, scheduling, stomp
 from tests.benchmarks.links import WAYS, shovel
 from tests.benchmarks.loads import declare, drain, fill
+from tests.support.raw import RawClient, method_frame
 
 LIST = Path(__file__).parents[2] / "compilation/hot_functions.txt"
 HEADING = (
@@ -35,6 +37,7 @@ HEADING = (
 SHARE = 0.0005
 SECONDS = 1 if COMPILED else 0.2
 MESSAGES = 100_000 if COMPILED else 2000
+REQUEUE = method_frame("basic.reject", requeue=True)
 
 
 class Broker:
@@ -63,13 +66,16 @@ class Broker:
         self._thread.submit(self._service.stop()).result()
         self._thread.close()
 
+    def port_of(self, protocol):
+        return self._service.addresses_of(protocol)[0].port
+
     def dialer(self):
         return Dialer(parse_uri(self.url), patience=120)
 
 
 @contextlib.contextmanager
-def fresh():
-    with brokers.scratch() as folder, Broker(folder) as broker:
+def fresh(**settings):
+    with brokers.scratch() as folder, Broker(folder, **settings) as broker:
         yield broker
 
 
@@ -92,10 +98,32 @@ def link(way):
         shovel((near, far), way, MESSAGES)
 
 
+def spoken(protocol, benchmark, workload):
+    with fresh(plugin_listeners={protocol: Listeners([Address("127.0.0.1", 0)])}) as broker:
+        benchmark.measure(broker.port_of(protocol), broker.pid, workload, 0, 2 * SECONDS)
+
+
+def scheduled(arguments, answer, keys):
+    with brokers.scratch() as folder:
+        with Broker(folder, message_memory_bytes=MESSAGES * 1024) as broker:
+            declare(broker, "q", arguments)
+            with RawClient(broker.url, timeout=120) as client:
+                scheduling.fill(client.login(), MESSAGES, lambda number: number % keys)
+        with Broker(folder) as broker, RawClient(broker.url, timeout=120) as client:
+            scheduling.work_until([scheduling.Worker(client.login(), "q", 100, answer)], MESSAGES)
+
+
 TRAFFIC = {
     **{name: partial(bench, name) for name in SHAPES},
     "backlog": backlog,
     **{name: partial(link, way) for name, way in WAYS.items()},
+    "retries": partial(scheduled, {"x-retry-delays": [1]}, REQUEUE, 1),
+    "groups": partial(scheduled, scheduling.GROUPED, method_frame("basic.ack"), MESSAGES // 4),
+    **{
+        f"{protocol}: {name}": partial(spoken, protocol, benchmark, workload)
+        for protocol, benchmark in (("mqtt", mqtt), ("stomp", stomp))
+        for name, workload in benchmark.WORKLOADS.items()
+    },
 }
 
 
@@ -131,6 +159,7 @@ def hottest(lines):
 
 
 def main():
+    logging.getLogger("leveret").setLevel(logging.ERROR)
     if COMPILED:
         for traffic in TRAFFIC.values():
             traffic()
