@@ -54,6 +54,8 @@ class Logins:
         self._users = users
         # An unknown name is checked against this, so that it takes as long as a known one.
         self._nobody = User("", hash_password(b"", "sha256"), "sha256", [])
+        # The last built-in user's, which that user's next logins share.
+        self._admission = Admission("", INTERNAL, self._nobody, True)
         self._failures: OrderedDict[tuple[str, str], tuple[float, int]] = OrderedDict()
 
     def _steps(self, over_http: bool) -> list[ChainStep]:
@@ -84,7 +86,9 @@ class Logins:
             if len(steps) > 1:
                 return None
             raise self._refusal(credentials.name, host, [Denial(INTERNAL, str(refusal))]) from None
-        return self._principal(Admission(user.name, INTERNAL, user, True), credentials, host)
+        if self._admission.user is not user:
+            self._admission = Admission(user.name, INTERNAL, user, True)
+        return self._principal(self._admission, credentials, host)
 
     async def log_in(
         self,

@@ -50,6 +50,8 @@ _WIDEST_WINDOW = 0x7FFF  # Half of all packet ids, so that a free one is soon fo
 # The other packets are decoded in one go, while all other clients wait.
 _LARGEST_REQUEST = 256 << 10
 _FILTER_UNITS = 200
+# From this many seconds of keep-alive on, a look every two seconds is precise enough.
+_LONG_KEEP_ALIVE, _SLOW_ROUNDS = 30, 8
 
 
 class Plugin(Protocol):
@@ -71,6 +73,7 @@ class MqttSession(Session):
         "_will",
         "_writer",
         "client",
+        "rounds_per_tick",
     )
     channel_weight = 0
 
@@ -82,6 +85,7 @@ class MqttSession(Session):
         self._writer = writer
         self.client: Client | None = None
         self._client_id = ""
+        self.rounds_per_tick = 1
         self._will: tuple[Message, int] | None = None  # With its delay in seconds.
         self._is_bridge = self._has_warned = False
         super().__init__(wire, plugin.sessions)
@@ -221,6 +225,7 @@ class MqttSession(Session):
         user = operations.principal
         client, is_present = clients.attach(client_id, self, user, expiry, connect.clean_start)
         self.client, self._will = client, will
+        self.rounds_per_tick = 1 if 0 < self.heartbeat < _LONG_KEEP_ALIVE else _SLOW_ROUNDS
         channel.attach(clients, client)
         if self.node.store.changes != changes:
             self.wire.output.hold_for(self.node.store.latest_batch())

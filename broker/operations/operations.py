@@ -104,6 +104,18 @@ class Operations:
     `batch` is durable.
     """
 
+    __slots__ = (
+        "_registry",
+        "_unused_name",
+        "_who",
+        "actor",
+        "batch",
+        "connection",
+        "events",
+        "principal",
+        "vhost",
+    )
+
     def __init__(
         self,
         node: Node,

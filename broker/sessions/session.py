@@ -96,6 +96,7 @@ class Session:
     protocol_term: str
     # What each of its channels counts for against its user's limit. MQTT's clients know of none.
     channel_weight = 1
+    rounds_per_tick = 1  # More makes its timeouts coarser, and an idle crowd cheaper.
     _review_at = NEVER  # When its login back end is next asked whether its rights still hold.
 
     def __init__(self, wire: Wire, host: Host) -> None:
@@ -119,13 +120,12 @@ class Session:
         self.vhost: VirtualHost | None = None  # The one that it has opened.
         self.operations: Operations | None = None  # While it runs.
         self.channels: dict[int, Channel] = {}
-        now = node.clock.steady
         self._told_blocked = False
         self._give_up_at: int | None = self._handshake_deadline()
         self._proof: Proof | None = None
         self._limited_as = ""
         self._waits = 0  # For answers of login back ends.
-        self._heard = self._spoke = (0, now)  # A byte count, and when it last changed.
+        self._heard = self._spoke = (0, 0)  # A byte count, and when it last changed.
         host.add(self)
 
     # What a protocol decides

@@ -111,7 +111,8 @@ class Sessions:
         share = self._ticks % _ROUNDS
         self._ticks += 1
         if not share:
-            self._unvisited = list(self.all)
+            number = self._ticks // _ROUNDS
+            self._unvisited = [each for each in self.all if not number % each.rounds_per_tick]
         may_rest = is_idle and self._may_rest()
         for session in list(self.all) if may_rest else self._unvisited[share::_ROUNDS]:
             if session in self.all:
