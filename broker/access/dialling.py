@@ -2,10 +2,13 @@
 
 import os
 import ssl
+from typing import TYPE_CHECKING
 
 from leveret.broker.access.server import SetupError
 from leveret.broker.access.subjects import chain_depth
-from leveret.broker.core.settings import ClientTls
+
+if TYPE_CHECKING:
+    from leveret.broker.core.login_settings import ClientTls
 
 
 def _within_depth(most: int) -> type[ssl.SSLObject]:
@@ -20,7 +23,7 @@ def _within_depth(most: int) -> type[ssl.SSLObject]:
     return Session
 
 
-def tls_context(tls: ClientTls) -> ssl.SSLContext:
+def tls_context(tls: "ClientTls") -> ssl.SSLContext:
     """It reads files. Raises SetupError."""
     try:
         context = ssl.create_default_context(cafile=tls.cacertfile)

@@ -14,6 +14,7 @@ from leveret.broker.access.backend import (
 )
 from leveret.broker.access.server import Server, Unavailable
 from leveret.broker.access.web_client import WebClient, shown
+from leveret.broker.core.login_settings import HttpLogins
 from leveret.protocol.strings import to_text
 
 _MOST_BYTES = 64 * 1024
@@ -31,7 +32,7 @@ def read_answer(body: bytes) -> tuple[bool, str] | None:
 class HttpBackend(Backend):
     def __init__(self, server: Server) -> None:
         super().__init__(server)
-        self.settings = settings = server.settings.auth_http
+        self.settings = settings = server.settings.auth_http or HttpLogins()
         self._client = WebClient(server, settings.tls, None, settings.connection_timeout_ms / 1000)
 
     async def ask(self, url: str, form: Mapping[str, str]) -> tuple[bool, str]:

@@ -49,6 +49,12 @@ def name_of(maker: str | None) -> str | None:
         return maker
 
 
+def built_in_of(maker: str | None) -> str | None:
+    """The built-in user whom this maker rests on, if any. A namesake is none."""
+    name = name_of(maker)
+    return name if name == maker or _kept(maker or "").get("is_built_in") else None
+
+
 def _kept(maker: str) -> Any:
     return json.loads(maker.removeprefix("login:"))
 
@@ -90,7 +96,7 @@ def principal_of(maker: str, chain: Chain, users: Mapping[str, User]) -> Princip
         raise access_refused("the record of who made this link is damaged") from None
     if admission.expires_at <= chain.clock.real:
         raise access_refused(
-            f"the token of user '{name}', who made this link, has expired; set the link again, "
-            "or give its URI a host and a login, or have an administrator set it"
+            f"the token of user '{name}', who made this link, has expired; "
+            "set the link again, or have an administrator set it"
         )
     return Login(chain, admission, (), "")

@@ -10,7 +10,8 @@ from yarl import URL
 
 from leveret.broker.access.dialling import explained, tls_context
 from leveret.broker.access.server import Server, Unavailable
-from leveret.broker.core.settings import MIB, ClientTls
+from leveret.broker.core.login_settings import ClientTls
+from leveret.broker.core.settings import MIB
 
 Form = Mapping[str, str] | Sequence[tuple[str, str]]
 

@@ -8,7 +8,7 @@ from leveret.broker.access.chain import BACKENDS
 from leveret.broker.config import values
 from leveret.broker.config.assignments import ConfigError, Value
 from leveret.broker.config.values import Key, flag, integer, one_of
-from leveret.broker.core.settings import CACHE, INTERNAL, ChainStep, ClientTls, Settings
+from leveret.broker.core.settings import CACHE, INTERNAL, ChainStep, Settings
 
 _CHAINS = ("auth_backends", "http_dispatch.auth_backends")
 _CACHED = "auth_cache.cached_backend"
@@ -49,25 +49,6 @@ def group(given: Mapping[str, Value], prefix: str) -> dict[str, Any]:
         for key, each in given.items()
         if key.startswith(f"{prefix}.")
     }
-
-
-def client_tls(given: Mapping[str, Any]) -> ClientTls:
-    """From the values of `CLIENT_TLS`."""
-    versions = {value for key, value in given.items() if key.startswith("versions.")}
-    if versions and versions.isdisjoint(ClientTls.versions):
-        raise ConfigError("the TLS versions of a login back end must have tlsv1.2 or tlsv1.3")
-    name = given.get("sni")
-    return ClientTls(
-        given.get("cacertfile"),
-        given.get("certfile"),
-        given.get("keyfile"),
-        given.get("password", ""),
-        given.get("verify") != "verify_none",
-        tuple(each for each in ClientTls.versions if each in versions or not versions),
-        tuple(value for key, value in given.items() if key.startswith("ciphers.")),
-        given.get("depth"),
-        "" if name in ("none", "disable") else name,
-    )
 
 
 def _step(given: Mapping[str, Value], key: str) -> ChainStep:

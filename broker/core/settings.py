@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from leveret.broker.core.login_settings import ClientTls as ClientTls
-from leveret.broker.core.login_settings import HttpLogins, LdapLogins
-from leveret.broker.core.oauth_settings import OAuth
+if TYPE_CHECKING:  # A broker with no login back end starts sooner without them.
+    from leveret.broker.core.login_settings import HttpLogins, LdapLogins
+    from leveret.broker.core.oauth_settings import OAuth
 
 MIB = 1 << 20
 RABBITMQ_VERSION = "4.2.0"  # The level of RabbitMQ that clients may assume.
@@ -176,9 +176,9 @@ class Settings:
     cached_backend: ChainStep = BUILT_IN
     auth_cache_ms: int = 15_000
     auth_cache_refusals: bool = False
-    auth_ldap: LdapLogins = field(default_factory=LdapLogins)
-    auth_http: HttpLogins = field(default_factory=HttpLogins)
-    oauth: OAuth | None = None
+    auth_ldap: "LdapLogins | None" = None
+    auth_http: "HttpLogins | None" = None
+    oauth: "OAuth | None" = None
     api_takes_only_tokens: bool = False
 
     heartbeat_seconds: int = 60

@@ -1,7 +1,7 @@
 """Whose rights a link has. It never has more than those who made it."""
 
 from leveret.broker.access.logins import is_loopback
-from leveret.broker.access.makers import name_of, principal_of
+from leveret.broker.access.makers import built_in_of, principal_of
 from leveret.broker.access.principal import OPERATOR, Joint, Principal
 from leveret.broker.core.clock import MILLISECOND, SECOND
 from leveret.broker.state.node import Node
@@ -60,7 +60,7 @@ class LinkRights:
 
     def rest_on(self, user: str, uri: Uri, vhost: str | None) -> bool:
         """Whether an end at `uri` needs this user to exist or, with `vhost`, to be let in there."""
-        maker, choosers = name_of(self._maker), [*map(name_of, self._choosers)]
+        maker, choosers = built_in_of(self._maker), [*map(built_in_of, self._choosers)]
         if vhost is None:
             return user in (maker, *choosers) or (not uri.host and uri.user == user)
         if uri.host or uri.vhost != vhost:

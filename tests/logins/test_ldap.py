@@ -310,6 +310,7 @@ def test_a_link_has_its_makers_rights_after_a_restart_and_loses_them(broker_with
         broker.crash_and_restart()
         wait_until(lambda: admin.get("shovels")[0]["state"] == "running")
         assert admin.get("shovels")[0]["user"] == "bob"
+        assert admin.call("DELETE", "preview/users/bob")["links_stopped"]["count"] == 0
         admin.publish("a")
         wait_until(lambda: admin.get("queues/V/b")["messages"] == 1)
 

@@ -260,6 +260,7 @@ def test_a_broker_without_the_back_end_imports_none_of_it():
 import sys, requests, leveret
 with leveret.Broker(management=True) as broker:
     assert requests.get(broker.management_url + "/api/sign-on").json()["providers"] == []
-print([name for name in sys.modules if "access.oauth" in name or name in ("jwt", "aiohttp")])
+parts = "access.oauth", "access.ldap", "oauth_settings", "login_settings", "jwt", "aiohttp"
+print([name for name in sys.modules if any(part in name for part in parts)])
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[]\n"

@@ -26,7 +26,7 @@ from leveret.broker.access.ldap.queries import (
 )
 from leveret.broker.access.server import Server, Unavailable
 from leveret.broker.access.users import for_topic_rules
-from leveret.broker.core.login_settings import EVERYONE, Account, Query
+from leveret.broker.core.login_settings import EVERYONE, Account, LdapLogins, Query
 from leveret.protocol.strings import to_bytes, to_text
 
 _NO_ACCOUNT = (
@@ -48,8 +48,8 @@ def _filled_name(pattern: str, name: str) -> str:
 class LdapBackend(Backend):
     def __init__(self, server: Server) -> None:
         super().__init__(server)
-        self.settings = server.settings.auth_ldap
-        self.pool = Pool(server)
+        self.settings = server.settings.auth_ldap or LdapLogins()
+        self.pool = Pool(server, self.settings)
 
     async def authenticate(self, credentials: Credentials) -> Grant:
         if not credentials.name or credentials.password == b"":

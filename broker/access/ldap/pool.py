@@ -9,6 +9,7 @@ from typing import TypeVar
 from leveret.broker.access.dialling import explained, tls_context
 from leveret.broker.access.ldap.connection import Connection
 from leveret.broker.access.server import Server, Unavailable
+from leveret.broker.core.login_settings import LdapLogins
 from leveret.broker.core.settings import Address
 
 T = TypeVar("T")
@@ -16,9 +17,9 @@ Work = Callable[[Connection], Awaitable[T]]
 
 
 class Pool:
-    def __init__(self, server: Server) -> None:
+    def __init__(self, server: Server, settings: LdapLogins) -> None:
         self._server = server
-        self._settings = settings = server.settings.auth_ldap
+        self._settings = settings
         server.at_once = settings.pool_size
         self._seconds = settings.timeout_ms / 1000
         is_secured = settings.use_ssl or settings.use_starttls

@@ -15,7 +15,7 @@ from leveret.broker.access.server import Server, SetupError, Unavailable
 from leveret.broker.access.web_client import WebClient, shown
 from leveret.broker.core import oauth_settings
 from leveret.broker.core.clock import SECOND
-from leveret.broker.core.settings import ClientTls
+from leveret.broker.core.login_settings import ClientTls
 
 # A key that its provider has withdrawn is taken for this long at most, if the provider answers.
 FRESH_SECONDS = 300
