@@ -7,7 +7,6 @@ from leveret.broker.config.assignments import ConfigError, Value
 from leveret.broker.config.logins import CLIENT_TLS
 from leveret.broker.config.terms import Terms
 from leveret.broker.config.values import Key, Parser, flag, integer, one_of, or_none
-from leveret.broker.core.settings import Settings
 
 
 def _query(is_for_tags: bool = False) -> Parser:
@@ -68,17 +67,9 @@ SERVER_KEYS = {
 }
 
 
-def _hide_logins_in_urls(given: dict[str, Value]) -> None:
+def hide_logins_in_urls(given: dict[str, Value]) -> None:
     for key in given.keys() & {f"auth_http.{path}" for path in _PATHS}:
         url, _, source = given[key]
         if not re.fullmatch(r"https?://[^/?#\s]+[^#\s]*", url):
             raise ConfigError(f"{source}: {key} must be a URL that begins with http:// or https://")
         given[key] = Value(url, re.sub(r"(?<=//)[^/]*(?=@)|(?<=\?).*", "(hidden)", url), source)
-
-
-def add_auth_servers(settings: Settings, given: dict[str, Value], notes: list[str]) -> None:
-    _hide_logins_in_urls(given)
-    if settings.login_backends():
-        from leveret.broker.config.auth_server_building import add_ldap_and_http
-
-        add_ldap_and_http(settings, given, notes)

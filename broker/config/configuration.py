@@ -15,7 +15,7 @@ from leveret.broker.config.assignments import (
     Value,
     noted_in,
 )
-from leveret.broker.config.auth_servers import add_auth_servers
+from leveret.broker.config.auth_servers import hide_logins_in_urls
 from leveret.broker.config.discovery import refusals_of_peers
 from leveret.broker.config.foreign import judge
 from leveret.broker.config.keys import (
@@ -29,7 +29,7 @@ from leveret.broker.config.keys import (
 )
 from leveret.broker.config.locations import Locations
 from leveret.broker.config.logins import add_logins
-from leveret.broker.config.oauth import add_oauth
+from leveret.broker.config.oauth import check_oauth_is_used
 from leveret.broker.config.places import DATA_VARIABLES, default_data_folder
 from leveret.broker.config.plugins import EVENT_EXCHANGE, PROTOCOLS, WEB_AMQP, usual_websockets
 from leveret.broker.config.sources import HOST, PORT, all_assignments
@@ -216,9 +216,7 @@ class Configuration:
         settings = Settings(**{field: self.get(name) for name, field in given.items()})
         self._add_listeners(settings)
         self._add_access(settings)
-        add_logins(settings, self.values)
-        add_auth_servers(settings, self.values, self.notes)
-        add_oauth(settings, self.values, self.notes)
+        self._add_logins(settings)
         add_vhost_defaults(settings, self.values)
         settings.expire_at_head_only = self.get("message_expiry") == "head"
         settings.event_exchange = f"plugins.{EVENT_EXCHANGE}" in self.values
@@ -262,6 +260,18 @@ class Configuration:
         folder = Path(default_data_folder(variables))
         source = next((name for name in DATA_VARIABLES if name in variables), DEFAULT)
         return Value(folder, str(folder), self._locations.source_of(source))
+
+    def _add_logins(self, settings: Settings) -> None:
+        add_logins(settings, self.values)
+        hide_logins_in_urls(self.values)
+        check_oauth_is_used(settings, self.values, self.notes)
+        if backends := settings.login_backends():
+            from leveret.broker.config.auth_server_building import add_ldap_and_http
+            from leveret.broker.config.oauth_building import build_oauth
+
+            add_ldap_and_http(settings, self.values, self.notes)
+            if "oauth2" in backends:
+                settings.oauth = build_oauth(self.values, self.notes)
 
     def _add_access(self, settings: Settings) -> None:
         settings.default_user_tags = [t for t, on in self._group("default_user_tags").items() if on]

@@ -82,14 +82,10 @@ OAUTH_KEYS = {
 }
 
 
-def add_oauth(settings: Settings, given: Mapping[str, Value], notes: list[str]) -> None:
+def check_oauth_is_used(settings: Settings, given: Mapping[str, Value], notes: list[str]) -> None:
     enabled = given.get("management.oauth_enabled")
     if "oauth2" not in settings.login_backends():
         if enabled is not None and enabled.value:
             raise ConfigError(f"{enabled.source}: single sign-on needs oauth2 among auth_backends")
         if group(given, OAUTH):
             notes.append(f"the keys under {OAUTH} do nothing, since auth_backends lacks oauth2")
-        return
-    from leveret.broker.config.oauth_building import build_oauth
-
-    settings.oauth = build_oauth(given, bool(enabled and enabled.value), notes)

@@ -1,4 +1,4 @@
-"""From the keys of OAuth 2 to its settings. Imported only if a chain names that back end."""
+"""From the keys of OAuth 2 to its settings. Imported only if a back end is used."""
 
 import re
 from collections.abc import Mapping
@@ -163,7 +163,7 @@ def _oauth(given: Mapping[str, Value]) -> OAuth:
     return OAuth(providers, servers, {})
 
 
-def build_oauth(given: Mapping[str, Value], has_sign_on: bool, notes: list[str]) -> OAuth:
+def build_oauth(given: Mapping[str, Value], notes: list[str]) -> OAuth:
     oauth = _oauth(given)
     for name, provider in oauth.providers.items():
         if not provider.issuers:
@@ -171,6 +171,6 @@ def build_oauth(given: Mapping[str, Value], has_sign_on: bool, notes: list[str])
             notes.append(
                 f"a token's 'iss' is checked only with {prefix}.issuer or .accepted_issuers"
             )
-    if has_sign_on:
+    if (enabled := given.get("management.oauth_enabled")) and enabled.value:
         _add_sign_ons(oauth, given)
     return oauth
