@@ -53,3 +53,12 @@ def test_each_session_prints_what_the_page_shows(broker, python):
 def test_its_first_test_passes(python):
     with python("-m", "pytest") as testing:
         assert "= 1 passed" in testing.stdout.read()
+
+
+def test_the_readme_s_example_runs_without_a_warning(broker, python):
+    readme = (Path(__file__).parents[2] / "README.md").read_text()
+    [code] = re.findall(r"^```python\n(.*?)^```", readme, re.S | re.M)
+    code = code.replace("ConnectionParameters()", f"ConnectionParameters(port={broker.port})")
+    with python("-W", "error", "-c", code) as running:
+        assert (running.stdout.read(), running.wait()) == ("", 0)
+    assert "orders" in broker.queues()
