@@ -13,6 +13,7 @@ Each source has an outbox of its own, and those take turns, so no backlog holds 
 from typing import Final, final
 
 from leveret.broker.core.context import Context
+from leveret.broker.core.coroutines import called_back
 from leveret.broker.core.counters import DELETED, PURGED, REFUSED
 from leveret.broker.core.jobs import Job
 from leveret.broker.core.message import Message
@@ -97,7 +98,7 @@ class Outbox:
             )
             self._handovers.append(handover)
         if not self._unrecorded:
-            turns.at_end(self._record)
+            turns.at_end(self.record)
         if not self._unrecorded or self._unrecorded[-1] is not handover:
             self._unrecorded.append(handover)
         self._job.wake()
@@ -115,7 +116,8 @@ class Outbox:
                 return self._handovers[at]
         return None
 
-    def _record(self) -> None:
+    def record(self) -> None:
+        """Note in the log which messages have been added. The end of each turn does that."""
         for handover in self._unrecorded:
             handover.record()
         self._unrecorded = []
@@ -155,6 +157,12 @@ class Outbox:
     def is_moving(self) -> bool:
         """Whether it has messages on their way, and can read the first."""
         return self.on_its_way.count > 0 and self._handovers[0].lane.damage is None
+
+    async def catch_up(self) -> None:
+        """Wait until those that are on their way now have arrived, or cannot."""
+        last = self.sent + self.on_its_way.count
+        while self.sent < last and self.is_moving():
+            await called_back(self.on_progress.add)
 
     def must_wait(self, callback: Chore) -> bool:
         """For expiry and delays. If so, `callback` is called once there is room for many."""

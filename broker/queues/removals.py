@@ -172,7 +172,11 @@ class Removals(Expiry):
         self._pass_on(stretches, reason, keeping)
         if self.ids is not None:
             self.ids.forget_spares()
-        return 0 if self.outbox is None else self.outbox.drop_kept(reason, keeping)
+        if self.outbox is None:
+            return 0
+        count = self.outbox.drop_kept(reason, keeping)
+        self.outbox.record()  # The answer to a purge waits only for what the log has by now.
+        return count
 
     def _forget(self, position: int, consumed: bool) -> None:
         if self.counts is not None:

@@ -186,6 +186,12 @@ class VirtualHost:
         else:
             del self._orphans[owner]
 
+    def outboxes_named(self, name: str) -> list[Outbox]:
+        """Of the queue with this name, and of deleted ones that are still sending."""
+        found = [outbox for outbox in self._orphans.values() if outbox.source.name == name]
+        own = self.queues[name].removals.outbox if name in self.queues else None
+        return found if own is None else [*found, own]
+
     def outbox_of(self, name: str, owner: int) -> Outbox:
         """The outbox for a handover that a start has found, whose queue may have been deleted."""
         if name in self.queues and self.queues[name].owner == owner:

@@ -155,6 +155,17 @@ def test_a_crash_right_after_a_purge_finds_each_message_once(broker, deleted):
     assert (broker.vhost.queues["q"].total(), broker.aside()) == (len(bodies), {})
 
 
+def test_a_purge_that_keeps_is_answered_only_once_it_is_durable(broker):
+    bodies = numbered(2500, 100)
+    broker.queue("q", KEEPING)
+    broker.publish("q", *bodies)
+    broker.wait()
+    operations, store = broker.machine.operations(), broker.machine.node.store
+    with broker.machine.node.turns:
+        operations.purge_queue("q")
+    assert operations.batch == store.latest_batch() > store.durable
+
+
 def test_a_purge_that_is_asked_to_keep_takes_the_kept_dead_letters_too(broker):
     broker.queue("q", CAREFUL)
     broker.publish("q", b"kept", b"ready")

@@ -19,7 +19,7 @@ from leveret.broker.management.endpoints.waiting import (
     outcome_answer,
 )
 from leveret.broker.management.listing import listing
-from leveret.broker.operations.dropped import Dropped, may_see
+from leveret.broker.operations.dropped import Dropped, check_read, may_see
 from leveret.broker.operations.operations import Operations
 from leveret.broker.state.vhost import VirtualHost
 
@@ -63,6 +63,16 @@ def _dropped(call: Call) -> Dropped:
     return Dropped(operations, kind, name, call.field("reason", str, call.query("reason", str, "")))
 
 
+async def _all_dropped(call: Call) -> Dropped:
+    """With what a queue has dropped and is still setting aside, or `all` would mean only some."""
+    operations, name = call.operations(), call.path["name"]
+    if call.path["kind"] == QUEUE:
+        check_read(operations, QUEUE, name)
+        for outbox in operations.vhost.outboxes_named(name):
+            await outbox.catch_up()
+    return _dropped(call)
+
+
 def dropped_row(reason: str, entry: Entry) -> Row:
     times = {"dropped_at": entry.stored_at, "kept_until": entry.deadline}
     return {"reason": reason, **{name: time // MILLISECOND for name, time in times.items()}}
@@ -80,7 +90,7 @@ async def browse_dropped(call: Call) -> Response:
 
 @ENDPOINTS.on("POST", f"{_SOURCE}/put-back", f"/preview{_SOURCE}/put-back")
 async def put_back(call: Call) -> Response:
-    dropped, destination = _dropped(call), call.optional("destination", str)
+    dropped, destination = await _all_dropped(call), call.optional("destination", str)
     selection, preview = given_selection(call, lambda _: dropped.lanes), given_preview(call)
     outcome = await dropped.put_back(destination, selection, halt_at_alarm(call), preview)
     return outcome_answer(outcome, preview)
@@ -88,5 +98,5 @@ async def put_back(call: Call) -> Response:
 
 @ENDPOINTS.on("POST", f"{_SOURCE}/discard")
 async def discard(call: Call) -> Response:
-    dropped = _dropped(call)
+    dropped = await _all_dropped(call)
     return outcome_answer(await dropped.discard(given_selection(call, lambda _: dropped.lanes)))

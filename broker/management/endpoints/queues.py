@@ -5,7 +5,6 @@ from operator import attrgetter
 
 from starlette.responses import Response
 
-from leveret.broker.core.coroutines import called_back
 from leveret.broker.management import breakdowns
 from leveret.broker.management.answers import Row, answer, bad_request, done
 from leveret.broker.management.calls import Call, Endpoints
@@ -106,11 +105,8 @@ async def declare_queue(call: Call) -> Response:
 
 
 async def _dead_letters_sent(queue: Queue) -> Response:
-    """Answer once those that are on their way now have arrived, or cannot."""
     if outbox := queue.removals.outbox:
-        last = outbox.sent + outbox.on_its_way.count
-        while outbox.sent < last and outbox.is_moving():
-            await called_back(outbox.on_progress.add)
+        await outbox.catch_up()
     return done()
 
 
