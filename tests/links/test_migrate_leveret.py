@@ -5,11 +5,13 @@ import contextlib
 import pytest
 
 from tests.cli.conftest import leveret
-from tests.links.migrating import Migration, section
+from tests.links.migrating import Migration, section, tally
 from tests.links.sites import numbers
 from tests.support.amqp import channel_error, publish
 from tests.support.daemon import Daemon
 from tests.support.waiting import wait_until
+
+IN_ORDER = {"x-group-by": "routing_key", "x-retry-delays": [10**7]}
 
 
 def test_delayed_messages_and_a_link_to_the_target_are_named(migration):
@@ -24,6 +26,46 @@ def test_delayed_messages_and_a_link_to_the_target_are_named(migration):
         assert "2 messages in delayed exchange 'later'" in section(output, heading)
     assert "round in a circle" in section(output, "Will not carry over")
     assert migration.target.shovels() == {}
+
+
+def fail_first(site, queue):
+    site.amqp.basic_nack(site.amqp.basic_get(queue)[0].delivery_tag)
+    site.ready(queue)
+
+
+def test_what_a_schedule_holds_back_is_named(migration):
+    source = migration.source
+    source.declare("paused")
+    source.declare("grouped", **IN_ORDER)
+    source.declare("rated", **{"x-delivery-rate": 100})
+    for queue in ("paused", "grouped", "rated"):
+        source.fill(queue, numbers(3))
+    source.call("PUT", "queues", source.vhost, "paused", "pause")
+    fail_first(source, "grouped")
+    output = migration.run(status=3).out
+    assert "it is paused on the source" in section(output, "Will not carry over")
+    assert "no faster than its delivery-rate" in section(output, "Note")
+    assert [tally(output, each) for each in ("paused", "grouped", "rated")] == [
+        (0, 3, 0, 0),
+        (0, 2, 0, 0),
+        (3, 0, 0, 3),
+    ]
+    assert "nothing has moved" not in output and "dead letter" not in output
+    assert "1 message of queue 'grouped'" in section(output, "Out of reach")
+    assert "6 remain on the source" in output
+
+
+def test_publishers_are_not_told_to_switch_while_a_key_waits_for_a_retry(migration, tmp_path):
+    source = migration.source
+    source.declare("q", **IN_ORDER)
+    source.fill("q", [b"first"])
+    fail_first(source, "q")
+    with migration.started(tmp_path, "--follow") as process:
+        wait_until(lambda: "for a retry" in process.said() or "caught up" in process.said(), 30)
+        assert "caught up" not in process.said()
+        source.call("POST", "queues", source.vhost, "q", "retries", "release", body={"all": True})
+        wait_until(lambda: "caught up" in process.said(), 30)
+        assert migration.target.drain("q") == [b"first"]
 
 
 @pytest.mark.parametrize("may_write", ["^amq.default$", "^x$"])

@@ -6,9 +6,9 @@ from collections.abc import AsyncIterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from leveret.broker.cli.ctl.api import Api
+from leveret.broker.cli.ctl.api import Api, path
 from leveret.broker.cli.ctl.failure import UNAVAILABLE, Failure
-from leveret.broker.cli.migrate.queues import Object, Queue, policies_by_vhost
+from leveret.broker.cli.migrate.queues import PAUSED, Object, Queue, policies_by_vhost
 from leveret.broker.client.channel import Channel
 from leveret.broker.client.client import Client
 from leveret.broker.client.errors import BrokerError
@@ -23,7 +23,8 @@ LAST_IN_LINE = {"x-priority": long_field(-1)}  # The broker's own consumers come
 _CHANNELS = 250  # On one connection.
 _COUNTED_AT_ONCE = 16
 _COUNT_SECONDS = 15
-_QUEUE_COLUMNS = "vhost,name,type,auto_delete,exclusive,arguments"
+_QUEUE_COLUMNS = "vhost,name,type,auto_delete,exclusive,arguments,state"
+_SCHEDULE_COLUMNS = "state,groups,messages_retrying"
 
 
 class OpenChannel(NamedTuple):
@@ -108,6 +109,21 @@ class Broker:
             for each in listed
         )
         self.queues = {queue.key: queue for queue in queues}
+
+    async def holding_back(self, queue: Queue) -> str:
+        """Why a queue of the source keeps messages from its consumers, if it does.
+
+        Unlike its neighbours, this raises BrokerError.
+        """
+        if not self.is_leveret or queue.is_stream:
+            return ""
+        async with self.blaming():
+            listed = await self.ask("GET", path("queues", *queue.key), columns=_SCHEDULE_COLUMNS)
+        if listed.get("state") == "paused":
+            return PAUSED
+        if listed.get("groups") and listed.get("messages_retrying"):
+            return "some of its keys wait for a retry on the source"
+        return ""
 
     # AMQP. These raise BrokerError.
 

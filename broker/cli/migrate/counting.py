@@ -12,16 +12,17 @@ from leveret.broker.client.errors import BrokerError
 from leveret.broker.client.streams import STATISTICS_SECONDS
 from leveret.broker.routing.exchange import DELAYED
 
-_COLUMNS = "vhost,name,messages,messages_ready,messages_unacknowledged"
+_COLUMNS = "vhost,name,messages,messages_ready,messages_unacknowledged,messages_retrying"
 
 
 class Tally(NamedTuple):
     """A count is None where it is not known, and `doubt` then says why."""
 
     move: Move
-    ready: int | None  # At the source, as are the next three.
+    ready: int | None  # At the source, as are the next four.
     unacknowledged: int | None = None
     dead_letters: int = 0  # Kept by the queue until another takes them.
+    retrying: int = 0
     left: int | None = None  # All that would be lost with the source.
     doubt: str = ""
     at_target: int | None = None
@@ -86,14 +87,16 @@ async def _at_source(source: Broker, move: Move, totals: Object) -> Tally:
         doubt = "the source gives no count for it, as when its node is down"
         return Tally(move, await _ready_at(source, queue), doubt=doubt)
     messages, ready, unacknowledged = map(int, map(str, figures))
-    dead_letters = max(messages - ready - unacknowledged, 0)
+    retrying = totals.get("messages_retrying", 0)  # Only a Leveret has any.
+    dead_letters = max(messages - ready - unacknowledged - retrying, 0)
     if queue.kind != "classic" and not source.is_leveret:
         # An answer also shows that the queue is alive, and so has been renewing its figures.
         counts = await source.counts(queue)
         if counts.consumers:
             unacknowledged += max(ready - counts.ready, 0)
         ready = counts.ready
-    return Tally(move, ready, unacknowledged, dead_letters, ready + unacknowledged + dead_letters)
+    parts = ready, unacknowledged, dead_letters, retrying
+    return Tally(move, *parts, left=sum(parts))
 
 
 async def _ready_at(broker: Broker, queue: Queue) -> int | None:

@@ -10,7 +10,7 @@ from leveret.broker.cli.migrate import counting, report
 from leveret.broker.cli.migrate.brokers import Broker
 from leveret.broker.cli.migrate.mover import Mover, Movers
 from leveret.broker.cli.migrate.plan import Plan
-from leveret.broker.cli.migrate.queues import Move
+from leveret.broker.cli.migrate.queues import PAUSED, Move
 from leveret.broker.cli.migrate.report import say
 from leveret.broker.cli.migrate.rewriting import Signers
 from leveret.broker.client.errors import BrokerError
@@ -119,6 +119,8 @@ class Migration:
     async def _look_at(self, move: Move) -> None:
         try:
             move.backlog = (await self._source.counts(move.queue)).ready
+            if move.backlog and move.queue.is_paused:
+                move.problem = PAUSED
         except BrokerError as error:
             move.problem = str(error)
 

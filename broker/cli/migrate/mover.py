@@ -214,7 +214,7 @@ class Mover:
             )
         self._polled_at = time.monotonic()
         if self._pump.destination is not None:
-            move.waits = self._obstacle()
+            move.waits = self._obstacle() or await self._held_back()
             if movers.follows:
                 await self._see_if_caught_up()
 
@@ -228,6 +228,16 @@ class Mover:
         if not trouble and self._rivals and not pump.held() and not self._movers.follows:
             return "another consumer has it to itself" * (self._stalled_seconds() > 1)
         return trouble
+
+    async def _held_back(self) -> str:
+        """A retry is not among the ready messages, yet its key's new ones must not overtake it."""
+        move, movers = self._move, self._movers
+        if self._ready:
+            is_suspect = not self._pump.held() and self._stalled_seconds() > 1
+        else:
+            is_grouped = bool(move.queue.settings("group-by"))
+            is_suspect = is_grouped and movers.follows and not move.is_caught_up
+        return await movers.source.holding_back(move.queue) if is_suspect else ""
 
     async def _see_if_caught_up(self) -> None:
         """Once the source has been seen empty, and what was then on its way has arrived."""

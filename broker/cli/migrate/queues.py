@@ -9,6 +9,8 @@ from leveret.broker.state.policies import Policy, best_match, effective_definiti
 # Begins the name of each exchange and global parameter that a migration makes for itself.
 OWN_PREFIX = "leveret.migrate."
 
+PAUSED = "it is paused on the source"
+
 Object = dict[str, Any]
 
 
@@ -35,6 +37,7 @@ class Queue:
         self.is_stream = self.kind == "stream"
         self.is_exclusive = bool(listed.get("exclusive"))
         self.is_auto_delete = bool(listed.get("auto_delete"))
+        self.is_paused = listed.get("state") == "paused"
         self._arguments: Object = listed.get("arguments") or {}
         self._policy = effective_definition(
             best_match(policies, self.name, self.kind), best_match(operators, self.name, self.kind)

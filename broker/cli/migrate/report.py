@@ -73,6 +73,8 @@ def _notes(plan: Plan, moves: list[Move], drops_user_id: bool) -> Iterator[str]:
         yield "a message's own TTL begins again, unless the source has stamped its arrival on it"
         if queue.limit("message-ttl") is not None:
             yield f"the messages of {queue} begin their TTL again"
+        if plan.source.is_leveret and queue.settings("delivery-rate"):
+            yield f"the messages of {queue} move no faster than its delivery-rate"
         if plan.rehash(queue):
             yield f"the target's consistent-hash exchange spreads the messages of {queue} anew"
         if LastChances(move).takes_singly(True):
@@ -133,7 +135,13 @@ def say_outcome(plan: Plan, tallies: list[Tally], delayed: list[Delayed]) -> boo
         for each in tallies
         if each.dead_letters
     ]
-    say_list("Out of reach:", [*map(str, delayed), *kept])
+    retrying = [
+        f"{amount(each.retrying, 'message')} of {each.move.queue}, until a retry is due or "
+        "`ctl release_retries` ends the wait"
+        for each in tallies
+        if each.retrying
+    ]
+    say_list("Out of reach:", [*map(str, delayed), *kept, *retrying])
     say_list("Not counted:", [f"{each.move.queue}: {each.doubt}" for each in tallies if each.doubt])
     say_list("Messages with a TTL of their own:", _ttls([each.move for each in tallies]))
     over = [(t.move.queue, count, fate) for t in tallies for count, fate in t.move.over_limit]
