@@ -6,7 +6,7 @@ from typing import Final
 
 from leveret.broker.core.intake import MAX_TTL_MS
 from leveret.broker.lanes.deduplication import check_cache_arguments
-from leveret.broker.queues.scheduling.rules import CHECKS, conflict_in
+from leveret.broker.queues.scheduling.rules import CHECKS, conflict_in, is_other_spelling
 from leveret.protocol.errors import AmqpError, precondition_failed
 from leveret.protocol.tables import (
     Field,
@@ -209,7 +209,8 @@ def check_same_argument(subject: str, name: str, received: Table, current: Table
     if ours is not None and theirs is not None:
         # Numbers are equal at any width, but 10 is not 10.0.
         mine, given = comparable(ours), comparable(theirs)
-        if mine != given or type(mine) is not type(given):
+        is_same = mine == given and type(mine) is type(given)
+        if not (is_same or is_other_spelling(name, ours, theirs)):
             raise _inequivalent(subject, name, to_python(theirs), to_python(ours))
         return
     if ours != theirs:

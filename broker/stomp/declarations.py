@@ -28,12 +28,20 @@ from leveret.protocol.tables import (
 _TEXT_ARGUMENTS = (
     b"x-dead-letter-exchange",
     b"x-dead-letter-routing-key",
+    b"x-delayed-retry-type",
+    b"x-delivery-rate",
+    b"x-group-by",
     b"x-max-age",
     b"x-overflow",
     b"x-queue-type",
+    b"x-retry-delays",
 )
 _NUMBER_ARGUMENTS = (
+    b"x-delayed-retry-max",
+    b"x-delayed-retry-min",
     b"x-expires",
+    b"x-group-concurrency",
+    b"x-keep-dropped",
     b"x-max-length",
     b"x-max-length-bytes",
     b"x-max-priority",

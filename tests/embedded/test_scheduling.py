@@ -3,6 +3,9 @@
 `tests/model/test_schedule_model.py` tries their combinations.
 """
 
+from datetime import UTC, datetime
+from decimal import Decimal
+
 import pika
 import pytest
 
@@ -255,6 +258,25 @@ def test_the_routing_key_can_be_the_key_and_a_number_is_its_text(orders):
     orders.row()
     orders.api.call("PATCH", "queues/V/orders/arguments", BY_TENANT)
     assert list(orders.take()) == ["1", "4"]
+
+
+@once
+def test_keys_that_are_not_text_are_listed_and_found_as_text(orders):
+    orders.declare({"x-group-by": "header: tenant "})
+    for tenant in (True, Decimal("4.5"), datetime.fromtimestamp(86400, UTC)):
+        orders.publish("a", headers={"tenant": tenant})
+    orders.row()
+    keys = {each["key"] for each in orders.api.get("queues/V/orders/groups")["items"]}
+    assert keys == {"true", "4.5", "86400"}
+    assert len(orders.api.get("queues/V/orders/groups", key="4.5")["items"]) == 1
+
+
+@once
+def test_clients_may_spell_the_same_delays_and_rate_differently(orders):
+    orders.declare({"x-retry-delays": [5, 30], "x-delivery-rate": 2})
+    orders.declare({"x-retry-delays": "5, 30", "x-delivery-rate": "2.0"})
+    with channel_error(406, "inequivalent arg 'x-retry-delays' ..."):
+        orders.declare({"x-retry-delays": "5, 31", "x-delivery-rate": 2})
 
 
 def test_priorities_are_ignored_once_a_policy_brings_groups(orders):

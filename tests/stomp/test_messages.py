@@ -182,6 +182,14 @@ def test_the_first_frame_gives_a_queue_its_arguments(client, channel, name, queu
     assert channel.queue_declare(name, durable=True, arguments=arguments).method.message_count == 1
 
 
+@pytest.mark.differs("RabbitMQ has no schedules")
+def test_the_first_frame_gives_a_queue_its_schedule(client, channel, name, queue):
+    arguments = {"x-retry-delays": [5, 30], "x-group-by": "header:k", "x-group-concurrency": 2}
+    arguments |= {"x-delivery-rate": 50, "x-keep-dropped": 1000}
+    client.call("SEND", destination=queue, **arguments | {"x-retry-delays": "5,30"})
+    assert channel.queue_declare(name, durable=True, arguments=arguments).method.message_count == 1
+
+
 @pytest.mark.differs("RabbitMQ loses both messages")
 def test_a_send_finds_a_lasting_queue(dial, channel, name, queue):
     client = dial().connect()

@@ -1,5 +1,6 @@
 """Finds a message's key, and the digest that stands for the key in memory and in the log."""
 
+import json
 from typing import Final, final
 
 from mypy_extensions import i64
@@ -7,7 +8,7 @@ from mypy_extensions import i64
 from leveret.broker.core.message import Message
 from leveret.protocol.properties import NAMES, get_header, get_property
 from leveret.protocol.strings import SHORT_STRING_MAX, to_bytes
-from leveret.protocol.tables import VOID, as_int
+from leveret.protocol.tables import VOID, as_int, to_python
 
 _ROUTING_KEY: Final = "routing_key"
 _HEADER: Final = "header:"
@@ -21,12 +22,16 @@ HALF_BITS: Final = 31
 _PRIME: Final = (1 << 31) - 1
 _TEXT: Final = ord("S")
 _BINARY: Final = ord("x")
+_OTHER_SCALARS: Final = b"tTDfd"  # A boolean, a timestamp, and the three kinds of fraction.
+
+
+def _header_in(source: str) -> bytes:
+    return to_bytes(source[len(_HEADER) :].strip()) if source.startswith(_HEADER) else b""
 
 
 def is_key_source(source: str) -> bool:
-    if source.startswith(_HEADER):
-        return 0 < len(to_bytes(source)) - len(_HEADER) <= SHORT_STRING_MAX
-    return source == _ROUTING_KEY or source in _PROPERTIES
+    is_header = 0 < len(_header_in(source)) <= SHORT_STRING_MAX
+    return is_header or source == _ROUTING_KEY or source in _PROPERTIES
 
 
 @final
@@ -35,7 +40,7 @@ class Keys:
 
     def __init__(self, source: str, owner: int) -> None:
         self.source = source
-        self._header = to_bytes(source[len(_HEADER) :]) if source.startswith(_HEADER) else b""
+        self._header = _header_in(source)
         self._property = NAMES.index(source) if source in _PROPERTIES else -1
         self._high_factor = pow(7, owner, _PRIME) % (_PRIME - 1024) + 512
         self._low_factor = pow(11, owner, _PRIME) % (_PRIME - 1024) + 512
@@ -52,7 +57,9 @@ class Keys:
         if field[0] == _TEXT or field[0] == _BINARY:
             return field[5:]
         number = as_int(field)
-        return field if number is None else str(number).encode()
+        if number is not None:
+            return str(number).encode()
+        return json.dumps(to_python(field)).encode() if field[0] in _OTHER_SCALARS else field
 
     def digest(self, key: bytes) -> int:
         """Each half is the key's bytes as a polynomial, modulo a prime. No product overflows."""

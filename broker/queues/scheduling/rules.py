@@ -97,6 +97,13 @@ CHECKS: Final[dict[str, Callable[[Field], str | None]]] = {
 SCHEDULE_ARGUMENTS: Final = tuple(CHECKS)
 
 
+def is_other_spelling(name: str, ours: Field, theirs: Field) -> bool:
+    """Whether two valid values mean the same. Some clients can give these only as strings."""
+    if name == RETRY_DELAYS:
+        return _delays_ms(ours) == _delays_ms(theirs)
+    return name == DELIVERY_RATE and rate_in(ours) == rate_in(theirs)
+
+
 def conflict_in(arguments: Table) -> str | None:
     """What is wrong with valid values that are set together."""
     least, most = as_int(arguments.get(RETRY_MIN)), as_int(arguments.get(RETRY_MAX))
