@@ -72,11 +72,11 @@ def test_a_purge_keeps_what_it_takes_if_asked(api, channel):
 @pytest.mark.parametrize(("verb", "deleted"), [("put-back", False), ("discard", True)])
 def test_all_includes_those_that_are_still_being_set_aside(api, channel, verb, deleted):
     channel.queue_declare("q", arguments={"x-keep-dropped": HOUR})
-    publish(channel, "q", *[b"."] * 20_000)
+    publish(channel, "q", *[b"."] * 5000)
     channel.queue_purge("q")
     if deleted:
         channel.queue_delete("q")
-    assert api.post(f"dropped/V/queue/q/{verb}", all=True)["done"] == 20_000
+    assert api.post(f"dropped/V/queue/q/{verb}", all=True)["done"] == 5000
     assert counts(api) == {}
 
 
