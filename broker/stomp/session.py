@@ -214,7 +214,9 @@ class StompSession(Session):
         for tag in list(channel.deliveries.subscriptions):
             channel.cancel(tag)
         self.wire.pause(pauses.WAITING)
-        self.node.store.when_durable(partial(self.node.turns.soon, leave))
+        # A NACK's wait or dead letter reaches the log only as this turn ends.
+        soon = self.node.turns.soon
+        soon(partial(self.node.store.when_durable, partial(soon, leave)))
 
     def heartbeat_limits(self) -> tuple[int, int]:
         sends, hears = self._beats_ms if self.channel is not None else (0, 0)

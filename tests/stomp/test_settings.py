@@ -259,3 +259,16 @@ def test_the_embedded_broker_and_its_controls():
             assert broker.history()[-1].routing_key == "many"
     with pytest.raises(ValueError, match="not 'stmop'"):
         leveret.Broker(protocols=["stmop"])
+
+
+def test_a_nack_just_before_a_disconnect_keeps_its_wait_through_a_crash(tmp_path):
+    with Daemon(tmp_path, config=LISTENERS) as daemon:
+        client = Stomp.over_tcp(daemon.port_of("stomp")).connect()
+        with client.socket:
+            client.call("SEND", destination="q", persistent="true", x_retry_delays=10**7)
+            client.send("SUBSCRIBE", destination="q", id="s", ack="client")
+            nack = encode("NACK", id=client.expect()["message-id"])
+            client.socket.sendall(nack + encode("DISCONNECT", receipt="bye"))
+            client.expect("RECEIPT")
+            daemon.crash_and_restart()
+        assert Api.at(daemon.http_url).get("queues/%2F/q")["messages_retrying"] == 1
