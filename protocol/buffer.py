@@ -27,7 +27,7 @@ class Buffer:
         self._pieces_size += len(part)
 
     def cut(self) -> None:
-        """End a piece here. Over a WebSocket, each piece is a message."""
+        """End a piece here, and with it a WebSocket's message."""
         self._pieces.append(self.out.getvalue())
         self._pieces_size += len(self.out)
         self.out.truncate(0)

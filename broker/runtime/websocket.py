@@ -14,7 +14,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from wsproto import ConnectionType, WSConnection, events
-from wsproto.connection import ConnectionState
+from wsproto.connection import Connection, ConnectionState
 from wsproto.frame_protocol import CloseReason
 from wsproto.utilities import RemoteProtocolError
 
@@ -41,6 +41,20 @@ def _is_utf8(parts: list[memoryview]) -> bool:
     except UnicodeDecodeError:
         return False
     return True
+
+
+def _by_message(pieces: Iterable[Data], joins_bodies: bool) -> list[list[Data]]:
+    """A lent body is a view, and has a piece before and after it."""
+    messages: list[list[Data]] = []
+    follows_body = False
+    for piece in pieces:
+        is_body = joins_bodies and isinstance(piece, memoryview)
+        if is_body or follows_body:
+            messages[-1].append(piece)
+        else:
+            messages.append([piece])
+        follows_body = is_body
+    return messages
 
 
 def _is_local_page(origin: str) -> bool:
@@ -72,9 +86,10 @@ class WebSocket(asyncio.Transport):
         self._options = options
         self._buffers = wire.context.buffers
         self._loop = asyncio.get_running_loop()
-        self._frames = WSConnection(ConnectionType.SERVER)
+        self._frames: WSConnection | Connection = WSConnection(ConnectionType.SERVER)
         self._upgrade: Upgrade | None = None
         self._unread = 0  # The size of the read whose frames have not all been passed on.
+        self._request_bytes = 0  # What has come of an HTTP request that is not answered yet.
         self._frame_bytes = 0
         self._goodbye: events.CloseConnection | None = None  # The client's, not yet answered.
         self._is_paused = self._is_full = self._is_due = False
@@ -100,6 +115,8 @@ class WebSocket(asyncio.Transport):
         if self._socket.is_closing():
             return
         self._has_heard = True
+        if self._upgrade is None:
+            self._count_request(len(data))
         try:
             self._frames.receive_data(data)
         except (RemoteProtocolError, UnicodeError) as error:
@@ -114,6 +131,7 @@ class WebSocket(asyncio.Transport):
         if self._idle_timer is not None:
             self._idle_timer.cancel()
         self._count_unread(0)
+        self._count_request(-self._request_bytes)
         self._wire.connection_lost(error)
 
     def pause_writing(self) -> None:
@@ -131,6 +149,11 @@ class WebSocket(asyncio.Transport):
             with self._wire.turns:
                 self._buffers.count_unread(size - self._unread)
             self._unread = size
+
+    def _count_request(self, change: int) -> None:
+        self._request_bytes += change
+        with self._wire.turns:
+            self._buffers.count_unread(change)
 
     def _pass_on(self, unread: int) -> None:
         """The socket is read again only when all the frames of the last read have been served."""
@@ -200,6 +223,10 @@ class WebSocket(asyncio.Transport):
             self._upgrade = Upgrade(not_local, headers.get(b"authorization"))
             known = (name for name in request.subprotocols if name.lower() in options.subprotocols)
             self._socket.write(self._frames.send(events.AcceptConnection(next(known, None))))
+            # The handshake would keep the request's headers for as long as the connection lasts.
+            assert isinstance(self._frames, WSConnection) and self._frames.connection is not None
+            self._frames = self._frames.connection
+            self._count_request(-self._request_bytes)
 
     def _log_end(self, why: str) -> None:
         origin = self._wire.origin
@@ -236,18 +263,21 @@ class WebSocket(asyncio.Transport):
         if self._frames.state is ConnectionState.OPEN:
             self._socket.write(self._frames.send(event))
 
-    def _message(self, data: Data) -> events.Event:
+    def _message(self, data: bytes) -> events.Event:
         if self._options.sends_text:
             try:
                 return events.TextMessage(str(data, "utf-8"))
             except UnicodeDecodeError:
                 pass  # A browser would hang up on such a text frame.
-        return events.BytesMessage(bytes(data))
+        return events.BytesMessage(data)
 
-    def _fragments(self, data: Data) -> Iterator[events.Event]:
+    def _fragments(self, pieces: list[Data]) -> Iterator[events.Event]:
         """Of a large message, which wsproto would otherwise copy whole several times."""
-        view = memoryview(data)
-        parts = [view[at : at + _FRAGMENT_BYTES] for at in range(0, len(view), _FRAGMENT_BYTES)]
+        parts = [
+            memoryview(piece)[at : at + _FRAGMENT_BYTES]
+            for piece in pieces
+            for at in range(0, len(piece), _FRAGMENT_BYTES)
+        ]
         is_text, decoder = self._options.sends_text and _is_utf8(parts), _Utf8Decoder()
         for part in parts:
             is_last = part is parts[-1]
@@ -260,17 +290,18 @@ class WebSocket(asyncio.Transport):
         self.writelines([data])
 
     def writelines(self, list_of_data: Iterable[Data]) -> None:
-        """Each piece is a message of its own."""
+        """Each piece is a message of its own, but see `Wire.keeps_frames_whole`."""
         if self._frames.state is not ConnectionState.OPEN:
             return
         send = self._frames.send
         frames: list[bytes] = []
-        for data in list_of_data:
-            if len(data) > _FRAGMENT_BYTES:
-                self._socket.writelines([b"".join(frames), *map(send, self._fragments(data))])
+        for pieces in _by_message(list_of_data, self._wire.keeps_frames_whole):
+            size = sum(map(len, pieces))
+            if size > _FRAGMENT_BYTES:
+                self._socket.writelines([b"".join(frames), *map(send, self._fragments(pieces))])
                 frames.clear()
-            elif data:
-                frames.append(send(self._message(data)))
+            elif size:
+                frames.append(send(self._message(b"".join(pieces))))
         self._socket.write(b"".join(frames))
 
     def set_write_buffer_limits(self, high: int | None = None, low: int | None = None) -> None:

@@ -36,6 +36,8 @@ class Wire:
         # Whether what a read brings about is written only after all sockets that are ready have
         # been read. Many clients that each send a little then cost their receiver one write.
         self.shares_writes = False
+        # Whether a WebSocket must send a lent body in one message with the pieces around it.
+        self.keeps_frames_whole = False
         self.deaf = False  # What still comes in is dropped.
         self._buffer = buffer
         self._buffers = context.buffers

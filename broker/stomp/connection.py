@@ -24,6 +24,7 @@ class Connection(Wire):
     def __init__(self, sessions: Sessions) -> None:
         self._writer = Writer()
         super().__init__(sessions.node.context, sessions.flusher, self._writer)
+        self.keeps_frames_whole = True
         self._sessions = sessions
         self._parser = Parser(0)
         self._channel: StompChannel | None = None

@@ -249,7 +249,7 @@ def write_natural(out: BytesWriter, number: int) -> None:
 
 @final
 class Writer(Buffer):
-    """With `is_framed`, each frame is one piece, as a WebSocket's client expects."""
+    """With `is_framed`, a piece ends with each frame, since a WebSocket's client expects that."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -281,7 +281,7 @@ class Writer(Buffer):
             write_natural(out, len(body))
             out.append(_LF)
         out.append(_LF)
-        if len(body) < _COPY_LIMIT or self.is_framed:
+        if len(body) < _COPY_LIMIT:
             out.write(body)
         else:
             self.lend(memoryview(body))

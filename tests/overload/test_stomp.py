@@ -1,12 +1,16 @@
 """STOMP and WebSocket clients keep to the budgets that all connections share."""
 
 import contextlib
+import socket
+from pathlib import Path
 from random import Random
 from types import SimpleNamespace
 
+import pytest
 from websocket import ABNF
 
-from tests.overload.conftest import MIB, memory, send_until_stalled
+import leveret
+from tests.overload.conftest import MIB, count, memory, send_until_stalled
 from tests.support.api import Api
 from tests.support.stomp import LISTENERS, Stomp, encode
 from tests.support.waiting import wait_until
@@ -50,3 +54,43 @@ def test_a_websocket_that_reads_nothing_is_sent_little_and_then_not_read(start):
         assert send_until_stalled(beneath, flood, 200 * MIB) < 100 * MIB
         assert memory(daemon) - before < 40 * MIB
         sender.call("SEND", destination="/queue/other")
+
+
+@pytest.mark.parametrize(("unit", "opcode"), [("€".encode(), ABNF.OPCODE_TEXT), (b"\xff" * 3, 2)])
+def test_a_large_message_is_copied_once_for_a_websocket_and_stays_one(start, unit, opcode):
+    daemon, body = start(LISTENERS + "message_memory = 256MiB"), unit * (16 * MIB)
+    with Stomp.over_websocket(daemon.port_of("web_stomp")).connect() as page:
+        sender = daemon.login()
+        sender.call("queue.declare", queue="q")
+        sender.publish("q", body)
+        assert count(sender, "q") == 1
+        Path(f"/proc/{daemon.process.pid}/clear_refs").write_text("5")  # This resets the peak.
+        before = memory(daemon)
+        page.send("SUBSCRIBE", destination="/amq/queue/q", id=1)
+        kind, frame = page.socket.web.recv_data()
+        assert (kind, frame.partition(b"\n\n")[2] == body + b"\0\n") == (opcode, True)
+        assert memory(daemon, "VmHWM") - before < 1.5 * len(body)
+
+
+def test_a_websockets_request_is_forgotten_once_it_is_answered(start):
+    daemon, headers = start(LISTENERS), [f"h{number}: v" for number in range(5000)]
+    with contextlib.ExitStack() as stack:
+
+        def connect():
+            page = Stomp.over_websocket(daemon.port_of("web_stomp"), header=headers)
+            stack.enter_context(page).connect()
+
+        connect()
+        before = memory(daemon)
+        for _ in range(30):
+            connect()
+        assert memory(daemon) - before < 8 * MIB
+
+
+def test_a_websockets_unfinished_request_counts_as_buffered():
+    with leveret.Broker(protocols=["web_stomp"]) as broker:
+        buffers = broker._service.node.context.buffers
+        with socket.create_connection(("127.0.0.1", broker.port_of("web_stomp"))) as slow:
+            slow.sendall(b"GET /ws HTTP/1.1\r\ncookie: ".ljust(60_000, b"x"))
+            wait_until(lambda: buffers.total() == 60_000)
+        wait_until(lambda: buffers.total() == 0)
