@@ -15,6 +15,7 @@ from tests.system.features.queues import QUEUES, TRAITS, trimming
 from tests.system.features.routes import ROUTES
 from tests.system.features.scheduling import GroupConsumer
 from tests.system.features.stomp import StompConsumer, WebStompConsumer, can_name
+from tests.system.features.web_amqp import WebConsumer
 from tests.system.promise import Promise
 from tests.system.site import Site
 from tests.system.station import Station
@@ -22,7 +23,7 @@ from tests.system.traffic import Traffic
 
 # An ack is on disk within 200 ms on an idle machine. A crash may repeat what is newer than this.
 ACK_SECONDS = 3
-CONSUMERS = (Consumer, StompConsumer, WebStompConsumer)
+CONSUMERS = (Consumer, StompConsumer, WebStompConsumer, WebConsumer)
 
 
 class Flow:
@@ -88,7 +89,7 @@ class Flow:
 
     def _draw_clients(self, random):
         def consumer(station, queue):
-            kind = random.choices(CONSUMERS, [4, 1, 1])[0] if can_name(self) else Consumer
+            kind = random.choices(CONSUMERS, [3, 1, 1, 1])[0] if can_name(self) else Consumer
             if queue == station.queue and "group-by" in station.settings:
                 kind = GroupConsumer
             return kind(self, station, queue, random.choice([1, 10, 200]))

@@ -75,7 +75,7 @@ class Node:
                 f"max_message_size = {self.message_limit}\n"
                 f"dropped_messages_limit = {self.dropped_limit}\n"
                 f"segment_size = {SEGMENT_BYTES}\n"
-                f"{mqtt.LISTENERS}{stomp.LISTENERS}"
+                f"{mqtt.LISTENERS}{stomp.LISTENERS}web_amqp.enabled = true\n"
                 f"stomp.max_frame_size = {self.message_limit + MIB}\n"
             )
             daemon.config += "".join(more)

@@ -18,11 +18,15 @@ class Client:
         self.stopping = threading.Event()
         self.thread = threading.Thread(target=self._run, daemon=True)
 
+    def port(self):
+        return self.site.broker.port
+
     def connect(self):
         # With heartbeats, a busy machine would lose connections that nobody meant to cut.
         query = "?heartbeat=0&socket_timeout=120&stack_timeout=120"
         login = f"anybody:{self.tokens.issue()}" if self.tokens else "guest:guest"
         parameters = pika.URLParameters(self.site.uri(login) + query)
+        parameters.port = self.port()
         parameters.max_inbound_message_body_size = self.site.broker.message_limit + 1
         connection = pika.BlockingConnection(parameters)
         if self.tokens:
