@@ -21,6 +21,11 @@ CYCLE: Final = "cycle"
 EXCHANGE_DROP_REASONS: Final = (PURGED, DELETED, DUPLICATE, UNROUTABLE)
 QUEUE_DROP_REASONS: Final = (*DEATH_REASONS, *EXCHANGE_DROP_REASONS, REFUSED, CYCLE)
 
+# As RabbitMQ's metrics name the protocols. Links and the HTTP API count as AMQP.
+AMQP: Final = "amqp091"
+MQTT_VERSIONS: Final = {3: "mqtt310", 4: "mqtt311", 5: "mqtt50"}
+STOMP_VERSIONS: Final = {b"1.0": "STOMP 1.0", b"1.1": "STOMP 1.1", b"1.2": "STOMP 1.2"}
+
 SIZE_BOUNDS: Final = (100, 1000, 10_000, 100_000, 1_000_000, 10_000_000, 50_000_000, 100_000_000)
 
 
@@ -111,3 +116,18 @@ class Sizes:
         counts = list(self._buckets)
         counts[self._bucket] += self._streak
         return counts
+
+
+@final
+class Tally:
+    """What the clients of one protocol have done in one virtual host."""
+
+    def __init__(self) -> None:
+        self.traffic = Traffic()  # Publishes, and direct replies, which come from no queue.
+        self.sizes = Sizes()
+        self.deliveries: dict[str, Traffic] = {}  # By the type of their queue.
+
+    def from_queues(self, kind: str) -> Traffic:
+        if kind not in self.deliveries:
+            self.deliveries[kind] = Traffic()
+        return self.deliveries[kind]

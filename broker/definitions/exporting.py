@@ -12,6 +12,7 @@ from leveret.broker.queues.queue import Queue
 from leveret.broker.routing.exchange import Exchange, is_passing_name
 from leveret.broker.routing.resources import Binding, Resource
 from leveret.broker.state.node import CLUSTER_ID, Node
+from leveret.broker.state.records import SHARED
 from leveret.broker.state.shovels import PURPOSE, SHOVEL
 from leveret.broker.state.vhost import VirtualHost, is_built_in, kind_of
 from leveret.protocol.tables import as_text, table_to_python
@@ -111,9 +112,10 @@ def _parameters(host: VirtualHost) -> Iterator[Object]:
 
 
 def _is_private(destination: Resource) -> bool:
-    """Whether it is a queue that ends with a connection or a shovel, or cannot be declared."""
+    """Whether it is a queue that ends with its clients or its shovel, or cannot be declared."""
     return isinstance(destination, Queue) and (
         destination.exclusive_to is not None
+        or SHARED in destination.arguments
         or is_passing_name(destination.name)
         or as_text(destination.arguments.get(PURPOSE)) == SHOVEL
     )

@@ -8,6 +8,9 @@ from leveret.broker.state.records import Definition
 from leveret.broker.state.shovels import PURPOSE
 from leveret.broker.state.vhost import VirtualHost, is_built_in
 
+# How the names begin that the broker gives to queues: for AMQP clients, and for subscribers.
+_BROKERS_NAMES = ("amq.", "mqtt-subscription-", "mqtt-share-", "stomp-subscription-")
+
 
 def outside_vhosts(node: Node) -> Iterator[Definition]:
     """Like `inside`, it may be read while the node changes."""
@@ -42,5 +45,5 @@ def comes_and_goes(record: Definition) -> bool:
     """Whether a client or a link keeps it for itself, so that no file is expected to have it."""
     if isinstance(record, records.QueueRecord):
         is_temporary = record.auto_delete or record.exclusive_to is not None
-        return is_temporary or record.name.startswith("amq.") or PURPOSE in record.arguments
+        return is_temporary or record.name.startswith(_BROKERS_NAMES) or PURPOSE in record.arguments
     return isinstance(record, records.ExchangeRecord) and PURPOSE in record.arguments

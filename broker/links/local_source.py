@@ -157,7 +157,7 @@ class LocalSource(Source):
 
     def settle(self, entry: Entry) -> None:
         self._intake.unacked -= 1
-        self._queue.ack(entry)
+        self._queue.ack(entry, self._queue.totals)
         if self._intake.reads_stream:
             self._pump.bookmark.forget(entry.order)
             self._mark_place()

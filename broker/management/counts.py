@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from operator import attrgetter
 
-from leveret.broker.core.counters import Traffic
+from leveret.broker.core.counters import Tally, Traffic
 from leveret.broker.core.pacing import Pace
 from leveret.broker.queues.queue import Queue
 from leveret.broker.routing.exchange import Exchange
@@ -94,13 +94,20 @@ def _traffic(traffic: Traffic) -> dict[str, int]:
     return counts | {"deliver_get": traffic.delivered()}
 
 
-def _counters(vhost: VirtualHost) -> Counter[str]:
-    """The counts that only rise. The vhost's own traffic has the deliveries of direct replies."""
-    own = _traffic(vhost.traffic)
-    counts = Counter(own | _named("volatile", own))
-    for kind, traffic in vhost.router.deliveries.items():
+def _add_tally(counts: Counter[str], protocol: str, tally: Tally) -> None:
+    """Direct replies count as coming from a volatile queue, so the publishes are there too."""
+    for kind, traffic in (("volatile", tally.traffic), *tally.deliveries.items()):
         of_kind = _traffic(traffic)
-        counts.update(of_kind | _named(kind, of_kind))
+        counts.update(of_kind | _named(f"{protocol}.{kind}", of_kind))
+    sizes = {f"size_bucket.{n}": count for n, count in enumerate(tally.sizes.buckets())}
+    counts.update(_named(protocol, sizes | {"body_bytes": tally.sizes.total_bytes}))
+
+
+def _counters(vhost: VirtualHost) -> Counter[str]:
+    """The counts that only rise."""
+    counts = Counter[str]()
+    for protocol, tally in vhost.router.tallies.items():
+        _add_tally(counts, protocol, tally)
     for (kind, strategy), losses in vhost.policies.losses_by_strategy.items():
         deaths = losses.dropped if strategy == "disabled" else losses.dead_lettered
         counts.update(_named(f"{kind}.{strategy}", deaths))
@@ -112,8 +119,6 @@ def _counters(vhost: VirtualHost) -> Counter[str]:
             **_named("queue_dropped", vhost.router.queue_losses.dropped),
             **_named("exchange_dropped", vhost.router.exchange_losses.dropped),
             **_named("dead_lettered", vhost.router.queue_losses.dead_lettered),
-            "body_bytes": vhost.sizes.total_bytes,
-            **{f"size_bucket.{n}": count for n, count in enumerate(vhost.sizes.buckets())},
         }
     )
     return counts

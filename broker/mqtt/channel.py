@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Final, final
 
 from leveret.broker.core.clock import SECOND
-from leveret.broker.core.counters import REFUSED
+from leveret.broker.core.counters import MQTT_VERSIONS, REFUSED
 from leveret.broker.core.message import Message
 from leveret.broker.core.turns import Waiters
 from leveret.broker.mqtt.clients import Client, Clients
@@ -78,7 +78,7 @@ class MqttChannel(Channel):
         window: int,
         most_aliases: int,
     ) -> None:
-        super().__init__(1, operations, output, on_error, False)
+        super().__init__(1, operations, output, on_error, MQTT_VERSIONS[writer.version], False)
         self.deliveries.prefetch, self.deliveries.shared_prefetch = window, 0
         self._filters: Filters | None = None
         self.shares: dict[bytes, tuple[str, Options]] | None = None  # Their keys, by consumer.
@@ -108,6 +108,7 @@ class MqttChannel(Channel):
     def attach(self, clients: Clients, client: Client) -> None:
         self._clients = clients
         self._client = client
+        client.protocol = self.protocol
 
     def resume(self) -> None:
         """After the CONNACK."""

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Final
 
 from leveret.broker.access.principal import OPERATOR, Principal, Undecided
 from leveret.broker.core.clock import SECOND
-from leveret.broker.core.counters import Traffic
+from leveret.broker.core.counters import MQTT_VERSIONS, Traffic
 from leveret.broker.core.intake import restart_expiry
 from leveret.broker.core.message import Message, from_envelope
 from leveret.broker.core.timers import Timer
@@ -23,9 +23,10 @@ from leveret.broker.operations.operations import Operations
 from leveret.broker.operations.publisher import Publisher
 from leveret.broker.queues.queue import Queue
 from leveret.broker.state.node import Node
+from leveret.broker.state.records import SHARED
 from leveret.broker.state.vhost import VirtualHost
 from leveret.protocol.errors import AmqpError
-from leveret.protocol.mqtt.codes import FOREVER, RETAIN
+from leveret.protocol.mqtt.codes import FOREVER, RETAIN, V5
 from leveret.protocol.mqtt.requests import Options
 from leveret.protocol.mqtt.topics import Topics
 from leveret.protocol.strings import SHORT_STRING_MAX, to_bytes, to_text
@@ -38,8 +39,6 @@ if TYPE_CHECKING:
 
 _QUEUE_PREFIX: Final = "mqtt-subscription-"
 LONGEST_CLIENT_ID: Final = SHORT_STRING_MAX - len(_QUEUE_PREFIX + "qos0")
-# An argument of the queue of a shared subscription, which ends with its last member.
-SHARED: Final = "x-mqtt-shared"
 
 # A note's key is one of these and the client id.
 _SESSION: Final = b"c"
@@ -71,6 +70,7 @@ class Client:
         "id",
         "is_lasting",
         "owner_key",
+        "protocol",
         "queues",
         "shares",
         "timer",
@@ -85,6 +85,8 @@ class Client:
         self.expiry = expiry  # In seconds, from the end of its connection.
         self.is_lasting = expiry > 0
         self.connection: Session | None = None
+        # What its will counts as. Only version 5 has wills that outlast a restart.
+        self.protocol = MQTT_VERSIONS[V5]
         self.ends_at = NEVER
         self.queues = 0  # A bit for each of `queue_names` that it has.
         self.shares: dict[str, Options] | None = None  # By the whole filter.
@@ -268,7 +270,7 @@ class Clients:
                 note = client.will_at.to_bytes(8) + sized(will.envelope()) + will.body
                 self.vhost.notes.put(_WILL + client.id.encode(), note)
             else:
-                self._publish_later(will, client.id)
+                self._publish_later(will, client)
         if not client.expiry or self.vhost.is_being_deleted:
             self.end(client)
             return
@@ -296,14 +298,14 @@ class Clients:
             self.end(client)
             return
         if client.will_at <= now:
-            self._publish_later(self._take_will(client), client.id)
+            self._publish_later(self._take_will(client), client)
         self._watch(client)
 
     def end(self, client: Client) -> None:
         """The session must have no connection."""
         del self.by_id[client.id]
         client.ends_at = NEVER
-        self._publish_later(self._take_will(client), client.id)
+        self._publish_later(self._take_will(client), client)
         self._watch(client)
         for text in list(client.shares or ()):
             self.leave_share(client, text)
@@ -334,17 +336,17 @@ class Clients:
             return False
         return True
 
-    def _publish_later(self, will: Message | None, client_id: str) -> None:
+    def _publish_later(self, will: Message | None, client: Client) -> None:
         """In the same batch, but not within the work of a queue that has closed a connection."""
         if will is not None:
-            self._node.turns.defer(partial(self._publish, will, client_id))
+            self._node.turns.defer(partial(self._publish, will, client.id, client.protocol))
 
-    def _publish(self, will: Message, client_id: str) -> None:
+    def _publish(self, will: Message, client_id: str, protocol: str) -> None:
         vhost = self.vhost
         if vhost.is_being_deleted:
             return
         restart_expiry(will, vhost.context.clock.now)
-        publisher = Publisher(self._broker, Traffic(), None)
+        publisher = Publisher(self._broker, Traffic(), None, protocol)
         try:
             publisher.send(will, publisher.route(will, False), False)
         except AmqpError as error:

@@ -8,7 +8,6 @@ from functools import lru_cache
 from leveret.broker.access.principal import Right
 from leveret.broker.mqtt.channel import TAGS, MqttChannel
 from leveret.broker.mqtt.clients import (
-    SHARED,
     Client,
     Clients,
     expiry_arguments,
@@ -20,6 +19,7 @@ from leveret.broker.mqtt.filters import arguments_of, is_bound
 from leveret.broker.operations.operations import Operations
 from leveret.broker.queues.arguments import CLASSIC
 from leveret.broker.routing.resources import Binding
+from leveret.broker.state.records import SHARED
 from leveret.protocol.mqtt.codes import BAD_FILTER, NO_SUBSCRIPTION, SUCCESS
 from leveret.protocol.mqtt.errors import MqttError
 from leveret.protocol.mqtt.requests import SEND_ALWAYS, SEND_IF_NEW, Options

@@ -4,7 +4,7 @@ from typing import Final, final
 
 from leveret.broker.access.principal import Principal
 from leveret.broker.core.context import Context
-from leveret.broker.core.counters import UNROUTABLE, Sizes, Traffic
+from leveret.broker.core.counters import AMQP, UNROUTABLE, Sizes, Traffic
 from leveret.broker.core.flows import Inlet, Sender
 from leveret.broker.core.intake import make_message
 from leveret.broker.core.message import Message
@@ -29,7 +29,9 @@ def routing_keys(message: Message) -> list[str]:
 
 @final
 class Publisher:
-    def __init__(self, operations: Operations, traffic: Traffic, sender: Sender | None) -> None:
+    def __init__(
+        self, operations: Operations, traffic: Traffic, sender: Sender | None, protocol: str = AMQP
+    ) -> None:
         self.summary = Summary()
         self._operations = operations
         self._vhost: VirtualHost = operations.vhost
@@ -37,8 +39,9 @@ class Publisher:
         self._context: Context = self._vhost.context
         self._router: Router = self._vhost.router
         self._traffic = traffic
-        self._totals: Traffic = self._vhost.traffic
-        self._sizes: Sizes = self._vhost.sizes
+        tally = self._router.tallies[protocol]
+        self._totals: Traffic = tally.traffic
+        self._sizes: Sizes = tally.sizes
         self._max_size: int = self._context.settings.max_message_size
         self._stamps = stamps_of(self._context.settings)
         # What was checked and found holds until the definitions change.

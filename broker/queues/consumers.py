@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from typing import Final, final
 
+from leveret.broker.core.counters import Traffic
 from leveret.broker.core.party import NOBODY, Party
 from leveret.broker.core.turns import Turns, Waiters
 from leveret.broker.lanes.entry import Entry
@@ -26,6 +27,7 @@ class Consumer:
         self.exclusive = exclusive
         self.no_ack = no_ack
         self.party = NOBODY
+        self.totals: Traffic | None = None  # Its protocol's. With none, it counts as AMQP.
         self.tag = ""
         self.unacked = 0
         self.needs_message = False  # Whether it still reads an entry's message after `deliver`.

@@ -7,7 +7,7 @@ from abc import abstractmethod
 from collections.abc import Callable
 
 from leveret.broker.core.context import Context
-from leveret.broker.core.counters import DELETED, PURGED, Traffic
+from leveret.broker.core.counters import AMQP, DELETED, PURGED, Traffic
 from leveret.broker.core.jobs import Job
 from leveret.broker.core.message import Message
 from leveret.broker.core.timers import Timer
@@ -68,7 +68,7 @@ class Queue(Sink):
         self.unacked_durable = 0
         self.unacked_durable_size = 0
         self.traffic = Traffic()
-        self.totals = router.deliveries.setdefault(self.kind, Traffic())
+        self.totals = router.tallies[AMQP].from_queues(self.kind)
         self._on_unused = on_unused
         self._job = Job(context.turns, self._resume)
         self._timer: Timer | None = None
@@ -132,7 +132,7 @@ class Queue(Sink):
         """A consumer may have room again."""
 
     @abstractmethod
-    def ack(self, entry: Entry) -> None: ...
+    def ack(self, entry: Entry, totals: Traffic) -> None: ...
 
     @abstractmethod
     def reject(self, entry: Entry) -> None: ...
@@ -225,7 +225,8 @@ class Queue(Sink):
         if not self.active:
             self.activate(self.context)
         self.traffic.count_delivery(pulled, consumer.no_ack, entry.redelivered)
-        self.totals.count_delivery(pulled, consumer.no_ack, entry.redelivered)
+        totals = self.totals if consumer.totals is None else consumer.totals
+        totals.count_delivery(pulled, consumer.no_ack, entry.redelivered)
         if self.tap.on:
             self.tap.delivered(self, entry, header, consumer.party, consumer.tag, consumer.no_ack)
         consumer.deliver(entry, header)

@@ -12,7 +12,7 @@ from typing import Final, final
 
 from leveret.broker.core.buffers import SMALL_BYTES
 from leveret.broker.core.clock import MILLISECOND, SECOND
-from leveret.broker.core.counters import EXPIRED, MAXLEN
+from leveret.broker.core.counters import EXPIRED, MAXLEN, Traffic
 from leveret.broker.core.message import Message
 from leveret.broker.lanes.entry import Entry
 from leveret.broker.lanes.lane import FIRST_ORDER, Lane
@@ -306,11 +306,11 @@ class Stream(Queue):
 
     # Answers. Each frees a place in the prefetch, and none removes or repeats a message.
 
-    def ack(self, entry: Entry) -> None:
+    def ack(self, entry: Entry, totals: Traffic) -> None:
         if not self.active:
             self.activate(self.context)
         self.traffic.ack += 1
-        self.totals.ack += 1
+        totals.ack += 1
         entry.settle(self.context.store)  # A link may have evicted its copy to the log.
 
     def reject(self, entry: Entry) -> None:

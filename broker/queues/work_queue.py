@@ -18,6 +18,7 @@ from leveret.broker.core.counters import (
     MAXLEN,
     REFUSED,
     REJECTED,
+    Traffic,
 )
 from leveret.broker.core.message import Message
 from leveret.broker.core.turns import Waiters
@@ -410,10 +411,10 @@ class WorkQueue(Queue):
 
     # What consumers answer
 
-    def ack(self, entry: Entry) -> None:
+    def ack(self, entry: Entry, totals: Traffic) -> None:
         self._answered(entry)
         self.traffic.ack += 1
-        self.totals.ack += 1
+        totals.ack += 1
         if self.tap.on:
             self.tap.left(self, entry, ACKNOWLEDGED, "")
         self.removals.settle(entry, True)

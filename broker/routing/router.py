@@ -1,10 +1,10 @@
 """Finds a message's queues, through any number of exchanges, and puts it in them."""
 
-from collections import deque
+from collections import defaultdict, deque
 from typing import Final, NamedTuple, final
 
 from leveret.broker.core.context import Context
-from leveret.broker.core.counters import DUPLICATE, Losses, Traffic
+from leveret.broker.core.counters import DUPLICATE, Losses, Tally
 from leveret.broker.core.flows import Inflow
 from leveret.broker.core.intake import restart_expiry
 from leveret.broker.core.message import Message
@@ -126,7 +126,7 @@ class Router:
         # Of all its queues and of all its exchanges, the deleted ones too.
         self.queue_losses = Losses()
         self.exchange_losses = Losses()
-        self.deliveries: dict[str, Traffic] = {}  # From its queues, by their type.
+        self.tallies: defaultdict[str, Tally] = defaultdict(Tally)  # By protocol.
         self.tap = Tap(context.settings.keeps_history)
         self._context = context
         self._stamp = 0

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Final
 
 from leveret.broker.core.context import Context
-from leveret.broker.core.counters import Traffic
+from leveret.broker.core.counters import AMQP, Traffic
 from leveret.broker.core.flows import Sender
 from leveret.broker.core.message import Message
 from leveret.broker.core.turns import Chore, Waiters
@@ -42,6 +42,7 @@ class Channel(Encoder):
         operations: Operations,
         output: Output,
         on_error: Callable[["Channel", AmqpError], None],
+        protocol: str = AMQP,
         publishes: bool = True,
     ) -> None:
         self.number = number
@@ -49,10 +50,11 @@ class Channel(Encoder):
         self.output = output
         self.context: Context = operations.vhost.context
         self.traffic = Traffic()
-        self.totals: Traffic = operations.vhost.traffic
+        self.protocol = protocol  # As the metrics name it.
+        tally = operations.vhost.router.tallies[protocol]
         self.sender = Sender(operations.connection, number)
         self.deliveries = Deliveries(
-            self, self.context, output, self.traffic, self.totals, self._dismissed
+            self, self.context, output, self.traffic, tally, self._dismissed
         )
         if publishes:
             self.open_publisher()
@@ -71,7 +73,7 @@ class Channel(Encoder):
 
     def open_publisher(self) -> None:
         """One that was made without `publishes`, to save memory, calls this before it does."""
-        self.publisher = Publisher(self.operations, self.traffic, self.sender)
+        self.publisher = Publisher(self.operations, self.traffic, self.sender, self.protocol)
 
     def destination_of(self, tag: str) -> str | None:
         """What a consumer has subscribed to, in a protocol where that need not be a queue."""
@@ -159,7 +161,8 @@ class Channel(Encoder):
         self._is_refusing = False
         if self.confirms is None:
             store, later = self.context.store, self.output.write_later
-            self.confirms = Confirms(store, self.traffic, self.totals, later, self._confirm)
+            totals = self.deliveries.tally.traffic
+            self.confirms = Confirms(store, self.traffic, totals, later, self._confirm)
 
     def _confirm(self, tag: int, accepted: bool, count: int) -> None:
         self.write_confirm(tag, accepted, count > 1)

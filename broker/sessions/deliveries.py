@@ -6,7 +6,7 @@ from typing import Final, final
 from leveret.broker.core.buffers import LARGE_BYTES
 from leveret.broker.core.clock import SECOND
 from leveret.broker.core.context import Context
-from leveret.broker.core.counters import Traffic
+from leveret.broker.core.counters import Tally, Traffic
 from leveret.broker.core.message import Message
 from leveret.broker.core.party import NOBODY
 from leveret.broker.core.turns import Waiters
@@ -52,6 +52,7 @@ class Subscription(Consumer):
         super().__init__(arguments, exclusive, no_ack, deliveries.prefetch)
         self.queue = queue
         self.party = deliveries.party
+        self.totals = deliveries.tally.from_queues(queue.kind)
         self.tag = tag
         self.wire_tag = short_string(tag)
         self.pulled = not tag
@@ -129,7 +130,7 @@ class Deliveries:
         context: Context,
         output: Output,
         traffic: Traffic,
-        totals: Traffic,
+        tally: Tally,
         on_dismissed: Callable[[Subscription, AmqpError | None], None],
     ) -> None:
         self.output = output
@@ -145,7 +146,7 @@ class Deliveries:
         self.encoder = encoder
         self.context = context
         self._traffic = traffic
-        self._totals = totals
+        self.tally = tally
         self.last_tag = 0
         self.last_position = 0  # Where the log has the message that is being delivered.
         # A protocol with a limit of its own on what awaits an answer sets this, and wakes them.
@@ -183,7 +184,7 @@ class Deliveries:
         self.last_tag += 1
         self.encoder.write_delivery(wire_tag, self.last_tag, False, message, message.header)
         self._traffic.count_delivery(False, True, False)
-        self._totals.count_delivery(False, True, False)
+        self.tally.traffic.count_delivery(False, True, False)
         self.output.wrote()
 
     def _await_answer(self, tag: int, subscription: Subscription, entry: Entry) -> None:
@@ -291,7 +292,7 @@ class Deliveries:
             self.stored_answers += 1
         if verdict == ACK:
             self._traffic.ack += 1
-        resolve(subscription.queue, entry, verdict)
+        resolve(subscription.queue, entry, verdict, subscription.totals)
         return subscription
 
     def _wake(self, subscription: Subscription) -> None:
@@ -324,9 +325,9 @@ class Deliveries:
         return subscription_of(late[0]) if late else None
 
 
-def resolve(queue: Queue, entry: Entry, verdict: int) -> None:
+def resolve(queue: Queue, entry: Entry, verdict: int, totals: Traffic | None = None) -> None:
     if verdict == ACK:
-        queue.ack(entry)
+        queue.ack(entry, queue.totals if totals is None else totals)
     elif verdict == REJECT:
         queue.reject(entry)
     else:

@@ -13,6 +13,9 @@ from leveret.storage.errors import StorageError
 
 Key = tuple[str, ...]
 
+# An argument of the queue of an MQTT shared subscription, which ends with its last member.
+SHARED = "x-mqtt-shared"
+
 
 class Seeded(NamedTuple):
     """The first start has added the default virtual host and user."""

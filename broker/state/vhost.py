@@ -9,7 +9,7 @@ from functools import partial
 from itertools import chain, islice
 
 from leveret.broker.core.context import Context
-from leveret.broker.core.counters import DELETED, Sizes, Traffic
+from leveret.broker.core.counters import DELETED
 from leveret.broker.lanes.deduplication import SeenIds
 from leveret.broker.lanes.dropped import DroppedRoom
 from leveret.broker.queues.delays import Delays
@@ -96,8 +96,6 @@ class VirtualHost:
         self.notes = Notes(context, name)
         self.connections = 0
         self.blocked = False  # A test has blocked its publishers, as a memory alarm would.
-        self.traffic = Traffic()
-        self.sizes = Sizes()
         self.received_bytes = self.sent_bytes = 0  # By connections that have closed.
         self.queues_declared = self.queues_created = self.queues_deleted = 0
         self._ended = ended

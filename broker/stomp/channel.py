@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Final, final
 
+from leveret.broker.core.counters import STOMP_VERSIONS
 from leveret.broker.core.message import Message
 from leveret.broker.core.turns import Waiters
 from leveret.broker.operations.operations import Operations
@@ -72,7 +73,7 @@ class StompChannel(Channel):
         on_error: Callable[[Channel, AmqpError], None],
         refuse: Refuse,
     ) -> None:
-        super().__init__(1, operations, wire.output, on_error)
+        super().__init__(1, operations, wire.output, on_error, STOMP_VERSIONS[version])
         self.declarations = Declarations(operations)
         self._wire = wire
         self._writer = writer

@@ -373,7 +373,7 @@ class Yard:
             self.dropped_in_life = self.drops(self.machine) + of_deleted
             # The auto-delete queue takes its messages with it, and a publish may find it gone.
             self.gone_for_good = of_deleted + vhost.router.queue_losses.dropped.get("deleted", 0)
-            self.gone_for_good += vhost.traffic.drop_unroutable
+            self.gone_for_good += vhost.router.tallies["amqp091"].traffic.drop_unroutable
         self.given_way = _given_way(self.machine)
 
     def check_restart(self, inspector):

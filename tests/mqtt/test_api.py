@@ -123,3 +123,20 @@ def test_a_trace_follows_a_message(api, dial, login):
         client.message()
         story = trace.until(event="acknowledged")
     assert (story[0]["routing_key"], story[-1]["event"]) == ("a.b", "delivered")
+
+
+def test_pruning_spares_sessions_and_an_export_has_no_group(api, dial, login):
+    client = dial().resume("device", login=login)
+    client.subscribe(("a", 1), ("$share/g/b", 1))
+    api.put("queues/V/unlisted", durable=True)
+    exported = api.get("definitions/V")
+    assert {each["name"] for each in exported["queues"]} == {
+        "mqtt-subscription-deviceqos1",
+        "unlisted",
+    }
+    assert [each["routing_key"] for each in exported["bindings"]] == ["a"]
+    applied = api.post("apply/definitions/V?prune=true", queues=[])
+    assert [step["name"] for step in applied["steps"]] == ["unlisted"]
+    for topic in "ab":
+        dial().connect(login=login).publish(topic, b"still")
+        assert client.message().topic == topic

@@ -1,14 +1,18 @@
 """The metrics of the broker as a whole."""
 
+from collections import Counter
 from itertools import accumulate
 
 from leveret import __version__
 from leveret.broker.core.clock import SECOND
 from leveret.broker.core.counters import (
+    AMQP,
     DEATH_REASONS,
     EXCHANGE_DROP_REASONS,
+    MQTT_VERSIONS,
     QUEUE_DROP_REASONS,
     SIZE_BOUNDS,
+    STOMP_VERSIONS,
 )
 from leveret.broker.core.settings import RABBITMQ_VERSION
 from leveret.broker.management.calls import Call
@@ -24,7 +28,7 @@ from leveret.broker.management.metrics.exposition import (
 from leveret.broker.management.metrics.objects import QUEUE_COUNTERS
 from leveret.broker.state.alarms import DATABASE, DISK, MEMORY
 
-_AMQP = {"protocol": "amqp091"}
+_VERSIONS = {"mqtt": MQTT_VERSIONS.values(), "stomp": STOMP_VERSIONS.values()}
 _STRATEGIES = {
     "classic": ("disabled", "at_most_once"),
     "quorum": ("disabled", "at_most_once", "at_least_once"),
@@ -89,17 +93,12 @@ def identity(call: Call, endpoint: str) -> Collected:
 def _gauges(call: Call, totals: Counts) -> dict[str, tuple[str, float]]:
     node, connections, alarms = call.node, call.service.sessions, call.node.alarms
     sessions = open_sessions(call)
-    channels = [channel for each in sessions for channel in each.channels.values()]
     uptime = (node.clock.real - node.started_at) // SECOND
     return {
         "erlang_uptime_seconds": ("Time since the start", uptime),
         "connections": ("Open connections", len(sessions)),
-        "channels": ("Open channels", len(channels)),
+        "channels": ("Open channels", sum(len(each.channels) for each in sessions)),
         "consumers": ("Consumers", sum(each.consumer_count() for each in sessions)),
-        "global_publishers": (
-            "Open channels that have published",
-            sum(channel.traffic.publish > 0 for channel in channels),
-        ),
         "queues": ("Queues", sum(len(vhost.queues) for vhost in node.vhosts.values())),
         "process_resident_memory_bytes": ("Memory in use", totals["mem_used"]),
         "resident_memory_limit_bytes": ("Memory that raises the alarm", alarms.memory_limit),
@@ -122,31 +121,51 @@ def _gauges(call: Call, totals: Counts) -> dict[str, tuple[str, float]]:
 
 def collect(call: Call, totals: Counts, per_object: bool) -> Collected:
     found = identity(call, "per-object" if per_object else "aggregated")
-    gauges = _gauges(call, totals)
-    gauges["global_consumers"] = gauges["consumers"]
-    for name, (text, value) in gauges.items():
-        found.add(f"rabbitmq_{name}", text, [(_AMQP if name.startswith("global_") else {}, value)])
+    for name, (text, value) in _gauges(call, totals).items():
+        found.add(f"rabbitmq_{name}", text, [({}, value)])
     counts = call.service.sessions.by_listener
     kinds = ("amqp", *call.node.settings.plugin_listeners)
     by_protocol = [({"protocol": kind}, counts[kind]) for kind in kinds]
     found.add("leveret_protocol_connections", "Connections, by protocol", by_protocol)
+    served = sorted({kind.removeprefix("web_") for kind in kinds} & _VERSIONS.keys())
+    protocols = [AMQP, *(version for kind in served for version in _VERSIONS[kind])]
+    _add_clients(found, call, protocols)
+    _add_messages(found, totals, protocols)
+    _add_sizes(found, totals, protocols)
     _add_counters(found, totals, per_object)
-    _add_sizes(found, totals)
     _add_losses(found, totals)
     _add_certificates(found, call)
     _add_waits(found, call)
     return found
 
 
-def _add_counters(found: Collected, totals: Counts, per_object: bool) -> None:
+def _add_clients(found: Collected, call: Call, protocols: list[str]) -> None:
+    publishers, consumers = Counter[str](), Counter[str]()
+    for session in open_sessions(call):
+        for channel in session.channels.values():
+            publishers[channel.protocol] += channel.traffic.publish > 0
+            consumers[channel.protocol] += len(channel.deliveries.subscriptions)
+    for name, text, counts in (
+        ("rabbitmq_global_publishers", "Open channels that have published", publishers),
+        ("rabbitmq_global_consumers", "Consumers", consumers),
+    ):
+        found.add(name, text, [({"protocol": each}, counts[each]) for each in protocols])
+
+
+def _add_messages(found: Collected, totals: Counts, protocols: list[str]) -> None:
     for name, (count, text) in _PUBLISHES.items():
-        found.add(f"rabbitmq_global_messages_{name}_total", text, [(_AMQP, totals[count])])
+        samples = [({"protocol": each}, totals[f"{each}.volatile.{count}"]) for each in protocols]
+        found.add(f"rabbitmq_global_messages_{name}_total", text, samples)
     for name, (count, text) in _DELIVERIES.items():
         samples = [
-            (_AMQP | {"queue_type": label}, totals[f"{kind}.{count}"])
+            ({"protocol": protocol, "queue_type": label}, totals[f"{protocol}.{kind}.{count}"])
+            for protocol in protocols
             for kind, label in QUEUE_TYPES.items()
         ]
         found.add(f"rabbitmq_global_messages_{name}_total", text, samples)
+
+
+def _add_counters(found: Collected, totals: Counts, per_object: bool) -> None:
     others = dict(_OTHER_COUNTERS)
     if not per_object:
         others |= {f"queue_{name}": described for name, described in QUEUE_COUNTERS.items()}
@@ -155,17 +174,19 @@ def _add_counters(found: Collected, totals: Counts, per_object: bool) -> None:
         found.add(f"rabbitmq_{name}_total", text, [({}, totals[count])])
 
 
-def _add_sizes(found: Collected, totals: Counts) -> None:
+def _add_sizes(found: Collected, totals: Counts, protocols: list[str]) -> None:
     name = "rabbitmq_message_size_bytes"
     bounds = [*map(str, SIZE_BOUNDS), "+Inf"]
-    counts = list(accumulate(totals[f"size_bucket.{n}"] for n in range(len(bounds))))
-    buckets = [(_AMQP | {"le": bound}, count) for bound, count in zip(bounds, counts, strict=True)]
-    found += [
-        heading(name, "Sizes of published bodies", "histogram"),
-        labelled_lines(f"{name}_bucket", buckets),
-        labelled_lines(f"{name}_count", [(_AMQP, counts[-1])]),
-        labelled_lines(f"{name}_sum", [(_AMQP, totals["body_bytes"])]),
-    ]
+    found.append(heading(name, "Sizes of published bodies", "histogram"))
+    for protocol in protocols:
+        labels = {"protocol": protocol}
+        counts = list(accumulate(totals[f"{protocol}.size_bucket.{n}"] for n in range(len(bounds))))
+        buckets = [(labels | {"le": le}, count) for le, count in zip(bounds, counts, strict=True)]
+        found += [
+            labelled_lines(f"{name}_bucket", buckets),
+            labelled_lines(f"{name}_count", [(labels, counts[-1])]),
+            labelled_lines(f"{name}_sum", [(labels, totals[f"{protocol}.body_bytes"])]),
+        ]
 
 
 def _add_losses(found: Collected, totals: Counts) -> None:
