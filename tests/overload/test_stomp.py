@@ -73,7 +73,7 @@ def test_a_large_message_is_copied_once_for_a_websocket_and_stays_one(start, uni
 
 
 def test_a_websockets_request_is_forgotten_once_it_is_answered(start):
-    daemon, headers = start(LISTENERS), [f"h{number}: v" for number in range(5000)]
+    daemon, headers = start(LISTENERS), [f"h{number}: v" for number in range(1400)]
     with contextlib.ExitStack() as stack:
 
         def connect():
@@ -82,7 +82,7 @@ def test_a_websockets_request_is_forgotten_once_it_is_answered(start):
 
         connect()
         before = memory(daemon)
-        for _ in range(30):
+        for _ in range(100):
             connect()
         assert memory(daemon) - before < 8 * MIB
 
@@ -91,6 +91,6 @@ def test_a_websockets_unfinished_request_counts_as_buffered():
     with leveret.Broker(protocols=["web_stomp"]) as broker:
         buffers = broker._service.node.context.buffers
         with socket.create_connection(("127.0.0.1", broker.port_of("web_stomp"))) as slow:
-            slow.sendall(b"GET /ws HTTP/1.1\r\ncookie: ".ljust(60_000, b"x"))
-            wait_until(lambda: buffers.total() == 60_000)
+            slow.sendall(b"GET /ws HTTP/1.1\r\ncookie: ".ljust(15_000, b"x"))
+            wait_until(lambda: buffers.total() == 15_000)
         wait_until(lambda: buffers.total() == 0)
