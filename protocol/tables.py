@@ -181,6 +181,8 @@ def comparable(field: Field) -> object:
     """A hashable value that is equal for equal numbers of any width, but not for 1 and true."""
     if field[0] in b"Sx":
         return to_text(field[5:])
+    if (items := as_array(field)) is not None:
+        return tuple(comparable(item) for item in items)
     if field[0] in b"fd":
         # NaN equals nothing, so its binding could never be found again.
         return field if math.isnan(_as_float(field)) else _as_float(field)

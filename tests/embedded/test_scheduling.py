@@ -400,6 +400,20 @@ def test_bad_values_are_refused_by_name(orders, connect):
 
 
 @once
+def test_a_client_declares_its_queue_again_after_an_import(orders):
+    """JSON has no widths, so an import gives the delays another than the client does."""
+    orders.declare({"x-retry-delays": [5000, 30000]})
+    exported = orders.api.get("definitions")
+    assert orders.api.call("POST", "preview/definitions", exported)["notes"] == []
+    orders.broker.reset()
+    orders.api.call("POST", "definitions", exported)
+    orders.channel = orders.connect().channel()
+    orders.declare({"x-retry-delays": [5000, 30000]})
+    with pytest.raises(pika.exceptions.ChannelClosedByBroker, match="inequivalent"):
+        orders.declare({"x-retry-delays": [5000, 30001]})
+
+
+@once
 def test_settings_go_through_definitions_and_previews_count_what_retries(orders):
     definition = {"retry-delays": [HOUR * 1000], "group-by": "header:tenant", "delivery-rate": 1e6}
     orders.declare({"x-group-concurrency": 2})
