@@ -16,12 +16,12 @@ from leveret.broker.queues.queue import Queue
 from leveret.storage.records import NEVER
 
 LONG_WAIT = 10 * SECOND
-# A hold is first seen up to one sample late. The next sample must find it long, even if that comes
-# a little early, so that it is known within `LONG_WAIT` too.
-LONG_HOLD = PATIENCE - SECOND // 2
+# A kept dead letter is first seen up to one sample late. The next sample must find it old, even if
+# that comes a little early, so that it is known within `LONG_WAIT` too.
+_LONG_KEPT = PATIENCE - SECOND // 2
 _MANY_REDELIVERIES = 10  # Between two samples.
 _LINES_PER_SAMPLE = 10
-_SILENCE = 600 * SECOND  # Between two lines about one queue, since jobs may all be long.
+_SILENCE = 600 * SECOND  # Between two lines about one queue.
 
 log = logging.getLogger("leveret.queues")
 
@@ -35,6 +35,7 @@ IDLE = Status("idle")
 FLOWING = Status("flowing")
 RECEIVING = Status("receiving")
 WAITING = Status("waiting")
+WORKING = Status("working")
 BEHIND = Status("behind")
 EXPIRING = Status("expiring")
 RETRYING = Status("retrying")
@@ -64,7 +65,7 @@ class Statuses:
 
     def given(self, queue: Queue, head: Head | None, hold: Hold | None) -> Status:
         """For a caller that has the queue's head and its oldest hold already."""
-        if hold and self.holds.age(hold) >= LONG_HOLD:
+        if hold and self.holds.is_overdue(hold):
             return UNACKNOWLEDGED
         if self._keeping_since and self._has_long_kept(queue):
             return DEAD_LETTERS_KEPT
@@ -76,12 +77,14 @@ class Statuses:
         published, delivered, redelivered, acked = self._rates.lately(queue)
         if redelivered == delivered >= _MANY_REDELIVERIES and not acked and queue.total():
             return REDELIVERING
-        if is_late:
-            return BEHIND if delivered else _standing_still(queue)
+        if is_late and not (delivered or acked):
+            return WORKING if hold and not queue.front().damage else _standing_still(queue)
         if schedule is not None and schedule.waiting_count() and not acked:
             return RETRYING
         if delivered or acked:
-            return FLOWING
+            return BEHIND if is_late else FLOWING
+        if hold:
+            return WORKING
         if published:
             return RECEIVING
         if queue.unacked and not queue.active:
@@ -90,7 +93,7 @@ class Statuses:
 
     def _has_long_kept(self, queue: Queue) -> bool:
         since = self._keeping_since.get(queue.owner, NEVER)
-        return self._node.clock.steady - since >= LONG_HOLD and queue.removals.kept_count() > 0
+        return self._node.clock.steady - since >= _LONG_KEPT and queue.removals.kept_count() > 0
 
     async def sample(self) -> None:
         pace, now = Pace(self._node.turns), self._node.clock.steady

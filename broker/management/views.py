@@ -21,7 +21,6 @@ from leveret.broker.management.counts import (
 )
 from leveret.broker.management.heads import Head
 from leveret.broker.management.holds import Hold
-from leveret.broker.management.statuses import LONG_HOLD
 from leveret.broker.queues.arguments import CLASSIC
 from leveret.broker.queues.queue import Queue
 from leveret.broker.queues.statistics import QueueStatistics
@@ -350,7 +349,7 @@ def consumer_row(call: Call, session: Session, channel: Channel, subscription: S
         "arguments": table_to_python(subscription.arguments),
         "messages_unacknowledged": stats.unacked,
         "unacknowledged_age": hold_age(call, hold),
-        "stuck": bool(hold and holds.age(hold) >= LONG_HOLD),
+        "stuck": bool(hold and holds.is_overdue(hold)),
     }
     if stats.timeout is not None:
         row["consumer_timeout"] = stats.timeout // MILLISECOND

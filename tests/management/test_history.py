@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import aio_pika
 import pytest
 
-from leveret.broker.core.clock import Clock
+from leveret.broker.core.clock import SECOND, Clock
 from leveret.broker.core.pacing import Pace
 from leveret.broker.core.settings import Address, Settings
 from leveret.broker.core.turns import Turns
@@ -87,6 +87,55 @@ async def test_a_rate_follows_the_traffic_and_an_idle_queue_is_not_sampled(stage
     since = "2027-01-15T08:00:15.000+00:00"
     assert seen == [(10, True, None)] * 2 + [(0, False, since)] * 2 + [(4, True, None)]
     assert not idle.active and idle not in stage.web.rates.of_destinations.rows
+
+
+async def test_a_day_of_a_broker_that_is_ten_minutes_old_shows_those_minutes(stage):
+    for _ in range(10):
+        await stage.send("q", 3)
+        await stage.tick(60 // TICK_SECONDS)
+    row = await stage.ask("GET", "queues/V/q", **span(86400, 30))  # As the console asks.
+    lengths = series(row["messages_details"])
+    assert len(lengths) == 20 and sorted(set(lengths)) == list(range(3, 31, 3))
+
+
+async def test_a_job_is_stuck_only_once_it_is_long_for_its_queue(stage):
+    async def status_after(seconds):
+        stage.service.node.clock.shift(seconds * SECOND)
+        await stage.tick(2)
+        await stage.web.statuses.sample()
+        row = await stage.ask("GET", "queues/V/q")
+        is_stuck = row["status"] == "unacknowledged"
+        assert [each["stuck"] for each in row["consumer_details"]] == [is_stuck]
+        assert (await stage.ask("GET", "stuck"))["queues"]["count"] == is_stuck
+        return row["status"]
+
+    async def start_worker():
+        channel = await connection.channel()
+        await channel.set_qos(1)
+        await (await channel.get_queue("q")).consume(jobs.put)
+        return channel
+
+    async def next_job():
+        job = await jobs.get()
+        assert await status_after(0) == "working"
+        return job
+
+    jobs = asyncio.Queue()
+    await stage.send("q", 5)
+    async with await aio_pika.connect(port=stage.service.addresses[0].port) as connection:
+        worker = await start_worker()
+        await next_job()
+        assert [await status_after(n) for n in (40, 300)] == ["working", "unacknowledged"]
+        await worker.close()  # A worker that is killed has finished no job.
+        await start_worker()
+        job = await next_job()
+        assert await status_after(300) == "unacknowledged"
+        await job.ack()
+        job = await next_job()
+        assert [await status_after(n) for n in (400, 300)] == ["working", "unacknowledged"]
+        await job.ack()
+        await next_job()
+        assert await status_after(1000) == "working"
 
 
 async def test_the_totals_have_rates_from_the_start(stage):

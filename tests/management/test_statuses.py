@@ -86,6 +86,13 @@ def test_what_consumers_hold_is_told_everywhere_until_they_answer(api, channel):
             channel.basic_nack(channel.basic_get("poison")[0].delivery_tag)
         return statuses(api)
 
+    def all_are_seen_holding():
+        with_traffic()
+        rows = api.get("queues/V")
+        return sum(row["unacknowledged_age"] is not None for row in rows) >= len(hung) + 1
+
+    wait_until(all_are_seen_holding, 40, 0.3)
+    api.post("testing/clock/advance", seconds=60)
     expected = dict.fromkeys([*hung, "fetched"], "unacknowledged")
     expected |= {"keeper": "dead_letters_kept", "poison": "redelivering"}
     wait_until(lambda: with_traffic() == expected, 40, 0.3)
@@ -95,13 +102,13 @@ def test_what_consumers_hold_is_told_everywhere_until_they_answer(api, channel):
     assert {row["name"]: row["status"] for row in api.get("stuck")["queues"]["items"]} == expected
     page = api.get("queues/V/beside")
     consumers = {each["consumer_tag"]: each["stuck"] for each in page["consumer_details"]}
-    assert consumers == {"beside": True, "healthy": False} and page["unacknowledged_age"] > 4
+    assert consumers == {"beside": True, "healthy": False} and page["unacknowledged_age"] > 60
     assert "The consumer 'beside' has left" in page["hints"][0]["text"]
     stream = api.get("queues/V/events")
     assert (stream["messages"], stream["messages_unacknowledged"]) == (300, 300)
     samples = scrape(api)
     assert total(samples, "leveret_queue_stuck") == len(expected)
-    assert total(samples, "leveret_queue_unacknowledged_age_seconds") > 4
+    assert total(samples, "leveret_queue_unacknowledged_age_seconds") > 60
     assert total(samples, "rabbitmq_queue_messages_unacked") == 799
     each = scrape(api, "/metrics/per-object")
     assert total(each, "leveret_queue_status", status="unacknowledged") == 5

@@ -25,7 +25,7 @@ import {
   tile,
   vhostLabel,
 } from "../widgets/parts.js";
-import { headAge, queueStatus } from "../widgets/status.js";
+import { headAge, hintsOf, queueStatus } from "../widgets/status.js";
 import { lossCard, publisherList, publishersOf } from "../widgets/traffic.js";
 import { noPermissionNotice } from "../widgets/unlisted.js";
 import { consumerList } from "./consumers.js";
@@ -196,7 +196,7 @@ export function queue(vhost, name, tab) {
       ]),
       noPermissionNotice(vhost),
       queue.exclusive && notice("info", EXCLUSIVE),
-      section ? section.render() : [queue.hints.map(({ text }) => notice("warn", text)), details()],
+      section ? section.render() : [hintsOf(queue), details()],
     ];
   }
 

@@ -18,19 +18,28 @@ const TONES = {
 };
 const MEANINGS = {
   receiving: "Messages come in, and none has gone out lately",
+  working: "A consumer holds a message, and has not held it unusually long",
   behind: "Messages go out, but the first has waited over ten seconds",
   retrying: "Messages wait for a retry, and none has been acknowledged lately",
   expiring: "Nobody reads it, and its messages wait to be dead-lettered",
 };
 
+// These statuses are shown with the age of the oldest delivery that is held.
+const HOLDING = { unacknowledged: "no ack", working: "working" };
+// These hints describe a healthy queue too.
+const ORDINARY = ["no_consumers", "consumers_at_prefetch", "at_delivery_rate", "groups_at_limit"];
+
 const sentence = (text) => `${text[0].toUpperCase()}${text.slice(1)}.`;
 
 export function queueStatus({ status, stuck_because: cause, unacknowledged_age: held }) {
   const label =
-    status === "unacknowledged" ? `no ack for ${seconds(held)}` : status.replaceAll("_", " ");
+    status in HOLDING ? `${HOLDING[status]} for ${seconds(held)}` : status.replaceAll("_", " ");
   const meaning = cause ? sentence(cause) : MEANINGS[status];
   return badge(label, TONES[status] ?? (cause && "bad"), meaning);
 }
+
+export const hintsOf = ({ hints, stuck_because: cause }) =>
+  hints.map(({ kind, text }) => notice(ORDINARY.includes(kind) && !cause ? "info" : "warn", text));
 
 /** How long the first ready message has waited. */
 export const headAge = ({ head_message_age: age }) => (age == null ? none() : seconds(age));

@@ -116,6 +116,9 @@ def _unsaid(node, queue):
     is_old = queue["messages_unacknowledged"] or (queue["head_message_age"] or 0) >= WAIT_SECONDS
     if queue["status"] in MEANT_TO_WAIT or not is_old:
         return None
+    if queue["status"] == "working":  # A long job, for all that the broker can tell so far.
+        is_told = node.metric("leveret_queue_unacknowledged_age_seconds")
+        return None if is_told else "no metric has the age of what is held"
     if not queue["stuck_because"]:
         return f"is {queue['status']}"
     if not node.metric("leveret_queue_stuck"):
