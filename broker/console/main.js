@@ -7,10 +7,11 @@ import { pageFor } from "./routes.js";
 import { shell } from "./shell.js";
 import { loadWaysIn, login } from "./views/login.js";
 import { closeDialogs, dialogs } from "./widgets/dialog.js";
-import { toast, toasts } from "./widgets/toast.js";
+import { dismissOldToasts, toast, toasts } from "./widgets/toast.js";
 
 function showPage() {
   closeDialogs();
+  dismissOldToasts();
   open(session.user ? pageFor(location.hash) : null);
   redraw();
 }

@@ -106,6 +106,20 @@ def test_a_new_virtual_host_starts_with_the_brokers_default_queue_type(open_cons
         assert call(daemon, "GET", "vhosts/new")["default_queue_type"] == "quorum"
 
 
+@pytest.mark.parametrize("size", [(1280, 800), (390, 660)], ids=["laptop", "phone"])
+def test_the_buttons_under_a_long_plan_are_in_view(console, site, tmp_path, size):
+    file = tmp_path / "many.json"
+    file.write_text(json.dumps({"queues": [{"name": f"q{n}", "durable": True} for n in range(60)]}))
+    console.page.set_viewport_size({"width": size[0], "height": size[1]})
+    console.go("definitions")
+    console.main.get_by_label("File").set_input_files(file)
+    console.button("Import…").click()
+    expect(console.dialog).to_contain_text("It adds:")
+    expect(console.dialog.locator("footer")).to_be_in_viewport(ratio=1)
+    console.submit("Import")
+    assert len(site.call("GET", "queues")) == 60
+
+
 def test_definitions_travel_to_a_new_virtual_host(console, site, channel, unique, tmp_path):
     copy = unique("a/b")
     channel.queue_declare("kept", durable=True)
@@ -114,6 +128,7 @@ def test_definitions_travel_to_a_new_virtual_host(console, site, channel, unique
     console.submit("Add virtual host", {"Name": copy})
     console.go("definitions")
     console.main.get_by_label("Export from").select_option(site.name)
+    expect(console.card("Export")).to_contain_text("passwords of shovels and upstreams in clear")
     with console.page.expect_download() as download:
         console.button("Download").click()
     exported = download.value.path().read_text()

@@ -82,6 +82,30 @@ def test_deleting_a_shovel_from_an_exchange_says_what_stays(console, site, chann
     assert site.depth(f"shovel: tap ({site.name})") == 3
 
 
+def test_a_mistyped_source_on_another_broker_is_named_and_not_declared(console, site):
+    console.go("shovels")
+    console.button("Add a shovel").click()
+    source = {"Source URI": dialled(site), "Source name": "ordres"}
+    console.submit("Add shovel", {"Name": "s", **source, "Destination kind": "own"})
+    await_text(console, console.row("ordres"), "no queue 'ordres'")
+    assert site.call("GET", "queues") == []
+
+
+def test_a_maker_is_told_of_the_rights_that_a_shovel_would_lack(
+    open_console, site, channel, unique
+):
+    for name in ("mine", "theirs"):
+        channel.queue_declare(name)
+    site.add_user(user := unique("user"), ["policymaker"], write="^mine$", read="^mine$")
+    console = open_console(site.broker, site.name, "#/shovels")
+    console.log_in(user, "secret")
+    console.button("Add a shovel").click()
+    fields = {"Name": "s", "Source name": "theirs", "Destination name": "mine"}
+    expect(console.review("Add shovel", fields).locator(".notice")).to_contain_text(
+        ["You may not read queue 'theirs'", "You may not publish to queue 'mine'"]
+    )
+
+
 def test_a_policymaker_is_told_what_stays_too(open_console, site, unique):
     shovel(site, "tap", src_exchange="amq.fanout", dest_queue="out")
     site.add_user(user := unique("user"), ["policymaker"])

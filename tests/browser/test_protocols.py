@@ -22,6 +22,7 @@ def test_an_mqtt_client_that_is_away_is_found_and_its_session_ended(console, sit
         console.link("switch").click()
         console.card("Details").get_by_role("link", name="switch").click()
         expect(console.main.locator(".heading")).to_contain_text("connected")
+        expect(console.card("Details")).to_contain_text("MQTT 5.0")
     console.go("mqtt/subscriptions")
     expect(console.row("house/+")).to_contain_text("QoS 1")
     console.link("Clients").click()

@@ -68,6 +68,18 @@ def test_the_keyboard_is_enough(console, site):
     expect(console.button("Publish")).to_be_focused()
 
 
+def test_a_warning_stays_until_the_user_moves_on(console):
+    console.go("definitions")
+    console.page.route("**/api/definitions/*", lambda route: route.fulfill(status=503))
+    console.button("Download").click()
+    expect(console.toasts.locator(".bad")).to_have_count(1)
+    console.page.clock.fast_forward(60_000)
+    console.poll()
+    expect(console.toasts.locator(".bad")).to_have_count(1)
+    console.go("queues")
+    expect(console.toasts.locator(".bad")).to_have_count(0)
+
+
 def test_a_lost_connection_and_an_alarm_are_shown(open_console, tmp_path):
     with Daemon(tmp_path) as daemon:
         console = open_console(daemon)

@@ -60,6 +60,10 @@ export function someOf(names, total = names.length) {
   return rest > 0 ? `${shown} and ${plural(rest, "other")}` : shown;
 }
 
+/** The API writes MQTT's versions as RabbitMQ does, with dashes. */
+export const protocolOf = ({ protocol }) =>
+  protocol?.includes("MQTT") ? protocol.replaceAll("-", ".") : protocol;
+
 export const peerAddress = (connection) => connection.name.split(" -> ")[0];
 
 /** The name that a client gave its connection, or else its address. */

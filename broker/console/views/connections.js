@@ -1,6 +1,14 @@
 import { get, path } from "../core/api.js";
 import { h } from "../core/dom.js";
-import { bytes, clientName, count, dateTime, peerAddress, valueText } from "../core/format.js";
+import {
+  bytes,
+  clientName,
+  count,
+  dateTime,
+  peerAddress,
+  protocolOf,
+  valueText,
+} from "../core/format.js";
 import { inVhost } from "../core/session.js";
 import { closeButton } from "../widgets/close-button.js";
 import {
@@ -23,8 +31,6 @@ import { consumerList } from "./consumers.js";
 import { clientLink } from "./mqtt.js";
 
 const isAmqp = ({ protocol }) => protocol.startsWith("AMQP");
-// The API writes MQTT's versions as RabbitMQ does, with dashes.
-const protocolOf = (c) => (isAmqp(c) ? c.protocol : c.protocol.replaceAll("-", "."));
 
 const status = (c) =>
   badges(

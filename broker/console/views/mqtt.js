@@ -3,7 +3,7 @@
 import { go, href, listHref } from "../core/address.js";
 import { get, path, remove } from "../core/api.js";
 import { h } from "../core/dom.js";
-import { count, plural, seconds, withStraysShown } from "../core/format.js";
+import { count, plural, protocolOf, seconds, withStraysShown } from "../core/format.js";
 import { hasTag, inVhost, session } from "../core/session.js";
 import { confirmAction } from "../widgets/dialog.js";
 import {
@@ -133,7 +133,7 @@ export function mqttClient(vhost, id) {
     const rows = [
       ["User", client.user],
       ["Connection", client.connection && objectLink("connections", client.connection)],
-      ["Protocol", client.protocol],
+      ["Protocol", protocolOf(client)],
       ["Keep-alive", client.connected && (client.keep_alive ? seconds(client.keep_alive) : "Off")],
       ["Session", lifetime(client)],
       ["Will is sent", client.will_due_at && moment(client.will_due_at)],

@@ -133,6 +133,8 @@ export function overview() {
     const unroutable = lost
       ? link(href("unroutable"), `${perSecond(lost)} unroutable`)
       : `${flow("confirm")} confirmed`;
+    // Only a monitor's totals count other users' clients.
+    const whose = hasTag("monitoring") ? "" : " of yours";
     return [
       heading("Overview", {
         about: session.vhost && vhostLabel(session.vhost),
@@ -150,7 +152,7 @@ export function overview() {
         tile(
           "Unacked",
           count(depth.messages_unacknowledged),
-          link(href("consumers"), `with ${plural(totals.consumers, "consumer")}`),
+          link(href("consumers"), `with ${plural(totals.consumers, "consumer")}${whose}`),
         ),
         tile("Published", flow("publish"), unroutable),
         tile("Delivered", flow("deliver_get"), `${flow("ack")} acked`),

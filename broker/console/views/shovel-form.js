@@ -2,7 +2,7 @@
 
 import { path, put } from "../core/api.js";
 import { withStraysShown } from "../core/format.js";
-import { mayList, session } from "../core/session.js";
+import { may, mayList, session } from "../core/session.js";
 import { SHOVEL_KEYS } from "../core/settings.js";
 import { urisFrom, urisText, vhostHere } from "../core/uris.js";
 import { openForm } from "../widgets/dialog.js";
@@ -75,6 +75,17 @@ function absentEnd(side, value) {
   return vhost && kind && absence(vhost, kind, value[`${side}-${kind}`], consequence);
 }
 
+/** Within this broker a shovel has its maker's rights, unless its URI names another user. */
+function forbiddenEnd(side, value) {
+  const [uri, kind] = [value[`${side}-uri`], kindIn(side, value)];
+  const [vhost, name] = [vhostHere(uri, "/"), value[`${side}-${kind}`]];
+  if (!vhost || !kind || uri.includes("@")) return null;
+  const [right, needed] = side === "src" ? ["read", name] : ["write", kind === "queue" ? "" : name];
+  const subject = `${side === "src" ? "read" : "publish to"} ${kind} '${withStraysShown(name)}'`;
+  const consequence = "The shovel has your rights, so it will move nothing.";
+  return !may(right, vhost, needed) && `You may not ${subject} in '${vhost}'. ${consequence}`;
+}
+
 /** `existing` is a parameter, as the API gives it. */
 export function openShovelForm(existing) {
   const stored = existing?.value;
@@ -110,8 +121,9 @@ export function openShovelForm(existing) {
       more.render((key) => existing || key !== "src-predeclared"),
     ],
     async review(values) {
-      const absent = Object.keys(SIDES).map((side) => absentEnd(side, valueOf(values)));
-      return warnings(await Promise.all(absent), newMaker(existing));
+      const value = valueOf(values);
+      const faultOf = (side) => forbiddenEnd(side, value) || absentEnd(side, value);
+      return warnings(await Promise.all(Object.keys(SIDES).map(faultOf)), newMaker(existing));
     },
     async submit(values) {
       const { vhost, name } = existing ?? values;
