@@ -104,6 +104,13 @@ def test_a_maker_is_told_of_the_rights_that_a_shovel_would_lack(
     expect(console.review("Add shovel", fields).locator(".notice")).to_contain_text(
         ["You may not read queue 'theirs'", "You may not publish to queue 'mine'"]
     )
+    console.submit("Confirm")
+    wait_until(lambda: "refused" in (site.call("GET", "shovels")[0].get("reason") or ""))
+
+    rights = {"configure": "", "write": "^amq.default$", "read": "^theirs$"}
+    site.call("PUT", "permissions", user, body=rights)
+    channel.basic_publish("", "theirs", b"x")
+    wait_until(lambda: site.depth("mine") == 1)
 
 
 def test_a_policymaker_is_told_what_stays_too(open_console, site, unique):

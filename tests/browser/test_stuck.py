@@ -41,6 +41,10 @@ def test_a_hung_worker_and_a_stuck_link_head_the_overview(open_console, tmp_path
 
         call(daemon, "POST", "testing/clock/advance", {"seconds": 60})
         expect(stuck).to_contain_text(["no exchange 'no'", "no ack for"])
+        console.go("map")
+        expect(console.main.locator(".node.stuck")).to_contain_text("no ack for")
+        expect(console.main.locator(".node.queue", has_text="delay")).to_contain_text("expiring")
+        console.go("")
         stuck.get_by_role("link", name="<i>jobs</i>").click()
         expect(console.main).to_contain_text("The consumer 'worker' has left its oldest message")
         for part in (console.main.locator(".heading"), console.card("Consumers")):

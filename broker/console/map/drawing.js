@@ -3,6 +3,7 @@
 import { h } from "../core/dom.js";
 import { compact, count, exchangeName, perSecond, plural, rateOf } from "../core/format.js";
 import { icon } from "../widgets/icons.js";
+import { statusText } from "../widgets/status.js";
 
 const TONES = ["binding", "alternate", "dead", "consumer", "link", "lit"];
 
@@ -37,15 +38,15 @@ function describe({ kind, name, object, node, out }) {
     };
   }
   const { messages_ready: ready, messages_unacknowledged: unacked } = object;
-  const isStuck = ready > 0 && !object.consumers && object.type !== "stream";
+  const isStuck = Boolean(object.stuck_because);
   return {
     title,
     detail:
       joined(
         flow(object, "publish"),
-        unacked > 0 && `${compact(unacked)} unacked`,
-        isStuck && "no consumers",
-      ) || "idle",
+        unacked > 0 && !isStuck && `${compact(unacked)} unacked`,
+        isStuck && statusText(object),
+      ) || statusText(object),
     figure: compact(ready),
     meaning: `${count(ready)} ready`,
     tone: isStuck ? "stuck" : ready > 0 && "holding",

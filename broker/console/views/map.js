@@ -30,6 +30,9 @@ const QUEUE_COLUMNS = [
   "messages",
   "messages_ready",
   "messages_unacknowledged",
+  "status",
+  "stuck_because",
+  "unacknowledged_age",
   "message_stats.publish_details",
   "message_stats.deliver_get_details",
 ].join();

@@ -31,11 +31,13 @@ const ORDINARY = ["no_consumers", "consumers_at_prefetch", "at_delivery_rate", "
 
 const sentence = (text) => `${text[0].toUpperCase()}${text.slice(1)}.`;
 
-export function queueStatus({ status, stuck_because: cause, unacknowledged_age: held }) {
-  const label =
-    status in HOLDING ? `${HOLDING[status]} for ${seconds(held)}` : status.replaceAll("_", " ");
+export const statusText = ({ status, unacknowledged_age: held }) =>
+  status in HOLDING ? `${HOLDING[status]} for ${seconds(held)}` : status.replaceAll("_", " ");
+
+export function queueStatus(queue) {
+  const { status, stuck_because: cause } = queue;
   const meaning = cause ? sentence(cause) : MEANINGS[status];
-  return badge(label, TONES[status] ?? (cause && "bad"), meaning);
+  return badge(statusText(queue), TONES[status] ?? (cause && "bad"), meaning);
 }
 
 export const hintsOf = ({ hints, stuck_because: cause }) =>
