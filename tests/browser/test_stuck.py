@@ -30,7 +30,7 @@ def test_a_hung_worker_and_a_stuck_link_head_the_overview(open_console, tmp_path
         jobs = console.row("<i>jobs</i>")
         wait_until(lambda: console.poll() or "working for" in jobs.inner_text(), 40, 0.3)
 
-        call(daemon, "POST", "testing/clock/advance", {"seconds": 15})
+        call(daemon, "POST", "testing/clock/advance", {"seconds": 10})
         for queue, hint in (("<i>jobs</i>", "as its prefetch allows"), ("delay", "no consumer")):
             console.show("queues", queue)
             expect(console.main.locator(".notice.info")).to_contain_text(hint)
