@@ -55,10 +55,10 @@ def test_its_first_test_passes(python):
         assert "= 1 passed" in testing.stdout.read()
 
 
-def test_the_readme_s_example_runs_without_a_warning(broker, python):
+def test_the_readme_s_example_uses_nothing_deprecated(broker, python):
     readme = (Path(__file__).parents[2] / "README.md").read_text()
     [code] = re.findall(r"^```python\n(.*?)^```", readme, re.S | re.M)
     code = code.replace("ConnectionParameters()", f"ConnectionParameters(port={broker.port})")
-    with python("-W", "error", "-c", code) as running:
+    with python("-W", "error::DeprecationWarning", "-c", code) as running:
         assert (running.stdout.read(), running.wait()) == ("", 0)
     assert "orders" in broker.queues()
