@@ -26,11 +26,11 @@ INTERPRETED := PYTHONPATH=$(CURDIR)/src
 run: $(VENV)/installed
 	$(BIN)/leveret serve $(ARGS)
 
-test: $(VENV)/test
+test: $(VENV)/test $(VENV)/logins
 	$(PYTEST) $(PARALLEL) $(ARGS)
 
 # The mutants are interpreted in `make test` too, and the shapes count the same on either build.
-test-interpreted: $(VENV)/test
+test-interpreted: $(VENV)/test $(VENV)/logins
 	$(INTERPRETED) $(PYTEST) $(PARALLEL) --ignore tests/crash/test_mutants.py \
 		--ignore tests/overload/test_shapes.py $(ARGS)
 

@@ -22,6 +22,7 @@ from leveret.broker.state.policies import Policy, check_storable
 from leveret.broker.state.records import Key
 from leveret.broker.state.vhost import VirtualHost
 from leveret.protocol.errors import not_found, precondition_failed
+from leveret.protocol.strings import to_bytes
 
 VHOST_LIMITS = ("max-connections", "max-queues")
 USER_LIMITS = ("max-connections", "max-channels")
@@ -127,7 +128,11 @@ class Administration:
         tracing: bool | None = None,
     ) -> VirtualHost:
         """Add a virtual host, or change what is given."""
-        if not 0 < len(name.encode(errors="replace")) <= 255:
+        try:
+            size = len(to_bytes(name))
+        except UnicodeEncodeError:
+            raise precondition_failed("a vhost's name has half of a surrogate pair") from None
+        if not 0 < size <= 255:
             raise precondition_failed("a vhost's name must have 1 to 255 bytes")
         if default_queue_type is not None:
             queue_class(default_queue_type)

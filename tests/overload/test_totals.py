@@ -93,7 +93,7 @@ def test_an_alarm_evicts_half_sent_messages(machine):
     machine.loop.run_for(0.1)
     assert context.memory.used == 300_000
     machine.node.alarms.forced.add("memory")
-    machine.loop.run_for(0.2)
+    machine.loop.run_for(1.2)  # An idle broker looks once a second.
     assert context.memory.used == 0
     machine.node.alarms.forced.clear()
     client.write(data[350_000:])
