@@ -81,13 +81,8 @@ def extensions() -> list:
     paths = [f"{PACKAGE}/{module}.py" for module in MODULES]
     # The rest is only read for its types, and may import what the build does not install.
     flags = ["--config-file=", "--follow-imports=silent"]
-    level = os.environ.get("MYPYC_OPT_LEVEL", "2")
     return mypycify(
-        [*flags, *paths],
-        opt_level=level,
-        debug_level="0",
-        group_name="leveret.compiled",
-        multi_file=True,
+        [*flags, *paths], debug_level="0", group_name="leveret.compiled", multi_file=True
     )
 
 

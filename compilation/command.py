@@ -11,7 +11,10 @@ from typing import NamedTuple
 from setuptools import Extension
 from setuptools.command.build_ext import build_ext
 
-from compilation.units import HOT, START, divide
+from compilation.units import HOT, START, WARM, divide
+
+# GCC's usual allowance runs out before it has inlined the small calls of the hot paths.
+_INLINING = ("--param=inline-unit-growth=100", "--param=max-inline-insns-auto=80")
 
 
 class _Job(NamedTuple):
@@ -54,10 +57,17 @@ class BuildExtensions(build_ext):
         texts = divide([Path(each) for each in library.sources])
         # Without this, each call of Python's would take a detour.
         direct = self._if_known("-fno-plt")
-        flags = {HOT: [*direct, *profile], START: ["-O0"]}
-        others = [] if "-O0" in self._command else [*direct, "-O1"]
-        jobs = [_Job(name, text, flags.get(name, others)) for name, text in texts.items()]
-        return sorted(jobs, key=lambda job: (job.name != HOT, -len(job.text)))
+        flags = {
+            HOT: [*direct, "-O3", *self._if_known(*_INLINING), *profile],
+            WARM: [*direct, "-O2", *profile],
+            START: ["-O0"],
+        }
+        is_quick = os.environ.get("MYPYC_OPT_LEVEL") == "0"
+        jobs = [
+            _Job(name, text, ["-O0"] if is_quick else flags.get(name, [*direct, "-O1"]))
+            for name, text in texts.items()
+        ]
+        return sorted(jobs, key=lambda job: (job.name not in (HOT, WARM), -len(job.text)))
 
     def _compile(self, job: _Job) -> str:
         source, done, stamp = (self._folder / f"{job.name}.{end}" for end in ("c", "o", "digest"))

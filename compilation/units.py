@@ -4,7 +4,7 @@ mypyc's files all depend on two headers and on one numbered list of literals, so
 compile everything again. A unit has only the declarations and the literals that it uses.
 
 The hot functions of all modules make one unit, with mypyc's own helpers, so that the compiler can
-inline them into each other. Each folder's other functions make another.
+inline them into each other. The warm ones make a second, and each folder's other functions one more.
 """
 
 import re
@@ -14,6 +14,7 @@ from pathlib import Path
 from mypyc.namegen import exported_name
 
 HOT = "hot"
+WARM = "warm"
 START = "start"
 
 _HOT_FUNCTIONS = Path(__file__).with_name("hot_functions.txt")
@@ -34,34 +35,33 @@ _LITERAL = re.compile(r"\bCPyStatics\[(\d+)\]")
 _RUNS_ONCE = re.compile(r"___top_level__$|^CPyExec_|^CPyInit")
 
 
-def _hot_names() -> dict[str, list[str]]:
-    """By module, a pattern for the end of each hot function's name in C."""
-    names = defaultdict(list)
+def _listed() -> dict[str, dict[str, str]]:
+    """By module and by the end of a function's name in C, the unit that the list gives it."""
+    units: dict[str, dict[str, str]] = defaultdict(dict)
     for line in _HOT_FUNCTIONS.read_text().splitlines()[1:]:
-        module, function = line.split()
+        module, function, unit = line.split()
         owner, _, method = function.rpartition(".")
-        names[module].append(f"___{exported_name(function)}(__\\w+_glue)?")
+        names = [function]
         if method == "__init__":  # What makes such objects, and what frees them.
-            names[module] += [
-                f"___{owner}(_clear|_dealloc)?",
-                exported_name(f"__mypyc__{owner}_setup"),
-            ]
-    return names
+            names += [owner, f"{owner}_clear", f"{owner}_dealloc", f"__mypyc__{owner}_setup"]
+        units[module] |= {f"___{exported_name(name)}": unit for name in names}
+    return units
 
 
 class _Module:
-    """One module's C, without its hot functions."""
+    """One module's C, from which the listed functions are moved to their units."""
 
-    def __init__(self, code: str, hot_names: list[str]) -> None:
-        self.hot: list[str] = []
+    def __init__(self, code: str, listed: dict[str, str], units: dict[str, list[str]]) -> None:
         self.declarations = [f"extern {each}" for each in _VTABLE.findall(code)]
-        self._is_hot = re.compile(f"(?!CPyPy_)\\w+({'|'.join(hot_names) or '(?!)'})").fullmatch
+        self._listed = listed
+        self._units = units
+        self._pattern = re.compile(rf"(?!CPyPy_)\w+?({'|'.join(listed) or '(?!)'})(__\w+_glue)?")
         self.rest = _FUNCTION.sub(self._sort, _VTABLE.sub(r"\1", code))
 
     def _sort(self, function: re.Match[str]) -> str:
-        if self._is_hot(function["name"]):
+        if found := self._pattern.fullmatch(function["name"]):
             head = function["head"].replace("\n", " ")
-            self.hot.append(function[0].removeprefix("static "))
+            self._units[self._listed[found[1]]].append(function[0].removeprefix("static "))
             self.declarations.append(f"extern {head};\n")
             return f"{head};\n"
         if _RUNS_ONCE.search(function["name"]):  # That is a fifth of all the code.
@@ -93,13 +93,14 @@ def divide(sources: list[Path]) -> dict[str, str]:
     """The text of each unit, by its name."""
     [start] = [each for each in sources if each.name == "__native_compiled.c"]
     headers = "".join(start.with_name(name).read_text() for name in _HEADERS)
-    hot_names, parts = _hot_names(), defaultdict(list)
+    listed, parts = _listed(), defaultdict(list)
     for source in sources:
         if source.name.startswith("__native_leveret___"):
             path = source.stem.split("___")[1:]
-            module = _Module(_OWN_INCLUDE.sub("", source.read_text()), hot_names["/".join(path)])
+            module = _Module(
+                _OWN_INCLUDE.sub("", source.read_text()), listed["/".join(path)], parts
+            )
             headers += "".join(module.declarations)
-            parts[HOT] += module.hot
             parts[path[-2]].append(module.rest)
         elif source != start:
             parts[HOT].append(f"#include <{source.name}>\n")

@@ -33,8 +33,10 @@ LIST = Path(__file__).parents[2] / "compilation/hot_functions.txt"
 HEADING = (
     "# The functions that get most of the compiler's time. `make hot-functions` writes this.\n"
 )
-# A function is hot if it runs this share of the lines, in any kind of traffic.
+# A function is warm if it runs this share of the lines in some kind of traffic, and hot if it does
+# so in this many kinds.
 SHARE = 0.0005
+KINDS = 5
 SECONDS = 1 if COMPILED else 0.2
 MESSAGES = 100_000 if COMPILED else 2000
 REQUEUE = method_frame("basic.reject", requeue=True)
@@ -158,17 +160,22 @@ def hottest(lines):
     return [name for name, count in compiled.items() if count >= least]
 
 
+def write_list(kinds):
+    lines = [f"{name} {'hot' if n >= KINDS else 'warm'}\n" for name, n in sorted(kinds.items())]
+    LIST.write_text(HEADING + "".join(lines))
+
+
 def main():
     logging.getLogger("leveret").setLevel(logging.ERROR)
     if COMPILED:
         for traffic in TRAFFIC.values():
             traffic()
         return
-    hot = set()
+    kinds = collections.Counter()
     for name, traffic in TRAFFIC.items():
-        hot.update(hottest(lines_run(traffic)))
-        print(f"{len(hot)} functions after {name}", flush=True)
-    LIST.write_text(HEADING + "".join(f"{name}\n" for name in sorted(hot)))
+        kinds.update(hottest(lines_run(traffic)))
+        print(f"{len(kinds)} functions after {name}", flush=True)
+    write_list(kinds)
 
 
 if __name__ == "__main__":
