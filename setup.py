@@ -1,5 +1,6 @@
 """Compiles the modules that a message passes through. Everything else is in pyproject.toml."""
 
+import gc
 import os
 import shlex
 import subprocess
@@ -78,6 +79,7 @@ def extensions() -> list:
 
     from mypyc.build import mypycify
 
+    gc.disable()  # mypyc keeps all that it makes, so looking for garbage only takes time.
     paths = [f"{PACKAGE}/{module}.py" for module in MODULES]
     # The rest is only read for its types, and may import what the build does not install.
     flags = ["--config-file=", "--follow-imports=silent"]

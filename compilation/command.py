@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +12,7 @@ from typing import NamedTuple
 from setuptools import Extension
 from setuptools.command.build_ext import build_ext
 
-from compilation.units import HOT, START, WARM, divide
+from compilation.units import HOT, START, WARM, divide, join_stubs
 
 # GCC's usual allowance runs out before it has inlined the small calls of the hot paths.
 _INLINING = ("--param=inline-unit-growth=100", "--param=max-inline-insns-auto=80")
@@ -24,8 +25,6 @@ class _Job(NamedTuple):
 
 
 class BuildExtensions(build_ext):
-    """mypyc gives one library, and a stub for each module that imports it from there."""
-
     def build_extensions(self) -> None:
         library, *stubs = self.extensions
         self._includes = [f"-I{each}" for each in (*library.include_dirs, *self.include_dirs)]
@@ -34,13 +33,15 @@ class BuildExtensions(build_ext):
         self._folder.mkdir(parents=True, exist_ok=True)
         self._toolchain = self._describe_toolchain()
         # `make dist` names flags here that make or use a profile.
-        library.extra_link_args = profile = os.environ.get("LEVERET_PROFILE_FLAGS", "").split()
+        profile = os.environ.get("LEVERET_PROFILE_FLAGS", "").split()
         units = self._unit_jobs(library, profile)
-        jobs = units + [_Job(each.name, Path(*each.sources).read_text(), ["-O0"]) for each in stubs]
+        files = join_stubs({each.name: Path(*each.sources) for each in stubs})
+        jobs = units + [_Job(f"stubs{at}", text, ["-O0"]) for at, (_, text) in enumerate(files)]
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             objects = list(pool.map(self._compile, jobs))
-            linked = [objects[: len(units)], *([each] for each in objects[len(units) :])]
-            list(pool.map(self._link, self.extensions, linked))
+        self._link([library.name], objects[: len(units)], profile)
+        for (modules, _), stub in zip(files, objects[len(units) :], strict=True):
+            self._link(modules, [stub], [])
 
     def _describe_toolchain(self) -> str:
         from mypy.version import __version__
@@ -80,6 +81,9 @@ class BuildExtensions(build_ext):
             stamp.write_text(digest)
         return str(done)
 
-    def _link(self, extension: Extension, objects: list[str]) -> None:
-        target = self.get_ext_fullpath(extension.name)
-        self.compiler.link_shared_object(objects, target, extra_postargs=extension.extra_link_args)
+    def _link(self, modules: list[str], objects: list[str], flags: list[str]) -> None:
+        first, *others = map(self.get_ext_fullpath, modules)
+        self.compiler.link_shared_object(objects, first, extra_postargs=flags)
+        for other in others:
+            Path(other).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(first, other)

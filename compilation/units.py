@@ -4,7 +4,7 @@ mypyc's files all depend on two headers and on one numbered list of literals, so
 compile everything again. A unit has only the declarations and the literals that it uses.
 
 The hot functions of all modules make one unit, with mypyc's own helpers, so that the compiler can
-inline them into each other. The warm ones make a second, and each folder's other functions one more.
+inline them into each other. The warm ones make a second, and the rest of each folder one more.
 """
 
 import re
@@ -32,7 +32,12 @@ _FUNCTION = re.compile(
 )
 _VTABLE = re.compile(r"^static (CPyVTableItem \w+\[\d+\];\n)", re.M)
 _LITERAL = re.compile(r"\bCPyStatics\[(\d+)\]")
-_RUNS_ONCE = re.compile(r"___top_level__$|^CPyExec_|^CPyInit")
+# Nearly half of the code runs once at an import, or only lets interpreted code in.
+_NOT_WORTH_OPTIMISING = re.compile(
+    r"CPyPy_\w+|CPyExec_\w+|CPyInit\w+|\w+(___top_level__|_vtable_setup|_coroutine_setup)"
+    r"|(?!CPyDef_)\w+(_[gs]et_\w+|_new|_vectorcall)"
+)
+_STUBS_IN_ONE = 16
 
 
 def _listed() -> dict[str, dict[str, str]]:
@@ -64,7 +69,7 @@ class _Module:
             self._units[self._listed[found[1]]].append(function[0].removeprefix("static "))
             self.declarations.append(f"extern {head};\n")
             return f"{head};\n"
-        if _RUNS_ONCE.search(function["name"]):  # That is a fifth of all the code.
+        if _NOT_WORTH_OPTIMISING.fullmatch(function["name"]):
             return f'__attribute__((optimize("O0"))) {function[0]}'
         return function[0]
 
@@ -115,3 +120,23 @@ def divide(sources: list[Path]) -> dict[str, str]:
     declarations = [*_STRUCT.finditer(headers), *_DECLARATION.finditer(headers)]
     includes = "".join(_INCLUDE.findall(headers))
     return {name: _with_declarations(code, declarations, includes) for name, code in units.items()}
+
+
+def join_stubs(stubs: dict[str, Path]) -> list[tuple[list[str], str]]:
+    """Each module has a stub that imports it from the library. One file can be several of them.
+
+    Returns the modules and the text of each such file. Python finds a stub by the last word of the
+    module's name, so those must differ within a file.
+    """
+    files: list[dict[str, str]] = []
+    for module in stubs:
+        word = module.rpartition(".")[2]
+        roomy = [each for each in files if len(each) < _STUBS_IN_ONE and word not in each]
+        if not roomy:
+            files.append({})
+        (roomy or files[-1:])[0][word] = module
+    texts = {
+        module: re.sub(r".*PyInit___init__\(.*", "", source.read_text())
+        for module, source in stubs.items()
+    }
+    return [([*each.values()], "".join(map(texts.__getitem__, each.values()))) for each in files]
