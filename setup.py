@@ -1,5 +1,6 @@
 """Compiles the modules that a message passes through. Everything else is in pyproject.toml."""
 
+import atexit
 import gc
 import os
 import shlex
@@ -79,7 +80,9 @@ def extensions() -> list:
 
     from mypyc.build import mypycify
 
-    gc.disable()  # mypyc keeps all that it makes, so looking for garbage only takes time.
+    # Collecting mypyc's millions of objects takes many seconds, most of them as Python exits.
+    gc.disable()
+    atexit.register(gc.freeze)
     paths = [f"{PACKAGE}/{module}.py" for module in MODULES]
     # The rest is only read for its types, and may import what the build does not install.
     flags = ["--config-file=", "--follow-imports=silent"]
