@@ -6,7 +6,7 @@ import pytest
 
 from tests.cli.conftest import leveret
 from tests.links.migrating import Migration, section, tally
-from tests.links.sites import numbers
+from tests.links.sites import Site, numbers
 from tests.support.amqp import channel_error, publish
 from tests.support.daemon import Daemon
 from tests.support.waiting import wait_until
@@ -26,6 +26,15 @@ def test_delayed_messages_and_a_link_to_the_target_are_named(migration):
         assert "2 messages in delayed exchange 'later'" in section(output, heading)
     assert "round in a circle" in section(output, "Will not carry over")
     assert migration.target.shovels() == {}
+
+
+def test_retained_messages_are_named_if_the_source_speaks_mqtt(near_broker, tmp_path):
+    with (
+        Daemon(tmp_path, config="mqtt.listeners.tcp.1 = 0") as broker,
+        Site(broker, "mqtt") as site,
+    ):
+        output = Migration(site, near_broker).run("--dry-run").out
+    assert "retained messages" in section(output, "Will not carry over")
 
 
 def fail_first(site, queue):

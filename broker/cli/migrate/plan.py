@@ -78,9 +78,8 @@ class Plan:
         self.left_out: list[str] = []
         self.notes: list[str] = []
         self.may_impersonate = False
-        self.links_left: list[
-            str
-        ] = []  # Those that read another broker, and that the target lacks.
+        # Those that read another broker, and that the target lacks.
+        self.links_left: list[str] = []
         # Queues and exchanges, by vhost, kind and name.
         self.absent: set[tuple[str, str, str]] = set()
         self._only_vhosts = only_vhosts
@@ -106,6 +105,9 @@ class Plan:
         self._leftovers = [x for x in helpers if x["vhost"] in self.vhosts and not self._seen]
         self._seen -= self._uncopied
         self.to_copy, self.left_out, self.notes = {}, [], []
+        listeners = self.source.overview.get("listeners", [])
+        if not self._seen and any("mqtt" in each["protocol"] for each in listeners):
+            self.left_out.append("any retained messages of MQTT")
         existing = {_key(s, item): item for s in SECTIONS for item in theirs.get(s) or []}
         chosen = list(self._chosen(ours))
         chosen = self._without_links_left(chosen, existing)
