@@ -333,7 +333,8 @@ def fuzz_ldap_queries(data):
 
 def fuzz_link_makers(data):
     """Whatever an import says of who has made a link, that user's rights come from a back end."""
-    chain = SimpleNamespace(backend={"ldap": SimpleNamespace(restore=lambda *_: None)}.get)
+    backends = {"ldap": SimpleNamespace(restore=lambda *_: None)}
+    chain = SimpleNamespace(backend=backends.get, clock=SimpleNamespace(real=0))
     maker = 'login:{"name":' + data.decode(errors="replace")
     assert makers.name_of(maker) is not None
     with contextlib.suppress(AmqpError):
