@@ -64,7 +64,7 @@ def run(*command, **options):
 
 def require(*tools):
     missing = [tool for tool in tools if not shutil.which(tool)]
-    assert not missing, f"install {', '.join(missing)}: see docs/docker.md"
+    assert not missing, f"install {', '.join(missing)}: see docs/contributing.md"
 
 
 def is_podman():
