@@ -92,7 +92,7 @@ dist: $(VENV)/dist $(VENV)/test
 	export LEVERET_PROFILE_FLAGS=-fprofile-generate; $(call build,build/wheel-dist)
 	$(PIP) install --no-deps --target build/training build/wheel-dist/*.whl
 	PYTHONPATH=$(CURDIR)/build/training $(BIN)/python -m tests.benchmarks.training
-	export LEVERET_PROFILE_FLAGS='-O3 -fprofile-use'; $(call build,build/wheel-dist)
+	export LEVERET_PROFILE_FLAGS='-fprofile-use -Werror=missing-profile'; $(call build,build/wheel-dist)
 	$(BIN)/auditwheel repair --patcher none --wheel-dir dist build/wheel-dist/*.whl
 
 hot-functions: $(VENV)/test

@@ -16,6 +16,8 @@ from compilation.units import HOT, START, WARM, divide, join_stubs
 
 # GCC's usual allowance runs out before it has inlined the small calls of the hot paths.
 _INLINING = ("--param=inline-unit-growth=100", "--param=max-inline-insns-auto=80")
+# Another compiler's warnings must not fail an install, but a unit that lacks a declaration must.
+_ERRORS = ("-Wno-error", "-Werror=implicit-function-declaration")
 
 
 class _Job(NamedTuple):
@@ -28,7 +30,7 @@ class BuildExtensions(build_ext):
     def build_extensions(self) -> None:
         library, *stubs = self.extensions
         self._includes = [f"-I{each}" for each in (*library.include_dirs, *self.include_dirs)]
-        self._command = [*self.compiler.compiler_so, *library.extra_compile_args, "-c"]
+        self._command = [*self.compiler.compiler_so, *library.extra_compile_args, *_ERRORS, "-c"]
         self._folder = Path(self.build_temp, "units")
         self._folder.mkdir(parents=True, exist_ok=True)
         self._toolchain = self._describe_toolchain()
