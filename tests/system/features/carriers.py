@@ -162,7 +162,9 @@ class Link(Carrier):
         if self.source.is_stream:
             return self._has_stream_grown()
         if self.source.queue:
-            return bool((queue := self.source.describe_queue()) and queue["messages"])
+            # A paused queue gives its link nothing, and says so itself.
+            queue = self.source.describe_queue()
+            return bool(queue and queue["messages"] and queue["status"] != "paused")
         site = self.source.site
         queues = site.call("GET", "queues", site.vhost)
         return any(q["messages"] for q in queues if q["name"] not in self.flow.queue_names())
