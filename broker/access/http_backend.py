@@ -33,7 +33,7 @@ class HttpBackend(Backend):
     def __init__(self, server: Server) -> None:
         super().__init__(server)
         self.settings = settings = server.settings.auth_http or HttpLogins()
-        self._client = WebClient(server, settings.tls, None, settings.connection_timeout_ms / 1000)
+        self._client = WebClient(server, settings.tls, settings.connection_timeout_ms / 1000)
 
     async def ask(self, url: str, form: Mapping[str, str]) -> tuple[bool, str]:
         """As `read_answer`. Raises Unavailable."""

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Mapping, Sequence
-from functools import partial
 from urllib.parse import urlencode
 
 import aiohttp
@@ -20,30 +19,13 @@ class WebClient:
     """It follows no redirect, which could lead a password elsewhere, and keeps no cookie."""
 
     def __init__(
-        self,
-        server: Server,
-        tls: ClientTls,
-        seconds: float | None = None,
-        connect_seconds: float | None = None,
+        self, server: Server, tls: ClientTls, connect_seconds: float | None = None
     ) -> None:
         self._server = server
         self._context = tls_context(tls)
         self._server_name = tls.server_name
-        self._seconds = seconds
         self._connect_seconds = connect_seconds
         self._session: aiohttp.ClientSession | None = None
-
-    async def fetch(
-        self,
-        method: str,
-        url: str,
-        form: Form | None = None,
-        headers: Mapping[str, str] | None = None,
-        most_bytes: int = MIB,
-    ) -> tuple[int, bytes]:
-        """The status and the body. A GET has its form in the query. Raises Unavailable."""
-        request = partial(self.request, method, url, form, headers, most_bytes)
-        return await self._server.call(request, self._seconds)
 
     async def request(
         self,
@@ -53,7 +35,10 @@ class WebClient:
         headers: Mapping[str, str] | None = None,
         most_bytes: int = MIB,
     ) -> tuple[int, bytes]:
-        """As `fetch`, for a caller who is within `Server.call`."""
+        """The status and the body. A GET has its form in the query. Raises Unavailable.
+
+        Call it within `Server.call`, which gives it its deadline.
+        """
         target, data, headers = URL(), None, dict(headers or {})
         try:
             target = URL(url)
