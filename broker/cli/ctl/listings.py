@@ -1,7 +1,7 @@
 """Queues, exchanges, bindings, connections, channels and consumers."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from leveret.broker.cli.ctl.api import HttpError, path
 from leveret.broker.cli.ctl.call import Call, Topic, chosen_columns
@@ -27,12 +27,24 @@ def _field(item: Row, dotted: str) -> object:
     return "" if value is None else value
 
 
-def _list(call: Call, where: Sequence[str], columns: Sequence[str], **renamed: str) -> None:
+def list_items(call: Call, where: Sequence[str], columns: Sequence[str], **renamed: str) -> None:
     """`renamed` has the API's name for a column, where that is not rabbitmqctl's."""
     fields = {column: renamed.get(column, column) for column in columns}
     wanted = ",".join({field.partition(".")[0] for field in fields.values()})
     items = call.api.get(*where, columns=wanted)
     call.table(columns, ({c: _field(item, f) for c, f in fields.items()} for item in items))
+
+
+def list_connections_of(
+    call: Call, protocol: str, columns: Sequence[str], more: Callable[[Row], Row]
+) -> None:
+    """Under the names that RabbitMQ's plugins give the columns. `more` adds the protocol's own."""
+    rows = (
+        each | more(each) | {"conn_name": each["name"], "connection_state": each["state"]}
+        for each in call.api.get("connections")
+        if protocol in each["protocol"]
+    )
+    call.table(columns, ({column: _field(row, column) for column in columns} for row in rows))
 
 
 @command("list_queues [COLUMN...] [--vhost VHOST] [--online] [--local]", "List queues")
@@ -53,7 +65,9 @@ def list_queues(call: Call, *asked: str) -> None:
     # Scripts skip a fixed number of lines, so this one is kept.
     call.banner(f"Timeout: {call.api.timeout:.1f} seconds ...")
     call.banner(f"Listing queues for vhost {call.vhost} ...")
-    _list(call, ("queues", call.vhost), columns, **{c: f"message_stats.{c}" for c in _COUNTERS})
+    list_items(
+        call, ("queues", call.vhost), columns, **{c: f"message_stats.{c}" for c in _COUNTERS}
+    )
 
 
 @command("list_exchanges [COLUMN...] [--vhost VHOST]", "List exchanges")
@@ -61,7 +75,7 @@ def list_exchanges(call: Call, *asked: str) -> None:
     others = "durable auto_delete internal arguments policy messages_delayed dropped"
     columns = chosen_columns(asked, "name type", others)
     call.banner(f"Listing exchanges for vhost {call.vhost} ...")
-    _list(call, ("exchanges", call.vhost), columns)
+    list_items(call, ("exchanges", call.vhost), columns)
 
 
 @command("list_bindings [COLUMN...] [--vhost VHOST]", "List bindings")
@@ -94,7 +108,7 @@ def list_connections(call: Call, *asked: str) -> None:
         "send_cnt send_pend auth_backend uses_old_password",
     )
     call.banner("Listing connections ...")
-    _list(call, ("connections",), columns, pid="name")
+    list_items(call, ("connections",), columns, pid="name")
 
 
 @command("list_stomp_connections [COLUMN...]", "List STOMP connections")
@@ -107,18 +121,11 @@ def list_stomp_connections(call: Call, *asked: str) -> None:
         "ssl_key_exchange ssl_hash",
     )
     call.banner("Listing STOMP connections ...")
-    rows = (
-        {
-            **each,
-            "conn_name": each["name"],
-            "auth_login": each["user"],
-            "connection_state": each["state"],
-            "version": each["protocol"].rpartition(" ")[2],
-        }
-        for each in call.api.get("connections")
-        if "STOMP" in each["protocol"]
-    )
-    call.table(columns, ({column: _field(row, column) for column in columns} for row in rows))
+
+    def more(each: Row) -> Row:
+        return {"auth_login": each["user"], "version": each["protocol"].rpartition(" ")[2]}
+
+    list_connections_of(call, "STOMP", columns, more)
 
 
 @command("list_channels [COLUMN...]", "List channels")
@@ -130,7 +137,7 @@ def list_channels(call: Call, *asked: str) -> None:
         "messages_uncommitted acks_uncommitted prefetch_count global_prefetch_count",
     )
     call.banner("Listing channels ...")
-    _list(call, ("channels",), columns, pid="name", connection="connection_details.name")
+    list_items(call, ("channels",), columns, pid="name", connection="connection_details.name")
 
 
 @command("list_consumers [COLUMN...] [--vhost VHOST]", "List consumers")
@@ -139,7 +146,7 @@ def list_consumers(call: Call, *asked: str) -> None:
     columns = chosen_columns(asked, usual, "activity_status messages_unacknowledged")
     call.banner(f"Listing consumers in vhost {call.vhost} ...")
     where = ("consumers", call.vhost)
-    _list(call, where, columns, queue_name="queue.name", channel_pid="channel_details.name")
+    list_items(call, where, columns, queue_name="queue.name", channel_pid="channel_details.name")
 
 
 @command("list_publishers QUEUE [COLUMN...] [--vhost VHOST]", "List who publishes into a queue")

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from leveret.broker.cli.ctl.api import path
 from leveret.broker.cli.ctl.call import Call, Topic, chosen_columns
-from leveret.broker.cli.ctl.listings import _field, _list
+from leveret.broker.cli.ctl.listings import list_connections_of, list_items
 from leveret.broker.cli.ctl.messages import message_columns, with_times
 from leveret.broker.cli.ctl.tables import Row
 
@@ -24,14 +24,7 @@ def list_mqtt_connections(call: Call, *asked: str) -> None:
         "ssl_cipher ssl_key_exchange ssl_hash recv_oct send_oct",
     )
     call.banner("Listing MQTT connections ...")
-    rows = (
-        each
-        | each["client_properties"]
-        | {"conn_name": each["name"], "connection_state": each["state"]}
-        for each in call.api.get("connections")
-        if "MQTT" in each["protocol"]
-    )
-    call.table(columns, ({column: _field(row, column) for column in columns} for row in rows))
+    list_connections_of(call, "MQTT", columns, lambda each: each["client_properties"])
 
 
 @command("list_mqtt_clients [COLUMN...] [--vhost VHOST]", "List sessions, connected or not")
@@ -43,7 +36,7 @@ def list_mqtt_clients(call: Call, *asked: str) -> None:
         "messages_unacknowledged",
     )
     call.banner(f"Listing MQTT clients in vhost '{call.vhost}' ...")
-    _list(call, ("mqtt", "clients", call.vhost), columns)
+    list_items(call, ("mqtt", "clients", call.vhost), columns)
 
 
 @command("list_mqtt_subscriptions [COLUMN...] [--vhost VHOST]", "List subscriptions")
@@ -51,7 +44,7 @@ def list_mqtt_subscriptions(call: Call, *asked: str) -> None:
     others = "queue no_local retain_as_published retain_handling identifier"
     columns = chosen_columns(asked, "client_id filter qos", others)
     call.banner(f"Listing MQTT subscriptions in vhost '{call.vhost}' ...")
-    _list(call, ("mqtt", "subscriptions", call.vhost), columns)
+    list_items(call, ("mqtt", "subscriptions", call.vhost), columns)
 
 
 @command("delete_mqtt_client CLIENT_ID [--vhost VHOST]", "End a session, with its messages")
