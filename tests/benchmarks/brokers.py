@@ -9,6 +9,7 @@ import signal
 import socket
 import statistics
 import subprocess
+import sys
 import tempfile
 import time
 from dataclasses import dataclass
@@ -124,15 +125,29 @@ def leveret(python, console=False, settings=None, authority=None):
 
 
 @contextlib.contextmanager
-def rabbitmq(console=False, authority=None, plugins=()):
+def rabbitmq(console=False, authority=None, plugins=(), settings=None):
     with scratch() as folder:
         node = RabbitMQ(folder, plugins=(*plugins, *["rabbitmq_management"] * console))
-        node.settings, url = _with_tls(authority) if authority else ({}, node.url)
+        node.settings, url = _with_tls(authority) if authority else (settings or {}, node.url)
         began = time.monotonic()
         with node:
             seconds = time.monotonic() - began
             await_port(parse_uri(url).port)  # TLS comes after the plain port.
             yield Running(url, node.pid, seconds, node.management_port if console else None)
+
+
+@contextlib.contextmanager
+def leveret_speaking(protocol, port):
+    """Yields its process id, as the next one does."""
+    with leveret(sys.executable, settings={f"{protocol}.listeners.tcp.1": port}) as running:
+        yield running.pid
+
+
+@contextlib.contextmanager
+def rabbitmq_speaking(protocol, port):
+    settings = {f"{protocol}.listeners.tcp.1": f"127.0.0.1:{port}"}
+    with rabbitmq(plugins=(f"rabbitmq_{protocol}",), settings=settings) as running:
+        yield running.pid
 
 
 def allow_many_files():

@@ -6,21 +6,20 @@ Mosquitto is the one that MOSQUITTO names, or else Debian's.
 import argparse
 import contextlib
 import os
-import re
 import select
 import statistics
 import subprocess
-import sys
 import threading
 import time
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from leveret.broker.bench.meter import cpu_seconds
+from leveret.broker.bench.meter import cpu_seconds, resident_mib
 from tests.benchmarks import brokers
 from tests.benchmarks.loads import require
 from tests.support.mqtt import Mqtt
-from tests.support.rabbitmq import RabbitMQ, free_port
+from tests.support.rabbitmq import free_port
 
 WARM_SECONDS, SECONDS = 1, 4
 AHEAD = 200  # Of the slowest subscriber, since every broker drops for one that is far behind.
@@ -128,34 +127,19 @@ def measure(port, pid, workload, warm_seconds=WARM_SECONDS, seconds=SECONDS):
     return count / seconds, 1e6 * cpu / count
 
 
-def resident_kib(pid):
-    return int(re.search(r"VmRSS:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1])
-
-
 def idle_kib(port, pid, count, qos):
     """For each client with one subscription. The first few load what all of them share."""
     with contextlib.ExitStack() as stack:
         for number in range(-100, count):
             if not number:
-                before = resident_kib(pid)
+                before = resident_mib(pid)
             client = stack.enter_context(Mqtt(port)).connect(f"idle-client-{number}")
             client.subscribe((f"idle/{number}", qos))
-        return (resident_kib(pid) - before) / count
+        return 1024 * (resident_mib(pid) - before) / count
 
 
-@contextlib.contextmanager
-def leveret(port):
-    with brokers.leveret(sys.executable, settings={"mqtt.listeners.tcp.1": port}) as running:
-        yield running.pid
-
-
-@contextlib.contextmanager
-def rabbitmq(port):
-    with brokers.scratch() as folder:
-        node = RabbitMQ(folder, plugins=("rabbitmq_mqtt",))
-        node.settings = {"mqtt.listeners.tcp.1": f"127.0.0.1:{port}"}
-        with node:
-            yield node.pid
+leveret = partial(brokers.leveret_speaking, "mqtt")
+rabbitmq = partial(brokers.rabbitmq_speaking, "mqtt")
 
 
 @contextlib.contextmanager
@@ -186,14 +170,14 @@ def retained(count):
     with started(leveret) as (port, pid), Mqtt(port) as client, Mqtt(port) as bystander:
         client.connect()
         bystander.connect()
-        before, waits, is_over = resident_kib(pid), [], threading.Event()
+        before, waits, is_over = resident_mib(pid), [], threading.Event()
         for first in range(0, count, 1000):
             topics = (f"site/{n % 100:02}/device/{n:08}" for n in range(first, first + 1000))
             client.socket.sendall(
                 b"".join(client.publish_packet(t, bytes(16), 0, True) for t in topics)
             )
         client.publish("end")
-        each_bytes = 1024 * (resident_kib(pid) - before) / count
+        each_bytes = 2**20 * (resident_mib(pid) - before) / count
 
         def ping():
             while not is_over.wait(0.002):

@@ -5,15 +5,15 @@ import contextlib
 import re
 import select
 import statistics
-import sys
 import time
+from functools import partial
 from itertools import cycle
 from typing import NamedTuple
 
 from leveret.broker.bench.meter import cpu_seconds
 from tests.benchmarks import brokers
 from tests.benchmarks.loads import require
-from tests.support.rabbitmq import RabbitMQ, free_port
+from tests.support.rabbitmq import free_port
 from tests.support.stomp import Stomp, encode
 
 WARM_SECONDS, SECONDS, BURST = 1, 4, 100
@@ -106,19 +106,8 @@ def measure(port, pid, workload, warm_seconds=WARM_SECONDS, seconds=SECONDS):
     return count / seconds, 1e6 * cpu / count
 
 
-@contextlib.contextmanager
-def leveret(port):
-    with brokers.leveret(sys.executable, settings={"stomp.listeners.tcp.1": port}) as running:
-        yield running.pid
-
-
-@contextlib.contextmanager
-def rabbitmq(port):
-    with brokers.scratch() as folder:
-        node = RabbitMQ(folder, plugins=("rabbitmq_stomp",))
-        node.settings = {"stomp.listeners.tcp.1": f"127.0.0.1:{port}"}
-        with node:
-            yield node.pid
+leveret = partial(brokers.leveret_speaking, "stomp")
+rabbitmq = partial(brokers.rabbitmq_speaking, "stomp")
 
 
 def main():
