@@ -132,9 +132,10 @@ def join_stubs(stubs: dict[str, Path]) -> list[tuple[list[str], str]]:
     for module in stubs:
         word = module.rpartition(".")[2]
         roomy = [each for each in files if len(each) < _STUBS_IN_ONE and word not in each]
-        if not roomy:
-            files.append({})
-        (roomy or files[-1:])[0][word] = module
+        if roomy:
+            roomy[0][word] = module
+        else:
+            files.append({word: module})
     texts = {
         module: re.sub(r".*PyInit___init__\(.*", "", source.read_text())
         for module, source in stubs.items()

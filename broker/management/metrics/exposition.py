@@ -1,4 +1,4 @@
-"""Samples as Prometheus' text. Its own library takes some thirty times as long to write them."""
+"""Samples as Prometheus' text. Its own library is too slow for thousands of queues."""
 
 from collections.abc import Iterable
 
@@ -28,8 +28,11 @@ def lines(name: str, samples: Iterable[tuple[str, float | None]]) -> str:
 
 
 def labelled_lines(name: str, samples: Samples) -> str:
-    spelled = [(",".join(map(label, labels, labels.values())), value) for labels, value in samples]
-    return "".join(lines(name, [each]) if each[0] else f"{name} {+each[1]}\n" for each in spelled)
+    return "".join(f"{name}{_in_braces(labels)} {+value}\n" for labels, value in samples)
+
+
+def _in_braces(labels: Labels) -> str:
+    return "{" + ",".join(label(*each) for each in labels.items()) + "}" if labels else ""
 
 
 class Collected(list[str]):
