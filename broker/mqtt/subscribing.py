@@ -17,7 +17,6 @@ from leveret.broker.mqtt.feed import Feed
 from leveret.broker.mqtt.filters import arguments_of, is_bound
 from leveret.broker.operations.operations import Operations
 from leveret.broker.queues.arguments import CLASSIC
-from leveret.broker.queues.work_queue import WorkQueue
 from leveret.broker.routing.resources import Binding
 from leveret.broker.state.records import SHARED
 from leveret.protocol.mqtt.codes import BAD_FILTER, NO_SUBSCRIPTION, SUCCESS
@@ -88,8 +87,6 @@ class Subscribing:
     def _consume(self, name: str, tag: str, no_ack: bool) -> None:
         if tag not in self._channel.deliveries.subscriptions:
             self._channel.consume(name, tag, no_ack, False, _NO_ARGUMENTS)
-            if isinstance(queue := self._clients.vhost.queues[name], WorkQueue):
-                queue.keeps_order = True  # MQTT sends again in the first order.
 
     def _bind(
         self, name: str, key: str, options: Options, exclusive: bool, arguments: Table

@@ -52,7 +52,6 @@ _ENTRY_BYTES: Final = 300
 class WorkQueue(Queue):
     def set_up(self) -> None:
         self._reserved = Depth()  # For transactions that commit over several turns.
-        self.keeps_order = False  # Whether requeued messages keep their places, in any kind.
         self._returning = 0  # Channels that are still giving its messages back.
         self._on_advanced: Waiters | None = None
 
@@ -440,7 +439,7 @@ class WorkQueue(Queue):
         if not self.count_return(entry):
             self.removals.dead_letter(entry, DELIVERY_LIMIT)
         elif schedule is None or schedule.requeue(entry, how):
-            keeps_place = self.keeps_order or (schedule is not None and schedule.keeps_places())
+            keeps_place = schedule is not None and schedule.keeps_places()
             self._wait_again(entry, how != CHANNEL_LOST, keeps_place)
         self._advance_later()
 
