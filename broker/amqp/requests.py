@@ -7,7 +7,7 @@ from typing import Any
 from leveret.broker.amqp.channel import AmqpChannel
 from leveret.broker.amqp.gets import queue_named
 from leveret.broker.core.turns import Waiters
-from leveret.broker.operations.operations import generated_name
+from leveret.broker.operations.names import generated_name
 from leveret.broker.routing.transfer import SPARING
 from leveret.broker.sessions.direct_reply import REPLY_TO_QUEUE
 from leveret.protocol.errors import (

@@ -20,7 +20,7 @@ from leveret.broker.definitions.differences import (
 from leveret.broker.definitions.document import OUTSIDE_VHOSTS, items_of
 from leveret.broker.definitions.rehearsal import Rehearsal
 from leveret.broker.operations.administration import Administration
-from leveret.broker.operations.operations import CHANGEABLE_ARGUMENTS
+from leveret.broker.operations.queues import CHANGEABLE_ARGUMENTS
 from leveret.broker.state.changes import Action, Change, messages_in
 from leveret.broker.state.node import Node
 from leveret.broker.state.records import (

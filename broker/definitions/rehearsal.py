@@ -16,7 +16,7 @@ from leveret.broker.definitions.document import Document, Item
 from leveret.broker.definitions.holdings import user_record
 from leveret.broker.definitions.sections import Sections
 from leveret.broker.operations.administration import Administration
-from leveret.broker.operations.operations import one_line
+from leveret.broker.operations.names import one_line
 from leveret.broker.state.node import Node
 from leveret.broker.state.records import (
     Definition,

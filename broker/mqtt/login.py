@@ -5,7 +5,7 @@ from functools import lru_cache
 from leveret.broker.access.backend import Credentials
 from leveret.broker.access.subjects import name_in
 from leveret.broker.mqtt.clients import LONGEST_CLIENT_ID
-from leveret.broker.operations.operations import generated_name, one_line
+from leveret.broker.operations.names import generated_name, one_line
 from leveret.broker.sessions.session import Session
 from leveret.protocol.mqtt.codes import BAD_CLIENT_ID, BAD_LOGIN, V5
 from leveret.protocol.mqtt.errors import MqttError

@@ -7,7 +7,7 @@ from leveret.broker.core.message import Message
 from leveret.broker.core.turns import Waiters
 from leveret.broker.lanes.entry import entry_for
 from leveret.broker.lanes.numbers import EVICTED_LANE
-from leveret.broker.operations.operations import generated_name
+from leveret.broker.operations.names import generated_name
 from leveret.broker.routing.resources import KEEP, REFUSE, Sink
 from leveret.broker.routing.router import Router
 from leveret.broker.sessions.deliveries import Deliveries

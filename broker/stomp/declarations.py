@@ -2,7 +2,8 @@
 
 from typing import final
 
-from leveret.broker.operations.operations import Operations, one_line
+from leveret.broker.operations.names import one_line
+from leveret.broker.operations.operations import Operations
 from leveret.broker.queues.queue import Queue
 from leveret.protocol.stomp.destinations import (
     EXCHANGE,

@@ -8,7 +8,7 @@ from leveret.broker.access.backend import Credentials
 from leveret.broker.access.logins import LoginRefused
 from leveret.broker.core.clock import MILLISECOND
 from leveret.broker.core.settings import RABBITMQ_VERSION
-from leveret.broker.operations.operations import generated_name
+from leveret.broker.operations.names import generated_name
 from leveret.broker.sessions import pauses
 from leveret.broker.sessions.channel import Channel
 from leveret.broker.sessions.logging_in import attempt, log_in
