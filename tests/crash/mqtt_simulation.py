@@ -4,20 +4,15 @@ What is published with QoS 2 must arrive once and in order, and with QoS 1 at le
 and no acknowledged retained message may be lost, and no client may stay "online" after a crash.
 """
 
-import contextlib
 import io
 import struct
-from random import Random
 
-from leveret.broker.core.settings import Listeners, Settings
-from leveret.storage.errors import StorageError
+from leveret.broker.core.settings import Listeners
 from tests.crash import faults
-from tests.crash.disk import PLENTY, SimulatedDisk
-from tests.crash.loop import Crash
-from tests.crash.machine import Machine, Wire
+from tests.crash.lives import Lives
+from tests.crash.machine import Wire
 from tests.support.mqtt import Packets, packet, read_packet
 
-LIVES = 4
 IDS = 6  # So few that an id which is wrongly kept loses a message.
 
 
@@ -154,50 +149,21 @@ class Inspector(Device):
             self.retained[found.topic] = found.body
 
 
-class MqttSimulation:
+class MqttSimulation(Lives):
     def __init__(self, seed):
-        self.random = random = Random(seed)
-        self.disk = SimulatedDisk(Random(seed))
-        self.disk.cache_hits = random.choice([0, 0.8, 1])
-        self.settings = Settings(
-            segment_bytes=random.choice([4000, 64_000]),
-            message_memory_bytes=random.choice([1, 20_000, 64 << 20]),
-            disk_free_limit_bytes=0,
-            memory_limit_bytes=PLENTY,
-            mqtt_queue_type=random.choice(["classic", "quorum"]),
-            plugin_listeners={"mqtt": Listeners([])},
-        )
+        super().__init__(seed)
+        random = self.random
+        self.settings.mqtt_queue_type = random.choice(["classic", "quorum"])
+        self.settings.plugin_listeners = {"mqtt": Listeners([])}
         self.size = random.choice([0, 300])
         self.senders, self.receiver = [Sender(self, 1), Sender(self, 2)], Receiver(self)
         self.lamp = Lamp(self)
         self.devices = [*self.senders, self.receiver, self.lamp]
-        self.now = 0.0
-        self.seen = self.disk.seen
 
-    def run(self):
-        for _ in range(LIVES):
-            with contextlib.suppress(Crash):
-                self.live(self.trouble)
-            faults.end_life(self.disk, self.random)
-        self.live(self.calm)
-        return self.seen
-
-    def live(self, act):
-        self.machine = None
-        try:
-            with Machine(self.settings, self.disk, self.failed, self.now) as self.machine:
-                self.check_retained()
-                for device in self.devices:
-                    device.connect()
-                act()
-        except StorageError as error:
-            assert "Input/output error" in str(error), error
-        finally:
-            self.now = self.machine.loop.now + 0.01 if self.machine else self.now
-
-    def failed(self, error):
-        assert "Input/output error" in str(error), error
-        raise Crash
+    def begin(self):
+        self.check_retained()
+        for device in self.devices:
+            device.connect()
 
     def check_retained(self):
         inspector, count = Inspector(self), self.machine.node.vhosts["/"].retained.count

@@ -4,19 +4,13 @@ The workers answer in transactions, so they know which answers a crash must not 
 messages must come in order, no more of them at once than allowed, and no retry before its time.
 """
 
-import contextlib
 from collections import deque
 from dataclasses import dataclass
-from random import Random
 
-from leveret.broker.core.settings import Settings
-from leveret.storage.errors import StorageError
 from tests.crash import faults
-from tests.crash.disk import PLENTY, SimulatedDisk
+from tests.crash.lives import Lives
 from tests.crash.loop import Crash
-from tests.crash.machine import Machine
 
-LIVES = 4
 DELAYS = [0.05, 2, 30]
 
 
@@ -65,17 +59,10 @@ class Worker:
         self.client.send("tx.commit")
 
 
-class ScheduleSimulation:
+class ScheduleSimulation(Lives):
     def __init__(self, seed):
-        self.random = random = Random(seed)
-        self.disk = SimulatedDisk(Random(seed))
-        self.disk.cache_hits = random.choice([0, 0.8, 1])
-        self.settings = Settings(
-            segment_bytes=random.choice([4000, 64_000]),
-            message_memory_bytes=random.choice([1, 20_000, 64 << 20]),
-            disk_free_limit_bytes=0,
-            memory_limit_bytes=PLENTY,
-        )
+        super().__init__(seed)
+        random = self.random
         self.limit = random.choice([1, 1, 3])
         self.arguments = {
             "x-queue-type": random.choice(["classic", "quorum"]),
@@ -86,42 +73,17 @@ class ScheduleSimulation:
         }
         self.jobs = {key: [] for key in "abcdef"[: random.choice([1, 2, 6])]}
         self.is_paused = False  # None while a crash could leave it either way.
-        self.now = 0.0
-        self.seen = self.disk.seen
 
-    def run(self):
-        for _ in range(LIVES):
-            with contextlib.suppress(Crash):
-                self.live(self.trouble)
-            faults.end_life(self.disk, self.random)
-        self.live(self.calm)
-        return self.seen
-
-    def live(self, act):
-        self.machine, self.clients, self.workers = None, [], []
+    def begin(self):
         self.unconfirmed, self.confirmed = deque(), 0
         for job in self.all_jobs():
             job.is_held = False
-        try:
-            with Machine(self.settings, self.disk, self.failed, self.now) as self.machine:
-                self.clients.append(publisher := self.machine.connect(self.on_confirm))
-                publisher.call("confirm.select")
-                publisher.call("queue.declare", queue="q", durable=True, arguments=self.arguments)
-                if self.machine.node.vhosts["/"].queues["q"].statistics().retrying:
-                    self.seen.add("a wait outlasts a crash")
-                self.workers = [Worker(self, prefetch) for prefetch in (1, 10)]
-                act()
-        except StorageError as error:
-            assert "Input/output error" in str(error), error
-        finally:
-            self.now = self.machine.loop.now + 0.01 if self.machine else self.now
-            for client in self.clients:
-                if client.errors:
-                    raise client.errors[0]
-
-    def failed(self, error):
-        assert "Input/output error" in str(error), error
-        raise Crash
+        self.clients.append(publisher := self.machine.connect(self.on_confirm))
+        publisher.call("confirm.select")
+        publisher.call("queue.declare", queue="q", durable=True, arguments=self.arguments)
+        if self.machine.node.vhosts["/"].queues["q"].statistics().retrying:
+            self.seen.add("a wait outlasts a crash")
+        self.workers = [Worker(self, prefetch) for prefetch in (1, 10)]
 
     def all_jobs(self):
         return [job for jobs in self.jobs.values() for job in jobs]
