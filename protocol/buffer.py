@@ -1,12 +1,17 @@
 """Gathers what a connection sends, in any protocol, for one write."""
 
+from typing import Final
+
 from librt.strings import BytesWriter
 
 Piece = bytes | memoryview
 
+# From this size, handing a body to the socket as a piece of its own beats copying it twice.
+COPY_LIMIT: Final = 16 << 10
+
 
 class Buffer:
-    """A subclass writes its protocol's frames to `out`, and gives large bodies to `lend`."""
+    """A subclass writes its protocol's frames to `out`, and gives bodies to `body` or `lend`."""
 
     def __init__(self) -> None:
         self.out = BytesWriter()
@@ -19,6 +24,12 @@ class Buffer:
     def copied(self) -> int:
         """How much was written since the last body that is a piece of its own."""
         return len(self.out)
+
+    def body(self, body: bytes) -> None:
+        if len(body) < COPY_LIMIT:
+            self.out.write(body)
+        else:
+            self.lend(memoryview(body))
 
     def lend(self, part: memoryview) -> None:
         """Add a body without copying it."""

@@ -4,7 +4,7 @@ from typing import Final, final
 
 from librt.strings import BytesWriter, write_i64_be, write_u16_be, write_u32_be
 
-from leveret.protocol.buffer import Buffer
+from leveret.protocol.buffer import COPY_LIMIT, Buffer
 from leveret.protocol.frames import (
     BASIC_ACK,
     BASIC_DELIVER,
@@ -22,8 +22,6 @@ from leveret.protocol.frames import (
 HEARTBEAT_FRAME: Final = b"\x08\x00\x00\x00\x00\x00\x00\xce"
 
 _NO_ROUTE_CODE: Final = 312
-# From this size, handing a body to the socket as a piece of its own beats copying it twice.
-_COPY_LIMIT: Final = 16 * 1024
 
 
 @final
@@ -94,7 +92,7 @@ class FrameWriter(Buffer):
         self.frame(HEADER, channel, header)
         room = self.frame_max - FRAME_OVERHEAD
         size = len(body)
-        if size <= room and size < _COPY_LIMIT:
+        if size <= room and size < COPY_LIMIT:
             if size:
                 self.frame(BODY, channel, body)
             return

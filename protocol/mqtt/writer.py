@@ -27,8 +27,6 @@ PINGRESP_PACKET: Final = bytes([PINGRESP << 4, 0])
 
 # Stands in for the buffer of every connection that has nothing to send, and stays empty.
 _IDLE: Final = BytesWriter()
-# From this size, handing a body to the socket as a piece of its own beats copying it twice.
-_COPY_LIMIT: Final = 16 * 1024
 # The most that a CONNACK or a DISCONNECT takes beside the text of its reason.
 _REFUSAL_BYTES: Final = 10
 
@@ -75,10 +73,7 @@ class PacketWriter(Buffer):
         if packet_id:
             write_u16_be(out, packet_id)
         self._write_block(properties)
-        if len(body) < _COPY_LIMIT:
-            out.write(body)
-        else:
-            self.lend(memoryview(body))
+        self.body(body)
         return True
 
     def answer(self, kind: int, packet_id: int, reason: int) -> None:

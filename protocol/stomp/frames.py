@@ -29,8 +29,6 @@ _COLON: Final = 58
 _BACKSLASH: Final = 92
 _ZERO: Final = 48
 _MOST_DIGITS: Final = 18
-# From this size, handing a body to the socket as a piece of its own beats copying it twice.
-_COPY_LIMIT: Final = 16 << 10
 _ESCAPE: Final = re.compile(rb"\\(.?)", re.DOTALL)
 _ESCAPED: Final = {b"n": b"\n", b"r": b"\r", b"c": b":", b"\\": b"\\"}
 
@@ -209,7 +207,8 @@ class Parser:
             self._data, self._at = b"", 0
         self._body_size += end - start
         self._check_size(self._head_size + self._body_size + 1)
-        return data[start:end]
+        # Compiled, even a slice of everything is a copy.
+        return data if end - start == len(data) else data[start:end]
 
 
 def write_escaped(out: BytesWriter, data: bytes, start: int, end: int) -> bool:
@@ -281,10 +280,7 @@ class Writer(Buffer):
             write_natural(out, len(body))
             out.append(_LF)
         out.append(_LF)
-        if len(body) < _COPY_LIMIT:
-            out.write(body)
-        else:
-            self.lend(memoryview(body))
+        self.body(body)
         out.write(b"\0\n")
         if self.is_framed:
             self.cut()
