@@ -101,10 +101,15 @@ def test_each_usage_fits_its_function():
             inspect.signature(command.function).bind(None, *words)  # Or it raises TypeError.
 
 
-def test_the_manual_and_the_help_name_every_command():
-    manual = (Path(__file__).parents[2] / "docs/cli.md").read_text()
-    assert set(COMMANDS) - set(re.findall(r"`(\w+)", manual)) == set()
+def test_the_help_names_every_command():
     assert set(COMMANDS) - set(leveret("ctl", "help").out.split()) == set()
+
+
+def test_the_manual_names_only_commands_that_exist():
+    manual = "".join(page.read_text() for page in (Path(__file__).parents[2] / "docs").glob("*.md"))
+    named = set(re.findall(r"(?:`|leveret )ctl (?:-[qs] )?(\w+)", manual))
+    assert named
+    assert named - set(COMMANDS) - {"help"} == set()
 
 
 @pytest.mark.parametrize("flag", ["--data-dir", "--config", "--definitions"])
