@@ -37,6 +37,15 @@ def test_retained_messages_are_named_if_the_source_speaks_mqtt(near_broker, tmp_
     assert "retained messages" in section(output, "Will not carry over")
 
 
+def test_dropped_messages_that_are_set_aside_are_named(migration):
+    source = migration.source
+    source.declare("short", **{"x-max-length": 1, "x-keep-dropped": 10**7})
+    source.fill("short", numbers(3))
+    wait_until(lambda: sum(x["messages"] for x in source.call("GET", "dropped", source.vhost)) == 2)
+    left_out = section(migration.run().out, "Will not carry over")
+    assert "2 dropped messages (maxlen) of queue 'short'" in left_out
+
+
 def fail_first(site, queue):
     site.amqp.basic_nack(site.amqp.basic_get(queue)[0].delivery_tag)
     site.ready(queue)

@@ -3,8 +3,9 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from leveret.broker.cli.ctl.api import Api, path
@@ -89,14 +90,23 @@ class Broker:
     # The HTTP API. These raise Failure.
 
     async def ask(self, method: str, where: str, body: object = None, **query: object) -> Any:
+        return await self._asking(partial(self.api.request, method, where, body, **query))
+
+    async def _asking(self, request: Callable[[], Any]) -> Any:
         try:
-            return await asyncio.to_thread(self.api.request, method, where, body, **query)
+            return await asyncio.to_thread(request)
         except Failure as failure:
             reason = " ".join(failure.lines)
             raise Failure(failure.status, f"the {self.role}'s API: {reason}") from None
 
     async def global_parameters(self) -> Object:
         return {each["name"]: each["value"] for each in await self.ask("GET", "global-parameters")}
+
+    async def set_aside(self) -> list[Object]:
+        """The counts of its dropped messages. Only a Leveret from 0.3.0 on keeps any."""
+        if not self.is_leveret:
+            return []
+        return await self._asking(partial(self.api.find, "dropped")) or []
 
     async def identify(self) -> None:
         self.overview = await self.ask("GET", "overview")

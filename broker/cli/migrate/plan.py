@@ -16,6 +16,7 @@ from leveret.broker.cli.migrate.brokers import Broker
 from leveret.broker.cli.migrate.fitting import Fitting, fitting_for, named
 from leveret.broker.cli.migrate.hashing import Hashing, Rehash
 from leveret.broker.cli.migrate.queues import OWN_PREFIX, Object, Queue
+from leveret.broker.cli.terminal import amount
 from leveret.broker.client.streams import STREAM_OFFSET
 from leveret.broker.definitions.document import SECTIONS
 from leveret.broker.definitions.sections import IMPORTED_HASH
@@ -105,9 +106,8 @@ class Plan:
         self._leftovers = [x for x in helpers if x["vhost"] in self.vhosts and not self._seen]
         self._seen -= self._uncopied
         self.to_copy, self.left_out, self.notes = {}, [], []
-        listeners = self.source.overview.get("listeners", [])
-        if not self._seen and any("mqtt" in each["protocol"] for each in listeners):
-            self.left_out.append("any retained messages of MQTT")
+        if not self._seen:
+            self.left_out += await self._outside_queues()
         existing = {_key(s, item): item for s in SECTIONS for item in theirs.get(s) or []}
         chosen = list(self._chosen(ours))
         chosen = self._without_links_left(chosen, existing)
@@ -117,6 +117,19 @@ class Plan:
                     self._consider(section, item, existing, fitting)
             self._find_hashing(ours)
         self._admit_login(theirs, existing)
+
+    async def _outside_queues(self) -> list[str]:
+        """The messages that the source keeps and that will not reach a queue by themselves."""
+        found = [
+            f"{amount(each['messages'], 'dropped message')} ({each['reason']}) of {each['kind']} "
+            f"'{each['name']}' in vhost '{each['vhost']}', unless put back first"
+            for each in await self.source.set_aside()
+            if self.covers(each["vhost"])
+        ]
+        listeners = self.source.overview.get("listeners", [])
+        if any("mqtt" in each["protocol"] for each in listeners):
+            found.append("any retained messages of MQTT")
+        return found
 
     def covers(self, vhost: str) -> bool:
         """Even if the vhost is newer than the last `make`."""
