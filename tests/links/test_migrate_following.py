@@ -1,6 +1,7 @@
 """`leveret migrate --follow` beside links, and through obstacles that pass."""
 
 import signal
+import time
 
 import pytest
 
@@ -25,6 +26,21 @@ def third(site, third_broker):
 def stop(process, status=0):
     process.send_signal(signal.SIGINT)
     assert process.wait(60) == status, process.said()
+
+
+def test_a_signal_that_comes_twice_at_once_stops_it_gently(migration, near_broker, tmp_path):
+    """`timeout` signals its child, and then the child's process group."""
+    migration.source.declare("q")
+    with migration.started(tmp_path, "--follow") as process:
+        wait_until(lambda: "caught up" in process.said(), 40)
+        near_broker.process.send_signal(signal.SIGSTOP)  # So the run cannot end in between.
+        try:
+            process.terminate()
+            time.sleep(0.1)  # Signals that wait together are delivered as one.
+            process.terminate()
+        finally:
+            near_broker.process.send_signal(signal.SIGCONT)
+        assert process.wait(60) == 0, process.said()
 
 
 def test_links_that_read_another_broker_bring_each_message_once(third, migration, tmp_path):

@@ -18,6 +18,8 @@ from leveret.protocol.errors import Code
 
 SOME_REMAIN = 3
 INTERRUPTED = 130
+# `timeout` and other wrappers pass one signal on twice. A repeat within this time is no new one.
+_ECHO_SECONDS = 2
 
 
 class Options(NamedTuple):
@@ -138,10 +140,13 @@ class Migration:
         options, loop = self._options, asyncio.get_running_loop()
         movers = Movers(self._source, self._target, self._signers, options.follows)
 
+        def let_signals_kill() -> None:
+            for number in (signal.SIGINT, signal.SIGTERM):
+                loop.remove_signal_handler(number)
+
         def interrupt() -> None:
             movers.stopping.set()
-            for number in (signal.SIGINT, signal.SIGTERM):
-                loop.remove_signal_handler(number)  # A second one does not wait.
+            loop.call_later(_ECHO_SECONDS, let_signals_kill)
 
         for number in (signal.SIGINT, signal.SIGTERM):
             loop.add_signal_handler(number, interrupt)
@@ -163,7 +168,9 @@ class Migration:
         finally:
             progress.cancel()
             await asyncio.wait([progress])
-            interrupt()
+            if not movers.stopping.is_set():
+                movers.stopping.set()
+                let_signals_kill()
 
     async def _rescan(self) -> None:
         """Applications that are still on the source go on declaring things."""
