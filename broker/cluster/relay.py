@@ -107,26 +107,29 @@ class _Flow:
         self._unsent, self._held_bytes = memoryview(data), len(data)
 
     def _read(self) -> None:
+        """It goes on watching the source only if it has found that empty.
+
+        When a socket fails, uvloop calls its reader once more and then forgets it, without a word.
+        What came before a reset can still be read, so a read that succeeds proves nothing.
+        """
         is_short = self._relays.is_short()
         room = _RECORD_BYTES if is_short else _READ_BYTES
         parts = []
+        is_empty = False
         try:
-            while room >= _RECORD_BYTES:
+            while room >= _RECORD_BYTES and not self._has_ended:
                 parts.append(part := self._source.recv(room))
-                room -= len(part)
+                room -= max(len(part), _RECORD_BYTES)
                 self._has_ended = not part
-                # TLS gives one record at a time. After a short one, there is rarely more.
-                if len(part) != _RECORD_BYTES:
-                    break
         except _NOT_NOW:
-            pass
+            is_empty = True
         except OSError as error:
             self._has_ended, self._error = True, error
         self._hold(b"".join(parts))
-        if is_short or self._has_ended:
-            self._await_sink()
-        else:
+        if is_empty and not is_short:
             self._write()
+        else:
+            self._await_sink()
 
     def _await_sink(self) -> None:
         if not self._awaits_sink:
