@@ -15,7 +15,7 @@ from leveret.broker.cluster.postgres import Postgres
 from leveret.broker.cluster.urls import servers_in
 from leveret.storage.memory_disk import MemoryDisk
 from tests.cluster.conftest import MIB, await_confirm, await_health, database_of, publisher, put
-from tests.overload.conftest import memory
+from tests.support.memory import memory
 from tests.support.raw import RawClient
 from tests.support.waiting import wait_until
 
@@ -23,6 +23,12 @@ pytestmark = pytest.mark.timeout(400)
 
 CONSUMERS = int(os.environ.get("LEVERET_STALLED_CONSUMERS", "1000"))
 PIECE = bytes(120 << 10)
+# The relays' budget of 16 MiB with some slack, and each consumer's TLS and one record of it. With
+# no budget, each would cost 256 KiB.
+STALLED_BYTES = 24 * MIB + CONSUMERS * (40 << 10)
+# A standby copies the log in reads of 4 MiB, a moment after the confirm. Each is in libpq's input
+# buffer, in its result, in Python's rows and in their join, and the allocator keeps some.
+COPYING_BYTES = 24 * MIB
 
 
 def test_a_batch_of_over_a_gibibyte_is_committed_whole_or_not_at_all(cluster, postgres):
@@ -87,9 +93,8 @@ def test_consumers_that_stall_behind_a_standby_cost_it_little(cluster):
                 await_confirm(sender)
         client.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, MIB)
         assert [client.expect("basic.deliver").body for _ in range(4)] == [PIECE] * 4
+        assert memory(b, "VmHWM") - before < STALLED_BYTES
         put(b, "q", bytes(8 * MIB))  # Others are still served.
-        grown = memory(b, "VmHWM") - before
+        wait_until(lambda: sum(file.stat().st_size for file in b.data_dir.iterdir()) > 8 * MIB, 60)
+        assert memory(b, "VmHWM") - before < STALLED_BYTES + COPYING_BYTES
         print(f"standby: {memory(b, 'VmHWM') // MIB} MiB; leader: {memory(a, 'VmHWM') // MIB} MiB")
-    # The fixed part is for the relays' budget, and for copying the large message from the database.
-    # With no budget, each consumer would cost 256 KiB.
-    assert grown < 48 * MIB + CONSUMERS * (40 << 10)
