@@ -124,6 +124,8 @@ class Pair:
         while not self.receiver.is_subscribed and self.receiver.is_alive():
             self.receiver.join(0.02)
         self.sender.start()
+        while not self.sender.count and self.sender.is_alive():
+            self.sender.join(0.02)
         return self
 
     def arrived(self):

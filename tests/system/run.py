@@ -59,7 +59,7 @@ def _start(world):
         world.cleanup.callback(client.stopping.set)
         client.thread.start()
     for devices in world.devices:
-        world.cleanup.enter_context(devices.start())
+        devices.start(world.cleanup)
 
 
 def _play_rounds(world, watch):

@@ -1,6 +1,7 @@
 """A login back end that is slow or down, or revokes a right, under a user and that user's link."""
 
 import contextlib
+import itertools
 import threading
 import time
 
@@ -142,6 +143,15 @@ class LoginTrouble(AtNode):
         self.stopping.set()
         self.thread.join(60)
 
+    def _has_overtaken(self, arrived):
+        """Whether any came before an earlier one that had been confirmed when it was sent.
+
+        The publisher gives up a blocked connection, and leaves a message in it. The broker reads
+        that after the alarm, in no order with those of the next connections.
+        """
+        confirmed, highest = set(self.confirmed), itertools.accumulate(arrived, max)
+        return any(n in confirmed and n < most for n, most in zip(arrived, highest, strict=True))
+
     def faults(self):
         yield from self.unheeded
         yield from self.unrecovered
@@ -154,8 +164,11 @@ class LoginTrouble(AtNode):
 
         with self.site as site:
             yield from lasting(missing)
-        if arrived != sorted(set(arrived)):
-            yield f"Balance: the outsider's messages are repeated or out of order: {arrived}"
+        if len(set(arrived)) < len(arrived) or self._has_overtaken(arrived):
+            yield (
+                f"Balance: the outsider's messages are repeated or out of order: {arrived}, "
+                f"of which {sorted(set(arrived) - set(self.confirmed))} were never confirmed"
+            )
         if PASSWORD in self.target.log:
             yield "Isolation: the log has the outsider's password"
         self.site.call("DELETE", "vhosts", self.site.vhost)

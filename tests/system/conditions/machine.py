@@ -71,7 +71,9 @@ class EmptiedFolder(AtNode):
         for flow in self.flows():
             flow.promise.may_vanish = True
             flow.promise.losses.add("unroutable")
-        self.target.restart(signal.SIGKILL, is_emptied=True)
+        [devices] = [each for each in self.world.devices if each.node is self.target]
+        with devices.replaced(self.world.cleanup):
+            self.target.restart(signal.SIGKILL, is_emptied=True)
         for flow in self.flows():
             flow.expect_restart(0, was_clean=False)
             flow.declare()

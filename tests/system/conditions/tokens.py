@@ -24,6 +24,8 @@ class RenewedTokens(AtStation):
         self.seconds = random.choice([0.05, 0.3, 1])
         self.detail = f"every {self.seconds} s"
         self.key, self.signatures = Key("only"), []
+        self.lapsing = None
+        world.cleanup.callback(self._hang_up)  # After the brokers, of which one may be frozen.
         for node in self.flow.nodes:
             node.setups.append(self._settings)
         for client in self.flow.clients:
@@ -63,6 +65,12 @@ class RenewedTokens(AtStation):
             pika.URLParameters(site.uri(f"lapsing:{self.issue(10)}") + "?heartbeat=0")
         )
         self.lapses_at = time.monotonic() + 10
+
+    def _hang_up(self):
+        """A run that breaks off does not wait for the broker to."""
+        with contextlib.suppress(pika.exceptions.AMQPError):
+            if self.lapsing:
+                self.lapsing.close()
 
     def _is_still_in(self):
         with contextlib.suppress(pika.exceptions.AMQPError):

@@ -13,6 +13,7 @@ class Devices:
         self.node = node
         self.window = random.choice([1, 8, 30])
         self.size = random.choice([0, 1000, 70_000])
+        self._earlier_faults = []
 
     def __str__(self):
         return f"MQTT on {self.node.name}: QoS 2, {self.window} at once, of {self.size} B"
@@ -21,15 +22,19 @@ class Devices:
         door = self.node.door
         return door.process.poll() is None and door.port_of("mqtt")
 
-    def start(self):
+    def start(self, cleanup):
         self._pair = Pair(self._port, self.window, self.size, pause_seconds=0.1)
         will = {"topic": "lamp", "body": b"offline", "retain": True}
-        self._lamp = self._pair.dial().connect("lamp", will=will)
+        self._lamp = cleanup.enter_context(self._pair.dial().connect("lamp", will=will))
         self._lamp.publish("lamp", b"online", retain=True)
-        with contextlib.ExitStack() as devices:
-            devices.enter_context(self._lamp)
-            devices.enter_context(self._pair)
-            return devices.pop_all()
+        cleanup.enter_context(self._pair)
+
+    @contextlib.contextmanager
+    def replaced(self, cleanup):
+        """Sessions and retained messages are in the data folder, so they end when that is lost."""
+        self._earlier_faults = list(self.faults())
+        yield
+        self.start(cleanup)
 
     def _stale_presence(self):
         with self._pair.dial().connect() as watcher:
@@ -39,6 +44,7 @@ class Devices:
 
     def faults(self):
         """It also ends them, so that the node can come to rest."""
+        yield from self._earlier_faults
         pair = self._pair
         stuck = lasting(pair.unfinished, lambda: (pair.arrived(), len(pair.sender.unfinished)))
         yield from (f"Progress: {self}: {each}" for each in stuck)
