@@ -8,7 +8,6 @@ With `--cgroup`, each broker is put in that control group, whose limit the calle
 import argparse
 import contextlib
 import json
-import os
 import random
 import resource
 import socket
@@ -20,8 +19,10 @@ import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from tests.overload.conftest import MIB, count, memory, message
+from leveret.broker.bench.meter import cpu_seconds
+from tests.overload.conftest import MIB, count, message
 from tests.support.daemon import Daemon
+from tests.support.memory import memory
 from tests.support.raw import BODY, RawClient, frame, header_frame, method_frame
 
 LIMIT = "vm_memory_high_watermark.absolute = 256MiB\n"
@@ -56,8 +57,7 @@ class Trial:
         return max(int(number * self.scale), 1)
 
     def cpu(self):
-        fields = Path(f"/proc/{self.daemon.process.pid}/stat").read_text().split()
-        return (int(fields[13]) + int(fields[14])) / os.sysconf("SC_CLK_TCK")
+        return cpu_seconds(self.daemon.process.pid)
 
     def await_idle(self):
         for _ in range(90):

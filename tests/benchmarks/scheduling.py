@@ -15,8 +15,9 @@ from leveret.broker.bench.meter import cpu_seconds, resident_mib
 from tests.benchmarks import brokers, verdicts
 from tests.benchmarks.loads import fresh_broker, require
 from tests.benchmarks.tables import figure
-from tests.overload.conftest import MIB, count, memory, message
+from tests.overload.conftest import MIB, count, message
 from tests.support.api import Api
+from tests.support.memory import memory
 from tests.support.raw import RawClient, method_frame
 from tests.support.waiting import wait_until
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from leveret.broker.bench.meter import cpu_seconds, resident_mib
 from tests.benchmarks.loads import pings
 from tests.support.api import GUEST, fetch
+from tests.support.memory import memory, reset_peak
 
 
 class Link:
@@ -63,9 +64,8 @@ class Stage:
     def dropped(self):
         return sum(self.api("GET", "vhosts/%2F")["dropped"].values())
 
-    def _figure(self, file, name):
-        text = Path(f"/proc/{self.daemon.pid}/{file}").read_text()
-        return int(re.search(rf"{name}:\s+(\d+)", text)[1])
+    def _bytes_read(self):
+        return int(re.search(r"rchar:\s+(\d+)", Path(f"/proc/{self.daemon.pid}/io").read_text())[1])
 
     @contextlib.contextmanager
     def measured(self):
@@ -75,10 +75,10 @@ class Stage:
         """
         pid, cost = self.daemon.pid, {}
         with pings(self.daemon) as seen:
-            Path(f"/proc/{pid}/clear_refs").write_text("5")  # The peak starts again from here.
-            idle, cpu, read = resident_mib(pid), cpu_seconds(pid), self._figure("io", "rchar")
+            reset_peak(self.daemon)
+            idle, cpu, read = resident_mib(pid), cpu_seconds(pid), self._bytes_read()
             yield cost
             cost["cpu"] = cpu_seconds(pid) - cpu
-        cost["memory_mib"] = self._figure("status", "VmHWM") / 1024 - idle
-        cost["bytes_read"] = self._figure("io", "rchar") - read
+        cost["memory_mib"] = memory(self.daemon, "VmHWM") / (1 << 20) - idle
+        cost["bytes_read"] = self._bytes_read() - read
         cost["wait_ms"] = seen["busiest_ms"]

@@ -14,6 +14,7 @@ import leveret
 from leveret import Broker
 from tests.support.amqp import connection_error, drain, publish
 from tests.support.api import Api
+from tests.support.sockets import free_port
 
 # In a process of its own, where pytest has not set up logging, warnings and threads already.
 LEAVES_NOTHING = """
@@ -113,8 +114,9 @@ def test_several_brokers_share_nothing():
         assert list(pool.map(use, range(4))) == [[b"0"], [b"1"], [b"2"], [b"3"]]
 
 
-def test_stopping_tells_clients_and_frees_the_port(broker, channel):
-    broker.stop()
+def test_stopping_tells_clients_and_frees_the_port(connect):
+    with Broker(port=free_port()) as broker:
+        channel = connect(broker.url).channel()
     with connection_error(320):
         channel.connection.process_data_events(30)
     with pytest.raises(RuntimeError, match="not running"):

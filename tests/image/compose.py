@@ -31,16 +31,12 @@ class Project:
                 service["build"]["args"] = build_arguments
             for port in service.get("ports", []):
                 assert port["host_ip"] == "127.0.0.1"
-                port["published"] = str(self._unused_port())
+                port["published"] = str(free_port())
         self._model = model
         self._file = Path(folder, f"{name}.json")
 
     def _builds(self):
         return any("build" in service for service in self.services.values())
-
-    def _unused_port(self):
-        taken = {p["published"] for each in self.services.values() for p in each.get("ports", [])}
-        return next(port for port in iter(free_port, None) if str(port) not in taken)
 
     def _line(self, *arguments):
         self._file.write_text(json.dumps(self._model))

@@ -3,8 +3,8 @@
 import pytest
 
 from tests.links.sites import numbers
-from tests.overload.conftest import memory
 from tests.support.daemon import Daemon
+from tests.support.memory import memory
 from tests.support.raw import RawClient
 from tests.support.streams import STREAM
 from tests.support.topology import dead_letters_to

@@ -4,10 +4,8 @@ import base64
 import contextlib
 import http.client
 import json
-import re
 import socket
 import time
-from pathlib import Path
 from urllib.parse import quote
 
 import pytest
@@ -16,6 +14,7 @@ from tests.management.test_guards import LOGIN, _answers, head, read_to_the_end
 from tests.support.amqp import publish
 from tests.support.api import Api
 from tests.support.daemon import Daemon
+from tests.support.memory import memory
 from tests.support.waiting import wait_until
 
 TAKE = json.dumps({"count": 9, "ackmode": "ack_requeue_false"})
@@ -108,13 +107,9 @@ def test_a_slow_reader_is_served_and_one_that_has_stopped_is_logged(tmp_path, co
 
 
 def test_a_published_body_is_in_memory_twice_at_most(tmp_path):
-    def peak():
-        status = Path(f"/proc/{daemon.process.pid}/status").read_text()
-        return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) * 1024
-
     with Daemon(tmp_path) as daemon:
         api, size = Api(daemon), 50_000_000
         api.put("queues/V/q", durable=True)
-        before = peak()
+        before = memory(daemon, "VmHWM")
         api.publish("q", "x" * size, delivery_mode=2)
-        assert peak() - before < 2.6 * size
+        assert memory(daemon, "VmHWM") - before < 2.6 * size

@@ -1,9 +1,7 @@
 """Brokers of a test's own, and the means to push them."""
 
 import contextlib
-import re
 import socket
-from pathlib import Path
 
 import pytest
 
@@ -24,11 +22,6 @@ def message(queue, body, channel=1, **properties):
 
 def count(client, queue):
     return client.call("queue.declare", queue=queue, passive=True).message_count
-
-
-def memory(daemon, figure="VmRSS"):
-    status = Path(f"/proc/{daemon.process.pid}/status").read_text()
-    return int(re.search(rf"{figure}:\s+(\d+) kB", status)[1]) * 1024
 
 
 def send_until_stalled(client, data, most):

@@ -6,8 +6,9 @@ import pytest
 
 from leveret.broker.core.settings import Settings
 from tests.crash.machine import Machine
-from tests.overload.conftest import MIB, count, memory, message
+from tests.overload.conftest import MIB, count, message
 from tests.support.log import disk_with
+from tests.support.memory import memory
 from tests.support.raw import HEARTBEAT
 from tests.support.waiting import wait_until
 

@@ -6,7 +6,8 @@ import socket
 
 import pytest
 
-from tests.overload.conftest import MIB, count, memory, message, send_until_stalled
+from tests.overload.conftest import MIB, count, message, send_until_stalled
+from tests.support.memory import memory
 from tests.support.raw import (
     BODY,
     METHOD,

@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.overload.conftest import MIB, count, memory, message
+from tests.overload.conftest import MIB, count, message
+from tests.support.memory import memory
 from tests.support.raw import BODY, frame, header_frame, method_frame
 from tests.support.topology import dead_letters_to
 from tests.support.waiting import wait_until

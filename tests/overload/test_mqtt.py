@@ -3,8 +3,9 @@
 import contextlib
 from random import Random
 
-from tests.overload.conftest import MIB, memory
+from tests.overload.conftest import MIB
 from tests.support.api import Api
+from tests.support.memory import memory
 from tests.support.mqtt import LISTENERS, Mqtt
 from tests.support.waiting import wait_until
 

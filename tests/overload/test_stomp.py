@@ -2,7 +2,6 @@
 
 import contextlib
 import socket
-from pathlib import Path
 from random import Random
 from types import SimpleNamespace
 
@@ -10,8 +9,9 @@ import pytest
 from websocket import ABNF
 
 import leveret
-from tests.overload.conftest import MIB, count, memory, send_until_stalled
+from tests.overload.conftest import MIB, count, send_until_stalled
 from tests.support.api import Api
+from tests.support.memory import memory, reset_peak
 from tests.support.stomp import LISTENERS, Stomp, encode
 from tests.support.waiting import wait_until
 
@@ -64,7 +64,7 @@ def test_a_large_message_is_copied_once_for_a_websocket_and_stays_one(start, uni
         sender.call("queue.declare", queue="q")
         sender.publish("q", body)
         assert count(sender, "q") == 1
-        Path(f"/proc/{daemon.process.pid}/clear_refs").write_text("5")  # This resets the peak.
+        reset_peak(daemon)
         before = memory(daemon)
         page.send("SUBSCRIBE", destination="/amq/queue/q", id=1)
         kind, frame = page.socket.web.recv_data()

@@ -11,9 +11,10 @@ from leveret.broker.core.buffers import NARROW_BYTES
 from leveret.broker.core.settings import Settings
 from leveret.broker.management.uploads import Uploads
 from tests.crash.machine import Machine
-from tests.overload.conftest import MIB, count, memory, message
+from tests.overload.conftest import MIB, count, message
 from tests.support.api import Api
 from tests.support.log import disk_with
+from tests.support.memory import memory
 from tests.support.raw import BODY, frame, header_frame, method_frame
 from tests.support.waiting import wait_until
 

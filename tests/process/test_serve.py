@@ -19,6 +19,7 @@ from tests.support.api import fetch
 from tests.support.daemon import LEVERET, READY, Daemon
 from tests.support.operator import Operator
 from tests.support.raw import RawClient
+from tests.support.sockets import free_port
 from tests.support.waiting import wait_until
 
 ANY_PORTS = ("--port", "0", "--management-port", "0")
@@ -71,8 +72,7 @@ def test_a_taken_port(tmp_path, flag):
 
 
 def test_one_port_for_two_listeners(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     assert "already in use" in refusal(tmp_path, "--port", port, "--management-port", port)
 
 

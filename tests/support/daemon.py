@@ -4,13 +4,12 @@ import contextlib
 import os
 import re
 import signal
-import socket
 import subprocess
 import sys
-import weakref
 from pathlib import Path
 
 from tests.support.forked import Forked
+from tests.support.sockets import free_port
 from tests.support.waiting import wait_until
 
 LEVERET = [sys.executable, "-m", "leveret"]
@@ -49,8 +48,6 @@ class Daemon:
         self.port = self.management_port = 0
         self.process = None
         self._checked_bytes = 0  # Of the log.
-        self._reserved = contextlib.ExitStack()
-        weakref.finalize(self, self._reserved.close)
 
     @property
     def url(self):
@@ -80,6 +77,8 @@ class Daemon:
             self.check_for_warnings()  # This run overwrites the log.
         _launched.add(self)
         self._checked_bytes = 0
+        self.port = self.port or free_port()
+        self.management_port = self.management_port or free_port()
         env = environment() | {"PYTHONWARNINGS": "default"} | self.env
         command = self.command()
         # Python itself reads some variables, and it does so before the fork.
@@ -118,18 +117,7 @@ class Daemon:
     def stop(self, how=signal.SIGTERM):
         """Signal the broker and return its exit status."""
         self.process.send_signal(how)
-        status = self.process.wait(timeout=30)
-        self._reserve_ports()
-        return status
-
-    def _reserve_ports(self):
-        """Or another test could be given one before the next start, which can still bind it."""
-        self._reserved.close()
-        for port in filter(None, (self.port, self.management_port)):
-            holder = self._reserved.enter_context(socket.socket())
-            holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            with contextlib.suppress(OSError):
-                holder.bind(("127.0.0.1", port))
+        return self.process.wait(timeout=30)
 
     def kill(self):
         self.stop(signal.SIGKILL)
@@ -144,6 +132,5 @@ class Daemon:
 
     def __exit__(self, *_):
         self.kill()
-        self._reserved.close()
         assert "Traceback" not in self.log, self.log
         self.check_for_warnings()

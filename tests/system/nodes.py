@@ -7,19 +7,20 @@ import shutil
 import signal
 import subprocess
 import time
-from pathlib import Path
 
 import requests
 
+from leveret.broker.bench.meter import cpu_seconds
 from tests.cluster.conftest import through
-from tests.support import mqtt, stomp
 from tests.support.api import Api
 from tests.support.cluster import Node as Member
 from tests.support.daemon import Daemon
 from tests.support.disks import small_disk
+from tests.support.memory import memory
 from tests.support.pgbouncer import PgBouncer
 from tests.support.postgres import AS_OWNER, Postgres
 from tests.support.proxy import Proxy
+from tests.support.sockets import free_port
 from tests.support.waiting import wait_until
 from tests.system.drawing import KIB, MIB
 from tests.system.features.probe import Probe
@@ -75,7 +76,10 @@ class Node:
                 f"max_message_size = {self.message_limit}\n"
                 f"dropped_messages_limit = {self.dropped_limit}\n"
                 f"segment_size = {SEGMENT_BYTES}\n"
-                f"{mqtt.LISTENERS}{stomp.LISTENERS}web_amqp.enabled = true\n"
+                f"mqtt.listeners.tcp.1 = {free_port()}\n"
+                f"stomp.listeners.tcp.1 = {free_port()}\n"
+                f"web_stomp.tcp.port = {free_port()}\n"
+                "web_amqp.enabled = true\n"
                 f"stomp.max_frame_size = {self.message_limit + MIB}\n"
             )
             daemon.config += "".join(more)
@@ -117,15 +121,14 @@ class Node:
 
     def memory(self, field="VmRSS"):
         """Of its largest process."""
-        return max(int(re.search(rf"{field}:\s+(\d+)", it)[1]) for it in self._proc("status")) * KIB
+        return max(memory(daemon, field) for daemon in self.daemons)
 
     def peak_memory(self):
         return max(self._earlier_peak, self.memory("VmHWM"))
 
     def cpu_seconds(self):
         """For each of its processes."""
-        ticks = [sum(map(int, it.rpartition(")")[2].split()[11:13])) for it in self._proc("stat")]
-        return sum(ticks) / len(ticks) / os.sysconf("SC_CLK_TCK")
+        return sum(cpu_seconds(each.process.pid) for each in self.daemons) / len(self.daemons)
 
     def disk_used(self):
         """By its largest copy, without the reserve, which is there from the start."""
@@ -136,9 +139,6 @@ class Node:
             )
         except FileNotFoundError:  # The broker has just removed one.
             return self.disk_used()
-
-    def _proc(self, name):
-        return [Path(f"/proc/{each.process.pid}/{name}").read_text() for each in self.daemons]
 
 
 class SingleNode(Node):
