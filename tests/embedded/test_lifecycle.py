@@ -1,5 +1,6 @@
 import asyncio
 import json
+import re
 import socket
 import subprocess
 import sys
@@ -79,7 +80,9 @@ def test_it_prints_nothing_and_leaves_nothing_behind(tmp_path):
         tmp_path,
     ]
     run = subprocess.run(command, capture_output=True, text=True)
-    assert (run.returncode, run.stdout, run.stderr) == (0, "", "")
+    # With -Xdev, asyncio itself tells of each step that a busy machine has made slow.
+    complaints = re.sub(r"Executing <.* took [\d.]+ seconds\n", "", run.stderr)
+    assert (run.returncode, run.stdout, complaints) == (0, "", "")
 
 
 def test_importing_the_package_does_not_import_the_broker():
