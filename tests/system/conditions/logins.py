@@ -85,8 +85,9 @@ class LoginTrouble(AtNode):
 
     def begin(self):
         with self.site as site:
-            site.declare("in", "out")
-            site.amqp.queue_bind("in", "amq.topic", "in.#")
+            site.declare("in", "out", "witness")  # The last shows the order in which they came.
+            for queue in ("in", "witness"):
+                site.amqp.queue_bind(queue, "amq.topic", "in.#")
         here = {"src_uri": "amqp:///outside", "dest_uri": "amqp:///outside", "reconnect_delay": 1}
         if self.detail == "revoking a tag":
             here["dest_uri"] = "amqp://guest@/outside"
@@ -155,12 +156,15 @@ class LoginTrouble(AtNode):
     def faults(self):
         yield from self.unheeded
         yield from self.unrecovered
-        arrived = []
+        arrived, witnessed = [], []
 
         def missing():
             arrived.extend(map(int, site.drain("out")))
-            lacking = set(self.confirmed) - set(arrived)
-            return [f"Balance: the outsider's link has not brought {lacking}"] * bool(lacking)
+            witnessed.extend(map(int, site.drain("witness")))
+            if lacking := set(self.confirmed) - set(arrived):
+                yield f"Balance: the outsider's link has not brought {lacking}"
+            elif arrived != witnessed:
+                yield f"Balance: the outsider's link was given {witnessed}, and brought {arrived}"
 
         with self.site as site:
             yield from lasting(missing)
