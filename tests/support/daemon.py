@@ -60,7 +60,7 @@ class Daemon:
     @property
     def log(self):
         """What the latest run has printed."""
-        return (self.folder / "log").read_text()
+        return (self.folder / "log").read_text(errors="replace")  # It may be in mid-write.
 
     def command(self):
         command = [*LEVERET, "serve", "--port", str(self.port)]

@@ -10,7 +10,7 @@ class Promise:
         self.kept = set()  # Those for which it may be dropped only if it is set aside.
         self.spare = set()  # Those for which only a copy, or a refused message, may be dropped.
         self.unbound = set()  # The numbers that may have met an exchange with nothing bound.
-        self.diverted = set()  # Those that may have met only the other half of a fanout.
+        self.diverted = set()  # Those that may have reached only a twin, or a replaced stream.
         self.repeats = 0  # Extra copies, in all.
         self.interruptions = 0
         self.may_refuse = False

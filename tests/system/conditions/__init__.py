@@ -8,6 +8,7 @@ from tests.system.conditions import (
     logins,
     machine,
     neighbours,
+    replacements,
     rights,
     tokens,
 )
@@ -22,6 +23,7 @@ __all__ = [
     "logins",
     "machine",
     "neighbours",
+    "replacements",
     "rights",
     "tokens",
 ]

@@ -62,8 +62,8 @@ class EmptiedFolder(AtNode):
 
     @staticmethod
     def targets(world):
-        # A new stream starts its offsets again, which its readers would have to be told.
-        with_streams = {each.node for each in world.stations if each.is_stream}
+        # A new stream starts its offsets again, which a shovel notices but a consumer does not.
+        with_streams = {each.node for each in world.stations if each.is_stream and not each.drain}
         ends = {each.node for link in world.links if link.far for each in link.stations}
         return [node for node in world.nodes if node in ends - with_streams and not node.is_cluster]
 
@@ -74,6 +74,9 @@ class EmptiedFolder(AtNode):
         [devices] = [each for each in self.world.devices if each.node is self.target]
         with devices.replaced(self.world.cleanup):
             self.target.restart(signal.SIGKILL, is_emptied=True)
+        for condition in self.world.conditions:
+            if condition.target is self.target:
+                condition.prepare()
         for flow in self.flows():
             flow.expect_restart(0, was_clean=False)
             flow.declare()
