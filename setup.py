@@ -36,7 +36,7 @@ COMPILED = {
     "broker/operations": "followed publisher watch_filter watching",
     "broker/sessions": "blocks channel confirms deliveries direct_reply encoder half_sent output "
     "transaction unacked wire",
-    "broker/amqp": "channel connection gets",
+    "broker/amqp": "channel connection gets redeclaring",
     "broker/stomp": "channel connection declarations receipts receivers",
     "broker/mqtt": "channel connection feed filters flights messages publishing",
     "broker/client": "channel connection dialled receipts",

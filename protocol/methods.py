@@ -4,6 +4,7 @@ pamqp's own codec trusts lengths, loses the wire types of table values and refus
 RabbitMQ takes, so the arguments are read and written here.
 """
 
+from struct import Struct
 from types import SimpleNamespace
 from typing import Any, Final, NamedTuple
 
@@ -33,6 +34,8 @@ _BY_ID: Final[dict[int, tuple[str, _Layout]]] = {
     0x1E000B: ("access.request-ok", [("ticket", "short")]),
 }
 _BY_NAME: Final = {name: (method_id, layout) for method_id, (name, layout) in _BY_ID.items()}
+_DECLARE_OK: Final = _BY_NAME["queue.declare-ok"][0].to_bytes(4)
+_COUNTS: Final = Struct(">II")
 
 
 class Method(NamedTuple):
@@ -96,6 +99,11 @@ def _value_of(field_type: str, payload: bytes, start: int, end: int) -> object:
         check_table(entries)
         return decode_table(entries)
     return int.from_bytes(payload[start:end])
+
+
+def encode_declare_ok(queue: str, messages: int, consumers: int) -> bytes:
+    """As `encode_method`, for the one answer that some clients ask for before each publish."""
+    return _DECLARE_OK + short_string(queue) + _COUNTS.pack(min(messages, 0xFFFFFFFF), consumers)
 
 
 def encode_method(name: str, /, **fields: Any) -> bytes:

@@ -7,6 +7,7 @@ from typing import Final, cast, final
 
 from leveret.broker.access.principal import Undecided
 from leveret.broker.amqp.channel import AmqpChannel
+from leveret.broker.amqp.redeclaring import answer_again, queue_in, remember
 from leveret.broker.amqp.session import READ_AHEAD_BYTES, AmqpSession
 from leveret.broker.core.settings import Origin
 from leveret.broker.queues.consumers import REFUSED_FOR_NOW
@@ -27,11 +28,13 @@ from leveret.protocol.frames import (
     FRAME_MIN,
     HEADER,
     METHOD,
+    QUEUE_DECLARE,
     Framer,
 )
 from leveret.protocol.writer import FrameWriter
 
 _REQUEST_UNITS: Final = 60
+_REPEAT_UNITS: Final = 10
 
 
 @final
@@ -137,6 +140,8 @@ class Connection(Wire):
             self._answer(channel, framer.delivery_tag(), False, verdict)
         elif framer.method == BASIC_GET:
             self._get(channel, framer)
+        elif framer.method == QUEUE_DECLARE:
+            self._declare(channel, framer.payload())
         else:
             self._take_request()
         return False
@@ -156,6 +161,16 @@ class Connection(Wire):
             self.pause_until(WAITING, advanced)
         else:
             self.replied()
+
+    def _declare(self, channel: AmqpChannel, request: bytes) -> None:
+        queue = queue_in(channel, request)
+        if queue is not None and answer_again(channel, queue, request):
+            self.turns.spent += _REPEAT_UNITS
+            self.replied()
+            return
+        self._take_request()
+        if queue is not None:
+            remember(queue, request)
 
     def _take_request(self) -> None:
         self.turns.spent += _REQUEST_UNITS

@@ -163,9 +163,18 @@ class QueueOperations(Scope):
             self.did("declared", queue, arguments_text(arguments), routine=True)
             for slip in slips(arguments, QUEUE_ARGUMENTS):
                 log.warning("queue %r in vhost %r has %s", name, vhost.name, slip)
-        vhost.queues_declared += 1
-        self._depends_on(vhost.key("queue", name))
+        self._count_declaration(name)
         return queue
+
+    def declare_again(self, queue: Queue) -> None:
+        """For a caller who knows that its flags and arguments are the queue's."""
+        self.check("configure", "queue", queue.name)
+        queue.touch()
+        self._count_declaration(queue.name)
+
+    def _count_declaration(self, name: str) -> None:
+        self.vhost.queues_declared += 1
+        self._depends_on(self.vhost.key("queue", name))
 
     def _check_new_arguments(self, name: str, kind: str, arguments: Table) -> None:
         subject = self.subject("queue", name)

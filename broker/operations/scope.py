@@ -89,4 +89,5 @@ class Scope:
         return all(passes(partial(check, key)) for key in keys)
 
     def _depends_on(self, key: Key) -> None:
-        self.batch = max(self.batch, self._registry.catalog.batch_of(key))
+        if (batch := self._registry.catalog.batch_of(key)) > self.batch:
+            self.batch = batch

@@ -57,6 +57,9 @@ class Queue(Sink):
         self.auto_delete = auto_delete
         self.exclusive_to = exclusive_to
         self.arguments = arguments
+        # An AMQP declaration that was found to fit it, and `Shared.version` at that time.
+        self.fitting_request = b""
+        self.fitting_version = -1
         self.rules = Rules({}, None)
         self.consumers = Consumers(as_bool(arguments.get("x-single-active-consumer")) is True)
         self.removals = Removals(context, router, self, owner)
@@ -361,6 +364,15 @@ def in_use(queues: list[Queue]) -> list[Queue]:
         queue
         for queue in queues
         if queue.depths() != (0, 0, 0) or queue.consumers.all or queue.schedule is not None
+    ]
+
+
+def stirring_among(queues: list[Queue]) -> list[int]:
+    """The places of those that have a message or a schedule, or are `active`."""
+    return [
+        at
+        for at, queue in enumerate(queues)
+        if queue.active or queue.depths() != (0, 0, 0) or queue.schedule is not None
     ]
 
 

@@ -60,4 +60,6 @@ class Catalog:
 
         That holds for a request that changed nothing, too: another may just have made the change.
         """
+        if not self._unsynced:
+            return 0
         return max((batch for batch, keys in self._unsynced.items() if key in keys), default=0)
