@@ -103,8 +103,8 @@ class Sessions:
 
     def _check_rights(self, user: str | None) -> None:
         for session in list(self.all):
-            own = session.principal
-            if user is None or type(own) is not User or own.name == user:
+            account = session.principal and session.principal.account()
+            if user is None or (type(account) is User and account.name == user):
                 session.check_rights()
 
     def _tick(self, is_idle: bool) -> bool:
