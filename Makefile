@@ -121,7 +121,7 @@ soak: $(VENV)/test $(VENV)/cluster $(VENV)/logins
 fuzz: $(VENV)/test $(VENV)/fuzz $(VENV)/logins
 	$(INTERPRETED) $(BIN)/python -m tests.fuzz $(ARGS)
 
-bench: $(VENV)/test $(VENV)/cluster $(VENV)/logins $(VENV)/bin/interpreted
+bench: $(VENV)/test $(VENV)/clients $(VENV)/cluster $(VENV)/logins $(VENV)/bin/interpreted
 	$(BIN)/python -m tests.benchmarks.compare --interpreted-python $(BIN)/interpreted $(ARGS)
 	$(BIN)/python -m tests.benchmarks.ceilings
 	$(BIN)/python -m tests.benchmarks.features
@@ -132,6 +132,7 @@ bench: $(VENV)/test $(VENV)/cluster $(VENV)/logins $(VENV)/bin/interpreted
 	$(BIN)/python -m tests.benchmarks.links
 	$(BIN)/python -m tests.benchmarks.plans
 	$(BIN)/python -m tests.benchmarks.api
+	$(BIN)/python -m tests.benchmarks.console
 	$(BIN)/python -m tests.benchmarks.logins
 	$(BIN)/python -m tests.benchmarks.scheduling
 

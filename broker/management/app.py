@@ -74,8 +74,9 @@ class Application:
             return Response(headers={"allow": "HEAD, GET, OPTIONS"})
         if path not in self._console or method not in ("GET", "HEAD"):
             raise missing()
-        content, media_type = self._console[path]
-        return Response(content, media_type=media_type)
+        file = self._console[path]
+        headers = {"cache-control": "max-age=31536000, immutable"} if file.never_changes else None
+        return Response(file.content, headers=headers, media_type=file.media_type)
 
     async def _call(self, client: Client, request: Request) -> Response:
         principal: Principal = OPERATOR

@@ -12,7 +12,6 @@ _GUARDS: Final = (
     "default-src 'self'; base-uri 'none'; form-action 'self'; frame-ancestors 'none'\r\n"
     "x-content-type-options: nosniff\r\n"
     "cross-origin-resource-policy: same-origin\r\n"
-    "cache-control: no-store\r\n"
 )
 
 
@@ -40,6 +39,8 @@ class Response:
     def head(self, framing: str) -> bytes:
         """`framing` has the lines that say where the body and the connection end."""
         lines = f"content-type: {self.media_type}\r\n" if self.media_type else ""
+        if "cache-control" not in self.headers:
+            lines += "cache-control: no-store\r\n"
         for name, value in self.headers.items():
             if "\r" in value or "\n" in value:
                 raise ValueError(f"the header {name} has a line break in it")
@@ -62,13 +63,14 @@ class Streamed(Response):
 
     async def _send_most(self, client: Recipient) -> bytes:
         """Returns the rest."""
-        chunk = bytearray()
+        pieces, size = [], 0
         async for piece in self._pieces:
-            chunk += piece
-            if len(chunk) >= CHUNK_BYTES:
-                await client.send(self, bytes(chunk), False)
-                chunk.clear()
-        return bytes(chunk)
+            pieces.append(piece)
+            size += len(piece)
+            if size >= CHUNK_BYTES:
+                await client.send(self, b"".join(pieces), False)
+                pieces, size = [], 0
+        return b"".join(pieces)
 
 
 class Handover(Streamed):

@@ -1,5 +1,6 @@
 """The forms of HTTP/1 that real clients send, and those that must be refused."""
 
+import hashlib
 import json
 import re
 import socket
@@ -109,3 +110,15 @@ def test_a_long_answer_to_http_1_0_has_no_chunks(api, channel):
 )
 def test_a_bad_request_is_refused_and_closed(api, status, text):
     assert statuses(ask(api, text)) == [status]
+
+
+def test_a_browser_may_keep_only_the_files_whose_names_have_their_digest(api):
+    page = api.request("GET", "/")
+    names = re.findall(r'(?:"stylesheet" href|src)="(.+?)"', page.text)
+    assert sorted(name.rpartition(".")[2] for name in names) == ["css", "js"]
+    for name in names:
+        file = api.request("GET", f"/{name}")
+        assert hashlib.sha256(file.content).hexdigest()[:16] in name
+        assert file.headers["cache-control"] == "max-age=31536000, immutable"
+    for response in (page, api.request("GET", "whoami"), api.request("GET", "/all-0.js")):
+        assert response.headers["cache-control"] == "no-store"
