@@ -190,8 +190,6 @@ def connect_clients(stack, broker, queues):
         properties = pika.BasicProperties(message_id=str(number), delivery_mode=2)
         channel.basic_publish("", "backlog", b'{"order": %100d}' % number, properties)
     channel.queue_declare("backlog", passive=True)
-    if broker.mqtt_port:
-        connect_devices(stack, broker.mqtt_port, max(queues // 50, 1))
 
 
 def connect_devices(stack, port, count):
@@ -272,7 +270,11 @@ def measure(start, queues, only):
         connect_clients(clients, broker, queues)
         meter.settle(1 if is_ours else 6)  # RabbitMQ lists what is new only after 5 s.
         meter.name_a_connection()
+        first_own = next((row for row in ROWS if not row.is_shared), None)
         for row in ROWS:
+            # Devices are listed among the connections, channels and consumers too.
+            if row is first_own and is_ours:
+                connect_devices(clients, broker.mqtt_port, max(queues // 50, 1))
             if only in row.name and (row.is_shared or is_ours):
                 costs[row.name] = meter.cost(row)
         broker.ctl("version", stdout=subprocess.DEVNULL)  # The first run may have to compile.
