@@ -93,6 +93,7 @@ class Call:
         self.service = web.service
         self.node = web.service.node
         self._actor: Actor | None = None
+        self._admin: Administration | None = None
         self.rates = web.rates
         self.pace = Pace(self.node.turns)
         self.request = request
@@ -113,7 +114,9 @@ class Call:
 
     @property
     def admin(self) -> Administration:
-        return Administration(self.node, self.actor)
+        if self._admin is None:
+            self._admin = Administration(self.node, self.actor)
+        return self._admin
 
     # The body and the query
 

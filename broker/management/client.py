@@ -305,7 +305,7 @@ class Client(asyncio.Protocol):
         if request.method == "HEAD":
             data = b""
         elif self._is_chunked:
-            data = b"%x\r\n%s\r\n" % (len(data), data) if data else b""
+            data = b"".join((b"%x\r\n" % len(data), data, b"\r\n")) if data else b""
             data += b"0\r\n\r\n" if is_end else b""
         self.transport.write(head + data)
         if is_end:

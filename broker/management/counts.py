@@ -160,7 +160,8 @@ class Totals:
         for session in self._connections.all:
             if session.operations and (sums := octets.get(session.operations.vhost)):
                 received, sent = session.octets()
-                sums[:] = sums[0] + received, sums[1] + sent
+                sums[0] += received
+                sums[1] += sent
         found: dict[VirtualHost, Counts] = {}
         pace = Pace(self._connections.node.turns)
         for vhost, sums in octets.items():

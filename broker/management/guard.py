@@ -30,6 +30,7 @@ _PORT = re.compile(r":\d*$")
 _LONGEST_HEADER = 200
 _SESSION_KEY = "x-session-key"
 _USER_NAME = "x-user-name"  # Says where a name ends that has a colon in it.
+_HEADERS_OF_LOGIN = ("authorization", "host", "x-forwarded-for", _SESSION_KEY, _USER_NAME)
 
 log = logging.getLogger("leveret.http")
 
@@ -196,17 +197,21 @@ async def log_in(
         return session.user, session
     user = await log_in_as(node, request, presented(node, request))
     if type(user) is User and not user.old_password and not node.settings.login_backends():
-        request.peer.last_login = request.headers, user, (user.password_hash, user.algorithm)
+        request.peer.last_login = _basis_of_login(request, user), user
     return user, None
 
 
+def _basis_of_login(request: Request, user: User) -> tuple[object, ...]:
+    """All that a built-in user's login has been checked against."""
+    return user.password_hash, user.algorithm, *map(request.headers.get, _HEADERS_OF_LOGIN)
+
+
 def _logged_in_before(node: Node, request: Request) -> User | None:
-    """The user whom these very headers have let in on this connection, if they still would."""
+    """The user whom the same headers have let in on this connection, if they still would."""
     if request.peer.last_login is None:
         return None
-    headers, user, password = request.peer.last_login
-    is_same = headers == request.headers and password == (user.password_hash, user.algorithm)
-    return user if is_same and user.is_current(node.users) else None
+    basis, user = request.peer.last_login
+    return user if basis == _basis_of_login(request, user) and user.is_current(node.users) else None
 
 
 def who(request: Request, user: Principal) -> str:

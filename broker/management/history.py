@@ -70,8 +70,10 @@ class History(Generic[Owner]):
     def last(self, owner: Owner) -> Values:
         return self.rows[owner][-self._width_of(owner) :]
 
-    def last_tick(self, owner: Owner) -> int:
-        return self.rows[owner][-self._width_of(owner) - 1]
+    def unchanged_since(self, owner: Owner, values: tuple[int, ...]) -> int:
+        """The tick of its last row if that has these values, or else 0."""
+        rows = self.rows.get(owner)
+        return rows[-len(values) - 1] if rows and tuple(rows[-len(values) :]) == values else 0
 
     def record(self, owner: Owner, tick: int, values: tuple[int, ...]) -> None:
         """The owner must have had its `begin`."""

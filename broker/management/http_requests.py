@@ -38,8 +38,8 @@ class Peer:
         self.origin = origin
         self.address = Address(*name[:2]) if isinstance(name, tuple) else None
         self.uses_tls = transport.get_extra_info("sslcontext") is not None
-        # The headers that last let a built-in user in, and the hash and algorithm that they fit.
-        self.last_login: tuple[Headers, User, tuple[str, str]] | None = None
+        # What last let a built-in user in, and that user.
+        self.last_login: tuple[tuple[object, ...], User] | None = None
 
 
 class Request:

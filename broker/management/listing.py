@@ -10,7 +10,6 @@ from leveret.broker.management.answers import (
     Row,
     answer,
     bad_request,
-    json_array,
     to_json,
 )
 from leveret.broker.management.calls import Call
@@ -21,6 +20,7 @@ MAX_PAGE_SIZE = 500
 REGEX_SECONDS = 2  # Of processor time, for all the names of one list.
 MAX_REGEX_LENGTH = 1000
 _MAX_SORT_KEYS = 4
+_ROWS_AT_ONCE = 16
 
 T = TypeVar("T")
 Columns = dict[str, "Columns | None"]  # None takes all that lies below.
@@ -134,7 +134,9 @@ async def listing(
     if not call.request.query:
         if prepare:
             await prepare(items)
-        return Streamed(json_array(call.pace, map(row_of, items)))
+        if len(items) <= _ROWS_AT_ONCE:
+            return answer([*map(row_of, items)])
+        return Streamed(_array(call, items, row_of))
     page, size = call.query("page", int, 1), call.query("page_size", int, DEFAULT_PAGE_SIZE)
     paging = bool(call.request.query.get("page"))
     if paging and not (page > 0 and 0 < size <= MAX_PAGE_SIZE):
@@ -164,9 +166,19 @@ async def listing(
     if prepare:
         await prepare(items)
     columns = _columns(call)
-    shown = map(row_of, items) if columns is None else (_cut(row_of(i), columns) for i in items)
-    array = json_array(call.pace, shown)
+    array = _array(call, items, row_of if columns is None else lambda i: _cut(row_of(i), columns))
     return Streamed(with_array(counts, "items", array) if paging else array)
+
+
+async def _array(call: Call, items: list[T], row_of: Callable[[T], object]) -> AsyncIterator[bytes]:
+    """As `json_array`, for rows that are small enough to be encoded several at a time."""
+    yield b"["
+    for first in range(0, len(items), _ROWS_AT_ONCE):
+        text = to_json([*map(row_of, items[first : first + _ROWS_AT_ONCE])])[1:-1]
+        yield b"," + text if first else text
+        if call.pace.is_due():
+            await call.pace.pause()
+    yield b"]"
 
 
 async def with_array(

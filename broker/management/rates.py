@@ -35,6 +35,7 @@ from leveret.broker.state.vhost import VirtualHost
 
 Stats = dict[str, Any]
 
+_AT_REST = {"rate": 0.0}  # Many rows share it, so nothing may change it.
 _LEVELS = {*DEPTHS, *RESOURCES}
 _read_progress = itemgetter(*map(QUEUE_STATS.index, ("publish", "deliver_get", "redeliver", "ack")))
 
@@ -44,9 +45,17 @@ def _width_of(owner: Counted) -> int:
 
 
 @functools.cache
-def _layout(kind: type, names: tuple[str, ...]) -> list[tuple[int, str, str]]:
-    """Where each count is among an owner's values, its name, and the name of its details."""
-    return [(names_of_kind(kind).index(name), name, f"{name}_details") for name in names]
+def _layout(kind: type, names: tuple[str, ...]) -> tuple[list[tuple[int, str]], Stats]:
+    """Where each count is among an owner's values, and the stats if all are and were zero."""
+    blank: Stats = {}
+    for name in names:
+        blank[name], blank[f"{name}_details"] = 0, _AT_REST
+    return [(names_of_kind(kind).index(name), name) for name in names], blank
+
+
+@functools.lru_cache(maxsize=1024)
+def _time_of(tick: int) -> str:
+    return datetime.fromtimestamp(tick * TICK_SECONDS, UTC).isoformat("T", "milliseconds")
 
 
 @functools.cache
@@ -70,6 +79,7 @@ def add_stats(total: Stats, more: Stats) -> None:
         if name not in total:
             total[name] = value
         elif isinstance(value, dict):
+            total[name] = dict(total[name])
             add_stats(total[name], value)
         elif isinstance(value, list):
             for sample, other in zip(total[name], value, strict=False):
@@ -105,7 +115,7 @@ class Rates:
     def _history_of(self, owner: Counted) -> History[Counted]:
         if isinstance(owner, Resource):
             return self.of_destinations
-        return self.of_totals if isinstance(owner, VirtualHost | Sessions) else self.of_clients
+        return self.of_totals if isinstance(owner, (VirtualHost, Sessions)) else self.of_clients
 
     # Answering
 
@@ -136,15 +146,19 @@ class Rates:
         elif before is None:
             # The owner is new. Its counters began at zero, but its levels need not have.
             before = [*map(mul, now, _are_levels(kind))]
-        ticks, past = self._past(owner, now, span) if span else (range(0), [])
-        stats: Stats = {}
-        seconds = 0.0 if before == now else self._seconds()
-        for at, name, details_name in _layout(kind, names):
-            change = now[at] - before[at]
-            details = {"rate": round(change / seconds, 1) if change else 0.0}
-            if ticks:
-                details |= _history_row(ticks, [values[at] for values in past])
-            stats[name], stats[details_name] = now[at], details
+        places, blank = _layout(kind, names)
+        stats = blank.copy()
+        for at, name in places:
+            if count := now[at]:
+                stats[name] = count
+            if count != before[at]:
+                rate = round((count - before[at]) / self._seconds(), 1)
+                stats[f"{name}_details"] = {"rate": rate}
+        if span:
+            ticks, past = self._past(owner, now, span)
+            for at, name in places if ticks else ():
+                history = _history_row(ticks, [values[at] for values in past])
+                stats[f"{name}_details"] = stats[f"{name}_details"] | history
         return stats
 
     def _past(self, owner: Counted, now: Values, span: Span) -> tuple[range, list[Values]]:
@@ -173,13 +187,10 @@ class Rates:
 
     def idle_since(self, owner: Simple) -> str | None:
         """When its counts last moved, if that was some ticks ago. None for one never used."""
-        history = self._history_of(owner)
-        if owner not in history.rows or (isinstance(owner, Resource) and owner.active):
+        if isinstance(owner, Resource) and owner.active:
             return None
-        tick = history.last_tick(owner)
-        if not 0 < tick < self._tick or tuple(history.last(owner)) != values_of(owner):
-            return None
-        return datetime.fromtimestamp(tick * TICK_SECONDS, UTC).isoformat("T", "milliseconds")
+        tick = self._history_of(owner).unchanged_since(owner, values_of(owner))
+        return _time_of(tick) if 0 < tick < self._tick else None
 
     def flow_stats(self, tallies: Iterable[Tally]) -> Stats:
         period = self._node.context.flows.period

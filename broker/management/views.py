@@ -4,7 +4,7 @@ import base64
 import hashlib
 import re
 import time
-from collections import Counter
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote_plus
 
@@ -165,13 +165,21 @@ def queue_row(call: Call, vhost: VirtualHost, queue: Queue, with_traffic: bool =
 
 def losses_row(vhosts: list[VirtualHost]) -> Row:
     """Of all their queues and exchanges, the deleted ones too."""
-    dropped: Counter[str] = Counter()
-    dead_lettered: Counter[str] = Counter()
-    for vhost in vhosts:
-        dropped.update(vhost.router.queue_losses.dropped)
-        dropped.update(vhost.router.exchange_losses.dropped)
-        dead_lettered.update(vhost.router.queue_losses.dead_lettered)
-    return {"dropped": dropped, "dead_lettered": dead_lettered}
+    routers = [vhost.router for vhost in vhosts]
+    of_queues = [router.queue_losses for router in routers]
+    every = of_queues + [router.exchange_losses for router in routers]
+    return {
+        "dropped": _added_up([losses.dropped for losses in every]),
+        "dead_lettered": _added_up([losses.dead_lettered for losses in of_queues]),
+    }
+
+
+def _added_up(several: list[Mapping[str, int]]) -> dict[str, int]:
+    sums: dict[str, int] = {}
+    for counts in several:
+        for reason, count in counts.items():
+            sums[reason] = sums.get(reason, 0) + count
+    return sums
 
 
 def exchange_row(call: Call, vhost: VirtualHost, exchange: Exchange) -> Row:

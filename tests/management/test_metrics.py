@@ -119,3 +119,24 @@ def test_deliveries_and_deaths_are_counted_by_queue_and_by_its_type(api, channel
         name = f"global_messages_{name}"
         assert rise(name, queue_type=label) == rise(name) == count
     assert rise("queue_messages_acked") == 2
+
+
+@pytest.mark.parametrize("filled", [(), (0,), (1, 4), range(5)], ids=str)
+def test_each_queue_has_its_own_values_however_many_are_alike(api, channel, filled):
+    channel.confirm_delivery()
+    for number in range(5):
+        channel.queue_declare(f"q{number}")
+    for number in filled:
+        publish(channel, f"q{number}", b"x")
+    samples = [s for s in scrape(api, "/metrics/per-object") if s.labels.get("vhost") == api.vhost]
+
+    def by_queue(name, label=None):
+        chosen = [s for s in samples if s.name == name]
+        return sorted((s.labels["queue"], s.labels[label] if label else s.value) for s in chosen)
+
+    rows = api.get("queues/V")
+    assert by_queue("rabbitmq_queue_messages") == [(f"q{n}", n in filled) for n in range(5)]
+    assert by_queue("rabbitmq_queue_messages_published_total") == [(f"q{n}", 1) for n in filled]
+    assert by_queue("leveret_queue_stuck") == [(row["name"], 0) for row in rows]
+    idle = [name for name, status in by_queue("leveret_queue_status", "status") if status == "idle"]
+    assert idle == [row["name"] for row in rows if not row["messages"]]

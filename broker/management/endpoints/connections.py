@@ -16,6 +16,7 @@ from leveret.broker.sessions.session import Session, forced
 from leveret.protocol.strings import clip
 
 ENDPOINTS = Endpoints()
+_SESSIONS_AT_ONCE = 16
 
 
 def open_sessions(call: Call) -> list[Session]:
@@ -101,7 +102,8 @@ def _labels(session: Session, channel: Channel) -> list[str]:
 async def _channels(call: Call, sessions: list[Session]) -> Response:
     owners = {
         channel: session
-        async for session in call.pace.over(sessions)
+        async for some in call.pace.chunks(sessions, _SESSIONS_AT_ONCE)
+        for session in some
         for channel in session.channels.values()
     }
     return await listing(
@@ -149,9 +151,11 @@ def consumers_of(queue: Queue) -> list[tuple[Session, Channel, Subscription]]:
 
 @ENDPOINTS.on("GET", "/consumers", "/consumers/{vhost}")
 async def list_consumers(call: Call) -> Response:
+    sessions = visible_sessions(call, Role.MONITORING)
     consumers = [
         (session, channel, subscription)
-        async for session in call.pace.over(visible_sessions(call, Role.MONITORING))
+        async for some in call.pace.chunks(sessions, _SESSIONS_AT_ONCE)
+        for session in some
         for channel in session.channels.values()
         for subscription in channel.deliveries.subscriptions.values()
     ]

@@ -1,6 +1,6 @@
 """The metrics of single queues and exchanges."""
 
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -13,17 +13,22 @@ from leveret.broker.management.metrics.exposition import (
     Samples,
     heading,
     label,
+    label_each,
     lines,
 )
+from leveret.broker.management.statuses import IDLE
 from leveret.broker.management.views import head_age, hold_age
-from leveret.broker.queues.queue import Queue, in_use
+from leveret.broker.queues.queue import Queue, in_use, stirring_among
 from leveret.broker.queues.scheduling.schedule import Schedule
-from leveret.broker.queues.statistics import QueueStatistics
 from leveret.broker.state.vhost import VirtualHost
 from leveret.storage.records import NEVER
 
 # No sample, one, or one for each value of the measure's own label.
 Value = float | Mapping[str, float] | None
+
+_USED = "used"
+_STIRRING = "stirring"  # A queue that has a message or a schedule, or is `active`.
+_INFOS = {kind: {name: 1} for kind, name in QUEUE_TYPES.items()}
 
 # RabbitMQ's name for each counter of a queue, ours, and the help text.
 QUEUE_COUNTERS = {
@@ -39,7 +44,7 @@ QUEUE_COUNTERS = {
 
 
 class Measure(NamedTuple):
-    """An object's value is what `pick` takes from its statistics, or what `read` makes of that."""
+    """An object's value is what `pick` takes from its statistics, or what `read` finds in it."""
 
     name: str
     text: str
@@ -49,8 +54,11 @@ class Measure(NamedTuple):
     # counters would fall whenever a queue is deleted.
     combine: Callable[[Iterable[float]], float] | None = None
     kind: str = "queue"
-    read: Callable[[Call, Any, Any], Value] | None = None
+    read: Callable[[Call, Any], Value] | None = None
     own_label: str = ""  # Its name, after any labels that never vary.
+    # With these, only the queues of `_Chunk.places[among]` are looked at, and the rest have this.
+    among: str = ""
+    otherwise: Value = None
 
 
 def _gauge(name: str, text: str, families: str, pick: Callable[[Any], float]) -> Measure:
@@ -58,10 +66,8 @@ def _gauge(name: str, text: str, families: str, pick: Callable[[Any], float]) ->
 
 
 def _counter(name: str, ours: str, text: str) -> Measure:
-    def pick(stats: QueueStatistics) -> float | None:
-        return getattr(stats.traffic, ours) if stats.has_been_used else None
-
-    return Measure(f"rabbitmq_queue_{name}_total", text, "queue_delivery_metrics", pick)
+    name, pick = f"rabbitmq_queue_{name}_total", attrgetter(f"traffic.{ours}")
+    return Measure(name, text, "queue_delivery_metrics", pick, among=_USED)
 
 
 def _losses(kind: str, what: str) -> Measure:
@@ -70,33 +76,33 @@ def _losses(kind: str, what: str) -> Measure:
     return Measure(name, text, f"{kind}_metrics", attrgetter(what), kind=kind, own_label="reason")
 
 
-def _info(_: Call, queue: Queue, __: object) -> Value:
-    return {QUEUE_TYPES[queue.kind]: 1}
+def _info(_: Call, queue: Queue) -> Value:
+    return _INFOS[queue.kind]
 
 
-def _head_age(call: Call, queue: Queue, __: object) -> float:
+def _head_age(call: Call, queue: Queue) -> float:
     # A stream's first message waits for nobody.
     head = None if not queue.depth.count or queue.is_replayable() else call.web.heads.of(queue)
     return head_age(queue, head) if head else 0
 
 
-def _hold_age(call: Call, queue: Queue, __: object) -> float:
+def _hold_age(call: Call, queue: Queue) -> float:
     return hold_age(call, call.web.statuses.holds.oldest_of(queue)) or 0
 
 
-def _is_stuck(call: Call, queue: Queue, total: int) -> float:
-    return int(total > 0 and call.web.statuses.of(queue).cause != "")
+def _is_stuck(call: Call, queue: Queue) -> float:
+    return int(queue.total() > 0 and call.web.statuses.of(queue).cause != "")
 
 
-def _status(call: Call, queue: Queue, __: object) -> Value:
+def _status(call: Call, queue: Queue) -> Value:
     return {call.web.statuses.of(queue).name: 1}
 
 
-def _head_timestamp(call: Call, queue: Queue, __: object) -> float | None:
+def _head_timestamp(call: Call, queue: Queue) -> float | None:
     return head.timestamp if (head := call.web.heads.of(queue)) else None
 
 
-def _from_exchanges(_: Call, queue: Queue, __: object) -> Value:
+def _from_exchanges(_: Call, queue: Queue) -> Value:
     if queue.inflow is None:
         return None
     return {
@@ -112,10 +118,11 @@ def _of_schedule(
 ) -> Measure:
     """Only for queues that have a schedule."""
 
-    def read(_: Call, queue: Queue, __: object) -> float | None:
+    def read(_: Call, queue: Queue) -> float | None:
         return None if queue.schedule is None else value(queue, queue.schedule)
 
-    return Measure(f"leveret_queue_{name}", text, "queue_metrics", None, combine, read=read)
+    name = f"leveret_queue_{name}"
+    return Measure(name, text, "queue_metrics", None, combine, read=read, among=_STIRRING)
 
 
 def _next_retry(queue: Queue, schedule: Schedule) -> float | None:
@@ -156,6 +163,7 @@ MEASURES = [
         _FINE,
         None,
         read=_head_timestamp,
+        among=_STIRRING,
     ),
     Measure(
         "leveret_queue_head_message_age_seconds",
@@ -164,6 +172,8 @@ MEASURES = [
         None,
         max,
         read=_head_age,
+        among=_STIRRING,
+        otherwise=0,
     ),
     Measure(
         "leveret_queue_unacknowledged_age_seconds",
@@ -172,17 +182,28 @@ MEASURES = [
         None,
         max,
         read=_hold_age,
+        among=_STIRRING,
+        otherwise=0,
     ),
     Measure(
         "leveret_queue_stuck",
         "1 if the queue's status is one of those that are stuck",
         _FINE,
-        attrgetter("total"),
+        None,
         sum,
         read=_is_stuck,
+        among=_STIRRING,
+        otherwise=0,
     ),
     Measure(
-        "leveret_queue_status", "A queue's status", _FINE, None, read=_status, own_label="status"
+        "leveret_queue_status",
+        "A queue's status",
+        _FINE,
+        None,
+        read=_status,
+        own_label="status",
+        among=_STIRRING,
+        otherwise={IDLE.name: 1},
     ),
     Measure(
         "leveret_queue_dead_letters_kept",
@@ -237,31 +258,44 @@ MEASURES = [
 ]
 
 
-class _Chunk(NamedTuple):
-    """Some queues or exchanges of one vhost, and what each measure has picked for each."""
+class _Chunk:
+    """Some queues or exchanges of one vhost, and what each measure has picked for them.
 
-    vhost: str
-    kind: str
-    members: list[Any]
-    picked: dict[str, list[Any]]  # By the measure's name.
+    Their statistics are not kept, since so many objects would bring on a full garbage collection.
+    """
+
+    def __init__(self, vhost: str, kind: str, members: list[Any], measures: list[Measure]) -> None:
+        self.vhost = vhost
+        self.kind = kind
+        self.members = members
+        stats = [each.statistics() for each in members]
+        self.places: dict[str, Sequence[int]] = {"": range(len(members))}
+        if kind == "queue":
+            self.places[_USED] = [at for at, each in enumerate(stats) if each.has_been_used]
+            self.places[_STIRRING] = stirring_among(members)
+        subsets = {among: [stats[at] for at in places] for among, places in self.places.items()}
+        self._picked = {m.name: [*map(m.pick, subsets[m.among])] for m in measures if m.pick}
 
     def labels(self) -> list[str]:
-        vhost = label("vhost", self.vhost)
-        return [f"{vhost},{label(self.kind, each.name)}" for each in self.members]
+        name = f"{label('vhost', self.vhost)},{self.kind}"
+        return label_each(name, [each.name for each in self.members])
 
     def values(self, call: Call, measure: Measure) -> list[Any]:
-        picked = self.picked[measure.name]
-        if (read := measure.read) is None:
-            return picked
-        return [read(call, each, value) for each, value in zip(self.members, picked, strict=True)]
+        places, members, read = self.places[measure.among], self.members, measure.read
+        found = [read(call, members[at]) for at in places] if read else self._picked[measure.name]
+        if len(found) == len(members):
+            return found
+        values = [measure.otherwise] * len(members)
+        for at, value in zip(places, found, strict=True):
+            values[at] = value
+        return values
 
 
 async def _chunks(
     call: Call, measures: list[Measure], vhosts: list[VirtualHost], is_summed: bool = False
 ) -> AsyncIterator[_Chunk]:
-    """The records are not kept, since so many objects would bring on a full garbage collection."""
     for kind in {measure.kind for measure in measures}:
-        picks = {measure.name: measure.pick for measure in measures if measure.kind == kind}
+        own = [measure for measure in measures if measure.kind == kind]
         for vhost in vhosts:
             every: list[Any] = [*(vhost.queues if kind == "queue" else vhost.exchanges).values()]
             async for some in call.pace.chunks(every, 128):
@@ -271,25 +305,26 @@ async def _chunks(
                         if kind == "queue"
                         else [e for e in some if e.delays is not None]
                     )
-                    if not some:
-                        continue
-                stats = [each.statistics() for each in some]
-                picked = {
-                    name: [*map(pick, stats)] if pick else some for name, pick in picks.items()
-                }
-                yield _Chunk(vhost.name, kind, some, picked)
+                if some:
+                    yield _Chunk(vhost.name, kind, some, own)
 
 
 def _lines(measure: Measure, labels: list[str], values: list[Any]) -> str:
-    if not measure.own_label:
-        return lines(measure.name, zip(labels, values, strict=True))
-    samples = [
-        (f"{text},{label(measure.own_label, key)}", number)
+    name, own = measure.name, measure.own_label
+    if not own:
+        return lines(name, labels, values)
+    if values.count(values[0]) == len(values):
+        shared = (values[0] or {}).items()
+        return "".join(
+            [lines(name, labels, [n] * len(labels), f",{label(own, key)}") for key, n in shared]
+        )
+    texts = [
+        f"{text},{label(own, key)}"
         for text, numbers in zip(labels, values, strict=True)
         if numbers
-        for key, number in numbers.items()
+        for key in numbers
     ]
-    return lines(measure.name, samples)
+    return lines(name, texts, [n for numbers in values if numbers for n in numbers.values()])
 
 
 async def _for_each(
@@ -299,10 +334,15 @@ async def _for_each(
     for measure in measures:
         own = [(chunk, labels) for chunk, labels in chunks if chunk.kind == measure.kind]
         if measure.read is _head_timestamp:
-            await call.web.heads.read(queue for chunk, _ in own for queue in chunk.members)
+            await call.web.heads.read(
+                chunk.members[at] for chunk, _ in own for at in chunk.places[_STIRRING]
+            )
         yield heading(measure.name, measure.text).encode()
-        async for chunk, labels in call.pace.over(own):
-            yield _lines(measure, labels, chunk.values(call, measure)).encode()
+        for chunk, labels in own:
+            if text := _lines(measure, labels, chunk.values(call, measure)):
+                yield text.encode()
+            if call.pace.is_due():
+                await call.pace.pause()
 
 
 async def _for_all(
@@ -311,7 +351,7 @@ async def _for_all(
     parts: dict[str, list[float]] = {measure.name: [0] for measure in measures}
     async for chunk in _chunks(call, measures, vhosts, is_summed=True):
         for measure in measures:
-            if measure.combine and measure.name in chunk.picked:
+            if measure.combine and measure.kind == chunk.kind:
                 values = [value or 0 for value in chunk.values(call, measure)]
                 parts[measure.name].append(measure.combine(values))
     found = Collected()
