@@ -80,7 +80,8 @@ class Poller(Watcher):
             self._begin(self._client, True)
 
     def _writing(self, size: int) -> bool:
-        idle = self._reads <= _FEW_READS
+        # With no read, it is not a publisher that waits, but perhaps an HTTP request.
+        idle = 0 < self._reads <= _FEW_READS
         self._reads = 0
         self._sharing = size < _SMALL_BYTES and self._begin(self._sync, idle)
         return self._sharing

@@ -79,6 +79,7 @@ class Service:
         self.cluster: Cluster | None = None
         self.process: Process | None = None
         self.failure: Exception | None = None  # Of the disk, or of a turn.
+        self._awaiting: set[asyncio.Event] = set()  # Each is set at a failure, if not before.
         self.stop_requested = asyncio.Event()
         self._disk = disk
         self._now = now
@@ -249,6 +250,8 @@ class Service:
     def _failed(self, error: Exception) -> None:
         self.failure = error
         self.stop_requested.set()
+        for woken in self._awaiting:
+            woken.set()
 
     async def durable(self) -> None:
         """Wait until all changes so far are on the disk. Raises StorageError if it has failed."""
@@ -259,17 +262,25 @@ class Service:
         await self._until(self.node.store.when_durable)
 
     async def _until(self, register: Callable[[Callable[[], None]], None]) -> None:
-        done = asyncio.Event()
-        register(done.set)
-        while not done.is_set():
+        is_done, woken = False, asyncio.Event()
+
+        def done() -> None:
+            nonlocal is_done
+            is_done = True
+            woken.set()
+
+        register(done)
+        while not is_done:
             if isinstance(self.failure, Halted | AmqpError | Deposed):
                 raise self.failure
             if self.failure:
                 raise StorageError(f"the disk failed: {self.failure}")
-            # A failure calls nobody back, and is rare enough to be looked for.
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(0.1):
-                    await done.wait()
+            woken.clear()
+            self._awaiting.add(woken)
+            try:
+                await woken.wait()
+            finally:
+                self._awaiting.discard(woken)
 
     async def stop(self) -> None:
         """Close clients, and sync. Raises StorageError if that could not be done."""

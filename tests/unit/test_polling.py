@@ -77,6 +77,7 @@ def test_polling_for_a_client(gaps, window, polls):
         pytest.param([150] * 9 + [5000] * 2, 10, 1, 200, 0, id="a disk that became slow"),
         pytest.param([150] * 9, 10_000, 1, 200, 0, id="a large batch"),
         pytest.param([150] * 9, 10, 20, 200, 0, id="a busy loop"),
+        pytest.param([150] * 9, 10, 0, 200, 0, id="no client has asked for it"),
         pytest.param([150] * 9, 10, 1, 0, 0, id="turned off"),
     ],
 )
