@@ -17,6 +17,7 @@ from pathlib import Path
 from leveret.broker.bench.meter import resident_mib
 from tests.benchmarks import brokers, speaking
 from tests.benchmarks.loads import require
+from tests.benchmarks.speaking import BUFFER_BYTES
 from tests.support.mqtt import KINDS, Mqtt, Packets, packet
 from tests.support.sockets import free_port
 
@@ -44,7 +45,7 @@ class Client(speaking.Line, Packets):
         speaking.Line.__init__(self, target, "mqtt" if web else None)
         Packets.__init__(self, version)
         self.count = 0
-        self._data = b""
+        self._data = self._buffer = b""
         self.send(self.connect_packet(name, **options))
         require(self.take("CONNACK")[0][1] == 0, "the login is refused")
 
@@ -77,10 +78,13 @@ class Client(speaking.Line, Packets):
 
     def count_alike(self, head):
         """Count and acknowledge what one read brings. All packets must be as long as the first."""
-        data = self._data + self.read()
-        start, size = _bounds(data)
-        count = len(data) // size
-        self._data, end = data[count * size :], count * size
+        if not self._buffer:
+            self._buffer, self._end = bytearray(self._data).ljust(BUFFER_BYTES), len(self._data)
+        data = self._buffer
+        filled = self.read_into(data, self._end)
+        start, size = _bounds(data[: min(filled, 5)])
+        count = filled // size
+        end = count * size
         require(data[:end:size].count(head) == count, "a packet has another type or size")
         self.count += count
         if head == 0x32 and count:
@@ -91,6 +95,9 @@ class Client(speaking.Line, Packets):
                 data[at + 1 : end : size],
             )
             self.socket.sendall(acks)
+        self._end = filled - end
+        if 0 < end < filled:
+            memoryview(data)[: self._end] = memoryview(data)[end:filled]
 
 
 class Source:

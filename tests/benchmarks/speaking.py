@@ -15,6 +15,7 @@ from tests.benchmarks.loads import require
 from tests.support.sockets import free_port
 
 WARM_SECONDS, SECONDS = 0.3, 1.0
+BUFFER_BYTES = 1 << 20
 _UPGRADE = (
     "GET /ws HTTP/1.1\r\nHost: localhost\r\nUpgrade: websocket\r\nConnection: Upgrade\r\n"
     "Sec-WebSocket-Key: MDEyMzQ1Njc4OWFiY2RlZg==\r\nSec-WebSocket-Version: 13\r\n"
@@ -75,6 +76,15 @@ class Line:
             parts.append(data[start:at])
         self._rest, self._left = data[at:], max(at - len(data), 0)
         return b"".join(parts)
+
+    def read_into(self, buffer, at=0):
+        """Returns where the data ends. Fresh memory for large reads would limit the rate."""
+        if self.is_web:
+            data = self.read()
+            buffer[at : at + len(data)] = data
+            return at + len(data)
+        require(size := self.socket.recv_into(memoryview(buffer)[at:]), "the broker has hung up")
+        return at + size
 
     def fileno(self):
         return self.socket.fileno()

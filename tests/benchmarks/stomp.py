@@ -3,15 +3,18 @@
 import contextlib
 import re
 import select
+from collections import deque
 from functools import partial
 from itertools import count as numbers
-from itertools import cycle
+from itertools import cycle, islice
 
 from tests.benchmarks import speaking
 from tests.benchmarks.loads import require
 from tests.support.stomp import encode
 
 _ACK = re.compile(rb"\nack:([^\n]+)")
+_SMALL_BYTES = 16 << 10
+_BUFFER = bytearray(speaking.BUFFER_BYTES)
 
 
 class Client(speaking.Line):
@@ -20,8 +23,8 @@ class Client(speaking.Line):
     def __init__(self, target, web=False):
         super().__init__(target, "v12.stomp" if web else None)
         self.count = 0
-        self.unsent = bytearray()
-        self._begun = []
+        self.unsent = deque()
+        self._begun, self._begun_size = [], 0
         self.send(encode("CONNECT", accept_version="1.2"))
         self.take_all(b"CONNECTED\n", 1)
 
@@ -37,6 +40,14 @@ class Client(speaking.Line):
         self.count += whole.count(b"\0") + 1
         return whole
 
+    def count_large(self, size):
+        """Count the frames that one read ends, and check only that each has room for its body."""
+        at, filled = 0, self.read_into(_BUFFER)
+        while (end := _BUFFER.find(0, at, filled)) >= 0:
+            require(0 < self._begun_size + end - at - size < 1000, "a frame has another size")
+            self.count, self._begun_size, at = self.count + 1, 0, end + 1
+        self._begun_size += filled - at
+
     def take_all(self, start, count):
         while self.count < count:
             self.take(start)
@@ -49,7 +60,11 @@ class Client(speaking.Line):
 
     def write(self):
         with contextlib.suppress(BlockingIOError):
-            del self.unsent[: self.socket.send(self.unsent)]
+            size = self.socket.sendmsg(islice(self.unsent, 100))
+            while size > 0:
+                size -= len(piece := self.unsent.popleft())
+            if size:
+                self.unsent.appendleft(memoryview(piece)[size:])
 
 
 def stream(
@@ -89,7 +104,7 @@ def stream(
         is_over = False
         while done < sent or not is_over:
             while not is_over and sent - done <= ahead - burst:
-                sender.unsent += next(bursts)
+                sender.unsent.append(next(bursts))
                 sent += burst
             writers = [each for each in everyone if each.unsent]
             readable, writable, _ = select.select(everyone, writers, [], 60)
@@ -97,9 +112,12 @@ def stream(
             for each in readable:
                 if each is sender:
                     each.take(b"RECEIPT\n")
+                elif size > _SMALL_BYTES and ack == "auto":
+                    each.count_large(size)
                 elif (whole := each.take(b"MESSAGE\n", b"\n\n" + body)) and ack != "auto":
                     ids = _ACK.findall(whole)[-1 if ack == "client" else 0 :]
-                    each.unsent += b"".join([each.framed(b"ACK\nid:%b\n\n\0" % id) for id in ids])
+                    acks = [each.framed(b"ACK\nid:%b\n\n\0" % id) for id in ids]
+                    each.unsent.append(b"".join(acks))
             for each in writable:
                 each.write()
             counts = [each.count for each in readers]
