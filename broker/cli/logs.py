@@ -4,6 +4,7 @@ import json
 import logging
 import sys
 from datetime import datetime
+from functools import lru_cache
 from pathlib import Path
 
 from leveret.broker.cli.terminal import printable
@@ -27,20 +28,30 @@ _KEPT_FILES = 5
 
 class _Lines(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        text = printable(super().format(record))
-        return f"{_time(record)} [{record.levelname.lower()}] {text}"
+        return f"{_time(record)} [{record.levelname.lower()}] {printable(self._text(record))}"
+
+    def _text(self, record: logging.LogRecord) -> str:
+        return super().format(record) if record.exc_info else record.getMessage()
 
 
-class _Json(logging.Formatter):
+class _Json(_Lines):
     def format(self, record: logging.LogRecord) -> str:
-        level, text = record.levelname.lower(), super().format(record)
+        level, text = record.levelname.lower(), self._text(record)
         return json.dumps(
             {"time": _time(record), "level": level, "msg": text, "domain": record.name}
         )
 
 
 def _time(record: logging.LogRecord) -> str:
-    return datetime.fromtimestamp(record.created).astimezone().isoformat(" ", "milliseconds")
+    second, zone = _second(int(record.created))
+    return f"{second}.{int(record.msecs):03}{zone}"
+
+
+@lru_cache(maxsize=1)
+def _second(second: int) -> tuple[str, str]:
+    """The local time, and its zone, which is too slow to find for each line."""
+    text = datetime.fromtimestamp(second).astimezone().isoformat(" ")
+    return text[:19], text[19:]
 
 
 class Logs:
@@ -65,7 +76,7 @@ class Logs:
         logging._srcfile = None
         logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
         root = logging.getLogger()
-        old, root.handlers = root.handlers, [*self._outputs.values(), logging.NullHandler()]
+        old, root.handlers = root.handlers, [*self._outputs.values()] or [logging.NullHandler()]
         for handler in set(old) - set(root.handlers):
             handler.close()
         # Libraries have nothing to say to an operator below a warning.
