@@ -115,13 +115,16 @@ class Login(Principal):
         user = self.admission.user
         if user and self.follows_catalog() and not user.may_enter(vhost):
             return Verdict(False)
+        if not self._may_refuse():
+            return _ALLOWED
         return self.verdict(Question(vhost, "vhost", key=self._host))
 
     def check(self, right: Right, vhost: str, kind: str, name: str) -> None:
         if (user := self.admission.user) and self.follows_catalog():
             user.check(right, vhost, kind, name)
-        name = name or ("amq.default" if kind == "exchange" else "")
-        self._check(Question(vhost, kind, name, right))
+        if self._may_refuse():
+            name = name or ("amq.default" if kind == "exchange" else "")
+            self._check(Question(vhost, kind, name, right))
 
     def has_topic_rules(self, vhost: str, exchange: str | None = None) -> bool:
         user = self.admission.user
@@ -130,12 +133,19 @@ class Login(Principal):
         return any(each.rights.has_topic_rules(vhost, exchange) for each in self.admission.sources)
 
     def check_topic(self, right: Right, vhost: str, exchange: str, key: str) -> None:
+        user = self.admission.user if self.follows_catalog() else None
+        if not (self._may_refuse() or (user and user.has_topic_rules(vhost, exchange))):
+            return
         if "client_id" in self._variables:
             # Rules are written for RabbitMQ's keys, in which the dots of an MQTT topic stay dots.
             key = key.replace("/", ".")
-        if (user := self.admission.user) and self.follows_catalog():
+        if user:
             user.check_topic(right, vhost, exchange, key, self._variables)
         self._check(Question(vhost, "topic", exchange, right, key))
+
+    def _may_refuse(self) -> bool:
+        """Whether `verdict` could refuse anything. Most of MQTT's logins have no one to ask."""
+        return self.may_wait or self.expires_at != NEVER
 
     def _check(self, question: Question) -> None:
         verdict = self.verdict(question)

@@ -32,6 +32,10 @@ class Actor:
         self._who = who
         self._application = application
 
+    def tells_routine(self) -> bool:
+        """Whether a routine line would be logged. Wording one costs as much as a binding."""
+        return not self._application or log.isEnabledFor(logging.DEBUG)
+
     def did(self, what: str, routine: bool = False, always: bool = False) -> None:
         """`routine` is for an application's everyday work, and `always` passes any log level."""
         if self._who:

@@ -39,7 +39,8 @@ class Operations(QueueOperations, ExchangeOperations):
         identity = Binding(exchange, target, key, arguments).identity()
         if identity not in exchange.bindings:
             self._registry.define(record, self._who)
-            self.did("bound", target, f" to {_source_text(source, key, arguments)}", routine=True)
+            if self.actor.tells_routine():
+                self.did("bound", target, f" to {_source_text(source, key, arguments)}", True)
         self._depends_on(key_of(record))
         return exchange.bindings[identity]
 

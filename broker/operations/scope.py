@@ -69,9 +69,10 @@ class Scope:
 
     def did(self, verb: str, target: Resource, details: str = "", routine: bool = False) -> None:
         """Log an action. Whatever a connection does to its own exclusive queue is routine."""
-        subject = f"{kind_of(target)} {target.name!r} in vhost {self.vhost.name!r}"
         routine = routine or (isinstance(target, Queue) and target.exclusive_to is not None)
-        self.actor.did(f"{verb} {subject}{details}", routine)
+        if not routine or self.actor.tells_routine():
+            subject = f"{kind_of(target)} {target.name!r} in vhost {self.vhost.name!r}"
+            self.actor.did(f"{verb} {subject}{details}", routine)
 
     def check(self, right: Right, kind: str, name: str) -> None:
         self.principal.check(right, self.vhost.name, kind, name)

@@ -198,6 +198,9 @@ _ADDED_FIELDS: dict[str, dict[str, object]] = {
 }
 
 
+_NO_ARGUMENTS = encode_table({}).hex()
+
+
 def _stored_fields(record_type: Any) -> list[str]:
     """Those with a default are for what is not durable, and never reach the log."""
     return [name for name in record_type._fields if name not in record_type._field_defaults]
@@ -207,7 +210,9 @@ def key_of(record: Definition) -> Key:
     kind = _KIND_OF[type(record)]
     if isinstance(record, BindingRecord):
         # The order of the arguments makes no difference.
-        return kind, *record[:5], encode_table(dict(sorted(record.arguments.items()))).hex()
+        arguments = record.arguments
+        packed = encode_table(dict(sorted(arguments.items()))).hex() if arguments else _NO_ARGUMENTS
+        return kind, *record[:5], packed
     return kind, *map(str, record[: KINDS[kind][1]])
 
 

@@ -200,7 +200,8 @@ class Registry:
 
     def _ended(self, record: Definition, who: str) -> None:
         self._forget(key_of(record))
-        self._emit(events_of_end(record), who)
+        if self.events.are_on:
+            self._emit(events_of_end(record), who)
 
     def _forget(self, key: Key) -> None:
         self.catalog.delete(key)
