@@ -287,7 +287,7 @@ class Link:
     def _list_unroutable(self, message: Message, size: int) -> None:
         router = self.vhost.router
         router.strand(message, LINK, DROPPED, UNROUTABLE, router.exchange_losses, self.maker or "")
-        router.unroutable[-1] = router.unroutable[-1]._replace(size=size)
+        router.unroutable[-1].size = size
 
     def _set_aside(self, came: Message) -> None:
         """Under the exchange that had no route for it or, if that is elsewhere, under this link."""

@@ -1,7 +1,7 @@
 """Finds a message's queues, through any number of exchanges, and puts it in them."""
 
 from collections import defaultdict, deque
-from typing import Final, NamedTuple, final
+from typing import Final, final
 
 from leveret.broker.core.context import Context
 from leveret.broker.core.counters import DUPLICATE, Losses, Tally
@@ -56,19 +56,25 @@ RECENT_UNROUTABLE: Final = 100
 _SHARED_COPY_UNITS: Final = 3
 
 
-class Unroutable(NamedTuple):
+@final
+class Unroutable:
     """A message that reached no queue. Its body is not kept."""
 
-    at: int
-    address: bytes
-    header: bytes
-    size: int
-    cause: str
-    returned: bool
-    user: str
-    reason: str
-    is_kept: bool  # In its outbox, until it has a route.
-    trail: list[str]  # For a dead letter, the queues that it may not return to.
+    def __init__(
+        self, at: int, message: Message, cause: str, fate: str, reason: str, user: str
+    ) -> None:
+        self.at = at
+        self.address = message.address
+        self.header = message.header
+        self.size = len(message.body)
+        self.cause = cause
+        self.returned = fate == RETURNED
+        self.user = user
+        self.reason = reason
+        self.is_kept = fate == KEPT  # In its outbox, until it has a route.
+        # For a dead letter, the queues that it may not return to.
+        death = message.death
+        self.trail = death.trail if death is not None and cause == DEAD_LETTER else []
 
 
 def delay_ms(message: Message) -> int:
@@ -159,14 +165,8 @@ class Router:
         self, message: Message, cause: str, fate: str, reason: str, loser: Losses, user: str = ""
     ) -> None:
         """List a message that reaches no queue. If it is dropped, `loser` counts that."""
-        now, size, returned = self._context.clock.now, len(message.body), fate == RETURNED
-        address, header, death = message.address, message.header, message.death
-        trail = death.trail if death is not None and cause == DEAD_LETTER else []
-        self.unroutable.append(
-            Unroutable(
-                now, address, header, size, cause, returned, user, reason, fate == KEPT, trail
-            )
-        )
+        now = self._context.clock.now
+        self.unroutable.append(Unroutable(now, message, cause, fate, reason, user))
         if fate == DROPPED:
             loser.drop(reason)
         if self.tap.on:
