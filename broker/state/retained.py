@@ -66,9 +66,9 @@ def key_in(message: Message) -> bytes:
     return message.address[message.address[0] + 2 :]
 
 
-def _row(message: Message, position: int, envelope_size: int) -> bytes:
+def _row(key: bytes, message: Message, position: int, envelope_size: int) -> bytes:
     out = BytesWriter()
-    out.write(key_in(message))
+    out.write(key)
     out.append(0)
     write_i64_be(out, position)
     write_i64_be(out, message.deadline)
@@ -133,6 +133,9 @@ class Retained:
         self._context = context
         self._vhost = vhost
         self._label = label_of(vhost)
+        self._is_off: bool = context.settings.mqtt_retained_store == "noop"
+        self._most: int | None = context.settings.mqtt_max_retained
+        self._most_bytes: int | None = context.settings.mqtt_max_retained_bytes
         # Each page has the rows from its bound up to the next page's.
         self._pages: list[list[bytes]] = [[]]
         self._bounds = [b""]
@@ -143,34 +146,42 @@ class Retained:
     def _page_of(self, start: bytes) -> int:
         return bisect_right(self._bounds, start) - 1
 
-    def row_of(self, key: bytes) -> bytes | None:
+    def _seek(self, key: bytes) -> tuple[int, int, bytes | None]:
+        """The page and the place where the key's row belongs, and that row if it has one."""
         start = key + b"\0"
-        page = self._pages[self._page_of(start)]
-        at = bisect_left(page, start)
-        return page[at] if at < len(page) and page[at].startswith(start) else None
+        number = self._page_of(start)
+        page = self._pages[number]
+        at: int = bisect_left(page, start)
+        return number, at, page[at] if at < len(page) and page[at].startswith(start) else None
+
+    def row_of(self, key: bytes) -> bytes | None:
+        return self._seek(key)[2]
 
     # Changes
 
     def recover(self, record: Record) -> None:
         """Of two records for one key, which only a repair leaves, the later one counts."""
-        self._add(_row(from_record(record), record.position, len(record.envelope)))
+        message = from_record(record)
+        key = key_in(message)
+        number, at, old = self._seek(key)
+        self._put(number, at, old, _row(key, message, record.position, len(record.envelope)))
 
     def has_room_for(self, message: Message) -> bool:
         """If not, that is counted, and logged once for each time that it fills up."""
-        if not message.body:
-            return True
-        limit = self._limit_passed(message)
+        key, size = key_in(message), len(message.body) + len(message.envelope())
+        return not message.body or self._has_room(key, size, self.row_of(key))
+
+    def _has_room(self, key: bytes, size: int, old: bytes | None) -> bool:
+        limit = self._limit_passed(key, size, old)
         if limit and not self._is_full:
             log.warning("vhost %r refuses retained messages: %s", self._vhost, limit)
         self._is_full = self._is_full or bool(limit)
         self.refused += 1 if limit else 0
         return not limit
 
-    def _limit_passed(self, message: Message) -> str:
-        settings, key = self._context.settings, key_in(message)
-        old = self.row_of(key)
-        growth = len(message.body) + len(message.envelope()) - (0 if old is None else _size(old))
-        most_bytes, most = settings.mqtt_max_retained_bytes, settings.mqtt_max_retained
+    def _limit_passed(self, key: bytes, size: int, old: bytes | None) -> str:
+        growth = size - (0 if old is None else _size(old))
+        most_bytes, most = self._most_bytes, self._most
         if most_bytes is not None and growth > 0 and self.size + growth > most_bytes:
             return f"mqtt.retained_message_store.max_size_bytes allows {most_bytes}"
         if old is not None:
@@ -184,11 +195,11 @@ class Retained:
 
     def offer(self, message: Message) -> None:
         """One with no body, or with no room, only deletes the message before it."""
-        is_off = self._context.settings.mqtt_retained_store == "noop"
-        if is_off or not message.body or not self.has_room_for(message):
-            self.delete(key_in(message))
+        key, envelope, size = key_in(message), message.envelope(), len(message.body)
+        number, at, old = self._seek(key)
+        if self._is_off or not size or not self._has_room(key, size + len(envelope), old):
+            self.delete(key)
             return
-        envelope = message.envelope()
         position = self._context.store.append(
             RETAINED_LANE,
             self._label + envelope,
@@ -197,19 +208,19 @@ class Retained:
             message.deadline,
             True,
         )
-        self._add(_row(message, position, len(envelope)))
+        self._put(number, at, old, _row(key, message, position, len(envelope)))
 
-    def _add(self, row: bytes) -> None:
-        start = key_of_row(row) + b"\0"
-        number = self._page_of(start)
+    def _put(self, number: int, at: int, old: bytes | None, row: bytes) -> None:
+        """Where `_seek` has said."""
         page = self._pages[number]
-        at = bisect_left(page, start)
-        if at < len(page) and page[at].startswith(start):
-            self._settle(page[at])
-            page[at] = row
-        else:
+        if old is None:
             page.insert(at, row)
-        self._account(row, 1)
+            self._account(row, 1)
+        else:
+            page[at] = row
+            self._context.store.settle(_position(old), 1, _body_size(old))
+            self._context.turns.spent += 2 * _STEP_UNITS
+            self.size += _size(row) - _size(old)
         if len(page) > _PAGE_ROWS:
             half = _PAGE_ROWS >> 1
             self._pages[number : number + 1] = [page[:half], page[half:]]
@@ -217,21 +228,17 @@ class Retained:
         self._expect(_deadline(row))
 
     def delete(self, key: bytes) -> bool:
-        row = self.row_of(key)
+        number, at, row = self._seek(key)
         if row is None:
             return False
-        number = self._page_of(row)
         page = self._pages[number]
-        del page[bisect_left(page, row)]
+        del page[at]
         if not page and number:
             del self._pages[number]
             del self._bounds[number]
-        self._settle(row)
-        return True
-
-    def _settle(self, row: bytes) -> None:
         self._account(row, -1)
         self._context.store.settle(_position(row), 1, _body_size(row))
+        return True
 
     def _account(self, row: bytes, change: int) -> None:
         self.count += change
