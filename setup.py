@@ -19,7 +19,7 @@ PACKAGE = Path("src/leveret")
 COMPILED = {
     "protocol": "buffer frames methods properties strings tables websocket writer",
     "protocol/stomp": "destinations frames properties",
-    "protocol/mqtt": "codes crossing fields properties reader topics writer",
+    "protocol/mqtt": "codes crossing fields properties reader requests topics writer",
     "storage": "cached_reads checkpoint files index ledger reader records recovery replay "
     "rewriting runs store",
     "broker/core": "buffers clock context counters flows intake jobs memory message party "
@@ -38,7 +38,8 @@ COMPILED = {
     "transaction unacked wire",
     "broker/amqp": "channel connection gets redeclaring",
     "broker/stomp": "channel connection declarations receipts receivers",
-    "broker/mqtt": "channel connection feed filters flights messages publishing",
+    "broker/mqtt": "channel clients connection feed filter_requests filters flights login "
+    "messages publishing subscribing wills",
     "broker/client": "channel connection dialled receipts",
     "broker/links": "bookmark local_destination local_source pump remote_destination "
     "remote_source rewriting",

@@ -6,11 +6,12 @@ from typing import Final, final
 from leveret.broker.core.counters import MQTT_VERSIONS, REFUSED
 from leveret.broker.core.message import Message
 from leveret.broker.mqtt.clients import Client, Clients
-from leveret.broker.mqtt.filters import Filters, hides_dollars
+from leveret.broker.mqtt.filters import FEW, Filters, hides_dollars, needs_filters
 from leveret.broker.mqtt.flights import Flights
 from leveret.broker.mqtt.messages import COPY, Mapping, flags_of, seconds_left
 from leveret.broker.operations.operations import Operations
 from leveret.broker.queues.queue import Queue
+from leveret.broker.routing.resources import Binding
 from leveret.broker.sessions.channel import Channel
 from leveret.broker.sessions.deliveries import ACK, REJECT
 from leveret.broker.sessions.output import Output
@@ -70,7 +71,7 @@ class MqttChannel(Channel):
         self.shares: dict[bytes, tuple[str, Options]] | None = None  # Their keys, by consumer.
         self._vhost: VirtualHost = operations.vhost
         self._writer = writer
-        self._mapping = mapping
+        self.mapping = mapping
         self._window = window
         self._flights: Flights | None = None
         # Of each publish that awaits its answer: the reason, the kind of answer and the packet id.
@@ -85,26 +86,45 @@ class MqttChannel(Channel):
         self._finished: list[int] | None = None
 
     def attach(self, clients: Clients, client: Client) -> None:
-        self._clients = clients
-        self._client = client
+        self.clients = clients
+        self.client = client
 
     def resume(self) -> None:
         """After the CONNACK."""
-        flights = self._flights = self._client.flights
+        flights = self._flights = self.client.flights
         if flights is not None:
             flights.resume(self.context.store)
             for packet_id in flights.released:
                 self._answer_durably(PUBREL, packet_id, SUCCESS)
             self._measure_window(flights)
 
+    def _bindings(self) -> list[Binding]:
+        exchange = self.context.settings.mqtt_exchange
+        queues = self.own_queues()
+        return [each for queue in queues for each in queue.inbound if each.source.name == exchange]
+
     def filters(self) -> Filters:
         if self._filters is None:
             self._filters = Filters()
-            for queue in self.own_queues():
-                for binding in queue.inbound:
-                    if binding.source.name == self.context.settings.mqtt_exchange:
-                        self._filters.put(binding)
+            for binding in self._bindings():
+                self._filters.put(binding)
         return self._filters
+
+    def subscription_to(self, key: str) -> Binding | None:
+        if self._filters is not None or len(bindings := self._bindings()) > FEW:
+            return self.filters().by_key.get(key)
+        for binding in reversed(bindings):
+            if binding.key == key:
+                return binding
+        return None
+
+    def note_subscription(self, binding: Binding, options: Options) -> None:
+        if self._filters is not None or needs_filters(options):
+            self.filters().put(binding)
+
+    def forget_subscription(self, key: str) -> None:
+        if self._filters is not None:
+            self._filters.remove(key)
 
     def spare_filters(self) -> None:
         """A few plain ones are quickly found again, and most clients have no others."""
@@ -118,17 +138,23 @@ class MqttChannel(Channel):
         return self._filters is not None and self._filters.not_local > 0
 
     def own_queues(self) -> list[Queue]:
-        return self._clients.queues_of(self._client.id)
+        return self.clients.queues_of(self.client.id)
 
     def open_flights(self) -> Flights:
         if self._flights is None:
-            self._flights = self._clients.flights_of(self._client)
+            self._flights = self.clients.flights_of(self.client)
         return self._flights
 
     def _answer_durably(self, kind: int, packet_id: int, reason: int) -> None:
         if self.open_flights().is_lasting:
             self.output.hold_for(self.context.store.latest_batch())
         self._writer.answer(kind, packet_id, reason)
+        self.output.wrote()
+
+    def write_verdicts(self, kind: int, packet_id: int, reasons: list[int]) -> None:
+        if self.client.is_lasting:
+            self.output.hold_for(self.context.store.latest_batch())
+        self._writer.verdicts(kind, packet_id, reasons)
         self.output.wrote()
 
     # Answers to the client's publishes
@@ -161,7 +187,7 @@ class MqttChannel(Channel):
     ) -> None:
         if message.address is not self._sent_address:
             if message.address != self._sent_address:
-                self._sent_topic = self._mapping.topics.topic_of(key_in(message))
+                self._sent_topic = self.mapping.topics.topic_of(key_in(message))
             self._sent_address = message.address
         flags = flags_of(message)
         qos = flags >> 1 & 3
@@ -233,7 +259,7 @@ class MqttChannel(Channel):
         """Returns False if the packet is larger than the client takes."""
         writer, topic = self._writer, self._sent_topic
         if writer.version == V5:
-            properties = self._mapping.properties_of(message, header) + properties
+            properties = self.mapping.properties_of(message, header) + properties
             if message.deadline != NEVER:
                 left = seconds_left(message, self.context.clock.now)
                 properties += encode_number(MESSAGE_EXPIRY, left)

@@ -7,7 +7,7 @@ notes if it lasts.
 import json
 from collections import Counter
 from functools import partial
-from typing import TYPE_CHECKING, Final
+from typing import TYPE_CHECKING, Final, final
 
 from leveret.broker.access.principal import OPERATOR, Principal
 from leveret.broker.core.clock import SECOND
@@ -53,23 +53,8 @@ def expiry_arguments(seconds: int) -> Table:
     return {} if seconds == FOREVER else {"x-expires": b"l" + (1000 * seconds).to_bytes(8, "big")}
 
 
+@final
 class Client:
-    __slots__ = (
-        "connection",
-        "ends_at",
-        "expiry",
-        "feed",
-        "flights",
-        "id",
-        "is_lasting",
-        "owner_key",
-        "queues",
-        "shares",
-        "timer",
-        "user",
-        "will_at",
-    )
-
     def __init__(self, client_id: str, user: str, expiry: int) -> None:
         self.id = client_id
         self.user = self.owner_key = user
@@ -85,6 +70,7 @@ class Client:
         self.timer: Timer | None = None
 
 
+@final
 class Clients:
     def __init__(self, node: Node, vhost: VirtualHost) -> None:
         self.vhost = vhost
@@ -177,6 +163,11 @@ class Clients:
         queues = self.vhost.queues
         return [queues[name] for name in queue_names(client_id) if name in queues]
 
+    def _queue_bits(self, client_id: str) -> int:
+        """As in `Client.queues`."""
+        first, second = queue_names(client_id)
+        return (1 if first in self.vhost.queues else 0) | (2 if second in self.vhost.queues else 0)
+
     def subscriptions_of(self, client: Client, topics: Topics) -> list[tuple[str, Options, str]]:
         """Each one's filter, its options and the name of its queue."""
         own = [
@@ -195,11 +186,11 @@ class Clients:
 
     def _take_stock(self, client: Client) -> bool:
         """False if an operator or a policy has deleted one of its queues, whose group it leaves."""
-        queues, names = self.vhost.queues, enumerate(queue_names(client.id))
+        queues = self.vhost.queues
         lost = [text for text in client.shares or () if share_queue_name(text) not in queues]
         for text in lost:
             self.leave_share(client, text)
-        return not lost and all(name in queues for qos, name in names if client.queues >> qos & 1)
+        return not lost and not client.queues & ~self._queue_bits(client.id)
 
     def join_share(self, client: Client, text: str, options: Options) -> None:
         client.shares = client.shares or {}
@@ -218,8 +209,8 @@ class Clients:
 
     def set_expiry(self, client: Client, seconds: int) -> None:
         client.expiry = seconds
-        wanted = expiry_arguments(seconds).get("x-expires")
         for queue in self.queues_of(client.id) if seconds else []:
+            wanted = expiry_arguments(seconds).get("x-expires")
             can_expire = queue.durable and not queue.is_replayable()
             if can_expire and queue.arguments.get("x-expires") != wanted:
                 self._broker.change_queue_arguments(queue.name, {"x-expires": wanted})
@@ -262,9 +253,9 @@ class Clients:
         return client, is_present
 
     def note_queues(self, client: Client) -> None:
-        names = enumerate(queue_names(client.id))
-        client.queues = sum(1 << qos for qos, name in names if name in self.vhost.queues)
-        self.rank_queues(client.id)
+        client.queues = self._queue_bits(client.id)
+        if client.queues == 3:
+            self.rank_queues(client.id)
         self.save(client)
 
     def detach(self, client: Client, by: Operations) -> None:

@@ -6,6 +6,7 @@ Those that come once per message go to `Publishing` or the channel, the rest to 
 from typing import Final, final
 
 from leveret.broker.access.principal import Undecided
+from leveret.broker.core.context import Context
 from leveret.broker.mqtt.channel import MqttChannel
 from leveret.broker.mqtt.publishing import Publishing
 from leveret.broker.mqtt.session import MqttSession, Plugin
@@ -14,7 +15,7 @@ from leveret.broker.sessions.logging_in import wait_for
 from leveret.broker.sessions.pauses import WAITING
 from leveret.broker.sessions.wire import Wire
 from leveret.protocol.errors import AmqpError, Code
-from leveret.protocol.mqtt.codes import PUBACK, PUBCOMP, PUBLISH, PUBREL, V3_1
+from leveret.protocol.mqtt.codes import PUBACK, PUBCOMP, PUBLISH, PUBREL, V3_1, V5
 from leveret.protocol.mqtt.errors import malformed
 from leveret.protocol.mqtt.properties import IN_ANSWER
 from leveret.protocol.mqtt.reader import PacketReader
@@ -28,6 +29,28 @@ _LARGE_BYTES: Final = 64 << 10
 
 
 @final
+class _Large:
+    """A packet that takes several reads. Of a PUBLISH only the body is gathered, to save copies."""
+
+    def __init__(self, context: Context, reader: PacketReader, version: int) -> None:
+        self._front = reader.take_front(version == V5)
+        self.size = reader.awaited
+        self.parts = HalfSent(context)
+        self.whole: PacketReader | None = None  # It reads the packet once all of that is in memory.
+
+    def held(self) -> int:
+        """Beside what `parts` answers for."""
+        return len(self._front) + (0 if self.whole is None else self.size)
+
+    def finish(self, last: memoryview, limit: int) -> None:
+        gathered = self.parts.finish(last)
+        self.parts.drop()
+        whole = self.whole = PacketReader(limit)
+        whole.feed(self._front or gathered)
+        whole.fields.tail = gathered if self._front else None
+
+
+@final
 class Connection(Wire):
     def __init__(self, plugin: Plugin) -> None:
         sessions = plugin.sessions
@@ -38,9 +61,7 @@ class Connection(Wire):
         self._reader = PacketReader(self.context.settings.mqtt_max_connect_bytes)
         self._channel: MqttChannel | None = None
         self._publishing: Publishing | None = None
-        self._large: HalfSent | None = None
-        self._large_size = 0
-        self._is_whole = False  # The next packet is a large one that is in memory by now.
+        self._large: _Large | None = None
 
     def opened(self) -> None:
         self.session = MqttSession(self, self._plugin, self._reader, self._writer)
@@ -57,7 +78,7 @@ class Connection(Wire):
         self._reader.feed(data)
 
     def unread(self) -> int:
-        return self._reader.held()
+        return self._reader.held() + (0 if self._large is None else self._large.held())
 
     def take_input(self) -> None:
         self.flusher.watcher.heard()
@@ -78,7 +99,7 @@ class Connection(Wire):
                     self._take_packet(reader)
                     self.end_step()
                 elif reader.awaited > _LARGE_BYTES and self._running_channel() is not None:
-                    self._large, self._large_size = HalfSent(self.context), reader.awaited
+                    self._large = _Large(self.context, reader, self._writer.version)
                 else:
                     break
         except AmqpError as error:
@@ -98,15 +119,14 @@ class Connection(Wire):
         if channel is None or not PUBLISH <= kind <= PUBCOMP:
             self.turns.spent += _REQUEST_UNITS
             self.output.catch_up()
-            self.session.take_packet(reader.head, reader.fields)
+            self.session.take_packet(reader.head, reader.fields, channel)
             self.replied()
         elif kind != PUBLISH:
             self._take_answer(channel, kind, reader)
-        elif self.alarmed and not self._is_whole:
+        elif self.alarmed and self._large is None:
             reader.step_back()
             self.session.block()
         else:
-            self._is_whole = False
             self._take_publish(channel, reader)
 
     def _take_publish(self, channel: MqttChannel, reader: PacketReader) -> None:
@@ -144,24 +164,28 @@ class Connection(Wire):
         if kind != PUBACK:
             self.replied()
 
-    def _take_part(self, large: HalfSent) -> bool:
+    def _take_part(self, large: _Large) -> bool:
         """Returns whether there was any."""
-        reader, missing = self._reader, self._large_size - large.size
-        if not reader.left():
+        reader, parts, whole = self._reader, large.parts, large.whole
+        if whole is not None:
+            whole.advance()
+            self._take_packet(whole)
+            if not whole.left():
+                self._large = None
+            self.end_step()
+        elif not reader.left():
             return False
-        if self.alarmed and not large.is_read_back():
+        elif self.alarmed and not parts.is_read_back():
             self.session.block()
-        elif reader.left() < missing:
-            self.published(large.add(reader.take(missing)), None)
-        elif (read := large.read_back(self._large_size)) is not None:
+        elif reader.left() < large.size - parts.size:
+            self.published(parts.add(reader.take_left()), None)
+        elif (read := parts.read_back(large.size)) is not None:
             self.pause_until(WAITING, read)
         else:
-            reader.put_back(large.finish(reader.take(missing)))
-            self._drop_large()
-            self._is_whole = True
+            large.finish(reader.lend(large.size - parts.size), reader.limit)
         return True
 
     def _drop_large(self) -> None:
         if self._large is not None:
-            self._large.drop()
+            self._large.parts.drop()
             self._large = None

@@ -12,9 +12,10 @@ from leveret.protocol.mqtt.topics import is_shared
 from leveret.protocol.strings import address_key, to_bytes
 from leveret.protocol.tables import Field, Table, as_bool, as_int, as_table, table_field
 
+FEW: Final = 16  # So many subscriptions are looked through faster than `Filters` are made.
+
 _OPTIONS: Final = "x-mqtt-subscription-opts"
 _PLAIN: Final = (Options(0), Options(1))
-_FEW: Final = 16
 _LAST_IDENTIFIER: Final = (1 << 28) - 1
 
 
@@ -70,6 +71,15 @@ def is_bound(binding: Binding) -> bool:
     return binding in binding.destination.inbound
 
 
+def _marks(options: Options) -> bool:
+    return options.identifier != 0 or options.retain_as_published
+
+
+def needs_filters(options: Options) -> bool:
+    """Whether each message of such a subscription must be matched again."""
+    return _marks(options) or options.no_local
+
+
 def hides_dollars(key: str) -> bool:
     """Whether a filter passes over topics that begin with `$`, which its binding does not."""
     return key[:1] in ("*", "#")
@@ -103,10 +113,10 @@ class Filters:
                 del self._options[binding]
 
     def is_little(self) -> bool:
-        return len(self.by_key) <= _FEW and not self.marking and not self.not_local
+        return len(self.by_key) <= FEW and not self.marking and not self.not_local
 
     def _count(self, options: Options, change: int) -> None:
-        self.marking += change if options.identifier or options.retain_as_published else 0
+        self.marking += change if _marks(options) else 0
         self.not_local += change if options.no_local else 0
 
     def matching(self, message: Message) -> list[Options] | None:

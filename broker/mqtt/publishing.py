@@ -8,9 +8,9 @@ from leveret.broker.core.message import Message
 from leveret.broker.core.turns import Waiters
 from leveret.broker.mqtt.channel import MqttChannel
 from leveret.broker.mqtt.messages import Mapping, flags_of, mqtt_field
-from leveret.broker.routing.router import AWAITS_SYNC, CROWDED, NACKED, UNROUTED, Route
+from leveret.broker.routing.router import AWAITS_SYNC, CROWDED, NACKED, UNROUTED, Route, Router
 from leveret.broker.routing.transfer import WAIT, WHOLE, Transfer
-from leveret.broker.state.vhost import VirtualHost
+from leveret.broker.state.retained import Retained
 from leveret.protocol.mqtt.codes import (
     BAD_ALIAS,
     NO_SUBSCRIBERS,
@@ -44,7 +44,8 @@ class Publishing:
         channel.open_publisher()
         self._channel = channel
         self._context = channel.context
-        self._vhost: VirtualHost = channel.operations.vhost
+        self._retained: Retained = channel.operations.vhost.retained
+        self._router: Router = channel.operations.vhost.router
         self._mapping = mapping
         self._is_v5 = version == V5
         # The last publish, which the next is mostly like.
@@ -143,7 +144,7 @@ class Publishing:
 
     def _offer_with_care(self, message: Message, route: Route, qos: int, packet_id: int) -> int:
         """For a message that is retained, or must arrive exactly once."""
-        retained = self._vhost.retained if flags_of(message) & RETAIN else None
+        retained = self._retained if flags_of(message) & RETAIN else None
         if qos and retained is not None and not retained.has_room_for(message):
             return NACKED
         # The client may send a refused message again, so no queue may have had it.
@@ -152,7 +153,7 @@ class Publishing:
             return NACKED
         is_noted = qos == 2 and self._channel.open_flights().is_lasting
         if is_noted:
-            self._vhost.router.hold_deliveries(route)  # Until the note is there to stop a repeat.
+            self._router.hold_deliveries(route)  # Until the note is there to stop a repeat.
         outcome = self._channel.offer(message, route, False, qos != 0)
         if outcome & NACKED and qos:
             return outcome

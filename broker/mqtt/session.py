@@ -1,25 +1,22 @@
 """The packets of an MQTT connection that are no part of a message, and its errors."""
 
 import logging
-from collections.abc import Callable
 from functools import partial
 from typing import Protocol
 
 from leveret.broker.access.logins import LoginRefused
-from leveret.broker.access.principal import Undecided
 from leveret.broker.core.clock import SECOND
 from leveret.broker.core.intake import MAX_TTL_MS
 from leveret.broker.mqtt.channel import MqttChannel
 from leveret.broker.mqtt.clients import Client, Clients
+from leveret.broker.mqtt.filter_requests import FilterRequest
 from leveret.broker.mqtt.login import client_id_of, credentials_of
 from leveret.broker.mqtt.messages import Mapping
 from leveret.broker.mqtt.publishing import MOST_RECEIVED
 from leveret.broker.mqtt.subscribing import Subscribing, check_session
 from leveret.broker.mqtt.wills import KeptWill, may_publish
-from leveret.broker.routing.resources import Binding
-from leveret.broker.sessions import pauses
 from leveret.broker.sessions.channel import Channel
-from leveret.broker.sessions.logging_in import attempt, log_in, wait_for
+from leveret.broker.sessions.logging_in import attempt, log_in
 from leveret.broker.sessions.session import Session, log
 from leveret.broker.sessions.sessions import Sessions
 from leveret.broker.sessions.wire import Wire
@@ -31,14 +28,12 @@ from leveret.protocol.mqtt.fields import Fields
 from leveret.protocol.mqtt.reader import PacketReader
 from leveret.protocol.mqtt.requests import (
     Connect,
-    Options,
     decode_connect,
     decode_disconnect,
     decode_subscribe,
     decode_unsubscribe,
     decode_version,
 )
-from leveret.protocol.mqtt.topics import is_shared
 from leveret.protocol.mqtt.writer import PINGRESP_PACKET, PacketWriter
 from leveret.protocol.tables import Table, text_field
 
@@ -51,7 +46,6 @@ _NAMES = {
 _WIDEST_WINDOW = 0x7FFF  # Half of all packet ids, so that a free one is soon found.
 # The other packets are decoded in one go, while all other clients wait.
 _LARGEST_REQUEST = 256 << 10
-_FILTER_UNITS = 200
 # From this many seconds of keep-alive on, a look every two seconds is precise enough.
 _LONG_KEEP_ALIVE, _SLOW_ROUNDS = 30, 8
 
@@ -107,8 +101,8 @@ class MqttSession(Session):
         channel = self.channels.get(1)
         return channel if isinstance(channel, MqttChannel) and self.client else None
 
-    def take_packet(self, head: int, fields: Fields) -> None:
-        kind, version, channel = head >> 4, self._writer.version, self.channel()
+    def take_packet(self, head: int, fields: Fields, channel: MqttChannel | None) -> None:
+        kind, version = head >> 4, self._writer.version
         # Version 3.1 sets DUP on a request that it repeats.
         flags = head & (7 if version == codes.V3_1 else 0xF)
         if head == codes.CONNECT << 4 and not self.greeted:
@@ -123,9 +117,12 @@ class MqttSession(Session):
             fields.finish()
             self._answer_ping()
         elif kind == codes.SUBSCRIBE:
-            self._take_subscribe(channel, *decode_subscribe(fields, version))
+            packet_id, filters = decode_subscribe(fields, version)
+            request = FilterRequest(self, channel, packet_id, self.warn_once)
+            request.subscribe(filters, self._is_bridge)
         elif kind == codes.UNSUBSCRIBE:
-            self._take_unsubscribe(channel, *decode_unsubscribe(fields, version))
+            packet_id, texts = decode_unsubscribe(fields, version)
+            FilterRequest(self, channel, packet_id, self.warn_once).unsubscribe(texts)
         elif kind == codes.DISCONNECT:
             self._take_disconnect(*decode_disconnect(fields, version))
         else:
@@ -195,7 +192,7 @@ class MqttSession(Session):
         clients, settings = plugin.clients_of(operations.vhost), self.node.settings
         old_wish = 0 if connect.clean_start or self._writer.version == codes.V5 else codes.FOREVER
         wish = numbers.get(properties.SESSION_EXPIRY, old_wish)
-        expiry, old = self._allowed_expiry(wish), clients.by_id.get(client_id)
+        expiry, old = wish and self._allowed_expiry(wish), clients.by_id.get(client_id)
         check_session(operations, clients, plugin.mapping.topics, client_id, connect.clean_start)
         will = self._will_of(connect)
         if will is not None and not may_publish(operations, will, client_id):
@@ -227,23 +224,25 @@ class MqttSession(Session):
         self.rounds_per_tick = 1 if 0 < self.heartbeat < _LONG_KEEP_ALIVE else _SLOW_ROUNDS
         channel.attach(clients, client)
         self._hold_for_changes(changes)
-        self._accept(is_present, None if connect.client_id else client_id, expiry, wish)
+        self._reader.limit, terms = settings.mqtt_max_packet_bytes, b""
+        if self._writer.version == codes.V5:
+            terms = self._terms(None if connect.client_id else client_id, expiry, wish)
+        self._writer.connack(is_present, codes.SUCCESS, terms)
+        self.wire.output.wrote()
         channel.resume()
-        subscribing = self._subscribing(channel)
-        subscribing.resume()
+        if client.queues or client.shares:
+            Subscribing(channel).resume()
         if imported:
-            self._go_through(
-                len(imported), lambda n: subscribing.subscribe(*imported[n])[0], [], lambda _: None
-            )
+            FilterRequest(self, channel, 0, self.warn_once).subscribe(imported, False)
 
     def _hold_for_changes(self, since: int) -> None:
         """If the log has changed, the client hears no more until that is durable."""
         if self.node.store.changes != since:
             self.wire.output.hold_for(self.node.store.latest_batch())
 
-    def _accept(self, is_present: bool, assigned_id: str | None, expiry: int, wish: int) -> None:
+    def _terms(self, assigned_id: str | None, expiry: int, wish: int) -> bytes:
+        """The properties of its CONNACK."""
         settings, told = self.node.settings, properties.Properties()
-        self._reader.limit = settings.mqtt_max_packet_bytes
         told.numbers = {
             properties.RECEIVE_MAXIMUM: MOST_RECEIVED,
             properties.ALIAS_MAXIMUM: settings.mqtt_max_aliases,
@@ -253,79 +252,9 @@ class MqttSession(Session):
             told.numbers[properties.SESSION_EXPIRY] = expiry
         if assigned_id is not None:
             told.strings[properties.ASSIGNED_CLIENT_ID] = assigned_id.encode()
-        self._writer.connack(is_present, codes.SUCCESS, told.encode())
-        self.wire.output.wrote()
+        return told.encode()
 
-    # SUBSCRIBE and UNSUBSCRIBE
-
-    def _subscribing(self, channel: MqttChannel) -> Subscribing:
-        assert self.client is not None
-        clients = self._plugin.clients_of(channel.operations.vhost)
-        return Subscribing(channel, clients, self.client, self._plugin.mapping.topics)
-
-    def _take_subscribe(
-        self, channel: MqttChannel, packet_id: int, filters: list[tuple[bytes, Options]]
-    ) -> None:
-        if any(options.no_local and is_shared(text) for text, options in filters):
-            raise protocol_error("a shared subscription cannot be No Local")
-        subscribing, fed = self._subscribing(channel), list[Binding]()
-
-        def subscribe(number: int) -> int:
-            text, options = filters[number]
-            if self._is_bridge:
-                options = options._replace(no_local=True, retain_as_published=True)
-            qos, binding = subscribing.subscribe(text, options)
-            fed.extend([binding] if binding else [])
-            return qos
-
-        def done(reasons: list[int]) -> None:
-            self._answer(channel, codes.SUBACK, packet_id, reasons)
-            for binding in fed:
-                subscribing.send_retained(binding)
-            if codes.NOT_AUTHORIZED in reasons and self.node.settings.mqtt_disconnects_unauthorized:
-                self.close(MqttError(codes.NOT_AUTHORIZED, "it has no right to a subscription"))
-
-        self._go_through(len(filters), subscribe, [], done)
-
-    def _take_unsubscribe(self, channel: MqttChannel, packet_id: int, filters: list[bytes]) -> None:
-        unsubscribe = self._subscribing(channel).unsubscribe
-        done = partial(self._answer, channel, codes.UNSUBACK, packet_id)
-        self._go_through(len(filters), lambda number: unsubscribe(filters[number]), [], done)
-
-    def _go_through(
-        self,
-        count: int,
-        take: Callable[[int], int],
-        reasons: list[int],
-        done: Callable[[list[int]], None],
-    ) -> None:
-        """Take one filter after the other, over as many turns and waits as that needs."""
-        turns, go_on = self.node.turns, partial(self._go_through, count, take, reasons, done)
-        while self.is_open() and len(reasons) < count:
-            if reasons and turns.is_spent():
-                self.wire.pause(pauses.WAITING)
-                turns.soon(go_on)
-                return
-            turns.spent += _FILTER_UNITS
-            try:
-                reasons.append(take(len(reasons)))
-            except Undecided as undecided:
-                wait_for(self, undecided, go_on)
-                return
-            except AmqpError as error:
-                self.warn_once(error)
-                reasons.append(reason_of(error))
-        if self.is_open():
-            done(reasons)
-            if self.wire.pauses & pauses.WAITING:
-                turns.soon(partial(self.wire.resume, pauses.WAITING))
-
-    def _answer(self, channel: MqttChannel, kind: int, packet_id: int, reasons: list[int]) -> None:
-        if self.client is not None and self.client.is_lasting:
-            self.wire.output.hold_for(self.node.store.latest_batch())
-        channel.spare_filters()
-        self._writer.verdicts(kind, packet_id, reasons)
-        self.wire.output.wrote()
+    # Rights
 
     def warn_once(self, error: AmqpError) -> None:
         """Of a refusal that leaves the connection open, and so may come with every packet."""

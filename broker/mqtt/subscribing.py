@@ -4,10 +4,10 @@ Each method checks all the rights that it needs before it changes anything.
 """
 
 from functools import lru_cache
+from typing import Final, final
 
 from leveret.broker.mqtt.channel import TAGS, MqttChannel
 from leveret.broker.mqtt.clients import (
-    Client,
     Clients,
     expiry_arguments,
     queue_names,
@@ -26,7 +26,7 @@ from leveret.protocol.mqtt.topics import Topics, split_share
 from leveret.protocol.strings import SHORT_STRING_MAX, short_string, to_text
 from leveret.protocol.tables import Table, from_python, long_field, text_field
 
-_NO_ARGUMENTS: Table = {}
+_NO_ARGUMENTS: Final[Table] = {}
 
 
 @lru_cache(maxsize=64)
@@ -61,17 +61,16 @@ def check_session(
             operations.check_topic("read", exchange, key)
 
 
+@final
 class Subscribing:
-    def __init__(
-        self, channel: MqttChannel, clients: Clients, client: Client, topics: Topics
-    ) -> None:
+    def __init__(self, channel: MqttChannel) -> None:
         self._channel = channel
         self._operations = channel.operations
-        self._clients = clients
-        self._client = client
-        self._topics = topics
+        self._clients = channel.clients
+        self._client = channel.client
+        self._topics = channel.mapping.topics
         self._settings = channel.context.settings
-        self._exchange = self._settings.mqtt_exchange
+        self._exchange: str = self._settings.mqtt_exchange
 
     def resume(self) -> None:
         """Take up what the session has. `check_session` has allowed that."""
@@ -115,9 +114,9 @@ class Subscribing:
         key = to_text(self._topics.filter_key(proper))
         if group:
             return self._share(text.decode(), key, options), None
-        client, filters, settings = self._client, self._channel.filters(), self._settings
+        client, channel, settings = self._client, self._channel, self._settings
         level = min(options.qos, 1)
-        name, old = queue_names(client.id)[level], filters.by_key.get(key)
+        name, old = queue_names(client.id)[level], channel.subscription_to(key)
         kind = (settings.mqtt_queue_type if level else CLASSIC) if client.expiry else None
         most_waiting = 0 if level else settings.mqtt_most_waiting
         arguments = _queue_arguments(kind, client.expiry, most_waiting)
@@ -125,7 +124,7 @@ class Subscribing:
         is_new = old is None or not is_bound(old)
         if old is not None and old is not binding:
             self._unbind(old)
-        filters.put(binding)
+        channel.note_subscription(binding, options)
         if not client.queues >> level & 1:
             self._clients.note_queues(client)
         self._consume(binding.destination.name, TAGS[level], not level)
@@ -144,11 +143,12 @@ class Subscribing:
         group, proper = split_share(text)
         if group:
             return self._unshare(text.decode())
-        key, filters = to_text(self._topics.filter_key(proper)), self._channel.filters()
-        if key not in filters.by_key:
+        key = to_text(self._topics.filter_key(proper))
+        binding = self._channel.subscription_to(key)
+        if binding is None:
             return NO_SUBSCRIPTION
-        self._unbind(filters.by_key[key])
-        filters.remove(key)
+        self._unbind(binding)
+        self._channel.forget_subscription(key)
         return SUCCESS
 
     # Shared subscriptions

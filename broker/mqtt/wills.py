@@ -8,7 +8,7 @@ A will is due `NEVER` while its client is connected.
 import logging
 import struct
 from functools import partial
-from typing import Final, NamedTuple
+from typing import Final, NamedTuple, final
 
 from leveret.broker.access.principal import Undecided
 from leveret.broker.core.clock import SECOND
@@ -27,7 +27,7 @@ from leveret.storage.records import NEVER
 WILL: Final = b"w"
 _HEAD: Final = struct.Struct(">QIB")
 
-log = logging.getLogger("leveret.connection")
+log: Final = logging.getLogger("leveret.connection")
 
 
 class KeptWill(NamedTuple):
@@ -53,6 +53,7 @@ def _log_drop(client_id: str, error: AmqpError) -> None:
     log.warning("dropped the will of MQTT client %r: %s", client_id, error.reason)
 
 
+@final
 class Wills:
     """`broker` has every right, since a client's own are checked while it is connected."""
 

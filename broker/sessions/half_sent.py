@@ -10,6 +10,7 @@ from leveret.broker.core.context import Context
 from leveret.broker.core.memory import Holder
 from leveret.broker.core.turns import Waiters
 from leveret.broker.lanes.numbers import EVICTED_LANE
+from leveret.protocol.buffer import Piece
 from leveret.protocol.errors import AmqpError, Code
 from leveret.storage.errors import StorageError
 from leveret.storage.records import NEVER, Record
@@ -117,7 +118,7 @@ class HalfSent(Holder):
         del self._positions[:count]
         del self._sizes[:count]
 
-    def finish(self, last: bytes) -> bytes:
+    def finish(self, last: Piece) -> bytes:
         """The whole body. Raises AmqpError."""
         if self._damage is not None:
             raise AmqpError(Code.INTERNAL_ERROR, str(self._damage))

@@ -46,6 +46,7 @@ class Fields:
         self.data = data
         self.at = at
         self.end = end
+        self.tail: bytes | None = None  # A large body, which follows `end` as bytes of its own.
 
     def has_more(self) -> bool:
         return self.at < self.end
@@ -104,4 +105,4 @@ class Fields:
         return self.take(size) if size else b""
 
     def rest(self) -> bytes:
-        return self.take(self.end - self.at)
+        return self.take(self.end - self.at) if self.tail is None else self.tail

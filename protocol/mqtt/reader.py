@@ -7,9 +7,11 @@ The reader is a cursor, so that a packet costs no object.
 
 from typing import Final, final
 
-from leveret.protocol.mqtt.codes import TOO_LARGE
+from librt.strings import BytesWriter
+
+from leveret.protocol.mqtt.codes import PUBLISH, TOO_LARGE
 from leveret.protocol.mqtt.errors import MqttError, malformed
-from leveret.protocol.mqtt.fields import Fields
+from leveret.protocol.mqtt.fields import Fields, write_varint
 
 _LAST_LENGTH_SHIFT: Final = 21
 
@@ -22,7 +24,7 @@ class PacketReader:
         self.limit = limit  # For a whole packet.
         self.head = 0
         self.fields = Fields(b"", 0, 0)
-        self.awaited = 0  # The size of the packet that has come in part, once that is known.
+        self.awaited = 0  # The size of a packet that has come in part, less what is taken.
         self._first = 0
         self._next = 0
 
@@ -56,7 +58,7 @@ class PacketReader:
             if shift == _LAST_LENGTH_SHIFT:
                 raise malformed("the packet's length has more than four bytes")
             shift += 7
-        if first:
+        if 2 * first > len(data):
             # An idle connection should not keep its last read alive.
             fields.data = data[first:]
             self._next = 0
@@ -74,13 +76,36 @@ class PacketReader:
     def left(self) -> int:
         return len(self.fields.data) - self._next
 
-    def take(self, most: int) -> bytes:
-        """The next bytes as they are."""
-        data, at = self.fields.data, self._next
-        self.fields.data, self._next = data[at + most :], 0
-        return data[at : at + most]
+    def take_front(self, has_properties: bool) -> bytes:
+        """Take the awaited PUBLISH up to its body, and return that much as a packet of its own.
 
-    def put_back(self, packet: bytes) -> None:
-        """Let `advance` find what `take` has taken."""
-        self.fields.data = packet + self.take(self.left()) if self.left() else packet
-        self._next = 0
+        Of any other packet, or until that much has come, it takes and returns nothing.
+        """
+        data = self.fields.data
+        fields, out = Fields(data, self._next + 1, len(data)), BytesWriter()
+        if self.head >> 4 != PUBLISH:
+            return b""
+        fields.varint()
+        start = fields.at
+        try:
+            fields.take(fields.short() + (2 if self.head & 6 else 0))
+            if has_properties:
+                fields.block()
+        except MqttError:
+            return b""
+        self.awaited -= fields.at - self._next
+        self._next = fields.at
+        out.append(self.head)
+        write_varint(out, fields.at - start)
+        out.write(data[start : fields.at])
+        return out.getvalue()
+
+    def take_left(self) -> bytes:
+        data, at = self.fields.data, self._next
+        self.fields.data, self._next = b"", 0
+        return data[at:] if at else data
+
+    def lend(self, size: int) -> memoryview:
+        """Take the next bytes, without a copy."""
+        self._next += size
+        return memoryview(self.fields.data)[self._next - size : self._next]

@@ -55,6 +55,9 @@ class Options(NamedTuple):
     identifier: int = 0
 
 
+PLAIN_OPTIONS: Final = [Options(qos) for qos in range(3)]
+
+
 def _properties(fields: Fields, version: int, allowed: int) -> Properties:
     return decode_properties(fields.block() if version == V5 else b"", allowed)
 
@@ -99,7 +102,10 @@ def decode_subscribe(fields: Fields, version: int) -> tuple[int, list[tuple[byte
         bits = fields.byte()
         if bits & 3 == 3 or bits >> 4 > SEND_NEVER or (version < V5 and bits > 3):
             raise malformed(f"the options of a subscription, {bits:#04x}, make no sense")
-        options = Options(bits & 3, bits & 4 != 0, bits & 8 != 0, bits >> 4, identifier)
+        if bits < 3 and not identifier:
+            options = PLAIN_OPTIONS[bits]
+        else:
+            options = Options(bits & 3, bits & 4 != 0, bits & 8 != 0, bits >> 4, identifier)
         filters.append((text, options))
     if not filters:
         raise protocol_error("SUBSCRIBE names no filter")

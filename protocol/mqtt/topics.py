@@ -10,6 +10,8 @@ its level and a star is no wildcard.
 import re
 from typing import Final, final
 
+from librt.strings import BytesWriter
+
 from leveret.protocol.mqtt.codes import BAD_FILTER, BAD_TOPIC
 from leveret.protocol.mqtt.errors import MqttError, malformed
 from leveret.protocol.mqtt.fields import is_text
@@ -17,7 +19,6 @@ from leveret.protocol.strings import SHORT_STRING_MAX
 
 _SHARE: Final = b"$share/"
 _SWAP: Final = bytes.maketrans(b"/.", b"./")
-_STARS: Final = {b"+": b"*", b"*": b"+"}
 # Clients hang up on a topic with one of these, which a routing key may have.
 _UNFIT: Final = bytes.maketrans(b"/.+#\0", b"./***")
 _SPARKPLUG_TOPIC: Final = re.compile(rb"^(sp[AB]v[0-9]+)\.([0-9]+/)")
@@ -25,10 +26,24 @@ _SPARKPLUG_KEY: Final = re.compile(rb"^(sp[AB]v[0-9]+)___([0-9]+\.)")
 _STAR: Final = 0x2A
 _PLUS: Final = 0x2B
 _HASH: Final = 0x23
+_DOT: Final = 0x2E
+_SLASH: Final = 0x2F
+
+
+def _is_alone(name: bytes, at: int, separator: int) -> bool:
+    """Whether this byte is a whole word or level."""
+    begins = at == 0 or name[at - 1] == separator
+    return begins and (at + 1 == len(name) or name[at + 1] == separator)
 
 
 def _swap_stars(key: bytes) -> bytes:
-    return b".".join([_STARS.get(word, word) for word in key.split(b".")])
+    """Each word that is `+` becomes `*`, and the other way round."""
+    out = BytesWriter()
+    for at in range(len(key)):
+        byte = key[at]
+        is_swapped = byte in (_STAR, _PLUS) and _is_alone(key, at, _DOT)
+        out.append(_STAR + _PLUS - byte if is_swapped else byte)
+    return out.getvalue()
 
 
 def _is_plain(name: bytes) -> bool:
@@ -90,11 +105,11 @@ class Topics:
 
     def filter_key(self, text: bytes) -> bytes:
         """Raises MqttError."""
-        levels = text.split(b"/")
-        if b"#" in levels[:-1] or any(
-            len(level) > 1 and (b"+" in level or b"#" in level) for level in levels
-        ):
-            raise MqttError(BAD_FILTER, f"the filter {_shown(text)} has a misplaced wildcard")
+        for at in range(len(text)):
+            if (text[at] in (_PLUS, _HASH) and not _is_alone(text, at, _SLASH)) or (
+                text[at] == _HASH and at + 1 < len(text)
+            ):
+                raise MqttError(BAD_FILTER, f"the filter {_shown(text)} has a misplaced wildcard")
         return self._key(text, BAD_FILTER)
 
     def _unspark(self, key: bytes) -> bytes:

@@ -1,5 +1,6 @@
 """Publishing and subscribing, and how messages cross to and from AMQP."""
 
+import os
 import time
 
 import pika
@@ -7,7 +8,7 @@ import pytest
 
 from tests.support import stomp
 from tests.support.amqp import message_count, take, temporary_queue
-from tests.support.mqtt import AS_PUBLISHED, NO_LOCAL
+from tests.support.mqtt import AS_PUBLISHED, NO_LOCAL, packet
 from tests.support.operator import Operator
 from tests.support.waiting import wait_until
 
@@ -69,6 +70,31 @@ def test_subscribing_again_replaces_the_qos(client, topic):
     client.publish(topic, b"once")
     assert client.message().qos == 0
     assert client.has_nothing()
+
+
+def test_subscriptions_change_alike_among_few_and_many(client, topic):
+    names = [f"{topic}/{number}" for number in range(24)]
+    for name in names:
+        client.subscribe((name, 1))
+        client.subscribe((name, 0))
+    for name in names[1:]:
+        client.unsubscribe(name)
+    for name in names:
+        client.publish(name)
+    found = client.message()
+    assert (found.topic, found.qos) == (names[0], 0)
+    assert client.has_nothing()
+
+
+@pytest.mark.parametrize("first", [1, 4, 9, 70, 100_000])
+def test_large_publishes_arrive_wherever_a_read_ends(dial, client, topic, version, first):
+    client.subscribe((topic, 0))
+    sender, bodies = dial(version).connect(), [os.urandom(size) for size in (300_000, 5, 70_000)]
+    stream = b"".join(sender.publish_packet(topic, body, 1) for body in bodies)
+    sender.socket.sendall(packet("PINGREQ") + stream[:first])
+    sender.expect("PINGRESP")
+    sender.socket.sendall(stream[first:])
+    assert client.bodies(3) == bodies
 
 
 def test_ten_deliveries_await_an_answer(client, topic):

@@ -1,12 +1,15 @@
 """MQTT's codec and the search for retained topics, each against a plain one."""
 
 import io
+import re
 from bisect import bisect_left
+from itertools import product
 from random import Random
 
 import pytest
 
 from leveret.broker.state.retained import Search
+from leveret.protocol.mqtt.errors import MqttError
 from leveret.protocol.mqtt.properties import IN_PUBLISH, decode_properties
 from leveret.protocol.mqtt.reader import PacketReader
 from leveret.protocol.mqtt.topics import Topics
@@ -69,6 +72,28 @@ def test_publishes_survive_reading_in_any_pieces_and_writing(seed):
     for _ in range(10):
         assert read_packet(written, client.version) == read_packet(sent, client.version)
     assert not written.read()
+
+
+@pytest.mark.parametrize(("version", "qos"), [(4, 0), (4, 1), (5, 0), (5, 2)])
+def test_the_front_of_a_publish_is_taken_once_it_has_all_come(version, qos):
+    client, body = Packets(version), bytes(200)
+    front, whole = (client.publish_packet("a/b", each, qos, id=7, alias=3) for each in (b"", body))
+    for size in range(3, len(whole)):
+        reader = PacketReader(1000)
+        reader.feed(b"\xc0\0" + whole[:size])
+        assert (reader.advance(), reader.advance()) == (True, False)
+        start = len(whole) - len(body) if size >= len(whole) - len(body) else 0
+        assert reader.take_front(version == 5) == (front if start else b"")
+        assert (reader.awaited, reader.take_left()) == (len(whole) - start, whole[start:size])
+
+
+def test_a_wildcard_is_a_whole_level_and_a_hash_the_last():
+    for text in ("".join(each) for size in range(1, 6) for each in product("a/+#", repeat=size)):
+        if re.fullmatch(r"((\+|a*)/)*(\+|#|a*)", text):
+            TOPICS.filter_key(text.encode())
+        else:
+            with pytest.raises(MqttError, match="misplaced wildcard"):
+                TOPICS.filter_key(text.encode())
 
 
 def test_topics_and_filters_come_back_from_their_keys():
