@@ -203,7 +203,9 @@ def judge(assignment: Assignment) -> bool:
                 return True
             raise assignment.error(f"Leveret implements only {key} = {allowed[0]}")
     _refuse_any(assignment, _REFUSED)
-    known = [_filled_in(name, key) for name in (*KEYS, *ALIASES, *_ONLY, *_WITHOUT_EFFECT)]
+    names = (*KEYS, *ALIASES, *_ONLY, *_WITHOUT_EFFECT)
+    # Filled in with all of a key, any pattern would look like it.
+    known = [_filled_in(name, key) for name in names if "." in key or "*" not in name]
     raise assignment.error(f"unknown key '{key}'{suggestion(key.lower(), known)}")
 
 

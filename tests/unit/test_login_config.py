@@ -107,6 +107,10 @@ def test_a_mistake_is_named(text, expected):
     assert expected in complaint(text)
 
 
+def test_a_key_that_is_like_no_other_gets_no_suggestion():
+    assert complaint("bogus = 1").endswith("unknown key 'bogus'")
+
+
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setattr(logins, "find_spec", lambda _: None)
     assert "pip install 'leveret[logins]'" in complaint(LDAP)
