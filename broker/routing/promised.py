@@ -9,12 +9,14 @@ from leveret.broker.routing.router import PUBLISH, Route, Router
 
 def present_sinks(router: Router, route: Route) -> list[Sink]:
     """Without those that are gone. A queue that was declared again stands for the old one."""
-    sinks: list[Sink] = []
-    for sink in route.sinks:
-        heir = router.by_name.get(sink.name) if sink.is_queue else None
-        if heir is not None or not sink.deleted:
-            sinks.append(heir or sink)
-    return sinks
+    heirs = [router.by_name[name] for name in _gone(route) if name in router.by_name]
+    return [sink for sink in route.sinks if not sink.deleted] + heirs
+
+
+def _gone(route: Route) -> dict[str, None]:
+    """The names of its queues that have been deleted, as an ordered set."""
+    deleted = [sink.name for sink in route.sinks if sink.deleted and sink.is_queue]
+    return dict.fromkeys([*(route.replaced or []), *deleted])
 
 
 def holds_for_all(route: Route) -> bool:
@@ -28,12 +30,12 @@ def renewed(router: Router, route: Route, message: Message, mandatory: bool) -> 
         left = router.route(route.exchange, message, mandatory, route.cause)
     else:
         left = Route(route.exchange, route.cause)
-        left.sinks, left.duplicate = present_sinks(router, route), route.duplicate
-        if any(sink.deleted for sink in route.sinks):
+        left.sinks, left.duplicate = route.sinks, route.duplicate
+        if route.replaced or any(sink.deleted for sink in route.sinks):
             # A queue that was declared again may be someone else's, so it needs its own binding.
             exchange = router.exchange_or_dead_end(route.exchange.name)
             reached = {*route.sinks, *router.route(exchange, message, False, route.cause).sinks}
-            left.sinks = [sink for sink in left.sinks if sink in reached]
+            left.sinks = [sink for sink in present_sinks(router, route) if sink in reached]
     left.sender = route.sender
     left.promised = True
     return left
@@ -59,8 +61,7 @@ def decode_route(router: Router, data: bytes) -> Route:
     named = [router.by_name[name] for name in queues if name in router.by_name]
     same = [queue for queue in named if queue.owner == queues[queue.name]]
     route.sinks = same + [sink for sink in delays if sink is not None]
+    route.replaced = [queue.name for queue in named if queue.owner != queues[queue.name]]
     route.duplicate = None if duplicate is None else router.exchange_or_dead_end(duplicate)
-    # With recorders a message is routed again, as it must be for a queue that was declared again.
-    is_stale = is_recorded or len(same) < len(named)
-    route.recorders = [] if is_stale and exchange in router.exchanges else None
+    route.recorders = [] if is_recorded and exchange in router.exchanges else None
     return route

@@ -101,6 +101,8 @@ class Route:
         self.by_key_alone = True
         self.duplicate: Exchange | None = None  # One on the way that has seen the message before.
         self.promised = False  # The sinks have said that they take the message.
+        # If it is from the log: the names of its queues that have been declared again since.
+        self.replaced: list[str] | None = None
         # Of the exchanges on the way that keep the message, or its id, once it is sent.
         self.recorders: list[SeenIds | RecentHistory] | None = None
 

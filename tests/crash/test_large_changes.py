@@ -112,7 +112,7 @@ def test_a_large_commit_keeps_its_routes_across_a_crash(machine, disk):
     assert set(outcomes) == {(0, 0, 0), whole} and outcomes.count(whole) > 2
 
 
-def test_a_crash_gives_no_commit_to_an_unbound_queue_of_the_same_name(machine, disk):
+def test_after_a_crash_a_commit_reaches_no_queue_that_it_would_not_have(machine, disk):
     events = []
     client, operator = machine.connect(events.append), machine.connect()
     for name in ("rebound", "unbound"):
@@ -122,14 +122,15 @@ def test_a_crash_gives_no_commit_to_an_unbound_queue_of_the_same_name(machine, d
     for _ in range(MANY):
         client.publish("", b"m", "amq.fanout", delivery_mode=2)
     client.call("basic.qos")
-    for name in ("rebound", "unbound"):
+    for name in ("rebound", "unbound", "later"):
         operator.call("queue.delete", queue=name)
         operator.call("queue.declare", queue=name, durable=True)
-    operator.call("queue.bind", queue="rebound", exchange="amq.fanout")
+    for name in ("rebound", "later"):
+        operator.call("queue.bind", queue=name, exchange="amq.fanout")
     client.send("tx.commit")
     restarts = after_each_sync(machine, disk, lambda: events[-1].name == "tx.commit-ok")
     outcomes = [tuple(depths(node).values()) for node in restarts]
-    assert set(outcomes) <= {(0, 0), (MANY, 0)} and outcomes.count((MANY, 0)) > 2
+    assert set(outcomes) <= {(0, 0, 0), (MANY, 0, 0)} and outcomes.count((MANY, 0, 0)) > 2
 
 
 @pytest.mark.parametrize("turns", [0, 2, 4, 8, 16])
