@@ -76,10 +76,9 @@ class RecentHistory:
         if not self._has_room(cost - self._cost):
             self._warn()
             return False
-        if len(self.messages) == self._length:
-            self._forget_oldest()
         while not self._has_room(cost):
-            self._warn()
+            if len(self.messages) < self._length:
+                self._warn()
             self._forget_oldest()
         return True
 
@@ -90,7 +89,7 @@ class RecentHistory:
         self.messages.append(message)
         self._positions.append(position)
         self._count(message.cost())
-        if len(self.messages) > self._length:  # A repair can bring older ones back.
+        if len(self.messages) > self._length:
             self._forget_oldest()
 
     def clear(self) -> None:
