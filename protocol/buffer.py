@@ -3,6 +3,7 @@
 from typing import Final
 
 from librt.strings import BytesWriter
+from mypy_extensions import i64
 
 Piece = bytes | memoryview
 
@@ -16,12 +17,12 @@ class Buffer:
     def __init__(self) -> None:
         self.out = BytesWriter()
         self._pieces: list[Piece] = []
-        self._pieces_size = 0
+        self._pieces_size: i64 = 0
 
-    def size(self) -> int:
+    def size(self) -> i64:
         return self._pieces_size + len(self.out)
 
-    def copied(self) -> int:
+    def copied(self) -> i64:
         """How much was written since the last body that is a piece of its own."""
         return len(self.out)
 

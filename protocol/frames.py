@@ -8,6 +8,7 @@ The framer is a cursor, so that a frame costs no object.
 from typing import Final, final
 
 from librt.strings import read_i64_be, read_u16_be, read_u32_be
+from mypy_extensions import i64
 
 from leveret.protocol.errors import frame_error
 
@@ -47,18 +48,18 @@ class Framer:
     """After `advance` returns True, the frame's payload is `data[start:end]`."""
 
     def __init__(self, frame_max: int) -> None:
-        self.frame_max = frame_max
+        self.frame_max: i64 = frame_max
         self.data = b""
-        self.kind = 0
-        self.channel = 0
-        self.start = 0
-        self.end = 0
-        self.method = 0
-        self._next = 0
+        self.kind: i64 = 0
+        self.channel: i64 = 0
+        self.start: i64 = 0
+        self.end: i64 = 0
+        self.method: i64 = 0
+        self._next: i64 = 0
         # While `data` is one frame that was joined from two reads: the later read, and where in it
         # the next frame begins.
         self._following = b""
-        self._following_at = 0
+        self._following_at: i64 = 0
 
     def feed(self, data: bytes) -> None:
         left = self.data[self._next :] + self._following[self._following_at :]
@@ -82,7 +83,7 @@ class Framer:
         data = self.data
         at = self._next
         if len(data) - at >= 7:
-            size = int(read_u32_be(data, at + 3))
+            size: i64 = int(read_u32_be(data, at + 3))
             self.kind = data[at]
             self.method = 0
             # RabbitMQ lets the payload alone reach frame_max, and some clients rely on it.
@@ -179,6 +180,6 @@ class Framer:
         tag = int(read_i64_be(self.data, self.start + 4))
         return tag if tag >= 0 else tag + (1 << 64)
 
-    def bits(self) -> int:
+    def bits(self) -> i64:
         """The flags that end a publish or an acknowledgement."""
         return self.data[self.end - 1]

@@ -16,6 +16,7 @@ from librt.strings import (
     write_u16_be,
     write_u32_be,
 )
+from mypy_extensions import i64
 
 from leveret.protocol.errors import frame_error, unexpected_frame
 from leveret.protocol.frames import BASIC_CLASS
@@ -65,7 +66,7 @@ _COUNT: Final = 14
 _LONG_SIZE: Final = 9  # With its type.
 
 
-def property_end(header: bytes, at: int, which: int) -> int:
+def property_end(header: bytes, at: i64, which: i64) -> i64:
     if at >= len(header):
         raise frame_error(f"the content header ends before its {NAMES[which]}")
     if which == HEADERS:
@@ -81,11 +82,11 @@ class Summary:
 
     def __init__(self) -> None:
         self.body_size = 0
-        self.delivery_mode = 1
-        self.priority = -1
-        self.reply_to_at = 0
-        self.expiration_at = 0
-        self.user_id_at = 0
+        self.delivery_mode: i64 = 1
+        self.priority: i64 = -1
+        self.reply_to_at: i64 = 0
+        self.expiration_at: i64 = 0
+        self.user_id_at: i64 = 0
         self.has_copies = False
 
     def read(self, header: bytes) -> None:
@@ -102,11 +103,11 @@ class Summary:
         self.priority = -1
         self.reply_to_at = self.expiration_at = self.user_id_at = 0
         self.has_copies = False
-        flags = int(read_u16_be(header, FLAGS_AT))
+        flags: i64 = int(read_u16_be(header, FLAGS_AT))
         if flags & 3:
             raise frame_error("the content header announces unknown properties")
-        at = FIRST_AT
-        which = 0
+        at: i64 = FIRST_AT
+        which: i64 = 0
         while flags:
             if flags & FIRST_FLAG:
                 end = property_end(header, at, which)
@@ -128,7 +129,7 @@ class Summary:
         if at != len(header):
             raise frame_error("the properties do not fill the content header")
 
-    def _read_headers(self, header: bytes, at: int, end: int) -> None:
+    def _read_headers(self, header: bytes, at: i64, end: i64) -> None:
         while at < end:
             length = header[at]
             after = check_field(header, at + 1 + length, end, 1)
@@ -137,17 +138,17 @@ class Summary:
             at = after
 
 
-def _span(header: bytes, wanted: int) -> tuple[int, int]:
+def _span(header: bytes, wanted: i64) -> tuple[i64, i64]:
     """Where a property lies, or the empty span where it would."""
-    flags = int(read_u16_be(header, FLAGS_AT))
-    at = FIRST_AT
+    flags: i64 = int(read_u16_be(header, FLAGS_AT))
+    at: i64 = FIRST_AT
     for which in range(wanted):
         if flags & (FIRST_FLAG >> which):
             at = property_end(header, at, which)
     return at, property_end(header, at, wanted) if flags & (FIRST_FLAG >> wanted) else at
 
 
-def get_property(header: bytes, which: int) -> bytes:
+def get_property(header: bytes, which: i64) -> bytes:
     """A property in wire form, or no bytes if it is absent."""
     if not int(read_u16_be(header, FLAGS_AT)) & (FIRST_FLAG >> which):
         return b""
@@ -178,18 +179,15 @@ def get_header(header: bytes, name: bytes) -> bytes:
     return b""
 
 
-def with_property(header: bytes, which: int, value: bytes) -> bytes:
+def with_property(header: bytes, which: i64, value: bytes) -> bytes:
     """The header with one property replaced by `value`, or removed if that is empty."""
     start, end = _span(header, which)
     flag = FIRST_FLAG >> which
-    flags = int(read_u16_be(header, FLAGS_AT)) & ~flag | (flag if value else 0)
-    out = BytesWriter()
-    out.write(header[:FLAGS_AT])
-    write_u16_be(out, flags)
-    out.write(header[FIRST_AT:start])
-    out.write(value)
-    out.write(header[end:])
-    return out.getvalue()
+    flags = int(read_u16_be(header, FLAGS_AT))
+    if bool(flags & flag) == bool(value):
+        return b"".join([header[:start], value, header[end:]])
+    marked = int(flags ^ flag).to_bytes(2, "big")
+    return b"".join([header[:FLAGS_AT], marked, header[FIRST_AT:start], value, header[end:]])
 
 
 def with_body_size(header: bytes, size: int) -> bytes:
@@ -200,9 +198,9 @@ def with_headers(header: bytes, headers: Table) -> bytes:
     return with_property(header, HEADERS, sized(encode_table(headers)))
 
 
-def _is_named(header: bytes, at: int, names: list[bytes]) -> bool:
+def _is_named(header: bytes, at: i64, names: list[bytes]) -> bool:
     """Most names differ in length, which spares taking them out of the header."""
-    length = header[at]
+    length: i64 = header[at]
     return any(len(name) == length and header[at + 1 : at + 1 + length] == name for name in names)
 
 
@@ -235,7 +233,7 @@ def with_number(header: bytes, name: bytes, number: int) -> bytes:
     out.write(header[:FLAGS_AT])
     write_u16_be(out, int(read_u16_be(header, FLAGS_AT)) | FIRST_FLAG >> HEADERS)
     out.write(header[FIRST_AT:start])
-    write_u32_be(out, max(end - start - 4, 0) + len(name) + _LONG_SIZE)
+    write_u32_be(out, int(max(end - start - 4, 0)) + len(name) + _LONG_SIZE)
     out.write(header[start + 4 : end])
     out.write(name)
     out.write(b"l")

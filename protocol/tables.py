@@ -9,7 +9,8 @@ import math
 import struct
 from typing import Final
 
-from librt.strings import BytesWriter, read_u32_be, write_u32_be
+from librt.strings import read_u32_be
+from mypy_extensions import i64
 
 from leveret.protocol.errors import frame_error
 from leveret.protocol.strings import short_string, short_string_at, to_bytes, to_text
@@ -49,7 +50,7 @@ _TYPES: Final = {
 _WIDTHS: Final = bytes(_TYPES.get(chr(tag), (_UNKNOWN, ""))[0] for tag in range(256))
 
 
-def sized_end(data: bytes, at: int, limit: int) -> int:
+def sized_end(data: bytes, at: i64, limit: i64) -> i64:
     """Where the bytes that a 32-bit length at `at` announces end."""
     if at + 4 <= limit:
         end = at + 4 + int(read_u32_be(data, at))
@@ -58,11 +59,11 @@ def sized_end(data: bytes, at: int, limit: int) -> int:
     raise frame_error("a length overruns its frame or table")
 
 
-def field_end(data: bytes, at: int, limit: int) -> int:
+def field_end(data: bytes, at: i64, limit: i64) -> i64:
     """Where the field whose tag is at `at` ends. What it nests is not looked at."""
     if at >= limit:
         raise frame_error("a table ends in a name without a value")
-    width = _WIDTHS[data[at]]
+    width: i64 = _WIDTHS[data[at]]
     if width == _SIZED:
         return sized_end(data, at + 1, limit)
     if width == _UNKNOWN:
@@ -72,7 +73,7 @@ def field_end(data: bytes, at: int, limit: int) -> int:
     return at + 1 + width
 
 
-def check_field(data: bytes, at: int, limit: int, depth: int) -> int:
+def check_field(data: bytes, at: i64, limit: i64, depth: i64) -> i64:
     """`field_end` for a peer's bytes, in a table that lies `depth` deep."""
     end = field_end(data, at, limit)
     tag = data[at]
@@ -87,7 +88,7 @@ def check_field(data: bytes, at: int, limit: int, depth: int) -> int:
 
 def check_table(data: bytes) -> None:
     """Refuse a table, given without its length, that a reader could not walk."""
-    at = 0
+    at: i64 = 0
     while at < len(data):
         at = check_field(data, at + 1 + data[at], len(data), 1)
 
@@ -95,7 +96,7 @@ def check_table(data: bytes) -> None:
 def decode_table(data: bytes) -> Table:
     """Split a table, given without its length. Of two equal names the first counts."""
     table: Table = {}
-    at = 0
+    at: i64 = 0
     while at < len(data):
         value = at + 1 + data[at]
         end = field_end(data, value, len(data))
@@ -109,10 +110,7 @@ def encode_table(table: Table) -> bytes:
 
 
 def sized(data: bytes) -> bytes:
-    out = BytesWriter()
-    write_u32_be(out, len(data))
-    out.write(data)
-    return out.getvalue()
+    return len(data).to_bytes(4, "big") + data
 
 
 def text_field(text: str) -> Field:

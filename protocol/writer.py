@@ -3,6 +3,7 @@
 from typing import Final, final
 
 from librt.strings import BytesWriter, write_i64_be, write_u16_be, write_u32_be
+from mypy_extensions import i64
 
 from leveret.protocol.buffer import COPY_LIMIT, Buffer
 from leveret.protocol.frames import (
@@ -28,7 +29,7 @@ _NO_ROUTE_CODE: Final = 312
 class FrameWriter(Buffer):
     def __init__(self, frame_max: int) -> None:
         super().__init__()
-        self.frame_max = frame_max
+        self.frame_max: i64 = frame_max
 
     def _begin(self, kind: int, channel: int, size: int) -> BytesWriter:
         out = self.out
@@ -51,7 +52,7 @@ class FrameWriter(Buffer):
         out.append(FRAME_END)
 
     def deliver(
-        self, channel: int, consumer_tag: bytes, tag: int, redelivered: bool, address: bytes
+        self, channel: int, consumer_tag: bytes, tag: i64, redelivered: bool, address: bytes
     ) -> None:
         """`consumer_tag` is a short string with its length."""
         out = self._begin(METHOD, channel, 13 + len(consumer_tag) + len(address))
@@ -62,7 +63,7 @@ class FrameWriter(Buffer):
         out.write(address)
         out.append(FRAME_END)
 
-    def get_ok(self, channel: int, tag: int, redelivered: bool, address: bytes, left: int) -> None:
+    def get_ok(self, channel: int, tag: i64, redelivered: bool, address: bytes, left: int) -> None:
         out = self._begin(METHOD, channel, 17 + len(address))
         write_u32_be(out, BASIC_GET_OK)
         write_i64_be(out, tag)

@@ -24,7 +24,7 @@ from librt.strings import (
     write_u16_be,
     write_u32_be,
 )
-from mypy_extensions import mypyc_attr
+from mypy_extensions import i64, mypyc_attr
 from zlib_ng.zlib_ng import crc32
 
 from leveret.storage.disk import Readable
@@ -68,13 +68,13 @@ class Record:
         self.body = data[body : body + body_size(data, at)]
 
 
-def append_size(placements: int, envelope_size: int, body_size: int) -> int:
+def append_size(placements: i64, envelope_size: i64, body_size: i64) -> i64:
     """Without its share, if it has one."""
     inline = placements if placements <= _MOST_INLINE_PLACEMENTS else 0
     return _FIXED_SIZE + PLACEMENT_SIZE * inline + envelope_size + body_size + _CRC_SIZE
 
 
-def placement_share(size: int, placements: int) -> int:
+def placement_share(size: i64, placements: i64) -> int:
     """What each placement of an append of this size takes of the file."""
     if placements == 1:
         return size
@@ -206,12 +206,12 @@ class BatchBuilder:
         self._placements = self._front
         self._digest = BytesWriter()
         self._pieces: list[bytes] = []
-        self._pieces_size = 0
+        self._pieces_size: i64 = 0
         # Settles mostly come in order, so the latest range stays open to grow.
         self._settle_from = 0
         self._settle_count = 0
 
-    def size(self) -> int:
+    def size(self) -> i64:
         """Of the payload so far."""
         return self._pieces_size + len(self._buffer)
 
@@ -223,10 +223,10 @@ class BatchBuilder:
         placements: int,
         envelope: bytes,
         body: bytes,
-        stored_at: int,
-        deadline: int,
+        stored_at: i64,
+        deadline: i64,
         persistent: bool,
-    ) -> int:
+    ) -> i64:
         """Returns where in the payload the append will lie."""
         shared = placements > _MOST_INLINE_PLACEMENTS
         front = self._front
@@ -244,7 +244,7 @@ class BatchBuilder:
         write_u32_be(self._share, placements)
         return self.size() + _share_size(placements)
 
-    def place(self, lane: int, position: int) -> None:
+    def place(self, lane: i64, position: i64) -> None:
         write_i64_be(self._placements, lane)
         write_i64_be(self._placements, position)
 

@@ -12,7 +12,7 @@ an integer with a bit for each.
 from typing import Final, final
 
 from librt.strings import BytesWriter, write_i64_be, write_u16_be, write_u32_be
-from mypy_extensions import mypyc_attr
+from mypy_extensions import i64, mypyc_attr
 
 from leveret.storage.records import NEVER, placement_share
 
@@ -61,23 +61,23 @@ class Rows:
     """An index as it grows. The runs of a fanout share one for as long as they are alike."""
 
     def __init__(self, start: bytes) -> None:
-        self.count = len(start) // ROW_SIZE
+        self.count: i64 = len(start) // ROW_SIZE
         writer = BytesWriter()
         writer.write(start)
         self._writer: BytesWriter | None = writer
         self._closed = b""
         self._last_slot = -1
-        self._last_offset = 0
+        self._last_offset: i64 = 0
 
     def add(
         self,
         slot: int,
         persistent: bool,
-        offset: int,
+        offset: i64,
         record_size: int,
         body_size: int,
-        deadline: int,
-        stored_at: int,
+        deadline: i64,
+        stored_at: i64,
     ) -> None:
         """`index.py` reads the row back."""
         out = self._writer
@@ -101,7 +101,7 @@ class Rows:
         self._writer = None
         return self._closed
 
-    def ends_with(self, count: int, slot: int, offset: int) -> bool:
+    def ends_with(self, count: int, slot: int, offset: i64) -> bool:
         return self.count == count and self._last_offset == offset and self._last_slot == slot
 
     def first(self, count: int) -> bytes:
@@ -137,12 +137,12 @@ class Run:
     def add(
         self,
         slot: int,
-        offset: int,
-        record_size: int,
-        placements: int,
+        offset: i64,
+        record_size: i64,
+        placements: i64,
         body_size: int,
-        stored_at: int,
-        deadline: int,
+        stored_at: i64,
+        deadline: i64,
         persistent: bool,
         sibling: "Run | None",
     ) -> bool:
@@ -190,12 +190,12 @@ class Run:
     def live_slots(self) -> int:
         return (1 << self.count) - 1 & ~int.from_bytes(self.settled, "little")
 
-    def is_live(self, slot: int) -> bool:
+    def is_live(self, slot: i64) -> bool:
         if slot >> 3 >= len(self.settled):
             return slot < self.count
         return slot < self.count and not self.settled[slot >> 3] >> (slot & 7) & 1
 
-    def settle(self, slot: int) -> None:
+    def settle(self, slot: i64) -> None:
         if slot >= self.count:
             return
         if slot >> 3 >= len(self.settled):

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Final, final
 
+from mypy_extensions import i64
+
 from leveret.storage.checkpoint import snapshot
 from leveret.storage.disk import Disk
 from leveret.storage.files import OpenFiles
@@ -68,8 +70,8 @@ class Store:
         self.ledger = ledger
         self.batch: int = writer.next_batch  # The number of the batch that is gathering.
         self.durable: int = self.batch - 1
-        self.appended = 0
-        self.changes = 0  # Appends and settles so far.
+        self.appended: i64 = 0
+        self.changes: i64 = 0  # Appends and settles so far.
         self.failed = False
         # Gets the size of an awaited batch, and says whether to write it on the loop's core.
         self.on_writing: Callable[[int], bool] | None = None
@@ -77,11 +79,12 @@ class Store:
         self._loop = loop
         self._on_failure = on_failure
         self._segment_bytes = segment_bytes
-        self._backlog_bytes = min(BACKLOG_BYTES, segment_bytes // 2)
+        self._backlog_bytes: i64 = min(BACKLOG_BYTES, segment_bytes // 2)
         self._builder = BatchBuilder()
         self._active = ledger.segments[writer.header.number]
         self._next_base = self._active.number << SEGMENT_SHIFT
-        self._rows = self._placements = 0  # In the active segment.
+        self._rows: i64 = 0  # In the active segment, as are the placements.
+        self._placements: i64 = 0
         self._open_runs: dict[int, Run] = {}  # By lane.
         self._last_run: Run | None = None  # The open run that was used last, to spare a look-up.
         self._waiters: dict[int, list[Callable[[], None]]] = {}
@@ -147,13 +150,13 @@ class Store:
 
     def _begin(
         self,
-        placements: int,
+        placements: i64,
         envelope: bytes,
         body: bytes,
-        stored_at: int,
-        deadline: int,
+        stored_at: i64,
+        deadline: i64,
         persistent: bool,
-    ) -> int:
+    ) -> i64:
         """Returns where in the file the record will lie."""
         self.appended += 1
         self.changes += 1

@@ -6,6 +6,8 @@ The methods that do not come once per message are in `requests.py`.
 from collections.abc import Callable
 from typing import final
 
+from mypy_extensions import i64
+
 from leveret.broker.amqp.gets import Gets
 from leveret.broker.core.message import Message
 from leveret.broker.core.turns import Waiters
@@ -33,19 +35,19 @@ class AmqpChannel(Channel):
     ) -> None:
         super().__init__(number, operations, wire.output, on_error)
         self.last_queue = ""
-        self.expects = METHOD  # The kind of frame that must come next.
+        self.expects: i64 = METHOD  # The kind of frame that must come next.
         self.half_sent: HalfSent | None = None  # The body so far, if it takes several frames.
         self._wire = wire
         self._writer = writer
         self._cancel_notify = cancel_notify
         self._gets: Gets | None = None
         self._address = b""
-        self._bits = 0
+        self._bits: i64 = 0
         self._header = b""
 
     # What comes in. A message's last frame returns as `Channel.publish` does.
 
-    def begin_publish(self, address: bytes, bits: int) -> None:
+    def begin_publish(self, address: bytes, bits: i64) -> None:
         self._address = address
         self._bits = bits
         self.expects = HEADER
@@ -112,7 +114,7 @@ class AmqpChannel(Channel):
         self.output.wrote()
 
     def write_delivery(
-        self, consumer: bytes, tag: int, redelivered: bool, message: Message, header: bytes
+        self, consumer: bytes, tag: i64, redelivered: bool, message: Message, header: bytes
     ) -> None:
         self._writer.deliver(self.number, consumer, tag, redelivered, message.address)
         self._writer.content(self.number, header, message.body)

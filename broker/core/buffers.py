@@ -16,6 +16,8 @@ import logging
 from collections import deque
 from typing import Final, final
 
+from mypy_extensions import i64
+
 from leveret.broker.core.clock import SECOND
 from leveret.broker.core.jobs import Job
 from leveret.broker.core.turns import Chore, Turns, Waiters
@@ -50,8 +52,8 @@ class Buffers:
         self.is_full = False
         # For each connection: what may wait for its socket, and what gathers before a write.
         self.window = _WINDOW_BYTES
-        self.write_bytes = _WRITE_BYTES
-        self.uncopied_write_bytes = _UNCOPIED_WRITE_BYTES
+        self.write_bytes: i64 = _WRITE_BYTES
+        self.uncopied_write_bytes: i64 = _UNCOPIED_WRITE_BYTES
         self._limit = NEVER
         self._holders: dict[int, int] = {}  # How many sockets wait to send a body, by its id.
         self._body_bytes = 0

@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from typing import Final, final
 
-from mypy_extensions import mypyc_attr
+from mypy_extensions import i64, mypyc_attr
 
 # Why a message died in a queue, as `x-death` words it. With no dead-letter exchange, it is dropped.
 REJECTED: Final = "rejected"
@@ -35,19 +35,19 @@ class Traffic:
     """The names are those of `message_stats` in RabbitMQ's HTTP API."""
 
     def __init__(self) -> None:
-        self.publish = 0
-        self.publish_confirm = 0  # Publishes on channels in confirm mode.
-        self.confirm = 0
-        self.routed = 0  # Copies that queues took.
-        self.return_unroutable = 0
-        self.drop_unroutable = 0
-        self.deliver = 0
-        self.deliver_no_ack = 0
-        self.get = 0
-        self.get_no_ack = 0
-        self.get_empty = 0
-        self.redeliver = 0
-        self.ack = 0
+        self.publish: i64 = 0
+        self.publish_confirm: i64 = 0  # Publishes on channels in confirm mode.
+        self.confirm: i64 = 0
+        self.routed: i64 = 0  # Copies that queues took.
+        self.return_unroutable: i64 = 0
+        self.drop_unroutable: i64 = 0
+        self.deliver: i64 = 0
+        self.deliver_no_ack: i64 = 0
+        self.get: i64 = 0
+        self.get_no_ack: i64 = 0
+        self.get_empty: i64 = 0
+        self.redeliver: i64 = 0
+        self.ack: i64 = 0
 
     def delivered(self) -> int:
         """In any way."""
@@ -96,13 +96,15 @@ class Sizes:
     """Published bodies by size: one bucket for each of `SIZE_BOUNDS`, and one for the rest."""
 
     def __init__(self) -> None:
-        self.total_bytes = 0
+        self.total_bytes: i64 = 0
         self._buckets = [0] * (len(SIZE_BOUNDS) + 1)
         # Consecutive bodies mostly fall in one bucket, so a streak of them needs no search.
-        self._bucket = self._streak = 0
-        self._above, self._up_to = -1, SIZE_BOUNDS[0]
+        self._bucket = 0
+        self._streak: i64 = 0
+        self._above: i64 = -1
+        self._up_to: i64 = SIZE_BOUNDS[0]
 
-    def count(self, size: int) -> None:
+    def count(self, size: i64) -> None:
         self.total_bytes += size
         if not self._above < size <= self._up_to:
             self._buckets[self._bucket] += self._streak

@@ -10,7 +10,7 @@ inlet takes no look-up. Nothing is sampled: a tally notes its count as it enters
 
 from typing import Final, final
 
-from mypy_extensions import mypyc_attr
+from mypy_extensions import i64, mypyc_attr
 
 # Channels times queues can be millions. Past this many, the exchange's own inlet does the counting.
 MOST_OF_CHANNELS: Final = 100_000
@@ -21,7 +21,7 @@ class Flows:
     """One broker's flows. Whoever measures rates moves `period` on."""
 
     def __init__(self) -> None:
-        self.period = 0
+        self.period: i64 = 0
         self.room = MOST_OF_CHANNELS
 
 
@@ -29,12 +29,12 @@ class Flows:
 @mypyc_attr(acyclic=True)
 class Tally:
     def __init__(self) -> None:
-        self.count = 0
-        self._period = 0
+        self.count: i64 = 0
+        self._period: i64 = 0
         self._at_start = 0  # The count as `_period` began.
         self._at_start_before = 0
 
-    def add(self, period: int) -> None:
+    def add(self, period: i64) -> None:
         if period != self._period:
             self._enter(period)
         self.count += 1

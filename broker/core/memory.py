@@ -15,6 +15,8 @@ from collections import OrderedDict, deque
 from collections.abc import Callable
 from typing import Final, final
 
+from mypy_extensions import i64
+
 from leveret.broker.core.buffers import Buffers
 from leveret.broker.core.clock import MILLISECOND
 from leveret.broker.core.jobs import Job
@@ -37,7 +39,7 @@ class Holder:
     """Something that keeps messages in memory."""
 
     def __init__(self) -> None:
-        self.resident = 0
+        self.resident: i64 = 0
 
     @abstractmethod
     def evict(self) -> bool:
@@ -66,8 +68,8 @@ class Reads:
 class Memory:
     def __init__(self, turns: Turns, store: Store, buffers: Buffers, budget: int) -> None:
         self.buffers = buffers
-        self.budget = budget
-        self.used = 0
+        self.budget: i64 = budget
+        self.used: i64 = 0
         self.short = False  # The memory alarm is raised.
         self.unfinished = 0  # What open transactions hold, which cannot be evicted.
         self.pinned = 0
@@ -88,7 +90,7 @@ class Memory:
         self._passed_over = 0  # Holders in a row that gave up nothing.
         self._next_try = Job(turns, self._retry)
         self._admission = Job(turns, self._admit_reads)
-        self._reads_wait_for = 0  # Waiting reads can start once `used` is below this.
+        self._reads_wait_for: i64 = 0  # Waiting reads can start once `used` is below this.
         self._read_at = 0  # When the last read ended.
         # What the last eviction left, unless it was sparing what had just been read.
         self._unevictable = 0
@@ -151,7 +153,7 @@ class Memory:
         """Whether what clients have not read is holding up others."""
         return self.buffers.is_full and (self.short or self.buffers.is_awaited())
 
-    def charge(self, holder: Holder, cost: int) -> None:
+    def charge(self, holder: Holder, cost: i64) -> None:
         if cost and not holder.resident:
             self._holders[holder] = None
         holder.resident += cost
@@ -163,7 +165,7 @@ class Memory:
             self._passed_over = 0
             self._eviction.wake_soon()
 
-    def release(self, holder: Holder, cost: int) -> None:
+    def release(self, holder: Holder, cost: i64) -> None:
         holder.resident -= cost
         self.used -= cost
         if cost and not holder.resident:

@@ -3,7 +3,7 @@
 from typing import Final, final
 
 from librt.strings import BytesWriter, read_u32_be, write_u32_be
-from mypy_extensions import mypyc_attr
+from mypy_extensions import i64, mypyc_attr
 
 from leveret.protocol.properties import MESSAGE_ID, get_headers, get_property
 from leveret.protocol.strings import SHORT_STRING_MAX, make_address, to_bytes, to_text
@@ -35,6 +35,16 @@ class Death:
         # The queues that it has died in since a person or a consumer last had a say. Going back to
         # one of them would be a cycle.
         self.trail = trail
+        self._encoded = b""
+
+    def encoded(self) -> bytes:
+        """Its part of an envelope. Messages that die alike share one `Death`."""
+        if not self._encoded:
+            out = BytesWriter()
+            _write_texts(out, [self.queue, *self.trail])
+            out.write(self.address)
+            self._encoded = out.getvalue()
+        return self._encoded
 
 
 @final
@@ -47,7 +57,7 @@ class Message:
         self.stored_at = stored_at
         self.deadline = NEVER  # When it expires or, while it is delayed, when it is due.
         self.persistent = False
-        self.priority = -1
+        self.priority: i64 = -1
         self.copies: list[str] | None = None  # More routing keys, from `CC` and `BCC`.
         self.death: Death | None = None
         # Whether a queue that the message was moved from may have delivered it.
@@ -57,8 +67,8 @@ class Message:
         # If it came over MQTT: its flags and properties, of which a header holds only a part.
         self.mqtt: bytes | None = None
 
-    def cost(self) -> int:
-        cost = len(self.body) + len(self.header) + len(self.address) + _OVERHEAD_BYTES
+    def cost(self) -> i64:
+        cost: i64 = len(self.body) + len(self.header) + len(self.address) + _OVERHEAD_BYTES
         if self.copies is not None:
             cost += sum([len(key) + _KEY_OVERHEAD_BYTES for key in self.copies])
         return cost if self.mqtt is None else cost + len(self.mqtt)
@@ -97,8 +107,7 @@ class Message:
         if copies is not None:
             _write_texts(out, copies)
         if death is not None:
-            _write_texts(out, [death.queue, *death.trail])
-            out.write(death.address)
+            out.write(death.encoded())
         if self.mqtt is not None:
             write_u32_be(out, len(self.mqtt))
             out.write(self.mqtt)

@@ -15,6 +15,8 @@ from functools import partial
 from types import TracebackType
 from typing import Any, Final, final
 
+from mypy_extensions import i64
+
 from leveret.broker.core.clock import Clock
 from leveret.storage.errors import StorageError
 from leveret.storage.store import Store
@@ -47,17 +49,17 @@ class Turns:
     def __init__(self, loop: Loop, clock: Clock) -> None:
         self.loop = loop
         self.clock = clock
-        self.spent = 0
+        self.spent: i64 = 0
         self.store: Store | None = None
         self.sleepers: list[Chore] = []  # Each is called once, as the next turn begins.
-        self._look_at = 0  # Once `spent` passes this, `is_spent` reads the clock.
+        self._look_at: i64 = 0  # Once `spent` passes this, `is_spent` reads the clock.
         self._depth = 0
         self._deferred: list[Chore] = []
         self._closing: list[Chore] = []
         self._chores: deque[Chore] = deque()
         self._scheduled = False
         self._stopped = False
-        self._changes = 0  # `store.changes` as the step began.
+        self._changes: i64 = 0  # `store.changes` as the step began.
 
     def __enter__(self) -> None:
         if not self._depth:
@@ -95,7 +97,7 @@ class Turns:
         """Whether work that adds to the log should pause now, and go on through `when_room`."""
         return self.is_spent() or (self.store is not None and self.store.is_backlogged())
 
-    def spend(self, units: int, size: int) -> None:
+    def spend(self, units: i64, size: i64) -> None:
         self.spent += units + (size >> BYTES_PER_UNIT_SHIFT)
 
     # Within the turn

@@ -8,6 +8,7 @@ from leveret.broker.lanes.entry import Entry
 from leveret.broker.lanes.lane import Lane
 from leveret.broker.lanes.paging import PageRead
 from leveret.storage.errors import StorageError
+from leveret.storage.records import NEVER
 from leveret.storage.runs import slots_in
 
 PageDone = Callable[[list[Entry] | StorageError], None]
@@ -25,6 +26,7 @@ class Cursor:
 
     def skip(self, count: int) -> int:
         """Pass over the first messages. Returns how many of `count` the lane did not have."""
+        count = min(count, NEVER)
         for stretch in self.lane.stretches:
             if count < stretch.count:
                 if stretch.entries is None:

@@ -184,7 +184,7 @@ class Deadlines:
         for entry in entries:
             write_i64_be(out, lane.due(entry))
             write_i64_be(out, entry.order)
-            write_u32_be(out, entry.size)
+            write_u32_be(out, int(entry.size))
             out.append(1 if entry.durable else 0)
         lane.set_timetable(stretch, out.getvalue())
         stretch.due = lane.due(entries[0]) if entries else NEVER

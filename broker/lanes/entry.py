@@ -2,7 +2,7 @@
 
 from typing import Final, final
 
-from mypy_extensions import mypyc_attr
+from mypy_extensions import i64, mypyc_attr
 
 from leveret.broker.core.message import Message
 from leveret.broker.lanes.numbers import EVICTED_LANE
@@ -24,14 +24,14 @@ class Entry:
         self.durable = False  # Whether the log has it across a restart.
         self.order = order  # Within its lane.
         self.level = 0  # Which of its queue's lanes that is.
-        self.size = size
-        self.cost = _EVICTED_COST  # In memory.
+        self.size: i64 = size
+        self.cost: i64 = _EVICTED_COST  # In memory.
         self.stored_at = stored_at
         self.deadline = deadline
         self.redelivered = False
         # While it is unacknowledged:
         self.consumer: object = None
-        self.tag = 0
+        self.tag: i64 = 0
         self.ack_by = 0
 
     def copy(self) -> "Entry":

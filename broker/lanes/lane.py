@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Final, final
 
+from mypy_extensions import i64
+
 from leveret.broker.core.context import Context
 from leveret.broker.core.memory import GRACE, Holder
 from leveret.broker.core.message import Message
@@ -38,8 +40,8 @@ class Depth:
     """The waiting messages of several lanes together."""
 
     def __init__(self) -> None:
-        self.count = 0
-        self.size = 0
+        self.count: i64 = 0
+        self.size: i64 = 0
         self.on_fall: Waiters | None = None
 
 
@@ -54,7 +56,7 @@ class Lane(Holder):
         self.context = context
         self.number = number
         self.level = level
-        self.count = 0
+        self.count: i64 = 0
         self.stretches: list[Stretch] = []
         self.ttl = NEVER
         self.next_order = FIRST_ORDER
@@ -127,7 +129,7 @@ class Lane(Holder):
         count = sum([stretch.count for stretch in self.stretches[:at]])
         return count + (self.stretches[at].count_before(order) if at < len(self.stretches) else 0)
 
-    def _account(self, count: int, size: int) -> None:
+    def _account(self, count: i64, size: i64) -> None:
         depth = self._depth
         self.count += count
         depth.count += count

@@ -2,7 +2,7 @@
 
 from typing import final
 
-from mypy_extensions import mypyc_attr
+from mypy_extensions import i64, mypyc_attr
 
 from leveret.broker.lanes.entry import Entry
 from leveret.storage.index import Index
@@ -23,11 +23,11 @@ class Stretch:
         self.level = 0  # Of the lane that it has been taken out of.
         self.slots = 0
         self.redelivered = 0  # The slots whose messages are marked as redelivered.
-        self.count = 0
-        self.size = 0
-        self.durable_count = 0
-        self.durable_size = 0
-        self.cost = 0  # In memory.
+        self.count: i64 = 0
+        self.size: i64 = 0
+        self.durable_count: i64 = 0
+        self.durable_size: i64 = 0
+        self.cost: i64 = 0  # In memory.
         # None of its messages has an earlier deadline, was stored earlier, or is due earlier.
         self.earliest = NEVER
         self.oldest = NEVER

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Final, final
 
+from mypy_extensions import i64
+
 from leveret.broker.core.counters import MQTT_VERSIONS, REFUSED
 from leveret.broker.core.message import Message
 from leveret.broker.mqtt.clients import Client, Clients
@@ -183,7 +185,7 @@ class MqttChannel(Channel):
     # Deliveries
 
     def write_delivery(
-        self, consumer: bytes, tag: int, redelivered: bool, message: Message, header: bytes
+        self, consumer: bytes, tag: i64, redelivered: bool, message: Message, header: bytes
     ) -> None:
         if message.address is not self._sent_address:
             if message.address != self._sent_address:

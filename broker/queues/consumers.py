@@ -3,6 +3,8 @@
 from abc import abstractmethod
 from typing import Final, final
 
+from mypy_extensions import i64
+
 from leveret.broker.core.counters import Traffic
 from leveret.broker.core.memory import Holder
 from leveret.broker.core.party import NOBODY, Party
@@ -38,13 +40,13 @@ class Consumer(Taker):
     def __init__(self, arguments: Table, exclusive: bool, no_ack: bool, prefetch: int) -> None:
         self.arguments = arguments
         self.priority = as_int(arguments.get("x-priority")) or 0
-        self.prefetch = prefetch
+        self.prefetch: i64 = prefetch
         self.exclusive = exclusive
         self.no_ack = no_ack
         self.party = NOBODY
         self.totals: Traffic | None = None  # Its protocol's. With none, it counts as AMQP.
         self.tag = ""
-        self.unacked = 0
+        self.unacked: i64 = 0
         self.needs_message = False  # Whether it still reads an entry's message after `deliver`.
         self.parked = False  # Found full. Whoever makes room must tell the queue.
         # Its neighbours in the line.

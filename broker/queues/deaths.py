@@ -55,37 +55,41 @@ class _History:
         self._is_new = is_new
         self._earlier = earlier
         self._rest = rest
-        self._expiration = b""
-        self._encoded = b""  # With that TTL.
+        # The last that were asked for. Brokers in other threads share them, so each is read once.
+        self._encoded = (b"", b"")  # A TTL, and the headers with it.
+        self._death: Death | None = None
 
     def encoded(self, expiration: bytes) -> bytes:
-        if not self._encoded or (self._is_new and expiration != self._expiration):
+        known, encoded = self._encoded
+        if not encoded or (self._is_new and expiration != known):
             latest = self._latest
             if expiration and self._is_new:
                 latest += _ORIGINAL_EXPIRATION + b"S" + sized(expiration[1:])
-            deaths = b"A" + sized(b"F" + sized(latest) + self._earlier)
-            self._expiration, self._encoded = expiration, _X_DEATH + deaths + self._rest
-        return self._encoded
+            encoded = _X_DEATH + b"A" + sized(b"F" + sized(latest) + self._earlier) + self._rest
+            self._encoded = expiration, encoded
+        return encoded
+
+    def death(self, queue: str, address: bytes, trail: list[str]) -> Death:
+        death = self._death
+        if death is None or death.trail != trail:
+            death = self._death = Death(queue, address, trail)
+        return death
 
 
 def dead_letter_of(message: Message, queue: str, reason: str, now: int) -> Message:
     """The message with this death on its record, still under its old exchange and key."""
-    letter = message.resent(message.address, _header(message, queue, reason, now), now)
-    earlier = [] if message.death is None else message.death.trail
-    letter.death = Death(queue, message.address, [] if reason == REJECTED else [*earlier, queue])
-    return letter
-
-
-def _header(message: Message, queue: str, reason: str, now: int) -> bytes:
-    header = message.header
-    others, history = split_headers(header, _HISTORY)
+    header, address = message.header, message.address
+    others, before = split_headers(header, _HISTORY)
     copies = None if message.copies is None else get_headers(header).get("CC")
-    expiration = get_property(header, EXPIRATION)
-    extend = _extend_cached if copies is None and len(history) < _MOST_CACHED_BYTES else _extend
-    extended = extend(history, queue, reason, now // SECOND, message.address, copies)
-    if expiration:  # Before the header grows.
+    extend = _extend_cached if copies is None and len(before) < _MOST_CACHED_BYTES else _extend
+    history = extend(before, queue, reason, now // SECOND, address, copies)
+    if expiration := get_property(header, EXPIRATION):  # Before the header grows.
         header = with_property(header, EXPIRATION, b"")
-    return with_property(header, HEADERS, sized(others + extended.encoded(expiration)))
+    header = with_property(header, HEADERS, sized(others + history.encoded(expiration)))
+    letter = message.resent(address, header, now)
+    earlier = [] if message.death is None else message.death.trail
+    letter.death = history.death(queue, address, [] if reason == REJECTED else [*earlier, queue])
+    return letter
 
 
 def _merged(items: list[Field]) -> dict[tuple[Field, Field], Table]:

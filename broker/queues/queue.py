@@ -6,6 +6,8 @@
 from abc import abstractmethod
 from collections.abc import Callable
 
+from mypy_extensions import i64
+
 from leveret.broker.core.context import Context
 from leveret.broker.core.counters import AMQP, DELETED, PURGED, Traffic
 from leveret.broker.core.jobs import Job
@@ -66,10 +68,10 @@ class Queue(Sink):
         self.levels = Levels(context, owner, self._loaded, self._gather, self.removals)
         self.depth = self.levels.depth
         self.schedule: Schedule | None = None  # Only a work queue can have one.
-        self.unacked = 0
-        self.unacked_size = 0
-        self.unacked_durable = 0
-        self.unacked_durable_size = 0
+        self.unacked: i64 = 0
+        self.unacked_size: i64 = 0
+        self.unacked_durable: i64 = 0
+        self.unacked_durable_size: i64 = 0
         self.traffic = Traffic()
         self.totals = router.tallies[AMQP].from_queues(self.kind)
         self._on_unused = on_unused

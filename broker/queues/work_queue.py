@@ -8,6 +8,8 @@ differently is in `classic.py` and `quorum.py`. Retries, groups, a rate and a pa
 from abc import abstractmethod
 from typing import Final
 
+from mypy_extensions import i64
+
 from leveret.broker.core.buffers import SMALL_BYTES
 from leveret.broker.core.clock import SECOND
 from leveret.broker.core.counters import (
@@ -52,7 +54,7 @@ _ENTRY_BYTES: Final = 300
 class WorkQueue(Queue):
     def set_up(self) -> None:
         self._reserved = Depth()  # For transactions that commit over several turns.
-        self._returning = 0  # Channels that are still giving its messages back.
+        self._returning: i64 = 0  # Channels that are still giving its messages back.
         self._on_advanced: Waiters | None = None
 
     # What its type decides
@@ -379,7 +381,7 @@ class WorkQueue(Queue):
         else:
             self._count_unacked(entry, 1)
 
-    def _count_unacked(self, entry: Entry, change: int) -> None:
+    def _count_unacked(self, entry: Entry, change: i64) -> None:
         size = entry.size if change > 0 else -entry.size
         self.unacked += change
         self.unacked_size += size

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Final, NamedTuple, final
 
+from mypy_extensions import i64
+
 from leveret.broker.core.counters import Losses
 from leveret.broker.core.flows import Inlet
 from leveret.broker.lanes.deduplication import SeenIds
@@ -84,8 +86,8 @@ def _matcher(routes_as: str, arguments: Table) -> Matcher:
 
 
 class ExchangeStatistics(NamedTuple):
-    publish_in: int
-    publish_out: int
+    publish_in: i64
+    publish_out: i64
     delayed: int | None  # None unless it is of the type that delays.
     dropped: Mapping[str, int]  # By reason. This is the live counter.
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import final
 
-from mypy_extensions import mypyc_attr
+from mypy_extensions import i64, mypyc_attr
 
 from leveret.broker.core.counters import Traffic
 from leveret.broker.core.turns import Chore
@@ -20,7 +20,7 @@ class _Verdict:
     """For all publishes since the verdict before, up to `tag`."""
 
     def __init__(self, tag: int, batch: int, accepted: bool) -> None:
-        self.tag = tag
+        self.tag: i64 = tag
         self.batch = batch
         self.accepted = accepted
 
@@ -37,8 +37,8 @@ class Confirms:
         later: Callable[[Chore], None],
         on_answered: Answered,
     ) -> None:
-        self.published = 0
-        self.answered = 0
+        self.published: i64 = 0
+        self.answered: i64 = 0
         self._store = store
         self._traffic = traffic
         self._totals = totals

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Final, final
 
+from mypy_extensions import i64
+
 from leveret.broker.core.buffers import LARGE_BYTES
 from leveret.broker.core.clock import SECOND
 from leveret.broker.core.context import Context
@@ -61,7 +63,7 @@ class Subscription(Consumer):
 
     def room(self) -> int:
         deliveries = self.deliveries
-        shared = (
+        shared: i64 = (
             deliveries.shared_prefetch - deliveries.pushed if deliveries.shared_prefetch else NEVER
         )
         if deliveries.output.congested or shared <= 0:
@@ -141,9 +143,13 @@ class Deliveries:
         self.unacked = Unacked(context)
         # For each consumer that starts from now on.
         self.prefetch: int = context.settings.default_consumer_prefetch
-        self.shared_prefetch = self.prefetch if context.settings.default_prefetch_is_global else 0
-        self.pushed = 0  # Unacknowledged deliveries that did not come from `basic.get`.
-        self.stored_answers = 0  # How many answers have been for messages that outlive a restart.
+        self.shared_prefetch: i64 = (
+            self.prefetch if context.settings.default_prefetch_is_global else 0
+        )
+        self.pushed: i64 = 0  # Unacknowledged deliveries that did not come from `basic.get`.
+        self.stored_answers: i64 = (
+            0  # How many answers have been for messages that outlive a restart.
+        )
         self.encoder = encoder
         self.context = context
         self._traffic = traffic
@@ -164,7 +170,7 @@ class Deliveries:
             # A crash could undo the move, which would then deliver it again, as if it were new.
             self.output.hold_for(subscription.queue.moved_in)
         self.last_tag += 1
-        tag = self.last_tag
+        tag: i64 = self.last_tag
         self.last_position = entry.position
         message = entry.loaded()
         self.output.delivers = True
@@ -188,7 +194,7 @@ class Deliveries:
         self.tally.traffic.count_delivery(False, True, False)
         self.output.wrote()
 
-    def _await_answer(self, tag: int, subscription: Subscription, entry: Entry) -> None:
+    def _await_answer(self, tag: i64, subscription: Subscription, entry: Entry) -> None:
         context = self.context
         entry.tag = tag
         entry.consumer = subscription

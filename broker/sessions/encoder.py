@@ -2,6 +2,8 @@
 
 from abc import abstractmethod
 
+from mypy_extensions import i64
+
 from leveret.broker.core.message import Message
 
 
@@ -10,7 +12,7 @@ class Encoder:
 
     @abstractmethod
     def write_delivery(
-        self, consumer: bytes, tag: int, redelivered: bool, message: Message, header: bytes
+        self, consumer: bytes, tag: i64, redelivered: bool, message: Message, header: bytes
     ) -> None:
         """`consumer` is its tag as a short string. `header` replaces the message's own."""
 

@@ -2,6 +2,8 @@
 
 from typing import Final, final
 
+from mypy_extensions import i64
+
 from leveret.broker.core.context import Context
 from leveret.broker.lanes.entry import Entry, can_evict
 from leveret.broker.queues.consumers import Consumer, Holdings
@@ -31,13 +33,13 @@ class Unacked(Holdings):
 
     def __init__(self, context: Context) -> None:
         super().__init__()
-        self.count = 0
+        self.count: i64 = 0
         self._context = context
         self._memory = context.memory
         self._window: list[Entry | None] = []
-        self._in_window = 0
-        self._base = 1  # The tag of the window's first slot.
-        self._start = 0  # The slots before this are empty.
+        self._in_window: i64 = 0
+        self._base: i64 = 1  # The tag of the window's first slot.
+        self._start: i64 = 0  # The slots before this are empty.
         self._blocks: list[Block] = []  # All before the window, in order.
         self._unpacked: dict[Block, None] = {}
 
@@ -54,13 +56,13 @@ class Unacked(Holdings):
         self.count += 1
         self._memory.charge(self, entry.cost)
 
-    def _cut_window(self, slots: int) -> None:
+    def _cut_window(self, slots: i64) -> None:
         self._empty_window(min(slots, len(self._window)), NEVER)
         self._window = self._window[slots:]
         self._base += slots
         self._start = max(self._start - slots, 0)
 
-    def _empty_window(self, end: int, most: int) -> None:
+    def _empty_window(self, end: i64, most: i64) -> None:
         """Move its first entries to blocks."""
         while self._start < end and most:
             entry = self._window[self._start]
@@ -126,7 +128,7 @@ class Unacked(Holdings):
         return low
 
     def get(self, tag: int) -> Entry | None:
-        slot = tag - self._base
+        slot = min(tag, NEVER) - self._base  # A peer can name a tag of any size.
         if slot >= self._start:
             return self._window[slot] if slot < len(self._window) else None
         at = self._block_at(tag)

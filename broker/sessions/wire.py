@@ -5,6 +5,8 @@ from asyncio import Transport
 from functools import partial
 from typing import Final
 
+from mypy_extensions import i64
+
 from leveret.broker.core.buffers import FULL_READ_BYTES
 from leveret.broker.core.context import Context
 from leveret.broker.core.settings import Origin, Upgrade
@@ -29,7 +31,7 @@ class Wire:
         self.half_sent = 0  # The bytes of all its unfinished messages.
         self.origin: Origin | None = None
         self.listener = "amqp"  # The kind of port that it came to.
-        self.pauses = 0
+        self.pauses: i64 = 0
         self.alarmed = False
         self.received_bytes = 0
         self.reads = 0

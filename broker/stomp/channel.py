@@ -4,6 +4,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Final, final
 
+from mypy_extensions import i64
+
 from leveret.broker.core.counters import STOMP_VERSIONS
 from leveret.broker.core.message import Message
 from leveret.broker.core.turns import Waiters
@@ -213,7 +215,7 @@ class StompChannel(Channel):
         self._refuse(StompError("Server cancelled subscription", detail), {b"subscription": name})
 
     def write_delivery(
-        self, consumer: bytes, tag: int, redelivered: bool, message: Message, header: bytes
+        self, consumer: bytes, tag: i64, redelivered: bool, message: Message, header: bytes
     ) -> None:
         receiver, out = self._receivers[consumer], self._writer.out
         receiver.note(tag)
