@@ -28,8 +28,8 @@ COMPILED = {
     "id_table lane levels numbers packed_map paging recovered staging stretch window",
     "broker/routing": "consistent_hash erlang_hash exchange headers hops matchers picking "
     "promised recent_history resources router tap topic transfer",
-    "broker/queues": "classic consumers deaths delays forwarding handovers kept offsets outbox "
-    "queue quorum readers removals rules stream work_queue",
+    "broker/queues": "classic consumers deaths delays forwarding handovers kept limited offsets "
+    "outbox queue quorum readers removals rules stream work_queue",
     "broker/queues/scheduling": "attempts cells grouping groups held key_notes keys ranks rate "
     "read_ahead retries rules schedule sorter",
     "broker/state": "firehose notes notices retained",
