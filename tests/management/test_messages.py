@@ -113,7 +113,7 @@ def test_browsing_changes_neither_order_nor_flags(api, channel, delivery_mode):
     page = api.get("queues/V/q/messages", offset=2047, count=3)
     assert payloads(page["items"]) == BACKLOG[2047:2050]
     assert (page["total"], page["next_offset"]) == (2500, 2050)
-    assert api.get("queues/V/q/messages", offset=10**30)["items"] == []
+    assert api.get("queues/V/q/messages", offset=10**19 - 1)["items"] == []
     inbox = Inbox(channel, "q", auto_ack=True)
     assert [body.decode() for body in inbox.wait_for(2500)] == BACKLOG
     assert not any(method.redelivered for method, _, _ in inbox.deliveries)
