@@ -6,6 +6,7 @@ the leader's socket, and not the standby's memory.
 
 import asyncio
 import contextlib
+import select
 import socket
 import ssl
 from collections.abc import Callable
@@ -95,6 +96,8 @@ class _Flow:
         self._has_ended = False
         self._error: OSError | None = None
         self._awaits_sink = False
+        self._failure = select.poll()
+        self._failure.register(source, 0)  # With no event asked for, it tells only of a failure.
         self._loop.add_reader(source.fileno(), self._read)
 
     def stop(self) -> None:
@@ -107,29 +110,28 @@ class _Flow:
         self._unsent, self._held_bytes = memoryview(data), len(data)
 
     def _read(self) -> None:
-        """It goes on watching the source only if it has found that empty.
-
-        When a socket fails, uvloop calls its reader once more and then forgets it, without a word.
-        What came before a reset can still be read, so a read that succeeds proves nothing.
-        """
         is_short = self._relays.is_short()
         room = _RECORD_BYTES if is_short else _READ_BYTES
         parts = []
-        is_empty = False
         try:
-            while room >= _RECORD_BYTES and not self._has_ended:
+            while room >= _RECORD_BYTES:
                 parts.append(part := self._source.recv(room))
-                room -= max(len(part), _RECORD_BYTES)
+                room -= len(part)
                 self._has_ended = not part
+                # TLS gives one record at a time. After a short one, there is rarely more.
+                if len(part) != _RECORD_BYTES:
+                    break
         except _NOT_NOW:
-            is_empty = True
+            pass
         except OSError as error:
             self._has_ended, self._error = True, error
         self._hold(b"".join(parts))
-        if is_empty and not is_short:
-            self._write()
-        else:
+        # When a socket fails, uvloop calls its reader once more and then silently forgets it.
+        # What came before a reset can still be read, so that watch must be ended and begun anew.
+        if is_short or self._has_ended or self._failure.poll(0):
             self._await_sink()
+        else:
+            self._write()
 
     def _await_sink(self) -> None:
         if not self._awaits_sink:

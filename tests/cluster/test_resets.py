@@ -29,7 +29,7 @@ async def read_to_the_end(sock):
 
 
 @pytest.mark.parametrize("other_hangs_up", [False, True])
-@pytest.mark.parametrize("size", [1, 16 << 10, 20_000])
+@pytest.mark.parametrize("size", [1, 16 << 10, 40_000])
 @pytest.mark.parametrize("who_resets", ["leader", "client"])
 def test_last_words_and_the_end_reach_the_other_side(who_resets, size, other_hangs_up):
     relays, errors = Relays(), []
