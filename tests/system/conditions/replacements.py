@@ -88,7 +88,7 @@ class DeclaredAgainInTransaction(AtNode):
         self.site.call("DELETE", "vhosts", self.site.vhost)
 
 
-@CONDITIONS.add(4)
+@CONDITIONS.add(10)
 class SourceStreamReplaced(AtLink):
     """What the shovel had not read goes with the old stream. It must miss nothing of the new."""
 
@@ -96,7 +96,8 @@ class SourceStreamReplaced(AtLink):
 
     @staticmethod
     def targets(world):
-        return [link for link in world.links if link.source.is_stream and not link.source.feeder]
+        firsts = [link for link in world.links if link.source.is_stream and not link.source.feeder]
+        return [link for link in firsts if not link.source.traits]  # A limit would excuse a loss.
 
     def begin(self):
         source, promise = self.target.source, self.flow.promise
