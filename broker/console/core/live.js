@@ -77,14 +77,15 @@ const loadOverview = async () => get(inVhost("overview"));
 
 async function loadBroker(page) {
   const chosen = session.vhost;
-  const [user, overview] = await Promise.allSettled([get("whoami"), loadOverview()]);
+  const isDue = Date.now() >= vhostsDue;
+  const asked = [get("whoami"), loadOverview(), isDue && loadVhosts()];
+  const [user, overview, vhosts] = await Promise.allSettled(asked);
   if (user.reason) throw user.reason;
   if (page !== live.page) return;
   session.user = user.value;
-  if (overview.reason || Date.now() >= vhostsDue) {
-    await loadVhosts();
-    vhostsDue = Date.now() + VHOSTS_INTERVAL_MS;
-  }
+  if (vhosts.reason) throw vhosts.reason;
+  if (overview.reason) await loadVhosts();
+  if (isDue) vhostsDue = Date.now() + VHOSTS_INTERVAL_MS;
   // The chosen virtual host is gone, or closed to this user now.
   if (session.vhost !== chosen) page.stale = true;
   else if (overview.reason) throw overview.reason;
