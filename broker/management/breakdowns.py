@@ -1,7 +1,7 @@
 """Where the messages of a queue, an exchange or a channel come from and go to."""
 
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Collection
 from typing import TypeVar
 
 from leveret.broker.core.flows import Inlet, Tally
@@ -18,6 +18,7 @@ from leveret.broker.state.vhost import VirtualHost
 
 # An exchange can feed every queue, and one answer is encoded in one turn.
 MOST_ROWS = 1000
+_FEW = 16  # These take too little time to need a pace.
 
 T = TypeVar("T")
 
@@ -26,9 +27,14 @@ def _idleness(row: Stats) -> tuple[float, int]:
     return -row["stats"]["publish_details"]["rate"], -row["stats"]["publish"]
 
 
-async def _busiest(call: Call, row_of: Callable[[T], Row | None], items: Iterable[T]) -> list[Row]:
+async def _busiest(
+    call: Call, row_of: Callable[[T], Row | None], items: Collection[T]
+) -> list[Row]:
+    if len(items) <= _FEW:
+        rows = [*filter(None, map(row_of, items))]
+        return sorted(rows, key=_idleness) if len(rows) > 1 else rows
     rows = [*filter(None, await call.pace.map(row_of, items))]
-    return (await call.pace.sorted(rows, _idleness))[:MOST_ROWS] if len(rows) > 1 else rows
+    return (await call.pace.sorted(rows, _idleness))[:MOST_ROWS]
 
 
 def _sender_row(call: Call, vhost: VirtualHost, inlet: Inlet, tally: Tally) -> Row | None:

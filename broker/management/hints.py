@@ -14,6 +14,7 @@ from leveret.broker.queues.queue import Queue
 from leveret.broker.queues.slips import slips
 from leveret.broker.sessions.deliveries import Subscription
 from leveret.broker.state.vhost import VirtualHost
+from leveret.protocol.tables import Table
 
 # A consumer that gets through what it holds in this time is only busy.
 _BUSY_SECONDS = 5
@@ -49,7 +50,9 @@ def _of_status(call: Call, queue: Queue, status: str) -> Hints:
 def _of_arguments(queue: Queue) -> Hints:
     for slip in slips(queue.arguments, QUEUE_ARGUMENTS) if queue.arguments else ():
         yield "misspelt_argument", f"The queue has {slip}"
-    given = {name: field for each in queue.consumers.all for name, field in each.arguments.items()}
+    given: Table = {}
+    for consumer in queue.consumers.all:
+        given |= consumer.arguments
     for slip in slips(given, CONSUMER_ARGUMENTS) if given else ():
         yield "misspelt_argument", f"A consumer has {slip}"
 
@@ -72,7 +75,8 @@ def _of_schedule(queue: Queue) -> Hints:
 
 def _of_links(call: Call, vhost: VirtualHost, queue: Queue) -> Hints:
     """A link's name and its reason are for those who may see its status."""
-    if not queue.depth.count or all(isinstance(each, Subscription) for each in queue.consumers.all):
+    consumers = queue.consumers.all
+    if not (queue.depth.count and consumers) or all(isinstance(c, Subscription) for c in consumers):
         return
     for link in call.service.links.all():
         end = link.source.end
@@ -85,14 +89,17 @@ def _of_links(call: Call, vhost: VirtualHost, queue: Queue) -> Hints:
 
 
 def _of_consumers(queue: Queue) -> Hints:
+    if not queue.depth.count:
+        return
     consumers = queue.consumers
     serving = [consumers.active] if consumers.active else list(consumers.all)
-    if not queue.depth.count or any(consumer.room() for consumer in serving):
-        return
-    limits = {each.held_back_by() for each in serving if isinstance(each, Subscription)}
     if not serving:
         yield "no_consumers", "Messages are waiting, and the queue has no consumer."
-    elif "socket" in limits:
+        return
+    if any(consumer.room() for consumer in serving):
+        return
+    limits = {each.held_back_by() for each in serving if isinstance(each, Subscription)}
+    if "socket" in limits:
         yield "consumers_not_reading", "A consumer is not reading its socket fast enough."
     else:
         whose = "its channel's global" if limits == {"global_prefetch"} else "its"
@@ -131,5 +138,7 @@ def _of_losses(vhost: VirtualHost, queue: Queue) -> Hints:
         yield "full", f"The queue is at its length limit of {rules.max_length}, so {fate}."
     elif size + max(size // max(count, 1), 1) > rules.max_bytes:  # One more of the usual size.
         yield "full", f"The queue has {size} of the {rules.max_bytes} bytes it may hold, so {fate}."
-    if damage := next((lane.damage for lane in queue.levels.lanes if lane.damage), None):
-        yield "unreadable", f"The next message cannot be read: {damage}"
+    for lane in queue.levels.lanes:
+        if lane.damage:
+            yield "unreadable", f"The next message cannot be read: {lane.damage}"
+            break

@@ -119,8 +119,10 @@ class Rates:
 
     # Answering
 
-    def _seconds(self) -> float:
-        return max(time.monotonic() - self._older_at, TICK_SECONDS)
+    def _rate(self, change: int) -> float:
+        """To one decimal, which `round` with two arguments takes much longer for."""
+        seconds = time.monotonic() - self._older_at
+        return round(10 * change / (seconds if seconds > TICK_SECONDS else TICK_SECONDS)) / 10
 
     def stats(self, owner: Simple, names: tuple[str, ...], span: Span | None) -> Stats:
         """Each count as `NAME`, and its rate and any samples as `NAME_details`."""
@@ -134,7 +136,7 @@ class Rates:
         span: Span | None,
     ) -> Stats:
         """`counts` are from `totals`."""
-        return self._stats(owner, [counts[name] for name in names_of(owner)], names, span)
+        return self._stats(owner, [*map(counts.__getitem__, names_of(owner))], names, span)
 
     def _stats(
         self, owner: Counted, now: Values, names: tuple[str, ...], span: Span | None
@@ -152,8 +154,7 @@ class Rates:
             if count := now[at]:
                 stats[name] = count
             if count != before[at]:
-                rate = round((count - before[at]) / self._seconds(), 1)
-                stats[f"{name}_details"] = {"rate": rate}
+                stats[f"{name}_details"] = {"rate": self._rate(count - before[at])}
         if span:
             ticks, past = self._past(owner, now, span)
             for at, name in places if ticks else ():
@@ -198,7 +199,8 @@ class Rates:
         for tally in tallies:
             count += tally.count
             lately += tally.lately(period)
-        return {"publish": count, "publish_details": {"rate": round(lately / self._seconds(), 1)}}
+        details = {"rate": self._rate(lately)} if lately else _AT_REST
+        return {"publish": count, "publish_details": details}
 
     # Sampling
 

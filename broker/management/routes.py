@@ -8,6 +8,8 @@ from urllib.parse import unquote
 from leveret.broker.management.answers import HttpError, missing
 from leveret.broker.management.calls import Endpoint
 
+_LONGEST_REMEMBERED = 1024
+
 
 @functools.lru_cache(maxsize=64)
 def _decoded(segment: str) -> str:
@@ -37,6 +39,8 @@ class Routes:
     """A `{name}` in a path stands for one segment. The first endpoint that fits is taken."""
 
     def __init__(self, endpoints: Iterable[Endpoint]) -> None:
+        # Whoever polls asks for the same few paths again and again.
+        self._find_again = functools.lru_cache(maxsize=256)(self._find)
         self._groups: dict[tuple[object, ...], dict[str, _Route]] = {}
         for endpoint in endpoints:
             segments = endpoint.path[1:].split("/")
@@ -47,6 +51,11 @@ class Routes:
 
     def find(self, method: str, path: str) -> tuple[Endpoint, dict[str, str]]:
         """With what the path names. Raises HttpError."""
+        find = self._find_again if len(path) <= _LONGEST_REMEMBERED else self._find
+        endpoint, names = find(method, path)
+        return endpoint, names.copy()
+
+    def _find(self, method: str, path: str) -> tuple[Endpoint, dict[str, str]]:
         segments = path[1:].split("/")
         group = {} if "" in segments else self._groups.get(_group(segments), {})
         allowed: list[str] = []

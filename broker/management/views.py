@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import quote_plus
 
 from leveret.broker.access.subjects import distinguished_name
-from leveret.broker.core.clock import MILLISECOND, SECOND
+from leveret.broker.core.clock import MILLISECOND
 from leveret.broker.management.answers import Row
 from leveret.broker.management.calls import Call
 from leveret.broker.management.counts import (
@@ -59,12 +59,16 @@ def queue_arguments(queue: Queue) -> Row:
     return table_to_python(queue.arguments) | {"x-queue-type": queue.kind}
 
 
+def _seconds(microseconds: int) -> float:
+    return round(microseconds / MILLISECOND) / 1000
+
+
 def head_age(queue: Queue, head: Head) -> float:
-    return round(max(queue.context.clock.now - head.stored_at, 0) / SECOND, 3)
+    return _seconds(max(queue.context.clock.now - head.stored_at, 0))
 
 
 def hold_age(call: Call, hold: Hold | None) -> float | None:
-    return round(call.web.statuses.holds.age(hold) / SECOND, 3) if hold else None
+    return _seconds(call.web.statuses.holds.age(hold)) if hold else None
 
 
 def ages_row(call: Call, queue: Queue) -> Row:
@@ -232,8 +236,8 @@ def default_binding(vhost: VirtualHost, queue: Queue) -> Binding:
 
 
 def _connection_details(session: Session) -> Row:
-    peer = session.peer
-    row: Row = {"name": session.name, "peer_host": peer.host, "peer_port": peer.port}
+    host, port = session.peer
+    row: Row = {"name": session.name, "peer_host": host, "peer_port": port}
     if given := session.connection_name:
         row["user_provided_name"] = given
     return row

@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import http.client
+import re
 import socket
 
 import pytest
@@ -201,3 +202,21 @@ def test_a_kept_connection_loses_its_login_with_the_user(api, unique, method, ch
         assert [status(login), status(login), status({}), status(login)] == [200, 200, 401, 200]
         api.call(method, f"users/{name}", change)
         assert status(login) == 401
+
+
+@pytest.mark.parametrize(
+    "header, value",
+    [
+        ("Host", "rebound.example"),
+        ("X-Forwarded-For", "192.0.2.1"),
+        ("X-User-Name", "another"),
+        ("X-Session-Key", "made up"),
+    ],
+)
+def test_a_kept_connection_logs_in_anew_under_other_headers(api, header, value):
+    first = head("GET /api/whoami")
+    second = head("GET /api/whoami", f"{header}: {value}\r\nConnection: close\r\n")
+    if header == "Host":
+        second = second.replace("Host: localhost\r\n", "")
+    answers = read_to_the_end(opened(api.broker, first + second))
+    assert re.findall(rb"HTTP/1\.1 (\d+)", answers) == [b"200", b"401"]

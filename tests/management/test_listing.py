@@ -96,3 +96,9 @@ def test_the_columns_that_are_quick_to_give_are_those_of_the_whole_row(api, chan
     assert api.get("queues/V", columns=",".join(columns)) == whole
     by_size = api.get("queues/V", columns="name", sort="message_bytes")
     assert by_size == [{"name": "b"}, {"name": "a"}]
+
+
+@pytest.mark.parametrize("count", [0, 16, 17, 32, 33])
+def test_a_list_is_whole_however_its_rows_are_grouped(api, channel, count):
+    wanted = [channel.queue_declare(f"q{number:02}").method.queue for number in range(count)]
+    assert names(api) == names(api, columns="name") == wanted
