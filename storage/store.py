@@ -34,6 +34,7 @@ from leveret.storage.worker import Cancellable, Loop
 SEGMENT_BYTES: Final = 32 << 20
 # Writers should wait once this much is waiting behind the batch that is being synced.
 BACKLOG_BYTES: Final = 4 << 20
+_LEAST_BACKLOG_BYTES: Final = 1 << 20
 
 # How long records that nobody waits for may gather.
 _LINGER_SECONDS: Final = 0.02
@@ -79,7 +80,8 @@ class Store:
         self._loop = loop
         self._on_failure = on_failure
         self._segment_bytes = segment_bytes
-        self._backlog_bytes: i64 = min(BACKLOG_BYTES, segment_bytes // 2)
+        self._backlog_bytes: i64 = 0
+        self.limit_backlog(BACKLOG_BYTES)
         self._builder = BatchBuilder()
         self._active = ledger.segments[writer.header.number]
         self._next_base = self._active.number << SEGMENT_SHIFT
@@ -208,6 +210,11 @@ class Store:
                 if run.live:
                     lanes.setdefault(run.lane, []).append(run)
         return lanes
+
+    def limit_backlog(self, size: int) -> None:
+        """The buffers around the log take about four times the backlog."""
+        size = min(max(size, _LEAST_BACKLOG_BYTES), BACKLOG_BYTES)
+        self._backlog_bytes = min(size, self._segment_bytes // 2)
 
     def is_backlogged(self) -> bool:
         return self._builder.size() > self._backlog_bytes

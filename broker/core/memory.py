@@ -5,8 +5,8 @@ left. At the budget itself, new messages wait in the log alone, and reads wait f
 
 The budget is `message_memory`, or a quarter of the memory alarm's limit if that is less. A quarter
 of that is left for the buffers around the log. What cannot be evicted comes off too: what is
-*pinned*, the log's bookkeeping, and the connections' buffers. While the alarm is raised the budget
-is nearly nothing.
+*pinned*, the log's bookkeeping, and the connections' buffers. The log's buffers shrink with what is
+left. While the alarm is raised the budget is nearly nothing.
 """
 
 import logging
@@ -121,7 +121,9 @@ class Memory:
         self.pinned += size
         most = min(self._most, self._alarm_limit >> 2)
         left = most - (most >> 2) - self.pinned - self._bookkeeping - self._buffered
-        self.budget = most >> 4 if self.short else max(left, most >> 2)
+        left = max(left, most >> 2)
+        self.budget = most >> 4 if self.short else left
+        self._store.limit_backlog(left >> 3)
         self._check()
         if not self.is_overpinned():
             self._on_unpinned.wake()

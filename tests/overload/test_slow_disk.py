@@ -18,13 +18,14 @@ from tests.support.waiting import wait_until
 
 
 @pytest.fixture
-def slow(tmp_path, monkeypatch):
+def slow(request, tmp_path, monkeypatch):
     """A broker whose syncs wait while `disk_answers` is clear."""
     disk_answers = threading.Event()
     disk_answers.set()
     sync = LocalFile.sync
     monkeypatch.setattr(LocalFile, "sync", lambda file: disk_answers.wait(60) and sync(file))
-    service = Service(Settings(listeners=[Address("127.0.0.1", 0)]), LocalDisk(tmp_path))
+    settings = Settings(listeners=[Address("127.0.0.1", 0)], **getattr(request, "param", {}))
+    service = Service(settings, LocalDisk(tmp_path))
     loop = uvloop.new_event_loop()
     thread = threading.Thread(target=loop.run_forever)
     thread.start()
@@ -77,13 +78,16 @@ def test_confirms_and_durable_replies_wait_while_others_are_served(slow):
     second_declarer.expect("queue.declare-ok")
 
 
-def test_a_publisher_that_outruns_the_disk_is_slowed_and_loses_nothing(slow):
+@pytest.mark.parametrize(
+    "slow, most", [({}, 12 * MIB), ({"message_memory_bytes": 8 * MIB}, 3 * MIB)], indirect=["slow"]
+)
+def test_a_publisher_that_outruns_the_disk_is_slowed_and_loses_nothing(slow, most):
     publisher, other = slow.login(), slow.login()
     other.call("queue.declare", queue="q", durable=True)
     slow.disk_answers.clear()
     one = message("q", bytes(10_000), delivery_mode=2)
     sent = send_until_stalled(publisher, one, 500 * MIB)
-    assert count(other, "q") * len(one) < 12 * MIB
+    assert count(other, "q") * len(one) < most
     slow.disk_answers.set()
     publisher.write(one[sent % len(one) :])
     assert count(publisher, "q") == sent // len(one) + 1
