@@ -26,7 +26,7 @@ class Cursor:
 
     def skip(self, count: int) -> int:
         """Pass over the first messages. Returns how many of `count` the lane did not have."""
-        count = min(count, NEVER)
+        count = min(count, NEVER)  # Or, compiled, it could not be compared with an `i64`.
         for stretch in self.lane.stretches:
             if count < stretch.count:
                 if stretch.entries is None:
