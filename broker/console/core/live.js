@@ -84,7 +84,7 @@ async function loadBroker(page) {
   if (page !== live.page) return;
   session.user = user.value;
   if (vhosts.reason) throw vhosts.reason;
-  if (overview.reason) await loadVhosts();
+  if (overview.reason && !isDue) await loadVhosts();
   if (isDue) vhostsDue = Date.now() + VHOSTS_INTERVAL_MS;
   // The chosen virtual host is gone, or closed to this user now.
   if (session.vhost !== chosen) page.stale = true;
