@@ -17,7 +17,7 @@ from leveret.protocol.errors import (
     not_implemented,
 )
 from leveret.protocol.extensions import PUBLISH_INTO, TELL_ID
-from leveret.protocol.methods import Method, encode_method
+from leveret.protocol.methods import Method, encode_declare_ok, encode_method
 
 # If one returns something, the connection is not read until then.
 Handler = Callable[[AmqpChannel, Any], Waiters | None]
@@ -37,10 +37,14 @@ def _handles(name: str) -> Callable[[Handler], Handler]:
 
 
 def _reply(channel: AmqpChannel, request: Any, name: str, /, **fields: object) -> None:
+    _send(channel, request, encode_method(name, **fields))
+
+
+def _send(channel: AmqpChannel, request: Any, reply: bytes) -> None:
     """After the sync, if the request touched something durable."""
     if not getattr(request, "nowait", False):
         channel.output.hold_for(channel.operations.batch)
-        channel.send_method(encode_method(name, **fields))
+        channel.send_method(reply)
 
 
 def _queue_name(channel: AmqpChannel, request: Any) -> str:
@@ -105,7 +109,7 @@ def _declare_queue(channel: AmqpChannel, request: Any) -> None:
         # This is how a server asks whether the client that wanted a reply is still there.
         if name != REPLY_TO_QUEUE and name not in operations.vhost.router.by_name:
             raise not_found(f"no {operations.subject('queue', name)}")
-        _reply(channel, request, "queue.declare-ok", queue=name, consumer_count=1)
+        _send(channel, request, encode_declare_ok(name, 0, 1))
         return
     if request.passive:
         queue = operations.passive_queue(name)
@@ -117,14 +121,8 @@ def _declare_queue(channel: AmqpChannel, request: Any) -> None:
             name, request.durable, request.exclusive, request.auto_delete, request.arguments
         )
     channel.last_queue = queue.name
-    _reply(
-        channel,
-        request,
-        "queue.declare-ok",
-        queue=str(queue.owner) if request.passive and TELL_ID in request.arguments else queue.name,
-        message_count=min(queue.depth.count, _MAX_COUNT),
-        consumer_count=len(queue.consumers.all),
-    )
+    told = str(queue.owner) if request.passive and TELL_ID in request.arguments else queue.name
+    _send(channel, request, encode_declare_ok(told, queue.depth.count, len(queue.consumers.all)))
 
 
 def _queue_binding(channel: AmqpChannel, request: Any) -> tuple[str, str, str, str, Any]:

@@ -3,11 +3,12 @@
 import json
 import re
 from collections.abc import AsyncIterator, Iterable, Mapping
+from itertools import islice
 
 import orjson
 
 from leveret.broker.core.pacing import Pace
-from leveret.broker.management.responses import CHUNK_BYTES, JSON, Response
+from leveret.broker.management.responses import JSON, Response
 from leveret.protocol.errors import AmqpError, Code
 from leveret.protocol.typed_json import properties_to_json
 
@@ -95,15 +96,14 @@ def redirect(location: str, status: int) -> Response:
 
 
 async def json_array(
-    pace: Pace, rows: Iterable[object], exact: bool = False
+    pace: Pace, rows: Iterable[object], exact: bool = False, at_once: int = 1
 ) -> AsyncIterator[bytes]:
-    pieces, size, separator = [b"["], 0, b""
-    for row in rows:
-        pieces += separator, (text := to_json(row, exact))
-        size, separator = size + len(text), b","
-        if size >= CHUNK_BYTES:
-            yield b"".join(pieces)
-            pieces, size = [], 0
+    """Rows that are known to be small are cheaper to encode several `at_once`."""
+    rest, separator = iter(rows), b""
+    yield b"["
+    while some := [*islice(rest, at_once)]:
+        yield separator + to_json(some, exact)[1:-1]
+        separator = b","
         if pace.is_due():
             await pace.pause()
-    yield b"".join(pieces) + b"]"
+    yield b"]"

@@ -10,6 +10,7 @@ from leveret.broker.management.answers import (
     Row,
     answer,
     bad_request,
+    json_array,
     to_json,
 )
 from leveret.broker.management.calls import Call
@@ -136,7 +137,7 @@ async def listing(
             await prepare(items)
         if len(items) <= _ROWS_AT_ONCE:
             return answer([*map(row_of, items)])
-        return Streamed(_array(call, items, row_of))
+        return Streamed(json_array(call.pace, map(row_of, items), at_once=_ROWS_AT_ONCE))
     page, size = call.query("page", int, 1), call.query("page_size", int, DEFAULT_PAGE_SIZE)
     paging = bool(call.request.query.get("page"))
     if paging and not (page > 0 and 0 < size <= MAX_PAGE_SIZE):
@@ -166,19 +167,9 @@ async def listing(
     if prepare:
         await prepare(items)
     columns = _columns(call)
-    array = _array(call, items, row_of if columns is None else lambda i: _cut(row_of(i), columns))
+    rows = map(row_of, items) if columns is None else (_cut(row_of(i), columns) for i in items)
+    array = json_array(call.pace, rows, at_once=_ROWS_AT_ONCE)
     return Streamed(with_array(counts, "items", array) if paging else array)
-
-
-async def _array(call: Call, items: list[T], row_of: Callable[[T], object]) -> AsyncIterator[bytes]:
-    """As `json_array`, for rows that are small enough to be encoded several at a time."""
-    yield b"["
-    for first in range(0, len(items), _ROWS_AT_ONCE):
-        text = to_json([*map(row_of, items[first : first + _ROWS_AT_ONCE])])[1:-1]
-        yield b"," + text if first else text
-        if call.pace.is_due():
-            await call.pace.pause()
-    yield b"]"
 
 
 async def with_array(
