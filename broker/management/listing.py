@@ -147,7 +147,8 @@ async def listing(
     labels = labels_of if labels_of and call.query("labels", bool, False) else lambda _: []
     items = await _filtered(call, items, lambda item: [name_of(item), *labels(item)])
     if sort := call.query("sort", str, ""):
-        by = sort.split(",")[:_MAX_SORT_KEYS]
+        if len(by := sort.split(",")) > _MAX_SORT_KEYS:
+            raise bad_request(f"sort takes up to {_MAX_SORT_KEYS} columns, not {len(by)}")
 
         def key(item: T) -> object:
             row = row_of(item)

@@ -41,6 +41,7 @@ def test_sorting(api, queues):
     deepest_first = ["echo.alpha", "bravo", "charlie", "Alpha", "delta"]
     assert names(api, sort="messages", sort_reverse="true") == deepest_first
     assert names(api, sort="message_stats.publish") == deepest_first[::-1]
+    assert "up to 4 columns" in api.refusal(400, "GET", "queues/V?sort=type,a,b,c,messages")
 
 
 def test_columns_reach_into_objects(api, queues):
