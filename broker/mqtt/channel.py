@@ -10,7 +10,7 @@ from leveret.broker.core.message import Message
 from leveret.broker.mqtt.clients import Client, Clients
 from leveret.broker.mqtt.filters import FEW, Filters, hides_dollars, needs_filters
 from leveret.broker.mqtt.flights import Flights
-from leveret.broker.mqtt.messages import COPY, Mapping, flags_of, seconds_left
+from leveret.broker.mqtt.messages import COPY, SIGNED, Mapping, flags_of, is_signed_by, seconds_left
 from leveret.broker.operations.operations import Operations
 from leveret.broker.queues.queue import Queue
 from leveret.broker.routing.resources import Binding
@@ -104,6 +104,11 @@ class MqttChannel(Channel):
         exchange = self.context.settings.mqtt_exchange
         queues = self.own_queues()
         return [each for queue in queues for each in queue.inbound if each.source.name == exchange]
+
+    def subscribed_keys(self) -> dict[str, list[str]]:
+        keys = [binding.key for binding in self._bindings()]
+        keys += [key for key, _ in (self.shares or {}).values()]
+        return {self.context.settings.mqtt_exchange: keys} if keys else {}
 
     def filters(self) -> Filters:
         if self._filters is None:
@@ -203,8 +208,10 @@ class MqttChannel(Channel):
         elif flags & COPY:
             self._send_out(tag, is_awaited, False, flags & 7, redelivered, message, header, b"")
             return
-        elif self._has_marks() or is_dollar or (qos == 2 and is_awaited):
+        elif self._has_marks() or is_dollar or (qos == 2 and is_awaited) or flags & SIGNED:
             matched = self.filters().matching(message)
+            if matched and is_signed_by(message, self.client.id):
+                matched = [each for each in matched if not each.no_local] or None
         else:
             self._send_out(tag, is_awaited, False, flags & 6, redelivered, message, header, b"")
             return

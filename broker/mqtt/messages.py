@@ -3,9 +3,10 @@
 A message that came over MQTT has the header that RabbitMQ would give it, for the other protocols.
 Its `mqtt` field has what a subscriber must get unchanged:
 
-    the flags of its PUBLISH u8 | its properties, apart from the expiry and the alias
+    the flags of its PUBLISH u8 | any signature (16) | its properties, but not expiry or alias
 """
 
+from hashlib import blake2b
 from typing import Final, final
 
 from leveret.broker.core.clock import SECOND
@@ -36,6 +37,10 @@ from leveret.protocol.strings import short_string
 
 # A further flag: the message is a retained one's copy, made for one subscription.
 COPY: Final = 0x10
+# Another: a digest of its publisher's client id follows, since some of that client's subscriptions
+# want the message and others have No Local.
+SIGNED: Final = 0x20
+_SIGNATURE_SIZE: Final = 16
 _QOS_1: Final = 2
 
 
@@ -54,6 +59,23 @@ def mqtt_field(flags: int, given: Properties) -> bytes:
     return flags.to_bytes(1, "big") + kept.encode()
 
 
+def _signature(client_id: str) -> bytes:
+    return blake2b(client_id.encode(), digest_size=_SIGNATURE_SIZE).digest()
+
+
+def signed(field: bytes, client_id: str) -> bytes:
+    return bytes([field[0] | SIGNED]) + _signature(client_id) + field[1:]
+
+
+def is_signed_by(message: Message, client_id: str) -> bool:
+    field = message.mqtt or b"\0"
+    return field[0] & SIGNED != 0 and field.startswith(_signature(client_id), 1)
+
+
+def _properties_in(field: bytes) -> bytes:
+    return field[1 + _SIGNATURE_SIZE if field[0] & SIGNED else 1 :]
+
+
 def seconds_left(message: Message, now: int) -> int:
     return max((message.deadline - now + SECOND - 1) // SECOND, 0)
 
@@ -61,7 +83,7 @@ def seconds_left(message: Message, now: int) -> int:
 def copy_for(retained: Message, options: Options, now: int) -> Message:
     copy = retained.resent(retained.address, retained.header, now)
     qos = min(flags_of(retained) >> 1 & 3, options.qos)
-    properties = (retained.mqtt or b"")[1:]
+    properties = _properties_in(retained.mqtt or b"\0")
     if options.identifier:
         properties += encode_number(SUBSCRIPTION_ID, options.identifier)
     copy.mqtt = bytes([COPY | qos << 1 | RETAIN]) + properties
@@ -111,5 +133,5 @@ class Mapping:
     def properties_of(self, message: Message, header: bytes) -> bytes:
         """Apart from the expiry. `header` is the one that its queue delivers it with."""
         if message.mqtt is not None:
-            return message.mqtt[1:]
+            return _properties_in(message.mqtt)
         return mqtt_properties(header, self.topics).encode()

@@ -7,7 +7,7 @@ from leveret.broker.core.counters import REFUSED
 from leveret.broker.core.message import Message
 from leveret.broker.core.turns import Waiters
 from leveret.broker.mqtt.channel import MqttChannel
-from leveret.broker.mqtt.messages import Mapping, flags_of, mqtt_field
+from leveret.broker.mqtt.messages import Mapping, flags_of, mqtt_field, signed
 from leveret.broker.routing.router import AWAITS_SYNC, CROWDED, NACKED, UNROUTED, Route, Router
 from leveret.broker.routing.transfer import WAIT, WHOLE, Transfer
 from leveret.broker.state.retained import Retained
@@ -137,8 +137,11 @@ class Publishing:
 
     def _leave_out_own(self, message: Message, route: Route) -> None:
         """The route is remembered, which is right until the bindings change."""
-        matched = self._channel.filters().matching(message)
-        if matched and all(options.no_local for options in matched):
+        matched = self._channel.filters().matching(message) or []
+        refusing = len([options for options in matched if options.no_local])
+        if 0 < refusing < len(matched):
+            message.mqtt = signed(self._mqtt, self._channel.client.id)
+        elif refusing:
             own = self._channel.own_queues()
             route.sinks = [sink for sink in route.sinks if sink not in own]
 

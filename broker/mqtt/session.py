@@ -169,7 +169,7 @@ class MqttSession(Session):
         if name not in self.node.vhosts:
             raise MqttError(codes.BAD_LOGIN, f"vhost {name!r} not found")
         self.open(name)
-        attempt(self, partial(self._join, connect, client_id), self.close)
+        attempt(self, partial(self._join, connect, client_id, set()), self.close)
 
     def _allowed_expiry(self, seconds: int) -> int:
         most, old_ms = self.node.settings.mqtt_max_session_seconds, self.node.settings.mqtt_ttl_ms
@@ -186,14 +186,15 @@ class MqttSession(Session):
         delay = connect.will.properties.numbers.get(properties.WILL_DELAY, 0)
         return KeptWill(message, delay, self._writer.version)
 
-    def _join(self, connect: Connect, client_id: str) -> None:
+    def _join(self, connect: Connect, client_id: str, passed: set[str]) -> None:
         operations, plugin, numbers = self.operations, self._plugin, connect.properties.numbers
         assert operations is not None
         clients, settings = plugin.clients_of(operations.vhost), self.node.settings
         old_wish = 0 if connect.clean_start or self._writer.version == codes.V5 else codes.FOREVER
         wish = numbers.get(properties.SESSION_EXPIRY, old_wish)
         expiry, old = wish and self._allowed_expiry(wish), clients.by_id.get(client_id)
-        check_session(operations, clients, plugin.mapping.topics, client_id, connect.clean_start)
+        topics = plugin.mapping.topics
+        check_session(operations, clients, topics, client_id, connect.clean_start, passed)
         will = self._will_of(connect)
         if will is not None and not may_publish(operations, will, client_id):
             will = None

@@ -42,9 +42,17 @@ def _share_key(topics: Topics, text: str) -> str:
 
 
 def check_session(
-    operations: Operations, clients: Clients, topics: Topics, client_id: str, is_clean: bool
+    operations: Operations,
+    clients: Clients,
+    topics: Topics,
+    client_id: str,
+    is_clean: bool,
+    passed: set[str],
 ) -> None:
-    """Whether this user may take the session over, to end it or to go on with it."""
+    """Whether this user may take the session over, to end it or to go on with it.
+
+    `passed` gathers the keys that are allowed, which may be more than a login remembers.
+    """
     client, queues = clients.by_id.get(client_id), clients.queues_of(client_id)
     for queue in queues:
         operations.check("configure" if is_clean else "read", "queue", queue.name)
@@ -53,12 +61,15 @@ def check_session(
     shares = list(client.shares or ()) if client else []
     for text in shares:
         operations.check("read", "queue", share_queue_name(text))
-    if client is not None and client.owner_key != operations.principal.owner_key():
-        # A client id is no secret, and must not open the topics of whoever used it before.
-        exchange = operations.exchange(operations.vhost.context.settings.mqtt_exchange)
-        keys = [binding.key for queue in queues for binding in queue.inbound]
-        for key in keys + [_share_key(topics, text) for text in shares]:
+    # A client id is no secret, and even the session's own user may have lost a topic since.
+    name = operations.vhost.context.settings.mqtt_exchange
+    keys = {each.key for queue in queues for each in queue.inbound if each.source.name == name}
+    keys |= {_share_key(topics, text) for text in shares}
+    if keys and (exchange := operations.vhost.exchanges.get(name)) is not None:
+        operations.check("read", "exchange", name)
+        for key in keys - passed:
             operations.check_topic("read", exchange, key)
+            passed.add(key)
 
 
 @final

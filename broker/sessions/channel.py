@@ -79,6 +79,10 @@ class Channel(Encoder):
         """What a consumer has subscribed to, in a protocol where that need not be a queue."""
         return None
 
+    def subscribed_keys(self) -> dict[str, list[str]]:
+        """By exchange. An AMQP client has none, since a binding is not its maker's own."""
+        return {}
+
     def statistics(self) -> ChannelStatistics:
         deliveries, confirms, transaction = self.deliveries, self.confirms, self.transaction
         answered = 0 if transaction is None else transaction.answered_count()

@@ -28,6 +28,20 @@ def check_consumers(user: Principal, channel: Channel, refused: Refused) -> None
 
     for subscription in list(channel.deliveries.subscriptions.values()):
         _until_decided(partial(check, subscription), refused)
+    for exchange, keys in channel.subscribed_keys().items():
+        _until_decided(partial(_check_keys, user, channel, exchange, keys), refused)
+
+
+def _check_keys(user: Principal, channel: Channel, exchange: str, keys: list[str]) -> None:
+    """Each key that passes leaves the list, so a wait for a back end repeats none."""
+    vhost = channel.operations.vhost
+    if channel.closing or (source := vhost.exchanges.get(exchange)) is None:
+        return
+    user.check("read", vhost.name, "exchange", exchange)
+    if source.routes_as == "topic" and user.has_topic_rules(vhost.name, exchange):
+        while keys:
+            user.check_topic("read", vhost.name, exchange, keys[-1])
+            keys.pop()
 
 
 def _until_decided(check: Chore, refused: Refused) -> None:

@@ -202,6 +202,13 @@ class StompChannel(Channel):
         receiver = self.receiver(tag)
         return None if receiver is None else receiver.destination
 
+    def subscribed_keys(self) -> dict[str, list[str]]:
+        keys: dict[str, list[str]] = {}
+        for receiver in self._receivers.values():
+            if (source := receiver.source) is not None and source.exchange:
+                keys.setdefault(source.exchange, []).append(source.key)
+        return keys
+
     def cancel(self, tag: str) -> None:
         super().cancel(tag)
         receiver = self._receivers.pop(short_string(tag), None)

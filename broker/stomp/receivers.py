@@ -3,6 +3,7 @@
 from collections import deque
 from typing import final
 
+from leveret.protocol.stomp.destinations import Destination
 from leveret.protocol.stomp.frames import escaped
 from leveret.protocol.strings import to_bytes
 
@@ -31,7 +32,7 @@ class Receiver:
         self.frame_start = b"MESSAGE\n" + named + b"destination:"
         self.names_ack = names_ack
         self.destination: str | None = None  # As SUBSCRIBE named it.
-        self.topic: str | None = None  # The key, if it is for a `/topic/` destination.
+        self.source: Destination | None = None
         # The channel's tags count all its consumers' deliveries, and a cumulative answer must
         # cover only this one's.
         self.unanswered: deque[Run] | None = deque() if is_cumulative else None

@@ -54,7 +54,7 @@ class Subscribing:
         names_ack = mode != b"auto" and self._version == b"1.2"
         receiver = Receiver(tag, self._session_id, names_ack, mode == b"client")
         receiver.destination = shown(headers[b"destination"])
-        receiver.topic = destination.key if destination.kind == TOPIC else None
+        receiver.source = destination
         try:
             if destination.exchange:
                 operations.bind(destination.exchange, "queue", queue, destination.key, {})
@@ -75,10 +75,11 @@ class Subscribing:
                 "UNSUBSCRIBE must refer to an existing subscription.\n"
                 f"Subscription to \"{named}='{tag[2:]}'\" not found.\n",
             )
-        if receiver.topic is None or not is_durable(headers):
+        source = receiver.source
+        if source is None or source.kind != TOPIC or not is_durable(headers):
             channel.cancel(tag)
             return
-        queue = channel.declarations.own_queue_name(receiver.topic, headers, b"")
+        queue = channel.declarations.own_queue_name(source.key, headers, b"")
         channel.operations.check("configure", "queue", queue)
         channel.cancel(tag)
         channel.operations.delete_queue(queue)

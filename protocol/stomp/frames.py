@@ -188,7 +188,8 @@ class Parser:
             if self._left < 0:
                 self._left = natural(length.strip())
             if self._left < 0:
-                raise frame_error(f"the content-length '{shown(length)}' is not a number")
+                wrong = f"is not a number of up to {_MOST_DIGITS} digits"
+                raise frame_error(f"the content-length '{shown(length)}' {wrong}")
             self._check_size(self._head_size + self._left + 1)
 
     def read_body(self) -> bytes:

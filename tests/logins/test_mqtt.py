@@ -49,3 +49,14 @@ def test_a_namesake_gets_no_session_with_topics_that_it_may_not_read(service, tm
         for password, code in ((PASSWORD, 5), ("secret", 0)):
             with Mqtt(broker.port_of("mqtt"), 4) as client:
                 assert client.try_connect("c", login=(name, password), clean=False) == code
+
+
+def test_a_session_resumes_with_more_topics_than_a_login_remembers(service, tmp_path, unique):
+    settings = {"auth_backends.1": "http"} | service.settings
+    config = LISTENERS + "".join(f"{key} = {value}\n" for key, value in settings.items())
+    login, topics = (unique(), PASSWORD), [f"a/{number}" for number in range(300)]
+    with Daemon(tmp_path, "--in-memory", config=config) as broker:
+        with Mqtt(broker.port_of("mqtt"), 5) as client:
+            assert client.resume("c", login=login).subscribe(*topics) == [0] * len(topics)
+        with Mqtt(broker.port_of("mqtt"), 5) as client:
+            assert client.resume("c", login=login).is_present

@@ -113,6 +113,27 @@ class TestTopicPermissions:
         owner.ping()
 
 
+@pytest.mark.differs("there it goes on receiving")
+@pytest.mark.parametrize("lost", ["topic", "exchange"])
+@pytest.mark.parametrize("wanted", ["secret/#", "$share/all/secret/#"])
+def test_a_session_that_loses_a_topic_waits_until_it_has_it_again(
+    dial, operator, user, wanted, lost
+):
+    client, bystander = dial(5).resume("c", login=user), dial(5).connect(login=user)
+    client.subscribe(("public", 1), (wanted, 1))
+    if lost == "topic":
+        bystander.subscribe("public")
+        operator.permit_topics(operator.user, read="^public")
+    else:
+        operator.permit(operator.user, read="^(?!amq.topic)")
+    assert client.last_words() == 135
+    bystander.publish("secret/1", b"kept", 1)
+    assert dial(5).try_connect("c", clean=False, login=user) == 135
+    operator.permit_topics(operator.user)
+    operator.permit(operator.user)
+    assert dial(5).resume("c", login=user).bodies(1) == [b"kept"]
+
+
 @pytest.mark.differs("there it stays connected")
 def test_a_subscriber_that_loses_its_right_is_closed(dial, operator, user):
     client = dial(5).connect(login=user)

@@ -223,6 +223,22 @@ def test_no_local_and_retain_as_published(dial, topic):
     assert client.message().retain
 
 
+@pytest.mark.differs("it has no QoS 2")
+@pytest.mark.parametrize("named", [True, False])
+@pytest.mark.parametrize(("not_local", "plain"), [(2, 0), (1, 0), (2, 1), (0, 1), (0, 0)])
+def test_no_local_leaves_a_message_to_the_other_filters(dial, topic, not_local, plain, named):
+    client, other = dial(5).connect(), dial(5).connect()
+    for each in (client, other):
+        each.subscribe((f"{topic}/#", not_local | NO_LOCAL), **{"ids": [1]} if named else {})
+        each.subscribe((f"{topic}/a", plain), **{"ids": [2]} if named else {})
+    client.publish(f"{topic}/a", b"own", 2, content_type="text/plain")
+    for each, qos, ids in ((client, plain, [2]), (other, max(not_local, plain), [1, 2])):
+        got = each.message()
+        assert (got.body, got.qos, got.properties["content_type"]) == (b"own", qos, "text/plain")
+        assert sorted(got.properties.get("ids", [])) == (ids if named else [])
+        assert each.has_nothing()
+
+
 @version_5
 def test_a_delivery_names_the_subscriptions_that_match(dial, topic):
     client = dial(5).connect()

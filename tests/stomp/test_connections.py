@@ -51,6 +51,24 @@ def test_permissions_and_topic_permissions(dial, operator, unique):
     wait_until(lambda: operator.call("GET", "queues", operator.vhost) == [])
 
 
+@pytest.mark.differs("there it goes on receiving")
+@pytest.mark.parametrize("lost", ["topic", "exchange"])
+def test_a_subscriber_that_loses_its_source_is_closed(dial, operator, unique, lost):
+    user = operator.add_user(unique())
+    losing, keeping = (
+        dial().connect(login=user, passcode="secret", host=operator.vhost) for _ in range(2)
+    )
+    losing.call("SUBSCRIBE", destination="/topic/secret.#", id=1)
+    keeping.call("SUBSCRIBE", destination="/exchange/amq.direct/secret", id=1)
+    if lost == "topic":
+        operator.permit_topics(user, read="^public")
+    else:
+        operator.permit(user, read="^stomp-|^amq.direct$")
+    assert losing.expect("ERROR")["message"] == "access_refused"
+    losing.expect_end()
+    keeping.call("UNSUBSCRIBE", id=1)
+
+
 @pytest.mark.differs("RabbitMQ lists a connection only seconds later")
 @pytest.mark.parametrize(("way", "protocol"), [("tcp", "STOMP 1.2"), ("web", "Web STOMP 1.2")])
 def test_the_api_shows_and_closes_it(broker, dial, operator, way, protocol):
@@ -92,12 +110,13 @@ def test_heart_beats_in_each_direction(dial):
         (b"SEND\na:\\x\n\n\0", "unknown escape"),
         (b"SEND\ncontent-length:1\n\nxx\0", "longer than its content-length"),
         (b"SEND\ncontent-length:-1\n\n\0", "is not a number"),
+        (b"SEND\ncontent-length:" + b"9" * 20 + b"\n\n\0", "up to 18 digits"),
         (b"SEND\ncontent-length:4194304\n\n", "larger than stomp.max_frame_size, 4194304"),
         (b"SEND\ndestination:/topic/a\n\n" + b"x" * (4 << 20), "larger than stomp.max_frame_size,"),
         (b"SEND\na:" + b"x" * 130_000, "headers take more than"),
         (encode("SEND", dict.fromkeys(map(str, range(1001)))), "more than 1000 headers"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_bad_frame_closes_its_own_connection_with_the_reason(dial, client, way, data, words):
     bad = dial(way).connect()
