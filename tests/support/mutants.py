@@ -14,7 +14,7 @@ ROOT = Path(__file__).parents[2]
 def run_mutant(folder, module, old, new, *pytest_arguments, **variables):
     """Run some tests on an interpreted Leveret in which `new` has replaced `old`."""
     # The bytecode goes along, so that Python has only the changed module to compile.
-    ignored = shutil.ignore_patterns("*.so", "*.js", "*.css")
+    ignored = shutil.ignore_patterns("*.so")
     shutil.copytree(Path(leveret.__file__).parent, folder / "leveret", ignore=ignored)
     path = folder / "leveret/broker" / module
     source = path.read_text()
