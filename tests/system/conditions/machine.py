@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import signal
 import time
 
@@ -227,6 +228,11 @@ class FullDisk(Alarm):
 
     def begin(self):
         self.undo = fill_disk(self.target)
+
+    def untold(self):
+        faults = list(super().untold())
+        # Deleting what was consumed just before can free enough to end the alarm.
+        return faults if shutil.disk_usage(self.target.disk).free < 48 * MIB else []
 
     def end(self):
         self.undo.close()
