@@ -24,8 +24,9 @@ from leveret.broker.lanes.lane import Depth, Lane
 from leveret.broker.lanes.numbers import DROPPED_MESSAGES, PILES_LANE, lane_number
 from leveret.broker.lanes.recovered import Recovered
 from leveret.broker.lanes.stretch import Stretch
+from leveret.storage.errors import StorageError
 from leveret.storage.records import NEVER, Record, append_size
-from leveret.storage.runs import ROW_SIZE
+from leveret.storage.runs import LINE_SIZE, ROW_SIZE, SLOT_MASK, slots_in
 
 # For how long the broker keeps what it gave up on, unless `keep-dropped` says otherwise.
 DEFAULT_KEEP: Final = 24 * 3600 * SECOND
@@ -43,7 +44,7 @@ END_REASONS: Final = (PUT_BACK, DISCARDED, EXPIRED, NO_ROOM, DELETED)
 
 # Each pile takes about 2 KB of memory, and short-lived queues could make any number of them.
 MOST_PILES: Final = 10_000
-# Making room frees this fraction more than it must, so that measuring all piles is rare.
+# Making room frees this fraction more than it must, so that sorting all piles is rare.
 _SLACK: Final = 16
 # The log frees the disk space of what is settled within about this time.
 _FREEING: Final = 3 * SECOND
@@ -85,6 +86,7 @@ class Pile(Expiry):
         self.reason = reason
         self.depth = Depth()
         self.last_dropped_at = 0
+        self.disk_bytes = 0  # With the properties and the log's own bytes.
         number = lane_number(owner, DROPPED_MESSAGES)
         self.lane = Lane(dropped.context, number, 0, self.depth, self.expect_all)
         self.lane.on_scattered = _gather
@@ -102,6 +104,7 @@ class Pile(Expiry):
         lane.push(entry, True)
         self.last_dropped_at = now
         self._deadlines.expect(until)
+        self._grow(_size_in_log(envelope, body))
 
     def recover(self, recovered: Recovered) -> None:
         lane = self.lane
@@ -113,13 +116,27 @@ class Pile(Expiry):
         index = lane.context.store.reader.index_now(lane.run_of(lane.stretches[-1]))
         self.last_dropped_at = index.stored_at(index.count - 1)
         self.expect_all()
+        self._grow(sum([self._size_of(each.base, each.slots) for each in lane.stretches]))
 
     def expect_all(self) -> None:
         self._deadlines.expect_all()
 
-    def disk_bytes(self) -> int:
-        """With the properties and the log's own bytes. It takes a look at each stretch."""
-        return sum([self.lane.run_of(stretch).live_share() for stretch in self.lane.stretches])
+    def _size_of(self, base: int, slots: int) -> int:
+        """Of some records of one run. Only the index says how unequal they are."""
+        store, count = self.lane.context.store, slots.bit_count()
+        run = store.ledger.run_at(base)
+        assert run is not None
+        if count < run.filed and self.lane.damage is None:
+            try:
+                index = store.reader.index_now(run)
+                return sum([index.record_size(index.find(at)) + ROW_SIZE for at in slots_in(slots)])
+            except StorageError as damage:
+                self.lane.report(damage)
+        return (run.file_share - LINE_SIZE) * count // run.filed
+
+    def _grow(self, size: int) -> None:
+        self.disk_bytes += size
+        self._dropped.room.note(size)
 
     def first_dropped_at(self) -> int:
         """By the clock of its vhost."""
@@ -129,24 +146,18 @@ class Pile(Expiry):
     # The ways out
 
     def remove(self, entry: Entry, why: str) -> None:
-        self.lane.remove(entry).settle(self.lane.context.store)
-        self._ended(1, why)
+        self._remove_entry(self.lane.remove(entry), why)
 
-    def remove_oldest(self, most_bytes: int, before: int) -> int:
-        """Give up its first stretch, if that is within both limits, or else its first message.
-
-        Returns the bytes that are freed.
-        """
+    def remove_oldest(self, most_bytes: int, before: int) -> None:
+        """Give up its first stretch, if that is within both limits, or else its first message."""
         lane = self.lane
         stretch = lane.stretches[0]
-        run = lane.run_of(stretch)
-        held = run.live_share()
-        entry = None if held <= most_bytes and stretch.newest <= before else lane.peek_unread()
+        is_within = lane.run_of(stretch).file_share <= most_bytes and stretch.newest <= before
+        entry = None if is_within else lane.peek_unread()
         if entry is None:
             self._remove_stretch(lane.take_stretch(0), NO_ROOM)
-            return held
-        self.remove(entry, NO_ROOM)
-        return held - run.live_share()
+        else:
+            self.remove(entry, NO_ROOM)
 
     def clear(self, why: str) -> int:
         count = self.lane.count
@@ -155,8 +166,7 @@ class Pile(Expiry):
         return count
 
     def take_due(self, entry: Entry) -> None:
-        entry.settle(self.lane.context.store)
-        self._ended(1, EXPIRED)
+        self._remove_entry(entry, EXPIRED)
 
     def take_all_due(self, stretch: Stretch) -> None:
         self._remove_stretch(stretch, EXPIRED)
@@ -164,7 +174,14 @@ class Pile(Expiry):
     def must_wait(self, callback: Chore) -> bool:
         return False
 
+    def _remove_entry(self, entry: Entry, why: str) -> None:
+        slot = entry.position & SLOT_MASK
+        self._grow(-self._size_of(entry.position - slot, 1 << slot))
+        entry.settle(self.lane.context.store)
+        self._ended(1, why)
+
     def _remove_stretch(self, stretch: Stretch, why: str) -> None:
+        self._grow(-self._size_of(stretch.base, stretch.slots))
         stretch.settle(self.lane.context.store)
         self._ended(stretch.count, why)
 
@@ -174,10 +191,15 @@ class Pile(Expiry):
             self._end()
 
     def _end(self) -> None:
+        self._grow(-self.disk_bytes)
         self._deadlines.cancel()
         self.lane.context.store.settle(self._label, 1, 0)
         self._label = 0
         self._dropped.forget(self)
+
+
+def _size_in_log(envelope: bytes, body: bytes) -> int:
+    return append_size(1, len(envelope), len(body)) + ROW_SIZE
 
 
 def _gather(lane: Lane) -> None:
@@ -206,7 +228,7 @@ class DroppedMessages:
         if not keep:
             return
         envelope = message.envelope()
-        size = append_size(1, len(envelope), len(message.body)) + ROW_SIZE
+        size = _size_in_log(envelope, message.body)
         if size > self.room.most:
             self.room.turn_away(1)
             return
@@ -222,7 +244,6 @@ class DroppedMessages:
             )
         pile.add(envelope, message.body, keep)
         self.room.added += 1
-        self.room.note(size)
 
     def _open(self, label: PileLabel, position: int) -> Pile:
         source = DropSource(label.kind, label.name, label.user)
@@ -236,9 +257,7 @@ class DroppedMessages:
         older = self.by_source.get(source, {}).get(label.reason)
         if older is not None:  # It had ended, and a repair has brought it back.
             older.clear(DISCARDED)
-        pile = self._open(label, position)
-        pile.recover(recovered)
-        self.room.note(pile.disk_bytes())
+        self._open(label, position).recover(recovered)
 
     def forget(self, pile: Pile) -> None:
         del self.room.piles[pile]
@@ -259,21 +278,20 @@ class DroppedRoom:
         self.limit: int = context.settings.dropped_messages_bytes
         self.most = self.limit  # Less while the disk is short.
         self.piles: dict[Pile, None] = {}
+        self.taken = 0  # Bytes of the log.
         self.added = 0
         self.ended = dict.fromkeys(END_REASONS, 0)
         self._context = context
-        self._taken = 0  # No less than they take: only `measure` notices what has left.
         self._job = Job(context.turns, self._make_room)
         self._measured_at = -NEVER
         self._is_short = False
-        # While it makes room: how much more, and the piles by the age of their first messages.
-        self._excess = 0
+        # While it makes room: the piles by the age of their first messages.
         self._order: list[Pile] = []
         self._heap: list[int] = []
 
     def note(self, size: int) -> None:
-        self._taken += size
-        if self._taken > self.most or len(self.piles) > MOST_PILES:
+        self.taken += size
+        if size >= 0 and (self.taken > self.most or len(self.piles) > MOST_PILES):
             self._job.wake()
 
     def turn_away(self, count: int) -> None:
@@ -288,11 +306,6 @@ class DroppedRoom:
         """So many bytes of the newest messages are left when it has made room."""
         return self.most - self.most // _SLACK
 
-    def measure(self) -> int:
-        """The bytes that all dropped messages take."""
-        self._taken = sum([pile.disk_bytes() for pile in self.piles])
-        return self._taken
-
     def follow_space(self, spare: int) -> None:
         """`spare` is how many more bytes the log could take without an alarm, or less than 0.
 
@@ -304,7 +317,7 @@ class DroppedRoom:
         if short <= 0:
             self.most, self._is_short = self.limit, False
         elif not self._is_short or now - self._measured_at > _FREEING:
-            taken = self.measure()
+            taken = self.taken
             if taken + spare > 0:
                 self.most = min(max(taken - short, 0), self.most)
             elif not self._is_short:
@@ -318,27 +331,27 @@ class DroppedRoom:
         if not self._heap:
             self._plan()
         heap, most_piles = self._heap, MOST_PILES - MOST_PILES // _SLACK
-        while heap and (self._excess > 0 or len(self.piles) > most_piles):
+        while heap and (self._excess() > 0 or len(self.piles) > most_piles):
             if self._job.yields(8):
                 return
             number = heapq.heappop(heap) & ((1 << _NUMBER_BITS) - 1)
             pile = self._order[number]
             if not pile.lane.count:
                 continue
-            if self._excess > 0:
+            if self._excess() > 0:
                 before = (heap[0] >> _NUMBER_BITS) + self._lead(pile) if heap else NEVER
-                self._excess -= pile.remove_oldest(self._excess, before)
+                pile.remove_oldest(self._excess(), before)
                 self._line_up(number)
             else:
                 pile.clear(NO_ROOM)
         self._order, self._heap = [], []
-        self.measure()
         self.note(0)
 
+    def _excess(self) -> int:
+        return self.taken - self.sure_to_stay()
+
     def _plan(self) -> None:
-        taken = self.measure()
-        self._excess = taken - self.sure_to_stay()
-        if self._excess > 0 or len(self.piles) > MOST_PILES:
+        if self.taken > self.most or len(self.piles) > MOST_PILES:
             self._order = list(self.piles)
             for number in range(len(self._order)):
                 self._line_up(number)

@@ -1,5 +1,7 @@
 """Dropped messages are set aside, in one place whatever crashes, and within their bounds."""
 
+import random
+
 import pytest
 
 from leveret.broker.access.principal import Permission
@@ -9,6 +11,7 @@ from leveret.broker.operations import browsing
 from leveret.broker.operations.dropped import Dropped, purge_and_keep
 from leveret.broker.state.policies import Policy
 from leveret.protocol.errors import AmqpError
+from leveret.storage.runs import ROW_SIZE
 from tests.crash.test_outbox import CAREFUL, FULL_AT_ONE, Broker
 from tests.support.log import disk_with
 from tests.support.topology import HOUR, dead_letters_to
@@ -46,6 +49,14 @@ class Dropper(Broker):
         dropped = Dropped(self.machine.operations(), kind, name)
         return self.machine.ask(dropped.put_back(destination, None, lambda: ""))
 
+    def bytes_in_index(self, pile):
+        size = 0
+        for run in map(pile.lane.run_of, pile.lane.stretches):
+            index = pile.lane.context.store.reader.index_now(run)
+            live = [row for row in range(index.count) if run.is_live(index.slot(row))]
+            size += sum(index.record_size(row) + ROW_SIZE for row in live)
+        return size
+
     def skip(self, seconds):
         self.machine.node.clock.shift(round(seconds * 1e6))
         self.wait()
@@ -56,7 +67,8 @@ def start():
     brokers = []
     yield lambda *args, **settings: brokers.append(Dropper(*args, **settings)) or brokers[-1]
     for broker in brokers:
-        broker.machine.__exit__()
+        with broker.machine:
+            assert broker.room.taken == sum(map(broker.bytes_in_index, broker.room.piles))
 
 
 @pytest.fixture(params=[64 * MIB, 1], ids=["in memory", "paged"])
@@ -213,10 +225,25 @@ def test_the_oldest_go_first_whichever_queue_they_left(start, in_headers):
     for number, body in enumerate(bodies):
         broker.publish("aab"[number % 3] if number else "c", body, headers=headers)
         broker.wait(0.001)
-        assert broker.room.measure() <= 200_000
+        assert broker.room.taken <= 200_000
     left = sorted(body for name in "abc" for body in broker.aside(name).get("maxlen", []))
     assert 150 < len(left) < 200 and left == bodies[-len(left) :]
     assert broker.room.ended["no_room"] == len(bodies) - len(left)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_limit_holds_for_headers_and_bodies_of_very_unequal_sizes(start, seed):
+    broker, sizes = start(dropped_messages_bytes=65_536), random.Random(seed)
+    broker.queue("q", KEEPING | {"x-max-length": 0})
+    each_size = []
+    for number in range(40):
+        header, body = (sizes.choice([0, 100, 4000, 30_000]) for _ in range(2))
+        broker.publish("q", bytes(body), headers={"ballast": "." * header})
+        each_size.append(header + body)
+        broker.wait(5) if number % 10 else broker.cut_power()
+        count = broker.room.count()
+        assert count and sum(each_size[-count:]) < broker.room.taken <= 65_536
+        assert broker.room.taken < sum(each_size[-count:]) + 200 * count
 
 
 def test_what_could_not_stay_is_not_even_read(start):

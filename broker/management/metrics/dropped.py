@@ -8,7 +8,7 @@ def collect(call: Call) -> Collected:
     room = call.node.registry.dropped_room
     figures = {
         "messages": ("Dropped messages that are set aside now", room.count()),
-        "bytes": ("What they take in the log", room.measure()),
+        "bytes": ("What they take in the log", room.taken),
         "limit_bytes": ("What they may take, which is less while space is short", room.most),
         "added_total": ("Dropped messages that have been set aside", room.added),
     }
