@@ -7,6 +7,7 @@ import pytest
 from leveret.broker.core.settings import Settings
 from tests.crash.machine import Machine
 from tests.overload.conftest import MIB, count, message
+from tests.support.api import Api
 from tests.support.log import disk_with
 from tests.support.memory import memory
 from tests.support.raw import HEARTBEAT
@@ -26,21 +27,18 @@ def test_a_backlog_stays_below_the_memory_alarm_whatever_its_budget(start):
 
 
 def test_a_memory_alarm_that_a_backlog_raised_clears_with_no_consumer(start):
-    idle = start("")
-    limit = round(1.15 * memory(idle))  # Too little even for a quarter of it in messages.
-    idle.kill()
-    daemon = start(f"vm_memory_high_watermark.absolute = {limit}\n")
-    client, one = daemon.login("connection.blocked", heartbeat=0), message("q", BODY)
-    watcher = daemon.login()
-    watcher.call("queue.declare", queue="q")
-    published = 0
-    while "memory alarm raised" not in daemon.log:
-        client.write(one)
-        published += 1
-        wait_until(lambda n=published: count(watcher, "q") == n or "raised" in daemon.log)
+    daemon = start("message_memory = 256MiB\n")
+    api, client, one = Api(daemon), daemon.login(), message("q", BODY)
+    client.call("queue.declare", queue="q")
+    api.get("overview")  # The first request loads the HTTP server, which stays in memory.
+    idle = memory(daemon)
+    client.write(one * (total := 80 * MIB // len(BODY)))
+    assert count(client, "q") == total
+    api.put("settings/vm_memory_high_watermark.absolute", value=idle + 40 * MIB)
+    wait_until(lambda: "memory alarm raised" in daemon.log)
     client.write(one)
-    wait_until(lambda: count(watcher, "q") == published + 1)
-    assert "memory alarm cleared" in daemon.log
+    wait_until(lambda: count(client, "q") == total + 1)
+    wait_until(lambda: "memory alarm cleared" in daemon.log)
 
 
 def test_too_many_ids_hold_up_their_own_publisher_and_raise_no_alarm():
