@@ -1,10 +1,8 @@
 """Logging in. A login ends in every tab, and leaves no password in the browser."""
 
 import base64
-import http.server
 import json
 import signal
-import threading
 
 import pytest
 from playwright.sync_api import expect
@@ -12,24 +10,20 @@ from playwright.sync_api import expect
 from tests.browser.driving import call, path
 from tests.support.daemon import Daemon
 from tests.support.waiting import wait_until
+from tests.support.web import Handler, WebServer
 
 
 @pytest.fixture
 def other_site():
-    class Page(http.server.BaseHTTPRequestHandler):
+    class Page(Handler):
         def do_GET(self):
             self.send_response(200)
             self.send_header("Content-Type", "text/html")
             self.end_headers()
             self.wfile.write(b"<!doctype html><h1>Elsewhere</h1>")
 
-        def log_message(self, *_):
-            pass
-
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Page) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+    with WebServer(Page) as server:
         yield f"http://127.0.0.1:{server.server_port}/"
-        server.shutdown()
 
 
 def test_logging_in_and_out(open_console, site, unique):

@@ -1,7 +1,6 @@
 """Spring's STOMP broker relay, and stompjs in a browser. tests/stomp has stomp.py."""
 
 import http.server
-import threading
 from functools import partial
 
 import pytest
@@ -12,6 +11,7 @@ from tests.clients.programs import BUILD_SECONDS, build, build_java, run
 from tests.support.amqp import message_count
 from tests.support.operator import Operator
 from tests.support.protocols import broker, broker_url, rabbitmq_major  # noqa: F401
+from tests.support.web import WebServer
 
 pytestmark = pytest.mark.timeout(BUILD_SECONDS)
 
@@ -37,10 +37,8 @@ def site(tmp_path):
     bundle = "node_modules/@stomp/stompjs/bundles/stomp.umd.js"
     (tmp_path / "index.html").write_text(f'<!doctype html><script src="{bundle}"></script>')
     files = partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), files) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+    with WebServer(files) as server:
         yield server.server_port
-        server.shutdown()
 
 
 @pytest.mark.differs("RabbitMQ sends a binary body as text, and lets any page be guest")

@@ -1,9 +1,7 @@
 """Single sign-on in Chromium, through a proxy that has its own name, TLS and path."""
 
+import contextlib
 import http.client
-import http.server
-import ssl
-import threading
 
 import pytest
 from playwright.sync_api import expect
@@ -12,6 +10,7 @@ from tests.browser.driving import log_in
 from tests.logins.browsing import chromium, new_page
 from tests.support.daemon import Daemon
 from tests.support.provider import ADMINISTRATOR
+from tests.support.web import Handler, WebServer
 
 pytestmark = pytest.mark.differs("the console is Leveret's")
 
@@ -31,37 +30,30 @@ def home(provider, tmp_path_factory):
     """The proxy tells the broker nothing of the address under which it shows it."""
     config = provider.config + CONSOLE.format(provider=provider)
 
-    class Proxy(http.server.BaseHTTPRequestHandler):
+    class Proxy(Handler):
         def do_GET(self):
-            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            path, body = self.path.removeprefix("/ops/mq"), self.read_body()
             headers = {name: value for name, value in self.headers.items() if name != "Host"}
             upstream = http.client.HTTPConnection("127.0.0.1", broker.management_port)
-            upstream.request(self.command, self.path.removeprefix("/ops/mq"), body, headers)
-            with upstream.getresponse() as response:
-                self.send_response_only(response.status)
-                for name, value in response.getheaders():
-                    if name.lower() != "transfer-encoding":
-                        self.send_header(name, value)
-                self.end_headers()
-                self.wfile.write(response.read())
-            upstream.close()
+            with contextlib.closing(upstream):
+                upstream.request(self.command, path, body, headers)
+                with upstream.getresponse() as response:
+                    answer = response.read()
+            self.send_response_only(response.status)
+            for name, value in response.getheaders():
+                if name.lower() != "transfer-encoding":
+                    self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(answer)
 
         do_POST = do_DELETE = do_GET
 
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(provider.folder / "server.pem", provider.folder / "server.key")
     with (
         Daemon(tmp_path_factory.mktemp("broker"), "--in-memory", config=config) as broker,
-        http.server.ThreadingHTTPServer(("127.0.0.1", 0), Proxy, False) as proxy,
+        WebServer(Proxy, provider.tls) as proxy,
     ):
-        proxy.request_queue_size = 64
-        proxy.server_bind()
-        proxy.server_activate()
-        proxy.socket = context.wrap_socket(proxy.socket, True, do_handshake_on_connect=False)
-        threading.Thread(target=proxy.serve_forever, args=(0.01,), daemon=True).start()
         provider.console = f"https://127.0.0.1:{proxy.server_port}/ops/mq"
         yield f"{provider.console}/"
-        proxy.shutdown()
         assert provider.leaked_into(broker.log) == []
 
 

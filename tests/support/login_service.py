@@ -2,8 +2,9 @@
 
 import contextlib
 import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, urlsplit
+
+from tests.support.web import Handler, WebServer
 
 PATHS = ("user", "vhost", "resource", "topic")
 PASSWORD = "hush-4417"
@@ -18,13 +19,13 @@ def usual_answer(path, form):
     return "deny" if any("secret" in each for each in asked) else "allow"
 
 
-class _Handler(BaseHTTPRequestHandler):
+class _Handler(Handler):
     protocol_version = "HTTP/1.1"
     wbufsize = -1  # One write for each answer, so that none waits for a delayed ACK.
 
     def do_GET(self):
         service, url = self.server.service, urlsplit(self.path)
-        text = url.query or self.rfile.read(int(self.headers["content-length"])).decode()
+        text = url.query or self.read_body().decode()
         form = dict(parse_qsl(text, keep_blank_values=True, errors="surrogateescape"))
         service.queries.append(url.query)
         service.asked.append((url.path[1:], form))
@@ -41,16 +42,6 @@ class _Handler(BaseHTTPRequestHandler):
 
     do_POST = do_GET
 
-    def log_message(self, *_):
-        pass
-
-
-class _Server(ThreadingHTTPServer):
-    request_queue_size = 256
-
-    def handle_error(self, *_):
-        """The broker hangs up on an answer that is late."""
-
 
 class LoginService:
     """`answer` gives a body, a status with a body, or None to hang up."""
@@ -58,10 +49,8 @@ class LoginService:
     def __init__(self, tls=None):
         self.asked, self.queries = [], []
         self.answer = usual_answer
-        self._server = _Server(("127.0.0.1", 0), _Handler)
+        self._server = WebServer(_Handler, tls)
         self._server.service = self
-        if tls:
-            self._server.socket = tls.wrap_socket(self._server.socket, server_side=True)
         self.url = f"http{'s' * bool(tls)}://127.0.0.1:{self._server.server_port}"
 
     @property
@@ -97,9 +86,8 @@ class LoginService:
             released.set()
 
     def __enter__(self):
-        threading.Thread(target=self._server.serve_forever, args=(0.05,), daemon=True).start()
+        self._server.__enter__()
         return self
 
     def __exit__(self, *_):
-        self._server.shutdown()
-        self._server.server_close()
+        self._server.__exit__()

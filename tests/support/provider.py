@@ -2,7 +2,6 @@
 
 import base64
 import hashlib
-import http.server
 import json
 import secrets
 import ssl
@@ -16,6 +15,7 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec, rsa
 
 from tests.support.certificates import Authority
+from tests.support.web import Handler, WebServer
 
 EVERYTHING = ("configure:*/*", "write:*/*/*", "read:*/*/*")
 ADMINISTRATOR = (*EVERYTHING, "tag:administrator")
@@ -50,10 +50,10 @@ class Key:
         )
 
 
-class _Handler(http.server.BaseHTTPRequestHandler):
+class _Handler(Handler):
     def do_GET(self):
         provider, url = self.server.provider, urlsplit(self.path)
-        body = self.rfile.read(int(self.headers.get("Content-Length", 0))).decode()
+        body = self.read_body().decode()
         name = url.path.rpartition("/")[2].replace("-", "_")
         provider.requests[name] += 1
         provider.last[name] = fields = dict(parse_qsl(body or url.query))
@@ -72,14 +72,6 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
     do_POST = do_GET
 
-    def log_message(self, *_):
-        pass
-
-
-class _Server(http.server.ThreadingHTTPServer):
-    def handle_error(self, *_):
-        """A client that does not trust the certificate hangs up."""
-
 
 class Provider:
     """Its login page lets everybody in at once, as `user`."""
@@ -95,23 +87,19 @@ class Provider:
         self.answers.set()
         self.user = {"scopes": ADMINISTRATOR}
         self.codes, self.refresh_tokens, self.issued = {}, set(), []
-        self._server = _Server(("127.0.0.1", 0), _Handler)
+        self.tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        self.tls.load_cert_chain(folder / "server.pem", folder / "server.key")
+        self._server = WebServer(_Handler, self.tls)
         self._server.provider = self
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        context.load_cert_chain(folder / "server.pem", folder / "server.key")
-        self._server.socket = context.wrap_socket(
-            self._server.socket, server_side=True, do_handshake_on_connect=False
-        )
         self.issuer = f"https://localhost:{self._server.server_port}/realm"
 
     def __enter__(self):
-        threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
+        self._server.__enter__()
         return self
 
     def __exit__(self, *_):
         self.answers.set()
-        self._server.shutdown()
-        self._server.server_close()
+        self._server.__exit__()
 
     @property
     def config(self):
