@@ -140,7 +140,7 @@ class Login(Principal):
             # Rules are written for RabbitMQ's keys, in which the dots of an MQTT topic stay dots.
             key = key.replace("/", ".")
         if user:
-            user.check_topic(right, vhost, exchange, key, self._variables)
+            user.check_topic(right, vhost, exchange, key, self._pairs)
         self._check(Question(vhost, "topic", exchange, right, key))
 
     def _may_refuse(self) -> bool:

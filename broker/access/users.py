@@ -1,5 +1,6 @@
 """A user, and the checks of what one may do."""
 
+import functools
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -28,6 +29,17 @@ def for_topic_rules(variables: Mapping[str, str]) -> Mapping[str, str]:
         return variables
     words = variables["client_id"].split(".")
     return {**variables, "client_id": ".".join([_NO_WILDCARDS.get(word, word) for word in words])}
+
+
+@functools.lru_cache(maxsize=4096)
+def _filled_in(pattern: str, user: str, vhost: str, variables: tuple[tuple[str, str], ...]) -> str:
+    """Remembered, since it takes longer than a match, and a client may have many keys."""
+    values = {**for_topic_rules(dict(variables)), "username": user, "vhost": vhost}
+    return re.sub(
+        r"\{(\w+)\}",
+        lambda name: re.escape(values[name[1]]) if name[1] in values else name[0],
+        pattern,
+    )
 
 
 def _matches(pattern: str, name: str) -> bool:
@@ -100,17 +112,12 @@ class User(Principal):
         vhost: str,
         exchange: str,
         key: str,
-        variables: Mapping[str, str] | None = None,
+        variables: tuple[tuple[str, str], ...] = (),
     ) -> None:
         permission = self.topic_permissions.get((vhost, exchange))
         if permission is None:
             return
-        values = {**for_topic_rules(variables or {}), "username": self.name, "vhost": vhost}
-        pattern = re.sub(
-            r"\{(\w+)\}",
-            lambda name: re.escape(values[name[1]]) if name[1] in values else name[0],
-            getattr(permission, right),
-        )
+        pattern = _filled_in(getattr(permission, right), self.name, vhost, variables)
         if not _matches(pattern, key):
             raise access_refused(
                 f"{right} access to topic '{key}' in exchange '{exchange}' in vhost '{vhost}' "
