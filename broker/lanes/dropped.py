@@ -283,7 +283,7 @@ class DroppedRoom:
         self.ended = dict.fromkeys(END_REASONS, 0)
         self._context = context
         self._job = Job(context.turns, self._make_room)
-        self._measured_at = -NEVER
+        self._lowered_at = -NEVER
         self._is_short = False
         # While it makes room: the piles by the age of their first messages.
         self._order: list[Pile] = []
@@ -316,7 +316,7 @@ class DroppedRoom:
         now = self._context.clock.steady
         if short <= 0:
             self.most, self._is_short = self.limit, False
-        elif not self._is_short or now - self._measured_at > _FREEING:
+        elif not self._is_short or now - self._lowered_at > _FREEING:
             taken = self.taken
             if taken + spare > 0:
                 self.most = min(max(taken - short, 0), self.most)
@@ -324,7 +324,7 @@ class DroppedRoom:
                 self.most = min(taken, self.most)
             if taken > self.most:
                 log.warning("space is short: dropped messages give up %d bytes", taken - self.most)
-            self._measured_at, self._is_short = now, True
+            self._lowered_at, self._is_short = now, True
             self.note(0)
 
     def _make_room(self) -> None:
