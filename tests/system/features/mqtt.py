@@ -1,11 +1,49 @@
 """MQTT devices on a node. Whatever happens there, each message arrives once and in order, and a
-device that has gone does not stay online.
+device that has gone does not stay online. A session keeps its filters, and a lost right stays lost.
 """
 
 import contextlib
 
 from tests.support.exactly_once import Pair
+from tests.support.mqtt import NO_LOCAL
+from tests.system.features.stomp import connected
 from tests.system.patience import lasting
+
+NOT_AUTHORIZED = 135
+
+
+class Sensor:
+    """It loses the right to a topic before the conditions, and gets it back after them."""
+
+    def __init__(self, site, dial):
+        self._site, self._dial = site, dial
+        self._login = (site.add_user("sensor"), "secret")
+        with dial().resume("sensor", login=self._login) as client:
+            client.subscribe(("secret", 1))
+            client.subscribe(("room/#", 1 | NO_LOCAL), ids=[1])
+            client.subscribe(("room/lamp", 0), ids=[2])
+            site.permit_topics("sensor", read="^room")
+            assert client.last_words() == NOT_AUTHORIZED
+        with dial().connect() as other:
+            other.publish("secret", b"kept")
+
+    def faults(self):
+        with self._dial() as client:
+            if client.try_connect("sensor", clean=False, login=self._login) != NOT_AUTHORIZED:
+                yield "Isolation: a session resumes with a topic that was revoked"
+        self._site.permit_topics("sensor")
+        with self._dial().resume("sensor", login=self._login) as client:
+            kept = client.bodies(1)
+            client.publish("room/lamp", b"own")
+            own = client.message()
+            if (kept, own.body, own.qos, own.properties["ids"]) != ([b"kept"], b"own", 0, [2]):
+                yield f"Balance: a session that has its topic again gets {kept}, and then {own}"
+        with connected(self._site, False, login="sensor", passcode="secret") as client:
+            client.call("SUBSCRIBE", destination="/topic/secret", id=1)
+            self._site.permit_topics("sensor", read="^room")
+            assert client.expect("ERROR")["message"] == "access_refused"
+        with self._dial().connect("sensor", login=self._login) as client:
+            client.disconnect()
 
 
 class Devices:
@@ -27,6 +65,7 @@ class Devices:
         will = {"topic": "lamp", "body": b"offline", "retain": True}
         self._lamp = cleanup.enter_context(self._pair.dial().connect("lamp", will=will))
         self._lamp.publish("lamp", b"online", retain=True)
+        self._sensor = Sensor(self.node.root, self._pair.dial)
         cleanup.enter_context(self._pair)
 
     @contextlib.contextmanager
@@ -51,4 +90,5 @@ class Devices:
         yield from (f"Balance: {self}: {each}" for each in pair.faults())
         self._lamp.close()
         yield from (f"Truth: {self}: {each}" for each in lasting(self._stale_presence))
+        yield from self._sensor.faults()
         pair.__exit__()

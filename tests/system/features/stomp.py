@@ -22,7 +22,7 @@ def _quoted(name):
 
 
 @contextlib.contextmanager
-def connected(site, over_websocket):
+def connected(site, over_websocket, **login):
     """Whatever ends the connection is raised as an OSError."""
     door = site.broker.door
     port = door.port_of("web_stomp" if over_websocket else "stomp")
@@ -31,7 +31,7 @@ def connected(site, over_websocket):
     try:
         with (Stomp.over_websocket if over_websocket else Stomp.over_tcp)(port) as client:
             client.socket.settimeout(PATIENCE_SECONDS)
-            client.send("CONNECT", accept_version="1.2", host=site.vhost)
+            client.send("CONNECT", accept_version="1.2", host=site.vhost, **login)
             expect(client, "CONNECTED")
             yield client
     except (EOFError, websocket.WebSocketException) as error:
