@@ -8,6 +8,7 @@ from leveret.broker.access.chain import Admission, Chain, Source
 from leveret.broker.access.principal import Permission, Principal, Right, Unanswered, Undecided
 from leveret.broker.core.clock import SECOND
 from leveret.protocol.errors import AmqpError, Code
+from leveret.protocol.strings import to_bytes
 from leveret.storage.records import NEVER
 
 # A request that has waited for an answer is made again, and must find that answer and its earlier
@@ -136,11 +137,13 @@ class Login(Principal):
         user = self.admission.user if self.follows_catalog() else None
         if not (self._may_refuse() or (user and user.has_topic_rules(vhost, exchange))):
             return
-        if "client_id" in self._variables:
+        inner_dots: tuple[int, ...] = ()
+        if "/" in key and "client_id" in self._variables:
             # Rules are written for RabbitMQ's keys, in which the dots of an MQTT topic stay dots.
+            inner_dots = tuple([at for at, byte in enumerate(to_bytes(key)) if byte == ord("/")])
             key = key.replace("/", ".")
         if user:
-            user.check_topic(right, vhost, exchange, key, self._pairs)
+            user.check_topic(right, vhost, exchange, key, self._pairs, inner_dots)
         self._check(Question(vhost, "topic", exchange, right, key))
 
     def _may_refuse(self) -> bool:

@@ -32,12 +32,22 @@ def for_topic_rules(variables: Mapping[str, str]) -> Mapping[str, str]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _filled_in(pattern: str, user: str, vhost: str, variables: tuple[tuple[str, str], ...]) -> str:
-    """Remembered, since it takes longer than a match, and a client may have many keys."""
+def _filled_in(
+    pattern: str,
+    user: str,
+    vhost: str,
+    variables: tuple[tuple[str, str], ...],
+    inner_dots: tuple[int, ...],
+) -> str:
+    """Remembered, since it takes longer than a match, and a client may have many keys.
+
+    No name may end at a dot inside a level, or `ann` would have the topics of `ann.lee`.
+    """
     values = {**for_topic_rules(dict(variables)), "username": user, "vhost": vhost}
+    not_there = "".join([rf"(?<!\A(?s:.{{{at}}}))" for at in inner_dots])
     return re.sub(
         r"\{(\w+)\}",
-        lambda name: re.escape(values[name[1]]) if name[1] in values else name[0],
+        lambda name: re.escape(values[name[1]]) + not_there if name[1] in values else name[0],
         pattern,
     )
 
@@ -113,11 +123,13 @@ class User(Principal):
         exchange: str,
         key: str,
         variables: tuple[tuple[str, str], ...] = (),
+        inner_dots: tuple[int, ...] = (),
     ) -> None:
+        """`inner_dots` says which bytes of the key are dots inside a level of an MQTT topic."""
         permission = self.topic_permissions.get((vhost, exchange))
         if permission is None:
             return
-        pattern = _filled_in(getattr(permission, right), self.name, vhost, variables)
+        pattern = _filled_in(getattr(permission, right), self.name, vhost, variables, inner_dots)
         if not _matches(pattern, key):
             raise access_refused(
                 f"{right} access to topic '{key}' in exchange '{exchange}' in vhost '{vhost}' "

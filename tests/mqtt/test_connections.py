@@ -98,6 +98,23 @@ class TestTopicPermissions:
     def test_a_client_id_is_no_pattern(self, dial, user, name, wanted):
         assert dial(5).connect(name, login=user).subscribe(f"devices/{wanted}") == [135]
 
+    @pytest.mark.differs("there a dot divides levels")
+    @pytest.mark.parametrize("start", ["devices", "größe/v1.0"])
+    def test_a_name_is_not_the_start_of_one_with_a_dot(self, dial, operator, user, start):
+        name, dotted = operator.user, start.replace("/", ".").replace(".", r"\.")
+        rule = rf"^{dotted}\.{{username}}\.{{client_id}}\."
+        operator.permit_topics(name, rule, rule)
+        own = f"{start}/{name}/{name}.1/" + "a." * 80
+        client = dial(5).connect(f"{name}.1", login=user)
+        assert client.subscribe(own) == [0]
+        client.publish(own, b"own")
+        assert client.bodies(1) == [b"own"]
+        for other in (f"{start}/{name}.one/x", f"{start}/{name}/one.two/x"):
+            assert dial(5).connect("one", login=user).subscribe(other) == [135]
+            client = dial(5).connect("one", login=user)
+            client.post(other)
+            assert client.last_words() == 135
+
     def test_a_will_needs_the_right(self, dial, operator, user):
         watcher = dial().connect(login=(f"{operator.vhost}:guest", "guest"))
         watcher.subscribe("devices/#")
