@@ -49,8 +49,9 @@ class Feed:
         self._wake = self._job.wake_soon
         self._is_reading = False
 
-    def add(self, binding: Binding) -> None:
-        self._searches[binding] = Search(to_bytes(binding.key))
+    def add(self, binding: Binding, newest: int) -> None:
+        """What is retained after the position `newest` reaches the client by the binding itself."""
+        self._searches[binding] = Search(to_bytes(binding.key), newest=newest)
         self._job.wake()
 
     def remove(self, binding: Binding) -> None:

@@ -41,7 +41,7 @@ class FilterRequest:
         self._texts: list[bytes] = []
         self._options: list[Options] = []  # An UNSUBSCRIBE has none.
         self._reasons: list[int] = []
-        self._fed: list[Binding] = []
+        self._fed: list[tuple[Binding, int]] = []  # Each with the newest retained position then.
 
     def subscribe(self, filters: list[tuple[bytes, Options]], is_bridge: bool) -> None:
         for text, options in filters:
@@ -62,7 +62,7 @@ class FilterRequest:
             return self._subscribing.unsubscribe(self._texts[number])
         qos, binding = self._subscribing.subscribe(self._texts[number], self._options[number])
         if binding is not None:
-            self._fed.append(binding)
+            self._fed.append((binding, self._channel.clients.vhost.retained.newest))
         return qos
 
     def _go_on(self) -> None:
@@ -92,7 +92,7 @@ class FilterRequest:
     def _answer(self) -> None:
         channel, reasons = self._channel, self._reasons
         channel.write_verdicts(SUBACK if self._options else UNSUBACK, self._packet_id, reasons)
-        for binding in self._fed:
-            self._subscribing.send_retained(binding)
+        for binding, newest in self._fed:
+            self._subscribing.send_retained(binding, newest)
         if NOT_AUTHORIZED in reasons and channel.context.settings.mqtt_disconnects_unauthorized:
             self._session.close(MqttError(NOT_AUTHORIZED, "it has no right to a subscription"))

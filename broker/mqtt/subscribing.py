@@ -143,11 +143,11 @@ class Subscribing:
         is_fed = handling == SEND_ALWAYS or (handling == SEND_IF_NEW and is_new)
         return options.qos, binding if is_fed else None
 
-    def send_retained(self, binding: Binding) -> None:
+    def send_retained(self, binding: Binding, newest: int) -> None:
         client, vhost = self._client, self._clients.vhost
         if vhost.retained.count:
             client.feed = client.feed or Feed(vhost)
-            client.feed.add(binding)
+            client.feed.add(binding, newest)
 
     def unsubscribe(self, text: bytes) -> int:
         """Returns the reason for the UNSUBACK. Giving a subscription up takes no right."""

@@ -82,9 +82,11 @@ class Search:
     """For the keys that an MQTT filter matches. `pattern` is its binding's key.
 
     As in MQTT, a pattern that begins with a wildcard passes over the keys that begin with `$`.
+    Messages whose positions are after `newest` are passed over too.
     """
 
-    def __init__(self, pattern: bytes, hides_dollars: bool = True) -> None:
+    def __init__(self, pattern: bytes, hides_dollars: bool = True, newest: int = NEVER) -> None:
+        self.newest = newest
         self.start: bytes | None = b""  # No row before this is left. None once none at all is.
         self._words = pattern.split(b".")
         self._hides_dollars = hides_dollars and self._words[0] in (b"*", b"#")
@@ -130,6 +132,7 @@ class Retained:
         self.count = 0
         self.size = 0
         self.refused = 0  # For want of room.
+        self.newest = 0  # The highest position that any has had.
         self._context = context
         self._vhost = vhost
         self._label = label_of(vhost)
@@ -213,6 +216,7 @@ class Retained:
     def _put(self, number: int, at: int, old: bytes | None, row: bytes) -> None:
         """Where `_seek` has said."""
         page = self._pages[number]
+        self.newest = max(self.newest, _position(row))
         if old is None:
             page.insert(at, row)
             self._account(row, 1)
@@ -282,7 +286,7 @@ class Retained:
             row = self._first_from(search.start)
             if row is None:
                 search.start = None
-            elif search.matches(key_of_row(row)):
+            elif search.matches(key_of_row(row)) and _position(row) <= search.newest:
                 if _deadline(row) > self._context.clock.now:
                     found.append(row)
                 else:

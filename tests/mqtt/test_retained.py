@@ -60,6 +60,24 @@ def test_many_are_fed_as_the_client_takes_them(broker, dial, client, topic, qos)
     assert [each.topic for each in slow.messages(len(names))] == names
 
 
+@pytest.mark.differs("there only a filter without wildcards gets them")
+def test_one_that_is_retained_during_the_feed_comes_once(dial, client, topic):
+    names = [f"{topic}/{number:03}" for number in range(200)]
+    for name in [*names, f"{topic}/replaced", f"{topic}/unchanged"]:
+        client.publish(name, b"old", retain=True)
+    slow = dial().connect()
+    slow.subscribe((f"{topic}/#", 2))
+    for name in ("added", "replaced"):
+        client.publish(f"{topic}/{name}", b"new", 2, retain=True)
+    got = [(each.topic, each.body, each.retain) for each in slow.messages(len(names) + 3)]
+    assert [each for each in got if each[0] not in names] == [
+        (f"{topic}/added", b"new", False),
+        (f"{topic}/replaced", b"new", False),
+        (f"{topic}/unchanged", b"old", True),
+    ]
+    assert slow.has_nothing()
+
+
 @only_ours
 def test_they_outlast_a_crash_and_a_start_without_mqtt(start):
     broker = start()
